@@ -1,0 +1,1 @@
+"""The engine, free of Ray: rounds, statistics and the native model runner."""

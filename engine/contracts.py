@@ -1,0 +1,64 @@
+"""The two contracts that the router runs its rounds on."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+from engine.messages import Ask, Proposal, ProposerInfo, Step, StepResult, TargetInfo
+from engine.tree import Tree
+
+# Why a request has no tree. After each of these the proposer holds nothing for the request.
+DRAFT_CONTEXT = "draft_context"
+DRAFT_MEMORY = "draft_memory"
+DRAFT_LOST = "draft_lost"
+
+
+class Target(Protocol):
+    """Owns its memory and scheduling. Everything it holds can be rebuilt from a request's tokens."""
+
+    info: TargetInfo
+
+    async def verify(self, step: Step) -> StepResult:
+        """Raises TargetLostError if the target has died or stalled."""
+
+    async def recover(self) -> None:
+        """Returns once a target that holds no request is ready."""
+
+
+class Proposer(ABC):
+    """Turns requests and budgets into trees. It may be wrong at no risk to the answer."""
+
+    info = ProposerInfo()
+
+    @abstractmethod
+    def propose(self, asks: Sequence[Ask]) -> Proposal: ...
+
+    @abstractmethod
+    def release(self, ids: Sequence[str]) -> None: ...
+
+    def expect(self, asks: Sequence[Ask], trees: Mapping[str, Tree]) -> None:  # noqa: B027
+        """Learns which trees the target is verifying, and which prompts it is reading."""
+
+    def work_ahead(self) -> bool:
+        """Does one short piece of work for the next proposal. False when none is left."""
+        return False
+
+    @property
+    def held_blocks(self) -> int:
+        return 0
+
+
+class ProposerChannel(Protocol):
+    """A proposer as the router reaches it. Calls take effect in the order in which they are made."""
+
+    info: ProposerInfo
+
+    @property
+    def available(self) -> bool: ...
+
+    async def propose(self, asks: Sequence[Ask], deadline: float) -> Proposal:
+        """Raises DraftLostError if there is no answer within `deadline` seconds."""
+
+    def expect(self, asks: Sequence[Ask], trees: Mapping[str, Tree]) -> None: ...
+
+    def release(self, ids: Sequence[str]) -> None: ...

@@ -1,0 +1,24 @@
+"""Errors whose messages are written for the user."""
+
+
+class ConfigError(Exception):
+    """The server cannot start as configured."""
+
+
+class RequestError(Exception):
+    """One request cannot be served. `status` is the HTTP status that says why."""
+
+    def __init__(self, message: str, status: int = 400, param: str | None = None) -> None:
+        super().__init__(message, status, param)
+        self.message, self.status, self.param = message, status, param
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class TargetLostError(Exception):
+    """The target died or stalled, and has forgotten every request."""
+
+
+class DraftLostError(Exception):
+    """A draft worker died or missed its deadline."""

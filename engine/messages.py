@@ -1,0 +1,132 @@
+"""What the router, the target and the proposers say to each other."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from engine.tree import Tree
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """With a request's tokens, this decides its next token."""
+
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0  # 0 keeps every token
+    min_p: float = 0.0
+    seed: int = 0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    min_tokens: int = 0
+    stop_token_ids: frozenset[int] = frozenset()
+    logprobs: int | None = None  # how many alternatives to report beside each token
+
+    @property
+    def adjusts_logits(self) -> bool:
+        penalised = self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1
+        return bool(penalised or self.logit_bias or self.min_tokens)
+
+
+@dataclass(frozen=True, slots=True)
+class Logprobs:
+    """The target's log-probabilities at one position, before temperature and penalties."""
+
+    chosen: float
+    top: tuple[tuple[int, float], ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Addition:
+    """A request that the target does not hold. A resumed one has tokens past its prompt."""
+
+    id: str
+    tokens: tuple[int, ...]
+    prompt_length: int
+    sampling: Sampling
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    added: tuple[Addition, ...] = ()
+    dropped: tuple[str, ...] = ()
+    # A request that is past its prefill and has no tree here, not even an empty one, sits out.
+    trees: Mapping[str, Tree] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    tokens: tuple[int, ...]  # the accepted tokens, then the bonus token
+    verified: int = 0  # how many of the tree's nodes fitted into the pass
+    cached_tokens: int = 0
+    logprobs: tuple[Logprobs, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Occupancy:
+    running: int = 0
+    waiting: int = 0
+    held_blocks: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class StepResult:
+    verdicts: Mapping[str, Verdict]
+    preempted: tuple[str, ...] = ()
+    failed: Mapping[str, str] = field(default_factory=dict)  # dropped, with the reason
+    occupancy: Occupancy = Occupancy()
+    prefill_rows: int = 0
+    model_seconds: float = 0.0  # the pass and its sampling
+    scheduling_seconds: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class TargetInfo:
+    max_model_len: int
+    max_rows: int
+    max_running: int
+    total_blocks: int
+    pass_seconds: Mapping[int, float]  # by rows, timed at start
+
+
+@dataclass(frozen=True, slots=True)
+class Budget:
+    """What a proposer may spend on one request. Prices are in expected tokens."""
+
+    depth: int
+    # What the first, second, ... node costs to verify, never falling. Empty asks for a full chain.
+    prices: tuple[float, ...] = ()
+    step_price: float = 0.0  # what one more pass of the proposer costs
+    trust: float = 1.0  # how its confidence has compared with its hits on this request
+
+
+@dataclass(frozen=True, slots=True)
+class Ask:
+    """A request as a proposer sees it: only the tokens that it has not been sent yet."""
+
+    id: str
+    start: int
+    tokens: tuple[int, ...]
+    prompt_length: int
+    sampling: Sampling
+    budget: Budget
+
+
+@dataclass(frozen=True, slots=True)
+class Proposal:
+    trees: Mapping[str, Tree]
+    fallbacks: Mapping[str, str] = field(default_factory=dict)  # why a request has no tree
+    behind: Mapping[str, int] = field(default_factory=dict)  # tokens that it has yet to read
+    passes: int = 0
+    rows: int = 0
+    seconds: float = 0.0
+    ahead_tries: int = 0
+    ahead_hits: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class ProposerInfo:
+    max_model_len: int | None = None
+    max_rows: int = 0
+    pass_seconds: Mapping[int, float] = field(default_factory=dict)  # empty for a lookup

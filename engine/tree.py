@@ -1,0 +1,49 @@
+"""A proposal: guessed tokens, arranged as a tree under a request's last token."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+ROOT = -1
+MAX_DEPTH = 64
+
+
+@dataclass(frozen=True, slots=True)
+class Tree:
+    """Parents come before their children, so every prefix of the nodes is a tree too."""
+
+    tokens: tuple[int, ...] = ()
+    parents: tuple[int, ...] = ()
+    # The proposer's estimate that a node is right, given that its parent is. Not sent to the target.
+    confidences: tuple[float, ...] = ()
+
+    def __post_init__(self) -> None:
+        assert len(self.tokens) == len(self.parents)
+        assert all(ROOT <= parent < node for node, parent in enumerate(self.parents))
+
+    @classmethod
+    def chain(cls, tokens: Sequence[int], confidences: Iterable[float] = ()) -> "Tree":
+        return cls(tuple(tokens), tuple(range(ROOT, len(tokens) - 1)), tuple(confidences))
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    @property
+    def depth(self) -> int:
+        return max(depths(self.parents), default=0)
+
+    def first(self, count: int) -> "Tree":
+        if count >= len(self):
+            return self
+        return Tree(self.tokens[:count], self.parents[:count], self.confidences[:count])
+
+    def children(self) -> dict[tuple[int, int], int]:
+        """Each node, keyed by its parent and its token."""
+        return {edge: node for node, edge in enumerate(zip(self.parents, self.tokens, strict=True))}
+
+
+def depths(parents: Sequence[int]) -> list[int]:
+    """Each node's depth; a child of the root has depth 1."""
+    result: list[int] = []
+    for parent in parents:
+        result.append(1 if parent == ROOT else result[parent] + 1)
+    return result
