@@ -1,0 +1,145 @@
+// Attention over paged keys and values, with a tree mask.
+// A tree node's terms are summed in the order of its own path, so its bits are those that plain
+// decoding would give.
+#pragma once
+#include <math.h>
+
+#include "vector.h"
+
+#if CACHE == FLOAT32
+typedef float Cached;
+#define load_cached(p) AT(p)
+#define to_cached(x) (x)
+#elif CACHE == FLOAT16
+typedef _Float16 Cached;
+#define load_cached load_float16
+#define to_cached(x) ((_Float16)(x))
+#else
+typedef uint16_t Cached;
+#define load_cached load_bfloat16
+INLINE Cached to_cached(float x) {
+  uint32_t bits;
+  memcpy(&bits, &x, sizeof bits);
+  return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+#endif
+
+// One head of one sequence, as `engine.model.batch.Span` describes it.
+typedef struct {
+  Cached *keys;    // [block][head][dim][BLOCK], already offset to this head
+  Cached *values;  // [block][head][BLOCK][dim], likewise
+  const int32_t *blocks, *parents;
+  int64_t block_stride;
+  int dim, trunk, window;
+} Head;
+
+typedef struct {
+  const float *vector;  // already scaled
+  float *out;
+  int slot, position;
+} Query;
+
+INLINE Cached *key_at(const Head *h, int slot) {
+  return h->keys + h->blocks[slot / BLOCK] * h->block_stride + slot % BLOCK;
+}
+
+INLINE Cached *value_at(const Head *h, int slot) {
+  return h->values + h->blocks[slot / BLOCK] * h->block_stride + slot % BLOCK * h->dim;
+}
+
+// sums[r][:PANEL] += a[r][k] * b[k][:PANEL] over k, fetching the same part of `next` meanwhile.
+INLINE void accumulate(const int height, float *sums, int sums_stride, const float *a, int a_stride,
+                       const Cached *b, const Cached *next, int b_stride, int count, int fresh) {
+  floats left[TILE_ROWS], right[TILE_ROWS];
+  UNROLL for (int r = 0; r < height; r++) {
+    left[r] = fresh ? splat(0) : AT(sums + r * sums_stride);
+    right[r] = fresh ? splat(0) : AT(sums + r * sums_stride + LANES);
+  }
+  for (int k = 0; k < count; k++, b += b_stride, next += PANEL) {
+    __builtin_prefetch(next);
+    floats first = load_cached(b), second = load_cached(b + LANES);
+    UNROLL for (int r = 0; r < height; r++) {
+      left[r] = add_products(left[r], first, splat(a[r * a_stride + k]));
+      right[r] = add_products(right[r], second, splat(a[r * a_stride + k]));
+    }
+  }
+  UNROLL for (int r = 0; r < height; r++) {
+    AT(sums + r * sums_stride) = left[r];
+    AT(sums + r * sums_stride + LANES) = right[r];
+  }
+}
+
+static void accumulate_tile(int height, float *sums, int sums_stride, const float *a, int a_stride,
+                            const Cached *b, const Cached *next, int b_stride, int count,
+                            int fresh) {
+  switch (height) {
+#define CASE(n) \
+  case n: accumulate(n, sums, sums_stride, a, a_stride, b, next, b_stride, count, fresh); break;
+    EACH_TILE_HEIGHT(CASE)
+#undef CASE
+  }
+}
+
+// The slots of a tree node's path, from the trunk down to the node. Returns how many.
+static int path_of(const Head *h, const Query *query, int *path) {
+  int length = MAX(0, query->position - h->trunk + 1);
+  for (int i = length - 1, node = query->slot - h->trunk; i >= 0; i--, node = h->parents[node])
+    path[i] = h->trunk + node;
+  return length;
+}
+
+// Turns scores[begin:end] into unnormalised weights, zero outside [low, high). Returns their sum.
+static float soften(float *scores, int begin, int end, int low, int high) {
+  for (int i = begin; i < low; i++) scores[i] = -INFINITY;
+  for (int i = high; i < end; i++) scores[i] = -INFINITY;
+  floats tops = splat(-INFINITY), totals = splat(0);
+  for (int i = begin; i < end; i += LANES) tops = larger(tops, AT(scores + i));
+  float top = max_lane(tops);
+  for (int i = begin; i < end; i += LANES) totals += AT(scores + i) = exponential(AT(scores + i) - top);
+  return sum_lanes(totals);
+}
+
+// Up to TILE_ROWS queries, in slot order, that share a head. scores: [TILE_ROWS, stride].
+static void attend(const Head *h, const Query *queries, int height, float *scores, int stride) {
+  int dim = h->dim, slots = queries[height - 1].slot + 1, begin = slots, low[TILE_ROWS];
+  int path[MAX(1, slots - h->trunk)], end = CEIL_DIV(slots, PANEL) * PANEL;
+  float vectors[TILE_ROWS * dim], sums[TILE_ROWS * dim], totals[TILE_ROWS];
+  for (int r = 0; r < height; r++) {
+    memcpy(vectors + r * dim, queries[r].vector, dim * sizeof(float));
+    low[r] = h->window ? MAX(0, queries[r].position + 1 - h->window) : 0;
+    begin = MIN(begin, low[r] / BLOCK * BLOCK);
+  }
+
+  for (int slot = begin; slot < end; slot += PANEL) {
+    int following = slot / BLOCK * BLOCK + BLOCK;
+    const Cached *next = following < slots ? key_at(h, following) : value_at(h, begin);
+    accumulate_tile(height, scores + slot, stride, vectors, dim, key_at(h, slot),
+                    next + slot % BLOCK * dim, BLOCK, dim, 1);
+  }
+
+  for (int r = 0; r < height; r++) {
+    float *row = scores + r * stride;
+    for (int i = 0, length = path_of(h, queries + r, path); i < length; i++)
+      row[h->trunk + i] = row[path[i]];
+    totals[r] = soften(row, begin, end, low[r], queries[r].position + 1);
+  }
+
+  memset(sums, 0, height * dim * sizeof(float));
+  int shared = MIN(slots, h->trunk);
+  for (int slot = begin; slot < shared; slot += BLOCK) {
+    const Cached *next = value_at(h, slot + BLOCK < slots ? slot + BLOCK : slot);
+    for (int d = 0; d < dim; d += PANEL)
+      accumulate_tile(height, sums + d, dim, scores + slot, stride, value_at(h, slot) + d,
+                      next + d * BLOCK, dim, MIN(BLOCK, shared - slot), 0);
+  }
+
+  for (int r = 0; r < height; r++) {
+    float *sum = sums + r * dim;
+    int length = path_of(h, queries + r, path);
+    for (int i = MAX(0, low[r] - h->trunk); i < length; i++)
+      for (int d = 0; d < dim; d += LANES)
+        AT(sum + d) = add_products(AT(sum + d), load_cached(value_at(h, path[i]) + d),
+                                   splat(scores[r * stride + h->trunk + i]));
+    for (int d = 0; d < dim; d += LANES) AT(queries[r].out + d) = AT(sum + d) / totals[r];
+  }
+}

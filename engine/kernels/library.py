@@ -1,0 +1,82 @@
+"""Compiles the CPU kernels for this machine on first use, and loads them."""
+
+import ctypes
+import functools
+import hashlib
+import os
+import platform
+import shlex
+import subprocess
+import tempfile
+from ctypes import c_int, c_void_p
+from pathlib import Path
+
+from engine.logs import logger
+from engine.model.blocks import BLOCK_TOKENS
+
+_SOURCES = Path(__file__).parent
+_FLAGS = ["-O3", "-std=gnu11", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp", "-shared", "-fPIC"]
+
+
+class Kernels:
+    """The compiled library for one format of weights and one of cached keys and values."""
+
+    def __init__(self, path: Path, weights: str) -> None:
+        library = ctypes.CDLL(str(path))
+        self.weights = weights
+        self.panel_width: int = library.panel_width()
+        self.tile_rows: int = library.tile_rows()
+        self.chunk_steps: int = library.chunk_steps()
+        self.forward, self.linear, self.pack = library.forward, library.linear, library.pack
+        self.forward.argtypes = [c_void_p, c_void_p]
+        self.linear.argtypes = [c_void_p, c_void_p, c_int, c_void_p, c_void_p, c_int]
+        self.pack.argtypes = [c_void_p, c_int, c_int, c_void_p, c_int]
+
+
+@functools.cache
+def load_kernels(weights: str, cache: str, extra_flags: tuple[str, ...] = ()) -> Kernels | None:
+    """None, with a warning, where they cannot be built: callers then use torch."""
+    native = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"
+    command = [
+        *shlex.split(os.environ.get("CC", "cc")),
+        *_FLAGS,
+        native,
+        f"-DWEIGHTS={weights.upper()}",
+        f"-DCACHE={cache.upper()}",
+        f"-DBLOCK={BLOCK_TOKENS}",
+        *extra_flags,
+    ]
+    try:
+        return Kernels(_compile(command), weights)
+    except (OSError, subprocess.CalledProcessError) as error:
+        detail = getattr(error, "stderr", None) or error
+        logger.warning("The CPU kernels need a C compiler with OpenMP; using slower torch code (%s)", detail)
+        return None
+
+
+def _compile(command: list[str]) -> Path:
+    # The compiler's macros name its version and this CPU's features, so a cache folder that
+    # unlike machines share never hands one of them instructions that it lacks.
+    macros = _run([*command, "-dM", "-E", "-x", "c", os.devnull])
+    sources = "".join(path.read_text() for path in sorted(_SOURCES.glob("*.[ch]")))
+    digest = hashlib.sha256(repr((command, sorted(macros.splitlines()), sources)).encode())
+    path = _cache_folder() / f"kernels-{digest.hexdigest()[:20]}.so"
+    if not path.exists():
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            built = Path(scratch, path.name)
+            _run([*command, str(_SOURCES / "decoder.c"), "-o", str(built), "-lm"])
+            built.replace(path)
+    return path
+
+
+def _run(command: list[str]) -> str:
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+def _cache_folder() -> Path:
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "outrider")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError:
+        return Path(tempfile.mkdtemp(prefix="outrider-"))
+    return folder if os.access(folder, os.W_OK) else Path(tempfile.mkdtemp(prefix="outrider-"))

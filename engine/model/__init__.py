@@ -1,0 +1,1 @@
+"""The model runner that the target and draft models share."""

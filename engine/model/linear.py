@@ -1,0 +1,98 @@
+"""Linear layers, and the choice of the fastest one that this machine can run."""
+
+import ctypes
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+
+from engine.kernels import structures
+from engine.kernels.library import Kernels
+from engine.model.memory import Arena
+
+
+class Linear:
+    """The portable layer."""
+
+    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
+        self.outputs, self.inputs = weight.shape
+        self.nbytes = weight.nbytes
+        self.weight, self.bias = weight, bias
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        return F.linear(x, self.weight, self.bias)
+
+
+class OneDnnLinear(Linear):
+    """bfloat16 weights pre-packed by oneDNN, through private operators of torch."""
+
+    @staticmethod
+    def available() -> bool:
+        return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
+        super().__init__(weight, bias)
+        self.weight = torch.ops.mkldnn._reorder_linear_weight(weight)
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        y: torch.Tensor = torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
+        return y
+
+
+class PackedLinear(Linear):
+    """Weights in the layout of `engine/kernels/linear.h`."""
+
+    def __init__(
+        self, weight: torch.Tensor, bias: torch.Tensor | None, kernels: Kernels, arena: Arena
+    ) -> None:
+        scales = None
+        if kernels.weights == "int8":
+            weight = weight.float()
+            scales = weight.abs().amax(1).clamp_min(1e-20) / 127
+            weight = (weight / scales[:, None]).round_().to(torch.int8)
+        super().__init__(weight, bias)
+        padding = -self.outputs % kernels.panel_width
+        self.weight = arena.zeros((self.outputs + padding, self.inputs), weight.dtype)
+        source = weight.contiguous()
+        threads = torch.get_num_threads()
+        kernels.pack(source.data_ptr(), self.outputs, self.inputs, self.weight.data_ptr(), threads)
+        self._kernels = kernels
+        self._vectors = [v if v is None else F.pad(v.float(), (0, padding)) for v in (scales, bias)]
+        self.structure = structures.Linear(
+            self.weight.data_ptr(), *map(address, self._vectors), self.inputs, self.outputs + padding
+        )
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        rows = x.float().contiguous()
+        values, scales = torch.empty(len(x), self.inputs + self._kernels.chunk_steps), torch.empty(len(x))
+        staged = structures.Staged(values.data_ptr(), scales.data_ptr())
+        y = torch.empty(len(x), self.structure.outputs)
+        self._kernels.linear(
+            ctypes.byref(self.structure),
+            rows.data_ptr(),
+            len(x),
+            ctypes.byref(staged),
+            y.data_ptr(),
+            torch.get_num_threads(),
+        )
+        return y[:, : self.outputs].to(x.dtype)
+
+
+MakeLinear = Callable[[torch.Tensor, torch.Tensor | None], Linear]
+
+
+def address(tensor: torch.Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()
+
+
+def linear_maker(device: torch.device, kernels: Kernels | None) -> MakeLinear:
+    arena = Arena()
+
+    def make(weight: torch.Tensor, bias: torch.Tensor | None) -> Linear:
+        if kernels and weight.shape[1] % 4 == 0:  # the kernel takes up to four inputs at a time
+            return PackedLinear(weight, bias, kernels, arena)
+        if device.type == "cpu" and weight.dtype == torch.bfloat16 and OneDnnLinear.available():
+            return OneDnnLinear(weight, bias)
+        return Linear(weight.to(device), None if bias is None else bias.to(device))
+
+    return make

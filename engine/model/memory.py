@@ -1,0 +1,31 @@
+"""Host memory for weights and caches: zeroed, touched lazily, and on huge pages where allowed."""
+
+import contextlib
+import math
+import mmap
+from collections.abc import Sequence
+
+import torch
+
+_SLAB_BYTES = 256 << 20
+
+
+def _map(size: int) -> torch.Tensor:
+    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with contextlib.suppress(AttributeError, OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(pages, dtype=torch.uint8)
+
+
+class Arena:
+    """Lays tensors end to end, so that small ones share huge pages and are read as one stream."""
+
+    def __init__(self) -> None:
+        self._rest = torch.empty(0, dtype=torch.uint8)
+
+    def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if size > len(self._rest):
+            self._rest = _map(max(size, _SLAB_BYTES))
+        taken, self._rest = self._rest[:size], self._rest[size + -size % 64 :]
+        return taken.view(dtype).view(*shape)
