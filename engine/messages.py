@@ -22,6 +22,7 @@ class Sampling:
     min_tokens: int = 0
     stop_token_ids: frozenset[int] = frozenset()
     logprobs: int | None = None  # how many alternatives to report beside each token
+    cache_salt: str = ""  # only requests with the same salt share cached prefixes
 
     @property
     def adjusts_logits(self) -> bool:

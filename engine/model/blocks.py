@@ -17,6 +17,7 @@ def blocks_for(slots: int) -> int:
 class BlockTable:
     """One sequence's blocks. Its first `computed` slots are final; later ones hold guesses."""
 
+    salt: str = ""
     blocks: list[int] = field(default_factory=list)
     computed: int = 0
     published: int = 0  # leading blocks that have been offered to the prefix cache
@@ -25,7 +26,7 @@ class BlockTable:
     def digest(self, index: int, tokens: Sequence[int]) -> bytes:
         while len(self.digests) <= index:
             start = len(self.digests) * BLOCK_TOKENS
-            before = self.digests[-1] if self.digests else b""
+            before = self.digests[-1] if self.digests else hashlib.sha256(self.salt.encode()).digest()
             content = array("i", tokens[start : start + BLOCK_TOKENS]).tobytes()
             self.digests.append(hashlib.sha256(before + content).digest())
         return self.digests[index]

@@ -13,6 +13,7 @@ from engine.model.checkpoint import Checkpoint
 from engine.model.decoder import Decoder
 from engine.model.fused import FusedDecoder, can_fuse
 from engine.model.linear import OneDnnLinear, linear_maker
+from engine.model.memory import return_freed_memory
 from engine.model.parallel import Shard
 from engine.model.spec import CPU_CACHE_TOKENS, ModelSpec, Runtime
 from engine.model.weights import WeightLoader
@@ -35,6 +36,7 @@ def load_decoder(spec: ModelSpec, runtime: Runtime, shard: Shard | None = None) 
     dtype = getattr(torch, name)
     checkpoint = Checkpoint(spec.name, dtype)
     weights = WeightLoader(spec, checkpoint, shard, device, linear_maker(device, kernels)).load()
+    return_freed_memory()
     blocks = _cache_blocks(spec, runtime, shard, dtype)
     cache = KVCache(spec.layers, blocks, spec.kv_heads // shard.size, spec.head_dim, dtype, device)
     if kernels and can_fuse(spec, shard, kernels):

@@ -1,6 +1,7 @@
 """Host memory for weights and caches: zeroed, touched lazily, and on huge pages where allowed."""
 
 import contextlib
+import ctypes
 import math
 import mmap
 from collections.abc import Sequence
@@ -15,6 +16,12 @@ def _map(size: int) -> torch.Tensor:
     with contextlib.suppress(AttributeError, OSError):
         pages.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(pages, dtype=torch.uint8)
+
+
+def return_freed_memory() -> None:
+    """glibc keeps the hundreds of megabytes that loading has used and freed, unless asked."""
+    with contextlib.suppress(AttributeError, OSError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 class Arena:

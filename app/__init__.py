@@ -1,0 +1,1 @@
+"""What people touch: the config, the HTTP API and the command line."""

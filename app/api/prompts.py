@@ -1,0 +1,103 @@
+"""Turns text and chats into tokens, and single tokens back into text."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from engine.errors import ConfigError, RequestError
+from engine.model.spec import ModelSpec
+
+# Byte-level vocabularies write the bytes that do not print as the characters from U+0100 on.
+_PRINTED = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_OF = {chr(b): b for b in _PRINTED} | {
+    chr(256 + i): b for i, b in enumerate(sorted({*range(256)} - {*_PRINTED}))
+}
+
+
+@dataclass(frozen=True, slots=True)
+class ChatFormat:
+    """What the model's files say about how to prompt it."""
+
+    templates: Mapping[str, str]  # "default", and perhaps "tool_use"
+    special_tokens: Mapping[str, Any]
+    sampling_defaults: Mapping[str, float]
+
+    @classmethod
+    def of(cls, tokenizer: Any, override: str | None, sampling_defaults: Mapping[str, float]) -> "ChatFormat":
+        template = tokenizer.chat_template if override is None else _read_template(override)
+        templates = template if isinstance(template, dict) else {"default": template} if template else {}
+        return cls(templates, dict(tokenizer.special_tokens_map), sampling_defaults)
+
+
+def _read_template(setting: str) -> str:
+    try:
+        template = setting if "{" in setting else Path(setting).expanduser().read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(f"chat_template is neither a template nor a readable file: {error}") from None
+    return template
+
+
+class Prompts:
+    """Its methods release the interpreter while they tokenise, so they are best run in a thread."""
+
+    def __init__(self, tokenizer: Tokenizer, chat_format: ChatFormat, spec: ModelSpec) -> None:
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        self.tokenizer, self.format, self.spec = tokenizer, chat_format, spec
+        self._render = render_jinja_template
+        self._longest_token = max(map(len, tokenizer.get_vocab()))
+
+    def from_text(self, prompt: str | list[int], add_special_tokens: bool = True) -> tuple[int, ...]:
+        limit = self.spec.max_model_len
+        if len(prompt) > limit * self._longest_token:
+            raise RequestError(
+                f"The prompt is far beyond the maximum context length of {limit} tokens (max_model_len).",
+                param="prompt",
+            )
+        if isinstance(prompt, str):
+            prompt = self.tokenizer.encode_batch_fast([prompt], add_special_tokens=add_special_tokens)[0].ids
+        if not prompt:
+            raise RequestError("The prompt is empty.", param="prompt")
+        self.check_ids(prompt, "prompt")
+        return tuple(prompt)
+
+    def from_chat(self, messages: list[dict[str, Any]], **variables: Any) -> tuple[int, ...]:
+        templates = self.format.templates
+        template = templates.get("tool_use" if variables.get("tools") else "") or templates.get("default")
+        if not template:
+            raise RequestError(
+                "This model has no chat template. Set chat_template, or use /v1/completions.",
+                param="messages",
+            )
+        try:
+            rendered, _ = self._render(
+                [messages], chat_template=template, **{**self.format.special_tokens, **variables}
+            )
+        except Exception as error:  # a template can raise anything for a chat that it did not foresee
+            raise RequestError(
+                f"The chat template refused these messages: {error}", param="messages"
+            ) from None
+        return self.from_text(str(rendered[0]), add_special_tokens=False)
+
+    def check_ids(self, ids: Any, param: str) -> None:
+        if outside := [token for token in ids if not 0 <= token < self.spec.vocab_size]:
+            raise RequestError(
+                f"{param} has the token id {outside[0]}, outside the vocabulary of {self.spec.vocab_size}.",
+                param=param,
+            )
+
+    def token_bytes(self, token: int) -> bytes:
+        """Exact even for a token that holds part of a character."""
+        text, name = (
+            self.tokenizer.decode([token], skip_special_tokens=False),
+            self.tokenizer.id_to_token(token) or "",
+        )
+        if byte := re.fullmatch("<0x([0-9A-F]{2})>", name):
+            return bytes.fromhex(byte[1])
+        if "\ufffd" in text and all(character in _BYTE_OF for character in name):
+            return bytes(_BYTE_OF[character] for character in name)
+        return str(name.replace("▁", " ") if name.startswith("▁") else text).encode()

@@ -1,0 +1,88 @@
+"""The HTTP routes."""
+
+import asyncio
+import time
+from typing import Any, Protocol
+
+from fastapi import FastAPI, Response
+from fastapi.responses import JSONResponse, StreamingResponse
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.types import Receive, Scope, Send
+
+from app.api.errors import handle_errors
+from app.api.guards import JsonRoute, RequireKey
+from app.api.reply import Reply
+from app.api.requests import ChatBody, CompletionBody
+from app.api.service import Service
+from engine.errors import RequestError
+
+_METRICS_SECONDS = 20.0
+
+
+class Statistics(Protocol):
+    async def call(self, method: str) -> Any: ...
+
+
+class _EventStream(StreamingResponse):
+    """Ends the generations however the response ends, even before its first event."""
+
+    def __init__(self, reply: Reply) -> None:
+        super().__init__(
+            reply.events(), media_type="text/event-stream", headers={"Cache-Control": "no-cache"}
+        )
+        self._reply = reply
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await super().__call__(scope, receive, send)
+        finally:
+            self._reply.close()
+
+
+def create_api(service: Service, statistics: Statistics, api_key: str | None) -> FastAPI:
+    api = FastAPI(title="Outrider", docs_url=None, redoc_url=None)
+    api.router.route_class = JsonRoute
+    handle_errors(api)
+    if api_key:
+        api.add_middleware(RequireKey, key=api_key)
+    started = int(time.time())
+
+    async def respond(reply: Reply, stream: bool) -> Response:
+        return _EventStream(reply) if stream else JSONResponse(await reply.whole())
+
+    async def read(method: str) -> Any:
+        try:
+            return await asyncio.wait_for(statistics.call(method), _METRICS_SECONDS)
+        except TimeoutError:
+            raise RequestError("The metrics actor is not answering.", 503) from None
+
+    @api.post("/v1/completions")
+    async def completions(body: CompletionBody) -> Response:
+        return await respond(await service.complete(body), body.stream)
+
+    @api.post("/v1/chat/completions")
+    async def chat_completions(body: ChatBody) -> Response:
+        return await respond(await service.chat(body), body.stream)
+
+    @api.get("/v1/models")
+    async def models() -> dict[str, Any]:
+        return {
+            "object": "list",
+            "data": [{"id": service.model, "object": "model", "created": started, "owned_by": "outrider"}],
+        }
+
+    @api.get("/health")
+    async def health() -> dict[str, str]:
+        if not await service.generator.ready():
+            raise RequestError("No target is ready.", 503)
+        return {"status": "ok"}
+
+    @api.get("/stats")
+    async def stats() -> Response:
+        return JSONResponse(await read("stats"))
+
+    @api.get("/metrics")
+    async def metrics() -> Response:
+        return Response(await read("prometheus"), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    return api

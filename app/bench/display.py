@@ -1,0 +1,67 @@
+"""A report as a table, and as a picture."""
+
+from pathlib import Path
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from app.bench.errors import BenchError
+from app.bench.report import PLAIN, Report
+
+
+def _number(value: float | None, digits: int, unit: str = "") -> str:
+    return "-" if value is None else f"{value:.{digits}f}{unit}"
+
+
+def _printable(text: str) -> str:
+    return "".join(character if character.isprintable() else "?" for character in text)
+
+
+def show(report: Report, console: Console) -> None:
+    table = Table("category", "arm", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for heading in ("n", "first\ntoken", "tokens/s", "speedup", "range", "accept.\nlength"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    for category, arms in report.summary().items():
+        for index, (arm, figures) in enumerate(arms.items()):
+            spread, extremes = figures["tokens_per_second_stdev"], figures["speedup_range"]
+            table.add_row(
+                Text("" if index else _printable(category)),
+                Text(_printable(arm)),
+                str(figures["requests"]),
+                _number(figures["time_to_first_token"], 2, "s"),
+                _number(figures["tokens_per_second"], 1) + ("" if spread is None else f" ±{spread:.1f}"),
+                "" if arm == PLAIN else _number(figures["speedup"], 2, "x"),
+                "" if arm == PLAIN or not extremes else "{:.1f}-{:.1f}".format(*extremes),
+                _number(figures["mean_acceptance_length"], 2),
+            )
+    console.print(table)
+    totals = ", ".join(f"{arm} {_number(speed, 1)}" for arm, speed in report.throughput().items())
+    console.print(
+        Text(f"Tokens/s of {report.settings.concurrency} client(s), prefill included: {_printable(totals)}")
+    )
+
+
+def plot(report: Report, path: Path) -> None:
+    try:
+        from matplotlib.figure import Figure
+    except ImportError:
+        raise BenchError("--plot needs matplotlib, which the `plot` extra installs.") from None
+    summary = report.summary()
+    arms = list({arm: None for figures in summary.values() for arm in figures})
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    axes, width = figure.subplots(), 0.84 / max(1, len(arms))
+    for index, arm in enumerate(arms):
+        speeds = [figures.get(arm, {}).get("tokens_per_second") or 0 for figures in summary.values()]
+        places = [place + (index - (len(arms) - 1) / 2) * width for place in range(len(summary))]
+        bars = axes.bar(places, speeds, width, label=arm.replace("$", r"\$"))
+        axes.bar_label(bars, [f"{speed:.1f}" if speed else "" for speed in speeds], fontsize=7)
+    axes.set_xticks(range(len(summary)), list(summary), parse_math=False)
+    axes.set_ylabel("decode tokens/s")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=len(arms), frameon=False)
+    try:
+        figure.savefig(path, dpi=110)
+    except (OSError, ValueError) as error:
+        raise BenchError(f"The plot cannot be saved to {path}: {error}") from None

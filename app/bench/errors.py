@@ -1,0 +1,5 @@
+"""The benchmark's one error."""
+
+
+class BenchError(Exception):
+    """Its message is written for the user."""

@@ -1,0 +1,64 @@
+"""Sends the same prompts to every arm, in turns, so that a noisy machine treats all alike."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import httpx
+
+from app.bench.client import Arm, connect, measure
+from app.bench.errors import BenchError
+from app.bench.prompts import Prompt
+from app.bench.report import PLAIN, SPECULATIVE, Report, Turn
+
+_WARM_UP = Prompt("warm-up", "Count from one to twenty.")
+_WAVES = 2  # with concurrency, a turn has this many requests for each client
+
+
+async def find_arms(
+    url: str | None, peers: Sequence[str], depths: Sequence[int], model: str | None, api_key: str | None
+) -> list[Arm]:
+    arms = []
+    if url and (server := await connect("server", url, model, api_key)).owner != "outrider":
+        arms.append(server)
+    elif url:
+        arms += [
+            replace(server, name=PLAIN, fields={"num_speculative_tokens": 0}),
+            replace(server, name=SPECULATIVE),
+        ]
+        arms += [replace(server, name=f"depth {k}", fields={"num_speculative_tokens": k}) for k in depths]
+    for peer in peers:
+        name, _, address = peer.partition("=") if "=" in peer.partition("://")[0] else (peer, "", peer)
+        arms.append(await connect(name, address, None if url else model, None))
+    return arms
+
+
+async def run(
+    arms: list[Arm], prompts: Sequence[Prompt], report: Report, advance: Callable[[], None]
+) -> None:
+    settings = report.settings
+
+    async def client(http: httpx.AsyncClient, arm: Arm, queue: Iterator[Prompt], turn: Turn) -> None:
+        for prompt in queue:
+            try:
+                report.samples.append(sample := await measure(http, arm, prompt, settings))
+                turn.tokens += sample.tokens
+            except BenchError as error:
+                report.failures.append(str(error))
+            advance()
+
+    async with httpx.AsyncClient(timeout=1800, limits=httpx.Limits(max_connections=None)) as http:
+        for arm in arms:
+            await measure(http, arm, _WARM_UP, settings.model_copy(update={"max_tokens": 16}))
+        size = 1 if settings.concurrency == 1 else settings.concurrency * _WAVES
+        for number, start in enumerate(range(0, len(prompts), size)):
+            for arm in arms[number % len(arms) :] + arms[: number % len(arms)]:
+                queue, turn, began = (
+                    iter(prompts[start : start + size]),
+                    Turn(arm=arm.name),
+                    time.perf_counter(),
+                )
+                await asyncio.gather(*(client(http, arm, queue, turn) for _ in range(settings.concurrency)))
+                turn.seconds = time.perf_counter() - began
+                report.turns.append(turn)

@@ -1,0 +1,106 @@
+"""`outrider bench`."""
+
+import asyncio
+import json
+from pathlib import Path
+
+import click
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from app.bench import prompts as prompt_files
+from app.bench.client import Settings
+from app.bench.display import plot, show
+from app.bench.errors import BenchError
+from app.bench.report import Report
+from app.bench.run import find_arms, run
+
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_NEW_FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
+
+
+@click.command(context_settings={"show_default": True})
+@click.option("--url", help="The server. Outrider is run with and without speculation.")
+@click.option("--peer", "peers", multiple=True, metavar="[NAME=]URL", help="Another server, run as it is.")
+@click.option(
+    "--prompts", "prompt_file", type=_FILE, help="Spec-Bench JSONL, or text with a prompt on each line."
+)
+@click.option("--num-prompts", type=click.IntRange(1), help="Take this many, evenly from the categories.")
+@click.option(
+    "--skip", type=click.IntRange(0), default=0, help="Leave out the first prompts of each category."
+)
+@click.option("--max-tokens", type=click.IntRange(2), default=128)
+@click.option("--temperature", type=click.FloatRange(0), default=0.0)
+@click.option("--concurrency", type=click.IntRange(1), default=1)
+@click.option("--depth", "depths", type=click.IntRange(1), multiple=True, help="Also run this fixed depth.")
+@click.option("--ignore-eos", is_flag=True, help="Always generate --max-tokens.")
+@click.option(
+    "--reuse-prefill",
+    is_flag=True,
+    help="Let later arms find the prompt cached: quicker, but only decoding compares.",
+)
+@click.option("--completions", is_flag=True, help="Send prompts as they are, not as chats.")
+@click.option("--model", help="[default: the first that a server lists]")
+@click.option("--api-key", envvar="OUTRIDER_API_KEY", help="Sent to --url only.")
+@click.option("--merge", "earlier", type=_FILE, multiple=True, help="Add a report saved from --json.")
+@click.option("--plot", "picture", type=_NEW_FILE, help="Draw the result to this PNG or SVG file.")
+@click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+def bench(
+    url: str | None,
+    peers: tuple[str, ...],
+    prompt_file: Path | None,
+    num_prompts: int | None,
+    skip: int,
+    depths: tuple[int, ...],
+    model: str | None,
+    api_key: str | None,
+    earlier: tuple[Path, ...],
+    picture: Path | None,
+    as_json: bool,
+    **settings: object,
+) -> None:
+    """Measure speed and acceptance per category, with the arms taking turns."""
+    if not (url or peers or earlier):
+        raise click.UsageError("Give --url, --peer or --merge.")
+
+    async def measure(report: Report) -> None:
+        prompts = prompt_files.read(prompt_file) if prompt_file else prompt_files.BUILT_IN
+        prompts = prompt_files.select(prompts, num_prompts, skip)
+        arms = await find_arms(url, peers, depths, model, api_key)
+        columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+        console = Console(stderr=True)
+        with Progress(
+            *columns, console=console, auto_refresh=False, disable=not console.is_terminal
+        ) as progress:
+            task, total = (
+                progress.add_task("Measuring", total=len(prompts) * len(arms)),
+                len(prompts) * len(arms),
+            )
+
+            def advance() -> None:
+                progress.update(task, advance=1, refresh=True)
+                if not console.is_terminal:
+                    click.echo(f"{progress.tasks[0].completed:.0f}/{total} requests", err=True)
+
+            await run(arms, prompts, report, advance)
+
+    try:
+        saved = [Report.load(path) for path in earlier]
+        report = Report(settings=Settings.model_validate(settings)) if url or peers else saved.pop(0)
+        for other in saved:
+            report.merge(other)
+        if url or peers:
+            asyncio.run(measure(report))
+        if as_json:
+            click.echo(json.dumps(report.to_json(), indent=1))
+        else:
+            show(report, Console())
+        if picture:
+            plot(report, picture)
+    except BenchError as error:
+        raise click.ClickException(str(error)) from None
+    if report.failures:
+        first = report.failures[0]
+        raise click.ClickException(
+            f"{len(report.failures)} requests failed and are left out. The first: {first}"
+        )

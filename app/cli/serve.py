@@ -1,0 +1,90 @@
+"""`outrider serve`: from flags or a config file to a Serve config."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+import yaml
+
+from app.config import ServerConfig
+from engine.errors import ConfigError
+
+_IMPORT_PATH = "app.main:build"
+
+
+def _config_flags(command: Callable[..., None]) -> Callable[..., None]:
+    for name, field in reversed(ServerConfig.model_fields.items()):
+        flag = "--" + name.replace("_", "-")
+        if field.annotation is bool:
+            command = click.option(f"{flag}/--no-{flag[2:]}", default=None, help=field.description)(command)
+        elif name != "model":
+            command = click.option(flag, metavar="VALUE", help=field.description)(command)
+    return command
+
+
+@click.command()
+@click.argument("model")
+@click.option("--host", help="The address to listen on.  [default: 127.0.0.1]")
+@click.option("--port", type=click.IntRange(1, 65535), help="[default: 8000]")
+@click.option(
+    "--address", envvar="RAY_ADDRESS", default="local", help="A Ray cluster to run on.  [default: a new one]"
+)
+@_config_flags
+def serve(model: str, host: str | None, port: int | None, address: str, **flags: Any) -> None:
+    """Serve MODEL: a hub name, a folder, or a Serve config file. Lists and mappings are JSON."""
+    if address == "local":
+        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # Ray then binds loopback
+        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    try:
+        args = {name: _parse(name, value) for name, value in flags.items() if value is not None}
+        config = serve_config(model, args, host, port)
+        from app.cli.launch import launch  # Ray reads those variables when it is imported
+
+        launch(config, address)
+    except ConfigError as error:
+        raise click.ClickException(str(error)) from None
+
+
+def serve_config(model: str, args: dict[str, Any], host: str | None, port: int | None) -> dict[str, Any]:
+    if model.endswith((".yaml", ".yml")) or Path(model).is_file():
+        config = _read(Path(model))
+    else:
+        folder = Path(model).expanduser()
+        # Workers on another node, or with another working folder, need the whole path.
+        named = (
+            {"model": str(folder.resolve()), "served_model_name": model}
+            if folder.is_dir()
+            else {"model": model}
+        )
+        config = {"applications": [{"name": "outrider", "import_path": _IMPORT_PATH, "args": named}]}
+    for application in config["applications"]:
+        if application.get("import_path") == _IMPORT_PATH:
+            application["args"] = (application.get("args") or {}) | args
+            ServerConfig.parse(application["args"])
+    given = {key: value for key, value in (("host", host), ("port", port)) if value is not None}
+    config["http_options"] = {"host": "127.0.0.1", "port": 8000} | (config.get("http_options") or {}) | given
+    return config
+
+
+def _parse(name: str, value: Any) -> Any:
+    if not isinstance(value, str) or name in ("served_model_name", "chat_template", "accelerator_type"):
+        return value
+    try:
+        return yaml.safe_load(value)
+    except yaml.YAMLError as error:
+        raise ConfigError(f"--{name.replace('_', '-')} is not valid JSON: {error}") from None
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        config = yaml.safe_load(path.read_bytes())
+    except (OSError, yaml.YAMLError) as error:
+        raise ConfigError(f"The config file {path} cannot be read: {error}") from None
+    applications = config.get("applications") if isinstance(config, dict) else None
+    if not (
+        isinstance(applications, list) and applications and all(isinstance(a, dict) for a in applications)
+    ):
+        raise ConfigError(f"{path} is not a Serve config: it has no list of applications.")
+    return dict(config)

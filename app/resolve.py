@@ -1,0 +1,60 @@
+"""Checks a config against its models and the cluster, before any worker starts."""
+
+import uuid
+
+import ray
+
+from app.api.prompts import ChatFormat
+from app.config import ServerConfig
+from deployments import placement
+from deployments.blueprint import Blueprint, pack_tokenizer
+from engine.errors import ConfigError
+from engine.model.spec import CPU_CACHE_TOKENS, Runtime
+from proposers.options import Hardware, WorkerOptions
+
+
+def resolve(config: ServerConfig) -> tuple[Blueprint, ChatFormat]:
+    from engine.model import describe  # here, since only this process needs transformers
+
+    tokenizer = describe.load_tokenizer(config.model)
+    spec = describe.describe(config.model, tokenizer, config.max_model_len)
+    size = config.tensor_parallel_size
+    if spec.heads % size or spec.kv_heads % size:
+        fitting = [n for n in range(1, spec.kv_heads + 1) if spec.kv_heads % n == 0]
+        raise ConfigError(
+            f"tensor_parallel_size {size} does not divide the {spec.heads} attention heads and "
+            f"{spec.kv_heads} KV heads of {config.model!r}. These sizes do: {fitting}."
+        )
+    drafts = [options for options in config.speculative_config if isinstance(options, WorkerOptions)]
+    draft_specs = {options.workers_key: options.describe(spec, tokenizer) for options in drafts}
+    replicas = (config.autoscaling_config or {}).get("min_replicas", config.num_replicas)
+    hardware = Hardware(**config.model_dump(include=set(Hardware.model_fields)))
+    cache_tokens = config.kv_cache_tokens
+    if ray.is_initialized():
+        placement.check_fit(
+            [("the target", replicas * size, hardware), *((o.label, o.num_workers, o) for o in drafts)]
+        )
+        if not cache_tokens and "GPU" not in placement.bundle(hardware):
+            cache_tokens = max(CPU_CACHE_TOKENS, config.max_model_len or 0)
+    runtime = Runtime(
+        dtype=config.dtype,
+        cpu_kernels=config.cpu_kernels,
+        kv_cache_tokens=cache_tokens,
+        enable_prefix_caching=config.enable_prefix_caching,
+        max_num_batched_tokens=config.max_num_batched_tokens,
+        max_num_seqs=config.max_num_seqs,
+    )
+    blueprint = Blueprint(
+        instance=uuid.uuid4().hex,
+        served_model_name=config.served_model_name or config.model,
+        spec=spec,
+        runtime=runtime,
+        hardware=hardware,
+        tensor_parallel_size=size,
+        num_replicas=max(1, replicas),
+        max_waiting_requests=config.max_waiting_requests,
+        packed_tokenizer=pack_tokenizer(tokenizer.backend_tokenizer),
+        draft_specs=draft_specs,
+    )
+    defaults = describe.sampling_defaults(config.model) if config.generation_config == "auto" else {}
+    return blueprint, ChatFormat.of(tokenizer, config.chat_template, defaults)

@@ -1,0 +1,1 @@
+"""The Ray shells around the engine, with placement and supervision."""

@@ -1,0 +1,96 @@
+"""The one actor that sums the cluster's counts, and the way to reach it."""
+
+import asyncio
+import pickle
+import time
+from typing import Any
+
+import ray
+
+from deployments import internals
+from deployments.placement import Member, Site
+from engine.logs import logger
+from engine.stats.cluster import Cluster, Report
+from engine.stats.prometheus import prometheus_text
+from engine.stats.summary import cluster_json, log_line
+
+LOG_SECONDS = 5.0
+_PING_SECONDS = 0.3
+
+
+class Metrics:
+    """Reports are also written to the cluster's store, so a successor knows those of dead routers."""
+
+    def __init__(self, instance: str, model: str) -> None:
+        self._prefix, self._model = f"{instance}/", model
+        self._cluster = Cluster()
+        for stored in internals.stored(self._prefix):
+            self._cluster.receive(pickle.loads(stored), None)
+        self._cluster.mark(time.monotonic())
+        self._members: dict[str, list[Member]] = {}
+        self._site = Site.here()
+        self._logging: asyncio.Task[None] | None = None
+
+    async def report(self, report: Report, members: list[Member]) -> None:
+        self._logging = self._logging or asyncio.create_task(self._log())
+        self._members[report.router] = members
+        if self._cluster.receive(report, time.monotonic()):
+            internals.store(self._prefix + report.router, pickle.dumps(report))
+
+    async def stats(self) -> dict[str, Any]:
+        live = {report.router for report in self._cluster.live(time.monotonic())}
+        self._members = {router: members for router, members in self._members.items() if router in live}
+        members = list(
+            {(m.site.node, m.site.pid): m for each in self._members.values() for m in each}.values()
+        )
+        answers = await asyncio.gather(*map(self._inspect, members))
+        myself = Member("metrics", ray.get_runtime_context().current_actor, self._site)
+        actors = [*(answer for answer in answers if answer), myself.json()]
+        return {"model": self._model, **cluster_json(self._cluster, time.monotonic()), "actors": actors}
+
+    async def prometheus(self) -> bytes:
+        return prometheus_text(self._model, self._cluster, time.monotonic())
+
+    async def _inspect(self, member: Member) -> dict[str, Any] | None:
+        if member.role != "draft":
+            return None if await internals.ping(member.handle, _PING_SECONDS) is False else member.json()
+        try:
+            held = await asyncio.wait_for(member.handle.held_blocks.remote(), _PING_SECONDS)
+        except TimeoutError:
+            held = None
+        except ray.exceptions.RayError:
+            return None
+        return member.json() | {"held_blocks": held}
+
+    async def _log(self) -> None:
+        while True:
+            began = time.monotonic()
+            await asyncio.sleep(LOG_SECONDS)
+            added = self._cluster.mark(time.monotonic()).total
+            if added.rounds:
+                logger.info("%s", log_line(added, time.monotonic() - began))
+
+
+class MetricsClient:
+    """Whoever finds the actor missing starts it, so it needs no supervisor."""
+
+    def __init__(self, instance: str, model: str) -> None:
+        self._instance, self._model = instance, model
+        self._actor: Any = None
+
+    async def call(self, method: str, *args: Any) -> Any:
+        for attempts_left in reversed(range(20)):
+            try:
+                self._actor = self._actor or await asyncio.to_thread(self._find)
+                return await getattr(self._actor, method).remote(*args)
+            except (ray.exceptions.RayActorError, ValueError):  # ValueError: its name is changing hands
+                self._actor = None
+                if not attempts_left:
+                    raise
+                await asyncio.sleep(0.2)
+
+    def _find(self) -> Any:
+        actor = ray.remote(Metrics).options(
+            name=f"outrider-metrics-{self._instance}", get_if_exists=True, num_cpus=0
+        )
+        return actor.remote(self._instance, self._model)

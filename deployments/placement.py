@@ -1,0 +1,131 @@
+"""Decides which device, and how much of it, a worker gets."""
+
+import math
+import os
+from collections.abc import Awaitable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import psutil
+import ray
+from ray.actor import ActorHandle
+
+from deployments import internals
+from engine.errors import ConfigError
+from proposers.options import Hardware
+
+# Workers on CPU take turns on the same cores, so they do not reserve them.
+_TOKEN_CPU = 0.01
+# After a pass, OpenMP's threads would spin on the cores that the other model now needs.
+WORKER_ENVIRONMENT = {"env_vars": {"GOMP_SPINCOUNT": "2000", "KMP_BLOCKTIME": "0"}}
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class Site:
+    """Where a process runs."""
+
+    node: str
+    address: str
+    pid: int
+    device: str
+    gpus: tuple[str, ...]
+    cores: frozenset[int]
+    core_count: int  # that it can really keep busy: physical, and within the node's allowance
+
+    @classmethod
+    def here(cls) -> "Site":
+        node = ray.get_runtime_context().get_node_id()
+        cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+        allowed = next(n["Resources"].get("CPU", 0) for n in ray.nodes() if n["NodeID"] == node)
+        count = min(len(cores), psutil.cpu_count(logical=False) or len(cores), max(1, math.floor(allowed)))
+        gpus = tuple(map(str, ray.get_gpu_ids()))
+        device = "cuda" if gpus else "cpu"
+        return cls(node, ray.util.get_node_ip_address(), os.getpid(), device, gpus, frozenset(cores), count)
+
+    def contends_with(self, other: "Site") -> bool:
+        if (self.node, self.device) != (other.node, other.device):
+            return False
+        return bool(set(self.gpus) & set(other.gpus) if self.gpus else self.cores & other.cores)
+
+
+@dataclass(frozen=True, slots=True)
+class Member:
+    """An actor, as `/stats` lists it."""
+
+    role: str
+    handle: "ActorHandle[Any]"
+    site: Site
+    model: str | None = None
+    replica: int | None = None
+    rank: int | None = None
+
+    def json(self) -> dict[str, Any]:
+        site = self.site
+        named = {"role": self.role, "replica": self.replica, "rank": self.rank, "model": self.model}
+        return named | {"device": site.device, "gpus": list(site.gpus), "node": site.node, "pid": site.pid}
+
+
+def pin(cores: Sequence[int] | None) -> None:
+    """Confines this process, with the threads that it has and will have, to those cores."""
+    if cores:
+        try:
+            for thread in psutil.Process().threads():
+                os.sched_setaffinity(thread.id, cores)
+        except ProcessLookupError:
+            pin(cores)  # a thread ended meanwhile
+        except (AttributeError, OSError) as error:
+            raise ConfigError(f"cpu_cores {list(cores)} cannot be used on this node: {error}") from None
+
+
+def bundle(hardware: Hardware) -> dict[str, float]:
+    """The resources of one worker."""
+    on_gpu = hardware.device == "cuda" or (
+        hardware.device == "auto" and internals.most_resources().get("GPU", 0) > 0
+    )
+    resources = {"CPU": _TOKEN_CPU, **hardware.resources}
+    if on_gpu:
+        resources["GPU"] = hardware.gpu_fraction
+        if hardware.accelerator_type:
+            resources[f"accelerator_type:{hardware.accelerator_type}"] = 0.001
+    return resources
+
+
+def actor_options(resources: dict[str, float]) -> dict[str, Any]:
+    custom = {name: amount for name, amount in resources.items() if name not in ("CPU", "GPU")}
+    return {
+        "num_cpus": resources["CPU"],
+        "num_gpus": resources.get("GPU", 0),
+        "resources": custom,
+        "runtime_env": WORKER_ENVIRONMENT,
+    }
+
+
+def check_fit(wishes: Sequence[tuple[str, int, Hardware]]) -> None:
+    """Refuses (role, count, hardware) wishes that Ray would wait on forever."""
+    bundles = [(role, count, bundle(hardware)) for role, count, hardware in wishes]
+    most = internals.most_resources()
+    for name in sorted({name for _, _, resources in bundles for name in resources}):
+        needs = {role: count * resources[name] for role, count, resources in bundles if name in resources}
+        if sum(needs.values()) > most.get(name, 0) + 1e-6:
+            parts = ", ".join(f"{amount:g} for {role}" for role, amount in needs.items())
+            hint = (
+                " Set gpu_fraction to share a GPU, or device: cpu for the draft."
+                if name == "GPU" and most.get(name)
+                else ""
+            )
+            raise ConfigError(
+                f"This config needs {sum(needs.values()):g} {name} ({parts}), "
+                f"but the cluster has {most.get(name, 0):g} and cannot add more.{hint}"
+            )
+
+
+async def explained(call: Awaitable[T]) -> T:
+    """Lets a worker's ConfigError through bare, without the traceback that Ray wraps it in."""
+    try:
+        return await call
+    except ray.exceptions.RayTaskError as error:
+        if isinstance(error.cause, ConfigError):
+            raise ConfigError(str(error.cause)) from None
+        raise

@@ -1,0 +1,133 @@
+"""Decides which rows go into the next pass, and who gets memory. No torch.
+
+Requests are served in order of arrival. The oldest is never preempted and a preempted one goes
+back to the head of the queue, so none starves.
+"""
+
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from engine.messages import Addition, Occupancy, Sampling
+from engine.model.batch import Span, moves_into_place
+from engine.model.blocks import BlockPool, BlockTable
+from engine.tree import Tree
+
+
+@dataclass(slots=True)
+class Entry:
+    id: str
+    tokens: list[int]
+    prompt_length: int
+    sampling: Sampling
+    table: BlockTable
+    decoding: bool = False
+    cached_tokens: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Work:
+    entry: Entry
+    span: Span
+    tree: Tree
+
+
+class Scheduler:
+    def __init__(self, pool: BlockPool, max_rows: int, max_running: int, max_model_len: int) -> None:
+        # A seat for each row at most, so that a request in prefill always has a row left for it.
+        self.max_running = min(max_running, max_rows)
+        self.pool, self._max_rows, self._max_model_len = pool, max_rows, max_model_len
+        self.waiting: OrderedDict[str, Entry] = OrderedDict()
+        self.running: dict[str, Entry] = {}
+
+    @property
+    def occupancy(self) -> Occupancy:
+        return Occupancy(len(self.running), len(self.waiting), self.pool.held)
+
+    def add(self, added: Addition) -> None:
+        self.drop(added.id)
+        table = BlockTable(added.sampling.cache_salt)
+        self.waiting[added.id] = Entry(
+            added.id, list(added.tokens), added.prompt_length, added.sampling, table
+        )
+
+    def drop(self, request_id: str) -> None:
+        entry = self.running.pop(request_id, None) or self.waiting.pop(request_id, None)
+        if entry:
+            self.pool.release(entry.table)
+
+    def schedule(self, trees: Mapping[str, Tree]) -> tuple[list[Work], list[str]]:
+        """The work of the next pass, and the requests that were preempted to make room for it."""
+        preempted = self._make_room()
+        decoding = [entry for entry in self.running.values() if entry.decoding and entry.id in trees]
+        rows = self._max_rows - len(decoding)
+        wanted = [len(trees[entry.id]) for entry in decoding]
+        # Prompts and drafts are each sure of half of the rows, and either may use what is left.
+        prefill = self._prefill(rows - min(sum(wanted), rows // 2), admit=not preempted)
+        allowed = _share_out(wanted, rows - sum(len(work.span.tokens) for work in prefill))
+        verify = [self._verify(e, trees[e.id].first(n)) for e, n in zip(decoding, allowed, strict=True)]
+        return verify + prefill, preempted
+
+    def commit(self, work: Work, path: Sequence[int]) -> list[tuple[int, int]]:
+        """Keeps the accepted nodes, whose tokens the entry has by now. Returns the KV to move."""
+        entry, span = work.entry, work.span
+        moves = moves_into_place(span.blocks, span.trunk, path)
+        entry.decoding = span.wanted > 0
+        self.pool.advance(entry.table, entry.tokens, min(span.end, span.trunk) + len(path))
+        self.pool.shrink(entry.table, span.trunk + len(path))
+        return moves
+
+    def _make_room(self) -> list[str]:
+        preempted = []
+        for entry in list(self.running.values()):
+            while entry.id in self.running and not self.pool.grow(entry.table, len(entry.tokens)):
+                _, youngest = self.running.popitem()
+                self.pool.release(youngest.table)
+                youngest.decoding = False
+                self.waiting[youngest.id] = youngest
+                self.waiting.move_to_end(youngest.id, last=False)
+                preempted.append(youngest.id)
+        return preempted
+
+    def _prefill(self, rows: int, admit: bool) -> list[Work]:
+        works = []
+        unfinished = (entry for entry in list(self.running.values()) if not entry.decoding)
+        while rows > 0 and (entry := next(unfinished, None) or (self._admit() if admit else None)):
+            start, length = entry.table.computed, len(entry.tokens)
+            chunk = entry.tokens[start : start + rows]
+            span = Span(chunk, entry.table.blocks, start, length, wanted=int(start + len(chunk) == length))
+            works.append(Work(entry, span, Tree()))
+            rows -= len(chunk)
+        return works
+
+    def _admit(self) -> Entry | None:
+        if not self.waiting or len(self.running) >= self.max_running:
+            return None
+        entry = next(iter(self.waiting.values()))
+        # A block stays free, or the newcomer would be preempted by the next token of another.
+        if not self.pool.admit(entry.table, entry.tokens, spare=min(1, len(self.running))):
+            return None
+        entry.cached_tokens = min(entry.table.computed, entry.prompt_length)
+        self.running[entry.id] = self.waiting.pop(entry.id)
+        return entry
+
+    def _verify(self, entry: Entry, tree: Tree) -> Work:
+        length = len(entry.tokens)
+        tree = tree.first(self.pool.capacity(entry.table) - length)  # guesses preempt nobody
+        if length + len(tree) > self._max_model_len and length + tree.depth > self._max_model_len:
+            tree = tree.first(max(0, self._max_model_len - length))
+        self.pool.grow(entry.table, length + len(tree))
+        tokens = (entry.tokens[-1], *tree.tokens)
+        return Work(
+            entry, Span(tokens, entry.table.blocks, length - 1, length, tree.parents, len(tokens)), tree
+        )
+
+
+def _share_out(wanted: Sequence[int], total: int) -> list[int]:
+    """Cuts the largest wishes until they sum to at most `total`."""
+    allowed = list(wanted)
+    if sum(wanted) > total:
+        for served, index in enumerate(sorted(range(len(wanted)), key=wanted.__getitem__)):
+            allowed[index] = min(wanted[index], total // (len(wanted) - served))
+            total -= allowed[index]
+    return allowed

@@ -1,0 +1,1 @@
+"""The router's work: requests, rounds and the controller. No torch."""

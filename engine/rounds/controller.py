@@ -1,0 +1,184 @@
+"""Spends each round's rows where they buy the most tokens per second.
+
+Time is priced in tokens: a second costs what the server lately emitted in one at this batch size.
+A node is verified if its chance of acceptance exceeds the price of its row, and a proposer is
+asked if the nodes that it usually offers repay its own passes as well.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+from engine.messages import Budget, Proposal, TargetInfo, Verdict
+from engine.rounds.beliefs import Calibration
+from engine.rounds.candidates import Candidate, Candidates
+from engine.rounds.costs import PassCosts, rising_steps
+from engine.rounds.link import Link
+from engine.rounds.request import Request
+from engine.tree import Tree
+
+MAX_AUTO_DEPTH = 16
+_MAX_NODES = 32
+_LEAST_PRICE = 0.02
+_PROBE_SHARE = 0.015  # of the time, spent on asking proposers that have not been paying
+_HOPEFUL_RATE = 0.95
+_PLAIN_EVERY = 200  # rounds; times plain decoding, which the speedup is measured against
+_EXPLORE_EVERY = 24  # rounds; tries a pass of another size than the best one known
+
+
+@dataclass(slots=True)
+class Plan:
+    """One round's decisions, filled in as the round goes."""
+
+    requests: Sequence[Request]
+    token_rate: float = 0.0
+    budgets: defaultdict[Link, dict[Request, Budget]] = field(default_factory=lambda: defaultdict(dict))
+    fallbacks: list[str] = field(default_factory=list)
+    speculating: set[str] = field(default_factory=set)
+    candidates: dict[str, Candidates] = field(default_factory=dict)
+    nodes: dict[str, list[Candidate]] = field(default_factory=dict)  # of each tree, in its order
+    trees: dict[str, Tree] = field(default_factory=dict)
+    target_overhead: float = 0.0  # seconds of the verify call outside the model
+
+
+class Controller:
+    def __init__(self, target: TargetInfo) -> None:
+        self.costs = PassCosts(target.pass_seconds, target.max_rows)
+        self._max_rows = target.max_rows
+        self._calibration = Calibration()
+        self._overhead = 0.0  # seconds of a plain round outside the model
+        self._gains: dict[int, tuple[float, float]] = {}  # by batch size: plain and real seconds
+        self._probe_seconds = 0.0
+        self._rounds = 0
+
+    def plain_seconds(self, batch: int) -> float:
+        return self.costs(batch) + self._overhead
+
+    def allot(self, requests: Sequence[Request], links: Sequence[Link]) -> Plan:
+        plan = Plan(requests)
+        if not requests:
+            return plan
+        self._rounds += 1
+        plain, real = self._gains.get(len(requests).bit_length(), (1.0, 1.0))
+        plan.token_rate = max(1.0, plain / real) * len(requests) / self.plain_seconds(len(requests))
+        for link in links:
+            automatic = []
+            for request in requests:
+                if not (depth := link.depth_for(request)):
+                    continue
+                plan.speculating.add(request.id)
+                if request.remaining == 1:
+                    continue
+                if obstacle := link.obstacle(request):
+                    plan.fallbacks.append(obstacle)
+                elif depth != "auto":
+                    plan.budgets[link][request] = Budget(min(depth, request.remaining - 1))
+                elif self._rounds % _PLAIN_EVERY:
+                    automatic.append(request)
+            if automatic:
+                self._allot_automatic(plan, link, automatic)
+        return plan
+
+    def _allot_automatic(self, plan: Plan, link: Link, requests: list[Request]) -> None:
+        prices = self._prices(plan, len(requests))
+        step = plan.token_rate * link.costs(len(requests)) / len(requests) if link.costs else 0.0
+        if _gain(_HOPEFUL_RATE, prices, step) <= 0:
+            plan.fallbacks += ["load" if _gain(_HOPEFUL_RATE, prices, 0) <= 0 else "draft_too_slow"] * len(
+                requests
+            )
+            return
+        row_price = plan.token_rate * link.costs(64) / 64 if link.costs else 0.0
+        declined = []
+        for request in requests:
+            hits = link.progress(request).hits
+            # A lookup costs next to nothing, and is worth asking for its rare confident guess.
+            rounds_left = min(request.remaining, 256) * (1 - min(hits.rate, 0.7))
+            if link.costs and _gain(hits.rate, prices, step) * rounds_left <= row_price * link.unread(
+                request
+            ):
+                declined.append(request)
+            else:
+                depth = min(MAX_AUTO_DEPTH, request.remaining - 1)
+                plan.budgets[link][request] = Budget(depth, prices, step, hits.trust)
+        plan.fallbacks += ["not_paying"] * len(declined)
+        if declined and self._probe_seconds >= 0 and link.costs:
+            # One guess, to be scored against the next token whether or not it is verified.
+            request = max(declined, key=lambda r: len(r.tokens) - link.progress(r).asked_at)
+            plan.budgets[link][request] = Budget(1, prices[:1], step, link.progress(request).hits.trust)
+            self._probe_seconds -= (
+                link.costs(min(link.unread(request), link.channel.info.max_rows)) + self._overhead
+            )
+
+    def _prices(self, plan: Plan, sharing: int) -> tuple[float, ...]:
+        """What each further node costs a request, if `sharing` requests all add one."""
+        batch = len(plan.requests)
+        most = min(_MAX_NODES, (self._max_rows - batch) // sharing)
+        steps = rising_steps([self.costs(batch + nodes * sharing) for nodes in range(most + 1)])
+        prices = (max(_LEAST_PRICE, step * plan.token_rate / sharing) for step in steps)
+        return tuple(price for price in prices if price < _HOPEFUL_RATE)
+
+    def choose(self, plan: Plan, proposals: Mapping[Link, Proposal]) -> None:
+        """Fills in the trees to verify. A fixed depth is taken whole; the rest compete for rows."""
+        waiting = set()
+        for link, proposal in proposals.items():
+            plan.fallbacks += proposal.fallbacks.values()
+            for request, budget in plan.budgets[link].items():
+                if tree := proposal.trees.get(request.id):
+                    candidates = plan.candidates.setdefault(request.id, Candidates())
+                    candidates.add(link.name, tree, budget.trust, chosen=not budget.prices)
+                elif request.id in proposal.behind and not budget.prices:
+                    waiting.add(request.id)  # for the draft to read its prompt: its chain is never cut
+        nodes = [node for each in plan.candidates.values() for node in each.weigh(self._calibration)]
+        # The sort is stable and no child is likelier than its parent, so parents stay ahead.
+        optional = sorted((node for node in nodes if not node.chosen), key=lambda node: -node.chance)
+        rows = len(plan.requests) + len(nodes) - len(optional)
+        for node in optional[: self._best_count(plan, rows, optional)]:
+            node.chosen = True
+        for request in plan.requests:
+            if request.id in plan.candidates:
+                plan.trees[request.id], plan.nodes[request.id] = plan.candidates[request.id].tree()
+            elif request.id not in waiting:
+                plan.trees[request.id] = Tree()
+
+    def _best_count(self, plan: Plan, rows: int, nodes: Sequence[Candidate]) -> int:
+        chances = [
+            node.chance for node in nodes[: max(0, self._max_rows - rows)] if node.chance > _LEAST_PRICE
+        ]
+        gains = enumerate(accumulate(chances, initial=0.0))
+        best, _ = max(gains, key=lambda gain: gain[1] - plan.token_rate * self.costs(rows + gain[0]))
+        if self._rounds % _EXPLORE_EVERY == 0:
+            return min(len(chances), best + 1 + best // 4)
+        return best
+
+    def score(
+        self, plan: Plan, request: Request, verdict: Verdict, links: Mapping[str, Link]
+    ) -> list[tuple[str, bool]]:
+        """Checks every guess against the emitted tokens. Returns how each first guess did."""
+        results = []
+        candidates = plan.candidates.get(request.id)
+        for node, token in candidates.along(verdict.tokens) if candidates else ():
+            for child in node.children.values():
+                self._calibration.record(child.opinions, child.token == token)
+            for name, guess in node.speakers.items():
+                links[name].progress(request).hits.record(guess.token == token, guess.confidences[name])
+                results.append((name, guess.token == token))
+        return results
+
+    def time_round(
+        self, batch: int, rows: int, tokens: int, model: float, overhead: float, whole: float
+    ) -> None:
+        """Learns from a round without prefill. `overhead` is what it would have cost if plain."""
+        self.costs.observe(rows, model)
+        self._overhead += 0.1 * (min(overhead, 2 * self._overhead + 0.002) - self._overhead)
+        self._probe_seconds = min(0.05, self._probe_seconds + _PROBE_SHARE * whole)
+        plain = self.plain_seconds(batch)
+        earned, spent = self._gains.get(batch.bit_length(), (4 * plain, 4 * plain))
+        # A draft that reads a prompt makes one long round, which says nothing about the next.
+        whole = min(whole, 2 * (model + overhead))
+        self._gains[batch.bit_length()] = (0.95 * earned + tokens / batch * plain, 0.95 * spent + whole)
+
+
+def _gain(rate: float, prices: Sequence[float], step_price: float) -> float:
+    """Tokens gained, net of their cost, by the best chain whose links are each right at `rate`."""
+    return sum(max(0.0, rate**depth - price - step_price) for depth, price in enumerate(prices, 1))

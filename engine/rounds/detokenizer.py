@@ -1,0 +1,57 @@
+"""Turns tokens into text as they arrive, holding back what may still change."""
+
+from collections.abc import Sequence
+
+from tokenizers import Tokenizer
+
+_INCOMPLETE = "\ufffd"
+_CONTEXT_TOKENS = 4
+_LONGEST_WAIT = 32  # tokens; bytes that have made no character by then never will
+
+
+class Detokenizer:
+    """A token's text depends on its neighbours, so each is decoded within a short window."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special: bool) -> None:
+        self._tokenizer, self._skip_special = tokenizer, skip_special
+        self._restart(list(prompt[-_CONTEXT_TOKENS:]))
+
+    def add(self, token: int) -> str:
+        """The characters that this token completes."""
+        self._window.append(token)
+        text = self._decode()
+        overdue = len(self._window) - self._context > _LONGEST_WAIT
+        complete = text if overdue else text.rstrip(_INCOMPLETE)
+        new = complete[self._given :]
+        self._given += len(new)
+        if overdue or (new and complete == text):
+            self._restart(self._window[self._context :])
+        return new
+
+    def _restart(self, context: list[int]) -> None:
+        self._window, self._context = context, len(context)
+        self._given = len(self._decode())
+
+    def _decode(self) -> str:
+        return str(self._tokenizer.decode(self._window, skip_special_tokens=self._skip_special))
+
+
+class StopStrings:
+    """Passes text on, except for an ending that may turn out to begin a stop string."""
+
+    def __init__(self, stops: Sequence[str], include: bool) -> None:
+        self._stops, self._include = stops, include
+        self.held = ""
+        self.found: str | None = None
+
+    def add(self, text: str) -> str:
+        text, self.held = self.held + text, ""
+        matches = [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
+        if matches:
+            at, self.found = min(matches)
+            return text[: at + len(self.found) * self._include]
+        for start in range(len(text)):
+            if any(stop.startswith(text[start:]) for stop in self._stops):
+                text, self.held = text[:start], text[start:]
+                break
+        return text

@@ -1,0 +1,1 @@
+"""Counting, and reporting the counts. No torch."""

@@ -1,0 +1,115 @@
+"""Counts as people read them: the JSON of `/stats` and of a response, and the log line."""
+
+from typing import Any
+
+from engine.stats.cluster import WINDOWS, Cluster
+from engine.stats.counts import PHASES, Acceptance, Counts, ratio
+
+DIMENSIONS = ("proposer", "tag", "temperature", "context_length", "replica")
+_ENOUGH_GUESSES = 20
+_USELESS_BELOW = 0.1
+
+
+def acceptance_json(part: Acceptance) -> dict[str, Any]:
+    return {
+        "num_rounds": part.rounds,
+        "num_emitted_tokens": part.tokens,
+        "num_drafts": part.drafts,
+        "num_draft_tokens": part.draft_tokens,
+        "num_accepted_tokens": part.accepted_tokens,
+        "num_accepted_tokens_per_pos": part.accepted_per_position,
+        "num_drafts_per_pos": part.proposed_per_position,
+        "mean_acceptance_length": part.mean_acceptance_length,
+        "draft_acceptance_rate": part.draft_acceptance_rate,
+        "system_efficiency": part.system_efficiency,
+        "tokens_per_round": ratio(part.tokens, part.rounds),
+        "speedup": part.speedup,
+    }
+
+
+def response_json(part: Acceptance, depth: int) -> dict[str, Any]:
+    """vLLM's `metrics.speculative_decoding`. `depth` is the fixed depth, if there is one."""
+    depth = max(depth, part.depth)
+    return {
+        "mean_acceptance_length": part.mean_acceptance_length,
+        "draft_acceptance_rate": part.draft_acceptance_rate,
+        "acceptance_histogram": [part.accepted[length] for length in range(depth + 1)],
+        "num_spec_steps": part.drafts,
+        "num_draft_tokens": part.draft_tokens,
+        "num_accepted_draft_tokens": part.accepted_tokens,
+        "num_spec_tokens": depth,
+    }
+
+
+def counts_json(counts: Counts) -> dict[str, Any]:
+    phases = {phase: counts.get("phase_seconds", phase) for phase in PHASES}
+    outside = sum(phases.values()) - phases["draft"] - phases["verify"]
+    return {
+        "speculation": acceptance_json(counts.total),
+        "breakdowns": {
+            dimension: {value: acceptance_json(part) for value, part in counts.by(dimension).items()}
+            for dimension in DIMENSIONS
+        },
+        "proposers": {
+            name: _guesses_json(counts, name) for name, n in counts.labelled("guesses").items() if n
+        },
+        "fallbacks": {cause: n for cause, n in counts.labelled("fallbacks").items() if n},
+        "time": {
+            "decode_rounds": counts.get("decode_rounds"),
+            "phase_seconds": phases,
+            "share_outside_models": ratio(outside, sum(phases.values())),
+            "prefill_seconds": counts.get("prefill_seconds"),
+        },
+        "drafting_ahead": {
+            "tries": counts.get("ahead_tries"),
+            "hits": counts.get("ahead_hits"),
+            "hit_rate": ratio(counts.get("ahead_hits"), counts.get("ahead_tries")),
+        },
+        "tokens": {kind: counts.get(f"{kind}_tokens") for kind in ("prompt", "cached", "generation")},
+    }
+
+
+def _guesses_json(counts: Counts, proposer: str) -> dict[str, Any]:
+    guesses, right = counts.get("guesses", proposer), counts.get("right_guesses", proposer)
+    return {
+        "guesses": guesses,
+        "right_guesses": right,
+        "hit_rate": ratio(right, guesses),
+        "useless": guesses >= _ENOUGH_GUESSES and right < _USELESS_BELOW * guesses,
+    }
+
+
+def cluster_json(cluster: Cluster, now: float) -> dict[str, Any]:
+    total, live = cluster.total(), cluster.live(now)
+    return {
+        **counts_json(total),
+        "requests": {
+            "running": sum(report.occupancy.running for report in live),
+            "waiting": sum(report.occupancy.waiting for report in live),
+            "preemptions": total.get("preemptions"),
+            "rejected": total.get("rejected"),
+            "finished": total.labelled("finished"),
+            "target_restarts": total.get("target_restarts"),
+        },
+        "kv_cache": {
+            "held_blocks": sum(report.occupancy.held_blocks for report in live),
+            "total_blocks": sum(report.total_blocks for report in live),
+        },
+        "recent": {name: counts_json(cluster.window(seconds, now)) for name, seconds in WINDOWS.items()},
+        "replicas": [{"replica": report.replica, **report.details} for report in live],
+    }
+
+
+def log_line(part: Acceptance, seconds: float) -> str:
+    """vLLM's line, so that tools which read that one read ours, and then three figures more."""
+    positions = ", ".join(f"{count / part.drafts:.3f}" for count in part.accepted_per_position)
+    speedup = "n/a" if part.speedup is None else f"{part.speedup:.2f}x"
+    return (
+        f"SpecDecoding metrics: Mean acceptance length: {part.mean_acceptance_length or 1:.2f}, "
+        f"Accepted throughput: {part.accepted_tokens / seconds:.2f} tokens/s, "
+        f"Drafted throughput: {part.draft_tokens / seconds:.2f} tokens/s, "
+        f"Accepted: {part.accepted_tokens} tokens, Drafted: {part.draft_tokens} tokens, "
+        f"Per-position acceptance rate: {positions or '0.000'}, "
+        f"Avg Draft acceptance rate: {100 * (part.draft_acceptance_rate or 0):.1f}%, "
+        f"Drafts: {part.drafts}, System efficiency: {part.system_efficiency or 0:.3f}, Speedup: {speedup}"
+    )

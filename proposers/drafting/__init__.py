@@ -1,0 +1,1 @@
+"""How a model grows trees, and keeps their keys and values from round to round."""

@@ -1,0 +1,76 @@
+"""What a drafter holds for one request: its tokens, and a tree of guesses with their KV."""
+
+import time
+from collections.abc import Sequence
+
+from engine.messages import Ask, Budget
+from engine.model.batch import Span, moves_into_place
+from engine.model.blocks import BlockPool, BlockTable
+from engine.tree import ROOT, Tree
+from proposers.drafting.growth import Node
+
+
+class Draft:
+    """The root stands for the last token. It has children exactly when every token has been read."""
+
+    def __init__(self, ask: Ask, pool: BlockPool) -> None:
+        self.id, self.sampling, self.prompt_length = ask.id, ask.sampling, ask.prompt_length
+        self.tokens = list(ask.tokens)
+        self.table = BlockTable(ask.sampling.cache_salt)
+        self.root = Node(self.tokens[-1], 1.0, None)
+        self.budget = Budget(depth=0)
+        self.verifying: Tree | None = None
+        self.asked_at = time.monotonic()
+        self._pool = pool
+        self._read: list[Node] = []  # the nodes that have a slot, in slot order
+
+    @property
+    def unread(self) -> int:
+        return len(self.tokens) - self.table.computed
+
+    def extend(self, tokens: Sequence[int]) -> list[tuple[int, int]]:
+        """Appends committed tokens, keeping every guess that is still of use. Returns KV to move."""
+        if not tokens:
+            return []
+        trunk, path = len(self.tokens), []
+        for token in tokens:
+            node = (path[-1] if path else self.root).child(token)
+            if node is None or node.children is None:
+                break
+            path.append(node)
+        self.tokens += tokens
+        self.root = path[-1] if len(path) == len(tokens) else Node(tokens[-1], 1.0, None)
+        kept = {self.root: None}
+        for node in self._read:
+            if node.parent in kept:
+                kept[node] = None
+        self._read = list(kept)[1:]
+        moves = moves_into_place(self.table.blocks, trunk, [node.slot for node in (*path, *self._read)])
+        self.root.parent, self.root.slot = None, ROOT
+        for slot, node in enumerate(self._read):
+            node.slot = slot
+        self._pool.advance(self.table, self.tokens, self.table.computed + len(path))
+        return moves
+
+    def trim(self) -> None:
+        self._pool.shrink(self.table, len(self.tokens) + len(self._read))
+
+    def text_span(self, most: int) -> Span:
+        """Up to `most` unread tokens. The table must have room for all of the tokens."""
+        start = self.table.computed
+        tokens = self.tokens[start : start + most]
+        return Span(
+            tokens, self.table.blocks, start, len(self.tokens), wanted=int(len(tokens) == self.unread)
+        )
+
+    def node_span(self, nodes: Sequence[Node]) -> Span | None:
+        """Gives slots to nodes whose parents have theirs. None if memory is short."""
+        start = len(self.tokens) + len(self._read)
+        if not self._pool.grow(self.table, start + len(nodes)):
+            return None
+        for node in nodes:
+            node.slot = len(self._read)
+            self._read.append(node)
+        parents = [node.parent.slot if node.parent else ROOT for node in self._read]
+        tokens = [node.token for node in nodes]
+        return Span(tokens, self.table.blocks, start, len(self.tokens), parents, len(nodes))

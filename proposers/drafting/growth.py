@@ -1,0 +1,119 @@
+"""Which guesses to follow further, and which to offer. No torch."""
+
+import heapq
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count
+
+from engine.messages import Budget
+from engine.tree import ROOT, Tree
+
+# What the confidence of a first guess turns out to be, each about as often as the others.
+_LIKELY_CONFIDENCES = (1.0, 0.8, 0.45)
+_RUNNERS_UP = 4  # offered beyond those that pay: the controller knows better and may take them
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    token: int
+    confidence: float
+    parent: "Node | None"
+    children: "list[Node] | None" = None  # likeliest first; None until the model has read this node
+    slot: int = ROOT  # past the trunk
+
+    def child(self, token: int) -> "Node | None":
+        return next((child for child in self.children or () if child.token == token), None)
+
+    def path(self) -> list[int]:
+        """The tokens from the root, which is left out, down to here."""
+        return [*self.parent.path(), self.token] if self.parent else []
+
+
+Ranked = tuple[Node, float, int]  # with its chance of acceptance and its depth
+
+
+def _by_chance(root: Node, budget: Budget) -> Iterator[Ranked]:
+    order = count()
+    heap = [(-1.0, next(order), root, 0)]
+    while heap:
+        negated, _, node, depth = heapq.heappop(heap)
+        if depth:
+            yield node, -negated, depth
+        if depth < budget.depth and node.children:
+            for child in node.children if budget.prices else node.children[:1]:
+                chance = negated * min(0.995, child.confidence * budget.trust)
+                heapq.heappush(heap, (chance, next(order), child, depth + 1))
+
+
+def _paying(root: Node, budget: Budget, extra: int = 0) -> list[Ranked]:
+    if not budget.prices:
+        return list(_by_chance(root, budget))
+    nodes: list[Ranked] = []
+    for ranked in _by_chance(root, budget):
+        extra -= len(nodes) >= len(budget.prices) or ranked[1] <= budget.prices[len(nodes)]
+        if extra < 0:
+            break
+        nodes.append(ranked)
+    return nodes
+
+
+def frontier(root: Node, budget: Budget) -> list[tuple[Node, float]]:
+    """The unread nodes that one more pass would repay, with the tokens expected from each."""
+    if root.children is None:
+        return [(root, 1.0)] if budget.depth else []
+    nodes = _paying(root, budget)
+    unread = [
+        (node, chance) for node, chance, depth in nodes if node.children is None and depth < budget.depth
+    ]
+    if not budget.prices or not unread:
+        return unread
+    # A new node either buys one more row or takes the row of the weakest.
+    bar = min((nodes[-1][1], *budget.prices[len(nodes) : len(nodes) + 1]))
+    gains = [(node, _expected_gain(chance * min(1.0, budget.trust), bar)) for node, chance in unread]
+    gains = [(node, gain) for node, gain in gains if gain > budget.step_price / 8]
+    return gains if sum(gain for _, gain in gains) > budget.step_price else []
+
+
+def _expected_gain(chance: float, bar: float) -> float:
+    return sum(max(0.0, chance * c - bar) for c in _LIKELY_CONFIDENCES) / len(_LIKELY_CONFIDENCES)
+
+
+def offer(root: Node, budget: Budget) -> Tree:
+    nodes = [node for node, _, _ in _paying(root, budget, _RUNNERS_UP)]
+    index = {node: i for i, node in enumerate(nodes)}
+    return Tree(
+        tuple(node.token for node in nodes),
+        tuple(index.get(node.parent, ROOT) if node.parent else ROOT for node in nodes),
+        tuple(node.confidence for node in nodes),
+    )
+
+
+def graft(root: Node, tree: Tree) -> list[Node]:
+    """The nodes of a tree that is being verified, as far as their parents have been read.
+
+    Guesses of other proposers are added. Unread nodes of this drafter's own have no children yet.
+    """
+    nodes: list[Node | None] = []
+    for token, index in zip(tree.tokens, tree.parents, strict=True):
+        parent = root if index == ROOT else nodes[index]
+        if parent is None or parent.children is None:
+            nodes.append(None)
+            continue
+        if not parent.child(token):
+            parent.children.append(Node(token, parent.children[-1].confidence, parent))
+        nodes.append(parent.child(token))
+    return [node for node in nodes if node]
+
+
+def likely_endings(root: Node, verified: list[Node], most: int) -> list[tuple[Node, float]]:
+    """The likeliest verdicts, each as the node of its bonus token, with its chance."""
+    chances = {root: 1.0}
+    for node in verified:
+        chances[node] = chances[node.parent or root] * node.confidence
+    endings = [
+        (child, chance * child.confidence)
+        for node, chance in chances.items()
+        for child in node.children or ()
+        if child not in chances
+    ]
+    return heapq.nlargest(most, endings, key=lambda ending: ending[1])

@@ -1,0 +1,75 @@
+"""Proposes what followed the last few tokens when they last occurred in the same request."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from engine.contracts import Proposer
+from engine.messages import Ask, Proposal
+from engine.tree import Tree
+from proposers.options import LookupOptions
+
+
+class NgramOptions(LookupOptions):
+    method: Literal["ngram"] = "ngram"
+    prompt_lookup_min: int | None = Field(None, ge=1, le=32, strict=True)
+    prompt_lookup_max: int | None = Field(None, ge=1, le=32, strict=True)
+
+    @property
+    def lengths(self) -> range:
+        longest = self.prompt_lookup_max or max(4, self.prompt_lookup_min or 0)
+        return range(self.prompt_lookup_min or min(2, longest), longest + 1)
+
+    @model_validator(mode="after")
+    def _check_order(self) -> Self:
+        if not self.lengths:
+            raise ValueError("prompt_lookup_min must not exceed prompt_lookup_max")
+        return self
+
+    def build(self) -> Proposer:
+        return NgramProposer(self.lengths)
+
+
+@dataclass(slots=True)
+class _Text:
+    tokens: list[int] = field(default_factory=list)
+    follower: dict[tuple[int, ...], int] = field(default_factory=dict)  # the index after an n-gram
+
+
+class NgramProposer(Proposer):
+    def __init__(self, lengths: range) -> None:
+        self._lengths = lengths
+        self._texts: dict[str, _Text] = {}
+
+    def propose(self, asks: Sequence[Ask]) -> Proposal:
+        return Proposal({ask.id: self._continue(self._read(ask), ask.budget.depth) for ask in asks})
+
+    def release(self, ids: Sequence[str]) -> None:
+        for request_id in ids:
+            self._texts.pop(request_id, None)
+
+    def _read(self, ask: Ask) -> _Text:
+        text = self._texts[ask.id] = self._texts[ask.id] if ask.start else _Text()
+        text.tokens += ask.tokens
+        for end in range(ask.start, len(text.tokens)):
+            for length in self._lengths:
+                if length <= end:
+                    text.follower[tuple(text.tokens[end - length : end])] = end
+        return text
+
+    def _continue(self, text: _Text, depth: int) -> Tree:
+        for length in reversed(self._lengths):
+            start = text.follower.get(tuple(text.tokens[-length:]))
+            if start is not None:
+                # A match near the end implies a cycle, which is continued to the full depth.
+                period = len(text.tokens) - start
+                tokens = [text.tokens[start + i % period] for i in range(depth)]
+                return Tree.chain(tokens, map(match_confidence, range(length, length + depth)))
+        return Tree()
+
+
+def match_confidence(length: int) -> float:
+    """A first guess at how often a match of this length goes on. The controller refines it."""
+    return length / (length + 2.5)

@@ -1,0 +1,109 @@
+"""The settings that proposers have in common."""
+
+from difflib import get_close_matches
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic_core import ErrorDetails
+
+from engine.contracts import Proposer
+from engine.errors import ConfigError
+from engine.model.spec import ModelSpec, Runtime
+from engine.tree import MAX_DEPTH
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+def _check_depth(value: Any) -> Any:
+    if value != "auto" and not (type(value) is int and 0 <= value <= MAX_DEPTH):
+        raise ValueError(f'must be "auto" or a whole number from 0 to {MAX_DEPTH}')
+    return value
+
+
+Depth = Annotated[Annotated[int, Field(ge=0, le=MAX_DEPTH)] | Literal["auto"], BeforeValidator(_check_depth)]
+Count = Annotated[int, Field(ge=1, strict=True)]
+Dtype = Literal["auto", "bfloat16", "float16", "float32"]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @classmethod
+    def parse(cls, values: Any) -> Self:
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            raise ConfigError("Invalid config: " + "; ".join(map(cls._explain, error.errors()))) from None
+
+    @classmethod
+    def _explain(cls, problem: ErrorDetails) -> str:
+        where = ".".join(map(str, problem["loc"]))
+        if problem["type"] == "extra_forbidden":
+            known = [*cls.model_fields, *WorkerOptions.model_fields]
+            close = [
+                key
+                for key in get_close_matches(str(problem["loc"][-1]), known, 1)
+                if key != problem["loc"][-1]
+            ]
+            return f"unknown key {where}" + (f" (did you mean {close[0]}?)" if close else "")
+        message = problem["msg"].removeprefix("Value error, ")
+        given = "" if isinstance(problem["input"], dict | list) else f" (got {problem['input']!r})"
+        return f"{where}: {message}{given}" if where else message
+
+
+class Hardware(Settings):
+    """Where a model runs. By default a worker takes a whole GPU if the cluster has any."""
+
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    accelerator_type: str | None = None
+    gpu_fraction: float = Field(1.0, gt=0, le=1)
+    resources: dict[str, Annotated[float, Field(gt=0)]] = {}
+    num_threads: Count | None = None
+    cpu_cores: list[Annotated[int, Field(ge=0)]] | None = Field(None, min_length=1)
+
+
+class ProposerOptions(Settings):
+    method: str
+    name: str | None = Field(None, min_length=1, max_length=64)
+    num_speculative_tokens: Depth = "auto"
+    share: float | None = Field(None, ge=0, le=1)
+
+    @property
+    def label(self) -> str:
+        return self.name or self.method
+
+    @property
+    def workers_key(self) -> str:
+        """Equal for options that differ only in how the same proposer is used."""
+        return self.model_dump_json(exclude={"name", "num_speculative_tokens", "share", "draft_ahead"})
+
+
+class LookupOptions(ProposerOptions):
+    """For a proposer that runs inside the router."""
+
+    def build(self) -> Proposer:
+        raise NotImplementedError
+
+
+class WorkerOptions(ProposerOptions, Hardware):
+    """For a proposer that runs in draft actors."""
+
+    model: str = Field(min_length=1)
+    dtype: Dtype | None = None
+    quantization: Literal["auto", "int8", "none"] | None = "auto"
+    max_model_len: Count | None = None
+    kv_cache_tokens: Count | None = None
+    num_workers: Count = 1
+    draft_ahead: bool | Literal["auto"] = "auto"
+
+    @property
+    def label(self) -> str:
+        return self.name or f"{self.method}:{self.model.rstrip('/').rpartition('/')[2]}"
+
+    def describe(self, target: ModelSpec, tokenizer: "PreTrainedTokenizerBase") -> ModelSpec:
+        """Raises ConfigError if the model does not fit the target."""
+        raise NotImplementedError
+
+    def build(self, spec: ModelSpec, runtime: Runtime) -> Proposer:
+        raise NotImplementedError

@@ -1,0 +1,57 @@
+"""Every method that `speculative_config` can name. None of these imports loads torch."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from proposers.draft_model import DraftModelOptions
+from proposers.ngram import NgramOptions
+from proposers.options import ProposerOptions, Settings
+from proposers.suffix import SuffixOptions
+
+AnyOptions = Annotated[DraftModelOptions | NgramOptions | SuffixOptions, Field(discriminator="method")]
+
+
+def _as_list(value: Any) -> Any:
+    entries = [] if value is None else value if isinstance(value, list) else [value]
+    # As in vLLM, a model with no method is a draft model.
+    return [{"method": "draft_model", **e} if isinstance(e, dict) and "model" in e else e for e in entries]
+
+
+def _check_together(proposers: list[ProposerOptions]) -> list[ProposerOptions]:
+    labels = [options.label for options in proposers]
+    if repeated := [label for label in labels if labels.count(label) > 1]:
+        raise ValueError(f"two proposers are called {repeated[0]!r}; give each a name")
+    if sum(options.share or 0 for options in proposers) > 1 + 1e-9:
+        raise ValueError("the shares add up to more than 1")
+    return proposers
+
+
+SpeculativeConfig = Annotated[list[AnyOptions], BeforeValidator(_as_list), AfterValidator(_check_together)]
+
+
+class _LiveConfig(Settings):
+    speculative_config: SpeculativeConfig
+
+
+def parse_live_config(config: Any) -> list[ProposerOptions]:
+    return list(_LiveConfig.parse(config).speculative_config)
+
+
+def share_ranges(proposers: Sequence[ProposerOptions]) -> list[tuple[float, float]]:
+    """For each proposer, the lots in [0, 1) of the requests that it serves.
+
+    Shares do not overlap. A proposer without one takes the requests that no rival has: a model
+    competes with models, and a lookup with lookups.
+    """
+    ranges, taken = {}, 0.0
+    for index, options in sorted(enumerate(proposers), key=lambda pair: not hasattr(pair[1], "model")):
+        if options.share is not None:
+            ranges[index] = (taken, taken + options.share)
+            taken += options.share
+    models = sum(o.share or 0 for o in proposers if hasattr(o, "model"))
+    for index, options in enumerate(proposers):
+        rivals = models if hasattr(options, "model") else taken if taken > models else 0.0
+        ranges.setdefault(index, (rivals, 1.0))
+    return [ranges[index] for index in range(len(proposers))]

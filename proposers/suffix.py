@@ -1,0 +1,129 @@
+"""Proposes a tree of what followed the longest earlier matches of a request's ending."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import count
+from typing import Literal
+
+from pydantic import Field
+
+from engine.contracts import Proposer
+from engine.messages import Ask, Budget, Proposal
+from engine.tree import ROOT, Tree
+from proposers.ngram import match_confidence
+from proposers.options import LookupOptions
+
+# These three bound the work per token, however long or repetitive the text is.
+_KEY_LENGTHS = (8, 3, 1)
+_PLACES_PER_KEY = 4
+_LONGEST_MATCH = 32
+_BOUNDARY = -1  # between the responses of a corpus
+
+
+class SuffixOptions(LookupOptions):
+    method: Literal["suffix"] = "suffix"
+    # Earlier responses belong to other users, and a hit on them shows in the timing.
+    max_cached_tokens: int = Field(0, ge=0, strict=True)
+
+    def build(self) -> Proposer:
+        return SuffixProposer(self.max_cached_tokens)
+
+
+class Corpus:
+    """Tokens, and the latest places at which each short run of them ended."""
+
+    def __init__(self) -> None:
+        self.tokens: list[int] = []
+        self._places: dict[int, tuple[int, ...]] = {}
+
+    def extend(self, tokens: Sequence[int]) -> None:
+        start = len(self.tokens)
+        self.tokens += tokens
+        for end in range(start, len(self.tokens)):
+            for key in _keys(self.tokens, end):
+                self._places[key] = (end, *self._places.get(key, ())[: _PLACES_PER_KEY - 1])
+
+    def matches(self, text: list[int]) -> Iterator[tuple[int, int]]:
+        """(index, length) of places where the tokens before the index equal the end of `text`."""
+        for place in {place for key in _keys(text, len(text)) for place in self._places.get(key, ())}:
+            length, limit = 0, min(place, len(text), _LONGEST_MATCH)
+            while length < limit and self.tokens[place - 1 - length] == text[-1 - length]:
+                length += 1
+            if length:
+                yield place, length
+
+
+def _keys(tokens: list[int], end: int) -> list[int]:
+    return [hash(tuple(tokens[end - length : end])) for length in _KEY_LENGTHS if length <= end]
+
+
+Match = tuple[list[int], int]  # the tokens that followed, and the length of the match
+
+
+class SuffixProposer(Proposer):
+    def __init__(self, max_cached_tokens: int = 0) -> None:
+        self._texts: dict[str, tuple[Corpus, int]] = {}  # with the length of the prompt
+        self._half = max_cached_tokens // 2
+        self.history = [Corpus(), Corpus()]  # when the newer is full, the older is dropped whole
+
+    def propose(self, asks: Sequence[Ask]) -> Proposal:
+        trees = {}
+        for ask in asks:
+            if not ask.start:
+                self._texts[ask.id] = (Corpus(), ask.prompt_length)
+            text, _ = self._texts[ask.id]
+            text.extend(ask.tokens)
+            trees[ask.id] = _grow(list(self._matches(text, ask.budget.depth)), ask.budget)
+        return Proposal(trees)
+
+    def release(self, ids: Sequence[str]) -> None:
+        for text, prompt_length in (self._texts.pop(i) for i in ids if i in self._texts):
+            if self._half > 1:
+                response = [*text.tokens[prompt_length:][: self._half - 1], _BOUNDARY]
+                if len(self.history[1].tokens) + len(response) > self._half:
+                    self.history = [self.history[1], Corpus()]
+                self.history[1].extend(response)
+
+    def _matches(self, text: Corpus, depth: int) -> Iterator[Match]:
+        for place, length in text.matches(text.tokens):
+            after = text.tokens[place : place + depth]
+            yield (after * depth)[:depth], length  # running off the end implies a cycle
+        for corpus in self.history if self._half else ():
+            for place, length in corpus.matches(text.tokens):
+                after = [*corpus.tokens[place : place + depth], _BOUNDARY]
+                yield after[: after.index(_BOUNDARY)], length
+
+
+def _grow(matches: list[Match], budget: Budget) -> Tree:
+    """Adds the likeliest node, again and again. Matches vote, the longer with more weight."""
+    tokens: list[int] = []
+    parents: list[int] = []
+    confidences: list[float] = []
+    heap: list[tuple[float, int, int, int, float, int, list[Match]]] = []
+    order = count()
+
+    def offer(parent: int, chance: float, depth: int, voters: list[Match]) -> None:
+        camps: defaultdict[int, list[Match]] = defaultdict(list)
+        for match in voters:
+            if depth < len(match[0]):
+                camps[match[0][depth]].append(match)
+        votes = {token: sum(length**2 for _, length in camp) for token, camp in camps.items()}
+        for token in sorted(votes, key=votes.__getitem__, reverse=True)[: 3 if budget.prices else 1]:
+            longest = max(length for _, length in camps[token])
+            confidence = match_confidence(longest + depth) * votes[token] / sum(votes.values())
+            heapq.heappush(
+                heap, (-chance * confidence, next(order), token, parent, confidence, depth + 1, camps[token])
+            )
+
+    offer(ROOT, 1.0, 0, matches)
+    while heap and len(tokens) < (len(budget.prices) or budget.depth):
+        negated, _, token, parent, confidence, depth, voters = heapq.heappop(heap)
+        # Half the price: another proposer may second a node that would not pay alone.
+        if budget.prices and tokens and -negated * budget.trust < budget.prices[len(tokens)] / 2:
+            break
+        tokens.append(token)
+        parents.append(parent)
+        confidences.append(confidence)
+        offer(len(tokens) - 1, -negated, depth, voters)
+    return Tree(tuple(tokens), tuple(parents), tuple(confidences))
