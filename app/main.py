@@ -42,7 +42,7 @@ def build(args: dict[str, Any]) -> serve.Application:
     router = _deployment(
         Router,
         user_config={},
-        request_router_config=RequestRouterConfig(request_router_class=Balancer),
+        request_router_config=RequestRouterConfig(request_router_class=Balancer),  # type: ignore[arg-type]
         graceful_shutdown_timeout_s=_DRAIN_SECONDS,
         health_check_period_s=2,
         **scale,

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -136,7 +137,7 @@ def _describe(options: WorkerOptions, target: ModelSpec) -> ModelSpec:
 class _Pool:
     """The workers of one proposer."""
 
-    def __init__(self, options: WorkerOptions, blueprint: Blueprint, on_change: Any) -> None:
+    def __init__(self, options: WorkerOptions, blueprint: Blueprint, on_change: Callable[[], None]) -> None:
         self.options, self._blueprint, self._on_change = options, blueprint, on_change
         self._slots: dict[int, Worker] = {}
         self._actors: dict[int, Any] = {}
@@ -164,7 +165,8 @@ class _Pool:
     async def _launch(self, slot: int) -> None:
         options, blueprint = self.options, self._blueprint
         resources = placement.actor_options(placement.bundle(options))
-        actor = self._actors[slot] = ray.remote(DraftWorker).options(**resources).remote()
+        self._actors[slot] = ray.remote(DraftWorker).options(**resources).remote()
+        actor = self._actors[slot]
         site = await actor.locate.remote(options.cpu_cores)
         threads = options.num_threads or max(
             1, site.core_count // max(options.num_workers, blueprint.num_replicas)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import ray
 
 from deployments.placement import Member, Site, pin
-from engine.errors import ConfigError, DraftLostError
+from engine.errors import DraftLostError
 from engine.logs import logger
 from engine.messages import Ask, Proposal, ProposerInfo
 from engine.model.spec import ModelSpec, Runtime
@@ -37,10 +37,6 @@ class DraftWorker:
             import torch
 
             torch.set_num_threads(threads)
-            if self._site.device == "cuda" and not torch.cuda.is_available():
-                raise ConfigError(
-                    "The draft was given a GPU, but torch cannot use it. Set device: cpu, or install a CUDA build."
-                )
             self._proposer = options.build(spec, replace(runtime, device=self._site.device))
             return self._proposer.info
 
@@ -96,7 +92,7 @@ class WorkerChannel:
         return not self._dead and (self._late is None or self._late.done())
 
     async def propose(self, asks: Sequence[Ask], deadline: float) -> Proposal:
-        call = asyncio.wrap_future(self._handle.propose.remote(asks).future())
+        call: asyncio.Future[Proposal] = asyncio.wrap_future(self._handle.propose.remote(asks).future())
         call.add_done_callback(self._note_failure)
         await asyncio.wait([call], timeout=deadline)
         if not call.done() or call.exception():

@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 
 import psutil
 import ray
-from ray.actor import ActorHandle
 
 from deployments import internals
 from engine.errors import ConfigError
@@ -55,7 +54,7 @@ class Member:
     """An actor, as `/stats` lists it."""
 
     role: str
-    handle: "ActorHandle[Any]"
+    handle: Any
     site: Site
     model: str | None = None
     replica: int | None = None

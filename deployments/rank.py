@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 import psutil
 
 from deployments.placement import Site, pin
-from engine.errors import ConfigError
 from engine.messages import Step, StepResult, TargetInfo
 from engine.model.spec import ModelSpec, Runtime
 
@@ -59,12 +58,8 @@ class TargetRank:
         from engine.native.target import NativeTarget
 
         torch.set_num_threads(threads)
-        if runtime.device == "cuda" and not torch.cuda.is_available():
-            raise ConfigError(
-                "The target was given a GPU, but torch cannot use it. Set device: cpu, or install a CUDA build."
-            )
         shard = Shard(self._rank, self._size)
-        if meeting:
+        if meeting and (runtime.device == "cpu" or torch.cuda.is_available()):  # else loading says why not
             self._choose_interface()
             shard.join(*meeting, runtime.device, self._listener.detach() if self._listener else None)
         self._target = NativeTarget(load_decoder(spec, runtime, shard), runtime)

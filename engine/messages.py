@@ -119,8 +119,7 @@ class Proposal:
     trees: Mapping[str, Tree]
     fallbacks: Mapping[str, str] = field(default_factory=dict)  # why a request has no tree
     behind: Mapping[str, int] = field(default_factory=dict)  # tokens that it has yet to read
-    passes: int = 0
-    rows: int = 0
+    passes: tuple[tuple[int, float], ...] = ()  # the rows and seconds of each
     seconds: float = 0.0
     ahead_tries: int = 0
     ahead_hits: int = 0

@@ -54,8 +54,8 @@ class SpeculationWish(Body):
     model_config = ConfigDict(extra="forbid")
 
     num_speculative_tokens: Depth | None = None
-    method: str | None = Field(None, max_length=128)
-    tag: str | None = Field(None, max_length=64)
+    method: str | None = Field(default=None, max_length=128)
+    tag: str | None = Field(default=None, max_length=64)
 
 
 class StreamOptions(Body):

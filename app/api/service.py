@@ -4,6 +4,7 @@ import asyncio
 import secrets
 import uuid
 from collections.abc import Sequence
+from typing import Any
 
 from app.api.formats import ChatChoice, Choice, CompletionChoice
 from app.api.prompts import Prompts
@@ -92,7 +93,7 @@ class Service:
 
     def _sampling(self, body: GenerationBody, seed: int) -> Sampling:
         given = body.model_dump(include=set(_SAMPLING_DEFAULTS), exclude_none=True)
-        chosen = _SAMPLING_DEFAULTS | dict(self.prompts.format.sampling_defaults) | given
+        chosen: dict[str, Any] = _SAMPLING_DEFAULTS | dict(self.prompts.format.sampling_defaults) | given
         return Sampling(
             **chosen,
             seed=seed,

@@ -92,16 +92,16 @@ def _body(arm: Arm, prompt: Prompt, settings: Settings) -> dict[str, Any]:
 
 async def measure(http: httpx.AsyncClient, arm: Arm, prompt: Prompt, settings: Settings) -> Sample:
     url = arm.url + ("/completions" if settings.completions else "/chat/completions")
-    pieces, times, last = [], [], {}
+    pieces, times = [], []
+    last: dict[str, Any] = {}
     began = time.perf_counter()
     try:
         async with http.stream(
             "POST", url, json=_body(arm, prompt, settings), headers=arm.headers
         ) as response:
             if response.is_error:
-                raise BenchError(
-                    f"{arm.name} answered {response.status_code}: {(await response.aread()).decode(errors='replace')[:300]}"
-                )
+                await response.aread()
+                raise BenchError(f"{arm.name} answered {response.status_code}: {response.text[:300]}")
             async for line in response.aiter_lines():
                 if not line.startswith("data:") or line[5:].strip() == "[DONE]":
                     continue

@@ -50,7 +50,7 @@ BUILT_IN = [
     Prompt("rag", f"{_NOTICE}\n\nGoing by this notice, what changes for people who use the library?"),
     Prompt(
         "translation",
-        "Translate German to English: Der Zug fährt heute später ab, weil es in der Nacht stark geschneit hat.",
+        "Translate German to English: Der Zug fährt heute später ab, weil es in der Nacht geschneit hat.",
     ),
     Prompt(
         "translation",

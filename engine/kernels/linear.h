@@ -26,6 +26,8 @@ typedef floats Sums;
 
 #define STEP_BYTES ((int)sizeof(Weight) * STEP_INPUTS * PANEL)
 #define CHUNK 128       // steps whose weights stay in the first-level cache while tiles reuse them
+#define SHORT_RUN 32    // steps of one stream at a time, when there is a single tile
+#define STREAMS 4
 #define GROUP_TILES 8   // tiles whose inputs stay in the second-level cache while panels go by
 
 typedef struct {
@@ -123,51 +125,64 @@ INLINE void add_chunk(const int height, Sums (*sums)[2], const Input *x, const c
   UNROLL for (int r = 0; r < height; r++) sums[r][0] = left[r], sums[r][1] = right[r];
 }
 
-// One panel of outputs for rows [first, first + count).
-static void multiply_panel(const Linear *layer, int panel, Staged x, int rows, int first, int count,
-                           float *out) {
-  _Alignas(64) Sums sums[GROUP_TILES * TILE_ROWS][2];
-  memset(sums, 0, count * sizeof *sums);
+INLINE void write_sums(const Linear *layer, Sums *sums, int panel, float scale, float *row) {
+  for (int half = 0; half < 2; half++) {
+    int column = panel * PANEL + half * LANES;
+#if WEIGHTS == INT8
+    floats y = __builtin_convertvector(sums[half], floats) * AT(layer->scales + column) * scale;
+#else
+    floats y = sums[half];
+#endif
+    if (layer->bias) y += AT(layer->bias + column);
+    AT(row + column) = y;
+  }
+}
+
+// The panels `panel`, `panel + apart`, ... for rows [first, first + count). They take turns in short
+// runs, because a core reads several distant streams from memory a fifth faster than one.
+static void multiply_panels(const Linear *layer, int panel, int apart, Staged x, int rows, int first,
+                            int count, float *out) {
+  int streams = CEIL_DIV(layer->outputs / PANEL - panel, apart);
+  _Alignas(64) Sums sums[streams][count][2];
+  memset(sums, 0, sizeof sums);
   int steps = layer->inputs / STEP_INPUTS, tiles = CEIL_DIV(count, TILE_ROWS);
   int pace = CEIL_DIV(2 * STEP_BYTES, tiles), lowest = count / tiles, taller = count % tiles;
-  for (int start = 0; start < steps; start += CHUNK) {
-    const char *weights = layer->weights + ((int64_t)panel * steps + start) * STEP_BYTES;
-    int length = MIN(CHUNK, steps - start);
-    for (int tile = 0, row = 0; tile < tiles; tile++) {
-      int height = lowest + (tile < taller);
-      const Input *inputs = x.values + (int64_t)start * rows + (first + row) * CHUNK;
-      const char *ahead = weights + CHUNK * STEP_BYTES + tile * pace * length / 2;
-      switch (height) {
-#define CASE(n) case n: add_chunk(n, sums + row, inputs, weights, length, ahead, pace); break;
-        EACH_TILE_HEIGHT(CASE)
+  int run = tiles == 1 ? SHORT_RUN : CHUNK;
+  for (int start = 0; start < steps; start += run) {
+    int length = MIN(run, steps - start);
+    const Input *inputs = x.values + (int64_t)(start / CHUNK * rows + first) * CHUNK + start % CHUNK;
+    for (int stream = 0; stream < streams; stream++) {
+      const char *weights = layer->weights + ((int64_t)(panel + stream * apart) * steps + start) * STEP_BYTES;
+      for (int tile = 0, row = 0; tile < tiles; tile++) {
+        int height = lowest + (tile < taller);
+        const char *ahead = weights + run * STEP_BYTES + tile * pace * length / 2;
+        switch (height) {
+#define CASE(n) \
+  case n: add_chunk(n, sums[stream] + row, inputs + row * CHUNK, weights, length, ahead, pace); break;
+          EACH_TILE_HEIGHT(CASE)
 #undef CASE
+        }
+        row += height;
       }
-      row += height;
     }
   }
-  for (int r = 0; r < count; r++)
-    for (int half = 0; half < 2; half++) {
-      int column = panel * PANEL + half * LANES;
-#if WEIGHTS == INT8
-      floats y = __builtin_convertvector(sums[r][half], floats);
-      y *= AT(layer->scales + column) * x.scales[first + r];
-#else
-      floats y = sums[r][half];
-#endif
-      if (layer->bias) y += AT(layer->bias + column);
-      AT(out + (first + r) * layer->outputs + column) = y;
-    }
+  for (int stream = 0; stream < streams; stream++)
+    for (int r = 0; r < count; r++)
+      write_sums(layer, sums[stream][r], panel + stream * apart, WEIGHTS == INT8 ? x.scales[first + r] : 1,
+                 out + (first + r) * layer->outputs);
 }
 
 // out: [rows, layer->outputs]. Waits for the staged rows first, and for the whole result after.
 static void multiply(Member *me, const Linear *layer, Staged x, int rows, float *out) {
-  int panels = layer->outputs / PANEL, groups = CEIL_DIV(rows, GROUP_TILES * TILE_ROWS);
-  int tiles = CEIL_DIV(rows, TILE_ROWS);
+  int panels = layer->outputs / PANEL, tiles = CEIL_DIV(rows, TILE_ROWS);
+  int groups = CEIL_DIV(tiles, GROUP_TILES);
+  // The same number of pieces for each thread, and as few as STREAMS allows.
+  int apart = MIN(panels, CEIL_DIV(panels, STREAMS * me->size) * me->size);
   barrier(me);
-  SHARE(me, piece, groups * panels) {
-    int group = piece / panels, first = group * tiles / groups * TILE_ROWS;
+  SHARE(me, piece, groups * apart) {
+    int group = piece / apart, first = group * tiles / groups * TILE_ROWS;
     int end = MIN(rows, (group + 1) * tiles / groups * TILE_ROWS);
-    multiply_panel(layer, piece % panels, x, rows, first, end - first, out);
+    multiply_panels(layer, piece % apart, apart, x, rows, first, end - first, out);
   }
   barrier(me);
 }

@@ -1,6 +1,7 @@
 """Reads parts of tensors from a model's safetensors files."""
 
 import json
+from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -15,7 +16,7 @@ class Checkpoint:
         folder = hub.locate(name, hub.WEIGHTS)
         index = folder / "model.safetensors.index.json"
         files = set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else set()
-        self._file_of = {}
+        self._file_of: dict[str, Path] = {}
         for file in sorted(files) or ["model.safetensors"]:
             try:
                 with safe_open(folder / file, "pt") as tensors:

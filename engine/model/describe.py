@@ -136,10 +136,10 @@ def _rotary(name: str, config: Any, head_dim: int, length: int) -> tuple[tuple[f
 
 
 def _windows(config: Any) -> tuple[int, ...]:
-    window = 0 if config.model_type == "llama" else config.sliding_window or 0
+    window: int = 0 if config.model_type == "llama" else config.sliding_window or 0
     if config.model_type in ("qwen2", "qwen3"):
         return tuple(window if kind == "sliding_attention" else 0 for kind in config.layer_types)
-    return (window,) * config.num_hidden_layers
+    return (window,) * int(config.num_hidden_layers)
 
 
 def _experts(config: Any) -> Experts | None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 _CONFIDENCE_BOUNDS = (0.05, 0.15, 0.3, 0.5, 0.7, 0.85, 0.95)
-_PRIOR_TRIES = 6
+_PRIOR_TRIES = 4
 SILENT = -1.0  # the confidence of a proposer that guessed nothing at a place
 
 
@@ -50,7 +50,7 @@ class Calibration:
 
     def chance(self, opinions: Opinions) -> float:
         tries, error = self._errors.get(_cell(opinions), (0.0, 0.0))
-        return min(0.995, max(0.0, _face_value(opinions) + error / (tries + 2 * _PRIOR_TRIES)))
+        return min(0.995, max(0.0, _face_value(opinions) + error / (tries + 3 * _PRIOR_TRIES)))
 
     def record(self, opinions: Opinions, right: bool) -> None:
         cell = _cell(opinions)

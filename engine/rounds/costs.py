@@ -4,6 +4,8 @@ from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
+_TILE_SLACK = 1.2  # a kernel works in tiles, so one more row can cost more than its share
+
 
 class PassCosts:
     """A curve through timed points, times a drift.
@@ -14,9 +16,10 @@ class PassCosts:
 
     def __init__(self, timed: Mapping[int, float], max_rows: int) -> None:
         self._rows = sorted(timed)
-        self._seconds = [timed[rows] for rows in self._rows]
+        # Noise only ever adds time, so a larger pass that was quicker is believed.
+        self._seconds = [min(timed[more] for more in self._rows if more >= rows) for rows in self._rows]
         self._drift = 1.0
-        self._smooth()
+        self._smooth(0)
         while self._rows[-1] < max(max_rows, 2):
             # Until such sizes have been run, assume that no more rows come free.
             self._rows.append(2 * self._rows[-1])
@@ -34,19 +37,24 @@ class PassCosts:
         for point, share in ((index, 1 - weight), (index + 1, weight)):
             self._visits[point] += share
             self._seconds[point] *= surprise ** (share * max(0.05, 1 / (2 + self._visits[point])))
-        self._smooth()
+        self._smooth(index + round(weight))
 
     def _locate(self, rows: float) -> tuple[int, float]:
         index = min(max(bisect_right(self._rows, rows), 1), len(self._rows) - 1) - 1
         return index, (rows - self._rows[index]) / (self._rows[index + 1] - self._rows[index])
 
-    def _smooth(self) -> None:
-        """Pulls down points that were timed badly, which would never be tried and corrected."""
+    def _smooth(self, anchor: int) -> None:
+        """Makes the other points agree with one: more rows cost no less, nor much more per row.
+
+        A point that was timed badly would otherwise never be tried, and so never corrected.
+        """
         rows, seconds = self._rows, self._seconds
-        for i in reversed(range(len(rows) - 1)):
-            seconds[i] = min(seconds[i], seconds[i + 1] * 1.02)
-        for i in range(1, len(rows)):
-            seconds[i] = min(seconds[i], seconds[i - 1] * rows[i] / rows[i - 1] * 1.2)
+        for i in range(anchor + 1, len(rows)):
+            most = seconds[i - 1] * rows[i] / rows[i - 1] * _TILE_SLACK
+            seconds[i] = min(max(seconds[i], seconds[i - 1]), most)
+        for i in reversed(range(anchor)):
+            least = seconds[i + 1] * rows[i] / rows[i + 1] / _TILE_SLACK
+            seconds[i] = min(max(seconds[i], least), seconds[i + 1])
 
 
 def rising_steps(costs: Sequence[float]) -> list[float]:

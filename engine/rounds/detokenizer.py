@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tokenizers import Tokenizer
 
 _INCOMPLETE = "\ufffd"
-_CONTEXT_TOKENS = 4
+_CONTEXT_LENGTHS = (4, 5, 6, 7)  # one of them begins at the start of a character
 _LONGEST_WAIT = 32  # tokens; bytes that have made no character by then never will
 
 
@@ -14,7 +14,10 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special: bool) -> None:
         self._tokenizer, self._skip_special = tokenizer, skip_special
-        self._restart(list(prompt[-_CONTEXT_TOKENS:]))
+        for length in _CONTEXT_LENGTHS:
+            self._restart(list(prompt[-length:]))
+            if not self._decode().startswith(_INCOMPLETE):
+                break
 
     def add(self, token: int) -> str:
         """The characters that this token completes."""

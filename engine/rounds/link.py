@@ -60,7 +60,8 @@ class Link:
     def __init__(self, options: LinkOptions, channel: ProposerChannel) -> None:
         self.options, self.name = options, options.name
         self._progress: dict[str, Progress] = {}
-        self._by_context: defaultdict[str, Hits] = defaultdict(lambda: Hits(memory=200))
+        overall = Hits(memory=500)
+        self._by_context: defaultdict[str, Hits] = defaultdict(lambda: Hits(memory=200, wider=overall))
         self.connect(channel)
 
     def connect(self, channel: ProposerChannel) -> None:
@@ -119,8 +120,9 @@ class Link:
                 if cause := proposal.fallbacks.get(request.id):
                     wait = 0 if cause == DRAFT_LOST else _RETRY_AFTER_TOKENS
                     progress.sent, progress.refused = 0, (cause, len(request.tokens) + wait)
-        if self.costs and 0 < proposal.rows <= 8 * proposal.passes * len(budgets):
-            self.costs.observe(proposal.rows / proposal.passes, proposal.seconds / proposal.passes)
+        if self.costs:
+            for rows, seconds in proposal.passes:
+                self.costs.observe(rows, seconds)
         return proposal
 
     def expect(self, prefilling: Sequence[Request], trees: Mapping[str, Tree]) -> None:

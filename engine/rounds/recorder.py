@@ -64,9 +64,10 @@ class Recorder:
                 self.counts.slices["proposer", name]
                 for name in self._credit(plan, request, verdict, tree, emitted)
             ]
-        for part in parts if timing and request.id in plan.speculating else ():
-            part.seconds += timing[0]
-            part.plain_seconds += timing[1] * emitted
+        if timing and request.id in plan.speculating:
+            for part in parts:
+                part.seconds += timing[0]
+                part.plain_seconds += timing[1] * emitted
 
     def _credit(self, plan: Plan, request: Request, verdict: Verdict, tree: Tree, emitted: int) -> list[str]:
         """Counts for each proposer the nodes that it offered, whether or not another did too."""

@@ -32,7 +32,8 @@ class Draft:
         """Appends committed tokens, keeping every guess that is still of use. Returns KV to move."""
         if not tokens:
             return []
-        trunk, path = len(self.tokens), []
+        trunk = len(self.tokens)
+        path: list[Node] = []
         for token in tokens:
             node = (path[-1] if path else self.root).child(token)
             if node is None or node.children is None:

@@ -40,7 +40,6 @@ class Drafter(Proposer):
         self._drafts: dict[str, Draft] = {}  # the one that was asked longest ago first
         self._max_rows = runtime.max_num_batched_tokens
         self._max_length = min(decoder.spec.max_model_len, decoder.cache.blocks * BLOCK_TOKENS)
-        self._passes = self._rows = 0
         self.info = ProposerInfo(self._max_length, self._max_rows, time_passes(decoder, self._max_rows))
 
     @property
@@ -49,7 +48,7 @@ class Drafter(Proposer):
 
     @torch.inference_mode()
     def propose(self, asks: Sequence[Ask]) -> Proposal:
-        began, self._passes, self._rows = time.perf_counter(), 0, 0
+        began, passes = time.perf_counter(), []
         prepared = [d for ask in asks if (d := self._drafts.get(ask.id)) and d.verifying is not None]
         drafts, fallbacks = self._take(asks)
         hits = sum(draft.root.children is not None for draft in prepared)
@@ -63,15 +62,16 @@ class Drafter(Proposer):
             {d: growth.frontier(d.root, d.budget) for d in drafts if not d.unread}
         )
         while readings:
+            started = time.perf_counter()
             self._read(readings)
+            passes.append((sum(len(span.tokens) for _, span, _ in readings), time.perf_counter() - started))
             growing = [draft for draft, _, nodes in readings if nodes]
             readings = self._node_readings({d: growth.frontier(d.root, d.budget) for d in growing})
         return Proposal(
             trees={d.id: growth.offer(d.root, d.budget) for d in drafts if not d.unread},
             fallbacks=fallbacks,
             behind={d.id: d.unread for d in drafts if d.unread},
-            passes=self._passes,
-            rows=self._rows,
+            passes=tuple(passes),
             seconds=time.perf_counter() - began,
             ahead_tries=len(prepared),
             ahead_hits=hits,
@@ -164,9 +164,7 @@ class Drafter(Proposer):
 
     def _read(self, readings: Sequence[Reading]) -> None:
         rows = iter(self._decoder.forward([span for _, span, _ in readings]))
-        self._passes += 1
         for draft, span, nodes in readings:
-            self._rows += len(span.tokens)
             self._pool.advance(draft.table, draft.tokens, min(span.end, span.trunk))
             for node in nodes:
                 node.children = _guess(draft, node, next(rows))
@@ -197,6 +195,6 @@ def _ahead(draft: Draft, sharing: int) -> list[tuple[Node, float]]:
     wishes = [(node, 1.0) for node in verified if node.children is None]
     # Time is free now, but the next proposal should find nothing left that is worth a pass.
     budget = replace(draft.budget, step_price=draft.budget.step_price / 2)
-    for ending, chance in growth.likely_endings(draft.root, verified, max(2, _AHEAD_ENDINGS // sharing)):
+    for ending, chance in growth.likely_endings(draft.root, verified, budget.trust, max(2, _AHEAD_ENDINGS // sharing)):
         wishes += [(node, chance * (0.5 + gain)) for node, gain in growth.frontier(ending, budget)]
     return wishes

@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, islice
 
 from engine.messages import Budget
 from engine.tree import ROOT, Tree
@@ -24,6 +24,14 @@ class Node:
     def child(self, token: int) -> "Node | None":
         return next((child for child in self.children or () if child.token == token), None)
 
+    def odds(self, trust: float) -> Iterator[tuple["Node", float]]:
+        """Each child's chance if this node is accepted. However great the trust, they sum to under 1."""
+        left = 0.995
+        for child in self.children or ():
+            chance = min(left, child.confidence * trust)
+            left -= chance
+            yield child, chance
+
     def path(self) -> list[int]:
         """The tokens from the root, which is left out, down to here."""
         return [*self.parent.path(), self.token] if self.parent else []
@@ -39,10 +47,9 @@ def _by_chance(root: Node, budget: Budget) -> Iterator[Ranked]:
         negated, _, node, depth = heapq.heappop(heap)
         if depth:
             yield node, -negated, depth
-        if depth < budget.depth and node.children:
-            for child in node.children if budget.prices else node.children[:1]:
-                chance = negated * min(0.995, child.confidence * budget.trust)
-                heapq.heappush(heap, (chance, next(order), child, depth + 1))
+        if depth < budget.depth:
+            for child, chance in islice(node.odds(budget.trust), None if budget.prices else 1):
+                heapq.heappush(heap, (negated * chance, next(order), child, depth + 1))
 
 
 def _paying(root: Node, budget: Budget, extra: int = 0) -> list[Ranked]:
@@ -105,15 +112,11 @@ def graft(root: Node, tree: Tree) -> list[Node]:
     return [node for node in nodes if node]
 
 
-def likely_endings(root: Node, verified: list[Node], most: int) -> list[tuple[Node, float]]:
+def likely_endings(root: Node, verified: list[Node], trust: float, most: int) -> list[tuple[Node, float]]:
     """The likeliest verdicts, each as the node of its bonus token, with its chance."""
     chances = {root: 1.0}
-    for node in verified:
-        chances[node] = chances[node.parent or root] * node.confidence
-    endings = [
-        (child, chance * child.confidence)
-        for node, chance in chances.items()
-        for child in node.children or ()
-        if child not in chances
-    ]
-    return heapq.nlargest(most, endings, key=lambda ending: ending[1])
+    for node in (root, *verified):
+        chances |= {child: chances[node] * chance for child, chance in node.odds(trust)}
+    for node in (root, *verified):
+        del chances[node]
+    return heapq.nlargest(most, chances.items(), key=lambda ending: ending[1])

@@ -1,0 +1,80 @@
+"""The controller against a scripted target. Time is simulated, so these are exact."""
+
+import pytest
+
+from engine.rounds.costs import PassCosts, rising_steps
+from engine.stats.summary import counts_json
+from tests.support.engine import generation, run_all
+from tests.support.scripted import memory_bound, scripted_router
+
+
+def throughput(router, clock, concurrency, depth=None, tokens=200, prompt=4):
+    began = clock.now
+    outputs = run_all(router, [generation([i % 90] * prompt, tokens, depth) for i in range(concurrency)])
+    return sum(len(output.tokens) for output in outputs) / (clock.now - began)
+
+
+def test_never_slower_than_plain_at_any_load_and_back_when_it_drops():
+    router, clock = scripted_router()
+    speedups = [
+        throughput(router, clock, n) / throughput(router, clock, n, depth=0) for n in (1, 4, 16, 64, 1)
+    ]
+    assert min(speedups) >= 0.97
+    assert min(speedups[0], speedups[-1]) > 2
+    assert router.recorder.counts.get("fallbacks", "load") > 0
+
+
+@pytest.mark.parametrize("accuracy", [0.3, 0.6, 0.75, 0.95])
+@pytest.mark.parametrize("cost", [memory_bound, lambda rows: 0.1 + 0.001 * rows], ids=["cpu", "gpu"])
+def test_auto_matches_the_best_fixed_depth(accuracy, cost):
+    def speed(depth):
+        return throughput(*scripted_router(lambda _: accuracy, cost=cost), 1, depth, tokens=2000)
+
+    assert speed("auto") >= 0.95 * max(speed(depth) for depth in (1, 2, 3, 4, 6, 8, 12))
+
+
+def test_only_requests_whose_context_is_long_back_off():
+    router, _ = scripted_router(
+        lambda position: 0.85 if position <= 512 else 0.02, cost=lambda n: 0.1 + 0.01 * n
+    )
+    short, long = run_all(router, [generation([1] * 10, 450), generation([2] * 600, 450)])
+    assert short.ending.acceptance.drafts > 0.9 * short.ending.acceptance.rounds
+    assert short.ending.acceptance.mean_acceptance_length > 2.5
+    assert long.ending.acceptance.drafts < 0.1 * long.ending.acceptance.rounds
+    by_context = counts_json(router.recorder.counts)["breakdowns"]["context_length"]
+    assert by_context["<=512"]["tokens_per_round"] > 2.5
+    assert by_context["<=2048"]["tokens_per_round"] < 1.05
+
+
+@pytest.mark.parametrize(("accuracy", "slowness"), [(0.0, 0.05), (0.0, 0.5), (0.8, 1.0)])
+def test_a_useless_or_slow_draft_costs_almost_nothing(accuracy, slowness):
+    router, clock = scripted_router(lambda _: accuracy, slowness)
+    speeds = [throughput(router, clock, 1, prompt=100) for _ in range(5)]
+    assert sum(speeds) / 5 >= 0.97 * throughput(router, clock, 1, 0, prompt=101)
+    assert counts_json(router.recorder.counts)["proposers"].get("scripted", {"useless": False})[
+        "useless"
+    ] == (accuracy == 0)
+
+
+def test_probing_finds_a_draft_that_has_become_good():
+    router, _ = scripted_router(lambda position: 0.0 if position < 250 else 0.9)
+    (output,) = run_all(router, [generation([1], 500)])
+    assert output.ending.acceptance.accepted_tokens > 140
+
+
+def test_the_reported_speedup_is_the_real_one():
+    router, clock = scripted_router()
+    real = throughput(router, clock, 1, 3, tokens=1000) / throughput(router, clock, 1, 0, tokens=1000)
+    assert router.recorder.counts.total.speedup == pytest.approx(real, rel=0.02)
+
+
+def test_costs_recover_from_a_bad_start():
+    costs = PassCosts({1: 0.3, 2: 0.1, 4: 0.25, 8: 0.3}, 64)
+    for _ in range(40):
+        for rows in (1, 4, 8, 64):
+            costs.observe(rows, memory_bound(rows))
+    assert [costs(rows) for rows in (1, 4, 8, 64)] == pytest.approx([0.1, 0.1, 0.16, 1.28], rel=0.1)
+
+
+def test_steps_are_evened_out():
+    assert rising_steps([10, 10, 16, 18, 19, 24]) == [0, 3, 3, 3, 5]

@@ -1,0 +1,252 @@
+"""Speculation never changes the answer. Everything here is float32, on real tiny models."""
+
+import json
+import shutil
+from collections import Counter
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from scipy import stats
+
+from engine.stats.summary import counts_json
+from tests.support.engine import Engine, generation, run_all
+from tests.support.models import ARCHITECTURES, VOCAB, random_prompts, stock_greedy, stock_logits
+
+METHODS = ["draft_model", "ngram", "suffix"]
+
+
+@pytest.fixture(params=[1, 2], ids=["tp1", "tp2"])
+def rank(request):
+    return request.getfixturevalue("second_rank") if request.param == 2 else None
+
+
+def proposers(tiny, architecture="llama", **draft):
+    return [
+        {"method": "draft_model", "model": tiny(architecture, noise=0.1)} | draft,
+        {"method": "ngram", "prompt_lookup_min": 1},
+        {"method": "suffix"},
+    ]
+
+
+def accepted(outputs):
+    return sum(output.ending.acceptance.accepted_tokens for output in outputs)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_greedy_equals_transformers(tiny, architecture, rank):
+    prompts = random_prompts(64)
+    expected = stock_greedy(tiny(architecture), prompts, 32)
+    engine = Engine(tiny(architecture), proposers(tiny, architecture), rank).favour_speculation()
+    for method, depth in [*((method, 4) for method in METHODS), (None, "auto")]:
+        outputs = engine.run(prompts, 32, method=method, depth=depth)
+        assert [output.tokens for output in outputs] == expected
+        assert accepted(outputs) > 0
+        best = max(range(64), key=lambda i: accepted([outputs[i]]))
+        alone = engine.run([prompts[best]], 32, method=method, depth=depth)
+        assert alone[0].tokens == expected[best]
+        assert accepted(alone) > 0
+    assert engine.held_blocks == 0
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_each_of_two_ranks_holds_little_more_than_half(tiny, architecture, second_rank):
+    whole = Engine(tiny(architecture)).target.native.decoder
+    target = Engine(tiny(architecture), None, second_rank).target
+    ours = target.native.decoder
+    for weights, cache in [(ours.weights.layer_bytes, ours.cache.nbytes), target.other_rank_bytes]:
+        assert 0.5 <= weights / whole.weights.layer_bytes <= 0.6
+        assert cache / whole.cache.nbytes == 0.5
+
+
+def test_biases_are_added_once_over_two_ranks(tiny, second_rank):
+    model, prompts = tiny(attention_bias=True, mlp_bias=True), random_prompts(4)
+    assert Engine(model, None, second_rank).tokens(prompts, 16) == stock_greedy(model, prompts, 16)
+
+
+@pytest.fixture(scope="module")
+def lookups(tiny):
+    """A model that soon repeats itself, with prompts that n-gram lookup does and does not match."""
+    model, starts = tiny(initializer_range=0.02), random_prompts(64, 4, 8)
+    loops = [(*p, *rest) for p, rest in zip(starts, stock_greedy(model, starts, 60), strict=True)]
+    fresh = [(*p, *rest) for p, rest in zip(starts, stock_greedy(model, starts, 4), strict=True)]
+    return model, tuple(loops[:4]), tuple(p[:-4] for p in fresh if len(set(p)) == len(p))[:4]
+
+
+@pytest.mark.parametrize("longest", [1, 3])
+@pytest.mark.parametrize("depth", [1, 3, 5, 7, 10, 63])
+def test_ngram_where_no_some_and_all_requests_match(lookups, depth, longest):
+    model, matching, unmatched = lookups
+    engine = Engine(model, {"method": "ngram", "num_speculative_tokens": depth, "prompt_lookup_max": longest})
+    for prompts in (unmatched, unmatched + matching, matching):
+        generations = [generation(p, 80 if p in matching else 4) for p in prompts]
+        for wanted, output in zip(generations, run_all(engine.router, generations), strict=True):
+            assert [output.tokens] == stock_greedy(model, (wanted.prompt,), wanted.max_tokens)
+            assert (accepted([output]) > 0) == (wanted.prompt in matching)
+            assert output.ending.acceptance.depth == (depth if wanted.prompt in matching else 0)
+
+
+@pytest.mark.parametrize("depth", [1, 4, 15])
+def test_greedy_at_any_depth_alone_and_beside_others(tiny, depth):
+    engine, prompts = Engine(tiny(), proposers(tiny)[:1]), random_prompts(8)
+    plain = engine.tokens(prompts, 40, depth=0)
+    for count in (1, 8):
+        outputs = engine.run(prompts[:count], 40, depth=depth)
+        assert [output.tokens for output in outputs] == plain[:count]
+        assert all(accepted([output]) > 0 and output.ending.acceptance.depth == depth for output in outputs)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"top_p": 0.7, "top_k": 40}, {"frequency_penalty": 0.3, "repetition_penalty": 1.1}]
+)
+def test_one_seed_gives_one_text(tiny, options, rank):
+    engine = Engine(tiny(), proposers(tiny), rank).favour_speculation()
+    prompts, options = random_prompts(8), {"temperature": 0.9, "seed": 7} | options
+    (plain,) = Engine(tiny()).tokens(prompts[:1], 48, **options)
+    assert plain != engine.tokens(prompts[:1], 48, **options | {"seed": 8})[0]
+    for method, depth in [*((method, 3) for method in METHODS), (None, "auto"), (None, 0)]:
+        for count in (1, 8):
+            outputs = engine.run(prompts[:count], 48, method=method, depth=depth, **options)
+            assert outputs[0].tokens == plain
+            assert accepted(outputs) > 0 or method in ("ngram", "suffix") or depth == 0
+
+
+def test_a_target_that_drafts_for_itself_accepts_everything_at_any_temperature(tiny):
+    engine = Engine(tiny(), {"model": tiny(), "num_speculative_tokens": 5})
+    options = {"temperature": 1.3, "top_p": 0.8, "seed": 3, "presence_penalty": 1.0}
+    (output,) = engine.run(random_prompts(1), 61, **options)
+    assert output.ending.acceptance.accepted == {5: 10}
+
+
+def test_the_second_and_third_sampled_tokens_have_the_exact_distribution(tiny):
+    model, (prompt,), seeds = tiny(), random_prompts(1, 5, 5), 3000
+    engine = Engine(model, {"model": tiny(noise=0.1), "num_speculative_tokens": 2})
+    engine.router = type(engine.router)(
+        engine.target, engine.router.links, engine.tokenizer.backend_tokenizer, seeds
+    )
+    outputs = run_all(
+        engine.router, [generation(prompt, 4, temperature=1, top_k=3, seed=s) for s in range(seeds)]
+    )
+    assert 0.2 < engine.counts.total.draft_acceptance_rate < 0.9
+
+    paths = {(): 1.0}
+    for length in (1, 2, 3):
+        tops = {path: stock_logits(model, [*prompt, *path])[-1].double().topk(3) for path in paths}
+        paths = {
+            (*path, token): chance * p
+            for path, chance in paths.items()
+            for token, p in zip(
+                tops[path].indices.tolist(), tops[path].values.softmax(0).tolist(), strict=True
+            )
+        }
+        seen = Counter(output.tokens[:length] for output in outputs)
+        assert seen.keys() <= paths.keys()
+        assert (
+            stats.chisquare([seen[path] for path in paths], [p * seeds for p in paths.values()]).pvalue
+            > 0.001
+        )
+
+
+def test_logprobs_are_the_targets_for_accepted_and_bonus_tokens(tiny):
+    (prompt,) = prompts = random_prompts(1)
+    (output,) = Engine(tiny(), proposers(tiny)[:1]).run(prompts, 20, depth=3, logprobs=3)
+    expected = stock_logits(tiny(), prompt + output.tokens)[len(prompt) - 1 : -1].log_softmax(-1)
+    assert accepted([output]) > 0
+    for token, entry, row in zip(output.tokens, output.logprobs, expected, strict=True):
+        assert entry.chosen == pytest.approx(float(row[token]), abs=1e-3)
+        assert dict(entry.top) == pytest.approx(
+            {t: float(row[t]) for t in row.topk(3).indices.tolist()}, abs=1e-3
+        )
+
+
+def padded(model, rows, folder):
+    """The same model with more embedding rows, whose logits would beat every real token's."""
+    shutil.copytree(model, folder)
+    weights, config = (
+        load_file(folder / "model.safetensors"),
+        json.loads((folder / "config.json").read_text()),
+    )
+    for key in ("model.embed_tokens.weight", "lm_head.weight"):
+        weights[key] = torch.cat([weights[key], 9 * torch.randn(rows - VOCAB, 64)])
+    save_file(weights, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config | {"vocab_size": rows}))
+    return str(folder)
+
+
+@pytest.mark.parametrize(("target_rows", "draft_rows"), [(320, 272), (272, 320)])
+def test_embedding_padding_differs_and_is_never_emitted(tiny, tmp_path, target_rows, draft_rows):
+    target, draft = (
+        padded(tiny(), target_rows, tmp_path / "t"),
+        padded(tiny(noise=0.1), draft_rows, tmp_path / "d"),
+    )
+    engine, prompts = Engine(target, {"model": draft, "num_speculative_tokens": 3}), random_prompts(8)
+    for options in ({}, {"temperature": 2.0, "seed": 1}):
+        outputs = engine.run(prompts, 24, **options)
+        assert [output.tokens for output in outputs] == Engine(tiny()).tokens(prompts, 24, **options)
+        assert accepted(outputs) > 0
+
+
+@pytest.mark.parametrize("prefix_caching", [True, False])
+@pytest.mark.parametrize(("method", "depth"), [*((method, 4) for method in METHODS), (None, "auto")])
+def test_preemption_changes_nothing(tiny, rank, method, depth, prefix_caching):
+    prompts = random_prompts(8)
+    engine = Engine(
+        tiny(),
+        proposers(tiny),
+        rank,
+        kv_cache_tokens=224,
+        max_num_batched_tokens=48,
+        enable_prefix_caching=prefix_caching,
+    ).favour_speculation()
+    outputs = engine.run(prompts, 70, method=method, depth=depth)
+    assert [output.tokens for output in outputs] == stock_greedy(tiny(), prompts, 70)
+    assert engine.counts.get("preemptions") > 0
+    assert accepted(outputs) > 0
+    assert engine.held_blocks == 0
+
+
+def test_a_draft_out_of_memory_costs_only_speculation(tiny):
+    prompts = random_prompts(8)
+    engine = Engine(tiny(), proposers(tiny, kv_cache_tokens=128)[:1])
+    outputs = engine.run(prompts, 40, depth=3)
+    assert [output.tokens for output in outputs] == stock_greedy(tiny(), prompts, 40)
+    assert engine.counts.get("fallbacks", "draft_memory") > 0
+    assert accepted(outputs) > 0
+    assert engine.held_blocks == 0
+
+
+@pytest.mark.parametrize("depth", [3, "auto"])
+@pytest.mark.parametrize("temperature", [0, 0.8])
+def test_drafting_ahead_foresees_verdicts_and_changes_nothing(tiny, depth, temperature):
+    prompts, options = random_prompts(3, 100, 150), {"depth": depth, "temperature": temperature, "seed": 5}
+    turns, ahead = (
+        Engine(tiny(), proposers(tiny, draft_ahead=on)[::2]).favour_speculation() for on in (False, True)
+    )
+    expected, outputs = turns.run(prompts, 60, **options), ahead.run(prompts, 60, **options)
+    assert [output.tokens for output in outputs] == [output.tokens for output in expected]
+    assert (
+        accepted(outputs) == accepted(expected)
+        if depth == 3
+        else accepted(outputs) > 0.9 * accepted(expected)
+    )
+    assert ahead.counts.get("ahead_tries") > ahead.counts.get("ahead_hits") > 0
+    assert ahead.held_blocks == 0
+
+
+def test_auto_verifies_real_trees(tiny):
+    engine = Engine(tiny(), [{"model": tiny(noise=0.3)}]).favour_speculation()
+    prompts = random_prompts(1)
+    (chain,), (tree,) = engine.run(prompts, 200, depth=8), engine.run(prompts, 200)
+    acceptance = tree.ending.acceptance
+    assert [tree.tokens] == stock_greedy(tiny(), prompts, 200)
+    assert acceptance.draft_tokens > 1.5 * sum(acceptance.proposed_per_position)
+    assert acceptance.mean_acceptance_length > chain.ending.acceptance.mean_acceptance_length
+
+
+def test_a_draft_with_random_weights_is_flagged_and_switched_off(tiny):
+    engine = Engine(tiny(), {"model": tiny(seed=1), "name": "random"}).favour_speculation()
+    prompts = random_prompts(1)
+    assert engine.tokens(prompts, 300) == stock_greedy(tiny(), prompts, 300)
+    assert counts_json(engine.counts)["proposers"]["random"]["useless"]
+    (later,) = engine.run(prompts, 100)
+    assert later.ending.acceptance.drafts < 10

@@ -1,0 +1,130 @@
+"""The whole engine in one process: the real router, target and proposers, without Ray."""
+
+import asyncio
+from dataclasses import replace
+from itertools import count
+
+import torch
+
+from engine.messages import Sampling
+from engine.model import describe
+from engine.model.loading import load_decoder
+from engine.model.parallel import Shard
+from engine.model.spec import Runtime
+from engine.native.target import NativeTarget
+from engine.rounds.link import Link, LinkOptions, LocalChannel
+from engine.rounds.request import Generation, Output, Speculation
+from engine.rounds.router import Router
+from proposers.options import WorkerOptions
+from proposers.registry import parse_live_config
+from tests.support.models import spec_of
+
+_ids = count()
+
+
+class LocalTarget:
+    def __init__(self, spec, runtime, second_rank=None):
+        self._second = second_rank
+        torch.set_num_threads(1)
+
+        def load():
+            return NativeTarget(load_decoder(spec, runtime, Shard(0, 2 if second_rank else 1)), runtime)
+
+        self.native, self.other_rank_bytes = self._both("load", (spec, runtime), load)
+        self.info, _ = self._both("reset", (), self.native.reset)
+
+    async def verify(self, step):
+        ours, theirs = self._both("step", (step,), lambda: self.native.step(step))
+        assert theirs is None or theirs.verdicts == ours.verdicts
+        return ours
+
+    async def recover(self):
+        self._both("reset", (), self.native.reset)
+
+    def _both(self, method, args, own):
+        return self._second.mirror(method, args, own) if self._second else (own(), None)
+
+
+def generation(prompt, max_tokens, depth=None, method=None, tag=None, **sampling):
+    return Generation(
+        f"request-{next(_ids)}",
+        tuple(prompt),
+        Sampling(**sampling),
+        max_tokens,
+        speculation=Speculation(depth, method, tag),
+    )
+
+
+def run_all(router, generations):
+    """The whole output of each generation, all submitted at once."""
+
+    async def main():
+        requests = [router.submit(each) for each in generations]
+        while router.busy:
+            await router.run_round()
+        return [Output.join([output async for output in request.outputs()]) for request in requests]
+
+    return asyncio.run(main())
+
+
+class Engine:
+    def __init__(self, model, proposers=None, second_rank=None, max_model_len=None, **runtime):
+        self.spec = spec_of(model, max_model_len)
+        self.runtime = Runtime(
+            **{"dtype": "float32", "kv_cache_tokens": 8192, "max_num_batched_tokens": 1024} | runtime
+        )
+        self.tokenizer = describe.load_tokenizer(model)
+        self.target = LocalTarget(self.spec, self.runtime, second_rank)
+        links = [self._link(options) for options in parse_live_config({"speculative_config": proposers})]
+        self.router = Router(self.target, links, self.tokenizer.backend_tokenizer)
+
+    @property
+    def counts(self):
+        return self.router.recorder.counts
+
+    @property
+    def held_blocks(self):
+        drafts = sum(link.channel.proposer.held_blocks for link in self.router.links)
+        return self.target.native.scheduler.pool.held + drafts
+
+    def run(self, prompts, max_tokens, **options):
+        return run_all(self.router, [generation(prompt, max_tokens, **options) for prompt in prompts])
+
+    def tokens(self, prompts, max_tokens, **options):
+        return [output.tokens for output in self.run(prompts, max_tokens, **options)]
+
+    def _link(self, options):
+        if isinstance(options, WorkerOptions):
+            runtime = replace(
+                self.runtime,
+                int8=options.quantization == "int8",
+                kv_cache_tokens=options.kv_cache_tokens or self.runtime.kv_cache_tokens,
+            )
+            proposer = options.build(options.describe(self.spec, self.tokenizer), runtime)
+        else:
+            proposer = options.build()
+        ahead = getattr(options, "draft_ahead", False) is True
+        settings = LinkOptions(options.label, options.method, options.num_speculative_tokens, ahead=ahead)
+        return Link(settings, LocalChannel(proposer))
+
+    def favour_speculation(self):
+        """Gives the controller a large model's costs, under which `auto` grows real trees.
+
+        A tiny target is no slower than its draft, and the controller would rightly do nothing.
+        """
+        self.router.controller.costs = FixedCosts(1.0, 0.01)
+        self.router.controller.time_round = lambda *timings: None
+        for link in self.router.links:
+            link.costs = link.costs and FixedCosts(0.01, 0.0001)
+        return self
+
+
+class FixedCosts:
+    def __init__(self, base, per_row):
+        self._base, self._per_row = base, per_row
+
+    def __call__(self, rows):
+        return self._base + self._per_row * rows
+
+    def observe(self, rows, seconds):
+        pass

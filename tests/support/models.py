@@ -1,0 +1,131 @@
+"""Models for tests, and stock transformers as the reference."""
+
+import functools
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, pre_tokenizers
+from tokenizers.models import BPE
+
+from engine.model import describe, hub
+
+transformers.logging.disable_progress_bar()
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VOCAB = 258
+WINDOW = 12
+
+_SHAPE = {
+    "vocab_size": VOCAB,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "max_position_embeddings": 1024,
+    "initializer_range": 0.08,
+    "tie_word_embeddings": False,
+    "bos_token_id": 256,
+    "eos_token_id": 257,
+    "pad_token_id": 257,
+}
+_SLIDING = {"use_sliding_window": True, "sliding_window": WINDOW}
+ARCHITECTURES = {
+    "llama": {},
+    "mistral": {"sliding_window": WINDOW},
+    "phi3": {"sliding_window": WINDOW, "hidden_size": 128, "partial_rotary_factor": 0.5},
+    "qwen2": _SLIDING | {"max_window_layers": 1},
+    "qwen3": _SLIDING | {"max_window_layers": 1},
+    "qwen3_moe": _SLIDING
+    | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 48, "norm_topk_prob": True}
+    | {"num_hidden_layers": 3, "mlp_only_layers": [1]},
+}
+
+
+def byte_tokenizer():
+    tokenizer = Tokenizer(BPE({c: i for i, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<s>", "</s>"])
+    return tokenizer
+
+
+class TinyModels:
+    def __init__(self, folder):
+        self._folder, self._made = folder, {}
+
+    def __call__(self, architecture="llama", noise=0.0, seed=0, **overrides):
+        """With `noise`, the same model a little changed: a draft that is often right."""
+        key = repr((architecture, noise, seed, overrides))
+        if key not in self._made:
+            self._made[key] = str(self._folder / f"{architecture}-{len(self._made)}")
+            torch.manual_seed(seed)
+            config = transformers.AutoConfig.for_model(
+                architecture, **_SHAPE | ARCHITECTURES.get(architecture, {}) | overrides
+            )
+            model = transformers.AutoModelForCausalLM.from_config(config)
+            for parameter in model.parameters():
+                spread = 0.1 if parameter.dim() == 1 else 0  # norms and biases start out trivial
+                parameter.data += spread * torch.randn_like(parameter)
+                parameter.data *= 1 + noise * torch.randn_like(parameter)
+            model.save_pretrained(self._made[key])
+            transformers.PreTrainedTokenizerFast(
+                tokenizer_object=byte_tokenizer(),
+                bos_token="<s>",
+                eos_token="</s>",
+                pad_token="</s>",
+                unk_token="</s>",
+                chat_template="{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:",
+            ).save_pretrained(self._made[key])
+        return self._made[key]
+
+
+@functools.cache
+def spec_of(name, max_model_len=None):
+    return describe.describe(name, describe.load_tokenizer(name), max_model_len)
+
+
+@functools.cache
+def downloaded(name):
+    return str(hub.locate(name, hub.DESCRIPTION + hub.WEIGHTS))
+
+
+@functools.cache
+def stock(name):
+    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+
+
+@torch.inference_mode()
+def stock_logits(name, tokens):
+    return stock(name)(torch.tensor([list(tokens)])).logits[0]
+
+
+@functools.cache
+def stock_greedy(name, prompts, count):
+    """transformers' own continuation of each prompt, not ended by any token."""
+    longest = max(map(len, prompts))
+    ids = torch.tensor([[0] * (longest - len(p)) + list(p) for p in prompts])
+    mask = torch.tensor([[0] * (longest - len(p)) + [1] * len(p) for p in prompts])
+    stock(name).generation_config.eos_token_id = None
+    output = stock(name).generate(ids, attention_mask=mask, max_new_tokens=count, do_sample=False)
+    return [tuple(row) for row in output[:, longest:].tolist()]
+
+
+def random_prompts(count, shortest=14, longest=40, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    lengths = torch.randint(shortest, longest + 1, (count,), generator=generator).tolist()
+    return tuple(tuple(torch.randint(256, (n,), generator=generator).tolist()) for n in lengths)
+
+
+def cycle(count):
+    return "Colours:" + " red green blue gold pink gray" * count
+
+
+def shared_data(name):
+    path = Path(__file__).parents[3] / "shared" / "data" / name
+    if not path.exists():
+        pytest.skip(f"{name} is outside data, and is not beside this checkout")
+    return path

@@ -1,0 +1,115 @@
+"""A target and a proposer that follow a script and spend simulated time."""
+
+import random
+
+from engine.contracts import Proposer
+from engine.errors import TargetLostError
+from engine.messages import Proposal, ProposerInfo, StepResult, TargetInfo, Verdict
+from engine.model.blocks import BlockPool
+from engine.native.scheduler import Scheduler
+from engine.rounds.link import Link, LinkOptions, LocalChannel
+from engine.rounds.router import Router
+from engine.tree import ROOT, Tree
+from tests.support.models import byte_tokenizer
+
+
+class Clock:
+    now = 0.0
+
+    def __call__(self):
+        return self.now
+
+
+def truth(first_token, position):
+    """The scripted model's token, a printable character."""
+    return hash((first_token, position)) % 90
+
+
+def memory_bound(rows):
+    """A pass whose first five rows are free."""
+    return max(0.1, 0.02 * rows)
+
+
+class ScriptedTarget:
+    """The real scheduler, with `truth` for a model."""
+
+    def __init__(self, clock, cost=memory_bound, blocks=4096, max_running=256, crashes=lambda works: False):
+        self._clock, self._cost, self._crashes = clock, cost, crashes
+        self.info = TargetInfo(8192, 512, max_running, blocks, {n: cost(n) for n in (1, 2, 3, 4, 5, 6, 8, 12, 16, 24) if n <= 8 or cost(n) < 0.2})
+        self._restart()
+
+    def _restart(self):
+        self.scheduler = Scheduler(BlockPool(self.info.total_blocks, True), 512, self.info.max_running, 8192)
+
+    async def recover(self):
+        self._restart()
+
+    async def verify(self, step):
+        for request_id in step.dropped:
+            self.scheduler.drop(request_id)
+        for added in step.added:
+            self.scheduler.add(added)
+        works, preempted = self.scheduler.schedule(step.trees)
+        if self._crashes(works):
+            raise TargetLostError("scripted")
+        prefill = sum(len(work.span.tokens) for work in works if not work.entry.decoding)
+        verdicts = {}
+        for work in works:
+            tokens, children, path, node = work.entry.tokens, work.tree.children(), [], ROOT
+            before = len(tokens)
+            while work.span.wanted and node is not None:
+                tokens.append(truth(tokens[0], len(tokens)))
+                node = children.get((node, tokens[-1]))
+                path += [] if node is None else [node]
+            if work.span.wanted:
+                verdicts[work.entry.id] = Verdict(tuple(tokens[before:]), len(work.tree))
+            self.scheduler.commit(work, path)
+        seconds = self._cost(sum(len(work.span.tokens) for work in works)) if works else 0.0
+        self._clock.now += seconds
+        return StepResult(verdicts, tuple(preempted), {}, self.scheduler.occupancy, prefill, seconds)
+
+
+class ScriptedProposer(Proposer):
+    """Right with probability `accuracy(position)`, and always claims to be right 75% of the time."""
+
+    def __init__(self, clock, accuracy, slowness=0.05):
+        self._clock, self._accuracy, self._slowness = clock, accuracy, slowness
+        self._first, self._random = {}, random.Random(0)
+        self.info = ProposerInfo(None, 512, {n: slowness * memory_bound(n) for n in (1, 2, 4, 8)})
+
+    def propose(self, asks):
+        trees, depths = {}, []
+        for ask in asks:
+            first, length = self._first.setdefault(ask.id, ask.tokens[0]), ask.start + len(ask.tokens)
+            budget, depth = ask.budget, ask.budget.depth
+            if budget.prices:
+                chance = min(0.99, 0.75 * budget.trust)
+                paying = sum(
+                    chance**n > price + budget.step_price for n, price in enumerate(budget.prices, 1)
+                )
+                depth = min(depth, max(1, paying))
+            wrong = (self._random.random() >= self._accuracy(length) for _ in range(depth))
+            trees[ask.id] = Tree.chain(
+                [truth(first, length + i) + w for i, w in enumerate(wrong)], [0.75] * depth
+            )
+            depths.append(depth)
+        rows = [
+            sum(len(ask.tokens) for ask in asks),
+            *(sum(d > n for d in depths) for n in range(1, max(depths))),
+        ]
+        passes = tuple((n, self._slowness * memory_bound(n)) for n in rows)
+        seconds = sum(seconds for _, seconds in passes)
+        self._clock.now += seconds
+        return Proposal(trees, passes=passes, seconds=seconds)
+
+    def release(self, ids):
+        for request_id in ids:
+            del self._first[request_id]
+
+
+def scripted_router(accuracy=lambda position: 0.75, slowness=0.05, max_waiting=1024, **target):
+    clock = Clock()
+    link = Link(
+        LinkOptions("scripted", "scripted"), LocalChannel(ScriptedProposer(clock, accuracy, slowness))
+    )
+    return Router(ScriptedTarget(clock, **target), [link], byte_tokenizer(), max_waiting, clock), clock

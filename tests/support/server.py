@@ -1,0 +1,190 @@
+"""Real deployments, each on a Ray cluster of its own that reaches nothing but loopback."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import httpx
+import psutil
+import yaml
+from huggingface_hub.constants import HF_HOME
+
+ROOT = Path(__file__).parents[2]
+BIN = Path(sys.executable).parent
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def private_environment(home):
+    # Without this file, a starting Ray asks the metadata addresses of three clouds where it is.
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    inherited = {
+        k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy") and k != "RAY_ADDRESS"
+    }
+    return inherited | {
+        "HOME": str(home),
+        "RAY_TMPDIR": str(home),
+        "HF_HOME": HF_HOME,
+        "HF_HUB_OFFLINE": "1",
+        "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache"),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "disabled",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "PYTHONPATH": str(ROOT),
+    }
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition did not come true"
+        time.sleep(0.1)
+    return result
+
+
+class Process:
+    """A command in a private home. Closing it ends everything that it started."""
+
+    def __init__(self, **environment):
+        self.home = Path(tempfile.mkdtemp(prefix="o", dir="/tmp"))  # Ray's socket paths must be short
+        self.environment = private_environment(self.home) | environment
+
+    def start(self, *command):
+        with (self.home / "console").open("w") as console:
+            self.process = subprocess.Popen(
+                list(map(str, command)),
+                env=self.environment,
+                cwd=self.home,
+                stdout=console,
+                stderr=console,
+                start_new_session=True,
+            )
+        return self
+
+    @property
+    def console(self):
+        return (self.home / "console").read_text()
+
+    def family(self):
+        members = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error, ProcessLookupError):
+                if os.getsid(process.pid) == self.process.pid and process.status() != psutil.STATUS_ZOMBIE:
+                    members.append(process)
+        return members
+
+    def close(self):
+        while family := self.family():
+            for process in family:
+                with contextlib.suppress(psutil.Error):
+                    process.send_signal(signal.SIGKILL)
+            time.sleep(0.1)
+        self.process.wait()
+        shutil.rmtree(self.home, ignore_errors=True)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, kind, *_):
+        if kind:
+            print(self.console[-6000:])
+        self.close()
+
+
+def serve_config(args, port, **application):
+    entry = {"name": "outrider", "import_path": "app.main:build", "args": args} | application
+    return {"http_options": {"host": "127.0.0.1", "port": port}, "applications": [entry]}
+
+
+class Server(Process):
+    def __init__(self, args, command="outrider", **environment):
+        super().__init__(**environment)
+        self.args, self.port = args, free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        key = environment.get("OUTRIDER_API_KEY")
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self.http = httpx.Client(base_url=self.url, timeout=200, headers=headers, trust_env=False)
+        (self.home / "config.yaml").write_text(yaml.safe_dump(serve_config(args, self.port)))
+        serve_run = (BIN / "serve", "run", "--address", "local")
+        self.start(*(serve_run if command == "serve" else (BIN / "outrider", "serve")), "config.yaml")
+
+    def ready(self):
+        try:
+            wait_for(lambda: self.process.poll() is not None or self.healthy(), 240)
+            assert self.process.poll() is None
+        except BaseException:
+            self.__exit__(True)
+            raise
+        return self
+
+    def healthy(self):
+        with contextlib.suppress(httpx.TransportError):
+            return self.http.get("/health", timeout=5).status_code == 200
+
+    def run_python(self, code):
+        """Runs code in a process that is connected to this server's cluster, and returns its output."""
+        prelude = "import ray; ray.init('auto', namespace='serve', log_to_driver=False)\n"
+        done = subprocess.run(
+            [sys.executable, "-c", prelude + code], env=self.environment, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    def stats(self):
+        return self.http.get("/stats").raise_for_status().json()
+
+    def pids(self, role):
+        return [actor["pid"] for actor in self.stats()["actors"] if actor["role"] == role]
+
+    def post(self, prompt, **fields):
+        route, body = _request(prompt, fields)
+        return self.http.post(route, json=body)
+
+    def ask(self, prompt, **fields):
+        """A completion of a text or of token ids, or a chat's answer to a list of messages."""
+        response = self.post(prompt, **fields)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def text(self, prompt, **fields):
+        return self.ask(prompt, **fields)["choices"][0]["text"]
+
+    def plain(self, prompt, **fields):
+        return self.text(prompt, **fields | {"speculation": {"num_speculative_tokens": 0}})
+
+    def stream(self, prompt, **fields):
+        route, body = _request(prompt, {"stream": True, "stream_options": {"include_usage": True}} | fields)
+        with self.http.stream("POST", route, json=body) as response:
+            assert response.status_code == 200, response.read()
+            for line in response.iter_lines():
+                if line and line != "data: [DONE]":
+                    yield json.loads(line.removeprefix("data: "))
+
+
+def _request(prompt, fields):
+    chat = isinstance(prompt, list) and isinstance(prompt[0], dict)
+    body = {"messages" if chat else "prompt": prompt, "temperature": 0} | fields
+    return "/v1/chat/completions" if chat else "/v1/completions", body
+
+
+def joined(chunks):
+    return "".join(choice["text"] for chunk in chunks for choice in chunk["choices"])
+
+
+def speculation(response):
+    return response["metrics"]["speculative_decoding"]
+
+
+def accepted(response):
+    return speculation(response)["num_accepted_draft_tokens"]
