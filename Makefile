@@ -19,7 +19,7 @@ lint: setup
 	$(BIN)/lint-imports
 
 soak: setup
-	$(BIN)/pytest -m soak -s
+	$(BIN)/pytest -s -m soak tests/soak
 
 setup: $(VENV)/.installed-dev
 

@@ -2,8 +2,10 @@
 
 from typing import Any
 
+import ray
+from pydantic import ValidationError
 from ray import serve
-from ray.serve.config import RequestRouterConfig
+from ray.serve.config import AutoscalingConfig, RequestRouterConfig
 
 from app.config import ServerConfig
 from app.ingress import Ingress
@@ -12,6 +14,7 @@ from deployments.balancer import Balancer
 from deployments.draft import Draft
 from deployments.router import Router
 from deployments.target import Target
+from engine.errors import ConfigError
 
 # The router's queue is the only one: Serve must never hold a request back.
 _UNLIMITED = 100_000
@@ -19,16 +22,29 @@ _DRAIN_SECONDS = 30.0
 
 
 def build(args: dict[str, Any]) -> serve.Application:
-    config = ServerConfig.parse(args)
+    try:
+        return _build(ServerConfig.parse(args))
+    except ConfigError as error:
+        # Serve runs a builder that raises four times. A deployment that raises is tried just once,
+        # but would replace an application that is running, so it is only for the first start.
+        in_serves_task = ray.is_initialized() and ray.get_runtime_context().get_task_id()
+        if not in_serves_task or any(app.deployments for app in serve.status().applications.values()):
+            raise
+        refusal: serve.Application = _deployment(InvalidConfig, max_constructor_retry_count=1).bind(
+            str(error)
+        )
+        return refusal
+
+
+class InvalidConfig:
+    def __init__(self, message: str) -> None:
+        raise ConfigError(message)
+
+
+def _build(config: ServerConfig) -> serve.Application:
+    scale = _scale(config)
     blueprint, chat_format = resolve(config)
     proposers = [options.model_dump(mode="json") for options in config.speculative_config]
-    scale: dict[str, Any] = {"num_replicas": config.num_replicas}
-    if config.autoscaling_config is not None:
-        defaults = {
-            "min_replicas": config.num_replicas,
-            "target_ongoing_requests": max(1, config.max_num_seqs // 2),
-        }
-        scale = {"autoscaling_config": defaults | config.autoscaling_config}
 
     target = _deployment(
         Target, user_config={}, max_constructor_retry_count=1, graceful_shutdown_timeout_s=_DRAIN_SECONDS
@@ -50,6 +66,24 @@ def build(args: dict[str, Any]) -> serve.Application:
     ingress = _deployment(serve.ingress()(Ingress), graceful_shutdown_timeout_s=_DRAIN_SECONDS)
     application: serve.Application = ingress.bind(blueprint, chat_format, router)
     return application
+
+
+def _scale(config: ServerConfig) -> dict[str, Any]:
+    if config.autoscaling_config is None:
+        return {"num_replicas": config.num_replicas}
+    if unknown := config.autoscaling_config.keys() - AutoscalingConfig.model_fields.keys():
+        raise ConfigError(f"Invalid config: unknown key {min(unknown)} in autoscaling_config")
+    defaults = {
+        "min_replicas": config.num_replicas,
+        "target_ongoing_requests": max(1, config.max_num_seqs // 2),
+    }
+    try:
+        scaling = AutoscalingConfig(**defaults | config.autoscaling_config)
+    except ValidationError as error:
+        raise ConfigError(f"Invalid config: autoscaling_config: {error.errors()[0]['msg']}") from None
+    if scaling.min_replicas < 1:
+        raise ConfigError("Invalid config: autoscaling_config.min_replicas must be at least 1")
+    return {"autoscaling_config": scaling}
 
 
 def _deployment(role: Any, **options: Any) -> Any:

@@ -15,6 +15,7 @@ from engine.messages import Step, StepResult, TargetInfo
 
 _PING_SECONDS = 2.0
 _STALL_SECONDS = 8.0
+_RESET_SECONDS = 300.0
 
 
 class RankGroup:
@@ -43,7 +44,9 @@ class RankGroup:
         while not self.ready:
             try:
                 self.ranks = await self._supervisor.acquire.remote(ray.get_runtime_context().current_actor)
-                self.info, *_ = await asyncio.gather(*(rank.handle.reset.remote() for rank in self.ranks))
+                # Ranks hang here if their last router died between its calls to them.
+                async with asyncio.timeout(_RESET_SECONDS):
+                    self.info, *_ = await asyncio.gather(*(r.handle.reset.remote() for r in self.ranks))
                 self.ready = True
             except Exception as error:
                 logger.warning("The target is not available; trying again in %.0f s: %s", pause, error)

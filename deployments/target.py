@@ -21,6 +21,17 @@ from deployments.rank import TargetRank
 _GRACE_SECONDS = 20.0  # for which a dead router's group is kept for its successor
 
 
+def place_ranks(blueprint: Blueprint) -> tuple[PlacementGroup, list[Any]]:
+    size, resources = blueprint.tensor_parallel_size, placement.bundle(blueprint.hardware)
+    group = ray.util.placement_group([resources] * size, strategy="PACK")
+    actor, options = ray.remote(TargetRank), placement.actor_options(resources)
+    strategies = [PlacementGroupSchedulingStrategy(group, rank) for rank in range(size)]
+    return group, [
+        actor.options(**options, scheduling_strategy=s).remote(rank, size)
+        for rank, s in enumerate(strategies)
+    ]
+
+
 @dataclass(slots=True)
 class _Loan:
     building: "asyncio.Task[tuple[PlacementGroup, list[Member]]]"
@@ -91,18 +102,8 @@ class Target:
                         self._close(replica)
 
     async def _build(self, replica: int) -> tuple[PlacementGroup, list[Member]]:
-        size, resources = self._blueprint.tensor_parallel_size, placement.bundle(self._blueprint.hardware)
-        group = ray.util.placement_group([resources] * size, strategy="PACK")
+        group, ranks = place_ranks(self._blueprint)
         try:
-            ranks = [
-                ray.remote(TargetRank)
-                .options(
-                    **placement.actor_options(resources),
-                    scheduling_strategy=PlacementGroupSchedulingStrategy(group, rank),
-                )
-                .remote(rank, size)
-                for rank in range(size)
-            ]
             return group, await placement.explained(self._load(replica, ranks))
         except BaseException:
             ray.util.remove_placement_group(group)

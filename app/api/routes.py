@@ -2,9 +2,10 @@
 
 import asyncio
 import time
+from collections.abc import Awaitable
 from typing import Any, Protocol
 
-from fastapi import FastAPI, Response
+from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.types import Receive, Scope, Send
@@ -39,6 +40,27 @@ class _EventStream(StreamingResponse):
             self._reply.close()
 
 
+async def _respond(starting: Awaitable[Reply], stream: bool) -> Response:
+    reply = await starting
+    return _EventStream(reply) if stream else JSONResponse(await reply.whole())
+
+
+async def _unless_left(request: Request, responding: Awaitable[Response]) -> Response:
+    """Gives up the work if the client disconnects before there is a response."""
+
+    async def departure() -> None:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+
+    response, leaving = asyncio.ensure_future(responding), asyncio.ensure_future(departure())
+    try:
+        await asyncio.wait([response, leaving], return_when=asyncio.FIRST_COMPLETED)
+        return response.result() if response.done() else Response(status_code=499)
+    finally:
+        response.cancel()
+        leaving.cancel()
+
+
 def create_api(service: Service, statistics: Statistics, api_key: str | None) -> FastAPI:
     api = FastAPI(title="Outrider", docs_url=None, redoc_url=None)
     api.router.route_class = JsonRoute
@@ -47,9 +69,6 @@ def create_api(service: Service, statistics: Statistics, api_key: str | None) ->
         api.add_middleware(RequireKey, key=api_key)
     started = int(time.time())
 
-    async def respond(reply: Reply, stream: bool) -> Response:
-        return _EventStream(reply) if stream else JSONResponse(await reply.whole())
-
     async def read(method: str) -> Any:
         try:
             return await asyncio.wait_for(statistics.call(method), _METRICS_SECONDS)
@@ -57,12 +76,12 @@ def create_api(service: Service, statistics: Statistics, api_key: str | None) ->
             raise RequestError("The metrics actor is not answering.", 503) from None
 
     @api.post("/v1/completions")
-    async def completions(body: CompletionBody) -> Response:
-        return await respond(await service.complete(body), body.stream)
+    async def completions(body: CompletionBody, request: Request) -> Response:
+        return await _unless_left(request, _respond(service.complete(body), body.stream))
 
     @api.post("/v1/chat/completions")
-    async def chat_completions(body: ChatBody) -> Response:
-        return await respond(await service.chat(body), body.stream)
+    async def chat_completions(body: ChatBody, request: Request) -> Response:
+        return await _unless_left(request, _respond(service.chat(body), body.stream))
 
     @api.get("/v1/models")
     async def models() -> dict[str, Any]:

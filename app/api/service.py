@@ -79,6 +79,7 @@ class Service:
                 stop=tuple(filter(None, [body.stop] if isinstance(body.stop, str) else body.stop)),
                 include_stop=body.include_stop_str_in_output,
                 skip_special_tokens=body.skip_special_tokens,
+                stream=body.stream,
                 speculation=Speculation(wish.num_speculative_tokens, wish.method, wish.tag),
             )
             for index, prompt in enumerate(prompts)

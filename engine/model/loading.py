@@ -25,9 +25,7 @@ _TIMING_SECONDS = 2.5
 def load_decoder(spec: ModelSpec, runtime: Runtime, shard: Shard | None = None) -> Decoder:
     shard, device = shard or Shard(), torch.device(runtime.device)
     if device.type == "cuda" and not torch.cuda.is_available():
-        raise ConfigError(
-            f"{spec.name!r} was given a GPU, but torch cannot use it. Install its CUDA build."
-        )
+        raise ConfigError(f"{spec.name!r} was given a GPU, but torch cannot use it. Install its CUDA build.")
     name = spec.dtype if runtime.dtype == "auto" else runtime.dtype
     if name not in ("bfloat16", "float16"):
         name = "float32"

@@ -4,9 +4,11 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-_CONFIDENCE_BOUNDS = (0.05, 0.15, 0.3, 0.5, 0.7, 0.85, 0.95)
+_CONFIDENCE_BOUNDS = (-0.6, 0.0, 0.1, 0.3, 0.6, 0.9)
 _PRIOR_TRIES = 4
-SILENT = -1.0  # the confidence of a proposer that guessed nothing at a place
+_TRUST_PRIOR = 16
+_CALIBRATION_PRIOR = 30
+_AGREE, _DISSENT = 0.7, 0.9
 
 
 @dataclass(slots=True)
@@ -36,10 +38,12 @@ class Hits:
     def trust(self) -> float:
         """Hits per unit of confidence claimed."""
         prior = self.wider.trust if self.wider else 1.0
-        return (self.hits + _PRIOR_TRIES * prior) / (self.claimed + _PRIOR_TRIES)
+        return (self.hits + _TRUST_PRIOR * prior) / (self.claimed + _TRUST_PRIOR)
 
 
-Opinions = Sequence[tuple[str, float]]  # each proposer's confidence in one token at one place
+# What each proposer that spoke at a place says of one token there: its confidence in that token,
+# or if it guessed another, minus its confidence in that.
+Opinions = Sequence[tuple[str, float]]
 
 
 class Calibration:
@@ -50,19 +54,21 @@ class Calibration:
 
     def chance(self, opinions: Opinions) -> float:
         tries, error = self._errors.get(_cell(opinions), (0.0, 0.0))
-        return min(0.995, max(0.0, _face_value(opinions) + error / (tries + 3 * _PRIOR_TRIES)))
+        return min(0.995, max(0.0, _face_value(opinions) + error / (tries + _CALIBRATION_PRIOR)))
 
     def record(self, opinions: Opinions, right: bool) -> None:
         cell = _cell(opinions)
         tries, error = self._errors.get(cell, (0.0, 0.0))
-        self._errors[cell] = (tries * 0.995 + 1, error * 0.995 + right - _face_value(opinions))
+        self._errors[cell] = (tries * 0.998 + 1, error * 0.998 + right - _face_value(opinions))
 
 
 def _cell(opinions: Opinions) -> tuple[tuple[str, int], ...]:
-    return tuple((name, bisect_left(_CONFIDENCE_BOUNDS, c)) for name, c in opinions if c != SILENT)
+    return tuple((name, bisect_left(_CONFIDENCE_BOUNDS, opinion)) for name, opinion in opinions)
 
 
 def _face_value(opinions: Opinions) -> float:
-    """Halfway between the keenest proposer and the mean of those that spoke."""
-    spoken = [confidence for _, confidence in opinions if confidence != SILENT]
-    return (max(spoken) + sum(spoken) / len(spoken)) / 2
+    """The keenest proposer's confidence, raised by each that agrees and lowered by each that does not."""
+    chance, *others = sorted((opinion for _, opinion in opinions), reverse=True)
+    for opinion in others:
+        chance += (1 - chance) * opinion * _AGREE if opinion > 0 else -chance * opinion**2 * _DISSENT
+    return chance

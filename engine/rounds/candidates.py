@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from engine.rounds.beliefs import SILENT, Calibration, Opinions
+from engine.rounds.beliefs import Calibration, Opinions
 from engine.tree import ROOT, Tree
 
 
@@ -43,15 +43,18 @@ class Candidates:
                 node.opinions = [
                     (
                         name,
-                        min(1.0, node.confidences.get(name, 0.0) * trust)
-                        if name in parent.speakers
-                        else SILENT,
+                        self._trusted(name, node)
+                        if name in node.confidences
+                        else -self._trusted(name, first),
                     )
-                    for name, trust in self.trust.items()
+                    for name, first in parent.speakers.items()
                 ]
                 node.chance = parent.chance * calibration.chance(node.opinions)
                 nodes.append(node)
         return nodes[1:]
+
+    def _trusted(self, proposer: str, node: Candidate) -> float:
+        return min(1.0, node.confidences[proposer] * self.trust[proposer])
 
     def tree(self) -> tuple[Tree, list[Candidate]]:
         """The chosen nodes, likeliest branch first: when that is accepted, no KV has to move."""

@@ -15,6 +15,8 @@ from engine.stats.counts import Acceptance
 
 Depth = int | Literal["auto"]
 
+_UNSTREAMED_ROUNDS = 32  # nobody waits for these pieces; they only bound what a dead router loses
+
 
 @dataclass(frozen=True, slots=True)
 class Speculation:
@@ -35,6 +37,7 @@ class Generation:
     include_stop: bool = False
     skip_special_tokens: bool = True
     speculation: Speculation = Speculation()
+    stream: bool = True
     resumed: tuple[int, ...] = ()
 
 
@@ -82,6 +85,7 @@ class Request:
         self._include_stop = generation.include_stop
         self._detokenizer = Detokenizer(tokenizer, generation.prompt, generation.skip_special_tokens)
         self._stops = StopStrings(generation.stop, generation.include_stop)
+        self._rounds_per_output = 1 if generation.stream else _UNSTREAMED_ROUNDS
         self._unread: list[Output] = []
         self._error: RequestError | None = None
         self._news = asyncio.Event()
@@ -107,7 +111,8 @@ class Request:
                 break
         taken = len(texts)
         self._unread.append(Output(verdict.tokens[:taken], "".join(texts), verdict.logprobs[:taken]))
-        self._news.set()
+        if self.ending or len(self._unread) >= self._rounds_per_output:
+            self._news.set()
         return taken
 
     def fail(self, error: RequestError) -> None:

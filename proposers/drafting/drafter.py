@@ -22,7 +22,7 @@ from proposers.drafting.growth import Node
 
 _CHILDREN = 8
 # A draft's first guess is the target's more often than its own softmax says.
-_CONFIDENCE_TEMPERATURE = 0.6
+_CONFIDENCE_TEMPERATURE = 0.8
 _FRESH_ROWS = 8  # a request may always read this many tokens; more come out of a shared allowance
 _AHEAD_ENDINGS = 16
 _AHEAD_ROWS = 12  # of one pass ahead: the next proposal waits for the pass that is under way
@@ -195,6 +195,8 @@ def _ahead(draft: Draft, sharing: int) -> list[tuple[Node, float]]:
     wishes = [(node, 1.0) for node in verified if node.children is None]
     # Time is free now, but the next proposal should find nothing left that is worth a pass.
     budget = replace(draft.budget, step_price=draft.budget.step_price / 2)
-    for ending, chance in growth.likely_endings(draft.root, verified, budget.trust, max(2, _AHEAD_ENDINGS // sharing)):
+    for ending, chance in growth.likely_endings(
+        draft.root, verified, budget.trust, max(2, _AHEAD_ENDINGS // sharing)
+    ):
         wishes += [(node, chance * (0.5 + gain)) for node, gain in growth.frontier(ending, budget)]
     return wishes

@@ -8,8 +8,9 @@ from itertools import count, islice
 from engine.messages import Budget
 from engine.tree import ROOT, Tree
 
-# What the confidence of a first guess turns out to be, each about as often as the others.
-_LIKELY_CONFIDENCES = (1.0, 0.8, 0.45)
+# What a node's first child turns out to be worth, each about as often as the others, as a share
+# of the node's own chance. A sure child is worth more than itself, since it leads to others.
+_CHILD_WORTHS = (1.15, 0.9, 0.5)
 _RUNNERS_UP = 4  # offered beyond those that pay: the controller knows better and may take them
 
 
@@ -82,7 +83,7 @@ def frontier(root: Node, budget: Budget) -> list[tuple[Node, float]]:
 
 
 def _expected_gain(chance: float, bar: float) -> float:
-    return sum(max(0.0, chance * c - bar) for c in _LIKELY_CONFIDENCES) / len(_LIKELY_CONFIDENCES)
+    return sum(max(0.0, chance * c - bar) for c in _CHILD_WORTHS) / len(_CHILD_WORTHS)
 
 
 def offer(root: Node, budget: Budget) -> Tree:

@@ -35,7 +35,13 @@ class ScriptedTarget:
 
     def __init__(self, clock, cost=memory_bound, blocks=4096, max_running=256, crashes=lambda works: False):
         self._clock, self._cost, self._crashes = clock, cost, crashes
-        self.info = TargetInfo(8192, 512, max_running, blocks, {n: cost(n) for n in (1, 2, 3, 4, 5, 6, 8, 12, 16, 24) if n <= 8 or cost(n) < 0.2})
+        self.info = TargetInfo(
+            8192,
+            512,
+            max_running,
+            blocks,
+            {n: cost(n) for n in (1, 2, 3, 4, 5, 6, 8, 12, 16, 24) if n <= 8 or cost(n) < 0.2},
+        )
         self._restart()
 
     def _restart(self):

@@ -1,0 +1,8 @@
+# No second model: guesses are looked up in the request's own text. Good for editing and quoting.
+http_options: {host: 127.0.0.1, port: 8000}
+applications:
+  - name: outrider
+    import_path: app.main:build
+    args:
+      model: HuggingFaceTB/SmolLM2-1.7B-Instruct
+      speculative_config: {method: ngram, prompt_lookup_min: 2, prompt_lookup_max: 4}

@@ -1,0 +1,106 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import yaml
+from click.testing import CliRunner
+from ray.serve.schema import ServeDeploySchema
+
+from app.cli.main import main
+from app.cli.serve import serve_config
+from app.config import ServerConfig
+from app.main import build
+from engine.errors import ConfigError
+from tests.support.models import SMOL
+from tests.support.server import ROOT
+
+
+@pytest.mark.parametrize(
+    ("args", "cause"),
+    [
+        ({"max_model_length": 5}, r"unknown key max_model_length \(did you mean max_model_len\?\)"),
+        ({"dtype": "int3"}, "dtype: .*'bfloat16'.*got 'int3'"),
+        ({"tensor_parallel_size": 0}, "tensor_parallel_size: .*greater than or equal to 1"),
+        ({"max_num_seqs": True}, "max_num_seqs"),
+        ({"kv_cache_tokens": 64, "max_model_len": 128}, "cannot hold one request"),
+        ({"max_model_len": 2048}, "only 1024 positions"),
+        ({"tensor_parallel_size": 4}, r"4 does not divide .* 2 KV heads.*\[1, 2\]"),
+        ({"model": "/no/such/model"}, "'/no/such/model' was not found"),
+        ({"model": "not a hub name!"}, "'not a hub name!' was not found"),
+        ({"chat_template": "missing.jinja"}, "chat_template is neither"),
+        ({"autoscaling_config": {"max_replica": 2}}, "unknown key max_replica"),
+        ({"autoscaling_config": {"min_replicas": 3, "max_replicas": 2}}, "max_replicas"),
+        ({"speculative_config": {"method": "guess"}}, "'guess'.*'ngram'"),
+        ({"speculative_config": {"method": "draft_model"}}, "model: Field required"),
+        ({"speculative_config": {"model": "./missing"}}, "'./missing' was not found"),
+        ({"speculative_config": {"method": "ngram", "depth": 3}}, "unknown key .*depth"),
+        (
+            {"speculative_config": {"method": "ngram", "num_speculative_tokens": "many"}},
+            '"auto" or a whole number',
+        ),
+        (
+            {"speculative_config": {"method": "ngram", "prompt_lookup_min": 5, "prompt_lookup_max": 2}},
+            "must not exceed",
+        ),
+        ({"speculative_config": [{"method": "ngram"}] * 2}, "give each a name"),
+    ],
+)
+def test_a_bad_config_gets_one_line_that_names_the_cause(tiny, args, cause):
+    with pytest.raises(ConfigError, match=cause) as refusal:
+        build({"model": tiny()} | args)
+    assert "\n" not in str(refusal.value)
+
+
+def test_a_draft_with_another_tokenizer_is_refused_naming_both():
+    with pytest.raises(ConfigError, match=f"'distilbert/distilgpt2' has a different tokenizer.*'{SMOL}'"):
+        build({"model": SMOL, "speculative_config": {"model": "distilbert/distilgpt2"}})
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"model_type": "gpt_oss", "architectures": ["GptOssForCausalLM"]}, "GptOssForCausalLM"),
+        ({"model_type": "never_heard", "architectures": ["NewForCausalLM"]}, "NewForCausalLM"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
+        ({"hidden_act": "gelu"}, "gelu"),
+    ],
+)
+def test_other_models_are_refused_by_name(tiny, tmp_path, change, cause):
+    config = Path(shutil.copytree(tiny(), tmp_path / "model"), "config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    with pytest.raises(ConfigError, match=cause):
+        build({"model": str(config.parent)})
+
+
+@pytest.mark.parametrize(
+    "path", [ROOT / "config.yaml", *sorted(ROOT.glob("configs/*.yaml"))], ids=lambda p: p.name
+)
+def test_the_ready_configs_are_valid_and_bind_loopback(path):
+    config = ServeDeploySchema.model_validate(yaml.safe_load(path.read_text()))
+    assert config.http_options.host == "127.0.0.1"
+    assert ServerConfig.parse(config.applications[0].args).speculative_config
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_file_saved_on_windows_and_flags_over_it(tmp_path, encoding):
+    (tmp_path / "c.yaml").write_text((ROOT / "config.yaml").read_text(), encoding, newline="\r\n")
+    config = serve_config(str(tmp_path / "c.yaml"), {"dtype": "float32"}, None, 9)
+    expected = yaml.safe_load((ROOT / "config.yaml").read_text())
+    assert config["applications"][0]["args"] == expected["applications"][0]["args"] | {"dtype": "float32"}
+    assert config["http_options"] == {"host": "127.0.0.1", "port": 9}
+
+
+@pytest.mark.parametrize(
+    ("args", "cause"),
+    [
+        (["missing.yaml"], "missing.yaml cannot be read"),
+        (["m", "--speculative-config", "{"], "--speculative-config is not valid JSON"),
+        (["m", "--max-num-seqs", "many"], "max_num_seqs"),
+    ],
+)
+def test_bad_flags_fail_before_anything_starts(args, cause):
+    result = CliRunner(env={"RAY_ADDRESS": None}).invoke(main, ["serve", *args])
+    assert (result.exit_code, type(result.exception)) == (1, SystemExit)
+    assert cause in result.stderr
