@@ -2,7 +2,9 @@
 
 import asyncio
 from collections.abc import AsyncGenerator
+from contextvars import Context
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import ray
@@ -34,10 +36,13 @@ class RouterClient:
         sent: list[int] = []
         failures = 0
         while True:
-            outputs: Any = self._generate.remote(replace(generation, resumed=tuple(sent)))
-            ended = False
+            # Calls made in one HTTP request's context share its id, and the balancer tells calls
+            # apart by id. In an empty context each gets its own.
+            outputs: Any = Context().run(self._generate.remote, replace(generation, resumed=tuple(sent)))
+            admission, ended = asyncio.ensure_future(anext(outputs, None)), False
             try:
-                async for output in outputs:
+                output = await asyncio.shield(admission)
+                while output is not None:
                     ended = isinstance(output, RequestError) or output.ending is not None
                     if isinstance(output, RequestError):
                         raise output
@@ -46,10 +51,17 @@ class RouterClient:
                     yield output
                     if ended:
                         return
+                    output = await anext(outputs, None)
             except (ray.exceptions.RayError, RayServeException):
                 pass
             finally:
                 if not ended:
-                    outputs.cancel()
+                    # Serve can lose a cancellation that comes while it is still placing the call.
+                    admission.add_done_callback(partial(_cancel, outputs))
             if (failures := failures + 1) > _MOST_RESUMES:
                 raise RequestError("The request lost its router each time that it was resumed.", 503)
+
+
+def _cancel(outputs: Any, admission: "asyncio.Future[Any]") -> None:
+    if not admission.cancelled() and not admission.exception():
+        outputs.cancel()

@@ -47,6 +47,8 @@ def launch(config: dict[str, Any], address: str) -> None:
             time.sleep(3600)
     except KeyboardInterrupt:
         click.echo("Finishing the requests under way.", err=True)
+        for application in schema.applications:
+            serve.delete(application.name)  # first, since shutting down cuts the HTTP connections
         serve.shutdown()
     except ConfigError:
         if address != "local":

@@ -158,7 +158,7 @@ def test_clients_that_leave_are_cancelled_wherever_they_were(server, stream):
                 client.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
             time.sleep(pause)
         time.sleep(2)
-        assert idle(server)
+        assert idle(server), (pause, server.stats()["requests"])
     after = server.stats()["requests"]["finished"]
     assert after["abort"] - before.get("abort", 0) >= 16
 
