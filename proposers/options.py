@@ -76,7 +76,7 @@ class ProposerOptions(Settings):
     @property
     def workers_key(self) -> str:
         """Equal for options that differ only in how the same proposer is used."""
-        return self.model_dump_json(exclude={"name", "num_speculative_tokens", "share", "draft_ahead"})
+        return self.model_dump_json(exclude={"num_speculative_tokens", "share", "draft_ahead"})
 
 
 class LookupOptions(ProposerOptions):

@@ -17,21 +17,27 @@ _WAVES = 2  # with concurrency, a turn has this many requests for each client
 
 
 async def find_arms(
-    url: str | None, peers: Sequence[str], depths: Sequence[int], model: str | None, api_key: str | None
+    url: str | None, peers: Sequence[str], variants: Sequence[str], model: str | None, api_key: str | None
 ) -> list[Arm]:
     arms = []
     if url and (server := await connect("server", url, model, api_key)).owner != "outrider":
         arms.append(server)
     elif url:
-        arms += [
-            replace(server, name=PLAIN, fields={"num_speculative_tokens": 0}),
-            replace(server, name=SPECULATIVE),
-        ]
-        arms += [replace(server, name=f"depth {k}", fields={"num_speculative_tokens": k}) for k in depths]
+        arms += [_variant(server, name) for name in dict.fromkeys(variants)]
     for peer in peers:
         name, _, address = peer.partition("=") if "=" in peer.partition("://")[0] else (peer, "", peer)
         arms.append(await connect(name, address, None if url else model, None))
     return arms
+
+
+def _variant(server: Arm, name: str) -> Arm:
+    if name == SPECULATIVE:
+        return replace(server, name=name)
+    if name == PLAIN:
+        return replace(server, name=name, fields={"num_speculative_tokens": 0})
+    if name.isdecimal():
+        return replace(server, name=f"depth {name}", fields={"num_speculative_tokens": int(name)})
+    return replace(server, name=name, fields={"method": name})
 
 
 async def run(

@@ -12,7 +12,7 @@ from app.bench import prompts as prompt_files
 from app.bench.client import Settings
 from app.bench.display import plot, show
 from app.bench.errors import BenchError
-from app.bench.report import Report
+from app.bench.report import PLAIN, SPECULATIVE, Report
 from app.bench.run import find_arms, run
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -32,7 +32,13 @@ _NEW_FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
 @click.option("--max-tokens", type=click.IntRange(2), default=128)
 @click.option("--temperature", type=click.FloatRange(0), default=0.0)
 @click.option("--concurrency", type=click.IntRange(1), default=1)
-@click.option("--depth", "depths", type=click.IntRange(1), multiple=True, help="Also run this fixed depth.")
+@click.option(
+    "--arm",
+    "variants",
+    multiple=True,
+    default=[PLAIN, SPECULATIVE],
+    help="How to ask Outrider: plain, speculative, a fixed depth, or one proposer's name.",
+)
 @click.option("--ignore-eos", is_flag=True, help="Always generate --max-tokens.")
 @click.option(
     "--reuse-prefill",
@@ -51,7 +57,7 @@ def bench(
     prompt_file: Path | None,
     num_prompts: int | None,
     skip: int,
-    depths: tuple[int, ...],
+    variants: tuple[str, ...],
     model: str | None,
     api_key: str | None,
     earlier: tuple[Path, ...],
@@ -66,7 +72,7 @@ def bench(
     async def measure(report: Report) -> None:
         prompts = prompt_files.read(prompt_file) if prompt_file else prompt_files.BUILT_IN
         prompts = prompt_files.select(prompts, num_prompts, skip)
-        arms = await find_arms(url, peers, depths, model, api_key)
+        arms = await find_arms(url, peers, variants, model, api_key)
         columns = (*Progress.get_default_columns(), MofNCompleteColumn())
         console = Console(stderr=True)
         with Progress(
