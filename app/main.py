@@ -78,7 +78,7 @@ def _scale(config: ServerConfig) -> dict[str, Any]:
         "target_ongoing_requests": max(1, config.max_num_seqs // 2),
     }
     try:
-        scaling = AutoscalingConfig(**defaults | config.autoscaling_config)
+        scaling = AutoscalingConfig.model_validate(defaults | config.autoscaling_config)
     except ValidationError as error:
         raise ConfigError(f"Invalid config: autoscaling_config: {error.errors()[0]['msg']}") from None
     if scaling.min_replicas < 1:
