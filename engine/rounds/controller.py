@@ -7,7 +7,7 @@ asked if the nodes that it usually offers repay its own passes as well.
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
 from engine.messages import Budget, Proposal, TargetInfo, Verdict
@@ -22,7 +22,10 @@ MAX_AUTO_DEPTH = 16
 _MAX_NODES = 32
 _LEAST_PRICE = 0.02
 _PROBE_SHARE = 0.015  # of the time, spent on asking proposers that have not been paying
+_PROBE_DEBT_ROUNDS = 4  # how far one probe may overdraw that share
+_PROBE_SAVINGS_SECONDS = 1.0
 _HOPEFUL_RATE = 0.95
+_LIKELY_ANSWER_TOKENS = 256  # of an answer that is allowed more
 _PLAIN_EVERY = 200  # rounds; times plain decoding, which the speedup is measured against
 _EXPLORE_EVERY = 24  # rounds; tries a pass of another size than the best one known
 
@@ -82,33 +85,49 @@ class Controller:
 
     def _allot_automatic(self, plan: Plan, link: Link, requests: list[Request]) -> None:
         prices = self._prices(plan, len(requests))
-        step = plan.token_rate * link.costs(len(requests)) / len(requests) if link.costs else 0.0
-        if _gain(_HOPEFUL_RATE, prices, step) <= 0:
-            plan.fallbacks += ["load" if _gain(_HOPEFUL_RATE, prices, 0) <= 0 else "draft_too_slow"] * len(
-                requests
-            )
+        if not prices:
+            plan.fallbacks += ["load"] * len(requests)
             return
-        row_price = plan.token_rate * link.costs(64) / 64 if link.costs else 0.0
+        step = plan.token_rate * link.costs(len(requests)) / len(requests) if link.costs else 0.0
         declined = []
         for request in requests:
-            hits = link.progress(request).hits
-            # A lookup costs next to nothing, and is worth asking for its rare confident guess.
-            rounds_left = min(request.remaining, 256) * (1 - min(hits.rate, 0.7))
-            if link.costs and _gain(hits.rate, prices, step) * rounds_left <= row_price * link.unread(
-                request
-            ):
-                declined.append(request)
+            trust = link.progress(request).hits.trust
+            budget = Budget(min(MAX_AUTO_DEPTH, request.remaining - 1), prices, step, trust)
+            if self._pays(plan, link, request, budget):
+                plan.budgets[link][request] = budget
             else:
-                depth = min(MAX_AUTO_DEPTH, request.remaining - 1)
-                plan.budgets[link][request] = Budget(depth, prices, step, hits.trust)
-        plan.fallbacks += ["not_paying"] * len(declined)
-        if declined and self._probe_seconds >= 0 and link.costs:
-            # One guess, to be scored against the next token whether or not it is verified.
-            request = max(declined, key=lambda r: len(r.tokens) - link.progress(r).asked_at)
-            plan.budgets[link][request] = Budget(1, prices[:1], step, link.progress(request).hits.trust)
-            self._probe_seconds -= (
-                link.costs(min(link.unread(request), link.channel.info.max_rows)) + self._overhead
-            )
+                declined.append(request)
+        cause = "draft_too_slow" if prices[0] + step >= _HOPEFUL_RATE else "not_paying"
+        plan.fallbacks += [cause] * len(declined)
+        if declined and self._probe_seconds >= 0:
+            self._probe(plan, link, declined, Budget(1, prices[:1], step))
+
+    def _probe(self, plan: Plan, link: Link, declined: list[Request], budget: Budget) -> None:
+        """Asks for one guess. It times the draft, and is scored even if it is not verified."""
+        assert link.costs
+        most = self._probe_seconds + _PROBE_DEBT_ROUNDS * self.plain_seconds(len(plan.requests))
+        for request in sorted(declined, key=lambda r: link.progress(r).asked_at - len(r.tokens)):
+            if (cost := link.costs(link.unread(request)) + self._overhead) <= most:
+                plan.budgets[link][request] = replace(budget, trust=link.progress(request).hits.trust)
+                self._probe_seconds -= cost
+                return
+
+    def _pays(self, plan: Plan, link: Link, request: Request, budget: Budget) -> bool:
+        """Whether chains as good as the usual ones save more time than it takes to read the text."""
+        if not link.costs:
+            return True  # a lookup costs next to nothing, and now and then it is sure
+        rate, plain = (
+            link.progress(request).hits.rate,
+            self.plain_seconds(len(plan.requests)) / len(plan.requests),
+        )
+        tokens, seconds = 1.0, plain
+        for depth, price in enumerate(budget.prices, 1):
+            if rate**depth <= price + budget.step_price:
+                break
+            tokens += rate**depth
+            seconds += (price + budget.step_price) / plan.token_rate
+        saved = (plain - seconds / tokens) * min(request.remaining, _LIKELY_ANSWER_TOKENS)
+        return saved > link.unread(request) * link.costs(64) / 64
 
     def _prices(self, plan: Plan, sharing: int) -> tuple[float, ...]:
         """What each further node costs a request, if `sharing` requests all add one."""
@@ -171,14 +190,9 @@ class Controller:
         """Learns from a round without prefill. `overhead` is what it would have cost if plain."""
         self.costs.observe(rows, model)
         self._overhead += 0.1 * (min(overhead, 2 * self._overhead + 0.002) - self._overhead)
-        self._probe_seconds = min(0.05, self._probe_seconds + _PROBE_SHARE * whole)
+        self._probe_seconds = min(_PROBE_SAVINGS_SECONDS, self._probe_seconds + _PROBE_SHARE * whole)
         plain = self.plain_seconds(batch)
         earned, spent = self._gains.get(batch.bit_length(), (4 * plain, 4 * plain))
         # A draft that reads a prompt makes one long round, which says nothing about the next.
         whole = min(whole, 2 * (model + overhead))
         self._gains[batch.bit_length()] = (0.95 * earned + tokens / batch * plain, 0.95 * spent + whole)
-
-
-def _gain(rate: float, prices: Sequence[float], step_price: float) -> float:
-    """Tokens gained, net of their cost, by the best chain whose links are each right at `rate`."""
-    return sum(max(0.0, rate**depth - price - step_price) for depth, price in enumerate(prices, 1))

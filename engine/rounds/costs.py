@@ -19,6 +19,7 @@ class PassCosts:
         # Noise only ever adds time, so a larger pass that was quicker is believed.
         self._seconds = [min(timed[more] for more in self._rows if more >= rows) for rows in self._rows]
         self._drift = 1.0
+        self._timed_rows = self._rows[-1]
         self._smooth(0)
         while self._rows[-1] < max(max_rows, 2):
             # Until such sizes have been run, assume that no more rows come free.
@@ -31,6 +32,8 @@ class PassCosts:
         return self._drift * ((1 - weight) * self._seconds[index] + weight * self._seconds[index + 1])
 
     def observe(self, rows: float, seconds: float) -> None:
+        if rows <= self._timed_rows and not any(self._visits):
+            self._drift = min(1.0, seconds / self(rows))  # at start, other models were still loading
         surprise = min(1.5, max(0.5, seconds / self(rows)))  # one hiccup must not count for much
         self._drift *= surprise**0.2
         index, weight = self._locate(min(rows, self._rows[-1]))

@@ -46,20 +46,37 @@ def test_only_requests_whose_context_is_long_back_off():
     assert by_context["<=2048"]["tokens_per_round"] < 1.05
 
 
-@pytest.mark.parametrize(("accuracy", "slowness"), [(0.0, 0.05), (0.0, 0.5), (0.8, 1.0)])
-def test_a_useless_or_slow_draft_costs_almost_nothing(accuracy, slowness):
+@pytest.mark.parametrize(
+    ("accuracy", "slowness", "cause"),
+    [(0.0, 0.05, "not_paying"), (0.0, 0.5, "not_paying"), (0.8, 1.0, "draft_too_slow")],
+)
+def test_a_useless_or_slow_draft_costs_almost_nothing(accuracy, slowness, cause):
     router, clock = scripted_router(lambda _: accuracy, slowness)
+    throughput(router, clock, 1, 0, prompt=100)  # from here on the prompt is cached for both
     speeds = [throughput(router, clock, 1, prompt=100) for _ in range(5)]
-    assert sum(speeds) / 5 >= 0.97 * throughput(router, clock, 1, 0, prompt=101)
-    assert counts_json(router.recorder.counts)["proposers"].get("scripted", {"useless": False})[
-        "useless"
-    ] == (accuracy == 0)
+    assert sum(speeds) / 5 >= 0.97 * throughput(router, clock, 1, 0, prompt=100)
+    assert router.recorder.counts.get("fallbacks", cause) > 900
 
 
 def test_probing_finds_a_draft_that_has_become_good():
     router, _ = scripted_router(lambda position: 0.0 if position < 250 else 0.9)
     (output,) = run_all(router, [generation([1], 500)])
     assert output.ending.acceptance.accepted_tokens > 140
+
+
+def test_a_draft_that_was_timed_on_a_busy_machine_comes_into_use():
+    router, clock = scripted_router()
+    router.links[0].costs = PassCosts({1: 0.15, 8: 0.2}, 512)
+    throughput(router, clock, 1, tokens=100)
+    assert throughput(router, clock, 1) > 2 * throughput(router, clock, 1, depth=0)
+
+
+@pytest.mark.parametrize(("tokens", "repays"), [(64, True), (8, False)])
+def test_a_long_prompt_is_read_only_if_the_answer_can_repay_it(tokens, repays):
+    router, clock = scripted_router()
+    throughput(router, clock, 1)
+    (output,) = run_all(router, [generation([7] * 1100, tokens)])
+    assert (output.ending.acceptance.tokens > 2 * output.ending.acceptance.rounds) == repays
 
 
 def test_the_reported_speedup_is_the_real_one():

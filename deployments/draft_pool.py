@@ -1,0 +1,95 @@
+"""The workers of one proposer: started together, and each replaced when it fails."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import ray
+
+from deployments import internals, placement
+from deployments.blueprint import Blueprint
+from deployments.draft_worker import DraftWorker, Worker
+from deployments.placement import Member
+from engine.logs import logger
+from engine.model.spec import ModelSpec
+from proposers.options import WorkerOptions
+
+_STALL_SECONDS = 60.0
+
+
+@ray.remote(num_cpus=0, max_calls=1)
+def _describe(options: WorkerOptions, target: ModelSpec) -> ModelSpec:
+    """In a process of its own, which takes transformers' memory with it when it ends."""
+    from engine.model.describe import load_tokenizer
+
+    return options.describe(target, load_tokenizer(target.name))
+
+
+class DraftPool:
+    def __init__(self, options: WorkerOptions, blueprint: Blueprint, on_change: Callable[[], None]) -> None:
+        self.options, self._blueprint, self._on_change = options, blueprint, on_change
+        self._slots: dict[int, Worker] = {}
+        self._actors: dict[int, Any] = {}
+        self._watchers: list[asyncio.Task[None]] = []
+
+    @property
+    def workers(self) -> list[Worker]:
+        return [self._slots[slot] for slot in sorted(self._slots)]
+
+    async def describe(self) -> None:
+        known = self._blueprint.draft_specs.get(self.options.workers_key)
+        self._spec = known or await placement.explained(_describe.remote(self.options, self._blueprint.spec))
+
+    async def start(self) -> None:
+        slots = range(self.options.num_workers)
+        await asyncio.gather(*(placement.explained(self._launch(slot)) for slot in slots))
+        self._watchers = [asyncio.create_task(self._watch(slot)) for slot in slots]
+
+    def stop(self) -> None:
+        for watcher in self._watchers:
+            watcher.cancel()
+        for actor in self._actors.values():
+            ray.kill(actor)
+
+    async def _launch(self, slot: int) -> None:
+        options, blueprint = self.options, self._blueprint
+        resources = placement.actor_options(placement.bundle(options))
+        self._actors[slot] = ray.remote(DraftWorker).options(**resources).remote()
+        actor = self._actors[slot]
+        site = await actor.locate.remote(options.cpu_cores)
+        threads = options.num_threads or max(
+            1, site.core_count // max(options.num_workers, blueprint.num_replicas)
+        )
+        target = blueprint.runtime
+        shared_cache = target.kv_cache_tokens and target.kv_cache_tokens * -(
+            -blueprint.num_replicas // options.num_workers
+        )
+        runtime = replace(
+            target,
+            dtype=options.dtype or target.dtype,
+            # Who asks for float32 wants exact arithmetic, and gets it in the draft as well.
+            int8=options.quantization == "int8"
+            or (options.quantization == "auto" and (options.dtype or target.dtype) != "float32"),
+            kv_cache_tokens=options.kv_cache_tokens or shared_cache,
+            gpu_memory_share=0.9 * options.gpu_fraction,
+        )
+        info = await actor.load.remote(options, self._spec, runtime, threads)
+        self._slots[slot] = Worker(Member("draft", actor, site, options.model, slot), info)
+
+    async def _watch(self, slot: int) -> None:
+        pause = 1.0
+        while True:
+            await asyncio.sleep(pause)
+            if slot in self._slots and await internals.ping(self._actors[slot], _STALL_SECONDS):
+                continue
+            ray.kill(self._actors[slot])
+            self._slots.pop(slot, None)
+            self._on_change()
+            try:
+                await self._launch(slot)
+                pause = 1.0
+                self._on_change()
+            except Exception as error:
+                pause = min(2 * pause, 60)
+                logger.warning("A draft worker did not restart; trying again in %.0f s: %s", pause, error)
