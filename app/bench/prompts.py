@@ -112,6 +112,6 @@ def _from_record(record: Any, where: str) -> Prompt:
     text = text[0] if isinstance(text, list) else text
     if not isinstance(text, str) or not text.strip():
         raise BenchError(f'{where}: expected a prompt in "turns", "prompt" or "text".')
-    category = str(record.get("category") or "text")
+    category = str(record.get("category") or "text").strip()
     grouped = "turns" in record and category in _CONVERSATION
     return Prompt("conversation" if grouped else category, text.encode(errors="replace").decode())
