@@ -112,8 +112,11 @@ class Engine:
 
         A tiny target is no slower than its draft, and the controller would rightly do nothing.
         """
-        self.router.controller.costs = FixedCosts(1.0, 0.01)
-        self.router.controller.time_round = lambda *timings: None
+        controller, time_round = self.router.controller, self.router.controller.time_round
+        cost = controller.costs = FixedCosts(1.0, 0.01)
+        controller.time_round = lambda batch, rows, tokens, *_: time_round(
+            batch, rows, tokens, cost(rows), 0, cost(rows)
+        )
         for link in self.router.links:
             link.costs = link.costs and FixedCosts(0.01, 0.0001)
         return self

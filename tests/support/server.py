@@ -134,7 +134,10 @@ class Server(Process):
 
     def run_python(self, code):
         """Runs code in a process that is connected to this server's cluster, and returns its output."""
-        prelude = "import ray; ray.init('auto', namespace='serve', log_to_driver=False)\n"
+        # By its address: "auto" would take any cluster on this machine.
+        raylet = next(process for process in self.family() if process.name() == "raylet")
+        address = next(arg for arg in raylet.cmdline() if arg.startswith("--gcs-address=")).partition("=")[2]
+        prelude = f"import ray; ray.init({address!r}, namespace='serve', log_to_driver=False)\n"
         done = subprocess.run(
             [sys.executable, "-c", prelude + code], env=self.environment, capture_output=True, text=True
         )
