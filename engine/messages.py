@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 from engine.tree import Tree
 
+FRESH_ROWS = 8  # a draft may always read this many tokens of a request; more share an allowance
+
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
@@ -130,3 +132,4 @@ class ProposerInfo:
     max_model_len: int | None = None
     max_rows: int = 0
     pass_seconds: Mapping[int, float] = field(default_factory=dict)  # empty for a lookup
+    reads_states: bool = False  # whether it needs the target's hidden states

@@ -63,8 +63,7 @@ class Controller:
         if not requests:
             return plan
         self._rounds += 1
-        plain, real = self._gains.get(len(requests).bit_length(), (1.0, 1.0))
-        plan.token_rate = max(1.0, plain / real) * len(requests) / self.plain_seconds(len(requests))
+        plan.token_rate = self._token_rate(len(requests))
         for link in links:
             automatic = []
             for request in requests:
@@ -83,12 +82,37 @@ class Controller:
                 self._allot_automatic(plan, link, automatic)
         return plan
 
+    def allot_prompts(self, plan: Plan, prefilling: Sequence[Request], links: Sequence[Link]) -> None:
+        """Lets a draft that will be asked read a prompt chunk by chunk, in turns with the target.
+
+        A stream would otherwise stop after its first token for as long as that takes.
+        """
+        batch = [*plan.requests, *prefilling]
+        for link in links:
+            if not (prefilling and link.costs) or link.options.ahead or link.channel.info.reads_states:
+                continue
+            later = Plan(batch, self._token_rate(len(batch)))
+            hope = Budget(0, self._prices(later, len(batch)), self._step_price(later, link, len(batch)))
+            for request in prefilling:
+                depth = link.depth_for(request)
+                if not depth or request.remaining <= 2 or link.obstacle(request) or not link.unread(request):
+                    continue
+                if depth != "auto" or self._pays(later, link, request, hope):
+                    plan.budgets[link][request] = Budget(depth=0)
+
+    def _token_rate(self, batch: int) -> float:
+        plain, real = self._gains.get(batch.bit_length(), (1.0, 1.0))
+        return max(1.0, plain / real) * batch / self.plain_seconds(batch)
+
+    def _step_price(self, plan: Plan, link: Link, sharing: int) -> float:
+        return plan.token_rate * link.costs(sharing) / sharing if link.costs else 0.0
+
     def _allot_automatic(self, plan: Plan, link: Link, requests: list[Request]) -> None:
         prices = self._prices(plan, len(requests))
         if not prices:
             plan.fallbacks += ["load"] * len(requests)
             return
-        step = plan.token_rate * link.costs(len(requests)) / len(requests) if link.costs else 0.0
+        step = self._step_price(plan, link, len(requests))
         declined = []
         for request in requests:
             trust = link.progress(request).hits.trust

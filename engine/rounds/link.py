@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from engine.contracts import DRAFT_CONTEXT, DRAFT_LOST, Proposer, ProposerChannel
 from engine.errors import DraftLostError
-from engine.messages import Ask, Budget, Proposal
+from engine.messages import FRESH_ROWS, Ask, Budget, Proposal
 from engine.rounds.beliefs import Hits
 from engine.rounds.costs import PassCosts
 from engine.rounds.request import Depth, Request
@@ -107,10 +107,10 @@ class Link:
         return progress.refused[0] if progress.refused and len(request.tokens) < progress.refused[1] else None
 
     async def propose(self, budgets: Mapping[Request, Budget]) -> Proposal:
-        if not self.channel.available:
-            return Proposal({}, {request.id: DRAFT_LOST for request in budgets})
         deadline = _DEADLINE_SECONDS + 4 * self._expected_seconds(budgets)
         try:
+            if not self.channel.available:
+                raise DraftLostError
             proposal = await self.channel.propose([self._ask(*item) for item in budgets.items()], deadline)
         except DraftLostError:
             return Proposal({}, {request.id: DRAFT_LOST for request in budgets})
@@ -149,6 +149,6 @@ class Link:
     def _expected_seconds(self, budgets: Mapping[Request, Budget]) -> float:
         if not self.costs:
             return 0.0
-        unread = min(sum(map(self.unread, budgets)), self.channel.info.max_rows + 8 * len(budgets))
+        unread = min(sum(map(self.unread, budgets)), self.channel.info.max_rows + FRESH_ROWS * len(budgets))
         passes = max(min(budget.depth, 4) if budget.prices else budget.depth for budget in budgets.values())
         return self.costs(unread) + passes * self.costs(len(budgets))

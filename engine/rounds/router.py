@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Mapping
+from itertools import islice
 from time import perf_counter
 from typing import Any
 
@@ -48,7 +49,7 @@ class Router:
         return bool(self.requests or self._dropped)
 
     def submit(self, generation: Generation) -> Request:
-        request = Request(generation, self._max_tokens(generation), self._tokenizer)
+        max_tokens = self._max_tokens(generation)
         method = generation.speculation.method
         known = {name for link in self.links for name in (link.options.method, link.name)}
         if method is not None and method not in known and not generation.resumed:
@@ -56,13 +57,12 @@ class Router:
             raise RequestError(
                 f"No proposer {method!r} is configured (configured: {choices}).", param="speculation.method"
             )
-        # While the target has room, a burst that it has not seen yet is not a queue.
-        seats = self._occupancy.running if self._occupancy.waiting else self.target.info.max_running
-        if len(self.requests) >= max(seats, 1) + self._max_waiting and not generation.resumed:
+        if len(self.requests) >= self._seats() + self._max_waiting and not generation.resumed:
             self.recorder.counts.count("rejected")
             raise RequestError(
                 f"The server is busy: max_waiting_requests ({self._max_waiting}) is reached.", 429
             )
+        request = Request(generation, max_tokens, self._tokenizer)
         request.fixed_depth = max(
             (d for link in self.links if (d := link.depth_for(request)) != "auto"), default=0
         )
@@ -120,6 +120,7 @@ class Router:
     async def run_round(self) -> None:
         began, phases = self._clock(), Phases()
         plan = self.controller.allot([r for r in self.requests.values() if r.decoding], self.links)
+        self.controller.allot_prompts(plan, self._prefilling(), self.links)
         proposals = await self._propose(plan, phases)
         self.controller.choose(plan, proposals)
         result = await self._verify(plan, proposals, phases)
@@ -149,7 +150,7 @@ class Router:
         verifying = asyncio.ensure_future(self.target.verify(step))
         if ahead := [link for link in self.links if link.options.ahead]:
             await asyncio.sleep(0)  # the target's call leaves first
-            prefilling = [r for r in self.requests.values() if not r.decoding][: self.target.info.max_running]
+            prefilling = self._prefilling()
             for link in ahead:
                 asked = proposals[link].trees if link in proposals else {}
                 link.expect(
@@ -195,6 +196,14 @@ class Router:
         accounted = phases.draft + phases.verify + phases.transport + phases.detokenising
         phases.scheduling = max(0.0, self._clock() - began - accounted)
         self.recorder.round(plan, list(proposals.values()), result, phases)
+
+    def _prefilling(self) -> list[Request]:
+        """The requests whose prompts the target is reading, or will read next."""
+        return [r for r in islice(self.requests.values(), self._seats()) if not r.decoding]
+
+    def _seats(self) -> int:
+        """While the target has room, a burst that it has not seen yet is not a queue."""
+        return max(1, self._occupancy.running if self._occupancy.waiting else self.target.info.max_running)
 
     def _held(self, request_id: str) -> Request | None:
         return None if request_id in self._unsent else self.requests.get(request_id)

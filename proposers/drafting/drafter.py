@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 
 from engine.contracts import DRAFT_CONTEXT, DRAFT_LOST, DRAFT_MEMORY, Proposer
-from engine.messages import Ask, Proposal, ProposerInfo
+from engine.messages import FRESH_ROWS, Ask, Proposal, ProposerInfo
 from engine.model import sampling
 from engine.model.batch import Span
 from engine.model.blocks import BLOCK_TOKENS, BlockPool
@@ -23,7 +23,6 @@ from proposers.drafting.growth import Node
 _CHILDREN = 8
 # A draft's first guess is the target's more often than its own softmax says.
 _CONFIDENCE_TEMPERATURE = 0.8
-_FRESH_ROWS = 8  # a request may always read this many tokens; more come out of a shared allowance
 _AHEAD_ENDINGS = 16
 _AHEAD_ROWS = 6  # of one pass ahead: the next proposal waits for the pass that is under way
 _AHEAD_TEXT_ROWS = 64
@@ -55,9 +54,9 @@ class Drafter(Proposer):
 
         allowance, readings = self._max_rows, []
         for draft in sorted((d for d in drafts if d.unread), key=lambda d: d.unread):
-            if rows := min(draft.unread, _FRESH_ROWS + allowance):
+            if rows := min(draft.unread, FRESH_ROWS + allowance):
                 readings.append(_text_reading(draft, rows))
-                allowance -= max(0, rows - _FRESH_ROWS)
+                allowance -= max(0, rows - FRESH_ROWS)
         readings += self._node_readings(
             {d: growth.frontier(d.root, d.budget) for d in drafts if not d.unread}
         )

@@ -86,7 +86,9 @@ class ScriptedProposer(Proposer):
     def propose(self, asks):
         trees, depths = {}, []
         for ask in asks:
-            first, length = self._first.setdefault(ask.id, ask.tokens[0]), ask.start + len(ask.tokens)
+            if not ask.start:
+                self._first[ask.id] = ask.tokens[0]
+            first, length = self._first[ask.id], ask.start + len(ask.tokens)
             budget, depth = ask.budget, ask.budget.depth
             if budget.prices:
                 chance = min(0.99, 0.75 * budget.trust)

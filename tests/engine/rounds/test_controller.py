@@ -1,5 +1,7 @@
 """The controller against a scripted target. Time is simulated, so these are exact."""
 
+import asyncio
+
 import pytest
 
 from engine.rounds.costs import PassCosts, rising_steps
@@ -77,6 +79,14 @@ def test_a_long_prompt_is_read_only_if_the_answer_can_repay_it(tokens, repays):
     throughput(router, clock, 1)
     (output,) = run_all(router, [generation([7] * 1100, tokens)])
     assert (output.ending.acceptance.tokens > 2 * output.ending.acceptance.rounds) == repays
+
+
+def test_a_stream_does_not_wait_after_its_first_token_for_the_draft_to_read_the_prompt():
+    router, _ = scripted_router()
+    request = router.submit(generation([7] * 1100, 200))
+    while not request.decoding:
+        asyncio.run(router.run_round())
+    assert router.links[0].unread(request) == 1
 
 
 def test_the_reported_speedup_is_the_real_one():
