@@ -11,11 +11,13 @@ from proposers.registry import SpeculativeConfig
 class ServerConfig(Hardware):
     model: str = Field(min_length=1, description="A hub name or a folder.")
     served_model_name: str | None = Field(None, min_length=1, description="The model's name in the API.")
-    backend: Literal["native"] = "native"
+    backend: Literal["native", "vllm"] = Field("native", description="native or vllm.")
+    engine_args: dict[str, Any] = Field({}, description="Further arguments of vLLM's engine.")
     dtype: Dtype = "auto"
     tensor_parallel_size: Count = Field(1, description="Ranks that share the target.")
     num_replicas: Count = Field(1, description="Router and target groups.")
     autoscaling_config: dict[str, Any] | None = Field(None, description="Serve's, for those groups.")
+    wait_for_nodes: bool = Field(False, description="Wait for missing resources, and do not refuse to start.")
     max_model_len: Count | None = Field(None, description="Prompt and answer together, in tokens.")
     max_num_seqs: Count = Field(64, description="Requests that a replica runs at once.")
     max_num_batched_tokens: Count = Field(512, description="Rows of one pass, and the prefill chunk.")
@@ -23,6 +25,14 @@ class ServerConfig(Hardware):
     kv_cache_tokens: Count | None = Field(None, description="The size of the KV cache.")
     enable_prefix_caching: bool = True
     cpu_kernels: bool = Field(True, description="Compile and use the C kernels on CPU.")
+    cuda_graphs: bool = Field(True, description="Replay native passes on a GPU as CUDA graphs.")
+    trust_remote_code: bool = Field(False, description="Let vLLM run code from the model's files.")
+    tool_call_parser: Literal["auto", "hermes", "llama3_json"] = Field(
+        "auto", description="How the model writes tool calls: hermes or llama3_json."
+    )
+    reasoning_parser: Literal["auto", "none", "deepseek_r1", "qwen3"] = Field(
+        "auto", description="Whether text in <think> tags is returned apart."
+    )
     chat_template: str | None = Field(None, description="A Jinja template, or a file that holds one.")
     generation_config: Literal["auto", "none"] = Field(
         "auto", description="Use the model's sampling defaults."
@@ -30,7 +40,9 @@ class ServerConfig(Hardware):
     speculative_config: SpeculativeConfig = Field([], description="One proposer, a list of them, or null.")
 
     @model_validator(mode="after")
-    def _check_cache(self) -> Self:
+    def _check_together(self) -> Self:
+        if self.backend != "vllm" and (self.engine_args or self.trust_remote_code):
+            raise ValueError("engine_args and trust_remote_code are for backend: vllm")
         if self.kv_cache_tokens and self.max_model_len and self.kv_cache_tokens < self.max_model_len:
             raise ValueError(
                 f"kv_cache_tokens ({self.kv_cache_tokens}) cannot hold one request of "

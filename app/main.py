@@ -12,6 +12,7 @@ from app.ingress import Ingress
 from app.resolve import resolve
 from deployments.balancer import Balancer
 from deployments.draft import Draft
+from deployments.internals import ON_HEAD_NODE
 from deployments.router import Router
 from deployments.target import Target
 from engine.errors import ConfigError
@@ -90,7 +91,7 @@ def _deployment(role: Any, **options: Any) -> Any:
     return serve.deployment(
         role,
         max_ongoing_requests=_UNLIMITED,
-        ray_actor_options={"num_cpus": 0},
+        ray_actor_options={"num_cpus": 0, "resources": ON_HEAD_NODE},
         logging_config={"enable_access_log": False},
         graceful_shutdown_wait_loop_s=0.5,
         **options,

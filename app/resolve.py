@@ -7,33 +7,41 @@ import ray
 from app.api.prompts import ChatFormat
 from app.config import ServerConfig
 from deployments import placement
-from deployments.blueprint import Blueprint, pack_tokenizer
+from deployments.blueprint import Blueprint, VllmSettings, pack_tokenizer
 from engine.errors import ConfigError
 from engine.model.spec import CPU_CACHE_TOKENS, Runtime
+from engine.vllm.arguments import check_arguments
+from engine.vllm.version import check_version
 from proposers.options import Hardware, WorkerOptions
+
+_VLLM_DEPTH = 8  # vLLM sizes its buffers at start, so this is as deep as a chain can later be
 
 
 def resolve(config: ServerConfig) -> tuple[Blueprint, ChatFormat]:
     from engine.model import describe  # here, since only this process needs transformers
 
+    vllm, size = _vllm_settings(config) if config.backend == "vllm" else None, config.tensor_parallel_size
     tokenizer = describe.load_tokenizer(config.model)
-    spec = describe.describe(config.model, tokenizer, config.max_model_len)
-    size = config.tensor_parallel_size
-    if spec.heads % size or spec.kv_heads % size:
+    if vllm:
+        spec = describe.outline(config.model, tokenizer, config.max_model_len, config.trust_remote_code)
+    else:
+        spec = describe.describe(config.model, tokenizer, config.max_model_len)
+    if not vllm and (spec.heads % size or spec.kv_heads % size):
         fitting = [n for n in range(1, spec.kv_heads + 1) if spec.kv_heads % n == 0]
         raise ConfigError(
             f"tensor_parallel_size {size} does not divide the {spec.heads} attention heads and "
             f"{spec.kv_heads} KV heads of {config.model!r}. These sizes do: {fitting}."
         )
     drafts = [options for options in config.speculative_config if isinstance(options, WorkerOptions)]
-    draft_specs = {options.workers_key: options.describe(spec, tokenizer) for options in drafts}
+    described = tuple((options, options.describe(spec, tokenizer)) for options in drafts)
     replicas = (config.autoscaling_config or {}).get("min_replicas", config.num_replicas)
     hardware = Hardware(**config.model_dump(include=set(Hardware.model_fields)))
     cache_tokens = config.kv_cache_tokens
     if ray.is_initialized():
-        placement.check_fit(
-            [("the target", replicas * size, hardware), *((o.label, o.num_workers, o) for o in drafts)]
-        )
+        if not config.wait_for_nodes:
+            placement.check_fit(
+                [("the target", replicas * size, hardware), *((o.label, o.actors, o) for o in drafts)]
+            )
         if not cache_tokens and "GPU" not in placement.bundle(hardware):
             cache_tokens = max(CPU_CACHE_TOKENS, config.max_model_len or 0)
     runtime = Runtime(
@@ -43,6 +51,8 @@ def resolve(config: ServerConfig) -> tuple[Blueprint, ChatFormat]:
         enable_prefix_caching=config.enable_prefix_caching,
         max_num_batched_tokens=config.max_num_batched_tokens,
         max_num_seqs=config.max_num_seqs,
+        cuda_graphs=config.cuda_graphs,
+        taps=tuple(sorted({tap for _, draft in described for tap in draft.taps})),
     )
     blueprint = Blueprint(
         instance=uuid.uuid4().hex,
@@ -54,7 +64,18 @@ def resolve(config: ServerConfig) -> tuple[Blueprint, ChatFormat]:
         num_replicas=max(1, replicas),
         max_waiting_requests=config.max_waiting_requests,
         packed_tokenizer=pack_tokenizer(tokenizer.backend_tokenizer),
-        draft_specs=draft_specs,
+        drafts=described,
+        vllm=vllm,
+        wait_for_nodes=config.wait_for_nodes,
     )
     defaults = describe.sampling_defaults(config.model) if config.generation_config == "auto" else {}
-    return blueprint, ChatFormat.of(tokenizer, config.chat_template, defaults)
+    return blueprint, ChatFormat.of(tokenizer, config, defaults)
+
+
+def _vllm_settings(config: ServerConfig) -> VllmSettings:
+    check_version()
+    check_arguments(config.engine_args)
+    fixed = [d for options in config.speculative_config if (d := options.num_speculative_tokens) != "auto"]
+    return VllmSettings(
+        max([_VLLM_DEPTH, *fixed]), config.engine_args | {"trust_remote_code": config.trust_remote_code}
+    )

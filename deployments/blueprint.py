@@ -3,11 +3,21 @@
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from tokenizers import Tokenizer
 
-from engine.model.spec import ModelSpec, Runtime
-from proposers.options import Hardware
+from engine.grammar import Grammars
+from engine.model.spec import DraftSpec, ModelSpec, Runtime
+from proposers.options import Hardware, WorkerOptions
+
+Described = tuple[WorkerOptions, DraftSpec]
+
+
+@dataclass(frozen=True, slots=True)
+class VllmSettings:
+    depth: int  # the longest chain that it will verify
+    arguments: Mapping[str, Any]
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,7 +31,20 @@ class Blueprint:
     num_replicas: int
     max_waiting_requests: int
     packed_tokenizer: bytes
-    draft_specs: Mapping[str, ModelSpec]  # of the configured drafts, by their options as JSON
+    drafts: tuple[Described, ...]  # those in the config
+    vllm: VllmSettings | None = None  # None for the native backend
+    wait_for_nodes: bool = False
+
+    @property
+    def colocated(self) -> list[Described]:
+        return [(options, spec) for options, spec in self.drafts if options.colocated]
+
+    @property
+    def dtype(self) -> str:
+        return self.spec.dtype if self.runtime.dtype == "auto" else self.runtime.dtype
+
+    def grammars(self, tokenizer: Tokenizer | None = None) -> Grammars:
+        return Grammars(tokenizer or self.tokenizer(), self.spec.vocab_size, self.spec.eos_token_ids)
 
     def tokenizer(self) -> Tokenizer:
         tokenizer = Tokenizer.from_str(zlib.decompress(self.packed_tokenizer).decode())

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from deployments import placement
-from deployments.blueprint import Blueprint
+from deployments.blueprint import Blueprint, Described
 from deployments.draft_pool import DraftPool
 from deployments.draft_worker import Worker
 from engine.errors import ConfigError
@@ -25,6 +25,7 @@ class Roster:
 
     version: str
     proposers: tuple[tuple[ProposerOptions, tuple[Worker, ...]], ...]
+    colocated: tuple[Described, ...]  # which each router loads into its own target
     error: str | None  # why the latest change was not made
 
 
@@ -56,7 +57,10 @@ class Draft:
             (o, tuple(self._pools[o.workers_key].workers) if isinstance(o, WorkerOptions) else ())
             for o in self._options or ()
         )
-        return Roster(self._version, proposers, self._error)
+        colocated = tuple(
+            (pool.options, pool.spec) for pool in self._pools.values() if pool.options.colocated
+        )
+        return Roster(self._version, proposers, colocated, self._error)
 
     async def _try_to_apply(self, config: dict[str, Any]) -> None:
         try:
@@ -76,7 +80,8 @@ class Draft:
         }
         blueprint = self._blueprint
         target = ("the target", blueprint.num_replicas * blueprint.tensor_parallel_size, blueprint.hardware)
-        placement.check_fit([target, *((o.label, o.num_workers, o) for o in wanted.values())])
+        if self._options is not None or not blueprint.wait_for_nodes:
+            placement.check_fit([target, *((o.label, o.actors, o) for o in wanted.values())])
         try:
             for pool in new.values():
                 await pool.describe()
@@ -102,7 +107,7 @@ class Draft:
         pools = [*self._pools.values(), *new]
         try:
             placement.check_fit(
-                [target, *((str(i), p.options.num_workers, p.options) for i, p in enumerate(pools))]
+                [target, *((str(i), p.options.actors, p.options) for i, p in enumerate(pools))]
             )
         except ConfigError:
             return False

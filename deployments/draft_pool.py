@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import ray
@@ -11,15 +10,16 @@ from deployments import internals, placement
 from deployments.blueprint import Blueprint
 from deployments.draft_worker import DraftWorker, Worker
 from deployments.placement import Member
+from engine.errors import ConfigError
 from engine.logs import logger
-from engine.model.spec import ModelSpec
+from engine.model.spec import DraftSpec, ModelSpec
 from proposers.options import WorkerOptions
 
 _STALL_SECONDS = 60.0
 
 
-@ray.remote(num_cpus=0, max_calls=1)
-def _describe(options: WorkerOptions, target: ModelSpec) -> ModelSpec:
+@ray.remote(num_cpus=0, max_calls=1, resources=internals.ON_HEAD_NODE)
+def _describe(options: WorkerOptions, target: ModelSpec) -> DraftSpec:
     """In a process of its own, which takes transformers' memory with it when it ends."""
     from engine.model.describe import load_tokenizer
 
@@ -38,11 +38,17 @@ class DraftPool:
         return [self._slots[slot] for slot in sorted(self._slots)]
 
     async def describe(self) -> None:
-        known = self._blueprint.draft_specs.get(self.options.workers_key)
-        self._spec = known or await placement.explained(_describe.remote(self.options, self._blueprint.spec))
+        blueprint, key = self._blueprint, self.options.workers_key
+        known = next((spec for options, spec in blueprint.drafts if options.workers_key == key), None)
+        self.spec = known or await placement.explained(_describe.remote(self.options, blueprint.spec))
+        if not set(self.spec.taps) <= set(blueprint.runtime.taps):
+            raise ConfigError(
+                f"{self.options.label} reads hidden states that the running target does not keep. "
+                "Put it in args, which restarts the target."
+            )
 
     async def start(self) -> None:
-        slots = range(self.options.num_workers)
+        slots = range(self.options.actors)
         await asyncio.gather(*(placement.explained(self._launch(slot)) for slot in slots))
         self._watchers = [asyncio.create_task(self._watch(slot)) for slot in slots]
 
@@ -61,21 +67,9 @@ class DraftPool:
         threads = options.num_threads or max(
             1, site.core_count // max(options.num_workers, blueprint.num_replicas)
         )
-        target = blueprint.runtime
-        shared_cache = target.kv_cache_tokens and target.kv_cache_tokens * -(
-            -blueprint.num_replicas // options.num_workers
-        )
-        runtime = replace(
-            target,
-            dtype=options.dtype or target.dtype,
-            # Who asks for float32 wants exact arithmetic, and gets it in the draft as well.
-            int8=options.quantization == "int8"
-            or (options.quantization == "auto" and (options.dtype or target.dtype) != "float32"),
-            kv_cache_tokens=options.kv_cache_tokens or shared_cache,
-            gpu_memory_share=0.9 * options.gpu_fraction,
-        )
-        info = await actor.load.remote(options, self._spec, runtime, threads)
-        self._slots[slot] = Worker(Member("draft", actor, site, options.model, slot), info)
+        runtime = options.runtime(blueprint.runtime, -(-blueprint.num_replicas // options.num_workers))
+        info = await actor.load.remote((options, self.spec), runtime, threads, blueprint)
+        self._slots[slot] = Worker(Member("draft", actor, site, self.spec.model.name, slot), info)
 
     async def _watch(self, slot: int) -> None:
         pause = 1.0

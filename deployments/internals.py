@@ -4,6 +4,7 @@ import asyncio
 from typing import Any
 
 import ray
+from ray._common.constants import HEAD_NODE_RESOURCE_NAME
 from ray._private.state import state
 from ray.actor import ActorHandle
 from ray.experimental import internal_kv
@@ -11,6 +12,8 @@ from ray.serve._private.api import serve_start
 from ray.serve.schema import ServeDeploySchema
 
 _NAMESPACE = "outrider"
+# A cluster does not outlive its head, so an actor there is lost with no other node.
+ON_HEAD_NODE = {HEAD_NODE_RESOURCE_NAME: 0.0001}
 
 
 def most_resources() -> dict[str, float]:

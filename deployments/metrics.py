@@ -3,6 +3,8 @@
 import asyncio
 import pickle
 import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import ray
@@ -78,11 +80,15 @@ class MetricsClient:
         self._instance, self._model = instance, model
         self._actor: Any = None
 
-    async def call(self, method: str, *args: Any) -> Any:
+    async def call(
+        self, method: str, *args: Any, while_sending: Callable[[], AbstractContextManager[None]] = nullcontext
+    ) -> Any:
         for attempts_left in reversed(range(20)):
             try:
                 self._actor = self._actor or await asyncio.to_thread(self._find)
-                return await getattr(self._actor, method).remote(*args)
+                with while_sending():
+                    sent = getattr(self._actor, method).remote(*args)
+                return await sent
             except (ray.exceptions.RayActorError, ValueError):  # ValueError: its name is changing hands
                 self._actor = None
                 if not attempts_left:
@@ -91,6 +97,9 @@ class MetricsClient:
 
     def _find(self) -> Any:
         actor = ray.remote(Metrics).options(
-            name=f"outrider-metrics-{self._instance}", get_if_exists=True, num_cpus=0
+            name=f"outrider-metrics-{self._instance}",
+            get_if_exists=True,
+            num_cpus=0,
+            resources=internals.ON_HEAD_NODE,
         )
         return actor.remote(self._instance, self._model)

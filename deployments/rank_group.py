@@ -1,7 +1,7 @@
 """The router's view of its target: a group of rank actors that may die or stall."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import ray
@@ -21,8 +21,8 @@ _RESET_SECONDS = 300.0
 class RankGroup:
     info: TargetInfo
 
-    def __init__(self, supervisor: DeploymentHandle[Any]) -> None:
-        self._supervisor = supervisor
+    def __init__(self, supervisor: DeploymentHandle[Any], on_ranks: Callable[[], Awaitable[None]]) -> None:
+        self._supervisor, self._on_ranks = supervisor, on_ranks
         self.ranks: list[Member] = []
         self.ready = False
 
@@ -47,6 +47,7 @@ class RankGroup:
                 # Ranks hang here if their last router died between its calls to them.
                 async with asyncio.timeout(_RESET_SECONDS):
                     self.info, *_ = await asyncio.gather(*(r.handle.reset.remote() for r in self.ranks))
+                await self._on_ranks()
                 self.ready = True
             except Exception as error:
                 logger.warning("The target is not available; trying again in %.0f s: %s", pause, error)

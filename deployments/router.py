@@ -12,19 +12,16 @@ from ray.serve.handle import DeploymentHandle
 
 from deployments.blueprint import Blueprint
 from deployments.draft import Roster
-from deployments.draft_worker import Worker, WorkerChannel
+from deployments.links import Links
 from deployments.metrics import MetricsClient
 from deployments.placement import Member, Site
 from deployments.rank_group import RankGroup
 from engine.errors import RequestError
 from engine.logs import logger
 from engine.rounds import router as rounds
-from engine.rounds.link import Link, LinkOptions, LocalChannel
 from engine.rounds.request import Generation, Output
 from engine.stats.cluster import Report
 from engine.stats.counts import Counts
-from proposers.options import LookupOptions, ProposerOptions, WorkerOptions
-from proposers.registry import share_ranges
 
 _REPORT_SECONDS = 1.0
 _FLUSH_SECONDS = 0.5  # the longest that a response waits for its counts to reach the metrics
@@ -34,10 +31,10 @@ class Router:
     def __init__(
         self, blueprint: Blueprint, target: DeploymentHandle[Any], draft: DeploymentHandle[Any]
     ) -> None:
-        self._blueprint, self._draft, self._target = blueprint, draft, RankGroup(target)
+        self._blueprint, self._draft, self._target = blueprint, draft, RankGroup(target, self._link_up)
         self._metrics = MetricsClient(blueprint.instance, blueprint.served_model_name)
         self._id, self._sequence = uuid.uuid4().hex, count()
-        self._links: dict[str, tuple[ProposerOptions, Link]] = {}
+        self._links, self._linking = Links(), False
         self._tasks: list[asyncio.Task[None]] = []
 
     async def reconfigure(self, _: dict[str, Any]) -> None:
@@ -51,9 +48,16 @@ class Router:
         self._myself = Member(
             "router", ray.get_runtime_context().current_actor, Site.here(), replica=self._replica
         )
-        blueprint = self._blueprint
-        self._rounds = rounds.Router(self._target, [], blueprint.tokenizer(), blueprint.max_waiting_requests)
-        self._link_up()
+        blueprint, tokenizer = self._blueprint, self._blueprint.tokenizer()
+        self._rounds = rounds.Router(
+            self._target,
+            [],
+            tokenizer,
+            blueprint.max_waiting_requests,
+            grammars=blueprint.grammars(tokenizer),
+        )
+        self._linking = True
+        await self._link_up()
         await self._report()
         loops = (
             self._rounds.run(),
@@ -66,6 +70,7 @@ class Router:
     async def generate(self, generation: Generation) -> AsyncIterator[Output | RequestError]:
         """An empty output says that the request is admitted. An error is the last item."""
         try:
+            await self._rounds.prepare(generation)
             request = self._rounds.submit(generation)
         except RequestError as error:
             yield error
@@ -98,37 +103,11 @@ class Router:
                 logger.warning("The Draft deployment did not answer: %s", error)
                 await asyncio.sleep(1)
             else:
-                self._link_up()
+                await self._link_up()
 
-    def _link_up(self) -> None:
-        """Keeps the links, and all that they have learned, of proposers that have not changed."""
-        links, proposers = {}, self._roster.proposers
-        for (options, workers), share in zip(proposers, share_ranges([o for o, _ in proposers]), strict=True):
-            worker = workers[self._replica % len(workers)] if workers else None
-            settings = LinkOptions(
-                options.label,
-                options.method,
-                options.num_speculative_tokens,
-                share,
-                self._works_ahead(options, worker),
-            )
-            known, link = self._links.get(options.label, (None, None))
-            if link is None or known is None or known.workers_key != options.workers_key:
-                local = isinstance(options, LookupOptions) and LocalChannel(options.build())
-                link = Link(settings, local or WorkerChannel(worker))
-            elif isinstance(link.channel, WorkerChannel) and link.channel.worker != worker:
-                link.connect(WorkerChannel(worker))
-            link.options = settings
-            links[options.label] = (options, link)
-        self._links = links
-        self._rounds.relink([link for _, link in links.values()])
-
-    def _works_ahead(self, options: ProposerOptions, worker: Worker | None) -> bool:
-        if not isinstance(options, WorkerOptions) or worker is None:
-            return False
-        if options.draft_ahead == "auto":  # on shared hardware it would only slow the target
-            return not any(worker.member.site.contends_with(rank.site) for rank in self._target.ranks)
-        return options.draft_ahead
+    async def _link_up(self) -> None:
+        if self._linking:
+            self._rounds.relink(await self._links.update(self._roster, self._target.ranks, self._target.info))
 
     async def _flush(self) -> None:
         """So that whoever has a response finds it in the statistics."""
@@ -146,19 +125,18 @@ class Router:
             reported.set()
 
     async def _report(self) -> None:
-        details = self._rounds.describe() | {"proposer_error": self._roster.error}
-        counts = Counts.sum([self._rounds.recorder.counts])  # a copy, since rounds go on meanwhile
-        report = Report(
-            self._id,
-            next(self._sequence),
-            self._replica,
-            counts,
-            self._rounds.occupancy,
-            self._target.info.total_blocks,
-            details,
-        )
         drafts = [worker.member for _, workers in self._roster.proposers for worker in workers]
+        members, own_cost = [self._myself, *drafts, *self._target.ranks], self._rounds.recorder.own_cost
+        with own_cost():
+            report = self._snapshot()
         try:
-            await self._metrics.call("report", report, [self._myself, *drafts, *self._target.ranks])
+            await self._metrics.call("report", report, members, while_sending=own_cost)
         except Exception as error:
             logger.warning("The metrics actor did not take a report: %s", error)
+
+    def _snapshot(self) -> Report:
+        details = self._rounds.describe() | {"proposer_error": self._roster.error or self._links.error}
+        details |= {"backend": "vllm" if self._blueprint.vllm else "native", "dtype": self._blueprint.dtype}
+        counts = Counts.sum([self._rounds.recorder.counts])  # a copy, since rounds go on meanwhile
+        occupancy, blocks = self._rounds.occupancy, self._target.info.total_blocks
+        return Report(self._id, next(self._sequence), self._replica, counts, occupancy, blocks, details)

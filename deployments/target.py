@@ -4,7 +4,7 @@ import asyncio
 import math
 import time
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
@@ -115,13 +115,12 @@ class Target:
         meeting = (sites[0].address, await ranks[0].listen.remote()) if len(ranks) > 1 else None
         neighbours = Counter(site.node for site in sites)
         groups_per_node = math.ceil(blueprint.num_replicas / sum(node["Alive"] for node in ray.nodes()))
-        runtime = replace(blueprint.runtime, gpu_memory_share=0.9 * hardware.gpu_fraction)
         threads = [
             hardware.num_threads or max(1, s.core_count // (neighbours[s.node] * groups_per_node))
             for s in sites
         ]
         await asyncio.gather(
-            *(r.load.remote(blueprint.spec, runtime, n, meeting) for r, n in zip(ranks, threads, strict=True))
+            *(r.load.remote(blueprint, n, meeting) for r, n in zip(ranks, threads, strict=True))
         )
         return [
             Member("target", ranks[i], site, blueprint.spec.name, replica, i) for i, site in enumerate(sites)

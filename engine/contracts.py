@@ -1,16 +1,23 @@
 """The two contracts that the router runs its rounds on."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
-from engine.messages import Ask, Proposal, ProposerInfo, Step, StepResult, TargetInfo
+from engine.grammar import Grammars
+from engine.messages import Ask, Proposal, ProposerInfo, States, Step, StepResult, TargetInfo
 from engine.tree import Tree
 
 # Why a request has no tree. After each of these the proposer holds nothing for the request.
 DRAFT_CONTEXT = "draft_context"
 DRAFT_MEMORY = "draft_memory"
 DRAFT_LOST = "draft_lost"
+# And why the controller did not ask.
+LOAD, NOT_PAYING, DRAFT_TOO_SLOW = "load", "not_paying", "draft_too_slow"
+FALLBACKS = (DRAFT_CONTEXT, DRAFT_MEMORY, DRAFT_LOST, LOAD, NOT_PAYING, DRAFT_TOO_SLOW)
+
+# Given positions for each request, and taps, the target's hidden states there.
+StateSource = Callable[[Mapping[str, range], Sequence[int]], States]
 
 
 class Target(Protocol):
@@ -25,10 +32,24 @@ class Target(Protocol):
         """Returns once a target that holds no request is ready."""
 
 
+class Rank(Protocol):
+    """One process of a target. Every rank gets the same calls, and reaches the same verdicts."""
+
+    def reset(self) -> TargetInfo:
+        """Forgets every request, ready for a new router."""
+
+    def step(self, step: Step) -> StepResult: ...
+
+    def states(self, positions: Mapping[str, range], taps: Sequence[int]) -> States: ...
+
+
 class Proposer(ABC):
     """Turns requests and budgets into trees. It may be wrong at no risk to the answer."""
 
     info = ProposerInfo()
+    # Whoever runs the proposer sets these.
+    states: StateSource | None = None
+    grammars: Grammars | None = None
 
     @abstractmethod
     def propose(self, asks: Sequence[Ask]) -> Proposal: ...

@@ -3,7 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from engine.tree import Tree
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.tree import MAX_DEPTH, Tree
 
 FRESH_ROWS = 8  # a draft may always read this many tokens of a request; more share an allowance
 
@@ -25,6 +28,8 @@ class Sampling:
     stop_token_ids: frozenset[int] = frozenset()
     logprobs: int | None = None  # how many alternatives to report beside each token
     cache_salt: str = ""  # only requests with the same salt share cached prefixes
+    prompt_logprobs: int | None = None  # the same for the prompt's tokens
+    grammar: str | None = None  # llguidance's; the target sees only its masks
 
     @property
     def adjusts_logits(self) -> bool:
@@ -56,6 +61,8 @@ class Step:
     dropped: tuple[str, ...] = ()
     # A request that is past its prefill and has no tree here, not even an empty one, sits out.
     trees: Mapping[str, Tree] = field(default_factory=dict)
+    # For a request with a grammar: a bit for each token that may follow its last token, then each node.
+    masks: Mapping[str, tuple[bytes, ...]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +71,16 @@ class Verdict:
     verified: int = 0  # how many of the tree's nodes fitted into the pass
     cached_tokens: int = 0
     logprobs: tuple[Logprobs, ...] = ()
+    prompt_logprobs: tuple[Logprobs, ...] = ()  # with the first token, for the prompt's second token on
+
+
+@dataclass(frozen=True, slots=True)
+class States:
+    """Hidden states of committed tokens. A request that the target does not hold is left out."""
+
+    lengths: Mapping[str, int]  # each request's rows, in order
+    dtype: str = "float32"
+    data: NDArray[np.uint8] | None = None  # [rows, the bytes of taps * width numbers]
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,6 +108,9 @@ class TargetInfo:
     max_running: int
     total_blocks: int
     pass_seconds: Mapping[int, float]  # by rows, timed at start
+    trees: bool = True  # else it verifies chains only
+    max_depth: int = MAX_DEPTH
+    shared_noise: bool = True  # else it samples by its own rule, and the best draft is the greedy one
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,6 +122,11 @@ class Budget:
     prices: tuple[float, ...] = ()
     step_price: float = 0.0  # what one more pass of the proposer costs
     trust: float = 1.0  # how its confidence has compared with its hits on this request
+    branches: bool = True  # whether the target can verify siblings
+
+    @property
+    def branching(self) -> bool:
+        return self.branches and bool(self.prices)
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,3 +158,4 @@ class ProposerInfo:
     max_rows: int = 0
     pass_seconds: Mapping[int, float] = field(default_factory=dict)  # empty for a lookup
     reads_states: bool = False  # whether it needs the target's hidden states
+    reads_text: bool = True  # whether it must read every token, or only the last

@@ -36,6 +36,10 @@ class Tree:
             return self
         return Tree(self.tokens[:count], self.parents[:count], self.confidences[:count])
 
+    def path(self, node: int) -> list[int]:
+        """The tokens from the root's child down to this node."""
+        return [] if node == ROOT else [*self.path(self.parents[node]), self.tokens[node]]
+
     def children(self) -> dict[tuple[int, int], int]:
         """Each node, keyed by its parent and its token."""
         return {edge: node for node, edge in enumerate(zip(self.parents, self.tokens, strict=True))}

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Literal
 
 from engine.contracts import Proposer
-from engine.model.spec import ModelSpec, Runtime
+from engine.model.spec import DraftSpec, ModelSpec, Runtime
 from proposers.options import WorkerOptions
 
 if TYPE_CHECKING:
@@ -14,20 +14,21 @@ if TYPE_CHECKING:
 class DraftModelOptions(WorkerOptions):
     method: Literal["draft_model"] = "draft_model"
 
-    def describe(self, target: ModelSpec, tokenizer: "PreTrainedTokenizerBase") -> ModelSpec:
+    def describe(self, target: ModelSpec, tokenizer: "PreTrainedTokenizerBase") -> DraftSpec:
         from engine.model import describe
 
         own = describe.load_tokenizer(self.model)
         describe.check_same_tokenizer(target.name, tokenizer, self.model, own)
         spec = describe.describe(self.model, own, self.max_model_len)
-        return replace(
+        spec = replace(
             spec,
             vocab_size=min(spec.vocab_size, target.vocab_size),
             max_model_len=min(spec.max_model_len, target.max_model_len),
         )
+        return DraftSpec(spec, target)
 
-    def build(self, spec: ModelSpec, runtime: Runtime) -> Proposer:
+    def build(self, spec: DraftSpec, runtime: Runtime) -> Proposer:
         from engine.model.loading import load_decoder
         from proposers.drafting.drafter import Drafter
 
-        return Drafter(load_decoder(spec, runtime), runtime)
+        return Drafter(load_decoder(spec.model, runtime), runtime)

@@ -1,5 +1,6 @@
 """The settings that proposers have in common."""
 
+from dataclasses import replace
 from difflib import get_close_matches
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
@@ -8,7 +9,7 @@ from pydantic_core import ErrorDetails
 
 from engine.contracts import Proposer
 from engine.errors import ConfigError
-from engine.model.spec import ModelSpec, Runtime
+from engine.model.spec import DraftSpec, ModelSpec, Runtime
 from engine.tree import MAX_DEPTH
 
 if TYPE_CHECKING:
@@ -101,9 +102,32 @@ class WorkerOptions(ProposerOptions, Hardware):
     def label(self) -> str:
         return self.name or f"{self.method}:{self.model.rstrip('/').rpartition('/')[2]}"
 
-    def describe(self, target: ModelSpec, tokenizer: "PreTrainedTokenizerBase") -> ModelSpec:
+    @property
+    def colocated(self) -> bool:
+        """Whether it runs inside the target's first rank, and not in draft actors."""
+        return False
+
+    @property
+    def actors(self) -> int:
+        return 0 if self.colocated else self.num_workers
+
+    def runtime(self, target: Runtime, replicas: int = 1) -> Runtime:
+        """For a worker that serves that many replicas of the target."""
+        dtype = self.dtype or target.dtype
+        return replace(
+            target,
+            dtype=dtype,
+            # Who asks for float32 wants exact arithmetic, and gets it in the draft as well.
+            int8=self.quantization == "int8" or (self.quantization == "auto" and dtype != "float32"),
+            kv_cache_tokens=self.kv_cache_tokens
+            or (target.kv_cache_tokens and target.kv_cache_tokens * replicas),
+            gpu_memory_share=0.9 * self.gpu_fraction,
+            taps=(),
+        )
+
+    def describe(self, target: ModelSpec, tokenizer: "PreTrainedTokenizerBase") -> DraftSpec:
         """Raises ConfigError if the model does not fit the target."""
         raise NotImplementedError
 
-    def build(self, spec: ModelSpec, runtime: Runtime) -> Proposer:
+    def build(self, spec: DraftSpec, runtime: Runtime) -> Proposer:
         raise NotImplementedError

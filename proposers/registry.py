@@ -5,12 +5,25 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from proposers.dflash import DFlashOptions
 from proposers.draft_model import DraftModelOptions
+from proposers.eagle3 import Eagle3Options
+from proposers.medusa import MedusaOptions
+from proposers.mtp import MtpOptions
 from proposers.ngram import NgramOptions
-from proposers.options import ProposerOptions, Settings
+from proposers.options import ProposerOptions, Settings, WorkerOptions
 from proposers.suffix import SuffixOptions
 
-AnyOptions = Annotated[DraftModelOptions | NgramOptions | SuffixOptions, Field(discriminator="method")]
+AnyOptions = Annotated[
+    DraftModelOptions
+    | NgramOptions
+    | SuffixOptions
+    | MtpOptions
+    | Eagle3Options
+    | MedusaOptions
+    | DFlashOptions,
+    Field(discriminator="method"),
+]
 
 
 def _as_list(value: Any) -> Any:
@@ -46,12 +59,14 @@ def share_ranges(proposers: Sequence[ProposerOptions]) -> list[tuple[float, floa
     competes with models, and a lookup with lookups.
     """
     ranges, taken = {}, 0.0
-    for index, options in sorted(enumerate(proposers), key=lambda pair: not hasattr(pair[1], "model")):
+    for index, options in sorted(
+        enumerate(proposers), key=lambda pair: not isinstance(pair[1], WorkerOptions)
+    ):
         if options.share is not None:
             ranges[index] = (taken, taken + options.share)
             taken += options.share
-    models = sum(o.share or 0 for o in proposers if hasattr(o, "model"))
+    models = sum(o.share or 0 for o in proposers if isinstance(o, WorkerOptions))
     for index, options in enumerate(proposers):
-        rivals = models if hasattr(options, "model") else taken if taken > models else 0.0
+        rivals = models if isinstance(options, WorkerOptions) else taken if taken > models else 0.0
         ranges.setdefault(index, (rivals, 1.0))
     return [ranges[index] for index in range(len(proposers))]

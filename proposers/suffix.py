@@ -109,7 +109,7 @@ def _grow(matches: list[Match], budget: Budget) -> Tree:
             if depth < len(match[0]):
                 camps[match[0][depth]].append(match)
         votes = {token: sum(length**2 for _, length in camp) for token, camp in camps.items()}
-        for token in sorted(votes, key=votes.__getitem__, reverse=True)[: 3 if budget.prices else 1]:
+        for token in sorted(votes, key=votes.__getitem__, reverse=True)[: 3 if budget.branching else 1]:
             longest = max(length for _, length in camps[token])
             confidence = match_confidence(longest + depth) * votes[token] / sum(votes.values())
             heapq.heappush(

@@ -1,9 +1,16 @@
+import os
+
 import pytest
+import torch
 from hypothesis import settings
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
 
 from tests.support import models
 from tests.support.ranks import SecondRank
 
+torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -19,3 +26,15 @@ def second_rank():
     rank = SecondRank()
     yield rank
     rank.close()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Tests that share a server go to one worker, and the slow ones start first."""
+    if config.pluginmanager.hasplugin("xdist"):
+        for item in items:
+            shared = item.path.parent.name == "smol"
+            item.add_marker(
+                pytest.mark.xdist_group("smol" if shared else f"{item.path.parent.name}-{item.path.stem}")
+            )
+        items.sort(key=lambda item: item.path.parent.name not in ("deployments", "smol", "k8s"))

@@ -1,5 +1,6 @@
 """Turns text and chats into tokens, and single tokens back into text."""
 
+import functools
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from app.config import ServerConfig
 from engine.errors import ConfigError, RequestError
 from engine.model.spec import ModelSpec
 
@@ -25,12 +27,29 @@ class ChatFormat:
     templates: Mapping[str, str]  # "default", and perhaps "tool_use"
     special_tokens: Mapping[str, Any]
     sampling_defaults: Mapping[str, float]
+    knows_tools: bool  # whether a template shows them to the model
+    tool_parser: str | None  # None if the model writes calls in a format that has no parser
+    reasons: bool
 
     @classmethod
-    def of(cls, tokenizer: Any, override: str | None, sampling_defaults: Mapping[str, float]) -> "ChatFormat":
+    def of(cls, tokenizer: Any, config: ServerConfig, sampling_defaults: Mapping[str, float]) -> "ChatFormat":
+        override = config.chat_template
         template = tokenizer.chat_template if override is None else _read_template(override)
         templates = template if isinstance(template, dict) else {"default": template} if template else {}
-        return cls(templates, dict(tokenizer.special_tokens_map), sampling_defaults)
+        text = "".join(templates.values())
+        knows_tools = bool(re.search(r"{[{%][^}]*\btools\b", text))
+        parser: str | None = config.tool_call_parser
+        if parser == "auto":
+            hermes = not knows_tools or (
+                "<tool_call>" in text and not re.search("<arg_key>|<function=", text)
+            )
+            parser = "hermes" if hermes else "llama3_json" if "ipython" in text else None
+        reasons = (
+            "</think>" in text if config.reasoning_parser == "auto" else config.reasoning_parser != "none"
+        )
+        return cls(
+            templates, dict(tokenizer.special_tokens_map), sampling_defaults, knows_tools, parser, reasons
+        )
 
 
 def _read_template(setting: str) -> str:
@@ -50,6 +69,10 @@ class Prompts:
         self.tokenizer, self.format, self.spec = tokenizer, chat_format, spec
         self._render = render_jinja_template
         self._longest_token = max(map(len, tokenizer.get_vocab()))
+        added = tokenizer.get_added_tokens_decoder()
+        self.markers = {token.content: index for index, token in added.items()}
+        self.special_markers = {token.content for token in added.values() if token.special}
+        self.token_bytes = functools.cache(self._token_bytes)
 
     def from_text(self, prompt: str | list[int], add_special_tokens: bool = True) -> tuple[int, ...]:
         limit = self.spec.max_model_len
@@ -59,6 +82,7 @@ class Prompts:
                 param="prompt",
             )
         if isinstance(prompt, str):
+            prompt = prompt.encode(errors="replace").decode()  # a tool call may spell half a character
             prompt = self.tokenizer.encode_batch_fast([prompt], add_special_tokens=add_special_tokens)[0].ids
         if not prompt:
             raise RequestError("The prompt is empty.", param="prompt")
@@ -90,7 +114,7 @@ class Prompts:
                 param=param,
             )
 
-    def token_bytes(self, token: int) -> bytes:
+    def _token_bytes(self, token: int) -> bytes:
         """Exact even for a token that holds part of a character."""
         text, name = (
             self.tokenizer.decode([token], skip_special_tokens=False),

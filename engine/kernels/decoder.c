@@ -8,6 +8,7 @@ typedef struct {
   const float *attention_norm, *mlp_norm, *query_norm, *key_norm;
   Cached *keys, *values;
   int64_t window;
+  int64_t tap;  // its place in `tapped`, or -1
 } Layer;
 
 typedef struct {
@@ -33,8 +34,10 @@ typedef struct {
   float *rotations; // [rows, 2, rotary_pairs]
   float *scores;    // [threads, TILE_ROWS, scores_stride]
   float *logits;    // [wanted_count, head.outputs]
+  float *tapped;    // [taps, rows, width]: the stream on entering those layers
   Staged staged;
   int64_t span_count, rows, wanted_count, scores_stride;
+  int64_t whole;  // whether every row of `residual` must be final, and not just the wanted ones
 } Pass;
 
 static void normalise(float *out, const float *x, const float *weight, int width, float epsilon) {
@@ -157,8 +160,10 @@ static void run_pass(Member *me, const Model *m, const Pass *p, const int *tiles
     const Layer *layer = m->layers + index;
     stage_stream(me, m, p, layer->attention_norm, rows, NULL, index > 0);
     multiply(me, &layer->qkv, p->staged, rows, p->wide);
+    if (layer->tap >= 0 && me->index == 0)
+      memcpy(p->tapped + layer->tap * rows * m->width, p->residual, rows * m->width * sizeof(float));
     store(me, m, layer, p);
-    if (index == m->layer_count - 1) {
+    if (index == m->layer_count - 1 && !p->whole) {
       // With the last keys and values stored, only rows whose logits are wanted matter.
       picked = p->wanted, rows = p->wanted_count;
       if (!rows) return;
@@ -173,7 +178,13 @@ static void run_pass(Member *me, const Model *m, const Pass *p, const int *tiles
     stage_activation(me, layer, p, rows);
     project_down(me, m, &layer->down, p, rows);
   }
-  stage_stream(me, m, p, m->norm, rows, picked, 1);
+  if (p->whole) {
+    stage_stream(me, m, p, m->norm, rows, NULL, 1);
+    barrier(me);
+    picked = p->wanted, rows = p->wanted_count;
+    if (!rows) return;
+  }
+  stage_stream(me, m, p, m->norm, rows, picked, !p->whole);
   multiply(me, &m->head, p->staged, rows, p->logits);
 }
 

@@ -21,7 +21,7 @@ class Layer(Structure):
     _fields_ = (
         _each(Linear, "qkv out gate_up down")
         + _each(c_void_p, "attention_norm mlp_norm query_norm key_norm keys values")
-        + _each(c_int64, "window")
+        + _each(c_int64, "window tap")
     )
 
 
@@ -39,7 +39,7 @@ class Model(Structure):
 class Pass(Structure):
     _fields_ = (
         _each(c_void_p, "spans tables positions span_of wanted")
-        + _each(c_void_p, "residual delta wide attended rotations scores logits")
+        + _each(c_void_p, "residual delta wide attended rotations scores logits tapped")
         + _each(Staged, "staged")
-        + _each(c_int64, "span_count rows wanted_count scores_stride")
+        + _each(c_int64, "span_count rows wanted_count scores_stride whole")
     )

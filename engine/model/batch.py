@@ -22,6 +22,7 @@ class Span:
     trunk: int
     parents: Sequence[int] = ()
     wanted: int = 0  # how many of the last rows need logits
+    causal: bool = True  # else every row sees the whole trunk
 
     def __post_init__(self) -> None:
         assert self.end <= min(self.trunk + len(self.parents), len(self.blocks) * BLOCK_TOKENS)
@@ -49,6 +50,10 @@ def wanted_rows(spans: Sequence[Span]) -> list[int]:
 def cache_slot(blocks: Sequence[int], slot: int) -> int:
     """Where in the whole cache a sequence's slot lies."""
     return blocks[slot // BLOCK_TOKENS] * BLOCK_TOKENS + slot % BLOCK_TOKENS
+
+
+def new_slots(spans: Sequence[Span]) -> list[int]:
+    return [cache_slot(span.blocks, slot) for span in spans for slot in range(span.start, span.end)]
 
 
 def moves_into_place(blocks: Sequence[int], trunk: int, nodes: Sequence[int]) -> list[tuple[int, int]]:

@@ -52,13 +52,13 @@ class BlockPool:
     def held(self) -> int:
         return self.size - self.free
 
-    def admit(self, table: BlockTable, tokens: Sequence[int], spare: int = 0) -> bool:
+    def admit(self, table: BlockTable, tokens: Sequence[int], spare: int = 0, reuse: bool = True) -> bool:
         """Gives an empty table room for all of `tokens`, starting from their cached prefix.
 
         Does nothing unless that leaves `spare` blocks free.
         """
         assert not table.blocks
-        prefix = self._cached_prefix(table, tokens)
+        prefix = self._cached_prefix(table, tokens) if reuse else []
         shared = sum(self._holders[block] > 0 for block in prefix)
         if blocks_for(len(tokens)) - shared + spare > self.free:
             return False

@@ -1,7 +1,9 @@
-"""Reads parts of tensors from a model's safetensors files."""
+"""Reads parts of tensors from a model's files."""
 
 import json
+import pickle
 from pathlib import Path
+from typing import Any, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -9,35 +11,96 @@ from safetensors import SafetensorError, safe_open
 from engine.errors import ConfigError
 from engine.model import hub
 
+_INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
+_UNQUANTISED = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+Shape = tuple[int | None, ...]  # None is any size
+
+
+class Tensors(Protocol):
+    def __contains__(self, key: str) -> bool: ...
+
+    def read(
+        self, key: str, shape: Shape, *index: slice | int, dtype: torch.dtype | None = None
+    ) -> torch.Tensor:
+        """A copy of `tensor[index]`. The whole tensor must have `shape`."""
+
 
 class Checkpoint:
-    def __init__(self, name: str, dtype: torch.dtype) -> None:
+    """Of several files, only those that are read are downloaded.
+
+    `others` names files to try where there is no `model.safetensors`. Those in torch's own format
+    are read as plain tensors, so no code in them runs.
+    """
+
+    def __init__(self, name: str, dtype: torch.dtype, others: tuple[str, ...] = ()) -> None:
         self._name, self._dtype = name, dtype
-        folder = hub.locate(name, hub.WEIGHTS)
-        index = folder / "model.safetensors.index.json"
-        files = set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else set()
-        self._file_of: dict[str, Path] = {}
-        for file in sorted(files) or ["model.safetensors"]:
-            try:
-                with safe_open(folder / file, "pt") as tensors:
-                    self._file_of |= dict.fromkeys(tensors.keys(), folder / file)
-            except (OSError, SafetensorError) as error:
-                raise ConfigError(f"The weights of {name!r} ({file}) cannot be read: {error}") from None
+        self._unpickled: dict[str, torch.Tensor] = {}
+        self._paths: dict[str, Path] = {}
+        index = hub.locate(name, [_INDEX]) / _INDEX
+        file = (
+            _INDEX
+            if index.exists()
+            else next((f for f in (_SINGLE, *others) if self._path(f).exists()), _SINGLE)
+        )
+        try:
+            if file == _INDEX:
+                self._file_of: dict[str, str] = json.loads(index.read_bytes())["weight_map"]
+            elif file.endswith(".safetensors"):
+                with safe_open(self._path(file), "pt") as tensors:
+                    self._file_of = dict.fromkeys(tensors.keys(), file)
+            else:
+                self._unpickled = dict(torch.load(self._path(file), "cpu", weights_only=True))
+                self._file_of = dict.fromkeys(self._unpickled, file)
+        except (
+            OSError,
+            SafetensorError,
+            pickle.UnpicklingError,
+            RuntimeError,
+            ValueError,
+            KeyError,
+            EOFError,
+            TypeError,
+        ) as error:
+            raise self._unreadable(file, error) from None
 
     def __contains__(self, key: str) -> bool:
         return key in self._file_of
 
-    def read(self, key: str, shape: tuple[int | None, ...], *index: slice | int) -> torch.Tensor:
-        """A copy of `tensor[index]`. The whole tensor must have `shape`, where None is any size."""
+    def read(
+        self, key: str, shape: Shape, *index: slice | int, dtype: torch.dtype | None = None
+    ) -> torch.Tensor:
         if key not in self:
             raise ConfigError(f"The weights of {self._name!r} lack {key}.")
-        # Opened for each read, so that pages of the file do not pile up in this process.
-        with safe_open(self._file_of[key], "pt") as tensors:
-            stored = tensors.get_slice(key)
-            found = tuple(stored.get_shape())
-            if len(found) != len(shape) or any(a not in (None, b) for a, b in zip(shape, found, strict=True)):
-                raise ConfigError(
-                    f"In {self._name!r}, {key} has the shape {found}, but the config implies {shape}."
-                )
-            part: torch.Tensor = stored[index or slice(None)]
-            return part.to(self._dtype, copy=True, memory_format=torch.contiguous_format)
+        file, dtype = self._file_of[key], dtype or self._dtype
+        if key in self._unpickled:
+            return self._cut(key, self._unpickled[key], self._unpickled[key].shape, shape, index, dtype)
+        try:
+            # Opened for each read, so that pages of the file do not pile up in this process.
+            with safe_open(self._path(file), "pt") as tensors:
+                stored = tensors.get_slice(key)
+                return self._cut(key, stored, stored.get_shape(), shape, index, dtype)
+        except (OSError, SafetensorError) as error:
+            raise self._unreadable(file, error) from None
+
+    def _cut(
+        self, key: str, stored: Any, found: Any, shape: Shape, index: Any, dtype: torch.dtype
+    ) -> torch.Tensor:
+        if len(found) != len(shape) or any(a not in (None, b) for a, b in zip(shape, found, strict=True)):
+            raise ConfigError(
+                f"In {self._name!r}, {key} has the shape {tuple(found)}, but the config implies {shape}."
+            )
+        part: torch.Tensor = stored[index or slice(None)]
+        if dtype.is_floating_point and part.dtype not in _UNQUANTISED:
+            raise ConfigError(
+                f"In {self._name!r}, {key} is quantised ({part.dtype}), which is not supported."
+            )
+        return part.to(dtype, copy=True, memory_format=torch.contiguous_format)
+
+    def _path(self, file: str) -> Path:
+        if file not in self._paths:
+            self._paths[file] = hub.locate(self._name, [file]) / file
+        return self._paths[file]
+
+    def _unreadable(self, file: str, error: Exception) -> ConfigError:
+        cause = str(error).strip().partition("\n")[0]
+        return ConfigError(f"The weights of {self._name!r} ({file}) cannot be read: {cause}")

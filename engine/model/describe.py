@@ -1,6 +1,8 @@
 """Reads a model's config and tokenizer with transformers, and refuses what cannot be served."""
 
 import json
+import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +11,12 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from engine.errors import ConfigError
 from engine.model import hub
-from engine.model.spec import Experts, ModelSpec
+from engine.model.spec import Experts, Latent, ModelSpec
 
 # Each is tested against the stock forward pass. Others can look right and be silently wrong.
 ARCHITECTURES = {
+    "deepseek_v3": "DeepseekV3ForCausalLM",
+    "glm4_moe": "Glm4MoeForCausalLM",
     "llama": "LlamaForCausalLM",
     "mistral": "MistralForCausalLM",
     "phi3": "Phi3ForCausalLM",
@@ -45,39 +49,46 @@ def check_same_tokenizer(target_name: str, target: Any, draft_name: str, draft: 
 
 
 def describe(name: str, tokenizer: Any, max_model_len: int | None = None) -> ModelSpec:
-    folder = hub.locate(name, hub.DESCRIPTION)
-    config = _load_config(name, folder)
-    if max_model_len and max_model_len > config.max_position_embeddings:
+    """A model that the native runner can run."""
+    raw = read_config(name)
+    expected = ARCHITECTURES.get(raw.get("model_type", ""))
+    found = (raw.get("architectures") or [expected or raw.get("model_type")])[0]
+    if expected is None or found != expected:
         raise ConfigError(
-            f"max_model_len is {max_model_len}, but {name!r} has only "
-            f"{config.max_position_embeddings} positions."
+            f"Model {name!r} has the architecture {found} (model_type {raw.get('model_type')}), "
+            f"which is not supported. Supported: {', '.join(ARCHITECTURES.values())}."
         )
-    rope = config.rope_parameters
-    if rope["rope_type"] == "longrope":
+    if raw.get("quantization_config"):
+        raise ConfigError(f"Model {name!r} is quantised, which is not supported.")
+    config = _load_config(name)
+    _check_length(name, config, max_model_len)
+    if config.rope_parameters["rope_type"] == "longrope":
         # Its frequencies switch with the length of the text, which would invalidate cached keys.
-        max_model_len = max_model_len or rope["original_max_position_embeddings"]
-    max_model_len = max_model_len or config.max_position_embeddings
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    frequencies, rotary_scale = _rotary(name, config, head_dim, max_model_len)
-    return ModelSpec(
-        name=name,
-        dtype=str(config.dtype or "float32").removeprefix("torch."),
-        vocab_size=min(config.vocab_size, max(tokenizer.get_vocab().values()) + 1),
-        width=config.hidden_size,
-        mlp_width=config.intermediate_size,
-        heads=config.num_attention_heads,
-        kv_heads=config.num_key_value_heads,
-        head_dim=head_dim,
-        epsilon=config.rms_norm_eps,
-        windows=_windows(config),
-        frequencies=frequencies,
-        rotary_scale=rotary_scale,
-        max_model_len=max_model_len,
-        query_key_norm=config.model_type in ("qwen3", "qwen3_moe"),
-        tied_head=bool(config.tie_word_embeddings),
-        experts=_experts(config),
-        eos_token_ids=_eos_token_ids(name, folder, config, tokenizer),
-    )
+        max_model_len = max_model_len or config.rope_parameters["original_max_position_embeddings"]
+    return _with_layers(_outline(name, config, tokenizer, max_model_len), config)
+
+
+def outline(
+    name: str, tokenizer: Any, max_model_len: int | None, trust_remote_code: bool = False
+) -> ModelSpec:
+    """Any model, for another engine to run: its sizes and vocabulary, but not how its layers work."""
+    return _outline(name, _load_config(name, trust_remote_code).get_text_config(), tokenizer, max_model_len)
+
+
+def describe_layers(name: str, raw: dict[str, Any], target: ModelSpec) -> ModelSpec:
+    """The layers of a head, whose config is a decoder's. It has the target's vocabulary and context."""
+    kind = raw.get("model_type")
+    if kind not in ARCHITECTURES:
+        raise ConfigError(f"The head {name!r} has layers of model_type {kind}, which is not supported.")
+    try:
+        config = AutoConfig.for_model(**{key: value for key, value in raw.items() if key != "auto_map"})
+    except Exception as error:
+        raise ConfigError(f"The config of {name!r} cannot be loaded: {error}") from None
+    return _with_layers(replace(target, name=name, tied_head=False, **_sizes(config)), config)
+
+
+def read_config(name: str) -> dict[str, Any]:
+    return _read_json(name, hub.locate(name, hub.DESCRIPTION) / "config.json")
 
 
 def sampling_defaults(name: str) -> dict[str, float]:
@@ -100,24 +111,84 @@ def _read_json(name: str, path: Path) -> dict[str, Any]:
         raise ConfigError(f"The {path.name} of {name!r} is not a JSON object: {error}") from None
 
 
-def _load_config(name: str, folder: Path) -> Any:
-    raw = _read_json(name, folder / "config.json")
-    expected = ARCHITECTURES.get(raw.get("model_type", ""))
-    found = (raw.get("architectures") or [expected or raw.get("model_type")])[0]
-    if expected is None or found != expected:
-        raise ConfigError(
-            f"Model {name!r} has the architecture {found} (model_type {raw.get('model_type')}), "
-            f"which is not supported. Supported: {', '.join(ARCHITECTURES.values())}."
-        )
-    if raw.get("quantization_config"):
-        raise ConfigError(f"Model {name!r} is quantised, which is not supported.")
+def _load_config(name: str, trust_remote_code: bool = False) -> Any:
+    folder = hub.locate(name, hub.DESCRIPTION + ["*.py"] * trust_remote_code)
     try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        return AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except Exception as error:
         raise ConfigError(f"The config of {name!r} cannot be loaded: {error}") from None
+
+
+def _check_length(name: str, config: Any, max_model_len: int | None) -> None:
+    if max_model_len and max_model_len > config.max_position_embeddings:
+        raise ConfigError(
+            f"max_model_len is {max_model_len}, but {name!r} has only "
+            f"{config.max_position_embeddings} positions."
+        )
+
+
+def _outline(name: str, config: Any, tokenizer: Any, max_model_len: int | None) -> ModelSpec:
+    if not (max_model_len := max_model_len or getattr(config, "max_position_embeddings", None)):
+        raise ConfigError(f"The config of {name!r} states no context length. Set max_model_len.")
+    return ModelSpec(
+        name=name,
+        dtype=str(config.dtype or "float32").removeprefix("torch."),
+        vocab_size=min(config.vocab_size, max(tokenizer.get_vocab().values()) + 1),
+        max_model_len=max_model_len,
+        tied_head=bool(getattr(config, "tie_word_embeddings", False)),
+        eos_token_ids=_eos_token_ids(name, hub.locate(name, hub.DESCRIPTION), config, tokenizer),
+        **_sizes(config),
+    )
+
+
+def _sizes(config: Any) -> dict[str, Any]:
+    heads = getattr(config, "num_attention_heads", 1)
+    return {
+        "width": config.hidden_size,
+        "heads": heads,
+        "kv_heads": getattr(config, "num_key_value_heads", None) or heads,
+        "head_dim": getattr(config, "head_dim", None) or config.hidden_size // heads,
+        "windows": (0,) * config.num_hidden_layers,
+    }
+
+
+def _with_layers(spec: ModelSpec, config: Any) -> ModelSpec:
     if config.hidden_act not in ("silu", "swish"):
-        raise ConfigError(f"Model {name!r} uses the activation {config.hidden_act}, not silu.")
-    return config
+        raise ConfigError(f"Model {spec.name!r} uses the activation {config.hidden_act}, not silu.")
+    latent = _latent(config)
+    turned = latent.rotary_dim if latent else spec.head_dim
+    frequencies, rotary_scale = _rotary(spec.name, config, turned, spec.max_model_len)
+    return replace(
+        spec,
+        mlp_width=config.intermediate_size,
+        head_dim=latent.rank + latent.rotary_dim if latent else spec.head_dim,
+        epsilon=config.rms_norm_eps,
+        windows=_windows(config),
+        frequencies=frequencies,
+        rotary_scale=rotary_scale,
+        query_key_norm=config.use_qk_norm
+        if config.model_type == "glm4_moe"
+        else "qwen3" in config.model_type,
+        experts=_experts(config),
+        latent=latent,
+    )
+
+
+def _latent(config: Any) -> Latent | None:
+    if config.model_type != "deepseek_v3":
+        return None
+    rope, scale = config.rope_parameters, (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5
+    if rope["rope_type"] != "default" and rope.get("factor", 1) > 1:
+        scale *= (1 + 0.1 * rope.get("mscale_all_dim", 0) * math.log(rope["factor"])) ** 2
+    return Latent(
+        query_rank=config.q_lora_rank or 0,
+        rank=config.kv_lora_rank,
+        plain_dim=config.qk_nope_head_dim,
+        rotary_dim=config.qk_rope_head_dim,
+        value_dim=config.v_head_dim,
+        interleaved=bool(config.rope_interleave),
+        scale=scale,
+    )
 
 
 def _rotary(name: str, config: Any, head_dim: int, length: int) -> tuple[tuple[float, ...], float]:
@@ -125,7 +196,7 @@ def _rotary(name: str, config: Any, head_dim: int, length: int) -> tuple[tuple[f
     if rope["rope_type"] == "default":
         import torch
 
-        partial = rope.get("partial_rotary_factor", 1.0) if config.model_type == "phi3" else 1.0
+        partial = rope.get("partial_rotary_factor", 1.0) if config.model_type in ("phi3", "glm4_moe") else 1.0
         dim = int(head_dim * partial)
         frequencies, scale = 1.0 / rope["rope_theta"] ** (torch.arange(0, dim, 2).float() / dim), 1.0
     elif rope["rope_type"] in ROPE_INIT_FUNCTIONS:
@@ -136,13 +207,27 @@ def _rotary(name: str, config: Any, head_dim: int, length: int) -> tuple[tuple[f
 
 
 def _windows(config: Any) -> tuple[int, ...]:
-    window: int = 0 if config.model_type == "llama" else config.sliding_window or 0
+    window: int = (
+        0 if config.model_type in ("llama", "glm4_moe", "deepseek_v3") else config.sliding_window or 0
+    )
     if config.model_type in ("qwen2", "qwen3"):
         return tuple(window if kind == "sliding_attention" else 0 for kind in config.layer_types)
     return (window,) * int(config.num_hidden_layers)
 
 
 def _experts(config: Any) -> Experts | None:
+    if config.model_type in ("glm4_moe", "deepseek_v3"):
+        return Experts(
+            count=config.n_routed_experts,
+            per_token=config.num_experts_per_tok,
+            width=config.moe_intermediate_size,
+            normalise=config.norm_topk_prob,
+            layers=frozenset(range(config.first_k_dense_replace, config.num_hidden_layers)),
+            groups=config.n_group,
+            kept_groups=config.topk_group,
+            scale=config.routed_scaling_factor,
+            shared_width=config.moe_intermediate_size * config.n_shared_experts,
+        )
     if config.model_type != "qwen3_moe" or not config.num_experts:
         return None
     sparse = range(config.decoder_sparse_step - 1, config.num_hidden_layers, config.decoder_sparse_step)
@@ -157,6 +242,6 @@ def _experts(config: Any) -> Experts | None:
 
 def _eos_token_ids(name: str, folder: Path, config: Any, tokenizer: Any) -> frozenset[int]:
     stated = _generation_config(name, folder).get("eos_token_id")
-    stated = config.eos_token_id if stated is None else stated
+    stated = getattr(config, "eos_token_id", None) if stated is None else stated
     ids = [*(stated if isinstance(stated, list) else [stated]), tokenizer.eos_token_id]
     return frozenset(token for token in ids if token is not None)

@@ -11,7 +11,7 @@ from engine.kernels.library import Kernels
 from engine.model.batch import Span, wanted_rows
 from engine.model.blocks import BLOCK_TOKENS, blocks_for
 from engine.model.cache import KVCache
-from engine.model.decoder import Decoder
+from engine.model.decoder import Decoder, Result
 from engine.model.linear import Linear, PackedLinear, address
 from engine.model.parallel import Shard
 from engine.model.spec import ModelSpec
@@ -19,9 +19,13 @@ from engine.model.weights import Weights
 
 
 def can_fuse(spec: ModelSpec, shard: Shard, kernels: Kernels) -> bool:
-    """The kernels have no experts, and no loops for leftover lanes."""
+    """The kernels have no experts or latent attention, and no loops for leftover lanes."""
     sizes = (spec.width, spec.head_dim, spec.mlp_width / shard.size)
-    return spec.experts is None and all(size % kernels.panel_width == 0 for size in sizes)
+    return (
+        spec.experts is None
+        and spec.latent is None
+        and all(size % kernels.panel_width == 0 for size in sizes)
+    )
 
 
 def _structure(linear: Linear) -> structures.Linear:
@@ -63,10 +67,14 @@ class FusedDecoder(Decoder):
             *map(_structure, layer.linears()),
             *map(address, (*norms, self.cache.keys[index], self.cache.values[index])),
             self.spec.windows[index],
+            self._taps.index(index) if index in self._taps else -1,
         )
 
-    def _logits(self, x: torch.Tensor, spans: Sequence[Span]) -> torch.Tensor:
-        arrays = _index_arrays(spans)
+    def run(self, x: torch.Tensor, spans: Sequence[Span], first: torch.Tensor | None = None) -> Result:
+        if first is not None or not all(span.causal for span in spans):
+            return super().run(x, spans, first)
+        x, arrays = x.contiguous(), _index_arrays(spans)
+        tapped = torch.empty(sum(tap < self.spec.layers for tap in self._taps), *x.shape)
         rows, wanted = len(x), len(arrays["wanted"])
         logits = torch.empty(wanted, self._model.head.outputs)
         # The odd cache line keeps the rows of a tile of scores out of each other's cache sets.
@@ -80,6 +88,7 @@ class FusedDecoder(Decoder):
             rotations=self._reserve("rotations", rows * self.spec.head_dim),
             scores=self._reserve("scores", self._model.threads * self._kernels.tile_rows * stride),
             logits=logits.data_ptr(),
+            tapped=tapped.data_ptr(),
             staged=structures.Staged(
                 self._reserve("staged", rows * (self._widest + self._kernels.chunk_steps)),
                 self._reserve("scales", rows),
@@ -88,11 +97,12 @@ class FusedDecoder(Decoder):
             rows=rows,
             wanted_count=wanted,
             scores_stride=stride,
+            whole=max(self._taps, default=0) >= self.spec.layers,
         )
         self._kernels.forward(ctypes.byref(self._model), ctypes.byref(described))
         if self._failure:
             raise self._failure
-        return logits[:, : self.weights.head.outputs]
+        return Result(logits[:, : self.weights.head.outputs], x, tapped.unbind())
 
     def _reserve(self, name: str, floats: int) -> int:
         if name not in self._scratch or self._scratch[name].numel() < floats:

@@ -1,89 +1,117 @@
 """Builds the fastest decoder that a device can run, and times it."""
 
 import time
+from collections.abc import Callable
 
 import torch
 
 from engine.errors import ConfigError
 from engine.kernels.library import load_kernels
+from engine.model import hub
 from engine.model.batch import Span
 from engine.model.blocks import BLOCK_TOKENS, blocks_for
 from engine.model.cache import KVCache
-from engine.model.checkpoint import Checkpoint
+from engine.model.checkpoint import Checkpoint, Tensors
 from engine.model.decoder import Decoder
 from engine.model.fused import FusedDecoder, can_fuse
 from engine.model.linear import OneDnnLinear, linear_maker
 from engine.model.memory import return_freed_memory
 from engine.model.parallel import Shard
 from engine.model.spec import CPU_CACHE_TOKENS, ModelSpec, Runtime
-from engine.model.weights import WeightLoader
+from engine.model.weights import WeightLoader, Weights
 
 _TIMED_ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 64, 256)
 _TIMING_SECONDS = 2.5
 
 
+class Loader:
+    """Settles the number format and the kernels for one model on one device."""
+
+    def __init__(self, spec: ModelSpec, runtime: Runtime, shard: Shard | None = None) -> None:
+        self.spec, self.runtime, self.shard = spec, runtime, shard or Shard()
+        self.device = torch.device(runtime.device)
+        if self.device.type == "cuda" and not torch.cuda.is_available():
+            raise ConfigError(
+                f"{spec.name!r} was given a GPU, but torch cannot use it. Install its CUDA build."
+            )
+        name = spec.dtype if runtime.dtype == "auto" else runtime.dtype
+        if name not in ("bfloat16", "float16"):
+            name = "float32"
+        self._kernels = None
+        if self.device.type == "cpu" and runtime.cpu_kernels:
+            self._kernels = load_kernels("int8" if runtime.int8 else name, name)
+        if self.device.type == "cpu" and not self._kernels and runtime.dtype == "auto":
+            # Without hardware for 16-bit arithmetic torch emulates it, several times slower.
+            name = name if name == "bfloat16" and OneDnnLinear.available() else "float32"
+        self.dtype: torch.dtype = getattr(torch, name)
+        self.make_linear = linear_maker(self.device, self._kernels)
+
+    def open(self, spec: ModelSpec, other_files: tuple[str, ...] = ()) -> WeightLoader:
+        return self.reading(spec, Checkpoint(spec.name, self.dtype, other_files))
+
+    def reading(self, spec: ModelSpec, tensors: Tensors) -> WeightLoader:
+        return WeightLoader(spec, tensors, self.shard, self.device, self.make_linear)
+
+    def decoder(self, weights: Weights) -> Decoder:
+        return_freed_memory()
+        spec, shard, kernels = self.spec, self.shard, self._kernels
+        fused = kernels is not None and can_fuse(spec, shard, kernels)
+        cache = KVCache(spec, shard.size, self._blocks(), self.dtype, self.device, self.runtime.taps, fused)
+        if kernels and fused:
+            return FusedDecoder(spec, weights, cache, shard, kernels)
+        if self.device.type == "cuda" and not spec.latent:
+            from engine.cuda.decoder import cuda_decoder  # it needs Triton
+
+            return cuda_decoder(spec, weights, cache, shard, self.runtime)
+        return Decoder(spec, weights, cache, shard)
+
+    def _blocks(self) -> int:
+        spec, runtime, shard = self.spec, self.runtime, self.shard
+        if runtime.kv_cache_tokens or runtime.device == "cpu":
+            return blocks_for(runtime.kv_cache_tokens or CPU_CACHE_TOKENS)
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info()
+        room = min(free - 0.1 * total, runtime.gpu_memory_share * total - torch.cuda.memory_reserved())
+        token_bytes = KVCache.numbers_per_token(spec, shard.size, runtime.taps) * self.dtype.itemsize
+        blocks = torch.tensor([int(room) // (token_bytes * BLOCK_TOKENS)], device=runtime.device)
+        if shard.size > 1:  # every rank runs the same scheduler, so they must agree
+            torch.distributed.all_reduce(blocks, torch.distributed.ReduceOp.MIN)
+        if int(blocks) < 1:
+            raise ConfigError(f"The weights of {spec.name!r} leave no GPU memory for the KV cache.")
+        return min(int(blocks), runtime.max_num_seqs * blocks_for(spec.max_model_len))
+
+
 def load_decoder(spec: ModelSpec, runtime: Runtime, shard: Shard | None = None) -> Decoder:
-    shard, device = shard or Shard(), torch.device(runtime.device)
-    if device.type == "cuda" and not torch.cuda.is_available():
-        raise ConfigError(f"{spec.name!r} was given a GPU, but torch cannot use it. Install its CUDA build.")
-    name = spec.dtype if runtime.dtype == "auto" else runtime.dtype
-    if name not in ("bfloat16", "float16"):
-        name = "float32"
-    kernels = None
-    if device.type == "cpu" and runtime.cpu_kernels:
-        kernels = load_kernels("int8" if runtime.int8 else name, name)
-    if device.type == "cpu" and not kernels and runtime.dtype == "auto":
-        # Without hardware for 16-bit arithmetic torch emulates it, several times slower.
-        name = name if name == "bfloat16" and OneDnnLinear.available() else "float32"
-    dtype = getattr(torch, name)
-    checkpoint = Checkpoint(spec.name, dtype)
-    weights = WeightLoader(spec, checkpoint, shard, device, linear_maker(device, kernels)).load()
-    return_freed_memory()
-    blocks = _cache_blocks(spec, runtime, shard, dtype)
-    cache = KVCache(spec.layers, blocks, spec.kv_heads // shard.size, spec.head_dim, dtype, device)
-    if kernels and can_fuse(spec, shard, kernels):
-        return FusedDecoder(spec, weights, cache, shard, kernels)
-    return Decoder(spec, weights, cache, shard)
+    loader = Loader(spec, runtime, shard)
+    hub.locate(spec.name, hub.WEIGHTS)  # downloads the files side by side
+    return loader.decoder(loader.open(spec).load())
 
 
-def _cache_blocks(spec: ModelSpec, runtime: Runtime, shard: Shard, dtype: torch.dtype) -> int:
-    if runtime.kv_cache_tokens or runtime.device == "cpu":
-        return blocks_for(runtime.kv_cache_tokens or CPU_CACHE_TOKENS)
-    torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info()
-    room = min(free - 0.1 * total, runtime.gpu_memory_share * total - torch.cuda.memory_reserved())
-    token_bytes = 2 * spec.layers * spec.kv_heads // shard.size * spec.head_dim * dtype.itemsize
-    blocks = torch.tensor([int(room) // (token_bytes * BLOCK_TOKENS)], device=runtime.device)
-    if shard.size > 1:  # every rank runs the same scheduler, so they must agree
-        torch.distributed.all_reduce(blocks, torch.distributed.ReduceOp.MIN)
-    if int(blocks) < 1:
-        raise ConfigError(f"The weights of {spec.name!r} leave no GPU memory for the KV cache.")
-    return min(int(blocks), runtime.max_num_seqs * blocks_for(spec.max_model_len))
-
-
-def time_passes(decoder: Decoder, max_rows: int) -> dict[int, float]:
+def time_passes(
+    decoder: Decoder, max_rows: int, run: Callable[[Span], torch.Tensor] | None = None
+) -> dict[int, float]:
     """Seconds per pass by rows, measured for a moment. Overwrites the start of the cache."""
+
+    def time_pass(rows: int) -> float:
+        tokens = [row % decoder.spec.vocab_size for row in range(rows)]
+        span, began = Span(tokens, range(blocks_for(rows)), 0, rows, wanted=rows), time.perf_counter()
+        (run(span) if run else decoder.forward([span]))[0, 0].item()
+        seconds = torch.tensor([time.perf_counter() - began], device=decoder.device)
+        # The mean over the ranks, so that all of them decide on the same next pass.
+        return float(decoder.shard.all_reduce(seconds)) / decoder.shard.size
+
     limit = min(max_rows, decoder.cache.blocks * BLOCK_TOKENS, decoder.spec.max_model_len)
     sizes = [rows for rows in _TIMED_ROWS if rows <= limit]
-    _time_pass(decoder, 1)
+    time_pass(1)
     best: dict[int, float] = {}
     spent = 0.0
     for _ in range(3):
         for rows in sizes:
             if rows > 8 and rows not in best and best[max(best)] * rows / max(best) > _TIMING_SECONDS / 8:
                 break
-            seconds = _time_pass(decoder, rows)
+            seconds = time_pass(rows)
             best[rows] = min(seconds, best.get(rows, seconds))
             spent += seconds
         if spent > _TIMING_SECONDS:
             break
     return best
-
-
-def _time_pass(decoder: Decoder, rows: int) -> float:
-    tokens = [row % decoder.spec.vocab_size for row in range(rows)]
-    began = time.perf_counter()
-    decoder.forward([Span(tokens, range(blocks_for(rows)), 0, rows, wanted=rows)])[0, 0].item()
-    seconds = torch.tensor([time.perf_counter() - began], device=decoder.device)
-    # The mean over the ranks, so that all of them decide on the same next pass.
-    return float(decoder.shard.all_reduce(seconds)) / decoder.shard.size

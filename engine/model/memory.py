@@ -1,10 +1,11 @@
-"""Host memory for weights and caches: zeroed, touched lazily, and on huge pages where allowed."""
+"""Memory for weights and caches. On the host it is touched lazily, and on huge pages where allowed."""
 
 import contextlib
 import ctypes
 import math
 import mmap
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -36,3 +37,17 @@ class Arena:
             self._rest = _map(max(size, _SLAB_BYTES))
         taken, self._rest = self._rest[:size], self._rest[size + -size % 64 :]
         return taken.view(dtype).view(*shape)
+
+
+def zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    return (
+        Arena().zeros(shape, dtype)
+        if device.type == "cpu"
+        else torch.zeros(shape, dtype=dtype, device=device)
+    )
+
+
+def to_device(values: Any, device: torch.device, dtype: torch.dtype = torch.long) -> torch.Tensor:
+    """A copy from pinned memory joins the GPU's queue. Any other waits until that queue is empty."""
+    tensor = torch.as_tensor(values, dtype=dtype)
+    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)

@@ -9,13 +9,31 @@ import functools
 import hashlib
 import math
 import struct
+from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from engine.messages import Logprobs, Sampling
+from engine.model.memory import to_device
 
 GREEDY_BELOW = 1e-5
+
+
+class Place(NamedTuple):
+    """What decides, with the logits, the token after `text` and then `path`."""
+
+    sampling: Sampling
+    text: Sequence[int]
+    prompt_length: int
+    path: Sequence[int] = ()
+    mask: bytes | None = None  # a bit for each token that a grammar allows
+
+    @property
+    def position(self) -> int:
+        return len(self.text) + len(self.path)
 
 
 def _mix(x: torch.Tensor) -> torch.Tensor:
@@ -32,9 +50,18 @@ def _token_hashes(vocab_size: int, device: torch.device) -> torch.Tensor:
     return hashes ^ ((hashes >> 16) & 0xFFFF)
 
 
+def noise_keys(seed: int, position: int) -> tuple[int, int]:
+    return struct.unpack("<ii", hashlib.blake2b(b"%d,%d" % (seed, position), digest_size=8).digest())
+
+
 def noise(seed: int, position: int, vocab_size: int, device: torch.device) -> torch.Tensor:
     """[vocab] standard Gumbel noise for the token at `position`."""
-    first, second = struct.unpack("<ii", hashlib.blake2b(b"%d,%d" % (seed, position), digest_size=8).digest())
+    return keyed_noise(*noise_keys(seed, position), vocab_size, device)
+
+
+def keyed_noise(
+    first: int | torch.Tensor, second: int | torch.Tensor, vocab_size: int, device: torch.device
+) -> torch.Tensor:
     bits = _mix(_token_hashes(vocab_size, device) ^ first)
     bits ^= ((bits >> 16) & 0xFFFF) ^ second
     bits = _mix(bits) >> 1 & 0x7FFFFFFF
@@ -43,26 +70,36 @@ def noise(seed: int, position: int, vocab_size: int, device: torch.device) -> to
     return uniform.neg_().log1p_().neg_().log_().neg_()
 
 
-def adjust(
-    logits: torch.Tensor, sampling: Sampling, tokens: Sequence[int], prompt_length: int
-) -> torch.Tensor:
-    """[vocab] logits after the bias, penalties and masks that follow from `tokens`."""
-    if not sampling.adjusts_logits:
+def adjust(logits: torch.Tensor, place: Place) -> torch.Tensor:
+    """[vocab] logits after the bias, penalties and masks that follow from the tokens so far."""
+    s, device = place.sampling, logits.device
+    if place.mask is not None:
+        bits = np.unpackbits(np.frombuffer(place.mask, np.uint8), count=len(logits), bitorder="little")
+        logits = torch.where(to_device(bits.view(bool), device, torch.bool), logits, -math.inf)
+    if not s.adjusts_logits:
         return logits
-    s, logits = sampling, logits.clone()
-    if bias := [pair for pair in s.logit_bias if pair[0] < len(logits)]:  # a draft may know fewer
-        biased, amounts = zip(*bias, strict=True)
-        logits[list(biased)] += logits.new_tensor(amounts)
+    logits, tokens = logits.clone(), [*place.text, *place.path]
+
+    def add(amounts: dict[int, float]) -> None:
+        known = {token: amount for token, amount in amounts.items() if token < len(logits)}  # to a draft
+        if known:
+            logits[to_device(list(known), device)] += to_device(list(known.values()), device, logits.dtype)
+
+    add(dict(s.logit_bias))
     if s.repetition_penalty != 1:
-        seen = torch.tensor(list(set(tokens)), device=logits.device)
+        seen = to_device(list(set(tokens)), device)
         values = logits[seen]
         logits[seen] = torch.where(values > 0, values / s.repetition_penalty, values * s.repetition_penalty)
-    if (s.presence_penalty or s.frequency_penalty) and len(tokens) > prompt_length:
-        said, counts = torch.tensor(tokens[prompt_length:], device=logits.device).unique(return_counts=True)
-        logits[said] -= s.presence_penalty + s.frequency_penalty * counts
-    if len(tokens) - prompt_length < s.min_tokens:
-        logits[[token for token in s.stop_token_ids if token < len(logits)]] = -math.inf
+    if s.presence_penalty or s.frequency_penalty:
+        said = Counter(tokens[place.prompt_length :])
+        add({token: -s.presence_penalty - s.frequency_penalty * count for token, count in said.items()})
+    if len(tokens) - place.prompt_length < s.min_tokens:
+        add(dict.fromkeys(s.stop_token_ids, -math.inf))
     return logits
+
+
+def score_at(logits: torch.Tensor, place: Place) -> torch.Tensor:
+    return score(adjust(logits, place), place.sampling, place.position)
 
 
 def score(logits: torch.Tensor, sampling: Sampling, position: int) -> torch.Tensor:
@@ -87,13 +124,13 @@ def score(logits: torch.Tensor, sampling: Sampling, position: int) -> torch.Tens
 
 
 def argmax(values: torch.Tensor) -> int:
-    return int(values.numpy().argmax() if values.is_cpu else values.argmax())  # numpy's is vectorised
+    return int(values.numpy().argmax())  # numpy's is vectorised
 
 
 def best(scores: torch.Tensor, count: int) -> tuple[list[int], list[float]]:
     """The `count` highest tokens and their scores, highest first."""
     group = math.gcd(len(scores), 128)
-    if not scores.is_cpu or len(scores) < group * count:
+    if len(scores) < group * count:
         top = scores.topk(min(count, len(scores)))
         return top.indices.tolist(), top.values.tolist()
     # They lie in the groups with the highest maxima, and maxima are much cheaper than topk.
@@ -104,7 +141,10 @@ def best(scores: torch.Tensor, count: int) -> tuple[list[int], list[float]]:
     return [starts[i // group] * group + i % group for i in top.indices.tolist()], top.values.tolist()
 
 
-def logprobs_of(logits: torch.Tensor, token: int, count: int) -> Logprobs:
-    values = logits.log_softmax(0)
-    top = values.topk(min(count, len(values)))
-    return Logprobs(float(values[token]), tuple(zip(top.indices.tolist(), top.values.tolist(), strict=True)))
+def logprobs_of(logits: torch.Tensor, tokens: Sequence[int], count: int) -> list[Logprobs]:
+    """For each of [rows, vocab], its token's log-probability and those of the `count` likeliest."""
+    values = logits.log_softmax(1)
+    chosen = values.gather(1, to_device(tokens, logits.device)[:, None])[:, 0].tolist()
+    top = values.topk(min(count, values.shape[1]))
+    rows = zip(chosen, top.indices.tolist(), top.values.tolist(), strict=True)
+    return [Logprobs(own, tuple(zip(ids, others, strict=True))) for own, ids, others in rows]

@@ -6,9 +6,9 @@ back to the head of the queue, so none starves.
 
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from engine.messages import Addition, Occupancy, Sampling
+from engine.messages import Addition, Logprobs, Occupancy, Sampling
 from engine.model.batch import Span, moves_into_place
 from engine.model.blocks import BlockPool, BlockTable
 from engine.tree import Tree
@@ -23,6 +23,13 @@ class Entry:
     table: BlockTable
     decoding: bool = False
     cached_tokens: int = 0
+    masks: Sequence[bytes] = ()  # of its last token and its tree, as last sent
+    prompt_logprobs: list[Logprobs] = field(default_factory=list)
+
+    @property
+    def scores_prompt(self) -> bool:
+        """Whether every row of its prefill needs logits, so that none can come from the prefix cache."""
+        return self.sampling.prompt_logprobs is not None and len(self.tokens) == self.prompt_length
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +37,11 @@ class Work:
     entry: Entry
     span: Span
     tree: Tree
+
+    @property
+    def concludes(self) -> bool:
+        """Whether it reaches the request's last token, and so ends in a verdict."""
+        return self.span.end >= self.span.trunk
 
 
 class Scheduler:
@@ -50,6 +62,9 @@ class Scheduler:
         self.waiting[added.id] = Entry(
             added.id, list(added.tokens), added.prompt_length, added.sampling, table
         )
+
+    def find(self, request_id: str) -> Entry | None:
+        return self.running.get(request_id) or self.waiting.get(request_id)
 
     def drop(self, request_id: str) -> None:
         entry = self.running.pop(request_id, None) or self.waiting.pop(request_id, None)
@@ -72,7 +87,7 @@ class Scheduler:
         """Keeps the accepted nodes, whose tokens the entry has by now. Returns the KV to move."""
         entry, span = work.entry, work.span
         moves = moves_into_place(span.blocks, span.trunk, path)
-        entry.decoding = span.wanted > 0
+        entry.decoding = work.concludes
         self.pool.advance(entry.table, entry.tokens, min(span.end, span.trunk) + len(path))
         self.pool.shrink(entry.table, span.trunk + len(path))
         return moves
@@ -95,7 +110,8 @@ class Scheduler:
         while rows > 0 and (entry := next(unfinished, None) or (self._admit() if admit else None)):
             start, length = entry.table.computed, len(entry.tokens)
             chunk = entry.tokens[start : start + rows]
-            span = Span(chunk, entry.table.blocks, start, length, wanted=int(start + len(chunk) == length))
+            wanted = len(chunk) if entry.scores_prompt else int(start + len(chunk) == length)
+            span = Span(chunk, entry.table.blocks, start, length, wanted=wanted)
             works.append(Work(entry, span, Tree()))
             rows -= len(chunk)
         return works
@@ -105,7 +121,7 @@ class Scheduler:
             return None
         entry = next(iter(self.waiting.values()))
         # A block stays free, or the newcomer would be preempted by the next token of another.
-        if not self.pool.admit(entry.table, entry.tokens, spare=min(1, len(self.running))):
+        if not self.pool.admit(entry.table, entry.tokens, min(1, len(self.running)), not entry.scores_prompt):
             return None
         entry.cached_tokens = min(entry.table.computed, entry.prompt_length)
         self.running[entry.id] = self.waiting.pop(entry.id)

@@ -3,8 +3,12 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from engine.grammar import Guide
 from engine.rounds.beliefs import Calibration, Opinions
 from engine.tree import ROOT, Tree
+
+GRAMMAR = "grammar"  # as a proposer of the tokens that it forces
+_CERTAIN = 0.999
 
 
 @dataclass(slots=True, eq=False)
@@ -35,11 +39,39 @@ class Candidates:
             node.chosen |= chosen
             nodes.append(node)
 
+    def constrain(self, guide: Guide, depth: int) -> None:
+        """Drops what a grammar forbids, and adds what it forces down to `depth`."""
+        self.trust[GRAMMAR] = 1.0
+        stack: list[tuple[Candidate, list[int]]] = [(self.root, [])]
+        while stack:
+            node, path = stack.pop()
+            forced = guide.forced(path) if len(path) < depth else None
+            if forced:
+                node.children = {forced[0]: node.children.get(forced[0]) or Candidate(forced[0])}
+                node.children[forced[0]].confidences[GRAMMAR] = 1.0
+            else:
+                allowed = [t for t in node.children if forced is not None and guide.allows([*path, t])]
+                node.children = {token: node.children[token] for token in allowed}
+            stack += [(child, [*path, token]) for token, child in node.children.items()]
+
+    def straighten(self) -> list[Candidate]:
+        """The likeliest chain of the weighed nodes, for a target that verifies no siblings."""
+        chain = [self.root]
+        while children := chain[-1].children.values():
+            chain.append(max(children, key=lambda child: (child.chosen, child.chance)))
+            for child in children:
+                child.chosen &= child is chain[-1]
+        return chain[1:]
+
     def weigh(self, calibration: Calibration) -> list[Candidate]:
         """Gives every node its chance. Returns them all, parents before children."""
         nodes = [self.root]
         for parent in nodes:
             for node in parent.children.values():
+                nodes.append(node)
+                if GRAMMAR in node.confidences:
+                    node.chance = parent.chance * _CERTAIN
+                    continue
                 node.opinions = [
                     (
                         name,
@@ -50,7 +82,6 @@ class Candidates:
                     for name, first in parent.speakers.items()
                 ]
                 node.chance = parent.chance * calibration.chance(node.opinions)
-                nodes.append(node)
         return nodes[1:]
 
     def _trusted(self, proposer: str, node: Candidate) -> float:

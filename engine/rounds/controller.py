@@ -10,7 +10,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
-from engine.messages import Budget, Proposal, TargetInfo, Verdict
+from engine.contracts import DRAFT_TOO_SLOW, LOAD, NOT_PAYING
+from engine.messages import Budget, Proposal, TargetInfo
 from engine.rounds.beliefs import Calibration
 from engine.rounds.candidates import Candidate, Candidates
 from engine.rounds.costs import PassCosts, rising_steps
@@ -48,7 +49,7 @@ class Plan:
 class Controller:
     def __init__(self, target: TargetInfo) -> None:
         self.costs = PassCosts(target.pass_seconds, target.max_rows)
-        self._max_rows = target.max_rows
+        self._target, self._max_rows = target, target.max_rows
         self._calibration = Calibration()
         self._overhead = 0.0  # seconds of a plain round outside the model
         self._gains: dict[int, tuple[float, float]] = {}  # by batch size: plain and real seconds
@@ -75,7 +76,7 @@ class Controller:
                 if obstacle := link.obstacle(request):
                     plan.fallbacks.append(obstacle)
                 elif depth != "auto":
-                    plan.budgets[link][request] = Budget(min(depth, request.remaining - 1))
+                    plan.budgets[link][request] = Budget(min(depth, self._deepest(request)))
                 elif self._rounds % _PLAIN_EVERY:
                     automatic.append(request)
             if automatic:
@@ -100,6 +101,9 @@ class Controller:
                 if depth != "auto" or self._pays(later, link, request, hope):
                     plan.budgets[link][request] = Budget(depth=0)
 
+    def _deepest(self, request: Request) -> int:
+        return min(self._target.max_depth, request.remaining - 1)
+
     def _token_rate(self, batch: int) -> float:
         plain, real = self._gains.get(batch.bit_length(), (1.0, 1.0))
         return max(1.0, plain / real) * batch / self.plain_seconds(batch)
@@ -110,18 +114,20 @@ class Controller:
     def _allot_automatic(self, plan: Plan, link: Link, requests: list[Request]) -> None:
         prices = self._prices(plan, len(requests))
         if not prices:
-            plan.fallbacks += ["load"] * len(requests)
+            plan.fallbacks += [LOAD] * len(requests)
             return
         step = self._step_price(plan, link, len(requests))
         declined = []
         for request in requests:
             trust = link.progress(request).hits.trust
-            budget = Budget(min(MAX_AUTO_DEPTH, request.remaining - 1), prices, step, trust)
+            budget = Budget(
+                min(MAX_AUTO_DEPTH, self._deepest(request)), prices, step, trust, self._target.trees
+            )
             if self._pays(plan, link, request, budget):
                 plan.budgets[link][request] = budget
             else:
                 declined.append(request)
-        cause = "draft_too_slow" if prices[0] + step >= _HOPEFUL_RATE else "not_paying"
+        cause = DRAFT_TOO_SLOW if prices[0] + step >= _HOPEFUL_RATE else NOT_PAYING
         plan.fallbacks += [cause] * len(declined)
         if declined and self._probe_seconds >= 0:
             self._probe(plan, link, declined, Budget(1, prices[:1], step))
@@ -172,7 +178,16 @@ class Controller:
                     candidates.add(link.name, tree, budget.trust, chosen=not budget.prices)
                 elif request.id in proposal.behind and not budget.prices:
                     waiting.add(request.id)  # for the draft to read its prompt: its chain is never cut
+        for request in plan.requests:
+            if (
+                request.id in plan.speculating
+                and request.id not in waiting
+                and (guide := request.current_guide())
+            ):
+                plan.candidates.setdefault(request.id, Candidates()).constrain(guide, self._deepest(request))
         nodes = [node for each in plan.candidates.values() for node in each.weigh(self._calibration)]
+        if not self._target.trees:
+            nodes = [node for each in plan.candidates.values() for node in each.straighten()]
         # The sort is stable and no child is likelier than its parent, so parents stay ahead.
         optional = sorted((node for node in nodes if not node.chosen), key=lambda node: -node.chance)
         rows = len(plan.requests) + len(nodes) - len(optional)
@@ -195,14 +210,15 @@ class Controller:
         return best
 
     def score(
-        self, plan: Plan, request: Request, verdict: Verdict, links: Mapping[str, Link]
+        self, plan: Plan, request: Request, emitted: Sequence[int], links: Mapping[str, Link]
     ) -> list[tuple[str, bool]]:
         """Checks every guess against the emitted tokens. Returns how each first guess did."""
         results = []
         candidates = plan.candidates.get(request.id)
-        for node, token in candidates.along(verdict.tokens) if candidates else ():
+        for node, token in candidates.along(emitted) if candidates else ():
             for child in node.children.values():
-                self._calibration.record(child.opinions, child.token == token)
+                if child.opinions:  # a token that a grammar forces has none
+                    self._calibration.record(child.opinions, child.token == token)
             for name, guess in node.speakers.items():
                 links[name].progress(request).hits.record(guess.token == token, guess.confidences[name])
                 results.append((name, guess.token == token))

@@ -3,7 +3,7 @@
 import zlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from engine.contracts import DRAFT_CONTEXT, DRAFT_LOST, Proposer, ProposerChannel
 from engine.errors import DraftLostError
@@ -45,6 +45,7 @@ class LinkOptions:
     depth: Depth = "auto"
     share: tuple[float, float] = (0.0, 1.0)  # it serves requests whose lot falls in this range
     ahead: bool = False  # whether it works while the target does
+    greedy: bool = False  # for a target whose noise it cannot share
 
 
 @dataclass(slots=True)
@@ -92,7 +93,7 @@ class Link:
 
     def unread(self, request: Request) -> int:
         progress = self.progress(request)
-        return len(request.tokens) - progress.sent + progress.behind
+        return len(request.tokens) - progress.sent + progress.behind if self.channel.info.reads_text else 1
 
     def obstacle(self, request: Request) -> str | None:
         """Why the proposer cannot be asked about this request now."""
@@ -142,9 +143,12 @@ class Link:
     def _ask(self, request: Request, budget: Budget) -> Ask:
         progress = self.progress(request)
         start, progress.sent = progress.sent, len(request.tokens)
-        return Ask(
-            request.id, start, tuple(request.tokens[start:]), request.prompt_length, request.sampling, budget
-        )
+        sampling = request.sampling
+        if self.options.greedy:
+            sampling = replace(sampling, temperature=0.0)
+        if start and sampling.grammar:  # it is long, and the proposer has it
+            sampling = replace(sampling, grammar=None)
+        return Ask(request.id, start, tuple(request.tokens[start:]), request.prompt_length, sampling, budget)
 
     def _expected_seconds(self, budgets: Mapping[Request, Budget]) -> float:
         if not self.costs:

@@ -1,8 +1,11 @@
 """Writes what happens in a router's rounds into its counts."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
+from engine.contracts import FALLBACKS
 from engine.messages import Proposal, StepResult, Verdict
 from engine.rounds.controller import Plan
 from engine.rounds.request import Request
@@ -25,6 +28,14 @@ class Recorder:
     def __init__(self) -> None:
         self.counts = Counts()
         self._tags: set[str] = set()
+        for cause in FALLBACKS:  # Prometheus sees no increase in a series' first sample
+            self.counts.count("fallbacks", 0, cause)
+
+    @contextmanager
+    def own_cost(self) -> Iterator[None]:
+        began = time.thread_time()
+        yield
+        self.counts.count("statistics_seconds", time.thread_time() - began)
 
     def tokens(self, request: Request, emitted: int) -> None:
         counts, now = self.counts, time.perf_counter()
@@ -45,13 +56,21 @@ class Recorder:
                 counts.observe("request_time_per_output_token", (now - request.first_token_at) / later_tokens)
 
     def decode(
-        self, plan: Plan, request: Request, verdict: Verdict, emitted: int, timing: tuple[float, float] | None
+        self,
+        plan: Plan,
+        request: Request,
+        verdict: Verdict,
+        emitted: int,
+        timing: tuple[float, float] | None,
+        guesses: list[bool],
     ) -> None:
         """One request's part in a round. `timing` is the round's seconds, and a plain one's."""
         tree = plan.trees.get(request.id, Tree()).first(verdict.verified)
         keys = [
             ("context_length", band(len(request.tokens) - emitted, CONTEXT_BOUNDS)),
             ("temperature", band(request.sampling.temperature, TEMPERATURE_BOUNDS)),
+            ("prompt", request.prompt_kind),
+            ("depth", str(request.fixed_depth or "auto") if request.id in plan.speculating else "0"),
         ]
         if request.speculation.tag:
             keys.append(("tag", self._bounded(request.speculation.tag)))
@@ -59,6 +78,8 @@ class Recorder:
         depth = tree.depth
         for part in parts:
             part.record(len(tree), depth, len(verdict.tokens) - 1, emitted)
+            part.guesses += len(guesses)
+            part.right_guesses += sum(guesses)
         if tree:
             parts += [
                 self.counts.slices["proposer", name]
@@ -82,10 +103,12 @@ class Recorder:
                 credited.append(name)
         return credited
 
-    def guesses(self, results: list[tuple[str, bool]]) -> None:
+    def guesses(self, results: list[tuple[str, bool]], leading: set[str]) -> list[bool]:
+        """Returns how those of the leading proposers did."""
         for name, right in results:
             self.counts.count("guesses", label=name)
             self.counts.count("right_guesses", int(right), name)
+        return [right for name, right in results if name in leading]
 
     def round(self, plan: Plan, proposals: list[Proposal], result: StepResult, phases: Phases) -> None:
         counts = self.counts
@@ -99,6 +122,8 @@ class Recorder:
             counts.count("prefill_seconds", sum(getattr(phases, phase) for phase in PHASES))
         elif result.verdicts:
             counts.count("decode_rounds")
+            counts.count("decode_seats", len(result.verdicts))
+            counts.count("draft_passes", max((len(proposal.passes) for proposal in proposals), default=0))
             for phase in PHASES:
                 counts.count("phase_seconds", getattr(phases, phase), phase)
 

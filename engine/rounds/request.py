@@ -9,9 +9,11 @@ from typing import Literal
 from tokenizers import Tokenizer
 
 from engine.errors import RequestError
+from engine.grammar import Guide
 from engine.messages import Addition, Logprobs, Sampling, Verdict
 from engine.rounds.detokenizer import Detokenizer, StopStrings
 from engine.stats.counts import Acceptance
+from engine.stats.prompts import prompt_kind
 
 Depth = int | Literal["auto"]
 
@@ -56,6 +58,7 @@ class Output:
     text: str = ""
     logprobs: tuple[Logprobs, ...] = ()
     ending: Ending | None = None
+    prompt_logprobs: tuple[Logprobs, ...] = ()
 
     @classmethod
     def join(cls, parts: Sequence["Output"]) -> "Output":
@@ -64,14 +67,19 @@ class Output:
             "".join(part.text for part in parts),
             tuple(entry for part in parts for entry in part.logprobs),
             parts[-1].ending,
+            parts[0].prompt_logprobs,
         )
 
 
 class Request:
-    def __init__(self, generation: Generation, max_tokens: int, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, generation: Generation, max_tokens: int, tokenizer: Tokenizer, guide: Guide | None = None
+    ) -> None:
         self.id, self.sampling, self.speculation = generation.id, generation.sampling, generation.speculation
         self.tokens = list(generation.prompt)
         self.prompt_length = len(self.tokens)
+        self.guide = guide
+        self.prompt_kind = prompt_kind(generation.prompt, tokenizer.get_vocab_size(with_added_tokens=False))
         self.acceptance = Acceptance()
         self.fixed_depth = 0  # 0 where the controller chooses
         self.ending: Ending | None = None
@@ -97,7 +105,12 @@ class Request:
         return self._limit - len(self.tokens)
 
     def as_addition(self) -> Addition:
-        return Addition(self.id, tuple(self.tokens), self.prompt_length, self.sampling)
+        return Addition(self.id, tuple(self.tokens), self.prompt_length, replace(self.sampling, grammar=None))
+
+    def current_guide(self) -> Guide | None:
+        if self.guide:
+            self.guide.follow(self.tokens[self.prompt_length :])
+        return self.guide
 
     def commit(self, verdict: Verdict) -> int:
         """Takes the verdict's tokens up to the request's end, and returns how many that was."""
@@ -110,7 +123,15 @@ class Request:
             if self.ending:
                 break
         taken = len(texts)
-        self._unread.append(Output(verdict.tokens[:taken], "".join(texts), verdict.logprobs[:taken]))
+        self._unread.append(
+            Output(
+                verdict.tokens[:taken],
+                "".join(texts),
+                verdict.logprobs[:taken],
+                None,
+                verdict.prompt_logprobs,
+            )
+        )
         if self.ending or len(self._unread) >= self._rounds_per_output:
             self._news.set()
         return taken

@@ -10,12 +10,14 @@ from tokenizers import Tokenizer
 
 from engine.contracts import Target
 from engine.errors import RequestError, TargetLostError
+from engine.grammar import Grammars, Guide
 from engine.logs import logger
 from engine.messages import Occupancy, Proposal, Step, StepResult
 from engine.rounds.controller import Controller, Plan
 from engine.rounds.link import Link
 from engine.rounds.recorder import Phases, Recorder
 from engine.rounds.request import Generation, Request
+from engine.tree import ROOT, Tree
 
 _ALONE_AFTER_CRASHES = 2
 _DESCRIBED_ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 64, 128, 256, 512)
@@ -29,8 +31,9 @@ class Router:
         tokenizer: Tokenizer,
         max_waiting: int = 1024,
         clock: Callable[[], float] = perf_counter,
+        grammars: Grammars | None = None,
     ) -> None:
-        self.target, self.links = target, links
+        self.target, self.links, self._grammars = target, links, grammars
         self.controller, self.recorder = Controller(target.info), Recorder()
         self.requests: dict[str, Request] = {}
         self._tokenizer, self._max_waiting, self._clock = tokenizer, max_waiting, clock
@@ -48,6 +51,11 @@ class Router:
     def busy(self) -> bool:
         return bool(self.requests or self._dropped)
 
+    async def prepare(self, generation: Generation) -> None:
+        """Compiles its grammar beside the rounds, so that `submit` finds it ready."""
+        if generation.sampling.grammar:
+            await asyncio.to_thread(self._guide, generation)
+
     def submit(self, generation: Generation) -> Request:
         max_tokens = self._max_tokens(generation)
         method = generation.speculation.method
@@ -62,7 +70,7 @@ class Router:
             raise RequestError(
                 f"The server is busy: max_waiting_requests ({self._max_waiting}) is reached.", 429
             )
-        request = Request(generation, max_tokens, self._tokenizer)
+        request = Request(generation, max_tokens, self._tokenizer, self._guide(generation))
         request.fixed_depth = max(
             (d for link in self.links if (d := link.depth_for(request)) != "auto"), default=0
         )
@@ -87,7 +95,9 @@ class Router:
         rows = [n for n in _DESCRIBED_ROWS if n <= self.target.info.max_rows]
         return {
             "max_model_len": self.target.info.max_model_len,
+            "max_num_seqs": self.target.info.max_running,
             "pass_seconds": {str(n): self.controller.costs(n) for n in rows},
+            "overhead_seconds": self.controller.plain_seconds(1) - self.controller.costs(1),
             "proposers": [
                 {
                     "name": link.name,
@@ -144,7 +154,10 @@ class Router:
 
     async def _verify(self, plan: Plan, proposals: Mapping[Link, Proposal], phases: Phases) -> StepResult:
         trees = {i: tree for i, tree in plan.trees.items() if i in self.requests}
-        step = Step(tuple(r.as_addition() for r in self._take_unsent()), tuple(self._dropped), trees)
+        added = self._take_unsent()
+        masks = self._masks([r for r in (*added, *plan.requests) if r.guide and r.id in self.requests], trees)
+        additions = tuple(r.as_addition() for r in added if r.id in self.requests)
+        step = Step(additions, tuple(self._dropped), trees, masks)
         self._dropped.clear()
         began = self._clock()
         verifying = asyncio.ensure_future(self.target.verify(step))
@@ -186,16 +199,45 @@ class Router:
             self.controller.time_round(batch, rows, tokens, phases.verify, plan.target_overhead, seconds)
             timing = seconds, self.controller.plain_seconds(batch)
         links = {link.name: link for link in proposals}
-        for (request, verdict), count in zip(advanced, emitted, strict=True):
-            self.recorder.tokens(request, count)
-            if request.id in plan.trees:
-                self.recorder.guesses(self.controller.score(plan, request, verdict, links))
-                self.recorder.decode(plan, request, verdict, count, timing)
+        guesses = {
+            request.id: self.controller.score(plan, request, verdict.tokens[:count], links)
+            for (request, verdict), count in zip(advanced, emitted, strict=True)
+        }
+        # Where there is a model, its guesses stand for the request: a lookup's are few, and picked.
+        leading = {link.name for link in self.links if link.costs} or set(links)
+        with self.recorder.own_cost():
+            for (request, verdict), count in zip(advanced, emitted, strict=True):
+                self.recorder.tokens(request, count)
+                if request.id in plan.trees:
+                    hits = self.recorder.guesses(guesses[request.id], leading)
+                    self.recorder.decode(plan, request, verdict, count, timing, hits)
+        for request, _ in advanced:
             if request.ending:
                 self._remove(request.id)
         accounted = phases.draft + phases.verify + phases.transport + phases.detokenising
         phases.scheduling = max(0.0, self._clock() - began - accounted)
-        self.recorder.round(plan, list(proposals.values()), result, phases)
+        with self.recorder.own_cost():
+            self.recorder.round(plan, list(proposals.values()), result, phases)
+
+    def _guide(self, generation: Generation) -> Guide | None:
+        grammar = generation.sampling.grammar
+        assert self._grammars or not grammar
+        return self._grammars.guide(grammar) if self._grammars and grammar else None
+
+    def _masks(self, requests: list[Request], trees: Mapping[str, Tree]) -> dict[str, tuple[bytes, ...]]:
+        masks = {}
+        distinct: dict[bytes, bytes] = {}  # most are alike, and one object is pickled once
+        for request in requests:
+            guide, tree = request.current_guide(), trees.get(request.id, Tree())
+            assert guide
+            first, *rest = (guide.mask(tree.path(node)) for node in range(ROOT, len(tree)))
+            if first is None or guide.error:
+                self._fail(request.id, f"The schema or pattern cannot be followed: {guide.error}", 400)
+            else:  # any mask will do below a node that ends the answer
+                masks[request.id] = tuple(
+                    distinct.setdefault(row or first, row or first) for row in (first, *rest)
+                )
+        return masks
 
     def _prefilling(self) -> list[Request]:
         """The requests whose prompts the target is reading, or will read next."""
@@ -244,9 +286,9 @@ class Router:
             )
         return generation.max_tokens or limit - prompt
 
-    def _fail(self, request_id: str, reason: str) -> None:
+    def _fail(self, request_id: str, reason: str, status: int = 500) -> None:
         if request := self.requests.get(request_id):
-            request.fail(RequestError(reason, 500))
+            request.fail(RequestError(reason, status))
             self.recorder.counts.count("finished", label="error")
             self._remove(request_id)
 

@@ -41,7 +41,7 @@ class Cluster:
         self.reports[report.router] = report
         if now is not None:
             self._heard[report.router] = now
-        return known is None or known.counts != report.counts
+        return known is None or _served(known.counts) != _served(report.counts)
 
     def live(self, now: float) -> list[Report]:
         """For each replica the router that was heard last, if that was lately."""
@@ -83,3 +83,8 @@ class Cluster:
                 self._tags.add(tag)
             if tag not in self._tags:
                 counts.slices["tag", OTHER_TAGS].add(counts.slices.pop(("tag", tag), Acceptance()))
+
+
+def _served(counts: Counts) -> tuple[Acceptance, dict[tuple[str, str], float]]:
+    """What changes only with traffic. Reporting takes time even when there is none."""
+    return counts.total, {key: value for key, value in counts.sums.items() if key[0] != "statistics_seconds"}

@@ -31,6 +31,8 @@ class Acceptance:
     tokens: int = 0
     drafts: int = 0  # rounds that proposed at least one token
     draft_tokens: int = 0
+    guesses: int = 0  # first guesses that could be checked against the text, verified or not
+    right_guesses: int = 0
     # Of rounds with speculation on and no prefill: their time, and plain decoding's for their tokens.
     seconds: float = 0.0
     plain_seconds: float = 0.0

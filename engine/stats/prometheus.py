@@ -25,6 +25,7 @@ _SUMS = {
     "outrider_target_restarts": ("target_restarts", None, "Times that a router lost its target."),
     "outrider_fallbacks": ("fallbacks", "cause", "Rounds in which a proposer did not serve a request."),
     "outrider_decode_passes": ("decode_rounds", None, "Rounds without prefill."),
+    "outrider_decode_seats": ("decode_seats", None, "Requests in rounds without prefill, summed."),
     "outrider_phase_seconds": ("phase_seconds", "phase", "Time of rounds without prefill."),
     "outrider_prefill_seconds": ("prefill_seconds", None, "Time of rounds with prefill."),
     "outrider_guesses": ("guesses", "proposer", "First guesses checked against the emitted text."),
@@ -46,6 +47,10 @@ _ROUNDS: dict[str, Field] = {
         lambda a: a.plain_seconds,
         "Time that plain decoding takes for their tokens.",
     ),
+}
+_GUESSES: dict[str, Field] = {
+    "guesses": (lambda a: a.guesses, "First guesses checked against the emitted text."),
+    "right_guesses": (lambda a: a.right_guesses, "First guesses that were right."),
 }
 _HISTOGRAMS = {
     "time_to_first_token": "Time from arrival to the first token.",
@@ -75,7 +80,7 @@ class _Snapshot(Collector):
         for prefix, fields in (("vllm:spec_decode_", _DRAFTS), ("outrider_", _ROUNDS)):
             for name, (read, text) in fields.items():
                 yield self._counter(prefix + name, text, [], _total(read))
-        for name, (read, text) in (_DRAFTS | _ROUNDS).items():
+        for name, (read, text) in (_DRAFTS | _ROUNDS | _GUESSES).items():
             yield self._counter(f"outrider_breakdown_{name}", text, ["dimension", "value"], _slices(read))
         yield self._counter(
             "vllm:spec_decode_num_accepted_tokens_per_pos",

@@ -5,7 +5,7 @@ from typing import Any
 from engine.stats.cluster import WINDOWS, Cluster
 from engine.stats.counts import PHASES, Acceptance, Counts, ratio
 
-DIMENSIONS = ("proposer", "tag", "temperature", "context_length", "replica")
+DIMENSIONS = ("proposer", "tag", "temperature", "context_length", "prompt", "depth", "replica")
 _ENOUGH_GUESSES = 20
 _USELESS_BELOW = 0.1
 
@@ -19,6 +19,11 @@ def acceptance_json(part: Acceptance) -> dict[str, Any]:
         "num_accepted_tokens": part.accepted_tokens,
         "num_accepted_tokens_per_pos": part.accepted_per_position,
         "num_drafts_per_pos": part.proposed_per_position,
+        "guesses": part.guesses,
+        "right_guesses": part.right_guesses,
+        "speculative_seconds": part.seconds,
+        "plain_equivalent_seconds": part.plain_seconds,
+        "hit_rate": ratio(part.right_guesses, part.guesses),
         "mean_acceptance_length": part.mean_acceptance_length,
         "draft_acceptance_rate": part.draft_acceptance_rate,
         "system_efficiency": part.system_efficiency,
@@ -56,9 +61,12 @@ def counts_json(counts: Counts) -> dict[str, Any]:
         "fallbacks": {cause: n for cause, n in counts.labelled("fallbacks").items() if n},
         "time": {
             "decode_rounds": counts.get("decode_rounds"),
+            "decode_seats": counts.get("decode_seats"),
+            "draft_passes": counts.get("draft_passes"),
             "phase_seconds": phases,
             "share_outside_models": ratio(outside, sum(phases.values())),
             "prefill_seconds": counts.get("prefill_seconds"),
+            "statistics_seconds": counts.get("statistics_seconds"),
         },
         "drafting_ahead": {
             "tries": counts.get("ahead_tries"),

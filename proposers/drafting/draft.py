@@ -3,22 +3,28 @@
 import time
 from collections.abc import Sequence
 
-from engine.messages import Ask, Budget
+from engine.grammar import Grammars
+from engine.messages import Ask
 from engine.model.batch import Span, moves_into_place
 from engine.model.blocks import BlockPool, BlockTable
 from engine.tree import ROOT, Tree
 from proposers.drafting.growth import Node
+from proposers.drafting.guessing import Text
+
+_MOST_FORCED = 16
 
 
-class Draft:
-    """The root stands for the last token. It has children exactly when every token has been read."""
+class Draft(Text):
+    """The root stands for the last token. It has children exactly when every token has been read.
 
-    def __init__(self, ask: Ask, pool: BlockPool) -> None:
-        self.id, self.sampling, self.prompt_length = ask.id, ask.sampling, ask.prompt_length
-        self.tokens = list(ask.tokens)
-        self.table = BlockTable(ask.sampling.cache_salt)
-        self.root = Node(self.tokens[-1], 1.0, None)
-        self.budget = Budget(depth=0)
+    A head reads each token with the target's state at the one before, and so leaves out the first.
+    """
+
+    def __init__(self, ask: Ask, grammars: Grammars | None, pool: BlockPool, head: bool) -> None:
+        super().__init__(ask, grammars)
+        self.tokens = self.text[head:]  # one for each slot
+        self.table = BlockTable(f"{self.text[:head]}{ask.sampling.cache_salt}")
+        self._head = head
         self.verifying: Tree | None = None
         self.asked_at = time.monotonic()
         self._pool = pool
@@ -34,12 +40,13 @@ class Draft:
             return []
         trunk = len(self.tokens)
         path: list[Node] = []
-        for token in tokens:
+        for token in () if self._head else tokens:  # a head read its guesses with guessed states
             node = (path[-1] if path else self.root).child(token)
             if node is None or node.children is None:
                 break
             path.append(node)
         self.tokens += tokens
+        self.text += tokens
         self.root = path[-1] if len(path) == len(tokens) else Node(tokens[-1], 1.0, None)
         kept = {self.root: None}
         for node in self._read:
@@ -64,6 +71,15 @@ class Draft:
             tokens, self.table.blocks, start, len(self.tokens), wanted=int(len(tokens) == self.unread)
         )
 
+    def with_forced(self, nodes: Sequence[Node]) -> list[Node]:
+        """Each node, and after it the tokens that a grammar forces there, to be read in the same pass."""
+        guide, result = None if self._head else self.guide, []
+        for node in nodes:
+            result.append(node)
+            for token in ((guide and guide.forced(node.path())) or [])[:_MOST_FORCED]:
+                result.append(Node(token, 1.0, result[-1]))
+        return result
+
     def node_span(self, nodes: Sequence[Node]) -> Span | None:
         """Gives slots to nodes whose parents have theirs. None if memory is short."""
         start = len(self.tokens) + len(self._read)
@@ -72,6 +88,8 @@ class Draft:
         for node in nodes:
             node.slot = len(self._read)
             self._read.append(node)
+            if node.parent and node.parent.children is None:
+                node.parent.children = [node]  # it was forced
         parents = [node.parent.slot if node.parent else ROOT for node in self._read]
         tokens = [node.token for node in nodes]
         return Span(tokens, self.table.blocks, start, len(self.tokens), parents, len(nodes))

@@ -1,6 +1,5 @@
 """Grows a tree for every request of a batch, one pass of the model per level."""
 
-import math
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -9,7 +8,6 @@ import torch
 
 from engine.contracts import DRAFT_CONTEXT, DRAFT_LOST, DRAFT_MEMORY, Proposer
 from engine.messages import FRESH_ROWS, Ask, Proposal, ProposerInfo
-from engine.model import sampling
 from engine.model.batch import Span
 from engine.model.blocks import BLOCK_TOKENS, BlockPool
 from engine.model.decoder import Decoder
@@ -19,10 +17,8 @@ from engine.tree import Tree
 from proposers.drafting import growth
 from proposers.drafting.draft import Draft
 from proposers.drafting.growth import Node
+from proposers.drafting.guessing import guess
 
-_CHILDREN = 8
-# A draft's first guess is the target's more often than its own softmax says.
-_CONFIDENCE_TEMPERATURE = 0.8
 _AHEAD_ENDINGS = 16
 _AHEAD_ROWS = 6  # of one pass ahead: the next proposal waits for the pass that is under way
 _AHEAD_TEXT_ROWS = 64
@@ -33,13 +29,16 @@ Reading = tuple[Draft, Span, Sequence[Node]]  # a span, and the nodes that get i
 
 
 class Drafter(Proposer):
+    _is_head = False
+
     def __init__(self, decoder: Decoder, runtime: Runtime) -> None:
         self._decoder = decoder
         self._pool = BlockPool(decoder.cache.blocks, runtime.enable_prefix_caching)
         self._drafts: dict[str, Draft] = {}  # the one that was asked longest ago first
         self._max_rows = runtime.max_num_batched_tokens
         self._max_length = min(decoder.spec.max_model_len, decoder.cache.blocks * BLOCK_TOKENS)
-        self.info = ProposerInfo(self._max_length, self._max_rows, time_passes(decoder, self._max_rows))
+        timed = time_passes(decoder, self._max_rows, self._rehearse)
+        self.info = ProposerInfo(self._max_length, self._max_rows, timed, self._is_head)
 
     @property
     def held_blocks(self) -> int:
@@ -57,6 +56,11 @@ class Drafter(Proposer):
             if rows := min(draft.unread, FRESH_ROWS + allowance):
                 readings.append(_text_reading(draft, rows))
                 allowance -= max(0, rows - FRESH_ROWS)
+        for draft in self._unreadable(readings):
+            fallbacks[draft.id] = DRAFT_LOST
+            self.release([draft.id])
+            drafts.remove(draft)
+        readings = [reading for reading in readings if reading[0].id not in fallbacks]
         readings += self._node_readings(
             {d: growth.frontier(d.root, d.budget) for d in drafts if not d.unread}
         )
@@ -115,7 +119,7 @@ class Drafter(Proposer):
                 else ask
             )
             draft = self._drafts.get(ask.id)
-            if ask.start and draft and ask.start == len(draft.tokens):
+            if ask.start and draft and ask.start == len(draft.text):
                 moves += draft.extend(ask.tokens)
                 del self._drafts[ask.id]
             else:
@@ -123,7 +127,7 @@ class Drafter(Proposer):
                 if ask.start:
                     fallbacks[ask.id] = DRAFT_LOST
                     continue
-                draft = Draft(ask, self._pool)
+                draft = Draft(ask, self.grammars, self._pool, self._is_head)
             draft.asked_at, draft.verifying = now, None
             draft.budget = replace(
                 ask.budget, depth=min(ask.budget.depth, self._max_length - len(draft.tokens))
@@ -157,34 +161,38 @@ class Drafter(Proposer):
 
     def _node_readings(self, frontiers: Mapping[Draft, Sequence[tuple[Node, float]]]) -> list[Reading]:
         wanted = (
-            (draft, [node for node, _ in frontier]) for draft, frontier in frontiers.items() if frontier
+            (draft, draft.with_forced([node for node, _ in frontier]))
+            for draft, frontier in frontiers.items()
+            if frontier
         )
         return [(draft, span, nodes) for draft, nodes in wanted if (span := draft.node_span(nodes))]
 
     def _read(self, readings: Sequence[Reading]) -> None:
-        rows = iter(self._decoder.forward([span for _, span, _ in readings]))
-        for draft, span, nodes in readings:
+        nodes = [(draft, node) for draft, _, own in readings for node in own]
+        logits = self._forward(readings)
+        self._advance(readings)
+        free = [row for row, (_, node) in enumerate(nodes) if node.children is None]
+        guess([nodes[row] for row in free], [logits[row] for row in free])
+
+    def _advance(self, readings: Sequence[Reading]) -> None:
+        for draft, span, _ in readings:
             self._pool.advance(draft.table, draft.tokens, min(span.end, span.trunk))
-            for node in nodes:
-                node.children = _guess(draft, node, next(rows))
+
+    def _unreadable(self, readings: Sequence[Reading]) -> list[Draft]:
+        """Gathers what these readings need besides tokens. Returns the drafts that must go without."""
+        return []
+
+    def _forward(self, readings: Sequence[Reading]) -> torch.Tensor:
+        return self._decoder.forward([span for _, span, _ in readings])
+
+    def _rehearse(self, span: Span) -> torch.Tensor:
+        """A pass like a real one, to be timed."""
+        return self._decoder.forward([span])
 
 
 def _text_reading(draft: Draft, rows: int) -> Reading:
     span = draft.text_span(rows)
     return draft, span, [draft.root] * span.wanted
-
-
-def _guess(draft: Draft, node: Node, logits: torch.Tensor) -> list[Node]:
-    path = node.path()
-    if draft.sampling.adjusts_logits:
-        logits = sampling.adjust(logits, draft.sampling, draft.tokens + path, draft.prompt_length)
-    tokens, scores = sampling.best(
-        sampling.score(logits, draft.sampling, len(draft.tokens) + len(path)), _CHILDREN
-    )
-    if not math.isfinite(scores[0]):
-        return [Node(tokens[0], 0.0, node)]
-    weights = [math.exp((score - scores[0]) / _CONFIDENCE_TEMPERATURE) for score in scores]
-    return [Node(token, weight / sum(weights), node) for token, weight in zip(tokens, weights, strict=True)]
 
 
 def _ahead(draft: Draft, sharing: int) -> list[tuple[Node, float]]:

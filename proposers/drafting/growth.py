@@ -4,6 +4,7 @@ import heapq
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count, islice
+from typing import Any
 
 from engine.messages import Budget
 from engine.tree import ROOT, Tree
@@ -21,6 +22,7 @@ class Node:
     parent: "Node | None"
     children: "list[Node] | None" = None  # likeliest first; None until the model has read this node
     slot: int = ROOT  # past the trunk
+    state: Any = None  # what a head made of this node, which it reads its children with
 
     def child(self, token: int) -> "Node | None":
         return next((child for child in self.children or () if child.token == token), None)
@@ -49,7 +51,7 @@ def _by_chance(root: Node, budget: Budget) -> Iterator[Ranked]:
         if depth:
             yield node, -negated, depth
         if depth < budget.depth:
-            for child, chance in islice(node.odds(budget.trust), None if budget.prices else 1):
+            for child, chance in islice(node.odds(budget.trust), None if budget.branching else 1):
                 heapq.heappush(heap, (negated * chance, next(order), child, depth + 1))
 
 

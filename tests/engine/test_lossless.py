@@ -51,12 +51,12 @@ def test_greedy_equals_transformers(tiny, architecture, rank):
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_each_of_two_ranks_holds_little_more_than_half(tiny, architecture, second_rank):
-    whole = Engine(tiny(architecture)).target.native.decoder
+    whole = Engine(tiny(architecture)).target.rank.decoder
     target = Engine(tiny(architecture), None, second_rank).target
-    ours = target.native.decoder
+    ours = target.rank.decoder
     for weights, cache in [(ours.weights.layer_bytes, ours.cache.nbytes), target.other_rank_bytes]:
         assert 0.5 <= weights / whole.weights.layer_bytes <= 0.6
-        assert cache / whole.cache.nbytes == 0.5
+        assert cache / whole.cache.nbytes == (1 if whole.spec.latent else 0.5)  # one vector serves all heads
 
 
 def test_biases_are_added_once_over_two_ranks(tiny, second_rank):

@@ -6,6 +6,7 @@ from itertools import count
 
 import torch
 
+from engine.grammar import Grammars
 from engine.messages import Sampling
 from engine.model import describe
 from engine.model.loading import load_decoder
@@ -23,23 +24,25 @@ _ids = count()
 
 
 class LocalTarget:
-    def __init__(self, spec, runtime, second_rank=None):
+    def __init__(self, spec, runtime, second_rank=None, load=None):
         self._second = second_rank
         torch.set_num_threads(1)
 
-        def load():
+        def own():
+            if load:
+                return load(spec, runtime)
             return NativeTarget(load_decoder(spec, runtime, Shard(0, 2 if second_rank else 1)), runtime)
 
-        self.native, self.other_rank_bytes = self._both("load", (spec, runtime), load)
-        self.info, _ = self._both("reset", (), self.native.reset)
+        self.rank, self.other_rank_bytes = self._both("load", (spec, runtime), own)
+        self.info, _ = self._both("reset", (), self.rank.reset)
 
     async def verify(self, step):
-        ours, theirs = self._both("step", (step,), lambda: self.native.step(step))
+        ours, theirs = self._both("step", (step,), lambda: self.rank.step(step))
         assert theirs is None or theirs.verdicts == ours.verdicts
         return ours
 
     async def recover(self):
-        self._both("reset", (), self.native.reset)
+        self._both("reset", (), self.rank.reset)
 
     def _both(self, method, args, own):
         return self._second.mirror(method, args, own) if self._second else (own(), None)
@@ -68,15 +71,21 @@ def run_all(router, generations):
 
 
 class Engine:
-    def __init__(self, model, proposers=None, second_rank=None, max_model_len=None, **runtime):
+    def __init__(self, model, proposers=None, second_rank=None, max_model_len=None, load=None, **runtime):
         self.spec = spec_of(model, max_model_len)
         self.runtime = Runtime(
             **{"dtype": "float32", "kv_cache_tokens": 8192, "max_num_batched_tokens": 1024} | runtime
         )
         self.tokenizer = describe.load_tokenizer(model)
-        self.target = LocalTarget(self.spec, self.runtime, second_rank)
-        links = [self._link(options) for options in parse_live_config({"speculative_config": proposers})]
-        self.router = Router(self.target, links, self.tokenizer.backend_tokenizer)
+        self.grammars = Grammars(
+            self.tokenizer.backend_tokenizer, self.spec.vocab_size, self.spec.eos_token_ids
+        )
+        configured = parse_live_config({"speculative_config": proposers})
+        specs = [isinstance(o, WorkerOptions) and o.describe(self.spec, self.tokenizer) for o in configured]
+        self.runtime = replace(self.runtime, taps=tuple(sorted({t for s in specs if s for t in s.taps})))
+        self.target = LocalTarget(self.spec, self.runtime, second_rank, load)
+        links = list(map(self._link, configured, specs))
+        self.router = Router(self.target, links, self.tokenizer.backend_tokenizer, grammars=self.grammars)
 
     @property
     def counts(self):
@@ -85,7 +94,7 @@ class Engine:
     @property
     def held_blocks(self):
         drafts = sum(link.channel.proposer.held_blocks for link in self.router.links)
-        return self.target.native.scheduler.pool.held + drafts
+        return self.target.rank.scheduler.pool.held + drafts
 
     def run(self, prompts, max_tokens, **options):
         return run_all(self.router, [generation(prompt, max_tokens, **options) for prompt in prompts])
@@ -93,18 +102,17 @@ class Engine:
     def tokens(self, prompts, max_tokens, **options):
         return [output.tokens for output in self.run(prompts, max_tokens, **options)]
 
-    def _link(self, options):
-        if isinstance(options, WorkerOptions):
-            runtime = replace(
-                self.runtime,
-                int8=options.quantization == "int8",
-                kv_cache_tokens=options.kv_cache_tokens or self.runtime.kv_cache_tokens,
-            )
-            proposer = options.build(options.describe(self.spec, self.tokenizer), runtime)
-        else:
-            proposer = options.build()
+    def _link(self, options, spec):
+        proposer = options.build(spec, options.runtime(self.runtime)) if spec else options.build()
+        proposer.states, proposer.grammars = self.target.rank.states, self.grammars
         ahead = getattr(options, "draft_ahead", False) is True
-        settings = LinkOptions(options.label, options.method, options.num_speculative_tokens, ahead=ahead)
+        settings = LinkOptions(
+            options.label,
+            options.method,
+            options.num_speculative_tokens,
+            ahead=ahead,
+            greedy=not self.target.info.shared_noise,
+        )
         return Link(settings, LocalChannel(proposer))
 
     def favour_speculation(self):

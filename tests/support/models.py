@@ -33,7 +33,13 @@ _SHAPE = {
     "pad_token_id": 257,
 }
 _SLIDING = {"use_sliding_window": True, "sliding_window": WINDOW}
+_GROUPED = {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "n_group": 4}
+_GROUPED |= {"topk_group": 2, "first_k_dense_replace": 1, "routed_scaling_factor": 1.5}
 ARCHITECTURES = {
+    "deepseek_v3": _GROUPED
+    | {"num_key_value_heads": 4, "q_lora_rank": 16, "kv_lora_rank": 16, "head_dim": 8}
+    | {"qk_nope_head_dim": 24, "qk_rope_head_dim": 8, "v_head_dim": 16},
+    "glm4_moe": _GROUPED | {"use_qk_norm": True, "attention_bias": True},
     "llama": {},
     "mistral": {"sliding_window": WINDOW},
     "phi3": {"sliding_window": WINDOW, "hidden_size": 128, "partial_rotary_factor": 0.5},
@@ -71,6 +77,8 @@ class TinyModels:
                 spread = 0.1 if parameter.dim() == 1 else 0  # norms and biases start out trivial
                 parameter.data += spread * torch.randn_like(parameter)
                 parameter.data *= 1 + noise * torch.randn_like(parameter)
+            for name, buffer in model.named_buffers():
+                buffer += 0.1 * torch.arange(len(buffer)).sin() * name.endswith("correction_bias")
             model.save_pretrained(self._made[key])
             transformers.PreTrainedTokenizerFast(
                 tokenizer_object=byte_tokenizer(),

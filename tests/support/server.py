@@ -14,6 +14,7 @@ from pathlib import Path
 
 import httpx
 import psutil
+import pytest
 import yaml
 from huggingface_hub.constants import HF_HOME
 
@@ -41,6 +42,7 @@ def private_environment(home):
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "disabled",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_OVERRIDE_RESOURCES": '{"CPU": 1}',  # so one thread for each model: tests run side by side
         "PYTHONPATH": str(ROOT),
     }
 
@@ -58,6 +60,7 @@ class Process:
 
     def __init__(self, **environment):
         self.home = Path(tempfile.mkdtemp(prefix="o", dir="/tmp"))  # Ray's socket paths must be short
+        self.process = None
         self.environment = private_environment(self.home) | environment
 
     def start(self, *command):
@@ -85,19 +88,20 @@ class Process:
         return members
 
     def close(self):
-        while family := self.family():
+        while self.process and (family := self.family()):
             for process in family:
                 with contextlib.suppress(psutil.Error):
                     process.send_signal(signal.SIGKILL)
             time.sleep(0.1)
-        self.process.wait()
+        if self.process:
+            self.process.wait()
         shutil.rmtree(self.home, ignore_errors=True)
 
     def __enter__(self):
         return self
 
     def __exit__(self, kind, *_):
-        if kind:
+        if kind and self.process:
             print(self.console[-6000:])
         self.close()
 
@@ -107,42 +111,12 @@ def serve_config(args, port, **application):
     return {"http_options": {"host": "127.0.0.1", "port": port}, "applications": [entry]}
 
 
-class Server(Process):
-    def __init__(self, args, command="outrider", **environment):
-        super().__init__(**environment)
-        self.args, self.port = args, free_port()
-        self.url = f"http://127.0.0.1:{self.port}"
-        key = environment.get("OUTRIDER_API_KEY")
-        headers = {"Authorization": f"Bearer {key}"} if key else {}
-        self.http = httpx.Client(base_url=self.url, timeout=200, headers=headers, trust_env=False)
-        (self.home / "config.yaml").write_text(yaml.safe_dump(serve_config(args, self.port)))
-        serve_run = (BIN / "serve", "run", "--address", "local")
-        self.start(*(serve_run if command == "serve" else (BIN / "outrider", "serve")), "config.yaml")
-
-    def ready(self):
-        try:
-            wait_for(lambda: self.process.poll() is not None or self.healthy(), 240)
-            assert self.process.poll() is None
-        except BaseException:
-            self.__exit__(True)
-            raise
-        return self
+class Client:
+    """Requests to the server at `self.http`."""
 
     def healthy(self):
         with contextlib.suppress(httpx.TransportError):
             return self.http.get("/health", timeout=5).status_code == 200
-
-    def run_python(self, code):
-        """Runs code in a process that is connected to this server's cluster, and returns its output."""
-        # By its address: "auto" would take any cluster on this machine.
-        raylet = next(process for process in self.family() if process.name() == "raylet")
-        address = next(arg for arg in raylet.cmdline() if arg.startswith("--gcs-address=")).partition("=")[2]
-        prelude = f"import ray; ray.init({address!r}, namespace='serve', log_to_driver=False)\n"
-        done = subprocess.run(
-            [sys.executable, "-c", prelude + code], env=self.environment, capture_output=True, text=True
-        )
-        assert done.returncode == 0, done.stderr
-        return done.stdout
 
     def stats(self):
         return self.http.get("/stats").raise_for_status().json()
@@ -175,6 +149,48 @@ class Server(Process):
                     yield json.loads(line.removeprefix("data: "))
 
 
+class Server(Process, Client):
+    def __init__(self, args, command="outrider", **environment):
+        super().__init__(**environment)
+        self.args, self.port = args, free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        key = environment.get("OUTRIDER_API_KEY")
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self.http = httpx.Client(base_url=self.url, timeout=200, headers=headers, trust_env=False)
+        (self.home / "config.yaml").write_text(yaml.safe_dump(serve_config(args, self.port)))
+        serve_run = (BIN / "serve", "run", "--address", "local")
+        self.start(*(serve_run if command == "serve" else (BIN / "outrider", "serve")), "config.yaml")
+
+    def ready(self):
+        try:
+            wait_for(lambda: self.process.poll() is not None or self.healthy(), 240)
+            assert self.process.poll() is None
+        except BaseException:
+            self.__exit__(True)
+            raise
+        return self
+
+    def change_proposers(self, proposers):
+        """As `serve deploy` would."""
+        override = {"name": "Draft", "user_config": {"speculative_config": proposers}}
+        config = serve_config(self.args, self.port, deployments=[override])
+        self.run_python(
+            f"from deployments.internals import *; deploy(ServeDeploySchema.model_validate({config}))"
+        )
+
+    def run_python(self, code):
+        """Runs code in a process that is connected to this server's cluster, and returns its output."""
+        # By its address: "auto" would take any cluster on this machine.
+        raylet = next(process for process in self.family() if process.name() == "raylet")
+        address = next(arg for arg in raylet.cmdline() if arg.startswith("--gcs-address=")).partition("=")[2]
+        prelude = f"import ray; ray.init({address!r}, namespace='serve', log_to_driver=False)\n"
+        done = subprocess.run(
+            [sys.executable, "-c", prelude + code], env=self.environment, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+
 def _request(prompt, fields):
     chat = isinstance(prompt, list) and isinstance(prompt[0], dict)
     body = {"messages" if chat else "prompt": prompt, "temperature": 0} | fields
@@ -191,3 +207,9 @@ def speculation(response):
 
 def accepted(response):
     return speculation(response)["num_accepted_draft_tokens"]
+
+
+def program(name):
+    """The path of a program that some tests need. docs/development.md says where to get each."""
+    found = shutil.which(name, path=f"{ROOT / '.tools' / 'bin'}{os.pathsep}{os.environ['PATH']}")
+    return found or pytest.skip(f"{name} is not installed")

@@ -53,7 +53,7 @@ def assert_matches_stock(name, runtime, tolerance=2e-4, max_model_len=None):
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_every_node_of_a_tree_has_the_stock_logits_of_its_path(tiny, architecture, kernels):
     decoder = assert_matches_stock(tiny(architecture), Runtime(cpu_kernels=kernels))
-    assert type(decoder) is (FusedDecoder if kernels and architecture != "qwen3_moe" else Decoder)
+    assert type(decoder) is (FusedDecoder if kernels and not decoder.spec.experts else Decoder)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -82,6 +82,12 @@ _LONG = {"rope_type": "longrope", "short_factor": [1.5] * 8, "long_factor": [4.0
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}),
         ("qwen2", {"rope_parameters": _SCALED | {"rope_type": "yarn"}}),
         ("phi3", {"rope_parameters": _LONG, "original_max_position_embeddings": 128}),
+        ("glm4_moe", {"use_qk_norm": False, "n_group": 1, "topk_group": 1, "n_shared_experts": 2}),
+        ("deepseek_v3", {"q_lora_rank": None, "rope_interleave": False, "attention_bias": True}),
+        (
+            "deepseek_v3",
+            {"rope_parameters": _SCALED | {"rope_type": "yarn", "mscale": 1.0, "mscale_all_dim": 1.0}},
+        ),
         ("qwen3_moe", {"norm_topk_prob": False, "decoder_sparse_step": 3}),
     ],
 )

@@ -1,3 +1,5 @@
+from itertools import product
+
 import pytest
 import torch
 from scipy import stats
@@ -5,6 +7,7 @@ from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from engine.messages import Sampling
 from engine.model import sampling
+from engine.model.batch_sampling import best_of_rows
 
 CPU = torch.device("cpu")
 
@@ -52,7 +55,7 @@ def test_penalties_bias_and_min_tokens():
         min_tokens=3,
         stop_token_ids=frozenset({4}),
     )
-    adjusted = sampling.adjust(torch.tensor([-1.0, 4, 1, 1, 1]), options, [0, 1, 1], prompt_length=1)
+    adjusted = sampling.adjust(torch.tensor([-1.0, 4, 1, 1, 1]), sampling.Place(options, [0, 1], 1, [1]))
     assert adjusted.tolist() == [-2, 1, 1, 2, -float("inf")]
 
 
@@ -61,3 +64,20 @@ def test_best_is_topk(size):
     scores = torch.randn(size, generator=torch.Generator().manual_seed(0))
     top = scores.topk(min(8, size))
     assert sampling.best(scores, 8) == (top.indices.tolist(), top.values.tolist())
+
+
+def test_many_rows_at_once_follow_the_rule_for_one():
+    torch.manual_seed(0)
+    rules = [
+        Sampling(temperature=t, top_k=k, top_p=p, min_p=m, seed=seed, frequency_penalty=0.5 * (seed % 2))
+        for seed, (t, k, p, m) in enumerate(product([0, 0.7, 1.5], [-1, 5, 9999], [1, 0.6, 1e-9], [0, 0.1]))
+    ]
+    mask = bytes([0b10110101] * 64)
+    places = [
+        sampling.Place(rule, [1, 2, 2], 1, [7] * (n % 3), mask if n % 5 else None)
+        for n, rule in enumerate(rules)
+    ]
+    logits = 3 * torch.randn(len(places), 512)
+    for row, place, (tokens, scores) in zip(logits, places, best_of_rows(logits, places, 2), strict=True):
+        alone = sampling.score_at(row, place)
+        assert (tokens[0], scores[0]) == (sampling.argmax(alone), pytest.approx(float(alone.max()), abs=1e-4))

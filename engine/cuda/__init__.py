@@ -1,0 +1,1 @@
+"""The native runner on a GPU: Triton kernels and CUDA graphs."""

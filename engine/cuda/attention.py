@@ -1,0 +1,144 @@
+"""Attention over the paged cache with a tree mask, for a whole batch in one Triton kernel."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import torch
+import triton
+import triton.language as tl
+
+from engine.cuda.layout import GRAPH_NODES, TILE_FIELDS, Indices, Layout
+from engine.model.attention import PagedAttention
+from engine.model.batch import Span
+from engine.model.blocks import BLOCK_TOKENS
+from engine.model.cache import KVCache
+from engine.model.memory import to_device
+from engine.model.spec import ModelSpec
+
+
+@triton.jit
+def _attend(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    out: tl.tensor,
+    masses: tl.tensor,
+    positions: tl.tensor,
+    limits: tl.tensor,
+    tiles: tl.tensor,
+    ancestors: tl.tensor,
+    tables: tl.tensor,
+    scale: float,
+    FIELDS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    LANES: tl.constexpr,
+    QUERIES: tl.constexpr,
+    BLOCK: tl.constexpr,
+    WORDS: tl.constexpr,
+    WINDOW: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> None:
+    """One tile of queries against one share of its keys. `masses` gets the log of that share's weight."""
+    tile, kv_head, split = tiles + tl.program_id(0) * FIELDS, tl.program_id(1), tl.program_id(2)
+    height = tl.load(tile + 1)
+    if height > 0:
+        table, trunk, end = tables + tl.load(tile + 2), tl.load(tile + 3), tl.load(tile + 4)
+        own, lane, offset = tl.arange(0, QUERIES), tl.arange(0, LANES), tl.arange(0, BLOCK)
+        live, real = own // GROUP < height, lane < DIM
+        row = tl.load(tile) + own // GROUP
+        query = (row * KV_HEADS + kv_head) * GROUP + own % GROUP
+        q = tl.load(queries + query[:, None] * DIM + lane[None, :], live[:, None] & real[None, :], other=0.0)
+        limit = tl.load(limits + row, live, other=0)
+        oldest = tl.zeros([QUERIES], tl.int32)
+        if WINDOW > 0:
+            oldest = tl.maximum(0, tl.load(positions + row, live, other=1 << 30) - WINDOW + 1)
+        first = tl.min(oldest, 0) // BLOCK
+        blocks = tl.cdiv(end, BLOCK)
+        share = tl.cdiv(blocks - first, SPLITS)
+
+        top = tl.full([QUERIES], -1e30, tl.float32)
+        mass = tl.zeros([QUERIES], tl.float32)
+        total = tl.zeros([QUERIES, LANES], tl.float32)
+        for index in range(first + split * share, tl.minimum(blocks, first + (split + 1) * share)):
+            slot = index * BLOCK + offset
+            start = (tl.load(table + index).to(tl.int64) * KV_HEADS + kv_head) * (BLOCK * DIM)
+            where = start + offset[:, None] * DIM + lane[None, :]
+            filled = (slot < end)[:, None] & real[None, :]
+            k, v = tl.load(keys + where, filled, other=0.0), tl.load(values + where, filled, other=0.0)
+            node = tl.maximum(slot - trunk, 0)
+            in_tree = live[:, None] & ((slot >= trunk) & (slot < end))[None, :]
+            word = tl.load(ancestors + row[:, None] * WORDS + (node // 32)[None, :], in_tree, other=0)
+            in_trunk = (slot[None, :] < limit[:, None]) & (slot[None, :] >= oldest[:, None])
+            seen = in_trunk | (((word >> (node % 32)[None, :]) & 1) != 0)
+            scores = tl.where(seen, tl.dot(q, tl.trans(k), input_precision="ieee") * scale, float("-inf"))
+            higher = tl.maximum(top, tl.max(scores, 1))
+            weights, fade = tl.exp(scores - higher[:, None]), tl.exp(top - higher)
+            total = total * fade[:, None] + tl.dot(weights.to(v.dtype), v, input_precision="ieee")
+            mass = mass * fade + tl.sum(weights, 1)
+            top = higher
+        mass = tl.maximum(mass, 1e-30)
+        part = query * SPLITS + split
+        result = (total / mass[:, None]).to(out.dtype.element_ty)
+        tl.store(out + part[:, None] * DIM + lane[None, :], result, live[:, None] & real[None, :])
+        tl.store(masses + part, top + tl.log(mass), live)
+
+
+@triton.jit
+def _join(
+    parts: tl.tensor,
+    masses: tl.tensor,
+    out: tl.tensor,
+    DIM: tl.constexpr,
+    LANES: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> None:
+    query, lane = tl.program_id(0), tl.arange(0, LANES)
+    part = query * SPLITS + tl.arange(0, SPLITS)
+    mass = tl.load(masses + part)
+    weights = tl.exp(mass - tl.max(mass, 0))
+    shares = tl.load(parts + part[:, None] * DIM + lane[None, :], (lane < DIM)[None, :], other=0.0)
+    joined = tl.sum(shares * weights[:, None], 0) / tl.sum(weights, 0)
+    tl.store(out + query * DIM + lane, joined.to(out.dtype.element_ty), lane < DIM)
+
+
+def attend(
+    queries: torch.Tensor, cache: KVCache, layer: int, window: int, layout: Layout, indices: Indices
+) -> torch.Tensor:
+    """Takes and returns [rows, heads, dim]. What it returns for a padding row means nothing."""
+    rows, heads, dim = queries.shape
+    lanes, splits = max(16, triton.next_power_of_2(dim)), layout.splits
+    out = torch.empty_like(queries, memory_format=torch.contiguous_format)
+    parts = out if splits == 1 else out.new_empty(rows, heads, splits, dim, dtype=torch.float32)
+    masses = out.new_empty(rows, heads, splits, dtype=torch.float32)
+    _attend[rows, heads // layout.group, splits](
+        queries.contiguous(), cache.keys[layer], cache.values[layer], parts, masses,
+        indices.positions, indices.limits, indices.tiles, indices.ancestors[window], indices.tables,
+        dim**-0.5,
+        TILE_FIELDS, heads // layout.group, layout.group, dim, lanes,
+        layout.tile_queries, BLOCK_TOKENS, layout.words, window, splits,
+    )  # fmt: skip
+    if splits > 1:
+        _join[(rows * heads,)](parts, masses, out, dim, lanes, splits)
+    return out
+
+
+def layout_of(spec: ModelSpec, rows: int, nodes: int) -> Layout:
+    return Layout(rows, nodes, spec.heads // spec.kv_heads, tuple(sorted(set(spec.windows))))
+
+
+def lay_out(spans: Sequence[Span], spec: ModelSpec, device: torch.device) -> tuple[Layout, Indices]:
+    """Without padding. Trees are rounded up, since each width of mask is a kernel to compile."""
+    nodes = triton.next_power_of_2(max(GRAPH_NODES, *(len(span.parents) for span in spans)))
+    layout = layout_of(spec, sum(len(span.tokens) for span in spans), nodes)
+    return layout, layout.view(to_device(layout.pack(spans), device, torch.int32))
+
+
+class TritonAttention(PagedAttention):
+    def attend(self, layer: int, queries: torch.Tensor) -> torch.Tensor:
+        return attend(queries, self._cache, layer, self._spec.windows[layer], *self._laid_out)
+
+    @cached_property
+    def _laid_out(self) -> tuple[Layout, Indices]:
+        return lay_out(self._spans, self._spec, self._device)

@@ -1,0 +1,106 @@
+"""A pass as one array of integers, padded to a fixed shape so that a CUDA graph can replay it."""
+
+from array import array
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from engine.model.batch import Span, new_slots
+from engine.model.blocks import blocks_for
+from engine.tree import ROOT, depths
+
+BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+GRAPH_NODES = 128  # the largest tree that a graph's masks can hold
+TILE_FIELDS = 5
+
+
+def bucket(rows: int, buckets: Sequence[int] = BUCKETS) -> int | None:
+    index = bisect_left(buckets, rows)
+    return buckets[index] if index < len(buckets) else None
+
+
+@dataclass(frozen=True, slots=True)
+class Indices:
+    """Views of the array. A padding row has the slot -1, and is in no tile."""
+
+    positions: torch.Tensor  # [rows]
+    slots: torch.Tensor  # [rows]: where in the cache its key and value go
+    limits: torch.Tensor  # [rows]: how many of the trunk's slots it sees
+    tiles: torch.Tensor  # [rows, TILE_FIELDS]: first row, rows, offset in `tables`, trunk, slots to read
+    ancestors: dict[int, torch.Tensor]  # by window, [rows, words]: a bit for each node that it sees
+    tables: torch.Tensor  # the spans' blocks, end to end
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    rows: int
+    nodes: int  # the most in one span's tree
+    group: int  # query heads per KV head
+    windows: tuple[int, ...]  # the distinct ones
+
+    @property
+    def words(self) -> int:
+        return max(1, -(-self.nodes // 32))
+
+    @property
+    def tile_queries(self) -> int:
+        """A tile holds the queries of one KV head for some rows of one span."""
+        return max(32 if self.rows <= 64 else 64, 1 << (self.group - 1).bit_length())
+
+    @property
+    def splits(self) -> int:
+        """Few tiles would leave most of a GPU idle, so each one's keys are shared out."""
+        return 8 if self.rows <= 16 else 4 if self.rows <= 64 else 1
+
+    @property
+    def fixed_size(self) -> int:
+        return sum(self._sizes())
+
+    def pack(self, spans: Sequence[Span]) -> NDArray[np.int32]:
+        positions, limits, tiles, tables = (array("i") for _ in range(4))
+        height = self.tile_queries // self.group
+        for span in spans:
+            for start in range(span.start, span.end, height):
+                end = min(start + height, span.end)
+                first = len(positions) + start - span.start
+                tiles.extend((first, end - start, len(tables), span.trunk, end if span.causal else span.end))
+            positions.extend(span.positions())
+            limits.extend(
+                min(slot + 1 if span.causal else span.end, span.trunk) for slot in range(span.start, span.end)
+            )
+            tables.extend(span.blocks[: blocks_for(span.end)])
+        masks = [
+            b"".join(
+                bits.to_bytes(4 * self.words, "little") for span in spans for bits in _ancestors(span, w)
+            )
+            for w in self.windows
+        ]
+        slots = array("i", new_slots(spans) + [-1] * (self.rows - len(positions)))
+        parts = zip((positions, slots, limits, tiles, *masks), self._sizes(), strict=True)
+        padded = (bytes(part).ljust(4 * size, b"\0") for part, size in parts)
+        return np.frombuffer(bytearray().join([*padded, tables.tobytes()]), np.int32)
+
+    def view(self, packed: torch.Tensor) -> Indices:
+        positions, slots, limits, tiles, *masks = packed[: self.fixed_size].split(self._sizes())
+        ancestors = dict(zip(self.windows, masks, strict=True))
+        return Indices(positions, slots, limits, tiles, ancestors, packed[self.fixed_size :])
+
+    def _sizes(self) -> list[int]:
+        # Multiples of 16 bytes, since Triton compiles a kernel anew for each alignment of its pointers.
+        rows = self.rows + -self.rows % 4
+        return [rows, rows, rows, rows * TILE_FIELDS, *[rows * self.words] * len(self.windows)]
+
+
+def _ancestors(span: Span, window: int) -> list[int]:
+    seen: list[int] = []
+    for node, parent in enumerate(span.parents[: max(0, span.end - span.trunk)]):
+        seen.append((0 if parent == ROOT else seen[parent]) | 1 << node)
+    for node, depth in enumerate(depths(span.parents)[: len(seen)] if window else ()):
+        for _ in range(depth - window):
+            seen[node] &= seen[node] - 1  # the lowest bit is the farthest ancestor
+    text_rows = max(0, min(span.end, span.trunk) - span.start)
+    return [0] * text_rows + seen[max(0, span.start - span.trunk) :]

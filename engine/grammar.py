@@ -1,0 +1,90 @@
+"""Which tokens a grammar allows, through llguidance. No torch."""
+
+import functools
+import time
+from collections.abc import Callable, Collection, Sequence
+from typing import TypeVar
+
+from llguidance import LLMatcher, LLTokenizer
+from tokenizers import Tokenizer
+
+from engine.errors import RequestError
+
+T = TypeVar("T")
+
+_STEP_SECONDS = 0.25  # of CPU time; a usual step takes a thousandth of that, and other streams wait for it
+
+
+class Guide:
+    """A grammar after a request's committed tokens. Guesses are tried on top of them, and taken back."""
+
+    def __init__(self, start: LLMatcher, ends: Collection[int]) -> None:
+        self._start, self._ends = start, ends
+        self._matcher = start.deep_copy()
+        self._tokens: list[int] = []
+        self._too_slow = False
+
+    @property
+    def error(self) -> str | None:
+        """Set once the committed text has taken the grammar past its limits."""
+        if self._too_slow:
+            return f"one token takes more than {_STEP_SECONDS} s to check"
+        return self._matcher.get_error().partition("\n")[0] if self._matcher.is_error() else None
+
+    def follow(self, answer: Sequence[int]) -> None:
+        new = list(answer[len(self._tokens) :])
+        self._tokens += new
+        self._matcher.consume_tokens(new)
+
+    def mask(self, path: Sequence[int] = ()) -> bytes | None:
+        """A bit for each token that may follow `path`. None if nothing can."""
+        return self._after(path, LLMatcher.compute_bitmask)
+
+    def forced(self, path: Sequence[int] = ()) -> list[int] | None:
+        """The tokens that must follow `path`, which are often none. None if nothing can."""
+        return self._after(path, LLMatcher.compute_ff_tokens)
+
+    def allows(self, path: Sequence[int]) -> bool:
+        return not self.error and self._matcher.validate_tokens(list(path)) == len(path)
+
+    def _after(self, path: Sequence[int], read: Callable[[LLMatcher], T]) -> T | None:
+        if self.error or any(token in self._ends for token in path):
+            return None
+        began = time.thread_time()
+        taken = self._matcher.try_consume_tokens(list(path)) if path else 0
+        result = read(self._matcher) if taken == len(path) else None
+        if path and self._matcher.is_error():  # a guess must not be the end of the request
+            self._matcher, result = self._start.deep_copy(), None
+            self._matcher.consume_tokens(self._tokens)
+        elif taken:
+            self._matcher.rollback(taken)
+        self._too_slow = time.thread_time() - began > _STEP_SECONDS
+        return None if self.error else result
+
+
+class Grammars:
+    """Compiles grammars for one vocabulary. That can take a while, and is best done in a thread."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, ends: Collection[int]) -> None:
+        self._ends = frozenset(token for token in ends if token < vocab_size)
+        self._compiled = functools.lru_cache(64)(self._compile)
+        self._vocabulary: LLTokenizer | None = None
+        try:
+            size = max(vocab_size, tokenizer.get_vocab_size())
+            self._vocabulary = LLTokenizer(tokenizer.to_str(), size, sorted(self._ends) or None)
+        except ValueError as error:
+            self._refusal = f"This model's tokenizer does not support structured output: {error}"
+
+    def guide(self, grammar: str) -> Guide:
+        return Guide(self._compiled(grammar), self._ends)
+
+    def _compile(self, grammar: str) -> LLMatcher:
+        if self._vocabulary is None:
+            raise RequestError(self._refusal)
+        matcher = LLMatcher(self._vocabulary, grammar, log_level=0)
+        matcher.compute_bitmask()  # the first is the slowest, and shows a grammar that allows nothing
+        if matcher.is_error():
+            cause = " ".join(matcher.get_error().partition("<state>")[0].split())
+            cause = "it allows no answer" if cause.startswith("NoExtension") else cause
+            raise RequestError(f"The schema or pattern cannot be used: {cause}")
+        return matcher

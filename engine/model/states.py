@@ -1,0 +1,39 @@
+"""The target's hidden states, kept by cache slot for the heads that draft from them.
+
+They share the blocks of the keys and values, so they are there after a prefix hit and are
+computed again after a preemption, and a head can ask for any committed row at any time.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from engine.messages import States
+from engine.model.memory import to_device, zeros
+
+
+class StateCache:
+    def __init__(
+        self, taps: Sequence[int], slots: int, width: int, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        assert list(taps) == sorted(set(taps))
+        self.taps = tuple(taps)
+        self.rows = zeros((slots, len(taps), width), dtype, device)
+
+    def write(self, slots: torch.Tensor, tapped: Sequence[torch.Tensor]) -> None:
+        self.rows[slots] = torch.stack(list(tapped), dim=1).to(self.rows)
+
+    def read(self, slots: Mapping[str, Sequence[int]], taps: Sequence[int]) -> States:
+        index = to_device([slot for own in slots.values() for slot in own], self.rows.device)
+        columns = to_device([self.taps.index(tap) for tap in taps], self.rows.device)
+        rows = self.rows[index[:, None], columns].flatten(1)
+        lengths = {request_id: len(own) for request_id, own in slots.items()}
+        return States(lengths, str(rows.dtype).removeprefix("torch."), rows.cpu().view(torch.uint8).numpy())
+
+
+def unpack(states: States, device: torch.device, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+    """Each request's [rows, taps * width]."""
+    if not states.lengths:
+        return {}
+    rows = torch.tensor(states.data).view(getattr(torch, states.dtype)).to(device, dtype)
+    return dict(zip(states.lengths, rows.split(list(states.lengths.values())), strict=True))

@@ -1,0 +1,60 @@
+"""Our settings as vLLM's engine arguments. Nothing here imports vLLM."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from engine.errors import ConfigError
+from engine.model.blocks import BLOCK_TOKENS
+from engine.model.spec import ModelSpec, Runtime
+
+# The router owns the text, and runs the rounds one at a time on ranks that Ray has placed.
+_FIXED: dict[str, Any] = {
+    "async_scheduling": False,
+    "skip_tokenizer_init": True,
+    "generation_config": "vllm",
+    "pipeline_parallel_size": 1,
+    "data_parallel_size": 1,
+}
+_OWN_KEYS = (
+    "model",
+    "dtype",
+    "tensor_parallel_size",
+    "max_model_len",
+    "max_num_seqs",
+    "max_num_batched_tokens",
+    "enable_prefix_caching",
+    "speculative_config",
+    "trust_remote_code",
+)
+
+
+def check_arguments(given: Mapping[str, Any]) -> None:
+    for key in given:
+        if key in _OWN_KEYS:
+            raise ConfigError(f"Invalid config: {key} belongs in args, not in engine_args")
+        if key in _FIXED or key == "distributed_executor_backend":
+            raise ConfigError(f"Invalid config: engine_args cannot set {key}, which Outrider depends on")
+
+
+def engine_arguments(
+    spec: ModelSpec, runtime: Runtime, ranks: int, given: Mapping[str, Any]
+) -> dict[str, Any]:
+    defaults: dict[str, Any] = {"seed": 0, "disable_log_stats": True}
+    if runtime.device == "cuda":
+        # Each rank sees only its own GPU, which vLLM's own all-reduce cannot work with.
+        defaults |= {"gpu_memory_utilization": runtime.gpu_memory_share, "disable_custom_all_reduce": True}
+    if runtime.kv_cache_tokens:
+        size = given.get("block_size", BLOCK_TOKENS)
+        defaults |= {"block_size": size, "num_gpu_blocks_override": -(-runtime.kv_cache_tokens // size) + 1}
+    ours = {
+        "model": spec.name,
+        # vLLM's own "auto" would round a float32 checkpoint.
+        "dtype": "float32" if (runtime.dtype, spec.dtype) == ("auto", "float32") else runtime.dtype,
+        "tensor_parallel_size": ranks,
+        "distributed_executor_backend": "external_launcher" if ranks > 1 else "uni",
+        "max_model_len": min(spec.max_model_len, runtime.kv_cache_tokens or spec.max_model_len),
+        "max_num_seqs": min(runtime.max_num_seqs, runtime.max_num_batched_tokens),
+        "max_num_batched_tokens": runtime.max_num_batched_tokens,
+        "enable_prefix_caching": runtime.enable_prefix_caching,
+    }
+    return defaults | dict(given) | ours | _FIXED

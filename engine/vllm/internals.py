@@ -1,0 +1,206 @@
+"""Every use of a private or experimental part of vLLM: an engine that verifies drafts from outside."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from vllm import EngineArgs, LLMEngine, SamplingParams
+from vllm.inputs import tokens_input
+from vllm.v1.core.sched.output import GrammarOutput
+from vllm.v1.outputs import DraftTokenIds
+from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
+from vllm.v1.worker.gpu.spec_decode.speculator_config import SpeculatorConfig, register_speculative_method
+
+from engine.messages import Logprobs, Occupancy
+from engine.model.spec import FINAL
+from engine.model.states import StateCache
+
+_METHOD, _TAPS = "outrider", "eagle_aux_hidden_state_layer_ids"
+
+
+class OutsideConfig(SpeculatorConfig):  # type: ignore[misc]
+    speculator_class = f"{__name__}.OutsideSpeculator"
+
+    @classmethod
+    def default_model(cls, spec: Any) -> str:
+        return _METHOD
+
+    @property
+    def uses_aux_hidden_states(self) -> bool:
+        return bool(getattr(self.spec_config.target_model_config.hf_config, _TAPS, None))
+
+
+class OutsideSpeculator(BaseSpeculator):  # type: ignore[misc]
+    """Proposes nothing. It is where vLLM hands over the hidden states of a pass."""
+
+    states: StateCache | None = None
+
+    def __init__(self, vllm_config: Any, device: torch.device) -> None:
+        self._depth, self._device = vllm_config.speculative_config.num_speculative_tokens, device
+
+    def init_cudagraph_manager(self, cudagraph_mode: Any) -> None:
+        pass
+
+    def capture(self) -> None:
+        pass
+
+    def propose(
+        self,
+        input_batch: Any,
+        attn_metadata: Any,
+        slot_mappings: Mapping[str, torch.Tensor],
+        last_hidden_states: torch.Tensor,
+        aux_hidden_states: list[torch.Tensor] | None,
+        *_: Any,
+        dummy_run: bool = False,
+        **__: Any,
+    ) -> torch.Tensor:
+        if self.states and not dummy_run:
+            rows = input_batch.num_tokens
+            tapped = [*(aux_hidden_states or ()), *[last_hidden_states] * (FINAL in self.states.taps)]
+            self.states.write(
+                next(iter(slot_mappings.values()))[:rows].cpu(), [each[:rows] for each in tapped]
+            )
+        return torch.full((input_batch.num_reqs, self._depth), -1, dtype=torch.int64, device=self._device)
+
+
+@dataclass(frozen=True, slots=True)
+class Advance:
+    id: str
+    tokens: tuple[int, ...]
+    verified: int
+    cached_tokens: int
+    logprobs: tuple[Logprobs, ...]
+    prompt_logprobs: tuple[Logprobs, ...]
+    error: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    advances: Sequence[Advance] = ()
+    preempted: Sequence[str] = ()
+    rows: Mapping[str, int] | None = None
+
+
+class Engine:
+    """In this process, so that it can be stepped. With tensor parallelism every rank has its own."""
+
+    def __init__(self, arguments: dict[str, Any], depth: int, taps: Sequence[int]) -> None:
+        register_speculative_method(_METHOD, OutsideConfig)
+        if taps:  # states are kept by slot, so every layer must use the same slots
+            arguments = arguments | {"disable_hybrid_kv_cache_manager": True}
+        if inner := [tap for tap in taps if tap != FINAL]:
+            arguments = arguments | {"hf_overrides": arguments.get("hf_overrides", {}) | {_TAPS: inner}}
+        self._engine = LLMEngine.from_engine_args(
+            EngineArgs(**arguments, speculative_config={"method": _METHOD, "num_speculative_tokens": depth})
+        )
+        self._core = self._engine.engine_core.engine_core
+        self._scheduler, config = self._core.scheduler, self._engine.vllm_config
+        self._runner = self._core.model_executor.driver_worker.worker.model_runner
+        self._scheduler.get_grammar_bitmask = self._mask_pass
+        self._depth, self._words = depth, -(-config.model_config.get_vocab_size() // 32)
+        self._block_size: int = config.cache_config.block_size
+        self._masks: Mapping[str, Sequence[bytes]] = {}
+        self._scheduled: Any = None
+        self.blocks: int = config.cache_config.num_gpu_blocks - 1  # one is a placeholder
+        self.max_model_len: int = config.model_config.max_model_len
+        self.max_rows: int = config.scheduler_config.max_num_batched_tokens
+        self.max_running: int = config.scheduler_config.max_num_seqs
+        self.states: StateCache | None = None
+        if taps:  # on the host, since vLLM has planned for all of the GPU's memory
+            slots, model = (self.blocks + 1) * self._block_size, config.model_config
+            self.states = StateCache(taps, slots, model.get_hidden_size(), model.dtype, torch.device("cpu"))
+            self._runner.speculator.states = self.states
+
+    @property
+    def occupancy(self) -> Occupancy:
+        running, waiting = self._scheduler.get_request_counts()
+        return Occupancy(running, waiting, round(self._scheduler.kv_cache_manager.usage * self.blocks))
+
+    def add(
+        self, key: str, prompt: Sequence[int], answer: Sequence[int], salt: str, params: SamplingParams
+    ) -> None:
+        """The answer so far is not part of the prompt, for the sake of penalties and `min_tokens`."""
+        inputs = tokens_input(list(prompt), cache_salt=salt or None)
+        processed = self._engine.input_processor.process_inputs(
+            key, inputs, params, supported_tasks=("generate",)
+        )
+        request, wave = self._core.preprocess_add_request(processed)
+        if answer:
+            request.append_output_token_ids(list(answer))
+        self._core.add_request(request, wave)
+
+    def drop(self, keys: Sequence[str]) -> None:
+        self._core.abort_requests(list(keys))
+
+    def slots(self, key: str, positions: range) -> list[int] | None:
+        request = self._scheduler.requests.get(key)
+        if request is None or request.num_computed_tokens < positions.stop:
+            return None
+        blocks, size = self._scheduler.kv_cache_manager.get_block_ids(key)[0], self._block_size
+        return [blocks[position // size] * size + position % size for position in positions]
+
+    def step(
+        self,
+        chains: Mapping[str, Sequence[int]],
+        resting: Sequence[str],
+        masks: Mapping[str, Sequence[bytes]],
+    ) -> Outcome:
+        scheduler, states = self._scheduler, self._runner.req_states
+        for request in filter(None, map(scheduler.requests.get, resting)):
+            request.next_decode_eligible_step = scheduler.current_step + 2
+        if drafted := {
+            key: chain for key, chain in chains.items() if chain and key in states.req_id_to_index
+        }:
+            rows = torch.tensor([[*chain, *[-1] * (self._depth - len(chain))] for chain in drafted.values()])
+            states.draft_tokens[[states.req_id_to_index[key] for key in drafted]] = rows.to(
+                states.draft_tokens
+            )
+        scheduler.update_draft_token_ids(
+            DraftTokenIds(list(chains), [list(drafted.get(key, ())) for key in chains])
+        )
+        self._masks, self._scheduled = masks, None
+        outputs, _ = self._core.step()
+        if (scheduled := self._scheduled) is None:
+            return Outcome()
+        drafts = scheduled.scheduled_spec_decode_tokens
+        advances = [
+            Advance(
+                each.request_id,
+                tuple(each.new_token_ids),
+                len(drafts.get(each.request_id, ())),
+                each.prefill_stats.num_cached_tokens if each.prefill_stats else 0,
+                tuple(_logprobs(each.new_logprobs)),
+                tuple(_logprobs(each.new_prompt_logprobs_tensors)),
+                str(each.error or "vLLM ended the request.")
+                if each.finished and not each.new_token_ids
+                else None,
+            )
+            for client in outputs.values()
+            for each in client.outputs
+        ]
+        return Outcome(advances, sorted(scheduled.preempted_req_ids or ()), scheduled.num_scheduled_tokens)
+
+    def _mask_pass(self, scheduled: Any) -> Any:
+        """Stands in for vLLM's own grammars, which it asks once in every step."""
+        self._scheduled = scheduled
+        keys = [key for key in scheduled.num_scheduled_tokens if key in self._masks]
+        if not keys:
+            return None
+        size, stride = 4 * self._words, self._depth + 1
+        rows = (
+            self._masks[key][min(row, len(self._masks[key]) - 1)][:size].ljust(size, b"\0")
+            for key in keys
+            for row in range(stride)
+        )
+        return GrammarOutput(keys, np.frombuffer(bytearray().join(rows), np.int32).reshape(-1, self._words))
+
+
+def _logprobs(stored: Any) -> Iterator[Logprobs]:
+    """In each row the token's own comes first, and then the likeliest."""
+    for tokens, values in (
+        zip(stored.logprob_token_ids.tolist(), stored.logprobs.tolist(), strict=True) if stored else ()
+    ):
+        yield Logprobs(values[0], tuple(zip(tokens[1:], values[1:], strict=True)))

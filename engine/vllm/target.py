@@ -1,0 +1,166 @@
+"""One rank of a vLLM target, behind the same contract as the native one."""
+
+import os
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from itertools import count
+from typing import Any
+
+import torch
+
+from engine.errors import ConfigError
+from engine.messages import Addition, Logprobs, Sampling, States, Step, StepResult, TargetInfo, Verdict
+from engine.model.parallel import Shard
+from engine.model.sampling import GREEDY_BELOW
+from engine.model.spec import ModelSpec, Runtime
+from engine.tree import Tree
+from engine.vllm.arguments import engine_arguments
+from engine.vllm.version import check_version
+
+
+@dataclass(slots=True)
+class _Entry:
+    key: str  # vLLM's id for it, which is new each time that it is added
+    sampling: Sampling
+    decoding: bool = False
+    masks: Sequence[bytes] = ()
+    prompt_logprobs: tuple[Logprobs, ...] = ()
+
+
+class VllmTarget:
+    def __init__(
+        self, spec: ModelSpec, runtime: Runtime, shard: Shard, depth: int, given: Mapping[str, Any]
+    ) -> None:
+        """With several ranks, `shard` has joined its group. `depth` is the longest chain."""
+        check_version()
+        os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "RANK": str(shard.rank), "LOCAL_RANK": "0"}
+        os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+        from vllm import EngineArgs
+
+        from engine.vllm.internals import Engine
+
+        if unknown := given.keys() - {field.name for field in fields(EngineArgs)}:
+            raise ConfigError(f"Invalid config: unknown key {min(unknown)} in engine_args")
+        try:
+            self._engine = Engine(engine_arguments(spec, runtime, shard.size, given), depth, runtime.taps)
+        except ValueError as error:
+            raise ConfigError(f"vLLM cannot serve {spec.name!r}: {' '.join(str(error).split())}") from error
+        self._depth, self._numbers = depth, count()
+        self._entries: dict[str, _Entry] = {}
+        self._pass_seconds: dict[int, float] = {}
+
+    def reset(self) -> TargetInfo:
+        engine = self._engine
+        self.step(Step(dropped=tuple(self._entries)))
+        self._pass_seconds = self._pass_seconds or self._time_passes()
+        return TargetInfo(
+            max_model_len=engine.max_model_len,
+            max_rows=engine.max_rows,
+            max_running=engine.max_running,
+            total_blocks=engine.blocks,
+            pass_seconds=self._pass_seconds,
+            trees=False,
+            max_depth=self._depth,
+            shared_noise=False,
+        )
+
+    @torch.inference_mode()
+    def step(self, step: Step) -> StepResult:
+        began, entries, failed = time.perf_counter(), self._entries, {}
+        leaving = (*step.dropped, *(added.id for added in step.added))
+        self._engine.drop([entry.key for i in leaving if (entry := entries.pop(i, None))])
+        for added in step.added:
+            try:
+                self._add(added)
+            except ValueError as error:
+                failed[added.id] = f"vLLM refused the request: {error}"
+        for request_id in step.masks.keys() & entries.keys():
+            entries[request_id].masks = step.masks[request_id]
+        chains = {e.key: step.trees[i].tokens for i, e in entries.items() if e.decoding and i in step.trees}
+        resting = [e.key for i, e in entries.items() if e.decoding and i not in step.trees]
+        scheduled = time.perf_counter()
+
+        outcome = self._engine.step(chains, resting, {e.key: e.masks for e in entries.values() if e.masks})
+        ids, verdicts = {entry.key: request_id for request_id, entry in entries.items()}, {}
+        for key in outcome.preempted:
+            entries[ids[key]].decoding = False
+        for advance in (each for each in outcome.advances if each.id in ids):
+            entry = entries[ids[advance.id]]
+            entry.prompt_logprobs = advance.prompt_logprobs or entry.prompt_logprobs
+            if advance.error:
+                failed[ids[advance.id]] = advance.error
+            elif advance.tokens:
+                logprobs = _first(advance.logprobs, entry.sampling.logprobs)
+                scored = _first(entry.prompt_logprobs, entry.sampling.prompt_logprobs)
+                verdicts[ids[advance.id]] = Verdict(
+                    advance.tokens, advance.verified, advance.cached_tokens, logprobs, scored
+                )
+                entry.decoding, entry.prompt_logprobs = True, ()
+        return StepResult(
+            verdicts=verdicts,
+            preempted=tuple(ids[key] for key in outcome.preempted),
+            failed=failed,
+            occupancy=self._engine.occupancy,
+            prefill_rows=sum(rows for key, rows in (outcome.rows or {}).items() if key not in chains),
+            model_seconds=time.perf_counter() - scheduled,
+            scheduling_seconds=scheduled - began,
+        )
+
+    @torch.inference_mode()
+    def states(self, positions: Mapping[str, range], taps: Sequence[int]) -> States:
+        assert self._engine.states
+        slots = {
+            request_id: found
+            for request_id, own in positions.items()
+            if request_id in self._entries
+            and (found := self._engine.slots(self._entries[request_id].key, own))
+        }
+        return self._engine.states.read(slots, taps)
+
+    def _add(self, added: Addition) -> None:
+        from vllm import SamplingParams
+
+        s, prompt, answer = (
+            added.sampling,
+            added.tokens[: added.prompt_length],
+            added.tokens[added.prompt_length :],
+        )
+        params = SamplingParams(
+            temperature=0.0 if s.temperature < GREEDY_BELOW else s.temperature,
+            top_p=s.top_p,
+            top_k=max(0, s.top_k),
+            min_p=s.min_p,
+            seed=s.seed % 2**63,
+            presence_penalty=s.presence_penalty,
+            frequency_penalty=s.frequency_penalty,
+            repetition_penalty=s.repetition_penalty,
+            logit_bias=dict(s.logit_bias) or None,
+            min_tokens=s.min_tokens,
+            # The router ends requests. vLLM needs the stop tokens only to hold them back.
+            stop_token_ids=sorted(s.stop_token_ids) if s.min_tokens else None,
+            ignore_eos=True,
+            max_tokens=self._engine.max_model_len - len(prompt),
+            logprobs=s.logprobs,
+            prompt_logprobs=None if answer else s.prompt_logprobs,
+            detokenize=False,
+        )
+        key = str(next(self._numbers))
+        self._engine.add(key, prompt, answer, s.cache_salt, params)
+        self._entries[added.id] = _Entry(key, s)
+
+    def _time_passes(self) -> dict[int, float]:
+        """The same passes on every rank, whatever they take."""
+        most = min(self._depth + 1, self._engine.max_rows, self._engine.max_model_len - 2)
+        best: dict[int, float] = {}
+        for rows in sorted({1, min(2, most), (most + 1) // 2, most}) * 2:
+            self.step(Step(added=(Addition("timing", (0,), 1, Sampling()),)))
+            seconds = self.step(Step(trees={"timing": Tree.chain([0] * (rows - 1))})).model_seconds
+            best[rows] = min(seconds, best.get(rows, seconds))
+        self.step(Step(dropped=("timing",)))
+        return best
+
+
+def _first(entries: Sequence[Logprobs], count: int | None) -> tuple[Logprobs, ...]:
+    """vLLM gives every request as many alternatives as any in its batch has asked for."""
+    return () if count is None else tuple(replace(entry, top=entry.top[:count]) for entry in entries)

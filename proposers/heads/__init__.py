@@ -1,0 +1,1 @@
+"""Models that draft from the target's hidden states."""

@@ -1,0 +1,117 @@
+"""Drafters whose models read the target's states, which they fetch for the rows that they lack."""
+
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+import torch
+
+from engine.contracts import Proposer
+from engine.model.batch import Span
+from engine.model.decoder import Decoder
+from engine.model.spec import DraftSpec, Runtime
+from engine.model.states import unpack
+from proposers.drafting.draft import Draft
+from proposers.drafting.drafter import Drafter, Reading
+from proposers.drafting.growth import Node
+from proposers.drafting.guessing import guess_by_depth
+
+
+def fetch(
+    head: Proposer,
+    positions: Mapping[str, range],
+    taps: Sequence[int],
+    device: torch.device,
+    dtype: torch.dtype,
+) -> dict[str, torch.Tensor]:
+    assert head.states
+    return unpack(head.states(positions, taps), device, dtype) if positions else {}
+
+
+class RecurrentHead(Protocol):
+    """Reads a token with a state, and gives logits and a state of its own to read the next with."""
+
+    decoder: Decoder
+
+    def absorb(self, states: torch.Tensor) -> torch.Tensor:
+        """The target's [rows, taps * width] as the head's own states."""
+
+    def forward(self, spans: Sequence[Span], states: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Logits and states of the wanted rows."""
+
+
+class BlockHead(Protocol):
+    """Keeps the target's states as keys and values, and guesses a whole block from them at once."""
+
+    decoder: Decoder
+    block_size: int
+
+    def remember(self, spans: Sequence[Span], states: torch.Tensor) -> None: ...
+
+    def forward(self, texts: Sequence[tuple[int, Sequence[int], int]]) -> torch.Tensor:
+        """[texts, block_size - 1, vocab], from each one's last token, blocks and remembered rows."""
+
+
+class _HeadDrafter(Drafter):
+    _is_head = True
+
+    def __init__(self, decoder: Decoder, spec: DraftSpec, runtime: Runtime) -> None:
+        self._taps, self._width = spec.taps, len(spec.taps) * spec.target.width
+        self._fetched: dict[str, torch.Tensor] = {}
+        super().__init__(decoder, runtime)
+
+    def _unreadable(self, readings: Sequence[Reading]) -> list[Draft]:
+        positions = {draft.id: range(span.start, span.end) for draft, span, _ in readings}
+        self._fetched = fetch(self, positions, self._taps, self._decoder.device, self._decoder.dtype)
+        return [draft for draft, _, _ in readings if draft.id not in self._fetched]
+
+    def _blank(self, span: Span) -> torch.Tensor:
+        return torch.zeros(
+            len(span.tokens), self._width, dtype=self._decoder.dtype, device=self._decoder.device
+        )
+
+
+class RecurrentDrafter(_HeadDrafter):
+    def __init__(self, head: RecurrentHead, spec: DraftSpec, runtime: Runtime) -> None:
+        self._head = head
+        super().__init__(head.decoder, spec, runtime)
+
+    def _forward(self, readings: Sequence[Reading]) -> torch.Tensor:
+        inputs = [
+            self._head.absorb(self._fetched.pop(draft.id))
+            if span.start < span.trunk
+            else torch.stack([node.parent.state for node in nodes if node.parent])
+            for draft, span, nodes in readings
+        ]
+        logits, states = self._head.forward([span for _, span, _ in readings], torch.cat(inputs))
+        for node, state in zip((node for _, _, own in readings for node in own), states, strict=True):
+            node.state = state
+        return logits
+
+    @torch.inference_mode()
+    def _rehearse(self, span: Span) -> torch.Tensor:
+        return self._head.forward([span], self._head.absorb(self._blank(span)))[0]
+
+
+class BlockDrafter(_HeadDrafter):
+    def __init__(self, head: BlockHead, spec: DraftSpec, runtime: Runtime) -> None:
+        self._head = head
+        super().__init__(head.decoder, spec, runtime)
+
+    def _read(self, readings: Sequence[Reading]) -> None:
+        states = torch.cat([self._fetched.pop(draft.id) for draft, _, _ in readings])
+        self._head.remember([span for _, span, _ in readings], states)
+        self._advance(readings)
+        size = self._head.block_size
+        if ready := [
+            d for d, _, nodes in readings if nodes and self._pool.grow(d.table, len(d.tokens) + size)
+        ]:
+            logits = self._head.forward([(d.tokens[-1], d.table.blocks, len(d.tokens)) for d in ready])
+            guess_by_depth(dict(zip(ready, logits, strict=True)))
+
+    def _node_readings(self, frontiers: Mapping[Draft, Sequence[tuple[Node, float]]]) -> list[Reading]:
+        return []
+
+    @torch.inference_mode()
+    def _rehearse(self, span: Span) -> torch.Tensor:
+        self._head.remember([span], self._blank(span))
+        return self._head.forward([(0, range(self._decoder.cache.blocks), 0)])[0]

@@ -1,0 +1,50 @@
+"""An EAGLE-3 head: its first attention sees a token's embedding beside a state."""
+
+from collections.abc import Sequence
+
+import torch
+
+from engine.model.batch import Span, wanted_rows
+from engine.model.loading import Loader
+from engine.model.memory import to_device
+from engine.model.spec import DraftSpec, Runtime
+from engine.model.weights import Weights
+from proposers.heads.vocabulary import Vocabulary, embedding
+
+
+class Eagle3Head:
+    def __init__(self, spec: DraftSpec, runtime: Runtime) -> None:
+        loader, settings, taps = Loader(spec.model, runtime), spec.settings, len(spec.taps)
+        own, target = loader.open(spec.model, ("pytorch_model.bin",)), loader.open(spec.target)
+        self._settings, width, read = settings, spec.model.width, spec.target.width
+        self._fuse = own.linear("fc", width, taps * read)
+        self._joint_norm = own.norm("input_norm", taps * read) if settings["norm_before_fc"] else None
+        self._tap_norms = [own.norm(f"fc_norm.{i}", read) for i in range(taps if settings["fc_norm"] else 0)]
+        first = "midlayer" if "midlayer.hidden_norm.weight" in own.checkpoint else "layers.0"
+        self._state_norm = own.norm(f"{first}.hidden_norm")
+        self._vocabulary = Vocabulary.load(own, target, settings["reduced"])
+        later = (own.layer(f"layers.{index}") for index in range(1, spec.model.layers))
+        weights = Weights(
+            embedding(own, target if width == read else own, "embed_tokens.weight"),
+            [own.layer(first, inputs=2 * width), *later],
+            own.norm("norm"),
+            self._vocabulary.head,
+        )
+        self.decoder = loader.decoder(weights)
+
+    def absorb(self, states: torch.Tensor) -> torch.Tensor:
+        states = self.decoder.norm(states, self._joint_norm)
+        if self._tap_norms:
+            parts = states.chunk(len(self._tap_norms), dim=1)
+            states = torch.cat(list(map(self.decoder.norm, parts, self._tap_norms)), dim=1)
+        return self._fuse(states)
+
+    def forward(self, spans: Sequence[Span], states: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        decoder = self.decoder
+        embedded = decoder.embed([token for span in spans for token in span.tokens])
+        normed = decoder.norm(states, self._state_norm)
+        both = torch.cat([decoder.norm(embedded, decoder.weights.layers[0].attention_norm), normed], dim=1)
+        result = decoder.run(normed if self._settings["norm_before_residual"] else states, spans, both)
+        wanted = result.stream[to_device(wanted_rows(spans), decoder.device)]
+        norm = decoder.weights.norm if self._settings["norm_output"] else None
+        return self._vocabulary.widen(result.logits), decoder.norm(wanted, norm)

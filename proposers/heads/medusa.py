@@ -1,0 +1,97 @@
+"""Medusa's heads. They keep no cache: a proposal needs only the state that gave the last token."""
+
+import time
+from collections.abc import Sequence
+from itertools import count, takewhile
+
+import torch
+import torch.nn.functional as F
+
+from engine.contracts import DRAFT_LOST, Proposer
+from engine.messages import Ask, Proposal, ProposerInfo
+from engine.model.loading import Loader
+from engine.model.spec import FINAL, DraftSpec, Runtime
+from proposers.drafting import growth
+from proposers.drafting.growth import Node
+from proposers.drafting.guessing import Text, guess_by_depth
+from proposers.heads.drafter import fetch
+
+_FILES = ("medusa_lm_head.safetensors", "medusa_lm_head.pt")
+_TIMED_ROWS = (1, 2, 4, 8)
+
+
+class MedusaHeads:
+    def __init__(self, spec: DraftSpec, runtime: Runtime) -> None:
+        loader, blocks = Loader(spec.model, runtime), spec.settings["blocks"]
+        own = loader.open(spec.model, _FILES)
+        self.spec, self.device, self.dtype = spec.model, loader.device, loader.dtype
+        prefix = "medusa_head." if "medusa_head.0.0.linear.weight" in own.checkpoint else ""
+        # Some checkpoints hold more heads than their config says.
+        stored = takewhile(lambda head: f"{prefix}{head}.{blocks}.weight" in own.checkpoint, count())
+        heads, width = range(max(spec.settings["heads"], len(list(stored)))), spec.model.width
+        self._blocks = [
+            [own.linear(f"{prefix}{h}.{b}.linear", width, width) for b in range(blocks)] for h in heads
+        ]
+        self._outputs = [own.make_linear(own.head_rows(f"{prefix}{h}.{blocks}.weight"), None) for h in heads]
+
+    @torch.inference_mode()
+    def forward(self, states: torch.Tensor, depth: int) -> torch.Tensor:
+        """[rows, at most `depth`, vocab]."""
+        levels = []
+        for blocks, output in zip(self._blocks[:depth], self._outputs, strict=False):
+            x = states
+            for block in blocks:
+                x = x + F.silu(block(x))
+            levels.append(output(x).float())
+        return torch.stack(levels, dim=1)
+
+
+class MedusaProposer(Proposer):
+    def __init__(self, heads: MedusaHeads) -> None:
+        self._heads = heads
+        self._texts: dict[str, Text] = {}
+        timed = {rows: min(self._time(rows) for _ in range(3)) for rows in _TIMED_ROWS}
+        self.info = ProposerInfo(
+            heads.spec.max_model_len, max(timed), timed, reads_states=True, reads_text=False
+        )
+
+    @torch.inference_mode()
+    def propose(self, asks: Sequence[Ask]) -> Proposal:
+        began, heads = time.perf_counter(), self._heads
+        texts = [text for ask in asks if (text := self._take(ask))]
+        last = {text.id: range(len(text.text) - 2, len(text.text) - 1) for text in texts}
+        states = fetch(self, last, [FINAL], heads.device, heads.dtype)
+        texts, started = [text for text in texts if text.id in states], time.perf_counter()
+        if texts:
+            logits = heads.forward(
+                torch.cat([states[t.id] for t in texts]), max(t.budget.depth for t in texts)
+            )
+            guess_by_depth(dict(zip(texts, logits, strict=True)))
+        lost = {ask.id: DRAFT_LOST for ask in asks if ask.id not in states}
+        self.release(list(lost))
+        trees, ended = {text.id: growth.offer(text.root, text.budget) for text in texts}, time.perf_counter()
+        return Proposal(
+            trees, lost, passes=((len(texts), ended - started),) if texts else (), seconds=ended - began
+        )
+
+    def release(self, ids: Sequence[str]) -> None:
+        for request_id in ids:
+            self._texts.pop(request_id, None)
+
+    def _take(self, ask: Ask) -> Text | None:
+        text = self._texts.get(ask.id)
+        if not ask.start:
+            text = self._texts[ask.id] = Text(ask, self.grammars)
+        elif text is None or len(text.text) != ask.start:
+            return None
+        else:
+            text.text += ask.tokens
+        text.root, text.budget = Node(text.text[-1], 1.0, None), ask.budget
+        return text
+
+    def _time(self, rows: int) -> float:
+        heads, began = self._heads, time.perf_counter()
+        heads.forward(torch.zeros(rows, heads.spec.width, dtype=heads.dtype, device=heads.device), 64)[
+            0, 0, 0
+        ].item()
+        return time.perf_counter() - began

@@ -1,0 +1,33 @@
+"""Medusa: one small head for each place ahead, all reading the target's last state."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Literal
+
+from engine.contracts import Proposer
+from engine.model.spec import FINAL, DraftSpec, ModelSpec, Runtime
+from proposers.heads.options import HeadOptions
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+class MedusaOptions(HeadOptions):
+    method: Literal["medusa"] = "medusa"
+
+    def describe(self, target: ModelSpec, tokenizer: "PreTrainedTokenizerBase") -> DraftSpec:
+        from engine.model import describe
+
+        config = describe.read_config(self.model)
+        self.check_sizes(target, config.get("hidden_size"), config.get("vocab_size"))
+        return self.fitted(
+            replace(target, name=self.model),
+            target,
+            [FINAL],
+            heads=config.get("medusa_num_heads", 1),
+            blocks=config.get("medusa_num_layers", 1),
+        )
+
+    def build(self, spec: DraftSpec, runtime: Runtime) -> Proposer:
+        from proposers.heads.medusa import MedusaHeads, MedusaProposer
+
+        return MedusaProposer(MedusaHeads(spec, runtime))

@@ -1,0 +1,1 @@
+"""Fits an MTP head to a target, from the target's own answers."""

@@ -1,0 +1,170 @@
+"""A training run within a time budget: gather answers, fit the head, and score it."""
+
+import hashlib
+import random
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import count
+from pathlib import Path
+
+import psutil
+import torch
+
+from engine.errors import ConfigError
+from engine.messages import Sampling
+from engine.model.loading import Loader
+from engine.model.spec import ModelSpec, Runtime
+from engine.stats.counts import Acceptance
+from proposers.mtp import MtpOptions
+from proposers.training.answers import Answer, Answerer, Task
+from proposers.training.fitting import Fitter
+from proposers.training.folder import Folder
+from proposers.training.replay import replay
+from proposers.training.student import WINDOW, Student, layer_config
+
+DEPTH = 3  # of the chains that the result is reported for
+_ANSWER_TOKENS, _PROMPT_TOKENS = 192, 384
+_MOST_SET_ASIDE, _SET_ASIDE_TOKENS = 24, 96
+_ANSWERING_SHARE = 0.5
+_SCORING_SHARE, _SCORING_SECONDS = 0.1, 25.0  # whichever is less
+_SAVE_SECONDS = 30.0
+_SET_ASIDE = "set-aside"
+
+Show = Callable[[float, str], None]  # the seconds used, and what is being done
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    seconds: float
+    tokens: int
+    steps: int
+    set_aside: int
+    acceptance: Acceptance
+    without_states: Acceptance
+
+
+class Run:
+    def __init__(
+        self,
+        target: ModelSpec,
+        runtime: Runtime,
+        prompts: Sequence[Sequence[int]],
+        out: Path,
+        show: Show,
+        began: float,
+    ) -> None:
+        """`began` is when the time budget started, by `time.monotonic`."""
+        room = min(_PROMPT_TOKENS, target.max_model_len // 2)
+        self._answer_tokens = min(_ANSWER_TOKENS, target.max_model_len - room)
+        # A long prompt costs as much as several answers. Its two ends hold the task and the template.
+        cut = {tuple(p if len(p) <= room else [*p[: room // 2], *p[-(room // 2) :]]) for p in prompts}
+        ordered = sorted(cut)
+        if len(ordered) < 2:
+            raise ConfigError("Training needs at least two different prompts, so that one can be set aside.")
+        random.Random(0).shuffle(ordered)
+        aside = max(1, min(_MOST_SET_ASIDE, len(ordered) // 10))
+        self._set_aside, self._prompts = ordered[:aside], ordered[aside:]
+        self._target, self._runtime, self._show = target, runtime, show
+        self._folder = Folder(out, target, hashlib.sha256(repr(ordered).encode()).hexdigest())
+        self._progress = self._folder.progress
+        self._origin = began - self._progress.seconds
+
+    def complete(self, budget: float) -> Outcome:
+        """`budget` is in seconds, and includes those of earlier runs in the same folder."""
+        set_aside = self._gather(budget)
+        answers = self._folder.answers()
+        if not answers or not set_aside:
+            raise ConfigError(
+                "The time ran out before the target had answered. Run again with more --minutes."
+            )
+        tokens = sum(len(answer.states) for answer in answers)
+        self._fit(answers, budget)
+        self._show(self._now(), "scoring")
+        options = MtpOptions.parse({"model": str(self._folder.path)})
+        head = options.build(options.describe(self._target, None), options.runtime(self._runtime))
+        scores = [replay(head, set_aside, DEPTH, zeroed) for zeroed in (False, True)]
+        return Outcome(self._now(), tokens, self._progress.steps, len(set_aside), *scores)
+
+    def _now(self) -> float:
+        self._progress.seconds = time.monotonic() - self._origin
+        return self._progress.seconds
+
+    def _gather(self, budget: float) -> list[Answer]:
+        progress, folder = self._progress, self._folder
+        set_aside = folder.answers(_SET_ASIDE)
+        if set_aside and progress.budget >= budget:
+            return set_aside
+        self._show(self._now(), "loading the target")
+        answerer = Answerer(self._target, self._runtime, self._answer_tokens)
+        if not set_aside:
+            set_aside = self._answer_set_aside(answerer, self._now() + 0.15 * (budget - self._now()))
+        began, earlier = self._now(), progress.answering_seconds
+        until = began + _ANSWERING_SHARE * (budget - began + earlier) - earlier
+        kept = sum(len(answer.states) for answer in folder.answers())
+        most, saved, new = psutil.virtual_memory().available // (8 * self._target.width), began, []
+        try:
+            for answers in answerer.answer(self._tasks()):
+                new += answers
+                kept += sum(len(answer.states) for answer in answers)
+                progress.answering_seconds = earlier + self._now() - began
+                self._show(progress.seconds, f"answering prompts: {kept:,} tokens")
+                if progress.seconds >= until or kept >= most:
+                    new += answerer.interrupt()
+                    break
+                if progress.seconds > saved + _SAVE_SECONDS:
+                    folder.add_answers(new)
+                    saved, new = progress.seconds, []
+        finally:
+            folder.add_answers(new)
+        return set_aside
+
+    def _answer_set_aside(self, answerer: Answerer, until: float) -> list[Answer]:
+        answers: list[Answer] = []
+        tasks = [(prompt, Sampling(), WINDOW) for prompt in self._set_aside]
+        for passes, ended in enumerate(answerer.answer(tasks)):
+            answers += ended
+            self._show(self._now(), "answering the prompts that are set aside")
+            if self._now() > until or passes > _SET_ASIDE_TOKENS + len(tasks):
+                break
+        if answers := answers + answerer.interrupt():
+            self._folder.save_answers(_SET_ASIDE, answers)
+        return answers
+
+    def _tasks(self) -> Iterator[Task]:
+        """Each prompt is answered twice in a row, to share its prefill, and its own tokens are kept once."""
+        for number in count(self._progress.answers):
+            self._progress.answers = number + 1
+            visit, repeat = divmod(number, 2)
+            first = visit < len(self._prompts) and not repeat
+            sampling = Sampling(temperature=0.3 if first else 0.8, seed=number)
+            yield self._prompts[visit % len(self._prompts)], sampling, _PROMPT_TOKENS if first else 16
+
+    def _fit(self, answers: list[Answer], budget: float) -> None:
+        progress, folder = self._progress, self._folder
+        loader = Loader(self._target, replace(self._runtime, cpu_kernels=False))
+        weights = loader.open(self._target)
+        torch.manual_seed(progress.steps)
+        student = Student(layer_config(self._target)).to(loader.device)
+        fitter = Fitter(student, answers, weights.embedding(), weights.head_rows())
+        answers.clear()  # the fitter has its own copy
+        if not folder.restore(fitter):
+            student.start_from(fitter.sample_states())
+        if progress.budget < budget:
+            progress.budget, progress.fitting_from = budget, self._now()
+        until, saved, hits = budget - min(_SCORING_SHARE * budget, _SCORING_SECONDS), self._now(), None
+        try:
+            while self._now() < until or not progress.steps:
+                rate = fitter.step(
+                    (progress.seconds - progress.fitting_from) / max(1e-3, until - progress.fitting_from)
+                )
+                hits = rate if hits is None else hits + 0.03 * (rate - hits)
+                progress.steps += 1
+                self._show(
+                    progress.seconds, f"fitting: step {progress.steps:,}, first guess right {hits:.0%}"
+                )
+                if progress.seconds > saved + _SAVE_SECONDS:
+                    folder.save_head(fitter)
+                    saved = progress.seconds
+        finally:
+            folder.save_head(fitter)
