@@ -1,0 +1,88 @@
+"""`outrider bench-engine`."""
+
+import json
+from dataclasses import asdict
+
+import click
+
+from engine.errors import ConfigError
+
+# Layers, width, MLP width, heads, KV heads and vocabulary: of SmolLM2, and of Llama 3.
+_SHAPES = {
+    "135m": "30,576,1536,9,3,49152",
+    "1.7b": "24,2048,8192,32,32,49152",
+    "1b": "16,2048,8192,32,8,128256",
+    "8b": "32,4096,14336,32,8,128256",
+}
+
+
+def _sizes(shape: str) -> list[int]:
+    parts = _SHAPES.get(shape.lower(), shape).split(",")
+    sizes = [int(part) for part in parts if part.strip().isdecimal() and int(part)]
+    if len(parts) != 6 or len(sizes) != 6 or sizes[1] % (2 * sizes[3]) or sizes[3] % sizes[4]:
+        raise click.BadParameter(
+            f"give {', '.join(_SHAPES)}, or LAYERS,WIDTH,MLP_WIDTH,HEADS,KV_HEADS,VOCABULARY, "
+            "where twice HEADS divides WIDTH and KV_HEADS divides HEADS.",
+            param_hint="--shape",
+        )
+    return sizes
+
+
+@click.command("bench-engine", context_settings={"show_default": True})
+@click.option(
+    "--shape",
+    default="1b",
+    help=f"{', '.join(_SHAPES)}, or LAYERS,WIDTH,MLP_WIDTH,HEADS,KV_HEADS,VOCABULARY.",
+)
+@click.option(
+    "--rows",
+    type=click.IntRange(1, 65),
+    multiple=True,
+    default=[1, 4, 8, 16],
+    help="Per request: 1 is a draft step or plain decoding, and more verify a chain.",
+)
+@click.option("--batch", type=click.IntRange(1), default=1)
+@click.option("--context", type=click.IntRange(1), default=512)
+@click.option("--device", type=click.Choice(["auto", "cpu", "cuda"]), default="auto")
+@click.option("--dtype", type=click.Choice(["bfloat16", "float16", "float32"]), default="bfloat16")
+@click.option("--int8", is_flag=True, help="A draft's weights on CPU.")
+@click.option("--cuda-graphs/--no-cuda-graphs", default=True)
+@click.option("--json", "as_json", is_flag=True)
+def bench_engine(
+    shape: str,
+    rows: tuple[int, ...],
+    batch: int,
+    context: int,
+    device: str,
+    dtype: str,
+    int8: bool,
+    cuda_graphs: bool,
+    as_json: bool,
+) -> None:
+    """Time the native runner on random weights, with no Ray and no download."""
+    sizes = _sizes(shape)
+    import torch
+
+    from engine.model.benchmark import dense_shape, measure
+    from engine.model.spec import Runtime
+
+    device = ("cuda" if torch.cuda.is_available() else "cpu") if device == "auto" else device
+    runtime = Runtime(device=device, dtype=dtype, int8=int8, cuda_graphs=cuda_graphs)
+    try:
+        bandwidth, timings = measure(dense_shape(*sizes), runtime, rows, batch, context)
+    except (ConfigError, torch.OutOfMemoryError) as error:
+        raise click.ClickException(str(error)) from None
+    if as_json:
+        click.echo(
+            json.dumps({"device": device, "bandwidth": bandwidth, "passes": list(map(asdict, timings))})
+        )
+        return
+    click.echo(
+        f"{device}: reads {bandwidth / 1e9:.0f} GB/s, so the floor is "
+        f"{1000 * timings[0].floor_seconds:.2f} ms"
+    )
+    for each in timings:
+        click.echo(
+            f"{each.rows:3} rows: {1000 * each.seconds:8.2f} ms, "
+            f"{each.seconds / each.floor_seconds:.2f}x the floor"
+        )

@@ -1,0 +1,117 @@
+import json
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+from click.testing import CliRunner
+from safetensors.torch import load_file
+
+from app.cli.main import main
+from engine.errors import ConfigError
+from engine.model.spec import FINAL
+from proposers.training.fitting import Fitter
+from proposers.training.student import Student
+from tests.support import heads
+from tests.support.engine import Engine
+from tests.support.models import random_prompts, stock, stock_greedy
+
+
+def train(model, prompts, out, minutes=0.15):
+    args = [
+        "train",
+        model,
+        "--method",
+        "mtp",
+        "--prompts",
+        prompts,
+        "--out",
+        out,
+        "--minutes",
+        minutes,
+        "--json",
+    ]
+    return CliRunner().invoke(main, list(map(str, args)))
+
+
+@pytest.fixture(scope="module")
+def prompts(tmp_path_factory):
+    path = tmp_path_factory.mktemp("prompts") / "prompts.txt"
+    path.write_text("".join(f"Question {n * 7919}?\r\n\r\n" for n in range(40)), encoding="utf-8-sig")
+    return path
+
+
+@pytest.fixture(scope="module")
+def trained(tiny, prompts, tmp_path_factory):
+    """A run that is interrupted at its fifth step, and resumed."""
+    out, step, steps = tmp_path_factory.mktemp("runs") / "head", Fitter.step, []
+
+    def counted(self, progress):
+        steps.append(progress)
+        if len(steps) == 5:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return step(self, progress)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Fitter, "step", counted)
+        interrupted = train(tiny(), prompts, out, 0.3)
+        before = json.loads((out / "training" / "progress.json").read_text())
+        resumed = train(tiny(), prompts, out, 0.3)
+    assert resumed.exit_code == 0, resumed.output
+    return out, interrupted, before, json.loads(resumed.stdout), len(steps)
+
+
+def test_an_interrupted_run_resumes_with_its_answers_and_its_steps(trained):
+    out, interrupted, before, report, steps = trained
+    assert (interrupted.exit_code, before["steps"]) == (1, 4)
+    assert "The same command resumes" in interrupted.stderr
+    after = json.loads((out / "training" / "progress.json").read_text())
+    assert (after["answers"], report["steps"]) == (before["answers"], steps - 1)
+
+
+def test_the_head_learns_from_the_states_and_serves_unchanged_text(tiny, trained):
+    out, report = trained[0], trained[3]
+    assert report["prompts_set_aside"] == 4
+    assert report["tokens_per_round"] > max(1.05, report["tokens_per_round_without_states"])
+    unseen = random_prompts(4)
+    outputs = Engine(tiny(), {"method": "mtp", "model": str(out)}).run(unseen, 100, depth=2)
+    assert [output.tokens for output in outputs] == stock_greedy(tiny(), unseen, 100)
+    assert sum(output.ending.acceptance.accepted_tokens for output in outputs) > 10
+
+
+def test_the_served_head_computes_what_the_trained_one_does(tiny, trained, monkeypatch):
+    out = trained[0]
+    student = Student(json.loads((out / "config.json").read_text())["layer"]).eval()
+    weights = {key.removeprefix("mtp."): value for key, value in load_file(out / "model.safetensors").items()}
+    known = weights.pop("vocabulary")
+    student.load_state_dict(weights)
+    engine = Engine(tiny(), {"method": "mtp", "model": str(out)})
+    ((text, _, logits),) = heads.rounds_of(engine, random_prompts(1)[0], monkeypatch, depth=30, count=1)
+    with torch.inference_mode():
+        embedded = stock(tiny()).get_input_embeddings()(torch.tensor([text[1:]]))
+        state = student(embedded, heads.stock_states(tiny(), text[:-1], [FINAL])[None])[0, -1]
+        torch.testing.assert_close(logits[0, known], stock(tiny()).lm_head(state)[known], atol=3e-4, rtol=0)
+
+
+def test_another_target_or_format_version_is_refused(tiny, trained, tmp_path):
+    with pytest.raises(ConfigError, match="made for 2 layers, and the target has 3"):
+        Engine(tiny("qwen3_moe"), {"method": "mtp", "model": str(trained[0])})
+    config = Path(shutil.copytree(trained[0], tmp_path / "head"), "config.json")
+    assert json.loads(config.read_text())["version"] == 1
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"version": 2}))
+    with pytest.raises(ConfigError, match="format version 2"):
+        Engine(tiny(), {"method": "mtp", "model": str(config.parent)})
+
+
+def test_a_folder_or_prompts_that_will_not_do_are_refused(tiny, trained, prompts, tmp_path):
+    (tmp_path / "one.txt").write_text("Only this.\nOnly this.\n")
+    for result, message in [
+        (train(tiny(), prompts, tmp_path), "is not empty"),
+        (train(tiny("qwen2"), prompts, trained[0]), "differs in its target"),
+        (train(tiny(), tmp_path / "one.txt", tmp_path / "new"), "at least two different prompts"),
+        (train("/no/such/model", prompts, tmp_path / "new"), "no such folder"),
+    ]:
+        assert (result.exit_code, result.stdout) == (1, "")
+        assert message in result.stderr
