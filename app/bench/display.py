@@ -15,7 +15,7 @@ def _number(value: float | None, digits: int, unit: str = "") -> str:
     return "-" if value is None else f"{value:.{digits}f}{unit}"
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     return "".join(character if character.isprintable() else "?" for character in text)
 
 
@@ -27,8 +27,8 @@ def show(report: Report, console: Console) -> None:
         for index, (arm, figures) in enumerate(arms.items()):
             spread, extremes = figures["tokens_per_second_stdev"], figures["speedup_range"]
             table.add_row(
-                Text("" if index else _printable(category)),
-                Text(_printable(arm)),
+                Text("" if index else printable(category)),
+                Text(printable(arm)),
                 str(figures["requests"]),
                 _number(figures["time_to_first_token"], 2, "s"),
                 _number(figures["tokens_per_second"], 1) + ("" if spread is None else f" ±{spread:.1f}"),
@@ -39,7 +39,7 @@ def show(report: Report, console: Console) -> None:
     console.print(table)
     totals = ", ".join(f"{arm} {_number(speed, 1)}" for arm, speed in report.throughput().items())
     console.print(
-        Text(f"Tokens/s of {report.settings.concurrency} client(s), prefill included: {_printable(totals)}")
+        Text(f"Tokens/s of {report.settings.concurrency} client(s), prefill included: {printable(totals)}")
     )
 
 

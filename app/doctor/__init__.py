@@ -1,0 +1,1 @@
+"""Says whether speculation pays, why not, and what to change."""

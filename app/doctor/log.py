@@ -1,0 +1,130 @@
+"""What can be told from a log alone. It has no costs, so a typical one is assumed."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from app.doctor import depth
+from app.doctor.diagnosis import Diagnosis, DoctorError, Finding, too_little_data, verdict
+from app.doctor.log_lines import Line
+
+TOKEN_COST = 0.08  # of drafting and verifying one token, in plain rounds
+_ENOUGH_DRAFTS = 20
+_LINES_NAMED = 8
+
+
+@dataclass(slots=True)
+class _Totals:
+    drafts: float = 0.0
+    drafted: float = 0.0
+    accepted: float = 0.0
+    emitted: float = 0.0
+    fixed_drafts: float = 0.0
+    timed_tokens: float = 0.0
+    plain_rounds_taken: float = 0.0
+    reached: Counter[int] = field(default_factory=Counter)  # by position, in thousandths of a draft
+    hits: Counter[int] = field(default_factory=Counter)
+    weak: list[Line] = field(default_factory=list)
+    weak_count: int = 0
+    counted: bool = True
+    depth: int = 0  # of the last line
+
+    def add(self, line: Line) -> None:
+        self.drafts += line.drafts
+        self.drafted += line.drafted
+        self.accepted += line.accepted
+        self.emitted += line.drafts * line.length
+        self.fixed_drafts += line.drafts * line.fixed_depth
+        self.counted &= line.counted
+        self.depth = len(line.rates)
+        if line.speedup:
+            self.timed_tokens += line.drafts * line.length
+            self.plain_rounds_taken += line.drafts * line.length / line.speedup
+        for position, rate in enumerate(line.rates):
+            self.reached[position] += round(1000 * line.drafts)
+            self.hits[position] += round(1000 * line.drafts * rate)
+        if line.drafts >= _ENOUGH_DRAFTS and _barely_works(line.rates[0], line.length):
+            self.weak_count += 1
+            self.weak += [line] * (len(self.weak) < _LINES_NAMED)
+
+    @property
+    def rates(self) -> list[float]:
+        fixed = self.fixed_drafts > self.drafts / 2
+        return [self.hits[p] / max(1, self.reached[p if fixed else 0]) for p in range(len(self.reached))]
+
+
+def diagnose_log(lines: Iterable[Line | None], name: str, token_cost: float = TOKEN_COST) -> Diagnosis:
+    totals, found = _Totals(), False
+    for line in _counted_once(lines):
+        found = True
+        if line:
+            totals.add(line)
+    if not found:
+        raise DoctorError(
+            f"{name} has no speculative-decoding line. Looked for 'SpecDecoding metrics:', "
+            "'Speculative metrics:' and 'SpeculativeDecodingStats('."
+        )
+    result = Diagnosis("It is too early to say whether speculation pays.")
+    if totals.drafts:
+        result.num_drafts = round(totals.drafts) if totals.counted else None
+        result.mean_acceptance_length = totals.emitted / totals.drafts
+        result.draft_acceptance_rate = totals.accepted / totals.drafted
+        result.acceptance_per_position = totals.rates
+    if totals.drafts < _ENOUGH_DRAFTS:
+        result.findings.append(
+            too_little_data(f"{totals.drafts:.0f} drafts, where {_ENOUGH_DRAFTS} are needed")
+        )
+    else:
+        _judge(result, totals, lambda tokens: 1 + token_cost * tokens)
+    return result
+
+
+def _counted_once(lines: Iterable[Line | None]) -> Iterator[Line | None]:
+    """Of lines that count from the start, only the last before each restart."""
+    latest = None
+    for line in lines:
+        if line is None or not line.cumulative:
+            yield line
+            continue
+        if latest and (line.drafted < latest.drafted or len(line.rates) != len(latest.rates)):
+            yield latest
+        latest = line
+    if latest:
+        yield latest
+
+
+def _judge(result: Diagnosis, totals: _Totals, cost: depth.Cost) -> None:
+    rates, fixed, length = (
+        depth.extended(totals.rates),
+        totals.fixed_drafts > totals.drafts / 2,
+        totals.emitted / totals.drafts,
+    )
+    result.speedup_is_measured = totals.timed_tokens > 0
+    if result.speedup_is_measured:
+        result.speedup = totals.timed_tokens / totals.plain_rounds_taken
+    else:
+        result.speedup = depth.speedup(rates, cost, totals.depth)
+    result.summary, result.pays = verdict(result.speedup, result.speedup_is_measured)
+    result.num_speculative_tokens = totals.depth if fixed else "auto"
+    result.recommended_num_speculative_tokens = depth.best_depth(rates, cost) if fixed else "auto"
+
+    where = None
+    if _barely_works(rates[0], length):
+        where = f": its first token is accepted in {rates[0]:.0%} of rounds, for {length:.2f} tokens a round"
+    elif totals.weak:
+        more = f" and {totals.weak_count - len(totals.weak)} more" * (totals.weak_count > len(totals.weak))
+        named = ", ".join(f"line {line.number} ({line.length:.2f} tokens a round)" for line in totals.weak)
+        where = f" in part of this log: {named}{more}"
+    if where:
+        advice = (
+            "No depth mends that. Check that the drafter was made for this very model and chat template, "
+            "then the temperature, the context length, and that the prompts are not random tokens."
+        )
+        result.findings.append(Finding("draft_mismatch", f"The drafter barely works{where}.", advice))
+    often = rates[totals.depth - 1] >= 0.3
+    if fixed and (finding := depth.depth_finding(rates, cost, totals.depth, 1.0 if often else 1.05)):
+        result.findings.append(finding)
+
+
+def _barely_works(first_rate: float, length: float) -> bool:
+    return first_rate < 0.35 and length < 1.45

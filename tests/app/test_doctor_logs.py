@@ -1,0 +1,144 @@
+import gzip
+import json
+from collections import Counter
+
+import pytest
+from click.testing import CliRunner
+from hypothesis import given
+from hypothesis import strategies as st
+
+from app.cli.main import main
+from engine.stats.counts import Acceptance
+from engine.stats.summary import log_line
+from tests.support.models import shared_data
+
+
+def vllm(drafts, rates):
+    accepted = round(drafts * sum(rates))
+    return (
+        f"INFO [metrics.py:101] SpecDecoding metrics: Mean acceptance length: {1 + sum(rates):.2f}, "
+        "Accepted throughput: 1.00 tokens/s, Drafted throughput: 2.00 tokens/s, Accepted: "
+        f"{accepted} tokens, "
+        f"Drafted: {drafts * len(rates)} tokens, Per-position acceptance rate: "
+        f"{', '.join(f'{rate:.3f}' for rate in rates)}, Avg Draft acceptance rate: 1.0%\n"
+    )
+
+
+def older(efficiency, drafted=None):
+    line = f"Speculative metrics: Draft acceptance rate: 0.607, System efficiency: {efficiency}, "
+    counts = f" Number of accepted tokens: 1, Number of draft tokens: {drafted}, Number of emitted tokens: 1."
+    return f"{line}Number of speculative tokens: 4,{counts if drafted else ''}\n"
+
+
+def doctor(log):
+    result = CliRunner().invoke(main, ["doctor", "--json"], input=log)
+    assert result.exit_code == 0, result.output
+    return json.loads(result.stdout)
+
+
+def causes(log):
+    return [finding["cause"] for finding in doctor(log)["findings"]]
+
+
+def test_the_shared_log():
+    path = shared_data("vllm_low_acceptance.log")
+    first, second, third, *_ = (line for line in path.read_text().splitlines() if "SpecDecoding" in line)
+    assert 1 <= doctor(first)["recommended_num_speculative_tokens"] <= 5
+    assert causes(first) == ["depth_too_large"]
+    for log in (second, third, f"{second}\n{third}"):
+        assert "The drafter barely works" in doctor(log)["findings"][0]["message"]
+    text = " ".join(CliRunner().invoke(main, ["doctor", str(path)]).stdout.split())
+    assert "barely works in part of this log: line 2 (1.27 tokens a round), line 4" in text
+    assert "Depth 15 is too large" in text
+
+
+@pytest.mark.parametrize("rates", [[0.8], [0.75, 0.55], [0.7, 0.5, 0.35], [0.9, 0.82, 0.75, 0.68, 0.6]])
+def test_a_last_position_that_is_often_accepted_gets_advice_to_go_deeper(rates):
+    diagnosis = doctor(vllm(200, rates))
+    assert diagnosis["recommended_num_speculative_tokens"] > len(rates)
+    assert [finding["cause"] for finding in diagnosis["findings"]] == ["depth_too_small"]
+
+
+def test_a_healthy_log_too_little_and_nothing():
+    assert causes(vllm(200, [0.7, 0.45, 0.28, 0.16])) == []
+    assert causes(vllm(5, [0.2, 0.0])) == ["too_little_data"]
+    (finding,) = doctor("INFO started\n")["findings"]
+    assert "Standard input has no speculative-decoding line" in finding["message"]
+    result = CliRunner().invoke(main, ["doctor", "/no/such.log"])
+    assert (result.exit_code, result.stdout) == (1, "")
+    assert "No such file" in result.stderr
+
+
+def test_lines_weigh_as_much_as_their_counts():
+    diagnosis = doctor(vllm(900, [0.8, 0.6]) + vllm(100, [0.2, 0.1]))
+    assert diagnosis["mean_acceptance_length"] == pytest.approx(0.9 * 2.4 + 0.1 * 1.3)
+    assert diagnosis["draft_acceptance_rate"] == pytest.approx(1290 / 2000)
+
+
+def test_vllms_older_line_which_counts_from_the_start():
+    diagnosis = doctor(older("0.510"))
+    assert (diagnosis["mean_acceptance_length"], diagnosis["draft_acceptance_rate"]) == pytest.approx(
+        (2.55, 0.607)
+    )
+    restarted = doctor(older("0.900", 400) + older("0.600", 1200) + older("0.400", 400))
+    assert (restarted["num_drafts"], restarted["mean_acceptance_length"]) == pytest.approx((400, 2.75))
+
+
+def test_lmdeploys_line():
+    line = (
+        "SpeculativeDecodingStats(num_spec_tokens=3, num_drafts={}, num_draft_tokens={}, "
+        "num_accepted_tokens={}, "
+        "draft_acceptance_rate={}%, mean_acceptance_length={}, per_position_acceptance_rate={})\n"
+    )
+    idle = line.format(0, 0, 0, "nan", "nan", "nan, nan, nan")
+    diagnosis = doctor(idle + line.format(100, 300, 120, "40.00", "2.20", "0.700, 0.350, 0.150"))
+    assert (diagnosis["mean_acceptance_length"], diagnosis["acceptance_per_position"]) == (
+        2.2,
+        [0.7, 0.35, 0.15],
+    )
+    assert causes(idle) == ["too_little_data"]
+
+
+def test_our_own_line_has_a_measured_speedup_and_trees_get_no_depth_advice():
+    trees = Acceptance(100, 250, 100, 700, seconds=10, plain_seconds=18)
+    trees.proposed, trees.accepted = Counter({3: 90, 12: 10}), Counter({0: 25, 2: 75})
+    diagnosis = doctor(log_line(trees, 5))
+    assert (diagnosis["speedup"], diagnosis["speedup_is_measured"]) == (pytest.approx(1.8), True)
+    assert (diagnosis["recommended_num_speculative_tokens"], diagnosis["findings"]) == ("auto", [])
+
+
+LOG = "started\n\n" + vllm(200, [0.6, 0.3, 0.1, 0.0, 0.0, 0.0]) + vllm(50, [0.7, 0.4, 0.2, 0.1, 0.0, 0.0])
+COLOURED = LOG.replace("INFO", "llm-1  | \x1b[1;36m(APIServer pid=1)\x1b[0;0m INFO").replace(
+    "0.600", "\x1b[1m0.600\x1b[0m"
+)
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        COLOURED.encode(),
+        "".join(
+            json.dumps({"log": line, "stream": "stdout"}) + "\n" for line in COLOURED.splitlines(True)
+        ).encode(),
+        LOG.replace("\n", "\r\n").encode("utf-8-sig"),
+        LOG.replace("\n", "\r").encode(),
+        LOG.replace("\n", "\r\n").encode("utf-16"),
+        LOG.encode("utf-16-le"),
+        LOG.encode("utf-16-be"),
+        gzip.compress(LOG.encode()),
+        b"\xff\x00" + b"x" * 200_000 + b"\n" + LOG.encode() + vllm(9000, [0.9, 0.8]).encode()[:-45],
+    ],
+    ids=["colours", "docker", "crlf", "cr", "utf-16", "le", "be", "gzip", "junk and a cut line"],
+)
+def test_how_a_log_was_saved_makes_no_difference(saved):
+    assert doctor(saved) == doctor(LOG)
+
+
+@given(
+    st.sampled_from([vllm(40, [0.5, 0.25]), older("0.5", 400)]),
+    st.integers(0, 260),
+    st.integers(0, 9),
+    st.text("0.9, ", max_size=4),
+)
+def test_a_damaged_line_never_crashes_it(line, at, length, junk):
+    assert "findings" in doctor(line[:at] + junk + line[at + length :])
