@@ -2,8 +2,11 @@
 
 from typing import Any
 
+from app.api.chat import Chat
 from app.api.prompts import Prompts
-from app.api.requests import GenerationBody
+from app.api.reasoning import Reasoning
+from app.api.requests import CompletionBody, GenerationBody
+from engine.messages import Logprobs
 from engine.rounds.request import Generation, Output
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
@@ -12,7 +15,6 @@ _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 class Choice:
     """One answer of a response. It is given the outputs in order, in any number of pieces."""
 
-    id_prefix: str
     whole_object: str
     chunk_object: str
 
@@ -20,8 +22,15 @@ class Choice:
         self._index, self._generation, self._body, self._prompts = index, generation, body, prompts
         self._started = False
 
-    def render(self, output: Output) -> dict[str, Any]:
-        ending = output.ending
+    def render(self, output: Output) -> dict[str, Any] | None:
+        """None for a piece of a stream that has nothing to show."""
+        ending, content = output.ending, self._content(output)
+        if (
+            not (ending or self._body.return_token_ids)
+            and self._body.alternatives is None
+            and self._is_empty(content)
+        ):
+            return None
         choice: dict[str, Any] = {
             "index": self._index,
             "logprobs": None if self._body.alternatives is None else self._logprobs(output),
@@ -30,7 +39,7 @@ class Choice:
             if ending and ending.stop not in self._prompts.spec.eos_token_ids
             else None,
         }
-        choice |= self._content(output)
+        choice |= content
         if self._body.return_token_ids:
             choice["token_ids"] = output.tokens
             choice["prompt_token_ids"] = None if self._started else self._generation.prompt
@@ -47,39 +56,80 @@ class Choice:
     def _content(self, output: Output) -> dict[str, Any]:
         raise NotImplementedError
 
+    def _is_empty(self, content: dict[str, Any]) -> bool:
+        raise NotImplementedError
+
     def _logprobs(self, output: Output) -> dict[str, Any]:
         raise NotImplementedError
 
 
 class CompletionChoice(Choice):
-    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
-    _offset = 0
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, index: int, generation: Generation, body: CompletionBody, prompts: Prompts) -> None:
+        super().__init__(index, generation, body, prompts)
+        self._echoed = body.prompts[index // body.n] if body.echo else None
+        self._offset = 0
 
     def _content(self, output: Output) -> dict[str, Any]:
-        return {"text": output.text}
+        echoed = "" if self._echoed is None or self._started else self._echoed
+        if not isinstance(echoed, str):
+            echoed = self._prompts.tokenizer.decode(echoed, skip_special_tokens=False)
+        return {"text": echoed + output.text}
+
+    def _is_empty(self, content: dict[str, Any]) -> bool:
+        return not content["text"]
 
     def _logprobs(self, output: Output) -> dict[str, Any]:
-        offsets, tops = [], []
-        for token, entry in zip(output.tokens, output.logprobs, strict=True):
+        scored: list[tuple[int, Logprobs | None]] = list(zip(output.tokens, output.logprobs, strict=True))
+        if self._echoed is not None and not self._started:  # nothing predicts the first token
+            scored[:0] = zip(self._generation.prompt, (None, *output.prompt_logprobs), strict=True)
+        offsets = []
+        for token, _ in scored:
             offsets.append(self._offset)
             self._offset += sum(byte & 0xC0 != 0x80 for byte in self._prompts.token_bytes(token))
-            tops.append(
-                {self._text(t): max(p, _LOWEST_LOGPROB) for t, p in (*entry.top, (token, entry.chosen))}
-            )
         return {
-            "tokens": [self._text(token) for token in output.tokens],
-            "token_logprobs": [max(entry.chosen, _LOWEST_LOGPROB) for entry in output.logprobs],
-            "top_logprobs": tops,
+            "tokens": [self._text(token) for token, _ in scored],
+            "token_logprobs": [entry and max(entry.chosen, _LOWEST_LOGPROB) for _, entry in scored],
+            "top_logprobs": [
+                entry
+                and {self._text(t): max(p, _LOWEST_LOGPROB) for t, p in (*entry.top, (token, entry.chosen))}
+                for token, entry in scored
+            ],
             "text_offset": offsets,
         }
 
 
 class ChatChoice(Choice):
-    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
+
+    def __init__(
+        self, index: int, generation: Generation, body: GenerationBody, prompts: Prompts, chat: Chat
+    ) -> None:
+        super().__init__(index, generation, body, prompts)
+        self._reasoning, self._tools = Reasoning(chat.phase), chat.tool_calls()
 
     def _content(self, output: Output) -> dict[str, Any]:
-        message = ({} if self._started else {"role": "assistant"}) | {"content": output.text}
-        return {"delta" if self._body.stream else "message": message}
+        last = output.ending is not None
+        thought, text = self._reasoning.add(output.text, last)
+        text, calls = self._tools.add(text, last) if self._tools else (text, [])
+        message: dict[str, Any] = {} if self._started else {"role": "assistant"}
+        message["content"] = text or (None if calls or thought else "")
+        if thought:
+            message["reasoning_content"] = message["reasoning"] = (
+                thought  # clients know one name or the other
+            )
+        if calls:
+            message["tool_calls"] = (
+                calls if self._body.stream else [{k: v for k, v in c.items() if k != "index"} for c in calls]
+            )
+        called = self._tools and self._tools.count and output.ending and output.ending.reason == "stop"
+        return {"delta" if self._body.stream else "message": message} | (
+            {"finish_reason": "tool_calls"} if called else {}
+        )
+
+    def _is_empty(self, content: dict[str, Any]) -> bool:
+        return bool(content["delta"]["content"] == "")
 
     def _logprobs(self, output: Output) -> dict[str, Any]:
         content = [

@@ -1,5 +1,7 @@
 """What is checked before a body is looked at: the key, the size and the JSON itself."""
 
+import base64
+import contextlib
 import hmac
 from collections.abc import Callable, Coroutine
 from typing import Any
@@ -17,18 +19,34 @@ MAX_BODY_BYTES = 8 << 20
 
 
 class RequireKey:
+    """A browser cannot send a bearer token, so it may read with the key as a password."""
+
     def __init__(self, app: ASGIApp, key: str) -> None:
         self._app, self._key = app, key.encode()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._app
-        if scope["type"] == "http" and scope["path"].removeprefix(scope.get("root_path", "")) != "/health":
-            scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-            if not (
-                hmac.compare_digest(key.strip().encode("latin-1"), self._key) and scheme.lower() == "bearer"
-            ):
-                app = error_response(RequestError("The API key is missing or wrong.", 401))
+        app, route = self._app, scope.get("path", "").removeprefix(scope.get("root_path", ""))
+        if (
+            scope["type"] == "http"
+            and route != "/health"
+            and not hmac.compare_digest(_offered(scope), self._key)
+        ):
+            prompt = (
+                {"WWW-Authenticate": 'Basic realm="Outrider", charset="UTF-8"'}
+                if route == "/dashboard"
+                else None
+            )
+            app = error_response(RequestError("The API key is missing or wrong.", 401), prompt)
         await app(scope, receive, send)
+
+
+def _offered(scope: Scope) -> bytes:
+    scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
+    # Only for reading: a browser sends a password that it has kept with other sites' forms too.
+    if scheme.lower() == "basic" and scope["method"] == "GET":
+        with contextlib.suppress(ValueError):
+            return base64.b64decode(key).partition(b":")[2]
+    return key.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
 
 
 class _ParsedRequest(Request):

@@ -4,7 +4,8 @@ import asyncio
 import json
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from typing import Any, Protocol
+from dataclasses import replace
+from typing import Any, Protocol, Self
 
 from app.api.errors import error_body
 from app.api.formats import Choice
@@ -38,7 +39,7 @@ class Reply:
         self._endings: dict[int, Ending] = {}
         self._completion_tokens = 0
 
-    async def admit(self, generator: Generator) -> None:
+    async def admit(self, generator: Generator) -> Self:
         """Raises RequestError, while an HTTP status can still say so, if any part is refused."""
         loop = asyncio.get_running_loop()
         admissions = [loop.create_future() for _ in self._generations]
@@ -50,6 +51,7 @@ class Reply:
         except BaseException:
             self.close()
             raise
+        return self
 
     def close(self) -> None:
         for reader in self._readers:
@@ -67,12 +69,11 @@ class Reply:
 
     async def events(self) -> AsyncIterator[str]:
         head, options = self._head | {"object": self._choices[0].chunk_object}, self._body.stream_options
-        wants_tokens = self._body.return_token_ids or self._body.alternatives is not None
         try:
             async for index, output in self._outputs():
-                if output.text or output.ending or wants_tokens:
+                if choice := self._choices[index].render(output):
                     usage = {"usage": self._totals()["usage"]} if options.continuous_usage_stats else {}
-                    yield _event(head | {"choices": [self._choices[index].render(output)]} | usage)
+                    yield _event(head | {"choices": [choice]} | usage)
             if options.include_usage:
                 yield _event(head | {"choices": []} | self._totals())
         except RequestError as error:
@@ -101,10 +102,14 @@ class Reply:
             if isinstance(item, Exception):
                 raise item
             index, output = item
+            if self._body.token_limit == 0 and output.ending:  # only the prompt was wanted
+                output = Output(
+                    (), "", (), replace(output.ending, reason="length", stop=None), output.prompt_logprobs
+                )
             self._completion_tokens += len(output.tokens)
             if output.ending:
                 self._endings[index] = output.ending
-            yield item
+            yield index, output
 
     def _totals(self) -> dict[str, Any]:
         firsts = range(0, len(self._generations), self._body.n)  # a prompt counts once, whatever n is

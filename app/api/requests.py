@@ -1,8 +1,10 @@
 """The bodies of requests. Unknown fields are ignored, unless they would change the answer."""
 
-from typing import Annotated, Any, Literal
+import contextlib
+import json
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
+from pydantic import BaseModel, ConfigDict, Field, Json, StrictInt, model_validator
 
 from proposers.options import Depth
 
@@ -11,6 +13,7 @@ MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_LOGPROBS = 20
 MAX_TOKEN_IDS = 1024  # in stop_token_ids and in logit_bias
+MAX_TOOLS = 512
 
 # With the values that ask for nothing.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -35,15 +38,15 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "typical_p": (1,),
     "echo": (False,),
     "tools": ([],),
-    "tool_choice": ("none", "auto"),
-    "response_format": ({"type": "text"},),
-    "structured_outputs": (),
-    "guided_json": (),
-    "guided_regex": (),
-    "guided_choice": (),
+    "structural_tag": (),
+    "guided_whitespace_pattern": (),
+    "thinking_token_budget": (),
 }
 
 Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
+Schema = dict[str, Any] | Json[dict[str, Any]]
+T = TypeVar("T")
+Many = Annotated[list[T], Field(fail_fast=True)]  # or a long list of wrong items makes as many errors
 
 
 class Body(BaseModel):
@@ -63,6 +66,38 @@ class StreamOptions(Body):
     continuous_usage_stats: bool | None = False
 
 
+class Structure(Body):
+    """vLLM's `structured_outputs`."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    json_schema: Schema | None = Field(default=None, alias="json")
+    json_object: Literal[True] | None = None
+    regex: str | None = None
+    choice: Many[str] | None = Field(default=None, min_length=1)
+
+    @model_validator(mode="after")
+    def _check_one(self) -> Self:
+        if sum(value is not None for _, value in self) != 1:
+            raise ValueError("give exactly one of json, json_object, regex and choice")
+        return self
+
+
+class JsonSchema(Body):
+    json_schema: dict[str, Any] = Field(default={}, alias="schema")
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    @model_validator(mode="after")
+    def _check_schema(self) -> Self:
+        if self.type == "json_schema" and self.json_schema is None:
+            raise ValueError("json_schema is missing")
+        return self
+
+
 class GenerationBody(Body):
     model: str | None = None
     n: int = Field(1, ge=1, le=MAX_CHOICES)
@@ -79,14 +114,19 @@ class GenerationBody(Body):
     frequency_penalty: float = Field(0, ge=-2, le=2)
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=MAX_TOKEN_IDS)
-    stop: Stop | Annotated[list[Stop], Field(max_length=MAX_STOPS)] = []
-    stop_token_ids: list[int] = Field([], max_length=MAX_TOKEN_IDS)
+    stop: Stop | Annotated[Many[Stop], Field(max_length=MAX_STOPS)] = []
+    stop_token_ids: Many[int] = Field([], max_length=MAX_TOKEN_IDS)
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     cache_salt: str = Field("", max_length=256)
     return_token_ids: bool = False
     speculation: SpeculationWish = SpeculationWish()
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    structured_outputs: Structure | None = None
+    guided_json: Schema | None = None
+    guided_regex: str | None = None
+    guided_choice: Many[str] | None = Field(None, min_length=1)
 
     @model_validator(mode="before")
     @classmethod
@@ -97,6 +137,30 @@ class GenerationBody(Body):
             if name not in cls.model_fields and values.get(name) is not None and values[name] not in harmless:
                 raise ValueError(f"{name} is not supported")
         return {name: value for name, value in values.items() if value is not None}  # null is the default
+
+    @model_validator(mode="after")
+    def _check_structure(self) -> Self:
+        if len(self._structures()) > 1:
+            raise ValueError("give only one of response_format, structured_outputs and the guided_ fields")
+        return self
+
+    def _structures(self) -> list[Structure]:
+        format = self.response_format
+        wishes: list[tuple[str, Any]] = [
+            ("json", self.guided_json),
+            ("regex", self.guided_regex),
+            ("choice", self.guided_choice),
+        ]
+        if format.type == "json_object":
+            wishes.append(("json_object", True))
+        elif format.type == "json_schema" and format.json_schema:
+            wishes.append(("json", format.json_schema.json_schema))
+        given = [Structure.model_validate({key: value}) for key, value in wishes if value is not None]
+        return [*given, self.structured_outputs] if self.structured_outputs else given
+
+    @property
+    def structure(self) -> Structure | None:
+        return next(iter(self._structures()), None)
 
     @property
     def token_limit(self) -> int | None:
@@ -109,10 +173,17 @@ class GenerationBody(Body):
 
 
 class CompletionBody(GenerationBody):
-    prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
-    max_tokens: int | None = Field(16, ge=1)
+    prompt: str | Many[StrictInt] | Many[str] | Many[Many[StrictInt]]
+    max_tokens: int | None = Field(16, ge=0)
+    echo: bool = False
     logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
     add_special_tokens: bool = True
+
+    @model_validator(mode="after")
+    def _check_length(self) -> Self:
+        if self.max_tokens == 0 and not self.echo:
+            raise ValueError("max_tokens must be at least 1, unless echo is set")
+        return self
 
     @property
     def prompts(self) -> list[Any]:
@@ -129,27 +200,63 @@ class TextPart(Body):
     text: str
 
 
+class Function(Body):
+    name: str = Field(min_length=1, max_length=256)
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class Tool(Body):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class NamedTool(Tool):
+    pass
+
+
+class CalledFunction(Body):
+    name: str
+    arguments: str | dict[str, Any] = "{}"
+
+
+class ToolCall(Body):
+    model_config = ConfigDict(extra="allow")
+
+    function: CalledFunction
+
+
 class Message(Body):
     model_config = ConfigDict(extra="allow")
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[TextPart] | None = None
+    content: str | Many[TextPart] | None = None
+    tool_calls: Many[ToolCall] | None = None
 
     def for_template(self) -> dict[str, Any]:
         parts = self.content
         content = "\n".join(part.text for part in parts) if isinstance(parts, list) else parts or ""
         role = "system" if self.role == "developer" else self.role
-        return self.model_dump(exclude_none=True) | {"role": role, "content": content}
+        message: dict[str, Any] = self.model_dump(exclude_none=True) | {"role": role, "content": content}
+        for call in message.pop("tool_calls", ()):  # templates expect arguments as an object
+            with contextlib.suppress(ValueError, TypeError, RecursionError):
+                call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+            message.setdefault("tool_calls", []).append(call)
+        return message
 
 
 class ChatBody(GenerationBody):
-    messages: list[Message] = Field(min_length=1)
+    messages: Many[Message] = Field(min_length=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: str | None = Field(None, max_length=32)
+    tools: Many[Tool] = Field([], max_length=MAX_TOOLS)
+    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    parallel_tool_calls: bool = True
 
     @property
     def token_limit(self) -> int | None:

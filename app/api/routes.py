@@ -6,7 +6,7 @@ from collections.abc import Awaitable
 from typing import Any, Protocol
 
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import JSONResponse, StreamingResponse
+from fastapi.responses import HTMLResponse, JSONResponse, StreamingResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.types import Receive, Scope, Send
 
@@ -15,6 +15,8 @@ from app.api.guards import JsonRoute, RequireKey
 from app.api.reply import Reply
 from app.api.requests import ChatBody, CompletionBody
 from app.api.service import Service
+from app.dashboard.page import load_page
+from app.doctor.server import diagnose_server
 from engine.errors import RequestError
 
 _METRICS_SECONDS = 20.0
@@ -67,7 +69,7 @@ def create_api(service: Service, statistics: Statistics, api_key: str | None) ->
     handle_errors(api)
     if api_key:
         api.add_middleware(RequireKey, key=api_key)
-    started = int(time.time())
+    started, page = int(time.time()), load_page()
 
     async def read(method: str) -> Any:
         try:
@@ -99,6 +101,14 @@ def create_api(service: Service, statistics: Statistics, api_key: str | None) ->
     @api.get("/stats")
     async def stats() -> Response:
         return JSONResponse(await read("stats"))
+
+    @api.get("/doctor")
+    async def doctor() -> Response:
+        return JSONResponse(diagnose_server(await read("stats")).to_json())
+
+    @api.get("/dashboard")
+    async def dashboard() -> Response:
+        return HTMLResponse(page.html, headers=page.headers)
 
     @api.get("/metrics")
     async def metrics() -> Response:

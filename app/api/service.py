@@ -4,53 +4,54 @@ import asyncio
 import secrets
 import uuid
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-from app.api.formats import ChatChoice, Choice, CompletionChoice
+from app.api import chat, constraints
+from app.api.formats import ChatChoice, CompletionChoice
 from app.api.prompts import Prompts
 from app.api.reply import Generator, Reply
 from app.api.requests import MAX_CHOICES, ChatBody, CompletionBody, GenerationBody
+from app.api.trial import Trial
 from engine.errors import RequestError
 from engine.messages import Sampling
 from engine.rounds.request import Generation, Speculation
 
 _SAMPLING_DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
-# Arguments of the renderer itself, which a client's template variables must not reach.
-_RESERVED = {
-    "chat_template",
-    "conversations",
-    "messages",
-    "tools",
-    "documents",
-    "return_assistant_tokens_mask",
-}
 
 
 class Service:
     def __init__(self, model: str, prompts: Prompts, generator: Generator) -> None:
         self.model, self.prompts, self.generator = model, prompts, generator
+        self._trial = Trial(prompts.tokenizer, prompts.spec)
 
     async def complete(self, body: CompletionBody) -> Reply:
+        def prepare() -> tuple[list[tuple[int, ...]], str | None]:
+            rules = constraints.structure_rules(body.structure) if body.structure else None
+            grammar = constraints.grammar(rules, "answering", {}) if rules else None
+            return [self.prompts.from_text(p, body.add_special_tokens) for p in body.prompts], grammar
+
         self._check(body, len(body.prompts))
-        prompts = await asyncio.to_thread(
-            lambda: [self.prompts.from_text(p, body.add_special_tokens) for p in body.prompts]
-        )
-        return await self._start(body, prompts, CompletionChoice)
+        reply_id, generations = await self._generations("cmpl", body, *await asyncio.to_thread(prepare))
+        if body.echo:
+            generations = [
+                replace(g, sampling=replace(g.sampling, prompt_logprobs=body.logprobs)) for g in generations
+            ]
+        choices = [
+            CompletionChoice(index, each, body, self.prompts) for index, each in enumerate(generations)
+        ]
+        return await Reply(reply_id, self.model, body, generations, choices).admit(self.generator)
 
     async def chat(self, body: ChatBody) -> Reply:
         self._check(body, 1)
-        if reserved := _RESERVED & body.chat_template_kwargs.keys():
-            raise RequestError(
-                f"chat_template_kwargs cannot set {min(reserved)}.", param="chat_template_kwargs"
-            )
-        variables = body.chat_template_kwargs | {
-            "add_generation_prompt": body.add_generation_prompt and not body.continue_final_message,
-            "continue_final_message": body.continue_final_message,
-        }
-        prompt = await asyncio.to_thread(
-            lambda: self.prompts.from_chat([m.for_template() for m in body.messages], **variables)
-        )
-        return await self._start(body, [prompt], ChatChoice)
+        prepared = await asyncio.to_thread(chat.prepare, body, self.prompts)
+        reply_id, generations = await self._generations("chatcmpl", body, [prepared.prompt], prepared.grammar)
+        if prepared.needs_special_tokens:
+            generations = [replace(each, skip_special_tokens=False) for each in generations]
+        choices = [
+            ChatChoice(index, each, body, self.prompts, prepared) for index, each in enumerate(generations)
+        ]
+        return await Reply(reply_id, self.model, body, generations, choices).admit(self.generator)
 
     def _check(self, body: GenerationBody, prompts: int) -> None:
         if body.model and body.model != self.model:
@@ -64,18 +65,23 @@ class Service:
         self.prompts.check_ids(body.stop_token_ids, "stop_token_ids")
         self.prompts.check_ids(body.logit_bias, "logit_bias")
 
-    async def _start(
-        self, body: GenerationBody, prompts: Sequence[tuple[int, ...]], kind: type[Choice]
-    ) -> Reply:
-        reply_id, wish = f"{kind.id_prefix}-{uuid.uuid4().hex}", body.speculation
+    async def _generations(
+        self, prefix: str, body: GenerationBody, prompts: Sequence[tuple[int, ...]], grammar: str | None
+    ) -> tuple[str, list[Generation]]:
+        if grammar and body.min_tokens:
+            raise RequestError("min_tokens cannot be combined with structured output.", param="min_tokens")
+        await self._trial.check(grammar)
+        reply_id, wish = f"{prefix}-{uuid.uuid4().hex}", body.speculation
         # Every request has a seed, so that it goes on in the same way wherever it is resumed.
         seed = secrets.randbits(63) if body.seed is None else body.seed
-        generations = [
+        return reply_id, [
             Generation(
                 id=f"{reply_id}-{index * body.n + sample}",
                 prompt=prompt,
-                sampling=self._sampling(body, seed + sample + (index * body.n if body.seed is None else 0)),
-                max_tokens=body.token_limit,
+                sampling=self._sampling(
+                    body, seed + sample + (index * body.n if body.seed is None else 0), grammar
+                ),
+                max_tokens=1 if body.token_limit == 0 else body.token_limit,  # the reply leaves it out
                 stop=tuple(filter(None, [body.stop] if isinstance(body.stop, str) else body.stop)),
                 include_stop=body.include_stop_str_in_output,
                 skip_special_tokens=body.skip_special_tokens,
@@ -85,14 +91,8 @@ class Service:
             for index, prompt in enumerate(prompts)
             for sample in range(body.n)
         ]
-        choices = [
-            kind(index, generation, body, self.prompts) for index, generation in enumerate(generations)
-        ]
-        reply = Reply(reply_id, self.model, body, generations, choices)
-        await reply.admit(self.generator)
-        return reply
 
-    def _sampling(self, body: GenerationBody, seed: int) -> Sampling:
+    def _sampling(self, body: GenerationBody, seed: int, grammar: str | None) -> Sampling:
         given = body.model_dump(include=set(_SAMPLING_DEFAULTS), exclude_none=True)
         chosen: dict[str, Any] = _SAMPLING_DEFAULTS | dict(self.prompts.format.sampling_defaults) | given
         return Sampling(
@@ -103,8 +103,9 @@ class Service:
             logit_bias=tuple(body.logit_bias.items()),
             min_tokens=body.min_tokens,
             stop_token_ids=frozenset(body.stop_token_ids).union(
-                () if body.ignore_eos else self.prompts.spec.eos_token_ids
+                () if body.ignore_eos and not grammar else self.prompts.spec.eos_token_ids
             ),
             logprobs=body.alternatives,
             cache_salt=body.cache_salt,
+            grammar=grammar,
         )

@@ -1,5 +1,3 @@
-"""SmolLM2-135M under `serve run`, drafting for itself, which forces long accepted runs."""
-
 import json
 import re
 import socket
@@ -16,8 +14,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from app.cli.main import main
 from engine.model.blocks import BLOCK_TOKENS
-from tests.support.models import SMOL, cycle, downloaded, stock_greedy
-from tests.support.server import Server, accepted, joined, speculation, wait_for
+from tests.support.models import SMOL, cycle, stock_greedy, stock_logits
+from tests.support.server import accepted, joined, speculation, wait_for
 
 GOLD = 4231
 CHAT = [{"role": "user", "content": "What is the capital of France?"}]
@@ -25,24 +23,6 @@ CHAT = [{"role": "user", "content": "What is the capital of France?"}]
 
 def depth(count, **more):
     return {"speculation": {"num_speculative_tokens": count, "method": "draft_model"} | more}
-
-
-@pytest.fixture(scope="module")
-def server():
-    downloaded(SMOL)
-    args = {
-        "model": SMOL,
-        "served_model_name": "smol",
-        "dtype": "float32",
-        "max_model_len": 1024,
-        "max_num_batched_tokens": 32,
-        "speculative_config": [
-            {"method": "draft_model", "model": SMOL, "num_speculative_tokens": 4},
-            {"method": "ngram", "num_speculative_tokens": 4},
-        ],
-    }
-    with Server(args, command="serve").ready() as server:
-        yield server
 
 
 def test_the_roles_are_separate_processes(server):
@@ -141,6 +121,53 @@ def test_penalties_see_the_draft_tokens_before_them(server, fields):
     response = server.ask(cycle(4), max_tokens=24, **fields)
     assert response["choices"][0]["text"] == server.plain(cycle(4), max_tokens=24, **fields)
     assert accepted(response) > 0
+
+
+def test_logprobs_are_the_targets_for_accepted_and_bonus_tokens(server):
+    response, plain = (server.ask("My cat", max_tokens=12, logprobs=3, **depth(count)) for count in (4, 0))
+    ours, theirs = (each["choices"][0]["logprobs"] for each in (response, plain))
+    assert ours["token_logprobs"] == pytest.approx(theirs["token_logprobs"], abs=1e-3)
+    assert ours["top_logprobs"] == [pytest.approx(top, abs=1e-3) for top in theirs["top_logprobs"]]
+    assert [len(top) for top in ours["top_logprobs"]] == [3] * 12
+    assert speculation(response)["acceptance_histogram"][4] == 2
+
+
+def test_echo_gives_the_prompt_and_its_logprobs(server):
+    prompt = cycle(12)
+    fields = {"echo": True, "logprobs": 1, "return_token_ids": True}
+    alone, longer = (server.ask(prompt, max_tokens=count, **fields) for count in (0, 6))
+    choice, tokens = alone["choices"][0], alone["choices"][0]["prompt_token_ids"]
+    expected = stock_logits(SMOL, tokens)[:-1].log_softmax(1)[range(len(tokens) - 1), tokens[1:]].tolist()
+    assert (choice["text"], alone["usage"]["completion_tokens"]) == (prompt, 0)
+    assert choice["logprobs"]["token_logprobs"] == pytest.approx([None, *expected], abs=1e-3)
+    assert "".join(longer["choices"][0]["logprobs"]["tokens"]) == longer["choices"][0]["text"] == cycle(13)
+    assert joined(server.stream(tokens, max_tokens=6, echo=True)) == cycle(13)
+    assert accepted(longer) > 0
+
+
+@pytest.mark.parametrize(
+    ("fields", "pattern"),
+    [
+        ({"response_format": {"type": "json_object"}, "max_tokens": 8}, r'\{".*'),
+        ({"structured_outputs": {"regex": r"The answer is \w{3,8}\."}}, r"The answer is \w{3,8}\."),
+        (
+            {"guided_choice": ['It is "Paris", of course', "It is Zürich"]},
+            'It is ("Paris", of course|Zürich)',
+        ),
+    ],
+)
+def test_structured_output_is_what_plain_decoding_gives(server, fields, pattern):
+    response, plain = (server.ask(CHAT, **fields, **depth(count)) for count in (4, 0))
+    assert response["choices"] == plain["choices"]
+    assert re.fullmatch(pattern, response["choices"][0]["message"]["content"])
+    assert accepted(response) > 0
+
+
+def test_check_passes(server):
+    result = CliRunner().invoke(
+        main, ["check", "--url", server.url, "--num-prompts", "1", "--max-tokens", "12"]
+    )
+    assert (result.exit_code, "4 answers were the same" in result.output) == (0, True)
 
 
 def test_a_seed_decides_the_text(server):
