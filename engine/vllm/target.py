@@ -126,6 +126,7 @@ class VllmTarget:
             added.tokens[: added.prompt_length],
             added.tokens[added.prompt_length :],
         )
+        room = self._engine.max_model_len - len(prompt)
         params = SamplingParams(
             temperature=0.0 if s.temperature < GREEDY_BELOW else s.temperature,
             top_p=s.top_p,
@@ -136,11 +137,11 @@ class VllmTarget:
             frequency_penalty=s.frequency_penalty,
             repetition_penalty=s.repetition_penalty,
             logit_bias=dict(s.logit_bias) or None,
-            min_tokens=s.min_tokens,
+            min_tokens=min(s.min_tokens, room),
             # The router ends requests. vLLM needs the stop tokens only to hold them back.
             stop_token_ids=sorted(s.stop_token_ids) if s.min_tokens else None,
             ignore_eos=True,
-            max_tokens=self._engine.max_model_len - len(prompt),
+            max_tokens=room,
             logprobs=s.logprobs,
             prompt_logprobs=None if answer else s.prompt_logprobs,
             detokenize=False,
