@@ -100,6 +100,7 @@ class MetricsClient:
             name=f"outrider-metrics-{self._instance}",
             get_if_exists=True,
             num_cpus=0,
+            enable_task_events=False,
             resources=internals.ON_HEAD_NODE,
         )
         return actor.remote(self._instance, self._model)

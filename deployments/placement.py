@@ -98,6 +98,7 @@ def actor_options(resources: dict[str, float]) -> dict[str, Any]:
         "num_gpus": resources.get("GPU", 0),
         "resources": custom,
         "runtime_env": WORKER_ENVIRONMENT,
+        "enable_task_events": False,  # a record of every round's calls, which costs more than it tells
     }
 
 

@@ -2,13 +2,16 @@
 
 import os
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain, pairwise
+from pathlib import Path
 
 import pytest
 
-from tests.support.server import Server, accepted, serve_config, speculation, wait_for
+from tests.support.server import Server, accepted, speculation, wait_for
 
-FIELDS = {"max_tokens": 900, "ignore_eos": True, "return_token_ids": True, "temperature": 0.9, "seed": 1}
+FIELDS = {"max_tokens": 500, "ignore_eos": True, "return_token_ids": True, "temperature": 0.9, "seed": 1}
 
 
 @pytest.fixture(scope="module")
@@ -29,47 +32,71 @@ def expected(server):
 
 
 def disturbed(server, disturb):
-    stream = server.stream("a", **FIELDS)
-    chunks = [next(stream) for _ in range(5)]
+    """The tokens of two seeded streams that are disturbed early on, and the longest pause in either."""
+    streams = [server.stream("a", **FIELDS) for _ in range(2)]
+    starts = [[next(stream) for _ in range(5)] for stream in streams]
     disturb()
-    return [
-        token for chunk in [*chunks, *stream] for choice in chunk["choices"] for token in choice["token_ids"]
-    ]
+
+    def finish(start, stream):
+        times, chunks = zip(*((time.monotonic(), chunk) for chunk in chain(start, stream)), strict=True)
+        tokens = [token for chunk in chunks for choice in chunk["choices"] for token in choice["token_ids"]]
+        return tokens, max(after - before for before, after in pairwise(times))
+
+    with ThreadPoolExecutor(2) as pool:
+        tokens, pauses = zip(*pool.map(finish, starts, streams), strict=True)
+    return list(tokens), max(pauses)
 
 
 def drafting(server):
     return accepted(server.ask("a", **FIELDS | {"max_tokens": 20})) > 0
 
 
-@pytest.mark.parametrize("role", ["draft", "target", "router"])
-def test_a_stream_outlives_any_role(server, expected, role):
-    (victim,), targets = server.pids(role), server.pids("target")
-    assert disturbed(server, lambda: os.kill(victim, signal.SIGKILL)) == expected
+def lost_rounds(server):
+    return server.stats()["fallbacks"].get("draft_lost", 0)
+
+
+@pytest.mark.parametrize("role", ["draft", "target", "router", "metrics"])
+def test_streams_outlive_any_role(server, expected, role):
+    (victim,), targets, lost = server.pids(role), server.pids("target"), lost_rounds(server)
+    tokens, pause = disturbed(server, lambda: os.kill(victim, signal.SIGKILL))
+    assert tokens == [expected] * 2
+    assert role != "draft" or (pause <= 2 and lost_rounds(server) > lost)
     wait_for(lambda: server.pids(role) not in ([], [victim]) and drafting(server))
+    wait_for(lambda: server.pids("target"))
     assert (server.pids("target") == targets) == (role != "target")
 
 
-def test_a_stalled_draft_is_left_out_until_it_answers(server, expected):
-    (draft,), before = server.pids("draft"), server.stats()["fallbacks"].get("draft_lost", 0)
+@pytest.mark.parametrize("deployment", ["Draft", "Target"])
+def test_streams_outlive_a_supervisor_and_the_workers_that_go_with_it(server, expected, deployment):
+    (victim,) = (p for p in server.family() if f"outrider:{deployment}" in " ".join(p.cmdline()))
+    assert disturbed(server, victim.kill)[0] == [expected] * 2
+    wait_for(lambda: drafting(server), 120)
+
+
+def test_a_draft_that_stalls_for_ten_seconds_is_left_out_until_it_answers(server, expected):
+    (draft,) = wait_for(lambda: server.pids("draft"))
+    lost, began = lost_rounds(server), time.monotonic()
     try:
-        assert disturbed(server, lambda: os.kill(draft, signal.SIGSTOP)) == expected
+        tokens, pause = disturbed(server, lambda: os.kill(draft, signal.SIGSTOP))
+        time.sleep(max(0, began + 10 - time.monotonic()))
     finally:
         os.kill(draft, signal.SIGCONT)
-    assert server.stats()["fallbacks"]["draft_lost"] > before
+    assert (tokens, pause <= 2) == ([expected] * 2, True)
+    assert lost_rounds(server) > lost
     wait_for(lambda: drafting(server))
     assert server.pids("draft") == [draft]
 
 
+def test_a_stalled_rank_is_ended_and_replaced(server, expected):
+    (rank,) = server.pids("target")
+    assert disturbed(server, lambda: os.kill(rank, signal.SIGSTOP))[0] == [expected] * 2
+    wait_for(lambda: rank not in [process.pid for process in server.family()])
+    assert drafting(server)
+
+
 def test_the_draft_is_swapped_live_and_a_bad_one_is_reported(server, expected, tiny):
     def swap(model):
-        override = {
-            "name": "Draft",
-            "user_config": {"speculative_config": {"model": model, "num_speculative_tokens": 3}},
-        }
-        config = serve_config(server.args, server.port, deployments=[override])
-        server.run_python(
-            f"from deployments.internals import *; deploy(ServeDeploySchema.model_validate({config}))"
-        )
+        server.change_proposers({"model": model, "num_speculative_tokens": 3})
 
     def answers_until(condition):
         assert server.ask("a", **FIELDS | {"max_tokens": 50})["choices"][0]["token_ids"] == expected[:50]
@@ -90,6 +117,23 @@ def test_the_draft_is_swapped_live_and_a_bad_one_is_reported(server, expected, t
     )
     assert speculation(server.ask("a", **FIELDS | {"max_tokens": 21}))["acceptance_histogram"] == [0, 0, 0, 5]
     assert (server.pids("target"), server.pids("router")) == others
+
+
+def test_the_depth_changes_and_a_rival_gets_its_share_with_no_worker_restarted(server, expected, tiny):
+    pids = {role: server.pids(role) for role in ("draft", "target", "router")}
+    rival = {"model": tiny(noise=0.3), "name": "rival", "share": 0.5, "num_speculative_tokens": 2}
+    server.change_proposers([{"model": tiny(), "num_speculative_tokens": 5}, rival])
+    wait_for(lambda: len(server.stats()["replicas"][0]["proposers"]) == 2)
+    responses = [server.ask("a", **FIELDS | {"max_tokens": 25}) for _ in range(24)]
+    assert all(response["choices"][0]["token_ids"] == expected[:25] for response in responses)
+    assert {speculation(response)["num_spec_tokens"] for response in responses} == {2, 5}
+    compared = server.stats()["breakdowns"]["proposer"]
+    assert (
+        1
+        < compared["rival"]["mean_acceptance_length"]
+        < compared[f"draft_model:{Path(tiny()).name}"]["mean_acceptance_length"]
+    )
+    assert all(set(pids[role]) <= set(server.pids(role)) for role in pids)
 
 
 def test_counts_stay_exact_as_replicas_come_and_go(server, expected):

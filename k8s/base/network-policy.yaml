@@ -1,0 +1,24 @@
+# Whoever reaches Ray's own ports can run code, so only the cluster itself and its operator may.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: outrider
+spec:
+  podSelector:
+    matchLabels: {app: outrider}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels: {app: outrider}
+    - from:
+        - namespaceSelector: {}
+          podSelector:
+            matchLabels: {app.kubernetes.io/component: kuberay-operator}
+      ports: [{port: 8265}, {port: 8000}]
+    # Clients and Prometheus: this namespace, and those that are labelled.
+    - from:
+        - podSelector: {}
+        - namespaceSelector:
+            matchLabels: {outrider-client: "true"}
+      ports: [{port: 8000}]
