@@ -12,13 +12,9 @@ from app.api.tools import ToolFormat
 from engine.errors import RequestError
 
 MAX_GRAMMAR_BYTES = 256 << 10
-# One layout, since a model that may write any amount of space can do so until it runs out of tokens.
-_JSON_STYLE = {
-    "whitespace_flexible": False,
-    "item_separator": ", ",
-    "key_separator": ": ",
-    "coerce_one_of": True,
-}
+# A model that may write any amount of space can do so until it runs out of tokens.
+_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_INDENTED = {"whitespace_pattern": r"\x0A[\x20\x09]{0,32}|\x20"}
 
 Rules = list[str]  # the first is `answer`
 
@@ -28,9 +24,9 @@ def structure_rules(structure: Structure) -> Rules:
         return [f"answer: /{regex_to_lark(structure.regex, '')}/"]
     if structure.choice is not None:
         return ["answer: " + " | ".join(map(_literal, structure.choice))]
-    return [
-        f"answer: {_json(structure.json_schema if structure.json_schema is not None else {'type': 'object'})}"
-    ]
+    schema = {"type": "object"} if structure.json_schema is None else structure.json_schema
+    # One line lets more be forced. But a model that is denied its line break writes `{}` if it may.
+    return [f"answer: {_json(schema, _ONE_LINE if schema.get('required') else _INDENTED)}"]
 
 
 def call_rules(
@@ -41,7 +37,7 @@ def call_rules(
         head = f'{{"name": {_literal(function.name)}, "{format.arguments}": '
         calls.append(f'{_literal(head)} arguments{index} "}}"')
         schema = {"type": "object"} | (function.parameters or {"additionalProperties": False})
-        rules.append(f"arguments{index}: {_json(schema)}")
+        rules.append(f"arguments{index}: {_json(schema, _ONE_LINE)}")
     call = f"({' | '.join(calls)})"
     if format.anywhere:
         call = rf'{_marker(format.opening, markers)} "\n" {call} "\n" {_marker(format.closing, markers)}'
@@ -70,10 +66,9 @@ def grammar(rules: Rules, phase: reasoning.Phase, markers: Mapping[str, int]) ->
     return text
 
 
-def _json(schema: Mapping[str, Any]) -> str:
-    return "%json " + json.dumps(
-        {**schema, "x-guidance": _JSON_STYLE}, ensure_ascii=False, separators=(",", ":")
-    )
+def _json(schema: Mapping[str, Any], layout: Mapping[str, Any]) -> str:
+    styled = {**schema, "x-guidance": {**layout, "coerce_one_of": True}}
+    return "%json " + json.dumps(styled, ensure_ascii=False, separators=(",", ":"))
 
 
 def _literal(text: str) -> str:

@@ -9,8 +9,8 @@ Cost = Callable[[int], float]  # of a round at that depth, in plain rounds
 _ALIKE = 0.01  # of two depths whose speeds are this close, the lower is safer
 
 
-def geometric(rate: float) -> list[float]:
-    return [rate**position for position in range(1, DEEPEST + 1)]
+def geometric(rate: float, depth: int = DEEPEST) -> list[float]:
+    return [rate**position for position in range(1, depth + 1)]
 
 
 def extended(rates: Sequence[float]) -> list[float]:

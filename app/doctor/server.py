@@ -11,7 +11,7 @@ from app.doctor.diagnosis import Diagnosis, Finding, too_little_data, verdict
 from app.doctor.traffic import USUAL_RATE, Kind, traffic_findings
 from engine.stats.counts import ratio
 
-_ENOUGH_GUESSES, _ENOUGH_ROUNDS = 40, 100
+_ENOUGH_GUESSES, _ENOUGH_ROUNDS, _ENOUGH_DRAFTS = 40, 100, 20
 _MISMATCH_BELOW = 0.35
 _PAYS_FROM, _PAYS_WELL_FROM = 1.15, 1.25
 _QUICK_DRAFT = 0.05  # of the target's time
@@ -85,10 +85,10 @@ def _judge(result: Diagnosis, view: Json, replicas: list[Json]) -> None:
     costs, whole = Costs.of(view, replicas[0], proposer), Kind.of([total])
     rate = whole.rate if whole.guesses >= _ENOUGH_GUESSES / 2 else USUAL_RATE
     setting, part = max(_speculating(view).items(), key=lambda pair: pair[1]["num_rounds"])
-    fixed = 0 if setting == "auto" or part["num_drafts"] < _ENOUGH_GUESSES / 2 else int(setting)
+    fixed = 0 if setting == "auto" else int(setting)
 
     def speed(rate: float) -> float:
-        rates, cost = depth.geometric(rate), costs.at(costs.batch)
+        rates, cost = depth.geometric(rate, max(fixed, depth.DEEPEST)), costs.at(costs.batch)
         return depth.speedup(rates, cost, fixed) if fixed else depth.best_speedup(rates, cost)
 
     result.speedup = ratio(total["plain_equivalent_seconds"], total["speculative_seconds"])
@@ -102,7 +102,7 @@ def _judge(result: Diagnosis, view: Json, replicas: list[Json]) -> None:
         result.findings.append(_mismatch(proposer, rate, speed(USUAL_RATE) / speed(rate)))
     if rate >= _MISMATCH_BELOW and (fixed or result.speedup < _PAYS_FROM):
         result.findings += _hardware(costs, rate, speed(rate), len(replicas))
-    if fixed:
+    if fixed and part["num_drafts"] >= _ENOUGH_DRAFTS:
         # A request's last rounds, and a lookup's short matches, do not reach the full depth.
         reached = _positions(part, "num_drafts_per_pos")
         rates = [hits / n for hits, n in zip(part["num_accepted_tokens_per_pos"], reached, strict=False)]

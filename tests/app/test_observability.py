@@ -65,6 +65,7 @@ def server(tiny, tmp_path_factory):
 
 def ask(server, prompt="Once upon", tokens=80, method="good", depth="auto", tag=None, **fields):
     wish = {"method": method, "num_speculative_tokens": depth, "tag": tag}
+    fields = {"logit_bias": dict.fromkeys(UNKNOWN, -50)} | fields
     return server.ask(prompt, max_tokens=tokens, ignore_eos=True, seed=1, speculation=wish, **fields)
 
 
@@ -98,7 +99,7 @@ def test_an_idle_server_has_too_little_data_and_a_healthy_one_gets_no_warning(se
 
 
 def test_a_depth_that_is_too_large_or_too_small(server):
-    large = diagnose(server, *({"prompt": prompt, "depth": 40, "tokens": 110} for prompt in "abc"))
+    large = diagnose(server, {"depth": 24, "tokens": 110, "temperature": 0.1})
     assert (causes(large), 2 <= large.recommended_num_speculative_tokens <= 16) == (["depth_too_large"], True)
     small = diagnose(server, {"depth": 1, "tokens": 110})
     assert (causes(small), small.findings[0].predicted_gain > 1.1) == (["depth_too_small"], True)
@@ -134,7 +135,7 @@ def test_a_load_that_is_too_high(server):
     assert diagnosis.findings[0].setting["num_replicas"] > 1
 
 
-def test_the_page_is_live_and_a_tag_stays_text(server, tmp_path):
+def test_the_page_is_live_and_a_tag_stays_text(server, tmp_path, monkeypatch):
     tag = "<img src=x onerror=\"document.title='run'\">"
     options = webdriver.ChromeOptions()
     options.binary_location = program("chromium")
@@ -150,7 +151,7 @@ def test_the_page_is_live_and_a_tag_stays_text(server, tmp_path):
     options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
     if os.geteuid() == 0:
         options.add_argument("--no-sandbox")
-    options.ignore_local_proxy_environment_variables()
+    monkeypatch.setenv("no_proxy", "localhost,127.0.0.1")
     with webdriver.Chrome(options, webdriver.ChromeService(program("chromedriver"))) as browser:
 
         def text(selector):

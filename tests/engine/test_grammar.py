@@ -98,6 +98,13 @@ def test_a_grammar_that_cannot_be_used_is_refused(tiny, structure, cause):
         Engine(tiny()).router.submit(generation([1], 5, grammar=grammar(**structure)))
 
 
+def test_any_json_may_be_indented_but_not_without_end(tiny):
+    engine = Engine(tiny())
+    guide = engine.grammars.guide(grammar(json_object=True))
+    texts = ['{\n  "a": [\n    1\n  ]\n}', '{"a":1}', "{" + " " * 80, "{" + "\n" * 80]
+    assert [guide.allows(engine.tokenizer.encode(text)) for text in texts] == [True, True, False, False]
+
+
 def test_a_grammar_that_becomes_too_slow_fails_its_own_request(tiny, monkeypatch):
     engine = Engine(tiny())
     slow, other = (engine.router.submit(g) for g in (constrained(engine, [1], 0), generation([2], 9)))

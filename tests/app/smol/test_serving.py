@@ -148,7 +148,7 @@ def test_echo_gives_the_prompt_and_its_logprobs(server):
 @pytest.mark.parametrize(
     ("fields", "pattern"),
     [
-        ({"response_format": {"type": "json_object"}, "max_tokens": 8}, r'\{".*'),
+        ({"response_format": {"type": "json_object"}, "max_tokens": 8}, r'(?s)\{\s*".*'),
         ({"structured_outputs": {"regex": r"The answer is \w{3,8}\."}}, r"The answer is \w{3,8}\."),
         (
             {"guided_choice": ['It is "Paris", of course', "It is Zürich"]},
