@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Literal
 
 from engine.contracts import Proposer
 from engine.model.spec import FINAL, DraftSpec, ModelSpec, Runtime
-from proposers.heads.options import HeadOptions
+from proposers.heads.options import HeadOptions, padded_vocab_size
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -23,6 +23,7 @@ class MedusaOptions(HeadOptions):
             replace(target, name=self.model),
             target,
             [FINAL],
+            padded=padded_vocab_size(target),
             heads=config.get("medusa_num_heads", 1),
             blocks=config.get("medusa_num_layers", 1),
         )

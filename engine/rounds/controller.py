@@ -14,7 +14,7 @@ from engine.contracts import DRAFT_TOO_SLOW, LOAD, NOT_PAYING
 from engine.messages import Budget, Proposal, TargetInfo
 from engine.rounds.beliefs import Calibration
 from engine.rounds.candidates import Candidate, Candidates
-from engine.rounds.costs import PassCosts, rising_steps
+from engine.rounds.costs import PassCosts, follow, rising_steps
 from engine.rounds.link import Link
 from engine.rounds.request import Request
 from engine.tree import Tree
@@ -137,7 +137,7 @@ class Controller:
         assert link.costs
         most = self._probe_seconds + _PROBE_DEBT_ROUNDS * self.plain_seconds(len(plan.requests))
         for request in sorted(declined, key=lambda r: link.progress(r).asked_at - len(r.tokens)):
-            if (cost := link.costs(link.unread(request)) + self._overhead) <= most:
+            if (cost := link.costs(link.unread(request)) + link.overhead) <= most:
                 plan.budgets[link][request] = replace(budget, trust=link.progress(request).hits.trust)
                 self._probe_seconds -= cost
                 return
@@ -150,7 +150,7 @@ class Controller:
             link.progress(request).hits.rate,
             self.plain_seconds(len(plan.requests)) / len(plan.requests),
         )
-        tokens, seconds = 1.0, plain
+        tokens, seconds = 1.0, plain + link.overhead / len(plan.requests)
         for depth, price in enumerate(budget.prices, 1):
             if rate**depth <= price + budget.step_price:
                 break
@@ -229,7 +229,7 @@ class Controller:
     ) -> None:
         """Learns from a round without prefill. `overhead` is what it would have cost if plain."""
         self.costs.observe(rows, model)
-        self._overhead += 0.1 * (min(overhead, 2 * self._overhead + 0.002) - self._overhead)
+        self._overhead = follow(self._overhead, overhead)
         self._probe_seconds = min(_PROBE_SAVINGS_SECONDS, self._probe_seconds + _PROBE_SHARE * whole)
         plain = self.plain_seconds(batch)
         earned, spent = self._gains.get(batch.bit_length(), (4 * plain, 4 * plain))

@@ -60,6 +60,11 @@ class PassCosts:
             seconds[i] = min(max(seconds[i], least), seconds[i + 1])
 
 
+def follow(usual: float, seconds: float) -> float:
+    """A running mean of a call's overhead, which one hiccup moves little."""
+    return usual + 0.1 * (min(max(0.0, seconds), 2 * usual + 0.002) - usual)
+
+
 def rising_steps(costs: Sequence[float]) -> list[float]:
     """The steps between successive costs, evened out so that none is less than the one before."""
     runs: list[tuple[float, int]] = []  # the mean step of a run, and its length

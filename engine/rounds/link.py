@@ -9,13 +9,14 @@ from engine.contracts import DRAFT_CONTEXT, DRAFT_LOST, Proposer, ProposerChanne
 from engine.errors import DraftLostError
 from engine.messages import FRESH_ROWS, Ask, Budget, Proposal
 from engine.rounds.beliefs import Hits
-from engine.rounds.costs import PassCosts
+from engine.rounds.costs import PassCosts, follow
 from engine.rounds.request import Depth, Request
 from engine.stats.counts import CONTEXT_BOUNDS, band
 from engine.tree import Tree
 
 _RETRY_AFTER_TOKENS = 16  # for a request that a draft had no memory for
 _DEADLINE_SECONDS = 1.0  # on top of a multiple of the expected time
+_MOST_LOSSES = 3  # in a row; the request may be their cause, and goes on without this proposer
 
 
 class LocalChannel:
@@ -54,6 +55,7 @@ class Progress:
     sent: int = 0
     behind: int = 0
     asked_at: int = 0  # the request's length when the proposer last guessed for it
+    losses: int = 0
     refused: tuple[str, int] | None = None  # a fallback's cause, and the length that it lasts until
 
 
@@ -72,8 +74,13 @@ class Link:
         self.channel: ProposerChannel = channel
         info = channel.info
         self.costs = PassCosts(info.pass_seconds, info.max_rows) if info.pass_seconds else None
+        self.overhead = 0.0  # seconds of a call outside the model's passes
         for progress in self._progress.values():
             progress.sent = progress.behind = 0
+
+    def time_call(self, seconds: float, proposal: Proposal) -> None:
+        if proposal.passes:
+            self.overhead = follow(self.overhead, seconds - sum(own for _, own in proposal.passes))
 
     def depth_for(self, request: Request) -> Depth:
         """0 where this proposer does not serve the request."""
@@ -98,7 +105,7 @@ class Link:
     def obstacle(self, request: Request) -> str | None:
         """Why the proposer cannot be asked about this request now."""
         limit, progress = self.channel.info.max_model_len, self.progress(request)
-        if not self.channel.available:
+        if not self.channel.available or progress.losses >= _MOST_LOSSES:
             return DRAFT_LOST
         if limit is not None and len(request.tokens) >= limit:
             if progress.sent:
@@ -114,10 +121,13 @@ class Link:
                 raise DraftLostError
             proposal = await self.channel.propose([self._ask(*item) for item in budgets.items()], deadline)
         except DraftLostError:
+            for progress in filter(None, (self._progress.get(request.id) for request in budgets)):
+                progress.losses += 1
             return Proposal({}, {request.id: DRAFT_LOST for request in budgets})
         for request in budgets:
             if progress := self._progress.get(request.id):
                 progress.behind, progress.asked_at = proposal.behind.get(request.id, 0), len(request.tokens)
+                progress.losses = 0
                 if cause := proposal.fallbacks.get(request.id):
                     wait = 0 if cause == DRAFT_LOST else _RETRY_AFTER_TOKENS
                     progress.sent, progress.refused = 0, (cause, len(request.tokens) + wait)

@@ -150,7 +150,10 @@ class Router:
 
     async def _ask(self, link: Link, plan: Plan) -> Proposal:
         budgets = {r: budget for r, budget in plan.budgets[link].items() if r.id in self.requests}
-        return await link.propose(budgets) if budgets else Proposal({})
+        began = self._clock()
+        proposal = await link.propose(budgets) if budgets else Proposal({})
+        link.time_call(self._clock() - began, proposal)
+        return proposal
 
     async def _verify(self, plan: Plan, proposals: Mapping[Link, Proposal], phases: Phases) -> StepResult:
         trees = {i: tree for i, tree in plan.trees.items() if i in self.requests}

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from engine.contracts import DRAFT_LOST, Proposer
+from engine.errors import ConfigError
 from engine.messages import Ask, Proposal, ProposerInfo
 from engine.model.loading import Loader
 from engine.model.spec import FINAL, DraftSpec, Runtime
@@ -29,9 +30,14 @@ class MedusaHeads:
         # Some checkpoints hold more heads than their config says.
         stored = takewhile(lambda head: f"{prefix}{head}.{blocks}.weight" in own.checkpoint, count())
         heads, width = range(max(spec.settings["heads"], len(list(stored)))), spec.model.width
+        padded, first = spec.settings["padded"], f"{prefix}0.{blocks}.weight"
         self._blocks = [
             [own.linear(f"{prefix}{h}.{b}.linear", width, width) for b in range(blocks)] for h in heads
         ]
+        if extra := len(own.checkpoint.read(first, (None, width), slice(padded, None))):
+            raise ConfigError(
+                f"The medusa head {spec.model.name!r} has {padded + extra} tokens, and the target {padded}."
+            )
         self._outputs = [own.make_linear(own.head_rows(f"{prefix}{h}.{blocks}.weight"), None) for h in heads]
 
     @torch.inference_mode()

@@ -11,6 +11,13 @@ from proposers.options import WorkerOptions
 _COLOCATED_CACHE_TOKENS = 65536  # on a GPU, whose free memory is for the target
 
 
+def padded_vocab_size(target: ModelSpec) -> int:
+    from engine.model.describe import read_config
+
+    config = read_config(target.name)
+    return int(config.get("text_config", config).get("vocab_size", target.vocab_size))
+
+
 class HeadOptions(WorkerOptions):
     colocate: bool = False
     draft_ahead: Literal[False, "auto"] = False  # its next input is the target's output
@@ -36,10 +43,7 @@ class HeadOptions(WorkerOptions):
 
     def check_sizes(self, target: ModelSpec, width: Any, vocab_size: Any, layers: Any = None) -> None:
         """None is a size that the head does not state."""
-        from engine.model.describe import read_config
-
-        config = read_config(target.name)
-        padded = config.get("text_config", config).get("vocab_size", target.vocab_size)
+        padded = padded_vocab_size(target)
         if width not in (None, target.width):
             raise self.misfit(
                 target, f"it reads states of width {width}, and the target's are {target.width}"

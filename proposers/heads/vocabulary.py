@@ -24,10 +24,8 @@ class Vocabulary:
     @classmethod
     def load(cls, own: WeightLoader, target: WeightLoader, reduced_size: int | None) -> "Vocabulary":
         """As EAGLE-3 and DFlash store it: `d2t` holds each token's id less its row."""
-        if "lm_head.weight" not in own.checkpoint and "d2t" not in own.checkpoint and not reduced_size:
-            return cls(target.head_rows(), None, own)
         if "d2t" not in own.checkpoint and not reduced_size:
-            return cls(own.head_rows(), None, own)
+            return cls((own if "lm_head.weight" in own.checkpoint else target).head_rows(), None, own)
         offsets = own.checkpoint.read("d2t", (reduced_size,), dtype=torch.long)
         rows = own.checkpoint.read("lm_head.weight", (len(offsets), own.spec.width))
         return cls(rows, offsets + torch.arange(len(offsets)), own)

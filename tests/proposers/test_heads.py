@@ -149,6 +149,15 @@ def test_mismatches_that_only_the_weights_show_are_named(tiny, tmp_path):
     medusa = {"method": "medusa", "model": heads.medusa(tmp_path / "medusa")}
     with pytest.raises(ConfigError, match=r"has the shape \(64, 64\), but the config implies \(128, 128\)"):
         Engine(tiny(hidden_size=128), medusa)
+    for size, message in [
+        (257, "has 258 tokens, and the target 257"),
+        (258, "too short for the vocabulary of 258"),
+    ]:
+        weights = torch.load(Path(medusa["model"], "medusa_lm_head.pt"))
+        cut = {key: value[:200] if size == 258 else value for key, value in weights.items()}
+        torch.save(cut, Path(medusa["model"], "medusa_lm_head.pt"))
+        with pytest.raises(ConfigError, match=message):
+            Engine(tiny(vocab_size=size, eos_token_id=256, pad_token_id=256), medusa)
     with pytest.raises(ConfigError, match="has no MTP layer"):
         Engine(tiny(), {"method": "mtp"})
     with pytest.raises(ConfigError, match=r"lack model\.layers\.2\.enorm"):

@@ -112,7 +112,7 @@ class ScriptedProposer(Proposer):
 
     def release(self, ids):
         for request_id in ids:
-            del self._first[request_id]
+            self._first.pop(request_id, None)
 
 
 def scripted_router(accuracy=lambda position: 0.75, slowness=0.05, max_waiting=1024, **target):

@@ -60,6 +60,20 @@ def test_a_useless_or_slow_draft_costs_almost_nothing(accuracy, slowness, cause)
     assert router.recorder.counts.get("fallbacks", cause) > 900
 
 
+def test_a_quick_draft_that_is_slow_to_reach_is_not_used():
+    router, clock = scripted_router(lambda _: 0.4)
+    proposer = router.links[0].channel.proposer
+    propose = proposer.propose
+
+    def far_away(asks):
+        clock.now += 0.08
+        return propose(asks)
+
+    proposer.propose = far_away
+    throughput(router, clock, 1)
+    assert throughput(router, clock, 1, tokens=1000) >= 0.96 * throughput(router, clock, 1, 0, tokens=1000)
+
+
 def test_probing_finds_a_draft_that_has_become_good():
     router, _ = scripted_router(lambda position: 0.0 if position < 250 else 0.9)
     (output,) = run_all(router, [generation([1], 500)])

@@ -3,11 +3,12 @@ from dataclasses import replace
 
 import pytest
 
-from engine.errors import RequestError
+from engine.errors import DraftLostError, RequestError
 from engine.rounds.affinity import Affinity
+from engine.rounds.link import LocalChannel
 from engine.rounds.request import Output
 from tests.support.engine import generation, run_all
-from tests.support.scripted import scripted_router, truth
+from tests.support.scripted import Clock, ScriptedProposer, scripted_router, truth
 
 
 def expected(prompt, count):
@@ -104,3 +105,21 @@ def test_replicas_are_chosen_by_prefix_until_load_outweighs_it():
     assert affinity.rank([*prompt[:350], 0, 0], {"a": 0, "b": 2})[0] == "b"
     assert affinity.rank(prompt[::-1], {"a": 0, "b": 1})[0] == "a"
     assert affinity.rank(prompt, {"a": 0, "b": 9})[0] == "a"
+
+
+def test_a_request_that_keeps_crashing_the_draft_goes_on_without_it():
+    router, _ = scripted_router()
+    link, crashes = router.links[0], []
+
+    class Fragile(LocalChannel):
+        async def propose(self, asks, deadline):
+            if any(ask.id == poison.id for ask in asks):
+                crashes.append(link.connect(Fragile(ScriptedProposer(Clock(), lambda _: 0.75))))
+                raise DraftLostError
+            return await super().propose(asks, deadline)
+
+    link.connect(Fragile(link.channel.proposer))
+    poison = generation([13], 60, 3)
+    (output,) = run_all(router, [poison])
+    assert (len(output.tokens), len(crashes), output.ending.acceptance.drafts) == (60, 3, 0)
+    assert run_all(router, [generation([1], 60, 3)])[0].ending.acceptance.accepted_tokens > 0
