@@ -12,6 +12,25 @@ from app.config import ServerConfig
 from engine.errors import ConfigError
 
 _IMPORT_PATH = "app.main:build"
+# For a cluster that is started here and serves nothing else. The user's own values win.
+_OWN_CLUSTER = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray then binds loopback
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # On a busy machine, Ray's defaults starve the workers and kill a proxy that needs 5 s to start.
+    "RAY_worker_niceness": "0",
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
+    # Each wake-up of Ray's housekeeping interrupts one thread of a CPU pass, and the rest wait for it.
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_event_stats": "0",
+    "RAY_io_context_event_loop_lag_collection_interval_ms": "-1",
+    "RAY_kill_idle_workers_interval_ms": "1000",
+    "RAY_local_fs_monitor_interval_ms": "2000",
+    "RAY_raylet_check_gc_period_milliseconds": "1000",
+    "RAY_raylet_report_resources_period_milliseconds": "500",
+    "RAY_task_events_report_interval_ms": "0",
+}
 
 
 def _config_flags(command: Callable[..., None]) -> Callable[..., None]:
@@ -35,8 +54,7 @@ def _config_flags(command: Callable[..., None]) -> Callable[..., None]:
 def serve(model: str, host: str | None, port: int | None, address: str, **flags: Any) -> None:
     """Serve MODEL: a hub name, a folder, or a Serve config file. Lists and mappings are JSON."""
     if address == "local":
-        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # Ray then binds loopback
-        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+        os.environ.update(_OWN_CLUSTER | dict(os.environ))
     try:
         args = {name: _parse(name, value) for name, value in flags.items() if value is not None}
         config = serve_config(model, args, host, port)

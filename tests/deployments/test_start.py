@@ -3,6 +3,9 @@
 import json
 import shutil
 import sys
+import time
+
+import psutil
 
 from tests.support.server import BIN, Process, Server, free_port, wait_for
 
@@ -22,6 +25,19 @@ def test_outrider_serve_exits_when_a_worker_cannot_load(tiny, tmp_path):
         assert server.console.count("model.safetensors) cannot be read") == 1
         assert "Traceback" not in server.console
         wait_for(lambda: not server.family(), 30)
+
+
+def test_outrider_serve_starts_on_a_busy_machine(tiny):
+    def proxies():
+        return [each for each in server.family() if each.name().startswith("ray::ProxyActor")]
+
+    with Server({"model": tiny()}) as server:
+        proxy = wait_for(proxies, 120)[0]
+        proxy.suspend()
+        time.sleep(7)  # Serve's own patience is 5 s
+        proxy.resume()
+        assert psutil.Process(server.ready().pids("target")[0]).nice() == psutil.Process().nice()
+        assert proxy.is_running()
 
 
 def test_outrider_serve_exits_without_the_gpus_that_it_needs(tiny):
