@@ -9,7 +9,7 @@ from functools import partial
 import torch
 
 from engine.messages import Sampling
-from engine.model import sampling
+from engine.model import memory, sampling
 from engine.model.batch import Span
 from engine.model.batch_sampling import best_of_rows
 from engine.model.blocks import BLOCK_TOKENS, blocks_for
@@ -19,6 +19,7 @@ from engine.model.loading import Loader
 from engine.model.spec import ModelSpec, Runtime
 
 _BANDWIDTH_BYTES = 1 << 30  # more than any cache
+_BANDWIDTH_WIDTH = 8192
 _SECONDS_EACH = 1.0
 
 
@@ -97,8 +98,11 @@ def measure(
 
 
 def _bandwidth(device: torch.device) -> float:
-    numbers = torch.ones(_BANDWIDTH_BYTES // 4 * (1 if device.type == "cpu" else 4), device=device)
-    return numbers.nbytes / min(_repeat(lambda: numbers.sum().item()))
+    """The better of two ways to read: a CPU is quicker with several rows at once than with one stream."""
+    rows = _BANDWIDTH_BYTES // (4 * _BANDWIDTH_WIDTH) * (1 if device.type == "cpu" else 4)
+    numbers = memory.zeros((rows, _BANDWIDTH_WIDTH), torch.float32, device).fill_(1)
+    times = _repeat(lambda: numbers.sum().item()) + _repeat(lambda: (numbers @ numbers[0])[0].item())
+    return numbers.nbytes / min(times)
 
 
 def _repeat(work: Callable[[], object]) -> list[float]:
