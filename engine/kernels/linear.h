@@ -33,7 +33,7 @@ typedef floats Sums;
 typedef struct {
   const char *weights;
   const float *scales, *bias;  // [outputs], or null
-  int64_t inputs, outputs;     // outputs is a multiple of PANEL
+  int64_t inputs, outputs;     // multiples of STREAMS steps, and of PANEL
 } Linear;
 
 // Rows made ready for a linear layer.
@@ -106,14 +106,16 @@ INLINE Sums add_product(Sums sum, Sums weights, Input x) {
 #endif
 }
 
-// Adds one chunk to a tile's sums, and meanwhile fetches `pace` bytes per two steps from `ahead`.
+// Adds one chunk to a tile's sums. Each step also fetches from `ahead` plus the next of `offsets`,
+// and `ahead` moves on by `pace` bytes each time that they have all had a turn.
 INLINE void add_chunk(const int height, Sums (*sums)[2], const Input *x, const char *weights,
-                      int steps, const char *ahead, int pace) {
+                      int steps, const char *ahead, const int64_t *offsets, int pace) {
   Sums left[TILE_ROWS], right[TILE_ROWS];
   UNROLL for (int r = 0; r < height; r++) left[r] = sums[r][0], right[r] = sums[r][1];
   for (const Input *end = x + steps; x < end; ahead += pace) {
-    UNROLL for (int line = 0; line < 2 * STEP_BYTES; line += 64) __builtin_prefetch(ahead + line);
-    UNROLL for (int twice = 0; twice < 2; twice++, x++, weights += STEP_BYTES) {
+    UNROLL for (int turn = 0; turn < STREAMS; turn++, x++, weights += STEP_BYTES) {
+      UNROLL for (int line = 0; line < STEP_BYTES; line += 64)
+        __builtin_prefetch(ahead + offsets[turn] + line);
       Sums a, b;
       load_step(weights, &a, &b);
       UNROLL for (int r = 0; r < height; r++) {
@@ -139,30 +141,36 @@ INLINE void write_sums(const Linear *layer, Sums *sums, int panel, float scale, 
 }
 
 // The panels `panel`, `panel + apart`, ... for rows [first, first + count). They take turns in short
-// runs, because a core reads several distant streams from memory a fifth faster than one.
+// runs, and the next runs of all of them are fetched together, a line from each in turn: a core reads
+// several distant streams from memory much faster than one.
 static void multiply_panels(const Linear *layer, int panel, int apart, Staged x, int rows, int first,
                             int count, float *out) {
   int streams = CEIL_DIV(layer->outputs / PANEL - panel, apart);
   _Alignas(64) Sums sums[streams][count][2];
   memset(sums, 0, sizeof sums);
   int steps = layer->inputs / STEP_INPUTS, tiles = CEIL_DIV(count, TILE_ROWS);
-  int pace = CEIL_DIV(2 * STEP_BYTES, tiles), lowest = count / tiles, taller = count % tiles;
-  int run = tiles == 1 ? SHORT_RUN : CHUNK;
+  int lowest = count / tiles, taller = count % tiles, run = tiles == 1 ? SHORT_RUN : CHUNK;
+  int pace = CEIL_DIV(STREAMS * STEP_BYTES, streams * tiles);
+  int64_t stride = (int64_t)apart * steps * STEP_BYTES, offsets[STREAMS];
+  for (int turn = 0; turn < STREAMS; turn++)
+    offsets[turn] = turn % streams * stride + turn / streams * STEP_BYTES;
   for (int start = 0; start < steps; start += run) {
     int length = MIN(run, steps - start);
     const Input *inputs = x.values + (int64_t)(start / CHUNK * rows + first) * CHUNK + start % CHUNK;
-    for (int stream = 0; stream < streams; stream++) {
-      const char *weights = layer->weights + ((int64_t)(panel + stream * apart) * steps + start) * STEP_BYTES;
+    const char *weights = layer->weights + ((int64_t)panel * steps + start) * STEP_BYTES;
+    const char *ahead = weights + run * STEP_BYTES;
+    for (int stream = 0; stream < streams; stream++, weights += stride) {
       for (int tile = 0, row = 0; tile < tiles; tile++) {
         int height = lowest + (tile < taller);
-        const char *ahead = weights + run * STEP_BYTES + tile * pace * length / 2;
         switch (height) {
-#define CASE(n) \
-  case n: add_chunk(n, sums[stream] + row, inputs + row * CHUNK, weights, length, ahead, pace); break;
+#define CASE(n)                                                                                    \
+  case n:                                                                                          \
+    add_chunk(n, sums[stream] + row, inputs + row * CHUNK, weights, length, ahead, offsets, pace); \
+    break;
           EACH_TILE_HEIGHT(CASE)
 #undef CASE
         }
-        row += height;
+        row += height, ahead += pace * length / STREAMS;
       }
     }
   }

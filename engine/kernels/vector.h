@@ -122,8 +122,13 @@ INLINE floats add_products(floats sum, floats a, floats b) {
 
 // Each lane of `a` and `b` holds two int16 values, and both products are added.
 INLINE ints add_pair_products(ints sum, ints a, ints b) {
-#if LANES == 16 && defined(__AVX512BW__)
-  return sum + (ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+#if LANES == 16 && defined(__AVX512VNNI__)
+  __asm__ volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+#elif LANES == 16 && defined(__AVX512BW__)
+  ints both;
+  __asm__ volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sum), "=&v"(both) : "v"(a), "v"(b));
+  return sum;
 #elif LANES == 8 && defined(__AVX2__)
   ints both;
   __asm__ volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sum), "=&x"(both) : "x"(a), "x"(b));

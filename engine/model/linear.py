@@ -89,7 +89,7 @@ def linear_maker(device: torch.device, kernels: Kernels | None) -> MakeLinear:
     arena = Arena()
 
     def make(weight: torch.Tensor, bias: torch.Tensor | None) -> Linear:
-        if kernels and weight.shape[1] % 4 == 0:  # the kernel takes up to four inputs at a time
+        if kernels and weight.shape[1] % 8 == 0:  # the kernel takes up to eight inputs at a time
             return PackedLinear(weight, bias, kernels, arena)
         if device.type == "cpu" and weight.dtype == torch.bfloat16 and OneDnnLinear.available():
             return OneDnnLinear(weight, bias)

@@ -6,14 +6,14 @@ from engine.kernels.library import load_kernels
 from engine.model import loading
 from engine.model.decoder import Decoder
 from engine.model.fused import FusedDecoder
-from engine.model.linear import OneDnnLinear, PackedLinear
+from engine.model.linear import OneDnnLinear, PackedLinear, linear_maker
 from engine.model.memory import Arena
 from engine.model.spec import Runtime
 from tests.engine.model.test_decoder import assert_matches_stock
 
 
 @pytest.mark.parametrize("weights", ["float32", "bfloat16", "float16", "int8"])
-@pytest.mark.parametrize(("outputs", "inputs"), [(5, 4), (50, 132), (400, 1028)])
+@pytest.mark.parametrize(("outputs", "inputs"), [(5, 8), (50, 136), (400, 1032)])
 def test_the_kernel_equals_torch_and_ignores_the_batch(weights, outputs, inputs):
     torch.manual_seed(0)
     weight, bias, x = torch.randn(outputs, inputs), torch.randn(outputs), torch.randn(131, inputs)
@@ -27,12 +27,21 @@ def test_the_kernel_equals_torch_and_ignores_the_batch(weights, outputs, inputs)
         assert torch.equal(layer(x[:rows]), whole[:rows])
 
 
+@pytest.mark.parametrize("inputs", [7, 12, 16, 20])
+def test_a_width_that_the_kernel_cannot_take_is_left_to_torch(inputs):
+    torch.manual_seed(0)
+    weight, x = torch.randn(64, inputs), torch.randn(3, inputs)
+    layer = linear_maker(torch.device("cpu"), load_kernels("int8", "float32"))(weight, None)
+    torch.testing.assert_close(layer(x), F.linear(x, weight), atol=0.2, rtol=0)
+
+
 def test_int8_sums_do_not_overflow():
     layer = PackedLinear(torch.ones(16, 8192), None, load_kernels("int8", "float32"), Arena())
     torch.testing.assert_close(layer(torch.ones(1, 8192)), torch.full((1, 16), 8192.0), rtol=1e-3, atol=0)
 
 
-@pytest.mark.parametrize(("lanes", "int8"), [(4, False), (16, False), (4, True), (16, True)])
+@pytest.mark.parametrize("lanes", [4, 8, 16])
+@pytest.mark.parametrize("int8", [False, True])
 def test_the_vector_widths_of_other_processors(tiny, monkeypatch, lanes, int8):
     flags = (f"-DLANES={lanes}", "-O1")
     monkeypatch.setattr(loading, "load_kernels", lambda weights, cache: load_kernels(weights, cache, flags))
