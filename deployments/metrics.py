@@ -33,11 +33,14 @@ class Metrics:
         self._site = Site.here()
         self._logging: asyncio.Task[None] | None = None
 
-    async def report(self, report: Report, members: list[Member]) -> None:
+    async def report(self, report: Report, members: list[Member] | None) -> bool:
+        """Actor handles are costly to send, so `members` is None if unchanged. Says if they are known."""
         self._logging = self._logging or asyncio.create_task(self._log())
-        self._members[report.router] = members
+        if members is not None:
+            self._members[report.router] = members
         if self._cluster.receive(report, time.monotonic()):
             internals.store(self._prefix + report.router, pickle.dumps(report))
+        return report.router in self._members
 
     async def stats(self) -> dict[str, Any]:
         live = {report.router for report in self._cluster.live(time.monotonic())}

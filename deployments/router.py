@@ -23,7 +23,7 @@ from engine.rounds.request import Generation, Output
 from engine.stats.cluster import Report
 from engine.stats.counts import Counts
 
-_REPORT_SECONDS = 1.0
+_REPORT_SECONDS = 2.0
 _FLUSH_SECONDS = 0.5  # the longest that a response waits for its counts to reach the metrics
 
 
@@ -36,6 +36,7 @@ class Router:
         self._id, self._sequence = uuid.uuid4().hex, count()
         self._links, self._linking = Links(), False
         self._tasks: list[asyncio.Task[None]] = []
+        self._members_sent: list[Member] = []
 
     async def reconfigure(self, _: dict[str, Any]) -> None:
         """Serve calls this once at start, and sends no request until it has returned."""
@@ -130,7 +131,10 @@ class Router:
         with own_cost():
             report = self._snapshot()
         try:
-            await self._metrics.call("report", report, members, while_sending=own_cost)
+            news = None if members == self._members_sent else members
+            if not await self._metrics.call("report", report, news, while_sending=own_cost):
+                await self._metrics.call("report", report, members, while_sending=own_cost)
+            self._members_sent = members
         except Exception as error:
             logger.warning("The metrics actor did not take a report: %s", error)
 
