@@ -50,9 +50,15 @@ function showTime(view) {
   byId("fallbacks").textContent = `Rounds without a proposer: ${fallbacks.join(", ") || "none"}.`;
 }
 
+// Bands such as "<=512" and ">8192" go by their bound, and names by the alphabet.
+function inOrder(a, b) {
+  const bound = (label) => (label.startsWith(">") ? Infinity : Number(label.replace("<=", "")));
+  return bound(a) - bound(b) || a.localeCompare(b);
+}
+
 function showBreakdowns(view) {
   const rows = Object.entries(view.breakdowns).flatMap(([dimension, parts]) => {
-    const entries = Object.entries(parts);
+    const entries = Object.entries(parts).sort(([a], [b]) => inOrder(a, b));
     if (entries.length < 2 && !["tag", "proposer"].includes(dimension)) return []; // it would repeat the total
     return entries.map(([value, part]) => {
       const hitRate = dimension === "proposer" ? view.proposers[value]?.hit_rate : part.hit_rate;
