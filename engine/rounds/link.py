@@ -121,8 +121,9 @@ class Link:
                 raise DraftLostError
             proposal = await self.channel.propose([self._ask(*item) for item in budgets.items()], deadline)
         except DraftLostError:
-            for progress in filter(None, (self._progress.get(request.id) for request in budgets)):
-                progress.losses += 1
+            for request in budgets:
+                if progress := self._progress.get(request.id):
+                    progress.losses += 1
             return Proposal({}, {request.id: DRAFT_LOST for request in budgets})
         for request in budgets:
             if progress := self._progress.get(request.id):
