@@ -23,7 +23,7 @@ from engine.rounds.request import Generation, Output
 from engine.stats.cluster import Report
 from engine.stats.counts import Counts
 
-_REPORT_SECONDS = 2.0
+_REPORT_SECONDS = 1.0
 _FLUSH_SECONDS = 0.5  # the longest that a response waits for its counts to reach the metrics
 
 
@@ -117,9 +117,14 @@ class Router:
             await asyncio.wait_for(self._reported.wait(), _FLUSH_SECONDS)
 
     async def _keep_reporting(self) -> None:
+        shown = None
         while True:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._report_wanted.wait(), _REPORT_SECONDS)
+            for _ in range(2):  # counts can wait for a second turn, but the gauges cannot
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._report_wanted.wait(), _REPORT_SECONDS)
+                if self._report_wanted.is_set() or self._rounds.occupancy != shown:
+                    break
+            shown = self._rounds.occupancy
             self._report_wanted.clear()
             reported, self._reported = self._reported, asyncio.Event()
             await self._report()
