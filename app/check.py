@@ -104,7 +104,7 @@ class Check:
 def _noise_gap(seed: int, position: int, first: int, second: int) -> float:
     import torch
 
-    from engine.model.sampling import noise
+    from engine.model.noise import noise
 
     values = noise(seed, position, max(first, second) + 1, torch.device("cpu"))
     return float(values[first] - values[second])

@@ -32,9 +32,12 @@ class Sampling:
     grammar: str | None = None  # llguidance's; the target sees only its masks
 
     @property
+    def penalises(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+    @property
     def adjusts_logits(self) -> bool:
-        penalised = self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1
-        return bool(penalised or self.logit_bias or self.min_tokens)
+        return bool(self.logit_bias or self.min_tokens or self.penalises)
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,6 +126,7 @@ class Budget:
     step_price: float = 0.0  # what one more pass of the proposer costs
     trust: float = 1.0  # how its confidence has compared with its hits on this request
     branches: bool = True  # whether the target can verify siblings
+    rate: float = 0.7  # how often its first guess has been right on this request
 
     @property
     def branching(self) -> bool:

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import count
+from operator import lt
 
 ROOT = -1
 MAX_DEPTH = 64
@@ -18,7 +20,7 @@ class Tree:
 
     def __post_init__(self) -> None:
         assert len(self.tokens) == len(self.parents)
-        assert all(ROOT <= parent < node for node, parent in enumerate(self.parents))
+        assert all(map(lt, self.parents, count())) and min(self.parents, default=ROOT) >= ROOT
 
     @classmethod
     def chain(cls, tokens: Sequence[int], confidences: Iterable[float] = ()) -> "Tree":

@@ -1,7 +1,10 @@
 // A whole pass of a dense decoder in one call, and the library's other entry points.
 // The structures are mirrored in `engine/kernels/structures.py`.
+#include <stdlib.h>
+
 #include "attention.h"
 #include "linear.h"
+#include "sampling.h"
 
 typedef struct {
   Linear qkv, out, gate_up, down;
@@ -218,6 +221,21 @@ void pack(const Weight *source, int outputs, int inputs, Weight *packed, int thr
 #pragma omp parallel for num_threads(threads)
   for (int64_t first = 0; first < outputs; first += PANEL)
     pack_panel(source + first * inputs, inputs, MIN(PANEL, outputs - first), packed + first * inputs);
+}
+
+// tokens and scores: [rows, count].
+void best(const float *logits, int64_t stride, int rows, int vocab, const Rule *rules, int count,
+          int64_t *tokens, float *scores, int threads) {
+#pragma omp parallel num_threads(threads) if (rows > 1 && (int64_t)rows * vocab > 1 << 16)
+  {
+    float *scratch = malloc(2 * (vocab + LANES) * sizeof(float));
+#pragma omp for
+    for (int64_t row = 0; row < rows; row++) {
+      Leaders leaders = {tokens + row * count, scores + row * count, count};
+      lead_row(logits + row * stride, vocab, rules + row, leaders, scratch);
+    }
+    free(scratch);
+  }
 }
 
 int panel_width(void) { return PANEL; }

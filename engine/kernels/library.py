@@ -8,7 +8,7 @@ import platform
 import shlex
 import subprocess
 import tempfile
-from ctypes import c_int, c_void_p
+from ctypes import c_char_p, c_int, c_int64, c_void_p
 from pathlib import Path
 
 from engine.logs import logger
@@ -31,6 +31,8 @@ class Kernels:
         self.forward.argtypes = [c_void_p, c_void_p]
         self.linear.argtypes = [c_void_p, c_void_p, c_int, c_void_p, c_void_p, c_int]
         self.pack.argtypes = [c_void_p, c_int, c_int, c_void_p, c_int]
+        self.best = library.best
+        self.best.argtypes = [c_void_p, c_int64, c_int, c_int, c_char_p, c_int, c_void_p, c_void_p, c_int]
 
 
 @functools.cache

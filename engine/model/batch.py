@@ -1,14 +1,14 @@
 """The input of one pass: a span of new rows for each sequence."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from engine.model.blocks import BLOCK_TOKENS
 from engine.tree import depths
 
 
-@dataclass(frozen=True, slots=True)
-class Span:
+class Span(Struct, frozen=True):
     """Rows that fill a sequence's slots from `start` on.
 
     The first `trunk` slots are ordinary text. Slot `trunk + i` holds node i of a tree that hangs

@@ -9,13 +9,13 @@ from functools import partial
 import torch
 
 from engine.messages import Sampling
-from engine.model import memory, sampling
+from engine.model import memory
 from engine.model.batch import Span
-from engine.model.batch_sampling import best_of_rows
 from engine.model.blocks import BLOCK_TOKENS, blocks_for
 from engine.model.cache import KVCache
 from engine.model.checkpoint import Shape
 from engine.model.loading import Loader
+from engine.model.penalties import Place
 from engine.model.spec import ModelSpec, Runtime
 
 _BANDWIDTH_BYTES = 1 << 30  # more than any cache
@@ -89,10 +89,8 @@ def measure(
         logits = decoder.forward(
             [Span([1] * rows, t, context, context + 1, range(-1, rows - 2), rows) for t in tables]
         )
-        if logits.is_cpu:
-            list(map(sampling.argmax, logits))
-        else:
-            best_of_rows(logits, [sampling.Place(Sampling(), (), 0)] * len(logits), 1)
+        sampler = decoder.sampler
+        sampler.fetch(sampler.best(logits, [Place(Sampling(), (), 0)] * len(logits), 1))
 
     return bandwidth, [Timing(rows, statistics.median(_repeat(partial(run, rows))), floor) for rows in sizes]
 

@@ -6,6 +6,7 @@ import torch
 
 from engine.model.blocks import BLOCK_TOKENS
 from engine.model.memory import to_device, zeros
+from engine.model.parallel import Shard
 from engine.model.spec import ModelSpec
 from engine.model.states import StateCache
 
@@ -16,22 +17,24 @@ class KVCache:
     def __init__(
         self,
         spec: ModelSpec,
-        ranks: int,
+        shard: Shard,
         blocks: int,
         dtype: torch.dtype,
         device: torch.device,
         taps: Sequence[int] = (),
         transposed: bool = False,
     ) -> None:
-        self.blocks = blocks
-        shape = (spec.layers, blocks, spec.cached_heads(ranks), BLOCK_TOKENS, spec.head_dim)
+        self.blocks, self.taps = blocks, tuple(taps)
+        shape = (spec.layers, blocks, spec.cached_heads(shard.size), BLOCK_TOKENS, spec.head_dim)
         if transposed:  # for the CPU kernel, which scores a block's keys side by side
             self.keys = zeros((*shape[:3], spec.head_dim, BLOCK_TOKENS), dtype, device).transpose(3, 4)
         else:
             self.keys = zeros(shape, dtype, device)
         self.values = self.keys if spec.latent else zeros(shape, dtype, device)
         self._distinct = [self.keys] if spec.latent else [self.keys, self.values]
-        self.states = StateCache(taps, blocks * BLOCK_TOKENS, spec.width, dtype, device) if taps else None
+        self.states = None
+        if taps and shard.rank == 0:  # every rank has the same states, and heads ask only the first
+            self.states = StateCache(taps, blocks * BLOCK_TOKENS, spec.width, dtype, device)
 
     @staticmethod
     def numbers_per_token(spec: ModelSpec, ranks: int, taps: Sequence[int]) -> int:

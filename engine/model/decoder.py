@@ -11,8 +11,9 @@ from engine.model.batch import Span, new_slots, wanted_rows
 from engine.model.cache import KVCache
 from engine.model.experts import feed_forward
 from engine.model.linear import PackedLinear
-from engine.model.memory import to_device
+from engine.model.memory import to_device, tokens_on_device
 from engine.model.parallel import Shard
+from engine.model.sampling import Sampler
 from engine.model.spec import FINAL, ModelSpec
 from engine.model.weights import Layer, Weights
 
@@ -40,7 +41,8 @@ class Decoder:
         self.device, self._attention = weights.embedding.device, attention
         self._heads, self._kv_heads = spec.heads // shard.size, spec.cached_heads(shard.size)
         self._frequencies = torch.tensor(spec.frequencies, device=self.device)
-        self._taps = cache.states.taps if cache.states else ()
+        self._taps = cache.taps
+        self.sampler = Sampler(self.device)
         # The CPU kernels compute in float32 whatever the weights are stored in.
         packed = all(isinstance(x, PackedLinear) for layer in weights.layers for x in layer.linears())
         self.dtype = (
@@ -48,17 +50,18 @@ class Decoder:
         )
 
     @torch.inference_mode()
-    def forward(self, spans: Sequence[Span]) -> torch.Tensor:
+    def forward(self, spans: Sequence[Span], guessed: torch.Tensor | None = None) -> torch.Tensor:
         """Writes the spans' keys, values and tapped states. Returns float32 [wanted rows, vocab]."""
-        result = self.run(self.embed([token for span in spans for token in span.tokens]), spans)
+        result = self.run(self.embed(spans, guessed), spans)
         if self.cache.states:
             ends = [result.stream] * (self.spec.layers in self._taps)
             ends += [self.norm(result.stream, self.weights.norm)] if FINAL in self._taps else []
             self.cache.states.write(to_device(new_slots(spans), self.device), [*result.tapped, *ends])
         return self.shard.gather_columns(result.logits.float(), self.spec.vocab_size)
 
-    def embed(self, tokens: Sequence[int]) -> torch.Tensor:
-        return self.weights.embedding[to_device(tokens, self.device)].to(self.dtype)
+    def embed(self, spans: Sequence[Span], guessed: torch.Tensor | None = None) -> torch.Tensor:
+        tokens = tokens_on_device([token for span in spans for token in span.tokens], self.device, guessed)
+        return self.weights.embedding.index_select(0, tokens).to(self.dtype)
 
     def run(self, x: torch.Tensor, spans: Sequence[Span], first: torch.Tensor | None = None) -> Result:
         """The layers, which may overwrite `x`. `first` replaces the first attention's input."""

@@ -17,6 +17,7 @@ from engine.model.fused import FusedDecoder, can_fuse
 from engine.model.linear import OneDnnLinear, linear_maker
 from engine.model.memory import return_freed_memory
 from engine.model.parallel import Shard
+from engine.model.sampling import KernelSampler, Sampler
 from engine.model.spec import CPU_CACHE_TOKENS, ModelSpec, Runtime
 from engine.model.weights import WeightLoader, Weights
 
@@ -56,14 +57,25 @@ class Loader:
         return_freed_memory()
         spec, shard, kernels = self.spec, self.shard, self._kernels
         fused = kernels is not None and can_fuse(spec, shard, kernels)
-        cache = KVCache(spec, shard.size, self._blocks(), self.dtype, self.device, self.runtime.taps, fused)
+        cache = KVCache(spec, shard, self._blocks(), self.dtype, self.device, self.runtime.taps, fused)
+        decoder: Decoder
         if kernels and fused:
-            return FusedDecoder(spec, weights, cache, shard, kernels)
-        if self.device.type == "cuda" and not spec.latent:
+            decoder = FusedDecoder(spec, weights, cache, shard, kernels)
+        elif self.device.type == "cuda" and not spec.latent:
             from engine.cuda.decoder import cuda_decoder  # it needs Triton
 
-            return cuda_decoder(spec, weights, cache, shard, self.runtime)
-        return Decoder(spec, weights, cache, shard)
+            decoder = cuda_decoder(spec, weights, cache, shard, self.runtime)
+        else:
+            decoder = Decoder(spec, weights, cache, shard)
+        decoder.sampler = self.sampler()
+        return decoder
+
+    def sampler(self) -> Sampler:
+        if self.device.type == "cuda":
+            from engine.cuda.sampling import TritonSampler
+
+            return TritonSampler(self.device)
+        return KernelSampler(self._kernels) if self._kernels else Sampler(self.device)
 
     def _blocks(self) -> int:
         spec, runtime, shard = self.spec, self.runtime, self.shard

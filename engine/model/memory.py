@@ -51,3 +51,9 @@ def to_device(values: Any, device: torch.device, dtype: torch.dtype = torch.long
     """A copy from pinned memory joins the GPU's queue. Any other waits until that queue is empty."""
     tensor = torch.as_tensor(values, dtype=dtype)
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+
+
+def tokens_on_device(tokens: Any, device: torch.device, guessed: torch.Tensor | None) -> torch.Tensor:
+    """The negative token `~i` stands in for `guessed[i]`, which the host has not waited to see."""
+    ids = to_device(tokens, device)
+    return ids if guessed is None else torch.where(ids < 0, guessed[(~ids).clamp_min_(0)], ids)

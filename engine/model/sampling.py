@@ -1,150 +1,123 @@
-"""Sampling by shared noise: the next token is `argmax(logits / T + g)`.
+"""Sampling by shared noise, for all rows at once: the next token is `argmax(logits / T + g)`.
 
 The Gumbel noise `g` depends only on the seed, the position and the token id. The pick therefore
 has exactly the target's distribution, no proposal can change it, and a draft that adds the same
 noise to similar logits tends to pick the same token.
 """
 
-import functools
-import hashlib
 import math
 import struct
-from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from engine.messages import Logprobs, Sampling
+from engine.kernels.library import Kernels
 from engine.model.memory import to_device
+from engine.model.noise import keyed_noise, noise_key
+from engine.model.penalties import Place, adjust
 
 GREEDY_BELOW = 1e-5
+_SORTED_ROWS = 128  # at a time: sorting takes six times the memory of its rows
+
+Best = tuple[torch.Tensor, torch.Tensor]  # [rows, count] tokens and their scores, highest first
 
 
-class Place(NamedTuple):
-    """What decides, with the logits, the token after `text` and then `path`."""
+class Rules:
+    """How each row is sampled, laid out as `Rule` in `engine/kernels/sampling.h`."""
 
-    sampling: Sampling
-    text: Sequence[int]
-    prompt_length: int
-    path: Sequence[int] = ()
-    mask: bytes | None = None  # a bit for each token that a grammar allows
+    _ROW = struct.Struct("<ffff8s")  # temperature, floor, top_k, top_p and the noise's key
+    _GREEDY = bytes(_ROW.size)
+    FIELDS = _ROW.size // 4
 
-    @property
-    def position(self) -> int:
-        return len(self.text) + len(self.path)
+    def __init__(self, places: Sequence[Place], vocab_size: int) -> None:
+        self.greedy, self.truncated = True, []
+        rows, pack = [], self._ROW.pack
+        for place in places:
+            s = place.sampling
+            if s.temperature < GREEDY_BELOW:
+                rows.append(self._GREEDY)
+                continue
+            self.greedy = False
+            top_k = s.top_k if 0 < s.top_k < vocab_size else vocab_size
+            if top_k < vocab_size or s.top_p < 1:
+                self.truncated.append(len(rows))
+            floor = math.log(s.min_p) if s.min_p else -math.inf
+            rows.append(pack(s.temperature, floor, top_k, s.top_p, noise_key(s.seed, place.position)))
+        self.packed = b"".join(rows)
 
-
-def _mix(x: torch.Tensor) -> torch.Tensor:
-    """Scrambles int32 values in place, one to one. The masks make the shifts unsigned."""
-    x *= 0x21F0AAAD
-    x ^= (x >> 15) & 0x1FFFF
-    x *= 0x735A2D97
-    return x
-
-
-@functools.cache
-def _token_hashes(vocab_size: int, device: torch.device) -> torch.Tensor:
-    hashes = _mix(torch.arange(1, vocab_size + 1, dtype=torch.int32, device=device))
-    return hashes ^ ((hashes >> 16) & 0xFFFF)
-
-
-def noise_keys(seed: int, position: int) -> tuple[int, int]:
-    return struct.unpack("<ii", hashlib.blake2b(b"%d,%d" % (seed, position), digest_size=8).digest())
+    def on_device(self, device: torch.device) -> torch.Tensor:
+        """int32 [rows, FIELDS], of which the first four hold the bits of floats."""
+        table = np.frombuffer(bytearray(self.packed), np.int32).reshape(-1, self.FIELDS)
+        return to_device(table, device, torch.int32)
 
 
-def noise(seed: int, position: int, vocab_size: int, device: torch.device) -> torch.Tensor:
-    """[vocab] standard Gumbel noise for the token at `position`."""
-    return keyed_noise(*noise_keys(seed, position), vocab_size, device)
+class Sampler:
+    """The definition, in torch. Only `fetch` waits for the device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.asynchronous = device.type != "cpu"  # whether the host can work on while the device does
+
+    def best(
+        self, logits: torch.Tensor, places: Sequence[Place], count: int, guessed: torch.Tensor | None = None
+    ) -> Best:
+        """Scores are on the scale of the adjusted logits. A row's first token is its pick."""
+        vocab = logits.shape[1]
+        return self._best(adjust(logits, places, guessed), Rules(places, vocab), min(count, vocab))
+
+    def fetch(self, tensors: Sequence[torch.Tensor]) -> list[NDArray[Any]]:
+        if not tensors[0].is_cpu:
+            stream = torch.cuda.current_stream(tensors[0].device)
+            tensors = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+            stream.synchronize()
+        return [tensor.numpy() for tensor in tensors]
+
+    def _best(self, logits: torch.Tensor, rules: Rules, count: int) -> Best:
+        scores = logits
+        if not rules.greedy:
+            table, top = rules.on_device(logits.device), logits.amax(1)
+            if rules.truncated:
+                for rows in to_device(rules.truncated, logits.device).split(_SORTED_ROWS):
+                    floors = _floors(logits[rows], top[rows], table[rows])
+                    table[:, 1].index_copy_(0, rows, floors.view(torch.int32))
+            scores = self._scores(logits, top, table)
+        values, tokens = scores.max(1, keepdim=True) if count == 1 else scores.topk(count)
+        return tokens, values
+
+    def _scores(self, logits: torch.Tensor, top: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
+        temperature, floor = table.view(torch.float32).T[:2, :, None]  # [rows, 1]
+        first, second = table.T[4:, :, None]
+        scaled = (logits - top[:, None]) / temperature
+        scaled.masked_fill_(scaled < floor, -math.inf)
+        scaled += keyed_noise(first, second, logits.shape[1], logits.device)
+        return torch.where(temperature == 0, logits, scaled.mul_(temperature))
 
 
-def keyed_noise(
-    first: int | torch.Tensor, second: int | torch.Tensor, vocab_size: int, device: torch.device
-) -> torch.Tensor:
-    bits = _mix(_token_hashes(vocab_size, device) ^ first)
-    bits ^= ((bits >> 16) & 0xFFFF) ^ second
-    bits = _mix(bits) >> 1 & 0x7FFFFFFF
-    # Winners come from uniforms near 0, where float32 is fine-grained, and not from those near 1.
-    uniform = bits.float().add_(0.5).mul_(2.0**-31).clamp_max_(1 - 2.0**-24)
-    return uniform.neg_().log1p_().neg_().log_().neg_()
+def _floors(logits: torch.Tensor, top: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
+    """[rows]: the lowest scaled logit that `min_p`, `top_k` and `top_p` keep."""
+    temperature, floor, top_k, top_p = table.view(torch.float32).T[:4, :, None]
+    ranked = ((logits - top[:, None]) / temperature).sort(1, descending=True).values
+    floor = floor.maximum(ranked.gather(1, top_k.long() - 1))
+    probabilities = ranked.masked_fill(ranked < floor, -math.inf).softmax(1)
+    kept = ((probabilities.cumsum(1) - probabilities < top_p) | (top_p == 1)).sum(1, keepdim=True)
+    return floor.maximum(ranked.gather(1, (kept - 1).clamp_min(0)))[:, 0]
 
 
-def adjust(logits: torch.Tensor, place: Place) -> torch.Tensor:
-    """[vocab] logits after the bias, penalties and masks that follow from the tokens so far."""
-    s, device = place.sampling, logits.device
-    if place.mask is not None:
-        bits = np.unpackbits(np.frombuffer(place.mask, np.uint8), count=len(logits), bitorder="little")
-        logits = torch.where(to_device(bits.view(bool), device, torch.bool), logits, -math.inf)
-    if not s.adjusts_logits:
-        return logits
-    logits, tokens = logits.clone(), [*place.text, *place.path]
+class KernelSampler(Sampler):
+    """One call into the CPU kernels."""
 
-    def add(amounts: dict[int, float]) -> None:
-        known = {token: amount for token, amount in amounts.items() if token < len(logits)}  # to a draft
-        if known:
-            logits[to_device(list(known), device)] += to_device(list(known.values()), device, logits.dtype)
+    def __init__(self, kernels: Kernels) -> None:
+        super().__init__(torch.device("cpu"))
+        self._kernels = kernels
 
-    add(dict(s.logit_bias))
-    if s.repetition_penalty != 1:
-        seen = to_device(list(set(tokens)), device)
-        values = logits[seen]
-        logits[seen] = torch.where(values > 0, values / s.repetition_penalty, values * s.repetition_penalty)
-    if s.presence_penalty or s.frequency_penalty:
-        said = Counter(tokens[place.prompt_length :])
-        add({token: -s.presence_penalty - s.frequency_penalty * count for token, count in said.items()})
-    if len(tokens) - place.prompt_length < s.min_tokens:
-        add(dict.fromkeys(s.stop_token_ids, -math.inf))
-    return logits
-
-
-def score_at(logits: torch.Tensor, place: Place) -> torch.Tensor:
-    return score(adjust(logits, place), place.sampling, place.position)
-
-
-def score(logits: torch.Tensor, sampling: Sampling, position: int) -> torch.Tensor:
-    """[vocab] scores on the scale of the adjusted logits. The highest is the token at `position`."""
-    if sampling.temperature < GREEDY_BELOW:
-        return logits
-    logits = (logits - logits.max()) / sampling.temperature
-    if sampling.min_p > 0:
-        logits.masked_fill_(logits < math.log(sampling.min_p), -math.inf)
-    if 0 < sampling.top_k < len(logits):
-        logits.masked_fill_(logits < logits.topk(sampling.top_k).values[-1], -math.inf)
-    scores = logits + noise(sampling.seed, position, len(logits), logits.device)
-    if sampling.top_p < 1:
-        # A token is in the nucleus if the likelier ones fall short of top_p. Testing the winner,
-        # and on failure dropping it with all that are no likelier, avoids sorting the vocabulary.
-        probabilities = logits.softmax(0)
-        while (likelier := logits > logits[argmax(scores)]).any():
-            if float((probabilities * likelier).sum()) < sampling.top_p:
-                break
-            scores.masked_fill_(~likelier, -math.inf)
-    return scores.mul_(sampling.temperature)
-
-
-def argmax(values: torch.Tensor) -> int:
-    return int(values.numpy().argmax())  # numpy's is vectorised
-
-
-def best(scores: torch.Tensor, count: int) -> tuple[list[int], list[float]]:
-    """The `count` highest tokens and their scores, highest first."""
-    group = math.gcd(len(scores), 128)
-    if len(scores) < group * count:
-        top = scores.topk(min(count, len(scores)))
-        return top.indices.tolist(), top.values.tolist()
-    # They lie in the groups with the highest maxima, and maxima are much cheaper than topk.
-    groups = scores.view(-1, group)
-    chosen = groups.amax(1).topk(count).indices
-    top = groups[chosen].flatten().topk(count)
-    starts = chosen.tolist()
-    return [starts[i // group] * group + i % group for i in top.indices.tolist()], top.values.tolist()
-
-
-def logprobs_of(logits: torch.Tensor, tokens: Sequence[int], count: int) -> list[Logprobs]:
-    """For each of [rows, vocab], its token's log-probability and those of the `count` likeliest."""
-    values = logits.log_softmax(1)
-    chosen = values.gather(1, to_device(tokens, logits.device)[:, None])[:, 0].tolist()
-    top = values.topk(min(count, values.shape[1]))
-    rows = zip(chosen, top.indices.tolist(), top.values.tolist(), strict=True)
-    return [Logprobs(own, tuple(zip(ids, others, strict=True))) for own, ids, others in rows]
+    def _best(self, logits: torch.Tensor, rules: Rules, count: int) -> Best:
+        assert logits.dtype == torch.float32 and logits.stride(1) == 1
+        rows, vocab = logits.shape
+        tokens, scores = torch.empty(rows, count, dtype=torch.long), torch.empty(rows, count)
+        self._kernels.best(
+            logits.data_ptr(), logits.stride(0), rows, vocab, rules.packed,
+            count, tokens.data_ptr(), scores.data_ptr(), torch.get_num_threads(),
+        )  # fmt: skip
+        return tokens, scores

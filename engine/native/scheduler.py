@@ -8,6 +8,8 @@ from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from msgspec import Struct
+
 from engine.messages import Addition, Logprobs, Occupancy, Sampling
 from engine.model.batch import Span, moves_into_place
 from engine.model.blocks import BlockPool, BlockTable
@@ -32,8 +34,7 @@ class Entry:
         return self.sampling.prompt_logprobs is not None and len(self.tokens) == self.prompt_length
 
 
-@dataclass(frozen=True, slots=True)
-class Work:
+class Work(Struct, frozen=True):
     entry: Entry
     span: Span
     tree: Tree

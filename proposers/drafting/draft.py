@@ -15,7 +15,7 @@ _MOST_FORCED = 16
 
 
 class Draft(Text):
-    """The root stands for the last token. It has children exactly when every token has been read.
+    """The root stands for the last token. It has guesses exactly when every token has been read.
 
     A head reads each token with the target's state at the one before, and so leaves out the first.
     """
@@ -34,6 +34,10 @@ class Draft(Text):
     def unread(self) -> int:
         return len(self.tokens) - self.table.computed
 
+    @property
+    def held_nodes(self) -> int:
+        return len(self._read)
+
     def extend(self, tokens: Sequence[int]) -> list[tuple[int, int]]:
         """Appends committed tokens, keeping every guess that is still of use. Returns KV to move."""
         if not tokens:
@@ -42,19 +46,19 @@ class Draft(Text):
         path: list[Node] = []
         for token in () if self._head else tokens:  # a head read its guesses with guessed states
             node = (path[-1] if path else self.root).child(token)
-            if node is None or node.children is None:
+            if node is None or node.guesses is None:
                 break
             path.append(node)
         self.tokens += tokens
         self.text += tokens
-        self.root = path[-1] if len(path) == len(tokens) else Node(tokens[-1], 1.0, None)
+        self.root = path[-1] if len(path) == len(tokens) else Node(tokens[-1])
         kept = {self.root: None}
-        for node in self._read:
+        for node in self._read if self.root.children else ():
             if node.parent in kept:
                 kept[node] = None
         self._read = list(kept)[1:]
         moves = moves_into_place(self.table.blocks, trunk, [node.slot for node in (*path, *self._read)])
-        self.root.parent, self.root.slot = None, ROOT
+        self.root.parent, self.root.slot, self.root.chance, self.root.depth = None, ROOT, 1.0, 0
         for slot, node in enumerate(self._read):
             node.slot = slot
         self._pool.advance(self.table, self.tokens, self.table.computed + len(path))
@@ -77,7 +81,7 @@ class Draft(Text):
         for node in nodes:
             result.append(node)
             for token in ((guide and guide.forced(node.path())) or [])[:_MOST_FORCED]:
-                result.append(Node(token, 1.0, result[-1]))
+                result.append(Node(token, result[-1]))
         return result
 
     def node_span(self, nodes: Sequence[Node]) -> Span | None:
@@ -88,8 +92,8 @@ class Draft(Text):
         for node in nodes:
             node.slot = len(self._read)
             self._read.append(node)
-            if node.parent and node.parent.children is None:
-                node.parent.children = [node]  # it was forced
+            if (parent := node.parent) and node.rank not in parent.children:  # it was forced
+                parent.guesses, parent.confidences, parent.children = [node.token], [1.0], {0: node}
         parents = [node.parent.slot if node.parent else ROOT for node in self._read]
         tokens = [node.token for node in nodes]
         return Span(tokens, self.table.blocks, start, len(self.tokens), parents, len(nodes))

@@ -1,4 +1,9 @@
-"""Grows a tree for every request of a batch, one pass of the model per level."""
+"""Grows a tree for every request of a batch, one pass of the model per level.
+
+On a GPU the passes are queued one after another, each reading guesses that the host has not seen,
+and the host waits once at the end. Waiting costs a CPU nothing, so there each pass's confidences
+choose the next pass's nodes.
+"""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -13,11 +18,12 @@ from engine.model.blocks import BLOCK_TOKENS, BlockPool
 from engine.model.decoder import Decoder
 from engine.model.loading import time_passes
 from engine.model.spec import Runtime
+from engine.rounds.costs import PassCosts
 from engine.tree import Tree
 from proposers.drafting import growth
 from proposers.drafting.draft import Draft
-from proposers.drafting.growth import Node
-from proposers.drafting.guessing import guess
+from proposers.drafting.growth import Node, RankOdds
+from proposers.drafting.guessing import Guesses
 
 _AHEAD_ENDINGS = 16
 _AHEAD_ROWS = 6  # of one pass ahead: the next proposal waits for the pass that is under way
@@ -39,6 +45,7 @@ class Drafter(Proposer):
         self._max_length = min(decoder.spec.max_model_len, decoder.cache.blocks * BLOCK_TOKENS)
         timed = time_passes(decoder, self._max_rows, self._rehearse)
         self.info = ProposerInfo(self._max_length, self._max_rows, timed, self._is_head)
+        self._costs, self._odds = PassCosts(timed, self._max_rows), RankOdds()
 
     @property
     def held_blocks(self) -> int:
@@ -49,7 +56,7 @@ class Drafter(Proposer):
         began, passes = time.perf_counter(), []
         prepared = [d for ask in asks if (d := self._drafts.get(ask.id)) and d.verifying is not None]
         drafts, fallbacks = self._take(asks)
-        hits = sum(draft.root.children is not None for draft in prepared)
+        hits = sum(draft.root.guesses is not None for draft in prepared)
 
         allowance, readings = self._max_rows, []
         for draft in sorted((d for d in drafts if d.unread), key=lambda d: d.unread):
@@ -66,10 +73,12 @@ class Drafter(Proposer):
         )
         while readings:
             started = time.perf_counter()
-            self._read(readings)
-            passes.append((sum(len(span.tokens) for _, span, _ in readings), time.perf_counter() - started))
             growing = [draft for draft, _, nodes in readings if nodes]
-            readings = self._node_readings({d: growth.frontier(d.root, d.budget) for d in growing})
+            foreseeing = self._can_foresee(growing)
+            passes += self._share_out(self._read(readings, foreseeing), time.perf_counter() - started)
+            readings = self._node_readings(
+                {} if foreseeing else {d: growth.frontier(d.root, d.budget) for d in growing}
+            )
         return Proposal(
             trees={d.id: growth.offer(d.root, d.budget) for d in drafts if not d.unread},
             fallbacks=fallbacks,
@@ -120,6 +129,8 @@ class Drafter(Proposer):
             )
             draft = self._drafts.get(ask.id)
             if ask.start and draft and ask.start == len(draft.text):
+                if draft.budget.branching:
+                    self._odds.learn(draft.root, ask.tokens)
                 moves += draft.extend(ask.tokens)
                 del self._drafts[ask.id]
             else:
@@ -129,9 +140,8 @@ class Drafter(Proposer):
                     continue
                 draft = Draft(ask, self.grammars, self._pool, self._is_head)
             draft.asked_at, draft.verifying = now, None
-            draft.budget = replace(
-                ask.budget, depth=min(ask.budget.depth, self._max_length - len(draft.tokens))
-            )
+            room = self._max_length - len(draft.tokens)
+            draft.budget = ask.budget if ask.budget.depth <= room else replace(ask.budget, depth=room)
             self._drafts[ask.id] = draft
             drafts.append(draft)
         self._decoder.cache.move(moves)
@@ -167,12 +177,53 @@ class Drafter(Proposer):
         )
         return [(draft, span, nodes) for draft, nodes in wanted if (span := draft.node_span(nodes))]
 
-    def _read(self, readings: Sequence[Reading]) -> None:
-        nodes = [(draft, node) for draft, _, own in readings for node in own]
-        logits = self._forward(readings)
-        self._advance(readings)
-        free = [row for row, (_, node) in enumerate(nodes) if node.children is None]
-        guess([nodes[row] for row in free], [logits[row] for row in free])
+    def _can_foresee(self, drafts: Sequence[Draft]) -> bool:
+        """Whether to queue passes without waiting. A grammar's masks need the tokens on the host."""
+        chains = not any(draft.budget.prices for draft in drafts)
+        return (chains or self._decoder.sampler.asynchronous) and not any(draft.guide for draft in drafts)
+
+    def _read(self, readings: Sequence[Reading], foreseeing: bool = False) -> list[int]:
+        """One pass, or if `foreseeing` as many as should pay, with one wait. Returns each one's rows."""
+        guesses, rows = Guesses(self._decoder.sampler), []
+        pass_price = sum(draft.budget.step_price for draft, _, _ in readings)
+        while readings:
+            logits = self._forward(readings, guesses.tokens)
+            nodes = [(draft, node) for draft, _, own in readings for node in own]
+            free = [row for row, (_, node) in enumerate(nodes) if node.guesses is None]
+            if len(free) < len(nodes):  # a grammar has forced what follows the others
+                nodes, logits = [nodes[row] for row in free], logits[free]
+            guesses.add(nodes, logits)
+            if not rows:
+                self._advance(readings)
+            rows.append(sum(len(span.tokens) for _, span, _ in readings))
+            readings = self._unseen_readings(readings, guesses, pass_price) if foreseeing else []
+        guesses.settle()
+        return rows
+
+    def _unseen_readings(self, last: Sequence[Reading], guesses: Guesses, price: float) -> list[Reading]:
+        """The next pass, if a fixed depth needs it or the whole batch's gain repays it."""
+        wishes = {
+            draft: own
+            for draft, _, nodes in last
+            if (
+                own := growth.unseen_frontier(
+                    nodes, draft.budget, self._odds.of(draft.budget), draft.held_nodes
+                )
+            )
+        }
+        optional = all(draft.budget.prices for draft in wishes)
+        if optional and sum(wish[0] for own in wishes.values() for wish in own) <= price:
+            return []
+        wanted = (
+            (draft, [guesses.stand_in(parent, rank, chance) for _, chance, parent, rank in own])
+            for draft, own in wishes.items()
+        )
+        return [(draft, span, nodes) for draft, nodes in wanted if (span := draft.node_span(nodes))]
+
+    def _share_out(self, rows: Sequence[int], seconds: float) -> list[tuple[int, float]]:
+        """Passes that were waited for together are taken to compare as they did at start."""
+        costs = list(map(self._costs, rows))
+        return [(own, seconds * cost / sum(costs)) for own, cost in zip(rows, costs, strict=True)]
 
     def _advance(self, readings: Sequence[Reading]) -> None:
         for draft, span, _ in readings:
@@ -182,8 +233,8 @@ class Drafter(Proposer):
         """Gathers what these readings need besides tokens. Returns the drafts that must go without."""
         return []
 
-    def _forward(self, readings: Sequence[Reading]) -> torch.Tensor:
-        return self._decoder.forward([span for _, span, _ in readings])
+    def _forward(self, readings: Sequence[Reading], guessed: torch.Tensor | None) -> torch.Tensor:
+        return self._decoder.forward([span for _, span, _ in readings], guessed)
 
     def _rehearse(self, span: Span) -> torch.Tensor:
         """A pass like a real one, to be timed."""
@@ -199,7 +250,7 @@ def _ahead(draft: Draft, sharing: int) -> list[tuple[Node, float]]:
     """Nodes to read while the target works, each with the tokens that reading it may bring."""
     assert draft.verifying is not None
     verified = growth.graft(draft.root, draft.verifying)
-    wishes = [(node, 1.0) for node in verified if node.children is None]
+    wishes = [(node, 1.0) for node in verified if node.guesses is None]
     # Time is free now, but the next proposal should find nothing left that is worth a pass.
     budget = replace(draft.budget, step_price=draft.budget.step_price / 2)
     for ending, chance in growth.likely_endings(

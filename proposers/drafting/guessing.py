@@ -1,17 +1,17 @@
 """From a model's logits to a node's children, by the rule that the target samples by."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from engine.grammar import Grammars, Guide
 from engine.messages import Ask, Budget
-from engine.model import sampling
-from engine.model.batch_sampling import best_of_rows
-from engine.model.sampling import Place
+from engine.model.penalties import Place
+from engine.model.sampling import Sampler
 from proposers.drafting import growth
 from proposers.drafting.growth import Node
 
@@ -29,7 +29,7 @@ class Text:
     def __init__(self, ask: Ask, grammars: Grammars | None) -> None:
         self.id, self.sampling, self.prompt_length = ask.id, ask.sampling, ask.prompt_length
         self.text = list(ask.tokens)
-        self.root = Node(self.text[-1], 1.0, None)
+        self.root = Node(self.text[-1])
         self.budget = Budget(depth=0)
         self._compiling = None
         if grammars and ask.sampling.grammar:
@@ -49,26 +49,70 @@ class Text:
         return Place(self.sampling, self.text, self.prompt_length, path, guide.mask(path) if guide else None)
 
 
-def guess(nodes: Sequence[tuple[Text, Node]], logits: torch.Tensor | Sequence[torch.Tensor]) -> None:
-    """Gives each node its children, from its row of logits."""
-    places = [text.place(node) for text, node in nodes]
-    if not places or logits[0].is_cpu:
-        best = [
-            sampling.best(sampling.score_at(*pair), _CHILDREN) for pair in zip(logits, places, strict=True)
-        ]
-    else:
-        best = best_of_rows(torch.stack(list(logits)), places, _CHILDREN)
-    for (_, node), (tokens, scores) in zip(nodes, best, strict=True):
-        weights = [math.exp((s - scores[0]) / _CONFIDENCE_TEMPERATURE) for s in scores if math.isfinite(s)]
-        children = [
-            Node(token, weight / sum(weights), node) for token, weight in zip(tokens, weights, strict=False)
-        ]
-        node.children = children if math.isfinite(scores[0]) else [Node(tokens[0], 0.0, node)]
+class Guesses:
+    """What a model guesses below the nodes that it reads. They stay on its device until `settle`."""
+
+    def __init__(self, sampler: Sampler) -> None:
+        self.tokens: torch.Tensor | None = None  # all of them so far, row after row
+        self._sampler = sampler
+        self._rows: dict[Node, int] = {}
+        self._scores: list[torch.Tensor] = []
+
+    def add(self, nodes: Sequence[tuple[Text, Node]], logits: torch.Tensor) -> None:
+        """Each node has one row of the logits."""
+        if not nodes:
+            return
+        places = [text.place(node) for text, node in nodes]
+        tokens, scores = self._sampler.best(logits, places, _CHILDREN, self.tokens)
+        self.tokens = tokens.flatten() if self.tokens is None else torch.cat([self.tokens, tokens.flatten()])
+        self._scores.append(scores)
+        for _, node in nodes:
+            self._rows[node] = len(self._rows)
+
+    def stand_in(self, parent: Node, rank: int, chance: float) -> Node:
+        """A child that the next pass can read before the host knows its token."""
+        node = parent.children[rank] = Node(~(self._rows[parent] * _CHILDREN + rank), parent, rank)
+        node.chance, node.depth = chance, parent.depth + 1
+        return node
+
+    def settle(self) -> None:
+        """Waits for the device. Every node then has its guesses, and every stand-in its token."""
+        if self.tokens is None:
+            return
+        tokens, *scores = self._sampler.fetch([self.tokens, *self._scores])
+        rows = tokens.reshape(len(self._rows), -1).tolist(), _confidences(np.concatenate(scores)).tolist()
+        for node, guesses, confidences in zip(self._rows, *rows, strict=True):
+            node.guesses, node.confidences = guesses, confidences
+            for rank, child in node.children.items():
+                child.token = guesses[rank]
 
 
-def guess_by_depth(levels: Mapping[Text, torch.Tensor]) -> None:
-    """Grows whole trees from [depth, vocab] logits that do not depend on the path, so cost no pass."""
-    for text, logits in levels.items():
-        text.budget = replace(text.budget, depth=min(text.budget.depth, len(logits)), step_price=0.0)
-    while nodes := [(text, node) for text in levels for node, _ in growth.frontier(text.root, text.budget)]:
-        guess(nodes, [levels[text][len(node.path())] for text, node in nodes])
+def _confidences(scores: NDArray[np.float32]) -> NDArray[np.float32]:
+    """A softmax over each row's best scores. One that is not finite gets none."""
+    with np.errstate(invalid="ignore"):
+        weights = np.exp((scores - scores[:, :1]) / _CONFIDENCE_TEMPERATURE)
+        confidences: NDArray[np.float32] = np.fmax(weights / weights.sum(1, keepdims=True), 0)
+    return confidences
+
+
+def guess_by_depth(texts: Sequence[Text], logits: torch.Tensor, sampler: Sampler) -> None:
+    """Grows whole trees from [texts, depth, vocab] logits, which do not depend on the path."""
+    depth = logits.shape[1]
+    for text in texts:
+        text.budget = replace(text.budget, depth=min(text.budget.depth, depth), step_price=0.0)
+    if any(text.guide for text in texts):  # a mask does depend on it, and is made on the host
+        first = {text: index * depth for index, text in enumerate(texts)}
+        while nodes := [
+            (text, node) for text in texts for node, _ in growth.frontier(text.root, text.budget)
+        ]:
+            guesses = Guesses(sampler)
+            guesses.add(nodes, logits.flatten(0, 1)[[first[text] + node.depth for text, node in nodes]])
+            guesses.settle()
+        return
+    places = [Place(t.sampling, t.text, t.prompt_length, skipped=n) for t in texts for n in range(depth)]
+    tokens, scores = sampler.fetch(sampler.best(logits.flatten(0, 1), places, _CHILDREN))
+    levels = list(zip(tokens.tolist(), _confidences(scores).tolist(), strict=True))
+    for index, text in enumerate(texts):
+        while unread := growth.frontier(text.root, text.budget):
+            for node, _ in unread:
+                node.guesses, node.confidences = levels[index * depth + node.depth]

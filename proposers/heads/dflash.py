@@ -40,7 +40,7 @@ class DFlashHead:
             Span([last, *[self._mask] * guessed], blocks, start, start + self.block_size, (), guessed, False)
             for last, blocks, start in texts
         ]
-        embedded = self.decoder.embed([token for span in spans for token in span.tokens])
+        embedded = self.decoder.embed(spans)
         return self._vocabulary.widen(self.decoder.run(embedded, spans).logits).reshape(
             len(texts), guessed, -1
         )

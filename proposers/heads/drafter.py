@@ -35,7 +35,9 @@ class RecurrentHead(Protocol):
     def absorb(self, states: torch.Tensor) -> torch.Tensor:
         """The target's [rows, taps * width] as the head's own states."""
 
-    def forward(self, spans: Sequence[Span], states: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def forward(
+        self, spans: Sequence[Span], embedded: torch.Tensor, states: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         """Logits and states of the wanted rows."""
 
 
@@ -75,21 +77,24 @@ class RecurrentDrafter(_HeadDrafter):
         self._head = head
         super().__init__(head.decoder, spec, runtime)
 
-    def _forward(self, readings: Sequence[Reading]) -> torch.Tensor:
+    def _forward(self, readings: Sequence[Reading], guessed: torch.Tensor | None) -> torch.Tensor:
         inputs = [
             self._head.absorb(self._fetched.pop(draft.id))
             if span.start < span.trunk
             else torch.stack([node.parent.state for node in nodes if node.parent])
             for draft, span, nodes in readings
         ]
-        logits, states = self._head.forward([span for _, span, _ in readings], torch.cat(inputs))
+        spans = [span for _, span, _ in readings]
+        logits, states = self._head.forward(spans, self._decoder.embed(spans, guessed), torch.cat(inputs))
         for node, state in zip((node for _, _, own in readings for node in own), states, strict=True):
             node.state = state
         return logits
 
     @torch.inference_mode()
     def _rehearse(self, span: Span) -> torch.Tensor:
-        return self._head.forward([span], self._head.absorb(self._blank(span)))[0]
+        return self._head.forward([span], self._decoder.embed([span]), self._head.absorb(self._blank(span)))[
+            0
+        ]
 
 
 class BlockDrafter(_HeadDrafter):
@@ -97,7 +102,7 @@ class BlockDrafter(_HeadDrafter):
         self._head = head
         super().__init__(head.decoder, spec, runtime)
 
-    def _read(self, readings: Sequence[Reading]) -> None:
+    def _read(self, readings: Sequence[Reading], foreseeing: bool = False) -> list[int]:
         states = torch.cat([self._fetched.pop(draft.id) for draft, _, _ in readings])
         self._head.remember([span for _, span, _ in readings], states)
         self._advance(readings)
@@ -106,7 +111,8 @@ class BlockDrafter(_HeadDrafter):
             d for d, _, nodes in readings if nodes and self._pool.grow(d.table, len(d.tokens) + size)
         ]:
             logits = self._head.forward([(d.tokens[-1], d.table.blocks, len(d.tokens)) for d in ready])
-            guess_by_depth(dict(zip(ready, logits, strict=True)))
+            guess_by_depth(ready, logits, self._decoder.sampler)
+        return [len(states)]
 
     def _node_readings(self, frontiers: Mapping[Draft, Sequence[tuple[Node, float]]]) -> list[Reading]:
         return []

@@ -39,9 +39,10 @@ class Eagle3Head:
             states = torch.cat(list(map(self.decoder.norm, parts, self._tap_norms)), dim=1)
         return self._fuse(states)
 
-    def forward(self, spans: Sequence[Span], states: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def forward(
+        self, spans: Sequence[Span], embedded: torch.Tensor, states: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         decoder = self.decoder
-        embedded = decoder.embed([token for span in spans for token in span.tokens])
         normed = decoder.norm(states, self._state_norm)
         both = torch.cat([decoder.norm(embedded, decoder.weights.layers[0].attention_norm), normed], dim=1)
         result = decoder.run(normed if self._settings["norm_before_residual"] else states, spans, both)

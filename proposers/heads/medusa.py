@@ -26,6 +26,7 @@ class MedusaHeads:
         loader, blocks = Loader(spec.model, runtime), spec.settings["blocks"]
         own = loader.open(spec.model, _FILES)
         self.spec, self.device, self.dtype = spec.model, loader.device, loader.dtype
+        self.sampler = loader.sampler()
         prefix = "medusa_head." if "medusa_head.0.0.linear.weight" in own.checkpoint else ""
         # Some checkpoints hold more heads than their config says.
         stored = takewhile(lambda head: f"{prefix}{head}.{blocks}.weight" in own.checkpoint, count())
@@ -72,7 +73,7 @@ class MedusaProposer(Proposer):
             logits = heads.forward(
                 torch.cat([states[t.id] for t in texts]), max(t.budget.depth for t in texts)
             )
-            guess_by_depth(dict(zip(texts, logits, strict=True)))
+            guess_by_depth(texts, logits, heads.sampler)
         lost = {ask.id: DRAFT_LOST for ask in asks if ask.id not in states}
         self.release(list(lost))
         trees, ended = {text.id: growth.offer(text.root, text.budget) for text in texts}, time.perf_counter()
@@ -92,7 +93,7 @@ class MedusaProposer(Proposer):
             return None
         else:
             text.text += ask.tokens
-        text.root, text.budget = Node(text.text[-1], 1.0, None), ask.budget
+        text.root, text.budget = Node(text.text[-1]), ask.budget
         return text
 
     def _time(self, rows: int) -> float:

@@ -35,9 +35,10 @@ class MtpHead:
     def absorb(self, states: torch.Tensor) -> torch.Tensor:
         return states
 
-    def forward(self, spans: Sequence[Span], states: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def forward(
+        self, spans: Sequence[Span], embedded: torch.Tensor, states: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         decoder = self.decoder
-        embedded = decoder.embed([token for span in spans for token in span.tokens])
         both = torch.cat(
             [decoder.norm(embedded, self._norms[0]), decoder.norm(states, self._norms[1])], dim=1
         )

@@ -5,12 +5,12 @@ import shutil
 
 import pytest
 import transformers
+from engine.native.picks import on_demand
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from app.api.prompts import ChatFormat
 from app.config import ServerConfig
-from engine.native.picks import on_demand
 from tests.support.engine import Engine
 from tests.support.local import LocalServer
 from tests.support.server import accepted

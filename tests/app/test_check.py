@@ -4,12 +4,12 @@ import json
 
 import pytest
 from click.testing import CliRunner
+from engine.native.picks import on_demand
 
 from app.check import Answer, Check
 from app.cli.main import main
 from app.remote import Remote
 from engine.model import sampling
-from engine.native.picks import on_demand
 from tests.support.engine import Engine
 from tests.support.local import LocalServer
 

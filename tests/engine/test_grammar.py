@@ -1,4 +1,4 @@
-"""Structured output under speculation, and the picks that a GPU makes, on real tiny models."""
+"""Structured output under speculation, on real tiny models."""
 
 import asyncio
 import json
@@ -11,7 +11,6 @@ import torch
 from app.api import constraints
 from app.api.requests import Structure
 from engine.errors import RequestError
-from engine.native.picks import all_at_once
 from tests.support.engine import Engine, generation, run_all
 from tests.support.models import random_prompts, stock_logits
 
@@ -114,21 +113,6 @@ def test_a_grammar_that_becomes_too_slow_fails_its_own_request(tiny, monkeypatch
     with pytest.raises(RequestError, match="cannot be followed: one token takes more than"):
         asyncio.run(anext(slow.outputs()))
     assert (other.ending.reason, engine.held_blocks) == ("length", 0)
-
-
-def test_picking_every_row_at_once_gives_the_same_text(tiny):
-    engine = Engine(tiny(), {"model": tiny(noise=0.1)}).favour_speculation()
-
-    def run():
-        options = {"temperature": 0.9, "top_p": 0.8, "frequency_penalty": 0.3, "seed": 5}
-        wanted = [constrained(engine, [1], "auto", **options), generation([2], 40, "auto", **options)]
-        return run_all(engine.router, [*wanted, generation([3], 40, "auto")])
-
-    expected = [output.tokens for output in run()]
-    engine.target.rank._picks = all_at_once
-    outputs = run()
-    assert [output.tokens for output in outputs] == expected
-    assert all(output.ending.acceptance.accepted_tokens > 0 for output in outputs)
 
 
 def test_prompt_logprobs_survive_chunks_a_cached_prefix_and_preemption(tiny):

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from engine.messages import Addition, Ask, Budget, Sampling, Step
-from engine.model import sampling
+from engine.model.sampling import Sampler
 from engine.model.spec import FINAL
 from engine.tree import Tree
 from tests.support.models import VOCAB, stock
@@ -153,14 +153,12 @@ def rounds_of(engine, prompt, monkeypatch, depth=4, count=3):
         target.step(Step(added=(Addition("r", tuple(prompt), len(prompt), Sampling()),))).verdicts["r"].tokens
     )
     for _ in range(count):
-        rows, score_at = [], sampling.score_at
+        rows, best = [], Sampler.best
         with monkeypatch.context() as patch:
-            patch.setattr(
-                sampling, "score_at", lambda row, place, r=rows, s=score_at: r.append(row) or s(row, place)
-            )
+            patch.setattr(Sampler, "best", lambda *args, r=rows, b=best: r.append(args[1]) or b(*args))
             ask = Ask("r", sent, tuple(text[sent:]), len(prompt), Sampling(), Budget(depth))
             tree, sent = proposer.propose([ask]).trees["r"], len(text)
-        rounds.append((tuple(text), tree.tokens, torch.stack(rows)))
+        rounds.append((tuple(text), tree.tokens, torch.cat(rows)[:depth]))
         verdict = target.step(Step(trees={"r": tree})).verdicts["r"]
         assert len(verdict.tokens) <= depth
         text += verdict.tokens

@@ -9,11 +9,14 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
 from engine.cuda.decoder import GraphDecoder
+from engine.cuda.sampling import TritonSampler
+from engine.messages import Sampling
 from engine.model.batch import Span
 from engine.model.benchmark import RandomTensors, dense_shape
 from engine.model.cache import KVCache
 from engine.model.linear import Linear
 from engine.model.parallel import Shard
+from engine.model.penalties import Place
 from engine.model.weights import WeightLoader
 
 SHARED_MEMORY = 99 << 10  # the least that a recent GPU gives one program
@@ -34,9 +37,10 @@ def main():
     spec = replace(dense_shape(2, 512, 256, 4, 1, 100), query_key_norm=True, windows=(0, 64))
     cpu, dtype = torch.device("cpu"), torch.bfloat16
     weights = WeightLoader(spec, RandomTensors(100, dtype, cpu), Shard(), cpu, Linear).load()
-    decoder = GraphDecoder(spec, weights, KVCache(spec, 1, 4, dtype, cpu), Shard(), 128)
+    decoder = GraphDecoder(spec, weights, KVCache(spec, Shard(), 4, dtype, cpu), Shard(), 128)
     for rows in (1, 100):
         decoder.forward([Span([1] * rows, range(4), 0, rows)])
+    TritonSampler(cpu).best(torch.zeros(1, 100), [Place(Sampling(temperature=1), (), 0)], 1)
 
 
 if __name__ == "__main__":

@@ -13,12 +13,14 @@ pytest.importorskip("triton")
 from engine.cuda.attention import TritonAttention, layout_of
 from engine.cuda.decoder import GraphDecoder
 from engine.cuda.layout import BUCKETS, bucket
+from engine.cuda.sampling import TritonSampler
 from engine.model.batch import Span
 from engine.model.decoder import Decoder
 from engine.model.loading import Loader
 from engine.model.spec import FINAL, Runtime
 from engine.tree import ROOT
 from tests.support.models import random_prompts, spec_of
+from tests.support.sampling import assert_samples_as_torch_does
 from tests.support.server import ROOT as CHECKOUT
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # from what padding rows hold
@@ -117,6 +119,10 @@ def test_a_pass_takes_the_smallest_bucket_and_has_its_fixed_shape(tiny):
         assert indices.tables.tolist() == [1, 5, 2, 7]
 
 
+def test_the_sampling_kernel():
+    assert_samples_as_torch_does(TritonSampler(torch.device(DEVICE)), 2500, DEVICE)
+
+
 def test_the_kernels_compile_for_a_gpu(tmp_path):
     """The interpreter accepts much that the compiler does not. The compiler needs no GPU."""
     environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"} | {
@@ -125,4 +131,11 @@ def test_the_kernels_compile_for_a_gpu(tmp_path):
     command = [sys.executable, "-m", "tests.engine.cuda.compile"]
     done = subprocess.run(command, cwd=CHECKOUT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
-    assert set(done.stdout.split()) == {"_add_and_norm", "_rotate_and_store", "_attend", "_join", "_gate"}
+    assert set(done.stdout.split()) == {
+        "_add_and_norm",
+        "_rotate_and_store",
+        "_attend",
+        "_join",
+        "_gate",
+        "_score",
+    }

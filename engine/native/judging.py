@@ -1,0 +1,132 @@
+"""From a pass's logits to its verdicts, for all requests at once and with one wait for the device."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from engine.messages import Logprobs
+from engine.model.memory import to_device, tokens_on_device
+from engine.model.penalties import Place
+from engine.model.sampling import Sampler
+from engine.native.scheduler import Work
+
+
+class Judgement(Struct):
+    """What one work's rows gave. All is empty for a chunk that does not reach its prompt's end."""
+
+    tokens: Sequence[int] = ()  # the accepted tokens, then the bonus token
+    path: Sequence[int] = ()  # the accepted nodes
+    finite: bool = True
+    logprobs: Sequence[Logprobs] = ()
+    prompt_logprobs: Sequence[Logprobs] = ()
+
+
+def judge(works: Sequence[Work], logits: torch.Tensor, sampler: Sampler) -> list[Judgement]:
+    """Everything before `fetch` is done while a GPU is still in the pass."""
+    judgements = [Judgement() for _ in works]
+    if not len(logits):
+        return judgements
+    rows = _Rows(works)
+    judged = logits if len(rows.places) == len(logits) else logits[to_device(rows.judged, logits.device)]
+    best = sampler.best(judged, rows.places, 1)
+    picks, scores, *logprobs = sampler.fetch([*best, *rows.logprobs(logits, best[0])])
+
+    accepted = _walk(picks[:, 0], rows.parents, rows.guesses)
+    path, tokens = accepted.tolist(), picks[accepted, 0].tolist()
+    finite = np.isfinite(scores[accepted, 0]).tolist()
+    bounds = pairwise([*accepted.searchsorted(rows.roots).tolist(), len(path)])
+    for index, root, (begin, end) in zip(rows.concluding, rows.roots, bounds, strict=True):
+        nodes = [row - root - 1 for row in path[begin + 1 : end]]
+        judgements[index] = Judgement(tokens[begin:end], nodes, all(finite[begin:end]))
+    for index, first in rows.answer_logprobs.items():
+        own_rows = [first, *(first + 1 + node for node in judgements[index].path)]
+        judgements[index].logprobs = list(_entries(logprobs, own_rows, works[index].entry.sampling.logprobs))
+    for index, prompt_rows in rows.prompt_logprobs.items():
+        count = works[index].entry.sampling.prompt_logprobs
+        judgements[index].prompt_logprobs = list(_entries(logprobs, list(prompt_rows), count))
+    return judgements
+
+
+def _walk(picks: NDArray[np.int64], parents: list[int], guesses: list[int]) -> NDArray[np.intp]:
+    """The rows whose every ancestor picked the guess below it. A root is its own parent."""
+    rows = np.arange(len(picks))
+    above = np.array(parents, np.intp)
+    right = (picks[above] == guesses) | (above == rows)
+    # Each turn doubles the number of ancestors that have been checked.
+    while ((higher := above[above]) != above).any():
+        right &= right[above]
+        above = higher
+    return rows[right]
+
+
+class _Rows:
+    """What each row of the logits is for. The judged ones are each concluding work's root and nodes."""
+
+    def __init__(self, works: Sequence[Work]) -> None:
+        self.concluding: list[int] = []
+        self.roots: list[int] = []
+        self.judged: list[int] = []
+        self.places: list[Place] = []
+        self.parents: list[int] = []
+        self.guesses: list[int] = []
+        # By work, its rows among those that get log-probabilities.
+        self.answer_logprobs: dict[int, int] = {}
+        self.prompt_logprobs: dict[int, range] = {}
+        self._scored: list[int] = []
+        self._chosen: list[int] = []  # a prompt's next token, or ~ the judged row whose pick it is
+        self._alternatives = 0
+        end = 0
+        for index, work in enumerate(works):
+            first, end = end, end + work.span.wanted
+            if work.entry.scores_prompt:
+                following = work.entry.tokens[work.span.start + 1 : work.span.end + 1]
+                self.prompt_logprobs[index] = self._score(
+                    first, following, work.entry.sampling.prompt_logprobs
+                )
+            if work.concludes:
+                self._add_tree(index, work, end - 1 - len(work.tree.tokens))
+
+    def logprobs(self, logits: torch.Tensor, picks: torch.Tensor) -> list[torch.Tensor]:
+        """For the rows that want them: the chosen token's, and the likeliest tokens with theirs."""
+        if not (self.answer_logprobs or self.prompt_logprobs):
+            return []
+        values = logits[to_device(self._scored, logits.device)].log_softmax(1)
+        chosen = tokens_on_device(self._chosen, logits.device, picks.flatten() if len(picks) else None)
+        top = values.topk(min(self._alternatives, values.shape[1]))
+        return [values.gather(1, chosen[:, None])[:, 0], top.indices, top.values]
+
+    def _add_tree(self, index: int, work: Work, first: int) -> None:
+        entry, tree, root = work.entry, work.tree, len(self.places)
+        paths: list[tuple[int, ...]] = [()]
+        for token, parent in zip(tree.tokens, tree.parents, strict=True):
+            paths.append((*paths[parent + 1], token))
+        masks = entry.masks or [None] * len(paths)
+        self.places += [
+            Place(entry.sampling, entry.tokens, entry.prompt_length, path, mask)
+            for path, mask in zip(paths, masks, strict=False)
+        ]
+        self.concluding.append(index)
+        self.roots.append(root)
+        self.judged += range(first, first + len(paths))
+        self.parents += [root, *[root + 1 + parent for parent in tree.parents]]
+        self.guesses += (0, *tree.tokens)
+        if entry.sampling.logprobs is not None:
+            picked = [~row for row in range(root, len(self.places))]
+            self.answer_logprobs[index] = self._score(first, picked, entry.sampling.logprobs).start
+
+    def _score(self, first: int, chosen: list[int], alternatives: int | None) -> range:
+        self._scored += range(first, first + len(chosen))
+        self._chosen += chosen
+        self._alternatives = max(self._alternatives, alternatives or 0)
+        return range(len(self._scored) - len(chosen), len(self._scored))
+
+
+def _entries(logprobs: Sequence[NDArray[Any]], rows: list[int], count: int | None) -> Iterator[Logprobs]:
+    chosen, tokens, values = (each[rows].tolist() for each in logprobs)
+    for own, likeliest, theirs in zip(chosen, tokens, values, strict=True):
+        yield Logprobs(own, tuple(zip(likeliest[:count], theirs, strict=False)))
