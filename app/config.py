@@ -19,8 +19,12 @@ class ServerConfig(Hardware):
     autoscaling_config: dict[str, Any] | None = Field(None, description="Serve's, for those groups.")
     wait_for_nodes: bool = Field(False, description="Wait for missing resources, and do not refuse to start.")
     max_model_len: Count | None = Field(None, description="Prompt and answer together, in tokens.")
-    max_num_seqs: Count = Field(64, description="Requests that a replica runs at once.")
-    max_num_batched_tokens: Count = Field(512, description="Rows of one pass, and the prefill chunk.")
+    max_num_seqs: Count | None = Field(
+        None, description="Requests run at once. The default suits the device."
+    )
+    max_num_batched_tokens: Count | None = Field(
+        None, description="Rows of one pass, and the prefill chunk. The default suits the device."
+    )
     max_waiting_requests: int = Field(1024, ge=0, strict=True, description="A replica's queue; past it, 429.")
     kv_cache_tokens: Count | None = Field(None, description="The size of the KV cache.")
     enable_prefix_caching: bool = True

@@ -1,5 +1,6 @@
 """The Ingress deployment: the HTTP API, wired to the routers and the metrics actor."""
 
+import asyncio
 import os
 from typing import Any
 
@@ -10,15 +11,29 @@ from app.api.prompts import ChatFormat, Prompts
 from app.api.routes import create_api
 from app.api.service import Service
 from deployments.blueprint import Blueprint
-from deployments.client import RouterClient
 from deployments.metrics import MetricsClient
+from deployments.placement import this_node
+from deployments.polling import follow
+from engine.wire.client import RouterClient
 
 
 class Ingress:
-    def __init__(self, blueprint: Blueprint, chat_format: ChatFormat, router: DeploymentHandle[Any]) -> None:
-        prompts = Prompts(blueprint.tokenizer(), chat_format, blueprint.spec)
-        self._service = Service(blueprint.served_model_name, prompts, RouterClient(router))
+    def __init__(
+        self, blueprint: Blueprint, chat_format: ChatFormat, target: DeploymentHandle[Any], router: object
+    ) -> None:
+        """`target` knows where the routers listen. `router` only brings them into the application."""
+        prompts, client = (
+            Prompts(blueprint.tokenizer(), chat_format, blueprint.spec),
+            RouterClient(this_node().id),
+        )
+        self._service = Service(blueprint.served_model_name, prompts, client)
         self._metrics = MetricsClient(blueprint.instance, blueprint.served_model_name)
+
+        async def keep_listing() -> None:
+            async for listing in follow(target.routers, "Target"):
+                client.use(listing.addresses)
+
+        self._listing = asyncio.create_task(keep_listing())
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return create_api(self._service, self._metrics, os.environ.get("OUTRIDER_API_KEY"))

@@ -5,17 +5,18 @@ from typing import Any
 import ray
 from pydantic import ValidationError
 from ray import serve
-from ray.serve.config import AutoscalingConfig, RequestRouterConfig
+from ray.serve.config import AutoscalingConfig
 
 from app.config import ServerConfig
 from app.ingress import Ingress
 from app.resolve import resolve
-from deployments.balancer import Balancer
 from deployments.draft import Draft
 from deployments.internals import ON_HEAD_NODE
 from deployments.router import Router
+from deployments.sharing import chosen_fraction
 from deployments.target import Target
 from engine.errors import ConfigError
+from engine.model import limits
 
 # The router's queue is the only one: Serve must never hold a request back.
 _UNLIMITED = 100_000
@@ -45,7 +46,10 @@ class InvalidConfig:
 def _build(config: ServerConfig) -> serve.Application:
     scale = _scale(config)
     blueprint, chat_format = resolve(config)
-    proposers = [options.model_dump(mode="json") for options in config.speculative_config]
+    proposers = [
+        options.model_dump(mode="json", exclude=None if chosen_fraction(options) else {"gpu_fraction"})
+        for options in config.speculative_config
+    ]
 
     target = _deployment(
         Target, user_config={}, max_constructor_retry_count=1, graceful_shutdown_timeout_s=_DRAIN_SECONDS
@@ -59,13 +63,12 @@ def _build(config: ServerConfig) -> serve.Application:
     router = _deployment(
         Router,
         user_config={},
-        request_router_config=RequestRouterConfig(request_router_class=Balancer),  # type: ignore[arg-type]
         graceful_shutdown_timeout_s=_DRAIN_SECONDS,
         health_check_period_s=2,
         **scale,
     ).bind(blueprint, target, draft)
     ingress = _deployment(serve.ingress()(Ingress), graceful_shutdown_timeout_s=_DRAIN_SECONDS)
-    application: serve.Application = ingress.bind(blueprint, chat_format, router)
+    application: serve.Application = ingress.bind(blueprint, chat_format, target, router)
     return application
 
 
@@ -76,7 +79,7 @@ def _scale(config: ServerConfig) -> dict[str, Any]:
         raise ConfigError(f"Invalid config: unknown key {min(unknown)} in autoscaling_config")
     defaults = {
         "min_replicas": config.num_replicas,
-        "target_ongoing_requests": max(1, config.max_num_seqs // 2),
+        "target_ongoing_requests": max(1, (config.max_num_seqs or limits.CPU[0]) // 2),
     }
     try:
         scaling = AutoscalingConfig.model_validate(defaults | config.autoscaling_config)

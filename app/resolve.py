@@ -8,6 +8,7 @@ from app.api.prompts import ChatFormat
 from app.config import ServerConfig
 from deployments import placement
 from deployments.blueprint import Blueprint, VllmSettings, pack_tokenizer
+from deployments.sharing import chosen_fraction, share_gpus
 from engine.errors import ConfigError
 from engine.model.spec import CPU_CACHE_TOKENS, Runtime
 from engine.vllm.arguments import check_arguments
@@ -37,20 +38,13 @@ def resolve(config: ServerConfig) -> tuple[Blueprint, ChatFormat]:
     replicas = (config.autoscaling_config or {}).get("min_replicas", config.num_replicas)
     hardware = Hardware(**config.model_dump(include=set(Hardware.model_fields)))
     cache_tokens = config.kv_cache_tokens
-    if ray.is_initialized():
-        if not config.wait_for_nodes:
-            placement.check_fit(
-                [("the target", replicas * size, hardware), *((o.label, o.actors, o) for o in drafts)]
-            )
-        if not cache_tokens and "GPU" not in placement.bundle(hardware):
-            cache_tokens = max(CPU_CACHE_TOKENS, config.max_model_len or 0)
+    if ray.is_initialized() and not cache_tokens and "GPU" not in placement.bundle(hardware):
+        cache_tokens = max(CPU_CACHE_TOKENS, config.max_model_len or 0)
     runtime = Runtime(
         dtype=config.dtype,
         cpu_kernels=config.cpu_kernels,
         kv_cache_tokens=cache_tokens,
         enable_prefix_caching=config.enable_prefix_caching,
-        max_num_batched_tokens=config.max_num_batched_tokens,
-        max_num_seqs=config.max_num_seqs,
         cuda_graphs=config.cuda_graphs,
         taps=tuple(sorted({tap for _, draft in described for tap in draft.taps})),
     )
@@ -67,7 +61,13 @@ def resolve(config: ServerConfig) -> tuple[Blueprint, ChatFormat]:
         drafts=described,
         vllm=vllm,
         wait_for_nodes=config.wait_for_nodes,
+        max_num_seqs=config.max_num_seqs,
+        max_num_batched_tokens=config.max_num_batched_tokens,
     )
+    if ray.is_initialized() and not config.wait_for_nodes:
+        blueprint = share_gpus(blueprint, chosen_fraction(config))
+        workers = [(options.label, options.actors, options) for options, _ in blueprint.drafts]
+        placement.check_fit([("the target", blueprint.num_replicas * size, blueprint.hardware), *workers])
     defaults = describe.sampling_defaults(config.model) if config.generation_config == "auto" else {}
     return blueprint, ChatFormat.of(tokenizer, config, defaults)
 

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -34,6 +34,13 @@ class Blueprint:
     drafts: tuple[Described, ...]  # those in the config
     vllm: VllmSettings | None = None  # None for the native backend
     wait_for_nodes: bool = False
+    max_num_seqs: int | None = None  # None leaves these two to the device
+    max_num_batched_tokens: int | None = None
+    spare_gpu: float = 0.0  # the share of each rank's GPU that is left to drafts, where they have no other
+
+    def limited(self, runtime: Runtime, limits: tuple[int, int]) -> Runtime:
+        seats, rows = self.max_num_seqs or limits[0], self.max_num_batched_tokens or limits[1]
+        return replace(runtime, max_num_seqs=seats, max_num_batched_tokens=rows)
 
     @property
     def colocated(self) -> list[Described]:

@@ -1,32 +1,20 @@
 """The Draft deployment: keeps the pool of draft workers alive, and swaps it while serving."""
 
 import asyncio
-import contextlib
-import uuid
-from dataclasses import dataclass
 from typing import Any
 
 from deployments import placement
-from deployments.blueprint import Blueprint, Described
+from deployments.blueprint import Blueprint
 from deployments.draft_pool import DraftPool
-from deployments.draft_worker import Worker
+from deployments.polling import Version
+from deployments.roster import Roster
+from deployments.sharing import fit_drafts
 from engine.errors import ConfigError
 from engine.logs import logger
 from proposers.options import ProposerOptions, WorkerOptions
 from proposers.registry import parse_live_config
 
-_POLL_SECONDS = 20.0
 _HANDOVER_SECONDS = 3.0  # for the routers to turn to new workers before the old ones go
-
-
-@dataclass(frozen=True, slots=True)
-class Roster:
-    """The proposers in force, each with its live workers."""
-
-    version: str
-    proposers: tuple[tuple[ProposerOptions, tuple[Worker, ...]], ...]
-    colocated: tuple[Described, ...]  # which each router loads into its own target
-    error: str | None  # why the latest change was not made
 
 
 class Draft:
@@ -35,8 +23,7 @@ class Draft:
         self._options: list[ProposerOptions] | None = None
         self._pools: dict[str, DraftPool] = {}
         self._error: str | None = None
-        self._version = ""
-        self._changed = asyncio.Event()
+        self._version = Version()
         self._applying: asyncio.Task[None] | None = None
 
     async def reconfigure(self, config: dict[str, Any]) -> None:
@@ -49,10 +36,7 @@ class Draft:
             self._applying = asyncio.create_task(self._try_to_apply(config))
 
     async def roster(self, known: str) -> Roster:
-        """Waits a while for a roster other than the one that the caller knows."""
-        if known == self._version:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), _POLL_SECONDS)
+        await self._version.other_than(known)
         proposers = tuple(
             (o, tuple(self._pools[o.workers_key].workers) if isinstance(o, WorkerOptions) else ())
             for o in self._options or ()
@@ -60,7 +44,7 @@ class Draft:
         colocated = tuple(
             (pool.options, pool.spec) for pool in self._pools.values() if pool.options.colocated
         )
-        return Roster(self._version, proposers, colocated, self._error)
+        return Roster(self._version.name, proposers, colocated, self._error)
 
     async def _try_to_apply(self, config: dict[str, Any]) -> None:
         try:
@@ -68,13 +52,13 @@ class Draft:
         except Exception as error:
             self._error = str(error)
             logger.error("The proposers were not changed: %s", error)
-            self._announce()
+            self._version.advance()
 
     async def _apply(self, config: dict[str, Any]) -> None:
-        options = parse_live_config(config)
+        options = fit_drafts(parse_live_config(config), self._blueprint)
         wanted = {o.workers_key: o for o in options if isinstance(o, WorkerOptions)}
         new = {
-            key: DraftPool(o, self._blueprint, self._announce)
+            key: DraftPool(o, self._blueprint, self._version.advance)
             for key, o in wanted.items()
             if key not in self._pools
         }
@@ -118,9 +102,4 @@ class Draft:
         for key in self._pools.keys() - keys:
             asyncio.get_running_loop().call_later(_HANDOVER_SECONDS, self._pools.pop(key).stop)
         self._options, self._pools = options, self._pools | new
-        self._announce()
-
-    def _announce(self) -> None:
-        self._version = uuid.uuid4().hex
-        self._changed.set()
-        self._changed = asyncio.Event()
+        self._version.advance()

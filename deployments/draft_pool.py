@@ -8,8 +8,9 @@ import ray
 
 from deployments import internals, placement
 from deployments.blueprint import Blueprint
-from deployments.draft_worker import DraftWorker, Worker
+from deployments.draft_worker import DraftWorker
 from deployments.placement import Member
+from deployments.roster import Worker
 from engine.errors import ConfigError
 from engine.logs import logger
 from engine.model.spec import DraftSpec, ModelSpec
@@ -68,8 +69,10 @@ class DraftPool:
             1, site.core_count // max(options.num_workers, blueprint.num_replicas)
         )
         runtime = options.runtime(blueprint.runtime, -(-blueprint.num_replicas // options.num_workers))
-        info = await actor.load.remote((options, self.spec), runtime, threads, blueprint)
-        self._slots[slot] = Worker(Member("draft", actor, site, self.spec.model.name, slot), info)
+        address, info = await actor.load.remote((options, self.spec), runtime, threads, blueprint)
+        self._slots[slot] = Worker(
+            Member("draft", actor, site, self.spec.model.name, slot, address=address), info
+        )
 
     async def _watch(self, slot: int) -> None:
         pause = 1.0

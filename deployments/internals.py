@@ -9,11 +9,14 @@ from ray._private.state import state
 from ray.actor import ActorHandle
 from ray.experimental import internal_kv
 from ray.serve._private.api import serve_start
+from ray.serve._private.common import RUNNING_REQUESTS_KEY
 from ray.serve.schema import ServeDeploySchema
 
 _NAMESPACE = "outrider"
 # A cluster does not outlive its head, so an actor there is lost with no other node.
 ON_HEAD_NODE = {HEAD_NODE_RESOURCE_NAME: 0.0001}
+# A replica's statistic of this name is the one that Serve's own autoscaling goes by.
+ONGOING_REQUESTS: str = RUNNING_REQUESTS_KEY
 
 
 def most_resources() -> dict[str, float]:

@@ -1,25 +1,56 @@
 """Keeps a router's links in step with the roster of proposers, and with its own target."""
 
 import asyncio
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import ray
 
 from deployments import placement
-from deployments.draft import Roster
-from deployments.draft_worker import Worker, WorkerChannel
 from deployments.placement import Member
-from engine.errors import ConfigError
+from deployments.roster import Roster, Worker
+from engine.contracts import ProposerChannel
+from engine.errors import ConfigError, DraftLostError
 from engine.logs import logger
-from engine.messages import TargetInfo
+from engine.messages import Ask, Proposal, ProposerInfo, TargetInfo
 from engine.rounds.link import Link, LinkOptions, LocalChannel
+from engine.tree import Tree
+from engine.wire.protocol import Attach
+from engine.wire.remote_proposer import RemoteProposer
+from engine.wire.sockets import Address
 from proposers.options import LookupOptions, ProposerOptions, WorkerOptions
 from proposers.registry import share_ranges
 
+Route = tuple[Address, Attach] | None  # to a worker, if there is one
+
+
+class NoWorker:
+    """The channel of a proposer whose workers are all down."""
+
+    info, available = ProposerInfo(), False
+
+    async def propose(self, asks: Sequence[Ask], deadline: float) -> Proposal:
+        raise DraftLostError
+
+    def expect(self, asks: Sequence[Ask], trees: Mapping[str, Tree]) -> None:
+        pass
+
+    def release(self, ids: Sequence[str]) -> None:
+        pass
+
+
+@dataclass(frozen=True, slots=True)
+class _Known:
+    options: ProposerOptions
+    route: Route
+    link: Link
+
 
 class Links:
-    def __init__(self) -> None:
+    def __init__(self, node: str) -> None:
         self.error: str | None = None  # why a colocated head did not load
-        self._known: dict[str, tuple[ProposerOptions, Link]] = {}
+        self._node = node
+        self._known: dict[str, _Known] = {}
         self._lock = asyncio.Lock()
 
     async def update(self, roster: Roster, ranks: list[Member], target: TargetInfo) -> list[Link]:
@@ -32,8 +63,9 @@ class Links:
             except (ConfigError, ray.exceptions.RayError) as error:
                 self.error = str(error)
                 logger.error("The proposers were not changed: %s", error)
-                return [link for _, link in self._known.values()]
-            links, shares = {}, share_ranges([options for options, _ in roster.proposers])
+                return [each.link for each in self._known.values()]
+            before = {each.link.channel for each in self._known.values()}
+            known, shares = {}, share_ranges([options for options, _ in roster.proposers])
             for (options, workers), share in zip(roster.proposers, shares, strict=True):
                 worker = (
                     workers[(ranks[0].replica or 0) % len(workers)]
@@ -44,30 +76,44 @@ class Links:
                 settings = LinkOptions(
                     options.label, options.method, depth, share, ahead, not target.shared_noise
                 )
-                links[options.label] = (options, self._link(options, settings, worker, ranks[0]))
-            self.error, self._known = None, links
-            return [link for _, link in links.values()]
+                known[options.label] = self._link(options, settings, worker, ranks[0])
+            for channel in before - {each.link.channel for each in known.values()}:
+                if isinstance(channel, RemoteProposer):
+                    channel.close()
+            self.error, self._known = None, known
+            return [each.link for each in known.values()]
 
     async def _host(self, roster: Roster, rank: Member) -> dict[str, Worker]:
-        held = any(
-            isinstance(options, WorkerOptions) and options.colocated for options, _ in self._known.values()
-        )
+        held = any(isinstance(k.options, WorkerOptions) and k.options.colocated for k in self._known.values())
         if not (held or roster.colocated):
             return {}
         infos = await placement.explained(rank.handle.host.remote(roster.colocated))
-        return {key: Worker(rank, info, key) for key, info in infos.items()}
+        return {key: Worker(rank, info) for key, info in infos.items()}
 
     def _link(
         self, options: ProposerOptions, settings: LinkOptions, worker: Worker | None, rank: Member
-    ) -> Link:
-        known, link = self._known.get(options.label, (None, None))
-        if link is None or known is None or known.workers_key != options.workers_key:
-            local = isinstance(options, LookupOptions) and LocalChannel(options.build())
-            return Link(settings, local or WorkerChannel(worker, rank))
-        if isinstance(link.channel, WorkerChannel) and not link.channel.joins(worker, rank):
-            link.connect(WorkerChannel(worker, rank))
-        link.options = settings
-        return link
+    ) -> _Known:
+        route: Route = None
+        if worker and worker.member.address:
+            apart = worker.info.reads_states and worker.member != rank
+            route = worker.member.address, Attach(options.workers_key, rank.address if apart else None)
+
+        def channel() -> ProposerChannel:
+            if isinstance(options, LookupOptions):
+                return LocalChannel(options.build())
+            return (
+                RemoteProposer(route[0], self._node, worker.info, route[1])
+                if worker and route
+                else NoWorker()
+            )
+
+        known = self._known.get(options.label)
+        if known is None or known.options.workers_key != options.workers_key:
+            return _Known(options, route, Link(settings, channel()))
+        if known.route != route:
+            known.link.connect(channel())
+        known.link.options = settings
+        return _Known(options, route, known.link)
 
 
 def _works_ahead(options: ProposerOptions, worker: Worker | None, ranks: list[Member]) -> bool:

@@ -1,6 +1,7 @@
 """The one actor that sums the cluster's counts, and the way to reach it."""
 
 import asyncio
+import contextlib
 import pickle
 import time
 from collections.abc import Callable
@@ -18,6 +19,7 @@ from engine.stats.summary import cluster_json, log_line
 
 LOG_SECONDS = 5.0
 _PING_SECONDS = 0.3
+_SNAPSHOT_SECONDS = 1.0
 
 
 class Metrics:
@@ -38,13 +40,11 @@ class Metrics:
         self._logging = self._logging or asyncio.create_task(self._log())
         if members is not None:
             self._members[report.router] = members
-        if self._cluster.receive(report, time.monotonic()):
-            internals.store(self._prefix + report.router, pickle.dumps(report))
+        self._receive(report)
         return report.router in self._members
 
     async def stats(self) -> dict[str, Any]:
-        live = {report.router for report in self._cluster.live(time.monotonic())}
-        self._members = {router: members for router, members in self._members.items() if router in live}
+        await self._catch_up()
         members = list(
             {(m.site.node, m.site.pid): m for each in self._members.values() for m in each}.values()
         )
@@ -54,7 +54,23 @@ class Metrics:
         return {"model": self._model, **cluster_json(self._cluster, time.monotonic()), "actors": actors}
 
     async def prometheus(self) -> bytes:
+        await self._catch_up()
         return prometheus_text(self._model, self._cluster, time.monotonic())
+
+    def _receive(self, report: Report) -> None:
+        if self._cluster.receive(report, time.monotonic()):
+            internals.store(self._prefix + report.router, pickle.dumps(report))
+
+    async def _catch_up(self) -> None:
+        """So that whoever has a response finds it in the statistics, though it never waited for them."""
+
+        async def ask(router: Member) -> None:
+            with contextlib.suppress(TimeoutError, ray.exceptions.RayError):
+                self._receive(await asyncio.wait_for(router.handle.snapshot.remote(), _SNAPSHOT_SECONDS))
+
+        live = {report.router for report in self._cluster.live(time.monotonic())}
+        self._members = {router: members for router, members in self._members.items() if router in live}
+        await asyncio.gather(*(ask(m) for each in self._members.values() for m in each if m.role == "router"))
 
     async def _inspect(self, member: Member) -> dict[str, Any] | None:
         if member.role != "draft":

@@ -11,6 +11,7 @@ import ray
 
 from deployments import internals
 from engine.errors import ConfigError
+from engine.wire.sockets import Address, Node
 from proposers.options import Hardware
 
 # Workers on CPU take turns on the same cores, so they do not reserve them.
@@ -59,11 +60,19 @@ class Member:
     model: str | None = None
     replica: int | None = None
     rank: int | None = None
+    address: Address | None = None  # of a worker, on the wire
 
     def json(self) -> dict[str, Any]:
         site = self.site
         named = {"role": self.role, "replica": self.replica, "rank": self.rank, "model": self.model}
         return named | {"device": site.device, "gpus": list(site.gpus), "node": site.node, "pid": site.pid}
+
+
+def this_node() -> Node:
+    """Local sockets go into the folder of Ray's session, so none is left anywhere else."""
+    context = ray.get_runtime_context()
+    folder = os.path.join(context.get_temp_dir(), context.get_session_name())
+    return Node(context.get_node_id(), ray.util.get_node_ip_address(), folder)
 
 
 def pin(cores: Sequence[int] | None) -> None:
@@ -98,7 +107,7 @@ def actor_options(resources: dict[str, float]) -> dict[str, Any]:
         "num_gpus": resources.get("GPU", 0),
         "resources": custom,
         "runtime_env": WORKER_ENVIRONMENT,
-        "enable_task_events": False,  # a record of every round's calls, which costs more than it tells
+        "enable_task_events": False,
     }
 
 

@@ -3,71 +3,93 @@
 import asyncio
 import os
 import socket
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import psutil
 
 from deployments.blueprint import Blueprint, Described
-from deployments.placement import Site, pin
-from engine.contracts import Proposer, Rank
-from engine.messages import Ask, Proposal, ProposerInfo, States, Step, StepResult, TargetInfo
-
-T = TypeVar("T")
+from deployments.placement import Site, pin, this_node
+from engine.contracts import Rank
+from engine.messages import ProposerInfo
+from engine.model.limits import device_limits
+from engine.wire.sockets import Address
+from engine.wire.worker import WorkerLoop
 
 _HEAD_MEMORY_SHARE = 0.1  # of the GPU, left by vLLM to colocated heads
 
 
+@dataclass(frozen=True, slots=True)
+class Group:
+    """What the ranks of one target must know of each other."""
+
+    addresses: tuple[Address, ...]
+    meeting: tuple[str, int] | None  # for their collectives
+    limits: tuple[int, int]
+
+
+def local_gpus(sites: Sequence[Site], rank: int) -> tuple[list[str], int]:
+    """The GPUs of the group on this rank's node, in order of rank, and which of them is its own."""
+    gpus = list(dict.fromkeys(gpu for site in sites if site.node == sites[rank].node for gpu in site.gpus))
+    return gpus, gpus.index(sites[rank].gpus[0])
+
+
 class TargetRank:
-    """The model has a thread to itself, so the actor answers pings in the middle of a pass."""
+    """Ray starts it and watches it. Its rounds come over the wire, to a thread of the model's own."""
 
     def __init__(self, rank: int, size: int) -> None:
         self._rank, self._size = rank, size
-        self._thread = ThreadPoolExecutor(1)
         self._listener: socket.socket | None = None
-        self._heads: dict[str, Proposer] = {}
 
     async def locate(self, cores: list[int] | None) -> Site:
         pin(cores)
         self._site = Site.here()
         return self._site
 
+    async def open(self, sites: Sequence[Site]) -> tuple[Address, tuple[int, int]]:
+        """Returns where it listens, and the batch limits that suit its device."""
+        # The others cannot go on without a rank that has failed, and only the first could say so.
+        self._loop = WorkerLoop(this_node(), on_failure=lambda: os._exit(1) if self._rank else None)
+        return self._loop.address, await asyncio.wrap_future(
+            self._loop.call(lambda: self._take_device(sites))
+        )
+
     async def listen(self) -> int:
         """Opens the port at which the ranks meet, on this node's address alone."""
         self._listener = socket.create_server((self._site.address, 0))
         return int(self._listener.getsockname()[1])
 
-    async def load(self, blueprint: Blueprint, threads: int, meeting: tuple[str, int] | None) -> None:
+    async def load(self, blueprint: Blueprint, threads: int, group: Group) -> None:
         share = 0.9 * blueprint.hardware.gpu_fraction
-        self._blueprint = blueprint
-        self._runtime = replace(blueprint.runtime, device=self._site.device, gpu_memory_share=share)
-        self._target: Rank = await self._run(self._load, threads, meeting)
+        runtime = replace(blueprint.runtime, device=self._site.device, gpu_memory_share=share)
+        self._blueprint, self._runtime = blueprint, blueprint.limited(runtime, group.limits)
 
-    async def reset(self) -> TargetInfo:
-        return await self._run(self._target.reset)
+        def load() -> None:
+            target = self._load(threads, group.meeting)
+            if self._rank:
+                self._loop.stepping.follow(target)
+            else:
+                self._loop.stepping.lead(target, group.addresses[1:])
+                self._loop.hosting.local_states = target.states
 
-    async def verify(self, step: Step) -> StepResult | None:
-        result = await self._run(self._target.step, step)
-        return result if self._rank == 0 else None
-
-    async def states(self, positions: Mapping[str, range], taps: Sequence[int]) -> States:
-        return await self._run(self._target.states, positions, taps)
+        await asyncio.wrap_future(self._loop.call(load))
 
     async def host(self, heads: Sequence[Described]) -> dict[str, ProposerInfo]:
         """Holds exactly these heads from now on."""
-        return await self._run(self._host, heads)
+        return await asyncio.wrap_future(self._loop.call(lambda: self._host(heads)))
 
-    async def propose(self, asks: Sequence[Ask], head: str) -> Proposal:
-        return await self._run(self._heads[head].propose, asks)
+    def _take_device(self, sites: Sequence[Site]) -> tuple[int, int]:
+        """Ray shows a rank only its own GPU, but a fast all-reduce writes into its neighbours' memory."""
+        if self._site.gpus:
+            gpus, own = local_gpus(sites, self._rank)
+            os.environ |= {"CUDA_VISIBLE_DEVICES": ",".join(gpus), "LOCAL_RANK": str(own)}
+            import torch  # only now, since CUDA reads that variable once
 
-    async def release(self, ids: Sequence[str], head: str) -> None:
-        if head in self._heads:
-            await self._run(self._heads[head].release, ids)
-
-    async def _run(self, function: Callable[..., T], *args: Any) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._thread, function, *args)
+            if torch.cuda.is_available():
+                torch.cuda.set_device(own)
+        else:
+            os.environ["LOCAL_RANK"] = "0"
+        return device_limits(self._site.device)
 
     def _load(self, threads: int, meeting: tuple[str, int] | None) -> Rank:
         import torch
@@ -99,13 +121,12 @@ class TargetRank:
     def _host(self, heads: Sequence[Described]) -> dict[str, ProposerInfo]:
         hosted = {}
         for options, spec in heads:
-            head = self._heads.get(options.workers_key)
+            head = self._loop.hosting.proposers.get(options.workers_key)
             if head is None:
                 head = options.build(spec, options.runtime(self._runtime))
-                head.states = lambda positions, taps: self._target.states(positions, taps)
                 head.grammars = self._blueprint.grammars()
             hosted[options.workers_key] = head
-        self._heads = hosted
+        self._loop.hosting.proposers = hosted
         return {key: head.info for key, head in hosted.items()}
 
     def _choose_interface(self) -> None:

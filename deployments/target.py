@@ -1,4 +1,7 @@
-"""The Target deployment: builds groups of ranks, lends one to each router, and replaces them."""
+"""The Target deployment: builds groups of ranks, lends one to each router, and replaces them.
+
+Since it knows every router, it also tells the ingresses where they listen.
+"""
 
 import asyncio
 import math
@@ -16,7 +19,9 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from deployments import internals, placement
 from deployments.blueprint import Blueprint
 from deployments.placement import Member
-from deployments.rank import TargetRank
+from deployments.polling import Version
+from deployments.rank import Group, TargetRank
+from engine.wire.sockets import Address
 
 _GRACE_SECONDS = 20.0  # for which a dead router's group is kept for its successor
 
@@ -37,13 +42,20 @@ class _Loan:
     building: "asyncio.Task[tuple[PlacementGroup, list[Member]]]"
     router: "ActorHandle[Any] | None" = None
     seen: float = 0.0
+    address: Address | None = None  # where that router listens
+
+
+@dataclass(frozen=True, slots=True)
+class Listing:
+    version: str
+    addresses: tuple[Address, ...]
 
 
 class Target:
     def __init__(self, blueprint: Blueprint) -> None:
         self._blueprint = blueprint
         self._loans: dict[int, _Loan] = {}
-        self._lock = asyncio.Lock()
+        self._lock, self._version = asyncio.Lock(), Version()
         self._reaper: asyncio.Task[None] | None = None
 
     async def reconfigure(self, _: dict[str, Any]) -> None:
@@ -59,6 +71,18 @@ class Target:
             loan.router = router
         _, ranks = await asyncio.shield(loan.building)
         return ranks
+
+    async def publish(self, router: "ActorHandle[Any]", address: Address) -> None:
+        for loan in self._loans.values():
+            if loan.router == router:
+                loan.address = address
+        self._version.advance()
+
+    async def routers(self, known: str) -> Listing:
+        await self._version.other_than(known)
+        return Listing(
+            self._version.name, tuple(each.address for each in self._loans.values() if each.address)
+        )
 
     async def __del__(self) -> None:
         """Serve stops all deployments at once, and the ranks must outlast the routers' requests."""
@@ -85,6 +109,7 @@ class Target:
 
     def _close(self, replica: int) -> None:
         building = self._loans.pop(replica).building
+        self._version.advance()
         if not building.cancel() and not building.exception():
             ray.util.remove_placement_group(building.result()[0])  # which ends its actors
 
@@ -112,6 +137,9 @@ class Target:
     async def _load(self, replica: int, ranks: list[Any]) -> list[Member]:
         blueprint, hardware = self._blueprint, self._blueprint.hardware
         sites = await asyncio.gather(*(rank.locate.remote(hardware.cpu_cores) for rank in ranks))
+        addresses, limits = zip(
+            *await asyncio.gather(*(rank.open.remote(sites) for rank in ranks)), strict=True
+        )
         meeting = (sites[0].address, await ranks[0].listen.remote()) if len(ranks) > 1 else None
         neighbours = Counter(site.node for site in sites)
         groups_per_node = math.ceil(blueprint.num_replicas / sum(node["Alive"] for node in ray.nodes()))
@@ -119,9 +147,11 @@ class Target:
             hardware.num_threads or max(1, s.core_count // (neighbours[s.node] * groups_per_node))
             for s in sites
         ]
+        group = Group(addresses, meeting, min(limits))  # every rank runs the same scheduler
         await asyncio.gather(
-            *(r.load.remote(blueprint, n, meeting) for r, n in zip(ranks, threads, strict=True))
+            *(r.load.remote(blueprint, n, group) for r, n in zip(ranks, threads, strict=True))
         )
         return [
-            Member("target", ranks[i], site, blueprint.spec.name, replica, i) for i, site in enumerate(sites)
+            Member("target", ranks[i], site, blueprint.spec.name, replica, i, addresses[i])
+            for i, site in enumerate(sites)
         ]

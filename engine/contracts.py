@@ -1,7 +1,7 @@
 """The two contracts that the router runs its rounds on."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Protocol
 
 from engine.grammar import Grammars
@@ -25,8 +25,14 @@ class Target(Protocol):
 
     info: TargetInfo
 
-    async def verify(self, step: Step) -> StepResult:
-        """Raises TargetLostError if the target has died or stalled."""
+    def send(self, step: Step) -> None:
+        """Starts a pass. The one before has ended, and the target is not running on."""
+
+    def halt(self) -> None:
+        """Makes a target that is running on stop after the pass under way."""
+
+    async def result(self) -> StepResult:
+        """The next pass's. Raises TargetLostError if the target has died or stalled."""
 
     async def recover(self) -> None:
         """Returns once a target that holds no request is ready."""
@@ -77,8 +83,8 @@ class ProposerChannel(Protocol):
     @property
     def available(self) -> bool: ...
 
-    async def propose(self, asks: Sequence[Ask], deadline: float) -> Proposal:
-        """Raises DraftLostError if there is no answer within `deadline` seconds."""
+    def propose(self, asks: Sequence[Ask], deadline: float) -> Awaitable[Proposal]:
+        """The call leaves at once. Awaiting it raises DraftLostError after `deadline` seconds."""
 
     def expect(self, asks: Sequence[Ask], trees: Mapping[str, Tree]) -> None: ...
 

@@ -1,14 +1,22 @@
-"""What the router, the target and the proposers say to each other."""
+"""What the router, the target and the proposers say to each other.
 
-from collections.abc import Mapping
+What a proposer's author handles is a dataclass. The rest are structs, which are quicker to make.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
-from engine.tree import MAX_DEPTH, Tree
+from engine.tree import EMPTY, MAX_DEPTH, Tree
 
 FRESH_ROWS = 8  # a draft may always read this many tokens of a request; more share an allowance
+
+
+class Message(Struct, frozen=True, array_like=True, tag=True):
+    """Can be sent over the wire by itself, under its class's name."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,8 +56,7 @@ class Logprobs:
     top: tuple[tuple[int, float], ...]
 
 
-@dataclass(frozen=True, slots=True)
-class Addition:
+class Addition(Struct, frozen=True, array_like=True):
     """A request that the target does not hold. A resumed one has tokens past its prompt."""
 
     id: str
@@ -58,18 +65,44 @@ class Addition:
     sampling: Sampling
 
 
-@dataclass(frozen=True, slots=True)
-class Step:
+class Masks(Struct, frozen=True, array_like=True):
+    """For a request with a grammar: a bit for each token that may follow its last token, then each node."""
+
+    distinct: tuple[bytes, ...] = ()  # most are alike, and each is sent once
+    indices: Mapping[str, tuple[int, ...]] = {}
+
+    @classmethod
+    def of(cls, masks: Mapping[str, Sequence[bytes]]) -> "Masks":
+        distinct: dict[bytes, int] = {}
+        indices = {
+            i: tuple(distinct.setdefault(row, len(distinct)) for row in own) for i, own in masks.items()
+        }
+        return cls(tuple(distinct), indices)
+
+    def items(self) -> list[tuple[str, list[bytes]]]:
+        return [(i, [self.distinct[index] for index in own]) for i, own in self.indices.items()]
+
+
+class Step(Message, frozen=True):
     added: tuple[Addition, ...] = ()
     dropped: tuple[str, ...] = ()
     # A request that is past its prefill and has no tree here, not even an empty one, sits out.
-    trees: Mapping[str, Tree] = field(default_factory=dict)
-    # For a request with a grammar: a bit for each token that may follow its last token, then each node.
-    masks: Mapping[str, tuple[bytes, ...]] = field(default_factory=dict)
+    trees: Mapping[str, Tree] = {}
+    masks: Masks = Masks()
+    run_on: int = 0  # the most plain passes that the target may then run by itself
+    stop_tokens: frozenset[int] = frozenset()  # any of these may end a request, and so ends those passes
+
+    def after(self, result: "StepResult") -> "Step | None":
+        """The target's own next step, unless the router may have something to change."""
+        if not (self.run_on and result.verdicts) or result.prefill_rows or result.preempted or result.failed:
+            return None
+        if not all(self.stop_tokens.isdisjoint(verdict.tokens) for verdict in result.verdicts.values()):
+            return None
+        trees = dict.fromkeys(result.verdicts, EMPTY)
+        return Step(trees=trees, run_on=self.run_on - 1, stop_tokens=self.stop_tokens)
 
 
-@dataclass(frozen=True, slots=True)
-class Verdict:
+class Verdict(Struct, frozen=True, array_like=True):
     tokens: tuple[int, ...]  # the accepted tokens, then the bonus token
     verified: int = 0  # how many of the tree's nodes fitted into the pass
     cached_tokens: int = 0
@@ -86,22 +119,21 @@ class States:
     data: NDArray[np.uint8] | None = None  # [rows, the bytes of taps * width numbers]
 
 
-@dataclass(frozen=True, slots=True)
-class Occupancy:
+class Occupancy(Struct, frozen=True, array_like=True):
     running: int = 0
     waiting: int = 0
     held_blocks: int = 0
 
 
-@dataclass(frozen=True, slots=True)
-class StepResult:
+class StepResult(Message, frozen=True):
     verdicts: Mapping[str, Verdict]
     preempted: tuple[str, ...] = ()
-    failed: Mapping[str, str] = field(default_factory=dict)  # dropped, with the reason
+    failed: Mapping[str, str] = {}  # dropped, with the reason
     occupancy: Occupancy = Occupancy()
     prefill_rows: int = 0
     model_seconds: float = 0.0  # the pass and its sampling
     scheduling_seconds: float = 0.0
+    running_on: bool = False  # whether another result follows with no further step
 
 
 @dataclass(frozen=True, slots=True)

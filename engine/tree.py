@@ -47,6 +47,9 @@ class Tree:
         return {edge: node for node, edge in enumerate(zip(self.parents, self.tokens, strict=True))}
 
 
+EMPTY = Tree()
+
+
 def depths(parents: Sequence[int]) -> list[int]:
     """Each node's depth; a child of the root has depth 1."""
     result: list[int] = []

@@ -3,12 +3,15 @@
 import asyncio
 import json
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import replace
-from typing import Any, Protocol, Self
+from functools import partial
+from typing import Any, Protocol
 
 from app.api.errors import error_body
 from app.api.formats import Choice
+from app.api.pace import Pace
 from app.api.requests import GenerationBody
 from engine.errors import RequestError
 from engine.rounds.request import Ending, Generation, Output
@@ -19,11 +22,16 @@ from engine.stats.summary import response_json
 class Generator(Protocol):
     async def ready(self) -> bool: ...
 
-    def generate(self, generation: Generation) -> AsyncGenerator[Output, None]:
-        """The first output is empty, and says that the request is admitted."""
+    def start(self, generation: Generation, sink: Callable[[Output | RequestError], None]) -> None:
+        """The sink's first output is empty, and says that the request is admitted."""
+
+    def cancel(self, request_id: str) -> None:
+        """Does nothing if the request has ended."""
 
 
 class Reply:
+    """Rounds never wait for its reader: outputs that are waiting are joined into one."""
+
     def __init__(
         self,
         reply_id: str,
@@ -34,82 +42,96 @@ class Reply:
     ) -> None:
         self._body, self._generations, self._choices = body, generations, choices
         self._head = {"id": reply_id, "created": int(time.time()), "model": model}
-        self._queue: asyncio.Queue[tuple[int, Output] | Exception] = asyncio.Queue()
-        self._readers: list[asyncio.Task[None]] = []
+        self._unadmitted = set(range(len(generations)))
+        self._unended = len(generations)
+        self._unread: dict[int, list[Output]] = {}
+        self._error: RequestError | None = None
+        self._news = asyncio.Event()
+        self._eager = False  # whether any output is news, or only the last
         self._endings: dict[int, Ending] = {}
         self._completion_tokens = 0
 
-    async def admit(self, generator: Generator) -> Self:
-        """Raises RequestError, while an HTTP status can still say so, if any part is refused."""
-        loop = asyncio.get_running_loop()
-        admissions = [loop.create_future() for _ in self._generations]
-        self._readers = [loop.create_task(self._read(generator, *pair)) for pair in enumerate(admissions)]
-        try:
-            for admission in admissions:
-                if refusal := await admission:
-                    raise refusal
-        except BaseException:
-            self.close()
-            raise
-        return self
+    @asynccontextmanager
+    async def generating(self, generator: Generator) -> AsyncIterator[None]:
+        """Raises RequestError, while an HTTP status can still say so, if any part is refused.
 
-    def close(self) -> None:
-        for reader in self._readers:
-            reader.cancel()
+        However the block ends, no generation outlives it.
+        """
+        try:
+            for index, generation in enumerate(self._generations):
+                generator.start(generation, partial(self._receive, index))
+            await self._wait_until(lambda: not self._unadmitted)
+            if self._error:
+                raise self._error
+            yield
+        finally:
+            for generation in self._generations:
+                generator.cancel(generation.id)
 
     async def whole(self) -> dict[str, Any]:
-        parts: list[list[Output]] = [[] for _ in self._choices]
-        try:
-            async for index, output in self._outputs():
-                parts[index].append(output)
-        finally:
-            self.close()
-        choices = [choice.render(Output.join(own)) for choice, own in zip(self._choices, parts, strict=True)]
+        await self._wait_until(lambda: not self._unended)
+        if self._error:
+            raise self._error
+        choices = [self._choices[index].render(output) for index, output in sorted(self._take().items())]
         return self._head | {"object": self._choices[0].whole_object, "choices": choices} | self._totals()
 
-    async def events(self) -> AsyncIterator[str]:
+    async def events(self, pace: Pace) -> AsyncGenerator[str, None]:
         head, options = self._head | {"object": self._choices[0].chunk_object}, self._body.stream_options
-        try:
-            async for index, output in self._outputs():
-                if choice := self._choices[index].render(output):
-                    usage = {"usage": self._totals()["usage"]} if options.continuous_usage_stats else {}
-                    yield _event(head | {"choices": [choice]} | usage)
-            if options.include_usage:
-                yield _event(head | {"choices": []} | self._totals())
-        except RequestError as error:
-            yield _event(error_body(error))
-        finally:
-            self.close()
-        yield "data: [DONE]\n\n"
+        with pace.stream():
+            while True:
+                self._eager = True
+                await self._wait_until(lambda: bool(self._unread))
+                self._eager, events = False, []
+                for index, output in self._take().items():
+                    if choice := self._choices[index].render(output):
+                        usage = {"usage": self._totals()["usage"]} if options.continuous_usage_stats else {}
+                        events.append(_event(head | {"choices": [choice]} | usage))
+                if self._error or not self._unended:
+                    break
+                if events:
+                    yield "".join(events)
+                    await self._rest(pace.gap())
+        if self._error:
+            events.append(_event(error_body(self._error)))
+        elif options.include_usage:
+            events.append(_event(head | {"choices": []} | self._totals()))
+        yield "".join([*events, "data: [DONE]\n\n"])
 
-    async def _read(
-        self, generator: Generator, index: int, admission: "asyncio.Future[Exception | None]"
-    ) -> None:
-        try:
-            async for output in generator.generate(self._generations[index]):
-                if not admission.done():
-                    admission.set_result(None)
-                if output.tokens or output.ending:
-                    self._queue.put_nowait((index, output))
-        except Exception as error:
-            self._queue.put_nowait(error)
-            if not admission.done():
-                admission.set_result(error)
+    def _receive(self, index: int, item: Output | RequestError) -> None:
+        if isinstance(item, RequestError):
+            self._error = self._error or item
+        elif not (item.tokens or item.ending):
+            self._unadmitted.discard(index)
+        else:
+            self._unread.setdefault(index, []).append(item)
+            self._unended -= item.ending is not None
+            if self._unended and not self._eager:
+                return
+        self._news.set()
 
-    async def _outputs(self) -> AsyncIterator[tuple[int, Output]]:
-        while len(self._endings) < len(self._choices):
-            item = await self._queue.get()
-            if isinstance(item, Exception):
-                raise item
-            index, output = item
+    async def _wait_until(self, condition: Callable[[], bool]) -> None:
+        while not (self._error or condition()):
+            self._news.clear()
+            await self._news.wait()
+
+    async def _rest(self, seconds: float) -> None:
+        """The end of the response, or an error, does not wait."""
+        if self._unended and not self._error:
+            self._news.clear()
+            timer = asyncio.get_running_loop().call_later(seconds, self._news.set)
+            await self._news.wait()
+            timer.cancel()
+
+    def _take(self) -> dict[int, Output]:
+        outputs, self._unread = {index: Output.join(own) for index, own in self._unread.items()}, {}
+        for index, output in outputs.items():
             if self._body.token_limit == 0 and output.ending:  # only the prompt was wanted
-                output = Output(
-                    (), "", (), replace(output.ending, reason="length", stop=None), output.prompt_logprobs
-                )
+                ending = replace(output.ending, reason="length", stop=None)
+                outputs[index] = output = Output((), "", (), ending, output.prompt_logprobs)
             self._completion_tokens += len(output.tokens)
             if output.ending:
                 self._endings[index] = output.ending
-            yield index, output
+        return outputs
 
     def _totals(self) -> dict[str, Any]:
         firsts = range(0, len(self._generations), self._body.n)  # a prompt counts once, whatever n is

@@ -2,17 +2,19 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
+from contextlib import aclosing
 from typing import Any, Protocol
 
-from fastapi import FastAPI, Request, Response
+from fastapi import FastAPI, Response
 from fastapi.responses import HTMLResponse, JSONResponse, StreamingResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.types import Receive, Scope, Send
 
 from app.api.errors import handle_errors
 from app.api.guards import JsonRoute, RequireKey
-from app.api.reply import Reply
+from app.api.pace import Pace
+from app.api.reply import Generator, Reply
 from app.api.requests import ChatBody, CompletionBody
 from app.api.service import Service
 from app.dashboard.page import load_page
@@ -20,47 +22,53 @@ from app.doctor.server import diagnose_server
 from engine.errors import RequestError
 
 _METRICS_SECONDS = 20.0
+_EVENTS = "text/event-stream"
 
 
 class Statistics(Protocol):
     async def call(self, method: str) -> Any: ...
 
 
-class _EventStream(StreamingResponse):
-    """Ends the generations however the response ends, even before its first event."""
+class _Generated(Response):
+    """Starts its generations only when it is called, so they end with that call or with its client."""
 
-    def __init__(self, reply: Reply) -> None:
-        super().__init__(
-            reply.events(), media_type="text/event-stream", headers={"Cache-Control": "no-cache"}
-        )
-        self._reply = reply
+    def __init__(
+        self, prepare: Callable[[], Awaitable[Reply]], generator: Generator, pace: Pace | None
+    ) -> None:
+        """With a pace it is a stream."""
+        super().__init__()
+        self._prepare, self._generator, self._pace = prepare, generator, pace
+        self._begun = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def departure() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+
+        responding = asyncio.create_task(self._respond(scope, receive, send))
+        leaving = asyncio.create_task(departure())
         try:
-            await super().__call__(scope, receive, send)
+            await asyncio.wait([responding, leaving], return_when=asyncio.FIRST_COMPLETED)
         finally:
-            self._reply.close()
+            responding.cancel()
+            leaving.cancel()
+        if responding.done():
+            responding.result()
+        elif not self._begun:
+            await Response(status_code=499)(scope, receive, send)
 
-
-async def _respond(starting: Awaitable[Reply], stream: bool) -> Response:
-    reply = await starting
-    return _EventStream(reply) if stream else JSONResponse(await reply.whole())
-
-
-async def _unless_left(request: Request, responding: Awaitable[Response]) -> Response:
-    """Gives up the work if the client disconnects before there is a response."""
-
-    async def departure() -> None:
-        while (await request.receive())["type"] != "http.disconnect":
-            pass
-
-    response, leaving = asyncio.ensure_future(responding), asyncio.ensure_future(departure())
-    try:
-        await asyncio.wait([response, leaving], return_when=asyncio.FIRST_COMPLETED)
-        return response.result() if response.done() else Response(status_code=499)
-    finally:
-        response.cancel()
-        leaving.cancel()
+    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
+        reply = await self._prepare()
+        async with reply.generating(self._generator):
+            if self._pace is None:
+                whole = JSONResponse(await reply.whole())
+                self._begun = True
+                await whole(scope, receive, send)
+                return
+            self._begun = True
+            async with aclosing(reply.events(self._pace)) as events:
+                stream = StreamingResponse(events, headers={"Cache-Control": "no-cache"}, media_type=_EVENTS)
+                await stream.stream_response(send)
 
 
 def create_api(service: Service, statistics: Statistics, api_key: str | None) -> FastAPI:
@@ -69,7 +77,7 @@ def create_api(service: Service, statistics: Statistics, api_key: str | None) ->
     handle_errors(api)
     if api_key:
         api.add_middleware(RequireKey, key=api_key)
-    started, page = int(time.time()), load_page()
+    started, page, pace = int(time.time()), load_page(), Pace()
 
     async def read(method: str) -> Any:
         try:
@@ -78,12 +86,12 @@ def create_api(service: Service, statistics: Statistics, api_key: str | None) ->
             raise RequestError("The metrics actor is not answering.", 503) from None
 
     @api.post("/v1/completions")
-    async def completions(body: CompletionBody, request: Request) -> Response:
-        return await _unless_left(request, _respond(service.complete(body), body.stream))
+    async def completions(body: CompletionBody) -> Response:
+        return _Generated(lambda: service.complete(body), service.generator, pace if body.stream else None)
 
     @api.post("/v1/chat/completions")
-    async def chat_completions(body: ChatBody, request: Request) -> Response:
-        return await _unless_left(request, _respond(service.chat(body), body.stream))
+    async def chat_completions(body: ChatBody) -> Response:
+        return _Generated(lambda: service.chat(body), service.generator, pace if body.stream else None)
 
     @api.get("/v1/models")
     async def models() -> dict[str, Any]:

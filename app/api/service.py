@@ -40,7 +40,7 @@ class Service:
         choices = [
             CompletionChoice(index, each, body, self.prompts) for index, each in enumerate(generations)
         ]
-        return await Reply(reply_id, self.model, body, generations, choices).admit(self.generator)
+        return Reply(reply_id, self.model, body, generations, choices)
 
     async def chat(self, body: ChatBody) -> Reply:
         self._check(body, 1)
@@ -51,7 +51,7 @@ class Service:
         choices = [
             ChatChoice(index, each, body, self.prompts, prepared) for index, each in enumerate(generations)
         ]
-        return await Reply(reply_id, self.model, body, generations, choices).admit(self.generator)
+        return Reply(reply_id, self.model, body, generations, choices)
 
     def _check(self, body: GenerationBody, prompts: int) -> None:
         if body.model and body.model != self.model:
@@ -62,6 +62,12 @@ class Service:
             raise RequestError(f"n times the number of prompts must be at most {MAX_CHOICES}.", param="n")
         if body.token_limit is not None and body.min_tokens > body.token_limit:
             raise RequestError("min_tokens must not exceed max_tokens.", param="min_tokens")
+        limit = self.prompts.spec.max_model_len
+        for param, count in (("max_tokens", body.token_limit or 0), ("min_tokens", body.min_tokens)):
+            if count >= 2**63:  # the router checks the rest, against the context that the target really has
+                raise RequestError(
+                    f"{param} exceeds this model's maximum context length of {limit}.", param=param
+                )
         self.prompts.check_ids(body.stop_token_ids, "stop_token_ids")
         self.prompts.check_ids(body.logit_bias, "logit_bias")
 
@@ -95,9 +101,10 @@ class Service:
     def _sampling(self, body: GenerationBody, seed: int, grammar: str | None) -> Sampling:
         given = body.model_dump(include=set(_SAMPLING_DEFAULTS), exclude_none=True)
         chosen: dict[str, Any] = _SAMPLING_DEFAULTS | dict(self.prompts.format.sampling_defaults) | given
+        chosen["top_k"] = min(chosen["top_k"], self.prompts.spec.vocab_size)
         return Sampling(
             **chosen,
-            seed=seed,
+            seed=seed if seed < 2**64 else seed - 2**64,  # the wire has 64 bits for a number
             presence_penalty=body.presence_penalty,
             frequency_penalty=body.frequency_penalty,
             logit_bias=tuple(body.logit_bias.items()),

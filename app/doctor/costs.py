@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from app.doctor.depth import Cost
+from engine.stats.counts import BETWEEN_PASSES
 
 Json = Mapping[str, Any]
 _ONE_PASS_METHODS = ("medusa", "dflash")
@@ -30,7 +31,7 @@ class Costs:
         draft_overhead = overhead if draft else 0.0
         if drafts > 0.8 * view["speculation"]["num_rounds"] and time["decode_rounds"]:
             phases = time["phase_seconds"]
-            outside = (sum(phases.values()) - phases["draft"] - phases["verify"]) / time["decode_rounds"]
+            outside = sum(phases[phase] for phase in BETWEEN_PASSES) / time["decode_rounds"]
             draft_overhead = max(0.0, outside - overhead)
             if draft and time["draft_passes"]:
                 scale = phases["draft"] / time["draft_passes"] / _seconds(draft, batch)

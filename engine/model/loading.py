@@ -7,6 +7,7 @@ import torch
 
 from engine.errors import ConfigError
 from engine.kernels.library import load_kernels
+from engine.messages import Sampling
 from engine.model import hub
 from engine.model.batch import Span
 from engine.model.blocks import BLOCK_TOKENS, blocks_for
@@ -17,6 +18,7 @@ from engine.model.fused import FusedDecoder, can_fuse
 from engine.model.linear import OneDnnLinear, linear_maker
 from engine.model.memory import return_freed_memory
 from engine.model.parallel import Shard
+from engine.model.penalties import Place
 from engine.model.sampling import KernelSampler, Sampler
 from engine.model.spec import CPU_CACHE_TOKENS, ModelSpec, Runtime
 from engine.model.weights import WeightLoader, Weights
@@ -107,7 +109,8 @@ def time_passes(
     def time_pass(rows: int) -> float:
         tokens = [row % decoder.spec.vocab_size for row in range(rows)]
         span, began = Span(tokens, range(blocks_for(rows)), 0, rows, wanted=rows), time.perf_counter()
-        (run(span) if run else decoder.forward([span]))[0, 0].item()
+        logits, sampler = run(span) if run else decoder.forward([span]), decoder.sampler
+        sampler.fetch(sampler.best(logits, [Place(Sampling(), (), 0)] * len(logits), 1))
         seconds = torch.tensor([time.perf_counter() - began], device=decoder.device)
         # The mean over the ranks, so that all of them decide on the same next pass.
         return float(decoder.shard.all_reduce(seconds)) / decoder.shard.size

@@ -102,7 +102,7 @@ def _floors(logits: torch.Tensor, top: torch.Tensor, table: torch.Tensor) -> tor
     floor = floor.maximum(ranked.gather(1, top_k.long() - 1))
     probabilities = ranked.masked_fill(ranked < floor, -math.inf).softmax(1)
     kept = ((probabilities.cumsum(1) - probabilities < top_p) | (top_p == 1)).sum(1, keepdim=True)
-    return floor.maximum(ranked.gather(1, (kept - 1).clamp_min(0)))[:, 0]
+    return torch.maximum(floor, ranked.gather(1, (kept - 1).clamp_min(0)))[:, 0]
 
 
 class KernelSampler(Sampler):

@@ -61,7 +61,7 @@ def _walk(picks: NDArray[np.int64], parents: list[int], guesses: list[int]) -> N
     while ((higher := above[above]) != above).any():
         right &= right[above]
         above = higher
-    return rows[right]
+    return np.flatnonzero(right)
 
 
 class _Rows:
@@ -105,7 +105,7 @@ class _Rows:
         paths: list[tuple[int, ...]] = [()]
         for token, parent in zip(tree.tokens, tree.parents, strict=True):
             paths.append((*paths[parent + 1], token))
-        masks = entry.masks or [None] * len(paths)
+        masks: Sequence[bytes | None] = entry.masks or (None,) * len(paths)
         self.places += [
             Place(entry.sampling, entry.tokens, entry.prompt_length, path, mask)
             for path, mask in zip(paths, masks, strict=False)

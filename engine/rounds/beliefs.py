@@ -8,6 +8,7 @@ _CONFIDENCE_BOUNDS = (-0.6, 0.0, 0.1, 0.3, 0.6, 0.9)
 _PRIOR_TRIES = 4
 _TRUST_PRIOR = 16
 _CALIBRATION_PRIOR = 30
+_SUREST = 0.995
 _AGREE, _DISSENT = 0.7, 0.9
 
 
@@ -54,7 +55,13 @@ class Calibration:
 
     def chance(self, opinions: Opinions) -> float:
         tries, error = self._errors.get(_cell(opinions), (0.0, 0.0))
-        return min(0.995, max(0.0, _face_value(opinions) + error / (tries + _CALIBRATION_PRIOR)))
+        return min(_SUREST, max(0.0, _face_value(opinions) + error / (tries + _CALIBRATION_PRIOR)))
+
+    def chance_alone(self, name: str, opinion: float) -> float:
+        """`chance` where one proposer has spoken, which is most places."""
+        tries, error = self._errors.get(((name, bisect_left(_CONFIDENCE_BOUNDS, opinion)),), (0.0, 0.0))
+        chance = opinion + error / (tries + _CALIBRATION_PRIOR)
+        return 0.0 if chance < 0 else chance if chance < _SUREST else _SUREST
 
     def record(self, opinions: Opinions, right: bool) -> None:
         cell = _cell(opinions)
@@ -63,12 +70,12 @@ class Calibration:
 
 
 def _cell(opinions: Opinions) -> tuple[tuple[str, int], ...]:
-    return tuple((name, bisect_left(_CONFIDENCE_BOUNDS, opinion)) for name, opinion in opinions)
+    return tuple([(name, bisect_left(_CONFIDENCE_BOUNDS, opinion)) for name, opinion in opinions])
 
 
 def _face_value(opinions: Opinions) -> float:
     """The keenest proposer's confidence, raised by each that agrees and lowered by each that does not."""
-    chance, *others = sorted((opinion for _, opinion in opinions), reverse=True)
+    chance, *others = sorted([opinion for _, opinion in opinions], reverse=True)
     for opinion in others:
         chance += (1 - chance) * opinion * _AGREE if opinion > 0 else -chance * opinion**2 * _DISSENT
     return chance

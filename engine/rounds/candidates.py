@@ -1,111 +1,133 @@
 """The union of several proposers' trees for one request, from which the controller picks."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 
 from engine.grammar import Guide
 from engine.rounds.beliefs import Calibration, Opinions
-from engine.tree import ROOT, Tree
+from engine.tree import EMPTY, ROOT, Tree
 
 GRAMMAR = "grammar"  # as a proposer of the tokens that it forces
+FIXED = 2.0  # in place of a chance, for a node that is verified whatever it costs
 _CERTAIN = 0.999
 
 
-@dataclass(slots=True, eq=False)
-class Candidate:
-    token: int = ROOT
-    children: dict[int, "Candidate"] = field(default_factory=dict)
-    confidences: dict[str, float] = field(default_factory=dict)  # by proposer
-    speakers: dict[str, "Candidate"] = field(default_factory=dict)  # each one's first guess below
-    opinions: Opinions = ()
-    chance: float = 1.0  # that the whole path to here is accepted
-    chosen: bool = False
+class Offer:
+    """What one proposer says of the nodes."""
+
+    __slots__ = ("confidences", "firsts", "trust")
+
+    def __init__(self, trust: float) -> None:
+        self.trust = trust
+        self.confidences: dict[int, float] = {}
+        self.firsts: dict[int, int] = {}  # its first guess below each parent
+
+    def opinion(self, node: int, parent: int) -> float:
+        if node in self.confidences:
+            return min(1.0, self.confidences[node] * self.trust)
+        return -min(1.0, self.confidences[self.firsts[parent]] * self.trust)
 
 
 class Candidates:
-    def __init__(self) -> None:
-        self.root = Candidate()
-        self.trust: dict[str, float] = {}
+    """Nodes are numbered as they come, so parents are ahead of their children."""
 
-    def add(self, proposer: str, tree: Tree, trust: float, chosen: bool) -> None:
+    __slots__ = ("_dropped", "_fixed", "_forced", "_nodes", "chosen", "offers")
+
+    def __init__(self) -> None:
+        self.offers: dict[str, Offer] = {}
+        self.chosen: list[int] = []  # in the order of the tree that is verified
+        self._nodes: dict[tuple[int, int], int] = {}  # by parent and token
+        self._fixed: set[int] = set()
+        self._forced: set[int] = set()
+        self._dropped: set[int] = set()
+
+    def add(self, proposer: str, tree: Tree, trust: float, fixed: bool) -> None:
         """Of siblings, a tree lists the proposer's first guess first."""
-        self.trust[proposer] = trust
-        nodes: list[Candidate] = []
-        for token, parent, confidence in zip(tree.tokens, tree.parents, tree.confidences, strict=True):
-            above = self.root if parent == ROOT else nodes[parent]
-            node = above.children.get(token) or above.children.setdefault(token, Candidate(token))
-            above.speakers.setdefault(proposer, node)
-            node.confidences[proposer] = confidence
-            node.chosen |= chosen
+        offer = self.offers[proposer] = Offer(trust)
+        known, nodes = self._nodes, list[int]()
+        for token, above, confidence in zip(tree.tokens, tree.parents, tree.confidences, strict=True):
+            parent = ROOT if above == ROOT else nodes[above]
+            node = known.setdefault((parent, token), len(known))
+            offer.firsts.setdefault(parent, node)
+            offer.confidences[node] = confidence
             nodes.append(node)
+        if fixed:
+            self._fixed.update(nodes)
 
     def constrain(self, guide: Guide, depth: int) -> None:
         """Drops what a grammar forbids, and adds what it forces down to `depth`."""
-        self.trust[GRAMMAR] = 1.0
-        stack: list[tuple[Candidate, list[int]]] = [(self.root, [])]
-        while stack:
-            node, path = stack.pop()
+        offer = self.offers[GRAMMAR] = Offer(1.0)
+        kept: list[tuple[int, list[int]]] = [(ROOT, [])]
+        for parent, path in kept:
             forced = guide.forced(path) if len(path) < depth else None
             if forced:
-                node.children = {forced[0]: node.children.get(forced[0]) or Candidate(forced[0])}
-                node.children[forced[0]].confidences[GRAMMAR] = 1.0
-            else:
-                allowed = [t for t in node.children if forced is not None and guide.allows([*path, t])]
-                node.children = {token: node.children[token] for token in allowed}
-            stack += [(child, [*path, token]) for token, child in node.children.items()]
+                node = self._nodes.setdefault((parent, forced[0]), len(self._nodes))
+                offer.confidences[node] = 1.0
+                self._forced.add(node)
+                kept.append((node, [*path, forced[0]]))
+            elif forced is not None:
+                children = self._children(parent)
+                kept += [(node, [*path, token]) for token, node in children if guide.allows([*path, token])]
+        self._dropped = set(self._nodes.values()) - {node for node, _ in kept}
 
-    def straighten(self) -> list[Candidate]:
-        """The likeliest chain of the weighed nodes, for a target that verifies no siblings."""
-        chain = [self.root]
-        while children := chain[-1].children.values():
-            chain.append(max(children, key=lambda child: (child.chosen, child.chance)))
-            for child in children:
-                child.chosen &= child is chain[-1]
-        return chain[1:]
+    def weigh(self, calibration: Calibration, chain: bool) -> list[float]:
+        """Each node's chance that the whole path to it is accepted. With `chain`, one path has any."""
+        chances: list[float] = []
+        if len(self.offers) == 1 and not self._forced:
+            ((name, offer),) = self.offers.items()
+            for (parent, _), confidence in zip(self._nodes, offer.confidences.values(), strict=True):
+                own = calibration.chance_alone(name, min(1.0, confidence * offer.trust))
+                chances.append(own if parent == ROOT else own * chances[parent])
+        else:
+            for (parent, _), node in self._nodes.items():
+                own = _CERTAIN if node in self._forced else calibration.chance(self.opinions(node, parent))
+                chances.append(own if parent == ROOT else own * chances[parent])
+        for node in self._fixed:
+            chances[node] += FIXED
+        for node in self._dropped:
+            chances[node] = 0.0
+        if not chain:
+            return chances
+        straight, parent = [0.0] * len(chances), ROOT
+        while children := [node for _, node in self._children(parent)]:
+            parent = max(children, key=chances.__getitem__)
+            straight[parent] = chances[parent]
+        return straight
 
-    def weigh(self, calibration: Calibration) -> list[Candidate]:
-        """Gives every node its chance. Returns them all, parents before children."""
-        nodes = [self.root]
-        for parent in nodes:
-            for node in parent.children.values():
-                nodes.append(node)
-                if GRAMMAR in node.confidences:
-                    node.chance = parent.chance * _CERTAIN
-                    continue
-                node.opinions = [
-                    (
-                        name,
-                        self._trusted(name, node)
-                        if name in node.confidences
-                        else -self._trusted(name, first),
-                    )
-                    for name, first in parent.speakers.items()
-                ]
-                node.chance = parent.chance * calibration.chance(node.opinions)
-        return nodes[1:]
+    def opinions(self, node: int, parent: int) -> Opinions:
+        return [(name, o.opinion(node, parent)) for name, o in self.offers.items() if parent in o.firsts]
 
-    def _trusted(self, proposer: str, node: Candidate) -> float:
-        return min(1.0, node.confidences[proposer] * self.trust[proposer])
-
-    def tree(self) -> tuple[Tree, list[Candidate]]:
-        """The chosen nodes, likeliest branch first: when that is accepted, no KV has to move."""
-        nodes: list[Candidate] = []
-        parents: list[int] = []
-        stack = [(self.root, ROOT)]
+    def tree(self, nodes: list[int], chances: Sequence[float]) -> Tree:
+        """Of these nodes, likeliest branch first: when that is accepted, no KV has to move."""
+        if not nodes:
+            return EMPTY
+        edges = list(self._nodes)
+        parents, tokens = zip(*[edges[node] for node in nodes], strict=True)
+        if parents[1:] == tuple(nodes[:-1]):
+            self.chosen = nodes
+            return Tree(tokens, tuple(range(ROOT, len(nodes) - 1)))
+        children: dict[int, list[int]] = {}
+        for node in sorted(nodes, key=chances.__getitem__):
+            children.setdefault(edges[node][0], []).append(node)
+        places, stack = {ROOT: ROOT}, children[ROOT]
         while stack:
-            node, parent = stack.pop()
-            if node is not self.root:
-                nodes.append(node)
-                parents.append(parent)
-            chosen = sorted((c for c in node.children.values() if c.chosen), key=lambda c: c.chance)
-            stack += [(child, len(nodes) - 1) for child in chosen]
-        return Tree(tuple(node.token for node in nodes), tuple(parents)), nodes
+            places[node := stack.pop()] = len(self.chosen)
+            self.chosen.append(node)
+            stack += children.get(node, ())
+        ordered = [edges[node] for node in self.chosen]
+        return Tree(tuple([token for _, token in ordered]), tuple([places[parent] for parent, _ in ordered]))
 
-    def along(self, tokens: Sequence[int]) -> Iterator[tuple[Candidate, int]]:
-        """Each node on the emitted path, chosen or not, with the token that really followed it."""
-        node: Candidate | None = self.root
+    def along(self, tokens: Sequence[int]) -> Iterator[tuple[int, int | None]]:
+        """Each node on the emitted path, chosen or not, with the child that really followed it."""
+        parent: int | None = ROOT
         for token in tokens:
-            if node is None:
+            if parent is None or parent in self._dropped:
                 return
-            yield node, token
-            node = node.children.get(token)
+            yield parent, (following := self._nodes.get((parent, token)))
+            parent = following
+
+    def guessed_below(self, parent: int) -> list[int]:
+        """The children that a proposer has an opinion of, and that could have been verified."""
+        return [n for _, n in self._children(parent) if n not in self._forced and n not in self._dropped]
+
+    def _children(self, parent: int) -> list[tuple[int, int]]:
+        return [(token, node) for (above, token), node in self._nodes.items() if above == parent]

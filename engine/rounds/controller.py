@@ -7,17 +7,19 @@ asked if the nodes that it usually offers repay its own passes as well.
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from itertools import accumulate
+from dataclasses import dataclass, field
+
+import numpy as np
 
 from engine.contracts import DRAFT_TOO_SLOW, LOAD, NOT_PAYING
 from engine.messages import Budget, Proposal, TargetInfo
 from engine.rounds.beliefs import Calibration
-from engine.rounds.candidates import Candidate, Candidates
-from engine.rounds.costs import PassCosts, follow, rising_steps
+from engine.rounds.candidates import FIXED, Candidates
+from engine.rounds.costs import rising_steps
 from engine.rounds.link import Link
 from engine.rounds.request import Request
-from engine.tree import Tree
+from engine.rounds.timing import RoundTime, Timing
+from engine.tree import EMPTY, Tree
 
 MAX_AUTO_DEPTH = 16
 _MAX_NODES = 32
@@ -29,6 +31,7 @@ _HOPEFUL_RATE = 0.95
 _LIKELY_ANSWER_TOKENS = 256  # of an answer that is allowed more
 _PLAIN_EVERY = 200  # rounds; times plain decoding, which the speedup is measured against
 _EXPLORE_EVERY = 24  # rounds; tries a pass of another size than the best one known
+_LOOKUP_SAVINGS_ROUNDS = 2  # of the time that lookups have saved, which they may spend on trips
 
 
 @dataclass(slots=True)
@@ -36,77 +39,83 @@ class Plan:
     """One round's decisions, filled in as the round goes."""
 
     requests: Sequence[Request]
+    late: bool = False  # the target has begun this round's pass by itself, so no tree can join it
     token_rate: float = 0.0
     budgets: defaultdict[Link, dict[Request, Budget]] = field(default_factory=lambda: defaultdict(dict))
     fallbacks: list[str] = field(default_factory=list)
     speculating: set[str] = field(default_factory=set)
     candidates: dict[str, Candidates] = field(default_factory=dict)
-    nodes: dict[str, list[Candidate]] = field(default_factory=dict)  # of each tree, in its order
     trees: dict[str, Tree] = field(default_factory=dict)
-    target_overhead: float = 0.0  # seconds of the verify call outside the model
+    drafts_next: bool = False  # whether the next round should have trees, so that the target must wait
 
 
 class Controller:
     def __init__(self, target: TargetInfo) -> None:
-        self.costs = PassCosts(target.pass_seconds, target.max_rows)
+        self.timing = Timing(target)
         self._target, self._max_rows = target, target.max_rows
         self._calibration = Calibration()
-        self._overhead = 0.0  # seconds of a plain round outside the model
-        self._gains: dict[int, tuple[float, float]] = {}  # by batch size: plain and real seconds
         self._probe_seconds = 0.0
+        self._lookup_seconds = self.timing.plain_seconds(1)
         self._rounds = 0
 
-    def plain_seconds(self, batch: int) -> float:
-        return self.costs(batch) + self._overhead
-
-    def allot(self, requests: Sequence[Request], links: Sequence[Link]) -> Plan:
-        plan = Plan(requests)
-        if not requests:
-            return plan
-        self._rounds += 1
-        plan.token_rate = self._token_rate(len(requests))
+    def allot(
+        self, decoding: Sequence[Request], prefilling: Sequence[Request], links: Sequence[Link], late: bool
+    ) -> Plan:
+        plan = Plan(decoding, late)
+        if decoding:
+            self._rounds += 1
+            plan.token_rate = self.timing.token_rate(len(decoding))
         for link in links:
-            automatic = []
-            for request in requests:
-                if not (depth := link.depth_for(request)):
-                    continue
-                plan.speculating.add(request.id)
-                if request.remaining == 1:
-                    continue
-                if obstacle := link.obstacle(request):
-                    plan.fallbacks.append(obstacle)
-                elif depth != "auto":
-                    plan.budgets[link][request] = Budget(min(depth, self._deepest(request)))
-                elif self._rounds % _PLAIN_EVERY:
-                    automatic.append(request)
-            if automatic:
-                self._allot_automatic(plan, link, automatic)
+            self._allot_trees(plan, link)
+            if prefilling and link.costs and not (link.options.ahead or link.channel.info.reads_states):
+                self._allot_prompts(plan, link, prefilling)
+            if late and link.costs and plan.budgets.pop(link, None):
+                plan.drafts_next = True  # a lookup is asked all the same, which costs the target nothing
         return plan
 
-    def allot_prompts(self, plan: Plan, prefilling: Sequence[Request], links: Sequence[Link]) -> None:
+    def _allot_trees(self, plan: Plan, link: Link) -> None:
+        automatic, fixed = [], {}
+        for request in plan.requests:
+            if not (depth := link.depth_for(request)):
+                continue
+            plan.speculating.add(request.id)
+            if request.remaining == 1:
+                continue
+            if obstacle := link.obstacle(request):
+                plan.fallbacks.append(obstacle)
+            elif depth == "auto":
+                automatic.append(request)
+            else:
+                fixed[request] = Budget(min(depth, self._deepest(request)))
+        if fixed:
+            plan.budgets[link], plan.drafts_next = fixed, True
+        if automatic and (plan.late or self._rounds % _PLAIN_EVERY):
+            self._allot_automatic(plan, link, automatic)
+        elif automatic:
+            plan.drafts_next = True
+
+    def _allot_prompts(self, plan: Plan, link: Link, prefilling: Sequence[Request]) -> None:
         """Lets a draft that will be asked read a prompt chunk by chunk, in turns with the target.
 
         A stream would otherwise stop after its first token for as long as that takes.
         """
+        unread = [
+            request
+            for request in prefilling
+            if link.depth_for(request) and request.remaining > 2
+            if not link.obstacle(request) and link.unread(request)
+        ]
+        if not unread:
+            return
         batch = [*plan.requests, *prefilling]
-        for link in links:
-            if not (prefilling and link.costs) or link.options.ahead or link.channel.info.reads_states:
-                continue
-            later = Plan(batch, self._token_rate(len(batch)))
-            hope = Budget(0, self._prices(later, len(batch)), self._step_price(later, link, len(batch)))
-            for request in prefilling:
-                depth = link.depth_for(request)
-                if not depth or request.remaining <= 2 or link.obstacle(request) or not link.unread(request):
-                    continue
-                if depth != "auto" or self._pays(later, link, request, hope):
-                    plan.budgets[link][request] = Budget(depth=0)
+        later = Plan(batch, token_rate=self.timing.token_rate(len(batch)))
+        paying = set(self._paying(later, link, unread, self._prices(later, len(batch)), len(batch)))
+        for request in unread:
+            if request in paying or link.depth_for(request) != "auto":
+                plan.budgets[link][request] = Budget(depth=0)
 
     def _deepest(self, request: Request) -> int:
         return min(self._target.max_depth, request.remaining - 1)
-
-    def _token_rate(self, batch: int) -> float:
-        plain, real = self._gains.get(batch.bit_length(), (1.0, 1.0))
-        return max(1.0, plain / real) * batch / self.plain_seconds(batch)
 
     def _step_price(self, plan: Plan, link: Link, sharing: int) -> float:
         return plan.token_rate * link.costs(sharing) / sharing if link.costs else 0.0
@@ -116,123 +125,143 @@ class Controller:
         if not prices:
             plan.fallbacks += [LOAD] * len(requests)
             return
-        step = self._step_price(plan, link, len(requests))
-        declined = []
-        for request in requests:
-            trust = link.progress(request).hits.trust
-            budget = Budget(
-                min(MAX_AUTO_DEPTH, self._deepest(request)), prices, step, trust, self._target.trees
-            )
-            if self._pays(plan, link, request, budget):
-                plan.budgets[link][request] = budget
-            else:
-                declined.append(request)
-        cause = DRAFT_TOO_SLOW if prices[0] + step >= _HOPEFUL_RATE else NOT_PAYING
-        plan.fallbacks += [cause] * len(declined)
-        if declined and self._probe_seconds >= 0:
-            self._probe(plan, link, declined, Budget(1, prices[:1], step))
+        paying, sharing = self._paying(plan, link, requests, prices, len(requests)), len(requests)
+        while 0 < 2 * len(paying) <= sharing:  # so few must bear more of each pass
+            sharing = len(paying)
+            paying = self._paying(plan, link, paying, prices, sharing)
+        step, branches = self._step_price(plan, link, len(paying) or len(requests)), self._target.trees
+        for request in paying:
+            hits, depth = link.progress(request).hits, min(MAX_AUTO_DEPTH, self._deepest(request))
+            plan.budgets[link][request] = Budget(depth, prices, step, hits.trust, branches, hits.rate)
+        plan.drafts_next |= bool(paying and link.costs)
+        if len(paying) < len(requests):
+            cause = DRAFT_TOO_SLOW if prices[0] + step >= _HOPEFUL_RATE else NOT_PAYING
+            plan.fallbacks += [cause] * (len(requests) - len(paying))
+            if self._probe_seconds >= 0:
+                asked = set(paying)
+                self._probe(plan, link, [r for r in requests if r not in asked], prices[0], step)
 
-    def _probe(self, plan: Plan, link: Link, declined: list[Request], budget: Budget) -> None:
+    def _probe(self, plan: Plan, link: Link, declined: list[Request], price: float, step: float) -> None:
         """Asks for one guess. It times the draft, and is scored even if it is not verified."""
         assert link.costs
-        most = self._probe_seconds + _PROBE_DEBT_ROUNDS * self.plain_seconds(len(plan.requests))
+        most = self._probe_seconds + _PROBE_DEBT_ROUNDS * self.timing.plain_seconds(len(plan.requests))
         for request in sorted(declined, key=lambda r: link.progress(r).asked_at - len(r.tokens)):
-            if (cost := link.costs(link.unread(request)) + link.overhead) <= most:
-                plan.budgets[link][request] = replace(budget, trust=link.progress(request).hits.trust)
-                self._probe_seconds -= cost
+            if (cost := link.costs(link.unread(request)) + link.overhead + self.timing.trip) <= most:
+                plan.budgets[link][request] = Budget(1, (price,), step, link.progress(request).hits.trust)
+                self._probe_seconds -= 0 if plan.late else cost
                 return
 
-    def _pays(self, plan: Plan, link: Link, request: Request, budget: Budget) -> bool:
-        """Whether chains as good as the usual ones save more time than it takes to read the text."""
+    def _paying(
+        self, plan: Plan, link: Link, requests: list[Request], prices: Sequence[float], sharing: int
+    ) -> list[Request]:
+        """Those whose usual chains save more time than it takes to read their text."""
         if not link.costs:
-            return True  # a lookup costs next to nothing, and now and then it is sure
-        rate, plain = (
-            link.progress(request).hits.rate,
-            self.plain_seconds(len(plan.requests)) / len(plan.requests),
-        )
-        tokens, seconds = 1.0, plain + link.overhead / len(plan.requests)
-        for depth, price in enumerate(budget.prices, 1):
-            if rate**depth <= price + budget.step_price:
-                break
-            tokens += rate**depth
-            seconds += (price + budget.step_price) / plan.token_rate
-        saved = (plain - seconds / tokens) * min(request.remaining, _LIKELY_ANSWER_TOKENS)
-        return saved > link.unread(request) * link.costs(64) / 64
+            return requests  # a lookup costs next to nothing, and now and then it is sure
+        step, row_seconds = self._step_price(plan, link, sharing), link.costs(64) / 64
+        plain = self.timing.plain_seconds(len(plan.requests)) / len(plan.requests)
+        undrafted = plain + (link.overhead + self.timing.trip) / sharing
+        paying = []
+        for request in requests:
+            rate = link.progress(request).hits.rate
+            tokens, spent, chance = 1.0, 0.0, rate
+            for price in prices:
+                if chance <= price + step:
+                    break
+                tokens, spent, chance = tokens + chance, spent + price + step, chance * rate
+            saved = plain - (undrafted + spent / plan.token_rate) / tokens
+            if saved * min(request.remaining, _LIKELY_ANSWER_TOKENS) > link.unread(request) * row_seconds:
+                paying.append(request)
+        return paying
 
     def _prices(self, plan: Plan, sharing: int) -> tuple[float, ...]:
         """What each further node costs a request, if `sharing` requests all add one."""
         batch = len(plan.requests)
-        most = min(_MAX_NODES, (self._max_rows - batch) // sharing)
-        steps = rising_steps([self.costs(batch + nodes * sharing) for nodes in range(most + 1)])
-        prices = (max(_LEAST_PRICE, step * plan.token_rate / sharing) for step in steps)
-        return tuple(price for price in prices if price < _HOPEFUL_RATE)
+        most = min(_MAX_NODES, max(0, self._max_rows - batch) // sharing)
+        steps = rising_steps(self.timing.costs.from_rows(batch, most * sharing)[::sharing].tolist())
+        prices = [step * plan.token_rate / sharing for step in steps]
+        return tuple(
+            [price if price > _LEAST_PRICE else _LEAST_PRICE for price in prices if price < _HOPEFUL_RATE]
+        )
 
     def choose(self, plan: Plan, proposals: Mapping[Link, Proposal]) -> None:
         """Fills in the trees to verify. A fixed depth is taken whole; the rest compete for rows."""
-        waiting = set()
+        waiting = self._gather(plan, proposals)
+        plan.trees = {request.id: EMPTY for request in plan.requests if request.id not in waiting}
+        weighed = [each.weigh(self._calibration, not self._target.trees) for each in plan.candidates.values()]
+        taken, gain = self._best_nodes(plan, [chance for own in weighed for chance in own])
+        start = 0
+        for (request_id, each), own in zip(plan.candidates.items(), weighed, strict=True):
+            if not plan.late:
+                plan.trees[request_id] = each.tree([n for n in range(len(own)) if taken[start + n]], own)
+            start += len(own)
+        if plan.requests and not plan.drafts_next and not all(link.costs for link in plan.budgets):
+            # The target waits for lookups for as long as what they have saved pays for its waiting.
+            saved = self._lookup_seconds + gain / plan.token_rate - self.timing.trip
+            most = _LOOKUP_SAVINGS_ROUNDS * self.timing.plain_seconds(len(plan.requests))
+            self._lookup_seconds = min(max(0.0, saved), most)
+            plan.drafts_next = saved > 0
+
+    def _gather(self, plan: Plan, proposals: Mapping[Link, Proposal]) -> set[str]:
+        """Merges the proposals. Returns the requests that sit out until their draft has read them."""
+        waiting, candidates = set(), plan.candidates
         for link, proposal in proposals.items():
             plan.fallbacks += proposal.fallbacks.values()
             for request, budget in plan.budgets[link].items():
                 if tree := proposal.trees.get(request.id):
-                    candidates = plan.candidates.setdefault(request.id, Candidates())
-                    candidates.add(link.name, tree, budget.trust, chosen=not budget.prices)
+                    each = candidates.get(request.id) or candidates.setdefault(request.id, Candidates())
+                    each.add(link.name, tree, budget.trust, fixed=not budget.prices)
                 elif request.id in proposal.behind and not budget.prices:
-                    waiting.add(request.id)  # for the draft to read its prompt: its chain is never cut
+                    waiting.add(request.id)  # a fixed chain is never cut
         for request in plan.requests:
             if (
-                request.id in plan.speculating
+                (guide := request.current_guide())
+                and request.id in plan.speculating
                 and request.id not in waiting
-                and (guide := request.current_guide())
             ):
-                plan.candidates.setdefault(request.id, Candidates()).constrain(guide, self._deepest(request))
-        nodes = [node for each in plan.candidates.values() for node in each.weigh(self._calibration)]
-        if not self._target.trees:
-            nodes = [node for each in plan.candidates.values() for node in each.straighten()]
-        # The sort is stable and no child is likelier than its parent, so parents stay ahead.
-        optional = sorted((node for node in nodes if not node.chosen), key=lambda node: -node.chance)
-        rows = len(plan.requests) + len(nodes) - len(optional)
-        for node in optional[: self._best_count(plan, rows, optional)]:
-            node.chosen = True
-        for request in plan.requests:
-            if request.id in plan.candidates:
-                plan.trees[request.id], plan.nodes[request.id] = plan.candidates[request.id].tree()
-            elif request.id not in waiting:
-                plan.trees[request.id] = Tree()
+                candidates.setdefault(request.id, Candidates()).constrain(guide, self._deepest(request))
+        return waiting
 
-    def _best_count(self, plan: Plan, rows: int, nodes: Sequence[Candidate]) -> int:
-        chances = [
-            node.chance for node in nodes[: max(0, self._max_rows - rows)] if node.chance > _LEAST_PRICE
-        ]
-        gains = enumerate(accumulate(chances, initial=0.0))
-        best, _ = max(gains, key=lambda gain: gain[1] - plan.token_rate * self.costs(rows + gain[0]))
+    def _best_nodes(self, plan: Plan, chances: list[float]) -> tuple[list[bool], float]:
+        """Whether to verify each node, and the tokens that the optional ones gain net of their rows."""
+        if not chances or min(chances) >= FIXED:
+            return [True] * len(chances), 0.0
+        # The sort is stable and no child is likelier than its parent, so parents stay ahead.
+        negated = -np.array(chances)
+        order = negated.argsort(kind="stable")
+        ranked = negated[order]
+        fixed, hopeful = ranked.searchsorted((-FIXED, -_LEAST_PRICE), side="right").tolist()
+        rows = len(plan.requests) + fixed
+        most = max(0, min(hopeful - fixed, self._max_rows - rows))
+        gains = -plan.token_rate * self.timing.costs.from_rows(rows, most)
+        gains[1:] -= ranked[fixed : fixed + most].cumsum()
+        count = best = int(gains.argmax())
         if self._rounds % _EXPLORE_EVERY == 0:
-            return min(len(chances), best + 1 + best // 4)
-        return best
+            count = min(most, best + 1 + best // 4)
+        taken = np.zeros(len(chances), bool)
+        taken[order[: fixed + count]] = True
+        return taken.tolist(), float(gains[best] - gains[0])
 
     def score(
-        self, plan: Plan, request: Request, emitted: Sequence[int], links: Mapping[str, Link]
-    ) -> list[tuple[str, bool]]:
-        """Checks every guess against the emitted tokens. Returns how each first guess did."""
-        results = []
-        candidates = plan.candidates.get(request.id)
-        for node, token in candidates.along(emitted) if candidates else ():
-            for child in node.children.values():
-                if child.opinions:  # a token that a grammar forces has none
-                    self._calibration.record(child.opinions, child.token == token)
-            for name, guess in node.speakers.items():
-                links[name].progress(request).hits.record(guess.token == token, guess.confidences[name])
-                results.append((name, guess.token == token))
+        self, plan: Plan, request: Request, emitted: Sequence[int], links: Sequence[Link]
+    ) -> dict[str, list[bool]]:
+        """Checks every guess against the emitted tokens. Returns how each proposer's first guesses did."""
+        if (candidates := plan.candidates.get(request.id)) is None:
+            return {}
+        path, results = list(candidates.along(emitted)), {}
+        for parent, following in path:
+            for node in candidates.guessed_below(parent):
+                self._calibration.record(candidates.opinions(node, parent), node == following)
+        for link in links:
+            if offer := candidates.offers.get(link.name):
+                firsts = [
+                    (offer.firsts[parent], following) for parent, following in path if parent in offer.firsts
+                ]
+                results[link.name] = [first == following for first, following in firsts]
+                link.record(
+                    request, [(first == following, offer.confidences[first]) for first, following in firsts]
+                )
         return results
 
-    def time_round(
-        self, batch: int, rows: int, tokens: int, model: float, overhead: float, whole: float
-    ) -> None:
-        """Learns from a round without prefill. `overhead` is what it would have cost if plain."""
-        self.costs.observe(rows, model)
-        self._overhead = follow(self._overhead, overhead)
-        self._probe_seconds = min(_PROBE_SAVINGS_SECONDS, self._probe_seconds + _PROBE_SHARE * whole)
-        plain = self.plain_seconds(batch)
-        earned, spent = self._gains.get(batch.bit_length(), (4 * plain, 4 * plain))
-        # A draft that reads a prompt makes one long round, which says nothing about the next.
-        whole = min(whole, 2 * (model + overhead))
-        self._gains[batch.bit_length()] = (0.95 * earned + tokens / batch * plain, 0.95 * spent + whole)
+    def time_round(self, time: RoundTime) -> None:
+        self.timing.observe(time)
+        self._probe_seconds = min(_PROBE_SAVINGS_SECONDS, self._probe_seconds + _PROBE_SHARE * time.whole)

@@ -4,6 +4,9 @@ from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
+import numpy as np
+from numpy.typing import NDArray
+
 _TILE_SLACK = 1.2  # a kernel works in tiles, so one more row can cost more than its share
 
 
@@ -30,6 +33,10 @@ class PassCosts:
     def __call__(self, rows: float) -> float:
         index, weight = self._locate(rows)
         return self._drift * ((1 - weight) * self._seconds[index] + weight * self._seconds[index + 1])
+
+    def from_rows(self, rows: int, count: int) -> NDArray[np.float64]:
+        """The costs of `rows`, `rows + 1`, ... `rows + count`, none of which is past the largest pass."""
+        return self._drift * np.interp(np.arange(rows, rows + count + 1), self._rows, self._seconds)
 
     def observe(self, rows: float, seconds: float) -> None:
         if rows <= self._timed_rows and not any(self._visits):

@@ -1,13 +1,12 @@
 """The router's side of one proposer: what it has been sent, what it costs and how it has done."""
 
-import zlib
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from engine.contracts import DRAFT_CONTEXT, DRAFT_LOST, Proposer, ProposerChannel
 from engine.errors import DraftLostError
-from engine.messages import FRESH_ROWS, Ask, Budget, Proposal
+from engine.messages import FRESH_ROWS, Ask, Budget, Proposal, Sampling
 from engine.rounds.beliefs import Hits
 from engine.rounds.costs import PassCosts, follow
 from engine.rounds.request import Depth, Request
@@ -15,6 +14,7 @@ from engine.stats.counts import CONTEXT_BOUNDS, band
 from engine.tree import Tree
 
 _RETRY_AFTER_TOKENS = 16  # for a request that a draft had no memory for
+_READING_ROWS = 2 * FRESH_ROWS  # for each request; a first pass with more is reading a prompt
 _DEADLINE_SECONDS = 1.0  # on top of a multiple of the expected time
 _MOST_LOSSES = 3  # in a row; the request may be their cause, and goes on without this proposer
 
@@ -52,6 +52,7 @@ class LinkOptions:
 @dataclass(slots=True)
 class Progress:
     hits: Hits
+    sampling: Sampling  # as the proposer is told it
     sent: int = 0
     behind: int = 0
     asked_at: int = 0  # the request's length when the proposer last guessed for it
@@ -82,21 +83,39 @@ class Link:
         if proposal.passes:
             self.overhead = follow(self.overhead, seconds - sum(own for _, own in proposal.passes))
 
+    def reading_seconds(self, proposal: Proposal) -> float:
+        """The time that it spent on prompts, which says nothing about the next round."""
+        asked = len(proposal.trees) + len(proposal.behind)
+        if not (self.costs and proposal.passes) or proposal.passes[0][0] <= _READING_ROWS * asked:
+            return 0.0
+        return max(0.0, proposal.passes[0][1] - self.costs(asked))
+
     def depth_for(self, request: Request) -> Depth:
         """0 where this proposer does not serve the request."""
-        wish, (low, high) = request.speculation, self.options.share
+        wish, options = request.speculation, self.options
         if wish.method is not None:
-            serves = wish.method in (self.options.method, self.name)
+            serves = wish.method in (options.method, self.name)
         else:
-            serves = low <= zlib.crc32(request.id.encode()) / 2**32 < high
-        return 0 if not serves else self.options.depth if wish.depth is None else wish.depth
+            serves = options.share[0] <= request.lot < options.share[1]
+        return 0 if not serves else options.depth if wish.depth is None else wish.depth
 
     def progress(self, request: Request) -> Progress:
-        progress = self._progress.get(request.id) or self._progress.setdefault(
-            request.id, Progress(Hits(memory=40))
-        )
-        progress.hits.wider = self._by_context[band(len(request.tokens), CONTEXT_BOUNDS)]
+        progress = self._progress.get(request.id)
+        if progress is None:
+            sampling = replace(request.sampling, temperature=0.0) if self.options.greedy else request.sampling
+            progress = self._progress[request.id] = Progress(Hits(40, self._wider(request)), sampling)
         return progress
+
+    def record(self, request: Request, guesses: Iterable[tuple[bool, float]]) -> None:
+        """Learns whether first guesses were right, each with the confidence that it had."""
+        progress, wider = self._progress.get(request.id), self._wider(request)
+        if progress:  # else the request has ended
+            progress.hits.wider = wider
+        for hit, confidence in guesses:
+            (progress.hits if progress else wider).record(hit, confidence)
+
+    def _wider(self, request: Request) -> Hits:
+        return self._by_context[band(len(request.tokens), CONTEXT_BOUNDS)]
 
     def unread(self, request: Request) -> int:
         progress = self.progress(request)
@@ -114,12 +133,15 @@ class Link:
             return DRAFT_CONTEXT
         return progress.refused[0] if progress.refused and len(request.tokens) < progress.refused[1] else None
 
-    async def propose(self, budgets: Mapping[Request, Budget]) -> Proposal:
-        deadline = _DEADLINE_SECONDS + 4 * self._expected_seconds(budgets)
+    def propose(self, budgets: Mapping[Request, Budget]) -> Awaitable[Proposal]:
+        """The call leaves at once, so the router can do other work before it awaits the answer."""
+        deadline = _DEADLINE_SECONDS + 4 * self.expected_seconds(budgets)
+        asks = [self._ask(request, budget) for request, budget in budgets.items()]
+        return self._receive(budgets, self.channel.propose(asks, deadline))
+
+    async def _receive(self, budgets: Mapping[Request, Budget], call: Awaitable[Proposal]) -> Proposal:
         try:
-            if not self.channel.available:
-                raise DraftLostError
-            proposal = await self.channel.propose([self._ask(*item) for item in budgets.items()], deadline)
+            proposal = await call
         except DraftLostError:
             for request in budgets:
                 if progress := self._progress.get(request.id):
@@ -154,14 +176,14 @@ class Link:
     def _ask(self, request: Request, budget: Budget) -> Ask:
         progress = self.progress(request)
         start, progress.sent = progress.sent, len(request.tokens)
-        sampling = request.sampling
-        if self.options.greedy:
-            sampling = replace(sampling, temperature=0.0)
-        if start and sampling.grammar:  # it is long, and the proposer has it
-            sampling = replace(sampling, grammar=None)
+        if start and progress.sampling.grammar:  # it is long, and the proposer has it
+            progress.sampling = replace(progress.sampling, grammar=None)
+        elif not start and request.sampling.grammar:
+            progress.sampling = replace(progress.sampling, grammar=request.sampling.grammar)
+        sampling = progress.sampling
         return Ask(request.id, start, tuple(request.tokens[start:]), request.prompt_length, sampling, budget)
 
-    def _expected_seconds(self, budgets: Mapping[Request, Budget]) -> float:
+    def expected_seconds(self, budgets: Mapping[Request, Budget]) -> float:
         if not self.costs:
             return 0.0
         unread = min(sum(map(self.unread, budgets)), self.channel.info.max_rows + FRESH_ROWS * len(budgets))

@@ -1,44 +1,59 @@
 """Writes what happens in a router's rounds into its counts."""
 
 import time
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 from engine.contracts import FALLBACKS
 from engine.messages import Proposal, StepResult, Verdict
+from engine.rounds.candidates import Candidates
 from engine.rounds.controller import Plan
 from engine.rounds.request import Request
-from engine.stats.counts import CONTEXT_BOUNDS, MAX_TAGS, OTHER_TAGS, PHASES, TEMPERATURE_BOUNDS, Counts, band
-from engine.tree import Tree, depths
+from engine.rounds.timing import Phases
+from engine.stats.counts import (
+    CONTEXT_BOUNDS,
+    MAX_TAGS,
+    OTHER_TAGS,
+    PHASES,
+    TEMPERATURE_BOUNDS,
+    Acceptance,
+    Counts,
+    band,
+)
+from engine.tree import EMPTY, depths
 
-
-@dataclass(slots=True)
-class Phases:
-    """Where one round's seconds went."""
-
-    draft: float = 0.0
-    verify: float = 0.0
-    transport: float = 0.0
-    scheduling: float = 0.0
-    detokenising: float = 0.0
+Slices = tuple[tuple[str, str], ...]
 
 
 class Recorder:
     def __init__(self) -> None:
-        self.counts = Counts()
+        self._counts = Counts()
         self._tags: set[str] = set()
+        # A round is counted once, under all of its slices together, and shared out when it is read.
+        self._unshared: dict[Slices, Acceptance] = {}
         for cause in FALLBACKS:  # Prometheus sees no increase in a series' first sample
-            self.counts.count("fallbacks", 0, cause)
+            self.count("fallbacks", 0, cause)
+
+    @property
+    def counts(self) -> Counts:
+        while self._unshared:
+            keys, part = self._unshared.popitem()
+            for whole in (self._counts.total, *(self._counts.slices[key] for key in keys)):
+                whole.add(part)
+        return self._counts
+
+    def count(self, name: str, amount: float = 1, label: str = "") -> None:
+        self._counts.sums[name, label] += amount
 
     @contextmanager
     def own_cost(self) -> Iterator[None]:
         began = time.thread_time()
         yield
-        self.counts.count("statistics_seconds", time.thread_time() - began)
+        self.count("statistics_seconds", time.thread_time() - began)
 
     def tokens(self, request: Request, emitted: int) -> None:
-        counts, now = self.counts, time.perf_counter()
+        counts, now = self._counts, time.perf_counter()
         counts.count("generation_tokens", emitted)
         if request.last_token_at is not None:
             counts.observe("inter_token_latency", (now - request.last_token_at) / emitted, emitted)
@@ -65,67 +80,67 @@ class Recorder:
         guesses: list[bool],
     ) -> None:
         """One request's part in a round. `timing` is the round's seconds, and a plain one's."""
-        tree = plan.trees.get(request.id, Tree()).first(verdict.verified)
-        keys = [
+        speculating = request.id in plan.speculating
+        keys: Slices = (
             ("context_length", band(len(request.tokens) - emitted, CONTEXT_BOUNDS)),
             ("temperature", band(request.sampling.temperature, TEMPERATURE_BOUNDS)),
             ("prompt", request.prompt_kind),
-            ("depth", str(request.fixed_depth or "auto") if request.id in plan.speculating else "0"),
-        ]
+            ("depth", str(request.fixed_depth or "auto") if speculating else "0"),
+        )
         if request.speculation.tag:
-            keys.append(("tag", self._bounded(request.speculation.tag)))
-        parts = [request.acceptance, self.counts.total, *(self.counts.slices[key] for key in keys)]
-        depth = tree.depth
+            keys += (("tag", self._bounded(request.speculation.tag)),)
+        parts = [
+            request.acceptance,
+            self._unshared.get(keys) or self._unshared.setdefault(keys, Acceptance()),
+        ]
+        levels = depths(plan.trees.get(request.id, EMPTY).parents[: verdict.verified])
         for part in parts:
-            part.record(len(tree), depth, len(verdict.tokens) - 1, emitted)
+            part.record(len(levels), max(levels, default=0), len(verdict.tokens) - 1, emitted)
             part.guesses += len(guesses)
             part.right_guesses += sum(guesses)
-        if tree:
-            parts += [
-                self.counts.slices["proposer", name]
-                for name in self._credit(plan, request, verdict, tree, emitted)
-            ]
-        if timing and request.id in plan.speculating:
+        if levels:
+            parts += self._credit(plan.candidates[request.id], verdict, levels, emitted)
+        if timing and speculating:
             for part in parts:
                 part.seconds += timing[0]
                 part.plain_seconds += timing[1] * emitted
 
-    def _credit(self, plan: Plan, request: Request, verdict: Verdict, tree: Tree, emitted: int) -> list[str]:
+    def _credit(
+        self, candidates: Candidates, verdict: Verdict, levels: list[int], emitted: int
+    ) -> list[Acceptance]:
         """Counts for each proposer the nodes that it offered, whether or not another did too."""
-        nodes, candidates = plan.nodes[request.id], plan.candidates[request.id]
-        accepted = [node for node, _ in candidates.along(verdict.tokens)][1:]
-        levels, credited = depths(tree.parents), []
-        for name in candidates.trust:
-            own = [level for level, node in zip(levels, nodes, strict=False) if name in node.confidences]
-            if own:
-                hits = sum(name in node.confidences for node in accepted)
-                self.counts.slices["proposer", name].record(len(own), max(own), hits, emitted)
-                credited.append(name)
+        accepted, credited = [node for node, _ in candidates.along(verdict.tokens)][1:], []
+        for name, offer in candidates.offers.items():
+            offered = offer.confidences
+            if own := [
+                level for level, node in zip(levels, candidates.chosen, strict=False) if node in offered
+            ]:
+                credited.append(self._counts.slices["proposer", name])
+                credited[-1].record(len(own), max(own), sum([node in offered for node in accepted]), emitted)
         return credited
 
-    def guesses(self, results: list[tuple[str, bool]], leading: set[str]) -> list[bool]:
+    def guesses(self, results: Mapping[str, list[bool]], leading: set[str]) -> list[bool]:
         """Returns how those of the leading proposers did."""
-        for name, right in results:
-            self.counts.count("guesses", label=name)
-            self.counts.count("right_guesses", int(right), name)
-        return [right for name, right in results if name in leading]
+        for name, rights in results.items():
+            self.count("guesses", len(rights), name)
+            self.count("right_guesses", sum(rights), name)
+        return [right for name, rights in results.items() if name in leading for right in rights]
 
     def round(self, plan: Plan, proposals: list[Proposal], result: StepResult, phases: Phases) -> None:
-        counts = self.counts
-        counts.count("preemptions", len(result.preempted))
-        for cause in plan.fallbacks:
-            counts.count("fallbacks", label=cause)
+        self.count("preemptions", len(result.preempted))
+        for cause, count in Counter(plan.fallbacks).items() if plan.fallbacks else ():
+            self.count("fallbacks", count, cause)
         for proposal in proposals:
-            counts.count("ahead_tries", proposal.ahead_tries)
-            counts.count("ahead_hits", proposal.ahead_hits)
+            self.count("ahead_tries", proposal.ahead_tries)
+            self.count("ahead_hits", proposal.ahead_hits)
         if result.prefill_rows:
-            counts.count("prefill_seconds", sum(getattr(phases, phase) for phase in PHASES))
+            self.count("prefill_seconds", phases.draft + phases.verify + phases.transport + phases.scheduling)
         elif result.verdicts:
-            counts.count("decode_rounds")
-            counts.count("decode_seats", len(result.verdicts))
-            counts.count("draft_passes", max((len(proposal.passes) for proposal in proposals), default=0))
+            self.count("decode_rounds")
+            self.count("decode_seats", len(result.verdicts))
+            self.count("draft_passes", max([len(proposal.passes) for proposal in proposals], default=0))
             for phase in PHASES:
-                counts.count("phase_seconds", getattr(phases, phase), phase)
+                self.count("phase_seconds", getattr(phases, phase), phase)
 
     def _bounded(self, tag: str) -> str:
         if len(self._tags) < MAX_TAGS:

@@ -1,14 +1,14 @@
 """A request as the router holds it: the one true copy of its tokens."""
 
-import asyncio
 import time
-from collections.abc import AsyncIterator, Sequence
+import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from msgspec import Struct
 from tokenizers import Tokenizer
 
-from engine.errors import RequestError
 from engine.grammar import Guide
 from engine.messages import Addition, Logprobs, Sampling, Verdict
 from engine.rounds.detokenizer import Detokenizer, StopStrings
@@ -52,8 +52,7 @@ class Ending:
     fixed_depth: int
 
 
-@dataclass(frozen=True, slots=True)
-class Output:
+class Output(Struct, frozen=True, array_like=True):
     tokens: tuple[int, ...] = ()
     text: str = ""
     logprobs: tuple[Logprobs, ...] = ()
@@ -62,6 +61,8 @@ class Output:
 
     @classmethod
     def join(cls, parts: Sequence["Output"]) -> "Output":
+        if len(parts) == 1:
+            return parts[0]
         return cls(
             tuple(token for part in parts for token in part.tokens),
             "".join(part.text for part in parts),
@@ -79,6 +80,7 @@ class Request:
         self.tokens = list(generation.prompt)
         self.prompt_length = len(self.tokens)
         self.guide = guide
+        self.lot = zlib.crc32(self.id.encode()) / 2**32  # decides among proposers that each have a share
         self.prompt_kind = prompt_kind(generation.prompt, tokenizer.get_vocab_size(with_added_tokens=False))
         self.acceptance = Acceptance()
         self.fixed_depth = 0  # 0 where the controller chooses
@@ -94,11 +96,13 @@ class Request:
         self._detokenizer = Detokenizer(tokenizer, generation.prompt, generation.skip_special_tokens)
         self._stops = StopStrings(generation.stop, generation.include_stop)
         self._rounds_per_output = 1 if generation.stream else _UNSTREAMED_ROUNDS
-        self._unread: list[Output] = []
-        self._error: RequestError | None = None
-        self._news = asyncio.Event()
-        for token in generation.resumed:
-            self._append(token)
+        self._unsent: list[Verdict] = []
+        self._text: list[str] = []  # of the tokens from the last output up to `_spelled`
+        self._spelled = self.prompt_length
+        self._watches_text = bool(generation.stop)
+        self.tokens += generation.resumed
+        self._spell()
+        self._text, self._sent = [], len(self.tokens)
 
     @property
     def remaining(self) -> int:
@@ -113,54 +117,48 @@ class Request:
         return self.guide
 
     def commit(self, verdict: Verdict) -> int:
-        """Takes the verdict's tokens up to the request's end, and returns how many that was."""
+        """Takes the verdict's tokens up to the request's end, and returns how many that was.
+
+        Their text is left for `output`, unless a stop string may end the request.
+        """
         self.decoding, self.crashes = True, 0
         if self.cached_tokens is None:
             self.cached_tokens = verdict.cached_tokens
-        texts = []
-        for token in verdict.tokens:
-            texts.append(self._append(token))
-            if self.ending:
-                break
-        taken = len(texts)
-        self._unread.append(
-            Output(
-                verdict.tokens[:taken],
-                "".join(texts),
-                verdict.logprobs[:taken],
-                None,
-                verdict.prompt_logprobs,
-            )
-        )
-        if self.ending or len(self._unread) >= self._rounds_per_output:
-            self._news.set()
-        return taken
+        before = len(self.tokens)
+        self.tokens += verdict.tokens
+        self._unsent.append(verdict)
+        if (
+            self._watches_text
+            or len(self.tokens) >= self._limit
+            or not self.sampling.stop_token_ids.isdisjoint(verdict.tokens)
+        ):
+            self._spell()
+        return len(self.tokens) - before
 
-    def fail(self, error: RequestError) -> None:
-        self._error = error
-        self._news.set()
+    def output(self) -> Output | None:
+        """What has been committed since the last output, if it is time to send that."""
+        self._spell()
+        verdicts = self._unsent
+        if not (self.ending or len(verdicts) >= self._rounds_per_output):
+            return None
+        tokens, text = tuple(self.tokens[self._sent :]), "".join(self._text)
+        logprobs = tuple([entry for verdict in verdicts for entry in verdict.logprobs][: len(tokens)])
+        self._unsent, self._text, self._sent = [], [], len(self.tokens)
+        return Output(tokens, text, logprobs, self.ending, verdicts[0].prompt_logprobs)
 
-    async def outputs(self) -> AsyncIterator[Output]:
-        """Rounds never wait for the reader: a slow one gets larger pieces."""
-        while True:
-            await self._news.wait()
-            self._news.clear()
-            if self._error:
-                raise self._error
-            output, self._unread = replace(Output.join(self._unread), ending=self.ending), []
-            yield output
-            if output.ending:
-                return
-
-    def _append(self, token: int) -> str:
-        self.tokens.append(token)
-        stopping = token in self.sampling.stop_token_ids
-        text = "" if stopping and not self._include_stop else self._detokenizer.add(token)
-        if len(self.tokens) - self.prompt_length > self.sampling.min_tokens:
-            text = self._stops.add(text)
-        stop = self._stops.found or (token if stopping else None)
-        if stop is not None or self.remaining == 0:
-            reason: Literal["stop", "length"] = "length" if stop is None else "stop"
-            self.ending = Ending(reason, stop, self.cached_tokens or 0, self.acceptance, self.fixed_depth)
-            text += self._stops.held
-        return text
+    def _spell(self) -> None:
+        """Turns the new tokens into text, and drops those past the request's end."""
+        while self._spelled < len(self.tokens):
+            token = self.tokens[self._spelled]
+            self._spelled += 1
+            stopping = token in self.sampling.stop_token_ids
+            text = "" if stopping and not self._include_stop else self._detokenizer.add(token)
+            if self._watches_text and self._spelled - self.prompt_length > self.sampling.min_tokens:
+                text = self._stops.add(text)
+            self._text.append(text)
+            stop = self._stops.found or (token if stopping else None)
+            if stop is not None or self._spelled == self._limit:
+                reason: Literal["stop", "length"] = "length" if stop is None else "stop"
+                self.ending = Ending(reason, stop, self.cached_tokens or 0, self.acceptance, self.fixed_depth)
+                self._text.append(self._stops.held)
+                del self.tokens[self._spelled :]

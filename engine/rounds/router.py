@@ -1,7 +1,7 @@
 """Runs the rounds of one replica: propose, verify, commit."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
 from time import perf_counter
 from typing import Any
@@ -12,15 +12,20 @@ from engine.contracts import Target
 from engine.errors import RequestError, TargetLostError
 from engine.grammar import Grammars, Guide
 from engine.logs import logger
-from engine.messages import Occupancy, Proposal, Step, StepResult
+from engine.messages import Masks, Occupancy, Proposal, Step, StepResult
 from engine.rounds.controller import Controller, Plan
 from engine.rounds.link import Link
-from engine.rounds.recorder import Phases, Recorder
-from engine.rounds.request import Generation, Request
-from engine.tree import ROOT, Tree
+from engine.rounds.recorder import Recorder
+from engine.rounds.request import Generation, Output, Request
+from engine.rounds.settling import Round, settle
+from engine.tree import EMPTY, ROOT, Tree
 
 _ALONE_AFTER_CRASHES = 2
 _DESCRIBED_ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 64, 128, 256, 512)
+_MOST_RUN_ON = 64  # passes, which bounds how far the target can get ahead of the router
+_SLOW_DRAFT_SECONDS = 0.01  # text is not kept waiting for a draft that takes longer
+
+News = Sequence[tuple[str, Output | RequestError]]  # by request; an error is a request's last
 
 
 class Router:
@@ -36,10 +41,14 @@ class Router:
         self.target, self.links, self._grammars = target, links, grammars
         self.controller, self.recorder = Controller(target.info), Recorder()
         self.requests: dict[str, Request] = {}
+        self.deliver: Callable[[News], None] = lambda news: None  # called once a round
         self._tokenizer, self._max_waiting, self._clock = tokenizer, max_waiting, clock
         self._unsent: dict[str, Request] = {}  # the requests that the target does not hold
         self._dropped: list[str] = []
         self._occupancy = Occupancy()
+        self._running_on = False  # whether the target has begun a pass that no step asked for
+        self._may_run_on = False  # whether it has leave to, which has not been taken back
+        self._unsettled: Round | None = None
         self._work = asyncio.Event()
 
     @property
@@ -49,7 +58,7 @@ class Router:
 
     @property
     def busy(self) -> bool:
-        return bool(self.requests or self._dropped)
+        return bool(self.requests or self._dropped or self._running_on)
 
     async def prepare(self, generation: Generation) -> None:
         """Compiles its grammar beside the rounds, so that `submit` finds it ready."""
@@ -66,7 +75,7 @@ class Router:
                 f"No proposer {method!r} is configured (configured: {choices}).", param="speculation.method"
             )
         if len(self.requests) >= self._seats() + self._max_waiting and not generation.resumed:
-            self.recorder.counts.count("rejected")
+            self.recorder.count("rejected")
             raise RequestError(
                 f"The server is busy: max_waiting_requests ({self._max_waiting}) is reached.", 429
             )
@@ -74,15 +83,18 @@ class Router:
         request.fixed_depth = max(
             (d for link in self.links if (d := link.depth_for(request)) != "auto"), default=0
         )
-        self.cancel(request.id)
+        assert request.id not in self.requests
         self.requests[request.id] = self._unsent[request.id] = request
+        self._halt()
         self._work.set()
         return request
 
     def cancel(self, request_id: str) -> None:
         if request_id in self.requests:
-            self.recorder.counts.count("finished", label="abort")
+            self.recorder.count("finished", label="abort")
             self._remove(request_id)
+        if self._unsettled:  # it may be sent again, and must then get none of this one's text
+            self._unsettled.cancelled.add(request_id)
 
     def relink(self, links: list[Link]) -> None:
         for link in self.links:
@@ -93,11 +105,12 @@ class Router:
     def describe(self) -> dict[str, Any]:
         """The settings in force and the costs learned, for `/stats`."""
         rows = [n for n in _DESCRIBED_ROWS if n <= self.target.info.max_rows]
+        timing = self.controller.timing
         return {
             "max_model_len": self.target.info.max_model_len,
             "max_num_seqs": self.target.info.max_running,
-            "pass_seconds": {str(n): self.controller.costs(n) for n in rows},
-            "overhead_seconds": self.controller.plain_seconds(1) - self.controller.costs(1),
+            "pass_seconds": {str(n): timing.costs(n) for n in rows},
+            "overhead_seconds": timing.overhead,
             "proposers": [
                 {
                     "name": link.name,
@@ -128,119 +141,114 @@ class Router:
                 self._work.clear()
 
     async def run_round(self) -> None:
-        began, phases = self._clock(), Phases()
-        plan = self.controller.allot([r for r in self.requests.values() if r.decoding], self.links)
-        self.controller.allot_prompts(plan, self._prefilling(), self.links)
-        proposals = await self._propose(plan, phases)
-        self.controller.choose(plan, proposals)
-        result = await self._verify(plan, proposals, phases)
-        self._commit(plan, proposals, result, phases, began)
+        now = self._begin()
+        await self._propose(now)
+        self.controller.choose(now.plan, now.proposals)
+        self._commit(now, await self._verify(now))
+        if not self.busy:
+            self._settle()
 
-    async def _propose(self, plan: Plan, phases: Phases) -> dict[Link, Proposal]:
+    def _begin(self) -> Round:
         began = self._clock()
-        # Lookups go first and never yield, so no request can leave between allotting and asking.
-        proposals = {link: await link.propose(b) for link, b in plan.budgets.items() if not link.costs}
-        phases.draft = self._clock() - began
-        if models := [link for link in plan.budgets if link.costs]:
-            answers = await asyncio.gather(*(self._ask(link, plan) for link in models))
-            proposals |= zip(models, answers, strict=True)
-            phases.draft += max(answer.seconds for answer in answers)
-            phases.transport = max(0.0, self._clock() - began - phases.draft)
-        return proposals
+        decoding = [request for request in self.requests.values() if request.decoding]
+        prefilling = self._prefilling() if len(decoding) < len(self.requests) else []
+        return Round(began, self.controller.allot(decoding, prefilling, self.links, self._running_on))
 
-    async def _ask(self, link: Link, plan: Plan) -> Proposal:
-        budgets = {r: budget for r, budget in plan.budgets[link].items() if r.id in self.requests}
-        began = self._clock()
-        proposal = await link.propose(budgets) if budgets else Proposal({})
-        link.time_call(self._clock() - began, proposal)
-        return proposal
+    async def _propose(self, now: Round) -> None:
+        """Drafts are asked first, so that the lookups run while they work."""
+        began, budgets = self._clock(), now.plan.budgets
+        calls = {link: link.propose(own) for link, own in budgets.items() if link.costs}
+        # A lookup never yields, so no request can leave between allotting and asking.
+        for link in [link for link in budgets if link not in calls]:
+            now.proposals[link] = await link.propose(budgets[link])
+        if any(link.expected_seconds(budgets[link]) > _SLOW_DRAFT_SECONDS for link in calls):
+            self._settle()
+        for link, call in calls.items():
+            now.proposals[link] = await call
+            link.time_call(self._clock() - began, now.proposals[link])
+        now.drafting = self._clock() - began
 
-    async def _verify(self, plan: Plan, proposals: Mapping[Link, Proposal], phases: Phases) -> StepResult:
-        trees = {i: tree for i, tree in plan.trees.items() if i in self.requests}
-        added = self._take_unsent()
-        masks = self._masks([r for r in (*added, *plan.requests) if r.guide and r.id in self.requests], trees)
-        additions = tuple(r.as_addition() for r in added if r.id in self.requests)
-        step = Step(additions, tuple(self._dropped), trees, masks)
-        self._dropped.clear()
-        began = self._clock()
-        verifying = asyncio.ensure_future(self.target.verify(step))
-        if ahead := [link for link in self.links if link.options.ahead]:
-            await asyncio.sleep(0)  # the target's call leaves first
-            prefilling = self._prefilling()
-            for link in ahead:
-                asked = proposals[link].trees if link in proposals else {}
-                link.expect(
-                    [r for r in prefilling if link.depth_for(r)], {i: trees[i] for i in asked if i in trees}
-                )
-        result = await verifying
-        phases.verify = result.model_seconds
-        plan.target_overhead = max(0.0, self._clock() - began - result.model_seconds)
-        phases.transport += max(0.0, plan.target_overhead - result.scheduling_seconds)
+    async def _verify(self, now: Round) -> StepResult:
+        """The last round is settled while this one's pass runs."""
+        if now.plan.late:
+            began = self._clock()
+            if now.plan.drafts_next:
+                self._halt()
+        else:
+            step, began = self._step(now.plan), self._clock()
+            self._may_run_on = step.run_on > 0
+            self.target.send(step)
+            self._tell_drafts(now.proposals, step.trees)
+        self._settle()
+        result = await self.target.result()
+        now.verifying = self._clock() - began
         return result
 
-    def _commit(
-        self, plan: Plan, proposals: Mapping[Link, Proposal], result: StepResult, phases: Phases, began: float
-    ) -> None:
-        self._occupancy = result.occupancy
+    def _step(self, plan: Plan) -> Step:
+        requests = self.requests
+        trees = {i: tree for i, tree in plan.trees.items() if self._held(i)}
+        added = self._take_unsent()
+        guided = [r for r in (*added, *plan.requests) if r.guide and requests.get(r.id) is r]
+        masks = self._masks(guided, trees)
+        additions = tuple([r.as_addition() for r in added if r.id in requests])
+        dropped, self._dropped = tuple(self._dropped), []
+        if plan.drafts_next or guided or not trees:
+            return Step(additions, dropped, trees, masks)
+        room = min([requests[i].remaining - len(tree.tokens) for i, tree in trees.items()])
+        stops = frozenset[int]().union(*{requests[i].sampling.stop_token_ids for i in trees})
+        return Step(additions, dropped, trees, masks, max(0, min(_MOST_RUN_ON, room - 1)), stops)
+
+    def _tell_drafts(self, proposals: Mapping[Link, Proposal], trees: Mapping[str, Tree]) -> None:
+        for link in self.links:
+            if link.options.ahead:
+                asked = proposals[link].trees if link in proposals else {}
+                prefilling = [request for request in self._prefilling() if link.depth_for(request)]
+                link.expect(prefilling, {i: trees[i] for i in asked if i in trees})
+
+    def _commit(self, now: Round, result: StepResult) -> None:
+        """Does only what the next step needs."""
+        self._occupancy, self._running_on = result.occupancy, result.running_on
+        self._may_run_on &= result.running_on
         for request_id, reason in result.failed.items():
-            self._fail(request_id, reason)
+            if self._held(request_id):
+                self._fail(request_id, reason)
         for request_id in result.preempted:
-            if request_id in self.requests:
-                self.requests[request_id].decoding = False
+            if request := self._held(request_id):
+                request.decoding = False
                 self._release([request_id])
+        for request_id, verdict in result.verdicts.items():
+            if request := self._held(request_id):
+                now.advanced.append((request, verdict, request.commit(verdict)))
+                if request.ending:
+                    self._remove(request_id)
+        now.result, now.whole, self._unsettled = result, self._clock() - now.began, now
 
-        verified = self._clock()
-        advanced = [(r, verdict) for i, verdict in result.verdicts.items() if (r := self._held(i))]
-        emitted = [request.commit(verdict) for request, verdict in advanced]
-        phases.detokenising = self._clock() - verified
+    def _settle(self) -> None:
+        done, self._unsettled = self._unsettled, None
+        if done and (outputs := settle(done, self.controller, self.recorder, self.links, self._clock)):
+            self.deliver(outputs)
 
-        timing = None
-        if result.verdicts and not result.prefill_rows:
-            batch, seconds = len(result.verdicts), self._clock() - began
-            rows = batch + sum(verdict.verified for verdict in result.verdicts.values())
-            tokens = sum(len(verdict.tokens) for verdict in result.verdicts.values())
-            self.controller.time_round(batch, rows, tokens, phases.verify, plan.target_overhead, seconds)
-            timing = seconds, self.controller.plain_seconds(batch)
-        links = {link.name: link for link in proposals}
-        guesses = {
-            request.id: self.controller.score(plan, request, verdict.tokens[:count], links)
-            for (request, verdict), count in zip(advanced, emitted, strict=True)
-        }
-        # Where there is a model, its guesses stand for the request: a lookup's are few, and picked.
-        leading = {link.name for link in self.links if link.costs} or set(links)
-        with self.recorder.own_cost():
-            for (request, verdict), count in zip(advanced, emitted, strict=True):
-                self.recorder.tokens(request, count)
-                if request.id in plan.trees:
-                    hits = self.recorder.guesses(guesses[request.id], leading)
-                    self.recorder.decode(plan, request, verdict, count, timing, hits)
-        for request, _ in advanced:
-            if request.ending:
-                self._remove(request.id)
-        accounted = phases.draft + phases.verify + phases.transport + phases.detokenising
-        phases.scheduling = max(0.0, self._clock() - began - accounted)
-        with self.recorder.own_cost():
-            self.recorder.round(plan, list(proposals.values()), result, phases)
+    def _halt(self) -> None:
+        if self._may_run_on:
+            self._may_run_on = False
+            self.target.halt()
 
     def _guide(self, generation: Generation) -> Guide | None:
         grammar = generation.sampling.grammar
         assert self._grammars or not grammar
         return self._grammars.guide(grammar) if self._grammars and grammar else None
 
-    def _masks(self, requests: list[Request], trees: Mapping[str, Tree]) -> dict[str, tuple[bytes, ...]]:
+    def _masks(self, requests: list[Request], trees: Mapping[str, Tree]) -> Masks:
         masks = {}
-        distinct: dict[bytes, bytes] = {}  # most are alike, and one object is pickled once
         for request in requests:
-            guide, tree = request.current_guide(), trees.get(request.id, Tree())
+            guide, tree = request.current_guide(), trees.get(request.id, EMPTY)
             assert guide
             first, *rest = (guide.mask(tree.path(node)) for node in range(ROOT, len(tree)))
             if first is None or guide.error:
                 self._fail(request.id, f"The schema or pattern cannot be followed: {guide.error}", 400)
             else:  # any mask will do below a node that ends the answer
-                masks[request.id] = tuple(
-                    distinct.setdefault(row or first, row or first) for row in (first, *rest)
-                )
-        return masks
+                masks[request.id] = [first, *(row or first for row in rest)]
+        return Masks.of(masks)
 
     def _prefilling(self) -> list[Request]:
         """The requests whose prompts the target is reading, or will read next."""
@@ -270,13 +278,14 @@ class Router:
 
     async def _recover(self) -> None:
         held = [r for r in self.requests.values() if r.id not in self._unsent]
-        self.recorder.counts.count("target_restarts")
+        self.recorder.count("target_restarts")
         for request in held:
             request.decoding = False
             request.crashes += 1
         if len(held) == 1 and held[0].crashes > _ALONE_AFTER_CRASHES:
             self._fail(held[0].id, "This request crashed the target each time that it was tried.")
         self._unsent, self._dropped, self._occupancy = dict(self.requests), [], Occupancy()
+        self._running_on = self._may_run_on = False
         await self.target.recover()
 
     def _max_tokens(self, generation: Generation) -> int:
@@ -290,15 +299,16 @@ class Router:
         return generation.max_tokens or limit - prompt
 
     def _fail(self, request_id: str, reason: str, status: int = 500) -> None:
-        if request := self.requests.get(request_id):
-            request.fail(RequestError(reason, status))
-            self.recorder.counts.count("finished", label="error")
-            self._remove(request_id)
+        self.recorder.count("finished", label="error")
+        self._remove(request_id)
+        self._settle()  # its earlier text goes first
+        self.deliver([(request_id, RequestError(reason, status))])
 
     def _remove(self, request_id: str) -> None:
         del self.requests[request_id]
         if self._unsent.pop(request_id, None) is None:
             self._dropped.append(request_id)
+            self._halt()
         self._release([request_id])
 
     def _release(self, ids: list[str]) -> None:

@@ -1,22 +1,29 @@
 """Counts that can be summed over replicas and subtracted over time. Ratios come only at the end."""
 
+import functools
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 
 LATENCY_BOUNDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
+_BUCKETS = (*map(str, LATENCY_BOUNDS), "+Inf")
 CONTEXT_BOUNDS = (128, 512, 2048, 8192, 32768)
 TEMPERATURE_BOUNDS = (0, 0.5, 1, 1.5)
 PHASES = ("draft", "verify", "transport", "scheduling", "detokenising")
+BETWEEN_PASSES = ("transport", "scheduling")  # text is made while the next pass runs
 MAX_TAGS = 32
 OTHER_TAGS = "other"
 
 
 def band(value: float, bounds: tuple[float, ...]) -> str:
     """A label such as `<=512`, from a fixed set."""
-    index = bisect_left(bounds, value)
-    return f"<={bounds[index]}" if index < len(bounds) else f">{bounds[-1]}"
+    return _labels(bounds)[bisect_left(bounds, value)]
+
+
+@functools.cache
+def _labels(bounds: tuple[float, ...]) -> list[str]:
+    return [*(f"<={bound}" for bound in bounds), f">{bounds[-1]}"]
 
 
 def ratio(numerator: float, denominator: float) -> float | None:
@@ -125,9 +132,8 @@ class Counts:
 
     def observe(self, name: str, seconds: float, times: int = 1) -> None:
         """Adds to a histogram: its buckets are labelled with their upper bounds."""
-        index = bisect_left(LATENCY_BOUNDS, seconds)
-        self.count(name, times, str(LATENCY_BOUNDS[index]) if index < len(LATENCY_BOUNDS) else "+Inf")
-        self.count(name, seconds * times, "sum")
+        self.sums[name, _BUCKETS[bisect_left(LATENCY_BOUNDS, seconds)]] += times
+        self.sums[name, "sum"] += seconds * times
 
     def get(self, name: str, label: str = "") -> float:
         return self.sums.get((name, label), 0)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from engine.stats.cluster import WINDOWS, Cluster
-from engine.stats.counts import PHASES, Acceptance, Counts, ratio
+from engine.stats.counts import BETWEEN_PASSES, PHASES, Acceptance, Counts, ratio
 
 DIMENSIONS = ("proposer", "tag", "temperature", "context_length", "prompt", "depth", "replica")
 _ENOUGH_GUESSES = 20
@@ -48,7 +48,7 @@ def response_json(part: Acceptance, depth: int) -> dict[str, Any]:
 
 def counts_json(counts: Counts) -> dict[str, Any]:
     phases = {phase: counts.get("phase_seconds", phase) for phase in PHASES}
-    outside = sum(phases.values()) - phases["draft"] - phases["verify"]
+    outside = sum(phases[phase] for phase in BETWEEN_PASSES)
     return {
         "speculation": acceptance_json(counts.total),
         "breakdowns": {
@@ -64,7 +64,7 @@ def counts_json(counts: Counts) -> dict[str, Any]:
             "decode_seats": counts.get("decode_seats"),
             "draft_passes": counts.get("draft_passes"),
             "phase_seconds": phases,
-            "share_outside_models": ratio(outside, sum(phases.values())),
+            "share_outside_models": ratio(outside, outside + phases["draft"] + phases["verify"]),
             "prefill_seconds": counts.get("prefill_seconds"),
             "statistics_seconds": counts.get("statistics_seconds"),
         },

@@ -34,7 +34,8 @@ class VllmTarget:
     ) -> None:
         """With several ranks, `shard` has joined its group. `depth` is the longest chain."""
         check_version()
-        os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "RANK": str(shard.rank), "LOCAL_RANK": "0"}
+        os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "RANK": str(shard.rank)}
+        os.environ.setdefault("LOCAL_RANK", "0")
         os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
         from vllm import EngineArgs
 
@@ -75,8 +76,9 @@ class VllmTarget:
                 self._add(added)
             except ValueError as error:
                 failed[added.id] = f"vLLM refused the request: {error}"
-        for request_id in step.masks.keys() & entries.keys():
-            entries[request_id].masks = step.masks[request_id]
+        for request_id, masks in step.masks.items():
+            if request_id in entries:
+                entries[request_id].masks = masks
         chains = {e.key: step.trees[i].tokens for i, e in entries.items() if e.decoding and i in step.trees}
         resting = [e.key for i, e in entries.items() if e.decoding and i not in step.trees]
         scheduled = time.perf_counter()

@@ -184,7 +184,7 @@ class Drafter(Proposer):
 
     def _read(self, readings: Sequence[Reading], foreseeing: bool = False) -> list[int]:
         """One pass, or if `foreseeing` as many as should pay, with one wait. Returns each one's rows."""
-        guesses, rows = Guesses(self._decoder.sampler), []
+        guesses, rows = Guesses(self._decoder.sampler), list[int]()
         pass_price = sum(draft.budget.step_price for draft, _, _ in readings)
         while readings:
             logits = self._forward(readings, guesses.tokens)

@@ -173,7 +173,8 @@ def unseen_frontier(read: Sequence[Node], budget: Budget, odds: Sequence[float],
 
 
 def offer(root: Node, budget: Budget) -> Tree:
-    tokens, parents, confidences, index = [], [], [], {root: ROOT}
+    tokens: list[int] = []
+    parents, confidences, index = [], [], {root: ROOT}
     for node in _paying(root, budget, _RUNNERS_UP):
         assert node.parent
         index[node] = len(tokens)

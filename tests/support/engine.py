@@ -1,11 +1,15 @@
 """The whole engine in one process: the real router, target and proposers, without Ray."""
 
 import asyncio
+from collections import defaultdict
 from dataclasses import replace
 from itertools import count
 
+import numpy as np
 import torch
+from msgspec import structs
 
+from engine.errors import RequestError
 from engine.grammar import Grammars
 from engine.messages import Sampling
 from engine.model import describe
@@ -16,6 +20,7 @@ from engine.native.target import NativeTarget
 from engine.rounds.link import Link, LinkOptions, LocalChannel
 from engine.rounds.request import Generation, Output, Speculation
 from engine.rounds.router import Router
+from engine.rounds.timing import RoundTime
 from proposers.options import WorkerOptions
 from proposers.registry import parse_live_config
 from tests.support.models import spec_of
@@ -23,7 +28,27 @@ from tests.support.models import spec_of
 _ids = count()
 
 
-class LocalTarget:
+class InProcess:
+    """A target's contract, around a `verify` that runs a pass then and there."""
+
+    _next = None
+
+    def send(self, step):
+        assert self._next is None
+        self._next = step
+
+    def halt(self):
+        self._next = self._next and structs.replace(self._next, run_on=0)
+
+    async def result(self):
+        await asyncio.sleep(0)
+        step, self._next = self._next, None
+        result = self.verify(step)
+        self._next = step.after(result)
+        return structs.replace(result, running_on=self._next is not None)
+
+
+class LocalTarget(InProcess):
     def __init__(self, spec, runtime, second_rank=None, load=None):
         self._second = second_rank
         torch.set_num_threads(1)
@@ -36,7 +61,7 @@ class LocalTarget:
         self.rank, self.other_rank_bytes = self._both("load", (spec, runtime), own)
         self.info, _ = self._both("reset", (), self.rank.reset)
 
-    async def verify(self, step):
+    def verify(self, step):
         ours, theirs = self._both("step", (step,), lambda: self.rank.step(step))
         assert theirs is None or theirs.verdicts == ours.verdicts
         return ours
@@ -58,16 +83,35 @@ def generation(prompt, max_tokens, depth=None, method=None, tag=None, **sampling
     )
 
 
-def run_all(router, generations):
-    """The whole output of each generation, all submitted at once."""
+class Inbox:
+    """Keeps what a router delivers, by request."""
 
+    def __init__(self, router):
+        self._news = defaultdict(list)
+        router.deliver = lambda news: [self._news[request_id].append(item) for request_id, item in news]
+
+    def ended(self, request):
+        return any(isinstance(item, RequestError) or item.ending for item in self._news[request.id][-1:])
+
+    def whole(self, request):
+        if isinstance(last := self._news[request.id][-1], RequestError):
+            raise last
+        return Output.join(self._news[request.id])
+
+
+def run_rounds(router):
     async def main():
-        requests = [router.submit(each) for each in generations]
         while router.busy:
             await router.run_round()
-        return [Output.join([output async for output in request.outputs()]) for request in requests]
 
-    return asyncio.run(main())
+    asyncio.run(main())
+
+
+def run_all(router, generations):
+    """The whole output of each generation, all submitted at once."""
+    inbox, requests = Inbox(router), [router.submit(each) for each in generations]
+    run_rounds(router)
+    return list(map(inbox.whole, requests))
 
 
 class Engine:
@@ -121,9 +165,9 @@ class Engine:
         A tiny target is no slower than its draft, and the controller would rightly do nothing.
         """
         controller, time_round = self.router.controller, self.router.controller.time_round
-        cost = controller.costs = FixedCosts(1.0, 0.01)
-        controller.time_round = lambda batch, rows, tokens, *_: time_round(
-            batch, rows, tokens, cost(rows), 0, cost(rows)
+        cost = controller.timing.costs = FixedCosts(1.0, 0.01)
+        controller.time_round = lambda time: time_round(
+            RoundTime(time.batch, time.rows, time.tokens, cost(time.rows), cost(time.rows), 0.0)
         )
         for link in self.router.links:
             link.costs = link.costs and FixedCosts(0.01, 0.0001)
@@ -136,6 +180,9 @@ class FixedCosts:
 
     def __call__(self, rows):
         return self._base + self._per_row * rows
+
+    def from_rows(self, rows, count):
+        return self(np.arange(rows, rows + count + 1))
 
     def observe(self, rows, seconds):
         pass

@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import tempfile
 import threading
 
 import httpx
@@ -11,15 +12,17 @@ from app.api.prompts import ChatFormat, Prompts
 from app.api.routes import create_api
 from app.api.service import Service
 from app.config import ServerConfig
-from engine.rounds.request import Output
 from engine.stats.cluster import Cluster, Report
 from engine.stats.summary import cluster_json
+from engine.wire.client import RouterClient
+from engine.wire.front import Front
+from engine.wire.sockets import Node
 from tests.support.server import Client, wait_for
 
 
 class LocalServer(Client):
     def __init__(self, engine, **config):
-        self.engine, self._rounds = engine, None
+        self.engine, self._client, self._folder = engine, None, tempfile.TemporaryDirectory()
         chat_format = ChatFormat.of(engine.tokenizer, ServerConfig(model="tiny", **config), {})
         service = Service("tiny", Prompts(engine.tokenizer.backend_tokenizer, chat_format, engine.spec), self)
         self._server = uvicorn.Server(uvicorn.Config(create_api(service, self, None), log_level="error"))
@@ -36,20 +39,21 @@ class LocalServer(Client):
     def __exit__(self, *_):
         self._server.should_exit = True
         self._thread.join()
+        self._folder.cleanup()
 
     async def ready(self):
         return True
 
-    async def generate(self, generation):
-        router = self.engine.router
-        self._rounds = self._rounds or asyncio.create_task(router.run())
-        request = router.submit(generation)
-        try:
-            yield Output()
-            async for output in request.outputs():
-                yield output
-        finally:
-            router.cancel(request.id)
+    def start(self, generation, sink):
+        if self._client is None:  # on the server's own event loop
+            front = Front(self.engine.router, Node("here", "127.0.0.1", self._folder.name))
+            self._client = RouterClient("here")
+            self._client.use([front.address])
+            self._loops = [asyncio.create_task(each.run()) for each in (self.engine.router, front)]
+        self._client.start(generation, sink)
+
+    def cancel(self, request_id):
+        self._client.cancel(request_id)
 
     async def call(self, method):
         cluster, details = (

@@ -10,6 +10,7 @@ from engine.native.scheduler import Scheduler
 from engine.rounds.link import Link, LinkOptions, LocalChannel
 from engine.rounds.router import Router
 from engine.tree import ROOT, Tree
+from tests.support.engine import InProcess
 from tests.support.models import byte_tokenizer
 
 
@@ -30,7 +31,7 @@ def memory_bound(rows):
     return max(0.1, 0.02 * rows)
 
 
-class ScriptedTarget:
+class ScriptedTarget(InProcess):
     """The real scheduler, with `truth` for a model."""
 
     def __init__(self, clock, cost=memory_bound, blocks=4096, max_running=256, crashes=lambda works: False):
@@ -50,7 +51,7 @@ class ScriptedTarget:
     async def recover(self):
         self._restart()
 
-    async def verify(self, step):
+    def verify(self, step):
         for request_id in step.dropped:
             self.scheduler.drop(request_id)
         for added in step.added:

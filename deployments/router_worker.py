@@ -1,0 +1,111 @@
+"""The actor that runs one replica's rounds, wired to its ranks, the drafts and the ingresses."""
+
+import asyncio
+import gc
+import uuid
+from itertools import count
+
+import ray
+
+from deployments.blueprint import Blueprint
+from deployments.links import Links
+from deployments.metrics import MetricsClient
+from deployments.placement import Member, Site, this_node
+from deployments.roster import Roster
+from engine.logs import logger
+from engine.rounds.router import Router
+from engine.stats.cluster import Report
+from engine.stats.counts import Counts
+from engine.wire.front import Front
+from engine.wire.remote_target import RemoteTarget
+from engine.wire.sockets import Address
+
+_REPORT_SECONDS = 2.0
+
+
+class RouterWorker:
+    def __init__(self, blueprint: Blueprint) -> None:
+        self._blueprint, self._node = blueprint, this_node()
+        self._target, self._links = RemoteTarget(self._node.id, self._note_loss), Links(self._node.id)
+        self._metrics = MetricsClient(blueprint.instance, blueprint.served_model_name)
+        self._id, self._sequence = uuid.uuid4().hex, count()
+        self._tasks: list[asyncio.Task[None]] = []
+        self._members_sent: list[Member] = []
+
+    async def adopt(self, ranks: list[Member], roster: Roster) -> Address:
+        """Turns to these ranks, and returns where it listens. Raises TargetLostError if they fail."""
+        self._ranks, self._roster = ranks, roster
+        await self._target.connect([rank.address for rank in ranks if rank.address])
+        if not self._tasks:
+            self._start()
+        await self.relink(self._roster)
+        self._target.offer()
+        self._front.set_ready(self._target.ready)
+        await self._report()
+        return self._front.address
+
+    async def serve(self) -> None:
+        """Returns when the ranks are lost. Raises if one of its own loops has failed."""
+        losing = asyncio.ensure_future(self._target.lost.wait())
+        done, _ = await asyncio.wait([losing, *self._tasks], return_when=asyncio.FIRST_COMPLETED)
+        for task in done:
+            task.result()
+
+    async def relink(self, roster: Roster) -> None:
+        if self._tasks:
+            self._roster = roster
+            self._rounds.relink(await self._links.update(roster, self._ranks, self._target.info))
+
+    async def load(self) -> int:
+        return len(self._rounds.requests) if self._tasks else 0
+
+    async def drain(self) -> None:
+        await self._front.drain()
+        await self._report()
+
+    async def snapshot(self) -> Report:
+        with self._rounds.recorder.own_cost():
+            details = self._rounds.describe() | {"proposer_error": self._roster.error or self._links.error}
+            details |= {
+                "backend": "vllm" if self._blueprint.vllm else "native",
+                "dtype": self._blueprint.dtype,
+            }
+            counts = Counts.sum([self._rounds.recorder.counts])  # a copy, since rounds go on meanwhile
+        occupancy, blocks = self._rounds.occupancy, self._target.info.total_blocks
+        return Report(self._id, next(self._sequence), self._replica, counts, occupancy, blocks, details)
+
+    @property
+    def _replica(self) -> int:
+        return self._ranks[0].replica or 0
+
+    def _start(self) -> None:
+        blueprint, tokenizer, self._site = self._blueprint, self._blueprint.tokenizer(), Site.here()
+        grammars = blueprint.grammars(tokenizer)
+        self._rounds = Router(self._target, [], tokenizer, blueprint.max_waiting_requests, grammars=grammars)
+        self._front = Front(self._rounds, self._node)
+        loops = self._rounds.run(), self._front.run(), self._keep_reporting()
+        self._tasks = [asyncio.create_task(loop) for loop in loops]
+        gc.freeze()  # so that no collection walks all that has been imported, in the middle of a round
+
+    def _note_loss(self) -> None:
+        if self._tasks:
+            self._front.set_ready(False)
+            self._rounds.wake()
+
+    async def _keep_reporting(self) -> None:
+        while True:
+            await asyncio.sleep(_REPORT_SECONDS)
+            await self._report()
+
+    async def _report(self) -> None:
+        myself = Member("router", ray.get_runtime_context().current_actor, self._site, replica=self._replica)
+        drafts = [worker.member for _, workers in self._roster.proposers for worker in workers]
+        members, own_cost = [myself, *drafts, *self._ranks], self._rounds.recorder.own_cost
+        report = await self.snapshot()
+        try:
+            news = None if members == self._members_sent else members
+            if not await self._metrics.call("report", report, news, while_sending=own_cost):
+                await self._metrics.call("report", report, members, while_sending=own_cost)
+            self._members_sent = members
+        except Exception as error:
+            logger.warning("The metrics actor did not take a report: %s", error)

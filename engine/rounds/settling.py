@@ -1,0 +1,79 @@
+"""The part of a round that no pass waits for: its text, its counts and what the controller learns."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from engine.messages import Proposal, StepResult, Verdict
+from engine.rounds.controller import Controller, Plan
+from engine.rounds.link import Link
+from engine.rounds.recorder import Recorder
+from engine.rounds.request import Output, Request
+from engine.rounds.timing import Phases, RoundTime
+
+
+@dataclass(slots=True)
+class Round:
+    """One round, filled in as it goes."""
+
+    began: float
+    plan: Plan
+    proposals: dict[Link, Proposal] = field(default_factory=dict)
+    drafting: float = 0.0  # seconds from the first call to a proposer to the last answer
+    verifying: float = 0.0  # and from sending the step to its result
+    whole: float = 0.0
+    result: StepResult = StepResult({})
+    advanced: list[tuple[Request, Verdict, int]] = field(default_factory=list)  # with the tokens taken
+    cancelled: set[str] = field(default_factory=set)  # since their verdicts
+
+
+def settle(
+    done: Round, controller: Controller, recorder: Recorder, links: Sequence[Link], clock: Callable[[], float]
+) -> list[tuple[str, Output]]:
+    """Returns the outputs that are due. A response's counts are recorded before its last one leaves."""
+    plan, result, phases, began = done.plan, done.result, _phases(done), clock()
+    outputs = [(r.id, o) for r, _, _ in done.advanced if r.id not in done.cancelled and (o := r.output())]
+    phases.detokenising = clock() - began
+
+    timing = None
+    if result.verdicts and not result.prefill_rows:
+        time = _time(done)
+        controller.time_round(time)
+        timing = time.whole, controller.timing.plain_seconds(time.batch)
+    asked = list(done.proposals)
+    guesses = [
+        controller.score(plan, r, verdict.tokens[:count], asked) for r, verdict, count in done.advanced
+    ]
+    # Where there is a model, its guesses stand for the request: a lookup's are few, and picked.
+    leading = {link.name for link in links if link.costs} or {link.name for link in asked}
+    with recorder.own_cost():
+        for (request, verdict, count), own in zip(done.advanced, guesses, strict=True):
+            recorder.tokens(request, count)
+            if request.id in plan.trees:
+                recorder.decode(plan, request, verdict, count, timing, recorder.guesses(own, leading))
+        recorder.round(plan, list(done.proposals.values()), result, phases)
+    return outputs
+
+
+def _phases(done: Round) -> Phases:
+    result = done.result
+    if done.plan.late:  # the router worked beside the pass
+        return Phases(verify=result.model_seconds, scheduling=result.scheduling_seconds)
+    draft = max([p.seconds for link, p in done.proposals.items() if link.costs], default=done.drafting)
+    on_target = result.model_seconds + result.scheduling_seconds
+    transport = max(0.0, done.drafting - draft) + max(0.0, done.verifying - on_target)
+    scheduling = max(0.0, done.whole - draft - result.model_seconds - transport)
+    return Phases(draft, result.model_seconds, transport, scheduling)
+
+
+def _time(done: Round) -> RoundTime:
+    result, verdicts = done.result, done.result.verdicts.values()
+    rows = len(verdicts) + sum([verdict.verified for verdict in verdicts])
+    tokens = sum([len(verdict.tokens) for verdict in verdicts])
+    model, scheduling = result.model_seconds, result.scheduling_seconds
+    if done.plan.late:
+        return RoundTime(len(verdicts), rows, tokens, model + scheduling, model, scheduling, ran_on=True)
+    reading = [link.reading_seconds(proposal) for link, proposal in done.proposals.items() if link.costs]
+    drafting = done.drafting if reading else 0.0
+    return RoundTime(
+        len(verdicts), rows, tokens, done.whole, model, scheduling, drafting, max(reading, default=0)
+    )

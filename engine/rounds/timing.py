@@ -1,0 +1,62 @@
+"""What a replica's rounds cost, and so what a second is worth in tokens."""
+
+from dataclasses import dataclass
+
+from engine.messages import TargetInfo
+from engine.rounds.costs import PassCosts, follow
+
+_FADING = 0.97
+
+
+@dataclass(slots=True)
+class Phases:
+    """Where one round's seconds went."""
+
+    draft: float = 0.0
+    verify: float = 0.0
+    transport: float = 0.0
+    scheduling: float = 0.0
+    detokenising: float = 0.0  # beside the next round, so no part of this one's time
+
+
+@dataclass(frozen=True, slots=True)
+class RoundTime:
+    """A round without prefill."""
+
+    batch: int
+    rows: int
+    tokens: int
+    whole: float  # seconds, as are the rest
+    model: float  # the target's pass
+    scheduling: float  # on the target
+    drafting: float = 0.0  # the calls to drafts
+    reading: float = 0.0  # of that, on prompts
+    ran_on: bool = False  # whether the target began the pass by itself
+
+
+class Timing:
+    def __init__(self, target: TargetInfo) -> None:
+        self.costs = PassCosts(target.pass_seconds, target.max_rows)
+        self.overhead = 0.0  # seconds between two passes of a target that runs on
+        self.trip = 0.0  # the further seconds between them when it waits for the router
+        self._gains: dict[int, tuple[float, float]] = {}  # by batch size: plain and real seconds
+
+    def plain_seconds(self, batch: int) -> float:
+        return self.costs(batch) + self.overhead
+
+    def token_rate(self, batch: int) -> float:
+        """Tokens a second, as lately emitted at about this batch size."""
+        plain, real = self._gains.get(batch.bit_length(), (1.0, 1.0))
+        return max(1.0, plain / real) * batch / self.plain_seconds(batch)
+
+    def observe(self, time: RoundTime) -> None:
+        self.costs.observe(time.rows, time.model)
+        self.overhead = follow(self.overhead, time.scheduling)
+        if not time.ran_on:
+            self.trip = follow(self.trip, time.whole - time.model - time.scheduling - time.drafting)
+        plain = self.plain_seconds(time.batch)
+        earned, spent = self._gains.get(time.batch.bit_length(), (2 * plain, 2 * plain))
+        # One hiccup must not count for much, so a round is held to a few times the usual one.
+        seconds = min(time.whole - time.reading, 4 * max(plain, (1 - _FADING) * spent, time.model))
+        earned = _FADING * earned + time.tokens / time.batch * plain
+        self._gains[time.batch.bit_length()] = (earned, _FADING * spent + seconds)

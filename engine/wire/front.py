@@ -1,0 +1,111 @@
+"""A router's end of the wire to the ingresses: requests and cancellations in, outputs out."""
+
+import asyncio
+import contextlib
+from collections import defaultdict
+
+from engine.errors import RequestError
+from engine.logs import logger
+from engine.rounds.request import Generation, Output
+from engine.rounds.router import News, Router
+from engine.wire.protocol import Cancel, Outputs, Refusal, Status, Submit, ToRouter, to_router
+from engine.wire.sockets import Listener, Node, Peer
+
+_SWEEP_SECONDS = 0.5
+
+
+class Front:
+    """An ingress's messages arrive in order, so a cancellation always finds its request."""
+
+    def __init__(self, router: Router, node: Node) -> None:
+        self._router, self._listener = router, Listener(node, to_router)
+        self.address = self._listener.address
+        self._status = Status(ready=True, draining=False)
+        self._ingresses: set[Peer] = set()
+        self._owners: dict[str, Peer] = {}
+        self._preparing: dict[str, asyncio.Task[None]] = {}
+        router.deliver = self._deliver
+        self._listener.listen(self._handle)
+
+    async def run(self) -> None:
+        try:
+            while True:
+                await asyncio.sleep(_SWEEP_SECONDS)
+                self.sweep()
+        finally:
+            self._listener.close()
+
+    def sweep(self) -> None:
+        """Drops the requests of every ingress that is gone."""
+        if gone := set(self._listener.departed(self._ingresses)):
+            self._ingresses -= gone
+            for request_id in [i for i, peer in self._owners.items() if peer in gone]:
+                self._cancel(request_id)
+
+    def set_ready(self, ready: bool) -> None:
+        self._announce(Status(ready, self._status.draining))
+
+    async def drain(self) -> None:
+        """An ingress hangs up once it has the last output of its last request here."""
+        self._announce(Status(self._status.ready, draining=True))
+        while self._ingresses:
+            await asyncio.sleep(_SWEEP_SECONDS / 4)
+
+    def _announce(self, status: Status) -> None:
+        self._status = status
+        for peer in self._ingresses:
+            self._listener.send(peer, status)
+
+    def _handle(self, peer: Peer, message: ToRouter) -> None:
+        self._ingresses.add(peer)
+        if isinstance(message, Submit):
+            generation = message.generation
+            if generation.id in self._owners:  # its ingress lost the connection, and has made another
+                self._cancel(generation.id)
+            self._owners[generation.id] = peer
+            if generation.sampling.grammar:
+                self._preparing[generation.id] = asyncio.create_task(self._prepare(generation))
+            else:
+                self._admit(generation)
+        elif not isinstance(message, Cancel):
+            self._listener.send(peer, self._status)
+        elif self._owners.get(message.id) == peer:
+            self._cancel(message.id)
+
+    async def _prepare(self, generation: Generation) -> None:
+        with contextlib.suppress(RequestError):  # admitting it says why
+            await self._router.prepare(generation)
+        del self._preparing[generation.id]
+        self._admit(generation)
+
+    def _admit(self, generation: Generation) -> None:
+        outcome: Output | RequestError = Output()
+        try:
+            self._router.submit(generation)
+        except RequestError as error:
+            outcome = error
+        except Exception:
+            logger.exception("A request could not be admitted")
+            outcome = RequestError("The request could not be admitted. See the server's log.", 500)
+        self._deliver([(generation.id, outcome)])
+
+    def _cancel(self, request_id: str) -> None:
+        del self._owners[request_id]
+        if preparing := self._preparing.pop(request_id, None):
+            preparing.cancel()
+        self._router.cancel(request_id)
+
+    def _deliver(self, news: News) -> None:
+        outputs: defaultdict[Peer, list[tuple[str, Output]]] = defaultdict(list)
+        for request_id, item in news:
+            if (peer := self._owners.get(request_id)) is None:
+                continue
+            if isinstance(item, RequestError):
+                refusal = Refusal(item.message, item.status, item.param)
+                self._listener.send(peer, Outputs(refusals=[(request_id, refusal)]))
+            else:
+                outputs[peer].append((request_id, item))
+            if isinstance(item, RequestError) or item.ending:
+                del self._owners[request_id]
+        for peer, own in outputs.items():
+            self._listener.send(peer, Outputs(own))

@@ -1,0 +1,116 @@
+"""A proposer's end of the wire. It serves any number of routers, and forgets those that leave."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from engine.contracts import DRAFT_LOST, Proposer, StateSource
+from engine.messages import Ask, States
+from engine.wire.protocol import (
+    Attach,
+    Attached,
+    Expect,
+    FromWorker,
+    Propose,
+    Proposed,
+    ReadStates,
+    Rows,
+    ToProposer,
+    from_worker,
+)
+from engine.wire.sockets import Address, Connection, Listener, Peer
+
+_STATES_SECONDS = 1.0  # a stalled target must not hold up the draft's other targets
+
+
+class RemoteStates:
+    """A head's way to the hidden states in a target's first rank. They never pass the router."""
+
+    def __init__(self, address: Address, node: str) -> None:
+        self._address, self._node = address, node
+        self._connection: Connection[FromWorker] = Connection(address, node, from_worker)
+
+    def __call__(self, positions: Mapping[str, range], taps: Sequence[int]) -> States:
+        if self._connection.closed:
+            self._connection = Connection(self._address, self._node, from_worker)
+        self._connection.send(ReadStates(positions, taps))
+        answer = self._connection.receive(_STATES_SECONDS)
+        if isinstance(answer, Rows):
+            return answer.states
+        self.close()  # a late answer must not be taken for the next one
+        return States({})
+
+    def close(self) -> None:
+        self._connection.close()
+
+
+@dataclass(slots=True)
+class _Attachment:
+    key: str
+    states: RemoteStates | None
+
+
+class Hosting:
+    def __init__(self, listener: Listener[Any], node: str) -> None:
+        self.proposers: dict[str, Proposer] = {}
+        self.local_states: StateSource | None = None  # for heads inside a rank
+        self._listener, self._node = listener, node
+        self._attachments: dict[Peer, _Attachment] = {}
+        self._owners: dict[tuple[str, str], Peer] = {}  # by proposer and request
+        self._ahead: Proposer | None = None
+
+    @property
+    def busy(self) -> bool:
+        return self._ahead is not None
+
+    def handle(self, peer: Peer, message: ToProposer) -> None:
+        if isinstance(message, Attach):
+            states = RemoteStates(message.states, self._node) if message.states else None
+            self._attachments[peer] = _Attachment(message.proposer, states)
+        attachment = self._attachments.get(peer)
+        if attachment is None or (proposer := self.proposers.get(attachment.key)) is None:
+            self._listener.dismiss(peer)
+        elif isinstance(message, Propose):
+            proposer.states = attachment.states or self.local_states
+            asks, lost = self._claim(peer, attachment.key, message.asks)
+            proposal = proposer.propose(asks)
+            if lost:
+                proposal = replace(proposal, fallbacks={**proposal.fallbacks, **lost})
+            self._listener.send(peer, Proposed(proposal))
+        elif isinstance(message, Expect):
+            proposer.expect(self._claim(peer, attachment.key, message.asks)[0], message.trees)
+            self._ahead = proposer
+        elif isinstance(message, Attach):
+            self._listener.send(peer, Attached())
+        else:
+            self._release(peer, attachment.key, message.ids)
+
+    def work_ahead(self) -> None:
+        proposer, self._ahead = self._ahead, None
+        if proposer and proposer.work_ahead():
+            self._ahead = proposer
+
+    def sweep(self) -> None:
+        """Releases the requests of every router that is gone."""
+        for peer in self._listener.departed(self._attachments):
+            attachment = self._attachments.pop(peer)
+            self._release(peer, attachment.key, [request_id for _, request_id in self._owners])
+            if attachment.states:
+                attachment.states.close()
+
+    def _claim(self, peer: Peer, key: str, asks: Sequence[Ask]) -> tuple[list[Ask], dict[str, str]]:
+        """A request belongs to the connection that last sent it whole. No other can continue it."""
+        known, lost = [], {}
+        for ask in asks:
+            if not ask.start:
+                self._owners[key, ask.id] = peer
+            if self._owners.get((key, ask.id)) == peer:
+                known.append(ask)
+            else:
+                lost[ask.id] = DRAFT_LOST
+        return known, lost
+
+    def _release(self, peer: Peer, key: str, ids: Sequence[str]) -> None:
+        own = [i for i in ids if self._owners.get((key, i)) == peer and self._owners.pop((key, i))]
+        if own and key in self.proposers:
+            self.proposers[key].release(own)

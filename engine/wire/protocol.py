@@ -1,0 +1,120 @@
+"""Everything that is said on the wire besides a step and its result."""
+
+from collections.abc import Mapping, Sequence
+
+from msgspec import Struct
+
+from engine.messages import Ask, Message, Proposal, States, Step, StepResult, TargetInfo
+from engine.rounds.request import Generation, Output
+from engine.tree import Tree
+from engine.wire.codec import Reader
+from engine.wire.sockets import Address
+
+
+class Failure(Message, frozen=True):
+    """In place of a worker's answer."""
+
+    reason: str
+
+
+# Between a router and its first rank, which passes `Reset` and each step on to the others.
+
+
+class Reset(Message, frozen=True):
+    """Makes the sender the target's only router."""
+
+
+class Ready(Message, frozen=True):
+    info: TargetInfo
+
+
+class Halt(Message, frozen=True):
+    pass
+
+
+# Between a head and the first rank.
+
+
+class ReadStates(Message, frozen=True):
+    positions: Mapping[str, range]
+    taps: Sequence[int]
+
+
+class Rows(Message, frozen=True):
+    states: States
+
+
+# Between a router and a proposer.
+
+
+class Attach(Message, frozen=True):
+    """A router's first message."""
+
+    proposer: str  # its key among those that the worker holds
+    states: Address | None = None  # the rank at which a head finds this router's requests
+
+
+class Attached(Message, frozen=True):
+    pass
+
+
+class Propose(Message, frozen=True):
+    asks: Sequence[Ask]
+
+
+class Proposed(Message, frozen=True):
+    proposal: Proposal
+
+
+class Expect(Message, frozen=True):
+    asks: Sequence[Ask]
+    trees: Mapping[str, Tree]
+
+
+class Release(Message, frozen=True):
+    ids: Sequence[str]
+
+
+# Between an ingress and a router.
+
+
+class Greet(Message, frozen=True):
+    """Asks for a `Status` now, and whenever that changes."""
+
+
+class Status(Message, frozen=True):
+    ready: bool  # whether it has a target
+    draining: bool  # whether it wants no new request
+
+
+class Submit(Message, frozen=True):
+    generation: Generation
+
+
+class Cancel(Message, frozen=True):
+    id: str
+
+
+class Refusal(Struct, frozen=True, array_like=True):
+    message: str
+    status: int
+    param: str | None
+
+
+class Outputs(Message, frozen=True):
+    """A request's first output is empty, and says that it is admitted. A refusal is its last word."""
+
+    outputs: Sequence[tuple[str, Output]] = ()
+    refusals: Sequence[tuple[str, Refusal]] = ()
+
+
+ToProposer = Attach | Propose | Expect | Release
+ToWorker = ToProposer | Reset | Step | Halt | ReadStates
+FromWorker = Attached | Proposed | Ready | StepResult | Rows | Failure
+ToRouter = Greet | Submit | Cancel
+FromRouter = Status | Outputs
+
+to_worker = Reader[ToWorker](ToWorker)
+from_worker = Reader[FromWorker](FromWorker)
+to_router = Reader[ToRouter](ToRouter)
+from_router = Reader[FromRouter](FromRouter)

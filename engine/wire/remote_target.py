@@ -1,0 +1,110 @@
+"""The router's view of its target: a group of ranks that may die or stall."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from engine.errors import TargetLostError
+from engine.messages import Step, StepResult, TargetInfo
+from engine.wire.protocol import Failure, FromWorker, Halt, Ready, Reset, from_worker
+from engine.wire.sockets import Address, Connection
+
+_RESET_SECONDS = 300.0
+
+
+class RemoteTarget:
+    """Whoever supervises the ranks hands them over with `connect`, and replaces them once `lost`."""
+
+    info: TargetInfo
+
+    def __init__(self, node: str, on_loss: Callable[[], None] = lambda: None) -> None:
+        self._node, self._on_loss = node, on_loss
+        self._connections: list[Connection[FromWorker]] = []
+        self._answers: deque[FromWorker] = deque()
+        self._waiting: asyncio.Future[None] | None = None
+        self._loss: str | None = None  # which the rounds have yet to recover from
+        self._offered = asyncio.Event()
+        self.lost = asyncio.Event()
+
+    @property
+    def ready(self) -> bool:
+        return self._offered.is_set()
+
+    async def connect(self, ranks: Sequence[Address]) -> None:
+        """Raises TargetLostError if they do not answer. The rounds use them once they are offered."""
+        # Only the first is spoken to. A connection to each of the others shows when it dies or stalls.
+        self._connections = [Connection(address, self._node, from_worker) for address in ranks]
+        self.lost.clear()
+        ready: asyncio.Future[TargetInfo] = asyncio.get_running_loop().create_future()
+
+        def receive(message: FromWorker) -> None:
+            if isinstance(message, Failure):
+                lose(message.reason)
+            elif isinstance(message, Ready):
+                ready.set_result(message.info)
+            else:
+                self._answers.append(message)
+                self._wake()
+
+        def lose(reason: str) -> None:
+            if not ready.done():
+                ready.set_exception(TargetLostError(reason))
+            self._lose(reason)
+
+        for rank, connection in enumerate(self._connections):
+            connection.listen(receive, lambda rank=rank: lose(f"rank {rank} died or stalled"))  # type: ignore[misc]
+        self._connections[0].send(Reset())
+        timer = asyncio.get_running_loop().call_later(_RESET_SECONDS, lose, "the ranks did not start")
+        try:
+            self.info = await ready
+        finally:
+            timer.cancel()
+
+    def offer(self) -> None:
+        if not self.lost.is_set():
+            self._offered.set()
+
+    def send(self, step: Step) -> None:
+        if self._loss is None:
+            self._connections[0].send(step)
+
+    def halt(self) -> None:
+        if self._loss is None:
+            self._connections[0].send(Halt())
+
+    async def result(self) -> StepResult:
+        loop = asyncio.get_running_loop()
+        if not self._answers and self._loss is None:
+            # Heartbeats find a stalled process much sooner. This is for a pass that hangs in a live one.
+            rows = max(self.info.pass_seconds)
+            deadline = 60 + 50 * self.info.pass_seconds[rows] * self.info.max_rows / rows
+            timer = loop.call_later(deadline, self._lose, "a pass did not end")
+            self._waiting = loop.create_future()
+            try:
+                await self._waiting
+            finally:
+                timer.cancel()
+        if self._loss is not None:
+            raise TargetLostError(self._loss)
+        result = self._answers.popleft()
+        assert isinstance(result, StepResult)
+        return result
+
+    async def recover(self) -> None:
+        while not self.ready:
+            await self._offered.wait()
+        self._loss = None
+
+    def _lose(self, reason: str) -> None:
+        for connection in self._connections:
+            connection.close()
+        self._loss = reason if self.ready else self._loss
+        self._answers.clear()
+        self._offered.clear()
+        self.lost.set()
+        self._wake()
+        self._on_loss()
+
+    def _wake(self) -> None:
+        if self._waiting and not self._waiting.done():
+            self._waiting.set_result(None)

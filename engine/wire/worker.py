@@ -1,0 +1,85 @@
+"""The one thread on which a worker's models run, and on which it takes their messages."""
+
+import gc
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+from engine.logs import logger
+from engine.wire.hosting import Hosting
+from engine.wire.protocol import Failure, ToProposer, ToWorker, to_worker
+from engine.wire.sockets import Listener, Node, Peer
+from engine.wire.stepping import Stepping
+
+T = TypeVar("T")
+
+_CHORES_SECONDS = 0.25
+
+
+class WorkerLoop:
+    """Holds a rank of the target, or proposers, or both. It works ahead while no message is waiting."""
+
+    def __init__(self, node: Node, on_failure: Callable[[], None] = lambda: None) -> None:
+        self._listener, self._on_failure = Listener(node, to_worker), on_failure
+        self.address = self._listener.address
+        self.hosting = Hosting(self._listener, node.id)
+        self.stepping = Stepping(self._listener, node.id)
+        self._calls: SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = SimpleQueue()
+        self._chores_at, self._open = 0.0, True
+        self._thread = threading.Thread(target=self._run, name="models", daemon=True)
+        self._thread.start()
+
+    def call(self, function: Callable[[], T]) -> "Future[T]":
+        """Runs a function, such as one that loads a model, on that thread and between its messages."""
+        done: Future[T] = Future()
+        self._calls.put((function, done))
+        return done
+
+    def close(self) -> None:
+        self._open = False
+        self._thread.join()
+
+    def _run(self) -> None:
+        while self._open:
+            busy = self.stepping.busy or self.hosting.busy
+            peer, message = self._listener.receive(0 if busy else _CHORES_SECONDS) or (None, None)
+            try:
+                if peer and message:
+                    self._handle(peer, message)
+                elif self.stepping.busy:
+                    peer = self.stepping.router
+                    self.stepping.go_on()
+                elif self.hosting.busy:
+                    self.hosting.work_ahead()
+                if time.monotonic() > self._chores_at:
+                    peer = None
+                    self._do_chores()
+            except Exception as error:
+                logger.exception("A model failed")
+                if peer:
+                    self._listener.send(peer, Failure(f"{type(error).__name__}: {error}"))
+                    self._listener.dismiss(peer)
+                self._on_failure()
+        self._listener.close()
+
+    def _handle(self, peer: Peer, message: ToWorker) -> None:
+        if isinstance(message, ToProposer):
+            self.hosting.handle(peer, message)
+        else:
+            self.stepping.handle(peer, message)
+
+    def _do_chores(self) -> None:
+        self._chores_at = time.monotonic() + _CHORES_SECONDS
+        self.hosting.sweep()
+        while not self._calls.empty():
+            function, done = self._calls.get()
+            try:
+                done.set_result(function())
+            except Exception as error:
+                done.set_exception(error)
+            # A full collection would otherwise walk all of torch's objects in the middle of a round.
+            gc.collect()
+            gc.freeze()
