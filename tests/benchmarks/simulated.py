@@ -1,0 +1,108 @@
+"""The real deployment and HTTP path around simulated GPUs, as a share of what their times allow.
+
+python -m tests.benchmarks.simulated [--command serve] [--only limits|auto]
+"""
+
+import argparse
+import contextlib
+import itertools
+import json
+import os
+import string
+import tempfile
+import time
+from pathlib import Path
+
+import transformers
+from tokenizers import Tokenizer, decoders, pre_tokenizers
+from tokenizers.models import BPE
+
+from tests.benchmarks.streams import wave
+from tests.support.models import random_prompts
+from tests.support.server import ROOT, Server
+
+PASS, ROW, DRAFT_STEP = 0.006, 0.00002, 0.001  # seconds
+VOCAB = 128_000
+FIXED_DEPTHS = {0.2: [1], 0.6: [2, 3, 4], 0.9: [6, 8, 10, 12]}  # by acceptance, around the best
+TURNS = 4
+
+
+def limit(clients, acceptance, depth):
+    """Tokens a second if nothing but the two models took any time."""
+    tokens = sum(acceptance**level for level in range(depth + 1))
+    return clients * tokens / (PASS + ROW * clients * (depth + 1) + DRAFT_STEP * depth)
+
+
+def write_model(folder, *simulation):
+    """A config and a tokenizer. There are no weights to read."""
+    words = ("Ġ" + "".join(letters) for letters in itertools.product(string.ascii_lowercase, repeat=4))
+    pieces = itertools.islice(itertools.chain(sorted(pre_tokenizers.ByteLevel.alphabet()), words), VOCAB - 1)
+    tokenizer = Tokenizer(BPE({piece: index for index, piece in enumerate(pieces)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="</s>").save_pretrained(folder)
+    config = transformers.LlamaConfig(vocab_size=VOCAB, max_position_embeddings=8192, eos_token_id=VOCAB - 1)
+    config.architectures = ["LlamaForCausalLM"]
+    config.save_pretrained(folder)
+    (folder / "simulation.json").write_text(json.dumps(simulation))
+    return str(folder)
+
+
+@contextlib.contextmanager
+def simulated(acceptance, command):
+    with tempfile.TemporaryDirectory() as folder:
+        draft = {"model": write_model(Path(folder, "draft"), DRAFT_STEP, 0, acceptance)}
+        args = {"model": write_model(Path(folder, "target"), PASS, ROW, 1), "speculative_config": draft}
+        args |= {"kv_cache_tokens": 1 << 18, "max_num_seqs": 1024, "max_num_batched_tokens": 8192}
+        path = os.pathsep.join(map(str, [ROOT, Path(__file__).parent / "simulation"]))
+        with Server(args, command, PYTHONPATH=path).ready() as server:
+            time.sleep(5)  # Ray is still starting and ending processes
+            yield server
+
+
+def speeds(server, clients, tokens, depths):
+    """Tokens a second after the first, for each depth. They take turns, on the same prompts."""
+    totals = {depth: [0, 0.0] for depth in depths}
+    wave(server, random_prompts(clients), 300, "auto")
+    for seed, depth in itertools.product(range(1, 1 + TURNS), depths):
+        done = wave(server, random_prompts(clients, 32, 32, seed), tokens, depth)
+        totals[depth][0] += sum(each.tokens - 1 for each in done)
+        totals[depth][1] += max(each.last for each in done) - min(each.first for each in done)
+    return {depth: count / seconds for depth, (count, seconds) in totals.items()}
+
+
+def report_limits(command):
+    with simulated(0.75, command) as server:
+        for clients, tokens in ((1, 1500), (32, 1500)):
+            best = {0: limit(clients, 0, 0), "auto": max(limit(clients, 0.75, depth) for depth in range(17))}
+            for depth, speed in speeds(server, clients, tokens, list(best)).items():
+                share, name = speed / best[depth], "with the draft" if depth else "plain"
+                print(
+                    f"{clients:3} clients, {name:15} {speed:6.0f} of {best[depth]:5.0f} tokens/s: {share:.1%}"
+                )
+
+
+def report_auto(command):
+    for acceptance, depths in FIXED_DEPTHS.items():
+        with simulated(acceptance, command) as server:
+            measured = speeds(server, 1, 1500, [0, *depths, "auto"])
+        best = max(depths, key=measured.get)
+        print(
+            f"{acceptance:.0%} acceptance: auto {measured['auto']:.0f} tokens/s, "
+            f"{measured['auto'] / measured[best]:.3f}x depth {best}, {measured['auto'] / measured[0]:.3f}x plain",
+            {depth: round(speed) for depth, speed in measured.items()},
+        )
+
+
+def main():
+    reports = {"limits": report_limits, "auto": report_auto}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--command", choices=["outrider", "serve"], default="outrider")
+    parser.add_argument("--only", choices=list(reports))
+    options = parser.parse_args()
+    print("Simulated devices: no GPU is used.")
+    for name in [options.only] if options.only else reports:
+        reports[name](options.command)
+
+
+if __name__ == "__main__":
+    main()
