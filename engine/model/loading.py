@@ -7,6 +7,7 @@ import torch
 
 from engine.errors import ConfigError
 from engine.kernels.library import load_kernels
+from engine.logs import logger
 from engine.messages import Sampling
 from engine.model import hub
 from engine.model.batch import Span
@@ -22,9 +23,12 @@ from engine.model.penalties import Place
 from engine.model.sampling import KernelSampler, Sampler
 from engine.model.spec import CPU_CACHE_TOKENS, ModelSpec, Runtime
 from engine.model.weights import WeightLoader, Weights
+from engine.native.scheduler import most_logit_rows
 
 _TIMED_ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 64, 256)
 _TIMING_SECONDS = 2.5
+_LOGIT_COPIES = 4  # the pass's own, the judged rows', the adjusted ones and their scores
+_LEAST_CACHE_SHARE = 0.25  # of the memory that the weights leave
 
 
 class Loader:
@@ -85,14 +89,34 @@ class Loader:
             return blocks_for(runtime.kv_cache_tokens or CPU_CACHE_TOKENS)
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info()
-        room = min(free - 0.1 * total, runtime.gpu_memory_share * total - torch.cuda.memory_reserved())
+        room = min(free - 0.05 * total, runtime.gpu_memory_share * total - torch.cuda.memory_reserved())
+        largest, most = self._largest_pass_bytes(), (1 - _LEAST_CACHE_SHARE) * room
+        if 0 < most < largest:  # only a full batch needs all of it, so a small GPU still starts
+            logger.warning(
+                "The largest pass of %r may take %.1f GB of GPU memory, and only %.1f GB can be kept for it. "
+                "Lower max_num_batched_tokens.",
+                *(spec.name, largest / 1e9, most / 1e9),
+            )
+        room -= min(largest, most)
         token_bytes = KVCache.numbers_per_token(spec, shard.size, runtime.taps) * self.dtype.itemsize
-        blocks = torch.tensor([int(room) // (token_bytes * BLOCK_TOKENS)], device=runtime.device)
+        blocks = int(room) // (token_bytes * BLOCK_TOKENS)
         if shard.size > 1:  # every rank runs the same scheduler, so they must agree
-            torch.distributed.all_reduce(blocks, torch.distributed.ReduceOp.MIN)
-        if int(blocks) < 1:
+            agreed = torch.tensor([blocks], device=runtime.device)
+            torch.distributed.all_reduce(agreed, torch.distributed.ReduceOp.MIN)
+            blocks = int(agreed)
+        if blocks < 1:
             raise ConfigError(f"The weights of {spec.name!r} leave no GPU memory for the KV cache.")
-        return min(int(blocks), runtime.max_num_seqs * blocks_for(spec.max_model_len))
+        return min(blocks, runtime.max_num_seqs * blocks_for(spec.max_model_len))
+
+    def _largest_pass_bytes(self) -> int:
+        """Its activations and its logits together, since the allocator keeps what either has used."""
+        spec, runtime, experts = self.spec, self.runtime, self.spec.experts
+        mlp_width = max(spec.mlp_width, experts.width + experts.shared_width if experts else 0)
+        split = 4 * (mlp_width + spec.heads * spec.head_dim) // self.shard.size
+        row_bytes = (split + (8 + 2 * len(runtime.taps)) * spec.width) * self.dtype.itemsize
+        logit_rows = most_logit_rows(runtime.max_num_batched_tokens, runtime.max_num_seqs)
+        logit_bytes = _LOGIT_COPIES * spec.vocab_size * torch.float32.itemsize
+        return runtime.max_num_batched_tokens * row_bytes + logit_rows * logit_bytes
 
 
 def load_decoder(spec: ModelSpec, runtime: Runtime, shard: Shard | None = None) -> Decoder:

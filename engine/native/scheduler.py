@@ -15,6 +15,14 @@ from engine.model.batch import Span, moves_into_place
 from engine.model.blocks import BlockPool, BlockTable
 from engine.tree import Tree
 
+# A row's logits take far more memory than the rest of its pass, so fewer rows may have them.
+TREE_ROWS = 2048  # with the one that each running request is sure of
+SCORED_ROWS = 512  # of prompts whose log-probabilities are wanted
+
+
+def most_logit_rows(max_rows: int, max_running: int) -> int:
+    return min(max_rows, max(TREE_ROWS, max_running) + SCORED_ROWS)
+
 
 @dataclass(slots=True)
 class Entry:
@@ -78,9 +86,11 @@ class Scheduler:
         decoding = [entry for entry in self.running.values() if entry.decoding and entry.id in trees]
         rows = self._max_rows - len(decoding)
         wanted = [len(trees[entry.id]) for entry in decoding]
+        nodes = max(0, min(sum(wanted), TREE_ROWS - len(decoding)))
         # Prompts and drafts are each sure of half of the rows, and either may use what is left.
-        prefill = self._prefill(rows - min(sum(wanted), rows // 2), admit=not preempted)
-        allowed = _share_out(wanted, rows - sum(len(work.span.tokens) for work in prefill))
+        prefill = self._prefill(rows - min(nodes, rows // 2), admit=not preempted)
+        rows -= sum(len(work.span.tokens) for work in prefill)
+        allowed = _share_out(wanted, min(rows, max(0, TREE_ROWS - len(decoding) - len(prefill))))
         verify = [self._verify(e, trees[e.id].first(n)) for e, n in zip(decoding, allowed, strict=True)]
         return verify + prefill, preempted
 
@@ -106,15 +116,18 @@ class Scheduler:
         return preempted
 
     def _prefill(self, rows: int, admit: bool) -> list[Work]:
-        works = []
+        works, scored = [], SCORED_ROWS
         unfinished = (entry for entry in list(self.running.values()) if not entry.decoding)
         while rows > 0 and (entry := next(unfinished, None) or (self._admit() if admit else None)):
             start, length = entry.table.computed, len(entry.tokens)
-            chunk = entry.tokens[start : start + rows]
+            chunk = entry.tokens[start : start + (min(rows, scored) if entry.scores_prompt else rows)]
+            if not chunk:  # it waits for rows with logits, which the prompts behind it may not need
+                continue
             wanted = len(chunk) if entry.scores_prompt else int(start + len(chunk) == length)
             span = Span(chunk, entry.table.blocks, start, length, wanted=wanted)
             works.append(Work(entry, span, Tree()))
             rows -= len(chunk)
+            scored -= len(chunk) * entry.scores_prompt
         return works
 
     def _admit(self) -> Entry | None:

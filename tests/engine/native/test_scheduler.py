@@ -1,13 +1,20 @@
 from collections import Counter
 
+import pytest
+import torch
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
+from engine.errors import ConfigError
+from engine.logs import logger
 from engine.messages import Addition, Sampling
 from engine.model.batch import cache_slot
+from engine.model.benchmark import dense_shape
 from engine.model.blocks import BLOCK_TOKENS, BlockPool
-from engine.native.scheduler import Scheduler
+from engine.model.loading import Loader
+from engine.model.spec import Runtime
+from engine.native.scheduler import SCORED_ROWS, TREE_ROWS, Scheduler, most_logit_rows
 from engine.tree import ROOT, Tree
 
 BLOCKS, ROWS, LONGEST = 7, 48, 5 * BLOCK_TOKENS
@@ -136,3 +143,51 @@ def test_a_salt_keeps_prefixes_apart():
         scheduler.add(Addition(name, (1,) * 70, 70, Sampling(cache_salt=salt)))
         finish_prefill(scheduler)
     assert [entry.cached_tokens for entry in scheduler.running.values()] == [0, 64, 0]
+
+
+@pytest.mark.parametrize("running", [100, TREE_ROWS + 50])
+def test_trees_are_cut_to_the_rows_that_may_have_logits(running):
+    scheduler = Scheduler(BlockPool(8192, False), 16384, running + 2, 8192)
+    for name in range(running):
+        scheduler.add(Addition(str(name), (1, 2), 2, Sampling()))
+    finish_prefill(scheduler)
+    trees = dict.fromkeys(scheduler.running, Tree.chain([0] * 60))
+    scheduler.add(Addition("scored", (3,) * 900, 900, Sampling(prompt_logprobs=0)))
+    scheduler.add(Addition("plain", (4,) * 8000, 8000, Sampling()))
+    *verified, scored, plain = (work.span for work in scheduler.schedule(trees)[0])
+    assert len(verified) == running and all(span.wanted for span in verified)
+    assert sum(span.wanted for span in verified) == max(running, TREE_ROWS - 2)
+    assert (scored.wanted, len(plain.tokens)) == (SCORED_ROWS, 8000)
+    assert sum(span.wanted for span in (*verified, scored, plain)) <= most_logit_rows(16384, running + 2)
+
+
+def test_scored_prompts_take_turns_and_hold_up_no_other():
+    scheduler, passes = Scheduler(BlockPool(256, True), 8192, 8, 8192), []
+    for name, logprobs in [("a", 0), ("b", 0), ("plain", None)]:
+        scheduler.add(Addition(name, (1,) * 700, 700, Sampling(prompt_logprobs=logprobs)))
+    while works := scheduler.schedule({})[0]:
+        passes.append({work.entry.id: work.span.wanted for work in works})
+        for work in works:
+            work.entry.tokens += [0] * work.concludes
+            scheduler.commit(work, [])
+    assert passes == [{"a": 512, "plain": 1}, {"a": 188, "b": 324}, {"b": 376}]
+
+
+def test_a_gpus_cache_leaves_room_for_the_largest_pass(monkeypatch, caplog):
+    spec, weights = dense_shape(32, 4096, 14336, 32, 8, 128256), 16e9
+    monkeypatch.setattr(logger, "propagate", True)
+
+    def cache_bytes(total, rows):
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (total - weights, total))
+        monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: weights)
+        runtime = Runtime(device="cuda", max_num_batched_tokens=rows, max_num_seqs=1024)
+        return Loader(spec, runtime)._blocks() * BLOCK_TOKENS * (32 * 2 * 8 * 128 * 2)
+
+    logits, activations = most_logit_rows(16384, 1024) * 128256 * 4, 16384 * 3 * 14336 * 2
+    spare = 0.9 * 80e9 - weights - cache_bytes(80e9, 16384)
+    assert 4 * logits + activations < spare < 10e9
+    assert cache_bytes(80e9, 512) > cache_bytes(80e9, 16384) and not caplog.text
+    assert cache_bytes(22e9, 2048) > 0.5e9 and "Lower max_num_batched_tokens" in caplog.text
+    with pytest.raises(ConfigError, match="no GPU memory"):
+        cache_bytes(17e9, 2048)
