@@ -11,7 +11,7 @@ import torch
 from app.api import constraints
 from app.api.requests import Structure
 from engine.errors import RequestError
-from tests.support.engine import Engine, generation, run_all
+from tests.support.engine import Engine, Inbox, generation, run_all, run_rounds
 from tests.support.models import random_prompts, stock_logits
 
 SCHEMA = {
@@ -109,9 +109,10 @@ def test_a_grammar_that_becomes_too_slow_fails_its_own_request(tiny, monkeypatch
     slow, other = (engine.router.submit(g) for g in (constrained(engine, [1], 0), generation([2], 9)))
     asyncio.run(engine.router.run_round())
     monkeypatch.setattr("engine.grammar._STEP_SECONDS", -1)
-    run_all(engine.router, [])
+    inbox = Inbox(engine.router)
+    run_rounds(engine.router)
     with pytest.raises(RequestError, match="cannot be followed: one token takes more than"):
-        asyncio.run(anext(slow.outputs()))
+        inbox.whole(slow)
     assert (other.ending.reason, engine.held_blocks) == ("length", 0)
 
 

@@ -6,17 +6,24 @@ import pytest
 from engine.errors import DraftLostError, RequestError
 from engine.rounds.affinity import Affinity
 from engine.rounds.link import LocalChannel
-from engine.rounds.request import Output
-from tests.support.engine import generation, run_all
-from tests.support.scripted import Clock, ScriptedProposer, scripted_router, truth
+from tests.support.engine import FixedCosts, Inbox, generation, run_all, run_rounds
+from tests.support.scripted import Clock, ScriptedProposer, memory_bound, scripted_router, truth
 
 
 def expected(prompt, count):
     return tuple(truth(prompt[0], len(prompt) + i) for i in range(count))
 
 
-async def whole(request):
-    return Output.join([output async for output in request.outputs()])
+async def whole(inbox, request):
+    while not inbox.ended(request):
+        await asyncio.sleep(0)
+    return inbox.whole(request)
+
+
+def steps_sent(router):
+    steps, send = [], router.target.send
+    router.target.send = lambda step: (steps.append(step), send(step))
+    return steps
 
 
 def test_past_the_queue_limit_a_request_is_refused_and_the_rest_finish():
@@ -38,29 +45,61 @@ def test_admission_goes_by_the_prompt_and_not_by_max_tokens():
     assert router.occupancy.running == 10
 
 
-def test_a_reader_that_never_reads_holds_up_nobody_and_loses_nothing():
-    async def main():
-        router, _ = scripted_router()
-        rounds = asyncio.create_task(router.run())
-        slow, quick = router.submit(generation([1], 50)), router.submit(generation([2], 300))
-        assert (await whole(quick)).tokens == expected([2], 300)
-        assert (await whole(slow)).tokens == expected([1], 50)
-        rounds.cancel()
+def test_plain_decoding_needs_few_steps_and_no_pass_past_its_end():
+    router, clock = scripted_router()
+    steps = steps_sent(router)
+    (output,) = run_all(router, [generation([1], 200, 0)])
+    assert output.tokens == expected([1], 200)
+    assert len(steps) < 8
+    assert clock.now == pytest.approx(200 * memory_bound(1))
 
-    asyncio.run(main())
+
+def test_a_target_that_runs_on_stops_at_a_stop_token():
+    router, clock = scripted_router()
+    text = expected([1], 30)
+    place = max(map(text.index, text))
+    (output,) = run_all(router, [generation([1], 200, 0, stop_token_ids=frozenset({text[place]}))])
+    assert output.tokens == text[: place + 1]
+    assert clock.now == pytest.approx((place + 1) * memory_bound(1))
+
+
+def test_a_newcomer_waits_one_pass_for_a_target_that_runs_on_and_then_speculates():
+    router, _ = scripted_router()
+    inbox, plain = Inbox(router), router.submit(generation([1], 200, 0))
+    for _ in range(5):
+        asyncio.run(router.run_round())
+    newcomer = router.submit(generation([2], 40, 3))
+    for _ in range(2):
+        asyncio.run(router.run_round())
+    assert newcomer.decoding
+    run_rounds(router)
+    assert [inbox.whole(r).tokens for r in (plain, newcomer)] == [expected([1], 200), expected([2], 40)]
+    assert 0 < newcomer.acceptance.accepted_tokens < newcomer.acceptance.draft_tokens
+
+
+def test_text_leaves_once_a_round_and_after_the_next_step():
+    router, _ = scripted_router()
+    events = steps_sent(router)
+    router.deliver = lambda news: events.append(len(news))
+    router.links[0].costs = FixedCosts(0.001, 0)
+    for first in range(4):
+        router.submit(generation([first], 200, 2))
+    for _ in range(4):
+        asyncio.run(router.run_round())
+    assert [event if isinstance(event, int) else "step" for event in events] == ["step", *["step", 4] * 3]
 
 
 @pytest.mark.parametrize("turns", range(12))
 def test_a_request_can_leave_at_any_point_of_a_round(turns):
     async def main():
         router, _ = scripted_router(max_running=2)
-        rounds = asyncio.create_task(router.run())
+        inbox, rounds = Inbox(router), asyncio.create_task(router.run())
         staying, *leaving = (router.submit(generation([i] * n, 40, 3)) for i, n in enumerate([5, 1100, 5]))
         for _ in range(3 * turns):
             await asyncio.sleep(0)
         for request in leaving:
             router.cancel(request.id)
-        assert (await whole(staying)).tokens == expected([0] * 5, 40)
+        assert (await whole(inbox, staying)).tokens == expected([0] * 5, 40)
         while router.busy or router.occupancy.held_blocks:
             await asyncio.sleep(0)
         assert router.target.scheduler.pool.held == 0
@@ -76,11 +115,12 @@ def test_a_request_that_crashes_the_target_fails_alone():
 
     async def main():
         router, _ = scripted_router(crashes=crashes)
-        rounds = asyncio.create_task(router.run())
+        inbox, rounds = Inbox(router), asyncio.create_task(router.run())
         before, poison, after = (router.submit(generation([first], 60)) for first in (1, 13, 2))
         with pytest.raises(RequestError, match="crashed the target"):
-            await whole(poison)
-        assert [(await whole(r)).tokens for r in (before, after)] == [expected([1], 60), expected([2], 60)]
+            await whole(inbox, poison)
+        others = [(await whole(inbox, request)).tokens for request in (before, after)]
+        assert others == [expected([1], 60), expected([2], 60)]
         rounds.cancel()
 
     asyncio.run(main())

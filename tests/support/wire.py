@@ -1,0 +1,91 @@
+"""A whole replica on the real wire, in one process: each worker has its thread, as it does in its actor."""
+
+import asyncio
+import contextlib
+import tempfile
+
+from engine.errors import RequestError
+from engine.rounds.link import Link, LinkOptions
+from engine.rounds.request import Output
+from engine.rounds.router import Router
+from engine.wire.client import RouterClient
+from engine.wire.front import Front
+from engine.wire.protocol import Attach
+from engine.wire.remote_proposer import RemoteProposer
+from engine.wire.remote_target import RemoteTarget
+from engine.wire.sockets import Node
+from engine.wire.worker import WorkerLoop
+
+
+async def until(condition):
+    async with asyncio.timeout(60):
+        while not condition():
+            await asyncio.sleep(0.001)
+
+
+@contextlib.contextmanager
+def node(name="here"):
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # a socket's path must be short
+        yield Node(name, "127.0.0.1", folder)
+
+
+class Answer:
+    """A request as its ingress sees it."""
+
+    def __init__(self, client, generation):
+        self.id, self.items = generation.id, []
+        client.start(generation, self.items.append)
+
+    @property
+    def tokens(self):
+        return Output.join([Output(), *self.items]).tokens
+
+    async def whole(self):
+        await until(
+            lambda: self.items and (isinstance(self.items[-1], RequestError) or self.items[-1].ending)
+        )
+        if isinstance(self.items[-1], RequestError):
+            raise self.items[-1]
+        return Output.join(self.items)
+
+
+class Replica:
+    """An `Engine`'s models behind sockets. With `apart`, each role has a node of its own, and uses TCP."""
+
+    def __init__(self, engine, apart=False):
+        self._engine, self._apart, self._closing = engine, apart, contextlib.ExitStack()
+
+    async def __aenter__(self):
+        engine, here = self._engine, self._node("router")
+        (local,) = engine.router.links
+        self.rank, self.draft = WorkerLoop(self._node("rank")), WorkerLoop(self._node("draft"))
+        self.rank.stepping.lead(engine.target.rank)
+        self.draft.hosting.proposers["draft"] = local.channel.proposer
+        target = RemoteTarget(here.id)
+        await target.connect([self.rank.address])
+        target.offer()
+        channel = RemoteProposer(self.draft.address, here.id, local.channel.info, Attach("draft"))
+        links = [Link(LinkOptions("draft", "draft_model", 3), channel)]
+        self.router = Router(target, links, engine.tokenizer.backend_tokenizer, grammars=engine.grammars)
+        self.front = Front(self.router, here)
+        loops = [asyncio.create_task(each.run()) for each in (self.router, self.front)]
+        for end in (self.rank.close, self.draft.close, channel.close, *(loop.cancel for loop in loops)):
+            self._closing.callback(end)
+        return self
+
+    async def __aexit__(self, *_):
+        self._closing.close()
+
+    async def ingress(self, of=None):
+        """A client of this replica, or at first of another one, which it then outlives."""
+        client = RouterClient(self._node("ingress").id)
+        self._closing.callback(client.close)
+        client.use([(of or self).front.address])
+        assert await client.ready()
+        return client
+
+    async def idle(self):
+        await until(lambda: not (self.router.busy or self._engine.held_blocks))
+
+    def _node(self, role):
+        return self._closing.enter_context(node(role if self._apart else "here"))
