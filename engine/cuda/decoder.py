@@ -1,6 +1,8 @@
 """A dense decoder as a few kernels per layer, replayed as a CUDA graph for each bucket of rows."""
 
-from collections.abc import Sequence
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -39,6 +41,18 @@ def cuda_decoder(
     return decoder
 
 
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Freeing the graphs of a decoder that is garbage would break a capture."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 class GraphDecoder(Decoder):
     """A pass is padded to its bucket and copied into fixed buffers. One that fits none runs as it is."""
 
@@ -54,15 +68,18 @@ class GraphDecoder(Decoder):
 
     @torch.inference_mode()
     def capture(self) -> None:
-        pool = torch.cuda.graph_pool_handle()
-        for chosen in reversed(
-            self._buckets.values()
-        ):  # the largest first, so that the rest reuse its memory
-            self._fill(chosen.layout, [])
-            self._run_buffers(chosen.layout)  # compiles the kernels, which a capture cannot
+        # cuBLAS has a workspace for each stream, which torch may free with any graph captured there.
+        # So no other decoder's graphs share this stream.
+        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        torch.cuda.synchronize()
+        # The largest first, so that the rest reuse its memory.
+        for chosen in reversed(self._buckets.values()):
+            with torch.cuda.stream(stream):
+                self._fill(chosen.layout, [])
+                self._run_buffers(chosen.layout)  # compiles the kernels, which a capture cannot
             torch.cuda.synchronize()
             graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
+            with _no_collection(), torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
                 chosen.outputs = self._run_buffers(chosen.layout)
             chosen.graph = graph
 
