@@ -130,25 +130,26 @@ def time_passes(
 ) -> dict[int, float]:
     """Seconds per pass by rows, measured for a moment. Overwrites the start of the cache."""
 
-    def time_pass(rows: int) -> float:
+    def time_pass(rows: int, sampling: Sampling, count: int) -> float:
         tokens = [row % decoder.spec.vocab_size for row in range(rows)]
         span, began = Span(tokens, range(blocks_for(rows)), 0, rows, wanted=rows), time.perf_counter()
         logits, sampler = run(span) if run else decoder.forward([span]), decoder.sampler
-        sampler.fetch(sampler.best(logits, [Place(Sampling(), (), 0)] * len(logits), 1))
+        sampler.fetch(sampler.best(logits, [Place(sampling, (), 0)] * len(logits), count))
         seconds = torch.tensor([time.perf_counter() - began], device=decoder.device)
         # The mean over the ranks, so that all of them decide on the same next pass.
         return float(decoder.shard.all_reduce(seconds)) / decoder.shard.size
 
     limit = min(max_rows, decoder.cache.blocks * BLOCK_TOKENS, decoder.spec.max_model_len)
     sizes = [rows for rows in _TIMED_ROWS if rows <= limit]
-    time_pass(1)
+    # A GPU compiles and loads the sampler's kernels on first use, which can outlast a draft's deadline.
+    time_pass(1, Sampling(temperature=1.0, top_p=0.5), 2)
     best: dict[int, float] = {}
     spent = 0.0
     for _ in range(3):
         for rows in sizes:
             if rows > 8 and rows not in best and best[max(best)] * rows / max(best) > _TIMING_SECONDS / 8:
                 break
-            seconds = time_pass(rows)
+            seconds = time_pass(rows, Sampling(), 1)
             best[rows] = min(seconds, best.get(rows, seconds))
             spent += seconds
         if spent > _TIMING_SECONDS:
