@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -12,8 +12,8 @@ from engine.messages import Sampling
 from engine.model import memory
 from engine.model.batch import Span
 from engine.model.blocks import BLOCK_TOKENS, blocks_for
-from engine.model.cache import KVCache
 from engine.model.checkpoint import Shape
+from engine.model.decoder import Decoder
 from engine.model.loading import Loader
 from engine.model.penalties import Place
 from engine.model.spec import ModelSpec, Runtime
@@ -21,6 +21,24 @@ from engine.model.spec import ModelSpec, Runtime
 _BANDWIDTH_BYTES = 1 << 30  # more than any cache
 _BANDWIDTH_WIDTH = 8192
 _SECONDS_EACH = 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    """A pass in which each of `batch` requests has `context` cached tokens, and a chain of `rows`."""
+
+    batch: int
+    rows: int
+    context: int
+
+    @property
+    def blocks(self) -> int:
+        return blocks_for(self.context + self.rows)
+
+    def spans(self) -> list[Span]:
+        rows, context, chain = self.rows, self.context, tuple(range(-1, self.rows - 2))
+        tables = (range(index * self.blocks, (index + 1) * self.blocks) for index in range(self.batch))
+        return [Span([1] * rows, t, context, context + 1, chain, rows) for t in tables]
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,47 +84,57 @@ def dense_shape(
     )
 
 
+def random_decoder(spec: ModelSpec, runtime: Runtime) -> Decoder:
+    loader = Loader(spec, runtime)
+    tensors = RandomTensors(spec.vocab_size, loader.dtype, loader.device)
+    return loader.decoder(loader.reading(spec, tensors).load())
+
+
 def measure(
     spec: ModelSpec, runtime: Runtime, sizes: Sequence[int], batch: int, context: int
 ) -> tuple[float, list[Timing]]:
     """The memory's bytes per second, and a pass with its picks for each size of chain."""
-    per_request = blocks_for(context + max(sizes))
-    runtime = replace(
-        runtime, kv_cache_tokens=BLOCK_TOKENS * per_request * batch, max_num_batched_tokens=batch * max(sizes)
-    )
-    loader = Loader(spec, runtime)
-    bandwidth = _bandwidth(loader.device)
-    decoder = loader.decoder(
-        loader.reading(spec, RandomTensors(spec.vocab_size, loader.dtype, loader.device)).load()
-    )
-    decoder.cache.keys.fill_(0.01)  # untouched pages would all be one page of zeros
-    decoder.cache.values.fill_(0.01)
-    cached = batch * context * KVCache.numbers_per_token(spec, 1, ()) * loader.dtype.itemsize
-    floor = (decoder.weights.layer_bytes + decoder.weights.head.nbytes + cached) / bandwidth
+    bandwidth = measure_bandwidth(Loader(spec, runtime).device)
+    return bandwidth, list(time_loads(spec, runtime, [Load(batch, n, context) for n in sizes], bandwidth))
 
-    def run(rows: int) -> None:
-        tables = (range(index * per_request, (index + 1) * per_request) for index in range(batch))
-        logits = decoder.forward(
-            [Span([1] * rows, t, context, context + 1, range(-1, rows - 2), rows) for t in tables]
-        )
-        sampler = decoder.sampler
+
+def time_loads(
+    spec: ModelSpec, runtime: Runtime, loads: Sequence[Load], bandwidth: float, seconds: float = _SECONDS_EACH
+) -> Iterator[Timing]:
+    """Repeats each load's pass for that many seconds, all on one model."""
+    runtime = replace(
+        runtime,
+        kv_cache_tokens=BLOCK_TOKENS * max(load.batch * load.blocks for load in loads),
+        max_num_batched_tokens=max(load.batch * load.rows for load in loads),
+    )
+    decoder = random_decoder(spec, runtime)
+    cache, weights, sampler = decoder.cache, decoder.weights, decoder.sampler
+    cache.keys.fill_(0.01)  # untouched pages would all be one page of zeros
+    cache.values.fill_(0.01)
+
+    def run(spans: Sequence[Span]) -> None:
+        logits = decoder.forward(spans)
         sampler.fetch(sampler.best(logits, [Place(Sampling(), (), 0)] * len(logits), 1))
 
-    return bandwidth, [Timing(rows, statistics.median(_repeat(partial(run, rows))), floor) for rows in sizes]
+    for load in loads:
+        cached = load.batch * load.context * cache.nbytes / (cache.blocks * BLOCK_TOKENS)
+        floor = (weights.layer_bytes + weights.head.nbytes + cached) / bandwidth
+        yield Timing(load.rows, statistics.median(_repeat(partial(run, load.spans()), seconds)), floor)
 
 
-def _bandwidth(device: torch.device) -> float:
+def measure_bandwidth(device: torch.device, seconds: float = _SECONDS_EACH) -> float:
     """The better of two ways to read: a CPU is quicker with several rows at once than with one stream."""
     rows = _BANDWIDTH_BYTES // (4 * _BANDWIDTH_WIDTH) * (1 if device.type == "cpu" else 4)
     numbers = memory.zeros((rows, _BANDWIDTH_WIDTH), torch.float32, device).fill_(1)
-    times = _repeat(lambda: numbers.sum().item()) + _repeat(lambda: (numbers @ numbers[0])[0].item())
+    times = _repeat(lambda: numbers.sum().item(), seconds)
+    times += _repeat(lambda: (numbers @ numbers[0])[0].item(), seconds)
     return numbers.nbytes / min(times)
 
 
-def _repeat(work: Callable[[], object]) -> list[float]:
+def _repeat(work: Callable[[], object], seconds: float) -> list[float]:
     work()
     times: list[float] = []
-    while len(times) < 5 or sum(times) < _SECONDS_EACH:
+    while len(times) < 5 or sum(times) < seconds:
         began = time.perf_counter()
         work()
         times.append(time.perf_counter() - began)
