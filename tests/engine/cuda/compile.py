@@ -1,12 +1,12 @@
 """Compiles for an H100 each kernel that a pass of a Qwen3-like layer launches, in place of running it."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import torch
-import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from triton.runtime.jit import JITFunction, mangle_type
+from triton.runtime import driver
+from triton.runtime.jit import JITFunction
 
 from engine.cuda.decoder import GraphDecoder
 from engine.cuda.sampling import TritonSampler
@@ -20,19 +20,22 @@ from engine.model.penalties import Place
 from engine.model.weights import WeightLoader
 
 SHARED_MEMORY = 99 << 10  # the least that a recent GPU gives one program
+DRIVER = SimpleNamespace(
+    get_current_device=lambda: 0,
+    get_current_stream=lambda device: 0,
+    get_current_target=lambda: GPUTarget("cuda", 90, 32),
+)
+_launch = JITFunction.run
 
 
 def compile_only(kernel, *args, grid, warmup):
-    given = list(zip(kernel.params, args, strict=True))
-    signature = {
-        p.name: "constexpr" if p.is_constexpr else p.annotation_type or mangle_type(a) for p, a in given
-    }
-    source = ASTSource(kernel, signature, {p.name: a for p, a in given if p.is_constexpr})
-    assert triton.compile(source, GPUTarget("cuda", 90, 32)).metadata.shared <= SHARED_MEMORY
+    """As a launch does it: what it learns of the pointers' alignment changes the code a great deal."""
+    assert _launch(kernel, *args, grid=grid, warmup=True).metadata.shared <= SHARED_MEMORY
     print(kernel.__name__)
 
 
 def main():
+    driver.set_active(DRIVER)
     JITFunction.run = compile_only
     spec = replace(dense_shape(2, 512, 256, 4, 1, 100), query_key_norm=True, windows=(0, 64))
     cpu, dtype = torch.device("cpu"), torch.bfloat16

@@ -1,20 +1,51 @@
 """The whole engine on a GPU."""
 
-import subprocess
-import sys
+import gc
 import warnings
 
 import pytest
 import torch
+from click.testing import CliRunner
 
-from engine.messages import Addition, Sampling, Step
+from app.cli.bench_engine import bench_engine
+from engine.messages import Addition, Ask, Budget, Sampling, Step
+from engine.model.batch import Span
+from engine.model.benchmark import dense_shape, random_decoder
+from engine.model.cache import KVCache
+from engine.model.decoder import Decoder
+from engine.model.loading import Loader, load_decoder
+from engine.model.penalties import Place
+from engine.model.sampling import Sampler
+from engine.model.spec import Runtime
+from engine.native.target import NativeTarget
 from engine.tree import Tree
+from proposers.drafting.drafter import Drafter
 from tests.support import heads
 from tests.support.engine import Engine
-from tests.support.models import random_prompts, stock_greedy
-from tests.support.server import Server, accepted
+from tests.support.models import random_prompts, spec_of, stock_greedy
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+WIDE = dense_shape(2, 4096, 14336, 32, 8, 128256)  # two layers of Llama-3.1-8B
+SAMPLING = Sampling(temperature=0.8, top_p=0.9, repetition_penalty=1.1)
+
+
+@pytest.fixture(autouse=True)
+def _free_memory():
+    """A cache is sized by what this process holds, which earlier tests must not add to."""
+    gc.collect()
+
+
+def counting_waits(function, *args):
+    """The result, and how often the host waited for the device."""
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            result = function(*args)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    return result, sum("synchroniz" in str(warning.message) for warning in caught)
 
 
 @pytest.mark.parametrize("graphs", [True, False])
@@ -41,16 +72,63 @@ def test_heads_draft(tiny, tmp_path):
 
 def test_a_step_waits_for_the_device_once(tiny):
     target = Engine(tiny(), device="cuda").target.rank
-    sampling = Sampling(temperature=0.8, top_p=0.9, repetition_penalty=1.1)
-    target.step(Step(added=tuple(Addition(key, (1, 2, 3), 3, sampling) for key in "ab")))
-    torch.cuda.set_sync_debug_mode("warn")
-    try:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            target.step(Step(trees=dict.fromkeys("ab", Tree((4, 5, 6), (-1, -1, 1)))))
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert sum("synchroniz" in str(warning.message) for warning in caught) == 1
+    assert type(target.decoder.sampler).__name__ == "TritonSampler"
+    target.step(Step(added=tuple(Addition(key, (1, 2, 3), 3, SAMPLING) for key in "ab")))
+    result, waits = counting_waits(target.step, Step(trees=dict.fromkeys("ab", Tree((4, 5, 6), (-1, -1, 1)))))
+    assert len(result.verdicts) == 2 and waits == 1
+
+
+@pytest.mark.parametrize("budget", [Budget(4), Budget(4, (0.02,) * 12)], ids=["chain", "tree"])
+def test_a_draft_queues_its_passes_and_guesses_as_the_cpu_does(tiny, budget):
+    asks = [
+        Ask(str(n), 0, prompt, len(prompt), SAMPLING, budget) for n, prompt in enumerate(random_prompts(3))
+    ]
+    runtimes = [Runtime(device, "float32", kv_cache_tokens=1024) for device in ("cuda", "cpu")]
+    ours, cpus = (Drafter(load_decoder(spec_of(tiny()), runtime), runtime) for runtime in runtimes)
+    cpus._decoder.sampler.asynchronous = True  # so that it grows trees by the same rule
+    proposal, waits = counting_waits(ours.propose, asks)
+    assert len(proposal.passes) == 4 and waits == 1
+    for request_id, expected in cpus.propose(asks).trees.items():
+        tree = proposal.trees[request_id]
+        assert (tree.tokens, tree.parents) == (expected.tokens, expected.parents)
+
+
+def test_the_sampler_over_a_real_vocabulary():
+    sampler = Loader(WIDE, Runtime("cuda")).sampler()
+    logits = torch.randn(64, WIDE.vocab_size, generator=torch.Generator().manual_seed(0))
+    places = [Place(Sampling(temperature=1.0, seed=seed), (), 0) for seed in range(len(logits))]
+    tokens, scores = sampler.fetch(sampler.best(logits.to("cuda"), places, 1))
+    expected_tokens, expected_scores = Sampler(torch.device("cpu")).best(logits, places, 1)
+    assert tokens.tolist() == expected_tokens.tolist()
+    torch.testing.assert_close(torch.tensor(scores), expected_scores, atol=1e-3, rtol=0)
+
+
+def test_graphs_at_a_real_width_in_bfloat16_outlive_another_decoders():
+    runtime = Runtime("cuda", kv_cache_tokens=2048)
+    other, ours = (random_decoder(WIDE, runtime) for _ in range(2))
+    del other
+    gc.collect()
+    torch.cuda.empty_cache()
+    cache = KVCache(WIDE, ours.shard, ours.cache.blocks, ours.weights.embedding.dtype, ours.device)
+    portable, start = Decoder(WIDE, ours.weights, cache, ours.shard), 0
+    for rows in (600, 100, 20, 4, 1):  # past every bucket, and then each way of sharing out the keys
+        spans = [Span(range(start, start + rows), range(cache.blocks), start, start + rows, wanted=rows)]
+        logits, expected = ours.forward(spans), portable.forward(spans)
+        assert (logits - expected).norm(dim=1).max() < 0.05 * expected.norm(dim=1).min()
+        start += rows
+
+
+def test_the_largest_pass_fits_the_memory_that_is_kept_for_it():
+    runtime = Runtime("cuda", kv_cache_tokens=16384, max_num_batched_tokens=8192, max_num_seqs=128)
+    target, ids = NativeTarget(random_decoder(WIDE, runtime), runtime), list(map(str, range(100)))
+    target.step(Step(added=tuple(Addition(key, (1, 2, 3), 3, SAMPLING) for key in ids)))
+    scored = Addition("scored", (4,) * 600, 600, Sampling(prompt_logprobs=1))
+    added = scored, Addition("long", (5,) * 8000, 8000, SAMPLING)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    result = target.step(Step(added=added, trees=dict.fromkeys(ids, Tree.chain([6] * 30))))
+    assert result.prefill_rows > 6000 and sum(verdict.verified for verdict in result.verdicts.values()) > 1900
+    assert torch.cuda.max_memory_allocated() - before < Loader(WIDE, runtime)._largest_pass_bytes()
 
 
 def test_the_cache_is_sized_from_free_memory(tiny):
@@ -60,19 +138,15 @@ def test_the_cache_is_sized_from_free_memory(tiny):
 
 
 def test_the_engine_benchmark_runs():
-    command = [
-        sys.executable,
-        "-c",
-        "from app.cli.main import main; main()",
-        "bench-engine",
-        "--shape",
-        "135m",
-    ]
-    assert "floor" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    arguments = ["--shape", "135m", "--rows", "4"]
+    assert "floor" in CliRunner().invoke(bench_engine, arguments, catch_exceptions=False).output
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_two_ranks_over_nccl(tiny):
+    pytest.importorskip("ray")
+    from tests.support.server import Server, accepted
+
     model, (prompt,) = tiny(initializer_range=0.02), random_prompts(1)
     args = {"model": model, "tensor_parallel_size": 2, "speculative_config": {"method": "ngram"}}
     with Server(args).ready() as server:

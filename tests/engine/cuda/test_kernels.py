@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -21,10 +22,10 @@ from engine.model.spec import FINAL, Runtime
 from engine.tree import ROOT
 from tests.support.models import random_prompts, spec_of
 from tests.support.sampling import assert_samples_as_torch_does
-from tests.support.server import ROOT as CHECKOUT
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # from what padding rows hold
 
+CHECKOUT = Path(__file__).parents[3]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 (PROMPT,) = random_prompts(1, 70, 70)
 BLOCKS = [5, 2, 7, 0]
@@ -34,7 +35,7 @@ NODES = tuple(range(10, 10 + len(PARENTS)))
 PASSES = [
     [Span(PROMPT[:3], [1], 0, 3, wanted=1), Span(PROMPT[67:69], BLOCKS, 67, 70)],
     # More rows than any bucket.
-    [Span((PROMPT[-1], *NODES[:30]), BLOCKS, 69, 70, PARENTS[:30], 31), Span([9, 8], [1], 3, 4, [ROOT], 2)],
+    [Span((PROMPT[-1], *NODES[:30]), BLOCKS, 69, 70, PARENTS[:30], 31), Span([9, 8], [1], 3, 4, (ROOT,), 2)],
     [Span(NODES[30:], BLOCKS, 100, 70, PARENTS, 5)],  # a tree that grows
 ]
 
