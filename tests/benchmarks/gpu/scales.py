@@ -1,0 +1,48 @@
+"""The models and the amount of work, at full size and tiny."""
+
+from dataclasses import dataclass
+
+import torch
+
+from engine.model.benchmark import dense_shape
+from engine.model.spec import ModelSpec
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@dataclass(frozen=True)
+class Scale:
+    target: ModelSpec
+    draft: ModelSpec
+    context: int  # and a prompt's length
+    long_context: int
+    seconds_each: float  # for which a pass is repeated
+    new_tokens: int
+    turns: int  # of the rounds' cases, after one to warm up
+
+    @property
+    def temperature(self):
+        """Makes the shared noise a few times the random logits, which grow with the root of the width."""
+        return round(2.5 * (self.target.width / 4096) ** 0.5, 2)
+
+
+SCALES = {
+    "full": Scale(
+        target=dense_shape(32, 4096, 14336, 32, 8, 128256),  # Llama-3.1-8B
+        draft=dense_shape(16, 2048, 8192, 32, 8, 128256),  # Llama-3.2-1B
+        context=512,
+        long_context=4096,
+        seconds_each=0.5,
+        new_tokens=256,
+        turns=3,
+    ),
+    "tiny": Scale(
+        target=dense_shape(2, 128, 256, 4, 2, 512),
+        draft=dense_shape(1, 64, 128, 2, 1, 512),
+        context=16,
+        long_context=128,
+        seconds_each=0.0,
+        new_tokens=64,
+        turns=1,
+    ),
+}
