@@ -145,6 +145,7 @@ class TargetInfo:
     pass_seconds: Mapping[int, float]  # by rows, timed at start
     trees: bool = True  # else it verifies chains only
     max_depth: int = MAX_DEPTH
+    max_tree_rows: int | None = None  # if it cuts trees to fewer rows than `max_rows`
     shared_noise: bool = True  # else it samples by its own rule, and the best draft is the greedy one
 
 

@@ -12,7 +12,7 @@ from engine.model.decoder import Decoder
 from engine.model.loading import time_passes
 from engine.model.spec import Runtime
 from engine.native.judging import Judgement, judge
-from engine.native.scheduler import Scheduler, Work
+from engine.native.scheduler import TREE_ROWS, Scheduler, Work
 
 
 class NativeTarget:
@@ -32,6 +32,7 @@ class NativeTarget:
             max_running=self.scheduler.max_running,
             total_blocks=self.decoder.cache.blocks,
             pass_seconds=self._pass_seconds,
+            max_tree_rows=min(max_rows, TREE_ROWS),
         )
 
     @torch.inference_mode()

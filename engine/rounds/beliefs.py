@@ -1,75 +1,101 @@
 """What the controller believes about the chance that a guess is right."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 
 _CONFIDENCE_BOUNDS = (-0.6, 0.0, 0.1, 0.3, 0.6, 0.9)
-_PRIOR_TRIES = 4
+_PRIOR_RATE, _PRIOR_TRIES, _FEW_TRIES = 0.7, 4, 8
+_PERSISTENCE_MEMORY, _PERSISTENCE_PRIOR, _PRIOR_SHARE = 4000, 0.5, 0.7
 _TRUST_PRIOR = 16
 _CALIBRATION_PRIOR = 30
 _SUREST = 0.995
 _AGREE, _DISSENT = 0.7, 0.9
 
 
-@dataclass(slots=True)
 class Hits:
     """A fading record of a proposer's first guesses, which leans on a wider one while it is short."""
 
-    memory: float
-    wider: "Hits | None" = None
-    tries: float = 0.0
-    hits: float = 0.0
-    claimed: float = 0.0
+    def __init__(self, memory: float, wider: "Hits | None" = None) -> None:
+        self.wider, self._keep = wider, 1 - 1 / memory
+        self._tries = self._hits = self._claimed = 0.0
+        self.rate: float = wider.rate if wider else _PRIOR_RATE
+        self.trust: float = wider.trust if wider else 1.0  # hits per unit of confidence claimed
+        self.departure = 0.0, 0.0  # of those two from the wider record's, at its own last guess
 
-    def record(self, hit: bool, confidence: float) -> None:
-        keep = 1 - 1 / self.memory
-        self.tries = self.tries * keep + 1
-        self.hits = self.hits * keep + hit
-        self.claimed = self.claimed * keep + confidence
-        if self.wider:
-            self.wider.record(hit, confidence)
+    def record(self, tries: int, hits: int, claimed: float) -> None:
+        keep, wider = self._keep**tries, self.wider
+        self._tries = self._tries * keep + tries
+        self._hits = self._hits * keep + hits
+        self._claimed = self._claimed * keep + claimed
+        rate, trust = _PRIOR_RATE, 1.0
+        if wider:
+            wider.record(tries, hits, claimed)
+            # The wider record holds these guesses too. While it has few others, they must not count twice.
+            lean = 1 - min(self._tries / wider._tries, _FEW_TRIES / (_FEW_TRIES + wider._tries))
+            rate, trust = rate + lean * (wider.rate - rate), trust + lean * (wider.trust - trust)
+        self.rate = (self._hits + _PRIOR_TRIES * rate) / (self._tries + _PRIOR_TRIES)
+        self.trust = (self._hits + _TRUST_PRIOR * trust) / (self._claimed + _TRUST_PRIOR)
+        if wider:
+            self.departure = self.rate - wider.rate, self.trust - wider.trust
 
-    @property
-    def rate(self) -> float:
-        prior = self.wider.rate if self.wider else 0.7
-        return (self.hits + _PRIOR_TRIES * prior) / (self.tries + _PRIOR_TRIES)
 
-    @property
-    def trust(self) -> float:
-        """Hits per unit of confidence claimed."""
-        prior = self.wider.trust if self.wider else 1.0
-        return (self.hits + _TRUST_PRIOR * prior) / (self.claimed + _TRUST_PRIOR)
+class Persistence:
+    """How much of a request's departure from the usual rate lasts. The rest of it was luck."""
+
+    def __init__(self) -> None:
+        self._product = self._square = 0.0
+        self.share = _PRIOR_SHARE
+
+    def record(self, departure: float, tries: int, excess_hits: float) -> None:
+        """A regression of the hits above the usual on the departure that was seen before them."""
+        keep = (1 - 1 / _PERSISTENCE_MEMORY) ** tries
+        self._product = self._product * keep + departure * excess_hits
+        self._square = self._square * keep + departure**2 * tries
+        share = (self._product + _PERSISTENCE_PRIOR * _PRIOR_SHARE) / (self._square + _PERSISTENCE_PRIOR)
+        self.share = min(1.0, max(0.0, share))
 
 
 # What each proposer that spoke at a place says of one token there: its confidence in that token,
 # or if it guessed another, minus its confidence in that.
 Opinions = Sequence[tuple[str, float]]
+Cell = tuple[tuple[str, int], ...]  # the same, in coarse levels
 
 
 class Calibration:
     """Learns how often a token is right, given what all the proposers said of it."""
 
     def __init__(self) -> None:
-        self._errors: dict[tuple[tuple[str, int], ...], tuple[float, float]] = {}  # tries, sum
+        self._errors: dict[Cell, tuple[float, float]] = {}  # tries, sum
+        self._corrections = defaultdict[str, list[float]](lambda: [0.0] * (len(_CONFIDENCE_BOUNDS) + 1))
 
     def chance(self, opinions: Opinions) -> float:
         tries, error = self._errors.get(_cell(opinions), (0.0, 0.0))
         return min(_SUREST, max(0.0, _face_value(opinions) + error / (tries + _CALIBRATION_PRIOR)))
 
-    def chance_alone(self, name: str, opinion: float) -> float:
+    def chances_alone(self, name: str, opinions: Iterable[float]) -> list[float]:
         """`chance` where one proposer has spoken, which is most places."""
-        tries, error = self._errors.get(((name, bisect_left(_CONFIDENCE_BOUNDS, opinion)),), (0.0, 0.0))
-        chance = opinion + error / (tries + _CALIBRATION_PRIOR)
-        return 0.0 if chance < 0 else chance if chance < _SUREST else _SUREST
+        corrections, chances = self._corrections[name], []
+        for opinion in opinions:
+            chance = (opinion if opinion < 1 else 1) + corrections[bisect_left(_CONFIDENCE_BOUNDS, opinion)]
+            chances.append(0.0 if chance < 0 else chance if chance < _SUREST else _SUREST)
+        return chances
 
     def record(self, opinions: Opinions, right: bool) -> None:
-        cell = _cell(opinions)
+        if len(opinions) > 1:
+            self._learn(_cell(opinions), right - _face_value(opinions))
+        else:
+            ((name, opinion),) = opinions
+            level = bisect_left(_CONFIDENCE_BOUNDS, opinion)
+            self._corrections[name][level] = self._learn(((name, level),), right - opinion)
+
+    def _learn(self, cell: Cell, surprise: float) -> float:
         tries, error = self._errors.get(cell, (0.0, 0.0))
-        self._errors[cell] = (tries * 0.998 + 1, error * 0.998 + right - _face_value(opinions))
+        self._errors[cell] = tries, error = tries * 0.998 + 1, error * 0.998 + surprise
+        return error / (tries + _CALIBRATION_PRIOR)
 
 
-def _cell(opinions: Opinions) -> tuple[tuple[str, int], ...]:
+def _cell(opinions: Opinions) -> Cell:
     return tuple([(name, bisect_left(_CONFIDENCE_BOUNDS, opinion)) for name, opinion in opinions])
 
 

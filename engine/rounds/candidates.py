@@ -43,13 +43,13 @@ class Candidates:
     def add(self, proposer: str, tree: Tree, trust: float, fixed: bool) -> None:
         """Of siblings, a tree lists the proposer's first guess first."""
         offer = self.offers[proposer] = Offer(trust)
-        known, nodes = self._nodes, list[int]()
-        for token, above, confidence in zip(tree.tokens, tree.parents, tree.confidences, strict=True):
+        known, firsts, nodes = self._nodes, offer.firsts, list[int]()
+        for token, above in zip(tree.tokens, tree.parents, strict=True):
             parent = ROOT if above == ROOT else nodes[above]
-            node = known.setdefault((parent, token), len(known))
-            offer.firsts.setdefault(parent, node)
-            offer.confidences[node] = confidence
-            nodes.append(node)
+            nodes.append(node := known.setdefault((parent, token), len(known)))
+            if parent not in firsts:
+                firsts[parent] = node
+        offer.confidences.update(zip(nodes, tree.confidences, strict=True))
         if fixed:
             self._fixed.update(nodes)
 
@@ -74,8 +74,8 @@ class Candidates:
         chances: list[float] = []
         if len(self.offers) == 1 and not self._forced:
             ((name, offer),) = self.offers.items()
-            for (parent, _), confidence in zip(self._nodes, offer.confidences.values(), strict=True):
-                own = calibration.chance_alone(name, min(1.0, confidence * offer.trust))
+            alone = calibration.chances_alone(name, [offer.trust * c for c in offer.confidences.values()])
+            for (parent, _), own in zip(self._nodes, alone, strict=True):
                 chances.append(own if parent == ROOT else own * chances[parent])
         else:
             for (parent, _), node in self._nodes.items():

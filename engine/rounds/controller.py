@@ -6,8 +6,9 @@ asked if the nodes that it usually offers repay its own passes as well.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 
 import numpy as np
 
@@ -52,7 +53,7 @@ class Plan:
 class Controller:
     def __init__(self, target: TargetInfo) -> None:
         self.timing = Timing(target)
-        self._target, self._max_rows = target, target.max_rows
+        self._target, self._max_rows = target, target.max_tree_rows or target.max_rows
         self._calibration = Calibration()
         self._probe_seconds = 0.0
         self._lookup_seconds = self.timing.plain_seconds(1)
@@ -109,7 +110,7 @@ class Controller:
             return
         batch = [*plan.requests, *prefilling]
         later = Plan(batch, token_rate=self.timing.token_rate(len(batch)))
-        paying = set(self._paying(later, link, unread, self._prices(later, len(batch)), len(batch)))
+        paying = self._paying(later, link, unread, self._prices(later, len(batch)), len(batch))
         for request in unread:
             if request in paying or link.depth_for(request) != "auto":
                 plan.budgets[link][request] = Budget(depth=0)
@@ -130,16 +131,18 @@ class Controller:
             sharing = len(paying)
             paying = self._paying(plan, link, paying, prices, sharing)
         step, branches = self._step_price(plan, link, len(paying) or len(requests)), self._target.trees
-        for request in paying:
-            hits, depth = link.progress(request).hits, min(MAX_AUTO_DEPTH, self._deepest(request))
-            plan.budgets[link][request] = Budget(depth, prices, step, hits.trust, branches, hits.rate)
+        shared: dict[tuple[int, float, float], Budget] = {}
+        for request, (rate, trust) in paying.items():
+            key = depth, _, _ = min(MAX_AUTO_DEPTH, self._deepest(request)), rate, trust
+            if key not in shared:
+                shared[key] = Budget(depth, prices, step, trust, branches, rate)
+            plan.budgets[link][request] = shared[key]
         plan.drafts_next |= bool(paying and link.costs)
         if len(paying) < len(requests):
             cause = DRAFT_TOO_SLOW if prices[0] + step >= _HOPEFUL_RATE else NOT_PAYING
             plan.fallbacks += [cause] * (len(requests) - len(paying))
             if self._probe_seconds >= 0:
-                asked = set(paying)
-                self._probe(plan, link, [r for r in requests if r not in asked], prices[0], step)
+                self._probe(plan, link, [r for r in requests if r not in paying], prices[0], step)
 
     def _probe(self, plan: Plan, link: Link, declined: list[Request], price: float, step: float) -> None:
         """Asks for one guess. It times the draft, and is scored even if it is not verified."""
@@ -147,31 +150,34 @@ class Controller:
         most = self._probe_seconds + _PROBE_DEBT_ROUNDS * self.timing.plain_seconds(len(plan.requests))
         for request in sorted(declined, key=lambda r: link.progress(r).asked_at - len(r.tokens)):
             if (cost := link.costs(link.unread(request)) + link.overhead + self.timing.trip) <= most:
-                plan.budgets[link][request] = Budget(1, (price,), step, link.progress(request).hits.trust)
+                plan.budgets[link][request] = Budget(1, (price,), step, link.estimate(request)[1])
                 self._probe_seconds -= 0 if plan.late else cost
                 return
 
     def _paying(
-        self, plan: Plan, link: Link, requests: list[Request], prices: Sequence[float], sharing: int
-    ) -> list[Request]:
-        """Those whose usual chains save more time than it takes to read their text."""
+        self, plan: Plan, link: Link, requests: Iterable[Request], prices: Sequence[float], sharing: int
+    ) -> dict[Request, tuple[float, float]]:
+        """Those whose usual chains save more time than it takes to read their text, with their estimates."""
+        estimates = {request: link.estimate(request) for request in requests}
         if not link.costs:
-            return requests  # a lookup costs next to nothing, and now and then it is sure
+            return estimates  # a lookup costs next to nothing, and now and then it is sure
         step, row_seconds = self._step_price(plan, link, sharing), link.costs(64) / 64
         plain = self.timing.plain_seconds(len(plan.requests)) / len(plan.requests)
         undrafted = plain + (link.overhead + self.timing.trip) / sharing
-        paying = []
-        for request in requests:
-            rate = link.progress(request).hits.rate
+        saved = {}  # seconds a token, by rate
+        for rate in {rate for rate, _ in estimates.values()}:
             tokens, spent, chance = 1.0, 0.0, rate
             for price in prices:
                 if chance <= price + step:
                     break
                 tokens, spent, chance = tokens + chance, spent + price + step, chance * rate
-            saved = plain - (undrafted + spent / plan.token_rate) / tokens
-            if saved * min(request.remaining, _LIKELY_ANSWER_TOKENS) > link.unread(request) * row_seconds:
-                paying.append(request)
-        return paying
+            saved[rate] = plain - (undrafted + spent / plan.token_rate) / tokens
+        return {
+            request: own
+            for request, own in estimates.items()
+            if saved[own[0]] * min(request.remaining, _LIKELY_ANSWER_TOKENS)
+            > link.unread(request) * row_seconds
+        }
 
     def _prices(self, plan: Plan, sharing: int) -> tuple[float, ...]:
         """What each further node costs a request, if `sharing` requests all add one."""
@@ -189,11 +195,9 @@ class Controller:
         plan.trees = {request.id: EMPTY for request in plan.requests if request.id not in waiting}
         weighed = [each.weigh(self._calibration, not self._target.trees) for each in plan.candidates.values()]
         taken, gain = self._best_nodes(plan, [chance for own in weighed for chance in own])
-        start = 0
+        flags = iter(() if plan.late else taken)
         for (request_id, each), own in zip(plan.candidates.items(), weighed, strict=True):
-            if not plan.late:
-                plan.trees[request_id] = each.tree([n for n in range(len(own)) if taken[start + n]], own)
-            start += len(own)
+            plan.trees[request_id] = each.tree(list(compress(range(len(own)), flags)), own)
         if plan.requests and not plan.drafts_next and not all(link.costs for link in plan.budgets):
             # The target waits for lookups for as long as what they have saved pays for its waiting.
             saved = self._lookup_seconds + gain / plan.token_rate - self.timing.trip
@@ -207,17 +211,14 @@ class Controller:
         for link, proposal in proposals.items():
             plan.fallbacks += proposal.fallbacks.values()
             for request, budget in plan.budgets[link].items():
-                if tree := proposal.trees.get(request.id):
+                if (tree := proposal.trees.get(request.id, EMPTY)).tokens:
                     each = candidates.get(request.id) or candidates.setdefault(request.id, Candidates())
                     each.add(link.name, tree, budget.trust, fixed=not budget.prices)
                 elif request.id in proposal.behind and not budget.prices:
                     waiting.add(request.id)  # a fixed chain is never cut
         for request in plan.requests:
-            if (
-                (guide := request.current_guide())
-                and request.id in plan.speculating
-                and request.id not in waiting
-            ):
+            guide = request.guide and request.current_guide()
+            if guide and request.id in plan.speculating and request.id not in waiting:
                 candidates.setdefault(request.id, Candidates()).constrain(guide, self._deepest(request))
         return waiting
 
@@ -253,13 +254,11 @@ class Controller:
                 self._calibration.record(candidates.opinions(node, parent), node == following)
         for link in links:
             if offer := candidates.offers.get(link.name):
-                firsts = [
-                    (offer.firsts[parent], following) for parent, following in path if parent in offer.firsts
-                ]
-                results[link.name] = [first == following for first, following in firsts]
-                link.record(
-                    request, [(first == following, offer.confidences[first]) for first, following in firsts]
-                )
+                firsts = [(offer.firsts[parent], node) for parent, node in path if parent in offer.firsts]
+                results[link.name] = rights = [first == following for first, following in firsts]
+                claimed = sum([offer.confidences[first] for first, _ in firsts])
+                if firsts:
+                    link.record(request, len(rights), sum(rights), claimed)
         return results
 
     def time_round(self, time: RoundTime) -> None:

@@ -1,13 +1,13 @@
 """The router's side of one proposer: what it has been sent, what it costs and how it has done."""
 
 from collections import defaultdict
-from collections.abc import Awaitable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from engine.contracts import DRAFT_CONTEXT, DRAFT_LOST, Proposer, ProposerChannel
 from engine.errors import DraftLostError
 from engine.messages import FRESH_ROWS, Ask, Budget, Proposal, Sampling
-from engine.rounds.beliefs import Hits
+from engine.rounds.beliefs import Hits, Persistence
 from engine.rounds.costs import PassCosts, follow
 from engine.rounds.request import Depth, Request
 from engine.stats.counts import CONTEXT_BOUNDS, band
@@ -66,6 +66,7 @@ class Link:
         self._progress: dict[str, Progress] = {}
         overall = Hits(memory=500)
         self._by_context: defaultdict[str, Hits] = defaultdict(lambda: Hits(memory=200, wider=overall))
+        self._persistence = Persistence()
         self.connect(channel)
 
     def connect(self, channel: ProposerChannel) -> None:
@@ -76,6 +77,7 @@ class Link:
         info = channel.info
         self.costs = PassCosts(info.pass_seconds, info.max_rows) if info.pass_seconds else None
         self.overhead = 0.0  # seconds of a call outside the model's passes
+        self.expected_seconds = 0.0  # of the latest call
         for progress in self._progress.values():
             progress.sent = progress.behind = 0
 
@@ -106,13 +108,21 @@ class Link:
             progress = self._progress[request.id] = Progress(Hits(40, self._wider(request)), sampling)
         return progress
 
-    def record(self, request: Request, guesses: Iterable[tuple[bool, float]]) -> None:
-        """Learns whether first guesses were right, each with the confidence that it had."""
-        progress, wider = self._progress.get(request.id), self._wider(request)
-        if progress:  # else the request has ended
-            progress.hits.wider = wider
-        for hit, confidence in guesses:
-            (progress.hits if progress else wider).record(hit, confidence)
+    def estimate(self, request: Request) -> tuple[float, float]:
+        """Its rate and its trust, in steps of a hundredth, so that many requests can share a budget."""
+        hits, share = self.progress(request).hits, self._persistence.share
+        assert hits.wider
+        rate = hits.wider.rate + share * hits.departure[0]
+        trust = hits.wider.trust + share * hits.departure[1]
+        return min(99, max(0, round(100 * rate))) / 100, max(1, round(100 * trust)) / 100
+
+    def record(self, request: Request, tries: int, hits: int, claimed: float) -> None:
+        """Learns how many first guesses were right, and the confidence that they had between them."""
+        record = wider = self._wider(request)
+        if progress := self._progress.get(request.id):  # else the request has ended
+            record, progress.hits.wider = progress.hits, wider
+            self._persistence.record(record.departure[0], tries, hits - tries * wider.rate)
+        record.record(tries, hits, claimed)
 
     def _wider(self, request: Request) -> Hits:
         return self._by_context[band(len(request.tokens), CONTEXT_BOUNDS)]
@@ -135,9 +145,11 @@ class Link:
 
     def propose(self, budgets: Mapping[Request, Budget]) -> Awaitable[Proposal]:
         """The call leaves at once, so the router can do other work before it awaits the answer."""
-        deadline = _DEADLINE_SECONDS + 4 * self.expected_seconds(budgets)
         asks = [self._ask(request, budget) for request, budget in budgets.items()]
-        return self._receive(budgets, self.channel.propose(asks, deadline))
+        self.expected_seconds = self._expect_seconds(asks)
+        return self._receive(
+            budgets, self.channel.propose(asks, _DEADLINE_SECONDS + 4 * self.expected_seconds)
+        )
 
     async def _receive(self, budgets: Mapping[Request, Budget], call: Awaitable[Proposal]) -> Proposal:
         try:
@@ -176,16 +188,16 @@ class Link:
     def _ask(self, request: Request, budget: Budget) -> Ask:
         progress = self.progress(request)
         start, progress.sent = progress.sent, len(request.tokens)
-        if start and progress.sampling.grammar:  # it is long, and the proposer has it
-            progress.sampling = replace(progress.sampling, grammar=None)
-        elif not start and request.sampling.grammar:
-            progress.sampling = replace(progress.sampling, grammar=request.sampling.grammar)
-        sampling = progress.sampling
-        return Ask(request.id, start, tuple(request.tokens[start:]), request.prompt_length, sampling, budget)
+        tokens = tuple(request.tokens[start:])
+        return Ask(request.id, start, tokens, request.prompt_length, progress.sampling, budget)
 
-    def expected_seconds(self, budgets: Mapping[Request, Budget]) -> float:
+    def _expect_seconds(self, asks: Sequence[Ask]) -> float:
         if not self.costs:
             return 0.0
-        unread = min(sum(map(self.unread, budgets)), self.channel.info.max_rows + FRESH_ROWS * len(budgets))
-        passes = max(min(budget.depth, 4) if budget.prices else budget.depth for budget in budgets.values())
-        return self.costs(unread) + passes * self.costs(len(budgets))
+        info, unread = self.channel.info, len(asks)
+        if info.reads_text:
+            unread = sum([len(ask.tokens) + self._progress[ask.id].behind for ask in asks])
+        passes = max([4 if ask.budget.prices and ask.budget.depth > 4 else ask.budget.depth for ask in asks])
+        return self.costs(min(unread, info.max_rows + FRESH_ROWS * len(asks))) + passes * self.costs(
+            len(asks)
+        )

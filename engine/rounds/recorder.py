@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from engine.contracts import FALLBACKS
@@ -93,7 +93,7 @@ class Recorder:
             request.acceptance,
             self._unshared.get(keys) or self._unshared.setdefault(keys, Acceptance()),
         ]
-        levels = depths(plan.trees.get(request.id, EMPTY).parents[: verdict.verified])
+        levels = depths(plan.trees.get(request.id, EMPTY).parents)[: verdict.verified]
         for part in parts:
             part.record(len(levels), max(levels, default=0), len(verdict.tokens) - 1, emitted)
             part.guesses += len(guesses)
@@ -106,7 +106,7 @@ class Recorder:
                 part.plain_seconds += timing[1] * emitted
 
     def _credit(
-        self, candidates: Candidates, verdict: Verdict, levels: list[int], emitted: int
+        self, candidates: Candidates, verdict: Verdict, levels: Sequence[int], emitted: int
     ) -> list[Acceptance]:
         """Counts for each proposer the nodes that it offered, whether or not another did too."""
         accepted, credited = [node for node, _ in candidates.along(verdict.tokens)][1:], []

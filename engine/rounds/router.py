@@ -161,7 +161,7 @@ class Router:
         # A lookup never yields, so no request can leave between allotting and asking.
         for link in [link for link in budgets if link not in calls]:
             now.proposals[link] = await link.propose(budgets[link])
-        if any(link.expected_seconds(budgets[link]) > _SLOW_DRAFT_SECONDS for link in calls):
+        if any(link.expected_seconds > _SLOW_DRAFT_SECONDS for link in calls):
             self._settle()
         for link, call in calls.items():
             now.proposals[link] = await call

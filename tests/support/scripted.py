@@ -1,6 +1,6 @@
 """A target and a proposer that follow a script and spend simulated time."""
 
-import random
+import numpy as np
 
 from engine.contracts import Proposer
 from engine.errors import TargetLostError
@@ -12,6 +12,9 @@ from engine.rounds.router import Router
 from engine.tree import ROOT, Tree
 from tests.support.engine import InProcess
 from tests.support.models import byte_tokenizer
+
+# By position, so that every depth meets the same run of right and wrong guesses.
+_LUCK = np.random.default_rng(0).random(8192).tolist()
 
 
 class Clock:
@@ -31,11 +34,17 @@ def memory_bound(rows):
     return max(0.1, 0.02 * rows)
 
 
-class ScriptedTarget(InProcess):
-    """The real scheduler, with `truth` for a model."""
+def gpu_pass(rows):
+    return 0.006 + 0.00002 * rows
 
-    def __init__(self, clock, cost=memory_bound, blocks=4096, max_running=256, crashes=lambda works: False):
-        self._clock, self._cost, self._crashes = clock, cost, crashes
+
+class ScriptedTarget(InProcess):
+    """The real scheduler, with `truth` for a model. A step that is sent to it takes `trip` more."""
+
+    def __init__(
+        self, clock, cost=memory_bound, blocks=4096, max_running=256, crashes=lambda works: False, trip=0.0
+    ):
+        self._clock, self._cost, self._crashes, self._trip = clock, cost, crashes, trip
         self.info = TargetInfo(
             8192,
             512,
@@ -47,6 +56,10 @@ class ScriptedTarget(InProcess):
 
     def _restart(self):
         self.scheduler = Scheduler(BlockPool(self.info.total_blocks, True), 512, self.info.max_running, 8192)
+
+    def send(self, step):
+        self._clock.now += self._trip
+        super().send(step)
 
     async def recover(self):
         self._restart()
@@ -79,10 +92,10 @@ class ScriptedTarget(InProcess):
 class ScriptedProposer(Proposer):
     """Right with probability `accuracy(position)`, and always claims to be right 75% of the time."""
 
-    def __init__(self, clock, accuracy, slowness=0.05):
-        self._clock, self._accuracy, self._slowness = clock, accuracy, slowness
-        self._first, self._random = {}, random.Random(0)
-        self.info = ProposerInfo(None, 512, {n: slowness * memory_bound(n) for n in (1, 2, 4, 8)})
+    def __init__(self, clock, accuracy, cost=lambda rows: 0.05 * memory_bound(rows), trip=0.0):
+        self._clock, self._accuracy, self._cost, self._trip = clock, accuracy, cost, trip
+        self._first = {}
+        self.info = ProposerInfo(None, 512, {n: cost(n) for n in (1, 2, 4, 8)})
 
     def propose(self, asks):
         trees, depths = {}, []
@@ -97,7 +110,9 @@ class ScriptedProposer(Proposer):
                     chance**n > price + budget.step_price for n, price in enumerate(budget.prices, 1)
                 )
                 depth = min(depth, max(1, paying))
-            wrong = (self._random.random() >= self._accuracy(length) for _ in range(depth))
+            wrong = (
+                _LUCK[(97 * first + length + i) % len(_LUCK)] >= self._accuracy(length) for i in range(depth)
+            )
             trees[ask.id] = Tree.chain(
                 [truth(first, length + i) + w for i, w in enumerate(wrong)], [0.75] * depth
             )
@@ -106,9 +121,9 @@ class ScriptedProposer(Proposer):
             sum(len(ask.tokens) for ask in asks),
             *(sum(d > n for d in depths) for n in range(1, max(depths))),
         ]
-        passes = tuple((n, self._slowness * memory_bound(n)) for n in rows)
+        passes = tuple((n, self._cost(n)) for n in rows)
         seconds = sum(seconds for _, seconds in passes)
-        self._clock.now += seconds
+        self._clock.now += seconds + self._trip
         return Proposal(trees, passes=passes, seconds=seconds)
 
     def release(self, ids):
@@ -117,8 +132,8 @@ class ScriptedProposer(Proposer):
 
 
 def scripted_router(accuracy=lambda position: 0.75, slowness=0.05, max_waiting=1024, **target):
-    clock = Clock()
-    link = Link(
-        LinkOptions("scripted", "scripted"), LocalChannel(ScriptedProposer(clock, accuracy, slowness))
-    )
+    """A pass of the draft takes `slowness` times as long as one of the target."""
+    clock, cost = Clock(), target.get("cost", memory_bound)
+    proposer = ScriptedProposer(clock, accuracy, lambda rows: slowness * cost(rows), target.get("trip", 0.0))
+    link = Link(LinkOptions("scripted", "scripted"), LocalChannel(proposer))
     return Router(ScriptedTarget(clock, **target), [link], byte_tokenizer(), max_waiting, clock), clock

@@ -7,7 +7,7 @@ import pytest
 from engine.rounds.costs import PassCosts, rising_steps
 from engine.stats.summary import counts_json
 from tests.support.engine import generation, run_all
-from tests.support.scripted import memory_bound, scripted_router
+from tests.support.scripted import gpu_pass, memory_bound, scripted_router
 
 
 def throughput(router, clock, concurrency, depth=None, tokens=200, prompt=4):
@@ -26,13 +26,30 @@ def test_never_slower_than_plain_at_any_load_and_back_when_it_drops():
     assert router.recorder.counts.get("fallbacks", "load") > 0
 
 
-@pytest.mark.parametrize("accuracy", [0.3, 0.6, 0.75, 0.95])
-@pytest.mark.parametrize("cost", [memory_bound, lambda rows: 0.1 + 0.001 * rows], ids=["cpu", "gpu"])
-def test_auto_matches_the_best_fixed_depth(accuracy, cost):
-    def speed(depth):
-        return throughput(*scripted_router(lambda _: accuracy, cost=cost), 1, depth, tokens=2000)
+# A pass of 6 ms and a draft step of 1 ms, beside which the trips to them are far from free.
+GPU, DISTANT_GPU = ({"cost": gpu_pass, "slowness": 1 / 6, "trip": trip} for trip in (0.0005, 0.003))
+BEST_DEPTHS = {0.3: (1, 2, 4), 0.6: (2, 3, 4), 0.9: (4, 6, 8, 10, 12)}  # by accuracy, on any of these
 
-    assert speed("auto") >= 0.95 * max(speed(depth) for depth in (1, 2, 3, 4, 6, 8, 12))
+
+@pytest.mark.parametrize("accuracy", BEST_DEPTHS)
+@pytest.mark.parametrize(
+    ("device", "share"), [({}, 0.95), (GPU, 0.97), (DISTANT_GPU, 0.97)], ids=["cpu", "gpu", "distant"]
+)
+def test_auto_matches_the_best_fixed_depth_and_plain_decoding(accuracy, device, share):
+    def speed(depth):
+        return throughput(*scripted_router(lambda _: accuracy, **device), 1, depth, tokens=3000)
+
+    auto = speed("auto")
+    assert auto >= share * max(map(speed, BEST_DEPTHS[accuracy]))
+    assert auto >= 0.97 * speed(0)
+
+
+def test_a_short_pass_is_learned_apart_from_the_trip_to_it():
+    router, clock = scripted_router(**DISTANT_GPU)
+    throughput(router, clock, 1, 3, tokens=500)
+    timing = router.controller.timing
+    assert (timing.costs(4), timing.trip) == pytest.approx((gpu_pass(4), 0.003), rel=0.02)
+    assert router.links[0].overhead == pytest.approx(0.003, rel=0.02)
 
 
 def test_only_requests_whose_context_is_long_back_off():
@@ -72,6 +89,12 @@ def test_a_quick_draft_that_is_slow_to_reach_is_not_used():
     proposer.propose = far_away
     throughput(router, clock, 1)
     assert throughput(router, clock, 1, tokens=1000) >= 0.96 * throughput(router, clock, 1, 0, tokens=1000)
+
+
+def test_a_few_unlucky_guesses_at_the_start_do_not_switch_a_good_draft_off():
+    router, _ = scripted_router(lambda position: 0.0 if position < 10 else 0.7, **GPU)
+    (output,) = run_all(router, [generation([1] * 4, 500)])
+    assert output.ending.acceptance.tokens > 2 * output.ending.acceptance.rounds
 
 
 def test_probing_finds_a_draft_that_has_become_good():
