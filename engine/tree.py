@@ -1,5 +1,6 @@
 """A proposal: guessed tokens, arranged as a tree under a request's last token."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import count
@@ -31,10 +32,10 @@ class Tree:
 
     @property
     def depth(self) -> int:
-        return max(depths(self.parents), default=0)
+        return max(depths(tuple(self.parents)), default=0)
 
     def first(self, count: int) -> "Tree":
-        if count >= len(self):
+        if count >= len(self.tokens):
             return self
         return Tree(self.tokens[:count], self.parents[:count], self.confidences[:count])
 
@@ -50,9 +51,10 @@ class Tree:
 EMPTY = Tree()
 
 
-def depths(parents: Sequence[int]) -> list[int]:
+@functools.lru_cache(4096)  # a few shapes come up again and again
+def depths(parents: tuple[int, ...]) -> tuple[int, ...]:
     """Each node's depth; a child of the root has depth 1."""
     result: list[int] = []
     for parent in parents:
         result.append(1 if parent == ROOT else result[parent] + 1)
-    return result
+    return tuple(result)

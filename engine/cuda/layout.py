@@ -1,5 +1,6 @@
 """A pass as one array of integers, padded to a fixed shape so that a CUDA graph can replay it."""
 
+import functools
 from array import array
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from engine.model.batch import Span, new_slots
+from engine.model.batch import Span
 from engine.model.blocks import blocks_for
 from engine.tree import ROOT, depths
 
@@ -61,28 +62,33 @@ class Layout:
         return sum(self._sizes())
 
     def pack(self, spans: Sequence[Span]) -> NDArray[np.int32]:
-        positions, limits, tiles, tables = (array("i") for _ in range(4))
-        height = self.tile_queries // self.group
+        positions, slots, limits, tiles, tables = (list[int]() for _ in range(5))
+        height, words = self.tile_queries // self.group, self.words
         for span in spans:
-            for start in range(span.start, span.end, height):
-                end = min(start + height, span.end)
-                first = len(positions) + start - span.start
-                tiles.extend((first, end - start, len(tables), span.trunk, end if span.causal else span.end))
-            positions.extend(span.positions())
-            limits.extend(
-                min(slot + 1 if span.causal else span.end, span.trunk) for slot in range(span.start, span.end)
-            )
-            tables.extend(span.blocks[: blocks_for(span.end)])
+            start, end, trunk = span.start, span.end, span.trunk
+            for top in range(start, end, height):
+                bottom = top + height if top + height < end else end
+                read = bottom if span.causal else end
+                tiles += (len(slots) + top - start, bottom - top, len(tables), trunk, read)
+            if span.causal and start < trunk:
+                limits += range(start + 1, (end if end < trunk else trunk) + 1)
+            positions += span.positions()
+            slots += span.slots()
+            limits += [end if end < trunk else trunk] * (len(slots) - len(limits))
+            tables += span.blocks[: blocks_for(end)]
+        slots += [-1] * (self.rows - len(slots))
         masks = [
             b"".join(
-                bits.to_bytes(4 * self.words, "little") for span in spans for bits in _ancestors(span, w)
+                [
+                    _ancestors(tuple(s.parents), s.start - s.trunk, s.end - s.trunk, window, words)
+                    for s in spans
+                ]
             )
-            for w in self.windows
+            for window in self.windows
         ]
-        slots = array("i", new_slots(spans) + [-1] * (self.rows - len(positions)))
-        parts = zip((positions, slots, limits, tiles, *masks), self._sizes(), strict=True)
-        padded = (bytes(part).ljust(4 * size, b"\0") for part, size in parts)
-        return np.frombuffer(bytearray().join([*padded, tables.tobytes()]), np.int32)
+        parts = [*(array("i", part).tobytes() for part in (positions, slots, limits, tiles)), *masks]
+        padded = [part.ljust(4 * size, b"\0") for part, size in zip(parts, self._sizes(), strict=True)]
+        return np.frombuffer(bytearray().join([*padded, array("i", tables)]), np.int32)
 
     def view(self, packed: torch.Tensor) -> Indices:
         positions, slots, limits, tiles, *masks = packed[: self.fixed_size].split(self._sizes())
@@ -95,12 +101,14 @@ class Layout:
         return [rows, rows, rows, rows * TILE_FIELDS, *[rows * self.words] * len(self.windows)]
 
 
-def _ancestors(span: Span, window: int) -> list[int]:
+@functools.lru_cache(1024)
+def _ancestors(parents: tuple[int, ...], start: int, end: int, window: int, words: int) -> bytes:
+    """The masks of a span's rows. `start` and `end` count from the tree's first node."""
     seen: list[int] = []
-    for node, parent in enumerate(span.parents[: max(0, span.end - span.trunk)]):
+    for node, parent in enumerate(parents[: max(0, end)]):
         seen.append((0 if parent == ROOT else seen[parent]) | 1 << node)
-    for node, depth in enumerate(depths(span.parents)[: len(seen)] if window else ()):
+    for node, depth in enumerate(depths(parents)[: len(seen)] if window else ()):
         for _ in range(depth - window):
             seen[node] &= seen[node] - 1  # the lowest bit is the farthest ancestor
-    text_rows = max(0, min(span.end, span.trunk) - span.start)
-    return [0] * text_rows + seen[max(0, span.start - span.trunk) :]
+    text = bytes(4 * words * max(0, min(end, 0) - start))
+    return text + b"".join(bits.to_bytes(4 * words, "little") for bits in seen[max(0, start) :])

@@ -27,7 +27,7 @@ def visible(span: Span, window: int) -> torch.Tensor:
             node = span.parents[node]
     mask[rows, columns] = True
     if window:
-        nodes = torch.tensor(depths(span.parents), dtype=torch.long) + span.trunk - 1
+        nodes = torch.tensor(depths(tuple(span.parents)), dtype=torch.long) + span.trunk - 1
         positions = torch.cat([slots[: span.trunk], nodes])[: span.end]
         mask &= positions > positions[span.start :, None] - window
     return mask

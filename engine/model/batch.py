@@ -8,7 +8,7 @@ from engine.model.blocks import BLOCK_TOKENS
 from engine.tree import depths
 
 
-class Span(Struct, frozen=True):
+class Span(Struct):
     """Rows that fill a sequence's slots from `start` on.
 
     The first `trunk` slots are ordinary text. Slot `trunk + i` holds node i of a tree that hangs
@@ -23,19 +23,27 @@ class Span(Struct, frozen=True):
     parents: Sequence[int] = ()
     wanted: int = 0  # how many of the last rows need logits
     causal: bool = True  # else every row sees the whole trunk
+    end: int = 0  # the slot after its last row, which it works out itself
 
     def __post_init__(self) -> None:
-        assert self.end <= min(self.trunk + len(self.parents), len(self.blocks) * BLOCK_TOKENS)
-        assert 0 <= self.wanted <= len(self.tokens)
+        self.end = end = self.start + len(self.tokens)
+        assert end <= self.trunk + len(self.parents) and end <= len(self.blocks) * BLOCK_TOKENS
+        assert 0 <= self.wanted <= end - self.start
 
-    @property
-    def end(self) -> int:
-        return self.start + len(self.tokens)
+    def positions(self) -> Sequence[int]:
+        start, end, trunk = self.start, self.end, self.trunk
+        if end <= trunk:
+            return range(start, end)
+        nodes = depths(tuple(self.parents))[start - trunk if start > trunk else 0 : end - trunk]
+        return [*range(start, trunk), *[trunk - 1 + depth for depth in nodes]]
 
-    def positions(self) -> list[int]:
-        nodes = depths(self.parents)[max(0, self.start - self.trunk) : max(0, self.end - self.trunk)]
-        text = range(self.start, min(self.end, self.trunk))
-        return [*text, *(self.trunk - 1 + depth for depth in nodes)]
+    def slots(self) -> Sequence[int]:
+        """Where in the whole cache its rows go."""
+        rows = self.end - self.start
+        if 0 < rows <= BLOCK_TOKENS - self.start % BLOCK_TOKENS:
+            first = cache_slot(self.blocks, self.start)
+            return range(first, first + rows)
+        return [cache_slot(self.blocks, slot) for slot in range(self.start, self.end)]
 
 
 def wanted_rows(spans: Sequence[Span]) -> list[int]:
@@ -53,7 +61,7 @@ def cache_slot(blocks: Sequence[int], slot: int) -> int:
 
 
 def new_slots(spans: Sequence[Span]) -> list[int]:
-    return [cache_slot(span.blocks, slot) for span in spans for slot in range(span.start, span.end)]
+    return [slot for span in spans for slot in span.slots()]
 
 
 def moves_into_place(blocks: Sequence[int], trunk: int, nodes: Sequence[int]) -> list[tuple[int, int]]:

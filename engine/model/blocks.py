@@ -74,6 +74,8 @@ class BlockPool:
         return (len(table.blocks) + self.free) * BLOCK_TOKENS
 
     def grow(self, table: BlockTable, slots: int) -> bool:
+        if slots <= len(table.blocks) * BLOCK_TOKENS:
+            return True
         if slots > self.capacity(table):
             return False
         for _ in range(blocks_for(slots) - len(table.blocks)):
@@ -84,7 +86,7 @@ class BlockPool:
 
     def shrink(self, table: BlockTable, slots: int) -> None:
         # Last block first: a cached prefix then loses its tail before its head.
-        for _ in range(len(table.blocks) - blocks_for(slots)):
+        while (len(table.blocks) - 1) * BLOCK_TOKENS >= slots:
             block = table.blocks.pop()
             self._holders[block] -= 1
             if self._holders[block] == 0 and block in self._digest_of:

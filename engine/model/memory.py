@@ -7,9 +7,11 @@ import mmap
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 _SLAB_BYTES = 256 << 20
+_NUMPY_TYPES = {getattr(torch, name): name for name in ("int64", "int32", "uint8", "float32", "bool")}
 
 
 def _map(size: int) -> torch.Tensor:
@@ -49,11 +51,16 @@ def zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> tor
 
 def to_device(values: Any, device: torch.device, dtype: torch.dtype = torch.long) -> torch.Tensor:
     """A copy from pinned memory joins the GPU's queue. Any other waits until that queue is empty."""
-    tensor = torch.as_tensor(values, dtype=dtype)
+    tensor = torch.from_numpy(np.asarray(values, _NUMPY_TYPES[dtype]))  # numpy reads lists much faster
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 
 def tokens_on_device(tokens: Any, device: torch.device, guessed: torch.Tensor | None) -> torch.Tensor:
     """The negative token `~i` stands in for `guessed[i]`, which the host has not waited to see."""
-    ids = to_device(tokens, device)
-    return ids if guessed is None else torch.where(ids < 0, guessed[(~ids).clamp_min_(0)], ids)
+    ids = np.asarray(tokens, np.int64)
+    if guessed is None:
+        return to_device(ids, device)
+    if (ids < 0).all():
+        return guessed.index_select(0, to_device(~ids, device))
+    on_device = to_device(ids, device)
+    return torch.where(on_device < 0, guessed[(~on_device).clamp_min_(0)], on_device)

@@ -34,15 +34,12 @@ def judge(works: Sequence[Work], logits: torch.Tensor, sampler: Sampler) -> list
     rows = _Rows(works)
     judged = logits if len(rows.places) == len(logits) else logits[to_device(rows.judged, logits.device)]
     best = sampler.best(judged, rows.places, 1)
+    walk = _Walk(rows.parents, rows.guesses, rows.roots)
     picks, scores, *logprobs = sampler.fetch([*best, *rows.logprobs(logits, best[0])])
 
-    accepted = _walk(picks[:, 0], rows.parents, rows.guesses)
-    path, tokens = accepted.tolist(), picks[accepted, 0].tolist()
-    finite = np.isfinite(scores[accepted, 0]).tolist()
-    bounds = pairwise([*accepted.searchsorted(rows.roots).tolist(), len(path)])
-    for index, root, (begin, end) in zip(rows.concluding, rows.roots, bounds, strict=True):
-        nodes = [row - root - 1 for row in path[begin + 1 : end]]
-        judgements[index] = Judgement(tokens[begin:end], nodes, all(finite[begin:end]))
+    for index, tokens, path, finite in zip(rows.concluding, *walk(picks[:, 0], scores[:, 0]), strict=True):
+        judgement = judgements[index]
+        judgement.tokens, judgement.path, judgement.finite = tokens, path, finite
     for index, first in rows.answer_logprobs.items():
         own_rows = [first, *(first + 1 + node for node in judgements[index].path)]
         judgements[index].logprobs = list(_entries(logprobs, own_rows, works[index].entry.sampling.logprobs))
@@ -52,16 +49,34 @@ def judge(works: Sequence[Work], logits: torch.Tensor, sampler: Sampler) -> list
     return judgements
 
 
-def _walk(picks: NDArray[np.int64], parents: list[int], guesses: list[int]) -> NDArray[np.intp]:
-    """The rows whose every ancestor picked the guess below it. A root is its own parent."""
-    rows = np.arange(len(picks))
-    above = np.array(parents, np.intp)
-    right = (picks[above] == guesses) | (above == rows)
-    # Each turn doubles the number of ancestors that have been checked.
-    while ((higher := above[above]) != above).any():
-        right &= right[above]
-        above = higher
-    return np.flatnonzero(right)
+class _Walk:
+    """Finds the rows whose every ancestor picked the guess below it. A root is its own parent."""
+
+    def __init__(self, parents: list[int], guesses: list[int], roots: list[int]) -> None:
+        self._guesses, self._roots = np.array(guesses, np.int64), np.array([*roots, len(parents)], np.intp)
+        # The rows 1, 2, 4, ... steps above each. Each doubles the ancestors that have been checked.
+        self._above = [above := np.array(parents, np.intp)]
+        while ((higher := above[above]) != above).any():
+            self._above.append(above := higher)
+        self._nodes = np.arange(len(parents)) - above - 1  # in its own tree
+        self._is_root = self._nodes < 0
+
+    def __call__(
+        self, picks: NDArray[np.int64], scores: NDArray[np.float32]
+    ) -> tuple[list[list[int]], list[list[int]], list[bool]]:
+        """For each tree: its tokens, its accepted nodes, and whether all of their scores are finite."""
+        right = (picks[self._above[0]] == self._guesses) | self._is_root
+        for above in self._above[:-1]:
+            right &= right[above]
+        (accepted,) = right.nonzero()
+        tokens, nodes = picks[accepted].tolist(), self._nodes[accepted].tolist()
+        finite = np.isfinite(scores[accepted]).tolist()
+        bounds = list(pairwise(accepted.searchsorted(self._roots).tolist()))
+        return (
+            [tokens[begin:end] for begin, end in bounds],
+            [nodes[begin + 1 : end] for begin, end in bounds],
+            [all(finite[begin:end]) for begin, end in bounds],
+        )
 
 
 class _Rows:

@@ -13,7 +13,7 @@ from msgspec import Struct
 from engine.messages import Addition, Logprobs, Occupancy, Sampling
 from engine.model.batch import Span, moves_into_place
 from engine.model.blocks import BlockPool, BlockTable
-from engine.tree import Tree
+from engine.tree import EMPTY, Tree
 
 # A row's logits take far more memory than the rest of its pass, so fewer rows may have them.
 TREE_ROWS = 2048  # with the one that each running request is sure of
@@ -85,22 +85,24 @@ class Scheduler:
         preempted = self._make_room()
         decoding = [entry for entry in self.running.values() if entry.decoding and entry.id in trees]
         rows = self._max_rows - len(decoding)
-        wanted = [len(trees[entry.id]) for entry in decoding]
+        wanted = [len(trees[entry.id].tokens) for entry in decoding]
         nodes = max(0, min(sum(wanted), TREE_ROWS - len(decoding)))
         # Prompts and drafts are each sure of half of the rows, and either may use what is left.
         prefill = self._prefill(rows - min(nodes, rows // 2), admit=not preempted)
         rows -= sum(len(work.span.tokens) for work in prefill)
         allowed = _share_out(wanted, min(rows, max(0, TREE_ROWS - len(decoding) - len(prefill))))
-        verify = [self._verify(e, trees[e.id].first(n)) for e, n in zip(decoding, allowed, strict=True)]
+        verify = [self._verify(e, trees[e.id], n) for e, n in zip(decoding, allowed, strict=True)]
         return verify + prefill, preempted
 
     def commit(self, work: Work, path: Sequence[int]) -> list[tuple[int, int]]:
         """Keeps the accepted nodes, whose tokens the entry has by now. Returns the KV to move."""
         entry, span = work.entry, work.span
-        moves = moves_into_place(span.blocks, span.trunk, path)
-        entry.decoding = work.concludes
-        self.pool.advance(entry.table, entry.tokens, min(span.end, span.trunk) + len(path))
-        self.pool.shrink(entry.table, span.trunk + len(path))
+        entry.decoding = span.end >= span.trunk
+        kept = span.trunk + len(path)
+        # Nodes come after their parents, so a path that ends at its own length is in place.
+        moves = moves_into_place(span.blocks, span.trunk, path) if path and path[-1] >= len(path) else []
+        self.pool.advance(entry.table, entry.tokens, kept if entry.decoding else span.end)
+        self.pool.shrink(entry.table, kept)
         return moves
 
     def _make_room(self) -> list[str]:
@@ -125,7 +127,7 @@ class Scheduler:
                 continue
             wanted = len(chunk) if entry.scores_prompt else int(start + len(chunk) == length)
             span = Span(chunk, entry.table.blocks, start, length, wanted=wanted)
-            works.append(Work(entry, span, Tree()))
+            works.append(Work(entry, span, EMPTY))
             rows -= len(chunk)
             scored -= len(chunk) * entry.scores_prompt
         return works
@@ -141,16 +143,16 @@ class Scheduler:
         self.running[entry.id] = self.waiting.pop(entry.id)
         return entry
 
-    def _verify(self, entry: Entry, tree: Tree) -> Work:
-        length = len(entry.tokens)
-        tree = tree.first(self.pool.capacity(entry.table) - length)  # guesses preempt nobody
-        if length + len(tree) > self._max_model_len and length + tree.depth > self._max_model_len:
+    def _verify(self, entry: Entry, tree: Tree, allowed: int) -> Work:
+        length, table = len(entry.tokens), entry.table
+        if allowed and not self.pool.grow(table, length + allowed):
+            allowed = self.pool.capacity(table) - length  # guesses preempt nobody
+            self.pool.grow(table, length + allowed)
+        tree = tree.first(allowed)
+        if length + allowed > self._max_model_len and length + tree.depth > self._max_model_len:
             tree = tree.first(max(0, self._max_model_len - length))
-        self.pool.grow(entry.table, length + len(tree))
         tokens = (entry.tokens[-1], *tree.tokens)
-        return Work(
-            entry, Span(tokens, entry.table.blocks, length - 1, length, tree.parents, len(tokens)), tree
-        )
+        return Work(entry, Span(tokens, table.blocks, length - 1, length, tree.parents, len(tokens)), tree)
 
 
 def _share_out(wanted: Sequence[int], total: int) -> list[int]:

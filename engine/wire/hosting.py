@@ -7,6 +7,7 @@ from typing import Any
 from engine.contracts import DRAFT_LOST, Proposer, StateSource
 from engine.messages import Ask, States
 from engine.wire.protocol import (
+    Asks,
     Attach,
     Attached,
     Expect,
@@ -15,6 +16,7 @@ from engine.wire.protocol import (
     Proposed,
     ReadStates,
     Rows,
+    Settings,
     ToProposer,
     from_worker,
 )
@@ -56,7 +58,7 @@ class Hosting:
         self.local_states: StateSource | None = None  # for heads inside a rank
         self._listener, self._node = listener, node
         self._attachments: dict[Peer, _Attachment] = {}
-        self._owners: dict[tuple[str, str], Peer] = {}  # by proposer and request
+        self._owners: dict[tuple[str, str], tuple[Peer, Settings]] = {}  # by proposer and request
         self._ahead: Proposer | None = None
 
     @property
@@ -98,19 +100,20 @@ class Hosting:
             if attachment.states:
                 attachment.states.close()
 
-    def _claim(self, peer: Peer, key: str, asks: Sequence[Ask]) -> tuple[list[Ask], dict[str, str]]:
+    def _claim(self, peer: Peer, key: str, asks: Asks) -> tuple[list[Ask], dict[str, str]]:
         """A request belongs to the connection that last sent it whole. No other can continue it."""
+        self._owners |= {(key, request_id): (peer, own) for request_id, own in asks.settings.items()}
         known, lost = [], {}
-        for ask in asks:
-            if not ask.start:
-                self._owners[key, ask.id] = peer
-            if self._owners.get((key, ask.id)) == peer:
-                known.append(ask)
+        for request_id, start, tokens, budget in asks.rows:
+            if (owner := self._owners.get((key, request_id))) and owner[0] == peer:
+                known.append(Ask(request_id, start, tokens, *owner[1], asks.budgets[budget]))
             else:
-                lost[ask.id] = DRAFT_LOST
+                lost[request_id] = DRAFT_LOST
         return known, lost
 
     def _release(self, peer: Peer, key: str, ids: Sequence[str]) -> None:
-        own = [i for i in ids if self._owners.get((key, i)) == peer and self._owners.pop((key, i))]
+        own = [
+            i for i in ids if self._owners.get((key, i), (None,))[0] == peer and self._owners.pop((key, i))
+        ]
         if own and key in self.proposers:
             self.proposers[key].release(own)

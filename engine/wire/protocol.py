@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
-from engine.messages import Ask, Message, Proposal, States, Step, StepResult, TargetInfo
+from engine.messages import Ask, Budget, Message, Proposal, Sampling, States, Step, StepResult, TargetInfo
 from engine.rounds.request import Generation, Output
 from engine.tree import Tree
 from engine.wire.codec import Reader
@@ -46,6 +46,8 @@ class Rows(Message, frozen=True):
 
 # Between a router and a proposer.
 
+Settings = tuple[int, Sampling]  # the length of a request's prompt, and how it is sampled
+
 
 class Attach(Message, frozen=True):
     """A router's first message."""
@@ -58,8 +60,26 @@ class Attached(Message, frozen=True):
     pass
 
 
+class Asks(Struct, frozen=True, array_like=True):
+    """Each budget is sent once, and a request's settings only with its first tokens."""
+
+    budgets: Sequence[Budget]
+    rows: Sequence[tuple[str, int, tuple[int, ...], int]]  # the id, start, tokens and index of the budget
+    settings: Mapping[str, Settings]
+
+    @classmethod
+    def of(cls, asks: Sequence[Ask]) -> "Asks":
+        budgets = {id(ask.budget): ask.budget for ask in asks}
+        indices = {key: index for index, key in enumerate(budgets)}
+        return cls(
+            list(budgets.values()),
+            [(ask.id, ask.start, ask.tokens, indices[id(ask.budget)]) for ask in asks],
+            {ask.id: (ask.prompt_length, ask.sampling) for ask in asks if not ask.start},
+        )
+
+
 class Propose(Message, frozen=True):
-    asks: Sequence[Ask]
+    asks: Asks
 
 
 class Proposed(Message, frozen=True):
@@ -67,7 +87,7 @@ class Proposed(Message, frozen=True):
 
 
 class Expect(Message, frozen=True):
-    asks: Sequence[Ask]
+    asks: Asks
     trees: Mapping[str, Tree]
 
 

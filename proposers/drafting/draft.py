@@ -29,6 +29,7 @@ class Draft(Text):
         self.asked_at = time.monotonic()
         self._pool = pool
         self._read: list[Node] = []  # the nodes that have a slot, in slot order
+        self._parents: list[int] = []  # the slot of each one's parent
 
     @property
     def unread(self) -> int:
@@ -42,27 +43,35 @@ class Draft(Text):
         """Appends committed tokens, keeping every guess that is still of use. Returns KV to move."""
         if not tokens:
             return []
-        trunk = len(self.tokens)
-        path: list[Node] = []
+        trunk, node, slots = len(self.tokens), self.root, []
         for token in () if self._head else tokens:  # a head read its guesses with guessed states
-            node = (path[-1] if path else self.root).child(token)
-            if node is None or node.guesses is None:
+            if (child := node.child(token)) is None or child.guesses is None:
                 break
-            path.append(node)
+            node = child
+            slots.append(node.slot)
         self.tokens += tokens
         self.text += tokens
-        self.root = path[-1] if len(path) == len(tokens) else Node(tokens[-1])
-        kept = {self.root: None}
-        for node in self._read if self.root.children else ():
+        self._pool.advance(self.table, self.tokens, self.table.computed + len(slots))
+        if len(slots) < len(tokens):
+            self.root, self._read, self._parents = Node(tokens[-1]), [], []
+        else:
+            slots += self._keep_below(node)
+        in_place = slots == list(range(len(slots)))
+        return [] if in_place else moves_into_place(self.table.blocks, trunk, slots)
+
+    def _keep_below(self, root: Node) -> list[int]:
+        """Makes this node the root. Returns the slots that its descendants had."""
+        kept = {root: ROOT}
+        for node in self._read:
             if node.parent in kept:
-                kept[node] = None
-        self._read = list(kept)[1:]
-        moves = moves_into_place(self.table.blocks, trunk, [node.slot for node in (*path, *self._read)])
-        self.root.parent, self.root.slot, self.root.chance, self.root.depth = None, ROOT, 1.0, 0
+                kept[node] = node.slot
+        del kept[root]
+        self.root, self._read = root, list(kept)
+        root.parent, root.slot, root.chance, root.depth = None, ROOT, 1.0, 0
         for slot, node in enumerate(self._read):
             node.slot = slot
-        self._pool.advance(self.table, self.tokens, self.table.computed + len(path))
-        return moves
+        self._parents = [node.parent.slot for node in self._read if node.parent]
+        return list(kept.values())
 
     def trim(self) -> None:
         self._pool.shrink(self.table, len(self.tokens) + len(self._read))
@@ -86,14 +95,16 @@ class Draft(Text):
 
     def node_span(self, nodes: Sequence[Node]) -> Span | None:
         """Gives slots to nodes whose parents have theirs. None if memory is short."""
-        start = len(self.tokens) + len(self._read)
+        trunk, tokens = len(self.tokens), []
+        start = trunk + len(self._read)
         if not self._pool.grow(self.table, start + len(nodes)):
             return None
         for node in nodes:
-            node.slot = len(self._read)
+            parent, node.slot = node.parent, len(self._read)
+            assert parent
             self._read.append(node)
-            if (parent := node.parent) and node.rank not in parent.children:  # it was forced
+            self._parents.append(parent.slot)
+            tokens.append(node.token)
+            if node.rank not in parent.children:  # it was forced
                 parent.guesses, parent.confidences, parent.children = [node.token], [1.0], {0: node}
-        parents = [node.parent.slot if node.parent else ROOT for node in self._read]
-        tokens = [node.token for node in nodes]
-        return Span(tokens, self.table.blocks, start, len(self.tokens), parents, len(nodes))
+        return Span(tokens, self.table.blocks, start, trunk, tuple(self._parents), len(nodes))

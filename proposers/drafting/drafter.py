@@ -8,6 +8,7 @@ choose the next pass's nodes.
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from operator import itemgetter
 
 import torch
 
@@ -59,10 +60,12 @@ class Drafter(Proposer):
         hits = sum(draft.root.guesses is not None for draft in prepared)
 
         allowance, readings = self._max_rows, []
-        for draft in sorted((d for d in drafts if d.unread), key=lambda d: d.unread):
-            if rows := min(draft.unread, FRESH_ROWS + allowance):
-                readings.append(_text_reading(draft, rows))
-                allowance -= max(0, rows - FRESH_ROWS)
+        for unread, draft in sorted([(draft.unread, draft) for draft in drafts], key=itemgetter(0)):
+            if unread > FRESH_ROWS:
+                unread = min(unread, FRESH_ROWS + allowance)
+                allowance -= unread - FRESH_ROWS
+            if unread:
+                readings.append(_text_reading(draft, unread))
         for draft in self._unreadable(readings):
             fallbacks[draft.id] = DRAFT_LOST
             self.release([draft.id])
@@ -119,14 +122,11 @@ class Drafter(Proposer):
     def _take(self, asks: Sequence[Ask]) -> tuple[list[Draft], dict[str, str]]:
         """Brings each request's tokens up to date, and finds room for them."""
         now, moves, drafts, fallbacks = time.monotonic(), [], [], {}
+        last = self._decoder.spec.vocab_size - 1
         for ask in asks:
             # The target may have a few special tokens more. Any stand-in will do for a guess.
-            last = self._decoder.spec.vocab_size - 1
-            ask = (
-                replace(ask, tokens=tuple(min(token, last) for token in ask.tokens))
-                if max(ask.tokens, default=0) > last
-                else ask
-            )
+            if ask.tokens and max(ask.tokens) > last:
+                ask = replace(ask, tokens=tuple(min(token, last) for token in ask.tokens))
             draft = self._drafts.get(ask.id)
             if ask.start and draft and ask.start == len(draft.text):
                 if draft.budget.branching:

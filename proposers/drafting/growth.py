@@ -1,8 +1,7 @@
 """Which guesses to follow further, and which to offer. No torch."""
 
-import heapq
 from collections.abc import Iterator, Sequence
-from itertools import count
+from heapq import heappop, heappush, nlargest
 from typing import Any
 
 from engine.messages import Budget
@@ -62,42 +61,45 @@ class Node:
 
     def path(self) -> list[int]:
         """The tokens from the root, which is left out, down to here."""
-        return [*self.parent.path(), self.token] if self.parent else []
+        node, tokens = self, []
+        while node.parent:
+            tokens.append(node.token)
+            node = node.parent
+        return tokens[::-1]
 
 
-def _by_chance(root: Node, budget: Budget) -> Iterator[Node]:
-    """The nodes below the root, likeliest first. A guess is queued once the one before it is out."""
+Ranked = tuple[float, Node, int, int]  # a guess's chance, parent and rank, and its parent's place in the list
+
+
+def _paying(root: Node, budget: Budget, extra: int = 0) -> list[Ranked]:
+    """The guesses that repay their rows, likeliest first. Each is queued once the one before it is out."""
     root.chance, root.depth = 1.0, 0
-    order, trust, branching = count(), budget.trust, budget.branching
-    heap: list[tuple[float, int, Node, int, float]] = []
-    queueing = [(root, 0, _CERTAIN)]
-    while True:
-        for parent, rank, left in queueing:
-            if rank < len(parent.confidences) and parent.depth < budget.depth:
-                chance = min(left, parent.confidences[rank] * trust)
-                heapq.heappush(heap, (-parent.chance * chance, next(order), parent, rank, left - chance))
-        if not heap:
-            return
-        negated, _, parent, rank, left = heapq.heappop(heap)
-        node = parent.at(rank)
-        node.chance, node.depth = -negated, parent.depth + 1
-        yield node
-        queueing = [(node, 0, _CERTAIN), (parent, rank + 1, left)] if branching else [(node, 0, _CERTAIN)]
-
-
-def _paying(root: Node, budget: Budget, extra: int = 0) -> list[Node]:
-    prices = budget.prices
-    if not prices:
-        return list(_by_chance(root, budget))
-    nodes: list[Node] = []
-    for node in _by_chance(root, budget):
-        price = prices[min(len(nodes), len(prices) - 1)]
-        if len(nodes) >= len(prices) or node.chance <= price:
+    prices, trust, branching, deepest = budget.prices, budget.trust, budget.branching, budget.depth
+    ranked: list[Ranked] = []
+    if not (root.confidences and deepest):
+        return ranked
+    own = min(_CERTAIN, root.confidences[0] * trust)
+    # No two entries have the same place and rank, so nodes are never compared.
+    heap = [(-own, ROOT, 0, root, _CERTAIN - own)]
+    while heap:
+        negated, above, rank, parent, left = heappop(heap)
+        place = len(ranked)
+        if prices and (place >= len(prices) or -negated <= prices[place]):
             extra -= 1
-            if extra < 0 or (nodes and node.chance < _RUNNER_UP_SHARE * prices[0]):
+            if extra < 0 or (place and -negated < _RUNNER_UP_SHARE * prices[0]):
                 break
-        nodes.append(node)
-    return nodes
+        ranked.append((-negated, parent, rank, above))
+        if node := parent.children.get(rank):
+            node.chance, node.depth = -negated, parent.depth + 1
+            if node.confidences and node.depth < deepest:
+                own = node.confidences[0] * trust
+                own = own if own < _CERTAIN else _CERTAIN
+                heappush(heap, (negated * own, place, 0, node, _CERTAIN - own))
+        if branching and rank + 1 < len(parent.confidences):
+            own = parent.confidences[rank + 1] * trust
+            own = own if own < left else left
+            heappush(heap, (-parent.chance * own, above, rank + 1, parent, left - own))
+    return ranked
 
 
 def frontier(root: Node, budget: Budget) -> list[tuple[Node, float]]:
@@ -105,7 +107,10 @@ def frontier(root: Node, budget: Budget) -> list[tuple[Node, float]]:
     if root.guesses is None:
         root.chance, root.depth = 1.0, 0
         return [(root, 1.0)] if budget.depth else []
-    nodes = _paying(root, budget)
+    nodes = []
+    for chance, parent, rank, _ in _paying(root, budget):
+        nodes.append(node := parent.at(rank))
+        node.chance, node.depth = chance, parent.depth + 1
     unread = [(node, node.chance) for node in nodes if node.guesses is None and node.depth < budget.depth]
     if not budget.prices or not unread:
         return unread
@@ -132,18 +137,16 @@ class RankOdds:
             if node is None or not node.guesses:
                 return
             if token != node.guesses[0]:
-                others = [*node.guesses[1:], -1, -1, -1]
-                self._hits = [
-                    0.998 * hits + (token == g) for hits, g in zip(self._hits, others, strict=False)
-                ]
-                self._misses = 0.998 * self._misses + 1
+                self._hits, self._misses = [0.998 * hits for hits in self._hits], 0.998 * self._misses + 1
+                if token in node.guesses[1:4]:
+                    self._hits[node.guesses.index(token) - 1] += 1
                 return
             node = node.children.get(0)
 
     def of(self, budget: Budget) -> list[float]:
         """By rank, the chance of a guess that has not been seen."""
-        missed = (1 - budget.rate) / self._misses
-        return [budget.rate, *[missed * hits for hits in self._hits]] if budget.branching else [budget.rate]
+        missed, (second, third, fourth) = (1 - budget.rate) / self._misses, self._hits
+        return [budget.rate, missed * second, missed * third, missed * fourth][: 4 if budget.branching else 1]
 
 
 Wish = tuple[float, float, Node, int]  # the tokens expected from reading a guess, its chance, parent and rank
@@ -154,33 +157,32 @@ def unseen_frontier(read: Sequence[Node], budget: Budget, odds: Sequence[float],
 
     `read` are the nodes of the last pass, and `held` is how many the tree has.
     """
-    parents = [node for node in read if node.depth + 1 < budget.depth]
     if not budget.prices:
-        return [(1.0, 1.0, node, 0) for node in parents]
+        return [(1.0, 1.0, node, 0) for node in read if node.depth + 1 < budget.depth]
     if held + 1 >= len(budget.prices):
         return []
     wishes, bar, least = [], budget.prices[held + 1], budget.step_price / 16
-    for node in parents:
-        for rank, own in enumerate(odds):
-            chance = node.chance * own
-            gain = sum([chance * each - bar for each in odds if chance * each > bar])
+    for node in read:
+        for rank, own in enumerate(odds if node.depth + 1 < budget.depth else ()):
+            chance, gain = node.chance * own, 0.0
+            for each in odds:
+                if chance * each > bar:
+                    gain += chance * each - bar
             if gain <= least:
                 break
             wishes.append((gain, chance, node, rank))
     if len(wishes) > _WIDEST_LEVEL:
-        wishes = heapq.nlargest(_WIDEST_LEVEL, wishes, key=lambda wish: wish[0])
+        wishes = nlargest(_WIDEST_LEVEL, wishes, key=lambda wish: wish[0])
     return wishes
 
 
 def offer(root: Node, budget: Budget) -> Tree:
-    tokens: list[int] = []
-    parents, confidences, index = [], [], {root: ROOT}
-    for node in _paying(root, budget, _RUNNERS_UP):
-        assert node.parent
-        index[node] = len(tokens)
-        tokens.append(node.token)
-        parents.append(index[node.parent])
-        confidences.append(node.parent.confidences[node.rank])
+    tokens, parents, confidences = [], [], []
+    for _, parent, rank, above in _paying(root, budget, _RUNNERS_UP):
+        assert parent.guesses
+        tokens.append(parent.guesses[rank])
+        parents.append(above)
+        confidences.append(parent.confidences[rank])
     return Tree(tuple(tokens), tuple(parents), tuple(confidences))
 
 
@@ -209,4 +211,4 @@ def likely_endings(root: Node, verified: list[Node], trust: float, most: int) ->
         chances |= {child: chances[node] * chance for child, chance in node.odds(trust)}
     for node in (root, *verified):
         del chances[node]
-    return heapq.nlargest(most, chances.items(), key=lambda ending: ending[1])
+    return nlargest(most, chances.items(), key=lambda ending: ending[1])

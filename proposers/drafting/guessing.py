@@ -45,7 +45,7 @@ class Text:
         return guide
 
     def place(self, node: Node) -> Place:
-        path, guide = node.path(), self.guide
+        path, guide = node.path(), self._compiling and self.guide
         return Place(self.sampling, self.text, self.prompt_length, path, guide.mask(path) if guide else None)
 
 

@@ -15,7 +15,17 @@ import zmq
 from engine.messages import Ask, Budget, Sampling, States, Step
 from engine.tree import Tree
 from engine.wire.codec import UNREADABLE, encode
-from engine.wire.protocol import Greet, Propose, Reset, Rows, Submit, from_router, from_worker, to_worker
+from engine.wire.protocol import (
+    Asks,
+    Greet,
+    Propose,
+    Reset,
+    Rows,
+    Submit,
+    from_router,
+    from_worker,
+    to_worker,
+)
 from engine.wire.sockets import FRAME_BYTES, PORTS, Connection, Listener
 from tests.support.engine import Engine, generation
 from tests.support.wire import Answer, Replica, node, until
@@ -24,7 +34,7 @@ SAMPLING = {"temperature": 0.9, "seed": 1}
 # Each of these would disturb the stream that is under way, if its listener acted on it.
 HARMFUL = {
     "rank": Reset(),
-    "draft": Propose([Ask("stream", 0, (2,), 1, Sampling(), Budget(0))]),
+    "draft": Propose(Asks.of([Ask("stream", 0, (2,), 1, Sampling(), Budget(0))])),
     "front": Submit(replace(generation([2], 5), id="stream")),
 }
 
