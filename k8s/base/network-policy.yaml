@@ -8,6 +8,12 @@ spec:
     matchLabels: {app: outrider}
   policyTypes: [Ingress]
   ingress:
+    # The wire that the rounds run on. The next rule covers it, but is the one to narrow.
+    - from:
+        - podSelector:
+            matchLabels: {app: outrider}
+      ports: [{port: 29600, endPort: 29855}]
+    # Ray and the ranks' collectives, whose ports vary.
     - from:
         - podSelector:
             matchLabels: {app: outrider}

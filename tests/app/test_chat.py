@@ -2,10 +2,10 @@
 
 import json
 import shutil
+from functools import partial
 
 import pytest
 import transformers
-from engine.native.picks import on_demand
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
@@ -35,14 +35,15 @@ def server(tiny, request):
 def script_answer(engine, tokens):
     """Has the target favour these tokens at the start of an answer. A grammar can still forbid them."""
 
-    def picks(judged):
-        for work, logits in judged:
-            for node in range(-1, len(work.tree)):
-                place = len(work.entry.tokens) - work.entry.prompt_length + len(work.tree.path(node))
-                logits[node + 1, tokens[place : place + 1]] += 100
-        return on_demand(judged)
+    sampler = engine.target.rank.decoder.sampler
+    best = partial(type(sampler).best, sampler)
 
-    engine.target.rank._picks = picks
+    def favouring(logits, places, count):
+        for row, place in zip(logits, places, strict=True):
+            row[tokens[place.position - place.prompt_length :][:1]] += 100
+        return best(logits, places, count)
+
+    sampler.best = favouring
 
 
 def calls(message):

@@ -4,12 +4,10 @@ import json
 
 import pytest
 from click.testing import CliRunner
-from engine.native.picks import on_demand
 
 from app.check import Answer, Check
 from app.cli.main import main
 from app.remote import Remote
-from engine.model import sampling
 from tests.support.engine import Engine
 from tests.support.local import LocalServer
 
@@ -37,19 +35,19 @@ def test_a_sound_verifier_passes(server):
 
 @pytest.mark.parametrize("only_when_sampling", [False, True])
 def test_a_verifier_that_also_takes_a_runner_up_fails(server, only_when_sampling):
-    def lenient(judged):
-        strict, logits = on_demand(judged), {work.entry.id: own for work, own in judged}
+    sampler = server.engine.target.rank.decoder.sampler
+    strict = sampler.best
 
-        def pick(work, node):
-            entry = work.entry
-            place = sampling.Place(entry.sampling, entry.tokens, entry.prompt_length, work.tree.path(node))
-            second = int(sampling.score_at(logits[entry.id][node + 1], place).topk(2).indices[1])
-            lax = entry.sampling.temperature > 0 or not only_when_sampling
-            return (second, 0.0) if lax and (node, second) in work.tree.children() else strict(work, node)
+    def lenient(logits, places, count):
+        tokens, scores = strict(logits, places, 2)
+        nodes = {(id(place.text), *place.path) for place in places}
+        for row, place in zip(tokens, places, strict=True):
+            lax = place.sampling.temperature > 0 or not only_when_sampling
+            if lax and (id(place.text), *place.path, int(row[1])) in nodes:
+                row[0] = row[1]
+        return tokens[:, :1], scores[:, :1]
 
-        return pick
-
-    server.engine.target.rank._picks = lenient
+    sampler.best = lenient
     result = check(server)
     assert result.exit_code == 1
     assert "by more than rounding explains" in result.stderr

@@ -88,7 +88,8 @@ def report_auto(command):
         best = max(depths, key=measured.get)
         print(
             f"{acceptance:.0%} acceptance: auto {measured['auto']:.0f} tokens/s, "
-            f"{measured['auto'] / measured[best]:.3f}x depth {best}, {measured['auto'] / measured[0]:.3f}x plain",
+            f"{measured['auto'] / measured[best]:.3f}x depth {best}, "
+            f"{measured['auto'] / measured[0]:.3f}x plain",
             {depth: round(speed) for depth, speed in measured.items()},
         )
 

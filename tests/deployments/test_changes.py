@@ -11,7 +11,7 @@ import pytest
 
 from tests.support.server import Server, accepted, speculation, wait_for
 
-FIELDS = {"max_tokens": 500, "ignore_eos": True, "return_token_ids": True, "temperature": 0.9, "seed": 1}
+FIELDS = {"max_tokens": 1000, "ignore_eos": True, "return_token_ids": True, "temperature": 0.9, "seed": 1}
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +34,9 @@ def expected(server):
 def disturbed(server, disturb):
     """The tokens of two seeded streams that are disturbed early on, and the longest pause in either."""
     streams = [server.stream("a", **FIELDS) for _ in range(2)]
-    starts = [[next(stream) for _ in range(5)] for stream in streams]
+    with ThreadPoolExecutor(2) as pool:
+        starts = list(pool.map(lambda stream: [next(stream) for _ in range(3)], streams))
+    assert server.stats()["requests"]["running"] == 2
     disturb()
 
     def finish(start, stream):
@@ -87,11 +89,12 @@ def test_a_draft_that_stalls_for_ten_seconds_is_left_out_until_it_answers(server
     assert server.pids("draft") == [draft]
 
 
-def test_a_stalled_rank_is_ended_and_replaced(server, expected):
-    (rank,) = server.pids("target")
-    assert disturbed(server, lambda: os.kill(rank, signal.SIGSTOP))[0] == [expected] * 2
-    wait_for(lambda: rank not in [process.pid for process in server.family()])
-    assert drafting(server)
+@pytest.mark.parametrize("role", ["target", "router"])
+def test_a_stalled_rank_or_router_is_ended_and_replaced(server, expected, role):
+    (victim,) = wait_for(lambda: server.pids(role))
+    assert disturbed(server, lambda: os.kill(victim, signal.SIGSTOP))[0] == [expected] * 2
+    wait_for(lambda: victim not in [process.pid for process in server.family()])
+    wait_for(lambda: drafting(server))
 
 
 def test_the_draft_is_swapped_live_and_a_bad_one_is_reported(server, expected, tiny):

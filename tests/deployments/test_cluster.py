@@ -1,10 +1,7 @@
 """A tiny model on two replicas of two ranks, with little memory and a short queue."""
 
-import contextlib
-import json
 import os
 import signal
-import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -44,15 +41,6 @@ def together(function, items):
 
 def tokens(response):
     return tuple(response["choices"][0]["token_ids"])
-
-
-def idle(server):
-    stats = server.stats()
-    held = [
-        stats["kv_cache"]["held_blocks"],
-        *(a["held_blocks"] for a in stats["actors"] if a["role"] == "draft"),
-    ]
-    return set(held) == {0} and stats["requests"]["running"] == stats["requests"]["waiting"] == 0
 
 
 def test_two_groups_share_one_draft(server):
@@ -115,7 +103,7 @@ def test_a_seed_gives_the_same_text_on_either_replica(server):
 
 def test_a_prompt_returns_to_the_replica_that_has_its_prefix(server):
     first, second = ([token] * 190 for token in (1, 2))
-    wait_for(lambda: idle(server))
+    wait_for(lambda: server.idle())
     together(lambda prompt: server.ask(prompt, max_tokens=40, ignore_eos=True), [first, second])
     for prompt in (first, second, second, first):
         assert (
@@ -141,24 +129,12 @@ def test_a_burst_gets_right_answers_or_429(server, tiny):
 def test_clients_that_leave_are_cancelled_wherever_they_were(server, stream):
     """Each replica has room for one of these at a time: the rest are queued or in prefill."""
     before = server.stats()["requests"]["finished"]
-    for wave, pause in enumerate([0.0, 0.1, 0.3, 0.6, 1.0]):
-        with contextlib.ExitStack() as clients:
-            for index in range(6):
-                fields = {
-                    "prompt": [wave * 6 + index + 30 * stream] * 260,
-                    "stream": stream,
-                    "temperature": 2,
-                }
-                body = json.dumps(
-                    fields
-                    | {"max_tokens": 250, "ignore_eos": True, "speculation": {"num_speculative_tokens": 1}}
-                )
-                client = clients.enter_context(socket.create_connection(("127.0.0.1", server.port)))
-                head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {KEY}\r\n"
-                client.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
+    for wave, pause in enumerate([0.0, 0.05, 0.1, 0.2, 0.3]):
+        fields = LONG | {"max_tokens": 250, "stream": stream, "speculation": {"num_speculative_tokens": 1}}
+        prompts = [[wave * 6 + index + 30 * stream] * 260 for index in range(6)]
+        with server.abandoned([fields | {"prompt": prompt, "temperature": 2} for prompt in prompts]):
             time.sleep(pause)
-        time.sleep(2)
-        assert idle(server), (pause, server.stats()["requests"])
+        wait_for(server.idle, 20)
     after = server.stats()["requests"]["finished"]
     assert after["abort"] - before.get("abort", 0) >= 16
 

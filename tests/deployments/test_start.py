@@ -6,7 +6,11 @@ import sys
 import time
 
 import psutil
+import pytest
 
+from deployments.placement import Site
+from deployments.rank import local_gpus
+from engine.model.limits import gpu_limits
 from tests.support.server import BIN, Process, Server, free_port, wait_for
 
 
@@ -58,26 +62,54 @@ from deployments.draft_worker import DraftWorker
 from deployments.target import place_ranks
 from engine.errors import ConfigError
 
-ray.init("local", num_gpus=3, include_dashboard=False, log_to_driver=False)
-args = {"model": sys.argv[1], "tensor_parallel_size": 2, "speculative_config": {"model": sys.argv[1]}}
-config = ServerConfig.parse(args)
-_, ranks = place_ranks(resolve(config)[0])
-resources = placement.bundle(config.speculative_config[0])
+model, gpus, ranks = sys.argv[1], *map(int, sys.argv[2:])
+ray.init("local", num_gpus=gpus, include_dashboard=False, log_to_driver=False)
+args = {"model": model, "tensor_parallel_size": ranks, "speculative_config": {"model": model}}
+blueprint, _ = resolve(ServerConfig.parse(args))
+_, ranks = place_ranks(blueprint)
+resources = placement.bundle(blueprint.drafts[0][0])
 draft = ray.remote(DraftWorker).options(**placement.actor_options(resources))
 sites = ray.get([actor.locate.remote(None) for actor in [*ranks, draft.remote()]])
 try:
     resolve(ServerConfig.parse(args | {"num_replicas": 2}))
 except ConfigError as error:
-    print(json.dumps([[site.gpus for site in sites], sites[0].contends_with(sites[2]), str(error)]))
+    shares = blueprint.hardware.gpu_fraction, resources["GPU"]
+    print(json.dumps([[site.gpus for site in sites], shares, sites[0].contends_with(sites[-1]), str(error)]))
 """
 
 
-def test_the_draft_and_each_rank_take_a_gpu_of_their_own(tiny):
+def place(model, gpus, ranks):
     with Process() as run:
         run.environment.pop("CUDA_VISIBLE_DEVICES", None)
-        assert run.start(sys.executable, "-c", _PLACE, tiny()).process.wait(180) == 0
-        gpus, contending, error = json.loads(
-            next(line for line in run.console.splitlines() if line.startswith("[["))
-        )
-    assert (sorted(gpus), contending) == ([["0"], ["1"], ["2"]], False)
+        assert run.start(sys.executable, "-c", _PLACE, model, gpus, ranks).process.wait(180) == 0
+        return json.loads(next(line for line in run.console.splitlines() if line.startswith("[[")))
+
+
+def test_the_draft_and_each_rank_take_a_gpu_of_their_own(tiny):
+    gpus, shares, contending, error = place(tiny(), gpus=3, ranks=2)
+    assert (sorted(gpus), shares, contending) == ([["0"], ["1"], ["2"]], [1, 1], False)
     assert "needs 5 GPU (4 for the target, 1 for draft_model:" in error
+
+
+def test_on_a_machine_with_one_gpu_the_draft_shares_it(tiny):
+    gpus, shares, contending, _ = place(tiny(), gpus=1, ranks=1)
+    assert (gpus, shares, contending) == ([["0"], ["0"]], [0.5, 0.5], True)
+
+
+def test_a_rank_sees_the_gpus_of_its_group_on_its_own_node():
+    sites = [Site(node, "", 0, "cuda", (gpu,), frozenset(), 1) for node, gpu in ("a5", "b0", "a2", "a2")]
+    seen = [local_gpus(sites, rank) for rank in range(4)]
+    assert seen == [(["5", "2"], 0), (["0"], 0), (["5", "2"], 1), (["5", "2"], 1)]
+
+
+@pytest.mark.parametrize(
+    ("name", "gibibytes", "limits"),
+    [
+        ("NVIDIA H100 80GB HBM3", 79, (1024, 8192)),
+        ("NVIDIA A100-SXM4-80GB", 79, (256, 2048)),
+        ("NVIDIA L4", 22, (256, 2048)),
+        ("NVIDIA B200", 178, (1024, 16384)),
+    ],
+)
+def test_batch_limits_follow_the_gpu(name, gibibytes, limits):
+    assert gpu_limits(name, gibibytes << 30) == limits

@@ -1,4 +1,4 @@
-"""Runs inside a fresh network namespace: a head node here, and the draft's node in a second one."""
+"""Runs inside a fresh network namespace: a head node here, and another node in a second one."""
 
 import json
 import os
@@ -9,10 +9,10 @@ from itertools import chain, pairwise
 
 import httpx
 
-from tests.support.server import BIN, Client, accepted, joined, wait_for
+from tests.support.server import BIN, Client, accepted, joined, speculation, wait_for
 
 HERE, THERE = "10.77.0.1", "10.77.0.2"
-FIELDS = {"max_tokens": 600, "ignore_eos": True, "temperature": 0.9, "seed": 1}
+FIELDS = {"max_tokens": 1000, "ignore_eos": True, "temperature": 0.9, "seed": 1}
 
 
 def run(command):
@@ -31,29 +31,33 @@ def connect_namespaces():
     return there
 
 
-def main(target, draft):
-    there = connect_namespaces()
-    start = f"{BIN / 'ray'} start --disable-usage-stats --object-store-memory 100000000 --node-ip-address"
-    run(f'{start} {HERE} --head --include-dashboard false --resources {{"target":1}}')
-    run(f'{there} {start} {THERE} --address {HERE}:6379 --resources {{"draft":1}}')
-    proposer = {"model": draft, "num_speculative_tokens": 3, "resources": {"draft": 1}}
-    flags = [
-        "--address",
-        f"{HERE}:6379",
-        "--resources",
-        '{"target": 1}',
-        "--speculative-config",
-        json.dumps(proposer),
-    ]
-    serving = subprocess.Popen([BIN / "outrider", "serve", target, *flags])
+def serve(target, draft, target_node, draft_node):
+    """Returns once a seeded text has been drafted and verified across the link, and is the plain one."""
+    proposer = {"model": draft, "num_speculative_tokens": 3, "resources": {draft_node: 1}}
+    flags = ["--resources", json.dumps({target_node: 1}), "--speculative-config", json.dumps(proposer)]
+    serving = subprocess.Popen([BIN / "outrider", "serve", target, "--address", f"{HERE}:6379", *flags])
     server = Client()
     server.http = httpx.Client(base_url="http://127.0.0.1:8000", timeout=120, trust_env=False)
     wait_for(lambda: serving.poll() is not None or server.healthy(), 200)
 
     nodes = {actor["role"]: actor["node"] for actor in server.stats()["actors"]}
     assert nodes["draft"] != nodes["target"] == nodes["router"]
+    assert (nodes["router"] == nodes["metrics"]) == (target_node == "here")
     expected, response = server.plain("a", **FIELDS), server.ask("a", **FIELDS)
-    assert (response["choices"][0]["text"], accepted(response) > 0) == (expected, True)
+    assert response["choices"][0]["text"] == expected
+    assert 0 < accepted(response) < speculation(response)["num_draft_tokens"]
+    return serving, server, expected
+
+
+def main(target, draft):
+    there = connect_namespaces()
+    start = f"{BIN / 'ray'} start --disable-usage-stats --object-store-memory 100000000 --node-ip-address"
+    run(f'{start} {HERE} --head --include-dashboard false --resources {{"here":1}}')
+    run(f'{there} {start} {THERE} --address {HERE}:6379 --resources {{"there":1}}')
+    serving, _, _ = serve(target, draft, "there", "here")
+    serving.terminate()
+    assert serving.wait(60) == 0
+    _, server, expected = serve(target, draft, "here", "there")
 
     stream = server.stream("a", **FIELDS)
     first = next(stream)

@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections import Counter
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -241,6 +242,27 @@ def test_auto_verifies_real_trees(tiny):
     assert [tree.tokens] == stock_greedy(tiny(), prompts, 200)
     assert acceptance.draft_tokens > 1.5 * sum(acceptance.proposed_per_position)
     assert acceptance.mean_acceptance_length > chain.ending.acceptance.mean_acceptance_length
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 0.8, "repetition_penalty": 1.3, "top_k": 20}])
+def test_on_a_gpu_a_whole_batch_of_trees_costs_each_model_one_wait(tiny, options):
+    engine, prompts = Engine(tiny(), [{"model": tiny(noise=0.1)}]).favour_speculation(), random_prompts(5)
+    plain = engine.tokens(prompts, 80, depth=0, **options)
+    drafter, rank = engine.router.links[0].channel.proposer, engine.target.rank
+    drafter._decoder.sampler.asynchronous = True
+    with (
+        patch.object(drafter, "propose", wraps=drafter.propose) as proposals,
+        patch.object(rank, "step", wraps=rank.step) as steps,
+        patch.object(drafter._decoder.sampler, "fetch", wraps=drafter._decoder.sampler.fetch) as draft_waits,
+        patch.object(rank.decoder.sampler, "fetch", wraps=rank.decoder.sampler.fetch) as target_waits,
+    ):
+        outputs = engine.run(prompts, 80, **options)
+    assert [output.tokens for output in outputs] == plain
+    assert 0 < draft_waits.call_count <= proposals.call_count < engine.counts.get("draft_passes") / 2
+    assert 0 < target_waits.call_count <= steps.call_count
+    total = engine.counts.total
+    assert total.drafts < total.accepted_tokens < sum(total.proposed_per_position) < total.draft_tokens / 1.2
+    assert engine.held_blocks == 0
 
 
 def test_a_draft_with_random_weights_is_flagged_and_switched_off(tiny):

@@ -20,6 +20,7 @@ from app import resolve
 from app.config import ServerConfig
 from app.main import build
 from deployments import placement
+from engine.wire.sockets import PORTS
 from tests.support import heads
 from tests.support.models import downloaded, shared_data
 from tests.support.server import ROOT, Client, Process, accepted, free_port, program, wait_for
@@ -48,6 +49,14 @@ def pod_resources(group):
     limits = group["template"]["spec"]["containers"][0]["resources"]["limits"]
     (custom,) = shlex.split(group["rayStartParams"]["resources"])
     return {"CPU": int(limits["cpu"]), "GPU": int(limits.get("nvidia.com/gpu", 0))} | json.loads(custom)
+
+
+def test_the_wires_ports_are_open_to_the_clusters_own_pods_alone():
+    policy = yaml.safe_load((ROOT / "k8s" / "base" / "network-policy.yaml").read_text())["spec"]
+    rules = [rule for rule in policy["ingress"] if rule["from"] == [{"podSelector": policy["podSelector"]}]]
+    assert [{"port": PORTS[0], "endPort": PORTS[-1]}] in [rule.get("ports") for rule in rules]
+    others = [port for rule in policy["ingress"] if rule not in rules for port in rule["ports"]]
+    assert not any(port["port"] in PORTS or "endPort" in port for port in others)
 
 
 @pytest.fixture(scope="module")

@@ -12,6 +12,7 @@ from transformers.modeling_layers import MtpModel
 from engine.errors import ConfigError
 from engine.model.spec import FINAL
 from engine.model.states import unpack
+from proposers.drafting.drafter import Drafter
 from tests.support import heads
 from tests.support.engine import Engine, generation, run_all
 from tests.support.models import random_prompts, stock, stock_greedy
@@ -58,9 +59,11 @@ def family(tiny, tmp_path_factory):
     return *heads.all_heads(tiny, folder), tuple(heads.few_tokens(folder).items())
 
 
-@pytest.mark.parametrize("temperature", [0.0, 0.9])
+@pytest.mark.parametrize(("temperature", "as_on_a_gpu"), [(0.0, False), (0.9, False), (0.9, True)])
 @pytest.mark.parametrize("method", heads.METHODS)
-def test_a_head_leaves_the_text_unchanged(family, method, temperature):
+def test_a_head_leaves_the_text_unchanged(family, monkeypatch, method, temperature, as_on_a_gpu):
+    if as_on_a_gpu:
+        monkeypatch.setattr(Drafter, "_can_foresee", lambda *_: True)
     target, proposers, bias = family
     engine, prompts = Engine(target, proposers).favour_speculation(), random_prompts(6)
     options = {"logit_bias": bias, "temperature": temperature, "frequency_penalty": 0.5, "seed": 2}

@@ -124,6 +124,23 @@ class Client:
     def pids(self, role):
         return [actor["pid"] for actor in self.stats()["actors"] if actor["role"] == role]
 
+    def idle(self):
+        stats = self.stats()
+        drafts = [actor["held_blocks"] for actor in stats["actors"] if actor["role"] == "draft"]
+        requests = stats["requests"]
+        return not any([stats["kv_cache"]["held_blocks"], *drafts, requests["running"], requests["waiting"]])
+
+    @contextlib.contextmanager
+    def abandoned(self, bodies):
+        """Sends these completions, and hangs up on all of them when the block ends."""
+        key, url = self.http.headers.get("Authorization", "none"), self.http.base_url
+        with contextlib.ExitStack() as clients:
+            for body in map(json.dumps, bodies):
+                head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nAuthorization: {key}\r\n"
+                client = clients.enter_context(socket.create_connection((url.host, url.port)))
+                client.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
+            yield
+
     def post(self, prompt, **fields):
         route, body = _request(prompt, fields)
         return self.http.post(route, json=body)

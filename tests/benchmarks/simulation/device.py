@@ -33,7 +33,7 @@ def _scramble(numbers):
 
 
 class SimulatedDecoder(Sampler):
-    """The next token is a hash of the last and its position. Of a draft's guesses only the first can be it."""
+    """The next token is a hash of the last and its position. Only a draft's first guess can be it."""
 
     def __init__(self, spec, runtime, shard=None):
         settings = json.loads(Path(spec.name, "simulation.json").read_text())
