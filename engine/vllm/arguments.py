@@ -6,6 +6,9 @@ from typing import Any
 from engine.errors import ConfigError
 from engine.model.blocks import BLOCK_TOKENS
 from engine.model.spec import ModelSpec, Runtime
+from engine.vllm.graphs import capture_limits, depth_schedule
+
+METHOD = "outrider"  # the speculative method that `internals.py` registers
 
 # The router owns the text, and runs the rounds one at a time on ranks that Ray has placed.
 _FIXED: dict[str, Any] = {
@@ -32,17 +35,24 @@ def check_arguments(given: Mapping[str, Any]) -> None:
     for key in given:
         if key in _OWN_KEYS:
             raise ConfigError(f"Invalid config: {key} belongs in args, not in engine_args")
-        if key in _FIXED or key == "distributed_executor_backend":
+        if key in _FIXED or key in ("distributed_executor_backend", "max_num_active_seqs"):
             raise ConfigError(f"Invalid config: engine_args cannot set {key}, which Outrider depends on")
 
 
 def engine_arguments(
-    spec: ModelSpec, runtime: Runtime, ranks: int, given: Mapping[str, Any]
+    spec: ModelSpec, runtime: Runtime, ranks: int, gpus: int, depth: int, given: Mapping[str, Any]
 ) -> dict[str, Any]:
+    """`gpus` is how many of the group's GPUs this rank sees, and `depth` is the longest chain."""
+    running = min(runtime.max_num_seqs, runtime.max_num_batched_tokens)
+    seats = min(running + depth, runtime.max_num_batched_tokens)  # the spare ones are for `depth_schedule`
     defaults: dict[str, Any] = {"seed": 0, "disable_log_stats": True}
     if runtime.device == "cuda":
-        # Each rank sees only its own GPU, which vLLM's own all-reduce cannot work with.
-        defaults |= {"gpu_memory_utilization": runtime.gpu_memory_share, "disable_custom_all_reduce": True}
+        defaults |= {
+            "gpu_memory_utilization": runtime.gpu_memory_share,
+            # It takes rank n to be on visible GPU n, which fails if ranks share one or span nodes.
+            "disable_custom_all_reduce": gpus < ranks,
+        }
+        given = {**given, **capture_limits(running, given)}
     if runtime.kv_cache_tokens:
         size = given.get("block_size", BLOCK_TOKENS)
         defaults |= {"block_size": size, "num_gpu_blocks_override": -(-runtime.kv_cache_tokens // size) + 1}
@@ -53,8 +63,14 @@ def engine_arguments(
         "tensor_parallel_size": ranks,
         "distributed_executor_backend": "external_launcher" if ranks > 1 else "uni",
         "max_model_len": min(spec.max_model_len, runtime.kv_cache_tokens or spec.max_model_len),
-        "max_num_seqs": min(runtime.max_num_seqs, runtime.max_num_batched_tokens),
+        "max_num_seqs": seats,
+        "max_num_active_seqs": running,
         "max_num_batched_tokens": runtime.max_num_batched_tokens,
         "enable_prefix_caching": runtime.enable_prefix_caching,
+        "speculative_config": {
+            "method": METHOD,
+            "num_speculative_tokens": depth,
+            "num_speculative_tokens_per_batch_size": depth_schedule(depth, seats),
+        },
     }
     return defaults | dict(given) | ours | _FIXED

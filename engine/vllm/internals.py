@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from vllm import EngineArgs, LLMEngine, SamplingParams
+from vllm.config import CUDAGraphMode
 from vllm.inputs import tokens_input
 from vllm.v1.core.sched.output import GrammarOutput
 from vllm.v1.outputs import DraftTokenIds
@@ -16,8 +17,11 @@ from vllm.v1.worker.gpu.spec_decode.speculator_config import SpeculatorConfig, r
 from engine.messages import Logprobs, Occupancy
 from engine.model.spec import FINAL
 from engine.model.states import StateCache
+from engine.vllm.arguments import METHOD
+from engine.vllm.graphs import cheap_to_pad
 
-_METHOD, _TAPS = "outrider", "eagle_aux_hidden_state_layer_ids"
+_TAPS = "eagle_aux_hidden_state_layer_ids"
+_PLACEHOLDER = -1  # a draft token that vLLM never accepts
 
 
 class OutsideConfig(SpeculatorConfig):  # type: ignore[misc]
@@ -25,7 +29,7 @@ class OutsideConfig(SpeculatorConfig):  # type: ignore[misc]
 
     @classmethod
     def default_model(cls, spec: Any) -> str:
-        return _METHOD
+        return METHOD
 
     @property
     def uses_aux_hidden_states(self) -> bool:
@@ -63,7 +67,29 @@ class OutsideSpeculator(BaseSpeculator):  # type: ignore[misc]
             self.states.write(
                 next(iter(slot_mappings.values()))[:rows].cpu(), [each[:rows] for each in tapped]
             )
-        return torch.full((input_batch.num_reqs, self._depth), -1, dtype=torch.int64, device=self._device)
+        shape = (input_batch.num_reqs, self._depth)
+        return torch.full(shape, _PLACEHOLDER, dtype=torch.int64, device=self._device)
+
+
+class Placeholders:
+    """Shows a pass's placeholders to the sampler alone, since the model has no embedding for them."""
+
+    def __init__(self, runner: Any) -> None:
+        self.expected = False
+        self._prepare, self._sample = runner.prepare_inputs, runner.sample
+        runner.prepare_inputs, runner.sample = self._hide, self._show
+
+    def _hide(self, *args: Any, **more: Any) -> Any:
+        batch = self._prepare(*args, **more)
+        if self.expected:
+            self._tokens = batch.input_ids.clone()
+            batch.input_ids.clamp_(min=0)  # in place, since a graph reads this buffer
+        return batch
+
+    def _show(self, hidden_states: torch.Tensor, batch: Any, grammar_output: Any) -> Any:
+        if self.expected:
+            batch.input_ids = self._tokens
+        return self._sample(hidden_states, batch, grammar_output)
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,29 +113,29 @@ class Outcome:
 class Engine:
     """In this process, so that it can be stepped. With tensor parallelism every rank has its own."""
 
-    def __init__(self, arguments: dict[str, Any], depth: int, taps: Sequence[int]) -> None:
-        register_speculative_method(_METHOD, OutsideConfig)
+    def __init__(self, arguments: dict[str, Any], taps: Sequence[int], keeps_states: bool) -> None:
+        register_speculative_method(METHOD, OutsideConfig)
         if taps:  # states are kept by slot, so every layer must use the same slots
             arguments = arguments | {"disable_hybrid_kv_cache_manager": True}
         if inner := [tap for tap in taps if tap != FINAL]:
             arguments = arguments | {"hf_overrides": arguments.get("hf_overrides", {}) | {_TAPS: inner}}
-        self._engine = LLMEngine.from_engine_args(
-            EngineArgs(**arguments, speculative_config={"method": _METHOD, "num_speculative_tokens": depth})
-        )
+        self._engine = LLMEngine.from_engine_args(EngineArgs(**arguments))
         self._core = self._engine.engine_core.engine_core
         self._scheduler, config = self._core.scheduler, self._engine.vllm_config
         self._runner = self._core.model_executor.driver_worker.worker.model_runner
         self._scheduler.get_grammar_bitmask = self._mask_pass
-        self._depth, self._words = depth, -(-config.model_config.get_vocab_size() // 32)
+        self._placeholders = Placeholders(self._runner)
+        self._depth: int = config.num_speculative_tokens
+        self._words = -(-config.model_config.get_vocab_size() // 32)
         self._block_size: int = config.cache_config.block_size
         self._masks: Mapping[str, Sequence[bytes]] = {}
         self._scheduled: Any = None
         self.blocks: int = config.cache_config.num_gpu_blocks - 1  # one is a placeholder
         self.max_model_len: int = config.model_config.max_model_len
         self.max_rows: int = config.scheduler_config.max_num_batched_tokens
-        self.max_running: int = config.scheduler_config.max_num_seqs
+        self.max_running: int = config.scheduler_config.max_num_active_seqs
         self.states: StateCache | None = None
-        if taps:  # on the host, since vLLM has planned for all of the GPU's memory
+        if taps and keeps_states:  # on the host, since vLLM has planned for all of the GPU's memory
             slots, model = (self.blocks + 1) * self._block_size, config.model_config
             self.states = StateCache(taps, slots, model.get_hidden_size(), model.dtype, torch.device("cpu"))
             self._runner.speculator.states = self.states
@@ -148,19 +174,10 @@ class Engine:
         resting: Sequence[str],
         masks: Mapping[str, Sequence[bytes]],
     ) -> Outcome:
-        scheduler, states = self._scheduler, self._runner.req_states
+        scheduler = self._scheduler
         for request in filter(None, map(scheduler.requests.get, resting)):
             request.next_decode_eligible_step = scheduler.current_step + 2
-        if drafted := {
-            key: chain for key, chain in chains.items() if chain and key in states.req_id_to_index
-        }:
-            rows = torch.tensor([[*chain, *[-1] * (self._depth - len(chain))] for chain in drafted.values()])
-            states.draft_tokens[[states.req_id_to_index[key] for key in drafted]] = rows.to(
-                states.draft_tokens
-            )
-        scheduler.update_draft_token_ids(
-            DraftTokenIds(list(chains), [list(drafted.get(key, ())) for key in chains])
-        )
+        self._hand_over(chains)
         self._masks, self._scheduled = masks, None
         outputs, _ = self._core.step()
         if (scheduled := self._scheduled) is None:
@@ -170,7 +187,7 @@ class Engine:
             Advance(
                 each.request_id,
                 tuple(each.new_token_ids),
-                len(drafts.get(each.request_id, ())),
+                sum(token != _PLACEHOLDER for token in drafts.get(each.request_id, ())),
                 each.prefill_stats.num_cached_tokens if each.prefill_stats else 0,
                 tuple(_logprobs(each.new_logprobs)),
                 tuple(_logprobs(each.new_prompt_logprobs_tensors)),
@@ -182,6 +199,31 @@ class Engine:
             for each in client.outputs
         ]
         return Outcome(advances, sorted(scheduled.preempted_req_ids or ()), scheduled.num_scheduled_tokens)
+
+    def _hand_over(self, chains: Mapping[str, Sequence[int]]) -> None:
+        """The scheduler learns how many rows each chain takes, and the runner what they hold."""
+        states = self._runner.req_states
+        held = {key: chain for key, chain in chains.items() if key in states.req_id_to_index}
+        lengths = [len(chain) for chain in held.values()]
+        self._placeholders.expected = pad = cheap_to_pad(lengths) and self._padding_gains_a_graph(lengths)
+        if any(lengths):
+            rows = torch.tensor([_padded(chain, self._depth) for chain in held.values()])
+            indices = [states.req_id_to_index[key] for key in held]
+            states.draft_tokens[indices] = rows.to(states.draft_tokens)
+        least = max(lengths) if pad else 0
+        drafts = [_padded(held[key], least) if key in held else [] for key in chains]
+        self._scheduler.update_draft_token_ids(DraftTokenIds(list(chains), drafts))
+
+    def _padding_gains_a_graph(self, lengths: Sequence[int]) -> bool:
+        running, waiting = self._scheduler.get_request_counts()
+        if waiting and running < self.max_running:
+            return False  # a prompt is about to join the pass
+        if any(request.is_prefill_chunk for request in self._scheduler.running):
+            return False
+        count, longest, dispatch = len(lengths), 1 + max(lengths), self._runner.cudagraph_manager.dispatch
+        ragged = dispatch(count, count + sum(lengths), None, num_active_loras=0, max_query_len=longest)
+        padded = dispatch(count, count * longest, longest, num_active_loras=0, max_query_len=longest)
+        return bool(padded.cg_mode == CUDAGraphMode.FULL and ragged.cg_mode != CUDAGraphMode.FULL)
 
     def _mask_pass(self, scheduled: Any) -> Any:
         """Stands in for vLLM's own grammars, which it asks once in every step."""
@@ -196,6 +238,10 @@ class Engine:
             for row in range(stride)
         )
         return GrammarOutput(keys, np.frombuffer(bytearray().join(rows), np.int32).reshape(-1, self._words))
+
+
+def _padded(chain: Sequence[int], length: int) -> list[int]:
+    return [*chain, *[_PLACEHOLDER] * (length - len(chain))]
 
 
 def _logprobs(stored: Any) -> Iterator[Logprobs]:

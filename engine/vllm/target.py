@@ -43,8 +43,10 @@ class VllmTarget:
 
         if unknown := given.keys() - {field.name for field in fields(EngineArgs)}:
             raise ConfigError(f"Invalid config: unknown key {min(unknown)} in engine_args")
+        arguments = engine_arguments(spec, runtime, shard.size, torch.cuda.device_count(), depth, given)
         try:
-            self._engine = Engine(engine_arguments(spec, runtime, shard.size, given), depth, runtime.taps)
+            # Every rank has the same states, and heads ask only the first.
+            self._engine = Engine(arguments, runtime.taps, keeps_states=shard.rank == 0)
         except ValueError as error:
             raise ConfigError(f"vLLM cannot serve {spec.name!r}: {' '.join(str(error).split())}") from error
         self._depth, self._numbers = depth, count()

@@ -7,6 +7,9 @@ from importlib import metadata
 import pytest
 import torch
 from scipy import stats
+from vllm import LLMEngine
+from vllm.config import CUDAGraphMode
+from vllm.v1.worker.gpu import model_runner
 
 from app.api import constraints
 from app.api.requests import Structure
@@ -19,6 +22,7 @@ from engine.vllm.target import VllmTarget
 from tests.support import heads
 from tests.support.engine import Engine, generation, run_all
 from tests.support.models import random_prompts, spec_of, stock_greedy, stock_logits
+from tests.vllm.gpu_graphs import gpu_arguments, graph_manager
 from tests.vllm.settings import ENGINE_ARGS
 
 (PROMPT,) = random_prompts(1, 40, 40)
@@ -38,6 +42,114 @@ def engine(family):
 @pytest.fixture(scope="module")
 def native(family):
     return Engine(family[0])
+
+
+@pytest.fixture
+def passes(engine, monkeypatch):
+    """Each pass's rows and kind of graph on a GPU. It is padded as for that graph, but run eagerly."""
+    manager, seen = graph_manager(gpu_arguments(engine.spec, engine.runtime, 3)), []
+    monkeypatch.setattr(engine.target.rank._engine._runner, "cudagraph_manager", manager)
+
+    def dispatch(manager, count, rows, *args, choose=model_runner.dispatch_cg_and_sync_dp, **more):
+        graph, agreed = choose(manager, count, rows, *args, **more)
+        seen.append((rows, graph.cg_mode.name))
+        return replace(graph, cg_mode=CUDAGraphMode.NONE), agreed
+
+    monkeypatch.setattr(model_runner, "dispatch_cg_and_sync_dp", dispatch)
+    return seen
+
+
+def start(target, prompts, samplings):
+    """Prefills them, and gives each one's first token."""
+    added = tuple(
+        Addition(str(i), prompt, len(prompt), sampling)
+        for i, (prompt, sampling) in enumerate(zip(prompts, samplings, strict=True))
+    )
+    verdicts = target.step(Step(added=added)).verdicts
+    return [verdicts[each.id].tokens[0] for each in added]
+
+
+def test_even_and_padded_passes_get_full_graphs_and_the_same_answers(engine, family, passes):
+    target, prompts = engine.target.rank, random_prompts(3, 5, 5, seed=2)
+    expected = stock_greedy(family[0], prompts, 20)
+    answers = [[token] for token in start(target, prompts, [Sampling(logprobs=0)] * 3)]
+    # Each request's right and then wrong guesses, and the rows of the pass.
+    for guesses, rows in [
+        ([(0, 0), (0, 0), (0, 0)], 3),
+        ([(1, 0), (0, 1), (1, 0)], 6),
+        ([(3, 0), (1, 0), (0, 0)], 12),
+        ([(0, 0), (0, 0), (0, 0)], 3),
+        ([(0, 1), (1, 1), (1, 0)], 9),
+        ([(2, 0), None, (0, 0)], 6),
+        ([(2, 1), (3, 0), (0, 3)], 12),
+    ]:
+        trees = {}
+        for i, (right, wrong) in ((i, each) for i, each in enumerate(guesses) if each):
+            coming = expected[i][len(answers[i]) :]
+            trees[str(i)] = Tree.chain([*coming[:right], *[t ^ 1 for t in coming[right : right + wrong]]])
+        verdicts = target.step(Step(trees=trees)).verdicts
+        assert passes[-1] == (rows, "FULL")
+        assert verdicts.keys() == trees.keys()
+        for i, verdict in ((int(i), verdict) for i, verdict in verdicts.items()):
+            assert (verdict.verified, len(verdict.tokens)) == (sum(guesses[i]), guesses[i][0] + 1)
+            answers[i] += verdict.tokens
+            assert tuple(answers[i]) == expected[i][: len(answers[i])]
+            logits = stock_logits(family[0], [*prompts[i], *answers[i][:-1]])[-len(verdict.tokens) :]
+            best = logits.log_softmax(1).amax(1).tolist()
+            assert [each.chosen for each in verdict.logprobs] == pytest.approx(best, abs=1e-3)
+
+    text, taps = [*prompts[2], *answers[2][:-1]], engine.runtime.taps
+    states = unpack(target.states({"2": range(len(text))}, taps), torch.device("cpu"), torch.float32)
+    torch.testing.assert_close(states["2"], heads.stock_states(family[0], text, taps), atol=5e-4, rtol=0)
+
+    # No padding would bring a pass with a prompt onto a full graph.
+    trees = {"0": Tree.chain([1, 2]), "1": Tree.chain([])}
+    target.step(Step(added=(Addition("3", (9, 8, 7), 3, Sampling()),), trees=trees))
+    assert passes[-1] == (7, "PIECEWISE")
+    target.step(Step(dropped=tuple("0123")))
+
+
+def test_a_token_sampled_before_a_placeholder_has_the_targets_distribution(engine, family, passes):
+    """Token 0 is what the model sees in a placeholder's place, so it is made a likely one."""
+    target, prompt, seen = engine.target.rank, PROMPT[:2], Counter()
+    bias = ((0, 50.0), (1, 50.0))
+    for batch in range(8):
+        samplings = [Sampling(temperature=1.0, seed=8 * batch + i, logit_bias=bias) for i in range(8)]
+        firsts = start(target, [prompt] * 8, samplings)
+        trees = {str(i): Tree.chain([] if i else [1]) for i in range(8)}
+        verdicts = target.step(Step(trees=trees)).verdicts
+        assert passes[-1] == (16, "FULL")
+        for i in range(1, 8):
+            assert (verdicts[str(i)].verified, len(verdicts[str(i)].tokens)) == (0, 1)
+            seen[firsts[i], verdicts[str(i)].tokens[0]] += 1
+        target.step(Step(dropped=tuple(trees)))
+    for first, _ in bias:
+        chance = stock_logits(family[0], [*prompt, first])[-1, :2].softmax(0)[0].item()
+        assert stats.binomtest(seen[first, 0], seen[first, 0] + seen[first, 1], chance).pvalue > 0.001
+
+
+def test_the_spare_seats_stay_empty(engine):
+    target = engine.target.rank
+    added = tuple(Addition(str(i), (i,), 1, Sampling()) for i in range(9))
+    result = target.step(Step(added=added))
+    assert (engine.target.info.max_running, result.occupancy.running, result.occupancy.waiting) == (8, 8, 1)
+    assert not any(verdict.verified for verdict in result.verdicts.values())
+    target.step(Step(dropped=tuple(each.id for each in added)))
+
+
+def test_only_the_first_rank_keeps_states(engine, monkeypatch):
+    """The second rank borrows the first one's vLLM, and all that it changes is put back."""
+    monkeypatch.setenv("RANK", "0")
+    ours = engine.target.rank._engine
+    monkeypatch.setattr(ours._runner.speculator, "states", None)
+    for name in ("prepare_inputs", "sample"):
+        monkeypatch.setattr(ours._runner, name, getattr(ours._runner, name))
+    monkeypatch.setattr(ours._scheduler, "get_grammar_bitmask", ours._mask_pass)
+    monkeypatch.setattr(LLMEngine, "from_engine_args", lambda _: ours._engine)
+    second = VllmTarget(engine.spec, engine.runtime, Shard(1, 2), 3, ENGINE_ARGS)
+    assert second._engine.states is None and ours._runner.speculator.states is None
+    assert second.step(Step(added=(Addition("r", (1, 2), 2, Sampling()),))).verdicts
+    second.step(Step(dropped=("r",)))
 
 
 def test_hidden_states_are_transformers_through_chunks_a_prefix_hit_and_rejections(engine, family):
