@@ -92,14 +92,15 @@ class Step(Message, frozen=True):
     run_on: int = 0  # the most plain passes that the target may then run by itself
     stop_tokens: frozenset[int] = frozenset()  # any of these may end a request, and so ends those passes
 
-    def after(self, result: "StepResult") -> "Step | None":
-        """The target's own next step, unless the router may have something to change."""
-        if not (self.run_on and result.verdicts) or result.prefill_rows or result.preempted or result.failed:
-            return None
-        if not all(self.stop_tokens.isdisjoint(verdict.tokens) for verdict in result.verdicts.values()):
+    def after(self, result: "StepResult", halted: bool = False) -> "Step | None":
+        """The target's own next step. One that it has begun is run even if the router wants a change."""
+        changes = halted or result.prefill_rows or result.preempted or result.failed or not result.verdicts
+        stops = not all(self.stop_tokens.isdisjoint(verdict.tokens) for verdict in result.verdicts.values())
+        run_on = 0 if changes or stops else self.run_on
+        if not (run_on or result.running_on):
             return None
         trees = dict.fromkeys(result.verdicts, EMPTY)
-        return Step(trees=trees, run_on=self.run_on - 1, stop_tokens=self.stop_tokens)
+        return Step(trees=trees, run_on=max(0, run_on - 1), stop_tokens=self.stop_tokens)
 
 
 class Verdict(Struct, frozen=True, array_like=True):

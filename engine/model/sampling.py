@@ -7,7 +7,7 @@ noise to similar logits tends to pick the same token.
 
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -55,7 +55,7 @@ class Rules:
 
 
 class Sampler:
-    """The definition, in torch. Only `fetch` waits for the device."""
+    """The definition, in torch. Only fetching waits for the device."""
 
     def __init__(self, device: torch.device) -> None:
         self.asynchronous = device.type != "cpu"  # whether the host can work on while the device does
@@ -68,11 +68,20 @@ class Sampler:
         return self._best(adjust(logits, places, guessed), Rules(places, vocab), min(count, vocab))
 
     def fetch(self, tensors: Sequence[torch.Tensor]) -> list[NDArray[Any]]:
-        if not tensors[0].is_cpu:
-            stream = torch.cuda.current_stream(tensors[0].device)
-            tensors = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
-            stream.synchronize()
-        return [tensor.numpy() for tensor in tensors]
+        return self.start_fetch(tensors)()
+
+    def start_fetch(self, tensors: Sequence[torch.Tensor]) -> Callable[[], list[NDArray[Any]]]:
+        """What it returns waits for these tensors, and not for any work that is queued after them."""
+        if tensors[0].is_cpu:
+            return lambda: [tensor.numpy() for tensor in tensors]
+        copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+        copied = torch.cuda.current_stream(tensors[0].device).record_event()
+
+        def wait() -> list[NDArray[Any]]:
+            copied.synchronize()
+            return [copy.numpy() for copy in copies]
+
+        return wait
 
     def _best(self, logits: torch.Tensor, rules: Rules, count: int) -> Best:
         scores = logits

@@ -1,6 +1,6 @@
 """From a pass's logits to its verdicts, for all requests at once and with one wait for the device."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -26,8 +26,10 @@ class Judgement(Struct):
     prompt_logprobs: Sequence[Logprobs] = ()
 
 
-def judge(works: Sequence[Work], logits: torch.Tensor, sampler: Sampler) -> list[Judgement]:
-    """Everything before `fetch` is done while a GPU is still in the pass."""
+def judge(
+    works: Sequence[Work], logits: torch.Tensor, sampler: Sampler, meanwhile: Callable[[torch.Tensor], None]
+) -> list[Judgement]:
+    """All up to the wait is done while a GPU is in the pass. `meanwhile` gets the picks on the device."""
     judgements = [Judgement() for _ in works]
     if not len(logits):
         return judgements
@@ -35,7 +37,9 @@ def judge(works: Sequence[Work], logits: torch.Tensor, sampler: Sampler) -> list
     judged = logits if len(rows.places) == len(logits) else logits[to_device(rows.judged, logits.device)]
     best = sampler.best(judged, rows.places, 1)
     walk = _Walk(rows.parents, rows.guesses, rows.roots)
-    picks, scores, *logprobs = sampler.fetch([*best, *rows.logprobs(logits, best[0])])
+    wait = sampler.start_fetch([*best, *rows.logprobs(logits, best[0])])
+    meanwhile(best[0].flatten())
+    picks, scores, *logprobs = wait()
 
     for index, tokens, path, finite in zip(rows.concluding, *walk(picks[:, 0], scores[:, 0]), strict=True):
         judgement = judgements[index]

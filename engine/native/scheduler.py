@@ -94,6 +94,16 @@ class Scheduler:
         verify = [self._verify(e, trees[e.id], n) for e, n in zip(decoding, allowed, strict=True)]
         return verify + prefill, preempted
 
+    def following(self, works: Sequence[Work]) -> list[Span]:
+        """The plain pass after a plain one, with stand-ins for its tokens. Empty if memory is short."""
+        spans = []
+        for row, work in enumerate(works):
+            table, length = work.entry.table, work.span.end + 1
+            if not self.pool.grow(table, length):
+                return []
+            spans.append(Span((~row,), table.blocks, length - 1, length, wanted=1))
+        return spans
+
     def commit(self, work: Work, path: Sequence[int]) -> list[tuple[int, int]]:
         """Keeps the accepted nodes, whose tokens the entry has by now. Returns the KV to move."""
         entry, span = work.entry, work.span
@@ -102,7 +112,7 @@ class Scheduler:
         # Nodes come after their parents, so a path that ends at its own length is in place.
         moves = moves_into_place(span.blocks, span.trunk, path) if path and path[-1] >= len(path) else []
         self.pool.advance(entry.table, entry.tokens, kept if entry.decoding else span.end)
-        self.pool.shrink(entry.table, kept)
+        self.pool.shrink(entry.table, kept + entry.decoding)  # a pass may be writing the bonus token's slot
         return moves
 
     def _make_room(self) -> list[str]:

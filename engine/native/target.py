@@ -2,12 +2,13 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from operator import is_
 
 import torch
 
 from engine.messages import States, Step, StepResult, TargetInfo, Verdict
 from engine.model.batch import cache_slot
-from engine.model.blocks import BLOCK_TOKENS, BlockPool
+from engine.model.blocks import BLOCK_TOKENS, BlockPool, BlockTable
 from engine.model.decoder import Decoder
 from engine.model.loading import time_passes
 from engine.model.spec import Runtime
@@ -21,9 +22,11 @@ class NativeTarget:
         self._max_model_len = min(decoder.spec.max_model_len, decoder.cache.blocks * BLOCK_TOKENS)
         self._pass_seconds: dict[int, float] = {}
         self.scheduler = self._empty_scheduler()
+        self._early: tuple[list[BlockTable], torch.Tensor] | None = None  # a queued pass's rows and logits
+        self._ended = 0.0
 
     def reset(self) -> TargetInfo:
-        self.scheduler = self._empty_scheduler()
+        self.scheduler, self._early = self._empty_scheduler(), None
         max_rows = self._runtime.max_num_batched_tokens
         self._pass_seconds = self._pass_seconds or time_passes(self.decoder, max_rows)
         return TargetInfo(
@@ -47,10 +50,14 @@ class NativeTarget:
                 entry.masks = masks
         works, preempted = self.scheduler.schedule(step.trees)
         prefill_rows = sum(len(work.span.tokens) for work in works if not work.entry.decoding)
-        scheduled = time.perf_counter()
+        plain = not prefill_rows and not any(work.tree.tokens for work in works)
+        early = self._take_early(works) if plain else None
+        self._early, scheduled = None, time.perf_counter()
+        if early is not None:  # the device has been in this pass since the last one ended
+            began = scheduled = self._ended
 
         verdicts, failed, moves = {}, {}, []
-        for work, judgement in zip(works, self._judge(works), strict=True):
+        for work, judgement in zip(works, self._judge(works, early, plain and step.run_on > 0), strict=True):
             entry = work.entry
             if not judgement.finite:
                 failed[entry.id] = "The model's logits are not finite. Try another dtype."
@@ -62,14 +69,16 @@ class NativeTarget:
                 verdicts[entry.id] = _conclude(work, judgement)
             moves += self.scheduler.commit(work, judgement.path)
         self.decoder.cache.move(moves)
+        self._ended = time.perf_counter()
         return StepResult(
             verdicts=verdicts,
             preempted=tuple(preempted),
             failed=failed,
             occupancy=self.scheduler.occupancy,
             prefill_rows=prefill_rows,
-            model_seconds=time.perf_counter() - scheduled,
+            model_seconds=self._ended - scheduled,
             scheduling_seconds=scheduled - began,
+            running_on=self._early is not None,
         )
 
     @torch.inference_mode()
@@ -82,10 +91,26 @@ class NativeTarget:
         }
         return self.decoder.cache.states.read(slots, taps)
 
-    def _judge(self, works: Sequence[Work]) -> list[Judgement]:
+    def _judge(self, works: Sequence[Work], logits: torch.Tensor | None, runs_on: bool) -> list[Judgement]:
+        """A GPU that will run on is given its next pass before this one ends, so that it never idles."""
+        decoder = self.decoder
+
+        def queue_next(picks: torch.Tensor) -> None:
+            if runs_on and decoder.sampler.asynchronous and (spans := self.scheduler.following(works)):
+                self._early = [work.entry.table for work in works], decoder.forward(spans, picks)
+
         if not works:
             return []
-        return judge(works, self.decoder.forward([work.span for work in works]), self.decoder.sampler)
+        if logits is None:
+            logits = decoder.forward([work.span for work in works])
+        return judge(works, logits, decoder.sampler, queue_next)
+
+    def _take_early(self, works: Sequence[Work]) -> torch.Tensor | None:
+        """The logits of the pass that was queued early, if it is this one."""
+        if self._early is None or len(works) != len(self._early[0]):
+            return None
+        tables, logits = self._early
+        return logits if all(map(is_, [work.entry.table for work in works], tables)) else None
 
     def _empty_scheduler(self) -> Scheduler:
         runtime = self._runtime

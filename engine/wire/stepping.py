@@ -48,8 +48,8 @@ class Stepping:
             self._listener.dismiss(peer)
         elif isinstance(message, Step):
             self._run(message)
-        else:
-            self._next = None
+        elif self._held and self._next:
+            self._next = self._next.after(self._held, halted=True)
 
     def go_on(self) -> None:
         result, step, self._held, self._next = self._held, self._next, None, None

@@ -254,7 +254,9 @@ def test_on_a_gpu_a_whole_batch_of_trees_costs_each_model_one_wait(tiny, options
         patch.object(drafter, "propose", wraps=drafter.propose) as proposals,
         patch.object(rank, "step", wraps=rank.step) as steps,
         patch.object(drafter._decoder.sampler, "fetch", wraps=drafter._decoder.sampler.fetch) as draft_waits,
-        patch.object(rank.decoder.sampler, "fetch", wraps=rank.decoder.sampler.fetch) as target_waits,
+        patch.object(
+            rank.decoder.sampler, "start_fetch", wraps=rank.decoder.sampler.start_fetch
+        ) as target_waits,
     ):
         outputs = engine.run(prompts, 80, **options)
     assert [output.tokens for output in outputs] == plain
@@ -263,6 +265,24 @@ def test_on_a_gpu_a_whole_batch_of_trees_costs_each_model_one_wait(tiny, options
     total = engine.counts.total
     assert total.drafts < total.accepted_tokens < sum(total.proposed_per_position) < total.draft_tokens / 1.2
     assert engine.held_blocks == 0
+
+
+@pytest.mark.parametrize("cache_tokens", [8192, 256])
+def test_on_a_gpu_each_plain_pass_is_queued_before_the_last_has_ended(tiny, cache_tokens):
+    engine, prompts = Engine(tiny(), kv_cache_tokens=cache_tokens), random_prompts(5)
+    options = {"temperature": 0.8, "frequency_penalty": 0.4, "logprobs": 1, "stop_token_ids": frozenset({17})}
+    expected, decoder = engine.run(prompts, 120, **options), engine.target.rank.decoder
+    decoder.sampler.asynchronous = True
+    with (
+        patch.object(decoder, "forward", wraps=decoder.forward) as passes,
+        patch.object(engine.target, "verify", wraps=engine.target.verify) as results,
+    ):
+        outputs = engine.run(prompts, 120, **options)
+    assert [(o.tokens, o.logprobs) for o in outputs] == [(o.tokens, o.logprobs) for o in expected]
+    assert {output.ending.reason for output in outputs} == {"stop", "length"}
+    early = sum(len(call.args) == 2 for call in passes.call_args_list)
+    assert 0.8 * results.call_count < early < passes.call_count <= results.call_count
+    assert (engine.counts.get("preemptions") > 0, engine.held_blocks) == (cache_tokens == 256, 0)
 
 
 def test_a_draft_with_random_weights_is_flagged_and_switched_off(tiny):

@@ -5,7 +5,6 @@ from collections import defaultdict
 from dataclasses import replace
 from itertools import count
 
-import numpy as np
 import torch
 from msgspec import structs
 
@@ -181,8 +180,8 @@ class FixedCosts:
     def __call__(self, rows):
         return self._base + self._per_row * rows
 
-    def from_rows(self, rows, count):
-        return self(np.arange(rows, rows + count + 1))
+    def from_rows(self, rows, count, step=1):
+        return [self(rows + step * more) for more in range(count + 1)]
 
     def observe(self, rows, seconds):
         pass

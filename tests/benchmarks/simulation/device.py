@@ -60,8 +60,13 @@ class SimulatedDecoder(Sampler):
         scores[:, 0] = 0
         return torch.from_numpy(tokens), torch.from_numpy(scores)
 
-    def fetch(self, tensors):
-        time.sleep(max(0.0, self._busy_until - time.perf_counter() - _SPIN_SECONDS))
-        while time.perf_counter() < self._busy_until:
-            pass
-        return super().fetch(tensors)
+    def start_fetch(self, tensors):
+        ready, arrays = self._busy_until, super().start_fetch(tensors)
+
+        def wait():
+            time.sleep(max(0.0, ready - time.perf_counter() - _SPIN_SECONDS))
+            while time.perf_counter() < ready:
+                pass
+            return arrays()
+
+        return wait

@@ -2,6 +2,7 @@
 
 import gc
 import warnings
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -38,14 +39,19 @@ def _free_memory():
 
 def counting_waits(function, *args):
     """The result, and how often the host waited for the device."""
-    torch.cuda.set_sync_debug_mode("warn")
+    torch.cuda.set_sync_debug_mode("warn")  # which tells of every wait but that for an event
     try:
-        with warnings.catch_warnings(record=True) as caught:
+        with (
+            warnings.catch_warnings(record=True) as caught,
+            patch.object(
+                torch.cuda.Event, "synchronize", autospec=True, side_effect=torch.cuda.Event.synchronize
+            ) as events,
+        ):
             warnings.simplefilter("always")
             result = function(*args)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    return result, sum("synchroniz" in str(warning.message) for warning in caught)
+    return result, events.call_count + sum("synchroniz" in str(warning.message) for warning in caught)
 
 
 @pytest.mark.parametrize("graphs", [True, False])

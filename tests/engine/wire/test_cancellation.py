@@ -22,7 +22,9 @@ ENDLESS = 500
 
 @pytest.fixture(scope="module")
 def engine(tiny):
-    return Engine(tiny(), {"model": tiny(noise=0.1)}, max_num_batched_tokens=16, max_num_seqs=2)
+    engine = Engine(tiny(), {"model": tiny(noise=0.1)}, max_num_batched_tokens=16, max_num_seqs=2)
+    engine.target.rank.decoder.sampler.asynchronous = True  # as on a GPU, which queues passes early
+    return engine
 
 
 def before_call(owner, method, action, when=lambda *args: True):
