@@ -5,12 +5,11 @@ A node is verified if its chance of acceptance exceeds the price of its row, and
 asked if the nodes that it usually offers repay its own passes as well.
 """
 
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import compress
-
-import numpy as np
+from itertools import accumulate, compress
 
 from engine.contracts import DRAFT_TOO_SLOW, LOAD, NOT_PAYING
 from engine.messages import Budget, Proposal, TargetInfo
@@ -149,7 +148,7 @@ class Controller:
         assert link.costs
         most = self._probe_seconds + _PROBE_DEBT_ROUNDS * self.timing.plain_seconds(len(plan.requests))
         for request in sorted(declined, key=lambda r: link.progress(r).asked_at - len(r.tokens)):
-            if (cost := link.costs(link.unread(request)) + link.overhead + self.timing.trip) <= most:
+            if (cost := link.costs(link.unread(request)) + link.overhead(1) + self.timing.trip(1)) <= most:
                 plan.budgets[link][request] = Budget(1, (price,), step, link.estimate(request)[1])
                 self._probe_seconds -= 0 if plan.late else cost
                 return
@@ -163,7 +162,7 @@ class Controller:
             return estimates  # a lookup costs next to nothing, and now and then it is sure
         step, row_seconds = self._step_price(plan, link, sharing), link.costs(64) / 64
         plain = self.timing.plain_seconds(len(plan.requests)) / len(plan.requests)
-        undrafted = plain + (link.overhead + self.timing.trip) / sharing
+        undrafted = plain + (link.overhead(sharing) + self.timing.trip(sharing)) / sharing
         saved = {}  # seconds a token, by rate
         for rate in {rate for rate, _ in estimates.values()}:
             tokens, spent, chance = 1.0, 0.0, rate
@@ -183,7 +182,7 @@ class Controller:
         """What each further node costs a request, if `sharing` requests all add one."""
         batch = len(plan.requests)
         most = min(_MAX_NODES, max(0, self._max_rows - batch) // sharing)
-        steps = rising_steps(self.timing.costs.from_rows(batch, most * sharing)[::sharing].tolist())
+        steps = rising_steps(self.timing.costs.from_rows(batch, most, sharing))
         prices = [step * plan.token_rate / sharing for step in steps]
         return tuple(
             [price if price > _LEAST_PRICE else _LEAST_PRICE for price in prices if price < _HOPEFUL_RATE]
@@ -200,7 +199,7 @@ class Controller:
             plan.trees[request_id] = each.tree(list(compress(range(len(own)), flags)), own)
         if plan.requests and not plan.drafts_next and not all(link.costs for link in plan.budgets):
             # The target waits for lookups for as long as what they have saved pays for its waiting.
-            saved = self._lookup_seconds + gain / plan.token_rate - self.timing.trip
+            saved = self._lookup_seconds + gain / plan.token_rate - self.timing.trip(len(plan.candidates))
             most = _LOOKUP_SAVINGS_ROUNDS * self.timing.plain_seconds(len(plan.requests))
             self._lookup_seconds = min(max(0.0, saved), most)
             plan.drafts_next = saved > 0
@@ -227,20 +226,21 @@ class Controller:
         if not chances or min(chances) >= FIXED:
             return [True] * len(chances), 0.0
         # The sort is stable and no child is likelier than its parent, so parents stay ahead.
-        negated = -np.array(chances)
-        order = negated.argsort(kind="stable")
-        ranked = negated[order]
-        fixed, hopeful = ranked.searchsorted((-FIXED, -_LEAST_PRICE), side="right").tolist()
-        rows = len(plan.requests) + fixed
+        order = sorted(range(len(chances)), key=chances.__getitem__, reverse=True)
+        ranked = [-chances[node] for node in order]
+        fixed, hopeful = bisect_right(ranked, -FIXED), bisect_right(ranked, -_LEAST_PRICE)
+        rows, rate = len(plan.requests) + fixed, plan.token_rate
         most = max(0, min(hopeful - fixed, self._max_rows - rows))
-        gains = -plan.token_rate * self.timing.costs.from_rows(rows, most)
-        gains[1:] -= ranked[fixed : fixed + most].cumsum()
-        count = best = int(gains.argmax())
+        lacking = accumulate(ranked[fixed : fixed + most], initial=0.0)
+        costs = self.timing.costs.from_rows(rows, most)
+        losses = [tokens + rate * seconds for tokens, seconds in zip(lacking, costs, strict=True)]
+        count = best = losses.index(min(losses))
         if self._rounds % _EXPLORE_EVERY == 0:
             count = min(most, best + 1 + best // 4)
-        taken = np.zeros(len(chances), bool)
-        taken[order[: fixed + count]] = True
-        return taken.tolist(), float(gains[best] - gains[0])
+        taken = [False] * len(chances)
+        for node in order[: fixed + count]:
+            taken[node] = True
+        return taken, losses[0] - losses[best]
 
     def score(
         self, plan: Plan, request: Request, emitted: Sequence[int], links: Sequence[Link]

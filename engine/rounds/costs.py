@@ -4,10 +4,8 @@ from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
-import numpy as np
-from numpy.typing import NDArray
-
 _TILE_SLACK = 1.2  # a kernel works in tiles, so one more row can cost more than its share
+_FADING = 0.002
 
 
 class PassCosts:
@@ -34,9 +32,17 @@ class PassCosts:
         index, weight = self._locate(rows)
         return self._drift * ((1 - weight) * self._seconds[index] + weight * self._seconds[index + 1])
 
-    def from_rows(self, rows: int, count: int) -> NDArray[np.float64]:
-        """The costs of `rows`, `rows + 1`, ... `rows + count`, none of which is past the largest pass."""
-        return self._drift * np.interp(np.arange(rows, rows + count + 1), self._rows, self._seconds)
+    def from_rows(self, rows: int, count: int, step: int = 1) -> list[float]:
+        """The costs of `rows` and of `count` sizes above it, none of which is past the largest pass."""
+        costs, end = list[float](), rows + count * step
+        while rows <= end:
+            index, _ = self._locate(rows)
+            (low, high), (first, last) = self._rows[index : index + 2], self._seconds[index : index + 2]
+            base, slope = self._drift * first, self._drift * (last - first) / (high - low)
+            sizes = range(rows, max(rows, min(high, end)) + 1, step)
+            costs += [base + slope * (size - low) for size in sizes]
+            rows = sizes[-1] + step
+        return costs
 
     def observe(self, rows: float, seconds: float) -> None:
         if rows <= self._timed_rows and not any(self._visits):
@@ -70,6 +76,23 @@ class PassCosts:
 def follow(usual: float, seconds: float) -> float:
     """A running mean of a call's overhead, which one hiccup moves little."""
     return usual + 0.1 * (min(max(0.0, seconds), 2 * usual + 0.002) - usual)
+
+
+class Overheads:
+    """A call's overhead, by about how many requests it drafts for: a probe says little of a full batch."""
+
+    def __init__(self) -> None:
+        self._seconds = [0.0] * 16  # by the bits of that number
+
+    def __call__(self, requests: int) -> float:
+        return self._seconds[min(15, requests.bit_length())]
+
+    def observe(self, requests: int, seconds: float) -> None:
+        own, known = min(15, requests.bit_length()), self._seconds
+        known[own] = least = follow(known[own], seconds)
+        # Larger calls cost no less. What is known of them fades, so that they are tried again.
+        known[own + 1 :] = [max(least, each + _FADING * (least - each)) for each in known[own + 1 :]]
+        known[:own] = [min(least, each) if each else least for each in known[:own]]
 
 
 def rising_steps(costs: Sequence[float]) -> list[float]:

@@ -8,7 +8,7 @@ from engine.contracts import DRAFT_CONTEXT, DRAFT_LOST, Proposer, ProposerChanne
 from engine.errors import DraftLostError
 from engine.messages import FRESH_ROWS, Ask, Budget, Proposal, Sampling
 from engine.rounds.beliefs import Hits, Persistence
-from engine.rounds.costs import PassCosts, follow
+from engine.rounds.costs import Overheads, PassCosts
 from engine.rounds.request import Depth, Request
 from engine.stats.counts import CONTEXT_BOUNDS, band
 from engine.tree import Tree
@@ -76,14 +76,16 @@ class Link:
         self.channel: ProposerChannel = channel
         info = channel.info
         self.costs = PassCosts(info.pass_seconds, info.max_rows) if info.pass_seconds else None
-        self.overhead = 0.0  # seconds of a call outside the model's passes
+        self.overhead = Overheads()  # seconds of a call outside the model's passes
         self.expected_seconds = 0.0  # of the latest call
         for progress in self._progress.values():
             progress.sent = progress.behind = 0
 
     def time_call(self, seconds: float, proposal: Proposal) -> None:
         if proposal.passes:
-            self.overhead = follow(self.overhead, seconds - sum(own for _, own in proposal.passes))
+            self.overhead.observe(
+                len(proposal.trees) + len(proposal.behind), seconds - sum(own for _, own in proposal.passes)
+            )
 
     def reading_seconds(self, proposal: Proposal) -> float:
         """The time that it spent on prompts, which says nothing about the next round."""

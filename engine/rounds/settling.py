@@ -74,6 +74,5 @@ def _time(done: Round) -> RoundTime:
         return RoundTime(len(verdicts), rows, tokens, model + scheduling, model, scheduling, ran_on=True)
     reading = [link.reading_seconds(proposal) for link, proposal in done.proposals.items() if link.costs]
     drafting = done.drafting if reading else 0.0
-    return RoundTime(
-        len(verdicts), rows, tokens, done.whole, model, scheduling, drafting, max(reading, default=0)
-    )
+    drafted, read = len(done.plan.candidates), max(reading, default=0)
+    return RoundTime(len(verdicts), rows, tokens, done.whole, model, scheduling, drafting, read, drafted)

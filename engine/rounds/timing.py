@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from engine.messages import TargetInfo
-from engine.rounds.costs import PassCosts, follow
+from engine.rounds.costs import Overheads, PassCosts, follow
 
 _FADING = 0.97
 
@@ -31,6 +31,7 @@ class RoundTime:
     scheduling: float  # on the target
     drafting: float = 0.0  # the calls to drafts
     reading: float = 0.0  # of that, on prompts
+    drafted: int = 0  # requests that had a tree
     ran_on: bool = False  # whether the target began the pass by itself
 
 
@@ -38,7 +39,7 @@ class Timing:
     def __init__(self, target: TargetInfo) -> None:
         self.costs = PassCosts(target.pass_seconds, target.max_rows)
         self.overhead = 0.0  # seconds between two passes of a target that runs on
-        self.trip = 0.0  # the further seconds between them when it waits for the router
+        self.trip = Overheads()  # the further seconds between them when it waits for the router
         self._gains: dict[int, tuple[float, float]] = {}  # by batch size: plain and real seconds
 
     def plain_seconds(self, batch: int) -> float:
@@ -53,7 +54,7 @@ class Timing:
         self.costs.observe(time.rows, time.model)
         self.overhead = follow(self.overhead, time.scheduling)
         if not time.ran_on:
-            self.trip = follow(self.trip, time.whole - time.model - time.scheduling - time.drafting)
+            self.trip.observe(time.drafted, time.whole - time.model - time.scheduling - time.drafting)
         plain = self.plain_seconds(time.batch)
         earned, spent = self._gains.get(time.batch.bit_length(), (2 * plain, 2 * plain))
         # One hiccup must not count for much, so a round is held to a few times the usual one.

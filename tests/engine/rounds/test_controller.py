@@ -48,8 +48,8 @@ def test_a_short_pass_is_learned_apart_from_the_trip_to_it():
     router, clock = scripted_router(**DISTANT_GPU)
     throughput(router, clock, 1, 3, tokens=500)
     timing = router.controller.timing
-    assert (timing.costs(4), timing.trip) == pytest.approx((gpu_pass(4), 0.003), rel=0.02)
-    assert router.links[0].overhead == pytest.approx(0.003, rel=0.02)
+    assert (timing.costs(4), timing.trip(1)) == pytest.approx((gpu_pass(4), 0.003), rel=0.02)
+    assert router.links[0].overhead(1) == pytest.approx(0.003, rel=0.02)
 
 
 def test_only_requests_whose_context_is_long_back_off():
@@ -95,6 +95,25 @@ def test_a_few_unlucky_guesses_at_the_start_do_not_switch_a_good_draft_off():
     router, _ = scripted_router(lambda position: 0.0 if position < 10 else 0.7, **GPU)
     (output,) = run_all(router, [generation([1] * 4, 500)])
     assert output.ending.acceptance.tokens > 2 * output.ending.acceptance.rounds
+
+
+def test_a_draft_whose_calls_grow_with_the_batch_serves_one_request_and_not_many():
+    router, clock = scripted_router(**GPU)
+    proposer = router.links[0].channel.proposer
+    propose = proposer.propose
+
+    def slow_host(asks):
+        clock.now += 0.0006 * len(asks)
+        return propose(asks)
+
+    proposer.propose = slow_host
+    many, one = (throughput(router, clock, n, tokens=800) / throughput(router, clock, n, 0) for n in (32, 1))
+    assert (many >= 0.97, one > 1.4) == (True, True)
+
+
+def test_costs_come_as_a_list_too():
+    costs = PassCosts({1: 0.1, 4: 0.12, 8: 0.2}, 64)
+    assert costs.from_rows(2, 20, 3) == pytest.approx([costs(rows) for rows in range(2, 63, 3)])
 
 
 def test_probing_finds_a_draft_that_has_become_good():
