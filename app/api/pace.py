@@ -1,17 +1,18 @@
 """How often a stream may send a chunk."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_CHUNKS_PER_SECOND = 400
-_LONGEST_GAP_SECONDS = 0.1
+_CHUNKS_PER_SECOND = min(400, 60 * (os.cpu_count() or 1))
+_LONGEST_GAP_SECONDS = 0.2
 
 
 class Pace:
     """Shares an ingress's chunks among its streams.
 
     Serve's proxy takes every chunk that it is given, however far behind it or its client is, and
-    each costs about a millisecond of CPU. Tokens that come sooner than a stream's turn are joined.
+    each costs CPU that the rounds need. Tokens that come sooner than a stream's turn are joined.
     """
 
     def __init__(self) -> None:
