@@ -105,7 +105,7 @@ def test_the_draft_is_swapped_live_and_a_bad_one_is_reported(server, expected, t
         assert server.ask("a", **FIELDS | {"max_tokens": 50})["choices"][0]["token_ids"] == expected[:50]
         return condition(server.stats())
 
-    others = server.pids("target"), server.pids("router")
+    others = wait_for(lambda: server.pids("target")), wait_for(lambda: server.pids("router"))
     swap(tiny())
     wait_for(
         lambda: answers_until(

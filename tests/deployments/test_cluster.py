@@ -2,7 +2,6 @@
 
 import os
 import signal
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -128,12 +127,18 @@ def test_a_burst_gets_right_answers_or_429(server, tiny):
 @pytest.mark.parametrize("stream", [True, False])
 def test_clients_that_leave_are_cancelled_wherever_they_were(server, stream):
     """Each replica has room for one of these at a time: the rest are queued or in prefill."""
+
+    def admitted():
+        requests = server.stats()["requests"]
+        return requests["running"] + requests["waiting"] + sum(requests["finished"].values())
+
     before = server.stats()["requests"]["finished"]
-    for wave, pause in enumerate([0.0, 0.05, 0.1, 0.2, 0.3]):
+    for wave, awaited in enumerate([0, 3, 6, 6, 6, 6]):
         fields = LONG | {"max_tokens": 250, "stream": stream, "speculation": {"num_speculative_tokens": 1}}
-        prompts = [[wave * 6 + index + 30 * stream] * 260 for index in range(6)]
+        prompts = [[wave * 6 + index + 36 * stream] * 260 for index in range(6)]
+        enough = admitted() + awaited
         with server.abandoned([fields | {"prompt": prompt, "temperature": 2} for prompt in prompts]):
-            time.sleep(pause)
+            wait_for(lambda enough=enough: admitted() >= enough)
         wait_for(server.idle, 20)
     after = server.stats()["requests"]["finished"]
     assert after["abort"] - before.get("abort", 0) >= 16
