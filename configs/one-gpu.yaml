@@ -1,4 +1,4 @@
-# Draft and target sharing a single GPU.
+# Draft and target on a single GPU, with shares of your own. Without these, the models' sizes decide.
 http_options: {host: 127.0.0.1, port: 8000}
 applications:
   - name: outrider
