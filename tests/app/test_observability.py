@@ -52,10 +52,12 @@ def flawed(key, weight):
 def server(tiny, tmp_path_factory):
     folder, small = tmp_path_factory.mktemp("flawed"), tiny("mistral", sliding_window=None)
     target = variant(small, folder / "target", {"intermediate_size": WIDE}, padded)
+    # As slow as the target. If it were always right too, it would be on the verge of paying.
+    slow = tiny("mistral", sliding_window=None, noise=0.1)
     proposers = [
         {"name": "good", "model": variant(small, folder / "draft", {"sliding_window": 128}, flawed)},
         {"name": "stranger", "model": tiny(seed=1)},
-        {"name": "slow", "model": target},
+        {"name": "slow", "model": variant(slow, folder / "slow", {"intermediate_size": WIDE}, padded)},
     ]
     with Server(
         {"model": target, "dtype": "float32", "speculative_config": proposers}, OUTRIDER_API_KEY=KEY
@@ -126,7 +128,7 @@ def test_a_draft_that_does_not_match(server):
 
 
 def test_a_draft_that_is_too_slow(server):
-    assert causes(diagnose(server, {"method": "slow", "tokens": 110})) == ["draft_too_slow"]
+    assert causes(diagnose(server, {"method": "slow", "tokens": 150})) == ["draft_too_slow"]
 
 
 def test_a_load_that_is_too_high(server):
