@@ -26,7 +26,7 @@ _MAX_NODES = 32
 _LEAST_PRICE = 0.02
 _PROBE_SHARE = 0.015  # of the time, spent on asking proposers that have not been paying
 _PROBE_DEBT_ROUNDS = 4  # how far one probe may overdraw that share
-_PROBE_SAVINGS_SECONDS = 1.0
+_PROBE_SAVINGS_ROUNDS = 6  # how much of it may be saved up, which one request would then pay
 _HOPEFUL_RATE = 0.95
 _LIKELY_ANSWER_TOKENS = 256  # of an answer that is allowed more
 _PLAIN_EVERY = 200  # rounds; times plain decoding, which the speedup is measured against
@@ -263,4 +263,5 @@ class Controller:
 
     def time_round(self, time: RoundTime) -> None:
         self.timing.observe(time)
-        self._probe_seconds = min(_PROBE_SAVINGS_SECONDS, self._probe_seconds + _PROBE_SHARE * time.whole)
+        most = _PROBE_SAVINGS_ROUNDS * self.timing.plain_seconds(time.batch)
+        self._probe_seconds = min(most, self._probe_seconds + _PROBE_SHARE * time.whole)

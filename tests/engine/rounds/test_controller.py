@@ -77,6 +77,13 @@ def test_a_useless_or_slow_draft_costs_almost_nothing(accuracy, slowness, cause)
     assert router.recorder.counts.get("fallbacks", cause) > 900
 
 
+def test_a_request_does_not_pay_for_the_probes_that_others_went_without():
+    router, clock = scripted_router(lambda _: 0.0, **DISTANT_GPU)
+    throughput(router, clock, 1, tokens=300)
+    plain = [throughput(router, clock, 1, 0, tokens=1500) for _ in range(4)]
+    assert throughput(router, clock, 1, tokens=1500) >= 0.97 * max(plain)
+
+
 def test_a_quick_draft_that_is_slow_to_reach_is_not_used():
     router, clock = scripted_router(lambda _: 0.4)
     proposer = router.links[0].channel.proposer
