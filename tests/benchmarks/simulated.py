@@ -24,7 +24,7 @@ from tests.support.server import ROOT, Server
 PASS, ROW, DRAFT_STEP = 0.006, 0.00002, 0.001  # seconds
 VOCAB = 128_000
 FIXED_DEPTHS = {0.2: [1], 0.6: [2, 3, 4], 0.9: [6, 8, 10, 12]}  # by acceptance, around the best
-TURNS = 4
+TURNS, TOKENS = 12, 500  # short turns, since a shared machine's speed drifts
 
 
 def limit(clients, acceptance, depth):
@@ -59,12 +59,12 @@ def simulated(acceptance, command):
             yield server
 
 
-def speeds(server, clients, tokens, depths):
+def speeds(server, clients, depths):
     """Tokens a second after the first, for each depth. They take turns, on the same prompts."""
     totals = {depth: [0, 0.0] for depth in depths}
     wave(server, random_prompts(clients), 300, "auto")
     for seed, depth in itertools.product(range(1, 1 + TURNS), depths):
-        done = wave(server, random_prompts(clients, 32, 32, seed), tokens, depth)
+        done = wave(server, random_prompts(clients, 32, 32, seed), TOKENS, depth)
         totals[depth][0] += sum(each.tokens - 1 for each in done)
         totals[depth][1] += max(each.last for each in done) - min(each.first for each in done)
     return {depth: count / seconds for depth, (count, seconds) in totals.items()}
@@ -72,9 +72,9 @@ def speeds(server, clients, tokens, depths):
 
 def report_limits(command):
     with simulated(0.75, command) as server:
-        for clients, tokens in ((1, 1500), (32, 1500)):
+        for clients in (1, 32):
             best = {0: limit(clients, 0, 0), "auto": max(limit(clients, 0.75, depth) for depth in range(17))}
-            for depth, speed in speeds(server, clients, tokens, list(best)).items():
+            for depth, speed in speeds(server, clients, list(best)).items():
                 share, name = speed / best[depth], "with the draft" if depth else "plain"
                 print(
                     f"{clients:3} clients, {name:15} {speed:6.0f} of {best[depth]:5.0f} tokens/s: {share:.1%}"
@@ -84,7 +84,7 @@ def report_limits(command):
 def report_auto(command):
     for acceptance, depths in FIXED_DEPTHS.items():
         with simulated(acceptance, command) as server:
-            measured = speeds(server, 1, 1500, [0, *depths, "auto"])
+            measured = speeds(server, 1, [0, *depths, "auto"])
         best = max(depths, key=measured.get)
         print(
             f"{acceptance:.0%} acceptance: auto {measured['auto']:.0f} tokens/s, "
