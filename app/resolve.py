@@ -6,25 +6,27 @@ import ray
 
 from app.api.prompts import ChatFormat
 from app.config import ServerConfig
+from app.vllm_settings import vllm_settings
 from deployments import placement
-from deployments.blueprint import Blueprint, VllmSettings, pack_tokenizer
+from deployments.blueprint import Blueprint, pack_tokenizer
 from deployments.sharing import chosen_fraction, share_gpus
 from engine.errors import ConfigError
 from engine.model.spec import CPU_CACHE_TOKENS, Runtime
-from engine.vllm.arguments import check_arguments
 from engine.vllm.version import check_version
 from proposers.options import Hardware, WorkerOptions
-
-_VLLM_DEPTH = 8  # vLLM sizes its buffers at start, so this is as deep as a chain can later be
 
 
 def resolve(config: ServerConfig) -> tuple[Blueprint, ChatFormat]:
     from engine.model import describe  # here, since only this process needs transformers
+    from engine.model.config import outline, sampling_defaults
+    from engine.model.tokenizer import load_tokenizer
 
-    vllm, size = _vllm_settings(config) if config.backend == "vllm" else None, config.tensor_parallel_size
-    tokenizer = describe.load_tokenizer(config.model)
+    vllm, size = vllm_settings(config) if config.backend == "vllm" else None, config.tensor_parallel_size
     if vllm:
-        spec = describe.outline(config.model, tokenizer, config.max_model_len, config.trust_remote_code)
+        check_version()
+    tokenizer = load_tokenizer(config.model)
+    if vllm:
+        spec = outline(config.model, tokenizer, config.max_model_len, config.trust_remote_code)
     else:
         spec = describe.describe(config.model, tokenizer, config.max_model_len)
     if not vllm and (spec.heads % size or spec.kv_heads % size):
@@ -68,14 +70,5 @@ def resolve(config: ServerConfig) -> tuple[Blueprint, ChatFormat]:
         blueprint = share_gpus(blueprint, chosen_fraction(config))
         workers = [(options.label, options.actors, options) for options, _ in blueprint.drafts]
         placement.check_fit([("the target", blueprint.num_replicas * size, blueprint.hardware), *workers])
-    defaults = describe.sampling_defaults(config.model) if config.generation_config == "auto" else {}
+    defaults = sampling_defaults(config.model) if config.generation_config == "auto" else {}
     return blueprint, ChatFormat.of(tokenizer, config, defaults)
-
-
-def _vllm_settings(config: ServerConfig) -> VllmSettings:
-    check_version()
-    check_arguments(config.engine_args)
-    fixed = [d for options in config.speculative_config if (d := options.num_speculative_tokens) != "auto"]
-    return VllmSettings(
-        max([_VLLM_DEPTH, *fixed]), config.engine_args | {"trust_remote_code": config.trust_remote_code}
-    )

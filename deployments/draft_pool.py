@@ -22,7 +22,7 @@ _STALL_SECONDS = 60.0
 @ray.remote(num_cpus=0, max_calls=1, resources=internals.ON_HEAD_NODE)
 def _describe(options: WorkerOptions, target: ModelSpec) -> DraftSpec:
     """In a process of its own, which takes transformers' memory with it when it ends."""
-    from engine.model.describe import load_tokenizer
+    from engine.model.tokenizer import load_tokenizer
 
     return options.describe(target, load_tokenizer(target.name))
 

@@ -60,4 +60,4 @@ def _may_share(options: ProposerOptions) -> bool:
 
 def _weights(spec: ModelSpec) -> float:
     """Roughly, from the sizes that are known of any model on any backend."""
-    return (12 * spec.layers * spec.width + spec.vocab_size) * spec.width
+    return (12 * spec.layer_count * spec.width + spec.vocab_size) * spec.width

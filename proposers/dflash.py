@@ -30,8 +30,9 @@ class DFlashOptions(HeadOptions):
 
     def describe(self, target: ModelSpec, tokenizer: "PreTrainedTokenizerBase") -> DraftSpec:
         from engine.model import describe
+        from engine.model.config import read_config
 
-        config = describe.read_config(self.model)
+        config = read_config(self.model)
         stated = config | (config.get("dflash_config") or {})
         self.refuse_variants(stated, _USUAL)
         self.refuse_variants(

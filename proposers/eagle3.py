@@ -18,8 +18,9 @@ class Eagle3Options(HeadOptions):
 
     def describe(self, target: ModelSpec, tokenizer: "PreTrainedTokenizerBase") -> DraftSpec:
         from engine.model import describe
+        from engine.model.config import read_config
 
-        config = describe.read_config(self.model)
+        config = read_config(self.model)
         layers = config.get("transformer_layer_config") or config
         stated: dict[str, Any] = (
             {"norm_before_residual": layers is not config}
@@ -33,7 +34,11 @@ class Eagle3Options(HeadOptions):
         self.check_sizes(
             target, stated.get("target_hidden_size") or layers.get("hidden_size"), layers.get("vocab_size")
         )
-        taps = stated.get(_TAPS) or stated.get("layer_ids") or (2, target.layers // 2, target.layers - 3)
+        taps = (
+            stated.get(_TAPS)
+            or stated.get("layer_ids")
+            or (2, target.layer_count // 2, target.layer_count - 3)
+        )
         self.check_taps(target, taps)
         reduced = stated.get("draft_vocab_size")
         return self.fitted(

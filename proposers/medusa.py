@@ -15,9 +15,9 @@ class MedusaOptions(HeadOptions):
     method: Literal["medusa"] = "medusa"
 
     def describe(self, target: ModelSpec, tokenizer: "PreTrainedTokenizerBase") -> DraftSpec:
-        from engine.model import describe
+        from engine.model.config import read_config
 
-        config = describe.read_config(self.model)
+        config = read_config(self.model)
         self.check_sizes(target, config.get("hidden_size"), config.get("vocab_size"))
         return self.fitted(
             replace(target, name=self.model),

@@ -24,9 +24,10 @@ class MtpOptions(HeadOptions):
 
     def describe(self, target: ModelSpec, tokenizer: "PreTrainedTokenizerBase") -> DraftSpec:
         from engine.model import describe
+        from engine.model.config import read_config
 
         name = self.model or target.name
-        config = describe.read_config(name)
+        config = read_config(name)
         if config.get("format") == TRAINED_FORMAT:
             return self._describe_trained(config, target)
         if not (config.get("num_nextn_predict_layers") or config.get("num_mtp_layers")):
@@ -34,9 +35,12 @@ class MtpOptions(HeadOptions):
                 f"Model {name!r} has no MTP layer. `outrider train` makes one, to name as `model`."
             )
         whole = describe.describe(name, tokenizer)
-        self.check_sizes(target, whole.width, config.get("vocab_size"), whole.layers)
+        self.check_sizes(target, whole.width, config.get("vocab_size"), whole.layer_count)
         return self.fitted(
-            replace(whole, windows=(0,)), target, [FINAL], prefix=f"model.layers.{whole.layers}"
+            replace(whole, windows=(0,), layer_count=1),
+            target,
+            [FINAL],
+            prefix=f"model.layers.{whole.layer_count}",
         )
 
     def _describe_trained(self, config: dict[str, Any], target: ModelSpec) -> DraftSpec:

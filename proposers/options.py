@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from difflib import get_close_matches
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from pydantic_core import ErrorDetails
@@ -65,6 +65,8 @@ class Hardware(Settings):
 
 
 class ProposerOptions(Settings):
+    backends: ClassVar[tuple[str, ...]] = ("native", "vllm")  # those that it works with
+
     method: str
     name: str | None = Field(None, min_length=1, max_length=64)
     num_speculative_tokens: Depth = "auto"

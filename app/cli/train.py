@@ -95,9 +95,10 @@ def _train(
 
     from engine.model import describe
     from engine.model.spec import Runtime
+    from engine.model.tokenizer import load_tokenizer
     from proposers.training.run import Run
 
-    tokenizer = describe.load_tokenizer(model)
+    tokenizer = load_tokenizer(model)
     spec = describe.describe(model, tokenizer)
     chat = not completions and bool(tokenizer.chat_template)
     if chat:

@@ -25,7 +25,7 @@ class KVCache:
         transposed: bool = False,
     ) -> None:
         self.blocks, self.taps = blocks, tuple(taps)
-        shape = (spec.layers, blocks, spec.cached_heads(shard.size), BLOCK_TOKENS, spec.head_dim)
+        shape = (spec.layer_count, blocks, spec.cached_heads(shard.size), BLOCK_TOKENS, spec.head_dim)
         if transposed:  # for the CPU kernel, which scores a block's keys side by side
             self.keys = zeros((*shape[:3], spec.head_dim, BLOCK_TOKENS), dtype, device).transpose(3, 4)
         else:
@@ -39,7 +39,7 @@ class KVCache:
     @staticmethod
     def numbers_per_token(spec: ModelSpec, ranks: int, taps: Sequence[int]) -> int:
         per_layer = (1 if spec.latent else 2) * spec.cached_heads(ranks) * spec.head_dim
-        return spec.layers * per_layer + len(taps) * spec.width
+        return spec.layer_count * per_layer + len(taps) * spec.width
 
     @property
     def nbytes(self) -> int:

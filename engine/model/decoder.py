@@ -54,7 +54,7 @@ class Decoder:
         """Writes the spans' keys, values and tapped states. Returns float32 [wanted rows, vocab]."""
         result = self.run(self.embed(spans, guessed), spans)
         if self.cache.states:
-            ends = [result.stream] * (self.spec.layers in self._taps)
+            ends = [result.stream] * (self.spec.layer_count in self._taps)
             ends += [self.norm(result.stream, self.weights.norm)] if FINAL in self._taps else []
             self.cache.states.write(to_device(new_slots(spans), self.device), [*result.tapped, *ends])
         return self.shard.gather_columns(result.logits.float(), self.spec.vocab_size)

@@ -1,16 +1,14 @@
-"""Reads a model's config and tokenizer with transformers, and refuses what cannot be served."""
+"""Describes a model for the native runner, or says why that cannot run it."""
 
-import json
 import math
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from engine.errors import ConfigError
-from engine.model import hub
+from engine.model.config import check_length, load_config, outline_of, read_config
 from engine.model.spec import Experts, Latent, ModelSpec
 
 # Each is tested against the stock forward pass. Others can look right and be silently wrong.
@@ -26,28 +24,6 @@ ARCHITECTURES = {
 }
 
 
-def load_tokenizer(name: str) -> Any:
-    folder = hub.locate(name, hub.DESCRIPTION)
-    _read_json(name, folder / "config.json")  # the plainest sign that this is no model
-    if not any((folder / file).exists() for file in ("tokenizer.json", "tokenizer.model", "vocab.json")):
-        raise ConfigError(f"Model {name!r} has no tokenizer files.")
-    try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:
-        raise ConfigError(f"The tokenizer of {name!r} cannot be loaded: {error}") from None
-
-
-def check_same_tokenizer(target_name: str, target: Any, draft_name: str, draft: Any) -> None:
-    """A draft may lack or add special tokens, but every id that both have must mean the same."""
-    ours, theirs = target.get_vocab(), draft.get_vocab()
-    special = target.get_added_vocab().keys() | draft.get_added_vocab().keys()
-    if any(ours.get(token) != theirs.get(token) for token in (ours.keys() | theirs.keys()) - special):
-        raise ConfigError(
-            f"The draft {draft_name!r} has a different tokenizer ({len(theirs)} tokens) from the "
-            f"target {target_name!r} ({len(ours)} tokens). Choose a draft from the target's family."
-        )
-
-
 def describe(name: str, tokenizer: Any, max_model_len: int | None = None) -> ModelSpec:
     """A model that the native runner can run."""
     raw = read_config(name)
@@ -60,19 +36,12 @@ def describe(name: str, tokenizer: Any, max_model_len: int | None = None) -> Mod
         )
     if raw.get("quantization_config"):
         raise ConfigError(f"Model {name!r} is quantised, which is not supported.")
-    config = _load_config(name)
-    _check_length(name, config, max_model_len)
+    config = load_config(name)
+    check_length(name, config, max_model_len)
     if config.rope_parameters["rope_type"] == "longrope":
         # Its frequencies switch with the length of the text, which would invalidate cached keys.
         max_model_len = max_model_len or config.rope_parameters["original_max_position_embeddings"]
-    return _with_layers(_outline(name, config, tokenizer, max_model_len), config)
-
-
-def outline(
-    name: str, tokenizer: Any, max_model_len: int | None, trust_remote_code: bool = False
-) -> ModelSpec:
-    """Any model, for another engine to run: its sizes and vocabulary, but not how its layers work."""
-    return _outline(name, _load_config(name, trust_remote_code).get_text_config(), tokenizer, max_model_len)
+    return _with_layers(outline_of(name, config, tokenizer, max_model_len), config)
 
 
 def describe_layers(name: str, raw: dict[str, Any], target: ModelSpec) -> ModelSpec:
@@ -84,61 +53,7 @@ def describe_layers(name: str, raw: dict[str, Any], target: ModelSpec) -> ModelS
         config = AutoConfig.for_model(**{key: value for key, value in raw.items() if key != "auto_map"})
     except Exception as error:
         raise ConfigError(f"The config of {name!r} cannot be loaded: {error}") from None
-    return _with_layers(replace(target, name=name, tied_head=False, **_sizes(config)), config)
-
-
-def read_config(name: str) -> dict[str, Any]:
-    return _read_json(name, hub.locate(name, hub.DESCRIPTION) / "config.json")
-
-
-def sampling_defaults(name: str) -> dict[str, float]:
-    stated = _generation_config(name, hub.locate(name, hub.DESCRIPTION))
-    keys = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-    return {key: stated[key] for key in keys if stated.get(key) is not None}
-
-
-def _generation_config(name: str, folder: Path) -> dict[str, Any]:
-    path = folder / "generation_config.json"
-    return _read_json(name, path) if path.exists() else {}
-
-
-def _read_json(name: str, path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except FileNotFoundError:
-        raise ConfigError(f"Model {name!r} has no {path.name}.") from None
-    except (ValueError, TypeError) as error:
-        raise ConfigError(f"The {path.name} of {name!r} is not a JSON object: {error}") from None
-
-
-def _load_config(name: str, trust_remote_code: bool = False) -> Any:
-    folder = hub.locate(name, hub.DESCRIPTION + ["*.py"] * trust_remote_code)
-    try:
-        return AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
-    except Exception as error:
-        raise ConfigError(f"The config of {name!r} cannot be loaded: {error}") from None
-
-
-def _check_length(name: str, config: Any, max_model_len: int | None) -> None:
-    if max_model_len and max_model_len > config.max_position_embeddings:
-        raise ConfigError(
-            f"max_model_len is {max_model_len}, but {name!r} has only "
-            f"{config.max_position_embeddings} positions."
-        )
-
-
-def _outline(name: str, config: Any, tokenizer: Any, max_model_len: int | None) -> ModelSpec:
-    if not (max_model_len := max_model_len or getattr(config, "max_position_embeddings", None)):
-        raise ConfigError(f"The config of {name!r} states no context length. Set max_model_len.")
-    return ModelSpec(
-        name=name,
-        dtype=str(config.dtype or "float32").removeprefix("torch."),
-        vocab_size=min(config.vocab_size, max(tokenizer.get_vocab().values()) + 1),
-        max_model_len=max_model_len,
-        tied_head=bool(getattr(config, "tie_word_embeddings", False)),
-        eos_token_ids=_eos_token_ids(name, hub.locate(name, hub.DESCRIPTION), config, tokenizer),
-        **_sizes(config),
-    )
+    return _with_layers(replace(target, name=name, tied_head=False), config)
 
 
 def _sizes(config: Any) -> dict[str, Any]:
@@ -148,14 +63,14 @@ def _sizes(config: Any) -> dict[str, Any]:
         "heads": heads,
         "kv_heads": getattr(config, "num_key_value_heads", None) or heads,
         "head_dim": getattr(config, "head_dim", None) or config.hidden_size // heads,
-        "windows": (0,) * config.num_hidden_layers,
+        "layer_count": config.num_hidden_layers,
     }
 
 
 def _with_layers(spec: ModelSpec, config: Any) -> ModelSpec:
     if config.hidden_act not in ("silu", "swish"):
         raise ConfigError(f"Model {spec.name!r} uses the activation {config.hidden_act}, not silu.")
-    latent = _latent(config)
+    spec, latent = replace(spec, **_sizes(config)), _latent(config)
     turned = latent.rotary_dim if latent else spec.head_dim
     frequencies, rotary_scale = _rotary(spec.name, config, turned, spec.max_model_len)
     return replace(
@@ -238,10 +153,3 @@ def _experts(config: Any) -> Experts | None:
         normalise=config.norm_topk_prob,
         layers=frozenset(sparse) - frozenset(config.mlp_only_layers or ()),
     )
-
-
-def _eos_token_ids(name: str, folder: Path, config: Any, tokenizer: Any) -> frozenset[int]:
-    stated = _generation_config(name, folder).get("eos_token_id")
-    stated = getattr(config, "eos_token_id", None) if stated is None else stated
-    ids = [*(stated if isinstance(stated, list) else [stated]), tokenizer.eos_token_id]
-    return frozenset(token for token in ids if token is not None)

@@ -42,14 +42,16 @@ class FusedDecoder(Decoder):
         self._scratch: dict[str, torch.Tensor] = {}
         self._failure: Exception | None = None
         self._widest = max(x.outputs for x in weights.layers[0].linears())
-        self._layers = (structures.Layer * spec.layers)(*map(self._describe_layer, range(spec.layers)))
+        self._layers = (structures.Layer * spec.layer_count)(
+            *map(self._describe_layer, range(spec.layer_count))
+        )
         self._model = structures.Model(
             layers=ctypes.addressof(self._layers),
             head=_structure(weights.head),
             norm=weights.norm.data_ptr(),
             frequencies=self._frequencies.data_ptr(),
             all_reduce=structures.AllReduce(self._all_reduce) if shard.size > 1 else structures.AllReduce(),
-            layer_count=spec.layers,
+            layer_count=spec.layer_count,
             width=spec.width,
             heads=self._heads,
             kv_heads=self._kv_heads,
@@ -74,7 +76,7 @@ class FusedDecoder(Decoder):
         if first is not None or not all(span.causal for span in spans):
             return super().run(x, spans, first)
         x, arrays = x.contiguous(), _index_arrays(spans)
-        tapped = torch.empty(sum(tap < self.spec.layers for tap in self._taps), *x.shape)
+        tapped = torch.empty(sum(tap < self.spec.layer_count for tap in self._taps), *x.shape)
         rows, wanted = len(x), len(arrays["wanted"])
         logits = torch.empty(wanted, self._model.head.outputs)
         # The odd cache line keeps the rows of a tile of scores out of each other's cache sets.
@@ -97,7 +99,7 @@ class FusedDecoder(Decoder):
             rows=rows,
             wanted_count=wanted,
             scores_stride=stride,
-            whole=max(self._taps, default=0) >= self.spec.layers,
+            whole=max(self._taps, default=0) >= self.spec.layer_count,
         )
         self._kernels.forward(ctypes.byref(self._model), ctypes.byref(described))
         if self._failure:

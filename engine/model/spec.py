@@ -41,14 +41,15 @@ class ModelSpec:
     dtype: str  # of the checkpoint
     vocab_size: int  # ids that the tokenizer knows: embedding rows past it are padding
     width: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    windows: tuple[int, ...]  # one per layer; 0 attends to everything
+    layer_count: int
     max_model_len: int
     tied_head: bool
     eos_token_ids: frozenset[int]
     # The rest is known only of a model that the native runner can run.
+    heads: int = 0
+    kv_heads: int = 0
+    head_dim: int = 0
+    windows: tuple[int, ...] = ()  # one per layer; 0 attends to everything
     mlp_width: int = 0
     epsilon: float = 1e-6
     frequencies: tuple[float, ...] = ()
@@ -56,10 +57,6 @@ class ModelSpec:
     query_key_norm: bool = False
     experts: Experts | None = None
     latent: Latent | None = None
-
-    @property
-    def layers(self) -> int:
-        return len(self.windows)
 
     def cached_heads(self, ranks: int) -> int:
         return 1 if self.latent else self.kv_heads // ranks

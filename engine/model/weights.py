@@ -86,7 +86,7 @@ class WeightLoader:
             embedding=self.embedding(),
             layers=[
                 self.layer(f"model.layers.{index}", bool(spec.experts and index in spec.experts.layers))
-                for index in range(spec.layers)
+                for index in range(spec.layer_count)
             ],
             norm=self.norm("model.norm"),
             head=self.make_linear(self.head_rows(), None),

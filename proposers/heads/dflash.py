@@ -25,7 +25,7 @@ class DFlashHead:
         padded = (replace(each, spec=replace(each.spec, vocab_size=rows)) for each in (own, target))
         weights = Weights(
             embedding(next(padded), next(padded), "embed_tokens.weight"),
-            [own.layer(f"layers.{index}") for index in range(spec.model.layers)],
+            [own.layer(f"layers.{index}") for index in range(spec.model.layer_count)],
             own.norm("norm"),
             self._vocabulary.head,
         )

@@ -23,7 +23,7 @@ class Eagle3Head:
         first = "midlayer" if "midlayer.hidden_norm.weight" in own.checkpoint else "layers.0"
         self._state_norm = own.norm(f"{first}.hidden_norm")
         self._vocabulary = Vocabulary.load(own, target, settings["reduced"])
-        later = (own.layer(f"layers.{index}") for index in range(1, spec.model.layers))
+        later = (own.layer(f"layers.{index}") for index in range(1, spec.model.layer_count))
         weights = Weights(
             embedding(own, target if width == read else own, "embed_tokens.weight"),
             [own.layer(first, inputs=2 * width), *later],

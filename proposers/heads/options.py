@@ -12,7 +12,7 @@ _COLOCATED_CACHE_TOKENS = 65536  # on a GPU, whose free memory is for the target
 
 
 def padded_vocab_size(target: ModelSpec) -> int:
-    from engine.model.describe import read_config
+    from engine.model.config import read_config
 
     config = read_config(target.name)
     return int(config.get("text_config", config).get("vocab_size", target.vocab_size))
@@ -50,13 +50,16 @@ class HeadOptions(WorkerOptions):
             )
         if vocab_size not in (None, *range(target.vocab_size, padded + 1)):
             raise self.misfit(target, f"its vocabulary has {vocab_size} tokens, and the target's {padded}")
-        if layers not in (None, target.layers):
-            raise self.misfit(target, f"it was made for {layers} layers, and the target has {target.layers}")
+        if layers not in (None, target.layer_count):
+            raise self.misfit(
+                target, f"it was made for {layers} layers, and the target has {target.layer_count}"
+            )
 
     def check_taps(self, target: ModelSpec, taps: Sequence[int]) -> None:
-        if outside := [tap for tap in taps if not 0 <= tap <= target.layers]:
+        if outside := [tap for tap in taps if not 0 <= tap <= target.layer_count]:
             raise self.misfit(
-                target, f"it reads the state after {outside[0]} layers, and the target has {target.layers}"
+                target,
+                f"it reads the state after {outside[0]} layers, and the target has {target.layer_count}",
             )
 
     def refuse_variants(self, config: Mapping[str, Any], usual: Mapping[str, Any]) -> None:

@@ -94,7 +94,7 @@ class Folder:
             self.path / "model.safetensors",
             lambda to: save_file(tensors, to, {k: str(v) for k, v in stamp.items()}),
         )
-        sizes = {"width": target.width, "layers": target.layers, "vocab_size": target.vocab_size}
+        sizes = {"width": target.width, "layers": target.layer_count, "vocab_size": target.vocab_size}
         config = stamp | {"target": {"name": self.progress.target} | sizes, "layer": layer_config(target)}
         _replace(self.path / "config.json", lambda to: to.write_text(json.dumps(config, indent=1)))
         self.save_progress()

@@ -11,10 +11,10 @@ from msgspec import structs
 from engine.errors import RequestError
 from engine.grammar import Grammars
 from engine.messages import Sampling
-from engine.model import describe
 from engine.model.loading import load_decoder
 from engine.model.parallel import Shard
 from engine.model.spec import Runtime
+from engine.model.tokenizer import load_tokenizer
 from engine.native.target import NativeTarget
 from engine.rounds.link import Link, LinkOptions, LocalChannel
 from engine.rounds.request import Generation, Output, Speculation
@@ -119,7 +119,7 @@ class Engine:
         self.runtime = Runtime(
             **{"dtype": "float32", "kv_cache_tokens": 8192, "max_num_batched_tokens": 1024} | runtime
         )
-        self.tokenizer = describe.load_tokenizer(model)
+        self.tokenizer = load_tokenizer(model)
         self.grammars = Grammars(
             self.tokenizer.backend_tokenizer, self.spec.vocab_size, self.spec.eos_token_ids
         )

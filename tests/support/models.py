@@ -10,6 +10,7 @@ from tokenizers import Tokenizer, decoders, pre_tokenizers
 from tokenizers.models import BPE
 
 from engine.model import describe, hub
+from engine.model.tokenizer import load_tokenizer
 
 transformers.logging.disable_progress_bar()
 
@@ -93,7 +94,7 @@ class TinyModels:
 
 @functools.cache
 def spec_of(name, max_model_len=None):
-    return describe.describe(name, describe.load_tokenizer(name), max_model_len)
+    return describe.describe(name, load_tokenizer(name), max_model_len)
 
 
 @functools.cache
