@@ -1,80 +1,200 @@
 """Reads a model's config, and what any backend needs to know from it."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig
+from safetensors import SafetensorError, safe_open
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
 from engine.errors import ConfigError
 from engine.model import hub
 from engine.model.spec import ModelSpec
+
+# The names that configs give to one thing, the usual one first.
+_TEXT_PARTS = ("text_config", "llm_config", "language_config")
+_WIDTH = ("hidden_size", "n_embd", "d_model")
+_LAYERS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers")
+_VOCABULARY = ("padded_vocab_size", "vocab_size")
+_POSITIONS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
+_MISTRAL_NAMES = {
+    "dim": "hidden_size",
+    "n_layers": "num_hidden_layers",
+    "n_heads": "num_attention_heads",
+    "n_kv_heads": "num_key_value_heads",
+    "tied_embeddings": "tie_word_embeddings",
+    "quantization": "quantization_config",
+}
+_MISTRAL_POSITIONS = 128_000  # what vLLM takes where params.json states none
+_STORED_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 
 
 def outline(
     name: str, tokenizer: Any, max_model_len: int | None, trust_remote_code: bool = False
 ) -> ModelSpec:
     """Any model, for another engine to run: its sizes and vocabulary, but not how its layers work."""
-    return outline_of(name, load_config(name, trust_remote_code).get_text_config(), tokenizer, max_model_len)
+    return outline_of(name, load_config(name, trust_remote_code), tokenizer, max_model_len)
 
 
 def read_config(name: str) -> dict[str, Any]:
-    return _read_json(name, hub.locate(name, hub.DESCRIPTION) / "config.json")
+    """The config as it is stated, without the defaults of transformers' classes."""
+    folder = hub.locate(name, hub.DESCRIPTION)
+    if not (folder / "config.json").exists() and (folder / "params.json").exists():
+        return _from_mistral(read_json(name, folder / "params.json"))
+    config = read_json(name, folder / "config.json")
+    if (folder / "hf_quant_config.json").exists():  # where ModelOpt used to put it
+        config.setdefault("quantization_config", read_json(name, folder / "hf_quant_config.json"))
+    return config
 
 
 def load_config(name: str, trust_remote_code: bool = False) -> Any:
-    folder = hub.locate(name, hub.DESCRIPTION + ["*.py"] * trust_remote_code)
+    """The whole config. One that neither transformers nor trusted code has a class for is plain data."""
+    raw, folder = read_config(name), hub.locate(name, hub.DESCRIPTION + hub.CODE * trust_remote_code)
+    own_code = trust_remote_code and "AutoConfig" in raw.get("auto_map", ()) and any(folder.glob("*.py"))
     try:
-        return AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        if not (own_code or has_class(raw)):
+            return _as_data(raw)
+        with hub.without_byte_order_marks(folder) as clean:
+            return AutoConfig.from_pretrained(clean, trust_remote_code=own_code)
     except Exception as error:
-        raise ConfigError(f"The config of {name!r} cannot be loaded: {error}") from None
+        raise ConfigError(f"The config of {name!r} cannot be loaded: {one_line(error)}") from None
+
+
+def has_class(raw: dict[str, Any]) -> bool:
+    """Whether transformers itself knows this kind of config."""
+    return str(raw.get("model_type")) in CONFIG_MAPPING
+
+
+def text_config(config: Any) -> Any:
+    """The text model's part of a multimodal config, or all of any other."""
+    return _first(config, _TEXT_PARTS) or config.get_text_config(decoder=True)
+
+
+def is_quantised(raw: dict[str, Any]) -> bool:
+    return any(part.get("quantization_config") for part in _stated_parts(raw))
 
 
 def sampling_defaults(name: str) -> dict[str, float]:
-    stated = _generation_config(name, hub.locate(name, hub.DESCRIPTION))
+    stated = _generation_config(name)
     keys = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
     return {key: stated[key] for key in keys if stated.get(key) is not None}
 
 
+def stated_positions(config: Any) -> int | None:
+    positions: int | None = _first(text_config(config), _POSITIONS)
+    return positions
+
+
 def check_length(name: str, config: Any, max_model_len: int | None) -> None:
-    if max_model_len and max_model_len > config.max_position_embeddings:
-        raise ConfigError(
-            f"max_model_len is {max_model_len}, but {name!r} has only "
-            f"{config.max_position_embeddings} positions."
-        )
+    """Rotary scaling reaches past the stated positions, which a user who adds it seldom raises."""
+    if not (max_model_len and (positions := stated_positions(config))):
+        return
+    rope = _rope(config)
+    factor = rope.get("factor") or 1
+    if rope.get("rope_type") == "yarn":
+        positions = max(positions, int(factor * rope.get("original_max_position_embeddings", positions)))
+    elif rope.get("rope_type") in ("linear", "dynamic"):
+        positions = max(positions, int(factor * positions))
+    if max_model_len > positions:
+        raise ConfigError(f"max_model_len is {max_model_len}, but {name!r} has only {positions} positions.")
 
 
 def outline_of(name: str, config: Any, tokenizer: Any, max_model_len: int | None) -> ModelSpec:
-    if not (max_model_len := max_model_len or getattr(config, "max_position_embeddings", None)):
+    raw, text, rope = read_config(name), text_config(config), _rope(config)
+    if rope.get("rope_type") == "longrope":  # past this it needs other frequencies, at every position
+        max_model_len = max_model_len or rope.get("original_max_position_embeddings")
+    if not (max_model_len := max_model_len or stated_positions(config)):
         raise ConfigError(f"The config of {name!r} states no context length. Set max_model_len.")
+    # The class of a multimodal config has a default of its own, which says nothing of this text model.
+    tying = config if "tie_word_embeddings" in raw or not hasattr(text, "tie_word_embeddings") else text
     return ModelSpec(
         name=name,
-        dtype=str(config.dtype or "float32").removeprefix("torch."),
-        vocab_size=min(config.vocab_size, max(tokenizer.get_vocab().values()) + 1),
+        dtype=_dtype(name, raw),
+        vocab_size=min(_size(name, text, _VOCABULARY), max(tokenizer.get_vocab().values()) + 1),
         max_model_len=max_model_len,
-        tied_head=bool(getattr(config, "tie_word_embeddings", False)),
-        eos_token_ids=_eos_token_ids(name, hub.locate(name, hub.DESCRIPTION), config, tokenizer),
-        width=config.hidden_size,
-        layer_count=config.num_hidden_layers,
+        tied_head=bool(getattr(tying, "tie_word_embeddings", False)),
+        eos_token_ids=_eos_token_ids(name, raw, tokenizer),
+        width=_size(name, text, _WIDTH),
+        layer_count=_size(name, text, _LAYERS),
     )
 
 
-def _generation_config(name: str, folder: Path) -> dict[str, Any]:
-    path = folder / "generation_config.json"
-    return _read_json(name, path) if path.exists() else {}
-
-
-def _read_json(name: str, path: Path) -> dict[str, Any]:
+def read_json(name: str, path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes()))
     except FileNotFoundError:
         raise ConfigError(f"Model {name!r} has no {path.name}.") from None
-    except (ValueError, TypeError) as error:
+    except (OSError, ValueError, TypeError) as error:
         raise ConfigError(f"The {path.name} of {name!r} is not a JSON object: {error}") from None
 
 
-def _eos_token_ids(name: str, folder: Path, config: Any, tokenizer: Any) -> frozenset[int]:
-    stated = _generation_config(name, folder).get("eos_token_id")
-    stated = getattr(config, "eos_token_id", None) if stated is None else stated
-    ids = [*(stated if isinstance(stated, list) else [stated]), tokenizer.eos_token_id]
+def one_line(error: Exception) -> str:
+    return " ".join(str(error).split())
+
+
+def _as_data(raw: dict[str, Any]) -> Any:
+    parts = {key: _as_data(raw[key]) for key in _TEXT_PARTS if raw.get(key)}
+    rope = {"rope_parameters": raw.get("rope_parameters") or raw.get("rope_scaling")}
+    config = PreTrainedConfig()
+    vars(config).update(raw | parts | rope)  # its constructor would judge them by transformers' own rules
+    return config
+
+
+def _from_mistral(params: dict[str, Any]) -> dict[str, Any]:
+    """Mistral's own format, which vLLM reads. Only its sizes get transformers' names."""
+    usual = {"dtype": "bfloat16", "max_position_embeddings": params.get("max_seq_len") or _MISTRAL_POSITIONS}
+    stated = {_MISTRAL_NAMES.get(key, key): value for key, value in params.items() if value is not None}
+    return usual | stated | {"architectures": ["MistralForCausalLM"], "model_type": ""}
+
+
+def _first(config: Any, keys: tuple[str, ...]) -> Any:
+    return next((value for key in keys if (value := getattr(config, key, None))), None)
+
+
+def _size(name: str, config: Any, keys: tuple[str, ...]) -> int:
+    if not isinstance(size := _first(config, keys), int):
+        raise ConfigError(f"The config of {name!r} states no {' or '.join(keys)}.")
+    return size
+
+
+def _rope(config: Any) -> dict[str, Any]:
+    """Where each kind of layer has its own, these are nested, and the stated positions are final."""
+    rope = getattr(text_config(config), "rope_parameters", None) or {}
+    return {"rope_type": rope.get("type")} | rope
+
+
+def _stated_parts(raw: dict[str, Any]) -> list[dict[str, Any]]:
+    return [raw, *(raw[key] for key in (*_TEXT_PARTS, "thinker_config") if isinstance(raw.get(key), dict))]
+
+
+def _dtype(name: str, raw: dict[str, Any]) -> str:
+    for part in _stated_parts(raw):
+        if stated := part.get("dtype") or part.get("torch_dtype"):
+            return str(stated).removeprefix("torch.")
+    # Configs from before transformers wrote the dtype are of float32 models.
+    return "bfloat16" if is_quantised(raw) else _stored_dtype(Path(name).expanduser()) or "float32"
+
+
+def _stored_dtype(folder: Path) -> str | None:
+    """That of the largest tensor in the first file of weights, of which only the header is read."""
+    try:
+        with safe_open(min(folder.glob("*.safetensors")), "np") as tensors:
+            stored = map(tensors.get_slice, tensors.keys())
+            return _STORED_DTYPES.get(max(stored, key=lambda each: math.prod(each.get_shape())).get_dtype())
+    except (ValueError, OSError, SafetensorError):  # no such file, or one that loading will report
+        return None
+
+
+def _generation_config(name: str) -> dict[str, Any]:
+    path = hub.locate(name, hub.DESCRIPTION) / "generation_config.json"
+    return read_json(name, path) if path.exists() else {}
+
+
+def _eos_token_ids(name: str, raw: dict[str, Any], tokenizer: Any) -> frozenset[int]:
+    """Only what the files state: the default of a config's class may be an ordinary token here."""
+    generation = _generation_config(name)
+    sources = _stated_parts(raw) if generation.get("eos_token_id") is None else [generation]
+    stated = [*(source.get("eos_token_id") for source in sources), tokenizer.eos_token_id]
+    ids = [token for each in stated for token in (each if isinstance(each, list) else [each])]
     return frozenset(token for token in ids if token is not None)

@@ -1,20 +1,103 @@
-"""Loads a model's tokenizer with transformers."""
+"""Loads a model's tokenizer with transformers, always as one that the `tokenizers` library runs."""
 
+import shutil
+import tempfile
+from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, TokenizersBackend
 
 from engine.errors import ConfigError
 from engine.model import hub
-from engine.model.config import read_config
+from engine.model.config import load_config, one_line, read_json
+
+_USUAL_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
-def load_tokenizer(name: str) -> Any:
-    folder = hub.locate(name, hub.DESCRIPTION)
-    read_config(name)  # the plainest sign that this is no model
-    if not any((folder / file).exists() for file in ("tokenizer.json", "tokenizer.model", "vocab.json")):
-        raise ConfigError(f"Model {name!r} has no tokenizer files.")
-    try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:
-        raise ConfigError(f"The tokenizer of {name!r} cannot be loaded: {error}") from None
+def load_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
+    config = load_config(name, trust_remote_code)  # the plainest sign that this is no model
+    located = hub.locate(name, hub.DESCRIPTION + hub.CODE * trust_remote_code)
+    with hub.without_byte_order_marks(located) as folder:
+        try:
+            tokenizer = _load(name, folder, config, trust_remote_code)
+            tokenizer.chat_template = tokenizer.chat_template or _template_beside(name, folder)
+        except ConfigError:
+            raise
+        except Exception as error:
+            raise ConfigError(f"The tokenizer of {name!r} cannot be loaded: {one_line(error)}") from None
+    return tokenizer
+
+
+def _load(name: str, folder: Path, config: Any, trust_remote_code: bool) -> Any:
+    if not any((folder / file).exists() for file in _USUAL_FILES):
+        if file := _mistral_file(folder):
+            return _from_mistral(file)
+        if not any(folder.glob("*tiktoken*")):
+            raise ConfigError(f"Model {name!r} has no tokenizer files.")
+        if not trust_remote_code:  # the file does not say how text is split
+            raise ConfigError(f"The tokenizer of {name!r} is defined by its own code. Set trust_remote_code.")
+    own_code = trust_remote_code and any(folder.glob("*.py"))
+    tokenizer = AutoTokenizer.from_pretrained(
+        folder, config=config, trust_remote_code=own_code, mistral_format=False
+    )
+    if not isinstance(tokenizer, TokenizersBackend):
+        converted = (folder / "tokenizer.json").exists()
+        return TokenizersBackend.from_pretrained(folder) if converted else _from_tiktoken(name, tokenizer)
+    if not any(
+        (folder / file).exists() for file in ("tokenizer.json", "vocab.json", "tokenizer_config.json")
+    ):
+        # SentencePiece's file does not say so, but a model with such a token was trained to see it first.
+        tokenizer.add_bos_token = tokenizer.bos_token is not None
+    return tokenizer
+
+
+def _mistral_file(folder: Path) -> Path | None:
+    return max([*folder.glob("tekken.json"), *folder.glob("tokenizer.model.v*")], default=None)
+
+
+def _from_mistral(file: Path) -> Any:
+    from transformers.integrations.mistral import convert_tekken_tokenizer
+
+    if file.suffix == ".json":
+        tokenizer = convert_tekken_tokenizer(str(file), chat_template="")
+    else:
+        with tempfile.TemporaryDirectory() as folder:  # transformers goes by the file's name
+            shutil.copy(file, Path(folder, "tokenizer.model"))
+            tokenizer = TokenizersBackend.from_pretrained(folder, legacy=False)
+    tokenizer.add_bos_token = True
+    return tokenizer
+
+
+def _from_tiktoken(name: str, tokenizer: Any) -> Any:
+    """A tokenizer in the model's own code, as Kimi's is, which wraps one of tiktoken's encodings."""
+    from tiktoken import Encoding
+    from transformers.convert_slow_tokenizer import TikTokenConverter
+
+    encoding = next((each for each in vars(tokenizer).values() if isinstance(each, Encoding)), None)
+    if encoding is None:
+        raise ConfigError(
+            f"The tokenizer of {name!r} ({type(tokenizer).__name__}) runs only in Python. "
+            "Put a tokenizer.json beside the model."
+        )
+    special = sorted(encoding.special_tokens_set, key=encoding.encode_single_token)
+    converter = TikTokenConverter(tokenizer.vocab_file, encoding._pat_str, extra_special_tokens=special)
+    return TokenizersBackend(
+        tokenizer_object=converter.converted(),
+        chat_template=tokenizer.chat_template,
+        **tokenizer.special_tokens_map,
+    )
+
+
+def _template_beside(name: str, folder: Path) -> str | None:
+    """A multimodal checkpoint keeps one for its processor, and Mistral's follows from its version."""
+    if (file := folder / "chat_template.jinja").exists():
+        return file.read_text("utf-8")
+    if (file := folder / "chat_template.json").exists():
+        return read_json(name, file).get("chat_template")
+    if mistral := _mistral_file(folder):
+        from mistral_common.integrations.chat_templates.chat_templates import (
+            convert_tokenizer_to_chat_template,
+        )
+
+        return convert_tokenizer_to_chat_template(mistral)
+    return None
