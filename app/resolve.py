@@ -10,7 +10,6 @@ from app.vllm_settings import vllm_settings
 from deployments import placement
 from deployments.blueprint import Blueprint, pack_tokenizer
 from deployments.sharing import chosen_fraction, share_gpus
-from engine.errors import ConfigError
 from engine.model.spec import CPU_CACHE_TOKENS, Runtime
 from engine.vllm.version import check_version
 from proposers.options import Hardware, WorkerOptions
@@ -29,12 +28,7 @@ def resolve(config: ServerConfig) -> tuple[Blueprint, ChatFormat]:
         spec = outline(config.model, tokenizer, config.max_model_len, config.trust_remote_code)
     else:
         spec = describe.describe(config.model, tokenizer, config.max_model_len)
-    if not vllm and (spec.heads % size or spec.kv_heads % size):
-        fitting = [n for n in range(1, spec.kv_heads + 1) if spec.kv_heads % n == 0]
-        raise ConfigError(
-            f"tensor_parallel_size {size} does not divide the {spec.heads} attention heads and "
-            f"{spec.kv_heads} KV heads of {config.model!r}. These sizes do: {fitting}."
-        )
+    spec.check_split(size)
     drafts = [options for options in config.speculative_config if isinstance(options, WorkerOptions)]
     described = tuple((options, options.describe(spec, tokenizer)) for options in drafts)
     replicas = (config.autoscaling_config or {}).get("min_replicas", config.num_replicas)

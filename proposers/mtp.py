@@ -37,7 +37,7 @@ class MtpOptions(HeadOptions):
         whole = describe.describe(name, tokenizer)
         self.check_sizes(target, whole.width, config.get("vocab_size"), whole.layer_count)
         return self.fitted(
-            replace(whole, windows=(0,), layer_count=1),
+            replace(whole, layers=whole.layers[-1:], layer_count=1),
             target,
             [FINAL],
             prefix=f"model.layers.{whole.layer_count}",

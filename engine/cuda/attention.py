@@ -1,18 +1,14 @@
 """Attention over the paged cache with a tree mask, for a whole batch in one Triton kernel."""
 
-from collections.abc import Sequence
-from functools import cached_property
-
 import torch
 import triton
 import triton.language as tl
 
-from engine.cuda.layout import GRAPH_NODES, TILE_FIELDS, Indices, Layout
-from engine.model.attention import PagedAttention
-from engine.model.batch import Span
+from engine.cuda.layout import TILE_FIELDS, Indices, Layout
 from engine.model.blocks import BLOCK_TOKENS
 from engine.model.cache import KVCache
-from engine.model.memory import to_device
+from engine.model.kinds import Attention
+from engine.model.layers.attention import AttentionLayer
 from engine.model.spec import ModelSpec
 
 
@@ -28,6 +24,7 @@ def _attend(
     tiles: tl.tensor,
     ancestors: tl.tensor,
     tables: tl.tensor,
+    sinks: tl.tensor,
     scale: float,
     FIELDS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -39,6 +36,7 @@ def _attend(
     WORDS: tl.constexpr,
     WINDOW: tl.constexpr,
     SPLITS: tl.constexpr,
+    SINKS: tl.constexpr,
 ) -> None:
     """One tile of queries against one share of its keys. `masses` gets the log of that share's weight."""
     tile, kv_head, split = tiles + tl.program_id(0) * FIELDS, tl.program_id(1), tl.program_id(2)
@@ -60,6 +58,10 @@ def _attend(
 
         top = tl.full([QUERIES], -1e30, tl.float32)
         mass = tl.zeros([QUERIES], tl.float32)
+        if SINKS:  # which count in the first share alone
+            counted = live & (split == 0)
+            top = tl.load(sinks + kv_head * GROUP + own % GROUP, counted, other=-1e30)
+            mass = counted.to(tl.float32)
         total = tl.zeros([QUERIES, LANES], tl.float32)
         for index in range(first + split * share, tl.minimum(blocks, first + (split + 1) * share)):
             slot = index * BLOCK + offset
@@ -104,41 +106,30 @@ def _join(
 
 
 def attend(
-    queries: torch.Tensor, cache: KVCache, layer: int, window: int, layout: Layout, indices: Indices
+    queries: torch.Tensor, layer: AttentionLayer, cache: KVCache, layout: Layout, indices: Indices
 ) -> torch.Tensor:
     """Takes and returns [rows, heads, dim]. What it returns for a padding row means nothing."""
-    rows, heads, dim = queries.shape
+    (rows, heads, dim), window, group = queries.shape, layer.spec.window, layer.heads // layer.kv_heads
     lanes, splits = max(16, triton.next_power_of_2(dim)), layout.splits
+    tile = max(16, triton.next_power_of_2(layout.tile_queries // layout.group * group))
     out = torch.empty_like(queries, memory_format=torch.contiguous_format)
     parts = out if splits == 1 else out.new_empty(rows, heads, splits, dim, dtype=torch.float32)
     masses = out.new_empty(rows, heads, splits, dtype=torch.float32)
-    _attend[rows, heads // layout.group, splits](
-        queries.contiguous(), cache.keys[layer], cache.values[layer], parts, masses,
+    _attend[rows, layer.kv_heads, splits](
+        queries.contiguous(), cache.keys[layer.index], cache.values[layer.index], parts, masses,
         indices.positions, indices.limits, indices.tiles, indices.ancestors[window], indices.tables,
-        dim**-0.5,
-        TILE_FIELDS, heads // layout.group, layout.group, dim, lanes,
-        layout.tile_queries, BLOCK_TOKENS, layout.words, window, splits,
+        masses if layer.sinks is None else layer.sinks, layer.spec.scale,
+        TILE_FIELDS, layer.kv_heads, group, dim, lanes,
+        tile, BLOCK_TOKENS, layout.words, window, splits, layer.sinks is not None,
+        num_stages=3 if lanes <= 256 else 1,  # each stage holds a block of keys and values in shared memory
     )  # fmt: skip
     if splits > 1:
         _join[(rows * heads,)](parts, masses, out, dim, lanes, splits)
     return out
 
 
-def layout_of(spec: ModelSpec, rows: int, nodes: int) -> Layout:
-    return Layout(rows, nodes, spec.heads // spec.kv_heads, tuple(sorted(set(spec.windows))))
-
-
-def lay_out(spans: Sequence[Span], spec: ModelSpec, device: torch.device) -> tuple[Layout, Indices]:
-    """Without padding. Trees are rounded up, since each width of mask is a kernel to compile."""
-    nodes = triton.next_power_of_2(max(GRAPH_NODES, *(len(span.parents) for span in spans)))
-    layout = layout_of(spec, sum(len(span.tokens) for span in spans), nodes)
-    return layout, layout.view(to_device(layout.pack(spans), device, torch.int32))
-
-
-class TritonAttention(PagedAttention):
-    def attend(self, layer: int, queries: torch.Tensor) -> torch.Tensor:
-        return attend(queries, self._cache, layer, self._spec.windows[layer], *self._laid_out)
-
-    @cached_property
-    def _laid_out(self) -> tuple[Layout, Indices]:
-        return lay_out(self._spans, self._spec, self._device)
+def layout_of(spec: ModelSpec, ranks: int, rows: int, nodes: int) -> Layout:
+    kinds = [kind for kind in spec.kinds if isinstance(kind, Attention)]
+    group = max((kind.heads // ranks // kind.own_kv_heads(ranks) for kind in kinds), default=1)
+    windows = tuple(sorted({kind.window for kind in kinds}))
+    return Layout(rows, nodes, group, windows, max((kind.head_dim for kind in kinds), default=0))

@@ -1,19 +1,22 @@
-"""A dense decoder as a few kernels per layer, replayed as a CUDA graph for each bucket of rows."""
+"""A decoder on Triton kernels, replayed as a CUDA graph for each bucket of rows if its layers allow."""
 
 import gc
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
+import triton
 
-from engine.cuda import pointwise
-from engine.cuda.attention import TritonAttention, attend, lay_out, layout_of
-from engine.cuda.layout import BUCKETS, GRAPH_NODES, Indices, Layout, bucket
+from engine.cuda.attention import layout_of
+from engine.cuda.layout import BUCKETS, GRAPH_NODES, Layout, bucket
+from engine.cuda.operations import TritonPass
 from engine.model.batch import Span
 from engine.model.cache import KVCache
 from engine.model.decoder import Decoder, Result
+from engine.model.kinds import LayerEmbedding
 from engine.model.memory import to_device
+from engine.model.operations import Pass
 from engine.model.parallel import Shard
 from engine.model.spec import ModelSpec, Runtime
 from engine.model.weights import Weights
@@ -31,12 +34,11 @@ class _Bucket:
 def cuda_decoder(
     spec: ModelSpec, weights: Weights, cache: KVCache, shard: Shard, runtime: Runtime
 ) -> Decoder:
-    """Which experts run is known only on the device, so a mixture cannot be a graph."""
-    if spec.experts:
-        return Decoder(spec, weights, cache, shard, TritonAttention)
+    if not all(sublayer.inner.replayable for sublayer in weights.sublayers):
+        return TritonDecoder(spec, weights, cache, shard)
     decoder = GraphDecoder(spec, weights, cache, shard, runtime.max_num_batched_tokens)
     # A first layer with a wider input always takes the general path.
-    if runtime.cuda_graphs and weights.layers[0].qkv.inputs == spec.width:
+    if runtime.cuda_graphs and next(weights.layer_linears()).inputs == spec.width:
         decoder.capture()
     return decoder
 
@@ -53,18 +55,33 @@ def _no_collection() -> Iterator[None]:
             gc.enable()
 
 
-class GraphDecoder(Decoder):
+class TritonDecoder(Decoder):
+    def __init__(self, spec: ModelSpec, weights: Weights, cache: KVCache, shard: Shard) -> None:
+        super().__init__(spec, weights, cache, shard)
+        self._layout = layout_of(spec, shard.size, 1, GRAPH_NODES)
+
+    def _pass(self, spans: Sequence[Span], x: torch.Tensor, tokens: torch.Tensor | None) -> Pass:
+        """Without padding. Trees are rounded up, since each width of mask is a kernel to compile."""
+        nodes = triton.next_power_of_2(max(GRAPH_NODES, *(len(span.parents) for span in spans)))
+        layout = replace(self._layout, rows=len(x), nodes=nodes)
+        indices = layout.view(to_device(layout.pack(spans), self.device, torch.int32))
+        return TritonPass(self, spans, x, tokens, layout, indices)
+
+
+class GraphDecoder(TritonDecoder):
     """A pass is padded to its bucket and copied into fixed buffers. One that fits none runs as it is."""
 
     def __init__(
         self, spec: ModelSpec, weights: Weights, cache: KVCache, shard: Shard, max_rows: int
     ) -> None:
-        super().__init__(spec, weights, cache, shard, TritonAttention)
+        super().__init__(spec, weights, cache, shard)
         sizes = [rows for rows in BUCKETS if rows <= (bucket(max_rows) or max_rows)]
-        self._buckets = {rows: _Bucket(layout_of(spec, rows, GRAPH_NODES)) for rows in sizes}
+        self._buckets = {rows: _Bucket(replace(self._layout, rows=rows)) for rows in sizes}
         room = self._buckets[sizes[-1]].layout.fixed_size + _GRAPH_BLOCKS
         self._packed = torch.zeros(room, dtype=torch.int32, device=self.device)
         self._input = torch.zeros(sizes[-1], spec.width, dtype=self.dtype, device=self.device)
+        embeds = any(isinstance(kind, LayerEmbedding) for kind in spec.kinds)
+        self._input_tokens = torch.zeros(sizes[-1], dtype=torch.long, device=self.device) if embeds else None
 
     @torch.inference_mode()
     def capture(self) -> None:
@@ -83,23 +100,28 @@ class GraphDecoder(Decoder):
                 chosen.outputs = self._run_buffers(chosen.layout)
             chosen.graph = graph
 
-    def run(self, x: torch.Tensor, spans: Sequence[Span], first: torch.Tensor | None = None) -> Result:
-        if first is not None:
-            return super().run(x, spans, first)
+    def run(
+        self,
+        x: torch.Tensor,
+        spans: Sequence[Span],
+        first: torch.Tensor | None = None,
+        tokens: torch.Tensor | None = None,
+    ) -> Result:
         rows = bucket(len(x), list(self._buckets))
         fits = (
             max(len(s.parents) for s in spans) <= GRAPH_NODES
             and sum(len(s.blocks) for s in spans) <= _GRAPH_BLOCKS
         )
-        if rows is None or not fits:
-            outputs = self._layers(x.contiguous(), *lay_out(spans, self.spec, self.device))
-        else:
-            chosen = self._buckets[rows]
-            self._input[: len(x)] = x
-            self._fill(chosen.layout, spans)
-            if chosen.graph:
-                chosen.graph.replay()
-            outputs = chosen.outputs if chosen.graph else self._run_buffers(chosen.layout)
+        if first is not None or rows is None or not fits:
+            return super().run(x, spans, first, tokens)
+        chosen = self._buckets[rows]
+        self._input[: len(x)] = x
+        if self._input_tokens is not None and tokens is not None:
+            self._input_tokens[: len(x)] = tokens
+        self._fill(chosen.layout, spans)
+        if chosen.graph:
+            chosen.graph.replay()
+        outputs = chosen.outputs if chosen.graph else self._run_buffers(chosen.layout)
         *tapped, stream = (output[: len(x)] for output in outputs)
         return Result(self._head(stream, spans), stream, tapped)
 
@@ -108,20 +130,6 @@ class GraphDecoder(Decoder):
         self._packed[: len(packed)] = packed
 
     def _run_buffers(self, layout: Layout) -> Sequence[torch.Tensor]:
-        return self._layers(self._input[: layout.rows], layout, layout.view(self._packed))
-
-    def _layers(self, x: torch.Tensor, layout: Layout, indices: Indices) -> Sequence[torch.Tensor]:
-        """The tapped streams, and then the last one. Rows never mix, so padding does no harm."""
-        spec, tapped, delta = self.spec, [], None
-        for index, layer in enumerate(self.weights.layers):
-            x, normed = pointwise.add_and_norm(x, delta, layer.attention_norm, spec.epsilon)
-            tapped += [x] * (index in self._taps)
-            queries = pointwise.rotate_and_store(
-                layer.qkv(normed), spec, layer, index, self.cache, self._frequencies, indices
-            )
-            attended = attend(queries, self.cache, index, spec.windows[index], layout, indices)
-            delta = self._sum_ranks(layer.out(attended.flatten(1)))
-            x, normed = pointwise.add_and_norm(x, delta, layer.mlp_norm, spec.epsilon)
-            delta = self._sum_ranks(layer.mlps[0].down(pointwise.gate(layer.mlps[0].gate_up(normed))))
-        assert delta is not None
-        return [*tapped, x + delta]
+        x, tokens = self._input[: layout.rows], self._input_tokens
+        tokens = None if tokens is None else tokens[: layout.rows]
+        return self._layers(TritonPass(self, (), x, tokens, layout, layout.view(self._packed)))

@@ -40,8 +40,9 @@ class Indices:
 class Layout:
     rows: int
     nodes: int  # the most in one span's tree
-    group: int  # query heads per KV head
+    group: int  # the most query heads per KV head in any layer
     windows: tuple[int, ...]  # the distinct ones
+    dim: int = 128  # of the widest head
 
     @property
     def words(self) -> int:
@@ -50,7 +51,8 @@ class Layout:
     @property
     def tile_queries(self) -> int:
         """A tile holds the queries of one KV head for some rows of one span."""
-        return max(32 if self.rows <= 64 else 64, 1 << (self.group - 1).bit_length())
+        fitting = 16 if self.dim > 256 else 32 if self.rows <= 64 or self.dim > 128 else 64
+        return max(fitting, 1 << (self.group - 1).bit_length())
 
     @property
     def splits(self) -> int:

@@ -7,8 +7,8 @@ import triton.language as tl
 from engine.cuda.layout import Indices
 from engine.model.blocks import BLOCK_TOKENS
 from engine.model.cache import KVCache
-from engine.model.spec import ModelSpec
-from engine.model.weights import Layer
+from engine.model.layers.attention import AttentionLayer
+from engine.model.operations import frequencies
 
 _CHUNK = 1024
 
@@ -48,18 +48,23 @@ def add_and_norm(
 
 
 @triton.jit
-def _gate(both: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, CHUNK: tl.constexpr) -> None:
+def _gate(
+    both: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, CHUNK: tl.constexpr, GELU: tl.constexpr
+) -> None:
     row, lane = tl.program_id(0), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
     real = lane < WIDTH
     x = tl.load(both + row * 2 * WIDTH + lane, real, other=0.0).to(tl.float32)
     up = tl.load(both + (row * 2 + 1) * WIDTH + lane, real, other=0.0).to(tl.float32)
-    tl.store(out + row * WIDTH + lane, (x / (1 + tl.exp(-x)) * up).to(out.dtype.element_ty), real)
+    logit = x
+    if GELU:
+        logit = 1.59576912 * (x + 0.044715 * x * x * x)
+    tl.store(out + row * WIDTH + lane, (x / (1 + tl.exp(-logit)) * up).to(out.dtype.element_ty), real)
 
 
-def gate(both: torch.Tensor) -> torch.Tensor:
-    """silu of a row's first half, times its second."""
+def gate(both: torch.Tensor, gelu: bool) -> torch.Tensor:
+    """silu or gelu of a row's first half, times its second."""
     out = both.new_empty(len(both), both.shape[1] // 2)
-    _gate[len(out), triton.cdiv(out.shape[1], _CHUNK)](both, out, out.shape[1], _CHUNK)
+    _gate[len(out), triton.cdiv(out.shape[1], _CHUNK)](both, out, out.shape[1], _CHUNK, gelu)
     return out
 
 
@@ -83,12 +88,14 @@ def _rotate_and_store(
     PAIRS: tl.constexpr,
     BLOCK: tl.constexpr,
     NORM: tl.constexpr,
+    VALUE_NORM: tl.constexpr,
+    STRIDE: tl.constexpr,
 ) -> None:
     """One query head, or one key head with its values."""
     row, head, lane = tl.program_id(0), tl.program_id(1), tl.arange(0, LANES)
     real, turned = lane < DIM, lane < 2 * PAIRS
     partner = tl.where(lane < PAIRS, lane + PAIRS, lane - PAIRS)
-    source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * DIM
+    source = qkv + row * STRIDE + head * DIM
     x = tl.load(source + lane, real, other=0.0).to(tl.float32)
     mate = tl.load(source + partner, turned, other=0.0).to(tl.float32)
     if NORM:
@@ -104,35 +111,36 @@ def _rotate_and_store(
             tl.load(query_norm + partner, turned, other=0.0),
             tl.load(key_norm + partner, turned, other=0.0),
         )
-    angle = tl.load(positions + row).to(tl.float32) * tl.load(frequencies + lane % PAIRS)
-    rotated = (x * tl.cos(angle) + tl.where(lane < PAIRS, -mate, mate) * tl.sin(angle)) * scale
-    y = tl.where(turned, rotated, x).to(queries.dtype.element_ty)
+    if PAIRS > 0:
+        angle = tl.load(positions + row).to(tl.float32) * tl.load(frequencies + lane % PAIRS)
+        rotated = (x * tl.cos(angle) + tl.where(lane < PAIRS, -mate, mate) * tl.sin(angle)) * scale
+        x = tl.where(turned, rotated, x)
+    y = x.to(queries.dtype.element_ty)
     tl.store(queries + (row * HEADS + head) * DIM + lane, y, lane < tl.where(head < HEADS, DIM, 0))
     slot = tl.load(slots + row).to(tl.int64)
     kept = lane < tl.where(tl.minimum(head - HEADS, slot) >= 0, DIM, 0)
     where = ((slot // BLOCK * KV_HEADS + head - HEADS) * BLOCK + slot % BLOCK) * DIM + lane
     tl.store(keys + where, y, kept)
-    tl.store(values + where, tl.load(source + KV_HEADS * DIM + lane, kept, other=0.0), kept)
+    value = tl.load(source + KV_HEADS * DIM + lane, kept, other=0.0).to(tl.float32)
+    if VALUE_NORM:
+        value *= tl.rsqrt(tl.sum(value * value, 0) / DIM + epsilon)
+    tl.store(values + where, value.to(values.dtype.element_ty), kept)
 
 
 def rotate_and_store(
-    qkv: torch.Tensor,
-    spec: ModelSpec,
-    layer: Layer,
-    index: int,
-    cache: KVCache,
-    frequencies: torch.Tensor,
-    indices: Indices,
+    qkv: torch.Tensor, layer: AttentionLayer, cache: KVCache, epsilon: float, indices: Indices
 ) -> torch.Tensor:
     """Writes the keys and values of all but padding rows. Returns the queries: [rows, heads, dim]."""
-    dim, kv_heads = spec.head_dim, cache.keys.shape[2]
-    heads = qkv.shape[1] // dim - 2 * kv_heads
-    queries = qkv.new_empty(len(qkv), heads, dim)
-    norms = (layer.query_norm, layer.key_norm) if spec.query_key_norm else (frequencies, frequencies)
-    _rotate_and_store[len(qkv), heads + kv_heads](
-        qkv, queries, cache.keys[index], cache.values[index], indices.positions, indices.slots,
-        frequencies, *norms, spec.epsilon, spec.rotary_scale,
-        heads, kv_heads, dim, triton.next_power_of_2(dim), len(frequencies),
-        BLOCK_TOKENS, spec.query_key_norm,
+    spec, dim, rotary = layer.spec, layer.spec.head_dim, layer.spec.rotary
+    queries = qkv.new_empty(len(qkv), layer.heads, dim)
+    query_norm = layer.query_norm.weight if layer.query_norm else qkv  # which is then not read
+    _rotate_and_store[len(qkv), layer.heads + layer.stores * layer.kv_heads](
+        qkv, queries, cache.keys[layer.index], cache.values[layer.index], indices.positions, indices.slots,
+        frequencies(rotary, qkv.device) if rotary else qkv,
+        query_norm, layer.key_norm.weight if layer.key_norm else query_norm,
+        epsilon, rotary.scale if rotary else 1.0,
+        layer.heads, layer.kv_heads, dim, triton.next_power_of_2(dim),
+        len(rotary.frequencies) if rotary else 0, BLOCK_TOKENS, spec.query_key_norm, spec.value_norm,
+        qkv.stride(0),
     )  # fmt: skip
     return queries

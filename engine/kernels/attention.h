@@ -37,6 +37,7 @@ typedef struct {
   const float *vector;  // already scaled
   float *out;
   int slot, position;
+  float sink;  // the score of a slot that adds nothing, or -INFINITY
 } Query;
 
 INLINE Cached *key_at(const Head *h, int slot) {
@@ -89,14 +90,14 @@ static int path_of(const Head *h, const Query *query, int *path) {
 }
 
 // Turns scores[begin:end] into unnormalised weights, zero outside [low, high). Returns their sum.
-static float soften(float *scores, int begin, int end, int low, int high) {
+static float soften(float *scores, int begin, int end, int low, int high, float sink) {
   for (int i = begin; i < low; i++) scores[i] = -INFINITY;
   for (int i = high; i < end; i++) scores[i] = -INFINITY;
   floats tops = splat(-INFINITY), totals = splat(0);
   for (int i = begin; i < end; i += LANES) tops = larger(tops, AT(scores + i));
-  float top = max_lane(tops);
+  float top = MAX(sink, max_lane(tops));
   for (int i = begin; i < end; i += LANES) totals += AT(scores + i) = exponential(AT(scores + i) - top);
-  return sum_lanes(totals);
+  return sum_lanes(totals) + (sink > -INFINITY ? expf(sink - top) : 0);
 }
 
 // Up to TILE_ROWS queries, in slot order, that share a head. scores: [TILE_ROWS, stride].
@@ -121,7 +122,7 @@ static void attend(const Head *h, const Query *queries, int height, float *score
     float *row = scores + r * stride;
     for (int i = 0, length = path_of(h, queries + r, path); i < length; i++)
       row[h->trunk + i] = row[path[i]];
-    totals[r] = soften(row, begin, end, low[r], queries[r].position + 1);
+    totals[r] = soften(row, begin, end, low[r], queries[r].position + 1, queries[r].sink);
   }
 
   memset(sums, 0, height * dim * sizeof(float));

@@ -1,4 +1,4 @@
-// A whole pass of a dense decoder in one call, and the library's other entry points.
+// A run of a decoder's sublayers in one call, and the library's other entry points.
 // The structures are mirrored in `engine/kernels/structures.py`.
 #include <stdlib.h>
 
@@ -6,21 +6,28 @@
 #include "linear.h"
 #include "sampling.h"
 
+enum { ATTENTION, SILU, GELU_TANH };  // the last two are gated MLPs
+
+// As `engine/model/layers` defines it. A pointer is null where the sublayer has no such part.
 typedef struct {
-  Linear qkv, out, gate_up, down;
-  const float *attention_norm, *mlp_norm, *query_norm, *key_norm;
+  Linear up, down;
+  const float *norm, *post_norm, *query_norm, *key_norm, *sinks, *frequencies;
   Cached *keys, *values;
-  int64_t window;
+  int64_t kind;
   int64_t tap;  // its place in `tapped`, or -1
-} Layer;
+  int64_t heads, kv_heads, dim, rotary_pairs, window, stores, value_norm, gated;
+  double stream_scale, scale, rotary_scale;
+} Sublayer;
 
 typedef struct {
-  const Layer *layers;
+  const Sublayer *sublayers;
   Linear head;
-  const float *norm, *frequencies;
+  const float *norm;
   void (*all_reduce)(int rows);  // sums `delta` over the ranks; null for a single rank
-  int64_t layer_count, width, heads, kv_heads, dim, rotary_pairs, threads;
-  double epsilon, rotary_scale;
+  int64_t count;
+  int64_t narrowing;  // the attention from which only the wanted rows go on, or -1
+  int64_t width, threads;
+  double epsilon;
 } Model;
 
 typedef struct {
@@ -30,7 +37,7 @@ typedef struct {
 typedef struct {
   const Span *spans;
   const int32_t *tables, *positions, *span_of, *wanted;
-  float *residual;  // [rows, width], holding the embeddings on entry
+  float *residual;  // [rows, width], the stream, before and after
   float *delta;     // [rows, width]
   float *wide;      // [rows, widest layer]
   float *attended;  // [rows, heads * dim]
@@ -40,50 +47,71 @@ typedef struct {
   float *tapped;    // [taps, rows, width]: the stream on entering those layers
   Staged staged;
   int64_t span_count, rows, wanted_count, scores_stride;
-  int64_t whole;  // whether every row of `residual` must be final, and not just the wanted ones
 } Pass;
 
 static void normalise(float *out, const float *x, const float *weight, int width, float epsilon) {
   floats squares = splat(0);
   for (int i = 0; i < width; i += LANES) squares += AT(x + i) * AT(x + i);
   float scale = 1 / sqrtf(sum_lanes(squares) / width + epsilon);
-  for (int i = 0; i < width; i += LANES) AT(out + i) = AT(x + i) * scale * AT(weight + i);
+  for (int i = 0; i < width; i += LANES)
+    AT(out + i) = AT(x + i) * scale * (weight ? AT(weight + i) : splat(1));
 }
 
-// Adds the last sublayer's result to the residual stream, and stages the stream's norm.
+INLINE floats times_sigmoid(floats x, floats gate) { return x / (1 + exponential(-gate)); }
+
+// Adds the result of `last`, if any, to the stream, and stages the stream's norm, if any.
 // `picked` maps a row of `delta` to its row in the stream, or is null where they are the same.
-static void stage_stream(Member *me, const Model *m, const Pass *p, const float *weight, int rows,
-                         const int32_t *picked, int add) {
+static void stage_stream(Member *me, const Model *m, const Pass *p, const Sublayer *last,
+                         const float *norm, int rows, const int32_t *picked) {
   float normed[m->width];
   SHARE(me, row, rows) {
-    float *x = p->residual + (picked ? picked[row] : row) * m->width;
-    if (add)
-      for (int i = 0; i < m->width; i += LANES) AT(x + i) += AT(p->delta + row * m->width + i);
-    normalise(normed, x, weight, m->width, m->epsilon);
+    float *x = p->residual + (picked ? picked[row] : row) * m->width, *delta = p->delta + row * m->width;
+    if (last) {
+      float scale = last->stream_scale;
+      if (last->post_norm) normalise(delta, delta, last->post_norm, m->width, m->epsilon);
+      for (int i = 0; i < m->width; i += LANES) AT(x + i) = (AT(x + i) + AT(delta + i)) * scale;
+    }
+    if (!norm) continue;
+    normalise(normed, x, norm, m->width, m->epsilon);
     stage_row(p->staged, row, rows, normed, m->width);
   }
 }
 
-static void stage_activation(Member *me, const Layer *layer, const Pass *p, int rows) {
-  int width = layer->down.inputs;
+static void stage_activation(Member *me, const Sublayer *s, const Pass *p, int rows) {
+  int width = s->down.inputs;
   SHARE(me, row, rows) {
-    float *gate = p->wide + row * layer->gate_up.outputs;
-    for (int i = 0; i < width; i += LANES)
-      AT(gate + i) = AT(gate + i) / (1 + exponential(-AT(gate + i))) * AT(gate + width + i);
-    stage_row(p->staged, row, rows, gate, width);
+    float *gates = p->wide + row * s->up.outputs;
+    for (int i = 0; i < width; i += LANES) {
+      floats x = AT(gates + i), gate = x;
+      if (s->kind == GELU_TANH) gate = 1.59576912f * (x + 0.044715f * x * x * x);
+      AT(gates + i) = times_sigmoid(x, gate) * AT(gates + width + i);
+    }
+    stage_row(p->staged, row, rows, gates, width);
   }
 }
 
-static Head head_of(const Model *m, const Layer *layer, const Pass *p, const Span *span, int head) {
-  int64_t size = BLOCK * m->dim;
-  return (Head){layer->keys + head * size, layer->values + head * size, p->tables + span->blocks,
-                p->tables + span->parents, m->kv_heads * size, m->dim, span->trunk, layer->window};
+static Head head_of(const Sublayer *s, const Pass *p, const Span *span, int head) {
+  int64_t size = BLOCK * s->dim;
+  return (Head){s->keys + head * size, s->values + head * size, p->tables + span->blocks,
+                p->tables + span->parents, s->kv_heads * size, s->dim, span->trunk, s->window};
 }
 
-static void rotate(const Model *m, const Pass *p, int row, float *x, const float *norm) {
-  int pairs = m->rotary_pairs;
+static void find_rotations(Member *me, const Sublayer *s, const Pass *p) {
+  int pairs = s->rotary_pairs;
+  SHARE(me, row, p->rows) {
+    for (int i = 0; i < pairs; i++) {
+      float angle = p->positions[row] * s->frequencies[i];
+      p->rotations[row * 2 * pairs + i] = cosf(angle) * (float)s->rotary_scale;
+      p->rotations[(row * 2 + 1) * pairs + i] = sinf(angle) * (float)s->rotary_scale;
+    }
+  }
+  barrier(me);
+}
+
+static void rotate(const Model *m, const Sublayer *s, const Pass *p, int row, float *x, const float *norm) {
+  int pairs = s->rotary_pairs;
   const float *cosines = p->rotations + row * 2 * pairs, *sines = cosines + pairs;
-  if (norm) normalise(x, x, norm, m->dim, m->epsilon);
+  if (norm) normalise(x, x, norm, s->dim, m->epsilon);
   for (int i = 0; i < pairs; i++) {
     float a = x[i], b = x[i + pairs];
     x[i] = a * cosines[i] - b * sines[i];
@@ -92,20 +120,22 @@ static void rotate(const Model *m, const Pass *p, int row, float *x, const float
 }
 
 // Rotates the queries and keys in `wide`, and writes the keys and values to the cache.
-static void store(Member *me, const Model *m, const Layer *layer, const Pass *p) {
-  int dim = m->dim, group = m->heads / m->kv_heads;
-  float scale = 1 / sqrtf(dim);
-  SHARE(me, head, m->kv_heads) {
+static void store(Member *me, const Model *m, const Sublayer *s, const Pass *p) {
+  int dim = s->dim, group = s->heads / s->kv_heads;
+  float scale = s->scale;
+  SHARE(me, head, s->kv_heads) {
     for (int row = 0; row < p->rows; row++) {
       const Span *span = p->spans + p->span_of[row];
-      float *qkv = p->wide + row * layer->qkv.outputs;
-      float *key = qkv + (m->heads + head) * dim, *value = key + m->kv_heads * dim;
+      float *qkv = p->wide + row * s->up.outputs;
       for (float *q = qkv + head * group * dim; q < qkv + (head + 1) * group * dim; q += dim) {
-        rotate(m, p, row, q, layer->query_norm);
+        rotate(m, s, p, row, q, s->query_norm);
         for (int d = 0; d < dim; d += LANES) AT(q + d) *= scale;
       }
-      rotate(m, p, row, key, layer->key_norm);
-      Head h = head_of(m, layer, p, span, head);
+      if (!s->stores) continue;
+      float *key = qkv + (s->heads + head) * dim, *value = key + s->kv_heads * dim;
+      rotate(m, s, p, row, key, s->key_norm);
+      if (s->value_norm) normalise(value, value, NULL, dim, m->epsilon);
+      Head h = head_of(s, p, span, head);
       int slot = span->start + row - span->first_row;
       Cached *keys = key_at(&h, slot), *values = value_at(&h, slot);
       for (int d = 0; d < dim; d++) keys[d * BLOCK] = to_cached(key[d]);
@@ -115,30 +145,43 @@ static void store(Member *me, const Model *m, const Layer *layer, const Pass *p)
   barrier(me);
 }
 
-// tiles_before[s] counts, for one KV head, the tiles of queries in the spans before s.
-static void attend_all(Member *me, const Model *m, const Layer *layer, const Pass *p,
-                       const int *tiles_before) {
-  int group = m->heads / m->kv_heads, tiles = tiles_before[p->span_count], s = 0;
+static void attend_all(Member *me, const Sublayer *s, const Pass *p) {
+  // tiles_before[n] counts, for one KV head, the tiles of queries in the spans before n.
+  int group = s->heads / s->kv_heads, tiles_before[p->span_count + 1], tiles = 0, n = 0;
+  for (int i = 0; i < p->span_count; i++)
+    tiles_before[i] = tiles, tiles += CEIL_DIV(p->spans[i].rows * group, TILE_ROWS);
+  tiles_before[p->span_count] = tiles;
   float *scores = p->scores + me->index * TILE_ROWS * p->scores_stride;
-  SHARE(me, piece, tiles * m->kv_heads) {
+  SHARE(me, piece, tiles * s->kv_heads) {
     int head = piece / tiles, tile = piece % tiles;
-    if (tile < tiles_before[s]) s = 0;
-    while (tile >= tiles_before[s + 1]) s++;
-    const Span *span = p->spans + s;
-    int first = (tile - tiles_before[s]) * TILE_ROWS;
+    if (tile < tiles_before[n]) n = 0;
+    while (tile >= tiles_before[n + 1]) n++;
+    const Span *span = p->spans + n;
+    int first = (tile - tiles_before[n]) * TILE_ROWS;
     int height = MIN(TILE_ROWS, span->rows * group - first);
     Query queries[TILE_ROWS];
     for (int i = 0; i < height; i++) {
       int offset = (first + i) / group, row = span->first_row + offset;
-      int column = (head * group + (first + i) % group) * m->dim;
-      queries[i] = (Query){p->wide + row * layer->qkv.outputs + column,
-                           p->attended + row * m->heads * m->dim + column, span->start + offset,
-                           p->positions[row]};
+      int own = head * group + (first + i) % group;
+      queries[i] = (Query){p->wide + row * s->up.outputs + own * s->dim,
+                           p->attended + (row * s->heads + own) * s->dim, span->start + offset,
+                           p->positions[row], s->sinks ? s->sinks[own] : -INFINITY};
     }
-    Head h = head_of(m, layer, p, span, head);
+    Head h = head_of(s, p, span, head);
     attend(&h, queries, height, scores, p->scores_stride);
   }
   barrier(me);
+}
+
+static void stage_attended(Member *me, const Sublayer *s, const Pass *p, int rows, const int32_t *picked) {
+  int width = s->heads * s->dim;
+  SHARE(me, row, rows) {
+    int own = picked ? picked[row] : row;
+    float *x = p->attended + own * width;
+    const float *gates = p->wide + own * s->up.outputs + width + s->stores * 2 * s->kv_heads * s->dim;
+    for (int i = 0; s->gated && i < width; i += LANES) AT(x + i) = times_sigmoid(AT(x + i), AT(gates + i));
+    stage_row(p->staged, row, rows, x, width);
+  }
 }
 
 static void project_down(Member *me, const Model *m, const Linear *layer, const Pass *p, int rows) {
@@ -148,60 +191,47 @@ static void project_down(Member *me, const Model *m, const Linear *layer, const 
   barrier(me);
 }
 
-static void run_pass(Member *me, const Model *m, const Pass *p, const int *tiles_before) {
-  int rows = p->rows, attended = m->heads * m->dim, pairs = m->rotary_pairs;
+static void run(Member *me, const Model *m, const Pass *p, int first, int end) {
+  int rows = p->rows;
   const int32_t *picked = NULL;
-  SHARE(me, row, rows) {
-    for (int i = 0; i < pairs; i++) {
-      float angle = p->positions[row] * m->frequencies[i];
-      p->rotations[row * 2 * pairs + i] = cosf(angle) * (float)m->rotary_scale;
-      p->rotations[(row * 2 + 1) * pairs + i] = sinf(angle) * (float)m->rotary_scale;
-    }
-  }
-  barrier(me);
-  for (int index = 0; index < m->layer_count; index++) {
-    const Layer *layer = m->layers + index;
-    stage_stream(me, m, p, layer->attention_norm, rows, NULL, index > 0);
-    multiply(me, &layer->qkv, p->staged, rows, p->wide);
-    if (layer->tap >= 0 && me->index == 0)
-      memcpy(p->tapped + layer->tap * rows * m->width, p->residual, rows * m->width * sizeof(float));
-    store(me, m, layer, p);
-    if (index == m->layer_count - 1 && !p->whole) {
-      // With the last keys and values stored, only rows whose logits are wanted matter.
-      picked = p->wanted, rows = p->wanted_count;
+  const Sublayer *last = NULL;
+  const float *rotated = NULL;  // the frequencies that `rotations` was made from
+  for (int index = first; index < end; index++) {
+    const Sublayer *s = m->sublayers + index;
+    stage_stream(me, m, p, last, s->norm, rows, picked);
+    multiply(me, &s->up, p->staged, rows, p->wide);
+    if (s->tap >= 0 && me->index == 0)
+      memcpy(p->tapped + s->tap * rows * m->width, p->residual, rows * m->width * sizeof(float));
+    if (s->kind == ATTENTION) {
+      if (s->frequencies && s->frequencies != rotated) find_rotations(me, s, p), rotated = s->frequencies;
+      store(me, m, s, p);
+      if (index == m->narrowing) picked = p->wanted, rows = p->wanted_count;
       if (!rows) return;
+      attend_all(me, s, p);
+      stage_attended(me, s, p, rows, picked);
+    } else {
+      stage_activation(me, s, p, rows);
     }
-    attend_all(me, m, layer, p, tiles_before);
-    SHARE(me, row, rows) {
-      stage_row(p->staged, row, rows, p->attended + (picked ? picked[row] : row) * attended, attended);
-    }
-    project_down(me, m, &layer->out, p, rows);
-    stage_stream(me, m, p, layer->mlp_norm, rows, picked, 1);
-    multiply(me, &layer->gate_up, p->staged, rows, p->wide);
-    stage_activation(me, layer, p, rows);
-    project_down(me, m, &layer->down, p, rows);
+    project_down(me, m, &s->down, p, rows);
+    last = s;
   }
-  if (p->whole) {
-    stage_stream(me, m, p, m->norm, rows, NULL, 1);
+  if (!picked) {
+    stage_stream(me, m, p, last, NULL, rows, NULL);
+    if (end < m->count || !p->wanted_count) return;
     barrier(me);
-    picked = p->wanted, rows = p->wanted_count;
-    if (!rows) return;
+    last = NULL;
   }
-  stage_stream(me, m, p, m->norm, rows, picked, !p->whole);
-  multiply(me, &m->head, p->staged, rows, p->logits);
+  stage_stream(me, m, p, last, m->norm, p->wanted_count, p->wanted);
+  multiply(me, &m->head, p->staged, p->wanted_count, p->logits);
 }
 
-void forward(const Model *m, const Pass *p) {
+// The sublayers [first, end), and after the model's last one the logits.
+void forward(const Model *m, const Pass *p, int first, int end) {
   Team team = {0};
-  int tiles_before[p->span_count + 1];
-  tiles_before[0] = 0;
-  for (int s = 0; s < p->span_count; s++)
-    tiles_before[s + 1] =
-        tiles_before[s] + CEIL_DIV(p->spans[s].rows * (m->heads / m->kv_heads), TILE_ROWS);
 #pragma omp parallel num_threads(MIN(m->threads, MAX_THREADS))
   {
     Member me = join(&team);
-    run_pass(&me, m, p, tiles_before);
+    run(&me, m, p, first, end);
   }
 }
 

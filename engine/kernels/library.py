@@ -28,7 +28,7 @@ class Kernels:
         self.tile_rows: int = library.tile_rows()
         self.chunk_steps: int = library.chunk_steps()
         self.forward, self.linear, self.pack = library.forward, library.linear, library.pack
-        self.forward.argtypes = [c_void_p, c_void_p]
+        self.forward.argtypes = [c_void_p, c_void_p, c_int, c_int]
         self.linear.argtypes = [c_void_p, c_void_p, c_int, c_void_p, c_void_p, c_int]
         self.pack.argtypes = [c_void_p, c_int, c_int, c_void_p, c_int]
         self.best = library.best

@@ -3,6 +3,7 @@
 from ctypes import CFUNCTYPE, Structure, c_double, c_int, c_int64, c_void_p
 
 AllReduce = CFUNCTYPE(None, c_int)
+KINDS = ("attention", "silu", "gelu_tanh")
 
 
 def _each(kind: type, names: str) -> list[tuple[str, type]]:
@@ -17,22 +18,23 @@ class Staged(Structure):
     _fields_ = _each(c_void_p, "values scales")
 
 
-class Layer(Structure):
+class Sublayer(Structure):
     _fields_ = (
-        _each(Linear, "qkv out gate_up down")
-        + _each(c_void_p, "attention_norm mlp_norm query_norm key_norm keys values")
-        + _each(c_int64, "window tap")
+        _each(Linear, "up down")
+        + _each(c_void_p, "norm post_norm query_norm key_norm sinks frequencies keys values")
+        + _each(c_int64, "kind tap heads kv_heads dim rotary_pairs window stores value_norm gated")
+        + _each(c_double, "stream_scale scale rotary_scale")
     )
 
 
 class Model(Structure):
     _fields_ = (
-        _each(c_void_p, "layers")
+        _each(c_void_p, "sublayers")
         + _each(Linear, "head")
-        + _each(c_void_p, "norm frequencies")
+        + _each(c_void_p, "norm")
         + _each(AllReduce, "all_reduce")
-        + _each(c_int64, "layer_count width heads kv_heads dim rotary_pairs threads")
-        + _each(c_double, "epsilon rotary_scale")
+        + _each(c_int64, "count narrowing width threads")
+        + _each(c_double, "epsilon")
     )
 
 
@@ -41,5 +43,5 @@ class Pass(Structure):
         _each(c_void_p, "spans tables positions span_of wanted")
         + _each(c_void_p, "residual delta wide attended rotations scores logits tapped")
         + _each(Staged, "staged")
-        + _each(c_int64, "span_count rows wanted_count scores_stride whole")
+        + _each(c_int64, "span_count rows wanted_count scores_stride")
     )

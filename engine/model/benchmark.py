@@ -14,6 +14,8 @@ from engine.model.batch import Span
 from engine.model.blocks import BLOCK_TOKENS, blocks_for
 from engine.model.checkpoint import Shape
 from engine.model.decoder import Decoder
+from engine.model.families import parts
+from engine.model.kinds import Attention, Mlp, Rotary
 from engine.model.loading import Loader
 from engine.model.penalties import Place
 from engine.model.spec import ModelSpec, Runtime
@@ -67,20 +69,17 @@ def dense_shape(
     layers: int, width: int, mlp_width: int, heads: int, kv_heads: int, vocab_size: int
 ) -> ModelSpec:
     dim = width // heads
+    rotary = Rotary(tuple(1e4 ** (-2 * pair / dim) for pair in range(dim // 2)))
     return ModelSpec(
         name="random weights",
         dtype="bfloat16",
         vocab_size=vocab_size,
         width=width,
-        heads=heads,
-        kv_heads=kv_heads,
-        head_dim=dim,
-        windows=(0,) * layers,
+        layer_count=layers,
         max_model_len=1 << 20,
         tied_head=False,
         eos_token_ids=frozenset(),
-        mlp_width=mlp_width,
-        frequencies=tuple(1e4 ** (-2 * pair / dim) for pair in range(dim // 2)),
+        layers=(parts.layer(Attention(heads, kv_heads, dim, rotary, dim**-0.5), Mlp(mlp_width)),) * layers,
     )
 
 
@@ -109,8 +108,8 @@ def time_loads(
     )
     decoder = random_decoder(spec, runtime)
     cache, weights, sampler = decoder.cache, decoder.weights, decoder.sampler
-    cache.keys.fill_(0.01)  # untouched pages would all be one page of zeros
-    cache.values.fill_(0.01)
+    for stored in cache.paged:
+        stored.fill_(0.01)  # untouched pages would all be one page of zeros
 
     def run(spans: Sequence[Span]) -> None:
         logits = decoder.forward(spans)

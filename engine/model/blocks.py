@@ -5,6 +5,7 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 BLOCK_TOKENS = 32
 
@@ -22,6 +23,9 @@ class BlockTable:
     computed: int = 0
     published: int = 0  # leading blocks that have been offered to the prefix cache
     digests: list[bytes] = field(default_factory=list)  # of the tokens up to each block's end
+    # With recurrent layers, where snapshots are taken, in blocks: where it parted from an earlier text, if
+    # that has no snapshot, and at the end of its prompt.
+    forks: tuple[int, ...] = ()
 
     def digest(self, index: int, tokens: Sequence[int]) -> bytes:
         while len(self.digests) <= index:
@@ -32,11 +36,24 @@ class BlockTable:
         return self.digests[index]
 
 
-class BlockPool:
-    """A block is shared only once it is full and final, so a shared block is never written."""
+class Recurrent(Protocol):
+    """What recurrent layers keep: for each sequence, their state on entering one of its last blocks."""
 
-    def __init__(self, size: int, prefix_caching: bool) -> None:
-        self.size = size
+    openings: dict[int, Any]  # by block
+    sequences: int  # how many it has room for, and as many snapshots
+
+    def forget(self, block: int) -> None: ...
+
+
+class BlockPool:
+    """A block is shared only once it is full and final, so a shared block is never written.
+
+    With recurrent layers, a prefix can be shared only as far as a snapshot of their state.
+    """
+
+    def __init__(self, size: int, prefix_caching: bool, recurrent: Recurrent | None = None) -> None:
+        self.size, self._recurrent = size, recurrent
+        self._snapshots: OrderedDict[bytes, Any] = OrderedDict()  # by digest, oldest first
         self._prefix_caching = prefix_caching
         self._holders = [0] * size
         self._empty = list(reversed(range(size)))  # a stack, so that few pages are ever touched
@@ -59,6 +76,9 @@ class BlockPool:
         """
         assert not table.blocks
         prefix = self._cached_prefix(table, tokens) if reuse else []
+        known = len(prefix)
+        while self._recurrent and prefix and table.digests[len(prefix) - 1] not in self._snapshots:
+            prefix.pop()
         shared = sum(self._holders[block] > 0 for block in prefix)
         if blocks_for(len(tokens)) - shared + spare > self.free:
             return False
@@ -67,7 +87,19 @@ class BlockPool:
             self._holders[block] += 1
         table.blocks, table.published = prefix, len(prefix)
         table.computed = len(prefix) * BLOCK_TOKENS
-        return self.grow(table, len(tokens))
+        self.grow(table, len(tokens))
+        if self._recurrent:
+            resumed = table.published
+            table.forks = known if known > resumed else 0, (len(tokens) - 1) // BLOCK_TOKENS
+            if resumed:
+                self._snapshots.move_to_end(digest := table.digests[resumed - 1])
+                self._recurrent.openings[table.blocks[resumed]] = self._snapshots[digest]
+        return True
+
+    def pause(self, table: BlockTable, end: int) -> int:
+        """Where a chunk of text that could run to `end` should stop, so that a snapshot can be taken."""
+        fork = table.forks[0] * BLOCK_TOKENS if table.forks else 0
+        return fork + 1 if fork and table.computed <= fork < end - BLOCK_TOKENS else end
 
     def capacity(self, table: BlockTable) -> int:
         """The most slots that the table could grow to now."""
@@ -82,6 +114,8 @@ class BlockPool:
             block = self._empty.pop() if self._empty else self._evict()
             self._holders[block] = 1
             table.blocks.append(block)
+            if self._recurrent:
+                self._recurrent.forget(block)
         return True
 
     def shrink(self, table: BlockTable, slots: int) -> None:
@@ -89,12 +123,15 @@ class BlockPool:
         while (len(table.blocks) - 1) * BLOCK_TOKENS >= slots:
             block = table.blocks.pop()
             self._holders[block] -= 1
+            if self._recurrent and self._holders[block] == 0:
+                self._recurrent.forget(block)
             if self._holders[block] == 0 and block in self._digest_of:
                 self._reusable[block] = None
             elif self._holders[block] == 0:
                 self._empty.append(block)
 
     def release(self, table: BlockTable) -> None:
+        self._snapshot(table, range(table.published + 1))
         self.shrink(table, 0)
         table.computed = table.published = 0
 
@@ -106,6 +143,20 @@ class BlockPool:
             if digest not in self._block_of:
                 self._block_of[digest], self._digest_of[block] = block, digest
             table.published += 1
+        if table.forks:
+            self._snapshot(table, table.forks)
+
+    def _snapshot(self, table: BlockTable, places: Sequence[int]) -> None:
+        """Keeps the recurrent state, if that is at one of these blocks."""
+        if not (recurrent := self._recurrent):
+            return
+        for place in places:
+            published = 0 < place <= table.published and place < len(table.blocks)
+            if published and (opening := recurrent.openings.get(table.blocks[place])) is not None:
+                self._snapshots[table.digests[place - 1]] = opening
+                self._snapshots.move_to_end(table.digests[place - 1])
+        while len(self._snapshots) > recurrent.sequences:
+            self._snapshots.popitem(last=False)
 
     def _cached_prefix(self, table: BlockTable, tokens: Sequence[int]) -> list[int]:
         prefix: list[int] = []

@@ -1,18 +1,31 @@
-"""The paged keys and values of one rank."""
+"""One rank's caches: what each layer's kind asks to keep between passes."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
 
 from engine.model.blocks import BLOCK_TOKENS
+from engine.model.kinds import Pages, Recurrence
 from engine.model.memory import to_device, zeros
 from engine.model.parallel import Shard
+from engine.model.recurrent import RecurrentCache
 from engine.model.spec import ModelSpec
 from engine.model.states import StateCache
 
 
+def paged_layers(spec: ModelSpec, ranks: int) -> dict[int, Pages]:
+    cached = (layer[0].kind.cached(ranks) for layer in spec.layers)
+    return {index: each for index, each in enumerate(cached) if isinstance(each, Pages)}
+
+
+def recurrent_layers(spec: ModelSpec, ranks: int) -> dict[int, Recurrence]:
+    cached = (layer[0].kind.cached(ranks) for layer in spec.layers)
+    return {index: each for index, each in enumerate(cached) if isinstance(each, Recurrence)}
+
+
 class KVCache:
-    """`keys` and `values` are both indexed [layer, block, head, slot, dim]."""
+    """`keys` and `values` are by layer, and then indexed [block, head, slot, dim]."""
 
     def __init__(
         self,
@@ -23,35 +36,48 @@ class KVCache:
         device: torch.device,
         taps: Sequence[int] = (),
         transposed: bool = False,
+        sequences: int = 64,
     ) -> None:
-        self.blocks, self.taps = blocks, tuple(taps)
-        shape = (spec.layer_count, blocks, spec.cached_heads(shard.size), BLOCK_TOKENS, spec.head_dim)
-        if transposed:  # for the CPU kernel, which scores a block's keys side by side
-            self.keys = zeros((*shape[:3], spec.head_dim, BLOCK_TOKENS), dtype, device).transpose(3, 4)
-        else:
-            self.keys = zeros(shape, dtype, device)
-        self.values = self.keys if spec.latent else zeros(shape, dtype, device)
-        self._distinct = [self.keys] if spec.latent else [self.keys, self.values]
+        """`sequences` is how many the recurrent layers have room for."""
+        self.blocks, self.taps, self.device = blocks, tuple(taps), device
+        self.keys: dict[int, torch.Tensor] = {}
+        self.values: dict[int, torch.Tensor] = {}
+        self.paged: list[torch.Tensor] = []  # layers of one shape are one tensor, which moves at once
+        alike = defaultdict(list)
+        for index, pages in paged_layers(spec, shard.size).items():
+            alike[pages].append(index)
+        for pages, layers in alike.items():
+            shape = (len(layers), blocks, pages.heads, BLOCK_TOKENS, pages.dim)
+            if transposed and pages.values:  # for the CPU kernel, which scores a block's keys side by side
+                keys = zeros((*shape[:3], pages.dim, BLOCK_TOKENS), dtype, device).transpose(3, 4)
+            else:
+                keys = zeros(shape, dtype, device)
+            self.paged += [keys, zeros(shape, dtype, device)] if pages.values else [keys]
+            self.keys.update(zip(layers, keys, strict=True))
+            self.values.update(zip(layers, self.paged[-1], strict=True))
+        recurrent = recurrent_layers(spec, shard.size)
+        self.recurrent = RecurrentCache(recurrent, sequences, dtype, device) if recurrent else None
         self.states = None
         if taps and shard.rank == 0:  # every rank has the same states, and heads ask only the first
             self.states = StateCache(taps, blocks * BLOCK_TOKENS, spec.width, dtype, device)
 
     @staticmethod
     def numbers_per_token(spec: ModelSpec, ranks: int, taps: Sequence[int]) -> int:
-        per_layer = (1 if spec.latent else 2) * spec.cached_heads(ranks) * spec.head_dim
-        return spec.layer_count * per_layer + len(taps) * spec.width
+        return sum(pages.numbers for pages in paged_layers(spec, ranks).values()) + len(taps) * spec.width
 
     @property
     def nbytes(self) -> int:
-        return sum(stored.nbytes for stored in self._distinct)
+        return sum(stored.nbytes for stored in self.paged)
 
     def move(self, moves: Sequence[tuple[int, int]]) -> None:
         """Copies (from, to) slots in every layer. All are read before any is written."""
         if not moves:
             return
-        slots = to_device(moves, self.keys.device).T
+        slots = to_device(moves, self.device).T
         block, offset = slots // BLOCK_TOKENS, slots % BLOCK_TOKENS
-        for stored in self._distinct:
+        for stored in self.paged:
             stored[:, block[1], :, offset[1]] = stored[:, block[0], :, offset[0]]
+        if self.recurrent:
+            self.recurrent.move(moves)
         if self.states:
             self.states.rows[slots[1]] = self.states.rows[slots[0]]

@@ -2,6 +2,8 @@
 
 import json
 import pickle
+import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -13,6 +15,8 @@ from engine.model import hub
 
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
 _UNQUANTISED = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+# Where multimodal checkpoints keep their text model.
+_TEXT_MODEL = ((r"^model\.(language_model\.(model\.)?|text_model\.)", "model."), (r"^language_model\.", ""))
 Shape = tuple[int | None, ...]  # None is any size
 
 
@@ -29,10 +33,16 @@ class Checkpoint:
     """Of several files, only those that are read are downloaded.
 
     `others` names files to try where there is no `model.safetensors`. Those in torch's own format
-    are read as plain tensors, so no code in them runs.
+    are read as plain tensors, so no code in them runs. `renames` turn stored names into ours.
     """
 
-    def __init__(self, name: str, dtype: torch.dtype, others: tuple[str, ...] = ()) -> None:
+    def __init__(
+        self,
+        name: str,
+        dtype: torch.dtype,
+        others: tuple[str, ...] = (),
+        renames: Sequence[tuple[str, str]] = (),
+    ) -> None:
         self._name, self._dtype = name, dtype
         self._unpickled: dict[str, torch.Tensor] = {}
         self._paths: dict[str, Path] = {}
@@ -62,15 +72,20 @@ class Checkpoint:
             TypeError,
         ) as error:
             raise self._unreadable(file, error) from None
+        ours = list(self._file_of)
+        for pattern, replacement in (*_TEXT_MODEL, *renames):
+            ours = [re.sub(pattern, replacement, key) for key in ours]
+        self._stored_as = dict(zip(ours, self._file_of, strict=True))
 
     def __contains__(self, key: str) -> bool:
-        return key in self._file_of
+        return key in self._stored_as
 
     def read(
         self, key: str, shape: Shape, *index: slice | int, dtype: torch.dtype | None = None
     ) -> torch.Tensor:
         if key not in self:
             raise ConfigError(f"The weights of {self._name!r} lack {key}.")
+        key = self._stored_as[key]
         file, dtype = self._file_of[key], dtype or self._dtype
         if key in self._unpickled:
             return self._cut(key, self._unpickled[key], self._unpickled[key].shape, shape, index, dtype)

@@ -1,24 +1,20 @@
-"""The forward pass of every supported architecture, in torch, on any device."""
+"""The forward pass of any list of layers, in torch, on any device."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 
-from engine.model.attention import PagedAttention
 from engine.model.batch import Span, new_slots, wanted_rows
 from engine.model.cache import KVCache
-from engine.model.experts import feed_forward
+from engine.model.layers.attention import AttentionLayer
 from engine.model.linear import PackedLinear
 from engine.model.memory import to_device, tokens_on_device
+from engine.model.operations import Pass
 from engine.model.parallel import Shard
 from engine.model.sampling import Sampler
 from engine.model.spec import FINAL, ModelSpec
-from engine.model.weights import Layer, Weights
-
-Rotation = tuple[torch.Tensor, torch.Tensor]  # cosines and sines: [rows, 1, pairs]
-_LATENT_EPSILON = 1e-6  # whatever the config says
+from engine.model.weights import Weights
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,120 +24,85 @@ class Result:
     tapped: Sequence[torch.Tensor] = ()  # [rows, width] on entering each tapped layer
 
 
+def all_packed(weights: Weights) -> bool:
+    return all(isinstance(linear, PackedLinear) for linear in (*weights.layer_linears(), weights.head))
+
+
 class Decoder:
-    def __init__(
-        self,
-        spec: ModelSpec,
-        weights: Weights,
-        cache: KVCache,
-        shard: Shard,
-        attention: type[PagedAttention] = PagedAttention,
-    ) -> None:
+    def __init__(self, spec: ModelSpec, weights: Weights, cache: KVCache, shard: Shard) -> None:
         self.spec, self.weights, self.cache, self.shard = spec, weights, cache, shard
-        self.device, self._attention = weights.embedding.device, attention
-        self._heads, self._kv_heads = spec.heads // shard.size, spec.cached_heads(shard.size)
-        self._frequencies = torch.tensor(spec.frequencies, device=self.device)
-        self._taps = cache.taps
+        self.device, self._taps = weights.embedding.device, cache.taps
         self.sampler = Sampler(self.device)
         # The CPU kernels compute in float32 whatever the weights are stored in.
-        packed = all(isinstance(x, PackedLinear) for layer in weights.layers for x in layer.linears())
-        self.dtype = (
-            torch.float32 if packed and isinstance(weights.head, PackedLinear) else weights.embedding.dtype
-        )
+        self.dtype = torch.float32 if all_packed(weights) else weights.embedding.dtype
+        # Models were trained with it rounded in this way.
+        self._embedding_scale = float(torch.tensor(spec.embedding_scale, dtype=weights.embedding.dtype))
 
     @torch.inference_mode()
     def forward(self, spans: Sequence[Span], guessed: torch.Tensor | None = None) -> torch.Tensor:
         """Writes the spans' keys, values and tapped states. Returns float32 [wanted rows, vocab]."""
-        result = self.run(self.embed(spans, guessed), spans)
+        tokens = self._tokens(spans, guessed)
+        result = self.run(self._embed(tokens, spans), spans, tokens=tokens)
         if self.cache.states:
             ends = [result.stream] * (self.spec.layer_count in self._taps)
-            ends += [self.norm(result.stream, self.weights.norm)] if FINAL in self._taps else []
+            ends += [self.weights.norm(result.stream)] if FINAL in self._taps else []
             self.cache.states.write(to_device(new_slots(spans), self.device), [*result.tapped, *ends])
-        return self.shard.gather_columns(result.logits.float(), self.spec.vocab_size)
+        logits = result.logits.float()
+        if cap := self.spec.logit_cap:
+            logits = logits.div_(cap).tanh_().mul_(cap)
+        return self.shard.gather_columns(logits, self.spec.vocab_size)
 
     def embed(self, spans: Sequence[Span], guessed: torch.Tensor | None = None) -> torch.Tensor:
-        tokens = tokens_on_device([token for span in spans for token in span.tokens], self.device, guessed)
-        return self.weights.embedding.index_select(0, tokens).to(self.dtype)
+        return self._embed(self._tokens(spans, guessed), spans)
 
-    def run(self, x: torch.Tensor, spans: Sequence[Span], first: torch.Tensor | None = None) -> Result:
+    def run(
+        self,
+        x: torch.Tensor,
+        spans: Sequence[Span],
+        first: torch.Tensor | None = None,
+        tokens: torch.Tensor | None = None,
+    ) -> Result:
         """The layers, which may overwrite `x`. `first` replaces the first attention's input."""
-        rotation = self._rotation(spans, x.dtype)
-        attention, tapped = self._attention(spans, self.cache, self.spec), []
-        for index, layer in enumerate(self.weights.layers):
-            tapped += [x] * (index in self._taps)
-            normed = first if first is not None and index == 0 else self.norm(x, layer.attention_norm)
-            attend = self._attend_to_latents if layer.expansion else self._attend
-            x = x + self._sum_ranks(layer.out(attend(index, normed, rotation, attention).flatten(1)))
-            x = x + self._sum_ranks(feed_forward(layer, self.spec.experts, self.norm(x, layer.mlp_norm)))
-        return Result(self._head(x, spans), x, tapped)
+        *tapped, stream = self._layers(self._pass(spans, x, tokens), first)
+        return Result(self._head(stream, spans), stream, tapped)
 
     def remember(self, x: torch.Tensor, spans: Sequence[Span]) -> None:
         """Writes the keys and values that every layer would have if `x` were its attention's input."""
-        rotation, attention = self._rotation(spans, x.dtype), self._attention(spans, self.cache, self.spec)
-        for index, layer in enumerate(self.weights.layers):
-            attention.store(index, *self._project(layer, x, rotation)[1:])
+        batch = self._pass(spans, x, None)
+        for first, *_ in self.weights.layers:
+            assert isinstance(first.inner, AttentionLayer)
+            first.inner.store(first.inner.qkv(x), batch)
 
-    def norm(
-        self, x: torch.Tensor, weight: torch.Tensor | None, epsilon: float | None = None
-    ) -> torch.Tensor:
-        if weight is None:
-            return x
-        return F.rms_norm(x.float(), weight.shape, weight, epsilon or self.spec.epsilon).to(x.dtype)
+    def _pass(self, spans: Sequence[Span], x: torch.Tensor, tokens: torch.Tensor | None) -> Pass:
+        return Pass(spans, self.cache, self.shard, x, tokens)
+
+    def _layers(self, batch: Pass, first: torch.Tensor | None = None) -> list[torch.Tensor]:
+        """The tapped streams, and then the last one."""
+        x, delta, tapped = batch.embedded, None, []
+        for index, layer in enumerate(self.weights.layers):
+            for sublayer in layer:
+                x, normed = batch.add_and_norm(x, delta, sublayer.norm)
+                tapped += [x] * (sublayer is layer[0] and index in self._taps)
+                delta, first = sublayer(normed if first is None else first, batch), None
+                if sublayer.scale != 1:
+                    x, delta = (x + delta) * sublayer.scale, None
+        return [*tapped, x if delta is None else x + delta]
+
+    def _tokens(self, spans: Sequence[Span], guessed: torch.Tensor | None) -> torch.Tensor:
+        return tokens_on_device([token for span in spans for token in span.tokens], self.device, guessed)
+
+    def _embed(self, tokens: torch.Tensor, spans: Sequence[Span]) -> torch.Tensor:
+        x = self.weights.embedding.index_select(0, tokens).to(self.dtype)
+        if self._embedding_scale != 1:
+            x *= self._embedding_scale
+        if (table := self.weights.positions) is not None:
+            positions = to_device([p for span in spans for p in span.positions()], self.device)
+            x += table[positions.clamp_max(len(table) - 1)]  # a draft's guesses may reach past the end
+        return x
 
     def _head(self, x: torch.Tensor, spans: Sequence[Span]) -> torch.Tensor:
         wanted = wanted_rows(spans)
         if not wanted:
             return x.new_empty(0, self.weights.head.outputs)
         rows = x if len(wanted) == len(x) else x[to_device(wanted, self.device)]
-        return self.weights.head(self.norm(rows, self.weights.norm))
-
-    def _rotation(self, spans: Sequence[Span], dtype: torch.dtype) -> Rotation:
-        positions = to_device([p for span in spans for p in span.positions()], self.device)
-        angles, scale = (positions[:, None] * self._frequencies)[:, None], self.spec.rotary_scale
-        return (angles.cos() * scale).to(dtype), (angles.sin() * scale).to(dtype)
-
-    def _project(self, layer: Layer, x: torch.Tensor, rotation: Rotation) -> list[torch.Tensor]:
-        """Queries, keys and values: [rows, heads, dim] each."""
-        qkv = layer.qkv(x).unflatten(1, (-1, self.spec.head_dim))
-        queries, keys, values = qkv.split([self._heads, self._kv_heads, self._kv_heads], dim=1)
-        queries = rotate(self.norm(queries, layer.query_norm), rotation)
-        return [queries, rotate(self.norm(keys, layer.key_norm), rotation), values]
-
-    def _attend(
-        self, index: int, x: torch.Tensor, rotation: Rotation, attention: PagedAttention
-    ) -> torch.Tensor:
-        queries, keys, values = self._project(self.weights.layers[index], x, rotation)
-        attention.store(index, keys, values)
-        return attention.attend(index, queries)
-
-    def _attend_to_latents(
-        self, index: int, x: torch.Tensor, rotation: Rotation, attention: PagedAttention
-    ) -> torch.Tensor:
-        """Only the compressed vector is cached: queries are taken into its space, and results out of it."""
-        layer, latent = self.weights.layers[index], self.spec.latent
-        assert latent and layer.expansion
-        expansion = layer.expansion
-        queries, keys = layer.qkv(x).tensor_split([-self.spec.head_dim], dim=1)
-        if expansion.query:
-            queries = expansion.query(self.norm(queries, layer.query_norm, _LATENT_EPSILON))
-        queries, query_turns = queries.unflatten(1, (self._heads, -1)).tensor_split([latent.plain_dim], dim=2)
-        compressed, key_turns = keys[:, None].tensor_split([latent.rank], dim=2)
-        if latent.interleaved:
-            query_turns, key_turns = (
-                torch.cat([t[..., ::2], t[..., 1::2]], 2) for t in (query_turns, key_turns)
-            )
-        compressed = self.norm(compressed, layer.key_norm, _LATENT_EPSILON)
-        attention.store(index, torch.cat([compressed, rotate(key_turns, rotation)], 2), None)
-        queries = torch.einsum("rhp,hpc->rhc", queries, expansion.keys.to(x.dtype))
-        attended = attention.attend(index, torch.cat([queries, rotate(query_turns, rotation)], 2))
-        return torch.einsum("rhc,hvc->rhv", attended[..., : latent.rank], expansion.values.to(x.dtype))
-
-    def _sum_ranks(self, partial: torch.Tensor) -> torch.Tensor:
-        return self.shard.all_reduce(partial.contiguous())
-
-
-def rotate(x: torch.Tensor, rotation: Rotation) -> torch.Tensor:
-    cos, sin = rotation
-    pairs = cos.shape[-1]
-    a, b, rest = x[..., :pairs], x[..., pairs : 2 * pairs], x[..., 2 * pairs :]
-    return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)
+        return self.weights.head(self.weights.norm(rows))

@@ -1,7 +1,6 @@
-"""Linear layers, and the choice of the fastest one that this machine can run."""
+"""Linear layers: the matrix products of the weight formats."""
 
 import ctypes
-from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -78,21 +77,5 @@ class PackedLinear(Linear):
         return y[:, : self.outputs].to(x.dtype)
 
 
-MakeLinear = Callable[[torch.Tensor, torch.Tensor | None], Linear]
-
-
 def address(tensor: torch.Tensor | None) -> int | None:
     return None if tensor is None else tensor.data_ptr()
-
-
-def linear_maker(device: torch.device, kernels: Kernels | None) -> MakeLinear:
-    arena = Arena()
-
-    def make(weight: torch.Tensor, bias: torch.Tensor | None) -> Linear:
-        if kernels and weight.shape[1] % 8 == 0:  # the kernel takes up to eight inputs at a time
-            return PackedLinear(weight, bias, kernels, arena)
-        if device.type == "cpu" and weight.dtype == torch.bfloat16 and OneDnnLinear.available():
-            return OneDnnLinear(weight, bias)
-        return Linear(weight.to(device), None if bias is None else bias.to(device))
-
-    return make

@@ -12,14 +12,16 @@ from engine.messages import Sampling
 from engine.model import hub
 from engine.model.batch import Span
 from engine.model.blocks import BLOCK_TOKENS, blocks_for
-from engine.model.cache import KVCache
+from engine.model.cache import KVCache, recurrent_layers
 from engine.model.checkpoint import Checkpoint, Tensors
 from engine.model.decoder import Decoder
+from engine.model.formats import PackedFormat, WeightFormat
 from engine.model.fused import FusedDecoder, can_fuse
-from engine.model.linear import OneDnnLinear, linear_maker
+from engine.model.linear import OneDnnLinear
 from engine.model.memory import return_freed_memory
 from engine.model.parallel import Shard
 from engine.model.penalties import Place
+from engine.model.recurrent import sequence_bytes
 from engine.model.sampling import KernelSampler, Sampler
 from engine.model.spec import CPU_CACHE_TOKENS, ModelSpec, Runtime
 from engine.model.weights import WeightLoader, Weights
@@ -29,6 +31,7 @@ _TIMED_ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 64, 256)
 _TIMING_SECONDS = 2.5
 _LOGIT_COPIES = 4  # the pass's own, the judged rows', the adjusted ones and their scores
 _LEAST_CACHE_SHARE = 0.25  # of the memory that the weights leave
+_MOST_RECURRENT_SHARE = 0.4  # likewise
 
 
 class Loader:
@@ -51,23 +54,24 @@ class Loader:
             # Without hardware for 16-bit arithmetic torch emulates it, several times slower.
             name = name if name == "bfloat16" and OneDnnLinear.available() else "float32"
         self.dtype: torch.dtype = getattr(torch, name)
-        self.make_linear = linear_maker(self.device, self._kernels)
+        self.format = PackedFormat(self._kernels) if self._kernels else WeightFormat(self.device)
 
     def open(self, spec: ModelSpec, other_files: tuple[str, ...] = ()) -> WeightLoader:
-        return self.reading(spec, Checkpoint(spec.name, self.dtype, other_files))
+        return self.reading(spec, Checkpoint(spec.name, self.dtype, other_files, spec.renames))
 
     def reading(self, spec: ModelSpec, tensors: Tensors) -> WeightLoader:
-        return WeightLoader(spec, tensors, self.shard, self.device, self.make_linear)
+        return WeightLoader(spec, tensors, self.shard, self.format)
 
     def decoder(self, weights: Weights) -> Decoder:
         return_freed_memory()
         spec, shard, kernels = self.spec, self.shard, self._kernels
-        fused = kernels is not None and can_fuse(spec, shard, kernels)
-        cache = KVCache(spec, shard, self._blocks(), self.dtype, self.device, self.runtime.taps, fused)
+        fused, sequences = kernels is not None and can_fuse(spec, weights, kernels), self._sequences()
+        blocks, taps = self._blocks(sequences), self.runtime.taps
+        cache = KVCache(spec, shard, blocks, self.dtype, self.device, taps, fused, sequences)
         decoder: Decoder
         if kernels and fused:
             decoder = FusedDecoder(spec, weights, cache, shard, kernels)
-        elif self.device.type == "cuda" and not spec.latent:
+        elif self.device.type == "cuda":
             from engine.cuda.decoder import cuda_decoder  # it needs Triton
 
             decoder = cuda_decoder(spec, weights, cache, shard, self.runtime)
@@ -83,13 +87,35 @@ class Loader:
             return TritonSampler(self.device)
         return KernelSampler(self._kernels) if self._kernels else Sampler(self.device)
 
-    def _blocks(self) -> int:
+    def _room(self) -> float:
+        """The bytes of the GPU that this model may still take."""
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info()
+        return min(free - 0.05 * total, self.runtime.gpu_memory_share * total - torch.cuda.memory_reserved())
+
+    def _sequence_bytes(self) -> int:
+        return sequence_bytes(recurrent_layers(self.spec, self.shard.size), self.dtype)
+
+    def _sequences(self) -> int:
+        """How many can run at once. A recurrent state takes as much memory as thousands of tokens."""
+        if self.device.type == "cpu" or not (each := self._sequence_bytes()):
+            return self.runtime.max_num_seqs
+        fitting = int(_MOST_RECURRENT_SHARE * self._room()) // each
+        return self._agreed(max(1, min(self.runtime.max_num_seqs, fitting)))
+
+    def _agreed(self, count: int) -> int:
+        """Every rank runs the same scheduler, so all take the least."""
+        if self.shard.size == 1:
+            return count
+        agreed = torch.tensor([count], device=self.device)
+        torch.distributed.all_reduce(agreed, torch.distributed.ReduceOp.MIN)
+        return int(agreed)
+
+    def _blocks(self, sequences: int) -> int:
         spec, runtime, shard = self.spec, self.runtime, self.shard
         if runtime.kv_cache_tokens or runtime.device == "cpu":
             return blocks_for(runtime.kv_cache_tokens or CPU_CACHE_TOKENS)
-        torch.cuda.empty_cache()
-        free, total = torch.cuda.mem_get_info()
-        room = min(free - 0.05 * total, runtime.gpu_memory_share * total - torch.cuda.memory_reserved())
+        room = self._room() - sequences * self._sequence_bytes()
         largest, most = self._largest_pass_bytes(), (1 - _LEAST_CACHE_SHARE) * room
         if 0 < most < largest:  # only a full batch needs all of it, so a small GPU still starts
             logger.warning(
@@ -99,20 +125,16 @@ class Loader:
             )
         room -= min(largest, most)
         token_bytes = KVCache.numbers_per_token(spec, shard.size, runtime.taps) * self.dtype.itemsize
-        blocks = int(room) // (token_bytes * BLOCK_TOKENS)
-        if shard.size > 1:  # every rank runs the same scheduler, so they must agree
-            agreed = torch.tensor([blocks], device=runtime.device)
-            torch.distributed.all_reduce(agreed, torch.distributed.ReduceOp.MIN)
-            blocks = int(agreed)
+        blocks = self._agreed(int(room) // max(1, token_bytes * BLOCK_TOKENS))
         if blocks < 1:
             raise ConfigError(f"The weights of {spec.name!r} leave no GPU memory for the KV cache.")
-        return min(blocks, runtime.max_num_seqs * blocks_for(spec.max_model_len))
+        return min(blocks, sequences * blocks_for(spec.max_model_len))
 
     def _largest_pass_bytes(self) -> int:
         """Its activations and its logits together, since the allocator keeps what either has used."""
-        spec, runtime, experts = self.spec, self.runtime, self.spec.experts
-        mlp_width = max(spec.mlp_width, experts.width + experts.shared_width if experts else 0)
-        split = 4 * (mlp_width + spec.heads * spec.head_dim) // self.shard.size
+        spec, runtime = self.spec, self.runtime
+        inner = max(sum(sublayer.kind.inner_width for sublayer in layer) for layer in spec.layers)
+        split = 4 * inner // self.shard.size
         row_bytes = (split + (8 + 2 * len(runtime.taps)) * spec.width) * self.dtype.itemsize
         logit_rows = most_logit_rows(runtime.max_num_batched_tokens, runtime.max_num_seqs)
         logit_bytes = _LOGIT_COPIES * spec.vocab_size * torch.float32.itemsize
@@ -154,4 +176,7 @@ def time_passes(
             spent += seconds
         if spent > _TIMING_SECONDS:
             break
+    if recurrent := decoder.cache.recurrent:
+        for block in range(blocks_for(sizes[-1])):
+            recurrent.forget(block)
     return best

@@ -21,6 +21,11 @@ class Shard:
         """This rank's share of `total` rows that begin at `offset`."""
         return slice(offset + total * self.rank // self.size, offset + total * (self.rank + 1) // self.size)
 
+    def heads(self, count: int, dim: int) -> slice:
+        """This rank's rows of `count` heads. Ranks that outnumber the heads each take one."""
+        first = count * self.rank // self.size
+        return slice(first * dim, (first + max(1, count // self.size)) * dim)
+
     def all_reduce(self, partial: torch.Tensor) -> torch.Tensor:
         if self.size > 1:
             dist.all_reduce(partial)

@@ -1,38 +1,16 @@
 """What the engine needs to know about a model, in a form that crosses processes cheaply."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import MISSING, dataclass, field, fields
 from typing import Any
 
+from engine.errors import ConfigError
+from engine.model.kinds import Kind, LayerSpec, Norms
+
 CPU_CACHE_TOKENS = 8192
+_MOST_RANKS = 128
 # A tap is a place at which hidden states are kept: tap i is the stream on entering layer i.
 FINAL = 1 << 20  # the tap after the last norm
-
-
-@dataclass(frozen=True, slots=True)
-class Experts:
-    count: int
-    per_token: int
-    width: int
-    normalise: bool
-    layers: frozenset[int]
-    groups: int = 0  # 0 routes by softmax; else by sigmoid, among the best groups of experts
-    kept_groups: int = 0
-    scale: float = 1.0
-    shared_width: int = 0
-
-
-@dataclass(frozen=True, slots=True)
-class Latent:
-    """Multi-head latent attention. A token's cache is one vector of `rank + rotary_dim` numbers."""
-
-    query_rank: int  # 0 where queries are not compressed
-    rank: int
-    plain_dim: int
-    rotary_dim: int
-    value_dim: int
-    interleaved: bool
-    scale: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,20 +24,33 @@ class ModelSpec:
     tied_head: bool
     eos_token_ids: frozenset[int]
     # The rest is known only of a model that the native runner can run.
-    heads: int = 0
-    kv_heads: int = 0
-    head_dim: int = 0
-    windows: tuple[int, ...] = ()  # one per layer; 0 attends to everything
-    mlp_width: int = 0
-    epsilon: float = 1e-6
-    frequencies: tuple[float, ...] = ()
-    rotary_scale: float = 1.0
-    query_key_norm: bool = False
-    experts: Experts | None = None
-    latent: Latent | None = None
+    layers: tuple[LayerSpec, ...] = ()
+    norms: Norms = Norms()
+    embedding_scale: float = 1.0
+    learned_positions: bool = False  # whether each position has an embedding too
+    logit_cap: float = 0.0
+    renames: tuple[tuple[str, str], ...] = ()  # patterns in stored weights' names, and what we call them
+    transposed: bool = False  # whether the layers' matrices are stored as [inputs, outputs]
 
-    def cached_heads(self, ranks: int) -> int:
-        return 1 if self.latent else self.kv_heads // ranks
+    @property
+    def outline(self) -> "ModelSpec":
+        """Only what is known of any model, on any backend."""
+        return ModelSpec(*(getattr(self, each.name) for each in fields(self) if each.default is MISSING))
+
+    @property
+    def kinds(self) -> list[Kind]:
+        return [sublayer.kind for layer in self.layers for sublayer in layer]
+
+    def splits_over(self, ranks: int) -> bool:
+        return all(kind.splits_over(ranks) for kind in self.kinds)
+
+    def check_split(self, ranks: int) -> None:
+        if misfit := next((kind for kind in self.kinds if not kind.splits_over(ranks)), None):
+            fitting = [n for n in range(1, _MOST_RANKS + 1) if self.splits_over(n)]
+            raise ConfigError(
+                f"tensor_parallel_size {ranks} does not divide the {misfit.head_counts} of {self.name!r}. "
+                f"These sizes do: {fitting}."
+            )
 
 
 @dataclass(frozen=True, slots=True)

@@ -132,7 +132,8 @@ class Scheduler:
         unfinished = (entry for entry in list(self.running.values()) if not entry.decoding)
         while rows > 0 and (entry := next(unfinished, None) or (self._admit() if admit else None)):
             start, length = entry.table.computed, len(entry.tokens)
-            chunk = entry.tokens[start : start + (min(rows, scored) if entry.scores_prompt else rows)]
+            end = min(length, start + (min(rows, scored) if entry.scores_prompt else rows))
+            chunk = entry.tokens[start : self.pool.pause(entry.table, end)]
             if not chunk:  # it waits for rows with logits, which the prompts behind it may not need
                 continue
             wanted = len(chunk) if entry.scores_prompt else int(start + len(chunk) == length)

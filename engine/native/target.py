@@ -113,9 +113,12 @@ class NativeTarget:
         return logits if all(map(is_, [work.entry.table for work in works], tables)) else None
 
     def _empty_scheduler(self) -> Scheduler:
-        runtime = self._runtime
-        pool = BlockPool(self.decoder.cache.blocks, runtime.enable_prefix_caching)
-        return Scheduler(pool, runtime.max_num_batched_tokens, runtime.max_num_seqs, self._max_model_len)
+        runtime, cache = self._runtime, self.decoder.cache
+        pool = BlockPool(cache.blocks, runtime.enable_prefix_caching, cache.recurrent)
+        seats = (
+            min(runtime.max_num_seqs, cache.recurrent.sequences) if cache.recurrent else runtime.max_num_seqs
+        )
+        return Scheduler(pool, runtime.max_num_batched_tokens, seats, self._max_model_len)
 
 
 def _conclude(work: Work, judgement: Judgement) -> Verdict:

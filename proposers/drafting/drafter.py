@@ -40,7 +40,7 @@ class Drafter(Proposer):
 
     def __init__(self, decoder: Decoder, runtime: Runtime) -> None:
         self._decoder = decoder
-        self._pool = BlockPool(decoder.cache.blocks, runtime.enable_prefix_caching)
+        self._pool = BlockPool(decoder.cache.blocks, runtime.enable_prefix_caching, decoder.cache.recurrent)
         self._drafts: dict[str, Draft] = {}  # the one that was asked longest ago first
         self._max_rows = runtime.max_num_batched_tokens
         self._max_length = min(decoder.spec.max_model_len, decoder.cache.blocks * BLOCK_TOKENS)

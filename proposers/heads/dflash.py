@@ -25,14 +25,14 @@ class DFlashHead:
         padded = (replace(each, spec=replace(each.spec, vocab_size=rows)) for each in (own, target))
         weights = Weights(
             embedding(next(padded), next(padded), "embed_tokens.weight"),
-            [own.layer(f"layers.{index}") for index in range(spec.model.layer_count)],
+            [own.layer(f"layers.{index}", index) for index in range(spec.model.layer_count)],
             own.norm("norm"),
             self._vocabulary.head,
         )
         self.decoder = loader.decoder(weights)
 
     def remember(self, spans: Sequence[Span], states: torch.Tensor) -> None:
-        self.decoder.remember(self.decoder.norm(self._fuse(states), self._norm), spans)
+        self.decoder.remember(self._norm(self._fuse(states)), spans)
 
     def forward(self, texts: Sequence[tuple[int, Sequence[int], int]]) -> torch.Tensor:
         guessed = self.block_size - 1

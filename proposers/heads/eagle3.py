@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from engine.model.batch import Span, wanted_rows
+from engine.model.layers.norm import normed
 from engine.model.loading import Loader
 from engine.model.memory import to_device
 from engine.model.spec import DraftSpec, Runtime
@@ -23,7 +24,7 @@ class Eagle3Head:
         first = "midlayer" if "midlayer.hidden_norm.weight" in own.checkpoint else "layers.0"
         self._state_norm = own.norm(f"{first}.hidden_norm")
         self._vocabulary = Vocabulary.load(own, target, settings["reduced"])
-        later = (own.layer(f"layers.{index}") for index in range(1, spec.model.layer_count))
+        later = (own.layer(f"layers.{index}", index) for index in range(1, spec.model.layer_count))
         weights = Weights(
             embedding(own, target if width == read else own, "embed_tokens.weight"),
             [own.layer(first, inputs=2 * width), *later],
@@ -33,19 +34,19 @@ class Eagle3Head:
         self.decoder = loader.decoder(weights)
 
     def absorb(self, states: torch.Tensor) -> torch.Tensor:
-        states = self.decoder.norm(states, self._joint_norm)
+        states = normed(states, self._joint_norm)
         if self._tap_norms:
             parts = states.chunk(len(self._tap_norms), dim=1)
-            states = torch.cat(list(map(self.decoder.norm, parts, self._tap_norms)), dim=1)
+            states = torch.cat(list(map(normed, parts, self._tap_norms)), dim=1)
         return self._fuse(states)
 
     def forward(
         self, spans: Sequence[Span], embedded: torch.Tensor, states: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
         decoder = self.decoder
-        normed = decoder.norm(states, self._state_norm)
-        both = torch.cat([decoder.norm(embedded, decoder.weights.layers[0].attention_norm), normed], dim=1)
-        result = decoder.run(normed if self._settings["norm_before_residual"] else states, spans, both)
+        scaled = self._state_norm(states)
+        both = torch.cat([normed(embedded, decoder.weights.layers[0][0].norm), scaled], dim=1)
+        result = decoder.run(scaled if self._settings["norm_before_residual"] else states, spans, both)
         wanted = result.stream[to_device(wanted_rows(spans), decoder.device)]
         norm = decoder.weights.norm if self._settings["norm_output"] else None
-        return self._vocabulary.widen(result.logits), decoder.norm(wanted, norm)
+        return self._vocabulary.widen(result.logits), normed(wanted, norm)

@@ -39,7 +39,9 @@ class MedusaHeads:
             raise ConfigError(
                 f"The medusa head {spec.model.name!r} has {padded + extra} tokens, and the target {padded}."
             )
-        self._outputs = [own.make_linear(own.head_rows(f"{prefix}{h}.{blocks}.weight"), None) for h in heads]
+        self._outputs = [
+            own.format.convert(own.head_rows(f"{prefix}{h}.{blocks}.weight"), None) for h in heads
+        ]
 
     @torch.inference_mode()
     def forward(self, states: torch.Tensor, depth: int) -> torch.Tensor:

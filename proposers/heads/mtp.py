@@ -26,7 +26,7 @@ class MtpHead:
         self._vocabulary = Vocabulary(rows, tokens, own)
         weights = Weights(
             embedding(own, target, f"{prefix}.embed_tokens.weight"),
-            [own.layer(prefix, sparse=True)],
+            [own.layer(prefix)],
             own.norm(f"{prefix}.shared_head.norm"),
             self._vocabulary.head,
         )
@@ -39,9 +39,7 @@ class MtpHead:
         self, spans: Sequence[Span], embedded: torch.Tensor, states: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
         decoder = self.decoder
-        both = torch.cat(
-            [decoder.norm(embedded, self._norms[0]), decoder.norm(states, self._norms[1])], dim=1
-        )
+        both = torch.cat([self._norms[0](embedded), self._norms[1](states)], dim=1)
         result = decoder.run(self._mix(both), spans)
         wanted = result.stream[to_device(wanted_rows(spans), decoder.device)]
-        return self._vocabulary.widen(result.logits), decoder.norm(wanted, decoder.weights.norm)
+        return self._vocabulary.widen(result.logits), decoder.weights.norm(wanted)

@@ -19,7 +19,7 @@ class Vocabulary:
                 raise ConfigError(f"The reduced vocabulary of {weights.spec.name!r} is not valid.")
             known = tokens < self._size  # the rest are padding
             rows, self._tokens = rows[known], tokens[known].to(weights.device)
-        self.head: Linear = weights.make_linear(rows, None)
+        self.head: Linear = weights.format.convert(rows, None)
 
     @classmethod
     def load(cls, own: WeightLoader, target: WeightLoader, reduced_size: int | None) -> "Vocabulary":

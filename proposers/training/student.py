@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from engine.model.decoder import rotate
+from engine.model.operations import rotate
 from engine.model.spec import ModelSpec
 
 WINDOW = 128  # of its attention, and of a training example: a long context is then nothing new to it

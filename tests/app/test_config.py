@@ -25,7 +25,7 @@ from tests.support.server import ROOT
         ({"max_num_seqs": True}, "max_num_seqs"),
         ({"kv_cache_tokens": 64, "max_model_len": 128}, "cannot hold one request"),
         ({"max_model_len": 2048}, "only 1024 positions"),
-        ({"tensor_parallel_size": 4}, r"4 does not divide .* 2 KV heads.*\[1, 2\]"),
+        ({"tensor_parallel_size": 3}, r"3 does not divide .* 2 KV heads.*\[1, 2, 4\]"),
         ({"model": "/no/such/model"}, "'/no/such/model' was not found"),
         ({"model": "not a hub name!"}, "'not a hub name!' was not found"),
         ({"chat_template": "missing.jinja"}, "chat_template is neither"),

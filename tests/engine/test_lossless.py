@@ -34,8 +34,9 @@ def accepted(outputs):
     return sum(output.ending.acceptance.accepted_tokens for output in outputs)
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_greedy_equals_transformers(tiny, architecture, rank):
+@pytest.mark.parametrize("architecture", ["llama", "qwen3", "deepseek_v3", "qwen3_5_text"])
+def test_greedy_equals_transformers_with_every_proposer(tiny, architecture, rank):
+    """For each kind of cache. `test_families.py` has every family."""
     prompts = random_prompts(64)
     expected = stock_greedy(tiny(architecture), prompts, 32)
     engine = Engine(tiny(architecture), proposers(tiny, architecture), rank).favour_speculation()
@@ -54,10 +55,10 @@ def test_greedy_equals_transformers(tiny, architecture, rank):
 def test_each_of_two_ranks_holds_little_more_than_half(tiny, architecture, second_rank):
     whole = Engine(tiny(architecture)).target.rank.decoder
     target = Engine(tiny(architecture), None, second_rank).target
-    ours = target.rank.decoder
+    ours, latent = target.rank.decoder, architecture == "deepseek_v3"  # one vector serves all heads
     for weights, cache in [(ours.weights.layer_bytes, ours.cache.nbytes), target.other_rank_bytes]:
         assert 0.5 <= weights / whole.weights.layer_bytes <= 0.6
-        assert cache / whole.cache.nbytes == (1 if whole.spec.latent else 0.5)  # one vector serves all heads
+        assert cache / whole.cache.nbytes == (1 if latent else 0.5)
 
 
 def test_biases_are_added_once_over_two_ranks(tiny, second_rank):

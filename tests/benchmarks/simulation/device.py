@@ -39,7 +39,9 @@ class SimulatedDecoder(Sampler):
         settings = json.loads(Path(spec.name, "simulation.json").read_text())
         self._seconds, self._row_seconds, self._accuracy = settings
         self.spec, self.device, self.shard, self.sampler, self.asynchronous = spec, CPU, Shard(), self, True
-        self.cache = SimpleNamespace(blocks=blocks_for(runtime.kv_cache_tokens), move=lambda moves: None)
+        self.cache = SimpleNamespace(
+            blocks=blocks_for(runtime.kv_cache_tokens), recurrent=None, move=lambda moves: None
+        )
         self._busy_until = 0.0
 
     def forward(self, spans, guessed=None):

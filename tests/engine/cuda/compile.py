@@ -1,4 +1,4 @@
-"""Compiles for an H100 each kernel that a pass of a Qwen3-like layer launches, in place of running it."""
+"""Compiles for an H100 each kernel that a pass launches, in place of running it."""
 
 from dataclasses import replace
 from types import SimpleNamespace
@@ -14,7 +14,8 @@ from engine.messages import Sampling
 from engine.model.batch import Span
 from engine.model.benchmark import RandomTensors, dense_shape
 from engine.model.cache import KVCache
-from engine.model.linear import Linear
+from engine.model.families import parts
+from engine.model.formats import WeightFormat
 from engine.model.parallel import Shard
 from engine.model.penalties import Place
 from engine.model.weights import WeightLoader
@@ -37,9 +38,18 @@ def compile_only(kernel, *args, grid, warmup):
 def main():
     driver.set_active(DRIVER)
     JITFunction.run = compile_only
-    spec = replace(dense_shape(2, 512, 256, 4, 1, 100), query_key_norm=True, windows=(0, 64))
+    spec = dense_shape(4, 512, 256, 4, 1, 100)
+    plain, mlp = spec.kinds[:2]
+    attentions = [
+        replace(plain, query_key_norm=True, window=64),
+        replace(plain, rotary=None, sinks=True, head_dim=64),
+        replace(plain, head_dim=256, gated=True),
+        replace(plain, head_dim=512, value_norm=True),
+    ]
+    mlps = [mlp, replace(mlp, activation="gelu_tanh")] * 2
     cpu, dtype = torch.device("cpu"), torch.bfloat16
-    weights = WeightLoader(spec, RandomTensors(100, dtype, cpu), Shard(), cpu, Linear).load()
+    spec = replace(spec, layers=tuple(map(parts.layer, attentions, mlps)))
+    weights = WeightLoader(spec, RandomTensors(100, dtype, cpu), Shard(), WeightFormat(cpu)).load()
     decoder = GraphDecoder(spec, weights, KVCache(spec, Shard(), 4, dtype, cpu), Shard(), 128)
     for rows in (1, 100):
         decoder.forward([Span([1] * rows, range(4), 0, rows)])

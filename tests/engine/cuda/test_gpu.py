@@ -55,7 +55,7 @@ def counting_waits(function, *args):
 
 
 @pytest.mark.parametrize("graphs", [True, False])
-@pytest.mark.parametrize("architecture", ["qwen3", "glm4_moe"])
+@pytest.mark.parametrize("architecture", ["qwen3", "glm4_moe", "gemma3_text", "qwen3_5_text"])
 def test_greedy_text_is_transformers_and_a_seed_gives_the_cpus_text(tiny, architecture, graphs):
     model, prompts = tiny(architecture), random_prompts(8)
     engine = Engine(model, {"model": tiny(architecture, noise=0.1)}, device="cuda", cuda_graphs=graphs)

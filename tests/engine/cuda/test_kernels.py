@@ -11,8 +11,8 @@ import torch
 
 pytest.importorskip("triton")
 
-from engine.cuda.attention import TritonAttention, layout_of
-from engine.cuda.decoder import GraphDecoder
+from engine.cuda.attention import layout_of
+from engine.cuda.decoder import GraphDecoder, TritonDecoder
 from engine.cuda.layout import BUCKETS, bucket
 from engine.cuda.sampling import TritonSampler
 from engine.model.batch import Span
@@ -20,7 +20,7 @@ from engine.model.decoder import Decoder
 from engine.model.loading import Loader
 from engine.model.spec import FINAL, Runtime
 from engine.tree import ROOT
-from tests.support.models import random_prompts, spec_of
+from tests.support.models import SMALL_GEMMA4, random_prompts, spec_of
 from tests.support.sampling import assert_samples_as_torch_does
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # from what padding rows hold
@@ -51,7 +51,7 @@ def decoders(name, kind, dtype="float32"):
         loader = Loader(spec, replace(runtime, device=device, cuda_graphs=False))
         made.append(loader.decoder(loader.open(spec).load()))
     parts = spec, made[0].weights, made[0].cache, made[0].shard
-    return GraphDecoder(*parts, 8) if kind is GraphDecoder else Decoder(*parts, TritonAttention), made[1]
+    return GraphDecoder(*parts, 8) if kind is GraphDecoder else TritonDecoder(*parts), made[1]
 
 
 def assert_alike(ours, portable, passes, tolerance):
@@ -61,8 +61,10 @@ def assert_alike(ours, portable, passes, tolerance):
     for spans in passes:
         torch.testing.assert_close(ours.forward(spans).cpu(), portable.forward(spans), atol=tolerance, rtol=0)
     # Whole caches, so that a padding row cannot have written anywhere.
-    for read in (lambda c: c.keys, lambda c: c.values, lambda c: c.states.rows):
-        torch.testing.assert_close(read(ours.cache).cpu(), read(portable.cache), atol=tolerance, rtol=0)
+    caches = (
+        [stored.cpu() for stored in (*each.cache.paged, each.cache.states.rows)] for each in (ours, portable)
+    )
+    torch.testing.assert_close(*caches, atol=tolerance, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -97,7 +99,27 @@ def test_padded_passes_of_the_fused_decoder(tiny, architecture, config):
 
 def test_the_attention_kernel_under_experts_in_sixteen_bits(tiny):
     model = tiny("qwen3_moe", num_hidden_layers=2, num_experts=2)  # every row takes both: no near-ties
-    assert_alike(*decoders(model, Decoder, "float16"), PASSES[:2], 0.03)
+    assert_alike(*decoders(model, TritonDecoder, "float16"), PASSES[:2], 0.03)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "config", "kind"),
+    [
+        ("smollm3", {}, GraphDecoder),
+        ("gemma4_text", SMALL_GEMMA4, GraphDecoder),
+        ("gpt2", {"num_hidden_layers": 1}, GraphDecoder),
+        ("gemma4_text", {"num_key_value_heads": 2, "num_global_key_value_heads": 1}, TritonDecoder),
+        ("gpt_oss", {}, TritonDecoder),
+        ("qwen3_5_text", {}, TritonDecoder),
+    ],
+)
+def test_the_other_kinds_of_layer(tiny, architecture, config, kind):
+    model = tiny(architecture, **{"num_attention_heads": 2, "num_key_value_heads": 1} | config)
+    ours, portable = decoders(model, kind)
+    assert all(sublayer.inner.replayable for sublayer in ours.weights.sublayers) == (kind is GraphDecoder)
+    if DEVICE == "cuda" and kind is GraphDecoder:
+        ours.capture()
+    assert_alike(ours, portable, PASSES[:1], 5e-4)
 
 
 def test_a_block_that_sees_all_of_itself(tiny):
@@ -111,7 +133,7 @@ def test_a_pass_takes_the_smallest_bucket_and_has_its_fixed_shape(tiny):
     assert [bucket(rows) for rows in (1, 3, 16, 17, 512, 513)] == [1, 4, 16, 24, 512, None]
     spans = PASSES[0]
     for rows in BUCKETS[3:]:
-        layout = layout_of(spec_of(tiny()), rows, 64)
+        layout = layout_of(spec_of(tiny()), 1, rows, 64)
         indices = layout.view(torch.tensor(layout.pack(spans)))
         assert indices.slots.tolist() == [32, 33, 34, 227, 228] + [-1] * (rows - 5)
         assert indices.tiles.view(rows, -1).tolist() == [[0, 3, 0, 3, 3], [3, 2, 1, 70, 69]] + [[0] * 5] * (

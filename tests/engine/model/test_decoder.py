@@ -13,7 +13,7 @@ from engine.model.fused import FusedDecoder
 from engine.model.loading import load_decoder
 from engine.model.spec import Runtime
 from engine.tree import ROOT, Tree
-from tests.support.models import ARCHITECTURES, random_prompts, spec_of, stock, stock_logits
+from tests.support.models import ARCHITECTURES, SMALL_GEMMA4, random_prompts, spec_of, stock, stock_logits
 
 (PROMPT,) = random_prompts(1, 61, 61)
 BLOCKS = [5, 2, 7, 0]
@@ -53,7 +53,7 @@ def assert_matches_stock(name, runtime, tolerance=2e-4, max_model_len=None):
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_every_node_of_a_tree_has_the_stock_logits_of_its_path(tiny, architecture, kernels):
     decoder = assert_matches_stock(tiny(architecture), Runtime(cpu_kernels=kernels))
-    assert type(decoder) is (FusedDecoder if kernels and not decoder.spec.experts else Decoder)
+    assert type(decoder) is (FusedDecoder if kernels and architecture != "gpt2" else Decoder)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -63,6 +63,10 @@ def test_the_same_on_cuda(tiny, architecture):
 
 
 _SCALED = {"rope_theta": 1e4, "factor": 8.0, "original_max_position_embeddings": 128}
+_GEMMA_ROPE = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+}
 _LONG = {"rope_type": "longrope", "short_factor": [1.5] * 8, "long_factor": [4.0] * 8, "rope_theta": 1e4}
 
 
@@ -89,10 +93,36 @@ _LONG = {"rope_type": "longrope", "short_factor": [1.5] * 8, "long_factor": [4.0
             {"rope_parameters": _SCALED | {"rope_type": "yarn", "mscale": 1.0, "mscale_all_dim": 1.0}},
         ),
         ("qwen3_moe", {"norm_topk_prob": False, "decoder_sparse_step": 3}),
+        ("gemma4_text", SMALL_GEMMA4),
+        ("gemma4_text", {"enable_moe_block": False}),
+        ("gemma3_text", {"rope_parameters": _GEMMA_ROPE, "tie_word_embeddings": True}),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "tie_word_embeddings": True}),
     ],
 )
 def test_variants_of_an_architecture(tiny, architecture, config):
     assert_matches_stock(tiny(architecture, **config), Runtime())
+
+
+_TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+_QWEN_TOWER = {"hidden_size": 32, "intermediate_size": 32, "depth": 1, "num_heads": 2, "out_hidden_size": 64}
+_SECTIONS = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [6, 5, 5]}}
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "architecture", "vision", "config"),
+    [
+        ("gemma3", "gemma3_text", _TOWER, {"final_logit_softcapping": None}),
+        ("gemma4", "gemma4_text", _TOWER | {"num_key_value_heads": 2, "position_embedding_size": 16}, {}),
+        ("llava", "llama", _TOWER, {}),
+        ("mistral3", "mistral", _TOWER, {}),
+        ("qwen2_5_vl", "qwen2_5_vl_text", _QWEN_TOWER, _SECTIONS | {"hidden_size": 128}),
+        ("qwen3_vl", "qwen3_vl_text", _QWEN_TOWER | {"deepstack_visual_indexes": []}, _SECTIONS),
+        ("qwen3_5", "qwen3_5_text", _QWEN_TOWER, {}),
+        ("qwen3_5_moe", "qwen3_5_moe_text", _QWEN_TOWER, {}),
+    ],
+)
+def test_the_text_model_of_a_multimodal_checkpoint(tiny, wrapper, architecture, vision, config):
+    assert_matches_stock(tiny.multimodal(wrapper, architecture, vision, **config), Runtime())
 
 
 def test_experts_stored_as_one_tensor(tiny, tmp_path):
@@ -119,7 +149,7 @@ def test_an_int8_draft_is_close(tiny):
     assert_matches_stock(tiny(), Runtime(int8=True), 0.12)
 
 
-@pytest.mark.parametrize("architecture", ["llama", "mistral"])
+@pytest.mark.parametrize("architecture", ["llama", "mistral", "smollm3", "gemma3_text"])
 def test_the_kernels_give_a_tree_the_very_bits_of_plain_decoding(tiny, architecture):
     decoder = load_decoder(spec_of(tiny(architecture)), Runtime(dtype="bfloat16"))
     together = verify_tree(decoder)

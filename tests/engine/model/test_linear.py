@@ -5,8 +5,9 @@ import torch.nn.functional as F
 from engine.kernels.library import load_kernels
 from engine.model import loading
 from engine.model.decoder import Decoder
+from engine.model.formats import PackedFormat
 from engine.model.fused import FusedDecoder
-from engine.model.linear import OneDnnLinear, PackedLinear, linear_maker
+from engine.model.linear import OneDnnLinear, PackedLinear
 from engine.model.memory import Arena
 from engine.model.spec import Runtime
 from tests.engine.model.test_decoder import assert_matches_stock
@@ -31,7 +32,7 @@ def test_the_kernel_equals_torch_and_ignores_the_batch(weights, outputs, inputs)
 def test_a_width_that_the_kernel_cannot_take_is_left_to_torch(inputs):
     torch.manual_seed(0)
     weight, x = torch.randn(64, inputs), torch.randn(3, inputs)
-    layer = linear_maker(torch.device("cpu"), load_kernels("int8", "float32"))(weight, None)
+    layer = PackedFormat(load_kernels("int8", "float32")).convert(weight, None)
     torch.testing.assert_close(layer(x), F.linear(x, weight), atol=0.2, rtol=0)
 
 

@@ -182,7 +182,7 @@ def test_a_gpus_cache_leaves_room_for_the_largest_pass(monkeypatch, caplog):
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (total - weights, total))
         monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: weights)
         runtime = Runtime(device="cuda", max_num_batched_tokens=rows, max_num_seqs=1024)
-        return Loader(spec, runtime)._blocks() * BLOCK_TOKENS * (32 * 2 * 8 * 128 * 2)
+        return Loader(spec, runtime)._blocks(runtime.max_num_seqs) * BLOCK_TOKENS * (32 * 2 * 8 * 128 * 2)
 
     logits, activations = most_logit_rows(16384, 1024) * 128256 * 4, 16384 * 3 * 14336 * 2
     spare = 0.9 * 80e9 - weights - cache_bytes(80e9, 16384)

@@ -1,0 +1,45 @@
+"""A pass whose attention, norms and gates are Triton kernels. Rows never mix, so padding does no harm."""
+
+from collections.abc import Sequence
+
+import torch
+
+from engine.cuda import pointwise
+from engine.cuda.attention import attend
+from engine.cuda.layout import Indices, Layout
+from engine.model.batch import Span
+from engine.model.decoder import Decoder
+from engine.model.layers.attention import AttentionLayer
+from engine.model.layers.mlp import MlpLayer
+from engine.model.layers.norm import Norm
+from engine.model.operations import Pass
+
+
+class TritonPass(Pass):
+    def __init__(
+        self,
+        decoder: Decoder,
+        spans: Sequence[Span],
+        embedded: torch.Tensor,
+        tokens: torch.Tensor | None,
+        layout: Layout,
+        indices: Indices,
+    ) -> None:
+        super().__init__(spans, decoder.cache, decoder.shard, embedded.contiguous(), tokens)
+        self._epsilon, self._layout, self._indices = decoder.spec.norms.epsilon, layout, indices
+
+    def add_and_norm(
+        self, stream: torch.Tensor, delta: torch.Tensor | None, norm: Norm | None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        if norm is None or norm.weight is None or norm.bias is not None:
+            return super().add_and_norm(stream, delta, norm)
+        return pointwise.add_and_norm(stream, delta, norm.weight, norm.epsilon)
+
+    def activate(self, layer: MlpLayer, projected: torch.Tensor) -> torch.Tensor:
+        if not layer.spec.gated or layer.spec.activation == "clamped":
+            return super().activate(layer, projected)
+        return pointwise.gate(projected, layer.spec.activation == "gelu_tanh")
+
+    def attend(self, layer: AttentionLayer, projected: torch.Tensor) -> torch.Tensor:
+        queries = pointwise.rotate_and_store(projected, layer, self.cache, self._epsilon, self._indices)
+        return attend(queries, layer, self.cache, self._layout, self._indices)

@@ -1,0 +1,56 @@
+"""DeepSeek-V3 and R1: latent attention, and experts that are chosen by group."""
+
+import math
+from typing import Any
+
+from engine.model.families import parts
+from engine.model.kinds import (
+    Experts,
+    Kind,
+    LatentAttention,
+)
+from engine.model.spec import ModelSpec
+
+MODEL_TYPES = ("deepseek_v3",)
+ARCHITECTURES = ("DeepseekV3ForCausalLM",)
+
+
+def build(config: Any, outline: ModelSpec) -> ModelSpec:
+    rope, scale = config.rope_parameters, (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5
+    if rope["rope_type"] != "default" and rope.get("factor", 1) > 1:
+        scale *= (1 + 0.1 * rope.get("mscale_all_dim", 0) * math.log(rope["factor"])) ** 2
+    attention = LatentAttention(
+        heads=config.num_attention_heads,
+        query_rank=config.q_lora_rank or 0,
+        rank=config.kv_lora_rank,
+        plain_dim=config.qk_nope_head_dim,
+        rotary_dim=config.qk_rope_head_dim,
+        value_dim=config.v_head_dim,
+        interleaved=bool(config.rope_interleave),
+        rotary=parts.rotary(config, outline, config.qk_rope_head_dim),
+        scale=scale,
+    )
+    return with_experts(config, outline, attention)
+
+
+def with_experts(config: Any, outline: ModelSpec, attention: Kind) -> ModelSpec:
+    width = config.moe_intermediate_size
+    experts = Experts(
+        count=config.n_routed_experts,
+        per_token=config.num_experts_per_tok,
+        mlp=parts.mlp(config, outline, width),
+        normalise=config.norm_topk_prob,
+        groups=config.n_group,
+        kept_groups=config.topk_group,
+        scale=config.routed_scaling_factor,
+        shared=parts.mlp(config, outline, width * config.n_shared_experts)
+        if config.n_shared_experts
+        else None,
+    )
+    layers = (
+        parts.layer(
+            attention, parts.mlp(config, outline) if index < config.first_k_dense_replace else experts
+        )
+        for index in range(config.num_hidden_layers)
+    )
+    return parts.decoder(config, outline, layers)

@@ -1,0 +1,55 @@
+"""Gemma 4: wider heads in its full layers, and by size shared keys, layer embeddings or experts."""
+
+from dataclasses import replace
+from typing import Any
+
+from engine.errors import ConfigError
+from engine.model.families import gemma3, parts
+from engine.model.kinds import Branches, Experts, LayerEmbedding, LayerSpec, Mlp, Sublayer
+from engine.model.spec import ModelSpec
+
+MODEL_TYPES = ("gemma4_text",)
+ARCHITECTURES = ("Gemma4ForCausalLM", "Gemma4ForConditionalGeneration")
+_RENAMES = ((r"\.router\.(proj\.)?", ".moe.gate."), (r"(\d)\.experts\.", r"\1.moe.experts."))
+
+
+def build(config: Any, outline: ModelSpec) -> ModelSpec:
+    if config.use_bidirectional_attention == "all" or config.num_kv_shared_layers >= config.num_hidden_layers:
+        raise ConfigError(f"Model {outline.name!r} is an encoder or an assistant, and cannot run by itself.")
+    layers = (_layer(config, outline, index) for index in range(config.num_hidden_layers))
+    return replace(gemma3.with_scaled_ends(config, parts.decoder(config, outline, layers)), renames=_RENAMES)
+
+
+def _layer(config: Any, outline: ModelSpec, index: int) -> LayerSpec:
+    kinds, storing = config.layer_types, config.num_hidden_layers - config.num_kv_shared_layers
+    shares, sliding = index >= storing, kinds[index] == "sliding_attention"
+    attention = parts.attention(
+        config.per_layer_config[index],
+        outline,
+        kinds[index],
+        scale=1.0,
+        window=config.sliding_window if sliding else 0,
+        query_key_norm=True,
+        value_norm=True,
+        keys_as_values=config.attention_k_eq_v and not sliding,
+        source=max(i for i in range(storing) if kinds[i] == kinds[index]) if shares else None,
+    )
+    width = config.intermediate_size * (2 if shares and config.use_double_wide_mlp else 1)
+    mlp = parts.mlp(config, outline, width, config.hidden_activation)
+    sublayers = [
+        gemma3.attending(attention),
+        _mixture(config, mlp) if config.enable_moe_block else gemma3.feeding(mlp),
+    ]
+    if own := config.hidden_size_per_layer_input:
+        sublayers.append(Sublayer(LayerEmbedding(own), "per_layer", None, "post_per_layer_input_norm"))
+    return *sublayers[:-1], replace(sublayers[-1], scale="layer_scalar")
+
+
+def _mixture(config: Any, mlp: Mlp) -> Sublayer:
+    expert = replace(mlp, width=config.moe_intermediate_size)
+    experts = Experts(config.num_experts, config.top_k_experts, expert, norm="pre_feedforward_layernorm_2")
+    branches = (
+        replace(gemma3.feeding(mlp), post_norm="post_feedforward_layernorm_1"),
+        Sublayer(experts, "moe", None, "post_feedforward_layernorm_2"),
+    )
+    return Sublayer(Branches(branches), "", None, "post_feedforward_layernorm")

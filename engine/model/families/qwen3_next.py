@@ -1,0 +1,42 @@
+"""Qwen3-Next: most layers have linear attention, and the rest have gated attention."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from engine.model.families import parts, qwen3_moe
+from engine.model.kinds import Kind, LinearAttention
+from engine.model.spec import ModelSpec
+
+MODEL_TYPES = ("qwen3_next",)
+ARCHITECTURES = ("Qwen3NextForCausalLM",)
+
+
+def build(config: Any, outline: ModelSpec) -> ModelSpec:
+    shared = shared_expert(config, outline)
+    feed_forwards = [
+        qwen3_moe.feed_forward(config, outline, i, **shared) for i in range(config.num_hidden_layers)
+    ]
+    return hybrid(config, outline, feed_forwards, grouped=True)
+
+
+def shared_expert(config: Any, outline: ModelSpec) -> dict[str, Any]:
+    return {"shared": parts.mlp(config, outline, config.shared_expert_intermediate_size), "shared_gate": True}
+
+
+def hybrid(config: Any, outline: ModelSpec, feed_forwards: Sequence[Kind], grouped: bool) -> ModelSpec:
+    full = parts.attention(config, outline, partial=True, query_key_norm=True, gated=True)
+    linear = LinearAttention(
+        key_heads=config.linear_num_key_heads,
+        value_heads=config.linear_num_value_heads,
+        key_dim=config.linear_key_head_dim,
+        value_dim=config.linear_value_head_dim,
+        conv_width=config.linear_conv_kernel_dim,
+        grouped=grouped,
+    )
+    layers = (
+        parts.layer(linear, own, "linear_attn") if kind == "linear_attention" else parts.layer(full, own)
+        for kind, own in zip(config.layer_types, feed_forwards, strict=True)
+    )
+    spec = parts.decoder(config, outline, layers, offset=1.0)
+    return replace(spec, renames=((r"\.shared_expert\.", ".shared_experts."),))

@@ -1,0 +1,53 @@
+"""A feed-forward sublayer, or one expert."""
+
+from collections.abc import Iterable
+
+import torch
+import torch.nn.functional as F
+
+from engine.model.kinds import Mlp
+from engine.model.layers.base import Inner, Location
+from engine.model.linear import Linear
+from engine.model.operations import Pass
+from engine.model.reading import WeightReader
+
+_CLAMPED_SLOPE = 1.702
+
+
+class MlpLayer(Inner):
+    """Where it is gated, a row of `up` holds the gates and then what they multiply."""
+
+    replayable = True
+
+    def __init__(self, spec: Mlp, up: Linear, down: Linear) -> None:
+        self.spec, self.up, self.down = spec, up, down
+
+    @classmethod
+    def load(cls, spec: Mlp, reader: WeightReader, at: Location) -> "MlpLayer":
+        names, own = ("gate_proj", "up_proj")[not spec.gated :], reader.shard.part(spec.width)
+        rows = reader.unfused(
+            f"{at.prefix}.gate_up_proj", [(f"{at.prefix}.{n}", spec.width, own) for n in names]
+        )
+        return cls(
+            spec, reader.stacked(rows, at.inputs), reader.by_input(f"{at.prefix}.down_proj", spec.width)
+        )
+
+    def __call__(self, x: torch.Tensor, batch: Pass) -> torch.Tensor:
+        return batch.sum_ranks(self.partial(x, batch))
+
+    def partial(self, x: torch.Tensor, batch: Pass) -> torch.Tensor:
+        """This rank's term of the result."""
+        return self.down(batch.activate(self, self.up(x)))
+
+    def activate(self, projected: torch.Tensor) -> torch.Tensor:
+        spec = self.spec
+        gate, up = projected.chunk(2, dim=-1) if spec.gated else (projected, None)
+        if spec.activation == "clamped":
+            assert up is not None
+            gate = gate.clamp(max=spec.limit)
+            return gate * (_CLAMPED_SLOPE * gate).sigmoid() * (up.clamp(-spec.limit, spec.limit) + 1)
+        gate = F.silu(gate) if spec.activation == "silu" else F.gelu(gate, approximate="tanh")
+        return gate if up is None else gate * up
+
+    def linears(self) -> Iterable[Linear]:
+        return self.up, self.down

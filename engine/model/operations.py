@@ -1,0 +1,151 @@
+"""What the layers of one pass share, and the steps that a device may have a faster way to take."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import torch
+import torch.nn.functional as F
+
+from engine.model.batch import Span, new_slots
+from engine.model.blocks import BLOCK_TOKENS, blocks_for
+from engine.model.cache import KVCache
+from engine.model.kinds import Rotary
+from engine.model.layers.norm import Norm, normed
+from engine.model.memory import to_device
+from engine.model.parallel import Shard
+from engine.model.recurrent import Plan
+from engine.tree import ROOT, depths
+
+if TYPE_CHECKING:
+    from engine.model.layers.attention import AttentionLayer
+    from engine.model.layers.mlp import MlpLayer
+
+Rotation = tuple[torch.Tensor, torch.Tensor]  # cosines and sines: [rows, 1, pairs]
+
+
+def visible(span: Span, window: int) -> torch.Tensor:
+    """[rows, slots]: which of the sequence's slots each new row attends to."""
+    slots = torch.arange(span.end)
+    mask = ((slots <= slots[span.start :, None]) | (not span.causal)) & (slots < span.trunk)
+    rows, columns = [], []
+    for slot in range(max(span.start, span.trunk), span.end):
+        node = slot - span.trunk
+        while node != ROOT:
+            rows.append(slot - span.start)
+            columns.append(span.trunk + node)
+            node = span.parents[node]
+    mask[rows, columns] = True
+    if window:
+        nodes = torch.tensor(depths(tuple(span.parents)), dtype=torch.long) + span.trunk - 1
+        positions = torch.cat([slots[: span.trunk], nodes])[: span.end]
+        mask &= positions > positions[span.start :, None] - window
+    return mask
+
+
+def rotate(x: torch.Tensor, rotation: Rotation) -> torch.Tensor:
+    cos, sin = rotation
+    pairs = cos.shape[-1]
+    a, b, rest = x[..., :pairs], x[..., pairs : 2 * pairs], x[..., 2 * pairs :]
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)
+
+
+@functools.cache
+def frequencies(rotary: Rotary, device: torch.device) -> torch.Tensor:
+    return torch.tensor(rotary.frequencies, device=device)
+
+
+class Pass:
+    """In portable torch. What several layers need is worked out once, when the first asks."""
+
+    def __init__(
+        self,
+        spans: Sequence[Span],
+        cache: KVCache,
+        shard: Shard,
+        embedded: torch.Tensor,
+        tokens: torch.Tensor | None = None,
+    ) -> None:
+        self.spans, self.cache, self.embedded, self.tokens = spans, cache, embedded, tokens
+        self._shard, self._device = shard, cache.device
+        self._rotations: dict[Rotary, Rotation] = {}
+        self._masks: dict[int, list[torch.Tensor]] = {}
+
+    def add_and_norm(
+        self, stream: torch.Tensor, delta: torch.Tensor | None, norm: Norm | None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        stream = stream if delta is None else stream + delta
+        return stream, normed(stream, norm)
+
+    def activate(self, layer: "MlpLayer", projected: torch.Tensor) -> torch.Tensor:
+        return layer.activate(projected)
+
+    def attend(self, layer: "AttentionLayer", projected: torch.Tensor) -> torch.Tensor:
+        return layer.attend(projected, self)
+
+    def sum_ranks(self, partial: torch.Tensor) -> torch.Tensor:
+        return self._shard.all_reduce(partial.contiguous())
+
+    def rotate(self, x: torch.Tensor, rotary: Rotary | None) -> torch.Tensor:
+        if rotary is None:
+            return x
+        if rotary not in self._rotations:
+            angles = (self._positions[:, None] * frequencies(rotary, self._device))[:, None]
+            cos, sin = ((each * rotary.scale).to(x.dtype) for each in (angles.cos(), angles.sin()))
+            self._rotations[rotary] = cos, sin
+        return rotate(x, self._rotations[rotary])
+
+    def store(self, layer: int, keys: torch.Tensor, values: torch.Tensor | None) -> None:
+        """Takes [rows, heads, dim] each. Latent attention has no values of its own."""
+        block, offset = self._slots
+        for paged, new in ((self.cache.keys[layer], keys), (self.cache.values[layer], values)):
+            if new is not None:
+                paged[block, :, offset] = new.to(paged.dtype)
+
+    def read(
+        self,
+        layer: int,
+        queries: torch.Tensor,
+        scale: float,
+        window: int = 0,
+        sinks: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Attends to a layer's cache. Takes and returns [rows, heads, dim]."""
+        if window not in self._masks:
+            self._masks[window] = [
+                to_device(visible(s, window), self._device, torch.bool) for s in self.spans
+            ]
+        outputs, split = [], queries.split([len(span.tokens) for span in self.spans])
+        for own, table, mask in zip(split, self._tables, self._masks[window], strict=True):
+            k, v = (  # [1, kv_heads, slots, dim]
+                paged[layer][table].transpose(0, 1).flatten(1, 2)[None, :, : mask.shape[1]].to(own.dtype)
+                for paged in (self.cache.keys, self.cache.values)
+            )
+            if sinks is not None:  # one more slot, whose key and value are 0
+                k, v = F.pad(k, (0, 0, 0, 1)), F.pad(v, (0, 0, 0, 1))
+                mask = F.pad(torch.where(mask, 0.0, -math.inf), (0, 1)).repeat(len(sinks), 1, 1).to(own.dtype)
+                mask[..., -1] = sinks[:, None]
+            attended = F.scaled_dot_product_attention(
+                own.transpose(0, 1)[None], k, v, mask, scale=scale, enable_gqa=True
+            )
+            outputs.append(attended[0].transpose(0, 1))
+        return torch.cat(outputs)
+
+    @functools.cached_property
+    def recurrence(self) -> Plan:
+        assert self.cache.recurrent
+        return Plan(self.spans, self.cache.recurrent)
+
+    @functools.cached_property
+    def _positions(self) -> torch.Tensor:
+        return to_device([p for span in self.spans for p in span.positions()], self._device)
+
+    @functools.cached_property
+    def _slots(self) -> tuple[torch.Tensor, torch.Tensor]:
+        slots = to_device(new_slots(self.spans), self._device)
+        return slots // BLOCK_TOKENS, slots % BLOCK_TOKENS
+
+    @functools.cached_property
+    def _tables(self) -> list[torch.Tensor]:
+        return [to_device(span.blocks[: blocks_for(span.end)], self._device) for span in self.spans]

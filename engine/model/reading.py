@@ -1,0 +1,72 @@
+"""Reads one rank's share of the weights that sublayers are made of.
+
+A sublayer's first projections are split by output and its last by input, so its ranks' results are summed.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from engine.model.checkpoint import Tensors
+from engine.model.formats import ALL, Piece, WeightFormat
+from engine.model.layers.norm import Norm
+from engine.model.linear import Linear
+from engine.model.parallel import Shard
+from engine.model.spec import ModelSpec
+
+Rows = tuple[str, int, slice]  # a stored projection's name, how many outputs it has, and which are wanted
+
+
+@dataclass(frozen=True, slots=True)
+class WeightReader:
+    spec: ModelSpec
+    checkpoint: Tensors
+    shard: Shard
+    format: WeightFormat
+
+    @property
+    def device(self) -> torch.device:
+        return self.format.device
+
+    def exact(self, key: str, shape: tuple[int, ...], *index: slice | int) -> torch.Tensor:
+        """A small tensor, in float32 whatever the model runs in."""
+        return self.checkpoint.read(key, shape, *index, dtype=torch.float32).to(self.device)
+
+    def norm(self, name: str, width: int | None = None) -> Norm:
+        norms, shape = self.spec.norms, (width or self.spec.width,)
+        weight = self.checkpoint.read(f"{name}.weight", shape).to(self.device, torch.float32) + norms.offset
+        return Norm(weight, norms.epsilon, self.exact(f"{name}.bias", shape) if norms.centred else None)
+
+    def linear(self, name: str, outputs: int, inputs: int) -> Linear:
+        """A layer that is not split over the ranks."""
+        return self.stacked([(name, outputs, ALL)], inputs)
+
+    def stacked(self, parts: Sequence[Rows], inputs: int) -> Linear:
+        """Rows of projections of one input, as a single layer."""
+        pieces = [
+            Piece(
+                f"{name}.weight", (size, inputs), rows, transposed=self.spec.transposed, bias=f"{name}.bias"
+            )
+            for name, size, rows in parts
+        ]
+        return self.format.load(self.checkpoint, pieces)
+
+    def unfused(self, fused: str, parts: Sequence[Rows]) -> list[Rows]:
+        """The same rows, where the checkpoint stores these projections end to end as `fused`."""
+        if f"{fused}.weight" not in self.checkpoint:
+            return list(parts)
+        found, offset, total = [], 0, sum(size for _, size, _ in parts)
+        for _, size, rows in parts:
+            found.append((fused, total, slice(offset + rows.start, offset + rows.stop)))
+            offset += size
+        return found
+
+    def by_input(self, name: str, inputs: int) -> Linear:
+        shape, transposed = (self.spec.width, inputs), self.spec.transposed
+        return self.summed(Piece(f"{name}.weight", shape, transposed=transposed, bias=f"{name}.bias"), inputs)
+
+    def summed(self, whole: Piece, inputs: int) -> Linear:
+        """This rank's inputs of a matrix. Only the first rank adds the bias."""
+        own = whole._replace(inputs=self.shard.part(inputs), bias=None if self.shard.rank else whole.bias)
+        return self.format.load(self.checkpoint, [own])

@@ -1,0 +1,189 @@
+"""The cache of layers that sum up a whole text in a state.
+
+A state cannot be taken back, so guesses never reach it. A sequence keeps the state on entering the block
+of its last sure token, and from there on a row for each slot, which every pass reads again. Those rows
+are moved and overwritten as keys and values are. A block joins the state once a later token is sure.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from engine.model.batch import Span, cache_slot
+from engine.model.blocks import BLOCK_TOKENS
+from engine.model.kinds import Recurrence
+from engine.model.memory import to_device, zeros
+
+Opening = dict[int, tuple[torch.Tensor, torch.Tensor]]  # by layer; empty at the start of a text
+
+_CLOSED_SLOTS = 2 * BLOCK_TOKENS  # at a time: the work grows with the square
+_MOST_SEQUENCES = 64  # in one stretch, which bounds its memory
+
+
+def sequence_bytes(layers: Mapping[int, Recurrence], dtype: torch.dtype) -> int:
+    """A state, the one that replaces it, a snapshot, and two blocks of rows."""
+    return sum(3 * 4 * each.state + 2 * BLOCK_TOKENS * each.row * dtype.itemsize for each in layers.values())
+
+
+class RecurrentCache:
+    def __init__(
+        self, layers: Mapping[int, Recurrence], sequences: int, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        (shape,) = set(layers.values())
+        self.history, self.sequences = shape.history, sequences
+        self.openings: dict[int, Opening] = {}
+        self.layer_places = {layer: place for place, layer in enumerate(layers)}
+        self.rows = zeros((len(layers), 2 * sequences * BLOCK_TOKENS, shape.row), dtype, device)
+        self._pages: dict[int, int] = {}  # where in `rows` a block's are
+        self._free = list(reversed(range(2 * sequences)))
+        self._forgotten: list[int] = []
+
+    def forget(self, block: int) -> None:
+        """Its rows stay until the next pass, since accepted ones may yet be moved out of it."""
+        self.openings.pop(block, None)
+        if block in self._pages:
+            self._forgotten.append(block)
+
+    def sweep(self) -> None:
+        self._free += [self._pages.pop(block) for block in dict.fromkeys(self._forgotten)]
+        self._forgotten.clear()
+
+    def place(self, slot: int) -> int:
+        """Where in `rows` a slot of the whole cache lies."""
+        block, offset = divmod(slot, BLOCK_TOKENS)
+        if block not in self._pages:
+            if not self._free:  # large trees
+                pages, more = self.rows.shape[1] // BLOCK_TOKENS, 16
+                self.rows = torch.nn.functional.pad(self.rows, (0, 0, 0, more * BLOCK_TOKENS))
+                self._free += range(pages, pages + more)
+            self._pages[block] = self._free.pop()
+        return self._pages[block] * BLOCK_TOKENS + offset
+
+    def move(self, moves: Sequence[tuple[int, int]]) -> None:
+        places = to_device([list(map(self.place, move)) for move in moves], self.rows.device).T
+        self.rows[:, places[1]] = self.rows[:, places[0]]
+
+
+@dataclass(frozen=True, slots=True)
+class Stretch:
+    """Consecutive slots of some sequences, each from a state on, padded to one length."""
+
+    openings: Sequence[Opening]
+    rows: torch.Tensor  # [sequences, slots]: places in what `Plan.exchange` returns
+    sees: torch.Tensor  # [sequences, slots, slots]: itself and its ancestors
+    # [history, sequences, slots]: its last ancestors, farthest first. These places count `history` rows
+    # before each sequence's.
+    earlier: torch.Tensor
+    new: torch.Tensor  # [2, rows]: the sequence and slot of each of the pass's own rows
+    destinations: torch.Tensor  # [rows]: which of the pass's rows those are
+    closing: Opening | None  # takes the state after the last slot, where there is one sequence
+
+
+@dataclass(frozen=True, slots=True)
+class _Run:
+    opening: Opening
+    rows: list[int]  # the pass's, or ~ an earlier one's place in `Plan._old`
+    trunk: int
+    parents: tuple[int, ...] = ()
+
+
+class Plan:
+    """How one pass goes through every recurrent layer. Making it moves the sequences' states on."""
+
+    def __init__(self, spans: Sequence[Span], cache: RecurrentCache) -> None:
+        self._cache, self._device = cache, cache.rows.device
+        self._count = sum(len(span.tokens) for span in spans)
+        self._old: list[int] = []
+        self.stretches: list[Stretch] = []
+        cache.sweep()
+        by_length: defaultdict[int, list[_Run]] = defaultdict(list)
+        kept: list[tuple[int, int]] = []
+        first_row = 0
+        for span in spans:
+            start = (min(span.end, span.trunk) - 1) // BLOCK_TOKENS * BLOCK_TOKENS
+            opening = self._close_blocks(span, first_row, start)
+            rows = self._rows(span, first_row, start, span.end)
+            parents = tuple(span.parents[: max(0, span.end - span.trunk)])
+            by_length[len(rows) // BLOCK_TOKENS].append(
+                _Run(opening, rows, len(rows) - len(parents), parents)
+            )
+            kept += [(row, cache_slot(span.blocks, slot)) for slot, row in enumerate(rows, start) if row >= 0]
+            first_row += len(span.tokens)
+        for runs in by_length.values():
+            for first in range(0, len(runs), _MOST_SEQUENCES):
+                self._add(runs[first : first + _MOST_SEQUENCES])
+        cache.sweep()
+        self._read = to_device(self._old, self._device)
+        self._written = to_device([(row, cache.place(slot)) for row, slot in kept], self._device).T
+
+    def exchange(self, layer: int, new: torch.Tensor) -> torch.Tensor:
+        """Stores the pass's rows of a layer. Returns them, and then the earlier ones that they need."""
+        stored = self._cache.rows[self._cache.layer_places[layer]]
+        rows = torch.cat([new.to(stored.dtype), stored[self._read]])
+        stored[self._written[1]] = rows[self._written[0]]
+        return rows
+
+    def _close_blocks(self, span: Span, first_row: int, end: int) -> Opening:
+        """Takes the sequence's state to the slot `end`."""
+        cache, place = self._cache, min(span.start, end) // BLOCK_TOKENS
+        while place and span.blocks[place] not in cache.openings:
+            place -= 1
+        opening = cache.openings[span.blocks[place]] if place else {}
+        for start in range(place * BLOCK_TOKENS, end, _CLOSED_SLOTS):
+            rows, closing = self._rows(span, first_row, start, min(end, start + _CLOSED_SLOTS)), Opening()
+            self._add([_Run(opening, rows, len(rows))], closing)
+            opening = closing
+        for block in span.blocks[place : end // BLOCK_TOKENS]:
+            cache.forget(block)
+        cache.openings[span.blocks[end // BLOCK_TOKENS]] = opening
+        return opening
+
+    def _rows(self, span: Span, first_row: int, start: int, end: int) -> list[int]:
+        old = [
+            self._cache.place(cache_slot(span.blocks, slot)) for slot in range(start, min(end, span.start))
+        ]
+        rows = [~place for place in range(len(self._old), len(self._old) + len(old))]
+        self._old += old
+        return rows + [first_row + slot - span.start for slot in range(max(start, span.start), end)]
+
+    def _add(self, runs: Sequence[_Run], closing: Opening | None = None) -> None:
+        device, history, length = self._device, self._cache.history, max(len(run.rows) for run in runs)
+        # Padding repeats a sequence's own row, so that one sequence's NaN cannot reach another.
+        rows = np.array([run.rows + run.rows[:1] * (length - len(run.rows)) for run in runs])
+        real = np.arange(length) < np.array([len(run.rows) for run in runs])[:, None]
+        new = np.stack((real & (rows >= 0)).nonzero())
+        sees, earlier = zip(
+            *(_ancestry(run.trunk, run.parents, length, history) for run in runs), strict=True
+        )
+        starts = np.arange(len(runs))[:, None] * (history + length)
+        self.stretches.append(
+            Stretch(
+                [run.opening for run in runs],
+                to_device(np.where(rows < 0, self._count + ~rows, rows), device),
+                to_device(np.stack(sees), device, torch.bool),
+                to_device(np.stack(earlier, 1) + starts, device),
+                to_device(new, device),
+                to_device(rows[new[0], new[1]], device),
+                closing,
+            )
+        )
+
+
+@functools.lru_cache(1024)
+def _ancestry(
+    trunk: int, parents: tuple[int, ...], length: int, history: int
+) -> tuple[NDArray[np.bool_], NDArray[np.int64]]:
+    """One sequence's `sees` and `earlier`."""
+    sees, above = np.tri(length, dtype=bool), np.arange(-1, history + length - 1)
+    for slot, parent in enumerate(parents, trunk):
+        sees[slot], above[history + slot] = sees[trunk + parent], history + trunk + parent
+        sees[slot, slot] = True
+    earlier, rows = np.empty((history, length), np.int64), np.arange(history, history + length)
+    for distance in reversed(range(history)):
+        earlier[distance] = rows = above[rows]
+    return sees, earlier
