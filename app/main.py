@@ -10,11 +10,11 @@ from ray.serve.config import AutoscalingConfig
 from app.config import ServerConfig
 from app.ingress import Ingress
 from app.resolve import resolve
-from deployments.draft import Draft
+from deployments.draft import DraftSupervisor
 from deployments.internals import ON_HEAD_NODE
-from deployments.router import Router
+from deployments.router import RouterSupervisor
 from deployments.sharing import chosen_fraction
-from deployments.target import Target
+from deployments.target import TargetSupervisor
 from engine.errors import ConfigError
 from engine.model import limits
 
@@ -52,16 +52,22 @@ def _build(config: ServerConfig) -> serve.Application:
     ]
 
     target = _deployment(
-        Target, user_config={}, max_constructor_retry_count=1, graceful_shutdown_timeout_s=_DRAIN_SECONDS
+        TargetSupervisor,
+        name="Target",
+        user_config={},
+        max_constructor_retry_count=1,
+        graceful_shutdown_timeout_s=_DRAIN_SECONDS,
     ).bind(blueprint)
     draft = _deployment(
-        Draft,
+        DraftSupervisor,
+        name="Draft",
         user_config={"speculative_config": proposers},
         max_constructor_retry_count=1,
         graceful_shutdown_timeout_s=1,
     ).bind(blueprint)
     router = _deployment(
-        Router,
+        RouterSupervisor,
+        name="Router",
         user_config={},
         graceful_shutdown_timeout_s=_DRAIN_SECONDS,
         health_check_period_s=2,

@@ -17,7 +17,7 @@ from proposers.registry import parse_live_config
 _HANDOVER_SECONDS = 3.0  # for the routers to turn to new workers before the old ones go
 
 
-class Draft:
+class DraftSupervisor:
     def __init__(self, blueprint: Blueprint) -> None:
         self._blueprint = blueprint
         self._options: list[ProposerOptions] | None = None

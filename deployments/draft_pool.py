@@ -64,14 +64,14 @@ class DraftPool:
         resources = placement.actor_options(placement.bundle(options))
         self._actors[slot] = ray.remote(DraftWorker).options(**resources).remote()
         actor = self._actors[slot]
-        site = await actor.locate.remote(options.cpu_cores)
+        place = await actor.locate.remote(options.cpu_cores)
         threads = options.num_threads or max(
-            1, site.core_count // max(options.num_workers, blueprint.num_replicas)
+            1, place.core_count // max(options.num_workers, blueprint.num_replicas)
         )
         runtime = options.runtime(blueprint.runtime, -(-blueprint.num_replicas // options.num_workers))
         address, info = await actor.load.remote((options, self.spec), runtime, threads, blueprint)
         self._slots[slot] = Worker(
-            Member("draft", actor, site, self.spec.model.name, slot, address=address), info
+            Member("draft", actor, place, self.spec.model.name, slot, address=address), info
         )
 
     async def _watch(self, slot: int) -> None:

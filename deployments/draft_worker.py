@@ -5,7 +5,7 @@ import os
 from dataclasses import replace
 
 from deployments.blueprint import Blueprint, Described
-from deployments.placement import Site, pin, this_node
+from deployments.placement import Placement, pin, this_node
 from engine.messages import ProposerInfo
 from engine.model.limits import device_limits
 from engine.model.spec import Runtime
@@ -14,10 +14,10 @@ from engine.wire.worker import WorkerLoop
 
 
 class DraftWorker:
-    async def locate(self, cores: list[int] | None) -> Site:
+    async def locate(self, cores: list[int] | None) -> Placement:
         pin(cores)
-        self._site = Site.here()
-        return self._site
+        self._placement = Placement.here()
+        return self._placement
 
     async def load(
         self, described: Described, runtime: Runtime, threads: int, blueprint: Blueprint
@@ -31,7 +31,7 @@ class DraftWorker:
 
             torch.set_num_threads(threads)
             own = blueprint.limited(
-                replace(runtime, device=self._site.device), device_limits(self._site.device)
+                replace(runtime, device=self._placement.device), device_limits(self._placement.device)
             )
             self._proposer = options.build(spec, own)
             self._proposer.grammars = blueprint.grammars()

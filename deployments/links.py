@@ -120,5 +120,5 @@ def _works_ahead(options: ProposerOptions, worker: Worker | None, ranks: list[Me
     if not isinstance(options, WorkerOptions) or worker is None or worker.info.reads_states:
         return False
     if options.draft_ahead == "auto":  # on shared hardware it would only slow the target
-        return not any(worker.member.site.contends_with(rank.site) for rank in ranks)
+        return not any(worker.member.placement.contends_with(rank.placement) for rank in ranks)
     return options.draft_ahead

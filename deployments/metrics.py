@@ -11,7 +11,7 @@ from typing import Any
 import ray
 
 from deployments import internals
-from deployments.placement import Member, Site
+from deployments.placement import Member, Placement
 from engine.logs import logger
 from engine.stats.cluster import Cluster, Report
 from engine.stats.prometheus import prometheus_text
@@ -32,7 +32,7 @@ class Metrics:
             self._cluster.receive(pickle.loads(stored), None)
         self._cluster.mark(time.monotonic())
         self._members: dict[str, list[Member]] = {}
-        self._site = Site.here()
+        self._placement = Placement.here()
         self._logging: asyncio.Task[None] | None = None
 
     async def report(self, report: Report, members: list[Member] | None) -> bool:
@@ -46,10 +46,10 @@ class Metrics:
     async def stats(self) -> dict[str, Any]:
         await self._catch_up()
         members = list(
-            {(m.site.node, m.site.pid): m for each in self._members.values() for m in each}.values()
+            {(m.placement.node, m.placement.pid): m for each in self._members.values() for m in each}.values()
         )
         answers = await asyncio.gather(*map(self._inspect, members))
-        myself = Member("metrics", ray.get_runtime_context().current_actor, self._site)
+        myself = Member("metrics", ray.get_runtime_context().current_actor, self._placement)
         actors = [*(answer for answer in answers if answer), myself.json()]
         return {"model": self._model, **cluster_json(self._cluster, time.monotonic()), "actors": actors}
 

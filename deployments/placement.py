@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
-class Site:
+class Placement:
     """Where a process runs."""
 
     node: str
@@ -35,7 +35,7 @@ class Site:
     core_count: int  # that it can really keep busy: physical, and within the node's allowance
 
     @classmethod
-    def here(cls) -> "Site":
+    def here(cls) -> "Placement":
         node = ray.get_runtime_context().get_node_id()
         cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
         allowed = next(n["Resources"].get("CPU", 0) for n in ray.nodes() if n["NodeID"] == node)
@@ -44,7 +44,7 @@ class Site:
         device = "cuda" if gpus else "cpu"
         return cls(node, ray.util.get_node_ip_address(), os.getpid(), device, gpus, frozenset(cores), count)
 
-    def contends_with(self, other: "Site") -> bool:
+    def contends_with(self, other: "Placement") -> bool:
         if (self.node, self.device) != (other.node, other.device):
             return False
         return bool(set(self.gpus) & set(other.gpus) if self.gpus else self.cores & other.cores)
@@ -56,16 +56,21 @@ class Member:
 
     role: str
     handle: Any
-    site: Site
+    placement: Placement
     model: str | None = None
     replica: int | None = None
     rank: int | None = None
     address: Address | None = None  # of a worker, on the wire
 
     def json(self) -> dict[str, Any]:
-        site = self.site
+        place = self.placement
         named = {"role": self.role, "replica": self.replica, "rank": self.rank, "model": self.model}
-        return named | {"device": site.device, "gpus": list(site.gpus), "node": site.node, "pid": site.pid}
+        return named | {
+            "device": place.device,
+            "gpus": list(place.gpus),
+            "node": place.node,
+            "pid": place.pid,
+        }
 
 
 def this_node() -> Node:

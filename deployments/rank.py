@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import psutil
 
 from deployments.blueprint import Blueprint, Described
-from deployments.placement import Site, pin, this_node
+from deployments.placement import Placement, pin, this_node
 from engine.contracts import Rank
 from engine.messages import ProposerInfo
 from engine.model.limits import device_limits
@@ -28,10 +28,12 @@ class Group:
     limits: tuple[int, int]
 
 
-def local_gpus(sites: Sequence[Site], rank: int) -> tuple[list[str], int]:
+def local_gpus(places: Sequence[Placement], rank: int) -> tuple[list[str], int]:
     """The GPUs of the group on this rank's node, in order of rank, and which of them is its own."""
-    gpus = list(dict.fromkeys(gpu for site in sites if site.node == sites[rank].node for gpu in site.gpus))
-    return gpus, gpus.index(sites[rank].gpus[0])
+    gpus = list(
+        dict.fromkeys(gpu for place in places if place.node == places[rank].node for gpu in place.gpus)
+    )
+    return gpus, gpus.index(places[rank].gpus[0])
 
 
 class TargetRank:
@@ -41,27 +43,27 @@ class TargetRank:
         self._rank, self._size = rank, size
         self._listener: socket.socket | None = None
 
-    async def locate(self, cores: list[int] | None) -> Site:
+    async def locate(self, cores: list[int] | None) -> Placement:
         pin(cores)
-        self._site = Site.here()
-        return self._site
+        self._placement = Placement.here()
+        return self._placement
 
-    async def open(self, sites: Sequence[Site]) -> tuple[Address, tuple[int, int]]:
+    async def open(self, places: Sequence[Placement]) -> tuple[Address, tuple[int, int]]:
         """Returns where it listens, and the batch limits that suit its device."""
         # The others cannot go on without a rank that has failed, and only the first could say so.
         self._loop = WorkerLoop(this_node(), on_failure=lambda: os._exit(1) if self._rank else None)
         return self._loop.address, await asyncio.wrap_future(
-            self._loop.call(lambda: self._take_device(sites))
+            self._loop.call(lambda: self._take_device(places))
         )
 
     async def listen(self) -> int:
         """Opens the port at which the ranks meet, on this node's address alone."""
-        self._listener = socket.create_server((self._site.address, 0))
+        self._listener = socket.create_server((self._placement.address, 0))
         return int(self._listener.getsockname()[1])
 
     async def load(self, blueprint: Blueprint, threads: int, group: Group) -> None:
         share = 0.9 * blueprint.hardware.gpu_fraction
-        runtime = replace(blueprint.runtime, device=self._site.device, gpu_memory_share=share)
+        runtime = replace(blueprint.runtime, device=self._placement.device, gpu_memory_share=share)
         self._blueprint, self._runtime = blueprint, blueprint.limited(runtime, group.limits)
 
         def load() -> None:
@@ -78,10 +80,10 @@ class TargetRank:
         """Holds exactly these heads from now on."""
         return await asyncio.wrap_future(self._loop.call(lambda: self._host(heads)))
 
-    def _take_device(self, sites: Sequence[Site]) -> tuple[int, int]:
+    def _take_device(self, places: Sequence[Placement]) -> tuple[int, int]:
         """Ray shows a rank only its own GPU, but a fast all-reduce writes into its neighbours' memory."""
-        if self._site.gpus:
-            gpus, own = local_gpus(sites, self._rank)
+        if self._placement.gpus:
+            gpus, own = local_gpus(places, self._rank)
             os.environ |= {"CUDA_VISIBLE_DEVICES": ",".join(gpus), "LOCAL_RANK": str(own)}
             import torch  # only now, since CUDA reads that variable once
 
@@ -89,7 +91,7 @@ class TargetRank:
                 torch.cuda.set_device(own)
         else:
             os.environ["LOCAL_RANK"] = "0"
-        return device_limits(self._site.device)
+        return device_limits(self._placement.device)
 
     def _load(self, threads: int, meeting: tuple[str, int] | None) -> Rank:
         import torch
@@ -108,7 +110,7 @@ class TargetRank:
             self._host(blueprint.colocated)  # first, since the target's cache takes the memory that is left
         if blueprint.vllm is None:
             return NativeTarget(load_decoder(blueprint.spec, runtime, shard), runtime)
-        os.environ.setdefault("VLLM_HOST_IP", self._site.address)
+        os.environ.setdefault("VLLM_HOST_IP", self._placement.address)
         share = runtime.gpu_memory_share * (1 - _HEAD_MEMORY_SHARE * bool(blueprint.colocated))
         return VllmTarget(
             blueprint.spec,
@@ -132,5 +134,5 @@ class TargetRank:
     def _choose_interface(self) -> None:
         # gloo would otherwise go by the host name, which need not lead to the address that Ray uses.
         for name, addresses in psutil.net_if_addrs().items():
-            if any(address.address == self._site.address for address in addresses):
+            if any(address.address == self._placement.address for address in addresses):
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", name)

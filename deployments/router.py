@@ -1,4 +1,4 @@
-"""The Router deployment. Each replica borrows a group of ranks, and keeps a router on their node.
+"""The Router deployment. Each replica acquires a group of ranks, and keeps a router on their node.
 
 The rounds run in an actor of their own, since Serve cannot say on which node a replica starts.
 """
@@ -24,7 +24,7 @@ _PING_SECONDS = 2.0
 _STALL_SECONDS = 12.0
 
 
-class Router:
+class RouterSupervisor:
     def __init__(
         self, blueprint: Blueprint, target: DeploymentHandle[Any], draft: DeploymentHandle[Any]
     ) -> None:
@@ -66,7 +66,7 @@ class Router:
             pause = min(max(1.0, 2 * pause), 30)
             try:
                 ranks = ranks or await self._target.acquire.remote(myself)
-                self._place_worker(ranks[0].site.node)
+                self._place_worker(ranks[0].placement.node)
                 roster = self._roster
                 address = await self._worker.adopt.remote(ranks, roster)
                 if roster is not self._roster:

@@ -10,7 +10,7 @@ import ray
 from deployments.blueprint import Blueprint
 from deployments.links import Links
 from deployments.metrics import MetricsClient
-from deployments.placement import Member, Site, this_node
+from deployments.placement import Member, Placement, this_node
 from deployments.roster import Roster
 from engine.logs import logger
 from engine.rounds.router import Router
@@ -79,7 +79,7 @@ class RouterWorker:
         return self._ranks[0].replica or 0
 
     def _start(self) -> None:
-        blueprint, tokenizer, self._site = self._blueprint, self._blueprint.tokenizer(), Site.here()
+        blueprint, tokenizer, self._placement = self._blueprint, self._blueprint.tokenizer(), Placement.here()
         grammars = blueprint.grammars(tokenizer)
         self._rounds = Router(self._target, [], tokenizer, blueprint.max_waiting_requests, grammars=grammars)
         self._front = Front(self._rounds, self._node)
@@ -98,7 +98,9 @@ class RouterWorker:
             await self._report()
 
     async def _report(self) -> None:
-        myself = Member("router", ray.get_runtime_context().current_actor, self._site, replica=self._replica)
+        myself = Member(
+            "router", ray.get_runtime_context().current_actor, self._placement, replica=self._replica
+        )
         drafts = [worker.member for _, workers in self._roster.proposers for worker in workers]
         members, own_cost = [myself, *drafts, *self._ranks], self._rounds.recorder.own_cost
         report = await self.snapshot()

@@ -1,4 +1,4 @@
-"""The Target deployment: builds groups of ranks, lends one to each router, and replaces them.
+"""The Target deployment: builds groups of ranks, assigns one to each router, and replaces them.
 
 Since it knows every router, it also tells the ingresses where they listen.
 """
@@ -38,7 +38,9 @@ def place_ranks(blueprint: Blueprint) -> tuple[PlacementGroup, list[Any]]:
 
 
 @dataclass(slots=True)
-class _Loan:
+class _Assignment:
+    """A group of ranks, and the router that it serves."""
+
     building: "asyncio.Task[tuple[PlacementGroup, list[Member]]]"
     router: "ActorHandle[Any] | None" = None
     seen: float = 0.0
@@ -51,10 +53,10 @@ class Listing:
     addresses: tuple[Address, ...]
 
 
-class Target:
+class TargetSupervisor:
     def __init__(self, blueprint: Blueprint) -> None:
         self._blueprint = blueprint
-        self._loans: dict[int, _Loan] = {}
+        self._assignments: dict[int, _Assignment] = {}
         self._lock, self._version = asyncio.Lock(), Version()
         self._reaper: asyncio.Task[None] | None = None
 
@@ -67,48 +69,50 @@ class Target:
     async def acquire(self, router: "ActorHandle[Any]") -> list[Member]:
         """The ranks for a router. One that asks again has lost its own, which are replaced."""
         async with self._lock:
-            loan = await self._find(router)
-            loan.router = router
-        _, ranks = await asyncio.shield(loan.building)
+            assignment = await self._find(router)
+            assignment.router = router
+        _, ranks = await asyncio.shield(assignment.building)
         return ranks
 
     async def publish(self, router: "ActorHandle[Any]", address: Address) -> None:
-        for loan in self._loans.values():
-            if loan.router == router:
-                loan.address = address
+        for assignment in self._assignments.values():
+            if assignment.router == router:
+                assignment.address = address
         self._version.advance()
 
     async def routers(self, known: str) -> Listing:
         await self._version.other_than(known)
         return Listing(
-            self._version.name, tuple(each.address for each in self._loans.values() if each.address)
+            self._version.name, tuple(each.address for each in self._assignments.values() if each.address)
         )
 
     async def __del__(self) -> None:
         """Serve stops all deployments at once, and the ranks must outlast the routers' requests."""
-        for loan in list(self._loans.values()):
-            while loan.router and await internals.ping(loan.router, 1) is not False:
+        for assignment in list(self._assignments.values()):
+            while assignment.router and await internals.ping(assignment.router, 1) is not False:
                 await asyncio.sleep(0.2)
 
-    async def _find(self, router: "ActorHandle[Any]") -> _Loan:
-        for replica, loan in list(self._loans.items()):
-            if loan.router == router:
-                if not loan.building.done():
-                    return loan
+    async def _find(self, router: "ActorHandle[Any]") -> _Assignment:
+        for replica, assignment in list(self._assignments.items()):
+            if assignment.router == router:
+                if not assignment.building.done():
+                    return assignment
                 self._close(replica)
                 return self._open(replica)
-        for loan in self._loans.values():
-            if loan.router is None or await internals.ping(loan.router, 2) is False:
-                return loan
+        for assignment in self._assignments.values():
+            if assignment.router is None or await internals.ping(assignment.router, 2) is False:
+                return assignment
         return self._open()
 
-    def _open(self, replica: int | None = None) -> _Loan:
-        replica = next(i for i in count() if i not in self._loans) if replica is None else replica
-        self._loans[replica] = _Loan(asyncio.create_task(self._build(replica)), seen=time.monotonic())
-        return self._loans[replica]
+    def _open(self, replica: int | None = None) -> _Assignment:
+        replica = next(i for i in count() if i not in self._assignments) if replica is None else replica
+        self._assignments[replica] = _Assignment(
+            asyncio.create_task(self._build(replica)), seen=time.monotonic()
+        )
+        return self._assignments[replica]
 
     def _close(self, replica: int) -> None:
-        building = self._loans.pop(replica).building
+        building = self._assignments.pop(replica).building
         self._version.advance()
         if not building.cancel() and not building.exception():
             ray.util.remove_placement_group(building.result()[0])  # which ends its actors
@@ -117,12 +121,12 @@ class Target:
         while True:
             await asyncio.sleep(_GRACE_SECONDS / 4)
             async with self._lock:
-                for replica, loan in list(self._loans.items()):
-                    if loan.router and await internals.ping(loan.router, 1) is not False:
-                        loan.seen = time.monotonic()
+                for replica, assignment in list(self._assignments.items()):
+                    if assignment.router and await internals.ping(assignment.router, 1) is not False:
+                        assignment.seen = time.monotonic()
                     elif (
-                        time.monotonic() - loan.seen > _GRACE_SECONDS
-                        and len(self._loans) > self._blueprint.num_replicas
+                        time.monotonic() - assignment.seen > _GRACE_SECONDS
+                        and len(self._assignments) > self._blueprint.num_replicas
                     ):
                         self._close(replica)
 
@@ -136,22 +140,22 @@ class Target:
 
     async def _load(self, replica: int, ranks: list[Any]) -> list[Member]:
         blueprint, hardware = self._blueprint, self._blueprint.hardware
-        sites = await asyncio.gather(*(rank.locate.remote(hardware.cpu_cores) for rank in ranks))
+        places = await asyncio.gather(*(rank.locate.remote(hardware.cpu_cores) for rank in ranks))
         addresses, limits = zip(
-            *await asyncio.gather(*(rank.open.remote(sites) for rank in ranks)), strict=True
+            *await asyncio.gather(*(rank.open.remote(places) for rank in ranks)), strict=True
         )
-        meeting = (sites[0].address, await ranks[0].listen.remote()) if len(ranks) > 1 else None
-        neighbours = Counter(site.node for site in sites)
+        meeting = (places[0].address, await ranks[0].listen.remote()) if len(ranks) > 1 else None
+        neighbours = Counter(place.node for place in places)
         groups_per_node = math.ceil(blueprint.num_replicas / sum(node["Alive"] for node in ray.nodes()))
         threads = [
-            hardware.num_threads or max(1, s.core_count // (neighbours[s.node] * groups_per_node))
-            for s in sites
+            hardware.num_threads or max(1, p.core_count // (neighbours[p.node] * groups_per_node))
+            for p in places
         ]
         group = Group(addresses, meeting, min(limits))  # every rank runs the same scheduler
         await asyncio.gather(
             *(r.load.remote(blueprint, n, group) for r, n in zip(ranks, threads, strict=True))
         )
         return [
-            Member("target", ranks[i], site, blueprint.spec.name, replica, i, addresses[i])
-            for i, site in enumerate(sites)
+            Member("target", ranks[i], place, blueprint.spec.name, replica, i, addresses[i])
+            for i, place in enumerate(places)
         ]

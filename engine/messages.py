@@ -139,6 +139,8 @@ class StepResult(Message, frozen=True):
 
 @dataclass(frozen=True, slots=True)
 class TargetInfo:
+    """What a target can do. The defaults describe one that can do everything."""
+
     max_model_len: int
     max_rows: int
     max_running: int
@@ -192,8 +194,20 @@ class Proposal:
 
 @dataclass(frozen=True, slots=True)
 class ProposerInfo:
+    """What a proposer can do and what it needs. The defaults describe a lookup."""
+
     max_model_len: int | None = None
     max_rows: int = 0
-    pass_seconds: Mapping[int, float] = field(default_factory=dict)  # empty for a lookup
+    pass_seconds: Mapping[int, float] = field(default_factory=dict)  # of its model, by rows, timed at start
     reads_states: bool = False  # whether it needs the target's hidden states
     reads_text: bool = True  # whether it must read every token, or only the last
+
+    @property
+    def runs_model(self) -> bool:
+        """Whether asking it takes passes of a model, which its guesses must repay. A lookup is free."""
+        return bool(self.pass_seconds)
+
+    @property
+    def reads_prompts_early(self) -> bool:
+        """Whether it can read a prompt before the target has, and gains by that."""
+        return self.runs_model and not self.reads_states

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from engine.grammar import Guide
-from engine.rounds.beliefs import Calibration, Opinions
+from engine.rounds.acceptance import Calibration, Opinions
 from engine.tree import EMPTY, ROOT, Tree
 
 GRAMMAR = "grammar"  # as a proposer of the tokens that it forces

@@ -13,7 +13,7 @@ from itertools import accumulate, compress
 
 from engine.contracts import DRAFT_TOO_SLOW, LOAD, NOT_PAYING
 from engine.messages import Budget, Proposal, TargetInfo
-from engine.rounds.beliefs import Calibration
+from engine.rounds.acceptance import Calibration
 from engine.rounds.candidates import FIXED, Candidates
 from engine.rounds.costs import rising_steps
 from engine.rounds.link import Link
@@ -67,9 +67,10 @@ class Controller:
             plan.token_rate = self.timing.token_rate(len(decoding))
         for link in links:
             self._allot_trees(plan, link)
-            if prefilling and link.costs and not (link.options.ahead or link.channel.info.reads_states):
+            if prefilling and link.info.reads_prompts_early and not link.options.ahead:
                 self._allot_prompts(plan, link, prefilling)
-            if late and link.costs and plan.budgets.pop(link, None):
+            if late and link.runs_model and plan.budgets.get(link):
+                del plan.budgets[link]
                 plan.drafts_next = True  # a lookup is asked all the same, which costs the target nothing
         return plan
 
@@ -118,7 +119,7 @@ class Controller:
         return min(self._target.max_depth, request.remaining - 1)
 
     def _step_price(self, plan: Plan, link: Link, sharing: int) -> float:
-        return plan.token_rate * link.costs(sharing) / sharing if link.costs else 0.0
+        return plan.token_rate * link.costs(sharing) / sharing
 
     def _allot_automatic(self, plan: Plan, link: Link, requests: list[Request]) -> None:
         prices = self._prices(plan, len(requests))
@@ -136,7 +137,7 @@ class Controller:
             if key not in shared:
                 shared[key] = Budget(depth, prices, step, trust, branches, rate)
             plan.budgets[link][request] = shared[key]
-        plan.drafts_next |= bool(paying and link.costs)
+        plan.drafts_next |= bool(paying and link.runs_model)
         if len(paying) < len(requests):
             cause = DRAFT_TOO_SLOW if prices[0] + step >= _HOPEFUL_RATE else NOT_PAYING
             plan.fallbacks += [cause] * (len(requests) - len(paying))
@@ -145,7 +146,6 @@ class Controller:
 
     def _probe(self, plan: Plan, link: Link, declined: list[Request], price: float, step: float) -> None:
         """Asks for one guess. It times the draft, and is scored even if it is not verified."""
-        assert link.costs
         most = self._probe_seconds + _PROBE_DEBT_ROUNDS * self.timing.plain_seconds(len(plan.requests))
         for request in sorted(declined, key=lambda r: link.progress(r).asked_at - len(r.tokens)):
             if (cost := link.costs(link.unread(request)) + link.overhead(1) + self.timing.trip(1)) <= most:
@@ -158,7 +158,7 @@ class Controller:
     ) -> dict[Request, tuple[float, float]]:
         """Those whose usual chains save more time than it takes to read their text, with their estimates."""
         estimates = {request: link.estimate(request) for request in requests}
-        if not link.costs:
+        if not link.runs_model:
             return estimates  # a lookup costs next to nothing, and now and then it is sure
         step, row_seconds = self._step_price(plan, link, sharing), link.costs(64) / 64
         plain = self.timing.plain_seconds(len(plan.requests)) / len(plan.requests)
@@ -197,7 +197,7 @@ class Controller:
         flags = iter(() if plan.late else taken)
         for (request_id, each), own in zip(plan.candidates.items(), weighed, strict=True):
             plan.trees[request_id] = each.tree(list(compress(range(len(own)), flags)), own)
-        if plan.requests and not plan.drafts_next and not all(link.costs for link in plan.budgets):
+        if plan.requests and not plan.drafts_next and not all(link.runs_model for link in plan.budgets):
             # The target waits for lookups for as long as what they have saved pays for its waiting.
             saved = self._lookup_seconds + gain / plan.token_rate - self.timing.trip(len(plan.candidates))
             most = _LOOKUP_SAVINGS_ROUNDS * self.timing.plain_seconds(len(plan.requests))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from engine.contracts import DRAFT_CONTEXT, DRAFT_LOST, Proposer, ProposerChannel
 from engine.errors import DraftLostError
 from engine.messages import FRESH_ROWS, Ask, Budget, Proposal, Sampling
-from engine.rounds.beliefs import Hits, Persistence
+from engine.rounds.acceptance import AcceptanceEstimate, Persistence
 from engine.rounds.costs import Overheads, PassCosts
 from engine.rounds.request import Depth, Request
 from engine.stats.counts import CONTEXT_BOUNDS, band
@@ -16,6 +16,7 @@ from engine.tree import Tree
 _RETRY_AFTER_TOKENS = 16  # for a request that a draft had no memory for
 _READING_ROWS = 2 * FRESH_ROWS  # for each request; a first pass with more is reading a prompt
 _DEADLINE_SECONDS = 1.0  # on top of a multiple of the expected time
+_FREE = {1: 0.0}  # the passes of a lookup
 _MOST_LOSSES = 3  # in a row; the request may be their cause, and goes on without this proposer
 
 
@@ -51,7 +52,7 @@ class LinkOptions:
 
 @dataclass(slots=True)
 class Progress:
-    hits: Hits
+    acceptance: AcceptanceEstimate
     sampling: Sampling  # as the proposer is told it
     sent: int = 0
     behind: int = 0
@@ -64,8 +65,10 @@ class Link:
     def __init__(self, options: LinkOptions, channel: ProposerChannel) -> None:
         self.options, self.name = options, options.name
         self._progress: dict[str, Progress] = {}
-        overall = Hits(memory=500)
-        self._by_context: defaultdict[str, Hits] = defaultdict(lambda: Hits(memory=200, wider=overall))
+        overall = AcceptanceEstimate(memory=500)
+        self._by_context: defaultdict[str, AcceptanceEstimate] = defaultdict(
+            lambda: AcceptanceEstimate(memory=200, wider=overall)
+        )
         self._persistence = Persistence()
         self.connect(channel)
 
@@ -74,8 +77,8 @@ class Link:
         if held := [request_id for request_id, progress in self._progress.items() if progress.sent]:
             self.channel.release(held)
         self.channel: ProposerChannel = channel
-        info = channel.info
-        self.costs = PassCosts(info.pass_seconds, info.max_rows) if info.pass_seconds else None
+        self.info, self.runs_model = channel.info, channel.info.runs_model
+        self.costs = PassCosts(self.info.pass_seconds if self.runs_model else _FREE, self.info.max_rows)
         self.overhead = Overheads()  # seconds of a call outside the model's passes
         self.expected_seconds = 0.0  # of the latest call
         for progress in self._progress.values():
@@ -90,7 +93,7 @@ class Link:
     def reading_seconds(self, proposal: Proposal) -> float:
         """The time that it spent on prompts, which says nothing about the next round."""
         asked = len(proposal.trees) + len(proposal.behind)
-        if not (self.costs and proposal.passes) or proposal.passes[0][0] <= _READING_ROWS * asked:
+        if not (self.runs_model and proposal.passes) or proposal.passes[0][0] <= _READING_ROWS * asked:
             return 0.0
         return max(0.0, proposal.passes[0][1] - self.costs(asked))
 
@@ -107,35 +110,37 @@ class Link:
         progress = self._progress.get(request.id)
         if progress is None:
             sampling = replace(request.sampling, temperature=0.0) if self.options.greedy else request.sampling
-            progress = self._progress[request.id] = Progress(Hits(40, self._wider(request)), sampling)
+            progress = self._progress[request.id] = Progress(
+                AcceptanceEstimate(40, self._wider(request)), sampling
+            )
         return progress
 
     def estimate(self, request: Request) -> tuple[float, float]:
         """Its rate and its trust, in steps of a hundredth, so that many requests can share a budget."""
-        hits, share = self.progress(request).hits, self._persistence.share
-        assert hits.wider
-        rate = hits.wider.rate + share * hits.departure[0]
-        trust = hits.wider.trust + share * hits.departure[1]
+        own, share = self.progress(request).acceptance, self._persistence.share
+        assert own.wider
+        rate = own.wider.rate + share * own.departure[0]
+        trust = own.wider.trust + share * own.departure[1]
         return min(99, max(0, round(100 * rate))) / 100, max(1, round(100 * trust)) / 100
 
     def record(self, request: Request, tries: int, hits: int, claimed: float) -> None:
         """Learns how many first guesses were right, and the confidence that they had between them."""
         record = wider = self._wider(request)
         if progress := self._progress.get(request.id):  # else the request has ended
-            record, progress.hits.wider = progress.hits, wider
+            record, progress.acceptance.wider = progress.acceptance, wider
             self._persistence.record(record.departure[0], tries, hits - tries * wider.rate)
         record.record(tries, hits, claimed)
 
-    def _wider(self, request: Request) -> Hits:
+    def _wider(self, request: Request) -> AcceptanceEstimate:
         return self._by_context[band(len(request.tokens), CONTEXT_BOUNDS)]
 
     def unread(self, request: Request) -> int:
         progress = self.progress(request)
-        return len(request.tokens) - progress.sent + progress.behind if self.channel.info.reads_text else 1
+        return len(request.tokens) - progress.sent + progress.behind if self.info.reads_text else 1
 
     def obstacle(self, request: Request) -> str | None:
         """Why the proposer cannot be asked about this request now."""
-        limit, progress = self.channel.info.max_model_len, self.progress(request)
+        limit, progress = self.info.max_model_len, self.progress(request)
         if not self.channel.available or progress.losses >= _MOST_LOSSES:
             return DRAFT_LOST
         if limit is not None and len(request.tokens) >= limit:
@@ -168,7 +173,7 @@ class Link:
                 if cause := proposal.fallbacks.get(request.id):
                     wait = 0 if cause == DRAFT_LOST else _RETRY_AFTER_TOKENS
                     progress.sent, progress.refused = 0, (cause, len(request.tokens) + wait)
-        if self.costs:
+        if self.runs_model:
             for rows, seconds in proposal.passes:
                 self.costs.observe(rows, seconds)
         return proposal
@@ -194,9 +199,9 @@ class Link:
         return Ask(request.id, start, tokens, request.prompt_length, progress.sampling, budget)
 
     def _expect_seconds(self, asks: Sequence[Ask]) -> float:
-        if not self.costs:
+        if not self.runs_model:
             return 0.0
-        info, unread = self.channel.info, len(asks)
+        info, unread = self.info, len(asks)
         if info.reads_text:
             unread = sum([len(ask.tokens) + self._progress[ask.id].behind for ask in asks])
         passes = max([4 if ask.budget.prices and ask.budget.depth > 4 else ask.budget.depth for ask in asks])

@@ -119,7 +119,7 @@ class Router:
                     "share": link.options.share[1] - link.options.share[0],
                     "draft_ahead": link.options.ahead,
                     "available": link.channel.available,
-                    "pass_seconds": {str(n): link.costs(n) for n in rows} if link.costs else None,
+                    "pass_seconds": {str(n): link.costs(n) for n in rows} if link.runs_model else None,
                 }
                 for link in self.links
             ],
@@ -157,7 +157,7 @@ class Router:
     async def _propose(self, now: Round) -> None:
         """Drafts are asked first, so that the lookups run while they work."""
         began, budgets = self._clock(), now.plan.budgets
-        calls = {link: link.propose(own) for link, own in budgets.items() if link.costs}
+        calls = {link: link.propose(own) for link, own in budgets.items() if link.runs_model}
         # A lookup never yields, so no request can leave between allotting and asking.
         for link in [link for link in budgets if link not in calls]:
             now.proposals[link] = await link.propose(budgets[link])

@@ -44,7 +44,7 @@ def settle(
         controller.score(plan, r, verdict.tokens[:count], asked) for r, verdict, count in done.advanced
     ]
     # Where there is a model, its guesses stand for the request: a lookup's are few, and picked.
-    leading = {link.name for link in links if link.costs} or {link.name for link in asked}
+    leading = {link.name for link in links if link.runs_model} or {link.name for link in asked}
     with recorder.own_cost():
         for (request, verdict, count), own in zip(done.advanced, guesses, strict=True):
             recorder.tokens(request, count)
@@ -58,7 +58,7 @@ def _phases(done: Round) -> Phases:
     result = done.result
     if done.plan.late:  # the router worked beside the pass
         return Phases(verify=result.model_seconds, scheduling=result.scheduling_seconds)
-    draft = max([p.seconds for link, p in done.proposals.items() if link.costs], default=done.drafting)
+    draft = max([p.seconds for link, p in done.proposals.items() if link.runs_model], default=done.drafting)
     on_target = result.model_seconds + result.scheduling_seconds
     transport = max(0.0, done.drafting - draft) + max(0.0, done.verifying - on_target)
     scheduling = max(0.0, done.whole - draft - result.model_seconds - transport)
@@ -72,7 +72,7 @@ def _time(done: Round) -> RoundTime:
     model, scheduling = result.model_seconds, result.scheduling_seconds
     if done.plan.late:
         return RoundTime(len(verdicts), rows, tokens, model + scheduling, model, scheduling, ran_on=True)
-    reading = [link.reading_seconds(proposal) for link, proposal in done.proposals.items() if link.costs]
+    reading = [link.reading_seconds(proposal) for link, proposal in done.proposals.items() if link.runs_model]
     drafting = done.drafting if reading else 0.0
     drafted, read = len(done.plan.candidates), max(reading, default=0)
     return RoundTime(len(verdicts), rows, tokens, done.whole, model, scheduling, drafting, read, drafted)

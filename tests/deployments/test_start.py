@@ -8,7 +8,7 @@ import time
 import psutil
 import pytest
 
-from deployments.placement import Site
+from deployments.placement import Placement
 from deployments.rank import local_gpus
 from engine.model.limits import gpu_limits
 from tests.support.server import BIN, Process, Server, free_port, wait_for
@@ -69,12 +69,12 @@ blueprint, _ = resolve(ServerConfig.parse(args))
 _, ranks = place_ranks(blueprint)
 resources = placement.bundle(blueprint.drafts[0][0])
 draft = ray.remote(DraftWorker).options(**placement.actor_options(resources))
-sites = ray.get([actor.locate.remote(None) for actor in [*ranks, draft.remote()]])
+places = ray.get([actor.locate.remote(None) for actor in [*ranks, draft.remote()]])
 try:
     resolve(ServerConfig.parse(args | {"num_replicas": 2}))
 except ConfigError as error:
     shares = blueprint.hardware.gpu_fraction, resources["GPU"]
-    print(json.dumps([[site.gpus for site in sites], shares, sites[0].contends_with(sites[-1]), str(error)]))
+    print(json.dumps([[p.gpus for p in places], shares, places[0].contends_with(places[-1]), str(error)]))
 """
 
 
@@ -97,8 +97,10 @@ def test_on_a_machine_with_one_gpu_the_draft_shares_it(tiny):
 
 
 def test_a_rank_sees_the_gpus_of_its_group_on_its_own_node():
-    sites = [Site(node, "", 0, "cuda", (gpu,), frozenset(), 1) for node, gpu in ("a5", "b0", "a2", "a2")]
-    seen = [local_gpus(sites, rank) for rank in range(4)]
+    places = [
+        Placement(node, "", 0, "cuda", (gpu,), frozenset(), 1) for node, gpu in ("a5", "b0", "a2", "a2")
+    ]
+    seen = [local_gpus(places, rank) for rank in range(4)]
     assert seen == [(["5", "2"], 0), (["0"], 0), (["5", "2"], 1), (["5", "2"], 1)]
 
 

@@ -169,7 +169,8 @@ class Engine:
             RoundTime(time.batch, time.rows, time.tokens, cost(time.rows), cost(time.rows), 0.0)
         )
         for link in self.router.links:
-            link.costs = link.costs and FixedCosts(0.01, 0.0001)
+            if link.runs_model:
+                link.costs = FixedCosts(0.01, 0.0001)
         return self
 
 

@@ -1,4 +1,4 @@
-"""What the controller believes about the chance that a guess is right."""
+"""The controller's estimates of the chance that a guess is right."""
 
 from bisect import bisect_left
 from collections import defaultdict
@@ -13,10 +13,10 @@ _SUREST = 0.995
 _AGREE, _DISSENT = 0.7, 0.9
 
 
-class Hits:
+class AcceptanceEstimate:
     """A fading record of a proposer's first guesses, which leans on a wider one while it is short."""
 
-    def __init__(self, memory: float, wider: "Hits | None" = None) -> None:
+    def __init__(self, memory: float, wider: "AcceptanceEstimate | None" = None) -> None:
         self.wider, self._keep = wider, 1 - 1 / memory
         self._tries = self._hits = self._claimed = 0.0
         self.rate: float = wider.rate if wider else _PRIOR_RATE
