@@ -59,7 +59,7 @@ def _attend(
         top = tl.full([QUERIES], -1e30, tl.float32)
         mass = tl.zeros([QUERIES], tl.float32)
         if SINKS:  # which count in the first share alone
-            counted = live & (split == 0)
+            counted = own // GROUP < tl.where(split == 0, height, 0)
             top = tl.load(sinks + kv_head * GROUP + own % GROUP, counted, other=-1e30)
             mass = counted.to(tl.float32)
         total = tl.zeros([QUERIES, LANES], tl.float32)

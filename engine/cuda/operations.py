@@ -1,4 +1,7 @@
-"""A pass whose attention, norms and gates are Triton kernels. Rows never mix, so padding does no harm."""
+"""A pass whose attention, experts, norms and gates are Triton kernels.
+
+Rows never mix, so padding does no harm.
+"""
 
 from collections.abc import Sequence
 
@@ -6,10 +9,12 @@ import torch
 
 from engine.cuda import pointwise
 from engine.cuda.attention import attend
+from engine.cuda.experts import Choices
 from engine.cuda.layout import Indices, Layout
 from engine.model.batch import Span
 from engine.model.decoder import Decoder
 from engine.model.layers.attention import AttentionLayer
+from engine.model.layers.experts import ExpertsLayer
 from engine.model.layers.mlp import MlpLayer
 from engine.model.layers.norm import Norm
 from engine.model.operations import Pass
@@ -43,3 +48,10 @@ class TritonPass(Pass):
     def attend(self, layer: AttentionLayer, projected: torch.Tensor) -> torch.Tensor:
         queries = pointwise.rotate_and_store(projected, layer, self.cache, self._epsilon, self._indices)
         return attend(queries, layer, self.cache, self._layout, self._indices)
+
+    def mix(
+        self, layer: ExpertsLayer, x: torch.Tensor, shares: torch.Tensor, chosen: torch.Tensor
+    ) -> torch.Tensor:
+        choices, (up, down) = Choices(chosen, len(layer.experts)), layer.stacks
+        results = choices.multiply(self.activate(layer.experts[0], choices.multiply(x, up)), down)
+        return (shares[:, None] @ results.view(*shares.shape, -1))[:, 0]

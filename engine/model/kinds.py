@@ -182,7 +182,7 @@ class Experts(Kind):
 
     @property
     def inner_width(self) -> int:
-        return self.mlp.width + (self.shared.width if self.shared else 0)
+        return self.per_token * self.mlp.width + (self.shared.width if self.shared else 0)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,7 @@
 """Linear layers: the matrix products of the weight formats."""
 
 import ctypes
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -75,6 +76,17 @@ class PackedLinear(Linear):
             torch.get_num_threads(),
         )
         return y[:, : self.outputs].to(x.dtype)
+
+
+class LinearStack:
+    """Portable layers of one shape as a single tensor, whose memory they then share."""
+
+    def __init__(self, layers: Sequence[Linear]) -> None:
+        self.weights = torch.stack([layer.weight for layer in layers])
+        biases = [layer.bias for layer in layers if layer.bias is not None]
+        self.biases = torch.stack(biases) if biases else None
+        for layer, weight in zip(layers, self.weights, strict=True):
+            layer.weight = weight
 
 
 def address(tensor: torch.Tensor | None) -> int | None:

@@ -17,6 +17,7 @@ from engine.model.checkpoint import Checkpoint, Tensors
 from engine.model.decoder import Decoder
 from engine.model.formats import PackedFormat, WeightFormat
 from engine.model.fused import FusedDecoder, can_fuse
+from engine.model.kinds import Experts
 from engine.model.linear import OneDnnLinear
 from engine.model.memory import return_freed_memory
 from engine.model.parallel import Shard
@@ -135,7 +136,8 @@ class Loader:
         spec, runtime = self.spec, self.runtime
         inner = max(sum(sublayer.kind.inner_width for sublayer in layer) for layer in spec.layers)
         split = 4 * inner // self.shard.size
-        row_bytes = (split + (8 + 2 * len(runtime.taps)) * spec.width) * self.dtype.itemsize
+        choices = max((kind.per_token for kind in spec.kinds if isinstance(kind, Experts)), default=0)
+        row_bytes = (split + (8 + choices + 2 * len(runtime.taps)) * spec.width) * self.dtype.itemsize
         logit_rows = most_logit_rows(runtime.max_num_batched_tokens, runtime.max_num_seqs)
         logit_bytes = _LOGIT_COPIES * spec.vocab_size * torch.float32.itemsize
         return runtime.max_num_batched_tokens * row_bytes + logit_rows * logit_bytes

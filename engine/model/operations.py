@@ -20,6 +20,7 @@ from engine.tree import ROOT, depths
 
 if TYPE_CHECKING:
     from engine.model.layers.attention import AttentionLayer
+    from engine.model.layers.experts import ExpertsLayer
     from engine.model.layers.mlp import MlpLayer
 
 Rotation = tuple[torch.Tensor, torch.Tensor]  # cosines and sines: [rows, 1, pairs]
@@ -83,6 +84,11 @@ class Pass:
 
     def attend(self, layer: "AttentionLayer", projected: torch.Tensor) -> torch.Tensor:
         return layer.attend(projected, self)
+
+    def mix(
+        self, layer: "ExpertsLayer", x: torch.Tensor, shares: torch.Tensor, chosen: torch.Tensor
+    ) -> torch.Tensor:
+        return layer.mix(x, shares, chosen, self)
 
     def sum_ranks(self, partial: torch.Tensor) -> torch.Tensor:
         return self._shard.all_reduce(partial.contiguous())

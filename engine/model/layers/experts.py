@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import cached_property
 
 import torch
 import torch.nn.functional as F
@@ -12,38 +13,55 @@ from engine.model.kinds import Experts
 from engine.model.layers.base import Inner, Location
 from engine.model.layers.mlp import MlpLayer
 from engine.model.layers.norm import Norm, normed
-from engine.model.linear import Linear
+from engine.model.linear import Linear, LinearStack
 from engine.model.operations import Pass
 from engine.model.reading import WeightReader
 
 
 class ExpertsLayer(Inner):
+    replayable = True
+
     def __init__(self, spec: Experts, reader: WeightReader, at: Location) -> None:
-        self._spec, self._router = spec, _Router(spec, reader, f"{at.prefix}.gate")
+        self._router = _Router(spec, reader, f"{at.prefix}.gate")
         self._norm = reader.norm(f"{at.layer}.{spec.norm}") if spec.norm else None
-        self._experts = [_expert(spec, reader, at, index) for index in range(spec.count)]
+        self.experts = [_expert(spec, reader, at, index) for index in range(spec.count)]
         self._shared, self._shared_gate = None, None
         if spec.shared:
             self._shared = MlpLayer.load(spec.shared, reader, replace(at, name=f"{at.name}.shared_experts"))
         if spec.shared_gate:
             self._shared_gate = reader.exact(f"{at.prefix}.shared_expert_gate.weight", (1, at.inputs))
+        if reader.device.type == "cuda":
+            _ = self.stacks  # now, since stacking needs room for a copy
 
     def __call__(self, x: torch.Tensor, batch: Pass) -> torch.Tensor:
-        spec, (shares, chosen), x = self._spec, self._router(x), normed(x, self._norm)
-        total = self._shared.partial(x, batch) if self._shared else torch.zeros_like(x)
-        if self._shared_gate is not None:
-            total = total * F.linear(x.float(), self._shared_gate).sigmoid().to(x.dtype)
-        order = chosen.flatten().argsort(stable=True)
-        counts = chosen.flatten().bincount(minlength=spec.count).tolist()
-        rows, shares, start = order // spec.per_token, shares.flatten()[order, None].to(x.dtype), 0
-        for expert, count in zip(self._experts, counts, strict=True):
+        (shares, chosen), x = self._router(x), normed(x, self._norm)
+        total = batch.mix(self, x, shares.to(x.dtype), chosen)
+        if self._shared:
+            shared = self._shared.partial(x, batch)
+            if self._shared_gate is not None:
+                shared = shared * F.linear(x.float(), self._shared_gate).sigmoid().to(x.dtype)
+            total += shared
+        return batch.sum_ranks(total)
+
+    def mix(self, x: torch.Tensor, shares: torch.Tensor, chosen: torch.Tensor, batch: Pass) -> torch.Tensor:
+        """This rank's term of the chosen experts' results, in their shares."""
+        total, order = torch.zeros_like(x), chosen.flatten().argsort(stable=True)
+        counts = chosen.flatten().bincount(minlength=len(self.experts)).tolist()
+        rows, shares, start = order // chosen.shape[1], shares.flatten()[order, None], 0
+        for expert, count in zip(self.experts, counts, strict=True):
             if count:
                 own, start = slice(start, start + count), start + count
                 total.index_add_(0, rows[own], expert.partial(x[rows[own]], batch) * shares[own])
-        return batch.sum_ranks(total)
+        return total
+
+    @cached_property
+    def stacks(self) -> tuple[LinearStack, LinearStack]:
+        return LinearStack([each.up for each in self.experts]), LinearStack(
+            [each.down for each in self.experts]
+        )
 
     def linears(self) -> Iterable[Linear]:
-        mlps = [*self._experts, *([self._shared] if self._shared else [])]
+        mlps = [*self.experts, *([self._shared] if self._shared else [])]
         return [linear for mlp in mlps for linear in mlp.linears()]
 
 

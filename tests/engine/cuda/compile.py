@@ -16,6 +16,8 @@ from engine.model.benchmark import RandomTensors, dense_shape
 from engine.model.cache import KVCache
 from engine.model.families import parts
 from engine.model.formats import WeightFormat
+from engine.model.kinds import Experts
+from engine.model.linear import Linear
 from engine.model.parallel import Shard
 from engine.model.penalties import Place
 from engine.model.weights import WeightLoader
@@ -29,9 +31,11 @@ DRIVER = SimpleNamespace(
 _launch = JITFunction.run
 
 
-def compile_only(kernel, *args, grid, warmup):
+def compile_only(kernel, *args, grid, warmup, **options):
     """As a launch does it: what it learns of the pointers' alignment changes the code a great deal."""
-    assert _launch(kernel, *args, grid=grid, warmup=True).metadata.shared <= SHARED_MEMORY
+    assert _launch(kernel, *args, grid=grid, warmup=True, **options).metadata.shared <= SHARED_MEMORY, args[
+        -11:
+    ]
     print(kernel.__name__)
 
 
@@ -46,10 +50,12 @@ def main():
         replace(plain, head_dim=256, gated=True),
         replace(plain, head_dim=512, value_norm=True),
     ]
-    mlps = [mlp, replace(mlp, activation="gelu_tanh")] * 2
+    mlps = [mlp, replace(mlp, activation="gelu_tanh"), Experts(4, 2, mlp), mlp]
     cpu, dtype = torch.device("cpu"), torch.bfloat16
     spec = replace(spec, layers=tuple(map(parts.layer, attentions, mlps)))
-    weights = WeightLoader(spec, RandomTensors(100, dtype, cpu), Shard(), WeightFormat(cpu)).load()
+    as_on_a_gpu = WeightFormat(cpu)
+    as_on_a_gpu.convert = Linear
+    weights = WeightLoader(spec, RandomTensors(100, dtype, cpu), Shard(), as_on_a_gpu).load()
     decoder = GraphDecoder(spec, weights, KVCache(spec, Shard(), 4, dtype, cpu), Shard(), 128)
     for rows in (1, 100):
         decoder.forward([Span([1] * rows, range(4), 0, rows)])

@@ -97,7 +97,7 @@ def test_padded_passes_of_the_fused_decoder(tiny, architecture, config):
     assert_alike(ours, portable, PASSES, 5e-4)
 
 
-def test_the_attention_kernel_under_experts_in_sixteen_bits(tiny):
+def test_the_kernels_of_a_mixture_in_sixteen_bits(tiny):
     model = tiny("qwen3_moe", num_hidden_layers=2, num_experts=2)  # every row takes both: no near-ties
     assert_alike(*decoders(model, TritonDecoder, "float16"), PASSES[:2], 0.03)
 
@@ -108,9 +108,10 @@ def test_the_attention_kernel_under_experts_in_sixteen_bits(tiny):
         ("smollm3", {}, GraphDecoder),
         ("gemma4_text", SMALL_GEMMA4, GraphDecoder),
         ("gpt2", {"num_hidden_layers": 1}, GraphDecoder),
-        ("gemma4_text", {"num_key_value_heads": 2, "num_global_key_value_heads": 1}, TritonDecoder),
-        ("gpt_oss", {}, TritonDecoder),
-        ("qwen3_5_text", {}, TritonDecoder),
+        ("gemma4_text", {"num_key_value_heads": 2, "num_global_key_value_heads": 1}, GraphDecoder),
+        ("gpt_oss", {"intermediate_size": 72}, GraphDecoder),
+        ("deepseek_v3", {"num_key_value_heads": 2}, TritonDecoder),
+        ("qwen3_next", {}, TritonDecoder),
     ],
 )
 def test_the_other_kinds_of_layer(tiny, architecture, config, kind):
@@ -160,5 +161,6 @@ def test_the_kernels_compile_for_a_gpu(tmp_path):
         "_attend",
         "_join",
         "_gate",
+        "_multiply_experts",
         "_score",
     }
