@@ -1,28 +1,28 @@
 """DFlash: a block of masked tokens, filled in by one pass that attends to the target's states."""
 
-from typing import TYPE_CHECKING, Literal
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Literal
 
 from engine.contracts import Proposer
 from engine.errors import ConfigError
 from engine.model.spec import DraftSpec, ModelSpec, Runtime
 from engine.tree import MAX_DEPTH
-from proposers.heads.options import HeadOptions
+from proposers.heads.options import HeadOptions, output_settings, padded_vocab_size
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+_ARCHITECTURES = (None, ["DFlashDraftModel"], ["DFlashSpeculator"])
 _USUAL = {
-    "architectures": ["DFlashDraftModel"],
-    "causal": False,
-    "is_causal": False,
-    "use_swa": False,
+    "speculators_model_type": "dflash",
+    "projector_type": None,
     "attention_sink_bias": False,
     "add_swa_attention_sink_bias": False,
     "attention_value_scale": 1,
     "is_neox_style": True,
-    "sample_from_anchor": False,
     "use_aux_hidden_state": True,
 }
+_SLIDING = "sliding_attention"
 
 
 class DFlashOptions(HeadOptions):
@@ -30,32 +30,65 @@ class DFlashOptions(HeadOptions):
 
     def describe(self, target: ModelSpec, tokenizer: "PreTrainedTokenizerBase") -> DraftSpec:
         from engine.model import describe
-        from engine.model.config import read_config
 
-        config = read_config(self.model)
-        stated = config | (config.get("dflash_config") or {})
+        config = self.read_config()
+        layers = config.get("transformer_layer_config") or config
+        speculators, stated = layers is not config, layers | config | (config.get("dflash_config") or {})
+        if config.get("architectures") not in _ARCHITECTURES:
+            raise self.faulty(f"has the architecture {config['architectures']}, which is not DFlash's")
         self.refuse_variants(stated, _USUAL)
-        self.refuse_variants(
-            dict.fromkeys(config.get("layer_types") or (), True), {"sliding_attention": False}
+        # The authors name a layer for its output, and `speculators` for its input.
+        ids = "aux_hidden_state_layer_ids" if speculators else "target_layer_ids"
+        taps = self.taps(target, stated.get(ids), ids, outputs=not speculators)
+        width = stated.get("target_hidden_size") or layers.get("hidden_size")
+        self.check_sizes(target, width, layers.get("vocab_size"), stated.get("num_target_layers"))
+        mask = self._whole_number(stated, "mask_token_id", 0, padded_vocab_size(target) - 1)
+        block_size = self._whole_number(stated, "block_size", 2, MAX_DEPTH)
+        # Whatever a config calls its layers, every trainer builds Qwen3's.
+        model = describe.describe_layers(
+            self.model, _with_windows(layers, stated) | {"model_type": "qwen3"}, target
         )
-        if missing := [
-            k for k in ("target_layer_ids", "mask_token_id", "block_size") if stated.get(k) is None
-        ]:
-            raise ConfigError(f"The config of the dflash head {self.model!r} lacks {missing[0]}.")
-        if not 2 <= stated["block_size"] <= MAX_DEPTH:
-            raise ConfigError(
-                f"The block_size of the dflash head {self.model!r} must be from 2 to {MAX_DEPTH}."
-            )
-        self.check_sizes(
-            target, config.get("hidden_size"), config.get("vocab_size"), config.get("num_target_layers")
+        # The authors embed with the target's own module, and `speculators` with its bare weights.
+        scale = stated.get("input_embedding_scale") or (
+            1.0 if speculators else describe.embedding_scale(target)
         )
-        taps = sorted(layer + 1 for layer in stated["target_layer_ids"])  # it names layers by their outputs
-        self.check_taps(target, taps)
-        model = describe.describe_layers(self.model, config, target)
-        return self.fitted(model, target, taps, mask=stated["mask_token_id"], block_size=stated["block_size"])
+        return self.fitted(
+            replace(model, embedding_scale=scale, logit_cap=stated.get("final_logit_softcapping") or 0.0),
+            target,
+            taps,
+            mask=mask,
+            block_size=block_size,
+            from_anchor=bool(stated.get("sample_from_anchor")),
+            causal=_causal(stated, model.layer_count),
+            **output_settings(stated),
+        )
+
+    def _whole_number(self, stated: dict[str, Any], key: str, least: int, most: int) -> int:
+        if (value := stated.get(key)) is None:
+            raise ConfigError(f"The config of the dflash head {self.model!r} lacks {key}.")
+        if type(value) is not int or not least <= value <= most:
+            raise ConfigError(f"The {key} of the dflash head {self.model!r} must be from {least} to {most}.")
+        return value
 
     def build(self, spec: DraftSpec, runtime: Runtime) -> Proposer:
         from proposers.heads.dflash import DFlashHead
         from proposers.heads.drafter import BlockDrafter
 
         return BlockDrafter(DFlashHead(spec, runtime), spec, runtime)
+
+
+def _with_windows(layers: dict[str, Any], stated: dict[str, Any]) -> dict[str, Any]:
+    kinds = layers.get("layer_types")
+    if stated.get("use_swa") and _SLIDING not in (kinds or ()):
+        kinds = [_SLIDING] * layers.get("num_hidden_layers", 0)
+    window = stated.get("swa_window_size") or layers.get("sliding_window")
+    return layers | {"layer_types": kinds, "sliding_window": window}
+
+
+def _causal(stated: dict[str, Any], count: int) -> tuple[bool, ...]:
+    """For each layer, whether a place in the block sees only those before it."""
+    for key in ("is_causal", "causal"):
+        if stated.get(key) is not None:
+            return (bool(stated[key]),) * count
+    kinds = stated.get("layer_types") or [None] * count
+    return tuple(kind == _SLIDING and not stated.get("sliding_window_non_causal") for kind in kinds)

@@ -1,15 +1,16 @@
-"""EAGLE-3, in the layout of its authors or of the `speculators` library."""
+"""EAGLE-3 and 3.1, in the layout of their authors and SpecForge, or of the `speculators` library."""
 
 from typing import TYPE_CHECKING, Any, Literal
 
 from engine.contracts import Proposer
 from engine.model.spec import DraftSpec, ModelSpec, Runtime
-from proposers.heads.options import HeadOptions
+from proposers.heads.options import HeadOptions, output_settings
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _SWITCHES = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
+_USUAL = {"speculators_model_type": "eagle3", "use_aux_hidden_state": True, "parallel_drafting": False}
 _TAPS = "eagle_aux_hidden_state_layer_ids"
 
 
@@ -18,36 +19,38 @@ class Eagle3Options(HeadOptions):
 
     def describe(self, target: ModelSpec, tokenizer: "PreTrainedTokenizerBase") -> DraftSpec:
         from engine.model import describe
-        from engine.model.config import read_config
 
-        config = read_config(self.model)
+        config = self.read_config()
         layers = config.get("transformer_layer_config") or config
-        stated: dict[str, Any] = (
-            {"norm_before_residual": layers is not config}
-            | layers
-            | config
-            | (config.get("eagle_config") or {})
-        )
-        self.refuse_variants(
-            stated, {"use_aux_hidden_state": True, "logit_scale": 1, "parallel_drafting": False}
-        )
+        nested = config.get("eagle_config") or {}
+        stated: dict[str, Any] = {"norm_before_residual": layers is not config} | layers | config | nested
+        self.refuse_variants(stated, _USUAL | {"dflash_config": None})
         self.check_sizes(
             target, stated.get("target_hidden_size") or layers.get("hidden_size"), layers.get("vocab_size")
         )
-        taps = (
-            stated.get(_TAPS)
-            or stated.get("layer_ids")
-            or (2, target.layer_count // 2, target.layer_count - 3)
+        # Some configs keep the target's model_type, beside the architecture that says what the layer is.
+        llama = "model_type" not in layers or (
+            layers is config and "Llama" in str(config.get("architectures"))
         )
-        self.check_taps(target, taps)
-        reduced = stated.get("draft_vocab_size")
         return self.fitted(
-            describe.describe_layers(self.model, {"model_type": "llama"} | layers, target),
+            describe.describe_layers(self.model, layers | ({"model_type": "llama"} if llama else {}), target),
             target,
-            sorted(taps),
-            reduced=None if reduced == layers.get("vocab_size") else reduced,
+            self._taps(target, layers | config, nested),
+            **output_settings(stated),
             **{switch: bool(stated.get(switch)) for switch in _SWITCHES},
         )
+
+    def _taps(self, target: ModelSpec, config: dict[str, Any], nested: dict[str, Any]) -> list[int]:
+        """`speculators` and vLLM name a layer for its input. In `eagle_config`, it is for its output."""
+        for part, key, outputs in (
+            (config, _TAPS, False),
+            (nested, _TAPS, True),
+            (config, "target_layer_ids", True),
+            (config | nested, "layer_ids", False),
+        ):
+            if part.get(key):
+                return self.taps(target, part[key], key, outputs)
+        return self.taps(target, [2, target.layer_count // 2, target.layer_count - 3], _TAPS, False)
 
     def build(self, spec: DraftSpec, runtime: Runtime) -> Proposer:
         from proposers.heads.drafter import RecurrentDrafter

@@ -15,12 +15,10 @@ class MedusaOptions(HeadOptions):
     method: Literal["medusa"] = "medusa"
 
     def describe(self, target: ModelSpec, tokenizer: "PreTrainedTokenizerBase") -> DraftSpec:
-        from engine.model.config import read_config
-
-        config = read_config(self.model)
+        config = self.read_config()
         self.check_sizes(target, config.get("hidden_size"), config.get("vocab_size"))
         return self.fitted(
-            replace(target, name=self.model),
+            replace(target.outline, name=self.model),
             target,
             [FINAL],
             padded=padded_vocab_size(target),

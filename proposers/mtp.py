@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from engine.contracts import Proposer
 from engine.errors import ConfigError
 from engine.model.spec import FINAL, DraftSpec, ModelSpec, Runtime
-from proposers.heads.options import HeadOptions
+from proposers.heads.options import HeadOptions, padded_vocab_size
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -24,27 +24,17 @@ class MtpOptions(HeadOptions):
 
     def describe(self, target: ModelSpec, tokenizer: "PreTrainedTokenizerBase") -> DraftSpec:
         from engine.model import describe
-        from engine.model.config import read_config
 
-        name = self.model or target.name
-        config = read_config(name)
-        if config.get("format") == TRAINED_FORMAT:
+        if self.model and (config := self.read_config()).get("format") == TRAINED_FORMAT:
             return self._describe_trained(config, target)
-        if not (config.get("num_nextn_predict_layers") or config.get("num_mtp_layers")):
-            raise ConfigError(
-                f"Model {name!r} has no MTP layer. `outrider train` makes one, to name as `model`."
-            )
-        whole = describe.describe(name, tokenizer)
-        self.check_sizes(target, whole.width, config.get("vocab_size"), whole.layer_count)
-        return self.fitted(
-            replace(whole, layers=whole.layers[-1:], layer_count=1),
-            target,
-            [FINAL],
-            prefix=f"model.layers.{whole.layer_count}",
-        )
+        whole, mtp = describe.describe_mtp(self.model or target.name, tokenizer, target.max_model_len)
+        self.check_sizes(target, whole.width, padded_vocab_size(whole), whole.layer_count)
+        model = replace(whole, layers=(mtp.layer,), layer_count=1)
+        return self.fitted(model, target, [FINAL], names=mtp.names)
 
     def _describe_trained(self, config: dict[str, Any], target: ModelSpec) -> DraftSpec:
         from engine.model import describe
+        from engine.model.families.deepseek_v3 import mtp_names
 
         if config.get("version") != TRAINED_VERSION:
             raise ConfigError(
@@ -57,7 +47,8 @@ class MtpOptions(HeadOptions):
         except (KeyError, TypeError) as error:
             raise ConfigError(f"The config of the head {self.model!r} is damaged: {error!r}") from None
         model = describe.describe_layers(self.model, layer, target)
-        return self.fitted(model, target, [FINAL], prefix=TRAINED_PREFIX)
+        model = replace(model, logit_cap=made_for.get("logit_cap", 0.0))
+        return self.fitted(model, target, [FINAL], names=mtp_names(TRAINED_PREFIX))
 
     def build(self, spec: DraftSpec, runtime: Runtime) -> Proposer:
         from proposers.heads.drafter import RecurrentDrafter

@@ -1,5 +1,6 @@
 """Describes a model for the native runner, or says why that cannot run it."""
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -7,8 +8,21 @@ from transformers import AutoConfig
 
 from engine.errors import ConfigError
 from engine.model import families
-from engine.model.config import check_length, is_quantised, load_config, outline_of, read_config, text_config
+from engine.model.config import (
+    check_length,
+    is_quantised,
+    load_config,
+    one_line,
+    outline_of,
+    read_config,
+    text_config,
+)
+from engine.model.families import deepseek_v3, parts
+from engine.model.families.mtp import Mtp
+from engine.model.kinds import Attention
 from engine.model.spec import ModelSpec
+
+_MTP_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers", "num_mtp_modules")
 
 
 def describe(name: str, tokenizer: Any, max_model_len: int | None = None) -> ModelSpec:
@@ -32,14 +46,71 @@ def describe(name: str, tokenizer: Any, max_model_len: int | None = None) -> Mod
     return family.build(text, outline_of(name, config, tokenizer, max_model_len))
 
 
+def describe_mtp(name: str, tokenizer: Any, max_model_len: int) -> tuple[ModelSpec, Mtp]:
+    """A model, in whatever format its weights are, and its first MTP layer."""
+    raw, config = read_config(name), load_config(name)
+    stated, text = raw | (raw.get("text_config") or {}), text_config(config)
+    count = next((stated[key] for key in _MTP_COUNTS if stated.get(key) is not None), None)
+    family = families.find(text.model_type)
+    if family and (count or (count is None and hasattr(family, "mtp"))):
+        spec = family.build(text, outline_of(name, config, tokenizer, max_model_len))
+        mtp: Mtp = getattr(family, "mtp", deepseek_v3.mtp)(text, spec)
+        if count or mtp.implied:
+            return spec, mtp
+    if count:
+        raise ConfigError(
+            f"The MTP layer of {name!r} cannot be run: heads run on the native runner, "
+            f"which lacks the layers of model_type {stated.get('model_type')}. "
+            "With `backend: vllm` in the speculative_config, vLLM runs it instead."
+        )
+    raise ConfigError(f"Model {name!r} has no MTP layer. `outrider train` makes one, to name as `model`.")
+
+
+def embedding_scale(target: ModelSpec) -> float:
+    """Also of a model that another engine runs. It is 1 where no family says otherwise."""
+    text = text_config(load_config(target.name))
+    with suppress(ConfigError):  # about layers, which are then that engine's business
+        if family := families.find(text.model_type):
+            return family.build(text, target.outline).embedding_scale
+    return 1.0
+
+
 def describe_layers(name: str, raw: dict[str, Any], target: ModelSpec) -> ModelSpec:
-    """The layers of a head, whose config is a decoder's. It has the target's vocabulary and context."""
-    kind = raw.get("model_type")
+    """The layers of a head, whose config is a decoder's. It has the target's vocabulary and context.
+
+    Trainers honour `layer_types` and `partial_rotary_factor` even where the family's own models do not.
+    """
+    kind, kinds = raw.get("model_type"), raw.get("layer_types")
     if not (family := families.find(kind)):
         raise ConfigError(f"The head {name!r} has layers of model_type {kind}, which is not supported.")
+    if "sliding_attention" in (kinds or ()) and not raw.get("sliding_window"):
+        raise ConfigError(f"The head {name!r} has sliding layers, but states no sliding_window.")
     try:
-        config = AutoConfig.for_model(**{key: value for key, value in raw.items() if key != "auto_map"})
+        config = AutoConfig.for_model(**_with_text_rotary(raw))
     except Exception as error:
-        raise ConfigError(f"The config of {name!r} cannot be loaded: {error}") from None
+        raise ConfigError(f"The config of {name!r} cannot be loaded: {one_line(error)}") from None
     sizes = {"width": config.hidden_size, "layer_count": config.num_hidden_layers}
-    return family.build(config, replace(target.outline, name=name, tied_head=False, **sizes))
+    spec = family.build(config, replace(target.outline, name=name, tied_head=False, **sizes))
+    layers = []
+    for index, (first, *rest) in enumerate(spec.layers):
+        if isinstance(attention := first.kind, Attention):
+            attention = replace(
+                attention, rotary=parts.rotary(config, spec, attention.head_dim, partial=True)
+            )
+            if kinds:
+                sliding = kinds[index] == "sliding_attention"
+                attention = replace(attention, window=raw["sliding_window"] if sliding else 0)
+        layers.append((replace(first, kind=attention), *rest))
+    return replace(spec, layers=tuple(layers))
+
+
+def _with_text_rotary(raw: dict[str, Any]) -> dict[str, Any]:
+    """A head's config may copy its target's settings for images, or for each kind of layer."""
+    rope = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
+    rope = {
+        key: value
+        for key, value in rope.get("sliding_attention", rope).items()
+        if "mrope" not in f"{key} {value}"
+    }
+    rest = {key: value for key, value in raw.items() if key not in ("auto_map", "rope_scaling")}
+    return rest | {"rope_parameters": rope}

@@ -1,46 +1,83 @@
 """A DFlash head. Every layer takes the keys and values of the context from the target's states."""
 
+import pickle
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import groupby
 
 import torch
 
+from engine.errors import ConfigError
+from engine.model import hub
 from engine.model.batch import Span
+from engine.model.decoder import Decoder
 from engine.model.loading import Loader
-from engine.model.spec import DraftSpec, Runtime
-from engine.model.weights import Weights
+from engine.model.spec import DraftSpec, ModelSpec, Runtime
+from engine.model.weights import Layer, Weights
+from proposers.heads.files import open_head, open_target
 from proposers.heads.vocabulary import Vocabulary, embedding
+
+_MASK_FILE = "mask_embedding.pt"
 
 
 class DFlashHead:
     def __init__(self, spec: DraftSpec, runtime: Runtime) -> None:
-        loader, width = Loader(spec.model, runtime), spec.model.width
-        own, target = loader.open(spec.model), loader.open(spec.target)
-        self.block_size: int = spec.settings["block_size"]
-        self._mask: int = spec.settings["mask"]
-        self._fuse, self._norm = own.linear("fc", width, len(spec.taps) * width), own.norm("hidden_norm")
-        self._vocabulary = Vocabulary.load(own, target, None)
-        # The mask's embedding may be among the padding, past the tokenizer's last token.
-        rows = max(spec.model.vocab_size, self._mask + 1)
-        padded = (replace(each, spec=replace(each.spec, vocab_size=rows)) for each in (own, target))
-        weights = Weights(
-            embedding(next(padded), next(padded), "embed_tokens.weight"),
-            [own.layer(f"layers.{index}", index) for index in range(spec.model.layer_count)],
-            own.norm("norm"),
-            self._vocabulary.head,
-        )
-        self.decoder = loader.decoder(weights)
+        settings, causal = spec.settings, spec.settings["causal"]
+        mixed = len(set(causal)) > 1
+        loader = Loader(spec.model, replace(runtime, cuda_graphs=False) if mixed else runtime)
+        own, target = open_head(loader, spec.model), open_target(loader, spec.target)
+        self.block_size: int = settings["block_size"]
+        self._mask: int = settings["mask"]
+        self._guessed = self.block_size - (not settings["from_anchor"])
+        self._fuse = own.linear("fc", spec.model.width, len(spec.taps) * spec.target.width)
+        self._norm = own.norm("hidden_norm")
+        self._vocabulary = Vocabulary.load(own, target, settings["reduced"], settings["logit_scale"])
+        table = embedding(own, target, "embed_tokens.weight", self._mask + 1)
+        if (learned := _mask_embedding(spec.model)) is not None:
+            table[self._mask] = learned
+        layers = [own.layer(f"layers.{index}", index) for index in range(spec.model.layer_count)]
+        self.decoder = loader.decoder(Weights(table, layers, own.norm("norm"), self._vocabulary.head))
+        # A pass is causal or not as a whole, so each run of like layers is a pass of its own.
+        self._stages = [
+            (kind, _stage(self.decoder, [layer for _, layer in run], runtime) if mixed else self.decoder)
+            for kind, run in groupby(zip(causal, layers, strict=True), lambda pair: pair[0])
+        ]
 
     def remember(self, spans: Sequence[Span], states: torch.Tensor) -> None:
         self.decoder.remember(self._norm(self._fuse(states)), spans)
 
     def forward(self, texts: Sequence[tuple[int, Sequence[int], int]]) -> torch.Tensor:
-        guessed = self.block_size - 1
-        spans = [
-            Span([last, *[self._mask] * guessed], blocks, start, start + self.block_size, (), guessed, False)
-            for last, blocks, start in texts
-        ]
-        embedded = self.decoder.embed(spans)
-        return self._vocabulary.widen(self.decoder.run(embedded, spans).logits).reshape(
-            len(texts), guessed, -1
-        )
+        size, x = self.block_size, None
+        for causal, stage in self._stages:
+            wanted = self._guessed if stage is self._stages[-1][1] else 0
+            spans = [
+                Span([last, *[self._mask] * (size - 1)], blocks, start, start + size, (), wanted, causal)
+                for last, blocks, start in texts
+            ]
+            result = stage.run(self.decoder.embed(spans) if x is None else x, spans)
+            x = result.stream
+        return self._vocabulary.widen(result.logits).reshape(len(texts), self._guessed, -1)
+
+
+def _stage(whole: Decoder, layers: list[Layer], runtime: Runtime) -> Decoder:
+    """Some of a decoder's layers, on its cache."""
+    parts = whole.spec, replace(whole.weights, layers=layers), whole.cache, whole.shard
+    if whole.device.type != "cuda":
+        return Decoder(*parts)
+    from engine.cuda.decoder import cuda_decoder  # it needs Triton
+
+    return cuda_decoder(*parts, runtime)
+
+
+def _mask_embedding(spec: ModelSpec) -> torch.Tensor | None:
+    """Some heads have learned the mask's embedding, and keep it in a file of its own."""
+    if not (path := hub.locate(spec.name, [_MASK_FILE]) / _MASK_FILE).exists():
+        return None
+    try:
+        stored = torch.load(path, "cpu", weights_only=True)
+        vector: torch.Tensor = stored["embedding"] if isinstance(stored, dict) else stored
+        return vector.reshape(spec.width)
+    except (pickle.UnpicklingError, RuntimeError, EOFError, KeyError, AttributeError):
+        raise ConfigError(
+            f"The {_MASK_FILE} of {spec.name!r} holds no embedding of width {spec.width}."
+        ) from None

@@ -10,23 +10,24 @@ from engine.model.loading import Loader
 from engine.model.memory import to_device
 from engine.model.spec import DraftSpec, Runtime
 from engine.model.weights import Weights
+from proposers.heads.files import open_head, open_target
 from proposers.heads.vocabulary import Vocabulary, embedding
 
 
 class Eagle3Head:
     def __init__(self, spec: DraftSpec, runtime: Runtime) -> None:
         loader, settings, taps = Loader(spec.model, runtime), spec.settings, len(spec.taps)
-        own, target = loader.open(spec.model, ("pytorch_model.bin",)), loader.open(spec.target)
+        own, target = open_head(loader, spec.model, ("pytorch_model.bin",)), open_target(loader, spec.target)
         self._settings, width, read = settings, spec.model.width, spec.target.width
         self._fuse = own.linear("fc", width, taps * read)
         self._joint_norm = own.norm("input_norm", taps * read) if settings["norm_before_fc"] else None
         self._tap_norms = [own.norm(f"fc_norm.{i}", read) for i in range(taps if settings["fc_norm"] else 0)]
         first = "midlayer" if "midlayer.hidden_norm.weight" in own.checkpoint else "layers.0"
         self._state_norm = own.norm(f"{first}.hidden_norm")
-        self._vocabulary = Vocabulary.load(own, target, settings["reduced"])
+        self._vocabulary = Vocabulary.load(own, target, settings["reduced"], settings["logit_scale"])
         later = (own.layer(f"layers.{index}", index) for index in range(1, spec.model.layer_count))
         weights = Weights(
-            embedding(own, target if width == read else own, "embed_tokens.weight"),
+            embedding(own, target, "embed_tokens.weight"),
             [own.layer(first, inputs=2 * width), *later],
             own.norm("norm"),
             self._vocabulary.head,

@@ -16,6 +16,7 @@ from proposers.drafting import growth
 from proposers.drafting.growth import Node
 from proposers.drafting.guessing import Text, guess_by_depth
 from proposers.heads.drafter import fetch
+from proposers.heads.files import open_head
 
 _FILES = ("medusa_lm_head.safetensors", "medusa_lm_head.pt")
 _TIMED_ROWS = (1, 2, 4, 8)
@@ -24,7 +25,7 @@ _TIMED_ROWS = (1, 2, 4, 8)
 class MedusaHeads:
     def __init__(self, spec: DraftSpec, runtime: Runtime) -> None:
         loader, blocks = Loader(spec.model, runtime), spec.settings["blocks"]
-        own = loader.open(spec.model, _FILES)
+        own = open_head(loader, spec.model, _FILES)
         self.spec, self.device, self.dtype = spec.model, loader.device, loader.dtype
         self.sampler = loader.sampler()
         prefix = "medusa_head." if "medusa_head.0.0.linear.weight" in own.checkpoint else ""

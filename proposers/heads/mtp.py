@@ -4,30 +4,38 @@ from collections.abc import Sequence
 
 import torch
 
+from engine.errors import ConfigError
 from engine.model.batch import Span, wanted_rows
+from engine.model.families.mtp import MtpNames
 from engine.model.loading import Loader
 from engine.model.memory import to_device
 from engine.model.spec import DraftSpec, Runtime
 from engine.model.weights import Weights
-from proposers.heads.vocabulary import Vocabulary, embedding
+from proposers.heads.files import open_head, open_target
+from proposers.heads.vocabulary import Vocabulary, embedding, output_rows
 
 
 class MtpHead:
     def __init__(self, spec: DraftSpec, runtime: Runtime) -> None:
-        loader, prefix, width = Loader(spec.model, runtime), spec.settings["prefix"], spec.model.width
-        own, target = loader.open(spec.model), loader.open(spec.target)
-        self._norms = own.norm(f"{prefix}.enorm"), own.norm(f"{prefix}.hnorm")
-        self._mix = own.linear(f"{prefix}.eh_proj", width, 2 * width)
-        head, reduced = f"{prefix}.shared_head.head.weight", f"{prefix}.vocabulary"
-        rows, tokens = own.head_rows(head) if head in own.checkpoint else target.head_rows(), None
-        if reduced in own.checkpoint:
+        loader, width = Loader(spec.model, runtime), spec.model.width
+        own, target = open_head(loader, spec.model), open_target(loader, spec.target)
+        names: MtpNames = spec.settings["names"]
+        if f"{names.embedding_norm}.weight" not in own.checkpoint:
+            raise ConfigError(
+                f"The weights of {spec.model.name!r} lack {names.embedding_norm}.weight. Fine-tuned and "
+                "quantised copies often leave out the MTP layer: name the original as the proposer's `model`."
+            )
+        self._norms = own.norm(names.embedding_norm), own.norm(names.state_norm)
+        self._mix = own.linear(names.mix, width, 2 * width)
+        rows, tokens = output_rows(own, target, f"{names.head}.weight"), None
+        if (reduced := f"{names.layer}.vocabulary") in own.checkpoint:
             tokens = own.checkpoint.read(reduced, (None,), dtype=torch.long)
             rows = rows[tokens.clamp(0, len(rows) - 1)]
         self._vocabulary = Vocabulary(rows, tokens, own)
         weights = Weights(
-            embedding(own, target, f"{prefix}.embed_tokens.weight"),
-            [own.layer(prefix)],
-            own.norm(f"{prefix}.shared_head.norm"),
+            embedding(own, target, f"{names.embedding}.weight"),
+            [own.layer(names.layer)],
+            own.norm(names.norm),
             self._vocabulary.head,
         )
         self.decoder = loader.decoder(weights)

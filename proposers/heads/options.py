@@ -1,5 +1,6 @@
 """The settings that heads have in common, and the checks that a head fits its target."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
@@ -12,10 +13,18 @@ _COLOCATED_CACHE_TOKENS = 65536  # on a GPU, whose free memory is for the target
 
 
 def padded_vocab_size(target: ModelSpec) -> int:
-    from engine.model.config import read_config
+    from engine.model.config import load_config, text_config
 
-    config = read_config(target.name)
-    return int(config.get("text_config", config).get("vocab_size", target.vocab_size))
+    return int(getattr(text_config(load_config(target.name)), "vocab_size", target.vocab_size))
+
+
+def output_settings(stated: Mapping[str, Any]) -> dict[str, Any]:
+    """What the config of an EAGLE-3 or DFlash head says of its output layer."""
+    reduced = stated.get("draft_vocab_size")
+    return {
+        "reduced": None if reduced == stated.get("vocab_size") else reduced,
+        "logit_scale": stated.get("logit_scale") or stated.get("output_multiplier") or 1.0,
+    }
 
 
 class HeadOptions(WorkerOptions):
@@ -36,6 +45,20 @@ class HeadOptions(WorkerOptions):
         length = min(target.max_model_len, self.max_model_len or target.max_model_len)
         return DraftSpec(replace(model, max_model_len=length), target, tuple(taps), settings)
 
+    def read_config(self) -> dict[str, Any]:
+        from engine.model.config import read_config
+
+        config = read_config(self.model)
+        if other := _run_by_vllm(config):
+            raise ConfigError(
+                f"{self.model!r} is {other[0]}, which only vLLM runs. "
+                f"Set `method: {other[1]}` and `backend: vllm` in its speculative_config."
+            )
+        return config
+
+    def faulty(self, what: str) -> ConfigError:
+        return ConfigError(f"The {self.method} head {self.model!r} {what}.")
+
     def misfit(self, target: ModelSpec, what: str) -> ConfigError:
         return ConfigError(
             f"The {self.method} head {self.model!r} does not fit the target {target.name!r}: {what}."
@@ -55,17 +78,34 @@ class HeadOptions(WorkerOptions):
                 target, f"it was made for {layers} layers, and the target has {target.layer_count}"
             )
 
-    def check_taps(self, target: ModelSpec, taps: Sequence[int]) -> None:
+    def taps(self, target: ModelSpec, ids: Any, key: str, outputs: bool) -> list[int]:
+        """The config's `key` lists the `ids` of layers whose inputs, or `outputs`, the head reads."""
+        if not ids:
+            raise ConfigError(f"The config of the {self.method} head {self.model!r} lacks {key}.")
+        if not isinstance(ids, list) or any(type(layer) is not int for layer in ids):
+            raise self.faulty(f"has {ids!r} as its {key}, which is not a list of layers")
+        taps = sorted(layer + outputs for layer in ids)
         if outside := [tap for tap in taps if not 0 <= tap <= target.layer_count]:
             raise self.misfit(
                 target,
                 f"it reads the state after {outside[0]} layers, and the target has {target.layer_count}",
             )
+        return taps
 
     def refuse_variants(self, config: Mapping[str, Any], usual: Mapping[str, Any]) -> None:
         """A variant that is run as if it were the usual kind guesses badly, and says nothing."""
         for key, value in usual.items():
             if config.get(key) not in (None, value):
-                raise ConfigError(
-                    f"The {self.method} head {self.model!r} sets {key}, which is not supported."
-                )
+                raise self.faulty(f"sets {key} to {config[key]!r}, which is not supported")
+
+
+def _run_by_vllm(config: Mapping[str, Any]) -> tuple[str, str] | None:
+    """The name and the method of a drafter that only vLLM runs, if this is the config of one."""
+    stated = {**config, **(config.get("dflash_config") or {})}
+    names = ("architectures", "model_type", "speculators_model_type", "projector_type")
+    said = " ".join(str(stated.get(key)) for key in names).lower()
+    if "dspark" in said:
+        return "a DSpark head", "dspark"
+    if "dflash2" in said or stated.get("selector_rank"):
+        return "a DFlash 2 head", "dflash"
+    return ("Gemma 4's assistant", "mtp") if re.search(r"gemma4\w*assistant", said) else None

@@ -1,6 +1,7 @@
 """A head's two ends: the embedding, and an output layer that may know only some of the tokens."""
 
 import math
+from dataclasses import replace
 
 import torch
 
@@ -10,9 +11,11 @@ from engine.model.weights import WeightLoader
 
 
 class Vocabulary:
-    def __init__(self, rows: torch.Tensor, tokens: torch.Tensor | None, weights: WeightLoader) -> None:
-        """`rows` are the output layer's, for `tokens`, or for every token."""
-        self._size = weights.spec.vocab_size
+    def __init__(
+        self, rows: torch.Tensor, tokens: torch.Tensor | None, weights: WeightLoader, scale: float = 1.0
+    ) -> None:
+        """`rows` are the output layer's, for `tokens`, or for every token. `scale` is the logits'."""
+        self._size, self._scale, self._cap = weights.spec.vocab_size, scale, weights.spec.logit_cap
         self._tokens = None
         if tokens is not None:
             if not len(tokens) or int(tokens.min()) < 0:
@@ -22,21 +25,38 @@ class Vocabulary:
         self.head: Linear = weights.format.convert(rows, None)
 
     @classmethod
-    def load(cls, own: WeightLoader, target: WeightLoader, reduced_size: int | None) -> "Vocabulary":
+    def load(
+        cls, own: WeightLoader, target: WeightLoader, reduced_size: int | None, scale: float
+    ) -> "Vocabulary":
         """As EAGLE-3 and DFlash store it: `d2t` holds each token's id less its row."""
         if "d2t" not in own.checkpoint and not reduced_size:
-            return cls((own if "lm_head.weight" in own.checkpoint else target).head_rows(), None, own)
+            return cls(output_rows(own, target, "lm_head.weight"), None, own, scale)
         offsets = own.checkpoint.read("d2t", (reduced_size,), dtype=torch.long)
         rows = own.checkpoint.read("lm_head.weight", (len(offsets), own.spec.width))
-        return cls(rows, offsets + torch.arange(len(offsets)), own)
+        return cls(rows, offsets + torch.arange(len(offsets)), own, scale)
 
     def widen(self, logits: torch.Tensor) -> torch.Tensor:
         """float32 [rows, vocab], in which a token has the target's place for it, and so its noise."""
+        logits = capped(logits.float() if self._scale == 1 else logits.float() * self._scale, self._cap)
         if self._tokens is None:
-            return logits.float()
-        whole = logits.new_full((len(logits), self._size), -math.inf, dtype=torch.float32)
-        return whole.index_copy_(1, self._tokens, logits.float())
+            return logits
+        return logits.new_full((len(logits), self._size), -math.inf).index_copy_(1, self._tokens, logits)
 
 
-def embedding(own: WeightLoader, target: WeightLoader, key: str) -> torch.Tensor:
-    return own.embedding(key) if key in own.checkpoint else target.embedding()
+def capped(logits: torch.Tensor, cap: float) -> torch.Tensor:
+    return (logits / cap).tanh() * cap if cap else logits
+
+
+def embedding(own: WeightLoader, target: WeightLoader, key: str, rows: int = 0) -> torch.Tensor:
+    """As it is stored, with no scale. More `rows` than the tokenizer has tokens reach into the padding."""
+    source = own if _is_own(own, target, key) else target
+    padded = replace(source, spec=replace(source.spec, vocab_size=max(rows, source.spec.vocab_size)))
+    return padded.embedding(key) if source is own else padded.embedding()
+
+
+def output_rows(own: WeightLoader, target: WeightLoader, key: str) -> torch.Tensor:
+    return own.head_rows(key) if _is_own(own, target, key) else target.head_rows()
+
+
+def _is_own(own: WeightLoader, target: WeightLoader, key: str) -> bool:
+    return key in own.checkpoint or own.spec.width != target.spec.width

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 
+from proposers.heads.vocabulary import capped
 from proposers.training.answers import Answer
 from proposers.training.student import WINDOW, Student
 
@@ -16,10 +17,15 @@ _VOCABULARY_TOKENS = (4096, 32768)  # the fewest and the most
 
 class Fitter:
     def __init__(
-        self, student: Student, answers: Sequence[Answer], embedding: torch.Tensor, head: torch.Tensor
+        self,
+        student: Student,
+        answers: Sequence[Answer],
+        embedding: torch.Tensor,
+        head: torch.Tensor,
+        logit_cap: float,
     ) -> None:
         self.student, self._device = student, student.eh_proj.weight.device
-        self._embedding = embedding.to(self._device)
+        self._embedding, self._cap = embedding.to(self._device), logit_cap
         # Row i of an example: a token, the state before it and the state after it.
         self._tokens = torch.cat([answer.tokens[:-1] for answer in answers])
         self._states = torch.cat([answer.states for answer in answers])
@@ -44,7 +50,9 @@ class Fitter:
         with torch.autocast(self._device.type, torch.bfloat16, enabled=self._device.type == "cuda"):
             guessed = self.student(self._embedding[tokens].float(), before).float()[follows]
             after = after[follows]
-            logits, teacher = (F.linear(states, self._head).float() for states in (guessed, after))
+            logits, teacher = (
+                capped(F.linear(states, self._head).float(), self._cap) for states in (guessed, after)
+            )
         # Learning the state too is what lets the head run on its own output.
         state_error = F.mse_loss(guessed, after) / after.var(0).mean().clamp_min(1e-12)
         loss = (

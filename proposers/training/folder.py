@@ -95,7 +95,8 @@ class Folder:
             lambda to: save_file(tensors, to, {k: str(v) for k, v in stamp.items()}),
         )
         sizes = {"width": target.width, "layers": target.layer_count, "vocab_size": target.vocab_size}
-        config = stamp | {"target": {"name": self.progress.target} | sizes, "layer": layer_config(target)}
+        made_for = {"name": self.progress.target, "logit_cap": target.logit_cap} | sizes
+        config = stamp | {"target": made_for, "layer": layer_config(target)}
         _replace(self.path / "config.json", lambda to: to.write_text(json.dumps(config, indent=1)))
         self.save_progress()
 

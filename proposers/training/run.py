@@ -146,7 +146,7 @@ class Run:
         weights = loader.open(self._target)
         torch.manual_seed(progress.steps)
         student = Student(layer_config(self._target)).to(loader.device)
-        fitter = Fitter(student, answers, weights.embedding(), weights.head_rows())
+        fitter = Fitter(student, answers, weights.embedding(), weights.head_rows(), self._target.logit_cap)
         answers.clear()  # the fitter has its own copy
         if not folder.restore(fitter):
             student.start_from(fitter.sample_states())

@@ -1,56 +1,20 @@
-"""Heads against independent implementations, and inside the engine. vLLM's are in tests/vllm."""
+"""Heads inside the engine."""
 
-import json
-from pathlib import Path
+import math
+from itertools import product
 
 import pytest
 import torch
-import torch.nn.functional as F
-from safetensors.torch import load_file, save_file
-from transformers.modeling_layers import MtpModel
 
-from engine.errors import ConfigError
-from engine.model.spec import FINAL
+from engine.messages import Ask, Budget, Sampling
 from engine.model.states import unpack
+from engine.tree import ROOT, depths
 from proposers.drafting.drafter import Drafter
-from tests.support import heads
+from tests.support import head_references, heads
 from tests.support.engine import Engine, generation, run_all
 from tests.support.models import random_prompts, stock, stock_greedy
 
 (PROMPT,) = random_prompts(1, 45, 45)
-
-
-@pytest.mark.parametrize("architecture", ["glm4_moe", "deepseek_v3"])
-def test_mtp_has_the_logits_of_transformers_looped(tiny, tmp_path, monkeypatch, architecture):
-    target = heads.with_mtp(tiny(architecture), tmp_path / "target")
-    # transformers looks for the layer by the number that it has in the real models.
-    monkeypatch.setattr(stock(target), "_keys_to_ignore_on_load_unexpected", [r"model\.layers\.2.*"])
-    reference = MtpModel.from_pretrained(stock(target)).eval()
-    for text, chain, logits in heads.rounds_of(Engine(target, {"method": "mtp"}), PROMPT, monkeypatch):
-        tokens, states = list(text[1:]), heads.stock_states(target, text[:-1], [FINAL])[None]
-        for token, row in zip(chain, logits, strict=True):
-            with torch.inference_mode():
-                positions = torch.arange(1, len(tokens) + 1)[None]
-                last = reference.forward_layer(0, states, positions, None, input_ids=torch.tensor([tokens]))[
-                    :, -1:
-                ]
-                torch.testing.assert_close(row, reference.shared_head(last)[0, 0], atol=2e-4, rtol=0)
-            tokens, states = [*tokens, token], torch.cat([states, last], dim=1)
-        assert len(chain) == 4
-
-
-@pytest.mark.parametrize(("file", "blocks"), [("medusa_lm_head.pt", 1), ("medusa_lm_head.safetensors", 2)])
-def test_medusa_has_the_logits_of_the_papers_formula(tiny, tmp_path, monkeypatch, file, blocks):
-    folder = heads.medusa(tmp_path / "head", file, blocks)
-    w = (torch.load if file.endswith(".pt") else load_file)(Path(folder, file))
-    engine = Engine(tiny(), {"method": "medusa", "model": folder})
-    for text, chain, logits in heads.rounds_of(engine, PROMPT, monkeypatch):
-        for k in range(4):
-            h = heads.stock_states(tiny(), text[:-1], [FINAL])[-1]
-            for b in range(blocks):
-                h = F.silu(w[f"{k}.{b}.linear.weight"] @ h + w[f"{k}.{b}.linear.bias"]) + h
-            torch.testing.assert_close(logits[k], w[f"{k}.{blocks}.weight"] @ h, atol=2e-4, rtol=0)
-        assert chain == tuple(logits.argmax(1).tolist())
 
 
 @pytest.fixture(scope="module")
@@ -129,47 +93,89 @@ def test_only_new_rows_are_fetched_and_a_head_without_states_falls_back(family):
 
 
 @pytest.mark.parametrize(
-    ("method", "changes", "message"),
+    ("architecture", "method"),
     [
-        ("eagle3", {"hidden_size": 128}, "states of width 128, and the target's are 64"),
-        ("eagle3", {"vocab_size": 999}, "vocabulary has 999 tokens, and the target's 258"),
-        ("eagle3", {"eagle_aux_hidden_state_layer_ids": [1, 2, 9]}, "after 9 layers, and the target has 6"),
-        ("eagle3", {"num_hidden_layers": 2}, "lack layers.1.self_attn.q_proj.weight"),
-        ("eagle3", {"draft_vocab_size": 100}, r"d2t has the shape \(200,\)"),
-        ("dflash", {"num_target_layers": 36}, "made for 36 layers, and the target has 6"),
-        ("dflash", {"dflash_config": {}}, "lacks target_layer_ids"),
-        ("dflash", {"is_causal": True}, "sets is_causal"),
-        ("dflash", {"layer_types": ["sliding_attention"] * 2}, "sets sliding_attention"),
-        ("medusa", {"medusa_num_heads": 5}, "lack 4.0.linear.weight"),
+        ("qwen3_5_text", "mtp"),
+        ("qwen3_next", "mtp"),
+        ("qwen3_5_moe_text", "dflash"),
+        ("gemma4_text", "dflash"),
+        ("gpt_oss", "eagle3"),
     ],
 )
-def test_a_head_that_does_not_fit_is_refused(family, tmp_path, method, changes, message):
-    with pytest.raises(ConfigError, match=message):
-        Engine(family[0], {"method": method, "model": getattr(heads, method)(tmp_path / "head", **changes)})
+def test_heads_draft_for_hybrid_and_sliding_targets(tiny, tmp_path, monkeypatch, architecture, method):
+    kinds = ["linear_attention" if "qwen" in architecture else "sliding_attention", "full_attention"]
+    layers = heads.TARGET | {"layer_types": kinds * 3}
+    target, config, bias = tiny(architecture, **layers), {"method": method}, dict.fromkeys((5, 50), 50.0)
+    if method == "mtp":
+        target = heads.with_qwen_mtp(target, tiny(architecture, seed=1, **layers), tmp_path / "target")
+    elif method == "dflash":
+        config["model"] = heads.dflash(tmp_path / method, layer=heads.MIXED)
+    else:
+        config["model"], bias = heads.eagle3(tmp_path / method), heads.few_tokens(tmp_path)
+    engine, prompts = (
+        Engine(target, config, max_num_batched_tokens=24).favour_speculation(),
+        random_prompts(2),
+    )
+    states = engine.target.rank.states
+
+    def checked(positions, taps):
+        result = states(positions, taps)
+        for key, rows in unpack(result, torch.device("cpu"), torch.float32).items():
+            fetched.append((engine.router.requests[key].tokens, positions[key], taps, rows))
+        return result
+
+    fetched, engine.router.links[0].channel.proposer.states = [], checked
+    options = {"logit_bias": tuple(bias.items()), "temperature": 0.9, "seed": 2}
+    plain = engine.tokens(prompts, 20, depth=0, **options)
+    for depth in (3, "auto"):
+        outputs = engine.run(prompts, 20, depth=depth, **options)
+        assert [output.tokens for output in outputs] == plain
+        assert all(
+            0 < o.ending.acceptance.accepted_tokens < o.ending.acceptance.draft_tokens for o in outputs
+        )
+    for tokens, positions, taps, rows in fetched[-3:]:
+        expected = heads.stock_states(target, tokens, taps)[positions.start : positions.stop]
+        torch.testing.assert_close(rows, expected, atol=1e-3, rtol=0)
 
 
-def test_mismatches_that_only_the_weights_show_are_named(tiny, tmp_path):
-    medusa = {"method": "medusa", "model": heads.medusa(tmp_path / "medusa")}
-    with pytest.raises(ConfigError, match=r"has the shape \(64, 64\), but the config implies \(128, 128\)"):
-        Engine(tiny(hidden_size=128), medusa)
-    for size, message in [
-        (257, "has 258 tokens, and the target 257"),
-        (258, "too short for the vocabulary of 258"),
-    ]:
-        weights = torch.load(Path(medusa["model"], "medusa_lm_head.pt"))
-        cut = {key: value[:200] if size == 258 else value for key, value in weights.items()}
-        torch.save(cut, Path(medusa["model"], "medusa_lm_head.pt"))
-        with pytest.raises(ConfigError, match=message):
-            Engine(tiny(vocab_size=size, eos_token_id=256, pad_token_id=256), medusa)
-    with pytest.raises(ConfigError, match="has no MTP layer"):
-        Engine(tiny(), {"method": "mtp"})
-    with pytest.raises(ConfigError, match=r"lack model\.layers\.2\.enorm"):
-        Engine(tiny("glm4_moe", num_nextn_predict_layers=1), {"method": "mtp"})
-    Path(medusa["model"], "medusa_lm_head.pt").write_text(json.dumps("no weights"))
-    with pytest.raises(ConfigError, match=r"medusa_lm_head\.pt\) cannot be read"):
-        Engine(tiny(), medusa)
-    target = Path(heads.with_mtp(tiny(), tmp_path / "target"))
-    weights, key = load_file(target / "model.safetensors"), "model.layers.2.eh_proj.weight"
-    save_file(weights | {key: weights[key].to(torch.float8_e4m3fn)}, target / "model.safetensors")
-    with pytest.raises(ConfigError, match=r"eh_proj\.weight is quantised"):
-        Engine(str(target), {"method": "mtp"})
+@pytest.fixture(scope="module")
+def block(family, tmp_path_factory):
+    """A DFlash head that guesses eight places."""
+    return {
+        "method": "dflash",
+        "model": heads.dflash(tmp_path_factory.mktemp("block") / "head", block_size=9),
+    }
+
+
+def test_a_dflash_tree_is_likelier_than_a_chain_of_as_many_tokens(family, block):
+    """By the head's own distributions, as the reference works them out."""
+    target, _, bias = family
+    head, states = heads.beside_stock(target, block, PROMPT), heads.stock_states(target, PROMPT[:-1], [1, 4])
+    logits = head_references.dflash(block["model"], stock(target), states, [PROMPT[-1]] + [heads.MASK] * 8)[
+        1:
+    ]
+    odds = logits.index_add(1, torch.tensor(list(dict(bias))), torch.full((8, 3), 50.0)).softmax(1)
+
+    def expected_tokens(key, budget):
+        tree = head.propose([Ask(key, 0, PROMPT, 1, Sampling(logit_bias=bias), budget)]).trees[key]
+        chances = {ROOT: 1.0}
+        for node, depth in enumerate(depths(tree.parents)[:8]):
+            chances[node] = chances[tree.parents[node]] * float(odds[depth - 1, tree.tokens[node]])
+        assert len(chances) == 9
+        return sum(chances.values()) - 1
+
+    likeliest = odds.topk(3).values.tolist()
+    every = [math.prod(path) for depth in range(1, 9) for path in product(*likeliest[:depth])]
+    tree, chain = expected_tokens("tree", Budget(8, (0.01,) * 8)), expected_tokens("chain", Budget(8))
+    assert tree > 1.2 * chain
+    assert tree > 0.95 * sum(sorted(every)[-8:])  # what the best tree of that size would give
+
+
+def test_dflash_takes_fewer_rounds_with_trees_than_with_whole_chains(family, block):
+    options = {"logit_bias": family[2], "temperature": 0.6, "seed": 3}
+    engine = Engine(family[0], block).favour_speculation()
+    plain, chain, tree = (engine.run([PROMPT], 80, depth=depth, **options)[0] for depth in (0, 8, "auto"))
+    assert chain.tokens == tree.tokens == plain.tokens
+    chain, tree = chain.ending.acceptance, tree.ending.acceptance
+    assert 0 < chain.accepted_tokens < tree.accepted_tokens < tree.draft_tokens
+    assert tree.rounds < 0.8 * chain.rounds

@@ -95,6 +95,19 @@ def test_the_served_head_computes_what_the_trained_one_does(tiny, trained, monke
         torch.testing.assert_close(logits[0, known], stock(tiny()).lm_head(state)[known], atol=3e-4, rtol=0)
 
 
+def test_a_head_caps_its_logits_only_if_its_config_says_so(tiny, trained, tmp_path, monkeypatch):
+    """The first heads of format version 1 do not state the target's cap."""
+    path = Path(shutil.copytree(trained[0], tmp_path / "head"), "config.json")
+    config, head = json.loads(path.read_text()), {"method": "mtp", "model": str(path.parent)}
+    assert config["target"].pop("logit_cap") == 0
+    logits = []
+    for stated in ({}, {"logit_cap": 0.5}):
+        path.write_text(json.dumps(config | {"target": config["target"] | stated}))
+        logits.append(heads.rounds_beside_stock(tiny(), head, random_prompts(1)[0], monkeypatch, 1)[0][2])
+    assert logits[0].max() > 0.5
+    torch.testing.assert_close(logits[1], 0.5 * (logits[0] / 0.5).tanh())
+
+
 def test_another_target_or_format_version_is_refused(tiny, trained, tmp_path):
     with pytest.raises(ConfigError, match="made for 2 layers, and the target has 3"):
         Engine(tiny("qwen3_moe"), {"method": "mtp", "model": str(trained[0])})

@@ -1,22 +1,30 @@
-"""Tiny heads with random weights, saved in the layouts in which real ones are published."""
+"""Tiny heads with random weights, in the layouts in which real ones are published, and ways to run them."""
 
 import json
+import re
 import shutil
 from functools import partial
+from itertools import pairwise, product
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
 
-from engine.messages import Addition, Ask, Budget, Sampling, Step
+from engine.messages import Addition, Ask, Budget, Sampling, States, Step
+from engine.model.config import outline
 from engine.model.sampling import Sampler
-from engine.model.spec import FINAL
+from engine.model.spec import FINAL, Runtime
+from engine.model.tokenizer import load_tokenizer
 from engine.tree import Tree
+from proposers.registry import parse_live_config
+from tests.support.head_references import weights_of
 from tests.support.models import VOCAB, stock
 
 WIDTH, LAYERS, BLOCK, MASK = 64, 6, 5, 256
 TARGET = {"num_hidden_layers": LAYERS}
 METHODS = ["mtp", "eagle3", "medusa", "dflash"]
+SLIDING = {"layer_types": ["sliding_attention"] * 2, "sliding_window": 7, "use_sliding_window": True}
+MIXED = SLIDING | {"layer_types": ["sliding_attention", "full_attention"]}
 _DECODER = {
     "hidden_size": WIDTH,
     "intermediate_size": 96,
@@ -31,6 +39,7 @@ _DECODER = {
     "tie_word_embeddings": False,
     "torch_dtype": "float32",
 }
+_QUERY_KEY_NORMS = {"self_attn.q_norm": (32,), "self_attn.k_norm": (32,)}
 
 
 def _random(shapes, seed=1):
@@ -82,22 +91,92 @@ def with_mtp(target, folder):
     return str(folder)
 
 
-def eagle3(folder, speculators=False, **changes):
-    """The authors' layout, with a reduced vocabulary and no embedding; or that of `speculators`."""
-    first = "layers.0" if speculators else "midlayer"
-    shapes = _layer(first, 2 * WIDTH, {"hidden_norm": (WIDTH,)})
-    shapes |= {"fc.weight": (WIDTH, 3 * WIDTH), "norm.weight": (WIDTH,), "lm_head.weight": (200, WIDTH)}
-    weights = _random(shapes | ({"embed_tokens.weight": (VOCAB, WIDTH)} if speculators else {}))
+def with_qwen_mtp(target, donor, folder):
+    """A copy of the target with the last layer of `donor` under `mtp.`, where Qwen keeps its own."""
+    shutil.copytree(target, folder)
+    last = f"layers.{len(stock(donor).get_decoder().layers) - 1}."
+    weights = load_file(folder / "model.safetensors") | {
+        f"mtp.layers.0.{key.partition(last)[2]}": value
+        for key, value in load_file(Path(donor, "model.safetensors")).items()
+        if last in key
+    }
+    norms = {
+        f"mtp.{name}.weight": (WIDTH,) for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
+    }
+    weights |= {key: value - 1 for key, value in _random(norms).items()}  # Qwen stores them less one
+    save_file(weights | _random({"mtp.fc.weight": (WIDTH, 2 * WIDTH)}), folder / "model.safetensors")
+    return str(folder)
+
+
+def stack_experts(folder, prefix):
+    """Stores these experts in two tensors, as some of Qwen3.5's checkpoints do."""
+    weights = weights_of(folder)
+    count = sum(key.startswith(prefix) for key in weights) // 3
+    gate, up, down = (
+        torch.stack([weights.pop(f"{prefix}.{expert}.{name}_proj.weight") for expert in range(count)])
+        for name in ("gate", "up", "down")
+    )
+    weights |= {f"{prefix}.gate_up_proj": torch.cat([gate, up], 1), f"{prefix}.down_proj": down}
+    save_file(weights, Path(folder, "model.safetensors"))
+
+
+def in_fp8(source, folder, block):
+    """Two copies: one whose projections are in FP8, and one with the numbers that those stand for.
+
+    `block` is (rows, columns) as DeepSeek and Qwen publish, "channel" as GLM does, or "tensor".
+    """
+    stored, meant = weights_of(source), weights_of(source)
+    config = json.loads(Path(source, "config.json").read_text())
+    for key in [key for key in meant if re.search(r"(_proj|_mqa|fc)(\.weight)?$", key)]:
+        *_, rows, columns = meant[key].shape
+        height, width = {"channel": (1, columns), "tensor": (rows, columns)}.get(block, block)
+        scales = torch.empty(*meant[key].shape[:-2], -(-rows // height), -(-columns // width))
+        stored[key] = torch.empty_like(meant[key], dtype=torch.float8_e4m3fn)
+        for *outer, i, j in product(*map(range, scales.shape)):
+            tile = (*outer, slice(i * height, (i + 1) * height), slice(j * width, (j + 1) * width))
+            scale = scales[*outer, i, j] = meant[key][tile].abs().max() / 448 * (1 + (i + 2 * j) % 3)
+            stored[key][tile] = (meant[key][tile] / scale).to(torch.float8_e4m3fn)
+            meant[key][tile] = stored[key][tile].float() * scale
+        suffix = "_scale" if isinstance(block, str) else "_scale_inv"
+        stored[key + suffix] = scales.squeeze() if block == "tensor" else scales
+    format = {"quant_method": "fp8", "weight_block_size": block}
+    if isinstance(block, str):
+        group = {"weights": {"type": "float", "num_bits": 8, "strategy": block}}
+        format = {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}}
+    copies = (
+        _save(folder / "fp8", config | {"quantization_config": format}, stored),
+        _save(folder / "meant", config, meant),
+    )
+    for copy, file in product(copies, Path(source).glob("*token*")):
+        shutil.copy(file, copy)
+    return copies
+
+
+def _reduced_vocabulary():
     known = torch.randperm(VOCAB)[:200].sort().values
-    weights |= {"d2t": known - torch.arange(200), "t2d": torch.isin(torch.arange(VOCAB), known)}
-    layer = _DECODER | {"model_type": "llama", "num_hidden_layers": 1}
-    config = layer | {"architectures": ["LlamaForCausalLM"]}
-    if speculators:
-        config = {"speculators_model_type": "eagle3", "transformer_layer_config": layer}
-        config["speculators_config"] = {
-            "proposal_methods": [{"speculative_tokens": 4}],
-            "verifier": {"name_or_path": "tiny"},
-        }
+    return {"d2t": known - torch.arange(200), "t2d": torch.isin(torch.arange(VOCAB), known)}
+
+
+def _speculators(method, layer):
+    proposal = {"proposal_methods": [{"speculative_tokens": 4}], "verifier": {"name_or_path": "tiny"}}
+    return {
+        "speculators_model_type": method,
+        "transformer_layer_config": layer,
+        "speculators_config": proposal,
+    }
+
+
+def eagle3(folder, speculators=False, layer=(), **changes):
+    """The authors' layout, with a reduced vocabulary and no embedding; or that of `speculators`."""
+    layer = _DECODER | {"model_type": "llama", "num_hidden_layers": 1} | dict(layer)
+    norms = {"hidden_norm": (WIDTH,)} | (_QUERY_KEY_NORMS if layer["model_type"] == "qwen3" else {})
+    shapes = _layer("layers.0" if speculators else "midlayer", 2 * WIDTH, norms)
+    shapes |= {"fc.weight": (WIDTH, 3 * WIDTH), "norm.weight": (WIDTH,), "lm_head.weight": (200, WIDTH)}
+    shapes |= {"embed_tokens.weight": (VOCAB, WIDTH)} if speculators else {}
+    shapes |= {f"fc_norm.{tap}.weight": (WIDTH,) for tap in range(3) if changes.get("fc_norm")}
+    shapes |= {"input_norm.weight": (3 * WIDTH,)} if changes.get("norm_before_fc") else {}
+    weights = _random(shapes) | _reduced_vocabulary()
+    config = _speculators("eagle3", layer) if speculators else layer | {"architectures": ["LlamaForCausalLM"]}
     config |= {"draft_vocab_size": 200, "eagle_aux_hidden_state_layer_ids": [1, 2, 4]}
     return _save(
         folder, config | changes, weights, "model.safetensors" if speculators else "pytorch_model.bin"
@@ -113,14 +192,29 @@ def medusa(folder, file="medusa_lm_head.pt", blocks=1, **changes):
     )
 
 
-def dflash(folder, **changes):
-    norms = {"self_attn.q_norm": (32,), "self_attn.k_norm": (32,)}
-    shapes = _layer("layers.0", norms=norms) | _layer("layers.1", norms=norms)
+def dflash(folder, speculators=False, layer=(), **changes):
+    """The authors' layout; or that of `speculators`, with a reduced vocabulary and an embedding."""
+    shapes = _layer("layers.0", norms=_QUERY_KEY_NORMS) | _layer("layers.1", norms=_QUERY_KEY_NORMS)
     shapes |= {"fc.weight": (WIDTH, 2 * WIDTH), "hidden_norm.weight": (WIDTH,), "norm.weight": (WIDTH,)}
-    config = _DECODER | {"architectures": ["DFlashDraftModel"], "model_type": "qwen3", "num_hidden_layers": 2}
-    config |= {"block_size": BLOCK, "num_target_layers": LAYERS, "layer_types": ["full_attention"] * 2}
-    config |= {"dflash_config": {"mask_token_id": MASK, "target_layer_ids": [0, 3]}}
-    return _save(folder, config | changes, _random(shapes))
+    layer = _DECODER | {"num_hidden_layers": 2, "layer_types": ["full_attention"] * 2} | dict(layer)
+    if speculators:  # it calls its layers Llama's, although they have Qwen3's norms
+        config = _speculators("dflash", {"model_type": "llama"} | layer) | {"draft_vocab_size": 200}
+        config |= {
+            "architectures": ["DFlashSpeculator"],
+            "mask_token_id": MASK,
+            "aux_hidden_state_layer_ids": [1, 4],
+        }
+        ends = {"embed_tokens.weight": (VOCAB, WIDTH), "lm_head.weight": (200, WIDTH)}
+        weights = _random(shapes | ends) | _reduced_vocabulary()
+    else:
+        config = layer | {
+            "architectures": ["DFlashDraftModel"],
+            "model_type": "qwen3",
+            "num_target_layers": LAYERS,
+        }
+        config |= {"dflash_config": {"mask_token_id": MASK, "target_layer_ids": [0, 3]}}
+        weights = _random(shapes)
+    return _save(folder, config | {"block_size": BLOCK} | changes, weights)
 
 
 def all_heads(tiny, folder: Path):
@@ -142,6 +236,44 @@ def stock_states(target, tokens, taps):
     return torch.cat([states[-1 if tap == FINAL else tap][0] for tap in taps], dim=1)
 
 
+def _chain(proposer, text, sent, monkeypatch, depth):
+    rows, best = [], Sampler.best
+    with monkeypatch.context() as patch:
+        patch.setattr(Sampler, "best", lambda *args: rows.append(args[1]) or best(*args))
+        ask = Ask("r", sent, tuple(text[sent:]), 1, Sampling(), Budget(depth))
+        return proposer.propose([ask]).trees["r"], torch.cat(rows)[:depth]
+
+
+def beside_stock(target, config, text, **runtime):
+    """A head that reads transformers' states for this text. Of the target it has an outline, as with vLLM."""
+    (options,) = parse_live_config({"speculative_config": config})
+    tokenizer = load_tokenizer(target)
+    spec = options.describe(outline(target, tokenizer, None), tokenizer)
+    head = options.build(spec, Runtime(**{"dtype": "float32", "kv_cache_tokens": 256} | runtime))
+    rows = stock_states(target, text, spec.taps)
+
+    def states(positions, _):
+        data = torch.cat([rows[own.start : own.stop] for own in positions.values()]).view(torch.uint8)
+        return States({key: len(own) for key, own in positions.items()}, "float32", data.numpy())
+
+    head.states = states
+    return head
+
+
+def rounds_beside_stock(target, config, text, monkeypatch, depth=4, **runtime):
+    """As `rounds_of`, where the text goes on as it is given whatever was guessed."""
+    head, ends, rounds = (
+        beside_stock(target, config, text, **runtime),
+        (0, len(text) - 4, len(text) - 1, len(text)),
+        [],
+    )
+    for sent, end in pairwise(ends):
+        tree, logits = _chain(head, text[:end], sent, monkeypatch, depth)
+        assert len(tree) == len(logits) == depth
+        rounds.append((text[:end], tree.tokens, logits))
+    return rounds
+
+
 def rounds_of(engine, prompt, monkeypatch, depth=4, count=3):
     """For each of a few rounds of the first proposer: the text, its chain, and the logits behind the chain.
 
@@ -153,12 +285,9 @@ def rounds_of(engine, prompt, monkeypatch, depth=4, count=3):
         target.step(Step(added=(Addition("r", tuple(prompt), len(prompt), Sampling()),))).verdicts["r"].tokens
     )
     for _ in range(count):
-        rows, best = [], Sampler.best
-        with monkeypatch.context() as patch:
-            patch.setattr(Sampler, "best", lambda *args, r=rows, b=best: r.append(args[1]) or b(*args))
-            ask = Ask("r", sent, tuple(text[sent:]), len(prompt), Sampling(), Budget(depth))
-            tree, sent = proposer.propose([ask]).trees["r"], len(text)
-        rounds.append((tuple(text), tree.tokens, torch.cat(rows)[:depth]))
+        tree, logits = _chain(proposer, text, sent, monkeypatch, depth)
+        rounds.append((tuple(text), tree.tokens, logits))
+        sent = len(text)
         verdict = target.step(Step(trees={"r": tree})).verdicts["r"]
         assert len(verdict.tokens) <= depth
         text += verdict.tokens

@@ -2,6 +2,7 @@
 
 A family's file has `MODEL_TYPES` (of the text model), `ARCHITECTURES`, and `build(config, outline)`, which
 adds the layers to a model's outline. Each is tested against transformers: others can look right and be wrong.
+A family whose MTP layer is not laid out as DeepSeek's also has `mtp(config, spec)`.
 """
 
 import functools

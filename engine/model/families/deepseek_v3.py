@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from engine.model.families import parts
+from engine.model.families.mtp import Mtp, MtpNames
 from engine.model.kinds import (
     Experts,
     Kind,
@@ -54,3 +55,20 @@ def with_experts(config: Any, outline: ModelSpec, attention: Kind) -> ModelSpec:
         for index in range(config.num_hidden_layers)
     )
     return parts.decoder(config, outline, layers)
+
+
+def mtp(config: Any, spec: ModelSpec) -> Mtp:
+    """One more layer like the last, and numbered after it."""
+    return Mtp(spec.layers[-1], mtp_names(f"model.layers.{spec.layer_count}"))
+
+
+def mtp_names(prefix: str) -> MtpNames:
+    return MtpNames(
+        layer=prefix,
+        embedding_norm=f"{prefix}.enorm",
+        state_norm=f"{prefix}.hnorm",
+        mix=f"{prefix}.eh_proj",
+        norm=f"{prefix}.shared_head.norm",
+        embedding=f"{prefix}.embed_tokens",
+        head=f"{prefix}.shared_head.head",
+    )

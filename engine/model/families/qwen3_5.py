@@ -13,6 +13,7 @@ ARCHITECTURES = (
     "Qwen3_5MoeForCausalLM",
     "Qwen3_5MoeForConditionalGeneration",
 )
+mtp = qwen3_next.mtp
 
 
 def build(config: Any, outline: ModelSpec) -> ModelSpec:

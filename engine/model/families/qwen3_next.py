@@ -5,11 +5,21 @@ from dataclasses import replace
 from typing import Any
 
 from engine.model.families import parts, qwen3_moe
+from engine.model.families.mtp import Mtp, MtpNames
 from engine.model.kinds import Kind, LinearAttention
 from engine.model.spec import ModelSpec
 
 MODEL_TYPES = ("qwen3_next",)
 ARCHITECTURES = ("Qwen3NextForCausalLM",)
+_MTP_NAMES = MtpNames(
+    layer="mtp.layers.0",
+    embedding_norm="mtp.pre_fc_norm_embedding",
+    state_norm="mtp.pre_fc_norm_hidden",
+    mix="mtp.fc",
+    norm="mtp.norm",
+    embedding="mtp.embed_tokens",
+    head="lm_head",
+)
 
 
 def build(config: Any, outline: ModelSpec) -> ModelSpec:
@@ -25,7 +35,7 @@ def shared_expert(config: Any, outline: ModelSpec) -> dict[str, Any]:
 
 
 def hybrid(config: Any, outline: ModelSpec, feed_forwards: Sequence[Kind], grouped: bool) -> ModelSpec:
-    full = parts.attention(config, outline, partial=True, query_key_norm=True, gated=True)
+    full = _full(config, outline)
     linear = LinearAttention(
         key_heads=config.linear_num_key_heads,
         value_heads=config.linear_num_value_heads,
@@ -40,3 +50,12 @@ def hybrid(config: Any, outline: ModelSpec, feed_forwards: Sequence[Kind], group
     )
     spec = parts.decoder(config, outline, layers, offset=1.0)
     return replace(spec, renames=((r"\.shared_expert\.", ".shared_experts."),))
+
+
+def mtp(config: Any, spec: ModelSpec) -> Mtp:
+    """It has full attention, and is otherwise like the first layer. Qwen3-Next's config never mentions it."""
+    return Mtp(parts.layer(_full(config, spec), spec.layers[0][1].kind), _MTP_NAMES, implied=True)
+
+
+def _full(config: Any, outline: ModelSpec) -> Kind:
+    return parts.attention(config, outline, partial=True, query_key_norm=True, gated=True)

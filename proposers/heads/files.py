@@ -1,0 +1,22 @@
+"""Opens a head's own weights, and those of the target that it shares."""
+
+from dataclasses import replace
+
+from engine.model.loading import Loader
+from engine.model.spec import ModelSpec
+from engine.model.weights import WeightLoader
+from proposers.heads.fp8 import Fp8Checkpoint
+
+# What targets that only vLLM runs call their embedding and their output layer.
+_ENDS = (
+    (r"^(backbone\.|model\.|transformer\.)?(embed|wte|(word_|tok_)?embeddings)\.", "model.embed_tokens."),
+    (r"^(model\.lm_head|output|head)\.", "lm_head."),
+)
+
+
+def open_head(loader: Loader, spec: ModelSpec, other_files: tuple[str, ...] = ()) -> WeightLoader:
+    return loader.reading(spec, Fp8Checkpoint(spec.name, loader.dtype, other_files, spec.renames))
+
+
+def open_target(loader: Loader, spec: ModelSpec) -> WeightLoader:
+    return open_head(loader, replace(spec, renames=_ENDS), ("consolidated.safetensors",))
