@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "attention.h"
+#include "delta.h"
 #include "linear.h"
 #include "sampling.h"
 
@@ -56,8 +57,6 @@ static void normalise(float *out, const float *x, const float *weight, int width
   for (int i = 0; i < width; i += LANES)
     AT(out + i) = AT(x + i) * scale * (weight ? AT(weight + i) : splat(1));
 }
-
-INLINE floats times_sigmoid(floats x, floats gate) { return x / (1 + exponential(-gate)); }
 
 // Adds the result of `last`, if any, to the stream, and stages the stream's norm, if any.
 // `picked` maps a row of `delta` to its row in the stream, or is null where they are the same.

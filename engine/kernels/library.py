@@ -31,7 +31,8 @@ class Kernels:
         self.forward.argtypes = [c_void_p, c_void_p, c_int, c_int]
         self.linear.argtypes = [c_void_p, c_void_p, c_int, c_void_p, c_void_p, c_int]
         self.pack.argtypes = [c_void_p, c_int, c_int, c_void_p, c_int]
-        self.best = library.best
+        self.best, self.delta_rule = library.best, library.delta_rule
+        self.delta_rule.argtypes = [c_void_p, c_int]
         self.best.argtypes = [c_void_p, c_int64, c_int, c_int, c_char_p, c_int, c_void_p, c_void_p, c_int]
 
 

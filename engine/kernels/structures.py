@@ -1,4 +1,4 @@
-"""The C structures of `decoder.c`, field for field."""
+"""The C structures of the kernels, field for field."""
 
 from ctypes import CFUNCTYPE, Structure, c_double, c_int, c_int64, c_void_p
 
@@ -35,6 +35,12 @@ class Model(Structure):
         + _each(AllReduce, "all_reduce")
         + _each(c_int64, "count narrowing width threads")
         + _each(c_double, "epsilon")
+    )
+
+
+class Stretch(Structure):
+    _fields_ = _each(c_void_p, "mixed gates earlier conv rates decay_bias state out closing") + _each(
+        c_int64, "sequences slots history key_heads heads key_dim value_dim"
     )
 
 

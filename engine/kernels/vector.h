@@ -85,6 +85,8 @@ INLINE floats exponential(floats x) {
   return choose(vanishes, splat(0), (floats)((words)series + ((words)shifted << 23)));
 }
 
+INLINE floats times_sigmoid(floats x, floats gate) { return x / (1 + exponential(-gate)); }
+
 INLINE floats load_bfloat16(const void *p) {
 #if LANES == 16 && defined(__AVX512F__)
   return (floats)((words)_mm512_cvtepu16_epi32(_mm256_loadu_si256(p)) << 16);

@@ -9,6 +9,7 @@ import torch
 
 from engine.kernels import structures
 from engine.kernels.library import Kernels
+from engine.kernels.operations import KernelPass
 from engine.model.batch import Span, wanted_rows
 from engine.model.blocks import BLOCK_TOKENS, blocks_for
 from engine.model.cache import KVCache
@@ -119,7 +120,7 @@ class FusedDecoder(Decoder):
         if first is not None or not all(span.causal for span in spans):
             return super().run(x, spans, first, tokens)
         x, arrays = x.contiguous(), _index_arrays(spans)
-        batch = self._pass(spans, x.clone(), tokens) if len(self.runs) > 1 else None
+        batch = KernelPass(self, spans, x.clone(), tokens, self._kernels) if len(self.runs) > 1 else None
         tapped = torch.empty(len(self._tap_of), *x.shape)
         rows, wanted = len(x), len(arrays["wanted"])
         logits = torch.empty(wanted, self._model.head.outputs)

@@ -15,12 +15,13 @@ from engine.model.kinds import Rotary
 from engine.model.layers.norm import Norm, normed
 from engine.model.memory import to_device
 from engine.model.parallel import Shard
-from engine.model.recurrent import Plan
+from engine.model.recurrent import Plan, Stretch
 from engine.tree import ROOT, depths
 
 if TYPE_CHECKING:
     from engine.model.layers.attention import AttentionLayer
     from engine.model.layers.experts import ExpertsLayer
+    from engine.model.layers.linear_attention import LinearAttentionLayer, Solved, Unsolved
     from engine.model.layers.mlp import MlpLayer
 
 Rotation = tuple[torch.Tensor, torch.Tensor]  # cosines and sines: [rows, 1, pairs]
@@ -89,6 +90,9 @@ class Pass:
         self, layer: "ExpertsLayer", x: torch.Tensor, shares: torch.Tensor, chosen: torch.Tensor
     ) -> torch.Tensor:
         return layer.mix(x, shares, chosen, self)
+
+    def solve(self, layer: "LinearAttentionLayer", given: "Unsolved", stretch: Stretch) -> "Solved":
+        return layer.solve(given, stretch)
 
     def sum_ranks(self, partial: torch.Tensor) -> torch.Tensor:
         return self._shard.all_reduce(partial.contiguous())

@@ -42,7 +42,7 @@ _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size":
 _ALTERNATING = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
 _HYBRID = {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
 _HYBRID |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
-_HYBRID |= {"linear_key_head_dim": 16, "linear_value_head_dim": 8}
+_HYBRID |= {"linear_key_head_dim": 16, "linear_value_head_dim": 32}
 _SHARED_EXPERT = _EXPERTS | {"shared_expert_intermediate_size": 32}
 ARCHITECTURES = {
     "gemma3_text": _ALTERNATING | {"query_pre_attn_scalar": 24, "final_logit_softcapping": 3.0},

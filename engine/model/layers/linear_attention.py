@@ -7,6 +7,7 @@ For each token, `state = decay * state + key ⊗ strength * (value - key · deca
 import math
 from collections.abc import Iterable
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -22,11 +23,21 @@ from engine.model.recurrent import Stretch
 _FORGOTTEN = -60.0  # the log of a decay that counts as 0, so that no slow subnormal number arises
 
 
+class Unsolved(NamedTuple):
+    mixed: torch.Tensor  # [sequences, history + slots, channels]: queries, keys and values
+    gates: torch.Tensor  # [sequences, slots, 2 * heads]: strengths and decays
+    state: torch.Tensor  # [sequences, heads, key_dim, value_dim]
+
+
+# [sequences, heads, slots, value_dim], and the state after the last slot if the stretch closes
+Solved = tuple[torch.Tensor, torch.Tensor | None]
+
+
 class LinearAttentionLayer(Inner):
     """A projected row holds queries, keys, values, strengths and decays, which are cached, and then gates."""
 
     def __init__(self, spec: LinearAttention, reader: WeightReader, at: Location) -> None:
-        self._spec, self._index, prefix, shard = spec, at.index, at.prefix, reader.shard
+        self.spec, self._index, prefix, shard = spec, at.index, at.prefix, reader.shard
         keys, values = spec.key_heads * spec.key_dim, spec.value_heads * spec.value_dim
         mixed = [shard.part(keys), shard.part(keys, keys), shard.part(values, 2 * keys)]
         self._sizes = [part.stop - part.start for part in mixed]
@@ -35,36 +46,36 @@ class LinearAttentionLayer(Inner):
         self._in = reader.stacked(rows, at.inputs)
         self._out = reader.by_input(f"{prefix}.out_proj", values)
         conv = reader.exact(f"{prefix}.conv1d.weight", (2 * keys + values, 1, spec.conv_width))
-        self._conv = torch.cat([conv[part, 0] for part in mixed]).T.contiguous()  # [conv_width, channels]
+        self.conv = torch.cat([conv[part, 0] for part in mixed]).T.contiguous()  # [conv_width, channels]
         each = (spec.value_heads,), shard.part(spec.value_heads)
-        self._rates = -reader.exact(f"{prefix}.A_log", *each).exp()
-        self._decay_bias = reader.exact(f"{prefix}.dt_bias", *each)
+        self.rates = -reader.exact(f"{prefix}.A_log", *each).exp()
+        self.decay_bias = reader.exact(f"{prefix}.dt_bias", *each)
         self._norm = Norm(reader.exact(f"{prefix}.norm.weight", (spec.value_dim,)), reader.spec.norms.epsilon)
 
     def __call__(self, x: torch.Tensor, batch: Pass) -> torch.Tensor:
         new, gates = self._in(x).tensor_split([-self._sizes[2]], dim=1)
-        plan, results = batch.recurrence, x.new_empty(len(x), self._heads, self._spec.value_dim)
+        plan, results = batch.recurrence, x.new_empty(len(x), self._heads, self.spec.value_dim)
         rows = plan.exchange(self._index, new)
         for stretch in plan.stretches:
-            solved = self._solve(rows[stretch.rows].float(), stretch)
+            given = self._gather(rows[stretch.rows].float(), stretch)
+            solved, state = batch.solve(self, given, stretch)
+            if stretch.closing is not None and state is not None:
+                stretch.closing[self._index] = state[0], given.mixed[0, stretch.rows.shape[1] :].clone()
             results[stretch.destinations] = solved[stretch.new[0], :, stretch.new[1]].to(x.dtype)
         return batch.sum_ranks(self._out(self._norm(results).flatten(1) * F.silu(gates)))
 
-    def _solve(self, rows: torch.Tensor, stretch: Stretch) -> torch.Tensor:
-        """From [sequences, rows, numbers] to [sequences, heads, rows, value_dim]."""
-        spec, heads = self._spec, self._heads
-        mixed, strength, decay = rows.split([sum(self._sizes), heads, heads], dim=2)
-        state, before = self._opening(stretch, mixed)
-        mixed = torch.cat([before, mixed], dim=1)
-        convolved = mixed[:, spec.conv_width - 1 :] * self._conv[-1]
-        for weights, sources in zip(self._conv, stretch.earlier, strict=False):
+    def solve(self, given: Unsolved, stretch: Stretch) -> Solved:
+        spec, heads, (mixed, gates, state) = self.spec, self._heads, given
+        strength, decay = gates.chunk(2, dim=2)
+        convolved = mixed[:, spec.conv_width - 1 :] * self.conv[-1]
+        for weights, sources in zip(self.conv, stretch.earlier, strict=False):
             convolved.addcmul_(mixed.flatten(0, 1)[sources], weights)
         q, k, v = F.silu(convolved).split(self._sizes, dim=2)
         q, k = (self._unit_heads(each) for each in (q, k))
         v = v.unflatten(2, (heads, -1)).transpose(1, 2)
 
         strength, sees = strength.sigmoid().mT[..., None], stretch.sees
-        total = (sees.float() @ (self._rates * F.softplus(decay + self._decay_bias))).mT[..., None]
+        total = (sees.float() @ (self.rates * F.softplus(decay + self.decay_bias))).mT[..., None]
         kept = _exp(total)  # of the opening state, at each row
         between = _exp((total - total.mT).masked_fill(~sees[:, None], -math.inf))
         changes = torch.linalg.solve_triangular(
@@ -73,24 +84,24 @@ class LinearAttentionLayer(Inner):
             upper=False,
             unitriangular=True,
         )
-        if stretch.closing is not None:
-            state_after = kept[:, :, -1:] * state + (k * between[:, :, -1, :, None]).mT @ changes
-            stretch.closing[self._index] = state_after[0], mixed[0, rows.shape[1] :].clone()
-        solved: torch.Tensor = kept * (q @ state) + (q @ k.mT * between) @ changes
-        return solved / math.sqrt(spec.key_dim)
+        solved = (kept * (q @ state) + (q @ k.mT * between) @ changes) / math.sqrt(spec.key_dim)
+        if stretch.closing is None:
+            return solved, None
+        return solved, kept[:, :, -1:] * state + (k * between[:, :, -1, :, None]).mT @ changes
 
-    def _opening(self, stretch: Stretch, mixed: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Each sequence's state, and the rows before the stretch that its convolution reads."""
-        spec, zero = self._spec, mixed.new_zeros(())
+    def _gather(self, rows: torch.Tensor, stretch: Stretch) -> Unsolved:
+        """Joins each sequence's rows to its state, and to the rows before that its convolution reads."""
+        spec, zero, (mixed, gates) = self.spec, rows.new_zeros(()), rows.tensor_split([sum(self._sizes)], 2)
         blank = (
             zero.expand(self._heads, spec.key_dim, spec.value_dim),
             zero.expand(spec.conv_width - 1, mixed.shape[2]),
         )
         states, before = zip(*(each.get(self._index, blank) for each in stretch.openings), strict=True)
-        return states[0][None] if len(states) == 1 else torch.stack(states), torch.stack(before)
+        state = states[0][None] if len(states) == 1 else torch.stack(states)
+        return Unsolved(torch.cat([torch.stack(before), mixed], dim=1), gates, state)
 
     def _unit_heads(self, x: torch.Tensor) -> torch.Tensor:
-        x = x.unflatten(2, (-1, self._spec.key_dim)).transpose(1, 2)
+        x = x.unflatten(2, (-1, self.spec.key_dim)).transpose(1, 2)
         x = x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
         return x.repeat_interleave(self._heads // x.shape[1], dim=1)
 

@@ -96,6 +96,7 @@ _LONG = {"rope_type": "longrope", "short_factor": [1.5] * 8, "long_factor": [4.0
         ("gemma4_text", SMALL_GEMMA4),
         ("gemma4_text", {"enable_moe_block": False}),
         ("gemma3_text", {"rope_parameters": _GEMMA_ROPE, "tie_word_embeddings": True}),
+        ("qwen3_5_text", {"linear_key_head_dim": 10, "linear_num_key_heads": 4, "linear_conv_kernel_dim": 2}),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "tie_word_embeddings": True}),
     ],
 )
@@ -149,7 +150,7 @@ def test_an_int8_draft_is_close(tiny):
     assert_matches_stock(tiny(), Runtime(int8=True), 0.12)
 
 
-@pytest.mark.parametrize("architecture", ["llama", "mistral", "smollm3", "gemma3_text"])
+@pytest.mark.parametrize("architecture", ["llama", "mistral", "smollm3", "gemma3_text", "qwen3_5_text"])
 def test_the_kernels_give_a_tree_the_very_bits_of_plain_decoding(tiny, architecture):
     decoder = load_decoder(spec_of(tiny(architecture)), Runtime(dtype="bfloat16"))
     together = verify_tree(decoder)

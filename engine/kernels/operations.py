@@ -1,0 +1,53 @@
+"""A pass whose linear attention is solved by the CPU kernels."""
+
+import ctypes
+from collections.abc import Sequence
+
+import torch
+
+from engine.kernels import structures
+from engine.kernels.library import Kernels
+from engine.model.batch import Span
+from engine.model.decoder import Decoder
+from engine.model.layers.linear_attention import LinearAttentionLayer, Solved, Unsolved
+from engine.model.linear import address
+from engine.model.operations import Pass
+from engine.model.recurrent import Stretch
+
+
+class KernelPass(Pass):
+    def __init__(
+        self,
+        decoder: Decoder,
+        spans: Sequence[Span],
+        embedded: torch.Tensor,
+        tokens: torch.Tensor | None,
+        kernels: Kernels,
+    ) -> None:
+        super().__init__(spans, decoder.cache, decoder.shard, embedded, tokens)
+        self._kernels = kernels
+
+    def solve(self, layer: LinearAttentionLayer, given: Unsolved, stretch: Stretch) -> Solved:
+        spec, lanes = layer.spec, self._kernels.panel_width // 2
+        if spec.key_dim % lanes or spec.value_dim % lanes or spec.conv_width < 2:
+            return super().solve(layer, given, stretch)
+        mixed, gates, state = (each.contiguous() for each in given)
+        (sequences, slots), heads = stretch.rows.shape, state.shape[1]
+        out = torch.empty(sequences, heads, slots, spec.value_dim)
+        closing = None if stretch.closing is None else torch.empty_like(state)
+        tensors = (
+            mixed,
+            gates,
+            stretch.earlier,
+            layer.conv,
+            layer.rates,
+            layer.decay_bias,
+            state,
+            out,
+            closing,
+        )
+        key_heads = heads * spec.key_heads // spec.value_heads
+        sizes = sequences, slots, spec.conv_width - 1, key_heads, heads, spec.key_dim, spec.value_dim
+        described = structures.Stretch(*map(address, tensors), *sizes)
+        self._kernels.delta_rule(ctypes.byref(described), torch.get_num_threads())
+        return out, closing
