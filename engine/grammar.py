@@ -1,6 +1,7 @@
 """Which tokens a grammar allows, through llguidance. No torch."""
 
 import functools
+import json
 import time
 from collections.abc import Callable, Collection, Sequence
 from typing import TypeVar
@@ -71,7 +72,7 @@ class Grammars:
         self._vocabulary: LLTokenizer | None = None
         try:
             size = max(vocab_size, tokenizer.get_vocab_size())
-            self._vocabulary = LLTokenizer(tokenizer.to_str(), size, sorted(self._ends) or None)
+            self._vocabulary = LLTokenizer(_for_fragments(tokenizer), size, sorted(self._ends) or None)
         except ValueError as error:
             self._refusal = f"This model's tokenizer does not support structured output: {error}"
 
@@ -88,3 +89,13 @@ class Grammars:
             cause = "it allows no answer" if cause.startswith("NoExtension") else cause
             raise RequestError(f"The schema or pattern cannot be used: {cause}")
         return matcher
+
+
+def _for_fragments(tokenizer: Tokenizer) -> str:
+    """Forced text is tokenised piece by piece, so SentencePiece's rules for a text's start must not apply."""
+    if "\\A" not in repr(tokenizer.normalizer):
+        return str(tokenizer.to_str())
+    described = json.loads(tokenizer.to_str())
+    steps = described["normalizer"].get("normalizers", [described["normalizer"]])
+    steps = [step for step in steps if not step.get("pattern", {}).get("Regex", "").startswith("\\A")]
+    return json.dumps(described | {"normalizer": {"type": "Sequence", "normalizers": steps}})

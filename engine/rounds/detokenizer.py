@@ -7,6 +7,7 @@ from tokenizers import Tokenizer
 _INCOMPLETE = "\ufffd"
 _CONTEXT_LENGTHS = (4, 5, 6, 7)  # one of them begins at the start of a character
 _LONGEST_WAIT = 32  # tokens; bytes that have made no character by then never will
+_LONGEST_SILENCE = 256  # skipped special tokens at a prompt's end, which are searched past
 
 
 class Detokenizer:
@@ -14,15 +15,19 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special: bool) -> None:
         self._tokenizer, self._skip_special = tokenizer, skip_special
+        # SentencePiece drops the space at the start of a text, so the context must have some text.
+        end, step = len(prompt), _CONTEXT_LENGTHS[0]
+        while end > max(step, len(prompt) - _LONGEST_SILENCE) and not self._text(prompt[end - step : end]):
+            end -= step
         for length in _CONTEXT_LENGTHS:
-            self._restart(list(prompt[-length:]))
-            if not self._decode().startswith(_INCOMPLETE):
+            self._restart(list(prompt[max(0, end - length) : end]))
+            if not self._text(self._window).startswith(_INCOMPLETE):
                 break
 
     def add(self, token: int) -> str:
         """The characters that this token completes."""
         self._window.append(token)
-        text = self._decode()
+        text = self._text(self._window)
         overdue = len(self._window) - self._context > _LONGEST_WAIT
         complete = text if overdue else text.rstrip(_INCOMPLETE)
         new = complete[self._given :]
@@ -33,10 +38,10 @@ class Detokenizer:
 
     def _restart(self, context: list[int]) -> None:
         self._window, self._context = context, len(context)
-        self._given = len(self._decode())
+        self._given = len(self._text(self._window))
 
-    def _decode(self) -> str:
-        return str(self._tokenizer.decode(self._window, skip_special_tokens=self._skip_special))
+    def _text(self, tokens: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=self._skip_special))
 
 
 class StopStrings:

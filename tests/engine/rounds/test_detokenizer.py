@@ -7,6 +7,8 @@ from tokenizers.models import BPE
 from engine.rounds.detokenizer import Detokenizer, StopStrings
 from tests.support.models import byte_tokenizer
 
+WORDS = st.sampled_from(["▁", "▁a", "b", "</s>"])
+
 
 def sentencepiece_style():
     vocabulary = [*(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁a"]
@@ -31,6 +33,16 @@ def test_a_prompt_that_ends_in_characters_of_several_tokens(tokenizer, prompt, a
     prompt_ids, ids = tokenizer.encode(prompt).ids, tokenizer.encode(prompt + answer).ids
     detokenizer = Detokenizer(tokenizer, prompt_ids, True)
     assert "".join(map(detokenizer.add, ids[len(prompt_ids) :])) == answer
+
+
+@pytest.mark.parametrize("skip_special", [True, False])
+@given(prompt=st.lists(WORDS, min_size=1), ends=st.integers(0, 9), answer=st.lists(WORDS))
+def test_no_space_is_lost_after_special_tokens(skip_special, prompt, ends, answer):
+    tokenizer = sentencepiece_style()
+    tokenizer.add_special_tokens(["</s>"])
+    prompt, answer = (list(map(tokenizer.token_to_id, each)) for each in (prompt + ["</s>"] * ends, answer))
+    text = "".join(map(Detokenizer(tokenizer, prompt, skip_special).add, answer))
+    assert tokenizer.decode(prompt, skip_special) + text == tokenizer.decode(prompt + answer, skip_special)
 
 
 @given(pieces=st.lists(st.text("ab", max_size=3)), stop=st.text("ab", min_size=1, max_size=4))
