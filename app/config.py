@@ -2,8 +2,9 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
+from app.methods import with_method
 from proposers.options import Count, Dtype, Hardware
 from proposers.registry import SpeculativeConfig
 
@@ -11,7 +12,9 @@ from proposers.registry import SpeculativeConfig
 class ServerConfig(Hardware):
     model: str = Field(min_length=1, description="A hub name or a folder.")
     served_model_name: str | None = Field(None, min_length=1, description="The model's name in the API.")
-    backend: Literal["native", "vllm"] = Field("native", description="native or vllm.")
+    backend: Literal["auto", "native", "vllm"] = Field(
+        "auto", description="native, vllm, or auto: native where it runs the model, else vLLM."
+    )
     engine_args: dict[str, Any] = Field({}, description="Further arguments of vLLM's engine.")
     dtype: Dtype = "auto"
     tensor_parallel_size: Count = Field(1, description="Ranks that share the target.")
@@ -43,9 +46,14 @@ class ServerConfig(Hardware):
     )
     speculative_config: SpeculativeConfig = Field([], description="One proposer, a list of them, or null.")
 
+    @field_validator("speculative_config", mode="before")
+    @classmethod
+    def _find_methods(cls, value: Any) -> Any:
+        return list(map(with_method, value)) if isinstance(value, list) else with_method(value)
+
     @model_validator(mode="after")
     def _check_together(self) -> Self:
-        if self.backend != "vllm" and (self.engine_args or self.trust_remote_code):
+        if self.backend == "native" and (self.engine_args or self.trust_remote_code):
             raise ValueError("engine_args and trust_remote_code are for backend: vllm")
         if self.kv_cache_tokens and self.max_model_len and self.kv_cache_tokens < self.max_model_len:
             raise ValueError(

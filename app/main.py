@@ -3,20 +3,18 @@
 from typing import Any
 
 import ray
-from pydantic import ValidationError
 from ray import serve
-from ray.serve.config import AutoscalingConfig
 
 from app.config import ServerConfig
 from app.ingress import Ingress
 from app.resolve import resolve
+from app.scaling import scaling_options
 from deployments.draft import DraftSupervisor
 from deployments.internals import ON_HEAD_NODE
 from deployments.router import RouterSupervisor
 from deployments.sharing import chosen_fraction
 from deployments.target import TargetSupervisor
 from engine.errors import ConfigError
-from engine.model import limits
 
 # The router's queue is the only one: Serve must never hold a request back.
 _UNLIMITED = 100_000
@@ -44,7 +42,6 @@ class InvalidConfig:
 
 
 def _build(config: ServerConfig) -> serve.Application:
-    scale = _scale(config)
     blueprint, chat_format = resolve(config)
     proposers = [
         options.model_dump(mode="json", exclude=None if chosen_fraction(options) else {"gpu_fraction"})
@@ -71,29 +68,11 @@ def _build(config: ServerConfig) -> serve.Application:
         user_config={},
         graceful_shutdown_timeout_s=_DRAIN_SECONDS,
         health_check_period_s=2,
-        **scale,
+        **scaling_options(config),
     ).bind(blueprint, target, draft)
     ingress = _deployment(serve.ingress()(Ingress), graceful_shutdown_timeout_s=_DRAIN_SECONDS)
     application: serve.Application = ingress.bind(blueprint, chat_format, target, router)
     return application
-
-
-def _scale(config: ServerConfig) -> dict[str, Any]:
-    if config.autoscaling_config is None:
-        return {"num_replicas": config.num_replicas}
-    if unknown := config.autoscaling_config.keys() - AutoscalingConfig.model_fields.keys():
-        raise ConfigError(f"Invalid config: unknown key {min(unknown)} in autoscaling_config")
-    defaults = {
-        "min_replicas": config.num_replicas,
-        "target_ongoing_requests": max(1, (config.max_num_seqs or limits.CPU[0]) // 2),
-    }
-    try:
-        scaling = AutoscalingConfig.model_validate(defaults | config.autoscaling_config)
-    except ValidationError as error:
-        raise ConfigError(f"Invalid config: autoscaling_config: {error.errors()[0]['msg']}") from None
-    if scaling.min_replicas < 1:
-        raise ConfigError("Invalid config: autoscaling_config.min_replicas must be at least 1")
-    return {"autoscaling_config": scaling}
 
 
 def _deployment(role: Any, **options: Any) -> Any:

@@ -4,13 +4,14 @@ from dataclasses import replace
 from difflib import get_close_matches
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
 from engine.contracts import Proposer
 from engine.errors import ConfigError
 from engine.model.spec import DraftSpec, ModelSpec, Runtime
 from engine.tree import MAX_DEPTH
+from proposers.pasted import translated
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -71,6 +72,11 @@ class ProposerOptions(Settings):
     name: str | None = Field(None, min_length=1, max_length=64)
     num_speculative_tokens: Depth = "auto"
     share: float | None = Field(None, ge=0, le=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_vllms_keys(cls, entry: Any) -> Any:
+        return translated(entry, cls.model_fields) if isinstance(entry, dict) else entry
 
     @property
     def label(self) -> str:

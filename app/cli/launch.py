@@ -5,6 +5,7 @@ import re
 import signal
 import socket
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import click
@@ -13,18 +14,23 @@ from pydantic import ValidationError
 from ray import serve
 from ray.serve.schema import ServeDeploySchema
 
+from app.plan import Plan
+from app.resolve import hand_over
 from deployments import internals
 from engine.errors import ConfigError
 
 
-def launch(config: dict[str, Any], address: str) -> None:
+def checked_schema(config: dict[str, Any]) -> ServeDeploySchema:
     # Serve would print the traceback of a failed start, whose cause is reported below.
     config.setdefault("logging_config", {"log_level": "CRITICAL", "enable_access_log": False})
     try:
-        schema = ServeDeploySchema.model_validate(config)
+        return ServeDeploySchema.model_validate(config)
     except ValidationError as error:
         problems = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
         raise ConfigError("Invalid Serve config: " + "; ".join(problems)) from None
+
+
+def launch(schema: ServeDeploySchema, address: str, plans: Sequence[Plan]) -> None:
     host, port = schema.http_options.host or "127.0.0.1", schema.http_options.port
     if address == "local":
         _check_free(host, port)
@@ -37,9 +43,11 @@ def launch(config: dict[str, Any], address: str) -> None:
         )
     except ConnectionError as error:
         raise ConfigError(f"The Ray cluster at {address} cannot be reached: {error}") from None
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray has just set its own
     try:
         click.echo("Loading the models. The first start also downloads them.", err=True)
+        for plan in plans:
+            hand_over(plan)
         internals.deploy(schema)
         _wait_until_running()
         click.echo(f"Outrider is ready at http://{host}:{port}", err=True)

@@ -1,7 +1,10 @@
 """`outrider serve`: from flags or a config file to a Serve config."""
 
+import json
 import os
+import signal
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -50,23 +53,61 @@ def _config_flags(command: Callable[..., None]) -> Callable[..., None]:
 @click.option(
     "--address", envvar="RAY_ADDRESS", default="local", help="A Ray cluster to run on.  [default: a new one]"
 )
+@click.option("--dry-run", is_flag=True, help="Print what would run as JSON, and start nothing.")
 @_config_flags
-def serve(model: str, host: str | None, port: int | None, address: str, **flags: Any) -> None:
+def serve(model: str, host: str | None, port: int | None, address: str, dry_run: bool, **flags: Any) -> None:
     """Serve MODEL: a hub name, a folder, or a Serve config file. Lists and mappings are JSON."""
-    if address == "local":
+    if address == "local" and not dry_run:
         os.environ.update(_OWN_CLUSTER | dict(os.environ))
     try:
         args = {name: _parse(name, value) for name, value in flags.items() if value is not None}
         config = serve_config(model, args, host, port)
-        from app.cli.launch import launch  # Ray reads those variables when it is imported
-
-        launch(config, address)
+        if dry_run:
+            _print_plans(model, config)
+        else:
+            _start(config, address)
     except ConfigError as error:
         raise click.ClickException(str(error)) from None
 
 
+def _print_plans(model: str, config: dict[str, Any]) -> None:
+    from app.plan import make_plan
+
+    if _is_file(model):
+        from app.cli.launch import checked_schema
+
+        checked_schema(config)
+    if not (plans := [make_plan(ServerConfig.parse(each["args"])).json() for each in _ours(config)]):
+        raise ConfigError(f"{model} has no application with import_path: {_IMPORT_PATH}.")
+    click.echo(json.dumps(plans if len(plans) > 1 else plans[0], indent=2))
+
+
+def _start(config: dict[str, Any], address: str) -> None:
+    from app.plan import plan_to_start
+
+    # Another cluster, or a runtime_env, may have files and packages that are not here.
+    here = [each for each in _ours(config) if address == "local" and not each.get("runtime_env")]
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # A process of its own takes transformers' memory with it, and works while this one imports Ray.
+    with ProcessPoolExecutor(1) as planner:
+        planning = [planner.submit(plan_to_start, ServerConfig.parse(each["args"])) for each in here]
+        from app.cli.launch import checked_schema, launch  # Ray reads those variables when it is imported
+
+        schema = checked_schema(config)
+        plans = [each.result() for each in planning]
+    launch(schema, address, plans)
+
+
+def _ours(config: dict[str, Any]) -> list[dict[str, Any]]:
+    return [each for each in config["applications"] if each.get("import_path") == _IMPORT_PATH]
+
+
+def _is_file(model: str) -> bool:
+    return model.endswith((".yaml", ".yml")) or Path(model).is_file()
+
+
 def serve_config(model: str, args: dict[str, Any], host: str | None, port: int | None) -> dict[str, Any]:
-    if model.endswith((".yaml", ".yml")) or Path(model).is_file():
+    if _is_file(model):
         config = _read(Path(model))
     else:
         folder = Path(model).expanduser()
@@ -77,10 +118,9 @@ def serve_config(model: str, args: dict[str, Any], host: str | None, port: int |
             else {"model": model}
         )
         config = {"applications": [{"name": "outrider", "import_path": _IMPORT_PATH, "args": named}]}
-    for application in config["applications"]:
-        if application.get("import_path") == _IMPORT_PATH:
-            application["args"] = (application.get("args") or {}) | args
-            ServerConfig.parse(application["args"])
+    for application in _ours(config):
+        application["args"] = (application.get("args") or {}) | args
+        ServerConfig.parse(application["args"])
     given = {key: value for key, value in (("host", host), ("port", port)) if value is not None}
     config["http_options"] = {"host": "127.0.0.1", "port": 8000} | (config.get("http_options") or {}) | given
     return config

@@ -40,12 +40,17 @@ def outline(
 def read_config(name: str) -> dict[str, Any]:
     """The config as it is stated, without the defaults of transformers' classes."""
     folder = hub.locate(name, hub.DESCRIPTION)
-    if not (folder / "config.json").exists() and (folder / "params.json").exists():
+    if in_mistral_format(name):
         return _from_mistral(read_json(name, folder / "params.json"))
     config = read_json(name, folder / "config.json")
     if (folder / "hf_quant_config.json").exists():  # where ModelOpt used to put it
         config.setdefault("quantization_config", read_json(name, folder / "hf_quant_config.json"))
     return config
+
+
+def in_mistral_format(name: str) -> bool:
+    folder = hub.locate(name, hub.DESCRIPTION)
+    return (folder / "params.json").exists() and not (folder / "config.json").exists()
 
 
 def load_config(name: str, trust_remote_code: bool = False) -> Any:
@@ -75,20 +80,22 @@ def is_quantised(raw: dict[str, Any]) -> bool:
     return any(part.get("quantization_config") for part in _stated_parts(raw))
 
 
+def head_counts(config: Any) -> tuple[int, int] | None:
+    """Attention heads and KV heads, if the config has them. Some layers may have other numbers."""
+    text = text_config(config).to_dict()
+    heads = text.get("num_attention_heads") or getattr(text_config(config), "num_attention_heads", None)
+    return (heads, text.get("num_key_value_heads") or heads) if isinstance(heads, int) else None
+
+
 def sampling_defaults(name: str) -> dict[str, float]:
     stated = _generation_config(name)
     keys = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
     return {key: stated[key] for key in keys if stated.get(key) is not None}
 
 
-def stated_positions(config: Any) -> int | None:
-    positions: int | None = _first(text_config(config), _POSITIONS)
-    return positions
-
-
 def check_length(name: str, config: Any, max_model_len: int | None) -> None:
     """Rotary scaling reaches past the stated positions, which a user who adds it seldom raises."""
-    if not (max_model_len and (positions := stated_positions(config))):
+    if not (max_model_len and (positions := _positions(config))):
         return
     rope = _rope(config)
     factor = rope.get("factor") or 1
@@ -100,11 +107,21 @@ def check_length(name: str, config: Any, max_model_len: int | None) -> None:
         raise ConfigError(f"max_model_len is {max_model_len}, but {name!r} has only {positions} positions.")
 
 
+def yarn_overrides(config: Any, max_model_len: int) -> dict[str, Any]:
+    """The changes with which a config states the positions that YaRN adds, if so many are wanted."""
+    rope = _rope(config)
+    if rope["rope_type"] != "yarn" or max_model_len <= (positions := _positions(config) or max_model_len):
+        return {}
+    rope = {"original_max_position_embeddings": positions} | rope
+    changes: dict[str, Any] = {"max_position_embeddings": max_model_len, "rope_parameters": rope}
+    return next(({key: changes} for key in _TEXT_PARTS if getattr(config, key, None)), changes)
+
+
 def outline_of(name: str, config: Any, tokenizer: Any, max_model_len: int | None) -> ModelSpec:
     raw, text, rope = read_config(name), text_config(config), _rope(config)
     if rope.get("rope_type") == "longrope":  # past this it needs other frequencies, at every position
         max_model_len = max_model_len or rope.get("original_max_position_embeddings")
-    if not (max_model_len := max_model_len or stated_positions(config)):
+    if not (max_model_len := max_model_len or _positions(config)):
         raise ConfigError(f"The config of {name!r} states no context length. Set max_model_len.")
     # The class of a multimodal config has a default of its own, which says nothing of this text model.
     tying = config if "tie_word_embeddings" in raw or not hasattr(text, "tie_word_embeddings") else text
@@ -156,6 +173,11 @@ def _size(name: str, config: Any, keys: tuple[str, ...]) -> int:
     if not isinstance(size := _first(config, keys), int):
         raise ConfigError(f"The config of {name!r} states no {' or '.join(keys)}.")
     return size
+
+
+def _positions(config: Any) -> int | None:
+    positions: int | None = _first(text_config(config), _POSITIONS)
+    return positions
 
 
 def _rope(config: Any) -> dict[str, Any]:

@@ -5,9 +5,10 @@ import functools
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from fnmatch import fnmatch
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import list_repo_files, snapshot_download
 
 from engine.errors import ConfigError
 
@@ -17,6 +18,7 @@ DESCRIPTION = [
 ]
 CODE = ["*.py"]
 WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
+_ANY_WEIGHTS = ["model.safetensors.index.json", "*.safetensors", "pytorch_model*.bin"]
 
 
 def locate(name: str, patterns: list[str]) -> Path:
@@ -33,6 +35,23 @@ def locate(name: str, patterns: list[str]) -> Path:
         raise ConfigError(
             f"Model {name!r} was not found: it is no folder, and the hub did not supply it ({cause})"
         ) from None
+
+
+def weight_files(name: str) -> list[str] | None:
+    """The names of the model's weights, in any format. None if the hub cannot be asked."""
+    folder = Path(name).expanduser()
+    files = [file.name for file in folder.iterdir()] if folder.is_dir() else _listing(name)
+    if files is None:
+        return None
+    return sorted(file for file in files if any(fnmatch(file, pattern) for pattern in _ANY_WEIGHTS))
+
+
+@functools.cache
+def _listing(name: str) -> list[str] | None:
+    try:
+        return list_repo_files(name)
+    except Exception:  # as when offline, where the files that are here still serve
+        return None
 
 
 @functools.cache  # each call is a round trip to the hub, even for files that are here

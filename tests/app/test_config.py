@@ -1,7 +1,3 @@
-import json
-import shutil
-from pathlib import Path
-
 import pytest
 import yaml
 from click.testing import CliRunner
@@ -26,6 +22,7 @@ from tests.support.server import ROOT
         ({"kv_cache_tokens": 64, "max_model_len": 128}, "cannot hold one request"),
         ({"max_model_len": 2048}, "only 1024 positions"),
         ({"tensor_parallel_size": 3}, r"3 does not divide .* 2 KV heads.*\[1, 2, 4\]"),
+        ({"backend": "native", "trust_remote_code": True}, "for backend: vllm"),
         ({"model": "/no/such/model"}, "'/no/such/model' was not found"),
         ({"model": "not a hub name!"}, "'not a hub name!' was not found"),
         ({"chat_template": "missing.jinja"}, "chat_template is neither"),
@@ -55,23 +52,6 @@ def test_a_bad_config_gets_one_line_that_names_the_cause(tiny, args, cause):
 def test_a_draft_with_another_tokenizer_is_refused_naming_both():
     with pytest.raises(ConfigError, match=f"'distilbert/distilgpt2' has a different tokenizer.*'{SMOL}'"):
         build({"model": SMOL, "speculative_config": {"model": "distilbert/distilgpt2"}})
-
-
-@pytest.mark.parametrize(
-    ("change", "cause"),
-    [
-        ({"model_type": "gpt_oss", "architectures": ["GptOssForCausalLM"]}, "GptOssForCausalLM"),
-        ({"model_type": "never_heard", "architectures": ["NewForCausalLM"]}, "NewForCausalLM"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
-        ({"hidden_act": "gelu"}, "gelu"),
-    ],
-)
-def test_other_models_are_refused_by_name(tiny, tmp_path, change, cause):
-    config = Path(shutil.copytree(tiny(), tmp_path / "model"), "config.json")
-    config.write_text(json.dumps(json.loads(config.read_text()) | change))
-    with pytest.raises(ConfigError, match=cause):
-        build({"model": str(config.parent)})
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,8 @@ def test_serve_run_reports_a_bad_config_once(tiny):
 
 
 def test_outrider_serve_exits_when_a_worker_cannot_load(tiny, tmp_path):
-    folder = shutil.copytree(tiny(), tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    folder = shutil.copytree(tiny(), tmp_path / "model")
+    (folder / "model.safetensors").write_bytes(b"cut short")
     with Server({"model": str(folder)}) as server:
         assert server.process.wait(180) == 1
         assert server.console.count("model.safetensors) cannot be read") == 1
@@ -31,13 +32,15 @@ def test_outrider_serve_exits_when_a_worker_cannot_load(tiny, tmp_path):
         wait_for(lambda: not server.family(), 30)
 
 
-def test_outrider_serve_starts_on_a_busy_machine(tiny):
+def test_outrider_serve_starts_on_a_busy_machine_and_plans_only_once(tiny, tmp_path):
     def proxies():
         return [each for each in server.family() if each.name().startswith("ray::ProxyActor")]
 
-    with Server({"model": tiny()}) as server:
+    folder = shutil.copytree(tiny(), tmp_path / "model")
+    with Server({"model": str(folder)}) as server:
         proxy = wait_for(proxies, 120)[0]
         proxy.suspend()
+        (folder / "tokenizer.json").unlink()  # Serve's builder has yet to run, and must not need it
         time.sleep(7)  # Serve's own patience is 5 s
         proxy.resume()
         assert psutil.Process(server.ready().pids("target")[0]).nice() == psutil.Process().nice()

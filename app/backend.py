@@ -1,0 +1,116 @@
+"""Chooses the backend for a config, and describes the target as that backend needs it."""
+
+import os
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from typing import Any
+
+from app.architectures import check_generates_text, check_vllm_knows
+from app.config import ServerConfig
+from engine.errors import ConfigError
+from engine.model import describe, hub
+from engine.model.config import (
+    check_length,
+    head_counts,
+    in_mistral_format,
+    is_quantised,
+    load_config,
+    outline_of,
+    read_config,
+    yarn_overrides,
+)
+from engine.model.spec import ModelSpec
+from engine.model.tokenizer import load_tokenizer
+
+_MOST_RANKS = 128  # of the sizes that an error suggests
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    config: ServerConfig  # with the backend that was chosen, and the arguments that it needs
+    spec: ModelSpec
+    tokenizer: Any
+    reason: str | None = None  # why `auto` chose vLLM
+
+
+def choose_backend(config: ServerConfig) -> Choice:
+    name, reason = config.model, None
+    as_stated = "hf_overrides" not in config.engine_args  # else the files do not say what vLLM will run
+    if as_stated:
+        check_generates_text(name)
+    tokenizer = load_tokenizer(name, config.trust_remote_code)
+    if config.backend != "vllm":
+        try:
+            spec = _for_native(config, tokenizer)
+            return Choice(config.model_copy(update={"backend": "native"}), spec, tokenizer)
+        except ConfigError as error:
+            if config.backend == "native":
+                raise
+            reason = str(error)
+    _check_proposers(config, "vllm", reason)
+    whole = load_config(name, config.trust_remote_code)
+    if as_stated:
+        check_vllm_knows(name, config.trust_remote_code)
+        _check_vllm_ranks(config, whole)
+        config = _with_room(config, whole)
+    spec = outline_of(name, whole, tokenizer, config.max_model_len)
+    return Choice(config.model_copy(update={"backend": "vllm"}), spec, tokenizer, reason)
+
+
+def _for_native(config: ServerConfig, tokenizer: Any) -> ModelSpec:
+    name = config.model
+    for key in ("engine_args", "trust_remote_code"):
+        if getattr(config, key):
+            raise ConfigError(f"{key} is for vLLM.")
+    _check_proposers(config, "native")
+    if is_quantised(read_config(name)):
+        raise ConfigError(f"Model {name!r} is quantised, and the native backend reads only 16 or 32 bits.")
+    if in_mistral_format(name):
+        raise ConfigError(f"Model {name!r} is in Mistral's own format, which only vLLM reads.")
+    if (files := hub.weight_files(name)) and not any(fnmatch(f, own) for f in files for own in hub.WEIGHTS):
+        raise ConfigError(f"Model {name!r} has its weights in {files[0]}, which only vLLM reads.")
+    spec = describe.describe(name, tokenizer, config.max_model_len)
+    if not _splits_over(spec, config.tensor_parallel_size):
+        fitting = [ranks for ranks in range(1, _MOST_RANKS + 1) if _splits_over(spec, ranks)]
+        raise _misfit(config, load_config(name), "the native backend", fitting)
+    return spec
+
+
+def _splits_over(spec: ModelSpec, ranks: int) -> bool:
+    return not (spec.heads % ranks or spec.kv_heads % ranks)
+
+
+def _check_proposers(config: ServerConfig, backend: str, reason: str | None = None) -> None:
+    for options in config.speculative_config:
+        if backend not in options.backends:
+            needs = f"The proposer {options.label} needs backend: {options.backends[0]}."
+            raise ConfigError(f"{needs} {reason}" if reason else needs)
+
+
+def _check_vllm_ranks(config: ServerConfig, whole: Any) -> None:
+    """Unlike the native runner, vLLM copies a KV head to several ranks."""
+    if counts := head_counts(whole):
+        heads, kv_heads = counts
+        fitting = [n for n in range(1, heads + 1) if heads % n == 0 and 0 in (kv_heads % n, n % kv_heads)]
+        if config.tensor_parallel_size not in fitting:
+            raise _misfit(config, whole, "vLLM", fitting)
+
+
+def _misfit(config: ServerConfig, whole: Any, backend: str, fitting: list[int]) -> ConfigError:
+    counts = head_counts(whole)
+    what = "{} attention heads and {} KV heads".format(*counts) if counts else "layers"
+    return ConfigError(
+        f"tensor_parallel_size {config.tensor_parallel_size} does not divide the {what} "
+        f"of {config.model!r}. On {backend}, these sizes do: {fitting}."
+    )
+
+
+def _with_room(config: ServerConfig, whole: Any) -> ServerConfig:
+    """vLLM takes YaRN's stated positions as the limit, so it is told of those that the factor adds."""
+    length = config.max_model_len
+    if not length or os.environ.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "0").lower() in ("1", "true"):
+        return config
+    check_length(config.model, whole, length)
+    if not (overrides := yarn_overrides(whole, length)):
+        return config
+    return config.model_copy(update={"engine_args": config.engine_args | {"hf_overrides": overrides}})

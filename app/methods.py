@@ -1,0 +1,60 @@
+"""Finds the method of a `speculative_config` that states none, or states it in one of vLLM's ways."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from engine.errors import ConfigError
+from proposers.mtp import TRAINED_FORMAT
+
+_NGRAM = ("ngram", "[ngram]", "ngram_gpu")
+# In order, since DSpark's config has DFlash's keys too, and EAGLE-3's name has EAGLE's.
+_BY_ARCHITECTURE = {
+    "dspark": "dspark",
+    "dflash": "dflash",
+    "eagle3": "eagle3",
+    "medusa": "medusa",
+    "mtp": "mtp|assistant",
+    "eagle": "eagle(?!.*ForConditionalGeneration)",
+}
+_BY_KEY = {"dflash_config": "dflash", "draft_vocab_size": "eagle3", "medusa_num_heads": "medusa"}
+_BY_NAME = {"dspark": "dspark", "dflash": "dflash", "eagle-?3": "eagle3", "eagle-": "eagle"}
+
+
+def with_method(entry: Any) -> Any:
+    if not isinstance(entry, dict):
+        return entry
+    method, model = entry.get("method"), entry.get("model")
+    if method in _NGRAM or (method is None and model in _NGRAM):
+        method = "ngram"
+    elif isinstance(method, str) and method.endswith("_mtp"):  # vLLM once had a name for each family's
+        method = "mtp"
+    elif method is None and isinstance(model, str):
+        method = _method_of(model)
+    return entry if method is None else entry | {"method": method}
+
+
+def head_method(config: dict[str, Any]) -> str | None:
+    """The method of the head that has this config, or None for a whole model."""
+    if config.get("format") == TRAINED_FORMAT:
+        return "mtp"
+    if stated := config.get("speculators_model_type"):
+        return str(stated)
+    architectures = str(config.get("architectures"))
+    named = [method for method, word in _BY_ARCHITECTURE.items() if re.search(word, architectures, re.I)]
+    return next(iter([*named, *(method for key, method in _BY_KEY.items() if config.get(key))]), None)
+
+
+def _method_of(model: str) -> str:
+    from engine.model import hub
+
+    # Not by `read_config`, so that a mistyped flag is reported without waiting for transformers.
+    try:
+        config = dict(json.loads((hub.locate(model, ["config.json"]) / "config.json").read_bytes()))
+    except (ConfigError, OSError, ValueError, TypeError):
+        config = {}  # describing the model reports this
+    by_name = (method for word, method in _BY_NAME.items() if re.search(word, Path(model).name, re.I))
+    # The first EAGLE heads have the config of a Llama of one layer, and only their names tell.
+    named = next(by_name, None) if config.get("num_hidden_layers", 1) == 1 else None
+    return head_method(config) or named or "draft_model"

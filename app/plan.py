@@ -1,0 +1,117 @@
+"""What would run for a config, as far as its models' configs and tokenizers tell. It needs no cluster."""
+
+import math
+import uuid
+from dataclasses import dataclass
+from typing import Any
+
+from app.api.prompts import ChatFormat
+from app.config import ServerConfig
+from app.scaling import scaling_options
+from app.vllm_settings import vllm_settings
+from deployments.blueprint import Blueprint, pack_tokenizer
+from engine.errors import ConfigError
+from engine.logs import logger
+from engine.model.spec import Runtime
+from engine.vllm.version import check_version
+from proposers.options import Hardware, WorkerOptions
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    config: ServerConfig
+    blueprint: Blueprint
+    chat_format: ChatFormat
+    reason: str | None  # why `backend: auto` chose vLLM
+
+    @property
+    def gpus(self) -> int:
+        """What it takes of a cluster that has enough."""
+        blueprint = self.blueprint
+        workers: list[tuple[int, Hardware]] = [(options.actors, options) for options, _ in blueprint.drafts]
+        workers.append((blueprint.num_replicas * blueprint.tensor_parallel_size, blueprint.hardware))
+        return math.ceil(round(sum(n * each.gpu_fraction for n, each in workers if each.device != "cpu"), 6))
+
+    def json(self) -> dict[str, Any]:
+        blueprint, length = self.blueprint, self.blueprint.spec.max_model_len
+        shown = {"method", "model", "num_speculative_tokens"}
+        return {
+            "model": self.config.model,
+            "backend": "vllm" if blueprint.vllm else "native",
+            "reason": self.reason,
+            "dtype": blueprint.dtype,
+            "max_model_len": min(length, blueprint.runtime.kv_cache_tokens or length),
+            "tensor_parallel_size": blueprint.tensor_parallel_size,
+            "num_replicas": blueprint.num_replicas,
+            "gpus": self.gpus,
+            "proposers": [
+                {
+                    key: value
+                    for key, value in each.model_dump(include=shown).items()
+                    if value not in ("", None)
+                }
+                | {"name": each.label}
+                for each in self.config.speculative_config
+            ],
+        }
+
+
+def make_plan(config: ServerConfig) -> Plan:
+    from app.backend import choose_backend  # here, since only this process needs transformers
+    from engine.model.config import sampling_defaults
+
+    scaling_options(config)
+    choice = choose_backend(config)
+    tokenizer = choice.tokenizer
+    drafts = [options for options in config.speculative_config if isinstance(options, WorkerOptions)]
+    described = tuple((options, options.describe(choice.spec, tokenizer)) for options in drafts)
+    runtime = Runtime(
+        dtype=config.dtype,
+        cpu_kernels=config.cpu_kernels,
+        kv_cache_tokens=config.kv_cache_tokens,
+        enable_prefix_caching=config.enable_prefix_caching,
+        cuda_graphs=config.cuda_graphs,
+        taps=tuple(sorted({tap for _, draft in described for tap in draft.taps})),
+    )
+    blueprint = Blueprint(
+        instance=uuid.uuid4().hex,
+        served_model_name=config.served_model_name or config.model,
+        spec=choice.spec,
+        runtime=runtime,
+        hardware=Hardware(**config.model_dump(include=set(Hardware.model_fields))),
+        tensor_parallel_size=config.tensor_parallel_size,
+        num_replicas=(config.autoscaling_config or {}).get("min_replicas", config.num_replicas),
+        max_waiting_requests=config.max_waiting_requests,
+        packed_tokenizer=pack_tokenizer(tokenizer.backend_tokenizer),
+        drafts=described,
+        vllm=vllm_settings(choice.config) if choice.config.backend == "vllm" else None,
+        wait_for_nodes=config.wait_for_nodes,
+        max_num_seqs=config.max_num_seqs,
+        max_num_batched_tokens=config.max_num_batched_tokens,
+    )
+    defaults = sampling_defaults(config.model) if config.generation_config == "auto" else {}
+    return Plan(config, blueprint, ChatFormat.of(tokenizer, config, defaults), choice.reason)
+
+
+def plan_to_start(config: ServerConfig) -> Plan:
+    """Also checks what a dry run does without: the backend's package, and the weights."""
+    plan = make_plan(config)
+    if not plan.blueprint.vllm:
+        _check_weights(config.model)
+        return plan
+    try:
+        check_version()
+    except ConfigError as error:
+        raise ConfigError(f"{plan.reason or ''} {error}".lstrip()) from None
+    if plan.reason:
+        logger.info("The backend is vLLM. %s", plan.reason)
+    return plan
+
+
+def _check_weights(model: str) -> None:
+    from engine.model import hub
+
+    if hub.weight_files(model) == []:
+        raise ConfigError(
+            f"The weights of {model!r} (model.safetensors) cannot be read: there is no such file."
+        )
