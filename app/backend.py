@@ -13,16 +13,13 @@ from engine.model.config import (
     check_length,
     head_counts,
     in_mistral_format,
-    is_quantised,
     load_config,
-    outline_of,
-    read_config,
+    outline,
+    text_config,
     yarn_overrides,
 )
 from engine.model.spec import ModelSpec
 from engine.model.tokenizer import load_tokenizer
-
-_MOST_RANKS = 128  # of the sizes that an error suggests
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +50,7 @@ def choose_backend(config: ServerConfig) -> Choice:
         check_vllm_knows(name, config.trust_remote_code)
         _check_vllm_ranks(config, whole)
         config = _with_room(config, whole)
-    spec = outline_of(name, whole, tokenizer, config.max_model_len)
+    spec = outline(name, tokenizer, config.max_model_len, config.trust_remote_code)
     return Choice(config.model_copy(update={"backend": "vllm"}), spec, tokenizer, reason)
 
 
@@ -63,21 +60,13 @@ def _for_native(config: ServerConfig, tokenizer: Any) -> ModelSpec:
         if getattr(config, key):
             raise ConfigError(f"{key} is for vLLM.")
     _check_proposers(config, "native")
-    if is_quantised(read_config(name)):
-        raise ConfigError(f"Model {name!r} is quantised, and the native backend reads only 16 or 32 bits.")
     if in_mistral_format(name):
         raise ConfigError(f"Model {name!r} is in Mistral's own format, which only vLLM reads.")
     if (files := hub.weight_files(name)) and not any(fnmatch(f, own) for f in files for own in hub.WEIGHTS):
         raise ConfigError(f"Model {name!r} has its weights in {files[0]}, which only vLLM reads.")
     spec = describe.describe(name, tokenizer, config.max_model_len)
-    if not _splits_over(spec, config.tensor_parallel_size):
-        fitting = [ranks for ranks in range(1, _MOST_RANKS + 1) if _splits_over(spec, ranks)]
-        raise _misfit(config, load_config(name), "the native backend", fitting)
+    spec.check_split(config.tensor_parallel_size)
     return spec
-
-
-def _splits_over(spec: ModelSpec, ranks: int) -> bool:
-    return not (spec.heads % ranks or spec.kv_heads % ranks)
 
 
 def _check_proposers(config: ServerConfig, backend: str, reason: str | None = None) -> None:
@@ -88,21 +77,18 @@ def _check_proposers(config: ServerConfig, backend: str, reason: str | None = No
 
 
 def _check_vllm_ranks(config: ServerConfig, whole: Any) -> None:
-    """Unlike the native runner, vLLM copies a KV head to several ranks."""
-    if counts := head_counts(whole):
-        heads, kv_heads = counts
-        fitting = [n for n in range(1, heads + 1) if heads % n == 0 and 0 in (kv_heads % n, n % kv_heads)]
-        if config.tensor_parallel_size not in fitting:
-            raise _misfit(config, whole, "vLLM", fitting)
-
-
-def _misfit(config: ServerConfig, whole: Any, backend: str, fitting: list[int]) -> ConfigError:
-    counts = head_counts(whole)
-    what = "{} attention heads and {} KV heads".format(*counts) if counts else "layers"
-    return ConfigError(
-        f"tensor_parallel_size {config.tensor_parallel_size} does not divide the {what} "
-        f"of {config.model!r}. On {backend}, these sizes do: {fitting}."
-    )
+    if not (counts := head_counts(whole)):
+        return
+    heads, kv_heads = counts
+    fitting = [n for n in range(1, heads + 1) if heads % n == 0 and 0 in (kv_heads % n, n % kv_heads)]
+    split = f"{heads} attention heads and {kv_heads} KV heads"
+    if linear := getattr(text_config(whole), "linear_num_key_heads", None):
+        fitting, split = [n for n in fitting if linear % n == 0], f"{linear} linear key heads, {split}"
+    if config.tensor_parallel_size not in fitting:
+        raise ConfigError(
+            f"tensor_parallel_size {config.tensor_parallel_size} does not divide the {split} "
+            f"of {config.model!r}. These sizes do: {fitting}."
+        )
 
 
 def _with_room(config: ServerConfig, whole: Any) -> ServerConfig:

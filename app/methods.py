@@ -28,7 +28,7 @@ def with_method(entry: Any) -> Any:
     method, model = entry.get("method"), entry.get("model")
     if method in _NGRAM or (method is None and model in _NGRAM):
         method = "ngram"
-    elif isinstance(method, str) and method.endswith("_mtp"):  # vLLM once had a name for each family's
+    elif isinstance(method, str) and re.fullmatch("(?!gemma4).*_mtp", method):  # older names of vLLM's
         method = "mtp"
     elif method is None and isinstance(model, str):
         method = _method_of(model)

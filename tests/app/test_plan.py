@@ -17,6 +17,7 @@ UNKNOWN = {"model_type": "unheard_of", "architectures": ["NewForCausalLM"]}
 UNKNOWN |= {"hidden_size": 48, "num_hidden_layers": 3, "vocab_size": 300, "max_position_embeddings": 500}
 OWN_CODE = UNKNOWN | {"auto_map": {"AutoConfig": "new.NewConfig", "AutoModelForCausalLM": "new.New"}}
 OPT = {"model_type": "opt", "architectures": ["OPTForCausalLM"]}
+HYBRID = {"model_type": "qwen3_next", "architectures": ["Qwen3NextForCausalLM"], "linear_num_key_heads": 2}
 
 
 def test_the_plan_of_a_model_that_the_native_runner_runs(tmp_path, tiny):
@@ -57,7 +58,6 @@ def test_the_gpus_of_a_plan(tiny, target, draft, gpus):
     [
         (OPT, {}, "OPTForCausalLM"),
         (LLAMA | {"quantization_config": {"quant_method": "awq"}}, {}, "quantised"),
-        (LLAMA | {"num_key_value_heads": 2}, {"tensor_parallel_size": 4}, "4 does not divide"),
         (LLAMA, {"engine_args": {"enforce_eager": True}}, "engine_args"),
         (OWN_CODE, {"trust_remote_code": True}, "trust_remote_code"),
     ],
@@ -99,6 +99,7 @@ def test_weights_that_only_vllm_reads(tmp_path, files, weights, reason):
         ),
         (OPT, {"max_model_len": 2049}, "only 2048 positions"),
         (OPT, {"tensor_parallel_size": 5}, "5 does not divide the 12 attention heads"),
+        (HYBRID, {"tensor_parallel_size": 4}, "4 does not divide the 2 linear key heads"),
         (OPT, {"engine_args": {"dtype": "half"}}, "dtype belongs in args"),
         (LLAMA, {"speculative_config": {"method": "mtp"}}, "no MTP layer"),
         (LLAMA, {"autoscaling_config": {"max_replica": 2}}, "unknown key max_replica"),
