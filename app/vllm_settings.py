@@ -2,14 +2,28 @@
 
 from app.config import ServerConfig
 from deployments.blueprint import VllmSettings
+from engine.errors import ConfigError
 from engine.vllm.arguments import check_arguments
+from proposers.heads.options import HeadOptions
+from proposers.vllm_speculators import SpeculatorOptions
 
 _VLLM_DEPTH = 8  # vLLM sizes its buffers at start, so this is as deep as a chain can later be
 
 
 def vllm_settings(config: ServerConfig) -> VllmSettings:
     check_arguments(config.engine_args)
-    fixed = [d for options in config.speculative_config if (d := options.num_speculative_tokens) != "auto"]
+    arguments = config.engine_args | {"trust_remote_code": config.trust_remote_code}
+    proposers = config.speculative_config
+    speculator = next((options for options in proposers if isinstance(options, SpeculatorOptions)), None)
+    if speculator is None:
+        fixed = [d for options in proposers if (d := options.num_speculative_tokens) != "auto"]
+        return VllmSettings(max([_VLLM_DEPTH, *fixed]), arguments)
+    if head := next((options for options in proposers if isinstance(options, HeadOptions)), None):
+        raise ConfigError(
+            f"Invalid config: {head.label} cannot run beside {speculator.label}, "
+            "since vLLM gives the target's hidden states to its own speculator alone"
+        )
+    own = speculator.for_vllm(config.model, config.tensor_parallel_size)
     return VllmSettings(
-        max([_VLLM_DEPTH, *fixed]), config.engine_args | {"trust_remote_code": config.trust_remote_code}
+        own["num_speculative_tokens"], arguments | {"speculative_config": own}, speculator.workers_key
     )

@@ -18,6 +18,7 @@ Described = tuple[WorkerOptions, DraftSpec]
 class VllmSettings:
     depth: int  # the longest chain that it will verify
     arguments: Mapping[str, Any]
+    speculator: str | None = None  # the `workers_key` of the one that vLLM itself runs
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,6 +13,7 @@ from engine.errors import ConfigError
 from engine.logs import logger
 from proposers.options import ProposerOptions, WorkerOptions
 from proposers.registry import parse_live_config
+from proposers.vllm_speculators import SpeculatorOptions
 
 _HANDOVER_SECONDS = 3.0  # for the routers to turn to new workers before the old ones go
 
@@ -56,6 +57,7 @@ class DraftSupervisor:
 
     async def _apply(self, config: dict[str, Any]) -> None:
         options = fit_drafts(parse_live_config(config), self._blueprint)
+        self._check_speculator(options)
         wanted = {o.workers_key: o for o in options if isinstance(o, WorkerOptions)}
         new = {
             key: DraftPool(o, self._blueprint, self._version.advance)
@@ -85,6 +87,15 @@ class DraftSupervisor:
             raise
         self._error = None
         self._install(options, new)
+
+    def _check_speculator(self, proposers: list[ProposerOptions]) -> None:
+        loaded = self._blueprint.vllm and self._blueprint.vllm.speculator
+        for options in proposers:
+            if isinstance(options, SpeculatorOptions) and options.workers_key != loaded:
+                raise ConfigError(
+                    f"{options.label} runs inside vLLM, and the running target has not loaded it. "
+                    "Put it in args with backend: vllm, which restarts the target."
+                )
 
     def _room_beside(self, target: tuple[str, int, Any], new: list[DraftPool]) -> bool:
         """Whether new workers can start while the old ones still serve."""

@@ -14,12 +14,14 @@ from engine.errors import ConfigError, DraftLostError
 from engine.logs import logger
 from engine.messages import Ask, Proposal, ProposerInfo, TargetInfo
 from engine.rounds.link import Link, LinkOptions, LocalChannel
+from engine.rounds.target_drafts import TargetDrafts
 from engine.tree import Tree
 from engine.wire.protocol import Attach
 from engine.wire.remote_proposer import RemoteProposer
 from engine.wire.sockets import Address
 from proposers.options import LookupOptions, ProposerOptions, WorkerOptions
 from proposers.registry import share_ranges
+from proposers.vllm_speculators import SpeculatorOptions
 
 Route = tuple[Address, Attach] | None  # to a worker, if there is one
 
@@ -76,7 +78,7 @@ class Links:
                 settings = LinkOptions(
                     options.label, options.method, depth, share, ahead, not target.shared_noise
                 )
-                known[options.label] = self._link(options, settings, worker, ranks[0])
+                known[options.label] = self._link(options, settings, worker, ranks[0], target)
             for channel in before - {each.link.channel for each in known.values()}:
                 if isinstance(channel, RemoteProposer):
                     channel.close()
@@ -91,7 +93,12 @@ class Links:
         return {key: Worker(rank, info) for key, info in infos.items()}
 
     def _link(
-        self, options: ProposerOptions, settings: LinkOptions, worker: Worker | None, rank: Member
+        self,
+        options: ProposerOptions,
+        settings: LinkOptions,
+        worker: Worker | None,
+        rank: Member,
+        target: TargetInfo,
     ) -> _Known:
         route: Route = None
         if worker and worker.member.address:
@@ -101,6 +108,8 @@ class Links:
         def channel() -> ProposerChannel:
             if isinstance(options, LookupOptions):
                 return LocalChannel(options.build())
+            if isinstance(options, SpeculatorOptions):
+                return LocalChannel(TargetDrafts(target))
             return (
                 RemoteProposer(route[0], self._node, worker.info, route[1])
                 if worker and route

@@ -91,6 +91,7 @@ class Step(Message, frozen=True):
     masks: Masks = Masks()
     run_on: int = 0  # the most plain passes that the target may then run by itself
     stop_tokens: frozenset[int] = frozenset()  # any of these may end a request, and so ends those passes
+    draft_depth: int = 0  # how many tokens a drafter inside the target guesses after this pass
 
     def after(self, result: "StepResult", halted: bool = False) -> "Step | None":
         """The target's own next step. One that it has begun is run even if the router wants a change."""
@@ -109,6 +110,7 @@ class Verdict(Struct, frozen=True, array_like=True):
     cached_tokens: int = 0
     logprobs: tuple[Logprobs, ...] = ()
     prompt_logprobs: tuple[Logprobs, ...] = ()  # with the first token, for the prompt's second token on
+    draft: tuple[int, ...] = ()  # what a drafter inside the target expects after these tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -135,6 +137,36 @@ class StepResult(Message, frozen=True):
     model_seconds: float = 0.0  # the pass and its sampling
     scheduling_seconds: float = 0.0
     running_on: bool = False  # whether another result follows with no further step
+    draft_seconds: float = 0.0  # of a drafter inside the target, which are no part of `model_seconds`
+
+
+@dataclass(frozen=True, slots=True)
+class ProposerInfo:
+    """What a proposer can do and what it needs. The defaults describe a lookup."""
+
+    max_model_len: int | None = None
+    max_rows: int = 0
+    pass_seconds: Mapping[int, float] = field(default_factory=dict)  # of its model, by rows, timed at start
+    reads_states: bool = False  # whether it needs the target's hidden states
+    reads_text: bool = True  # whether it must read every token, or only the last
+    one_pass: bool = False  # whether a single pass gives every depth
+    inside_target: bool = (
+        False  # whether the target runs it after a pass, and sends its draft with the verdict
+    )
+
+    @property
+    def runs_model(self) -> bool:
+        """Whether asking it takes passes of a model, which its guesses must repay. A lookup is free."""
+        return bool(self.pass_seconds)
+
+    def passes(self, depth: int) -> int:
+        """How many it takes to draft a chain of that depth."""
+        return min(1, depth) if self.one_pass else depth
+
+    @property
+    def reads_prompts_early(self) -> bool:
+        """Whether it can read a prompt before the target has, and gains by that."""
+        return self.runs_model and not self.reads_states
 
 
 @dataclass(frozen=True, slots=True)
@@ -150,6 +182,7 @@ class TargetInfo:
     max_depth: int = MAX_DEPTH
     max_tree_rows: int | None = None  # if it cuts trees to fewer rows than `max_rows`
     shared_noise: bool = True  # else it samples by its own rule, and the best draft is the greedy one
+    drafter: ProposerInfo | None = None  # one that runs inside it
 
 
 @dataclass(frozen=True, slots=True)
@@ -179,6 +212,7 @@ class Ask:
     prompt_length: int
     sampling: Sampling
     budget: Budget
+    target_draft: tuple[int, ...] = ()  # that of its last verdict, which only the router's own proposers see
 
 
 @dataclass(frozen=True, slots=True)
@@ -190,24 +224,3 @@ class Proposal:
     seconds: float = 0.0
     ahead_tries: int = 0
     ahead_hits: int = 0
-
-
-@dataclass(frozen=True, slots=True)
-class ProposerInfo:
-    """What a proposer can do and what it needs. The defaults describe a lookup."""
-
-    max_model_len: int | None = None
-    max_rows: int = 0
-    pass_seconds: Mapping[int, float] = field(default_factory=dict)  # of its model, by rows, timed at start
-    reads_states: bool = False  # whether it needs the target's hidden states
-    reads_text: bool = True  # whether it must read every token, or only the last
-
-    @property
-    def runs_model(self) -> bool:
-        """Whether asking it takes passes of a model, which its guesses must repay. A lookup is free."""
-        return bool(self.pass_seconds)
-
-    @property
-    def reads_prompts_early(self) -> bool:
-        """Whether it can read a prompt before the target has, and gains by that."""
-        return self.runs_model and not self.reads_states

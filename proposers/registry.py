@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, ValidatorFunctionWrapHandler, WrapValidator
 
 from proposers.dflash import DFlashOptions
 from proposers.draft_model import DraftModelOptions
@@ -13,6 +13,17 @@ from proposers.mtp import MtpOptions
 from proposers.ngram import NgramOptions
 from proposers.options import ProposerOptions, Settings, WorkerOptions
 from proposers.suffix import SuffixOptions
+from proposers.vllm_speculators import DSparkOptions, SpeculatorOptions, needs_vllm
+
+_MODELS = WorkerOptions | SpeculatorOptions
+
+
+def _choose_backend(entry: Any, by_method: ValidatorFunctionWrapHandler) -> Any:
+    """Some methods are both ours and vLLM's."""
+    if isinstance(entry, dict) and entry.get("method") != "dspark" and needs_vllm(entry):
+        return SpeculatorOptions.model_validate(entry)
+    return entry if isinstance(entry, SpeculatorOptions) else by_method(entry)
+
 
 AnyOptions = Annotated[
     DraftModelOptions
@@ -21,8 +32,10 @@ AnyOptions = Annotated[
     | MtpOptions
     | Eagle3Options
     | MedusaOptions
-    | DFlashOptions,
+    | DFlashOptions
+    | DSparkOptions,
     Field(discriminator="method"),
+    WrapValidator(_choose_backend),
 ]
 
 
@@ -38,6 +51,8 @@ def _check_together(proposers: list[ProposerOptions]) -> list[ProposerOptions]:
         raise ValueError(f"two proposers are called {repeated[0]!r}; give each a name")
     if sum(options.share or 0 for options in proposers) > 1 + 1e-9:
         raise ValueError("the shares add up to more than 1")
+    if sum(isinstance(options, SpeculatorOptions) for options in proposers) > 1:
+        raise ValueError("vLLM can run only one speculator of its own")
     return proposers
 
 
@@ -59,14 +74,12 @@ def share_ranges(proposers: Sequence[ProposerOptions]) -> list[tuple[float, floa
     competes with models, and a lookup with lookups.
     """
     ranges, taken = {}, 0.0
-    for index, options in sorted(
-        enumerate(proposers), key=lambda pair: not isinstance(pair[1], WorkerOptions)
-    ):
+    for index, options in sorted(enumerate(proposers), key=lambda pair: not isinstance(pair[1], _MODELS)):
         if options.share is not None:
             ranges[index] = (taken, taken + options.share)
             taken += options.share
-    models = sum(o.share or 0 for o in proposers if isinstance(o, WorkerOptions))
+    models = sum(o.share or 0 for o in proposers if isinstance(o, _MODELS))
     for index, options in enumerate(proposers):
-        rivals = models if isinstance(options, WorkerOptions) else taken if taken > models else 0.0
+        rivals = models if isinstance(options, _MODELS) else taken if taken > models else 0.0
         ranges.setdefault(index, (rivals, 1.0))
     return [ranges[index] for index in range(len(proposers))]

@@ -41,7 +41,7 @@ class Costs:
             draft,
             scale,
             draft_overhead,
-            proposer["method"] in _ONE_PASS_METHODS,
+            proposer.get("one_pass") or proposer["method"] in _ONE_PASS_METHODS,
             batch,
         )
 

@@ -47,6 +47,7 @@ class Plan:
     candidates: dict[str, Candidates] = field(default_factory=dict)
     trees: dict[str, Tree] = field(default_factory=dict)
     drafts_next: bool = False  # whether the next round should have trees, so that the target must wait
+    draft_depth: int = 0  # for a drafter inside the target, which drafts the next round's chains in this one
 
 
 class Controller:
@@ -69,7 +70,9 @@ class Controller:
             self._allot_trees(plan, link)
             if prefilling and link.info.reads_prompts_early and not link.options.ahead:
                 self._allot_prompts(plan, link, prefilling)
-            if late and link.runs_model and plan.budgets.get(link):
+            if link.info.inside_target:
+                self._allot_inside_target(plan, link, prefilling)
+            elif late and link.runs_model and plan.budgets.get(link):
                 del plan.budgets[link]
                 plan.drafts_next = True  # a lookup is asked all the same, which costs the target nothing
         return plan
@@ -114,6 +117,25 @@ class Controller:
         for request in unread:
             if request in paying or link.depth_for(request) != "auto":
                 plan.budgets[link][request] = Budget(depth=0)
+
+    def _allot_inside_target(self, plan: Plan, link: Link, prefilling: Sequence[Request]) -> None:
+        """This round's budgets order the next round's drafts. Those at hand are paid for, so all are used."""
+        budgets, most = plan.budgets[link], self._target.max_depth
+        depths = [
+            most if (d := link.depth_for(request)) == "auto" else min(d, most) for request in prefilling
+        ]
+        for budget in budgets.values():
+            depths.append(budget.depth if link.info.one_pass or not budget.prices else _paying_depth(budget))
+        if plan.late:
+            plan.drafts_next |= bool(budgets)
+        else:
+            plan.draft_depth = max(depths, default=0)
+        for request in plan.requests:
+            if request.target_draft and request not in budgets and link.depth_for(request) == "auto":
+                trust = link.estimate(request)[1]
+                budgets[request] = Budget(self._deepest(request), (_HOPEFUL_RATE,), trust=trust)
+        if not budgets:
+            del plan.budgets[link]
 
     def _deepest(self, request: Request) -> int:
         return min(self._target.max_depth, request.remaining - 1)
@@ -163,9 +185,10 @@ class Controller:
         step, row_seconds = self._step_price(plan, link, sharing), link.costs(64) / 64
         plain = self.timing.plain_seconds(len(plan.requests)) / len(plan.requests)
         undrafted = plain + (link.overhead(sharing) + self.timing.trip(sharing)) / sharing
+        once, step = (step, 0.0) if link.info.one_pass else (0.0, step)
         saved = {}  # seconds a token, by rate
         for rate in {rate for rate, _ in estimates.values()}:
-            tokens, spent, chance = 1.0, 0.0, rate
+            tokens, spent, chance = 1.0, once, rate
             for price in prices:
                 if chance <= price + step:
                     break
@@ -265,3 +288,8 @@ class Controller:
         self.timing.observe(time)
         most = _PROBE_SAVINGS_ROUNDS * self.timing.plain_seconds(time.batch)
         self._probe_seconds = min(most, self._probe_seconds + _PROBE_SHARE * time.whole)
+
+
+def _paying_depth(budget: Budget) -> int:
+    paying = sum(budget.rate**n > price + budget.step_price for n, price in enumerate(budget.prices, 1))
+    return min(budget.depth, max(1, paying))

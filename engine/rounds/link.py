@@ -196,10 +196,12 @@ class Link:
         progress = self.progress(request)
         start, progress.sent = progress.sent, len(request.tokens)
         tokens = tuple(request.tokens[start:])
-        return Ask(request.id, start, tokens, request.prompt_length, progress.sampling, budget)
+        return Ask(
+            request.id, start, tokens, request.prompt_length, progress.sampling, budget, request.target_draft
+        )
 
     def _expect_seconds(self, asks: Sequence[Ask]) -> float:
-        if not self.runs_model:
+        if not self.runs_model or self.info.inside_target:
             return 0.0
         info, unread = self.info, len(asks)
         if info.reads_text:

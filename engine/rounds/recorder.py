@@ -126,7 +126,9 @@ class Recorder:
             self.count("right_guesses", sum(rights), name)
         return [right for name, rights in results.items() if name in leading for right in rights]
 
-    def round(self, plan: Plan, proposals: list[Proposal], result: StepResult, phases: Phases) -> None:
+    def round(
+        self, plan: Plan, proposals: list[Proposal], result: StepResult, phases: Phases, draft_passes: int
+    ) -> None:
         self.count("preemptions", len(result.preempted))
         for cause, count in Counter(plan.fallbacks).items() if plan.fallbacks else ():
             self.count("fallbacks", count, cause)
@@ -138,7 +140,7 @@ class Recorder:
         elif result.verdicts:
             self.count("decode_rounds")
             self.count("decode_seats", len(result.verdicts))
-            self.count("draft_passes", max([len(proposal.passes) for proposal in proposals], default=0))
+            self.count("draft_passes", draft_passes)
             for phase in PHASES:
                 self.count("phase_seconds", getattr(phases, phase), phase)
 

@@ -86,6 +86,7 @@ class Request:
         self.fixed_depth = 0  # 0 where the controller chooses
         self.ending: Ending | None = None
         self.decoding = False  # whether the target holds it and is past its prefill
+        self.target_draft: tuple[int, ...] = ()  # what came with its last verdict
         self.crashes = 0  # targets lost since its last token
         self.arrived = time.perf_counter()
         self.first_token_at: float | None = None
@@ -121,7 +122,7 @@ class Request:
 
         Their text is left for `output`, unless a stop string may end the request.
         """
-        self.decoding, self.crashes = True, 0
+        self.decoding, self.crashes, self.target_draft = True, 0, verdict.draft
         if self.cached_tokens is None:
             self.cached_tokens = verdict.cached_tokens
         before = len(self.tokens)

@@ -118,6 +118,8 @@ class Router:
                     "num_speculative_tokens": link.options.depth,
                     "share": link.options.share[1] - link.options.share[0],
                     "draft_ahead": link.options.ahead,
+                    "one_pass": link.info.one_pass,
+                    "inside_target": link.info.inside_target,
                     "available": link.channel.available,
                     "pass_seconds": {str(n): link.costs(n) for n in rows} if link.runs_model else None,
                 }
@@ -193,10 +195,11 @@ class Router:
         additions = tuple([r.as_addition() for r in added if r.id in requests])
         dropped, self._dropped = tuple(self._dropped), []
         if plan.drafts_next or guided or not trees:
-            return Step(additions, dropped, trees, masks)
+            return Step(additions, dropped, trees, masks, draft_depth=plan.draft_depth)
         room = min([requests[i].remaining - len(tree.tokens) for i, tree in trees.items()])
         stops = frozenset[int]().union(*{requests[i].sampling.stop_token_ids for i in trees})
-        return Step(additions, dropped, trees, masks, max(0, min(_MOST_RUN_ON, room - 1)), stops)
+        run_on = max(0, min(_MOST_RUN_ON, room - 1))
+        return Step(additions, dropped, trees, masks, run_on, stops, plan.draft_depth)
 
     def _tell_drafts(self, proposals: Mapping[Link, Proposal], trees: Mapping[str, Tree]) -> None:
         for link in self.links:

@@ -34,6 +34,12 @@ def settle(
     outputs = [(r.id, o) for r, _, _ in done.advanced if r.id not in done.cancelled and (o := r.output())]
     phases.detokenising = clock() - began
 
+    passes = max([len(proposal.passes) for proposal in done.proposals.values()], default=0)
+    inside = next((link for link in links if link.info.inside_target), None)
+    if inside and plan.draft_depth and result.verdicts and not result.prefill_rows:
+        own_passes = inside.info.passes(plan.draft_depth)
+        inside.costs.observe(len(result.verdicts), result.draft_seconds / own_passes)
+        passes += own_passes
     timing = None
     if result.verdicts and not result.prefill_rows:
         time = _time(done)
@@ -50,17 +56,18 @@ def settle(
             recorder.tokens(request, count)
             if request.id in plan.trees:
                 recorder.decode(plan, request, verdict, count, timing, recorder.guesses(own, leading))
-        recorder.round(plan, list(done.proposals.values()), result, phases)
+        recorder.round(plan, list(done.proposals.values()), result, phases, passes)
     return outputs
 
 
 def _phases(done: Round) -> Phases:
     result = done.result
     if done.plan.late:  # the router worked beside the pass
-        return Phases(verify=result.model_seconds, scheduling=result.scheduling_seconds)
+        return Phases(result.draft_seconds, result.model_seconds, scheduling=result.scheduling_seconds)
     draft = max([p.seconds for link, p in done.proposals.items() if link.runs_model], default=done.drafting)
-    on_target = result.model_seconds + result.scheduling_seconds
+    on_target = result.model_seconds + result.scheduling_seconds + result.draft_seconds
     transport = max(0.0, done.drafting - draft) + max(0.0, done.verifying - on_target)
+    draft += result.draft_seconds
     scheduling = max(0.0, done.whole - draft - result.model_seconds - transport)
     return Phases(draft, result.model_seconds, transport, scheduling)
 
@@ -71,8 +78,9 @@ def _time(done: Round) -> RoundTime:
     tokens = sum([len(verdict.tokens) for verdict in verdicts])
     model, scheduling = result.model_seconds, result.scheduling_seconds
     if done.plan.late:
-        return RoundTime(len(verdicts), rows, tokens, model + scheduling, model, scheduling, ran_on=True)
+        whole = model + scheduling + result.draft_seconds
+        return RoundTime(len(verdicts), rows, tokens, whole, model, scheduling, ran_on=True)
     reading = [link.reading_seconds(proposal) for link, proposal in done.proposals.items() if link.runs_model]
-    drafting = done.drafting if reading else 0.0
+    drafting = result.draft_seconds + (done.drafting if reading else 0.0)
     drafted, read = len(done.plan.candidates), max(reading, default=0)
     return RoundTime(len(verdicts), rows, tokens, done.whole, model, scheduling, drafting, read, drafted)

@@ -8,12 +8,13 @@ from engine.model.blocks import BLOCK_TOKENS
 from engine.model.spec import ModelSpec, Runtime
 from engine.vllm.graphs import capture_limits, depth_schedule
 
-METHOD = "outrider"  # the speculative method that `internals.py` registers
+METHOD = "outrider"  # the speculative method that `internals/` registers
 
 # The router owns the text, and runs the rounds one at a time on ranks that Ray has placed.
 _FIXED: dict[str, Any] = {
     "async_scheduling": False,
     "skip_tokenizer_init": True,
+    "language_model_only": True,  # else a multimodal checkpoint needs its processor, and so a tokenizer
     "generation_config": "vllm",
     "pipeline_parallel_size": 1,
     "data_parallel_size": 1,
@@ -35,6 +36,8 @@ def check_arguments(given: Mapping[str, Any]) -> None:
     for key in given:
         if key in _OWN_KEYS:
             raise ConfigError(f"Invalid config: {key} belongs in args, not in engine_args")
+        if (key, given[key]) == ("language_model_only", True):  # as vLLM's recipes have it
+            continue
         if key in _FIXED or key in ("distributed_executor_backend", "max_num_active_seqs"):
             raise ConfigError(f"Invalid config: engine_args cannot set {key}, which Outrider depends on")
 
@@ -42,7 +45,10 @@ def check_arguments(given: Mapping[str, Any]) -> None:
 def engine_arguments(
     spec: ModelSpec, runtime: Runtime, ranks: int, gpus: int, depth: int, given: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """`gpus` is how many of the group's GPUs this rank sees, and `depth` is the longest chain."""
+    """`gpus` is how many of the group's GPUs this rank sees, and `depth` is the longest chain.
+
+    A `speculative_config` in `given` names one of vLLM's own speculators.
+    """
     running = min(runtime.max_num_seqs, runtime.max_num_batched_tokens)
     seats = min(running + depth, runtime.max_num_batched_tokens)  # the spare ones are for `depth_schedule`
     defaults: dict[str, Any] = {"seed": 0, "disable_log_stats": True}
@@ -53,9 +59,8 @@ def engine_arguments(
             "disable_custom_all_reduce": gpus < ranks,
         }
         given = {**given, **capture_limits(running, given)}
-    if runtime.kv_cache_tokens:
-        size = given.get("block_size", BLOCK_TOKENS)
-        defaults |= {"block_size": size, "num_gpu_blocks_override": -(-runtime.kv_cache_tokens // size) + 1}
+    elif runtime.kv_cache_tokens:  # on a GPU the attention kernel decides
+        defaults["block_size"] = BLOCK_TOKENS
     ours = {
         "model": spec.name,
         # vLLM's own "auto" would round a float32 checkpoint.
@@ -68,7 +73,7 @@ def engine_arguments(
         "max_num_batched_tokens": runtime.max_num_batched_tokens,
         "enable_prefix_caching": runtime.enable_prefix_caching,
         "speculative_config": {
-            "method": METHOD,
+            **given.get("speculative_config", {"method": METHOD}),
             "num_speculative_tokens": depth,
             "num_speculative_tokens_per_batch_size": depth_schedule(depth, seats),
         },

@@ -4,13 +4,23 @@ import os
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from itertools import count
+from itertools import count, takewhile
 from typing import Any
 
 import torch
 
 from engine.errors import ConfigError
-from engine.messages import Addition, Logprobs, Sampling, States, Step, StepResult, TargetInfo, Verdict
+from engine.messages import (
+    Addition,
+    Logprobs,
+    ProposerInfo,
+    Sampling,
+    States,
+    Step,
+    StepResult,
+    TargetInfo,
+    Verdict,
+)
 from engine.model.parallel import Shard
 from engine.model.sampling import GREEDY_BELOW
 from engine.model.spec import ModelSpec, Runtime
@@ -39,24 +49,26 @@ class VllmTarget:
         os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
         from vllm import EngineArgs
 
-        from engine.vllm.internals import Engine
+        from engine.vllm.internals.engine import Engine
 
         if unknown := given.keys() - {field.name for field in fields(EngineArgs)}:
             raise ConfigError(f"Invalid config: unknown key {min(unknown)} in engine_args")
         arguments = engine_arguments(spec, runtime, shard.size, torch.cuda.device_count(), depth, given)
         try:
             # Every rank has the same states, and heads ask only the first.
-            self._engine = Engine(arguments, runtime.taps, keeps_states=shard.rank == 0)
-        except ValueError as error:
+            self._engine = Engine(arguments, runtime, keeps_states=shard.rank == 0)
+        except (ValueError, RuntimeError, OSError) as error:
             raise ConfigError(f"vLLM cannot serve {spec.name!r}: {' '.join(str(error).split())}") from error
-        self._depth, self._numbers = depth, count()
+        self._depth, self._vocab_size, self._numbers = depth, spec.vocab_size, count()
         self._entries: dict[str, _Entry] = {}
         self._pass_seconds: dict[int, float] = {}
+        self._drafter: ProposerInfo | None = None
 
     def reset(self) -> TargetInfo:
         engine = self._engine
         self.step(Step(dropped=tuple(self._entries)))
-        self._pass_seconds = self._pass_seconds or self._time_passes()
+        if not self._pass_seconds:
+            self._pass_seconds, self._drafter = self._time_passes(), self._time_drafter()
         return TargetInfo(
             max_model_len=engine.max_model_len,
             max_rows=engine.max_rows,
@@ -66,6 +78,7 @@ class VllmTarget:
             trees=False,
             max_depth=self._depth,
             shared_noise=False,
+            drafter=self._drafter,
         )
 
     @torch.inference_mode()
@@ -85,7 +98,12 @@ class VllmTarget:
         resting = [e.key for i, e in entries.items() if e.decoding and i not in step.trees]
         scheduled = time.perf_counter()
 
+        if speculator := self._engine.speculator:
+            speculator.ask(step.draft_depth)
         outcome = self._engine.step(chains, resting, {e.key: e.masks for e in entries.values() if e.masks})
+        advanced = [each.id for each in outcome.advances if each.tokens]
+        drafts = speculator.collect(advanced) if speculator and step.draft_depth else {}
+        drafting = speculator.seconds if speculator else 0.0
         ids, verdicts = {entry.key: request_id for request_id, entry in entries.items()}, {}
         for key in outcome.preempted:
             entries[ids[key]].decoding = False
@@ -97,8 +115,9 @@ class VllmTarget:
             elif advance.tokens:
                 logprobs = _first(advance.logprobs, entry.sampling.logprobs)
                 scored = _first(entry.prompt_logprobs, entry.sampling.prompt_logprobs)
+                draft = takewhile(range(self._vocab_size).__contains__, drafts.get(advance.id, ()))
                 verdicts[ids[advance.id]] = Verdict(
-                    advance.tokens, advance.verified, advance.cached_tokens, logprobs, scored
+                    advance.tokens, advance.verified, advance.cached_tokens, logprobs, scored, tuple(draft)
                 )
                 entry.decoding, entry.prompt_logprobs = True, ()
         return StepResult(
@@ -107,7 +126,8 @@ class VllmTarget:
             failed=failed,
             occupancy=self._engine.occupancy,
             prefill_rows=sum(rows for key, rows in (outcome.rows or {}).items() if key not in chains),
-            model_seconds=time.perf_counter() - scheduled,
+            model_seconds=time.perf_counter() - scheduled - drafting,
+            draft_seconds=drafting,
             scheduling_seconds=scheduled - began,
         )
 
@@ -118,9 +138,9 @@ class VllmTarget:
             request_id: found
             for request_id, own in positions.items()
             if request_id in self._entries
-            and (found := self._engine.slots(self._entries[request_id].key, own))
+            and (found := self._engine.states.slots(self._entries[request_id].key, own))
         }
-        return self._engine.states.read(slots, taps)
+        return self._engine.states.cache.read(slots, taps)
 
     def _add(self, added: Addition) -> None:
         from vllm import SamplingParams
@@ -164,6 +184,21 @@ class VllmTarget:
             best[rows] = min(seconds, best.get(rows, seconds))
         self.step(Step(dropped=("timing",)))
         return best
+
+    def _time_drafter(self) -> ProposerInfo | None:
+        if not (speculator := self._engine.speculator):
+            return None
+        added = (Addition("timing", (0,), 1, Sampling()),)
+        seconds = min(self.step(Step(added=added, draft_depth=1)).draft_seconds for _ in range(2))
+        self.step(Step(dropped=("timing",)))
+        return ProposerInfo(
+            max_rows=self._engine.max_running,
+            pass_seconds={1: seconds},
+            reads_states=True,
+            reads_text=False,
+            one_pass=speculator.one_pass,
+            inside_target=True,
+        )
 
 
 def _first(entries: Sequence[Logprobs], count: int | None) -> tuple[Logprobs, ...]:

@@ -1,4 +1,4 @@
-"""The one version of vLLM whose insides `internals.py` is written for."""
+"""The one version of vLLM whose insides `internals/` is written for."""
 
 from importlib import metadata
 

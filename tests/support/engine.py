@@ -19,9 +19,11 @@ from engine.native.target import NativeTarget
 from engine.rounds.link import Link, LinkOptions, LocalChannel
 from engine.rounds.request import Generation, Output, Speculation
 from engine.rounds.router import Router
+from engine.rounds.target_drafts import TargetDrafts
 from engine.rounds.timing import RoundTime
 from proposers.options import WorkerOptions
 from proposers.registry import parse_live_config
+from proposers.vllm_speculators import SpeculatorOptions
 from tests.support.models import spec_of
 
 _ids = count()
@@ -114,8 +116,10 @@ def run_all(router, generations):
 
 
 class Engine:
-    def __init__(self, model, proposers=None, second_rank=None, max_model_len=None, load=None, **runtime):
-        self.spec = spec_of(model, max_model_len)
+    def __init__(
+        self, model, proposers=None, second_rank=None, max_model_len=None, load=None, spec=None, **runtime
+    ):
+        self.spec = spec or spec_of(model, max_model_len)
         self.runtime = Runtime(
             **{"dtype": "float32", "kv_cache_tokens": 8192, "max_num_batched_tokens": 1024} | runtime
         )
@@ -146,7 +150,10 @@ class Engine:
         return [output.tokens for output in self.run(prompts, max_tokens, **options)]
 
     def _link(self, options, spec):
-        proposer = options.build(spec, options.runtime(self.runtime)) if spec else options.build()
+        if isinstance(options, SpeculatorOptions):
+            proposer = TargetDrafts(self.target.info)
+        else:
+            proposer = options.build(spec, options.runtime(self.runtime)) if spec else options.build()
         proposer.states, proposer.grammars = self.target.rank.states, self.grammars
         ahead = getattr(options, "draft_ahead", False) is True
         settings = LinkOptions(

@@ -15,6 +15,8 @@ from vllm.model_executor.layers import utils as layers
 from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.cpu_worker import CPUWorker
 
+from tests.vllm import cpu_layers
+
 
 def _write_cache(key, value, key_cache, value_cache, slot_mapping, *_, **__):
     (rows,) = torch.where(slot_mapping >= 0)
@@ -24,8 +26,8 @@ def _write_cache(key, value, key_cache, value_cache, slot_mapping, *_, **__):
 
 
 def _attend(*, query, key_cache, value_cache, output, query_start_loc, seq_lens, scale, causal, **more):
-    assert more["sliding_window"] == -1
-    bounds = query_start_loc.tolist()
+    assert not more["softcap"] and more["s_aux"] is None
+    window, bounds = more["sliding_window"], query_start_loc.tolist()
     for first, end, length, table in zip(
         bounds, bounds[1:], seq_lens.tolist(), more["block_table"], strict=False
     ):
@@ -33,7 +35,8 @@ def _attend(*, query, key_cache, value_cache, output, query_start_loc, seq_lens,
             slots = torch.arange(length)
             block, offset = table[slots // key_cache.shape[2]].long(), slots % key_cache.shape[2]
             keys, values = (cache[block, :, offset].transpose(0, 1) for cache in (key_cache, value_cache))
-            seen = slots <= slots[first - end :, None] if causal else None
+            back = slots[first - end :, None] - slots
+            seen = ((back >= 0) | (not causal)) & ((back.abs() < window) | (window == -1))
             attended = F.scaled_dot_product_attention(
                 query[first:end].transpose(0, 1), keys, values, seen, scale=scale, enable_gqa=True
             )
@@ -57,7 +60,11 @@ def _store(builder, pointers, value, mask, *more, original=InterpreterBuilder.cr
     return original(builder, pointers, value, TensorHandle(mask.data.astype(bool), tl.int1), *more)
 
 
-InterpreterBuilder.create_masked_store = _store
+def _load(builder, pointers, mask, *more, original=InterpreterBuilder.create_masked_load):
+    return original(builder, pointers, TensorHandle(mask.data.astype(bool), tl.int1), *more)
+
+
+InterpreterBuilder.create_masked_store, InterpreterBuilder.create_masked_load = _store, _load
 topk_topp_sampler.HAS_TRITON = False  # the interpreter cannot run that kernel, and vLLM has it in torch too
 cpu_operators.cpu_attn_reshape_and_cache = _write_cache
 cpu_operators.cpu_attention_with_kv_cache = _attend
@@ -66,6 +73,7 @@ operators.rms_norm, operators.rotary_embedding = _rms_norm, _rotate
 layers.check_cpu_sgl_kernel = lambda *_, **__: False
 libdevice.log1p = lambda x: tl.log(x + 1.0)
 torch.ops._C.init_cpu_memory_env = lambda nodes: None
+cpu_layers.install()
 
 
 class Worker(CPUWorker):

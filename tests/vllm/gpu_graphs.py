@@ -9,8 +9,8 @@ from vllm.config import CUDAGraphMode
 from vllm.platforms import current_platform
 from vllm.v1.worker.gpu import cudagraph_utils
 
-from engine.vllm import internals
 from engine.vllm.arguments import METHOD, engine_arguments
+from engine.vllm.internals import engine
 
 
 def gpu_arguments(spec, runtime, depth, given=None):
@@ -18,7 +18,7 @@ def gpu_arguments(spec, runtime, depth, given=None):
 
 
 def graph_manager(arguments, mode=CUDAGraphMode.FULL_AND_PIECEWISE):
-    internals.register_speculative_method(METHOD, internals.OutsideConfig)
+    engine.register_speculative_method(METHOD, engine.OutsideConfig)
     as_a_gpu = mock.patch.multiple(
         type(current_platform),
         support_static_graph_mode=lambda *_: True,

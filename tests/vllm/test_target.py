@@ -145,7 +145,7 @@ def test_only_the_first_rank_keeps_states(engine, monkeypatch):
     for name in ("prepare_inputs", "sample"):
         monkeypatch.setattr(ours._runner, name, getattr(ours._runner, name))
     monkeypatch.setattr(ours._scheduler, "get_grammar_bitmask", ours._mask_pass)
-    monkeypatch.setattr(LLMEngine, "from_engine_args", lambda _: ours._engine)
+    monkeypatch.setattr(LLMEngine, "from_vllm_config", lambda *_, **__: ours._engine)
     second = VllmTarget(engine.spec, engine.runtime, Shard(1, 2), 3, ENGINE_ARGS)
     assert second._engine.states is None and ours._runner.speculator.states is None
     assert second.step(Step(added=(Addition("r", (1, 2), 2, Sampling()),))).verdicts

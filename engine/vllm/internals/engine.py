@@ -1,7 +1,7 @@
-"""Every use of a private or experimental part of vLLM: an engine that verifies drafts from outside."""
+"""A vLLM engine that is stepped by its caller, and verifies the drafts that it is handed."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,64 +11,20 @@ from vllm.config import CUDAGraphMode
 from vllm.inputs import tokens_input
 from vllm.v1.core.sched.output import GrammarOutput
 from vllm.v1.outputs import DraftTokenIds
-from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
-from vllm.v1.worker.gpu.spec_decode.speculator_config import SpeculatorConfig, register_speculative_method
+from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
 
 from engine.messages import Logprobs, Occupancy
-from engine.model.spec import FINAL
-from engine.model.states import StateCache
+from engine.model.spec import FINAL, Runtime
 from engine.vllm.arguments import METHOD
 from engine.vllm.graphs import cheap_to_pad
-
-_TAPS = "eagle_aux_hidden_state_layer_ids"
-_PLACEHOLDER = -1  # a draft token that vLLM never accepts
-
-
-class OutsideConfig(SpeculatorConfig):  # type: ignore[misc]
-    speculator_class = f"{__name__}.OutsideSpeculator"
-
-    @classmethod
-    def default_model(cls, spec: Any) -> str:
-        return METHOD
-
-    @property
-    def uses_aux_hidden_states(self) -> bool:
-        return bool(getattr(self.spec_config.target_model_config.hf_config, _TAPS, None))
-
-
-class OutsideSpeculator(BaseSpeculator):  # type: ignore[misc]
-    """Proposes nothing. It is where vLLM hands over the hidden states of a pass."""
-
-    states: StateCache | None = None
-
-    def __init__(self, vllm_config: Any, device: torch.device) -> None:
-        self._depth, self._device = vllm_config.speculative_config.num_speculative_tokens, device
-
-    def init_cudagraph_manager(self, cudagraph_mode: Any) -> None:
-        pass
-
-    def capture(self) -> None:
-        pass
-
-    def propose(
-        self,
-        input_batch: Any,
-        attn_metadata: Any,
-        slot_mappings: Mapping[str, torch.Tensor],
-        last_hidden_states: torch.Tensor,
-        aux_hidden_states: list[torch.Tensor] | None,
-        *_: Any,
-        dummy_run: bool = False,
-        **__: Any,
-    ) -> torch.Tensor:
-        if self.states and not dummy_run:
-            rows = input_batch.num_tokens
-            tapped = [*(aux_hidden_states or ()), *[last_hidden_states] * (FINAL in self.states.taps)]
-            self.states.write(
-                next(iter(slot_mappings.values()))[:rows].cpu(), [each[:rows] for each in tapped]
-            )
-        shape = (input_batch.num_reqs, self._depth)
-        return torch.full(shape, _PLACEHOLDER, dtype=torch.int64, device=self._device)
+from engine.vllm.internals.cache import HiddenStates, sized_for
+from engine.vllm.internals.speculators import (
+    PLACEHOLDER,
+    TAPS,
+    OutsideConfig,
+    OwnSpeculator,
+    raise_nested_keys,
+)
 
 
 class Placeholders:
@@ -87,9 +43,8 @@ class Placeholders:
         return batch
 
     def _show(self, hidden_states: torch.Tensor, batch: Any, grammar_output: Any) -> Any:
-        if self.expected:
-            batch.input_ids = self._tokens
-        return self._sample(hidden_states, batch, grammar_output)
+        shown = replace(batch, input_ids=self._tokens) if self.expected else batch
+        return self._sample(hidden_states, shown, grammar_output)
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,13 +68,11 @@ class Outcome:
 class Engine:
     """In this process, so that it can be stepped. With tensor parallelism every rank has its own."""
 
-    def __init__(self, arguments: dict[str, Any], taps: Sequence[int], keeps_states: bool) -> None:
+    def __init__(self, arguments: dict[str, Any], runtime: Runtime, keeps_states: bool) -> None:
         register_speculative_method(METHOD, OutsideConfig)
-        if taps:  # states are kept by slot, so every layer must use the same slots
-            arguments = arguments | {"disable_hybrid_kv_cache_manager": True}
-        if inner := [tap for tap in taps if tap != FINAL]:
-            arguments = arguments | {"hf_overrides": arguments.get("hf_overrides", {}) | {_TAPS: inner}}
-        self._engine = LLMEngine.from_engine_args(EngineArgs(**arguments))
+        if inner := [tap for tap in runtime.taps if tap != FINAL]:
+            arguments = arguments | {"hf_overrides": arguments.get("hf_overrides", {}) | {TAPS: inner}}
+        self._engine = _start(EngineArgs(**arguments), runtime.kv_cache_tokens)
         self._core = self._engine.engine_core.engine_core
         self._scheduler, config = self._core.scheduler, self._engine.vllm_config
         self._runner = self._core.model_executor.driver_worker.worker.model_runner
@@ -127,17 +80,18 @@ class Engine:
         self._placeholders = Placeholders(self._runner)
         self._depth: int = config.num_speculative_tokens
         self._words = -(-config.model_config.get_vocab_size() // 32)
-        self._block_size: int = config.cache_config.block_size
         self._masks: Mapping[str, Sequence[bytes]] = {}
         self._scheduled: Any = None
         self.blocks: int = config.cache_config.num_gpu_blocks - 1  # one is a placeholder
         self.max_model_len: int = config.model_config.max_model_len
         self.max_rows: int = config.scheduler_config.max_num_batched_tokens
         self.max_running: int = config.scheduler_config.max_num_active_seqs
-        self.states: StateCache | None = None
-        if taps and keeps_states:  # on the host, since vLLM has planned for all of the GPU's memory
-            slots, model = (self.blocks + 1) * self._block_size, config.model_config
-            self.states = StateCache(taps, slots, model.get_hidden_size(), model.dtype, torch.device("cpu"))
+        self.states: HiddenStates | None = None
+        self.speculator: OwnSpeculator | None = None
+        if arguments["speculative_config"]["method"] != METHOD:
+            self.speculator = OwnSpeculator(self._runner, self._scheduler)
+        elif runtime.taps and keeps_states:
+            self.states = HiddenStates(self._scheduler, config.model_config, runtime.taps)
             self._runner.speculator.states = self.states
 
     @property
@@ -161,13 +115,6 @@ class Engine:
     def drop(self, keys: Sequence[str]) -> None:
         self._core.abort_requests(list(keys))
 
-    def slots(self, key: str, positions: range) -> list[int] | None:
-        request = self._scheduler.requests.get(key)
-        if request is None or request.num_computed_tokens < positions.stop:
-            return None
-        blocks, size = self._scheduler.kv_cache_manager.get_block_ids(key)[0], self._block_size
-        return [blocks[position // size] * size + position % size for position in positions]
-
     def step(
         self,
         chains: Mapping[str, Sequence[int]],
@@ -187,7 +134,7 @@ class Engine:
             Advance(
                 each.request_id,
                 tuple(each.new_token_ids),
-                sum(token != _PLACEHOLDER for token in drafts.get(each.request_id, ())),
+                sum(token != PLACEHOLDER for token in drafts.get(each.request_id, ())),
                 each.prefill_stats.num_cached_tokens if each.prefill_stats else 0,
                 tuple(_logprobs(each.new_logprobs)),
                 tuple(_logprobs(each.new_prompt_logprobs_tensors)),
@@ -228,6 +175,8 @@ class Engine:
     def _mask_pass(self, scheduled: Any) -> Any:
         """Stands in for vLLM's own grammars, which it asks once in every step."""
         self._scheduled = scheduled
+        if self.states:
+            self.states.follow_copies(scheduled)
         keys = [key for key in scheduled.num_scheduled_tokens if key in self._masks]
         if not keys:
             return None
@@ -240,8 +189,15 @@ class Engine:
         return GrammarOutput(keys, np.frombuffer(bytearray().join(rows), np.int32).reshape(-1, self._words))
 
 
+def _start(arguments: EngineArgs, cache_tokens: int | None) -> LLMEngine:
+    config = arguments.create_engine_config()
+    raise_nested_keys(config.speculative_config.draft_model_config.hf_config)
+    with sized_for(cache_tokens):
+        return LLMEngine.from_vllm_config(config, disable_log_stats=arguments.disable_log_stats)
+
+
 def _padded(chain: Sequence[int], length: int) -> list[int]:
-    return [*chain, *[_PLACEHOLDER] * (length - len(chain))]
+    return [*chain, *[PLACEHOLDER] * (length - len(chain))]
 
 
 def _logprobs(stored: Any) -> Iterator[Logprobs]:
