@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from app.api import constraints, reasoning
 from app.api.prompts import Prompts
 from app.api.requests import ChatBody, Function, NamedTool
-from app.api.tools import FORMATS, ToolCalls, ToolFormat, spell_out
+from app.api.tools import FORMATS, ToolCalls, ToolFormat, spell_out, with_calls_as_text
 from engine.errors import RequestError
 
 # Arguments of the renderer itself, which a client's template variables must not reach.
@@ -85,6 +85,8 @@ def _render(body: ChatBody, prompts: Prompts, format: ToolFormat) -> tuple[int, 
     tools = [tool.model_dump(exclude_none=True) for tool in body.tools]
     if prompts.format.knows_tools:
         variables["tools"] = tools or None
+        if not prompts.format.shows_calls:
+            messages = [with_calls_as_text(message, format) for message in messages]
     elif tools or any("tool_calls" in message for message in messages):
         messages = spell_out(messages, tools, format)
     return prompts.from_chat(messages, **variables)

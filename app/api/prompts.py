@@ -31,6 +31,11 @@ class ChatFormat:
     tool_parser: str | None  # None if the model writes calls in a format that has no parser
     reasons: bool
 
+    @property
+    def shows_calls(self) -> bool:
+        """SmolLM3's template offers tools, but expects earlier calls in the messages' text."""
+        return any("tool_calls" in template for template in self.templates.values())
+
     @classmethod
     def of(cls, tokenizer: Any, config: ServerConfig, sampling_defaults: Mapping[str, float]) -> "ChatFormat":
         override = config.chat_template

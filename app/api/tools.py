@@ -158,27 +158,32 @@ def _parse(text: str) -> Any:
     return value
 
 
+def with_calls_as_text(message: dict[str, Any], format: ToolFormat) -> dict[str, Any]:
+    """For a chat template that shows only a message's content."""
+    functions = [each["function"] for each in message.get("tool_calls", ())]
+    parts = [message["content"], *(_call(each["name"], each["arguments"], format) for each in functions)]
+    return message | {"content": "\n".join(filter(None, parts))}
+
+
+def _call(name: str, arguments: Any, format: ToolFormat) -> str:
+    body = json.dumps({"name": name, format.arguments: arguments}, ensure_ascii=False)
+    return f"{format.opening}\n{body}\n{format.closing}" if format.anywhere else body
+
+
 def spell_out(
     messages: list[dict[str, Any]], tools: list[dict[str, Any]], format: ToolFormat
 ) -> list[dict[str, Any]]:
     """For a chat template that knows no tools: the tools, calls and results as plain text."""
-
-    def call(name: str, arguments: Any) -> str:
-        body = json.dumps({"name": name, format.arguments: arguments}, ensure_ascii=False)
-        return f"{format.opening}\n{body}\n{format.closing}" if format.anywhere else body
-
-    spelled = []
-    for message in messages:
-        functions = [each["function"] for each in message.get("tool_calls", ())]
-        parts = [message["content"], *(call(each["name"], each["arguments"]) for each in functions)]
-        if message["role"] == "tool":
-            spelled.append({"role": "user", "content": f"<tool_response>\n{parts[0]}\n</tool_response>"})
-        else:
-            spelled.append(message | {"content": "\n".join(filter(None, parts))})
+    spelled = [
+        {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
+        if message["role"] == "tool"
+        else with_calls_as_text(message, format)
+        for message in messages
+    ]
     if not tools:
         return spelled
     listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
-    example = call("NAME", {"ARGUMENT": "VALUE"})
+    example = _call("NAME", {"ARGUMENT": "VALUE"}, format)
     offer = (
         f"You can call these functions:\n<tools>\n{listed}\n</tools>\nWrite each call like this:\n{example}"
     )

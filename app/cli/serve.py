@@ -3,8 +3,10 @@
 import json
 import os
 import signal
+import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -77,7 +79,9 @@ def _print_plans(model: str, config: dict[str, Any]) -> None:
         from app.cli.launch import checked_schema
 
         checked_schema(config)
-    if not (plans := [make_plan(ServerConfig.parse(each["args"])).json() for each in _ours(config)]):
+    with redirect_stdout(sys.stderr):  # vLLM logs there, and a model's own code may print
+        plans = [make_plan(ServerConfig.parse(each["args"])).json() for each in _ours(config)]
+    if not plans:
         raise ConfigError(f"{model} has no application with import_path: {_IMPORT_PATH}.")
     click.echo(json.dumps(plans if len(plans) > 1 else plans[0], indent=2))
 

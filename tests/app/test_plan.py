@@ -115,10 +115,12 @@ def test_overrides_of_the_config_are_left_for_vllm_to_judge(tmp_path):
     assert (plan["backend"], plan["max_model_len"]) == ("vllm", 900)
 
 
-def test_vllm_is_told_of_the_positions_that_yarn_adds(tmp_path):
-    name = folder_of(tmp_path, LLAMA | {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}})
+def test_vllm_is_told_of_the_positions_that_yarn_adds_to_a_text_model(tmp_path):
+    text = LLAMA | {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}
+    llava = {"model_type": "llava", "architectures": ["LlavaForConditionalGeneration"]}
+    name = folder_of(tmp_path, llava | {"text_config": text})
     plan = make_plan(ServerConfig(model=name, backend="vllm", max_model_len=8192))
-    overrides = plan.blueprint.vllm.arguments["hf_overrides"]
+    overrides = plan.blueprint.vllm.arguments["hf_overrides"]["text_config"]
     assert overrides["max_position_embeddings"] == 8192
     assert overrides["rope_parameters"]["original_max_position_embeddings"] == 2048
 
