@@ -2,7 +2,6 @@
 
 import dataclasses
 
-import pytest
 from vllm.config import ModelConfig, SpeculativeConfig
 
 from app.config import ServerConfig
