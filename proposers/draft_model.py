@@ -1,10 +1,9 @@
-"""A small model of the target's family as the proposer."""
+"""A small model as the proposer, with the target's tokenizer or with another."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 from engine.contracts import Proposer
-from engine.errors import ConfigError
 from engine.model.spec import DraftSpec, ModelSpec, Runtime
 from proposers.options import WorkerOptions
 
@@ -18,10 +17,12 @@ class DraftModelOptions(WorkerOptions):
     def describe(self, target: ModelSpec, tokenizer: "PreTrainedTokenizerBase") -> DraftSpec:
         from engine.model import describe
         from engine.model.tokenizer import load_tokenizer
+        from proposers.translation.vocabulary import Pairing, same_tokenizer
 
         own = load_tokenizer(self.model)
-        _check_same_tokenizer(target.name, tokenizer, self.model, own)
         spec = describe.describe(self.model, own, self.max_model_len)
+        if not same_tokenizer(tokenizer, own):  # its sizes then count other tokens than the target's
+            return DraftSpec(spec, target, settings={"pairing": Pairing.of(target, tokenizer, spec, own)})
         spec = replace(
             spec,
             vocab_size=min(spec.vocab_size, target.vocab_size),
@@ -32,16 +33,8 @@ class DraftModelOptions(WorkerOptions):
     def build(self, spec: DraftSpec, runtime: Runtime) -> Proposer:
         from engine.model.loading import load_decoder
         from proposers.drafting.drafter import Drafter
+        from proposers.translation.drafter import TranslatingDrafter
 
+        if pairing := spec.settings.get("pairing"):
+            return TranslatingDrafter(spec.model, pairing, runtime)
         return Drafter(load_decoder(spec.model, runtime), runtime)
-
-
-def _check_same_tokenizer(target_name: str, target: Any, draft_name: str, draft: Any) -> None:
-    """A draft may lack or add special tokens, but every id that both have must mean the same."""
-    ours, theirs = target.get_vocab(), draft.get_vocab()
-    special = target.get_added_vocab().keys() | draft.get_added_vocab().keys()
-    if any(ours.get(token) != theirs.get(token) for token in (ours.keys() | theirs.keys()) - special):
-        raise ConfigError(
-            f"The draft {draft_name!r} has a different tokenizer ({len(theirs)} tokens) from the "
-            f"target {target_name!r} ({len(ours)} tokens). Choose a draft from the target's family."
-        )

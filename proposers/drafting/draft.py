@@ -28,8 +28,8 @@ class Draft(Text):
         self.verifying: Tree | None = None
         self.asked_at = time.monotonic()
         self._pool = pool
-        self._read: list[Node] = []  # the nodes that have a slot, in slot order
-        self._parents: list[int] = []  # the slot of each one's parent
+        self._read: list[Node] = []  # the node in each slot past the trunk; its own `slot` is its last
+        self._parents: list[int] = []  # the slot that each of those follows
 
     @property
     def unread(self) -> int:
@@ -43,35 +43,46 @@ class Draft(Text):
         """Appends committed tokens, keeping every guess that is still of use. Returns KV to move."""
         if not tokens:
             return []
-        trunk, node, slots = len(self.tokens), self.root, []
+        trunk, node, known = len(self.tokens), self.root, 0
         for token in () if self._head else tokens:  # a head read its guesses with guessed states
             if (child := node.child(token)) is None or child.guesses is None:
                 break
-            node = child
-            slots.append(node.slot)
-        self.tokens += tokens
+            node, known = child, known + 1
+        slots = self._slots_down_to(node)
+        self.tokens += self._own(tokens)
         self.text += tokens
         self._pool.advance(self.table, self.tokens, self.table.computed + len(slots))
-        if len(slots) < len(tokens):
+        if known < len(tokens):
             self.root, self._read, self._parents = Node(tokens[-1]), [], []
         else:
             slots += self._keep_below(node)
         in_place = slots == list(range(len(slots)))
         return [] if in_place else moves_into_place(self.table.blocks, trunk, slots)
 
+    def _own(self, tokens: Sequence[int]) -> Sequence[int]:
+        """What the model reads for these tokens of the target's: at least one token for each."""
+        return tokens
+
+    def _slots_down_to(self, node: Node) -> list[int]:
+        slots, slot = [], node.slot
+        while slot != ROOT:
+            slots.append(slot)
+            slot = self._parents[slot]
+        return slots[::-1]
+
     def _keep_below(self, root: Node) -> list[int]:
         """Makes this node the root. Returns the slots that its descendants had."""
-        kept = {root: ROOT}
-        for node in self._read:
-            if node.parent in kept:
-                kept[node] = node.slot
-        del kept[root]
-        self.root, self._read = root, list(kept)
+        moved, parents = {root.slot: ROOT}, list[int]()
+        for slot, parent in enumerate(self._parents):
+            if parent in moved:
+                moved[slot] = len(parents)
+                parents.append(moved[parent])
+        del moved[root.slot]
+        self.root, self._read, self._parents = root, [self._read[slot] for slot in moved], parents
         root.parent, root.slot, root.chance, root.depth = None, ROOT, 1.0, 0
         for slot, node in enumerate(self._read):
             node.slot = slot
-        self._parents = [node.parent.slot for node in self._read if node.parent]
-        return list(kept.values())
+        return list(moved)
 
     def trim(self) -> None:
         self._pool.shrink(self.table, len(self.tokens) + len(self._read))
@@ -79,7 +90,7 @@ class Draft(Text):
     def text_span(self, most: int) -> Span:
         """Up to `most` unread tokens. The table must have room for all of the tokens."""
         start = self.table.computed
-        tokens = self.tokens[start : start + most]
+        tokens = self.tokens[start : self._pool.pause(self.table, start + min(most, self.unread))]
         return Span(
             tokens, self.table.blocks, start, len(self.tokens), wanted=int(len(tokens) == self.unread)
         )
@@ -95,16 +106,19 @@ class Draft(Text):
 
     def node_span(self, nodes: Sequence[Node]) -> Span | None:
         """Gives slots to nodes whose parents have theirs. None if memory is short."""
-        trunk, tokens = len(self.tokens), []
+        trunk, tokens = len(self.tokens), self._own([node.token for node in nodes])
         start = trunk + len(self._read)
-        if not self._pool.grow(self.table, start + len(nodes)):
+        if not self._pool.grow(self.table, start + len(tokens)):
             return None
-        for node in nodes:
-            parent, node.slot = node.parent, len(self._read)
+        for node in nodes if len(tokens) == len(nodes) else self._by_slot(nodes):
+            parent = node.parent
             assert parent
+            self._parents.append(parent.slot if node.slot == ROOT else node.slot)
+            node.slot = len(self._read)
             self._read.append(node)
-            self._parents.append(parent.slot)
-            tokens.append(node.token)
             if node.rank not in parent.children:  # it was forced
                 parent.guesses, parent.confidences, parent.children = [node.token], [1.0], {0: node}
-        return Span(tokens, self.table.blocks, start, trunk, tuple(self._parents), len(nodes))
+        return Span(tokens, self.table.blocks, start, trunk, tuple(self._parents), len(tokens))
+
+    def _by_slot(self, nodes: Sequence[Node]) -> list[Node]:
+        return [node for node in nodes for _ in self._own([node.token])]

@@ -38,8 +38,9 @@ Reading = tuple[Draft, Span, Sequence[Node]]  # a span, and the nodes that get i
 class Drafter(Proposer):
     _is_head = False
 
-    def __init__(self, decoder: Decoder, runtime: Runtime) -> None:
-        self._decoder = decoder
+    def __init__(self, decoder: Decoder, runtime: Runtime, vocab_size: int | None = None) -> None:
+        """`vocab_size` is the width of the logits that it guesses from, if that is not the decoder's."""
+        self._decoder, self._vocab_size = decoder, vocab_size or decoder.spec.vocab_size
         self._pool = BlockPool(decoder.cache.blocks, runtime.enable_prefix_caching, decoder.cache.recurrent)
         self._drafts: dict[str, Draft] = {}  # the one that was asked longest ago first
         self._max_rows = runtime.max_num_batched_tokens
@@ -122,7 +123,7 @@ class Drafter(Proposer):
     def _take(self, asks: Sequence[Ask]) -> tuple[list[Draft], dict[str, str]]:
         """Brings each request's tokens up to date, and finds room for them."""
         now, moves, drafts, fallbacks = time.monotonic(), [], [], {}
-        last = self._decoder.spec.vocab_size - 1
+        last = self._vocab_size - 1
         for ask in asks:
             # The target may have a few special tokens more. Any stand-in will do for a guess.
             if ask.tokens and max(ask.tokens) > last:
@@ -138,7 +139,7 @@ class Drafter(Proposer):
                 if ask.start:
                     fallbacks[ask.id] = DRAFT_LOST
                     continue
-                draft = Draft(ask, self.grammars, self._pool, self._is_head)
+                draft = self._start(ask)
             draft.asked_at, draft.verifying = now, None
             room = self._max_length - len(draft.tokens)
             draft.budget = ask.budget if ask.budget.depth <= room else replace(ask.budget, depth=room)
@@ -155,12 +156,25 @@ class Drafter(Proposer):
                 self.release([draft.id])
         return [draft for draft in drafts if draft.id not in fallbacks], fallbacks
 
+    def _start(self, ask: Ask) -> Draft:
+        return Draft(ask, self.grammars, self._pool, self._is_head)
+
     def _make_room(self, draft: Draft, now: float) -> bool:
         table, tokens = draft.table, draft.tokens
-        while not (self._pool.grow(table, len(tokens)) if table.blocks else self._pool.admit(table, tokens)):
+        while not (self._pool.grow(table, len(tokens)) if table.blocks else self._admit(draft)):
             if not self._evict(now - _IDLE_SECONDS):
                 return False
         return True
+
+    def _admit(self, draft: Draft) -> bool:
+        """Recurrent layers have room for only so many requests, however short."""
+        recurrent = self._decoder.cache.recurrent
+        if (
+            recurrent
+            and sum(bool(each.table.blocks) for each in self._drafts.values()) >= recurrent.sequences
+        ):
+            return False
+        return self._pool.admit(draft.table, draft.tokens)
 
     def _evict(self, before: float) -> bool:
         oldest = next(iter(self._drafts.values()), None)

@@ -8,7 +8,6 @@ from app.cli.serve import serve_config
 from app.config import ServerConfig
 from app.main import build
 from engine.errors import ConfigError
-from tests.support.models import SMOL
 from tests.support.server import ROOT
 
 
@@ -47,11 +46,6 @@ def test_a_bad_config_gets_one_line_that_names_the_cause(tiny, args, cause):
     with pytest.raises(ConfigError, match=cause) as refusal:
         build({"model": tiny()} | args)
     assert "\n" not in str(refusal.value)
-
-
-def test_a_draft_with_another_tokenizer_is_refused_naming_both():
-    with pytest.raises(ConfigError, match=f"'distilbert/distilgpt2' has a different tokenizer.*'{SMOL}'"):
-        build({"model": SMOL, "speculative_config": {"model": "distilbert/distilgpt2"}})
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""Lets a model draft for a target that has another tokenizer."""
