@@ -1,6 +1,7 @@
 """Chooses the backend for a config, and describes the target as that backend needs it."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from typing import Any
@@ -20,11 +21,14 @@ from engine.model.config import (
 )
 from engine.model.spec import ModelSpec
 from engine.model.tokenizer import load_tokenizer
+from proposers.mtp import MtpOptions
+from proposers.options import ProposerOptions
+from proposers.vllm_speculators import SpeculatorOptions
 
 
 @dataclass(frozen=True, slots=True)
 class Choice:
-    config: ServerConfig  # with the backend that was chosen, and the arguments that it needs
+    config: ServerConfig  # with the backend that was chosen, and the arguments and proposers that suit it
     spec: ModelSpec
     tokenizer: Any
     reason: str | None = None  # why `auto` chose vLLM
@@ -51,7 +55,9 @@ def choose_backend(config: ServerConfig) -> Choice:
         _check_vllm_ranks(config, whole)
         config = _with_room(config, whole)
     spec = outline(name, tokenizer, config.max_model_len, config.trust_remote_code)
-    return Choice(config.model_copy(update={"backend": "vllm"}), spec, tokenizer, reason)
+    proposers = [_runnable(options, spec, tokenizer) for options in config.speculative_config]
+    config = config.model_copy(update={"backend": "vllm", "speculative_config": proposers})
+    return Choice(config, spec, tokenizer, reason)
 
 
 def _for_native(config: ServerConfig, tokenizer: Any) -> ModelSpec:
@@ -67,6 +73,19 @@ def _for_native(config: ServerConfig, tokenizer: Any) -> ModelSpec:
     spec = describe.describe(name, tokenizer, config.max_model_len)
     spec.check_split(config.tensor_parallel_size)
     return spec
+
+
+def _runnable(options: ProposerOptions, target: ModelSpec, tokenizer: Any) -> ProposerOptions:
+    """The target's MTP layer is left to vLLM if it is of a kind that a head of ours cannot be built from."""
+    if isinstance(options, MtpOptions) and not options.model:
+        try:
+            options.describe(target, tokenizer)
+        except ConfigError:
+            with suppress(ConfigError):  # then the head's own refusal is the one to give
+                speculator = SpeculatorOptions.parse(options.model_dump(exclude_unset=True))
+                speculator.for_vllm(target.name, ranks=1)
+                return speculator
+    return options
 
 
 def _check_proposers(config: ServerConfig, backend: str, reason: str | None = None) -> None:

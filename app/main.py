@@ -42,10 +42,11 @@ class InvalidConfig:
 
 
 def _build(config: ServerConfig) -> serve.Application:
-    blueprint, chat_format = resolve(config)
+    plan = resolve(config)
+    blueprint = plan.blueprint
     proposers = [
         options.model_dump(mode="json", exclude=None if chosen_fraction(options) else {"gpu_fraction"})
-        for options in config.speculative_config
+        for options in plan.proposers
     ]
 
     target = _deployment(
@@ -71,7 +72,7 @@ def _build(config: ServerConfig) -> serve.Application:
         **scaling_options(config),
     ).bind(blueprint, target, draft)
     ingress = _deployment(serve.ingress()(Ingress), graceful_shutdown_timeout_s=_DRAIN_SECONDS)
-    application: serve.Application = ingress.bind(blueprint, chat_format, target, router)
+    application: serve.Application = ingress.bind(blueprint, plan.chat_format, target, router)
     return application
 
 

@@ -18,6 +18,7 @@ _BY_ARCHITECTURE = {
     "mtp": "mtp|assistant",
     "eagle": "eagle(?!.*ForConditionalGeneration)",
 }
+_ONLY_IN_VLLM = "DFlash2|Assistant"
 _BY_KEY = {"dflash_config": "dflash", "draft_vocab_size": "eagle3", "medusa_num_heads": "medusa"}
 _BY_NAME = {"dspark": "dspark", "dflash": "dflash", "eagle-?3": "eagle3", "eagle-": "eagle"}
 
@@ -31,7 +32,10 @@ def with_method(entry: Any) -> Any:
     elif isinstance(method, str) and re.fullmatch("(?!gemma4).*_mtp", method):  # older names of vLLM's
         method = "mtp"
     elif method is None and isinstance(model, str):
-        method = _method_of(model)
+        config = _config_of(model)
+        method = head_method(config) or _method_by_name(model, config) or "draft_model"
+        if re.search(_ONLY_IN_VLLM, str(config.get("architectures"))):
+            entry = entry | {"backend": "vllm"}
     return entry if method is None else entry | {"method": method}
 
 
@@ -46,15 +50,17 @@ def head_method(config: dict[str, Any]) -> str | None:
     return next(iter([*named, *(method for key, method in _BY_KEY.items() if config.get(key))]), None)
 
 
-def _method_of(model: str) -> str:
+def _config_of(model: str) -> dict[str, Any]:
     from engine.model import hub
 
     # Not by `read_config`, so that a mistyped flag is reported without waiting for transformers.
     try:
-        config = dict(json.loads((hub.locate(model, ["config.json"]) / "config.json").read_bytes()))
+        return dict(json.loads((hub.locate(model, ["config.json"]) / "config.json").read_bytes()))
     except (ConfigError, OSError, ValueError, TypeError):
-        config = {}  # describing the model reports this
+        return {}  # describing the model reports this
+
+
+def _method_by_name(model: str, config: dict[str, Any]) -> str | None:
     by_name = (method for word, method in _BY_NAME.items() if re.search(word, Path(model).name, re.I))
     # The first EAGLE heads have the config of a Llama of one layer, and only their names tell.
-    named = next(by_name, None) if config.get("num_hidden_layers", 1) == 1 else None
-    return head_method(config) or named or "draft_model"
+    return next(by_name, None) if config.get("num_hidden_layers", 1) == 1 else None

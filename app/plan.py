@@ -2,6 +2,7 @@
 
 import math
 import uuid
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,12 +15,13 @@ from engine.errors import ConfigError
 from engine.logs import logger
 from engine.model.spec import Runtime
 from engine.vllm.version import check_version
-from proposers.options import Hardware, WorkerOptions
+from proposers.options import Hardware, ProposerOptions, WorkerOptions
 
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    config: ServerConfig
+    config: ServerConfig  # as it was given
+    proposers: Sequence[ProposerOptions]  # as they will run
     blueprint: Blueprint
     chat_format: ChatFormat
     reason: str | None  # why `backend: auto` chose vLLM
@@ -34,7 +36,7 @@ class Plan:
 
     def json(self) -> dict[str, Any]:
         blueprint, length = self.blueprint, self.blueprint.spec.max_model_len
-        shown = {"method", "model", "num_speculative_tokens"}
+        shown = {"method", "backend", "model", "num_speculative_tokens"}
         return {
             "model": self.config.model,
             "backend": "vllm" if blueprint.vllm else "native",
@@ -51,7 +53,7 @@ class Plan:
                     if value not in ("", None)
                 }
                 | {"name": each.label}
-                for each in self.config.speculative_config
+                for each in self.proposers
             ],
         }
 
@@ -62,8 +64,8 @@ def make_plan(config: ServerConfig) -> Plan:
 
     scaling_options(config)
     choice = choose_backend(config)
-    tokenizer = choice.tokenizer
-    drafts = [options for options in config.speculative_config if isinstance(options, WorkerOptions)]
+    tokenizer, proposers = choice.tokenizer, choice.config.speculative_config
+    drafts = [options for options in proposers if isinstance(options, WorkerOptions)]
     described = tuple((options, options.describe(choice.spec, tokenizer)) for options in drafts)
     runtime = Runtime(
         dtype=config.dtype,
@@ -90,7 +92,7 @@ def make_plan(config: ServerConfig) -> Plan:
         max_num_batched_tokens=config.max_num_batched_tokens,
     )
     defaults = sampling_defaults(config.model) if config.generation_config == "auto" else {}
-    return Plan(config, blueprint, ChatFormat.of(tokenizer, config, defaults), choice.reason)
+    return Plan(config, proposers, blueprint, ChatFormat.of(tokenizer, config, defaults), choice.reason)
 
 
 def plan_to_start(config: ServerConfig) -> Plan:

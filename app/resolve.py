@@ -6,20 +6,18 @@ from dataclasses import replace
 
 import ray
 
-from app.api.prompts import ChatFormat
 from app.config import ServerConfig
 from app.plan import Plan, plan_to_start
 from deployments import internals, placement
-from deployments.blueprint import Blueprint
 from deployments.sharing import chosen_fraction, share_gpus
 from engine.model.spec import CPU_CACHE_TOKENS
 
 
-def resolve(config: ServerConfig) -> tuple[Blueprint, ChatFormat]:
+def resolve(config: ServerConfig) -> Plan:
     plan = (_take_over(config) if ray.is_initialized() else None) or plan_to_start(config)
-    blueprint = plan.blueprint
     if not ray.is_initialized():
-        return blueprint, plan.chat_format
+        return plan
+    blueprint = plan.blueprint
     if not config.kv_cache_tokens and "GPU" not in placement.bundle(blueprint.hardware):
         cache_tokens = max(CPU_CACHE_TOKENS, config.max_model_len or 0)
         blueprint = replace(blueprint, runtime=replace(blueprint.runtime, kv_cache_tokens=cache_tokens))
@@ -28,7 +26,7 @@ def resolve(config: ServerConfig) -> tuple[Blueprint, ChatFormat]:
         ranks = blueprint.num_replicas * blueprint.tensor_parallel_size
         workers = [(options.label, options.actors, options) for options, _ in blueprint.drafts]
         placement.check_fit([("the target", ranks, blueprint.hardware), *workers])
-    return blueprint, plan.chat_format
+    return replace(plan, blueprint=blueprint)
 
 
 def hand_over(plan: Plan) -> None:

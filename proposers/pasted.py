@@ -8,6 +8,7 @@ _EXACT = "Outrider always verifies exactly"
 _FOLDER = "download that version, and give its folder as model"
 _ONE_DEVICE = "a draft runs on one device, and num_workers starts several"
 _INSIDE = "it tunes a draft inside vLLM's engine"
+_SPECULATOR = f"{_INSIDE}, where a head runs if its entry has backend: vllm"
 
 _RENAMED = {"suffix_decoding_corpus_tokens": "max_cached_tokens"}
 _NO_EFFECT = ("suffix_decoding_max_spec_factor", "suffix_decoding_min_token_prob")  # nor have they in vLLM
@@ -24,13 +25,13 @@ _KEYS: dict[str, tuple[tuple[Any, ...], str]] = {
     "draft_lm_head_quantization": ((), "set quantization: int8"),
     "draft_load_config": ((), "a draft is read from safetensors files"),
     "draft_enable_eplb": ((True, False), _INSIDE),
-    "moe_backend": (("auto",), _INSIDE),
-    "attention_backend": (("auto",), _INSIDE),
-    "use_local_argmax_reduction": ((False,), _INSIDE),
+    "moe_backend": (("auto",), _SPECULATOR),
+    "attention_backend": (("auto",), _SPECULATOR),
+    "use_local_argmax_reduction": ((False,), _SPECULATOR),
     "index_share_for_mtp_iteration": ((False,), _INSIDE),
     "prefill_context_kv_only": ((False,), _INSIDE),
     "disable_padded_drafter_batch": ((False,), _INSIDE),
-    "dspark_draft_topk": ((), _INSIDE),
+    "dspark_draft_topk": ((), "it is for method: dspark"),
     "xpress_topc": ((), _INSIDE),
     "speculator_options": (({},), _INSIDE),
     "parallel_drafting": ((False,), "method: dflash drafts a block in one pass"),
@@ -66,7 +67,8 @@ def translated(entry: Mapping[str, Any], fields: Collection[str]) -> dict[str, A
             ours[_RENAMED[key]] = value
         elif key in _KEYS:
             harmless, advice = _KEYS[key]
-            if value not in harmless and (key, entry.get("method")) != ("parallel_drafting", "dflash"):
+            moot = key == "parallel_drafting" and entry.get("method") in ("dflash", "dspark")
+            if value not in harmless and not moot:
                 refusals.append(f"vLLM's {key} cannot be {value!r} here: {advice}")
         elif key not in _NO_EFFECT and not (key == "model" and value in ("ngram", "[ngram]", "suffix")):
             ours[key] = value

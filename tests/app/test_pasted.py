@@ -48,6 +48,7 @@ def test_what_can_be_honoured_is(pasted, ours):
         ("draft_lm_head_quantization", "fp8", "quantization: int8"),
         ("quantization", "fp8", "int8"),
         ("rejection_sample_method", "synthetic", "verifies exactly"),
+        ("attention_backend", "FLASH_ATTN", "backend: vllm"),
         ("revision", "v2", "as model"),
         ("parallel_drafting", True, "dflash"),
     ],
@@ -72,3 +73,12 @@ def test_what_cannot_is_named_with_our_key(key, value, ours):
 )
 def test_a_head_needs_no_method(tmp_path, folder, config, method):
     assert parsed({"model": folder_of(tmp_path / folder, config, tokenizer=False)}).method == method
+
+
+@pytest.mark.parametrize(
+    ("architecture", "method"),
+    [("DFlash2DraftModel", "dflash"), ("Gemma4AssistantForCausalLM", "mtp"), ("DSparkDraftModel", "dspark")],
+)
+def test_nor_does_one_that_only_vllm_runs(tmp_path, architecture, method):
+    options = parsed({"model": folder_of(tmp_path, {"architectures": [architecture]}, tokenizer=False)})
+    assert (options.method, options.backends) == (method, ("vllm",))

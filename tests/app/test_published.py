@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.folders import dry_run, folder_of, published
+from tests.support.folders import dry_run, folder_of, published, refusal
 from tests.support.models import shared_data
 
 # The length, and for those that go to vLLM a word of the reason.
@@ -25,8 +25,22 @@ MODELS = {
     "zai-org--GLM-5": (202752, "GlmMoeDsaForCausalLM"),
 }
 
+# The target, the method and the backend. Qwen3.6-27B is not among the models, but has Qwen3.5's sizes.
+HEADS = {
+    "gpt-oss-20B-eagle3": ("openai--gpt-oss-20b", "eagle3", "vllm"),
+    "llama3-8B-eagle3": ("meta-llama--Meta-Llama-3.1-8B", "eagle3", "native"),
+    "qwen3-30B-A3B-eagle3.1": ("Qwen--Qwen3-30B-A3B-FP8", "eagle3", "vllm"),
+    "qwen3-8b-dflash": ("Qwen--Qwen3-8B", "dflash", "native"),
+    "qwen3-8b-dspark": ("Qwen--Qwen3-8B", "dspark", "vllm"),
+    "qwen3-8b-eagle3": ("Qwen--Qwen3-8B", "eagle3", "native"),
+    "qwen3.5-35b-a3b-dflash": ("Qwen--Qwen3.5-35B-A3B", "dflash", "native"),
+    "qwen3.5-35b-a3b-eagle3": ("Qwen--Qwen3.5-35B-A3B", "eagle3", "native"),
+    "qwen3.6-27b-dflash": ("Qwen--Qwen3.5-27B", "dflash", "native"),
+}
+
 
 def test_every_config_is_listed():
+    assert {file.stem for file in shared_data("head_configs").glob("*.json")} == HEADS.keys()
     assert {file.stem for file in shared_data("model_configs").glob("*.json")} == MODELS.keys()
 
 
@@ -38,3 +52,36 @@ def test_a_models_plan(tmp_path, model):
     assert reason in plan["reason"] if reason else plan["reason"] is None
     assert (plan["dtype"], plan["max_model_len"], plan["gpus"]) == ("bfloat16", length, 8)
     assert dry_run(name, tensor_parallel_size=8, backend="vllm") == plan | {"backend": "vllm", "reason": None}
+
+
+@pytest.mark.parametrize("head", HEADS)
+def test_a_heads_plan(tmp_path, head):
+    model, method, backend = HEADS[head]
+    name = folder_of(tmp_path / "target", published("model", model))
+    entry = {"model": folder_of(tmp_path / "head", published("head", head), tokenizer=False)}
+    plan = dry_run(name, speculative_config=entry)
+    assert (plan["backend"], [each["method"] for each in plan["proposers"]]) == (backend, [method])
+    assert plan["gpus"] == (1 if method == "dspark" else 2)
+    assert dry_run(name, backend="vllm", speculative_config=entry | {"method": method})["backend"] == "vllm"
+    other = folder_of(tmp_path / "other", published("model", "mistralai--Mixtral-8x7B-v0.1"))
+    assert "does not fit the target" in refusal(other, speculative_config=entry)
+    if method == "dspark":
+        assert "needs backend: vllm" in refusal(name, backend="native", speculative_config=entry)
+
+
+@pytest.mark.parametrize(
+    ("model", "backend", "inside_vllm"),
+    [
+        ("Qwen--Qwen3.5-27B", "native", False),
+        ("Qwen--Qwen3.5-35B-A3B", "native", False),
+        ("deepseek-ai--DeepSeek-V3", "vllm", False),
+        ("deepseek-ai--DeepSeek-V3.2", "vllm", True),
+        ("MiniMaxAI--MiniMax-M2.5", "vllm", True),
+        ("zai-org--GLM-5", "vllm", True),
+    ],
+)
+def test_the_plan_for_a_models_own_mtp_layer(tmp_path, model, backend, inside_vllm):
+    plan = dry_run(folder_of(tmp_path, published("model", model)), speculative_config={"method": "mtp"})
+    (proposer,) = plan["proposers"]
+    assert (plan["backend"], proposer["method"], "backend" in proposer) == (backend, "mtp", inside_vllm)
+    assert plan["gpus"] == (1 if inside_vllm else 2)

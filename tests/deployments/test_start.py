@@ -68,7 +68,7 @@ from engine.errors import ConfigError
 model, gpus, ranks = sys.argv[1], *map(int, sys.argv[2:])
 ray.init("local", num_gpus=gpus, include_dashboard=False, log_to_driver=False)
 args = {"model": model, "tensor_parallel_size": ranks, "speculative_config": {"model": model}}
-blueprint, _ = resolve(ServerConfig.parse(args))
+blueprint = resolve(ServerConfig.parse(args)).blueprint
 _, ranks = place_ranks(blueprint)
 resources = placement.bundle(blueprint.drafts[0][0])
 draft = ray.remote(DraftWorker).options(**placement.actor_options(resources))
