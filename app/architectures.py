@@ -55,7 +55,7 @@ def _architecture(raw: dict[str, Any]) -> str | None:
 
 def _in_transformers(raw: dict[str, Any], architecture: str) -> bool:
     """It respells some of the names that makers publish."""
-    known = {name.replace("_", "").lower() for name in dir(transformers)}
+    known = {name.replace("_", "").lower() for name in transformers.__all__}
     return has_class(raw) and architecture.replace("_", "").lower() in known
 
 

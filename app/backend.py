@@ -55,7 +55,9 @@ def choose_backend(config: ServerConfig) -> Choice:
         _check_vllm_ranks(config, whole)
         config = _with_room(config, whole)
     spec = outline(name, tokenizer, config.max_model_len, config.trust_remote_code)
-    proposers = [_runnable(options, spec, tokenizer) for options in config.speculative_config]
+    proposers: list[ProposerOptions] = list(config.speculative_config)
+    if getattr(text_config(whole), "num_nextn_predict_layers", 0):  # DeepSeek's layout, which vLLM reads
+        proposers = [_runnable(options, spec, tokenizer) for options in proposers]
     config = config.model_copy(update={"backend": "vllm", "speculative_config": proposers})
     return Choice(config, spec, tokenizer, reason)
 

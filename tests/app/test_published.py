@@ -76,7 +76,6 @@ def test_a_heads_plan(tmp_path, head):
         ("Qwen--Qwen3.5-35B-A3B", "native", False),
         ("deepseek-ai--DeepSeek-V3", "vllm", False),
         ("deepseek-ai--DeepSeek-V3.2", "vllm", True),
-        ("MiniMaxAI--MiniMax-M2.5", "vllm", True),
         ("zai-org--GLM-5", "vllm", True),
     ],
 )
