@@ -11,6 +11,7 @@ from tests.vllm.settings import ENGINE_ARGS
 
 (PROMPT,) = random_prompts(1, 45, 45)
 DEPTH = heads.BLOCK - 1
+WINDOW = {"layer_types": ["sliding_attention"], "sliding_window": 7}
 
 
 def vllm_rounds(target, method, head):
@@ -41,9 +42,9 @@ def vllm_rounds(target, method, head):
 @pytest.mark.parametrize(
     ("method", "variant"),
     [
-        ("eagle3", {}),
-        ("eagle3", {"speculators": True, "norm_output": True}),
-        ("dflash", {}),
+        ("eagle3", {"fc_norm": True, "partial_rotary_factor": 0.5}),
+        ("eagle3", {"speculators": True, "norm_output": True, "layer": WINDOW}),
+        ("dflash", {"layer": heads.MIXED}),
     ],
 )
 def test_logits_match_several_steps_deep_and_after_rejections(family, tmp_path, monkeypatch, method, variant):
