@@ -101,7 +101,7 @@ def _judge(result: Diagnosis, view: Json, replicas: list[Json]) -> None:
     if rate < _MISMATCH_BELOW and not result.findings and (costs.draft or not result.pays):
         result.findings.append(_mismatch(proposer, rate, speed(USUAL_RATE) / speed(rate)))
     if rate >= _MISMATCH_BELOW and (fixed or result.speedup < _PAYS_FROM):
-        result.findings += _hardware(costs, rate, speed(rate), len(replicas))
+        result.findings += _hardware(costs, proposer, rate, speed(rate), len(replicas))
     if fixed and part["num_drafts"] >= _ENOUGH_DRAFTS:
         # A request's last rounds, and a lookup's short matches, do not reach the full depth.
         reached = _positions(part, "num_drafts_per_pos")
@@ -127,7 +127,7 @@ def _mismatch(proposer: Json, rate: float, gain: float) -> Finding:
     return Finding("draft_mismatch", message, advice, {}, gain)
 
 
-def _hardware(costs: Costs, rate: float, now: float, replicas: int) -> Iterator[Finding]:
+def _hardware(costs: Costs, proposer: Json, rate: float, now: float, replicas: int) -> Iterator[Finding]:
     """Where guesses are good, yet no depth would pay."""
     rates = depth.geometric(rate)
 
@@ -142,7 +142,8 @@ def _hardware(costs: Costs, rate: float, now: float, replicas: int) -> Iterator[
             "of the target's, "
             f"which being right {rate:.0%} of the time does not repay."
         )
-        advice = "Choose a smaller draft or a head, give it a device of its own, or use `suffix` alone."
+        moving = "" if proposer.get("inside_target") else " give it a device of its own,"
+        advice = f"Choose a smaller draft or a head,{moving} or use `suffix` alone."
         yield Finding("draft_too_slow", message, advice, {}, best(1, _QUICK_DRAFT) / now)
     elif costs.batch >= 2 and best(1) >= _PAYS_FROM:
         seats = next((n for n in range(int(costs.batch), 0, -1) if best(n) >= _PAYS_WELL_FROM), 1)

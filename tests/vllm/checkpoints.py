@@ -60,14 +60,15 @@ def multimodal(folder):
 
 
 def hybrid(folder):
-    """Qwen3.5, whose first layers are linear attention."""
+    """Qwen3.5, with linear attention in most layers, and with an MTP layer."""
     rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}
     text = _TEXT | {"rope_parameters": rope | {"mrope_section": [3, 3, 2], "mrope_interleaved": True}}
     text |= {"layer_types": ["linear_attention", "linear_attention", "full_attention"] * 2}
     text |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "num_hidden_layers": heads.LAYERS}
-    text |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+    text |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "mtp_num_hidden_layers": 1}
     config = transformers.Qwen3_5Config(text_config=text, vision_config=_VISION)
-    return _save(folder, "Qwen3_5ForConditionalGeneration", config)
+    bare = _save(folder.with_suffix(".bare"), "Qwen3_5ForConditionalGeneration", config)
+    return heads.with_qwen_mtp(bare, bare, folder)
 
 
 def mixture(folder):

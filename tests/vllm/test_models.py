@@ -42,6 +42,7 @@ def case(request, tmp_path_factory):
     taps = {} if request.param == "mixture" else {"eagle_aux_hidden_state_layer_ids": [1, 2, 4]}
     proposers = [{"method": "medusa", "model": heads.medusa(folder / "medusa")}]
     proposers += [{"method": "eagle3", "model": heads.eagle3(folder / "eagle3", True, **taps)}] * bool(taps)
+    proposers += [{"method": "mtp"}] * (request.param == "hybrid")
     engine = checkpoints.served(model, proposers)
     yield model, engine
     engine.target.rank._engine._core.shutdown()
