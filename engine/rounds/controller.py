@@ -121,9 +121,8 @@ class Controller:
     def _allot_inside_target(self, plan: Plan, link: Link, prefilling: Sequence[Request]) -> None:
         """This round's budgets order the next round's drafts. Those at hand are paid for, so all are used."""
         budgets, most = plan.budgets[link], self._target.max_depth
-        depths = [
-            most if (d := link.depth_for(request)) == "auto" else min(d, most) for request in prefilling
-        ]
+        usual = 0 if plan.requests else most  # a new prompt must not make a full batch draft
+        depths = [usual if (d := link.depth_for(r)) == "auto" else min(d, most) for r in prefilling]
         for budget in budgets.values():
             depths.append(budget.depth if link.info.one_pass or not budget.prices else _paying_depth(budget))
         if plan.late:

@@ -3,6 +3,8 @@
 import pytest
 
 from app.doctor.server import diagnose_server
+from engine.messages import Addition, Sampling, Step
+from engine.tree import Tree
 from tests.support.engine import generation, run_all
 from tests.support.local import LocalServer
 from tests.support.models import random_prompts
@@ -42,6 +44,23 @@ def test_greedy_text_is_transformers_with_drafts_accepted_and_rejected(case):
     assert 0 < sum(each.accepted_tokens for each in drafted) < sum(each.draft_tokens for each in drafted)
     assert all(each.depth == DEPTH and each.drafts >= each.rounds - 1 for each in drafted)
     assert not any(output.ending.acceptance.drafts for output in outputs[1::2])
+
+
+def test_its_draft_is_the_same_after_rejections_and_steps_that_draft_nothing(case):
+    target, text = case[1].target.rank, list(PROMPTS[1])
+
+    def add(salt, draft_depth):
+        added = Addition("r", tuple(text), len(text), Sampling(cache_salt=salt))
+        return target.step(Step(added=(added,), draft_depth=draft_depth)).verdicts["r"]
+
+    verdict = add("stepwise", 0)
+    for chain, draft_depth in (([9, 9], 0), ([], DEPTH)):
+        assert not verdict.draft
+        text += verdict.tokens
+        verdict = target.step(Step(trees={"r": Tree.chain(chain)}, draft_depth=draft_depth)).verdicts["r"]
+    fresh = add("at once", DEPTH)
+    assert (fresh.tokens, fresh.draft) == (verdict.tokens, verdict.draft) and len(fresh.draft) == DEPTH
+    target.step(Step(dropped=("r",)))
 
 
 def test_the_api_the_statistics_and_the_doctor_know_it(case):
