@@ -8,6 +8,7 @@ import shlex
 import subprocess
 import sys
 import tomllib
+from functools import partial
 
 import httpx
 import pytest
@@ -16,7 +17,7 @@ import yaml
 from ray import serve
 from ray.serve.schema import ServeDeploySchema
 
-from app import resolve
+from app import plan
 from app.config import ServerConfig
 from app.main import build
 from deployments import placement
@@ -174,9 +175,10 @@ def test_every_config_parses_and_builds(tiny, tmp_path, monkeypatch, source):
     model = tiny(**heads.TARGET, num_key_value_heads=4, max_position_embeddings=131072)
     args["model"] = heads.with_mtp(model, tmp_path / "target")
     for proposer in (each for each in args["speculative_config"] if "model" in each):
-        make = getattr(heads, proposer["method"], None)
+        make = partial(heads.dflash, architectures=["DSparkDraftModel"])
+        make = make if proposer["method"] == "dspark" else getattr(heads, proposer["method"], None)
         proposer["model"] = make(tmp_path / "head") if make else args["model"]
-    monkeypatch.setattr(resolve, "check_version", lambda: None)  # vLLM is in a venv of its own
+    monkeypatch.setattr(plan, "check_version", lambda: None)  # vLLM is in a venv of its own
     assert isinstance(build(args), serve.Application)
 
 
