@@ -10,7 +10,6 @@ from app.doctor.depth import Cost
 from engine.stats.counts import BETWEEN_PASSES
 
 Json = Mapping[str, Any]
-_ONE_PASS_METHODS = ("medusa", "dflash")
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +40,7 @@ class Costs:
             draft,
             scale,
             draft_overhead,
-            proposer.get("one_pass") or proposer["method"] in _ONE_PASS_METHODS,
+            bool(proposer.get("one_pass")),
             batch,
         )
 

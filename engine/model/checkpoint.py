@@ -46,7 +46,7 @@ class Checkpoint:
         self._name, self._dtype = name, dtype
         self._unpickled: dict[str, torch.Tensor] = {}
         self._paths: dict[str, Path] = {}
-        index = hub.locate(name, [_INDEX]) / _INDEX
+        index = hub.locate(name, [_INDEX, "config.json"]) / _INDEX  # the hub warns if nothing matches
         file = (
             _INDEX
             if index.exists()

@@ -1,6 +1,7 @@
 """Drafters whose models read the target's states, which they fetch for the rows that they lack."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Protocol
 
 import torch
@@ -101,6 +102,7 @@ class BlockDrafter(_HeadDrafter):
     def __init__(self, head: BlockHead, spec: DraftSpec, runtime: Runtime) -> None:
         self._head = head
         super().__init__(head.decoder, spec, runtime)
+        self.info = replace(self.info, one_pass=True)
 
     def _read(self, readings: Sequence[Reading], foreseeing: bool = False) -> list[int]:
         states = torch.cat([self._fetched.pop(draft.id) for draft, _, _ in readings])

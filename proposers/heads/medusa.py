@@ -62,7 +62,7 @@ class MedusaProposer(Proposer):
         self._texts: dict[str, Text] = {}
         timed = {rows: min(self._time(rows) for _ in range(3)) for rows in _TIMED_ROWS}
         self.info = ProposerInfo(
-            heads.spec.max_model_len, max(timed), timed, reads_states=True, reads_text=False
+            heads.spec.max_model_len, max(timed), timed, reads_states=True, reads_text=False, one_pass=True
         )
 
     @torch.inference_mode()
