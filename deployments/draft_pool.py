@@ -20,11 +20,11 @@ _STALL_SECONDS = 60.0
 
 
 @ray.remote(num_cpus=0, max_calls=1, resources=internals.ON_HEAD_NODE)
-def _describe(options: WorkerOptions, target: ModelSpec) -> DraftSpec:
+def _describe(options: WorkerOptions, target: ModelSpec, trust_remote_code: bool) -> DraftSpec:
     """In a process of its own, which takes transformers' memory with it when it ends."""
     from engine.model.tokenizer import load_tokenizer
 
-    return options.describe(target, load_tokenizer(target.name))
+    return options.describe(target, load_tokenizer(target.name, trust_remote_code))
 
 
 class DraftPool:
@@ -41,7 +41,10 @@ class DraftPool:
     async def describe(self) -> None:
         blueprint, key = self._blueprint, self.options.workers_key
         known = next((spec for options, spec in blueprint.drafts if options.workers_key == key), None)
-        self.spec = known or await placement.explained(_describe.remote(self.options, blueprint.spec))
+        trusted = bool(blueprint.vllm and blueprint.vllm.arguments["trust_remote_code"])
+        self.spec = known or await placement.explained(
+            _describe.remote(self.options, blueprint.spec, trusted)
+        )
         if not set(self.spec.taps) <= set(blueprint.runtime.taps):
             raise ConfigError(
                 f"{self.options.label} reads hidden states that the running target does not keep. "

@@ -61,7 +61,7 @@ def describe_mtp(name: str, tokenizer: Any, max_model_len: int) -> tuple[ModelSp
         raise ConfigError(
             f"The MTP layer of {name!r} cannot be run: heads run on the native runner, "
             f"which lacks the layers of model_type {stated.get('model_type')}. "
-            "With `backend: vllm` in the speculative_config, vLLM runs it instead."
+            "With `backend: vllm` in the speculative_config, vLLM runs it instead, if it knows this layer."
         )
     raise ConfigError(f"Model {name!r} has no MTP layer. `outrider train` makes one, to name as `model`.")
 
