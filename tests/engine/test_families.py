@@ -111,7 +111,9 @@ def test_recurrent_states_are_bounded_and_freed(tiny, hybrid):
 
 def test_a_pass_that_was_queued_early_and_dropped_leaves_a_recurrent_state_right(hybrid):
     engine, prompts = Engine(hybrid, kv_cache_tokens=256), random_prompts(5)
-    options = {"temperature": 0.8, "stop_token_ids": frozenset({73, 129})}
+    answers = engine.tokens(prompts, 120, temperature=0.8)
+    rarest = min(answers[0][40:], key=sum(answers, ()).count)
+    options = {"temperature": 0.8, "stop_token_ids": frozenset({rarest})}
     expected = engine.tokens(prompts, 120, **options)
     engine.target.rank.decoder.sampler.asynchronous = True
     assert engine.tokens(prompts, 120, **options) == expected
