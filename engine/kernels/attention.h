@@ -17,11 +17,7 @@ typedef _Float16 Cached;
 #else
 typedef uint16_t Cached;
 #define load_cached load_bfloat16
-INLINE Cached to_cached(float x) {
-  uint32_t bits;
-  memcpy(&bits, &x, sizeof bits);
-  return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-}
+#define to_cached to_bfloat16
 #endif
 
 // One head of one sequence, as `engine.model.batch.Span` describes it.

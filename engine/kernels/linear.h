@@ -5,7 +5,16 @@
 
 #include "team.h"
 
-// Weights are stored as [panel][step][PANEL columns]. A step is one input, or two for INT8.
+// From Zen 4 on, AMD multiplies bfloat16 pairs as quickly as single floats. Inputs are then rounded to
+// bfloat16, as a GPU's are. Intel's instruction is no quicker than widening the weights.
+#if WEIGHTS == BFLOAT16 && LANES == 16 && defined(__AVX512BF16__) && \
+    (defined(__znver3__) || defined(__znver4__) || defined(__znver5__) || defined(__znver6__))
+#define PAIRED 1
+#else
+#define PAIRED 0
+#endif
+
+// Weights are stored as [panel][step][PANEL columns]. A step is one input, or two for INT8 and PAIRED.
 #if WEIGHTS == FLOAT32
 typedef uint32_t Weight;
 #elif WEIGHTS == INT8
@@ -18,6 +27,10 @@ typedef uint16_t Weight;
 #define STEP_INPUTS 2
 typedef int32_t Input;  // two int16 values
 typedef ints Sums;
+#elif PAIRED
+#define STEP_INPUTS 2
+typedef int32_t Input;  // two bfloat16 values
+typedef floats Sums;
 #else
 #define STEP_INPUTS 1
 typedef float Input;
@@ -46,7 +59,7 @@ static void pack_panel(const Weight *source, int inputs, int columns, Weight *pa
   for (int start = 0; start < inputs; start += CHUNK)
     for (int column = 0; column < columns; column++) {
       // bfloat16 keeps columns c and c + LANES in one word: a shift and a mask then unpack both.
-      int place = WEIGHTS == BFLOAT16 ? column % LANES * 2 + column / LANES : column;
+      int place = WEIGHTS == BFLOAT16 && !PAIRED ? column % LANES * 2 + column / LANES : column;
       for (int k = start; k < MIN(inputs, start + CHUNK); k++)
         panel[(k / STEP_INPUTS * PANEL + place) * STEP_INPUTS + k % STEP_INPUTS] =
             source[(int64_t)column * inputs + k];
@@ -73,6 +86,10 @@ static void stage_row(Staged staged, int row, int rows, const float *x, int widt
     for (int k = 0; k < count; k++)
       rounded[k] = (int32_t)(x[start + k] * inverse + copysignf(0.5f, x[start + k]));
     memcpy(to, rounded, count * sizeof *rounded);
+#elif PAIRED
+    uint16_t rounded[CHUNK * STEP_INPUTS];
+    for (int k = 0; k < count; k++) rounded[k] = to_bfloat16(x[start + k]);
+    memcpy(to, rounded, count * sizeof *rounded);
 #else
     memcpy(to, x + start, count * sizeof *x);
 #endif
@@ -86,7 +103,7 @@ INLINE void load_step(const char *p, Sums *left, Sums *right) {
   // The mask is read from memory, to save a register.
   __asm__ volatile("vmovdqu %2, %1; vpslld $16, %1, %0; vpand %3, %1, %1"
                    : "=&x"(*left), "=&x"(*right) : "m"(*(const words *)p), "m"(*high));
-#elif WEIGHTS == BFLOAT16
+#elif WEIGHTS == BFLOAT16 && !PAIRED
   words both = *(const words *)p;
   *left = (floats)(both << 16), *right = (floats)(both & HIGH);
 #elif WEIGHTS == FLOAT16
@@ -101,6 +118,9 @@ INLINE void load_step(const char *p, Sums *left, Sums *right) {
 INLINE Sums add_product(Sums sum, Sums weights, Input x) {
 #if WEIGHTS == INT8
   return add_pair_products(sum, weights, x - (ints){0});
+#elif PAIRED
+  __asm__ volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(x - (ints){0}));
+  return sum;
 #else
   return add_products(sum, weights, splat(x));
 #endif

@@ -87,6 +87,12 @@ INLINE floats exponential(floats x) {
 
 INLINE floats times_sigmoid(floats x, floats gate) { return x / (1 + exponential(-gate)); }
 
+INLINE uint16_t to_bfloat16(float x) {
+  uint32_t bits;
+  memcpy(&bits, &x, sizeof bits);
+  return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
 INLINE floats load_bfloat16(const void *p) {
 #if LANES == 16 && defined(__AVX512F__)
   return (floats)((words)_mm512_cvtepu16_epi32(_mm256_loadu_si256(p)) << 16);

@@ -19,6 +19,7 @@ def test_the_kernel_equals_torch_and_ignores_the_batch(weights, outputs, inputs)
     torch.manual_seed(0)
     weight, bias, x = torch.randn(outputs, inputs), torch.randn(outputs), torch.randn(131, inputs)
     weight = weight if weights == "int8" else weight.to(getattr(torch, weights))
+    x = x.bfloat16().float() if weights == "bfloat16" else x  # as some processors round it
     kernels = load_kernels(weights, "float32" if weights == "int8" else weights)
     layer = PackedLinear(weight, bias, kernels, Arena())
     whole = layer(x)
