@@ -126,7 +126,9 @@ class WorkerOptions(ProposerOptions, Hardware):
             target,
             dtype=dtype,
             # Who asks for float32 wants exact arithmetic, and gets it in the draft as well.
-            int8=self.quantization == "int8" or (self.quantization == "auto" and dtype != "float32"),
+            quantization="int8"
+            if self.quantization == "int8" or (self.quantization == "auto" and dtype != "float32")
+            else None,
             kv_cache_tokens=self.kv_cache_tokens
             or (target.kv_cache_tokens and target.kv_cache_tokens * replicas),
             gpu_memory_share=0.9 * self.gpu_fraction,

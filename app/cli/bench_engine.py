@@ -67,7 +67,9 @@ def bench_engine(
     from engine.model.spec import Runtime
 
     device = ("cuda" if torch.cuda.is_available() else "cpu") if device == "auto" else device
-    runtime = Runtime(device=device, dtype=dtype, int8=int8, cuda_graphs=cuda_graphs)
+    runtime = Runtime(
+        device=device, dtype=dtype, quantization="int8" if int8 else None, cuda_graphs=cuda_graphs
+    )
     try:
         bandwidth, timings = measure(dense_shape(*sizes), runtime, rows, batch, context)
     except (ConfigError, torch.OutOfMemoryError) as error:

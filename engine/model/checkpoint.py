@@ -5,13 +5,14 @@ import pickle
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from safetensors import SafetensorError, safe_open
 
 from engine.errors import ConfigError
 from engine.model import hub
+from engine.model.quantised.matrix import Matrix
 
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
 _UNQUANTISED = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
@@ -27,6 +28,18 @@ class Tensors(Protocol):
         self, key: str, shape: Shape, *index: slice | int, dtype: torch.dtype | None = None
     ) -> torch.Tensor:
         """A copy of `tensor[index]`. The whole tensor must have `shape`."""
+
+
+@runtime_checkable
+class QuantisedTensors(Tensors, Protocol):
+    def matrix(self, key: str, shape: Shape, *index: slice | int) -> Matrix:
+        """As `read`, where that gives a matrix, but left in its blocks if it has any."""
+
+
+def read_matrix(tensors: Tensors, key: str, shape: Shape, *index: slice | int) -> Matrix:
+    if isinstance(tensors, QuantisedTensors):
+        return tensors.matrix(key, shape, *index)
+    return tensors.read(key, shape, *index)
 
 
 class Checkpoint:

@@ -92,7 +92,7 @@ class Decoder:
         return tokens_on_device([token for span in spans for token in span.tokens], self.device, guessed)
 
     def _embed(self, tokens: torch.Tensor, spans: Sequence[Span]) -> torch.Tensor:
-        x = self.weights.embedding.index_select(0, tokens).to(self.dtype)
+        x = self.weights.embedding[tokens].to(self.dtype)
         if self._embedding_scale != 1:
             x *= self._embedding_scale
         if (table := self.weights.positions) is not None:

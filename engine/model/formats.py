@@ -6,9 +6,11 @@ from typing import NamedTuple
 import torch
 
 from engine.kernels.library import Kernels
-from engine.model.checkpoint import Shape, Tensors
-from engine.model.linear import Linear, OneDnnLinear, PackedLinear
+from engine.model.checkpoint import Shape, Tensors, read_matrix
+from engine.model.linear import Linear, OneDnnLinear, PackedLinear, Table
 from engine.model.memory import Arena
+from engine.model.quantised.matrix import Matrix, Quantised, expanded
+from engine.model.quantised.rounding import rounded
 
 ALL = slice(None)
 
@@ -24,10 +26,10 @@ class Piece(NamedTuple):
     transposed: bool = False
     bias: str | None = None  # its key, if the checkpoint may have one
 
-    def read(self, tensors: Tensors) -> torch.Tensor:
+    def read(self, tensors: Tensors) -> Matrix:
         stack = () if self.expert is None else (self.expert,)
         if not self.transposed:
-            return tensors.read(self.key, self.shape, *stack, self.outputs, self.inputs)
+            return read_matrix(tensors, self.key, self.shape, *stack, self.outputs, self.inputs)
         shape = (*self.shape[:-2], self.shape[-1], self.shape[-2])
         return tensors.read(self.key, shape, *stack, self.inputs)[:, self.outputs].T
 
@@ -39,36 +41,60 @@ class Piece(NamedTuple):
 
 
 class WeightFormat:
-    """16 or 32 bits, multiplied by torch on any device."""
+    """16 or 32 bits, multiplied by torch on any device. It has no kernels for blocks, and expands them.
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    With `quantization`, a format that has such kernels rounds the plain matrices that it is given.
+    """
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, quantization: str | None = None) -> None:
+        self.device, self.dtype, self._quantization = device, dtype, quantization
 
     def load(self, tensors: Tensors, pieces: Sequence[Piece]) -> Linear:
         """The pieces, one below the other."""
         parts, bias = [piece.read(tensors) for piece in pieces], None
         biases = [piece.read_bias(tensors) for piece in pieces]
         if any(own is not None for own in biases):
-            bias = torch.cat(
-                [p.new_zeros(len(p)) if b is None else b for p, b in zip(parts, biases, strict=True)]
-            )
-        return self.convert(parts[0].contiguous() if len(parts) == 1 else torch.cat(parts), bias)
+            sized = zip(parts, biases, strict=True)
+            bias = torch.cat([torch.zeros(len(p), dtype=self.dtype) if b is None else b for p, b in sized])
+        return self._stack(parts, bias)
 
-    def convert(self, weight: torch.Tensor, bias: torch.Tensor | None) -> Linear:
-        """From a plain [outputs, inputs] matrix."""
+    def convert(self, weight: Matrix, bias: torch.Tensor | None) -> Linear:
+        return self._stack([weight], bias)
+
+    def table(self, rows: Matrix) -> Table:
+        """An embedding."""
+        if isinstance(rows, Quantised) and (table := self._blocks([rows], None).table()) is not None:
+            return table
+        return expanded(rows, self.dtype).to(self.device)
+
+    def _stack(self, parts: Sequence[Matrix], bias: torch.Tensor | None) -> Linear:
+        if how := self._quantization:
+            parts = [part if isinstance(part, Quantised) else rounded(part, how) for part in parts]
+        blocks = [part for part in parts if isinstance(part, Quantised)]
+        return self._blocks(blocks, bias) if len(blocks) == len(parts) else self._expand(parts, bias)
+
+    def _blocks(self, parts: Sequence[Quantised], bias: torch.Tensor | None) -> Linear:
+        """The parts have the same inputs, but may differ in type."""
+        return self._expand(parts, bias)
+
+    def _expand(self, parts: Sequence[Matrix], bias: torch.Tensor | None) -> Linear:
+        plain = [expanded(part, self.dtype) for part in parts]
+        return self._plain(plain[0].contiguous() if len(plain) == 1 else torch.cat(plain), bias)
+
+    def _plain(self, weight: torch.Tensor, bias: torch.Tensor | None) -> Linear:
         if self.device.type == "cpu" and weight.dtype == torch.bfloat16 and OneDnnLinear.available():
             return OneDnnLinear(weight, bias)
         return Linear(weight.to(self.device), None if bias is None else bias.to(self.device))
 
 
 class PackedFormat(WeightFormat):
-    """The CPU kernels' layout, in the numbers that they were compiled for. int8 is rounded as it loads."""
+    """The CPU kernels' layouts."""
 
-    def __init__(self, kernels: Kernels) -> None:
-        super().__init__(torch.device("cpu"))
+    def __init__(self, kernels: Kernels, dtype: torch.dtype, quantization: str | None = None) -> None:
+        super().__init__(torch.device("cpu"), dtype, quantization)
         self._kernels, self._arena = kernels, Arena()
 
-    def convert(self, weight: torch.Tensor, bias: torch.Tensor | None) -> Linear:
+    def _plain(self, weight: torch.Tensor, bias: torch.Tensor | None) -> Linear:
         if weight.shape[1] % 8:  # the kernel takes up to eight inputs at a time
-            return super().convert(weight, bias)
+            return super()._plain(weight, bias)
         return PackedLinear(weight, bias, self._kernels, self._arena)

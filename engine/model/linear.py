@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +10,19 @@ import torch.nn.functional as F
 from engine.kernels import structures
 from engine.kernels.library import Kernels
 from engine.model.memory import Arena
+
+
+class Table(Protocol):
+    """Rows to look up, as a plain tensor has them."""
+
+    @property
+    def device(self) -> torch.device: ...
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The model's. The rows may come in a finer one."""
+
+    def __getitem__(self, tokens: torch.Tensor, /) -> torch.Tensor: ...
 
 
 class Linear:
@@ -21,6 +35,10 @@ class Linear:
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         return F.linear(x, self.weight, self.bias)
+
+    def table(self) -> Table | None:
+        """Its rows as an embedding in the same memory, if its layout allows."""
+        return None
 
 
 class OneDnnLinear(Linear):

@@ -50,12 +50,17 @@ class Loader:
             name = "float32"
         self._kernels = None
         if self.device.type == "cpu" and runtime.cpu_kernels:
-            self._kernels = load_kernels("int8" if runtime.int8 else name, name)
+            self._kernels = load_kernels(name, name)
         if self.device.type == "cpu" and not self._kernels and runtime.dtype == "auto":
             # Without hardware for 16-bit arithmetic torch emulates it, several times slower.
             name = name if name == "bfloat16" and OneDnnLinear.available() else "float32"
         self.dtype: torch.dtype = getattr(torch, name)
-        self.format = PackedFormat(self._kernels) if self._kernels else WeightFormat(self.device)
+        self.format = self._format()
+
+    def _format(self) -> WeightFormat:
+        if self._kernels:
+            return PackedFormat(self._kernels, self.dtype, self.runtime.quantization)
+        return WeightFormat(self.device, self.dtype)
 
     def open(self, spec: ModelSpec, other_files: tuple[str, ...] = ()) -> WeightLoader:
         return self.reading(spec, Checkpoint(spec.name, self.dtype, other_files, spec.renames))

@@ -69,7 +69,7 @@ class Runtime:
 
     device: str = "cpu"
     dtype: str = "auto"
-    int8: bool = False  # for drafts only
+    quantization: str | None = None  # int8 or int4: what plain weights are rounded to as they load
     cpu_kernels: bool = True
     kv_cache_tokens: int | None = None  # None sizes the cache from free GPU memory
     gpu_memory_share: float = 0.9

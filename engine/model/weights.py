@@ -6,10 +6,13 @@ from dataclasses import dataclass
 import torch
 
 from engine.errors import ConfigError
+from engine.model.checkpoint import read_matrix
+from engine.model.formats import ALL
 from engine.model.layers.base import Location
 from engine.model.layers.norm import Norm
 from engine.model.layers.residual import Residual
-from engine.model.linear import Linear
+from engine.model.linear import Linear, Table
+from engine.model.quantised.matrix import Matrix, expanded
 from engine.model.reading import WeightReader
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -19,7 +22,7 @@ Layer = list[Residual]
 
 @dataclass(frozen=True, slots=True)
 class Weights:
-    embedding: torch.Tensor
+    embedding: Table
     layers: list[Layer]
     norm: Norm
     head: Linear
@@ -39,24 +42,35 @@ class Weights:
 
 
 class WeightLoader(WeightReader):
-    def load(self) -> Weights:
+    def load(self, head_tokens: torch.Tensor | None = None) -> Weights:
+        """With `head_tokens`, the head has a row for each of those alone."""
         spec, positions = self.spec, None
         if spec.learned_positions:
             positions = self.checkpoint.read("model.embed_positions.weight", (None, spec.width))
+        # The largest matrices come first, while there is room for their copies.
+        head = self.format.convert(self.head_rows()[ALL if head_tokens is None else head_tokens], None)
+        table = head.table() if self._tied and self.shard.size == 1 and head_tokens is None else None
+        if table is None:
+            table = self.format.table(self._by_token(_EMBEDDING, slice(0, spec.vocab_size)))
         return Weights(
-            embedding=self.embedding(),
+            embedding=table,
             layers=[self.layer(f"model.layers.{index}", index) for index in range(spec.layer_count)],
             norm=self.norm("model.norm"),
-            head=self.format.convert(self.head_rows(), None),
+            head=head,
             positions=None if positions is None else positions.to(self.device),
         )
 
     def embedding(self, key: str = _EMBEDDING) -> torch.Tensor:
-        return self._by_token(key, slice(0, self.spec.vocab_size)).to(self.device)
+        rows = self._by_token(key, slice(0, self.spec.vocab_size))
+        return expanded(rows, self.format.dtype).to(self.device)
 
-    def head_rows(self, key: str = _HEAD) -> torch.Tensor:
-        tied = key == _HEAD and self.spec.tied_head and key not in self.checkpoint
+    def head_rows(self, key: str = _HEAD) -> Matrix:
+        tied = key == _HEAD and self._tied
         return self._by_token(_EMBEDDING if tied else key, self.shard.part(self.spec.vocab_size))
+
+    @property
+    def _tied(self) -> bool:
+        return self.spec.tied_head and _HEAD not in self.checkpoint
 
     def layer(self, prefix: str, index: int = 0, inputs: int | None = None) -> Layer:
         """The spec's layer `index`. `inputs` is the width of its first input, if that is not the model's."""
@@ -66,8 +80,8 @@ class WeightLoader(WeightReader):
             *(Residual(each, self, Location(prefix, each.name, index, self.spec.width)) for each in rest),
         ]
 
-    def _by_token(self, key: str, rows: slice) -> torch.Tensor:
-        part = self.checkpoint.read(key, (None, self.spec.width), rows)
+    def _by_token(self, key: str, rows: slice) -> Matrix:
+        part = read_matrix(self.checkpoint, key, (None, self.spec.width), rows)
         if len(part) < rows.stop - rows.start:
             raise ConfigError(
                 f"In {self.spec.name!r}, {key} is too short for the vocabulary of {self.spec.vocab_size}."

@@ -7,12 +7,13 @@ import torch
 
 from engine.errors import ConfigError
 from engine.model.linear import Linear
+from engine.model.quantised.matrix import Matrix
 from engine.model.weights import WeightLoader
 
 
 class Vocabulary:
     def __init__(
-        self, rows: torch.Tensor, tokens: torch.Tensor | None, weights: WeightLoader, scale: float = 1.0
+        self, rows: Matrix, tokens: torch.Tensor | None, weights: WeightLoader, scale: float = 1.0
     ) -> None:
         """`rows` are the output layer's, for `tokens`, or for every token. `scale` is the logits'."""
         self._size, self._scale, self._cap = weights.spec.vocab_size, scale, weights.spec.logit_cap
@@ -54,7 +55,7 @@ def embedding(own: WeightLoader, target: WeightLoader, key: str, rows: int = 0) 
     return padded.embedding(key) if source is own else padded.embedding()
 
 
-def output_rows(own: WeightLoader, target: WeightLoader, key: str) -> torch.Tensor:
+def output_rows(own: WeightLoader, target: WeightLoader, key: str) -> Matrix:
     return own.head_rows(key) if _is_own(own, target, key) else target.head_rows()
 
 

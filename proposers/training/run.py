@@ -14,6 +14,7 @@ import torch
 from engine.errors import ConfigError
 from engine.messages import Sampling
 from engine.model.loading import Loader
+from engine.model.quantised.matrix import expanded
 from engine.model.spec import ModelSpec, Runtime
 from engine.stats.counts import Acceptance
 from proposers.mtp import MtpOptions
@@ -146,7 +147,8 @@ class Run:
         weights = loader.open(self._target)
         torch.manual_seed(progress.steps)
         student = Student(layer_config(self._target)).to(loader.device)
-        fitter = Fitter(student, answers, weights.embedding(), weights.head_rows(), self._target.logit_cap)
+        head = expanded(weights.head_rows(), weights.format.dtype)
+        fitter = Fitter(student, answers, weights.embedding(), head, self._target.logit_cap)
         answers.clear()  # the fitter has its own copy
         if not folder.restore(fitter):
             student.start_from(fitter.sample_states())

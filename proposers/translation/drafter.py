@@ -5,7 +5,7 @@ its own, and its logits are put in the target's places.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 
@@ -17,7 +17,6 @@ from engine.model.blocks import BlockPool
 from engine.model.loading import Loader
 from engine.model.memory import to_device
 from engine.model.spec import ModelSpec, Runtime
-from engine.model.weights import WeightLoader
 from proposers.drafting.draft import Draft
 from proposers.drafting.drafter import Drafter, Reading
 from proposers.drafting.growth import Node
@@ -28,16 +27,6 @@ _UNSHARED = -1e4
 # A model of another family is less sure than the target, so the noise would sway it more than the target.
 _SHARPENING = 1.4
 _WIDE_TOP_P = 0.9  # from here on, what the draft would cut off is often a good second guess
-
-
-@dataclass(frozen=True)
-class _SharedHead(WeightLoader):
-    """Loads only the rows of the head that can be guessed. In a small model the head is much of a pass."""
-
-    tokens: torch.Tensor
-
-    def head_rows(self, key: str = "lm_head.weight") -> torch.Tensor:
-        return super().head_rows(key)[self.tokens]
 
 
 class TranslatedDraft(Draft):
@@ -58,8 +47,8 @@ class TranslatingDrafter(Drafter):
         loader = Loader(spec, runtime)
         hub.locate(spec.name, hub.WEIGHTS)  # downloads the files side by side
         theirs, ours = torch.tensor(sorted(pairing.shared.items())).T
-        source = loader.open(spec)
-        weights = _SharedHead(spec, source.checkpoint, source.shard, source.format, ours).load()
+        # Only the rows of the head that can be guessed. In a small model the head is much of a pass.
+        weights = loader.open(spec).load(ours)
         self._places = theirs.to(loader.device)  # of the head's rows, among the target's tokens
         own_ids = torch.zeros(len(pairing.pieces), dtype=torch.long).index_copy_(0, theirs, ours)
         self._own_ids = own_ids.to(loader.device)

@@ -53,8 +53,8 @@ def main():
     mlps = [mlp, replace(mlp, activation="gelu_tanh"), Experts(4, 2, mlp), mlp]
     cpu, dtype = torch.device("cpu"), torch.bfloat16
     spec = replace(spec, layers=tuple(map(parts.layer, attentions, mlps)))
-    as_on_a_gpu = WeightFormat(cpu)
-    as_on_a_gpu.convert = Linear
+    as_on_a_gpu = WeightFormat(cpu, torch.bfloat16)
+    as_on_a_gpu._plain = Linear
     weights = WeightLoader(spec, RandomTensors(100, dtype, cpu), Shard(), as_on_a_gpu).load()
     decoder = GraphDecoder(spec, weights, KVCache(spec, Shard(), 4, dtype, cpu), Shard(), 128)
     for rows in (1, 100):

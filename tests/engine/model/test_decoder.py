@@ -147,7 +147,7 @@ def test_sixteen_bits_are_close(tiny, dtype, tolerance, kernels):
 
 
 def test_an_int8_draft_is_close(tiny):
-    assert_matches_stock(tiny(), Runtime(int8=True), 0.12)
+    assert_matches_stock(tiny(), Runtime(quantization="int8"), 0.12)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "mistral", "smollm3", "gemma3_text", "qwen3_5_text"])

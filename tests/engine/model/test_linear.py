@@ -33,7 +33,7 @@ def test_the_kernel_equals_torch_and_ignores_the_batch(weights, outputs, inputs)
 def test_a_width_that_the_kernel_cannot_take_is_left_to_torch(inputs):
     torch.manual_seed(0)
     weight, x = torch.randn(64, inputs), torch.randn(3, inputs)
-    layer = PackedFormat(load_kernels("int8", "float32")).convert(weight, None)
+    layer = PackedFormat(load_kernels("int8", "float32"), torch.float32).convert(weight, None)
     torch.testing.assert_close(layer(x), F.linear(x, weight), atol=0.2, rtol=0)
 
 
@@ -47,14 +47,16 @@ def test_int8_sums_do_not_overflow():
 def test_the_vector_widths_of_other_processors(tiny, monkeypatch, lanes, int8):
     flags = (f"-DLANES={lanes}", "-O1")
     monkeypatch.setattr(loading, "load_kernels", lambda weights, cache: load_kernels(weights, cache, flags))
-    decoder = assert_matches_stock(tiny(), Runtime(dtype="bfloat16", int8=int8), 0.12)
+    decoder = assert_matches_stock(
+        tiny(), Runtime(dtype="bfloat16", quantization="int8" if int8 else None), 0.12
+    )
     assert type(decoder) is FusedDecoder
 
 
 def test_without_a_compiler_torch_takes_over(tiny, monkeypatch):
     monkeypatch.setenv("CC", "no-such-compiler")
     monkeypatch.setattr(loading, "load_kernels", load_kernels.__wrapped__)
-    assert type(assert_matches_stock(tiny(), Runtime(int8=True))) is Decoder
+    assert type(assert_matches_stock(tiny(), Runtime(quantization="int8"))) is Decoder
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch was built without oneDNN")

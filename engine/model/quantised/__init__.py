@@ -1,0 +1,1 @@
+"""Weights in the block types of GGUF files, whether read from such a file or rounded as they load."""

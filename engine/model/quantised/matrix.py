@@ -1,0 +1,66 @@
+"""A matrix in one of GGUF's block types, with the bytes that a file would hold."""
+
+from dataclasses import dataclass, replace
+
+import gguf
+import torch
+
+_EXPANDED_AT_ONCE = 1 << 22  # numbers
+
+
+@dataclass(frozen=True, slots=True)
+class BlockType:
+    name: str  # as GGUF calls it
+    size: int  # inputs in a block
+    nbytes: int
+
+
+Q8_0, Q4_0 = BlockType("Q8_0", 32, 34), BlockType("Q4_0", 32, 18)
+Q4_K, Q5_K, Q6_K = BlockType("Q4_K", 256, 144), BlockType("Q5_K", 256, 176), BlockType("Q6_K", 256, 210)
+BLOCK_TYPES = {each.name: each for each in (Q8_0, Q4_0, Q4_K, Q5_K, Q6_K)}  # those that have kernels
+
+
+@dataclass(frozen=True, slots=True)
+class Quantised:
+    """A rank's inputs may begin or end inside a block. It then keeps that whole block."""
+
+    type: BlockType
+    data: torch.Tensor  # uint8 [outputs, blocks, type.nbytes]
+    inputs: int
+    lead: int = 0  # how many inputs of the first block come before its own
+
+    @classmethod
+    def of(cls, type: BlockType, data: torch.Tensor) -> "Quantised":
+        """From uint8 [outputs, the bytes of a whole row]."""
+        blocks = data.unflatten(1, (-1, type.nbytes))
+        return cls(type, blocks, blocks.shape[1] * type.size)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self), self.inputs
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def __getitem__(self, rows: slice | torch.Tensor) -> "Quantised":
+        return replace(self, data=self.data[rows])
+
+    def columns(self, inputs: slice) -> "Quantised":
+        own, size = range(self.lead, self.lead + self.inputs)[inputs], self.type.size
+        blocks = self.data[:, own.start // size : -(-own.stop // size)]
+        return Quantised(self.type, blocks, len(own), own.start % size)
+
+    def expand(self, dtype: torch.dtype) -> torch.Tensor:
+        kind, plain = gguf.GGMLQuantizationType[self.type.name], torch.empty(self.shape, dtype=dtype)
+        rows = max(1, _EXPANDED_AT_ONCE // self.inputs)
+        for source, result in zip(self.data.split(rows), plain.split(rows), strict=True):
+            numbers = torch.from_numpy(gguf.dequantize(source.flatten(1).cpu().numpy(), kind))
+            result.copy_(numbers[:, self.lead : self.lead + self.inputs])
+        return plain
+
+
+Matrix = torch.Tensor | Quantised  # [outputs, inputs]
+
+
+def expanded(matrix: Matrix, dtype: torch.dtype) -> torch.Tensor:
+    return matrix.expand(dtype) if isinstance(matrix, Quantised) else matrix
