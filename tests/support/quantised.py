@@ -1,0 +1,5 @@
+"""Quantised matrices for tests."""
+
+from engine.model.quantised.random import random_blocks
+
+__all__ = ["random_blocks"]
