@@ -11,6 +11,7 @@ import tempfile
 from ctypes import c_char_p, c_int, c_int64, c_void_p
 from pathlib import Path
 
+from engine.folders import cache_folder
 from engine.logs import logger
 from engine.model.blocks import BLOCK_TOKENS
 
@@ -63,7 +64,7 @@ def _compile(command: list[str]) -> Path:
     macros = _run([*command, "-dM", "-E", "-x", "c", os.devnull])
     sources = "".join(path.read_text() for path in sorted(_SOURCES.glob("*.[ch]")))
     digest = hashlib.sha256(repr((command, sorted(macros.splitlines()), sources)).encode())
-    path = _cache_folder() / f"kernels-{digest.hexdigest()[:20]}.so"
+    path = cache_folder() / f"kernels-{digest.hexdigest()[:20]}.so"
     if not path.exists():
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
             built = Path(scratch, path.name)
@@ -74,12 +75,3 @@ def _compile(command: list[str]) -> Path:
 
 def _run(command: list[str]) -> str:
     return subprocess.run(command, check=True, capture_output=True, text=True).stdout
-
-
-def _cache_folder() -> Path:
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "outrider")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError:
-        return Path(tempfile.mkdtemp(prefix="outrider-"))
-    return folder if os.access(folder, os.W_OK) else Path(tempfile.mkdtemp(prefix="outrider-"))
