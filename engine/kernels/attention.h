@@ -6,11 +6,11 @@
 
 #include "vector.h"
 
-#if CACHE == FLOAT32
+#if NUMBERS == FLOAT32
 typedef float Cached;
 #define load_cached(p) AT(p)
 #define to_cached(x) (x)
-#elif CACHE == FLOAT16
+#elif NUMBERS == FLOAT16
 typedef _Float16 Cached;
 #define load_cached load_float16
 #define to_cached(x) ((_Float16)(x))

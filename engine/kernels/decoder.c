@@ -46,7 +46,7 @@ typedef struct {
   float *scores;    // [threads, TILE_ROWS, scores_stride]
   float *logits;    // [wanted_count, head.outputs]
   float *tapped;    // [taps, rows, width]: the stream on entering those layers
-  Staged staged;
+  void *staged;     // rows made ready for the next linear layer
   int64_t span_count, rows, wanted_count, scores_stride;
 } Pass;
 
@@ -58,10 +58,10 @@ static void normalise(float *out, const float *x, const float *weight, int width
     AT(out + i) = AT(x + i) * scale * (weight ? AT(weight + i) : splat(1));
 }
 
-// Adds the result of `last`, if any, to the stream, and stages the stream's norm, if any.
+// Adds the result of `last`, if any, to the stream, and stages the stream's norm, if any, for `next`.
 // `picked` maps a row of `delta` to its row in the stream, or is null where they are the same.
 static void stage_stream(Member *me, const Model *m, const Pass *p, const Sublayer *last,
-                         const float *norm, int rows, const int32_t *picked) {
+                         const float *norm, const Linear *next, int rows, const int32_t *picked) {
   float normed[m->width];
   SHARE(me, row, rows) {
     float *x = p->residual + (picked ? picked[row] : row) * m->width, *delta = p->delta + row * m->width;
@@ -72,7 +72,7 @@ static void stage_stream(Member *me, const Model *m, const Pass *p, const Sublay
     }
     if (!norm) continue;
     normalise(normed, x, norm, m->width, m->epsilon);
-    stage_row(p->staged, row, rows, normed, m->width);
+    stage_row(next, p->staged, row, rows, normed);
   }
 }
 
@@ -85,7 +85,7 @@ static void stage_activation(Member *me, const Sublayer *s, const Pass *p, int r
       if (s->kind == GELU_TANH) gate = 1.59576912f * (x + 0.044715f * x * x * x);
       AT(gates + i) = times_sigmoid(x, gate) * AT(gates + width + i);
     }
-    stage_row(p->staged, row, rows, gates, width);
+    stage_row(&s->down, p->staged, row, rows, gates);
   }
 }
 
@@ -179,7 +179,7 @@ static void stage_attended(Member *me, const Sublayer *s, const Pass *p, int row
     float *x = p->attended + own * width;
     const float *gates = p->wide + own * s->up.outputs + width + s->stores * 2 * s->kv_heads * s->dim;
     for (int i = 0; s->gated && i < width; i += LANES) AT(x + i) = times_sigmoid(AT(x + i), AT(gates + i));
-    stage_row(p->staged, row, rows, x, width);
+    stage_row(&s->down, p->staged, row, rows, x);
   }
 }
 
@@ -197,7 +197,7 @@ static void run(Member *me, const Model *m, const Pass *p, int first, int end) {
   const float *rotated = NULL;  // the frequencies that `rotations` was made from
   for (int index = first; index < end; index++) {
     const Sublayer *s = m->sublayers + index;
-    stage_stream(me, m, p, last, s->norm, rows, picked);
+    stage_stream(me, m, p, last, s->norm, &s->up, rows, picked);
     multiply(me, &s->up, p->staged, rows, p->wide);
     if (s->tap >= 0 && me->index == 0)
       memcpy(p->tapped + s->tap * rows * m->width, p->residual, rows * m->width * sizeof(float));
@@ -215,12 +215,12 @@ static void run(Member *me, const Model *m, const Pass *p, int first, int end) {
     last = s;
   }
   if (!picked) {
-    stage_stream(me, m, p, last, NULL, rows, NULL);
+    stage_stream(me, m, p, last, NULL, NULL, rows, NULL);
     if (end < m->count || !p->wanted_count) return;
     barrier(me);
     last = NULL;
   }
-  stage_stream(me, m, p, last, m->norm, p->wanted_count, p->wanted);
+  stage_stream(me, m, p, last, m->norm, &m->head, p->wanted_count, p->wanted);
   multiply(me, &m->head, p->staged, p->wanted_count, p->logits);
 }
 
@@ -234,14 +234,13 @@ void forward(const Model *m, const Pass *p, int first, int end) {
   }
 }
 
-void linear(const Linear *layer, const float *x, int rows, const Staged *staged, float *out,
-            int threads) {
+void linear(const Linear *layer, const float *x, int rows, void *staged, float *out, int threads) {
   Team team = {0};
 #pragma omp parallel num_threads(MIN(threads, MAX_THREADS))
   {
     Member me = join(&team);
-    SHARE(&me, row, rows) stage_row(*staged, row, rows, x + row * layer->inputs, layer->inputs);
-    multiply(&me, layer, *staged, rows, out);
+    SHARE(&me, row, rows) stage_row(layer, staged, row, rows, x + row * layer->inputs);
+    multiply(&me, layer, staged, rows, out);
   }
 }
 
@@ -250,6 +249,20 @@ void pack(const Weight *source, int outputs, int inputs, Weight *packed, int thr
 #pragma omp parallel for num_threads(threads)
   for (int64_t first = 0; first < outputs; first += PANEL)
     pack_panel(source + first * inputs, inputs, MIN(PANEL, outputs - first), packed + first * inputs);
+}
+
+// source: [outputs, blocks] of the file's blocks. `packed` is as for `pack`.
+void pack_blocks(int type, const char *source, int outputs, int blocks, char *packed, int threads) {
+  int64_t bytes = (int64_t)blocks * block_bytes(type);
+#pragma omp parallel for num_threads(threads)
+  for (int64_t first = 0; first < outputs; first += PANEL)
+    pack_block_panel(type, source + first * bytes, MIN(PANEL, outputs - first), blocks, packed + first * bytes);
+}
+
+// out: [count, the inputs of all the blocks].
+void expand(const Part *part, int blocks, const int64_t *outputs, int count, float *out) {
+  int64_t width = blocks * LAYOUTS[part->type].groups * GROUP;
+  for (int i = 0; i < count; i++) expand_output(part->type, part->panels, blocks, outputs[i], out + i * width);
 }
 
 // tokens and scores: [rows, count].
@@ -269,4 +282,4 @@ void best(const float *logits, int64_t stride, int rows, int vocab, const Rule *
 
 int panel_width(void) { return PANEL; }
 int tile_rows(void) { return TILE_ROWS; }
-int chunk_steps(void) { return CHUNK; }
+int staging_slack(void) { return STAGING_SLACK; }

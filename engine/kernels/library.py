@@ -20,38 +20,39 @@ _FLAGS = ["-O3", "-std=gnu11", "-ffp-contract=fast", "-fno-math-errno", "-fopenm
 
 
 class Kernels:
-    """The compiled library for one format of weights and one of cached keys and values."""
+    """The compiled library for one format of numbers, which plain weights and the KV cache are stored in."""
 
-    def __init__(self, path: Path, weights: str) -> None:
+    def __init__(self, path: Path) -> None:
         library = ctypes.CDLL(str(path))
-        self.weights = weights
         self.panel_width: int = library.panel_width()
         self.tile_rows: int = library.tile_rows()
-        self.chunk_steps: int = library.chunk_steps()
+        self.staging_slack: int = library.staging_slack()
         self.forward, self.linear, self.pack = library.forward, library.linear, library.pack
         self.forward.argtypes = [c_void_p, c_void_p, c_int, c_int]
         self.linear.argtypes = [c_void_p, c_void_p, c_int, c_void_p, c_void_p, c_int]
         self.pack.argtypes = [c_void_p, c_int, c_int, c_void_p, c_int]
+        self.pack_blocks, self.expand = library.pack_blocks, library.expand
+        self.pack_blocks.argtypes = [c_int, c_void_p, c_int, c_int, c_void_p, c_int]
+        self.expand.argtypes = [c_void_p, c_int, c_void_p, c_int, c_void_p]
         self.best, self.delta_rule = library.best, library.delta_rule
         self.delta_rule.argtypes = [c_void_p, c_int]
         self.best.argtypes = [c_void_p, c_int64, c_int, c_int, c_char_p, c_int, c_void_p, c_void_p, c_int]
 
 
 @functools.cache
-def load_kernels(weights: str, cache: str, extra_flags: tuple[str, ...] = ()) -> Kernels | None:
+def load_kernels(numbers: str, extra_flags: tuple[str, ...] = ()) -> Kernels | None:
     """None, with a warning, where they cannot be built: callers then use torch."""
     native = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"
     command = [
         *shlex.split(os.environ.get("CC", "cc")),
         *_FLAGS,
         native,
-        f"-DWEIGHTS={weights.upper()}",
-        f"-DCACHE={cache.upper()}",
+        f"-DNUMBERS={numbers.upper()}",
         f"-DBLOCK={BLOCK_TOKENS}",
         *extra_flags,
     ]
     try:
-        return Kernels(_compile(command), weights)
+        return Kernels(_compile(command))
     except (OSError, subprocess.CalledProcessError) as error:
         detail = getattr(error, "stderr", None) or error
         logger.warning("The CPU kernels need a C compiler with OpenMP; using slower torch code (%s)", detail)

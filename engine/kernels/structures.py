@@ -4,18 +4,20 @@ from ctypes import CFUNCTYPE, Structure, c_double, c_int, c_int64, c_void_p
 
 AllReduce = CFUNCTYPE(None, c_int)
 KINDS = ("attention", "silu", "gelu_tanh")
+BLOCK_TYPES = ("Q8_0", "Q4_0", "Q4_K", "Q5_K", "Q6_K")
+GROUP = 32
 
 
 def _each(kind: type, names: str) -> list[tuple[str, type]]:
     return [(name, kind) for name in names.split()]
 
 
+class Part(Structure):
+    _fields_ = _each(c_void_p, "panels") + _each(c_int64, "type outputs")
+
+
 class Linear(Structure):
-    _fields_ = _each(c_void_p, "weights scales bias") + _each(c_int64, "inputs outputs")
-
-
-class Staged(Structure):
-    _fields_ = _each(c_void_p, "values scales")
+    _fields_ = _each(c_void_p, "weights parts bias") + _each(c_int64, "inputs outputs part_count groups lead")
 
 
 class Sublayer(Structure):
@@ -47,7 +49,6 @@ class Stretch(Structure):
 class Pass(Structure):
     _fields_ = (
         _each(c_void_p, "spans tables positions span_of wanted")
-        + _each(c_void_p, "residual delta wide attended rotations scores logits tapped")
-        + _each(Staged, "staged")
+        + _each(c_void_p, "residual delta wide attended rotations scores logits tapped staged")
         + _each(c_int64, "span_count rows wanted_count scores_stride")
     )

@@ -1,5 +1,5 @@
 // Vectors of the machine's width, and the number formats that are read into them.
-// The build defines WEIGHTS and CACHE as one of the formats below.
+// The build defines NUMBERS, which plain weights and cached keys and values are stored in, as one of the formats below.
 #pragma once
 #include <stdint.h>
 #include <string.h>
@@ -10,7 +10,6 @@
 #define FLOAT32 0
 #define BFLOAT16 1
 #define FLOAT16 2
-#define INT8 3
 
 #ifndef LANES
 #if defined(__AVX512BW__)
@@ -103,19 +102,18 @@ INLINE floats load_bfloat16(const void *p) {
 #endif
 }
 
-#if WEIGHTS == FLOAT16 || CACHE == FLOAT16
 INLINE floats load_float16(const void *p) {
 #if LANES == 16 && defined(__AVX512F__)
   return (floats)_mm512_cvtph_ps(_mm256_loadu_si256(p));
 #elif LANES == 8 && defined(__F16C__)
   return (floats)_mm256_cvtph_ps(_mm_loadu_si128(p));
 #else
-  floats v;
-  for (int i = 0; i < LANES; i++) v[i] = ((const _Float16 *)p)[i];
-  return v;
+  words bits = __builtin_convertvector(*(const halves *)p, words), size = bits & 0x7fff;
+  floats normal = (floats)((size << 13) + (112u << 23) + ((words)(size >= 0x7c00) & 112u << 23));
+  floats small = __builtin_convertvector((ints)size, floats) * 0x1p-24f;
+  return (floats)((words)choose(size < 0x400, small, normal) | (bits & 0x8000) << 16);
 #endif
 }
-#endif
 
 // A full tile leaves AVX2 no spare register. Left to choose and order these instructions, the
 // compiler spills sums to the stack, which costs a third of the speed.
@@ -125,38 +123,5 @@ INLINE floats add_products(floats sum, floats a, floats b) {
   return sum;
 #else
   return sum + a * b;
-#endif
-}
-
-// Each lane of `a` and `b` holds two int16 values, and both products are added.
-INLINE ints add_pair_products(ints sum, ints a, ints b) {
-#if LANES == 16 && defined(__AVX512VNNI__)
-  __asm__ volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-  return sum;
-#elif LANES == 16 && defined(__AVX512BW__)
-  ints both;
-  __asm__ volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sum), "=&v"(both) : "v"(a), "v"(b));
-  return sum;
-#elif LANES == 8 && defined(__AVX2__)
-  ints both;
-  __asm__ volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sum), "=&x"(both) : "x"(a), "x"(b));
-  return sum;
-#else
-  ints low = ((ints)((words)a << 16) >> 16) * ((ints)((words)b << 16) >> 16);
-  return sum + low + (a >> 16) * (b >> 16);
-#endif
-}
-
-INLINE ints load_int8_pairs(const void *p) {
-#if LANES == 16 && defined(__AVX512BW__)
-  return (ints)_mm512_cvtepi8_epi16(_mm256_loadu_si256(p));
-#elif LANES == 8 && defined(__AVX2__)
-  return (ints)_mm256_cvtepi8_epi16(_mm_loadu_si128(p));
-#else
-  int16_t wide[2 * LANES];
-  ints v;
-  for (int i = 0; i < 2 * LANES; i++) wide[i] = ((const int8_t *)p)[i];
-  memcpy(&v, wide, sizeof v);
-  return v;
 #endif
 }

@@ -8,9 +8,9 @@ import torch
 from engine.model.batch import Span, new_slots, wanted_rows
 from engine.model.cache import KVCache
 from engine.model.layers.attention import AttentionLayer
-from engine.model.linear import PackedLinear
 from engine.model.memory import to_device, tokens_on_device
 from engine.model.operations import Pass
+from engine.model.packed import PackedLinear
 from engine.model.parallel import Shard
 from engine.model.sampling import Sampler
 from engine.model.spec import FINAL, ModelSpec

@@ -5,10 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from engine.kernels.library import Kernels
 from engine.model.checkpoint import Shape, Tensors, read_matrix
-from engine.model.linear import Linear, OneDnnLinear, PackedLinear, Table
-from engine.model.memory import Arena
+from engine.model.linear import Linear, OneDnnLinear, Table
 from engine.model.quantised.matrix import Matrix, Quantised, expanded
 from engine.model.quantised.rounding import rounded
 
@@ -85,16 +83,3 @@ class WeightFormat:
         if self.device.type == "cpu" and weight.dtype == torch.bfloat16 and OneDnnLinear.available():
             return OneDnnLinear(weight, bias)
         return Linear(weight.to(self.device), None if bias is None else bias.to(self.device))
-
-
-class PackedFormat(WeightFormat):
-    """The CPU kernels' layouts."""
-
-    def __init__(self, kernels: Kernels, dtype: torch.dtype, quantization: str | None = None) -> None:
-        super().__init__(torch.device("cpu"), dtype, quantization)
-        self._kernels, self._arena = kernels, Arena()
-
-    def _plain(self, weight: torch.Tensor, bias: torch.Tensor | None) -> Linear:
-        if weight.shape[1] % 8:  # the kernel takes up to eight inputs at a time
-            return super()._plain(weight, bias)
-        return PackedLinear(weight, bias, self._kernels, self._arena)

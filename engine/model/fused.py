@@ -18,8 +18,9 @@ from engine.model.layers.attention import AttentionLayer
 from engine.model.layers.mlp import MlpLayer
 from engine.model.layers.norm import Norm, normed
 from engine.model.layers.residual import Residual
-from engine.model.linear import Linear, PackedLinear, address
+from engine.model.linear import Linear, address
 from engine.model.operations import frequencies
+from engine.model.packed import PackedLinear
 from engine.model.parallel import Shard
 from engine.model.spec import ModelSpec
 from engine.model.weights import Weights
@@ -136,10 +137,7 @@ class FusedDecoder(Decoder):
             scores=self._reserve("scores", self._model.threads * self._kernels.tile_rows * stride),
             logits=logits.data_ptr(),
             tapped=tapped.data_ptr(),
-            staged=structures.Staged(
-                self._reserve("staged", rows * (self._widest + self._kernels.chunk_steps)),
-                self._reserve("scales", rows),
-            ),
+            staged=self._reserve("staged", rows * (self._widest + self._kernels.staging_slack)),
             span_count=len(spans),
             rows=rows,
             wanted_count=wanted,

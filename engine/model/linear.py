@@ -1,15 +1,10 @@
 """Linear layers: the matrix products of the weight formats."""
 
-import ctypes
 from collections.abc import Sequence
 from typing import Protocol
 
 import torch
 import torch.nn.functional as F
-
-from engine.kernels import structures
-from engine.kernels.library import Kernels
-from engine.model.memory import Arena
 
 
 class Table(Protocol):
@@ -55,45 +50,6 @@ class OneDnnLinear(Linear):
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         y: torch.Tensor = torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
         return y
-
-
-class PackedLinear(Linear):
-    """Weights in the layout of `engine/kernels/linear.h`."""
-
-    def __init__(
-        self, weight: torch.Tensor, bias: torch.Tensor | None, kernels: Kernels, arena: Arena
-    ) -> None:
-        scales = None
-        if kernels.weights == "int8":
-            weight = weight.float()
-            scales = weight.abs().amax(1).clamp_min(1e-20) / 127
-            weight = (weight / scales[:, None]).round_().to(torch.int8)
-        super().__init__(weight, bias)
-        padding = -self.outputs % kernels.panel_width
-        self.weight = arena.zeros((self.outputs + padding, self.inputs), weight.dtype)
-        source = weight.contiguous()
-        threads = torch.get_num_threads()
-        kernels.pack(source.data_ptr(), self.outputs, self.inputs, self.weight.data_ptr(), threads)
-        self._kernels = kernels
-        self._vectors = [v if v is None else F.pad(v.float(), (0, padding)) for v in (scales, bias)]
-        self.structure = structures.Linear(
-            self.weight.data_ptr(), *map(address, self._vectors), self.inputs, self.outputs + padding
-        )
-
-    def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        rows = x.float().contiguous()
-        values, scales = torch.empty(len(x), self.inputs + self._kernels.chunk_steps), torch.empty(len(x))
-        staged = structures.Staged(values.data_ptr(), scales.data_ptr())
-        y = torch.empty(len(x), self.structure.outputs)
-        self._kernels.linear(
-            ctypes.byref(self.structure),
-            rows.data_ptr(),
-            len(x),
-            ctypes.byref(staged),
-            y.data_ptr(),
-            torch.get_num_threads(),
-        )
-        return y[:, : self.outputs].to(x.dtype)
 
 
 class LinearStack:

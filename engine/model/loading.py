@@ -15,11 +15,12 @@ from engine.model.blocks import BLOCK_TOKENS, blocks_for
 from engine.model.cache import KVCache, recurrent_layers
 from engine.model.checkpoint import Checkpoint, Tensors
 from engine.model.decoder import Decoder
-from engine.model.formats import PackedFormat, WeightFormat
+from engine.model.formats import WeightFormat
 from engine.model.fused import FusedDecoder, can_fuse
 from engine.model.kinds import Experts
 from engine.model.linear import OneDnnLinear
 from engine.model.memory import return_freed_memory
+from engine.model.packed import PackedFormat
 from engine.model.parallel import Shard
 from engine.model.penalties import Place
 from engine.model.recurrent import sequence_bytes
@@ -50,7 +51,7 @@ class Loader:
             name = "float32"
         self._kernels = None
         if self.device.type == "cpu" and runtime.cpu_kernels:
-            self._kernels = load_kernels(name, name)
+            self._kernels = load_kernels(name)
         if self.device.type == "cpu" and not self._kernels and runtime.dtype == "auto":
             # Without hardware for 16-bit arithmetic torch emulates it, several times slower.
             name = name if name == "bfloat16" and OneDnnLinear.available() else "float32"

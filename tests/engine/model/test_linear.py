@@ -5,51 +5,125 @@ import torch.nn.functional as F
 from engine.kernels.library import load_kernels
 from engine.model import loading
 from engine.model.decoder import Decoder
-from engine.model.formats import PackedFormat
 from engine.model.fused import FusedDecoder
-from engine.model.linear import OneDnnLinear, PackedLinear
-from engine.model.memory import Arena
+from engine.model.linear import OneDnnLinear
+from engine.model.packed import PackedFormat, PackedLinear
+from engine.model.quantised.matrix import BLOCK_TYPES, Q4_K, Q6_K, Q8_0, Quantised
+from engine.model.quantised.random import random_blocks
 from engine.model.spec import Runtime
 from tests.engine.model.test_decoder import assert_matches_stock
 
+# A processor runs the portable code for vectors that are wider than its own.
+PROCESSORS = {
+    "this one": (),
+    "portable": ("-DLANES=4", "-O1"),
+    "AVX2": ("-DLANES=8", "-DNO_VNNI", "-O1"),
+    "AVX2 with VNNI": ("-DLANES=8", "-O1"),
+    "AVX-512": ("-DLANES=16", "-DNO_VNNI", "-O1"),
+}
 
-@pytest.mark.parametrize("weights", ["float32", "bfloat16", "float16", "int8"])
+
+def packed(numbers="float32", flags=(), quantization=None):
+    return PackedFormat(load_kernels(numbers, flags), getattr(torch, numbers), quantization)
+
+
+def rounded_inputs(x):
+    groups = x.unflatten(1, (-1, 32))
+    scales = groups.abs().amax(-1, keepdim=True) / 127
+    return ((groups / scales).round() * scales).flatten(1)
+
+
+def assert_ignores_the_batch(layer, x):
+    whole = layer(x)
+    for rows in [*range(1, 18), 48, 49, 97]:
+        assert torch.equal(layer(x[:rows]), whole[:rows])
+        assert torch.equal(layer(x[-rows:]), whole[-rows:])
+
+
+@pytest.mark.parametrize("numbers", ["float32", "bfloat16", "float16"])
 @pytest.mark.parametrize(("outputs", "inputs"), [(5, 8), (50, 136), (400, 1032)])
-def test_the_kernel_equals_torch_and_ignores_the_batch(weights, outputs, inputs):
+def test_the_kernel_equals_torch_and_ignores_the_batch(numbers, outputs, inputs):
     torch.manual_seed(0)
     weight, bias, x = torch.randn(outputs, inputs), torch.randn(outputs), torch.randn(131, inputs)
-    weight = weight if weights == "int8" else weight.to(getattr(torch, weights))
-    x = x.bfloat16().float() if weights == "bfloat16" else x  # as some processors round it
-    kernels = load_kernels(weights, "float32" if weights == "int8" else weights)
-    layer = PackedLinear(weight, bias, kernels, Arena())
-    whole = layer(x)
-    tolerance = (0.05 if weights == "int8" else 2e-5) * inputs**0.5
-    torch.testing.assert_close(whole, F.linear(x, weight.float(), bias), atol=tolerance, rtol=0)
-    for rows in [*range(1, 15), 48, 49, 97]:
-        assert torch.equal(layer(x[:rows]), whole[:rows])
+    weight = weight.to(getattr(torch, numbers))
+    x = x.bfloat16().float() if numbers == "bfloat16" else x  # as some processors round it
+    layer = packed(numbers).convert(weight, bias)
+    assert isinstance(layer, PackedLinear)
+    torch.testing.assert_close(layer(x), F.linear(x, weight.float(), bias), atol=2e-5 * inputs**0.5, rtol=0)
+    assert_ignores_the_batch(layer, x)
+
+
+@pytest.mark.parametrize("flags", PROCESSORS.values(), ids=PROCESSORS)
+@pytest.mark.parametrize("kind", BLOCK_TYPES.values(), ids=BLOCK_TYPES)
+def test_blocks_give_the_product_of_their_numbers_and_the_rounded_inputs(kind, flags):
+    torch.manual_seed(0)
+    weight, bias, x = random_blocks(kind, 330, 768, 0), torch.randn(330), torch.randn(131, 768)
+    x = rounded_inputs(x * torch.rand(131, 24).repeat_interleave(32, 1))
+    layer, plain = packed("bfloat16", flags).convert(weight, bias), weight.expand(torch.float32)
+    assert layer.nbytes == weight.data.nbytes
+    torch.testing.assert_close(layer(x), F.linear(x, plain, bias), atol=3e-4, rtol=0)
+    assert_ignores_the_batch(layer, x)
+    tokens = torch.tensor([0, 329, 17, 17, 64])
+    torch.testing.assert_close(layer.table()[tokens], plain[tokens], atol=1e-6, rtol=0)
+
+
+@pytest.mark.parametrize("flags", PROCESSORS.values(), ids=PROCESSORS)
+@pytest.mark.parametrize("kind", BLOCK_TYPES.values(), ids=BLOCK_TYPES)
+@pytest.mark.parametrize("byte", [0x7F, 0x80, 0xFF])
+def test_the_largest_products_do_not_overflow(kind, flags, byte):
+    data = torch.full((3, 256 // kind.size, kind.nbytes), byte, dtype=torch.uint8)
+    data[..., {"Q6_K": [208, 209], "Q4_K": [0, 1, 2, 3], "Q5_K": [0, 1, 2, 3]}.get(kind.name, [0, 1])] = 0x03
+    weight, x = Quantised(kind, data, 256), torch.tensor([[1.0], [-1.0]]).expand(2, 256)
+    found = packed("bfloat16", flags).convert(weight, None)(x)
+    torch.testing.assert_close(found, F.linear(x, weight.expand(torch.float32)), rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("own", [slice(0, 384), slice(384, 768), slice(250, 262), slice(40, 700)])
+@pytest.mark.parametrize("kind", [Q8_0, Q6_K])
+def test_a_ranks_inputs_may_end_inside_a_block(kind, own):
+    torch.manual_seed(0)
+    weight, x = random_blocks(kind, 40, 768, 0), torch.randint(0, 2, (5, 768)) * 2.0 - 1
+    layer = packed().convert(weight.columns(own), None)
+    expected = F.linear(x[:, own], weight.expand(torch.float32)[:, own])
+    torch.testing.assert_close(layer(x[:, own]), expected, atol=3e-4, rtol=0)
+    assert layer.nbytes <= weight.data.nbytes
+
+
+@pytest.mark.parametrize(("outputs", "in_blocks"), [((64, 32, 20), True), ((20, 30, 64), False)])
+def test_a_stack_may_mix_types(outputs, in_blocks):
+    torch.manual_seed(0)
+    parts = [random_blocks(kind, n, 256, n) for kind, n in zip((Q4_K, Q4_K, Q6_K), outputs, strict=True)]
+    bias, x = torch.randn(sum(outputs)), rounded_inputs(torch.randn(7, 256))
+    layer, plain = packed()._stack(parts, bias), torch.cat([part.expand(torch.float32) for part in parts])
+    torch.testing.assert_close(layer(x), F.linear(x, plain, bias), atol=3e-4, rtol=0)
+    assert (layer.nbytes == sum(part.data.nbytes for part in parts)) == in_blocks
+
+
+def test_zeros_stay_zeros_and_a_nan_spoils_its_own_row_alone():
+    layer, x = packed().convert(random_blocks(Q4_K, 40, 256, 0), None), torch.zeros(3, 256)
+    x[1, 77] = torch.nan
+    y = layer(x)
+    assert y[1].isnan().all() and not y[::2].any()
+
+
+def test_a_token_past_the_table_is_refused():
+    with pytest.raises(IndexError, match="vocabulary of 40"):
+        packed().table(random_blocks(Q8_0, 40, 64, 0))[torch.tensor([40])]
 
 
 @pytest.mark.parametrize("inputs", [7, 12, 16, 20])
 def test_a_width_that_the_kernel_cannot_take_is_left_to_torch(inputs):
     torch.manual_seed(0)
     weight, x = torch.randn(64, inputs), torch.randn(3, inputs)
-    layer = PackedFormat(load_kernels("int8", "float32"), torch.float32).convert(weight, None)
-    torch.testing.assert_close(layer(x), F.linear(x, weight), atol=0.2, rtol=0)
+    layer = packed(quantization="int8").convert(weight, None)
+    torch.testing.assert_close(layer(x), F.linear(x, weight))
 
 
-def test_int8_sums_do_not_overflow():
-    layer = PackedLinear(torch.ones(16, 8192), None, load_kernels("int8", "float32"), Arena())
-    torch.testing.assert_close(layer(torch.ones(1, 8192)), torch.full((1, 16), 8192.0), rtol=1e-3, atol=0)
-
-
-@pytest.mark.parametrize("lanes", [4, 8, 16])
-@pytest.mark.parametrize("int8", [False, True])
-def test_the_vector_widths_of_other_processors(tiny, monkeypatch, lanes, int8):
-    flags = (f"-DLANES={lanes}", "-O1")
-    monkeypatch.setattr(loading, "load_kernels", lambda weights, cache: load_kernels(weights, cache, flags))
-    decoder = assert_matches_stock(
-        tiny(), Runtime(dtype="bfloat16", quantization="int8" if int8 else None), 0.12
-    )
+@pytest.mark.parametrize("flags", PROCESSORS.values(), ids=PROCESSORS)
+@pytest.mark.parametrize("quantization", [None, "int8"])
+def test_the_vector_widths_of_other_processors(tiny, monkeypatch, flags, quantization):
+    monkeypatch.setattr(loading, "load_kernels", lambda numbers: load_kernels(numbers, flags))
+    decoder = assert_matches_stock(tiny(), Runtime(dtype="bfloat16", quantization=quantization), 0.12)
     assert type(decoder) is FusedDecoder
 
 

@@ -17,7 +17,7 @@ CPU = torch.device("cpu")
 
 @pytest.fixture(params=["torch", "kernel"])
 def sampler(request):
-    return Sampler(CPU) if request.param == "torch" else KernelSampler(load_kernels("float32", "float32"))
+    return Sampler(CPU) if request.param == "torch" else KernelSampler(load_kernels("float32"))
 
 
 def test_noise_is_gumbel_and_independent_across_seeds_positions_and_tokens():
@@ -82,7 +82,7 @@ def test_a_pick_is_the_highest_logit_plus_the_seeds_noise(sampler):
 @pytest.mark.parametrize("flags", [(), ("-DLANES=4",)], ids=["native", "portable"])
 @pytest.mark.parametrize("vocab", [5, 258, 49152])
 def test_the_kernel_samples_as_torch_does(vocab, flags):
-    assert_samples_as_torch_does(KernelSampler(load_kernels("float32", "float32", flags)), vocab)
+    assert_samples_as_torch_does(KernelSampler(load_kernels("float32", flags)), vocab)
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
