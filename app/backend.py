@@ -19,6 +19,7 @@ from engine.model.config import (
     text_config,
     yarn_overrides,
 )
+from engine.model.gguf_files.naming import find_parts
 from engine.model.spec import ModelSpec
 from engine.model.tokenizer import load_tokenizer
 from proposers.mtp import MtpOptions
@@ -36,6 +37,8 @@ class Choice:
 
 def choose_backend(config: ServerConfig) -> Choice:
     name, reason = config.model, None
+    if gguf := bool(find_parts(name)):
+        _check_gguf(config)
     as_stated = "hf_overrides" not in config.engine_args  # else the files do not say what vLLM will run
     if as_stated:
         check_generates_text(name)
@@ -45,7 +48,7 @@ def choose_backend(config: ServerConfig) -> Choice:
             spec = _for_native(config, tokenizer)
             return Choice(config.model_copy(update={"backend": "native"}), spec, tokenizer)
         except ConfigError as error:
-            if config.backend == "native":
+            if config.backend == "native" or gguf:
                 raise
             reason = str(error)
     _check_proposers(config, "vllm", reason)
@@ -60,6 +63,21 @@ def choose_backend(config: ServerConfig) -> Choice:
         proposers = [_runnable(options, spec, tokenizer) for options in proposers]
     config = config.model_copy(update={"backend": "vllm", "speculative_config": proposers})
     return Choice(config, spec, tokenizer, reason)
+
+
+def _check_gguf(config: ServerConfig) -> None:
+    """vLLM itself has no reader for these files."""
+    asked = [f"{key} is for vLLM" for key in ("engine_args", "trust_remote_code") if getattr(config, key)]
+    asked += [
+        f"the proposer {options.label} needs vLLM"
+        for options in config.speculative_config
+        if "native" not in options.backends
+    ]
+    if config.backend == "vllm" or asked:
+        cause = "the backend is vllm" if config.backend == "vllm" else asked[0]
+        raise ConfigError(
+            f"Model {config.model!r} is a GGUF file, which only the native backend reads, but {cause}."
+        )
 
 
 def _for_native(config: ServerConfig, tokenizer: Any) -> ModelSpec:
@@ -95,6 +113,10 @@ def _check_proposers(config: ServerConfig, backend: str, reason: str | None = No
         if backend not in options.backends:
             needs = f"The proposer {options.label} needs backend: {options.backends[0]}."
             raise ConfigError(f"{needs} {reason}" if reason else needs)
+        if isinstance(options, SpeculatorOptions) and options.model and find_parts(options.model):
+            raise ConfigError(
+                f"The proposer {options.label} runs inside vLLM, which does not read GGUF files."
+            )
 
 
 def _check_vllm_ranks(config: ServerConfig, whole: Any) -> None:

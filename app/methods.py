@@ -52,9 +52,12 @@ def head_method(config: dict[str, Any]) -> str | None:
 
 def _config_of(model: str) -> dict[str, Any]:
     from engine.model import hub
+    from engine.model.gguf_files.naming import find_parts
 
     # Not by `read_config`, so that a mistyped flag is reported without waiting for transformers.
     try:
+        if find_parts(model):
+            return {"num_hidden_layers": None}  # only whole models are read from these, whatever their names
         return dict(json.loads((hub.locate(model, ["config.json"]) / "config.json").read_bytes()))
     except (ConfigError, OSError, ValueError, TypeError):
         return {}  # describing the model reports this

@@ -112,8 +112,9 @@ def plan_to_start(config: ServerConfig) -> Plan:
 
 def _check_weights(model: str) -> None:
     from engine.model import hub
+    from engine.model.gguf_files.naming import find_parts
 
-    if hub.weight_files(model) == []:
+    if not find_parts(model) and hub.weight_files(model) == []:
         raise ConfigError(
             f"The weights of {model!r} (model.safetensors) cannot be read: there is no such file."
         )

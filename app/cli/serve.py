@@ -58,7 +58,7 @@ def _config_flags(command: Callable[..., None]) -> Callable[..., None]:
 @click.option("--dry-run", is_flag=True, help="Print what would run as JSON, and start nothing.")
 @_config_flags
 def serve(model: str, host: str | None, port: int | None, address: str, dry_run: bool, **flags: Any) -> None:
-    """Serve MODEL: a hub name, a folder, or a Serve config file. Lists and mappings are JSON."""
+    """Serve MODEL: a hub name, a folder, a GGUF file or a Serve config file. Lists and mappings are JSON."""
     if address == "local" and not dry_run:
         os.environ.update(_OWN_CLUSTER | dict(os.environ))
     try:
@@ -107,20 +107,20 @@ def _ours(config: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _is_file(model: str) -> bool:
-    return model.endswith((".yaml", ".yml")) or Path(model).is_file()
+    from engine.model.gguf_files.naming import is_gguf_file
+
+    return model.endswith((".yaml", ".yml")) or (Path(model).is_file() and not is_gguf_file(model))
 
 
 def serve_config(model: str, args: dict[str, Any], host: str | None, port: int | None) -> dict[str, Any]:
     if _is_file(model):
         config = _read(Path(model))
     else:
-        folder = Path(model).expanduser()
+        path = Path(model).expanduser()
         # Workers on another node, or with another working folder, need the whole path.
-        named = (
-            {"model": str(folder.resolve()), "served_model_name": model}
-            if folder.is_dir()
-            else {"model": model}
-        )
+        # A file is not followed if it is a link, since its own name leads to its other parts.
+        whole = path.resolve() if path.is_dir() else path.absolute()
+        named = {"model": str(whole), "served_model_name": model} if path.exists() else {"model": model}
         config = {"applications": [{"name": "outrider", "import_path": _IMPORT_PATH, "args": named}]}
     for application in _ours(config):
         application["args"] = (application.get("args") or {}) | args

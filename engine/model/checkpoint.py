@@ -4,6 +4,7 @@ import json
 import pickle
 import re
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
@@ -12,6 +13,8 @@ from safetensors import SafetensorError, safe_open
 
 from engine.errors import ConfigError
 from engine.model import hub
+from engine.model.gguf_files.model import find_gguf
+from engine.model.gguf_files.tensors import GgufTensors
 from engine.model.quantised.matrix import Matrix
 
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
@@ -40,6 +43,23 @@ def read_matrix(tensors: Tensors, key: str, shape: Shape, *index: slice | int) -
     if isinstance(tensors, QuantisedTensors):
         return tensors.matrix(key, shape, *index)
     return tensors.read(key, shape, *index)
+
+
+def open_tensors(
+    name: str, dtype: torch.dtype, others: tuple[str, ...] = (), renames: Sequence[tuple[str, str]] = ()
+) -> Tensors:
+    """Any model's tensors, whatever its files. The last two arguments are `Checkpoint`'s."""
+    gguf = find_gguf(name)
+    return GgufTensors(gguf, dtype) if gguf else Checkpoint(name, dtype, others, renames)
+
+
+def download_weights(name: str) -> None:
+    """All of a model's files, side by side. Reading would fetch them one by one."""
+    if gguf := find_gguf(name):
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(lambda part: part.fetch(), gguf.parts))
+    else:
+        hub.locate(name, hub.WEIGHTS)
 
 
 class Checkpoint:

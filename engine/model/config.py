@@ -10,6 +10,9 @@ from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
 from engine.errors import ConfigError
 from engine.model import hub
+from engine.model.gguf_files import settings
+from engine.model.gguf_files.architectures import config_of
+from engine.model.gguf_files.model import find_gguf
 from engine.model.spec import ModelSpec
 
 # The names that configs give to one thing, the usual one first.
@@ -39,6 +42,8 @@ def outline(
 
 def read_config(name: str) -> dict[str, Any]:
     """The config as it is stated, without the defaults of transformers' classes."""
+    if gguf := find_gguf(name):
+        return config_of(gguf)
     folder = hub.locate(name, hub.DESCRIPTION)
     if in_mistral_format(name):
         return _from_mistral(read_json(name, folder / "params.json"))
@@ -49,19 +54,31 @@ def read_config(name: str) -> dict[str, Any]:
 
 
 def in_mistral_format(name: str) -> bool:
+    if find_gguf(name):
+        return False
     folder = hub.locate(name, hub.DESCRIPTION)
     return (folder / "params.json").exists() and not (folder / "config.json").exists()
 
 
 def load_config(name: str, trust_remote_code: bool = False) -> Any:
     """The whole config. One that neither transformers nor trusted code has a class for is plain data."""
-    raw, folder = read_config(name), hub.locate(name, hub.DESCRIPTION + hub.CODE * trust_remote_code)
+    raw = read_config(name)
+    if find_gguf(name):
+        return config_from(name, raw)
+    folder = hub.locate(name, hub.DESCRIPTION + hub.CODE * trust_remote_code)
     own_code = trust_remote_code and "AutoConfig" in raw.get("auto_map", ()) and any(folder.glob("*.py"))
     try:
         if not (own_code or has_class(raw)):
             return _as_data(raw)
         with hub.without_byte_order_marks(folder) as clean:
             return AutoConfig.from_pretrained(clean, trust_remote_code=own_code)
+    except Exception as error:
+        raise ConfigError(f"The config of {name!r} cannot be loaded: {one_line(error)}") from None
+
+
+def config_from(name: str, raw: dict[str, Any]) -> Any:
+    try:
+        return AutoConfig.for_model(**raw)
     except Exception as error:
         raise ConfigError(f"The config of {name!r} cannot be loaded: {one_line(error)}") from None
 
@@ -209,12 +226,16 @@ def _stored_dtype(folder: Path) -> str | None:
 
 
 def _generation_config(name: str) -> dict[str, Any]:
+    if gguf := find_gguf(name):
+        return settings.sampling(gguf)
     path = hub.locate(name, hub.DESCRIPTION) / "generation_config.json"
     return read_json(name, path) if path.exists() else {}
 
 
 def _eos_token_ids(name: str, raw: dict[str, Any], tokenizer: Any) -> frozenset[int]:
     """Only what the files state: the default of a config's class may be an ordinary token here."""
+    if gguf := find_gguf(name):
+        return settings.stop_tokens(gguf, tokenizer.get_added_vocab())
     generation = _generation_config(name)
     sources = _stated_parts(raw) if generation.get("eos_token_id") is None else [generation]
     stated = [*(source.get("eos_token_id") for source in sources), tokenizer.eos_token_id]

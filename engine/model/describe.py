@@ -4,21 +4,20 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from transformers import AutoConfig
-
 from engine.errors import ConfigError
 from engine.model import families
 from engine.model.config import (
     check_length,
+    config_from,
     is_quantised,
     load_config,
-    one_line,
     outline_of,
     read_config,
     text_config,
 )
 from engine.model.families import deepseek_v3, parts
 from engine.model.families.mtp import Mtp
+from engine.model.gguf_files.model import find_gguf
 from engine.model.kinds import Attention
 from engine.model.spec import ModelSpec
 
@@ -43,11 +42,21 @@ def describe(name: str, tokenizer: Any, max_model_len: int | None = None) -> Mod
     if is_quantised(raw):
         raise ConfigError(f"Model {name!r} is quantised, which the native backend does not support.")
     check_length(name, config, max_model_len)
-    return family.build(text, outline_of(name, config, tokenizer, max_model_len))
+    spec = family.build(text, outline_of(name, config, tokenizer, max_model_len))
+    if gguf := find_gguf(name):
+        from engine.model.gguf_files.completeness import check_tensors  # it needs torch
+
+        check_tensors(gguf, spec)
+    return spec
 
 
 def describe_mtp(name: str, tokenizer: Any, max_model_len: int) -> tuple[ModelSpec, Mtp]:
     """A model, in whatever format its weights are, and its first MTP layer."""
+    if find_gguf(name):
+        raise ConfigError(
+            f"Model {name!r} is a GGUF file, from which no MTP layer is read. "
+            "As the proposer's `model`, name the original checkpoint, or a head from `outrider train`."
+        )
     raw, config = read_config(name), load_config(name)
     stated, text = raw | (raw.get("text_config") or {}), text_config(config)
     count = next((stated[key] for key in _MTP_COUNTS if stated.get(key) is not None), None)
@@ -85,10 +94,7 @@ def describe_layers(name: str, raw: dict[str, Any], target: ModelSpec) -> ModelS
         raise ConfigError(f"The head {name!r} has layers of model_type {kind}, which is not supported.")
     if "sliding_attention" in (kinds or ()) and not raw.get("sliding_window"):
         raise ConfigError(f"The head {name!r} has sliding layers, but states no sliding_window.")
-    try:
-        config = AutoConfig.for_model(**_with_text_rotary(raw))
-    except Exception as error:
-        raise ConfigError(f"The config of {name!r} cannot be loaded: {one_line(error)}") from None
+    config = config_from(name, _with_text_rotary(raw))
     sizes = {"width": config.hidden_size, "layer_count": config.num_hidden_layers}
     spec = family.build(config, replace(target.outline, name=name, tied_head=False, **sizes))
     layers = []

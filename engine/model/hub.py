@@ -3,12 +3,13 @@
 import codecs
 import functools
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import BinaryIO, cast
 
-from huggingface_hub import list_repo_files, snapshot_download
+from huggingface_hub import HfFileSystem, constants, hf_hub_download, list_repo_files, snapshot_download
 
 from engine.errors import ConfigError
 
@@ -38,20 +39,56 @@ def locate(name: str, patterns: list[str]) -> Path:
 
 
 def weight_files(name: str) -> list[str] | None:
-    """The names of the model's weights, in any format. None if the hub cannot be asked."""
+    """The names of the model's weights, in any format but GGUF. None if the hub cannot be asked."""
     folder = Path(name).expanduser()
-    files = [file.name for file in folder.iterdir()] if folder.is_dir() else _listing(name)
-    if files is None:
-        return None
+    files = [file.name for file in folder.iterdir()] if folder.is_dir() else listing(name)
+    return None if files is None else among_weights(files)
+
+
+def among_weights(files: Iterable[str]) -> list[str]:
     return sorted(file for file in files if any(fnmatch(file, pattern) for pattern in _ANY_WEIGHTS))
 
 
 @functools.cache
-def _listing(name: str) -> list[str] | None:
+def listing(name: str) -> list[str] | None:
+    """A repository's files, if the hub can be asked."""
     try:
         return list_repo_files(name)
     except Exception:  # as when offline, where the files that are here still serve
         return None
+
+
+def files_in(folder: Path) -> list[str]:
+    """Also those one level down, where repositories keep the parts of a split file."""
+    found = (*folder.glob("*"), *folder.glob("*/*.[gG][gG][uU][fF]"))
+    return [str(file.relative_to(folder)) for file in found]
+
+
+def cached_files(repository: str) -> list[str] | None:
+    return files_in(folder) if (folder := cached(repository, ".")) else None
+
+
+def cached(repository: str, file: str) -> Path | None:
+    """The hub client can look for a file in its cache, but cannot list one repository's."""
+    root = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
+    try:
+        path = root / "snapshots" / (root / "refs" / "main").read_text().strip() / file
+    except OSError:
+        return None
+    return path if path.exists() else None
+
+
+def fetch(repository: str, file: str) -> Path:
+    """The cached copy comes first, since that is the one whose header was read."""
+    try:
+        return cached(repository, file) or Path(hf_hub_download(repository, file))
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise ConfigError(f"The hub did not supply {file} of {repository!r} ({cause})") from None
+
+
+def stream(repository: str, file: str) -> BinaryIO:
+    return cast(BinaryIO, HfFileSystem().open(f"{repository}/{file}", "rb"))
 
 
 @functools.cache  # each call is a round trip to the hub, even for files that are here

@@ -9,11 +9,10 @@ from engine.errors import ConfigError
 from engine.kernels.library import load_kernels
 from engine.logs import logger
 from engine.messages import Sampling
-from engine.model import hub
 from engine.model.batch import Span
 from engine.model.blocks import BLOCK_TOKENS, blocks_for
 from engine.model.cache import KVCache, recurrent_layers
-from engine.model.checkpoint import Checkpoint, Tensors
+from engine.model.checkpoint import Tensors, download_weights, open_tensors
 from engine.model.decoder import Decoder
 from engine.model.formats import WeightFormat
 from engine.model.fused import FusedDecoder, can_fuse
@@ -64,7 +63,7 @@ class Loader:
         return WeightFormat(self.device, self.dtype)
 
     def open(self, spec: ModelSpec, other_files: tuple[str, ...] = ()) -> WeightLoader:
-        return self.reading(spec, Checkpoint(spec.name, self.dtype, other_files, spec.renames))
+        return self.reading(spec, open_tensors(spec.name, self.dtype, other_files, spec.renames))
 
     def reading(self, spec: ModelSpec, tensors: Tensors) -> WeightLoader:
         return WeightLoader(spec, tensors, self.shard, self.format)
@@ -151,7 +150,7 @@ class Loader:
 
 def load_decoder(spec: ModelSpec, runtime: Runtime, shard: Shard | None = None) -> Decoder:
     loader = Loader(spec, runtime, shard)
-    hub.locate(spec.name, hub.WEIGHTS)  # downloads the files side by side
+    download_weights(spec.name)
     return loader.decoder(loader.open(spec).load())
 
 

@@ -10,21 +10,25 @@ from transformers import AutoTokenizer, TokenizersBackend
 from engine.errors import ConfigError
 from engine.model import hub
 from engine.model.config import load_config, one_line, read_json
+from engine.model.gguf_files.model import find_gguf
+from engine.model.gguf_files.vocabulary import tokenizer_of
 
 _USUAL_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
 def load_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
     config = load_config(name, trust_remote_code)  # the plainest sign that this is no model
-    located = hub.locate(name, hub.DESCRIPTION + hub.CODE * trust_remote_code)
-    with hub.without_byte_order_marks(located) as folder:
-        try:
+    try:
+        if gguf := find_gguf(name):
+            return tokenizer_of(gguf)
+        located = hub.locate(name, hub.DESCRIPTION + hub.CODE * trust_remote_code)
+        with hub.without_byte_order_marks(located) as folder:
             tokenizer = _load(name, folder, config, trust_remote_code)
             tokenizer.chat_template = tokenizer.chat_template or _template_beside(name, folder)
-        except ConfigError:
-            raise
-        except Exception as error:
-            raise ConfigError(f"The tokenizer of {name!r} cannot be loaded: {one_line(error)}") from None
+    except ConfigError:
+        raise
+    except Exception as error:
+        raise ConfigError(f"The tokenizer of {name!r} cannot be loaded: {one_line(error)}") from None
     return tokenizer
 
 

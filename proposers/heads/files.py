@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from engine.model.gguf_files.model import find_gguf
 from engine.model.loading import Loader
 from engine.model.spec import ModelSpec
 from engine.model.weights import WeightLoader
@@ -19,4 +20,6 @@ def open_head(loader: Loader, spec: ModelSpec, other_files: tuple[str, ...] = ()
 
 
 def open_target(loader: Loader, spec: ModelSpec) -> WeightLoader:
+    if find_gguf(spec.name):
+        return loader.open(spec)
     return open_head(loader, replace(spec, renames=_ENDS), ("consolidated.safetensors",))

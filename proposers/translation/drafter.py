@@ -11,9 +11,9 @@ import torch
 
 from engine.grammar import Grammars
 from engine.messages import Ask, Sampling
-from engine.model import hub
 from engine.model.batch import Span
 from engine.model.blocks import BlockPool
+from engine.model.checkpoint import download_weights
 from engine.model.loading import Loader
 from engine.model.memory import to_device
 from engine.model.spec import ModelSpec, Runtime
@@ -45,7 +45,7 @@ class TranslatingDrafter(Drafter):
     def __init__(self, spec: ModelSpec, pairing: Pairing, runtime: Runtime) -> None:
         self._translator, self._shared = Translator(pairing), pairing.shared
         loader = Loader(spec, runtime)
-        hub.locate(spec.name, hub.WEIGHTS)  # downloads the files side by side
+        download_weights(spec.name)
         theirs, ours = torch.tensor(sorted(pairing.shared.items())).T
         # Only the rows of the head that can be guessed. In a small model the head is much of a pass.
         weights = loader.open(spec).load(ours)

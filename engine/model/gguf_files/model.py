@@ -1,0 +1,85 @@
+"""What the headers of a model's GGUF files say, taken together."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, BinaryIO
+
+import gguf
+import numpy as np
+
+from engine.errors import ConfigError
+from engine.model.gguf_files.header import Header, read_header
+from engine.model.gguf_files.naming import Part, find_parts
+
+_REQUIRED: Any = object()
+
+
+class GgufModel:
+    def __init__(self, name: str, parts: Sequence[Part]) -> None:
+        self.name, self.parts = name, parts
+        headers = [self._header(part) for part in parts]
+        self.metadata = headers[0].metadata
+        self.tensors = {key: stored for header in headers for key, stored in header.tensors.items()}
+        self.part_of = {key: part for part, own in zip(parts, headers, strict=True) for key in own.tensors}
+        if (count := self.metadata.get("split.count") or 1) != len(parts):
+            raise ConfigError(
+                f"Model {name!r} is split into {count} files, but its name stands for {len(parts)}. "
+                f"Their names must end as in -00001-of-{count:05}.gguf."
+            )
+        self.architecture = str(self.metadata.get("general.architecture"))
+
+    def get(self, key: str, default: Any = _REQUIRED) -> Any:
+        """One of the architecture's own settings."""
+        key = f"{self.architecture}.{key}"
+        if (value := self.metadata.get(key, default)) is _REQUIRED:
+            raise ConfigError(f"The metadata of {self.name!r} lacks {key}.")
+        return value
+
+    def shape(self, key: str) -> tuple[int, ...]:
+        if key not in self.tensors:
+            raise ConfigError(f"The weights of {self.name!r} lack the tensor {key}.")
+        return self.tensors[key].shape
+
+    def numbers(self, key: str) -> list[float]:
+        """A short vector that is part of the config."""
+        self.shape(key)
+        stored = self.tensors[key]
+        with _opened(self.part_of[key]) as file:
+            file.seek(stored.start)
+            data = np.frombuffer(file.read(stored.nbytes), np.uint8)
+        return list(gguf.dequantize(data, stored.type).tolist())
+
+    def vocabulary(self) -> dict[str, Any]:
+        """The tokenizer's metadata, which is too large to keep."""
+        metadata = self._header(self.parts[0], vocabulary=True).metadata
+        return {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
+
+    @staticmethod
+    def _header(part: Part, vocabulary: bool = False) -> Header:
+        with _opened(part) as file:
+            return read_header(str(part), file, vocabulary)
+
+
+def find_gguf(name: str) -> GgufModel | None:
+    """None if the model is in another format."""
+    parts = tuple(find_parts(name))
+    states = [path.stat() for part in parts if (path := part.here()) and path.exists()]
+    return _read(name, parts, tuple((each.st_mtime_ns, each.st_size) for each in states)) if parts else None
+
+
+@functools.lru_cache(8)
+def _read(name: str, parts: tuple[Part, ...], _versions: object) -> GgufModel:
+    return GgufModel(name, parts)
+
+
+@contextmanager
+def _opened(part: Part) -> Iterator[BinaryIO]:
+    try:
+        with part.open() as file:
+            yield file
+    except ConfigError:
+        raise
+    except Exception as error:  # the hub client raises its own, httpx's and the system's
+        cause = str(error).strip().partition("\n")[0]
+        raise ConfigError(f"The file {part} cannot be read: {cause}") from None

@@ -1,0 +1,118 @@
+"""Finds the GGUF files that a model's name stands for: a file, a folder, a repository or `repo:quant`."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+from engine.errors import ConfigError
+from engine.model import hub
+
+_USUAL_QUANT = "Q4_K_M"  # llama.cpp's choice too
+_PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.I)
+_QUANT = re.compile(r"(?:^|[-._/])((?:UD-)?(?:[IT]?Q\d\w*|B?F(?:P?16|32)|(?:MX|NV)FP4\w*))(?=[-./])", re.I)
+# What is published beside a model: its image encoder, its importance matrix and its heads.
+_NO_MODEL = re.compile(r"mmproj|^imatrix|imatrix\.gguf$|^(mtp|eagle3|dflash)-", re.I)
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    """One file of a model."""
+
+    file: str  # a path here, or in the repository
+    repository: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.repository}/{self.file}" if self.repository else self.file
+
+    def here(self) -> Path | None:
+        return hub.cached(self.repository, self.file) if self.repository else Path(self.file)
+
+    def fetch(self) -> Path:
+        return hub.fetch(self.repository, self.file) if self.repository else Path(self.file)
+
+    def open(self) -> BinaryIO:
+        """Of a file that is only on the hub, no more is downloaded than is read."""
+        return path.open("rb") if (path := self.here()) else hub.stream(str(self.repository), self.file)
+
+
+def is_gguf_file(name: str) -> bool:
+    """By its name, or by its first bytes, since Ollama's files are named by their hashes."""
+    if _has_suffix(name):
+        return True
+    try:
+        with Path(name).expanduser().open("rb") as file:
+            return file.read(4) == b"GGUF"
+    except OSError:
+        return False
+
+
+def find_parts(name: str) -> list[Part]:
+    """In order. There are none if the model is in another format."""
+    path = Path(name).expanduser()
+    if path.is_file():
+        siblings = [str(each) for each in path.parent.iterdir()] if _PART.search(name) else []
+        return [Part(file) for file in _all_parts(name, str(path), siblings)] if is_gguf_file(name) else []
+    place, colon, quant = name.rpartition(":")
+    if path.is_dir() or not colon:
+        place, quant = name, ""
+    folder = Path(place).expanduser()
+    files = _files(place, bool(quant))
+    models = [file for file in files or () if _has_suffix(file) and not _NO_MODEL.search(Path(file).name)]
+    if not models and quant:
+        cause = "holds no GGUF file" if files is not None else "is no folder, and the hub did not supply it"
+        raise ConfigError(f"Model {name!r} was not found: {place} {cause}.")
+    if not models and _has_suffix(name) and files is None:
+        raise ConfigError(f"Model {name!r} was not found: there is no such file.")
+    if not models or (not quant and hub.among_weights(files or ())):
+        return []
+    chosen = _all_parts(name, _choose(place, models, quant), models)
+    return [Part(str(folder / file)) if folder.is_dir() else Part(file, place) for file in chosen]
+
+
+def _has_suffix(file: str) -> bool:
+    return file.lower().endswith(".gguf")
+
+
+def _files(place: str, with_quant: bool) -> list[str] | None:
+    if (folder := Path(place).expanduser()).is_dir():
+        return hub.files_in(folder)
+    if place.startswith(("/", ".", "~")):
+        return None
+    here = hub.cached_files(place)
+    if not with_quant and hub.among_weights(here or ()):  # which spares other models a call to the hub
+        return here
+    return hub.listing(place) or here
+
+
+def _choose(place: str, files: Sequence[str], quant: str) -> str:
+    # For each model, whether it is split or not, one of its files.
+    models = {_PART.sub("", file): file for file in sorted(files, reverse=True)}
+    if len(models) == 1 and not quant:
+        return next(iter(models.values()))
+    wanted = (quant or _USUAL_QUANT).upper()
+    for spelling in (str, _quant_of, lambda model: _quant_of(model).upper().removeprefix("UD-")):
+        if len(found := sorted(model for model in models if spelling(model).upper() == wanted)) == 1:
+            return models[found[0]]
+        if found:
+            raise ConfigError(f"{place} has several {wanted} files. Name one, as in {place}:{found[0]}")
+    quants = sorted({_quant_of(model) for model in models})
+    lacks = f"has no {quant} file" if quant else "has several GGUF files"
+    offline = "" if Path(place).expanduser().is_dir() or hub.listing(place) else " in the cache"
+    raise ConfigError(f"{place} {lacks}{offline}. Add one of these after a colon: {', '.join(quants)}.")
+
+
+def _quant_of(file: str) -> str:
+    """The file's whole name, if that states none."""
+    return str([file, *_QUANT.findall(file)][-1])
+
+
+def _all_parts(name: str, file: str, present: Sequence[str]) -> list[str]:
+    if not (numbered := _PART.search(file)):
+        return [file]
+    count = numbered[2]
+    parts = [_PART.sub(f"-{number + 1:05}-of-{count}", file) for number in range(int(count))]
+    if missing := [part for part in parts if part not in present]:
+        raise ConfigError(f"Model {name!r} is split into {len(parts)} files, and {missing[0]} is missing.")
+    return parts or [file]

@@ -1,0 +1,125 @@
+"""The metadata that most architectures state in the same way, under transformers' names."""
+
+from collections import Counter
+from typing import Any
+
+from engine.errors import ConfigError
+from engine.model.gguf_files.model import GgufModel
+
+_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
+_YARN = {
+    "yarn_attn_factor": "attention_factor",
+    "yarn_beta_fast": "beta_fast",
+    "yarn_beta_slow": "beta_slow",
+    "yarn_truncate": "truncate",
+}
+# A file has room for three stop tokens, and often leaves out the end of a turn. llama.cpp goes by names too.
+_STOPS = (
+    *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>"),
+    *("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>", "<|return|>", "<|call|>"),
+)
+
+
+def usual(model: GgufModel) -> dict[str, Any]:
+    heads = model.get("attention.head_count")
+    return {
+        "dtype": _dtype(model),
+        "vocab_size": model.shape("token_embd.weight")[0],
+        "hidden_size": model.get("embedding_length"),
+        "intermediate_size": model.get("feed_forward_length", 0),
+        "num_hidden_layers": layer_count(model),
+        "num_attention_heads": heads,
+        "num_key_value_heads": model.get("attention.head_count_kv", heads),
+        "head_dim": head_dim(model),
+        "max_position_embeddings": model.get("context_length"),
+        "rms_norm_eps": model.get("attention.layer_norm_rms_epsilon"),
+        "rope_parameters": rope(model),
+        "tie_word_embeddings": "output.weight" not in model.tensors,
+        # The defaults of transformers' classes may lie outside this vocabulary.
+        **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")),
+    }
+
+
+def layer_count(model: GgufModel) -> int:
+    """The file counts its MTP layers too."""
+    return int(model.get("block_count") - model.get("nextn_predict_layers", 0))
+
+
+def head_dim(model: GgufModel) -> int:
+    stated = model.get("attention.key_length", 0)
+    return int(stated or model.get("embedding_length") // model.get("attention.head_count"))
+
+
+def experts(model: GgufModel, count_key: str) -> dict[str, Any]:
+    return {count_key: model.get("expert_count"), "num_experts_per_tok": model.get("expert_used_count")}
+
+
+def sliding_layers(model: GgufModel, usual_period: int) -> list[str]:
+    """The file has a flag for each layer, or a period whose last layer is the full one."""
+    pattern = model.get("attention.sliding_window_pattern", usual_period)
+    if isinstance(pattern, int):
+        pattern = [not pattern or (index + 1) % pattern for index in range(layer_count(model))]
+    return ["sliding_attention" if sliding else "full_attention" for sliding in pattern]
+
+
+def rope(model: GgufModel) -> dict[str, Any]:
+    plain = {"rope_type": "default", "rope_theta": model.get("rope.freq_base", 10_000.0)}
+    if (turned := model.get("rope.dimension_count", head_dim(model))) != head_dim(model):
+        plain["partial_rotary_factor"] = (turned + 0.5) / head_dim(model)  # its product is rounded down
+    positions = model.get("context_length")
+    trained = model.get("rope.scaling.original_context_length", positions)
+    if "rope_freqs.weight" in model.tensors:  # Llama 3's scaling, as a divisor for each frequency
+        divisors = model.numbers("rope_freqs.weight")
+        return plain | _divided(divisors, divisors, positions, positions, 1.0)
+    if "rope_factors_long.weight" in model.tensors:
+        short, long = (model.numbers(f"rope_factors_{each}.weight") for each in ("short", "long"))
+        return plain | _divided(short, long, trained, positions, model.get("rope.scaling.attn_factor", 1.0))
+    kind = model.get("rope.scaling.type", "linear")
+    factor = model.get("rope.scaling.factor", model.get("rope.scale_linear", 0))
+    if kind == "none" or not factor:
+        return plain
+    if kind == "linear":
+        return plain | {"rope_type": kind, "factor": factor}
+    if kind != "yarn":
+        raise ConfigError(f"Model {model.name!r} uses the unknown rotary scaling {kind}.")
+    stated = {ours: model.get(f"rope.scaling.{key}", None) for key, ours in _YARN.items()}
+    yarn = {"rope_type": kind, "factor": factor, "original_max_position_embeddings": trained}
+    return plain | yarn | {key: value for key, value in stated.items() if value is not None}
+
+
+def sampling(model: GgufModel) -> dict[str, Any]:
+    """As a generation_config.json would state it."""
+    prefix = "general.sampling."
+    stated = {key.removeprefix(prefix): value for key, value in model.metadata.items() if prefix in key}
+    return {_SAMPLING.get(key, key): value for key, value in stated.items()}
+
+
+def stop_tokens(model: GgufModel, added: dict[str, int]) -> frozenset[int]:
+    stated = [model.metadata.get(f"tokenizer.ggml.{kind}_token_id") for kind in ("eos", "eot", "eom")]
+    stops = {*stated, *map(added.get, _STOPS)}
+    if "<|return|>" in added:  # in gpt-oss's format, an answer has several messages, and this ends each
+        stops.discard(added.get("<|end|>"))
+    return frozenset(token for token in stops if token is not None)
+
+
+def _divided(
+    short: list[float], long: list[float], trained: int, positions: int, scale: float
+) -> dict[str, Any]:
+    return {
+        "rope_type": "longrope",
+        "short_factor": short,
+        "long_factor": long,
+        "original_max_position_embeddings": trained,
+        "factor": positions / trained,
+        "attention_factor": scale,
+    }
+
+
+def _dtype(model: GgufModel) -> str:
+    sizes = Counter[str]()
+    for stored in model.tensors.values():
+        sizes[stored.type.name] += stored.nbytes * (len(stored.shape) > 1)
+    return (
+        _DTYPES[max(sizes, key=sizes.__getitem__)] if sizes and sizes.keys() <= _DTYPES.keys() else "bfloat16"
+    )
