@@ -122,7 +122,7 @@ def _has_prefix(stated: dict[str, Any]) -> bool:
 
 
 def _stated_merges(stated: dict[str, Any]) -> list[tuple[str, str]]:
-    return [(left, right) for left, _, right in (merge.partition(" ") for merge in stated["merges"])]
+    return [(left, right) for left, _, right in (merge.partition(" ") for merge in stated.get("merges", ()))]
 
 
 def _implied_merges(ids: dict[str, int], stated: dict[str, Any]) -> list[tuple[str, str]]:
