@@ -1,10 +1,11 @@
 """The application's `args`."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from app.methods import with_method
+from app.quantization import parse_quantization
 from proposers.options import Count, Dtype, Hardware
 from proposers.registry import SpeculativeConfig
 
@@ -17,6 +18,9 @@ class ServerConfig(Hardware):
     )
     engine_args: dict[str, Any] = Field({}, description="Further arguments of vLLM's engine.")
     dtype: Dtype = "auto"
+    quantization: Annotated[str | None, BeforeValidator(parse_quantization)] = Field(
+        None, description="int8 or int4 quantises a 16-bit target as it loads. Or one of vLLM's methods."
+    )
     tensor_parallel_size: Count = Field(1, description="Ranks that share the target.")
     num_replicas: Count = Field(1, description="Router and target groups.")
     autoscaling_config: dict[str, Any] | None = Field(None, description="Serve's, for those groups.")
@@ -55,6 +59,11 @@ class ServerConfig(Hardware):
     def _check_together(self) -> Self:
         if self.backend == "native" and (self.engine_args or self.trust_remote_code):
             raise ValueError("engine_args and trust_remote_code are for backend: vllm")
+        if self.quantization and (other := self.engine_args.get("quantization")) not in (
+            None,
+            self.quantization,
+        ):
+            raise ValueError(f"quantization is {self.quantization}, but in engine_args it is {other}")
         if self.kv_cache_tokens and self.max_model_len and self.kv_cache_tokens < self.max_model_len:
             raise ValueError(
                 f"kv_cache_tokens ({self.kv_cache_tokens}) cannot hold one request of "

@@ -8,6 +8,7 @@ from typing import Any
 
 from app.api.prompts import ChatFormat
 from app.config import ServerConfig
+from app.quantization import NATIVE, check_chosen, check_unquantised
 from app.scaling import scaling_options
 from app.vllm_settings import vllm_settings
 from deployments.blueprint import Blueprint, pack_tokenizer
@@ -42,6 +43,7 @@ class Plan:
             "backend": "vllm" if blueprint.vllm else "native",
             "reason": self.reason,
             "dtype": blueprint.dtype,
+            "quantization": self.config.quantization or self.config.engine_args.get("quantization"),
             "max_model_len": min(length, blueprint.runtime.kv_cache_tokens or length),
             "tensor_parallel_size": blueprint.tensor_parallel_size,
             "num_replicas": blueprint.num_replicas,
@@ -63,12 +65,15 @@ def make_plan(config: ServerConfig) -> Plan:
     from engine.model.config import sampling_defaults
 
     scaling_options(config)
+    check_unquantised(config)
     choice = choose_backend(config)
+    check_chosen(choice.config, choice.reason)
     tokenizer, proposers = choice.tokenizer, choice.config.speculative_config
     drafts = [options for options in proposers if isinstance(options, WorkerOptions)]
     described = tuple((options, options.describe(choice.spec, tokenizer)) for options in drafts)
     runtime = Runtime(
         dtype=config.dtype,
+        quantization=config.quantization if config.quantization in NATIVE else None,
         cpu_kernels=config.cpu_kernels,
         kv_cache_tokens=config.kv_cache_tokens,
         enable_prefix_caching=config.enable_prefix_caching,

@@ -13,6 +13,8 @@ _VLLM_DEPTH = 8  # vLLM sizes its buffers at start, so this is as deep as a chai
 def vllm_settings(config: ServerConfig) -> VllmSettings:
     check_arguments(config.engine_args)
     arguments = config.engine_args | {"trust_remote_code": config.trust_remote_code}
+    if config.quantization:
+        arguments["quantization"] = config.quantization
     proposers = config.speculative_config
     speculator = next((options for options in proposers if isinstance(options, SpeculatorOptions)), None)
     if speculator is None:

@@ -96,7 +96,7 @@ class TargetRank:
     def _load(self, threads: int, meeting: tuple[str, int] | None) -> Rank:
         import torch
 
-        from engine.model.loading import load_decoder
+        from engine.model.loading import load_target
         from engine.model.parallel import Shard
         from engine.native.target import NativeTarget
         from engine.vllm.target import VllmTarget
@@ -109,7 +109,7 @@ class TargetRank:
         if self._rank == 0:
             self._host(blueprint.colocated)  # first, since the target's cache takes the memory that is left
         if blueprint.vllm is None:
-            return NativeTarget(load_decoder(blueprint.spec, runtime, shard), runtime)
+            return NativeTarget(load_target(blueprint.spec, runtime, shard), runtime)
         os.environ.setdefault("VLLM_HOST_IP", self._placement.address)
         share = runtime.gpu_memory_share * (1 - _HEAD_MEMORY_SHARE * bool(blueprint.colocated))
         return VllmTarget(

@@ -27,6 +27,7 @@ def test_the_plan_of_a_model_that_the_native_runner_runs(tmp_path, tiny):
         "backend": "native",
         "reason": None,
         "dtype": "bfloat16",
+        "quantization": None,
         "max_model_len": 2048,
         "tensor_parallel_size": 2,
         "num_replicas": 3,

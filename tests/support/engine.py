@@ -11,7 +11,7 @@ from msgspec import structs
 from engine.errors import RequestError
 from engine.grammar import Grammars
 from engine.messages import Sampling
-from engine.model.loading import load_decoder
+from engine.model.loading import load_target
 from engine.model.parallel import Shard
 from engine.model.spec import Runtime
 from engine.model.tokenizer import load_tokenizer
@@ -57,7 +57,7 @@ class LocalTarget(InProcess):
         def own():
             if load:
                 return load(spec, runtime)
-            return NativeTarget(load_decoder(spec, runtime, Shard(0, 2 if second_rank else 1)), runtime)
+            return NativeTarget(load_target(spec, runtime, Shard(0, 2 if second_rank else 1)), runtime)
 
         self.rank, self.other_rank_bytes = self._both("load", (spec, runtime), own)
         self.info, _ = self._both("reset", (), self.rank.reset)

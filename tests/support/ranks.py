@@ -6,7 +6,7 @@ import socket
 
 import torch
 
-from engine.model.loading import load_decoder
+from engine.model.loading import load_target
 from engine.model.parallel import Shard
 from engine.native.target import NativeTarget
 
@@ -18,7 +18,7 @@ def _follow(pipe, port):
     while message := pipe.recv():
         method, args = message
         if method == "load":
-            target = NativeTarget(load_decoder(*args, shard), args[1])
+            target = NativeTarget(load_target(*args, shard), args[1])
             pipe.send((target.decoder.weights.layer_bytes, target.decoder.cache.nbytes))
         else:
             pipe.send(getattr(target, method)(*args))

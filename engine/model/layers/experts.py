@@ -15,6 +15,7 @@ from engine.model.layers.mlp import MlpLayer
 from engine.model.layers.norm import Norm, normed
 from engine.model.linear import Linear, LinearStack
 from engine.model.operations import Pass
+from engine.model.quantised.checkpoint import RoundedTensors
 from engine.model.reading import WeightReader
 
 
@@ -111,9 +112,8 @@ def _expert(spec: Experts, reader: WeightReader, at: Location, index: int) -> Ml
         else reader.shard.part(width, half * width)
         for half in (0, 1)
     ]
-    both = Piece(
-        up, (count, 2 * width, at.inputs), expert=index, transposed=spec.interleaved, bias=f"{up}_bias"
-    )
+    transposed = spec.interleaved and not isinstance(tensors, RoundedTensors)
+    both = Piece(up, (count, 2 * width, at.inputs), expert=index, transposed=transposed, bias=f"{up}_bias")
     return MlpLayer(
         spec.mlp,
         reader.format.load(tensors, [both._replace(outputs=half) for half in halves]),

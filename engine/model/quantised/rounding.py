@@ -151,4 +151,5 @@ def _packed(levels: Tensor, bits: int, run: int) -> Tensor:
     first, *rest = levels.unflatten(1, (-1, 8 // bits, run)).unbind(2)
     for index, each in enumerate(rest, 1):
         first = first | each << bits * index
-    return first.flatten(1)
+    packed: Tensor = first.flatten(1)
+    return packed

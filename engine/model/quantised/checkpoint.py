@@ -1,0 +1,96 @@
+"""A 16-bit checkpoint, read as if its matrices were stored in blocks."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+
+import torch
+
+from engine.logs import logger
+from engine.model.checkpoint import Shape, Tensors
+from engine.model.kinds import Experts
+from engine.model.quantised.matrix import BlockType, Matrix, Quantised
+from engine.model.quantised.rounding import block_type, rounded_to
+from engine.model.quantised.store import Store
+from engine.model.spec import ModelSpec
+
+_READ_AT_ONCE = 1 << 22  # numbers
+_ALL = slice(None)
+
+
+class RoundedTensors:
+    """Whole matrices are rounded, so any number of ranks gets the same weights from the same cache.
+
+    Blocks run along a matrix's inputs. So `matrix` turns one that is stored as [inputs, outputs], and
+    its callers never see a transposed one.
+    """
+
+    def __init__(
+        self, plain: Tensors, files: Sequence[Path], spec: ModelSpec, quantization: str, device: torch.device
+    ) -> None:
+        self._plain, self._spec, self._quantization, self._device = plain, spec, quantization, device
+        self._store = Store(spec.name, files, quantization)
+        self._stacks_turned = any(isinstance(kind, Experts) and kind.interleaved for kind in spec.kinds)
+        self._last: tuple[str, Quantised] | None = None  # a fused matrix is asked for once for each part
+        self._announced: set[str] = set()
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._plain
+
+    def read(
+        self, key: str, shape: Shape, *index: slice | int, dtype: torch.dtype | None = None
+    ) -> torch.Tensor:
+        return self._plain.read(key, shape, *index, dtype=dtype)
+
+    def matrix(self, key: str, shape: Shape, *index: slice | int) -> Matrix:
+        stack, (outputs, inputs) = index[: len(shape) - 2], (*index[len(shape) - 2 :], _ALL, _ALL)[:2]
+        assert isinstance(outputs, slice) and isinstance(inputs, slice) and shape[-1]
+        type = block_type(shape[-1], self._quantization, self._is_sensitive(key))
+        if type is None:
+            return self._part(key, shape, stack, outputs, inputs)
+        name = ".".join(map(str, (key, *stack)))
+        if self._last is None or self._last[0] != name:
+            self._last = None
+            if (whole := self._store.read(name, type, shape[-2], shape[-1])) is None:
+                self._announce("Quantising %r to %s, which later starts will read from %s")
+                self._store.write(name, whole := self._round(key, shape, stack, type))
+            elif not self._announced:
+                self._announce("Reading %r in %s from %s")
+            self._last = name, whole
+        part = self._last[1][outputs].columns(inputs)
+        return replace(part, data=part.data.contiguous())
+
+    def _is_sensitive(self, key: str) -> bool:
+        return not re.match(r"model\.layers\.", key)
+
+    def _round(self, key: str, shape: Shape, stack: Sequence[slice | int], type: BlockType) -> Quantised:
+        """A few rows at a time, so that a large matrix is never in memory as plain numbers."""
+        assert shape[-1]
+        step, parts = max(1, _READ_AT_ONCE // shape[-1]), []
+        for start in count(0, step):
+            rows = self._part(key, shape, stack, slice(start, start + step), _ALL, torch.float32)
+            parts.append(rounded_to(rows.to(self._device), type).data.cpu())
+            if len(rows) < step or start + step == shape[-2]:
+                break
+        return Quantised(type, torch.cat(parts), shape[-1])
+
+    def _part(
+        self,
+        key: str,
+        shape: Shape,
+        stack: Sequence[slice | int],
+        outputs: slice,
+        inputs: slice,
+        dtype: torch.dtype | None = None,
+    ) -> torch.Tensor:
+        if not (self._stacks_turned if stack else self._spec.transposed and key.startswith("model.layers.")):
+            return self.read(key, shape, *stack, outputs, inputs, dtype=dtype)
+        stored = (*shape[:-2], shape[-1], shape[-2])
+        return self.read(key, stored, *stack, inputs, outputs, dtype=dtype).T
+
+    def _announce(self, message: str) -> None:
+        if message not in self._announced:
+            self._announced.add(message)
+            logger.info(message, self._spec.name, self._quantization, self._store.folder)

@@ -1,0 +1,89 @@
+"""Keeps a checkpoint's rounded matrices in the user's cache.
+
+Each is a file of its blocks and their checksum, which appears whole or not at all. So processes that
+start together need no lock, and a start that was interrupted is resumed.
+"""
+
+import hashlib
+import re
+import shutil
+import uuid
+import zlib
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from engine.folders import user_cache
+from engine.logs import logger
+from engine.model.quantised.matrix import BlockType, Quantised
+
+_VERSION = 1  # of the files' layout, and of the rounding that fills them
+_SAMPLES, _SAMPLE_BYTES = 64, 1024
+_CHECKSUM_BYTES = 4
+
+
+class Store:
+    def __init__(self, name: str, files: Sequence[Path], quantization: str) -> None:
+        path = Path(name).expanduser()
+        origin = str(path.resolve()) if path.exists() else name
+        label = re.sub(r"[^\w.-]", "-", Path(origin).name)[:100]
+        model = f"{label}-{quantization}-{_digest(origin)}"
+        self.folder = user_cache() / f"quantised-v{_VERSION}" / model / _digest(list(map(_identity, files)))
+        self._writable = True
+        with suppress(OSError):  # those of the checkpoint's earlier files
+            for stale in set(self.folder.parent.iterdir()) - {self.folder}:
+                shutil.rmtree(stale, ignore_errors=True)
+
+    def read(self, key: str, type: BlockType, outputs: int | None, inputs: int) -> Quantised | None:
+        """None if it is missing or damaged."""
+        path, row_bytes = self._path(key, type, inputs), inputs // type.size * type.nbytes
+        try:
+            with path.open("rb") as file:
+                rows = max(0, path.stat().st_size - _CHECKSUM_BYTES) // row_bytes
+                data = torch.empty(rows, row_bytes, dtype=torch.uint8)
+                file.readinto(data.numpy())
+                intact = rows and file.read() == _checksum(path, data)
+        except OSError:
+            return None
+        if not intact:
+            logger.warning("%s is damaged, and is made again.", path)
+        return Quantised.of(type, data) if intact and outputs in (None, rows) else None
+
+    def write(self, key: str, matrix: Quantised) -> None:
+        if not self._writable:
+            return
+        path, scratch = self._path(key, matrix.type, matrix.inputs), self.folder / f"{uuid.uuid4().hex}.part"
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with scratch.open("wb") as file:
+                file.write(matrix.data.numpy().data)
+                file.write(_checksum(path, matrix.data))
+            scratch.replace(path)
+        except OSError as error:
+            self._writable = False
+            logger.warning("The quantised weights cannot be kept, so each start makes them again: %s", error)
+            with suppress(OSError):
+                scratch.unlink()
+
+    def _path(self, key: str, type: BlockType, inputs: int) -> Path:
+        return self.folder / f"{key}.{inputs}.{type.name}"
+
+
+def _checksum(path: Path, data: torch.Tensor) -> bytes:
+    return zlib.crc32(data.numpy().data, zlib.crc32(path.name.encode())).to_bytes(_CHECKSUM_BYTES, "little")
+
+
+def _identity(path: Path) -> tuple[object, ...]:
+    """With samples of the contents, since images and archives may give every file the same time."""
+    status, samples = path.stat(), hashlib.sha256()
+    with path.open("rb", buffering=0) as file:
+        for index in range(_SAMPLES):
+            file.seek(status.st_size * index // _SAMPLES)
+            samples.update(file.read(_SAMPLE_BYTES))
+    return path.resolve().name, status.st_size, status.st_mtime_ns, samples.hexdigest()
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:12]
