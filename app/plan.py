@@ -65,7 +65,7 @@ def make_plan(config: ServerConfig) -> Plan:
     from engine.model.config import sampling_defaults
 
     scaling_options(config)
-    check_unquantised(config)
+    check_unquantised(config.model, config.quantization)
     choice = choose_backend(config)
     check_chosen(choice.config, choice.reason)
     tokenizer, proposers = choice.tokenizer, choice.config.speculative_config

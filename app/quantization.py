@@ -32,11 +32,10 @@ def check_native(config: "ServerConfig") -> None:
         raise ConfigError(f"quantization: {config.quantization} is for vLLM.")
 
 
-def check_unquantised(config: "ServerConfig") -> None:
-    """Comes before the choice of a backend, which would send a quantised checkpoint to vLLM."""
-    if config.quantization in NATIVE and is_stored_quantised(config.model):
+def check_unquantised(model: str, quantization: str | None) -> None:
+    if quantization in NATIVE and is_stored_quantised(model):
         raise ConfigError(
-            f"Model {config.model!r} is already quantised. Remove quantization: {config.quantization}, "
+            f"Model {model!r} is already quantised. Remove quantization: {quantization}, "
             "or name the 16-bit model."
         )
 

@@ -60,7 +60,7 @@ BUILT_IN = [
 
 
 def read(path: Path) -> list[Prompt]:
-    text = _decode(path)
+    text = decode(path)
     lines = [(n, line.strip()) for n, line in enumerate(re.split("\r\n|\r|\n", text), 1) if line.strip()]
     if not lines:
         raise BenchError(f"{path} has no prompts.")
@@ -84,7 +84,7 @@ def select(prompts: Sequence[Prompt], count: int | None, skip: int = 0) -> list[
     return chosen
 
 
-def _decode(path: Path) -> str:
+def decode(path: Path) -> str:
     raw = path.read_bytes()
     encoding = "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:

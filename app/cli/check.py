@@ -4,42 +4,114 @@ import json
 from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any, get_args
 
 import click
+from click.core import ParameterSource
 
 from app.bench import prompts as prompt_files
 from app.bench.errors import BenchError
 from app.check import Check, Comparison
+from app.quantization import NATIVE
 from app.remote import Remote, RemoteError
+from engine.errors import ConfigError
+from engine.model.spec import Runtime
+from proposers.options import Dtype
+
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
 @click.command(context_settings={"show_default": True})
-@click.option("--url", required=True, help="The server.")
-@click.option(
-    "--prompts",
-    "prompt_file",
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    help="As for `bench`.",
-)
-@click.option("--num-prompts", type=click.IntRange(1), default=6)
-@click.option("--max-tokens", type=click.IntRange(4), default=32)
+@click.argument("model", required=False)
+@click.option("--url", help="The server.")
+@click.option("--quantization", "-q", type=click.Choice(NATIVE), help="Quantise MODEL as `serve` would.")
+@click.option("--original", help="The 16-bit model.  [default: MODEL with -q, or the one that its file names]")
+@click.option("--prompts", "prompt_file", type=_FILE, help="As for `bench`.")
+@click.option("--num-prompts", type=click.IntRange(1), help="[default: 6 for a server, 12 for MODEL]")
+@click.option("--max-tokens", type=click.IntRange(4), help="[default: 32 for a server, 96 for MODEL]")
+@click.option("--text", "text_file", type=_FILE, help="Score this text, and not answers to prompts.")
+@click.option("--text-tokens", type=click.IntRange(1), default=1024, help="About how many of it to score.")
+@click.option("--dtype", type=click.Choice(get_args(Dtype)), default="auto", help="Of both models.")
+@click.option("--device", type=click.Choice(["auto", "cpu", "cuda"]), default="auto")
 @click.option("--api-key", envvar="OUTRIDER_API_KEY")
-@click.option("--json", "as_json", is_flag=True, help="Print the comparisons as JSON.")
+@click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 def check(
-    url: str, prompt_file: Path | None, num_prompts: int, max_tokens: int, api_key: str | None, as_json: bool
+    model: str | None,
+    url: str | None,
+    prompt_file: Path | None,
+    num_prompts: int | None,
+    max_tokens: int | None,
+    api_key: str | None,
+    as_json: bool,
+    **options: Any,
 ) -> None:
-    """Show that speculation leaves this deployment's answers unchanged. Exits with 1 if it cannot."""
-    comparisons = []
+    """Show what speculation or quantisation changes.
+
+    With --url, show that speculation leaves that deployment's answers unchanged. Exits with 1 if it cannot.
+
+    With MODEL, a GGUF file or a checkpoint with --quantization, measure its KL divergence from the 16-bit
+    original, and how often their likeliest tokens agree.
+    """
+    context = click.get_current_context()
+    if bool(model) == bool(url):
+        raise click.UsageError("Give either --url, to check a server, or a quantised MODEL.")
+    for each in context.command.params:
+        given = context.get_parameter_source(str(each.name)) is ParameterSource.COMMANDLINE
+        if url and given and each.name in options:
+            raise click.UsageError(f"{each.opts[0]} is for a MODEL, and not for --url.")
+        if options["text_file"] and given and each.name in ("prompt_file", "num_prompts", "max_tokens"):
+            raise click.UsageError(f"{each.opts[0]} cannot be used with --text.")
     try:
-        prompts = prompt_files.select(
-            prompt_files.read(prompt_file) if prompt_file else prompt_files.BUILT_IN, num_prompts
-        )
-        checking = Check(Remote(url, api_key), max_tokens)
-        for comparison in checking.run([prompt.text for prompt in prompts]):
-            comparisons.append(comparison)
-            click.echo(_describe(comparison), err=as_json)
-    except (BenchError, RemoteError) as error:
+        available = prompt_files.read(prompt_file) if prompt_file else prompt_files.BUILT_IN
+        prompts = [each.text for each in prompt_files.select(available, num_prompts or (6 if url else 12))]
+        if model:
+            _check_quality(model, prompts, max_tokens or 96, as_json, **options)
+        elif url:
+            _check_server(Remote(url, api_key), prompts, max_tokens or 32, as_json)
+    except (BenchError, ConfigError, RemoteError) as error:
         raise click.ClickException(str(error)) from None
+
+
+def _check_quality(
+    model: str,
+    prompts: list[str],
+    max_tokens: int,
+    as_json: bool,
+    *,
+    quantization: str | None,
+    original: str | None,
+    text_file: Path | None,
+    text_tokens: int,
+    dtype: str,
+    device: str,
+) -> None:
+    text = prompt_files.decode(text_file) if text_file else None
+    import torch
+
+    from app.quality import QualityCheck
+
+    device = ("cuda" if torch.cuda.is_available() else "cpu") if device == "auto" else device
+    checking = QualityCheck(model, original, Runtime(device, dtype, quantization, cuda_graphs=False))
+    found = checking.on_prompts(prompts, max_tokens) if text is None else checking.on_text(text, text_tokens)
+    if as_json:
+        names = {"model": model, "quantization": quantization, "original": checking.original}
+        click.echo(json.dumps(names | asdict(found), indent=1))
+        return
+    click.echo(
+        f"{model}{f' in {quantization}' * bool(quantization)} against {checking.original}, "
+        f"on {found.tokens:,} tokens:\n"
+        f"KL divergence    {found.mean_kl:.5f} ± {found.standard_error:.5f}, "
+        f"and {found.p99_kl:.5f} at the 99th percentile\n"
+        f"Top-1 agreement  {found.top1_agreement:.1%}\n"
+        f"Perplexity       {found.perplexity:.3f}, and the original's is {found.original_perplexity:.3f}"
+    )
+
+
+def _check_server(remote: Remote, prompts: list[str], max_tokens: int, as_json: bool) -> None:
+    checking, comparisons = Check(remote, max_tokens), []
+    for comparison in checking.run(prompts):
+        comparisons.append(comparison)
+        click.echo(_describe(comparison), err=as_json)
     outcomes, accepted = (
         Counter(each.outcome for each in comparisons),
         sum(each.accepted for each in comparisons),
