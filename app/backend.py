@@ -8,6 +8,7 @@ from typing import Any
 
 from app.architectures import check_generates_text, check_vllm_knows
 from app.config import ServerConfig
+from app.quantization import check_native
 from engine.errors import ConfigError
 from engine.model import describe, hub
 from engine.model.config import (
@@ -85,6 +86,7 @@ def _for_native(config: ServerConfig, tokenizer: Any) -> ModelSpec:
     for key in ("engine_args", "trust_remote_code"):
         if getattr(config, key):
             raise ConfigError(f"{key} is for vLLM.")
+    check_native(config)
     _check_proposers(config, "native")
     if in_mistral_format(name):
         raise ConfigError(f"Model {name!r} is in Mistral's own format, which only vLLM reads.")

@@ -50,12 +50,16 @@ class QualityCheck:
         vocab_size = min(spec.vocab_size, theirs.vocab_size)
         self._spec, self._original_spec = (replace(each, vocab_size=vocab_size) for each in (spec, theirs))
         self._longest = min(spec.max_model_len, theirs.max_model_len, CPU_CACHE_TOKENS)
-        self._runtime = replace(runtime, kv_cache_tokens=CPU_CACHE_TOKENS, max_num_seqs=_BATCH)
+        self._runtime = replace(
+            runtime, kv_cache_tokens=CPU_CACHE_TOKENS, max_num_seqs=_BATCH, enable_prefix_caching=False
+        )
 
     def on_text(self, text: str, tokens: int) -> Divergence:
         """As in llama-perplexity, the first half of each passage is only context."""
         ids = self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-        opening = [token for token in self._tokenizer("")["input_ids"] if token == self._tokenizer.bos_token_id]
+        opening = [
+            token for token in self._tokenizer("")["input_ids"] if token == self._tokenizer.bos_token_id
+        ]
         size = min(_PASSAGE_TOKENS, self._longest) - len(opening)
         parts = [ids[start : start + size] for start in range(0, len(ids), size)]
         passages = [Passage(opening + part, len(part) // 2) for part in parts if len(part) > 1]
@@ -114,7 +118,6 @@ def _answered(target: NativeTarget, prompts: Sequence[Passage], max_tokens: int)
             if answers[key][-1] in ends or len(answers[key]) >= max_tokens:
                 target.scheduler.drop(key)
                 del running[key]
-    target.reset()
     pairs = zip(prompts, answers.values(), strict=True)
     return [Passage([*prompt.tokens, *answer], len(answer)) for prompt, answer in pairs]
 

@@ -51,8 +51,6 @@ def check_chosen(config: "ServerConfig", reason: str | None) -> None:
 
 def is_stored_quantised(model: str) -> bool:
     from engine.model.config import is_quantised, read_config
-    from engine.model.gguf_files.model import find_gguf
+    from engine.model.quantised.checkpoint import is_quantised_gguf
 
-    if gguf := find_gguf(model):
-        return any(each.type.name not in ("F32", "F16", "BF16") for each in gguf.tensors.values())
-    return is_quantised(read_config(model))
+    return is_quantised_gguf(model) or is_quantised(read_config(model))

@@ -1,4 +1,5 @@
 import os
+import uuid
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ from hypothesis import settings
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
 
+from engine.model.quantised import store
 from tests.support import models
 from tests.support.ranks import SecondRank
 
@@ -26,6 +28,14 @@ def second_rank():
     rank = SecondRank()
     yield rank
     rank.close()
+
+
+@pytest.fixture(autouse=True)
+def weight_cache(tmp_path_factory, monkeypatch):
+    """Where this test's quantised weights are kept. The compiled kernels stay in the user's cache."""
+    folder = tmp_path_factory.getbasetemp() / f"weights-{uuid.uuid4().hex}"
+    monkeypatch.setattr(store, "user_cache", lambda: folder)
+    return folder
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -25,7 +25,9 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 @click.argument("model", required=False)
 @click.option("--url", help="The server.")
 @click.option("--quantization", "-q", type=click.Choice(NATIVE), help="Quantise MODEL as `serve` would.")
-@click.option("--original", help="The 16-bit model.  [default: MODEL with -q, or the one that its file names]")
+@click.option(
+    "--original", help="The 16-bit model.  [default: MODEL with -q, or the one that its file names]"
+)
 @click.option("--prompts", "prompt_file", type=_FILE, help="As for `bench`.")
 @click.option("--num-prompts", type=click.IntRange(1), help="[default: 6 for a server, 12 for MODEL]")
 @click.option("--max-tokens", type=click.IntRange(4), help="[default: 32 for a server, 96 for MODEL]")

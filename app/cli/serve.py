@@ -44,7 +44,8 @@ def _config_flags(command: Callable[..., None]) -> Callable[..., None]:
         if field.annotation is bool:
             command = click.option(f"{flag}/--no-{flag[2:]}", default=None, help=field.description)(command)
         elif name != "model":
-            command = click.option(flag, metavar="VALUE", help=field.description)(command)
+            short = ["-q"] * (name == "quantization")
+            command = click.option(flag, *short, metavar="VALUE", help=field.description)(command)
     return command
 
 

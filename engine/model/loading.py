@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
@@ -22,6 +23,7 @@ from engine.model.memory import return_freed_memory
 from engine.model.packed import PackedFormat
 from engine.model.parallel import Shard
 from engine.model.penalties import Place
+from engine.model.quantised.checkpoint import RoundedTensors, is_quantised_gguf
 from engine.model.recurrent import sequence_bytes
 from engine.model.sampling import KernelSampler, Sampler
 from engine.model.spec import CPU_CACHE_TOKENS, ModelSpec, Runtime
@@ -62,8 +64,22 @@ class Loader:
             return PackedFormat(self._kernels, self.dtype, self.runtime.quantization)
         return WeightFormat(self.device, self.dtype)
 
-    def open(self, spec: ModelSpec, other_files: tuple[str, ...] = ()) -> WeightLoader:
-        return self.reading(spec, open_tensors(spec.name, self.dtype, other_files, spec.renames))
+    def open(self, spec: ModelSpec, other_files: tuple[str, ...] = (), target: bool = False) -> WeightLoader:
+        """Rounded weights are kept on disk, except a draft's int8, which its format quickly makes again."""
+        tensors, how = (
+            open_tensors(spec.name, self.dtype, other_files, spec.renames),
+            self.runtime.quantization,
+        )
+        if not how or (how == "int8" and not target) or is_quantised_gguf(spec.name):
+            return self.reading(spec, tensors)
+        if self.device.type == "cpu" and not self._kernels:
+            logger.warning(
+                "Without the CPU kernels the %s weights of %r are expanded again, which saves neither memory "
+                "nor time.",
+                *(how, spec.name),
+            )
+        rounded = RoundedTensors(tensors, spec, how, self.device)
+        return self.reading(replace(spec, transposed=False), rounded)
 
     def reading(self, spec: ModelSpec, tensors: Tensors) -> WeightLoader:
         return WeightLoader(spec, tensors, self.shard, self.format)
@@ -152,6 +168,12 @@ def load_decoder(spec: ModelSpec, runtime: Runtime, shard: Shard | None = None) 
     loader = Loader(spec, runtime, shard)
     download_weights(spec.name)
     return loader.decoder(loader.open(spec).load())
+
+
+def load_target(spec: ModelSpec, runtime: Runtime, shard: Shard | None = None) -> Decoder:
+    loader = Loader(spec, runtime, shard)
+    download_weights(spec.name)
+    return loader.decoder(loader.open(spec, target=True).load())
 
 
 def time_passes(

@@ -8,6 +8,7 @@ import torch
 
 from engine.model.loading import load_target
 from engine.model.parallel import Shard
+from engine.model.quantised import store
 from engine.native.target import NativeTarget
 
 
@@ -16,8 +17,9 @@ def _follow(pipe, port):
     shard = Shard(1, 2)
     shard.join("127.0.0.1", port, "cpu", None)
     while message := pipe.recv():
-        method, args = message
+        method, args, cache = message
         if method == "load":
+            store.user_cache = lambda folder=cache: folder
             target = NativeTarget(load_target(*args, shard), args[1])
             pipe.send((target.decoder.weights.layer_bytes, target.decoder.cache.nbytes))
         else:
@@ -36,7 +38,7 @@ class SecondRank:
 
     def mirror(self, method, args, own):
         """Runs `own` here while the other rank runs `method`. Returns both results."""
-        self.pipe.send((method, args))
+        self.pipe.send((method, args, store.user_cache()))
         return own(), self.pipe.recv()
 
     def close(self):

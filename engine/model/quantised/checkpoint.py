@@ -4,12 +4,12 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import count
-from pathlib import Path
 
 import torch
 
 from engine.logs import logger
 from engine.model.checkpoint import Shape, Tensors
+from engine.model.gguf_files.model import find_gguf
 from engine.model.kinds import Experts
 from engine.model.quantised.matrix import BlockType, Matrix, Quantised
 from engine.model.quantised.rounding import block_type, rounded_to
@@ -20,6 +20,11 @@ _READ_AT_ONCE = 1 << 22  # numbers
 _ALL = slice(None)
 
 
+def is_quantised_gguf(name: str) -> bool:
+    tensors = gguf.tensors.values() if (gguf := find_gguf(name)) else ()
+    return any(each.type.name not in ("F32", "F16", "BF16") for each in tensors)
+
+
 class RoundedTensors:
     """Whole matrices are rounded, so any number of ranks gets the same weights from the same cache.
 
@@ -27,11 +32,9 @@ class RoundedTensors:
     its callers never see a transposed one.
     """
 
-    def __init__(
-        self, plain: Tensors, files: Sequence[Path], spec: ModelSpec, quantization: str, device: torch.device
-    ) -> None:
+    def __init__(self, plain: Tensors, spec: ModelSpec, quantization: str, device: torch.device) -> None:
         self._plain, self._spec, self._quantization, self._device = plain, spec, quantization, device
-        self._store = Store(spec.name, files, quantization)
+        self._store = Store(spec.name, quantization)
         self._stacks_turned = any(isinstance(kind, Experts) and kind.interleaved for kind in spec.kinds)
         self._last: tuple[str, Quantised] | None = None  # a fused matrix is asked for once for each part
         self._announced: set[str] = set()

@@ -9,7 +9,6 @@ import re
 import shutil
 import uuid
 import zlib
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,6 +16,8 @@ import torch
 
 from engine.folders import user_cache
 from engine.logs import logger
+from engine.model import hub
+from engine.model.gguf_files.naming import find_parts
 from engine.model.quantised.matrix import BlockType, Quantised
 
 _VERSION = 1  # of the files' layout, and of the rounding that fills them
@@ -25,12 +26,14 @@ _CHECKSUM_BYTES = 4
 
 
 class Store:
-    def __init__(self, name: str, files: Sequence[Path], quantization: str) -> None:
+    def __init__(self, name: str, quantization: str) -> None:
         path = Path(name).expanduser()
         origin = str(path.resolve()) if path.exists() else name
         label = re.sub(r"[^\w.-]", "-", Path(origin).name)[:100]
         model = f"{label}-{quantization}-{_digest(origin)}"
-        self.folder = user_cache() / f"quantised-v{_VERSION}" / model / _digest(list(map(_identity, files)))
+        self.folder = (
+            user_cache() / f"quantised-v{_VERSION}" / model / _digest(list(map(_identity, _files(name))))
+        )
         self._writable = True
         with suppress(OSError):  # those of the checkpoint's earlier files
             for stale in set(self.folder.parent.iterdir()) - {self.folder}:
@@ -43,8 +46,7 @@ class Store:
             with path.open("rb") as file:
                 rows = max(0, path.stat().st_size - _CHECKSUM_BYTES) // row_bytes
                 data = torch.empty(rows, row_bytes, dtype=torch.uint8)
-                file.readinto(data.numpy())
-                intact = rows and file.read() == _checksum(path, data)
+                intact = rows and file.readinto(data.numpy().data) and file.read() == _checksum(path, data)
         except OSError:
             return None
         if not intact:
@@ -73,6 +75,12 @@ class Store:
 
 def _checksum(path: Path, data: torch.Tensor) -> bytes:
     return zlib.crc32(data.numpy().data, zlib.crc32(path.name.encode())).to_bytes(_CHECKSUM_BYTES, "little")
+
+
+def _files(name: str) -> list[Path]:
+    if parts := find_parts(name):
+        return [part.fetch() for part in parts]
+    return sorted(file for file in hub.locate(name, hub.WEIGHTS).glob("*.safetensors*") if file.is_file())
 
 
 def _identity(path: Path) -> tuple[object, ...]:
