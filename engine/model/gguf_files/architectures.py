@@ -5,6 +5,7 @@ Each entry was compared with the converter's own output. Any other could look ri
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from itertools import repeat
 from typing import Any
 
 from engine.errors import ConfigError
@@ -39,6 +40,38 @@ _USUAL_NAMES = {
     "ffn_down_shexp": "mlp.shared_experts.down_proj",
 }
 _GEMMA_NAMES = {"ffn_norm": "pre_feedforward_layernorm", "post_ffw_norm": "post_feedforward_layernorm"}
+_GEMMA4_NAMES = _GEMMA_NAMES | {
+    "layer_output_scale.weight": "layer_scalar",
+    "inp_gate": "per_layer_input_gate",
+    "proj": "per_layer_projection",
+    "post_norm": "post_per_layer_input_norm",
+    "per_layer_token_embd.weight": "model.embed_tokens_per_layer.weight",
+    "per_layer_model_proj.weight": "model.per_layer_model_projection.weight",
+    "per_layer_proj_norm.weight": "model.per_layer_projection_norm.weight",
+    "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
+    "post_ffw_norm_1": "post_feedforward_layernorm_1",
+    "post_ffw_norm_2": "post_feedforward_layernorm_2",
+    "ffn_gate_inp": "moe.gate",
+    "ffn_gate_inp.scale": "moe.gate.scale",
+    "ffn_down_exps.scale": "moe.gate.per_expert_scale",
+    **{f"ffn_{each}_exps": f"moe.experts.{{}}.{each}_proj" for each in ("gate", "up", "gate_up", "down")},
+}
+_QWEN35_NAMES = {
+    "attn_qkv": "linear_attn.in_proj_qkv",
+    "attn_gate": "linear_attn.in_proj_z",
+    "ssm_beta": "linear_attn.in_proj_b",
+    "ssm_alpha": "linear_attn.in_proj_a",
+    "ssm_a": "linear_attn.A_log",
+    "ssm_dt.bias": "linear_attn.dt_bias",
+    "ssm_conv1d": "linear_attn.conv1d",
+    "ssm_norm": "linear_attn.norm",
+    "ssm_out": "linear_attn.out_proj",
+    "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
+}
+_QWEN35_JOINED = {
+    "attn_qkv_gate": ("attn_qkv", "attn_gate", "ssm.inner_size"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha", "ssm.time_step_rank"),
+}
 _GEMMA3_27B_LAYERS = 62
 
 
@@ -46,7 +79,9 @@ _GEMMA3_27B_LAYERS = 62
 class Architecture:
     config: Callable[[GgufModel], Config]  # what it adds to the usual settings
     names: Mapping[str, str] = field(default_factory=dict)  # likewise. A key may be a tensor's whole name.
-    change: Callable[[GgufModel, str], Change] = changes.none
+    change: Callable[[GgufModel, str, tuple[int, ...]], Change] = changes.none
+    # Matrices that some converters store end to end: the two names, and the setting with the second's rows.
+    joined: Mapping[str, tuple[str, str, str]] = field(default_factory=dict)
 
     def name_of(self, tensor: str) -> str | None:
         """Ours, for a tensor of a layer."""
@@ -66,6 +101,62 @@ def _llama(model: GgufModel) -> Config:
 def _qwen3_moe(model: GgufModel) -> Config:
     own = {"moe_intermediate_size": model.get("expert_feed_forward_length"), "norm_topk_prob": True}
     return {"model_type": "qwen3_moe"} | own | settings.experts(model, "num_experts")
+
+
+def _qwen35(model: GgufModel) -> Config:
+    heads, layers = model.get("ssm.time_step_rank"), range(settings.layer_count(model))
+    linear = [f"blk.{index}.ssm_a" in model.tensors for index in layers]
+    return {
+        "model_type": "qwen3_5_text",
+        "layer_types": ["linear_attention" if own else "full_attention" for own in linear],
+        "linear_conv_kernel_dim": model.get("ssm.conv_kernel"),
+        "linear_key_head_dim": model.get("ssm.state_size"),
+        "linear_num_key_heads": model.get("ssm.group_count"),
+        "linear_num_value_heads": heads,
+        "linear_value_head_dim": model.get("ssm.inner_size") // heads,
+        "rope_parameters": {"partial_rotary_factor": 1.0} | settings.rope(model),
+    }
+
+
+def _qwen35_moe(model: GgufModel) -> Config:
+    own = {
+        "model_type": "qwen3_5_moe_text",
+        "moe_intermediate_size": model.get("expert_feed_forward_length"),
+        "shared_expert_intermediate_size": model.get("expert_shared_feed_forward_length"),
+    }
+    return _qwen35(model) | own | settings.experts(model, "num_experts")
+
+
+def _gpt_oss(model: GgufModel) -> Config:
+    rope = settings.rope(model)
+    return settings.experts(model, "num_local_experts") | {
+        "model_type": "gpt_oss",
+        "intermediate_size": model.get("expert_feed_forward_length"),
+        "sliding_window": model.get("attention.sliding_window"),
+        "layer_types": settings.sliding_layers(model, 2),
+        # The originals state this, but files from older converters do not.
+        "rope_parameters": {"truncate": False} | rope if rope["rope_type"] == "yarn" else rope,
+    }
+
+
+def _glm4_moe(model: GgufModel) -> Config:
+    return settings.experts(model, "n_routed_experts") | {
+        "model_type": "glm4_moe",
+        "moe_intermediate_size": model.get("expert_feed_forward_length"),
+        "n_shared_experts": model.get("expert_shared_count", 0),
+        "n_group": model.get("expert_group_count", 1),
+        "topk_group": model.get("expert_group_used_count", 1),
+        "first_k_dense_replace": model.get("leading_dense_block_count", 0),
+        "routed_scaling_factor": model.get("expert_weights_scale", 1.0),
+        "norm_topk_prob": model.get("expert_weights_norm", False),
+        "use_qk_norm": "blk.0.attn_q_norm.weight" in model.tensors,
+        "rope_parameters": {"partial_rotary_factor": 1.0} | settings.rope(model),
+    }
+
+
+def _smollm3(model: GgufModel) -> Config:
+    rotated = model.get("attention.rope_pattern", None)  # else every fourth layer is not
+    return {"model_type": "smollm3", "no_rope_layers": rotated and list(map(int, rotated))}
 
 
 def _phi3(model: GgufModel) -> Config:
@@ -88,18 +179,56 @@ def _gemma3(model: GgufModel) -> Config:
     }
 
 
+def _gemma4(model: GgufModel) -> Config:
+    kinds, widths = settings.sliding_layers(model, 6), model.get("feed_forward_length")
+    kv_heads, divisors = model.get("attention.head_count_kv"), model.numbers("rope_freqs.weight")
+    kv_heads = dict(zip(kinds, kv_heads if isinstance(kv_heads, list) else repeat(kv_heads), strict=False))
+    full = {"head_dim": settings.head_dim(model), "num_key_value_heads": kv_heads.get("full_attention")}
+    # A huge divisor stands for a pair that is not rotated.
+    rope = {"rope_type": "proportional", "partial_rotary_factor": divisors.count(1.0) / len(divisors)}
+    return {
+        "model_type": "gemma4_text",
+        "layer_types": kinds,
+        "sliding_window": model.get("attention.sliding_window"),
+        "head_dim": model.get("attention.key_length_swa"),
+        "num_key_value_heads": kv_heads.get("sliding_attention"),
+        "per_layer_config": {index: full for index, kind in enumerate(kinds) if kind == "full_attention"},
+        "attention_k_eq_v": any(
+            key.replace("attn_k", "attn_v") not in model.tensors for key in model.tensors if ".attn_k." in key
+        ),
+        "num_kv_shared_layers": model.get("attention.shared_kv_layers", 0),
+        "intermediate_size": widths[0] if isinstance(widths, list) else widths,
+        "use_double_wide_mlp": isinstance(widths, list) and widths[0] != widths[-1],
+        "hidden_size_per_layer_input": model.get("embedding_length_per_layer_input", 0),
+        "enable_moe_block": "blk.0.ffn_gate_inp.weight" in model.tensors,
+        "num_experts": model.get("expert_count", None),
+        "top_k_experts": model.get("expert_used_count", None),
+        "moe_intermediate_size": model.get("expert_feed_forward_length", None),
+        "final_logit_softcapping": model.get("final_logit_softcapping", None),
+        "rope_parameters": {
+            "full_attention": rope | {"rope_theta": model.get("rope.freq_base")},
+            "sliding_attention": _local_rope(model),
+        },
+    }
+
+
 def _local_rope(model: GgufModel) -> Config:
     return {"rope_type": "default", "rope_theta": model.get("rope.freq_base_swa", 10_000.0)}
 
 
 ARCHITECTURES = {
     "llama": Architecture(_llama, change=changes.paired_rotation),
-    "smollm3": Architecture(lambda _: {"model_type": "smollm3"}, change=changes.paired_rotation),
+    "smollm3": Architecture(_smollm3, change=changes.paired_rotation),
     "qwen2": Architecture(lambda _: {"model_type": "qwen2"}),
     "qwen3": Architecture(lambda _: {"model_type": "qwen3"}),
     "qwen3moe": Architecture(_qwen3_moe),
     "phi3": Architecture(_phi3, {"ffn_up": "mlp.gate_up_proj"}),
     "gemma3": Architecture(_gemma3, _GEMMA_NAMES, changes.raised_norms),
+    "gemma4": Architecture(_gemma4, _GEMMA4_NAMES),
+    "qwen35": Architecture(_qwen35, _QWEN35_NAMES, changes.tiled_value_heads, _QWEN35_JOINED),
+    "qwen35moe": Architecture(_qwen35_moe, _QWEN35_NAMES, changes.tiled_value_heads, _QWEN35_JOINED),
+    "gpt-oss": Architecture(_gpt_oss, {"attn_sinks.weight": "self_attn.sinks"}),
+    "glm4moe": Architecture(_glm4_moe, {"exp_probs_b.bias": "mlp.gate.e_score_correction_bias"}),
 }
 
 

@@ -8,6 +8,8 @@ import functools
 import math
 import os
 import struct
+from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
@@ -40,6 +42,11 @@ class Stored:
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape[:-1]) * self.row_bytes
+
+    def cut(self, start: int, stop: int) -> "Stored":
+        """Along the first of several axes."""
+        step = math.prod(self.shape[1:-1]) * self.row_bytes
+        return Stored(self.type, (stop - start, *self.shape[1:]), self.start + start * step)
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,7 +119,7 @@ class _Stream:
         return struct.unpack(layout, self._take(struct.calcsize(layout)))
 
     def string(self) -> str:
-        return self._take(_LENGTH.unpack(self._take(8))[0]).decode(errors="replace")
+        return self._take(*self.unpack("<Q")).decode(errors="replace")
 
     def value(self, kind: int, lists: bool) -> Any:
         if kind == GGUFValueType.STRING:
@@ -123,10 +130,13 @@ class _Stream:
             return float(str(number)) if kind == GGUFValueType.FLOAT32 else number.item()
         kind, count = self.unpack("<IQ")
         if kind == GGUFValueType.STRING:
-            values = [self.string() for _ in range(count)]
-        else:
-            values = self._numbers(kind, count).tolist()
-        return values if lists else None
+            strings = self._strings(count)
+            if lists:
+                return [each.decode(errors="replace") for each in strings]
+            deque(strings, maxlen=0)
+            return None
+        numbers = self._numbers(kind, count)
+        return numbers.tolist() if lists else None
 
     def tensor(self) -> tuple[str, GGMLQuantizationType, tuple[int, ...], int]:
         key, (axes,) = self.string(), self.unpack("<I")
@@ -138,6 +148,18 @@ class _Stream:
         if sizes[0] % gguf.GGML_QUANT_SIZES[kind][0]:
             raise self.refusal(f"is damaged: the rows of {key} are no whole number of {kind.name} blocks")
         return key, kind, tuple(reversed(sizes)), offset
+
+    def _strings(self, count: int) -> Iterator[bytes]:
+        """There may be a million, so those that lie within the buffer take no further calls."""
+        for _ in range(count):
+            buffer, start = self._buffer, self._at + _LENGTH.size
+            if start <= len(buffer) and (end := start + _LENGTH.unpack_from(buffer, self._at)[0]) <= len(
+                buffer
+            ):
+                self._at = end
+                yield buffer[start:end]
+            else:
+                yield self._take(*self.unpack("<Q"))
 
     def _numbers(self, kind: int, count: int) -> Any:
         if (dtype := _NUMBERS.get(kind)) is None:  # type: ignore[call-overload]

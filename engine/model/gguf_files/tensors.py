@@ -17,7 +17,7 @@ from engine.model.gguf_files.architectures import architecture_of
 from engine.model.gguf_files.changes import Change
 from engine.model.gguf_files.header import Stored
 from engine.model.gguf_files.model import GgufModel
-from engine.model.quantised.matrix import BLOCK_TYPES, Q8_0, Matrix, Quantised
+from engine.model.quantised.matrix import BLOCK_TYPES, Q8_0, Matrix, Quantised, expanded
 from engine.model.quantised.rounding import rounded
 
 _PLAIN = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -62,12 +62,16 @@ class GgufTensors:
             return ordered[first].to(dtype, copy=True)
         if isinstance(first, int):
             return self.read(key, shape, slice(first, first + 1 or None), *rest, dtype=dtype)[0]
+        if view.stored.type.name in BLOCK_TYPES and not view.change.values and _are_columns(view, rest):
+            return expanded(
+                self.matrix(key, shape, *index), dtype
+            )  # which leaves other columns in their blocks
         rows, within = self._rows(view, first), (_ALL, *rest)
         result = torch.empty(
             np.broadcast_to(0, (len(rows), *view.stored.shape[1:]))[within].shape, dtype=dtype
         )
         for place, data in self._pieces(view, rows):
-            result[place] = self._numbers(view, data)[within]
+            result[place] = self._numbers(view, data).unflatten(1, view.stored.shape[1:])[within]
         return result
 
     def matrix(self, key: str, shape: tuple[int | None, ...], *index: slice | int) -> Matrix:
@@ -78,7 +82,7 @@ class GgufTensors:
         assert isinstance(outputs, slice) and isinstance(inputs, slice)  # each expert has a name of its own
         kept = name in BLOCK_TYPES and not view.change.values
         kind, rows = BLOCK_TYPES[name] if kept else Q8_0, self._rows(view, outputs)
-        if not kept:
+        if name not in BLOCK_TYPES:
             self._report_expansion()
         no_rows = torch.empty(0, view.stored.shape[1] // kind.size, kind.nbytes, dtype=torch.uint8)
         own = Quantised(kind, no_rows, view.stored.shape[1]).columns(inputs)
@@ -142,7 +146,7 @@ class GgufTensors:
 
     def _report_expansion(self) -> None:
         types = {view.stored.type.name for view in self._views.values()} - {*_PLAIN, *BLOCK_TYPES}
-        if types and not self._reported:
+        if not self._reported:
             logger.info(
                 "%r has tensors in %s, which have no kernels. They are expanded to Q8_0 as they load.",
                 *(self._model.name, ", ".join(sorted(types))),
@@ -150,19 +154,37 @@ class GgufTensors:
         self._reported = True
 
 
+def _are_columns(view: _View, index: list[slice | int]) -> bool:
+    return len(view.stored.shape) == 2 and any(isinstance(each, slice) and not each.step for each in index)
+
+
 def _views(model: GgufModel) -> Iterator[tuple[str, _View]]:
     architecture, layers = architecture_of(model), settings.layer_count(model)
-    for key, stored in model.tensors.items():
-        layer = re.fullmatch(r"blk\.(\d+)\.(.*)", key)
+    for key, own_key, stored in _separated(model):
+        layer = re.fullmatch(r"blk\.(\d+)\.(.*)", own_key)
         if key.startswith("rope_") or (layer and int(layer[1]) >= layers):  # the config's, or an MTP layer's
             continue
         name = architecture.name_of(layer[2]) if layer else _ENDS.get(key) or architecture.names.get(key)
         if name is None:  # the model would run without it, and be wrong
             raise ConfigError(f"Model {model.name!r} has the tensor {key}, whose use is unknown.")
-        name, change = f"model.layers.{layer[1]}.{name}" if layer else name, architecture.change(model, key)
+        name = f"model.layers.{layer[1]}.{name}" if layer else name
+        change = architecture.change(model, own_key, stored.shape)
         if "{}" not in name:
-            yield name, _View(key, stored, change)
+            yield name, _View(key, replace(stored, shape=change.shape or stored.shape), change)
             continue
-        for expert in range(count := stored.shape[0]):
-            own = Stored(stored.type, stored.shape[1:], stored.start + expert * (stored.nbytes // count))
+        for expert in range(stored.shape[0]):
+            own = replace(stored.cut(expert, expert + 1), shape=stored.shape[1:])
             yield name.format(expert), _View(key, own, change)
+
+
+def _separated(model: GgufModel) -> Iterator[tuple[str, str, Stored]]:
+    """Each tensor after its name in the file, and the one that it has where it is stored by itself."""
+    joined = architecture_of(model).joined
+    for key, stored in model.tensors.items():
+        if not (stem := next((stem for stem in joined if f".{stem}." in key), None)):
+            yield key, key, stored
+            continue
+        (first, second, setting), rows = joined[stem], stored.shape[0]
+        border = max(0, rows - model.get(setting))
+        yield key, key.replace(stem, first), stored.cut(0, border)
+        yield key, key.replace(stem, second), stored.cut(border, rows)
