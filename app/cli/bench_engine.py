@@ -45,7 +45,12 @@ def _sizes(shape: str) -> list[int]:
 @click.option("--context", type=click.IntRange(1), default=512)
 @click.option("--device", type=click.Choice(["auto", "cpu", "cuda"]), default="auto")
 @click.option("--dtype", type=click.Choice(["bfloat16", "float16", "float32"]), default="bfloat16")
-@click.option("--int8", is_flag=True, help="A draft's weights on CPU.")
+@click.option(
+    "--quantization",
+    type=click.Choice(["int8", "int4", "Q8_0", "Q4_0", "Q4_K", "Q5_K", "Q6_K"], case_sensitive=False),
+    help="The block types that a model is rounded to as it loads, or one GGUF type for every matrix.",
+)
+@click.option("--int8", is_flag=True, help="Short for --quantization int8.")
 @click.option("--cuda-graphs/--no-cuda-graphs", default=True)
 @click.option("--json", "as_json", is_flag=True)
 def bench_engine(
@@ -55,12 +60,15 @@ def bench_engine(
     context: int,
     device: str,
     dtype: str,
+    quantization: str | None,
     int8: bool,
     cuda_graphs: bool,
     as_json: bool,
 ) -> None:
     """Time the native runner on random weights, with no Ray and no download."""
     sizes = _sizes(shape)
+    if int8 and quantization not in (None, "int8"):
+        raise click.UsageError(f"--int8 contradicts --quantization {quantization}.")
     import torch
 
     from engine.model.benchmark import dense_shape, measure
@@ -68,7 +76,7 @@ def bench_engine(
 
     device = ("cuda" if torch.cuda.is_available() else "cpu") if device == "auto" else device
     runtime = Runtime(
-        device=device, dtype=dtype, quantization="int8" if int8 else None, cuda_graphs=cuda_graphs
+        device=device, dtype=dtype, quantization="int8" if int8 else quantization, cuda_graphs=cuda_graphs
     )
     try:
         bandwidth, timings = measure(dense_shape(*sizes), runtime, rows, batch, context)

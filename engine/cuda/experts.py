@@ -1,12 +1,19 @@
 """All of a mixture's experts in one Triton kernel, so that the host need not know which were chosen."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 import torch
 import triton
 import triton.language as tl
 
-from engine.model.linear import LinearStack
+from engine.cuda.expansion import STEP, product
+from engine.cuda.planes import Planes
+from engine.cuda.quantised import Section, Tile, TritonLinear
+from engine.errors import ConfigError
+from engine.model.linear import Linear
 
-_COLUMNS, _STEP = 64, 64
+_COLUMNS, _CHUNK = 64, 64
 
 
 @triton.jit
@@ -23,7 +30,7 @@ def _multiply_experts(
     BIASED: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    STEP: tl.constexpr,
+    CHUNK: tl.constexpr,
 ) -> None:
     """Some columns of one expert, for all of its choices. An expert with none reads no weights."""
     expert, column = tl.program_id(1), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
@@ -33,8 +40,8 @@ def _multiply_experts(
         live = place < end
         choice = tl.load(order + place, live, other=0)
         total = tl.zeros([ROWS, COLUMNS], tl.float32)
-        for start in range(0, INPUTS, STEP):
-            k = start + tl.arange(0, STEP)
+        for start in range(0, INPUTS, CHUNK):
+            k = start + tl.arange(0, CHUNK)
             within = (k < INPUTS)[None, :]
             a = tl.load(
                 x + (choice // SHARING * INPUTS)[:, None] + k[None, :], live[:, None] & within, other=0.0
@@ -45,6 +52,68 @@ def _multiply_experts(
             total += tl.load(biases + own, real, other=0.0).to(tl.float32)[None, :]
         where = (choice * OUTPUTS)[:, None] + column[None, :]
         tl.store(out + where, total.to(out.dtype.element_ty), live[:, None] & real[None, :])
+
+
+@triton.jit
+def _multiply_expert_blocks(
+    x: tl.tensor,
+    matrix: tl.tensor,
+    biases: tl.tensor,
+    out: tl.tensor,
+    order: tl.tensor,
+    starts: tl.tensor,
+    outputs: int,
+    width: int,
+    steps: int,
+    INPUTS: tl.constexpr,
+    LEAD: tl.constexpr,
+    CODING: tl.constexpr,
+    SHARING: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Likewise for quantised experts, each of `steps`. `out` and `biases` are some columns of `width`."""
+    expert, column = tl.program_id(1), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    end, real = tl.load(starts + expert + 1), column < outputs
+    for first in range(tl.load(starts + expert), end, ROWS):
+        place = first + tl.arange(0, ROWS)
+        live = place < end
+        choice = tl.load(order + place, live, other=0)
+        total = product(
+            x + choice // SHARING * INPUTS, live, matrix, expert * steps, 0, tl.cdiv(LEAD + INPUTS, STEP),
+            tl.minimum(column, outputs - 1), outputs, INPUTS, LEAD, CODING,
+        )  # fmt: skip
+        if biases is not None:
+            total += tl.load(biases + expert * width + column, real, other=0.0).to(tl.float32)[:, None]
+        where = (choice * width)[None, :] + column[:, None]
+        tl.store(out + where, total.to(out.dtype.element_ty), real[:, None] & live[None, :])
+
+
+class LinearStack:
+    """One projection of every expert, in tensors whose memory the experts' own layers then share."""
+
+    def __init__(self, layers: Sequence[Linear]) -> None:
+        self.count, self.outputs, self.inputs = len(layers), layers[0].outputs, layers[0].inputs
+        biases = [layer.bias for layer in layers if layer.bias is not None]
+        self.biases = torch.stack(biases) if biases else None
+        self.weights: torch.Tensor | None = None
+        self.sections: list[Section] = []  # of quantised experts, with their steps end to end
+        sections = [layer.sections if isinstance(layer, TritonLinear) else [] for layer in layers]
+        if len({tuple((each.coding, each.start) for each in own) for own in sections}) > 1:
+            raise ConfigError("On a GPU, all experts of a layer must be quantised in the same way.")
+        if sections[0]:
+            self.sections = [_joined(alike) for alike in zip(*sections, strict=True)]
+        else:
+            self.weights = torch.stack([layer.weight for layer in layers])
+            for layer, weight in zip(layers, self.weights, strict=True):
+                layer.weight = weight
+
+
+def _joined(sections: Sequence[Section]) -> Section:
+    stacked = [torch.stack(alike) for alike in zip(*(each.planes for each in sections), strict=True)]
+    for index, section in enumerate(sections):
+        section.planes = Planes(*(plane[index] for plane in stacked))
+    return replace(sections[0], planes=Planes(*(plane.flatten(0, 1) for plane in stacked)))
 
 
 class Choices:
@@ -58,11 +127,22 @@ class Choices:
 
     def multiply(self, x: torch.Tensor, stack: LinearStack) -> torch.Tensor:
         """[choices, outputs], from a row for each token or for each choice."""
-        (count, outputs, inputs), choices = stack.weights.shape, len(self._order)
-        out = x.new_empty(choices, outputs)
-        _multiply_experts[triton.cdiv(outputs, _COLUMNS), count](
-            x.contiguous(), stack.weights, out if stack.biases is None else stack.biases, out,
-            self._order, self._starts, inputs, outputs, choices // len(x), stack.biases is not None,
-            16 if choices <= 16 * count else 64, _COLUMNS, _STEP,
-        )  # fmt: skip
+        count, outputs, inputs, biases = stack.count, stack.outputs, stack.inputs, stack.biases
+        x, choices = x.contiguous(), len(self._order)
+        out, rows = x.new_empty(choices, outputs), 16 if choices <= 16 * count else 64
+        if stack.weights is not None:
+            _multiply_experts[triton.cdiv(outputs, _COLUMNS), count](
+                x, stack.weights, out if biases is None else biases, out, self._order, self._starts,
+                inputs, outputs, choices // len(x), biases is not None, rows, _COLUMNS, _CHUNK,
+            )  # fmt: skip
+        tile = Tile.of(rows, x.dtype)
+        # An expert's inputs are not split, so a few rows need narrow tiles to make enough programs.
+        columns = min(tile.columns, _COLUMNS) if rows == 16 else tile.columns
+        for each in stack.sections:
+            _multiply_expert_blocks[triton.cdiv(each.outputs, columns), count](
+                x, tuple(each.planes), None if biases is None else biases[:, each.start :],
+                out[:, each.start :], self._order, self._starts,
+                each.outputs, outputs, len(each.planes.low) // count,
+                inputs, each.lead, each.coding, choices // len(x), tile.rows, columns, **tile.options,
+            )  # fmt: skip
         return out

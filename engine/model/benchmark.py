@@ -1,5 +1,6 @@
 """Times the runner's passes on random weights, against the time that reading them must take."""
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -15,14 +16,19 @@ from engine.model.blocks import BLOCK_TOKENS, blocks_for
 from engine.model.checkpoint import Shape
 from engine.model.decoder import Decoder
 from engine.model.families import parts
+from engine.model.formats import ALL
 from engine.model.kinds import Attention, Mlp, Rotary
 from engine.model.loading import Loader
 from engine.model.penalties import Place
+from engine.model.quantised.matrix import BLOCK_TYPES, BlockType, Matrix
+from engine.model.quantised.random import random_blocks
+from engine.model.quantised.rounding import block_type
 from engine.model.spec import ModelSpec, Runtime
 
 _BANDWIDTH_BYTES = 1 << 30  # more than any cache
 _BANDWIDTH_WIDTH = 8192
 _SECONDS_EACH = 1.0
+_DEVIATION = 0.05 / 12**0.5  # of the plain random weights too
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,8 +57,13 @@ class Timing:
 
 
 class RandomTensors:
-    def __init__(self, vocab_size: int, dtype: torch.dtype, device: torch.device) -> None:
+    """`quantization` is int8, int4 or the name of a block type. Blocks are made as such, without rounding."""
+
+    def __init__(
+        self, vocab_size: int, dtype: torch.dtype, device: torch.device, quantization: str | None = None
+    ) -> None:
         self._vocab_size, self._dtype, self._device = vocab_size, dtype, device
+        self._quantization, self._seeds = quantization, itertools.count()
 
     def __contains__(self, key: str) -> bool:
         return False  # of the optional ones
@@ -63,6 +74,19 @@ class RandomTensors:
         sizes = [size or self._vocab_size for size in shape]
         tensor = torch.rand(sizes, dtype=dtype or self._dtype, device=self._device)
         return tensor.sub_(0.5).mul_(0.05).add_(len(sizes) == 1)[index or slice(None)]
+
+    def matrix(self, key: str, shape: Shape, *index: slice | int) -> Matrix:
+        outputs, inputs = (size or self._vocab_size for size in shape[-2:])
+        if (type := self._block_type(inputs, by_token=shape[0] is None)) is None:
+            return self.read(key, shape, *index)
+        rows, columns, *_ = (*(each for each in index if isinstance(each, slice)), ALL, ALL)
+        blocks = random_blocks(type, len(range(outputs)[rows]), inputs, next(self._seeds), _DEVIATION)
+        return blocks.columns(columns)
+
+    def _block_type(self, inputs: int, by_token: bool) -> BlockType | None:
+        if self._quantization in BLOCK_TYPES:
+            return BLOCK_TYPES[self._quantization]
+        return block_type(inputs, self._quantization, by_token) if self._quantization else None
 
 
 def dense_shape(
@@ -84,8 +108,9 @@ def dense_shape(
 
 
 def random_decoder(spec: ModelSpec, runtime: Runtime) -> Decoder:
-    loader = Loader(spec, runtime)
-    tensors = RandomTensors(spec.vocab_size, loader.dtype, loader.device)
+    """Here the runtime's `quantization` may also name a block type."""
+    loader = Loader(spec, replace(runtime, quantization=None))
+    tensors = RandomTensors(spec.vocab_size, loader.dtype, loader.device, runtime.quantization)
     return loader.decoder(loader.reading(spec, tensors).load())
 
 
@@ -93,7 +118,7 @@ def measure(
     spec: ModelSpec, runtime: Runtime, sizes: Sequence[int], batch: int, context: int
 ) -> tuple[float, list[Timing]]:
     """The memory's bytes per second, and a pass with its picks for each size of chain."""
-    bandwidth = measure_bandwidth(Loader(spec, runtime).device)
+    bandwidth = measure_bandwidth(Loader(spec, replace(runtime, quantization=None)).device)
     return bandwidth, list(time_loads(spec, runtime, [Load(batch, n, context) for n in sizes], bandwidth))
 
 

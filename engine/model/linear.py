@@ -1,6 +1,5 @@
 """Linear layers: the matrix products of the weight formats."""
 
-from collections.abc import Sequence
 from typing import Protocol
 
 import torch
@@ -50,17 +49,6 @@ class OneDnnLinear(Linear):
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         y: torch.Tensor = torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
         return y
-
-
-class LinearStack:
-    """Portable layers of one shape as a single tensor, whose memory they then share."""
-
-    def __init__(self, layers: Sequence[Linear]) -> None:
-        self.weights = torch.stack([layer.weight for layer in layers])
-        biases = [layer.bias for layer in layers if layer.bias is not None]
-        self.biases = torch.stack(biases) if biases else None
-        for layer, weight in zip(layers, self.weights, strict=True):
-            layer.weight = weight
 
 
 def address(tensor: torch.Tensor | None) -> int | None:

@@ -62,6 +62,10 @@ class Loader:
     def _format(self) -> WeightFormat:
         if self._kernels:
             return PackedFormat(self._kernels, self.dtype, self.runtime.quantization)
+        if self.device.type == "cuda":
+            from engine.cuda.quantised import TritonFormat
+
+            return TritonFormat(self.device, self.dtype, self.runtime.quantization)
         return WeightFormat(self.device, self.dtype)
 
     def open(self, spec: ModelSpec, other_files: tuple[str, ...] = (), target: bool = False) -> WeightLoader:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from engine.model.quantised.matrix import BLOCK_TYPES
 from tests.benchmarks.gpu import packages
 
 pytest.importorskip("triton")
@@ -29,12 +30,15 @@ def test_a_failing_test_hides_no_timing_and_nothing_imports_ray_or_vllm(tmp_path
     (tmp_path / "failing.py").write_text("def pytest_runtest_call():\n    assert False, 'planted'")
     done = command("-k", "smallest_bucket", PYTHONPATH=str(tmp_path), PYTEST_PLUGINS="failing")
     output = done.stdout
-    assert re.search(r"tests: FAILED .*\npasses: ok .*\nrounds: ok ", output), output + done.stderr
+    assert re.search(r"tests: FAILED .*\npasses: ok .*\nrounds: ok .*\nquantised: ok ", output), (
+        output + done.stderr
+    )
     assert done.returncode == 1 and "planted" in output and "1 failed" in output
     assert not (tmp_path / "imported").exists()
 
     assert re.search(r"reads \d+ GB/s", output) and "artificial" in output
-    assert set(re.findall(r"^(\w+) +1 +1 +\d+ +[\d.]+ +[\d.]+ +\d+%$", output, re.M)) == {"target", "draft"}
+    timed = re.findall(r"^(\w+) +1 +1 +\d+ +[\d.]+ +[\d.]+ +\d+%$", output, re.M)
+    assert set(timed) == {"target", "draft", *BLOCK_TYPES}
     rows = re.findall(r"^ +(\d+) +(plain|depth 3|auto) +(.*)$", output, re.M)
     cells = {(int(requests), mode): rest.split() for requests, mode, rest in rows}
     assert len(cells) == 6

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
@@ -13,10 +14,13 @@ from engine.model.kinds import Experts
 from engine.model.layers.base import Inner, Location
 from engine.model.layers.mlp import MlpLayer
 from engine.model.layers.norm import Norm, normed
-from engine.model.linear import Linear, LinearStack
+from engine.model.linear import Linear
 from engine.model.operations import Pass
 from engine.model.quantised.checkpoint import RoundedTensors
 from engine.model.reading import WeightReader
+
+if TYPE_CHECKING:
+    from engine.cuda.experts import LinearStack
 
 
 class ExpertsLayer(Inner):
@@ -56,7 +60,9 @@ class ExpertsLayer(Inner):
         return total
 
     @cached_property
-    def stacks(self) -> tuple[LinearStack, LinearStack]:
+    def stacks(self) -> tuple["LinearStack", "LinearStack"]:
+        from engine.cuda.experts import LinearStack  # it needs Triton
+
         return LinearStack([each.up for each in self.experts]), LinearStack(
             [each.down for each in self.experts]
         )

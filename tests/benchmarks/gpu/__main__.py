@@ -2,8 +2,9 @@
 
 python -m tests.benchmarks.gpu [--tiny] [--only STAGE ...] [-k EXPRESSION]
 
-It runs the CUDA tests, times passes against the memory's bandwidth, and runs real rounds, on random
-weights shaped like Llama-3.1-8B and Llama-3.2-1B. A stage that fails or overruns stops no other.
+It runs the CUDA tests, times passes against the memory's bandwidth, runs real rounds, and times quantised
+passes, on random weights shaped like Llama-3.1-8B and Llama-3.2-1B. A stage that fails or overruns stops
+no other.
 """
 
 import argparse
@@ -20,7 +21,7 @@ from tests.benchmarks.gpu.packages import missing
 
 CHECKOUT = Path(__file__).parents[3]
 # Each stage's weight in the time that is left when it starts.
-STAGES = {"tests": 9, "passes": 4, "rounds": 7}
+STAGES = {"tests": 9, "passes": 3, "rounds": 6, "quantised": 6}
 GRACE_SECONDS = 5  # in which an interrupted pytest reports the failures that it has seen
 
 

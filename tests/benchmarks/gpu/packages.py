@@ -2,13 +2,14 @@
 
 from importlib.util import find_spec
 
-_MODEL = ("torch", "triton", "numpy", "safetensors", "huggingface_hub", "msgspec")
+_MODEL = ("torch", "triton", "numpy", "safetensors", "huggingface_hub", "msgspec", "gguf")
 _ROUTER = (*_MODEL, "tokenizers", "llguidance")
 _PYDANTIC = ("pydantic", "pydantic_core", "annotated_types", "typing_inspection")
 _NEEDS = {
     "tests": (*_ROUTER, *_PYDANTIC, "transformers", "pytest", "hypothesis", "click"),
     "passes": _MODEL,
     "rounds": (*_ROUTER, "pyzmq"),
+    "quantised": _MODEL,
 }
 _MODULES = {"pyzmq": "zmq"}
 

@@ -4,6 +4,7 @@ import torch
 import triton
 
 from engine.model.benchmark import Load, measure_bandwidth, time_loads
+from engine.model.quantised.matrix import BLOCK_TYPES
 from engine.model.spec import Runtime
 from tests.benchmarks.gpu.scales import DEVICE
 
@@ -12,6 +13,8 @@ BATCHES = {
     "target": [(1, 1), (1, 4), (1, 8), (1, 16), (1, 64), (32, 1), (32, 4), (32, 8)],
     "draft": [(1, 1), (1, 8), (32, 1)],
 }
+QUANTISED_BATCHES = [(1, 1), (1, 16), (1, 64), (32, 8)]
+HEADING = "{:7} requests rows each context       ms floor ms  of bandwidth"
 
 
 def report(scale):
@@ -20,15 +23,28 @@ def report(scale):
     bandwidth = measure_bandwidth(torch.device(DEVICE), scale.seconds_each)
     print(f"{name} reads {bandwidth / 1e9:.0f} GB/s (torch {torch.__version__}, triton {triton.__version__})")
     print("A pass includes the host's work and its picks. Its floor is the time to read weights and cache.")
-    print(f"{'model':7}{'requests':>9}{'rows each':>10}{'context':>8}{'ms':>9}{'floor ms':>9}  of bandwidth")
+    print(HEADING.format("model"))
     for model, batches in BATCHES.items():
         contexts = scale.context, scale.long_context
         loads = [Load(batch, rows, context) for context in contexts for batch, rows in batches]
-        spec, runtime = getattr(scale, model), Runtime(device=DEVICE)
-        timings = time_loads(spec, runtime, loads, bandwidth, scale.seconds_each)
-        for load, timing in zip(loads, timings, strict=True):
-            seconds, floor = timing.seconds, timing.floor_seconds
-            print(
-                f"{model:7}{load.batch:9}{load.rows:10}{load.context:8}"
-                f"{1e3 * seconds:9.2f}{1e3 * floor:9.2f}{floor / seconds:14.0%}"
-            )
+        print_passes(model, getattr(scale, model), Runtime(device=DEVICE), loads, bandwidth, scale)
+
+
+def report_quantised(scale):
+    torch.set_num_threads(1)
+    bandwidth = measure_bandwidth(torch.device(DEVICE), scale.seconds_each)
+    print("The target with every matrix in one block type. The floor counts the quantised bytes.")
+    print(HEADING.format("type"))
+    loads = [Load(batch, rows, scale.context) for batch, rows in QUANTISED_BATCHES]
+    for name in BLOCK_TYPES:
+        print_passes(name, scale.target, Runtime(device=DEVICE, quantization=name), loads, bandwidth, scale)
+
+
+def print_passes(name, spec, runtime, loads, bandwidth, scale):
+    timings = time_loads(spec, runtime, loads, bandwidth, scale.seconds_each)
+    for load, timing in zip(loads, timings, strict=True):
+        seconds, floor = timing.seconds, timing.floor_seconds
+        print(
+            f"{name:7}{load.batch:9}{load.rows:10}{load.context:8}"
+            f"{1e3 * seconds:9.2f}{1e3 * floor:9.2f}{floor / seconds:14.0%}"
+        )

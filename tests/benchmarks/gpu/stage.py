@@ -18,6 +18,8 @@ def main(stage, scale, expression):
 
     if stage == "passes":
         from tests.benchmarks.gpu.passes import report
+    elif stage == "quantised":
+        from tests.benchmarks.gpu.passes import report_quantised as report
     else:
         from tests.benchmarks.gpu.rounds import report
     report(SCALES[scale])

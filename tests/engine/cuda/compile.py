@@ -1,5 +1,6 @@
 """Compiles for an H100 each kernel that a pass launches, in place of running it."""
 
+import re
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -9,6 +10,8 @@ from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
 from engine.cuda.decoder import GraphDecoder
+from engine.cuda.experts import Choices, LinearStack
+from engine.cuda.quantised import TritonLinear
 from engine.cuda.sampling import TritonSampler
 from engine.messages import Sampling
 from engine.model.batch import Span
@@ -20,7 +23,9 @@ from engine.model.kinds import Experts
 from engine.model.linear import Linear
 from engine.model.parallel import Shard
 from engine.model.penalties import Place
+from engine.model.quantised.matrix import BLOCK_TYPES, Q4_K, Q6_K, Q8_0
 from engine.model.weights import WeightLoader
+from tests.support.quantised import random_blocks
 
 SHARED_MEMORY = 99 << 10  # the least that a recent GPU gives one program
 DRIVER = SimpleNamespace(
@@ -33,10 +38,31 @@ _launch = JITFunction.run
 
 def compile_only(kernel, *args, grid, warmup, **options):
     """As a launch does it: what it learns of the pointers' alignment changes the code a great deal."""
-    assert _launch(kernel, *args, grid=grid, warmup=True, **options).metadata.shared <= SHARED_MEMORY, args[
-        -11:
-    ]
+    compiled = _launch(kernel, *args, grid=grid, warmup=True, **options)
+    assert compiled.metadata.shared <= SHARED_MEMORY, args[-11:]
+    if kernel.__name__.endswith("_blocks"):
+        assert_expands_in_registers(compiled.asm["ptx"])
     print(kernel.__name__)
+
+
+def assert_expands_in_registers(ptx):
+    """Weights are fetched ahead, and once expanded never move between threads on their way to the product."""
+    loop = ptx[ptx.index("cp.async.wait_group") : ptx.rindex("wgmma.mma_async")]
+    assert not re.search(r"ld\.global|st\.shared|stmatrix|shfl\.", loop)
+
+
+def quantised(device, dtype):
+    """Each type for decoding, and then one for each other use."""
+
+    def layer(type):
+        return TritonLinear([random_blocks(type, 128, 1024)], torch.zeros(128, dtype=dtype), device, dtype)
+
+    x = torch.zeros(100, 1024, dtype=dtype)
+    for type in BLOCK_TYPES.values():
+        layer(type)(x[:1])
+    layer(Q8_0)(x)
+    layer(Q6_K).table()[torch.arange(3)]
+    Choices(torch.tensor([[0, 1]]), 2).multiply(x[:1], LinearStack([layer(Q4_K), layer(Q4_K)]))
 
 
 def main():
@@ -60,6 +86,7 @@ def main():
     for rows in (1, 100):
         decoder.forward([Span([1] * rows, range(4), 0, rows)])
     TritonSampler(cpu).best(torch.zeros(1, 100), [Place(Sampling(temperature=1), (), 0)], 1)
+    quantised(cpu, dtype)
 
 
 if __name__ == "__main__":

@@ -163,4 +163,8 @@ def test_the_kernels_compile_for_a_gpu(tmp_path):
         "_gate",
         "_multiply_experts",
         "_score",
+        "_multiply_blocks",
+        "_sum_splits",
+        "_look_up",
+        "_multiply_expert_blocks",
     }
