@@ -248,4 +248,9 @@ def config_of(model: GgufModel) -> Config:
     architecture = architecture_of(model)
     if model.get("attention.causal", True) is False:
         raise ConfigError(f"Model {model.name!r} has bidirectional attention, and does not generate text.")
-    return settings.usual(model) | architecture.config(model)
+    try:
+        return settings.usual(model) | architecture.config(model)
+    except (TypeError, ValueError, ZeroDivisionError) as error:  # as from a list where a number belongs
+        raise ConfigError(
+            f"The metadata of {model.name!r} has a value that makes no sense: {error}"
+        ) from None

@@ -1,0 +1,126 @@
+"""The reference is transformers, with the weights that a file stands for."""
+
+import logging
+
+import pytest
+import torch
+
+from engine.logs import logger
+from engine.model.batch import Span
+from engine.model.checkpoint import open_tensors
+from engine.model.loading import load_decoder
+from engine.model.quantised.matrix import BLOCK_TYPES, Q8_0
+from engine.model.spec import Runtime
+from tests.support.engine import Engine
+from tests.support.gguf_files import NAMES, original_of, write_gguf
+from tests.support.models import SMALL_GEMMA4, random_prompts, spec_of, stock_greedy, stock_logits
+
+(PROMPT,) = random_prompts(1, 40, 40)
+WIDE = {"hidden_size": 256, "intermediate_size": 768, "num_attention_heads": 8, "initializer_range": 0.04}
+MIXED = {"embed|[qk]_proj": "Q4_K", "v_proj|head": "Q6_K", "down": "Q5_K", "o_proj": "Q4_0", "proj": "Q8_0"}
+
+_NO_WINDOW = {"sliding_window": None, "use_sliding_window": False}
+_SCALED = {"rope_theta": 1e4, "factor": 8.0, "original_max_position_embeddings": 128}
+_LLAMA3 = _SCALED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+_LONG = {"rope_type": "longrope", "short_factor": [1.5] * 8, "long_factor": [4.0] * 8, "rope_theta": 1e4}
+# As the published models are, in what a file has no room to state.
+_AS_PUBLISHED = {
+    "llama": {"rope_parameters": _LLAMA3, "tie_word_embeddings": True, "attention_bias": True},
+    "mixtral": _NO_WINDOW,
+    "smollm3": _NO_WINDOW,
+    "qwen2": _NO_WINDOW | {"rope_parameters": _SCALED | {"rope_type": "yarn"}},
+    "qwen3": _NO_WINDOW,
+    "qwen3_moe": _NO_WINDOW | {"mlp_only_layers": []},
+    "phi3": {"rope_parameters": _LONG, "original_max_position_embeddings": 128},
+    "gemma3_text": {"query_pre_attn_scalar": 32},
+    "gemma4_text": {"num_global_key_value_heads": 1},
+    "gpt_oss": {"swiglu_limit": 7.0},
+}
+
+
+def assert_logits(name, original, tolerance=2e-4):
+    decoder = load_decoder(spec_of(name), Runtime(dtype="float32", cpu_kernels=False, kv_cache_tokens=256))
+    logits = decoder.forward([Span(PROMPT, range(3), 0, len(PROMPT), wanted=len(PROMPT))])
+    torch.testing.assert_close(logits, stock_logits(original, PROMPT), atol=tolerance, rtol=0)
+
+
+@pytest.fixture(scope="module")
+def mixed(tiny, tmp_path_factory):
+    return write_gguf(tmp_path_factory.mktemp("gguf") / "mixed.gguf", tiny(**WIDE), MIXED)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "config"),
+    [*((each, _AS_PUBLISHED.get(each, {})) for each in NAMES), ("gemma4_text", SMALL_GEMMA4)],
+)
+def test_each_architecture_has_the_logits_of_its_original(tiny, tmp_path, architecture, config):
+    original = tiny(architecture, **config)
+    assert_logits(write_gguf(tmp_path / "model.gguf", original), original)
+
+
+def test_a_file_of_several_types_has_the_logits_of_its_blocks(mixed):
+    assert spec_of(mixed).dtype == "bfloat16"
+    assert_logits(mixed, original_of(mixed))
+
+
+def test_quantised_experts(tiny, tmp_path):
+    original = tiny("mixtral", **_NO_WINDOW)
+    name = write_gguf(tmp_path / "model.gguf", original, {"w1|w3": "Q4_0", "w2": "Q8_0"})
+    assert_logits(name, original_of(name))
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("F16", "float16"), ("BF16", "bfloat16")])
+def test_a_plain_file_has_the_dtype_of_its_matrices(tiny, tmp_path, kind, dtype):
+    name = write_gguf(tmp_path / "model.gguf", tiny(), {"": kind})
+    assert spec_of(name).dtype == dtype
+    assert_logits(name, original_of(name))
+
+
+def test_two_ranks_whose_border_lies_inside_a_block(mixed, second_rank):
+    prompts = random_prompts(3)
+    engine = Engine(mixed, second_rank=second_rank, cpu_kernels=False)
+    assert engine.tokens(prompts, 8, temperature=0) == stock_greedy(original_of(mixed), prompts, 8)
+
+
+def test_a_part_of_a_matrix_keeps_only_its_own_blocks(mixed):
+    ours, theirs = (open_tensors(name, torch.float32) for name in (mixed, original_of(mixed)))
+    for key, shape, index, kind, blocks in [
+        ("mlp.down_proj", (256, 768), (slice(3, 40), slice(384, 768)), "Q5_K", 2),
+        ("self_attn.q_proj", (256, 256), (slice(40, 100),), "Q4_K", 1),
+    ]:
+        asked = f"model.layers.1.{key}.weight", shape, *index
+        part, expected = ours.matrix(*asked), theirs.read(*asked)
+        assert part.type == BLOCK_TYPES[kind]
+        assert part.data.untyped_storage().nbytes() == len(expected) * blocks * part.type.nbytes
+        assert torch.equal(part.expand(torch.float32), expected) and torch.equal(ours.read(*asked), expected)
+
+
+def test_types_without_kernels_become_q8_0_and_one_line_says_so(tiny, tmp_path, caplog):
+    name = write_gguf(tmp_path / "model.gguf", tiny(), {"attn": "Q5_0", "mlp": "MXFP4"})
+    logger.addHandler(caplog.handler)
+    try:
+        with caplog.at_level(logging.INFO, logger.name):
+            assert_logits(name, original_of(name), 0.06)
+    finally:
+        logger.removeHandler(caplog.handler)
+    (line,) = set(caplog.records)
+    assert "MXFP4, Q5_0" in line.message and "expanded to Q8_0" in line.message
+    assert (
+        open_tensors(name, torch.float32).matrix("model.layers.0.mlp.up_proj.weight", (128, 64)).type == Q8_0
+    )
+
+
+def test_a_seed_gives_the_same_text_with_any_drafter(tiny, tmp_path):
+    target = write_gguf(tmp_path / "target.gguf", tiny(), {"": "Q8_0"})
+    draft = write_gguf(tmp_path / "draft.gguf", tiny(), {"": "Q4_0"})
+    prompts, sampling = [prompt * 2 for prompt in random_prompts(3)], {"temperature": 0.05, "seed": 3}
+    plain = Engine(target).tokens(prompts, 48, **sampling)
+    for proposer in (
+        {"model": draft},
+        {"model": tiny(noise=0.1)},
+        {"method": "ngram", "prompt_lookup_min": 1},
+    ):
+        options = {"method": "draft_model", "num_speculative_tokens": 3} | proposer
+        engine = Engine(target, options)
+        assert engine.tokens(prompts, 48, **sampling) == plain
+        assert 0 < engine.counts.total.accepted_tokens < engine.counts.total.draft_tokens
