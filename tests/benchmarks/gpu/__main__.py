@@ -21,7 +21,7 @@ from tests.benchmarks.gpu.packages import missing
 
 CHECKOUT = Path(__file__).parents[3]
 # Each stage's weight in the time that is left when it starts.
-STAGES = {"tests": 9, "passes": 3, "rounds": 6, "quantised": 6}
+STAGES = {"tests": 11, "passes": 3, "rounds": 6, "quantised": 4}
 GRACE_SECONDS = 5  # in which an interrupted pytest reports the failures that it has seen
 
 

@@ -13,7 +13,9 @@ BATCHES = {
     "target": [(1, 1), (1, 4), (1, 8), (1, 16), (1, 64), (32, 1), (32, 4), (32, 8)],
     "draft": [(1, 1), (1, 8), (32, 1)],
 }
-QUANTISED_BATCHES = [(1, 1), (1, 16), (1, 64), (32, 8)]
+# Larger passes take other tiles, each of which is more kernels to compile, so one type stands for all there.
+QUANTISED_BATCHES = {name: [(1, 1), (1, 16)] for name in BLOCK_TYPES}
+QUANTISED_BATCHES["Q4_K"] += [(1, 64), (32, 8)]
 HEADING = "{:7} requests rows each context       ms floor ms  of bandwidth"
 
 
@@ -35,8 +37,8 @@ def report_quantised(scale):
     bandwidth = measure_bandwidth(torch.device(DEVICE), scale.seconds_each)
     print("The target with every matrix in one block type. The floor counts the quantised bytes.")
     print(HEADING.format("type"))
-    loads = [Load(batch, rows, scale.context) for batch, rows in QUANTISED_BATCHES]
-    for name in BLOCK_TYPES:
+    for name, batches in QUANTISED_BATCHES.items():
+        loads = [Load(batch, rows, scale.context) for batch, rows in batches]
         print_passes(name, scale.target, Runtime(device=DEVICE, quantization=name), loads, bandwidth, scale)
 
 

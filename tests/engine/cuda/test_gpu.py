@@ -143,8 +143,9 @@ def test_the_cache_is_sized_from_free_memory(tiny):
     assert 0.1 < share <= 0.2
 
 
-def test_the_engine_benchmark_runs():
-    arguments = ["--shape", "135m", "--rows", "4"]
+@pytest.mark.parametrize("options", [[], ["--quantization", "int4"]], ids=["plain", "int4"])
+def test_the_engine_benchmark_runs(options):
+    arguments = ["--shape", "135m", "--rows", "4", *options]
     assert "floor" in CliRunner().invoke(bench_engine, arguments, catch_exceptions=False).output
 
 
