@@ -11,6 +11,7 @@ from engine.model.checkpoint import open_tensors
 from engine.model.loading import load_decoder
 from engine.model.quantised.matrix import BLOCK_TYPES, Q8_0
 from engine.model.spec import Runtime
+from tests.support import heads
 from tests.support.engine import Engine
 from tests.support.gguf_files import NAMES, original_of, write_gguf
 from tests.support.models import SMALL_GEMMA4, random_prompts, spec_of, stock_greedy, stock_logits
@@ -124,3 +125,14 @@ def test_a_seed_gives_the_same_text_with_any_drafter(tiny, tmp_path):
         engine = Engine(target, options)
         assert engine.tokens(prompts, 48, **sampling) == plain
         assert 0 < engine.counts.total.accepted_tokens < engine.counts.total.draft_tokens
+
+
+def test_heads_read_the_embedding_and_output_layer_of_a_file(tiny, tmp_path):
+    original, proposers = heads.all_heads(tiny, tmp_path)
+    engine = Engine(write_gguf(tmp_path / "target.gguf", original, {"": "Q8_0"}), proposers)
+    options = {"logit_bias": tuple(heads.few_tokens(tmp_path).items()), "frequency_penalty": 0.5, "seed": 2}
+    plain = engine.tokens(random_prompts(2), 24, depth=0, **options)
+    for method in heads.METHODS:
+        outputs = engine.run(random_prompts(2), 24, method=method, depth=3, **options)
+        assert [output.tokens for output in outputs] == plain
+        assert 0 < outputs[0].ending.acceptance.accepted_tokens < outputs[0].ending.acceptance.draft_tokens
