@@ -2,7 +2,7 @@
 // A panel holds the file's own bytes for PANEL outputs, with each 32-bit word of a block, and then each
 // of its float16 scales, set beside the same one of the other outputs. A lane is thus one output.
 #pragma once
-#include "vector.h"
+#include "integers.h"
 
 #define EACH_BLOCK_TYPE(X) X(Q8_0) X(Q4_0) X(Q4_K) X(Q5_K) X(Q6_K)
 enum { Q8_0, Q4_0, Q4_K, Q5_K, Q6_K };
@@ -34,7 +34,7 @@ typedef struct {
 #define NIBBLES 0x0f0f0f0fu
 
 // One group of a panel's block, for the LANES outputs from `lane` on.
-INLINE Group decode(const int type, const char *block, int group, int lane) {
+INLINE Group decode(const int type, const char *block, unsigned group, int lane) {
 #define WORD(i) (*(const words *)(block + ((i) * PANEL + lane) * 4))
 #define SCALE(i) load_float16(block + (2 * LAYOUTS[type].words + (i)) * PANEL * 2 + lane * 2)
 #define BY(bits) ((words){0} + (bits))
@@ -43,7 +43,9 @@ INLINE Group decode(const int type, const char *block, int group, int lane) {
   UNROLL for (int i = 0; i < GROUP / 4; i++) {
     if (type == Q8_0) g.q[i] = WORD(i) ^ 0x80808080u;
     if (type == Q4_0) g.q[i] = WORD(i % 4) >> i / 4 * 4 & NIBBLES;
-    if (type == Q4_K || type == Q5_K)
+    // VNNI takes whole bytes, so a high nibble stays where it is, and its scale makes up for that.
+    if (type == Q4_K && VNNI) g.q[i] = WORD(3 + group / 2 * 8 + i) & NIBBLES << group % 2 * 4;
+    else if (type == Q4_K || type == Q5_K)
       g.q[i] = WORD((type == Q4_K ? 3 : 11) + group / 2 * 8 + i) >> BY(group % 2 * 4) & NIBBLES;
     if (type == Q5_K) g.q[i] |= WORD(3 + i) >> BY(group) << 4 & 0x10101010u;
     if (type == Q6_K)
@@ -54,6 +56,7 @@ INLINE Group decode(const int type, const char *block, int group, int lane) {
     words by = BY(group % 4 * 8), scale = WORD(0) >> by, least = WORD(1) >> by, low = WORD(2) >> by;
     if (group >= 4) scale = (scale >> 2 & 48) | (low & 15), least = (least >> 2 & 48) | (low >> 4 & 15);
     g.scale *= FLOATS(scale & 63), g.other = -SCALE(1) * FLOATS(least & 63);
+    if (type == Q4_K && VNNI) g.scale *= (const float[]){1, 0x1p-4f}[group & 1];
   }
   if (type == Q6_K) {
     words both = WORD(48 + group / 2) << BY(16 - group % 2 * 16);

@@ -1,36 +1,37 @@
 // Sums of products of unsigned weights and signed 8-bit inputs. They are exact on every processor.
+// The instructions are volatile: left to order them, the compiler finishes one sum before it starts the
+// next, and so waits at every step.
 #pragma once
 #include "vector.h"
 
 #if !defined(NO_VNNI) && ((LANES == 16 && defined(__AVX512VNNI__)) || \
                           (LANES == 8 && (defined(__AVXVNNI__) || defined(__AVX512VNNI__))))
-
-#define DOT_WORDS 1  // that are best added at once
-
-// Adds to each lane the products of `count` words of weights, which have `bits` bits, and of inputs.
-// Left to order these, the compiler finishes one sum before it starts the next, and waits at every step.
-INLINE ints add_dot(ints sum, const words *q, const int32_t *x, const int count, const int bits) {
-#ifdef __AVX512VNNI__
-  __asm__ volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(*q), "v"(*x - (ints){0}));
+#define VNNI 1
 #else
-  __asm__ volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(*q), "x"(*x - (ints){0}));
+#define VNNI 0
 #endif
-  return sum;
-}
-
-#else
-#define DOT_WORDS 8
 
 typedef int16_t shorts __attribute__((vector_size(LANES * 4)));
-typedef uint16_t unsigned_shorts __attribute__((vector_size(LANES * 4)));
 
-INLINE shorts pair_products(words q, ints x) {
-#if LANES == 16 && defined(__AVX512BW__)
-  return (shorts)_mm512_maddubs_epi16((__m512i)q, (__m512i)x);
-#elif LANES == 8 && defined(__AVX2__)
-  return (shorts)_mm256_maddubs_epi16((__m256i)q, (__m256i)x);
+// Without VNNI, products gather in 16 bits for as long as those cannot overflow, and an 8-bit weight is
+// taken as two nibbles.
+typedef struct {
+  ints sum;
+  shorts low, high;
+} Dot;
+
+// Each lane of `q` and `x` holds four numbers. Adds the products of each pair of them, if not `first`.
+INLINE shorts add_pairs(shorts sum, words q, ints x, const int first) {
+#if (LANES == 16 && defined(__AVX512BW__)) || (LANES == 8 && defined(__AVX2__))
+  shorts both;
+  if (first) __asm__ volatile("vpmaddubsw %2, %1, %0" : "=v"(sum) : "v"(q), "v"(x));
+  else __asm__ volatile("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0" : "+v"(sum), "=&v"(both) : "v"(q), "v"(x));
+  return sum;
 #else
-  return ((shorts)q & 255) * ((shorts)((unsigned_shorts)x << 8) >> 8) + ((shorts)q >> 8) * ((shorts)x >> 8);
+  shorts even = (shorts)((words)x << 8 & 0xff00ff00u) >> 8;
+  shorts both = ((shorts)q & 255) * even + ((shorts)q >> 8) * ((shorts)x >> 8);
+  if (first) return both;
+  return sum + both;
 #endif
 }
 
@@ -44,18 +45,24 @@ INLINE ints widen_pairs(shorts pairs, const int factor) {
 #endif
 }
 
-// Sums stay in 16 bits for as many words as cannot overflow. An 8-bit weight is taken as two nibbles.
-INLINE ints add_dot(ints sum, const words *q, const int32_t *x, const int count, const int bits) {
-  const int run = MIN(count, bits == 8 ? 8 : 128 >> bits);
-  UNROLL for (int first = 0; first < count; first += run) {
-    shorts low = {0}, high = {0};
-    UNROLL for (int i = first; i < first + run; i++) {
-      low += pair_products(q[i] & (bits == 8 ? 0x0f0f0f0fu : ~0u), x[i] - (ints){0});
-      if (bits == 8) high += pair_products(q[i] >> 4 & 0x0f0f0f0fu, x[i] - (ints){0});
-    }
-    sum += widen_pairs(low, 1);
-    if (bits == 8) sum += widen_pairs(high, 16);
-  }
-  return sum;
-}
+// Adds word `i` of `count`, whose weights have `bits` bits. After the last, `sum` is `start` plus them all.
+INLINE void add_word(Dot *dot, int32_t start, words q, int32_t word, const int i, const int count,
+                     const int bits) {
+  ints x = word - (ints){0};
+#if VNNI
+  if (i == 0) dot->sum = start - (ints){0};
+#ifdef __AVX512VNNI__
+  __asm__ volatile("vpdpbusd %2, %1, %0" : "+v"(dot->sum) : "v"(q), "v"(x));
+#else
+  __asm__ volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(dot->sum) : "x"(q), "x"(x));
 #endif
+#else
+  const int run = MIN(count, bits == 8 ? 8 : 128 >> bits);
+  dot->low = add_pairs(dot->low, q & (bits == 8 ? 0x0f0f0f0fu : ~0u), x, i % run == 0);
+  if (bits == 8) dot->high = add_pairs(dot->high, q >> 4 & 0x0f0f0f0fu, x, i % run == 0);
+  if ((i + 1) % run) return;
+  if (i + 1 == run) dot->sum = start - (ints){0};
+  dot->sum += widen_pairs(dot->low, 1);
+  if (bits == 8) dot->sum += widen_pairs(dot->high, 16);
+#endif
+}

@@ -13,7 +13,7 @@ from engine.kernels.library import Kernels
 from engine.model.formats import WeightFormat
 from engine.model.linear import Linear, Table, address
 from engine.model.memory import Arena
-from engine.model.quantised.matrix import Quantised
+from engine.model.quantised.matrix import Q8_0, Quantised
 
 
 class PackedLinear(Linear):
@@ -62,7 +62,8 @@ class _BlockLinear(PackedLinear):
         self.nbytes = sum(part.data.nbytes for part in parts)
         self._panels: list[torch.Tensor] = []
         self._parts = structure(*(self._pack(part, arena) for part in parts))
-        self.structure.parts, self.structure.part_count = ctypes.addressof(self._parts), len(parts)
+        self.structure.parts = ctypes.addressof(self._parts)
+        self.structure.coarse = any(part.type != Q8_0 for part in parts)
         self.structure.lead, self.structure.groups = first.lead, _covered(first) // structures.GROUP
 
     def _pack(self, part: Quantised, arena: Arena) -> structures.Part:

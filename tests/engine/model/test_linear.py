@@ -27,9 +27,10 @@ def packed(numbers="float32", flags=(), quantization=None):
     return PackedFormat(load_kernels(numbers, flags), getattr(torch, numbers), quantization)
 
 
-def rounded_inputs(x):
+def rounded_inputs(x, kind):
     groups = x.unflatten(1, (-1, 32))
     scales = groups.abs().amax(-1, keepdim=True) / 127
+    scales = scales if kind == Q8_0 else scales.log2().ceil().exp2()
     return ((groups / scales).round() * scales).flatten(1)
 
 
@@ -58,7 +59,7 @@ def test_the_kernel_equals_torch_and_ignores_the_batch(numbers, outputs, inputs)
 def test_blocks_give_the_product_of_their_numbers_and_the_rounded_inputs(kind, flags):
     torch.manual_seed(0)
     weight, bias, x = random_blocks(kind, 330, 768, 0), torch.randn(330), torch.randn(131, 768)
-    x = rounded_inputs(x * torch.rand(131, 24).repeat_interleave(32, 1))
+    x = rounded_inputs(x * torch.rand(131, 24).repeat_interleave(32, 1), kind)
     layer, plain = packed("bfloat16", flags).convert(weight, bias), weight.expand(torch.float32)
     assert layer.nbytes == weight.data.nbytes
     torch.testing.assert_close(layer(x), F.linear(x, plain, bias), atol=3e-4, rtol=0)
@@ -73,7 +74,7 @@ def test_blocks_give_the_product_of_their_numbers_and_the_rounded_inputs(kind, f
 def test_the_largest_products_do_not_overflow(kind, flags, byte):
     data = torch.full((3, 256 // kind.size, kind.nbytes), byte, dtype=torch.uint8)
     data[..., {"Q6_K": [208, 209], "Q4_K": [0, 1, 2, 3], "Q5_K": [0, 1, 2, 3]}.get(kind.name, [0, 1])] = 0x03
-    weight, x = Quantised(kind, data, 256), torch.tensor([[1.0], [-1.0]]).expand(2, 256)
+    weight, x = Quantised(kind, data, 256), torch.tensor([[127.0], [-127.0]]).expand(2, 256)
     found = packed("bfloat16", flags).convert(weight, None)(x)
     torch.testing.assert_close(found, F.linear(x, weight.expand(torch.float32)), rtol=1e-5, atol=0)
 
@@ -93,7 +94,7 @@ def test_a_ranks_inputs_may_end_inside_a_block(kind, own):
 def test_a_stack_may_mix_types(outputs, in_blocks):
     torch.manual_seed(0)
     parts = [random_blocks(kind, n, 256, n) for kind, n in zip((Q4_K, Q4_K, Q6_K), outputs, strict=True)]
-    bias, x = torch.randn(sum(outputs)), rounded_inputs(torch.randn(7, 256))
+    bias, x = torch.randn(sum(outputs)), rounded_inputs(torch.randn(7, 256), Q4_K)
     layer, plain = packed()._stack(parts, bias), torch.cat([part.expand(torch.float32) for part in parts])
     torch.testing.assert_close(layer(x), F.linear(x, plain, bias), atol=3e-4, rtol=0)
     assert (layer.nbytes == sum(part.data.nbytes for part in parts)) == in_blocks
