@@ -14,6 +14,7 @@ from app.config import ServerConfig
 from app.plan import make_plan
 from engine.model.config import read_config
 from tests.support.folders import LLAMA, dry_run, folder_of, refusal
+from tests.support.gguf_files import write_gguf
 from tests.support.models import byte_tokenizer, stock_logits
 
 AWQ = {"quantization_config": {"quant_method": "awq"}}
@@ -114,6 +115,22 @@ def test_fewer_bits_cost_more_on_the_originals_own_answers(tiny):
     assert 0 < 10 * fine["mean_kl"] < coarse["mean_kl"] < 0.1
     assert 1 >= fine["top1_agreement"] > coarse["top1_agreement"] > 0.5
     assert f"{fine['mean_kl']:.5f} ±" in check(tiny(), "-q", "int8", "--max-tokens", 16).stdout
+
+
+def test_a_gguf_file_is_compared_with_the_original_that_it_names(tiny, tmp_path, text, monkeypatch):
+    def written(name, kind, **general):
+        metadata = {f"general.{key}": value for key, value in (base | general).items()}
+        write_gguf(tmp_path / name, tiny(), {"proj": kind}, metadata)
+        return str(tmp_path / name)
+
+    monkeypatch.chdir(tmp_path)  # where a folder stands for the hub's repository
+    shutil.copytree(tiny(), "maker/tiny")
+    base = {"base_model.count": 1, "base_model.0.repo_url": "https://huggingface.co/maker/tiny"}
+    found = figures(file := written("q4.gguf", "Q4_0"), "--text", text)
+    assert found["original"] == "maker/tiny" and 1e-3 < found["mean_kl"] < 0.1
+    assert "--original" in check(written("tuned.gguf", "Q4_0", finetune="Instruct")).stderr
+    assert "already quantised" in refusal(file, quantization="int8")
+    assert 1e-3 < figures(written("f16.gguf", "F16"), "-q", "int4", "--text", text)["mean_kl"] < 0.1
 
 
 def test_what_cannot_be_compared_is_refused(tiny, tmp_path, text):
