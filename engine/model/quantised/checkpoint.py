@@ -66,7 +66,12 @@ class RoundedTensors:
         return replace(part, data=part.data.contiguous())
 
     def _is_sensitive(self, key: str) -> bool:
-        return not re.match(r"model\.layers\.", key)
+        """Q4_K_M's choice: the embedding, the head, and two projections in about half of the layers."""
+        if not (layer := re.match(r"model\.layers\.(\d+)\.", key)):
+            return True
+        index, layers = int(layer[1]), self._spec.layer_count
+        chosen = not layers // 8 <= index < 7 * layers // 8 or (index - layers // 8) % 3 == 2
+        return chosen and bool(re.search(r"\.(v|down)_proj", key))
 
     def _round(self, key: str, shape: Shape, stack: Sequence[slice | int], type: BlockType) -> Quantised:
         """A few rows at a time, so that a large matrix is never in memory as plain numbers."""

@@ -65,6 +65,7 @@ def test_whole_matrices_are_rounded_a_few_rows_at_a_time(tiny, monkeypatch):
     for key, shape, type in [
         ("lm_head.weight", (None, 256), Q6_K),
         ("model.layers.0.mlp.up_proj.weight", (96, 256), Q4_K),
+        ("model.layers.1.self_attn.v_proj.weight", (64, 256), Q6_K),
         ("model.layers.0.self_attn.o_proj.weight", (256, 128), Q4_0),
     ]:
         part = tensors.matrix(key, shape, slice(5, VOCAB), slice(40, 90))
