@@ -20,6 +20,8 @@ typedef uint16_t Cached;
 #define to_cached to_bfloat16
 #endif
 
+#define LEAD 2  // blocks between those that are being fetched and the one in use
+
 // One head of one sequence, as `engine.model.batch.Span` describes it.
 typedef struct {
   Cached *keys;    // [block][head][dim][BLOCK], already offset to this head
@@ -53,7 +55,7 @@ INLINE void accumulate(const int height, float *sums, int sums_stride, const flo
     right[r] = fresh ? splat(0) : AT(sums + r * sums_stride + LANES);
   }
   for (int k = 0; k < count; k++, b += b_stride, next += PANEL) {
-    __builtin_prefetch(next);
+    __builtin_prefetch(next, 0, 2);
     floats first = load_cached(b), second = load_cached(b + LANES);
     UNROLL for (int r = 0; r < height; r++) {
       left[r] = add_products(left[r], first, splat(a[r * a_stride + k]));
@@ -108,8 +110,8 @@ static void attend(const Head *h, const Query *queries, int height, float *score
   }
 
   for (int slot = begin; slot < end; slot += PANEL) {
-    int following = slot / BLOCK * BLOCK + BLOCK;
-    const Cached *next = following < slots ? key_at(h, following) : value_at(h, begin);
+    int following = (slot / BLOCK + LEAD) * BLOCK, past = following - CEIL_DIV(slots, BLOCK) * BLOCK;
+    const Cached *next = past < 0 ? key_at(h, following) : value_at(h, begin + past < slots ? begin + past : begin);
     accumulate_tile(height, scores + slot, stride, vectors, dim, key_at(h, slot),
                     next + slot % BLOCK * dim, BLOCK, dim, 1);
   }
@@ -124,7 +126,7 @@ static void attend(const Head *h, const Query *queries, int height, float *score
   memset(sums, 0, height * dim * sizeof(float));
   int shared = MIN(slots, h->trunk);
   for (int slot = begin; slot < shared; slot += BLOCK) {
-    const Cached *next = value_at(h, slot + BLOCK < slots ? slot + BLOCK : slot);
+    const Cached *next = value_at(h, slot + LEAD * BLOCK < slots ? slot + LEAD * BLOCK : slot);
     for (int d = 0; d < dim; d += PANEL)
       accumulate_tile(height, sums + d, dim, scores + slot, stride, value_at(h, slot) + d,
                       next + d * BLOCK, dim, MIN(BLOCK, shared - slot), 0);

@@ -183,8 +183,8 @@ static void stage_attended(Member *me, const Sublayer *s, const Pass *p, int row
   }
 }
 
-static void project_down(Member *me, const Model *m, const Linear *layer, const Pass *p, int rows) {
-  multiply(me, layer, p->staged, rows, p->delta);
+static void project_down(Member *me, const Model *m, const Sublayer *s, const Pass *p, int rows) {
+  multiply(me, &s->down, s + 1 < m->sublayers + m->count ? &s[1].up : &m->head, p->staged, rows, p->delta);
   if (!m->all_reduce) return;
   if (me->index == 0) m->all_reduce(rows);
   barrier(me);
@@ -198,7 +198,7 @@ static void run(Member *me, const Model *m, const Pass *p, int first, int end) {
   for (int index = first; index < end; index++) {
     const Sublayer *s = m->sublayers + index;
     stage_stream(me, m, p, last, s->norm, &s->up, rows, picked);
-    multiply(me, &s->up, p->staged, rows, p->wide);
+    multiply(me, &s->up, &s->down, p->staged, rows, p->wide);
     if (s->tap >= 0 && me->index == 0)
       memcpy(p->tapped + s->tap * rows * m->width, p->residual, rows * m->width * sizeof(float));
     if (s->kind == ATTENTION) {
@@ -211,7 +211,7 @@ static void run(Member *me, const Model *m, const Pass *p, int first, int end) {
     } else {
       stage_activation(me, s, p, rows);
     }
-    project_down(me, m, &s->down, p, rows);
+    project_down(me, m, s, p, rows);
     last = s;
   }
   if (!picked) {
@@ -221,7 +221,7 @@ static void run(Member *me, const Model *m, const Pass *p, int first, int end) {
     last = NULL;
   }
   stage_stream(me, m, p, last, m->norm, &m->head, p->wanted_count, p->wanted);
-  multiply(me, &m->head, p->staged, p->wanted_count, p->logits);
+  multiply(me, &m->head, NULL, p->staged, p->wanted_count, p->logits);
 }
 
 // The sublayers [first, end), and after the model's last one the logits.
@@ -240,7 +240,7 @@ void linear(const Linear *layer, const float *x, int rows, void *staged, float *
   {
     Member me = join(&team);
     SHARE(&me, row, rows) stage_row(layer, staged, row, rows, x + row * layer->inputs);
-    multiply(&me, layer, staged, rows, out);
+    multiply(&me, layer, NULL, staged, rows, out);
   }
 }
 

@@ -13,7 +13,39 @@
 
 typedef int16_t shorts __attribute__((vector_size(LANES * 4)));
 
-// Without VNNI, products gather in 16 bits for as long as those cannot overflow, and an 8-bit weight is
+INLINE ints larger_ints(ints a, ints b) { return (ints)choose(a > b, (floats)a, (floats)b); }
+
+INLINE int32_t max_int_lane(ints v) {
+#if LANES == 16 && defined(__AVX512F__)
+  return _mm512_reduce_max_epi32((__m512i)v);
+#else
+  int32_t most = v[0];
+  for (int i = 1; i < LANES; i++) most = MAX(most, v[i]);
+  return most;
+#endif
+}
+
+INLINE int32_t sum_int_lanes(ints v) {
+#if LANES == 16 && defined(__AVX512F__)
+  return _mm512_reduce_add_epi32((__m512i)v);
+#else
+  uint32_t total = 0;
+  for (int i = 0; i < LANES; i++) total += v[i];
+  return total;
+#endif
+}
+
+INLINE void store_bytes(int8_t *to, ints v) {
+#if LANES == 8 && defined(__AVX2__)
+  __m128i narrow = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)v), _mm256_extracti128_si256((__m256i)v, 1));
+  _mm_storel_epi64((__m128i *)to, _mm_packs_epi16(narrow, narrow));
+#else
+  VECTOR(int8_t, bytes);
+  *(bytes *)to = __builtin_convertvector(v, bytes);
+#endif
+}
+
+// Without VNNI, products// Without VNNI, products gather in 16 bits for as long as those cannot overflow, and an 8-bit weight is
 // taken as two nibbles.
 typedef struct {
   ints sum;

@@ -21,12 +21,26 @@ static void stage_row(const Linear *layer, void *staged, int row, int rows, cons
   else stage_rounded(staged, row, rows, x, layer->inputs, layer->lead, layer->groups, layer->coarse);
 }
 
-// out: [rows, layer->outputs]. Waits for the staged rows first, and for the whole result after.
-static void multiply(Member *me, const Linear *layer, const void *staged, int rows, float *out) {
+#define EARLY_BYTES (256 << 10)  // of the next layer, which a waiting thread fetches
+
+// Between layers the memory would stand idle, which in a small model is much of a pass.
+static void expect(Member *me, const Linear *layer) {
+  me->fetched = me->wanted = NULL;
+  if (!layer || !layer->parts) return;
+  int column = layer->outputs / PANEL * me->index / me->size * PANEL;
+  const Part *part = part_of(layer->parts, &column);
+  me->fetched = panel_at(part, column, layer->groups), me->wanted = me->fetched + EARLY_BYTES;
+}
+
+// out: [rows, layer->outputs]. `next` is the layer after it, or null.
+// Waits for the staged rows first, and for the whole result after.
+static void multiply(Member *me, const Linear *layer, const Linear *next, const void *staged, int rows,
+                     float *out) {
   barrier(me);
   if (layer->weights)
     multiply_plain(me, &(Plain){layer->weights, layer->bias, layer->inputs, layer->outputs}, staged, rows, out);
   else
     multiply_parts(me, layer->parts, layer->groups, staged, rows, layer->bias, out, layer->outputs);
+  expect(me, next);
   barrier(me);
 }

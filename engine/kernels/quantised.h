@@ -8,9 +8,9 @@
 #include "integers.h"
 #include "team.h"
 
-// A group of one row's inputs, rounded to 8 bits.
+// A group of one row's inputs, rounded to 8 bits. It fills a cache line, so that no two threads write to one.
 typedef struct {
-  int32_t values[GROUP / 4];
+  _Alignas(64) int32_t values[GROUP / 4];
   float scale, total;
   // A float whose last place is worth `scale`, if that is a power of two. Integers that are added to
   // its bits come out scaled, which spares a multiplication.
@@ -24,6 +24,16 @@ typedef struct {
   int64_t type, outputs;  // a multiple of PANEL
 } Part;
 
+// The part that has an output, whose number it then counts from its own first.
+INLINE const Part *part_of(const Part *part, int *output) {
+  for (; *output >= part->outputs; part++) *output -= part->outputs;
+  return part;
+}
+
+INLINE const char *panel_at(const Part *part, int64_t output, int groups) {
+  return part->panels + output * (groups / LAYOUTS[part->type].groups) * block_bytes(part->type);
+}
+
 #define ABREAST 2      // rows whose sums are under way together, to hide the instructions' latency
 #define BAND_ROWS 48   // rows whose inputs stay in the second-level cache while panels go by
 #define AHEAD 16384    // bytes between the weights that are being fetched and those in use
@@ -36,23 +46,18 @@ typedef union {
 // Weights of fewer than 8 bits are so much coarser than the inputs that those can spare part of a bit.
 static void round_group(const float *x, int power_of_two, Rounded *to) {
   // Sizes are compared by their bits, by which a NaN is the largest, so that it reaches the outputs.
-  int32_t bits[GROUP], most = (Number){.value = 1e-25f}.bits, totals[2];
-  memcpy(bits, x, sizeof bits);
-  for (int k = 0; k < GROUP; k++) most = MAX(most, bits[k] & 0x7fffffff);
-  Number scale = {.value = (Number){most}.value / 127};
+  ints sizes = (Number){.value = 1e-25f}.bits - (ints){0};
+  UNROLL for (int k = 0; k < GROUP; k += LANES) sizes = larger_ints(sizes, (ints)AT(x + k) & 0x7fffffff);
+  Number scale = {.value = (Number){max_int_lane(sizes)}.value / 127};
   if (power_of_two && isfinite(scale.value)) scale.bits = (scale.bits + 0x7fffff) & 0x7f800000;
   float inverse = 1 / scale.value;
-  int8_t values[GROUP];
-  for (int half = 0; half < 2; half++) {
-    int32_t total = 0;
-#pragma omp simd reduction(+ : total)
-    for (int k = half * GROUP / 2; k < (half + 1) * GROUP / 2; k++) {
-      int32_t value = x[k] * inverse + copysignf(0.5f, x[k]);
-      values[k] = value, total += value;
-    }
-    totals[half] = total;
+  ints halves = {0};  // the sums of both halves, in 16 bits each
+  UNROLL for (int k = 0; k < GROUP; k += LANES) {
+    ints values = (ints)(AT(x + k) * inverse + 0x1.8p23f) - (Number){.value = 0x1.8p23f}.bits;
+    store_bytes((int8_t *)to->values + k, values);
+    halves += values << (k < GROUP / 2 ? 0 : 16);
   }
-  memcpy(to->values, values, sizeof values);
+  int32_t both = sum_int_lanes(halves), totals[2] = {(int16_t)both, (both - (int16_t)both) >> 16};
   uint32_t total = totals[0] + totals[1], anchor = (Number){.value = scale.value * 0x1.8p23f}.bits;
   to->scale = scale.value, to->total = (int32_t)total * scale.value, to->anchor = (Number){anchor}.value;
   to->q8_start = -128 * total, to->q4_start = anchor - 8 * total;
@@ -65,7 +70,8 @@ static void stage_rounded(Rounded *staged, int row, int rows, const float *x, in
   for (int group = 0, start = -lead; group < groups; group++, start += GROUP) {
     float padded[GROUP];
     int whole = start >= 0 && start + GROUP <= width;
-    for (int k = 0; !whole && k < GROUP; k++) padded[k] = start + k >= 0 && start + k < width ? x[start + k] : 0;
+    if (!whole)
+      for (int k = 0; k < GROUP; k++) padded[k] = start + k >= 0 && start + k < width ? x[start + k] : 0;
     round_group(whole ? x + start : padded, power_of_two, staged + (int64_t)group * rows + row);
   }
 }
@@ -116,18 +122,17 @@ INLINE void add_panel(const int type, const char *block, int groups, const Round
 }
 
 // out: [count, width], from the panel's first output on.
-static void multiply_block_panel(const Part *part, int panel, int groups, const Rounded *x, int rows, int count,
+static void multiply_block_panel(int type, const char *panel, int groups, const Rounded *x, int rows, int count,
                                  const float *bias, float *out, int64_t width) {
-  int64_t bytes = (int64_t)groups / LAYOUTS[part->type].groups * PANEL * block_bytes(part->type);
   _Alignas(64) float sums[BAND_ROWS][PANEL];
   for (int r = 0; r < count; r++)
     for (int i = 0; i < PANEL; i += LANES) {
       AT(sums[r] + i) = splat(0);
       if (bias) AT(sums[r] + i) = AT(bias + i);
     }
-  switch (part->type) {
+  switch (type) {
 #define CASE(type) \
-  case type: add_panel(type, part->panels + panel * bytes, groups, x, rows, count, *sums); break;
+  case type: add_panel(type, panel, groups, x, rows, count, *sums); break;
     EACH_BLOCK_TYPE(CASE)
 #undef CASE
   }
@@ -141,9 +146,8 @@ static void multiply_parts(Member *me, const Part *parts, int groups, const Roun
   SHARE(me, piece, bands * panels) {
     int band = piece / panels, first = band * rows / bands, end = (band + 1) * rows / bands;
     int column = piece % panels * PANEL, within = column;
-    const Part *part = parts;
-    for (; within >= part->outputs; part++) within -= part->outputs;
-    multiply_block_panel(part, within / PANEL, groups, x + first, rows, end - first, bias ? bias + column : NULL,
-                         out + first * width + column, width);
+    const Part *part = part_of(parts, &within);
+    multiply_block_panel(part->type, panel_at(part, within, groups), groups, x + first, rows, end - first,
+                         bias ? bias + column : NULL, out + first * width + column, width);
   }
 }

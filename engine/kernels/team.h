@@ -7,6 +7,7 @@
 #include "vector.h"
 
 #define MAX_THREADS 256
+#define FETCH_LINES 8  // at each turn of a wait: about what memory delivers meanwhile
 
 typedef struct {
   _Alignas(64) atomic_int value;
@@ -20,10 +21,11 @@ typedef struct {
   Team *team;
   int index, size;
   int helping;  // how many threads' shares of the current work this thread has seen finished
+  const char *fetched, *wanted;  // weights that it will need next, and fetches whenever it has to wait
 } Member;
 
 INLINE Member join(Team *team) {
-  return (Member){team, omp_get_thread_num(), omp_get_num_threads(), 0};
+  return (Member){team, omp_get_thread_num(), omp_get_num_threads()};
 }
 
 // A pass has hundreds of barriers, and OpenMP's own makes a system call at each.
@@ -38,6 +40,8 @@ static void barrier(Member *me) {
     return;
   }
   for (int spins = 0; team->generation.value == generation; spins++) {
+    for (int line = 0; line < FETCH_LINES && me->fetched < me->wanted; line++, me->fetched += 64)
+      __builtin_prefetch(me->fetched, 0, 2);
     if (spins > 2000) sched_yield();
 #if defined(__x86_64__)
     _mm_pause();
