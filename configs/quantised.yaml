@@ -1,0 +1,14 @@
+# The default pair with a 4-bit target: about a third of the memory, and about twice the speed on a CPU.
+# The first start quantises the checkpoint, and later ones read the result from the cache.
+# A GGUF file needs no quantization key: `model: bartowski/SmolLM2-1.7B-Instruct-GGUF:Q4_K_M`.
+http_options: {host: 127.0.0.1, port: 8000}
+applications:
+  - name: outrider
+    import_path: app.main:build
+    args:
+      model: HuggingFaceTB/SmolLM2-1.7B-Instruct
+      quantization: int4
+      speculative_config:
+        - method: draft_model
+          model: HuggingFaceTB/SmolLM2-135M-Instruct
+        - method: suffix
