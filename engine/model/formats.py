@@ -66,7 +66,9 @@ class WeightFormat:
         return expanded(rows, self.dtype).to(self.device)
 
     def _stack(self, parts: Sequence[Matrix], bias: torch.Tensor | None) -> Linear:
-        if how := self._quantization:
+        # A stack has one kind of kernel, so a few plain rows beside many in blocks become blocks too.
+        in_blocks = sum(len(part) for part in parts if isinstance(part, Quantised))
+        if how := self._quantization or ("int8" if 2 * in_blocks > sum(map(len, parts)) else None):
             parts = [part if isinstance(part, Quantised) else rounded(part, how) for part in parts]
         blocks = [part for part in parts if isinstance(part, Quantised)]
         return self._blocks(blocks, bias) if len(blocks) == len(parts) else self._expand(parts, bias)

@@ -100,6 +100,15 @@ def test_a_stack_may_mix_types(outputs, in_blocks):
     assert (layer.nbytes == sum(part.data.nbytes for part in parts)) == in_blocks
 
 
+@pytest.mark.parametrize(("plain_rows", "nbytes"), [(8, 64 * 144 + 8 * 272), (64, 128 * 256 * 4)])
+def test_a_stack_takes_the_format_of_most_of_its_rows(plain_rows, nbytes):
+    torch.manual_seed(0)
+    blocks, plain, x = random_blocks(Q4_K, 64, 256, 0), torch.randn(plain_rows, 256), torch.randn(3, 256)
+    layer, whole = packed()._stack([blocks, plain], None), torch.cat([blocks.expand(torch.float32), plain])
+    torch.testing.assert_close(layer(x), F.linear(x, whole), atol=0.7, rtol=0)
+    assert layer.nbytes == nbytes
+
+
 def test_zeros_stay_zeros_and_a_nan_spoils_its_own_row_alone():
     layer, x = packed().convert(random_blocks(Q4_K, 40, 256, 0), None), torch.zeros(3, 256)
     x[1, 77] = torch.nan
