@@ -100,7 +100,7 @@ class WorkerOptions(ProposerOptions, Hardware):
 
     model: str = Field(min_length=1)
     dtype: Dtype | None = None
-    quantization: Literal["auto", "int8", "none"] | None = "auto"
+    quantization: Literal["auto", "int8", "int4", "none"] | None = "auto"
     max_model_len: Count | None = None
     kv_cache_tokens: Count | None = None
     num_workers: Count = 1
@@ -122,13 +122,12 @@ class WorkerOptions(ProposerOptions, Hardware):
     def runtime(self, target: Runtime, replicas: int = 1) -> Runtime:
         """For a worker that serves that many replicas of the target."""
         dtype = self.dtype or target.dtype
+        # Who asks for float32 wants exact arithmetic, and gets it in the draft as well.
+        plain = self.quantization == "none" or (self.quantization == "auto" and dtype == "float32")
         return replace(
             target,
             dtype=dtype,
-            # Who asks for float32 wants exact arithmetic, and gets it in the draft as well.
-            quantization="int8"
-            if self.quantization == "int8" or (self.quantization == "auto" and dtype != "float32")
-            else None,
+            quantization=None if plain else self.quantization,
             kv_cache_tokens=self.kv_cache_tokens
             or (target.kv_cache_tokens and target.kv_cache_tokens * replicas),
             gpu_memory_share=0.9 * self.gpu_fraction,

@@ -57,6 +57,8 @@ class Loader:
             # Without hardware for 16-bit arithmetic torch emulates it, several times slower.
             name = name if name == "bfloat16" and OneDnnLinear.available() else "float32"
         self.dtype: torch.dtype = getattr(torch, name)
+        if runtime.quantization == "auto":  # on a GPU, a small draft waits for launches and not for memory
+            self.runtime = replace(runtime, quantization="int8" if self._kernels else None)
         self.format = self._format()
 
     def _format(self) -> WeightFormat:

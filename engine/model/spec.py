@@ -69,7 +69,8 @@ class Runtime:
 
     device: str = "cpu"
     dtype: str = "auto"
-    quantization: str | None = None  # int8 or int4: what plain weights are rounded to as they load
+    # What plain weights are rounded to as they load: int8, int4, or auto for int8 in the CPU kernels alone.
+    quantization: str | None = None
     cpu_kernels: bool = True
     kv_cache_tokens: int | None = None  # None sizes the cache from free GPU memory
     gpu_memory_share: float = 0.9

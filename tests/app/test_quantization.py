@@ -13,6 +13,7 @@ from app.cli.main import main
 from app.config import ServerConfig
 from app.plan import make_plan
 from engine.model.config import read_config
+from engine.model.loading import Loader
 from tests.support.folders import LLAMA, dry_run, folder_of, refusal
 from tests.support.gguf_files import write_gguf
 from tests.support.models import byte_tokenizer, stock_logits
@@ -59,11 +60,28 @@ def test_a_value_that_cannot_apply_is_refused(tmp_path, config, flags, cause):
     assert cause in refusal(folder_of(tmp_path, config), **flags)
 
 
-@pytest.mark.parametrize(("draft", "expected"), [({}, "int8"), ({"quantization": "none"}, None)])
+@pytest.mark.parametrize(
+    ("draft", "expected"),
+    [
+        ({}, "int8"),
+        ({"quantization": "int4"}, "int4"),
+        ({"quantization": "none"}, None),
+        ({"dtype": "float32"}, None),
+    ],
+)
 def test_a_draft_has_its_own_value(tiny, draft, expected):
     args = {"model": tiny(), "quantization": "int4", "speculative_config": {"model": tiny()} | draft}
     plan = make_plan(ServerConfig.parse(args))
-    assert plan.proposers[0].runtime(plan.blueprint.runtime).quantization == expected
+    runtime = plan.proposers[0].runtime(plan.blueprint.runtime)
+    assert Loader(plan.blueprint.spec, runtime).runtime.quantization == expected
+
+
+def test_by_default_only_the_cpu_kernels_quantise_a_draft(tiny):
+    plan = make_plan(
+        ServerConfig.parse({"model": tiny(), "cpu_kernels": False, "speculative_config": {"model": tiny()}})
+    )
+    runtime = plan.proposers[0].runtime(plan.blueprint.runtime)
+    assert Loader(plan.blueprint.spec, runtime).runtime.quantization is None
 
 
 def check(*arguments):
