@@ -52,7 +52,7 @@ typedef struct {
   shorts low, high;
 } Dot;
 
-// Each lane of `q` and `x` holds four numbers. Adds the products of each pair of them, if not `first`.
+// Each lane of `q` and `x` holds four numbers. The products of each pair go to `sum`, which `first` starts.
 INLINE shorts add_pairs(shorts sum, words q, ints x, const int first) {
 #if (LANES == 16 && defined(__AVX512BW__)) || (LANES == 8 && defined(__AVX2__))
   shorts both;

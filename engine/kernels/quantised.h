@@ -8,7 +8,7 @@
 #include "integers.h"
 #include "team.h"
 
-// A group of one row's inputs, rounded to 8 bits. It fills a cache line, so that no two threads write to one.
+// A group of one row's inputs, rounded to 8 bits. It fills a cache line, so threads never share one.
 typedef struct {
   _Alignas(64) int32_t values[GROUP / 4];
   float scale, total;
@@ -89,12 +89,15 @@ INLINE void add_rows(const int type, const int height, const Group *g, const Rou
   UNROLL for (int half = 0; half < halves; half++) {
     Dot dots[ABREAST][2] = {0};
     UNROLL for (int i = 0, word = half * count; i < count; i++, word++)
-      EACH_SUM add_word(dots[r] + v, start_of(type, x + r, half), g[v].q[word], x[r].values[word], i, count, bits);
+      EACH_SUM add_word(dots[r] + v, start_of(type, x + r, half), g[v].q[word], x[r].values[word], i, count,
+                        bits);
     EACH_SUM {
-      floats sum = half ? totals[r][v] : AT(sums + r * PANEL + v * LANES), scale = half ? g[v].other : g[v].scale;
+      floats sum = half ? totals[r][v] : AT(sums + r * PANEL + v * LANES);
+      floats scale = half ? g[v].other : g[v].scale;
       if (type == Q4_K || type == Q5_K) sum = add_products(sum, g[v].other, splat(x[r].total));
-      if (type == Q8_0) sum = add_products(sum, __builtin_convertvector(dots[r][v].sum, floats), scale * x[r].scale);
-      else sum = add_products(sum, (floats)dots[r][v].sum - x[r].anchor, scale);
+      ints dot = dots[r][v].sum;
+      if (type == Q8_0) sum = add_products(sum, __builtin_convertvector(dot, floats), scale * x[r].scale);
+      else sum = add_products(sum, (floats)dot - x[r].anchor, scale);
       totals[r][v] = sum;
     }
   }
@@ -122,8 +125,8 @@ INLINE void add_panel(const int type, const char *block, int groups, const Round
 }
 
 // out: [count, width], from the panel's first output on.
-static void multiply_block_panel(int type, const char *panel, int groups, const Rounded *x, int rows, int count,
-                                 const float *bias, float *out, int64_t width) {
+static void multiply_block_panel(int type, const char *panel, int groups, const Rounded *x, int rows,
+                                 int count, const float *bias, float *out, int64_t width) {
   _Alignas(64) float sums[BAND_ROWS][PANEL];
   for (int r = 0; r < count; r++)
     for (int i = 0; i < PANEL; i += LANES) {

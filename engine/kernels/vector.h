@@ -1,5 +1,5 @@
 // Vectors of the machine's width, and the number formats that are read into them.
-// The build defines NUMBERS, which plain weights and cached keys and values are stored in, as one of the formats below.
+// The build defines NUMBERS as one of the formats below. Plain weights and the KV cache are stored in it.
 #pragma once
 #include <stdint.h>
 #include <string.h>

@@ -24,8 +24,8 @@ from engine.model.linear import Linear
 from engine.model.parallel import Shard
 from engine.model.penalties import Place
 from engine.model.quantised.matrix import BLOCK_TYPES, Q4_K, Q6_K, Q8_0
+from engine.model.quantised.random import random_blocks
 from engine.model.weights import WeightLoader
-from tests.support.quantised import random_blocks
 
 SHARED_MEMORY = 99 << 10  # the least that a recent GPU gives one program
 DRIVER = SimpleNamespace(

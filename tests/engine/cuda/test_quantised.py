@@ -21,9 +21,9 @@ from engine.model.formats import WeightFormat
 from engine.model.kinds import Experts
 from engine.model.parallel import Shard
 from engine.model.quantised.matrix import BLOCK_TYPES, Q4_0, Q4_K, Q5_K, Q6_K, Q8_0
+from engine.model.quantised.random import random_blocks
 from engine.model.quantised.rounding import rounded
 from engine.model.weights import WeightLoader
-from tests.support.quantised import random_blocks
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # from what padding rows hold
 
