@@ -111,7 +111,8 @@ static void attend(const Head *h, const Query *queries, int height, float *score
 
   for (int slot = begin; slot < end; slot += PANEL) {
     int following = (slot / BLOCK + LEAD) * BLOCK, past = following - CEIL_DIV(slots, BLOCK) * BLOCK;
-    const Cached *next = past < 0 ? key_at(h, following) : value_at(h, begin + past < slots ? begin + past : begin);
+    const Cached *next =
+        past < 0 ? key_at(h, following) : value_at(h, begin + past < slots ? begin + past : begin);
     accumulate_tile(height, scores + slot, stride, vectors, dim, key_at(h, slot),
                     next + slot % BLOCK * dim, BLOCK, dim, 1);
   }

@@ -1,6 +1,7 @@
 // GGUF's block types, read a vector of outputs at a time.
 // A panel holds the file's own bytes for PANEL outputs, with each 32-bit word of a block, and then each
 // of its float16 scales, set beside the same one of the other outputs. A lane is thus one output.
+// Only Q8_0's signed weights are changed, into unsigned ones.
 #pragma once
 #include "integers.h"
 
@@ -27,47 +28,71 @@ INLINE int block_bytes(int type) { return 4 * LAYOUTS[type].words + 2 * LAYOUTS[
 //   Q4_K, Q5_K  q * scale + other
 //   Q6_K        (q - 32) * scale in the group's first half, and (q - 32) * other in its second
 typedef struct {
-  words q[GROUP / 4];
   floats scale, other;
-} Group;
+} Scales;
+
+#define MOST_GROUPS 8  // in a block
 
 #define NIBBLES 0x0f0f0f0fu
 
-// One group of a panel's block, for the LANES outputs from `lane` on.
-INLINE Group decode(const int type, const char *block, unsigned group, int lane) {
 #define WORD(i) (*(const words *)(block + ((i) * PANEL + lane) * 4))
 #define SCALE(i) load_float16(block + (2 * LAYOUTS[type].words + (i)) * PANEL * 2 + lane * 2)
-#define BY(bits) ((words){0} + (bits))
+#define BY(bits) ((words){0} + (uint32_t)(bits))
 #define FLOATS(x) __builtin_convertvector((ints)(x), floats)
-  Group g = {.scale = SCALE(0)};
-  UNROLL for (int i = 0; i < GROUP / 4; i++) {
-    if (type == Q8_0) g.q[i] = WORD(i) ^ 0x80808080u;
-    if (type == Q4_0) g.q[i] = WORD(i % 4) >> i / 4 * 4 & NIBBLES;
-    // VNNI takes whole bytes, so a high nibble stays where it is, and its scale makes up for that.
-    if (type == Q4_K && VNNI) g.q[i] = WORD(3 + group / 2 * 8 + i) & NIBBLES << group % 2 * 4;
-    else if (type == Q4_K || type == Q5_K)
-      g.q[i] = WORD((type == Q4_K ? 3 : 11) + group / 2 * 8 + i) >> BY(group % 2 * 4) & NIBBLES;
-    if (type == Q5_K) g.q[i] |= WORD(3 + i) >> BY(group) << 4 & 0x10101010u;
-    if (type == Q6_K)
-      g.q[i] = (WORD(group / 4 * 16 + group % 2 * 8 + i) >> BY(group / 2 % 2 * 4) & NIBBLES) |
-               (WORD(32 + group / 4 * 8 + i) >> BY(group % 4 * 2) << 4 & 0x30303030u);
-  }
+
+// Where one group's low bits, and its high ones if it has any, are in a panel's block.
+typedef struct {
+  const char *low, *high;
+  int low_shift, high_shift;
+} Group;
+
+INLINE Group group_of(const int type, const char *block, size_t group) {
+#define FROM(word) (block + (word) * PANEL * 4)
+  if (type == Q6_K)
+    return (Group){FROM(group / 4 * 16 + group % 2 * 8), FROM(32 + group / 4 * 8),
+                   group / 2 % 2 * 4, group % 4 * 2};
+  if (type == Q4_K || type == Q5_K)
+    return (Group){FROM((type == Q4_K ? 3 : 11) + group / 2 * 8), FROM(3), group % 2 * 4, group};
+  return (Group){block};
+#undef FROM
+}
+
+// A group's word `i`, for the LANES outputs from `lane` on.
+INLINE words decode_word(const int type, Group g, int lane, size_t i) {
+  words low = *(const words *)(g.low + ((type == Q4_0 ? i % 4 : i) * PANEL + lane) * 4);
+  if (type == Q8_0) return low;
+  if (type == Q4_0) return low >> i / 4 * 4 & NIBBLES;
+  // VNNI takes whole bytes, so a high nibble stays where it is, and its scale makes up for that.
+  if (type == Q4_K && VNNI) return low & NIBBLES << g.low_shift;
+  low = low >> BY(g.low_shift) & NIBBLES;
+  if (type == Q4_K) return low;
+  words high = *(const words *)(g.high + (i * PANEL + lane) * 4);
+  return low | (high >> BY(g.high_shift) << 4 & (type == Q6_K ? 0x30303030u : 0x10101010u));
+}
+
+INLINE Scales decode_scales(const int type, const char *block, const int group, int lane) {
+  Scales s = {SCALE(0)};
   if (type == Q4_K || type == Q5_K) {
-    words by = BY(group % 4 * 8), scale = WORD(0) >> by, least = WORD(1) >> by, low = WORD(2) >> by;
-    if (group >= 4) scale = (scale >> 2 & 48) | (low & 15), least = (least >> 2 & 48) | (low >> 4 & 15);
-    g.scale *= FLOATS(scale & 63), g.other = -SCALE(1) * FLOATS(least & 63);
-    if (type == Q4_K && VNNI) g.scale *= (const float[]){1, 0x1p-4f}[group & 1];
+    words scales = WORD(0) & 0x3f3f3f3fu, leasts = WORD(1) & 0x3f3f3f3fu;  // of four groups
+    if (group >= 4) {
+      scales = (WORD(0) >> 2 & 0x30303030u) | (WORD(2) & NIBBLES);
+      leasts = (WORD(1) >> 2 & 0x30303030u) | (WORD(2) >> 4 & NIBBLES);
+    }
+    if (type == Q4_K && VNNI && group % 2) s.scale *= 0x1p-4f;
+    s.scale *= FLOATS(scales >> group % 4 * 8 & 255);
+    s.other = -SCALE(1) * FLOATS(leasts >> group % 4 * 8 & 255);
   }
   if (type == Q6_K) {
-    words both = WORD(48 + group / 2) << BY(16 - group % 2 * 16);
-    g.other = g.scale * FLOATS((ints)both >> 24), g.scale *= FLOATS((ints)(both << 8) >> 24);
+    words both = WORD(48 + group / 2) << (16 - group % 2 * 16);
+    s.other = s.scale * FLOATS((ints)both >> 24), s.scale *= FLOATS((ints)(both << 8) >> 24);
   }
-  return g;
+  return s;
+}
+
 #undef WORD
 #undef SCALE
 #undef BY
 #undef FLOATS
-}
 
 // source: [columns, blocks] of the file's blocks.
 static void pack_block_panel(int type, const char *source, int columns, int blocks, char *panel) {
@@ -77,7 +102,12 @@ static void pack_block_panel(int type, const char *source, int columns, int bloc
       const char *own = source + ((int64_t)column * blocks + block) * block_bytes(type);
       const char *scales = layout.scales_first ? own : own + 4 * layout.words;
       const char *words = layout.scales_first ? own + 2 * layout.scales : own;
-      for (int i = 0; i < layout.words; i++) memcpy(panel + (i * PANEL + column) * 4, words + 4 * i, 4);
+      for (int i = 0; i < layout.words; i++) {
+        uint32_t word;
+        memcpy(&word, words + 4 * i, 4);
+        word ^= type == Q8_0 ? 0x80808080u : 0;
+        memcpy(panel + (i * PANEL + column) * 4, &word, 4);
+      }
       for (int i = 0; i < layout.scales; i++)
         memcpy(panel + ((2 * layout.words + i) * PANEL + column) * 2, scales + 2 * i, 2);
     }
@@ -85,15 +115,16 @@ static void pack_block_panel(int type, const char *source, int columns, int bloc
 
 // The weights of one output, as numbers.
 static void expand_output(int type, const char *panels, int blocks, int64_t output, float *out) {
-  int lane = output % LANES, least = type == Q4_K || type == Q5_K;
+  int lane = output % LANES, first = output % PANEL - lane, least = type == Q4_K || type == Q5_K;
   int middle = least ? 0 : 1 << (LAYOUTS[type].bits - 1);
   const char *block = panels + output / PANEL * blocks * PANEL * block_bytes(type);
   for (; blocks--; block += PANEL * block_bytes(type))
     for (int group = 0; group < LAYOUTS[type].groups; group++, out += GROUP) {
-      Group g = decode(type, block, group, output % PANEL - lane);
+      Scales s = decode_scales(type, block, group, first);
       for (int k = 0; k < GROUP; k++) {
-        float scale = type == Q6_K && k >= GROUP / 2 ? g.other[lane] : g.scale[lane];
-        out[k] = ((int)(g.q[k / 4][lane] >> k % 4 * 8 & 255) - middle) * scale + (least ? g.other[lane] : 0);
+        int q = decode_word(type, group_of(type, block, group), first, k / 4)[lane] >> k % 4 * 8 & 255;
+        float scale = type == Q6_K && k >= GROUP / 2 ? s.other[lane] : s.scale[lane];
+        out[k] = (q - middle) * scale + (least ? s.other[lane] : 0);
       }
     }
 }

@@ -83,5 +83,6 @@ static void solve_head(const Stretch *s, int sequence, int head) {
 
 void delta_rule(const Stretch *s, int threads) {
 #pragma omp parallel for num_threads(threads)
-  for (int piece = 0; piece < s->sequences * s->heads; piece++) solve_head(s, piece / s->heads, piece % s->heads);
+  for (int piece = 0; piece < s->sequences * s->heads; piece++)
+    solve_head(s, piece / s->heads, piece % s->heads);
 }

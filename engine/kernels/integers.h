@@ -11,6 +11,12 @@
 #define VNNI 0
 #endif
 
+#if (LANES == 16 && defined(__AVX512BW__)) || (LANES == 8 && defined(__AVX2__))
+#define X86_PAIRS 1
+#else
+#define X86_PAIRS 0
+#endif
+
 typedef int16_t shorts __attribute__((vector_size(LANES * 4)));
 
 INLINE ints larger_ints(ints a, ints b) { return (ints)choose(a > b, (floats)a, (floats)b); }
@@ -45,39 +51,43 @@ INLINE void store_bytes(int8_t *to, ints v) {
 #endif
 }
 
-// Without VNNI, products// Without VNNI, products gather in 16 bits for as long as those cannot overflow, and an 8-bit weight is
-// taken as two nibbles.
+// Without VNNI, products gather in 16 bits for as long as those cannot overflow.
 typedef struct {
   ints sum;
-  shorts low, high;
+  shorts pairs;
 } Dot;
 
 // Each lane of `q` and `x` holds four numbers. The products of each pair go to `sum`, which `first` starts.
 INLINE shorts add_pairs(shorts sum, words q, ints x, const int first) {
-#if (LANES == 16 && defined(__AVX512BW__)) || (LANES == 8 && defined(__AVX2__))
+#if X86_PAIRS
   shorts both;
   if (first) __asm__ volatile("vpmaddubsw %2, %1, %0" : "=v"(sum) : "v"(q), "v"(x));
   else __asm__ volatile("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0" : "+v"(sum), "=&v"(both) : "v"(q), "v"(x));
   return sum;
 #else
   shorts even = (shorts)((words)x << 8 & 0xff00ff00u) >> 8;
-  shorts both = ((shorts)q & 255) * even + ((shorts)q >> 8) * ((shorts)x >> 8);
+  shorts both = ((shorts)q & 255) * even + ((shorts)q >> 8 & 255) * ((shorts)x >> 8);
   if (first) return both;
   return sum + both;
 #endif
 }
 
-INLINE ints widen_pairs(shorts pairs, const int factor) {
-#if LANES == 16 && defined(__AVX512BW__)
-  return (ints)_mm512_madd_epi16((__m512i)pairs, _mm512_set1_epi16(factor));
-#elif LANES == 8 && defined(__AVX2__)
-  return (ints)_mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi16(factor));
+INLINE ints add_widened(ints sum, shorts pairs, const int first) {
+#if X86_PAIRS
+  const shorts ones = 1 - (shorts){0};
+  __asm__ volatile("vpmaddwd %1, %0, %0" : "+v"(pairs) : "vm"(ones));
+  if (first) return (ints)pairs;
+  __asm__ volatile("vpaddd %1, %0, %0" : "+v"(sum) : "v"(pairs));
+  return sum;
 #else
-  return (((ints)((words)pairs << 16) >> 16) + ((ints)pairs >> 16)) * factor;
+  ints wide = ((ints)((words)pairs << 16) >> 16) + ((ints)pairs >> 16);
+  if (first) return wide;
+  return sum + wide;
 #endif
 }
 
 // Adds word `i` of `count`, whose weights have `bits` bits. After the last, `sum` is `start` plus them all.
+// Without VNNI, the two inputs of a pair may together reach only 128 if the weights have 8 bits.
 INLINE void add_word(Dot *dot, int32_t start, words q, int32_t word, const int i, const int count,
                      const int bits) {
   ints x = word - (ints){0};
@@ -89,12 +99,9 @@ INLINE void add_word(Dot *dot, int32_t start, words q, int32_t word, const int i
   __asm__ volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(dot->sum) : "x"(q), "x"(x));
 #endif
 #else
-  const int run = MIN(count, bits == 8 ? 8 : 128 >> bits);
-  dot->low = add_pairs(dot->low, q & (bits == 8 ? 0x0f0f0f0fu : ~0u), x, i % run == 0);
-  if (bits == 8) dot->high = add_pairs(dot->high, q >> 4 & 0x0f0f0f0fu, x, i % run == 0);
-  if ((i + 1) % run) return;
-  if (i + 1 == run) dot->sum = start - (ints){0};
-  dot->sum += widen_pairs(dot->low, 1);
-  if (bits == 8) dot->sum += widen_pairs(dot->high, 16);
+  const int run = MAX(1, MIN(count, 128 >> bits));
+  dot->pairs = add_pairs(dot->pairs, q, x, i % run == 0);
+  if ((i + 1) % run == 0) dot->sum = add_widened(dot->sum, dot->pairs, i + 1 == run);
+  if (i + 1 == count) dot->sum += start;
 #endif
 }

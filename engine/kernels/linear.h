@@ -12,13 +12,13 @@ typedef struct {
   const float *bias;    // [outputs], or null
   int64_t inputs, outputs;
   int64_t groups, lead;  // the blocks' groups, and how many of their inputs precede the layer's
-  int64_t coarse;        // whether any part has fewer than 8 bits
+  int64_t types;         // a bit for each part's block type
 } Linear;
 
 // Makes one of `rows` rows ready for the layer.
 static void stage_row(const Linear *layer, void *staged, int row, int rows, const float *x) {
   if (layer->weights) stage_plain(staged, row, rows, x, layer->inputs);
-  else stage_rounded(staged, row, rows, x, layer->inputs, layer->lead, layer->groups, layer->coarse);
+  else stage_rounded(staged, row, rows, x, layer->inputs, layer->lead, layer->groups, layer->types);
 }
 
 #define EARLY_BYTES (256 << 10)  // of the next layer, which a waiting thread fetches

@@ -17,7 +17,7 @@ class Part(Structure):
 
 
 class Linear(Structure):
-    _fields_ = _each(c_void_p, "weights parts bias") + _each(c_int64, "inputs outputs groups lead coarse")
+    _fields_ = _each(c_void_p, "weights parts bias") + _each(c_int64, "inputs outputs groups lead types")
 
 
 class Sublayer(Structure):

@@ -13,7 +13,7 @@ from engine.kernels.library import Kernels
 from engine.model.formats import WeightFormat
 from engine.model.linear import Linear, Table, address
 from engine.model.memory import Arena
-from engine.model.quantised.matrix import Q8_0, Quantised
+from engine.model.quantised.matrix import Quantised
 
 
 class PackedLinear(Linear):
@@ -63,7 +63,7 @@ class _BlockLinear(PackedLinear):
         self._panels: list[torch.Tensor] = []
         self._parts = structure(*(self._pack(part, arena) for part in parts))
         self.structure.parts = ctypes.addressof(self._parts)
-        self.structure.coarse = any(part.type != Q8_0 for part in parts)
+        self.structure.types = sum({1 << part.type for part in self._parts})
         self.structure.lead, self.structure.groups = first.lead, _covered(first) // structures.GROUP
 
     def _pack(self, part: Quantised, arena: Arena) -> structures.Part:

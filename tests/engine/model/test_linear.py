@@ -27,11 +27,16 @@ def packed(numbers="float32", flags=(), quantization=None):
     return PackedFormat(load_kernels(numbers, flags), getattr(torch, numbers), quantization)
 
 
-def rounded_inputs(x, kind):
-    groups = x.unflatten(1, (-1, 32))
-    scales = groups.abs().amax(-1, keepdim=True) / 127
-    scales = scales if kind == Q8_0 else scales.log2().ceil().exp2()
-    return ((groups / scales).round() * scales).flatten(1)
+def rounded_inputs(rows, inputs, kind):
+    """Inputs that every processor rounds to themselves."""
+    groups = rows * inputs // 32
+    if kind != Q8_0:
+        values = torch.randint(-127, 128, (groups, 32)).index_fill(1, torch.tensor([9]), 127)
+        return (values * 2.0 ** -torch.randint(5, 9, (groups, 1))).view(rows, inputs)
+    words = torch.randint(-63, 64, (groups, 8, 4))
+    words[:, :2, :2] = torch.tensor([[127, 0], [0, -127]])
+    words = words.take_along_dim(torch.rand(groups, 8, 1).argsort(1), 1)
+    return (words * torch.rand(groups, 1, 1) / 50).view(rows, inputs)
 
 
 def assert_ignores_the_batch(layer, x):
@@ -58,8 +63,7 @@ def test_the_kernel_equals_torch_and_ignores_the_batch(numbers, outputs, inputs)
 @pytest.mark.parametrize("kind", BLOCK_TYPES.values(), ids=BLOCK_TYPES)
 def test_blocks_give_the_product_of_their_numbers_and_the_rounded_inputs(kind, flags):
     torch.manual_seed(0)
-    weight, bias, x = random_blocks(kind, 330, 768, 0), torch.randn(330), torch.randn(131, 768)
-    x = rounded_inputs(x * torch.rand(131, 24).repeat_interleave(32, 1), kind)
+    weight, bias, x = random_blocks(kind, 330, 768, 0), torch.randn(330), rounded_inputs(131, 768, kind)
     layer, plain = packed("bfloat16", flags).convert(weight, bias), weight.expand(torch.float32)
     assert layer.nbytes == weight.data.nbytes
     torch.testing.assert_close(layer(x), F.linear(x, plain, bias), atol=3e-4, rtol=0)
@@ -74,9 +78,34 @@ def test_blocks_give_the_product_of_their_numbers_and_the_rounded_inputs(kind, f
 def test_the_largest_products_do_not_overflow(kind, flags, byte):
     data = torch.full((3, 256 // kind.size, kind.nbytes), byte, dtype=torch.uint8)
     data[..., {"Q6_K": [208, 209], "Q4_K": [0, 1, 2, 3], "Q5_K": [0, 1, 2, 3]}.get(kind.name, [0, 1])] = 0x03
-    weight, x = Quantised(kind, data, 256), torch.tensor([[127.0], [-127.0]]).expand(2, 256)
+    # Without VNNI, 8-bit weights take pairs of inputs that reach 127 together.
+    pairs = torch.tensor([[127.0, 0], [0, 127]] if kind == Q8_0 else [[127.0, 127]])
+    weight, x = Quantised(kind, data, 256), torch.cat([pairs, -pairs]).repeat(1, 128)
     found = packed("bfloat16", flags).convert(weight, None)(x)
     torch.testing.assert_close(found, F.linear(x, weight.expand(torch.float32)), rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("flags", PROCESSORS.values(), ids=PROCESSORS)
+@pytest.mark.parametrize("beside", [[], [Q4_K]], ids=["alone", "beside 4 bits"])
+def test_large_neighbours_do_not_overflow_with_the_largest_8_bit_weights(flags, beside):
+    torch.manual_seed(0)
+    weight = random_blocks(Q8_0, 32, 256, 0)
+    weight.data[..., :2], weight.data[..., 2:] = 0x20, 0x7F
+    x = (1 + torch.rand(40, 256) / 50) * torch.linspace(-2, 2, 40)[:, None]
+    x[::2, 4::32], x[::2, 5::32] = 2 * x[::2, 4::32], 2 * x[::2, 5::32]
+    layer = packed("bfloat16", flags)._stack([weight, *(random_blocks(k, 32, 256, 0) for k in beside)], None)
+    torch.testing.assert_close(layer(x)[:, :32], F.linear(x, weight.expand(torch.float32)), rtol=0.04, atol=0)
+
+
+@pytest.mark.parametrize("flags", PROCESSORS.values(), ids=PROCESSORS)
+@pytest.mark.parametrize("power", [1, 3], ids=["normal", "with outliers"])
+def test_8_bit_weights_get_inputs_as_fine_as_a_byte_allows(flags, power):
+    torch.manual_seed(0)
+    weight, x = random_blocks(Q8_0, 64, 256, 0), torch.randn(200, 8, 32) ** power
+    scales, plain = x.abs().amax(-1, keepdim=True) / 127, weight.expand(torch.float32)
+    exact, usual = (F.linear(each.flatten(1), plain) for each in (x, (x / scales).round() * scales))
+    found = packed("bfloat16", flags).convert(weight, None)(x.flatten(1))
+    assert (found - exact).norm() < 1.07 * (usual - exact).norm()
 
 
 @pytest.mark.parametrize("own", [slice(0, 384), slice(384, 768), slice(250, 262), slice(40, 700)])
@@ -84,6 +113,7 @@ def test_the_largest_products_do_not_overflow(kind, flags, byte):
 def test_a_ranks_inputs_may_end_inside_a_block(kind, own):
     torch.manual_seed(0)
     weight, x = random_blocks(kind, 40, 768, 0), torch.randint(0, 2, (5, 768)) * 2.0 - 1
+    x[:, 1::2] = -x[:, ::2]  # so that every processor rounds them exactly
     layer = packed().convert(weight.columns(own), None)
     expected = F.linear(x[:, own], weight.expand(torch.float32)[:, own])
     torch.testing.assert_close(layer(x[:, own]), expected, atol=3e-4, rtol=0)
@@ -94,7 +124,7 @@ def test_a_ranks_inputs_may_end_inside_a_block(kind, own):
 def test_a_stack_may_mix_types(outputs, in_blocks):
     torch.manual_seed(0)
     parts = [random_blocks(kind, n, 256, n) for kind, n in zip((Q4_K, Q4_K, Q6_K), outputs, strict=True)]
-    bias, x = torch.randn(sum(outputs)), rounded_inputs(torch.randn(7, 256), Q4_K)
+    bias, x = torch.randn(sum(outputs)), rounded_inputs(7, 256, Q4_K)
     layer, plain = packed()._stack(parts, bias), torch.cat([part.expand(torch.float32) for part in parts])
     torch.testing.assert_close(layer(x), F.linear(x, plain, bias), atol=3e-4, rtol=0)
     assert (layer.nbytes == sum(part.data.nbytes for part in parts)) == in_blocks
@@ -109,8 +139,9 @@ def test_a_stack_takes_the_format_of_most_of_its_rows(plain_rows, nbytes):
     assert layer.nbytes == nbytes
 
 
-def test_zeros_stay_zeros_and_a_nan_spoils_its_own_row_alone():
-    layer, x = packed().convert(random_blocks(Q4_K, 40, 256, 0), None), torch.zeros(3, 256)
+@pytest.mark.parametrize("kind", [Q8_0, Q4_K])
+def test_zeros_stay_zeros_and_a_nan_spoils_its_own_row_alone(kind):
+    layer, x = packed().convert(random_blocks(kind, 40, 256, 0), None), torch.zeros(3, 256)
     x[1, 77] = torch.nan
     y = layer(x)
     assert y[1].isnan().all() and not y[::2].any()
