@@ -1,4 +1,4 @@
-# The default pair with a 4-bit target: about a third of the memory, and about twice the speed on a CPU.
+# The default pair with a 4-bit target: its weights take a third of the memory, and of the time to read.
 # The first start quantises the checkpoint, and later ones read the result from the cache.
 # A GGUF file needs no quantization key: `model: bartowski/SmolLM2-1.7B-Instruct-GGUF:Q4_K_M`.
 http_options: {host: 127.0.0.1, port: 8000}
