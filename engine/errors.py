@@ -1,5 +1,7 @@
 """Errors whose messages are written for the user."""
 
+TOO_LONG = "context_length_exceeded"  # the code on which agents shorten their history
+
 
 class ConfigError(Exception):
     """The server cannot start as configured."""
@@ -8,9 +10,11 @@ class ConfigError(Exception):
 class RequestError(Exception):
     """One request cannot be served. `status` is the HTTP status that says why."""
 
-    def __init__(self, message: str, status: int = 400, param: str | None = None) -> None:
-        super().__init__(message, status, param)
-        self.message, self.status, self.param = message, status, param
+    def __init__(
+        self, message: str, status: int = 400, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(message, status, param, code)
+        self.message, self.status, self.param, self.code = message, status, param, code
 
     def __str__(self) -> str:
         return self.message

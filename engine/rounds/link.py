@@ -48,6 +48,7 @@ class LinkOptions:
     share: tuple[float, float] = (0.0, 1.0)  # it serves requests whose lot falls in this range
     ahead: bool = False  # whether it works while the target does
     greedy: bool = False  # for a target whose noise it cannot share
+    needs_prediction: bool = False  # whether it serves only requests that have one
 
 
 @dataclass(slots=True)
@@ -100,6 +101,8 @@ class Link:
     def depth_for(self, request: Request) -> Depth:
         """0 where this proposer does not serve the request."""
         wish, options = request.speculation, self.options
+        if options.needs_prediction and not request.prediction:
+            return 0
         if wish.method is not None:
             serves = wish.method in (options.method, self.name)
         else:

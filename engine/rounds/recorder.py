@@ -9,6 +9,7 @@ from engine.contracts import FALLBACKS
 from engine.messages import Proposal, StepResult, Verdict
 from engine.rounds.candidates import Candidates
 from engine.rounds.controller import Plan
+from engine.rounds.prediction import PREDICTION
 from engine.rounds.request import Request
 from engine.rounds.timing import Phases
 from engine.stats.counts import (
@@ -99,14 +100,14 @@ class Recorder:
             part.guesses += len(guesses)
             part.right_guesses += sum(guesses)
         if levels:
-            parts += self._credit(plan.candidates[request.id], verdict, levels, emitted)
+            parts += self._credit(request, plan.candidates[request.id], verdict, levels, emitted)
         if timing and speculating:
             for part in parts:
                 part.seconds += timing[0]
                 part.plain_seconds += timing[1] * emitted
 
     def _credit(
-        self, candidates: Candidates, verdict: Verdict, levels: Sequence[int], emitted: int
+        self, request: Request, candidates: Candidates, verdict: Verdict, levels: Sequence[int], emitted: int
     ) -> list[Acceptance]:
         """Counts for each proposer the nodes that it offered, whether or not another did too."""
         accepted, credited = [node for node, _ in candidates.along(verdict.tokens)][1:], []
@@ -115,8 +116,11 @@ class Recorder:
             if own := [
                 level for level, node in zip(levels, candidates.chosen, strict=False) if node in offered
             ]:
+                counts = len(own), max(own), sum([node in offered for node in accepted]), emitted
                 credited.append(self._counts.slices["proposer", name])
-                credited[-1].record(len(own), max(own), sum([node in offered for node in accepted]), emitted)
+                credited[-1].record(*counts)
+                if name == PREDICTION:
+                    request.predicted.record(*counts)
         return credited
 
     def guesses(self, results: Mapping[str, list[bool]], leading: set[str]) -> list[bool]:

@@ -41,6 +41,7 @@ class Generation:
     speculation: Speculation = Speculation()
     stream: bool = True
     resumed: tuple[int, ...] = ()
+    prediction: tuple[int, ...] = ()  # what the client expects the answer to be
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +51,7 @@ class Ending:
     cached_tokens: int
     acceptance: Acceptance
     fixed_depth: int
+    predicted: Acceptance  # the part of `acceptance` that the request's prediction proposed
 
 
 class Output(Struct, frozen=True, array_like=True):
@@ -82,7 +84,8 @@ class Request:
         self.guide = guide
         self.lot = zlib.crc32(self.id.encode()) / 2**32  # decides among proposers that each have a share
         self.prompt_kind = prompt_kind(generation.prompt, tokenizer.get_vocab_size(with_added_tokens=False))
-        self.acceptance = Acceptance()
+        self.prediction = generation.prediction
+        self.acceptance, self.predicted = Acceptance(), Acceptance()
         self.fixed_depth = 0  # 0 where the controller chooses
         self.ending: Ending | None = None
         self.decoding = False  # whether the target holds it and is past its prefill
@@ -160,6 +163,8 @@ class Request:
             stop = self._stops.found or (token if stopping else None)
             if stop is not None or self._spelled == self._limit:
                 reason: Literal["stop", "length"] = "length" if stop is None else "stop"
-                self.ending = Ending(reason, stop, self.cached_tokens or 0, self.acceptance, self.fixed_depth)
+                self.ending = Ending(
+                    reason, stop, self.cached_tokens or 0, self.acceptance, self.fixed_depth, self.predicted
+                )
                 self._text.append(self._stops.held)
                 del self.tokens[self._spelled :]

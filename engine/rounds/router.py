@@ -9,12 +9,13 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from engine.contracts import Target
-from engine.errors import RequestError, TargetLostError
+from engine.errors import TOO_LONG, RequestError, TargetLostError
 from engine.grammar import Grammars, Guide
 from engine.logs import logger
 from engine.messages import Masks, Occupancy, Proposal, Step, StepResult
 from engine.rounds.controller import Controller, Plan
-from engine.rounds.link import Link
+from engine.rounds.link import Link, LinkOptions, LocalChannel
+from engine.rounds.prediction import PREDICTION, Predictions
 from engine.rounds.recorder import Recorder
 from engine.rounds.request import Generation, Output, Request
 from engine.rounds.settling import Round, settle
@@ -41,6 +42,11 @@ class Router:
         self.target, self.links, self._grammars = target, links, grammars
         self.controller, self.recorder = Controller(target.info), Recorder()
         self.requests: dict[str, Request] = {}
+        self._predictions = Link(
+            LinkOptions(PREDICTION, PREDICTION, needs_prediction=True),
+            LocalChannel(Predictions(self.requests)),
+        )
+        self._predicted: set[str] = set()  # the requests that have a prediction
         self.deliver: Callable[[News], None] = lambda news: None  # called once a round
         self._tokenizer, self._max_waiting, self._clock = tokenizer, max_waiting, clock
         self._unsent: dict[str, Request] = {}  # the requests that the target does not hold
@@ -68,7 +74,8 @@ class Router:
     def submit(self, generation: Generation) -> Request:
         max_tokens = self._max_tokens(generation)
         method = generation.speculation.method
-        known = {name for link in self.links for name in (link.options.method, link.name)}
+        links = [*self.links, self._predictions] if generation.prediction else self.links
+        known = {name for link in links for name in (link.options.method, link.name)}
         if method is not None and method not in known and not generation.resumed:
             choices = ", ".join(sorted(known)) or "none"
             raise RequestError(
@@ -81,10 +88,12 @@ class Router:
             )
         request = Request(generation, max_tokens, self._tokenizer, self._guide(generation))
         request.fixed_depth = max(
-            (d for link in self.links if (d := link.depth_for(request)) != "auto"), default=0
+            (d for link in links if (d := link.depth_for(request)) != "auto"), default=0
         )
         assert request.id not in self.requests
         self.requests[request.id] = self._unsent[request.id] = request
+        if request.prediction:
+            self._predicted.add(request.id)
         self._halt()
         self._work.set()
         return request
@@ -154,7 +163,8 @@ class Router:
         began = self._clock()
         decoding = [request for request in self.requests.values() if request.decoding]
         prefilling = self._prefilling() if len(decoding) < len(self.requests) else []
-        return Round(began, self.controller.allot(decoding, prefilling, self.links, self._running_on))
+        links = [*self.links, self._predictions] if self._predicted else self.links
+        return Round(began, self.controller.allot(decoding, prefilling, links, self._running_on))
 
     async def _propose(self, now: Round) -> None:
         """Drafts are asked first, so that the lookups run while they work."""
@@ -298,6 +308,7 @@ class Router:
                 f"This model's maximum context length is {limit} tokens (max_model_len), but the "
                 f"request has {prompt} in the prompt and asks for {generation.max_tokens or 1} more.",
                 param="max_tokens" if prompt < limit else "prompt",
+                code=TOO_LONG,
             )
         return generation.max_tokens or limit - prompt
 
@@ -309,11 +320,12 @@ class Router:
 
     def _remove(self, request_id: str) -> None:
         del self.requests[request_id]
+        self._predicted.discard(request_id)
         if self._unsent.pop(request_id, None) is None:
             self._dropped.append(request_id)
             self._halt()
         self._release([request_id])
 
     def _release(self, ids: list[str]) -> None:
-        for link in self.links:
+        for link in (*self.links, self._predictions):
             link.release(ids)

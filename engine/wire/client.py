@@ -137,7 +137,7 @@ class RouterClient:
         for request_id, refusal in message.refusals:
             if flight := replica.requests.get(request_id):
                 self._forget(flight)
-                flight.sink(RequestError(refusal.message, refusal.status, refusal.param))
+                flight.sink(RequestError(refusal.message, refusal.status, refusal.param, refusal.code))
 
     def _lose(self, replica: _Replica) -> None:
         del self._replicas[replica.address]

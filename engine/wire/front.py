@@ -101,7 +101,7 @@ class Front:
             if (peer := self._owners.get(request_id)) is None:
                 continue
             if isinstance(item, RequestError):
-                refusal = Refusal(item.message, item.status, item.param)
+                refusal = Refusal(item.message, item.status, item.param, item.code)
                 self._listener.send(peer, Outputs(refusals=[(request_id, refusal)]))
             else:
                 outputs[peer].append((request_id, item))

@@ -119,6 +119,7 @@ class Refusal(Struct, frozen=True, array_like=True):
     message: str
     status: int
     param: str | None
+    code: str | None
 
 
 class Outputs(Message, frozen=True):

@@ -9,7 +9,8 @@ from dataclasses import replace
 import pytest
 
 from app.api import constraints
-from app.api.prompts import ChatFormat, Prompts
+from app.api.chat_format import ChatFormat
+from app.api.prompts import Prompts
 from app.api.requests import Structure
 from app.api.routes import create_api
 from app.api.service import Service

@@ -95,5 +95,6 @@ def test_a_refusal_keeps_its_status_and_its_field(engines):
             with pytest.raises(RequestError, match="maximum context length") as refusal:
                 await Answer(await replica.ingress(), generation([1], 10**6)).whole()
             assert (refusal.value.status, refusal.value.param) == (400, "max_tokens")
+            assert refusal.value.code == "context_length_exceeded"
 
     asyncio.run(main())
