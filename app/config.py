@@ -4,13 +4,15 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
+from app.chat_config import ChatConfig
+from app.http_config import HttpConfig
 from app.methods import with_method
 from app.quantization import parse_quantization
 from proposers.options import Count, Dtype, Hardware
 from proposers.registry import SpeculativeConfig
 
 
-class ServerConfig(Hardware):
+class ServerConfig(HttpConfig, ChatConfig, Hardware):
     model: str = Field(min_length=1, description="A hub name or a folder.")
     served_model_name: str | None = Field(None, min_length=1, description="The model's name in the API.")
     backend: Literal["auto", "native", "vllm"] = Field(
@@ -38,13 +40,6 @@ class ServerConfig(Hardware):
     cpu_kernels: bool = Field(True, description="Compile and use the C kernels on CPU.")
     cuda_graphs: bool = Field(True, description="Replay native passes on a GPU as CUDA graphs.")
     trust_remote_code: bool = Field(False, description="Let vLLM run code from the model's files.")
-    tool_call_parser: Literal["auto", "hermes", "llama3_json"] = Field(
-        "auto", description="How the model writes tool calls: hermes or llama3_json."
-    )
-    reasoning_parser: Literal["auto", "none", "deepseek_r1", "qwen3"] = Field(
-        "auto", description="Whether text in <think> tags is returned apart."
-    )
-    chat_template: str | None = Field(None, description="A Jinja template, or a file that holds one.")
     generation_config: Literal["auto", "none"] = Field(
         "auto", description="Use the model's sampling defaults."
     )

@@ -7,9 +7,11 @@ from typing import Any
 from fastapi import FastAPI
 from ray.serve.handle import DeploymentHandle
 
-from app.api.prompts import ChatFormat, Prompts
+from app.api.chat_format import ChatFormat
+from app.api.prompts import Prompts
 from app.api.routes import create_api
 from app.api.service import Service
+from app.http_config import HttpConfig
 from deployments.blueprint import Blueprint
 from deployments.metrics import MetricsClient
 from deployments.placement import this_node
@@ -19,7 +21,12 @@ from engine.wire.client import RouterClient
 
 class Ingress:
     def __init__(
-        self, blueprint: Blueprint, chat_format: ChatFormat, target: DeploymentHandle[Any], router: object
+        self,
+        blueprint: Blueprint,
+        chat_format: ChatFormat,
+        http: HttpConfig,
+        target: DeploymentHandle[Any],
+        router: object,
     ) -> None:
         """`target` knows where the routers listen. `router` only brings them into the application."""
         prompts, client = (

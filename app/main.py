@@ -72,7 +72,7 @@ def _build(config: ServerConfig) -> serve.Application:
         **scaling_options(config),
     ).bind(blueprint, target, draft)
     ingress = _deployment(serve.ingress()(Ingress), graceful_shutdown_timeout_s=_DRAIN_SECONDS)
-    application: serve.Application = ingress.bind(blueprint, plan.chat_format, target, router)
+    application: serve.Application = ingress.bind(blueprint, plan.chat_format, config, target, router)
     return application
 
 

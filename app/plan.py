@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from app.api.prompts import ChatFormat
+from app.api.chat_format import ChatFormat
 from app.config import ServerConfig
 from app.quantization import NATIVE, check_chosen, check_unquantised
 from app.scaling import scaling_options

@@ -1,22 +1,31 @@
 """How one chat is put to the model, and how its answer is to be read."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from app.api import constraints, reasoning
+from app.api import constraints, history, reasoning, schemas
+from app.api.conversation import Function, NamedTool
+from app.api.pieces import Arguments, Call, Piece, Text, Thought
 from app.api.prompts import Prompts
-from app.api.requests import ChatBody, Function, NamedTool
-from app.api.tools import FORMATS, ToolCalls, ToolFormat, spell_out, with_calls_as_text
+from app.api.requests import ChatBody
+from app.api.tools import FORMATS, ToolCalls, ToolFormat
 from engine.errors import RequestError
+from engine.rounds.request import Generation
 
-# Arguments of the renderer itself, which a client's template variables must not reach.
-_RESERVED = {
-    "chat_template",
-    "conversations",
-    "messages",
-    "tools",
-    "documents",
-    "return_assistant_tokens_mask",
-}
+
+class Reader:
+    """Reads one answer as it arrives."""
+
+    def __init__(self, phase: reasoning.Phase, tools: ToolCalls | None) -> None:
+        self._reasoning, self._tools = reasoning.Reasoning(phase), tools
+
+    def add(self, text: str, last: bool) -> list[Piece]:
+        thought, text = self._reasoning.add(text, last)
+        text, calls = self._tools.add(text, last) if self._tools else (text, [])
+        pieces: list[Piece] = [piece for piece in (Thought(thought), Text(text)) if piece.text]
+        for function in [call["function"] for call in calls]:
+            pieces += [Call(function["name"])] if "name" in function else []
+            pieces.append(Arguments(function["arguments"]))
+        return pieces
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,10 +37,15 @@ class Chat:
     functions: list[Function]
     most_calls: int | None
     needs_special_tokens: bool  # because its markers are among them
+    warnings: tuple[str, ...] = ()  # for the client: what its schemas ask that cannot be enforced
 
-    def tool_calls(self) -> ToolCalls | None:
+    def reader(self) -> Reader:
         names = {function.name for function in self.functions}
-        return ToolCalls(self.tool_format, names, self.most_calls) if self.tool_format else None
+        return Reader(self.phase, self.tool_format and ToolCalls(self.tool_format, names, self.most_calls))
+
+    def fit(self, generation: Generation) -> Generation:
+        """The generation, as this chat's answer needs it."""
+        return replace(generation, skip_special_tokens=False) if self.needs_special_tokens else generation
 
 
 def prepare(body: ChatBody, prompts: Prompts) -> Chat:
@@ -44,15 +58,16 @@ def prepare(body: ChatBody, prompts: Prompts) -> Chat:
             'Use tool_choice "required", or set tool_call_parser if it writes one that is.',
             param="tools",
         )
-    prompt = _render(body, prompts, format)
+    prompt = history.render(body, prompts, format)
     phase: reasoning.Phase = "answering"
     if prompts.format.reasons:
         phase = reasoning.phase_after(prompts.tokenizer.decode(prompt[-16:], skip_special_tokens=False))
 
     several = body.parallel_tool_calls and not isinstance(choice, NamedTool)
-    rules = constraints.structure_rules(body.structure) if body.structure else None
+    warnings: list[str] = []
+    rules = schemas.structure_rules(body.structure, warnings) if body.structure else None
     if functions and (forced or rules):
-        calls = constraints.call_rules(functions, format, several, prompts.markers)
+        calls = constraints.call_rules(functions, format, several, prompts.markers, warnings)
         rules = constraints.either(calls, rules) if rules and not forced else calls
     used = [reasoning.CLOSE] * (phase != "answering") + [format.opening] * bool(functions and format.anywhere)
     return Chat(
@@ -63,6 +78,7 @@ def prepare(body: ChatBody, prompts: Prompts) -> Chat:
         functions=functions,
         most_calls=None if several else 1,
         needs_special_tokens=any(marker in prompts.special_markers for marker in used),
+        warnings=tuple(warnings),
     )
 
 
@@ -73,20 +89,3 @@ def _callable(body: ChatBody) -> list[Function]:
     if not functions and choice not in ("none", "auto"):
         raise RequestError("tool_choice asks for a function that is not in tools.", param="tool_choice")
     return [] if choice == "none" else functions
-
-
-def _render(body: ChatBody, prompts: Prompts, format: ToolFormat) -> tuple[int, ...]:
-    if reserved := _RESERVED & body.chat_template_kwargs.keys():
-        raise RequestError(f"chat_template_kwargs cannot set {min(reserved)}.", param="chat_template_kwargs")
-    variables = body.model_dump(include={"reasoning_effort"}, exclude_none=True) | body.chat_template_kwargs
-    variables["add_generation_prompt"] = body.add_generation_prompt and not body.continue_final_message
-    variables["continue_final_message"] = body.continue_final_message
-    messages = [message.for_template() for message in body.messages]
-    tools = [tool.model_dump(exclude_none=True) for tool in body.tools]
-    if prompts.format.knows_tools:
-        variables["tools"] = tools or None
-        if not prompts.format.shows_calls:
-            messages = [with_calls_as_text(message, format) for message in messages]
-    elif tools or any("tool_calls" in message for message in messages):
-        messages = spell_out(messages, tools, format)
-    return prompts.from_chat(messages, **variables)

@@ -1,47 +1,33 @@
 """What a request demands of its answer, as a grammar in llguidance's dialect of Lark."""
 
-import json
 from collections.abc import Mapping, Sequence
-from typing import Any
-
-from llguidance import regex_to_lark
 
 from app.api import reasoning
-from app.api.requests import Function, Structure
+from app.api.conversation import Function
+from app.api.schemas import Rules, json_rule, literal
 from app.api.tools import ToolFormat
 from engine.errors import RequestError
 
 MAX_GRAMMAR_BYTES = 256 << 10
-# A model that may write any amount of space can do so until it runs out of tokens.
-_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_INDENTED = {"whitespace_pattern": r"\x0A[\x20\x09]{0,32}|\x20"}
-
-Rules = list[str]  # the first is `answer`
-
-
-def structure_rules(structure: Structure) -> Rules:
-    if structure.regex is not None:
-        return [f"answer: /{regex_to_lark(structure.regex, '')}/"]
-    if structure.choice is not None:
-        return ["answer: " + " | ".join(map(_literal, structure.choice))]
-    schema = {"type": "object"} if structure.json_schema is None else structure.json_schema
-    # One line lets more be forced. But a model that is denied its line break writes `{}` if it may.
-    return [f"answer: {_json(schema, _ONE_LINE if schema.get('required') else _INDENTED)}"]
 
 
 def call_rules(
-    functions: Sequence[Function], format: ToolFormat, several: bool, markers: Mapping[str, int]
+    functions: Sequence[Function],
+    format: ToolFormat,
+    several: bool,
+    markers: Mapping[str, int],
+    warnings: list[str],
 ) -> Rules:
     calls, rules = [], []
     for index, function in enumerate(functions):
-        head = f'{{"name": {_literal(function.name)}, "{format.arguments}": '
-        calls.append(f'{_literal(head)} arguments{index} "}}"')
+        head = f'{{"name": {literal(function.name)}, "{format.arguments}": '
+        calls.append(f'{literal(head)} arguments{index} "}}"')
         schema = {"type": "object"} | (function.parameters or {"additionalProperties": False})
-        rules.append(f"arguments{index}: {_json(schema, _ONE_LINE)}")
+        rules.append(f"arguments{index}: {json_rule(schema, bool(function.strict), warnings)}")
     call = f"({' | '.join(calls)})"
     if format.anywhere:
         call = rf'{_marker(format.opening, markers)} "\n" {call} "\n" {_marker(format.closing, markers)}'
-    return [f"answer: call {f'({_literal(format.separator)} call)*' * several}", f"call: {call}", *rules]
+    return [f"answer: call {f'({literal(format.separator)} call)*' * several}", f"call: {call}", *rules]
 
 
 def either(first: Rules, second: Rules) -> Rules:
@@ -66,14 +52,5 @@ def grammar(rules: Rules, phase: reasoning.Phase, markers: Mapping[str, int]) ->
     return text
 
 
-def _json(schema: Mapping[str, Any], layout: Mapping[str, Any]) -> str:
-    styled = {**schema, "x-guidance": {**layout, "coerce_one_of": True}}
-    return "%json " + json.dumps(styled, ensure_ascii=False, separators=(",", ":"))
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
-
-
 def _marker(text: str, markers: Mapping[str, int]) -> str:
-    return f"<[{markers[text]}]>" if text in markers else _literal(text)
+    return f"<[{markers[text]}]>" if text in markers else literal(text)

@@ -22,7 +22,7 @@ def error_body(error: RequestError) -> dict[str, Any]:
     kind, code = _KINDS.get(
         error.status, ("server_error" if error.status >= 500 else "invalid_request_error", None)
     )
-    code = "model_not_found" if error.status == 404 and error.param == "model" else code
+    code = "model_not_found" if error.status == 404 and error.param == "model" else error.code or code
     return {
         "error": {
             "message": error.message[:_LONGEST_MESSAGE],

@@ -1,10 +1,11 @@
 """Outputs in the two shapes of OpenAI's API: completion and chat."""
 
+import uuid
 from typing import Any
 
 from app.api.chat import Chat
+from app.api.pieces import Arguments, Call, Text, Thought
 from app.api.prompts import Prompts
-from app.api.reasoning import Reasoning
 from app.api.requests import CompletionBody, GenerationBody
 from engine.messages import Logprobs
 from engine.rounds.request import Generation, Output
@@ -107,12 +108,19 @@ class ChatChoice(Choice):
         self, index: int, generation: Generation, body: GenerationBody, prompts: Prompts, chat: Chat
     ) -> None:
         super().__init__(index, generation, body, prompts)
-        self._reasoning, self._tools = Reasoning(chat.phase), chat.tool_calls()
+        self._reader, self._calls = chat.reader(), 0
 
     def _content(self, output: Output) -> dict[str, Any]:
-        last = output.ending is not None
-        thought, text = self._reasoning.add(output.text, last)
-        text, calls = self._tools.add(text, last) if self._tools else (text, [])
+        pieces, calls = self._reader.add(output.text, output.ending is not None), list[dict[str, Any]]()
+        thought, text = ("".join(p.text for p in pieces if isinstance(p, kind)) for kind in (Thought, Text))
+        for piece in pieces:
+            if isinstance(piece, Call):
+                call = {"index": self._calls, "id": f"call_{uuid.uuid4().hex[:24]}", "type": "function"}
+                calls.append(call | {"function": {"name": piece.name, "arguments": ""}})
+                self._calls += 1
+            elif isinstance(piece, Arguments):
+                calls = calls or [{"index": self._calls - 1, "function": {"arguments": ""}}]
+                calls[-1]["function"]["arguments"] += piece.text
         message: dict[str, Any] = {} if self._started else {"role": "assistant"}
         message["content"] = text or (None if calls or thought else "")
         if thought:
@@ -123,7 +131,7 @@ class ChatChoice(Choice):
             message["tool_calls"] = (
                 calls if self._body.stream else [{k: v for k, v in c.items() if k != "index"} for c in calls]
             )
-        called = self._tools and self._tools.count and output.ending and output.ending.reason == "stop"
+        called = self._calls and output.ending and output.ending.reason == "stop"
         return {"delta" if self._body.stream else "message": message} | (
             {"finish_reason": "tool_calls"} if called else {}
         )

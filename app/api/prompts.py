@@ -2,15 +2,12 @@
 
 import functools
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
 
-from app.config import ServerConfig
-from engine.errors import ConfigError, RequestError
+from app.api.chat_format import ChatFormat
+from engine.errors import TOO_LONG, RequestError
 from engine.model.spec import ModelSpec
 
 # Byte-level vocabularies write the bytes that do not print as the characters from U+0100 on.
@@ -18,51 +15,6 @@ _PRINTED = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTE_OF = {chr(b): b for b in _PRINTED} | {
     chr(256 + i): b for i, b in enumerate(sorted({*range(256)} - {*_PRINTED}))
 }
-
-
-@dataclass(frozen=True, slots=True)
-class ChatFormat:
-    """What the model's files say about how to prompt it."""
-
-    templates: Mapping[str, str]  # "default", and perhaps "tool_use"
-    special_tokens: Mapping[str, Any]
-    sampling_defaults: Mapping[str, float]
-    knows_tools: bool  # whether a template shows them to the model
-    tool_parser: str | None  # None if the model writes calls in a format that has no parser
-    reasons: bool
-
-    @property
-    def shows_calls(self) -> bool:
-        """SmolLM3's template offers tools, but expects earlier calls in the messages' text."""
-        return any("tool_calls" in template for template in self.templates.values())
-
-    @classmethod
-    def of(cls, tokenizer: Any, config: ServerConfig, sampling_defaults: Mapping[str, float]) -> "ChatFormat":
-        override = config.chat_template
-        template = tokenizer.chat_template if override is None else _read_template(override)
-        templates = template if isinstance(template, dict) else {"default": template} if template else {}
-        text = "".join(templates.values())
-        knows_tools = bool(re.search(r"{[{%][^}]*\btools\b", text))
-        parser: str | None = config.tool_call_parser
-        if parser == "auto":
-            hermes = not knows_tools or (
-                "<tool_call>" in text and not re.search("<arg_key>|<function=", text)
-            )
-            parser = "hermes" if hermes else "llama3_json" if "ipython" in text else None
-        reasons = (
-            "</think>" in text if config.reasoning_parser == "auto" else config.reasoning_parser != "none"
-        )
-        return cls(
-            templates, dict(tokenizer.special_tokens_map), sampling_defaults, knows_tools, parser, reasons
-        )
-
-
-def _read_template(setting: str) -> str:
-    try:
-        template = setting if "{" in setting else Path(setting).expanduser().read_text("utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise ConfigError(f"chat_template is neither a template nor a readable file: {error}") from None
-    return template
 
 
 class Prompts:
@@ -85,6 +37,7 @@ class Prompts:
             raise RequestError(
                 f"The prompt is far beyond the maximum context length of {limit} tokens (max_model_len).",
                 param="prompt",
+                code=TOO_LONG,
             )
         if isinstance(prompt, str):
             prompt = prompt.encode(errors="replace").decode()  # a tool call may spell half a character

@@ -1,11 +1,12 @@
 """The bodies of requests. Unknown fields are ignored, unless they would change the answer."""
 
-import contextlib
-import json
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, Json, StrictInt, model_validator
+from pydantic import ConfigDict, Field, StrictInt, model_validator
 
+from app.api.body import Body, Many
+from app.api.conversation import Message, NamedTool, Tool
+from app.api.structure import ResponseFormat, Schema, Structure
 from proposers.options import Depth
 
 MAX_CHOICES = 128  # n, times the number of prompts
@@ -44,13 +45,6 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 }
 
 Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
-Schema = dict[str, Any] | Json[dict[str, Any]]
-T = TypeVar("T")
-Many = Annotated[list[T], Field(fail_fast=True)]  # or a long list of wrong items makes as many errors
-
-
-class Body(BaseModel):
-    model_config = ConfigDict(allow_inf_nan=False)
 
 
 class SpeculationWish(Body):
@@ -64,38 +58,6 @@ class SpeculationWish(Body):
 class StreamOptions(Body):
     include_usage: bool | None = False
     continuous_usage_stats: bool | None = False
-
-
-class Structure(Body):
-    """vLLM's `structured_outputs`."""
-
-    model_config = ConfigDict(extra="forbid")
-
-    json_schema: Schema | None = Field(default=None, alias="json")
-    json_object: Literal[True] | None = None
-    regex: str | None = None
-    choice: Many[str] | None = Field(default=None, min_length=1)
-
-    @model_validator(mode="after")
-    def _check_one(self) -> Self:
-        if sum(value is not None for _, value in self) != 1:
-            raise ValueError("give exactly one of json, json_object, regex and choice")
-        return self
-
-
-class JsonSchema(Body):
-    json_schema: dict[str, Any] = Field(default={}, alias="schema")
-
-
-class ResponseFormat(Body):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: JsonSchema | None = None
-
-    @model_validator(mode="after")
-    def _check_schema(self) -> Self:
-        if self.type == "json_schema" and self.json_schema is None:
-            raise ValueError("json_schema is missing")
-        return self
 
 
 class GenerationBody(Body):
@@ -153,9 +115,9 @@ class GenerationBody(Body):
         ]
         if format.type == "json_object":
             wishes.append(("json_object", True))
-        elif format.type == "json_schema" and format.json_schema:
-            wishes.append(("json", format.json_schema.json_schema))
         given = [Structure.model_validate({key: value}) for key, value in wishes if value is not None]
+        if format.type == "json_schema" and (named := format.json_schema):
+            given.append(Structure(json=named.json_schema, strict=bool(named.strict)))
         return [*given, self.structured_outputs] if self.structured_outputs else given
 
     @property
@@ -193,56 +155,6 @@ class CompletionBody(GenerationBody):
     @property
     def alternatives(self) -> int | None:
         return self.logprobs
-
-
-class TextPart(Body):
-    type: Literal["text"]
-    text: str
-
-
-class Function(Body):
-    name: str = Field(min_length=1, max_length=256)
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-
-
-class Tool(Body):
-    type: Literal["function"] = "function"
-    function: Function
-
-
-class NamedTool(Tool):
-    pass
-
-
-class CalledFunction(Body):
-    name: str
-    arguments: str | dict[str, Any] = "{}"
-
-
-class ToolCall(Body):
-    model_config = ConfigDict(extra="allow")
-
-    function: CalledFunction
-
-
-class Message(Body):
-    model_config = ConfigDict(extra="allow")
-
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Many[TextPart] | None = None
-    tool_calls: Many[ToolCall] | None = None
-
-    def for_template(self) -> dict[str, Any]:
-        parts = self.content
-        content = "\n".join(part.text for part in parts) if isinstance(parts, list) else parts or ""
-        role = "system" if self.role == "developer" else self.role
-        message: dict[str, Any] = self.model_dump(exclude_none=True) | {"role": role, "content": content}
-        for call in message.pop("tool_calls", ()):  # templates expect arguments as an object
-            with contextlib.suppress(ValueError, TypeError, RecursionError):
-                call["function"]["arguments"] = json.loads(call["function"]["arguments"])
-            message.setdefault("tool_calls", []).append(call)
-        return message
 
 
 class ChatBody(GenerationBody):

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from app.api import chat, constraints
+from app.api import chat, constraints, schemas
 from app.api.formats import ChatChoice, CompletionChoice
 from app.api.prompts import Prompts
 from app.api.reply import Generator, Reply
@@ -27,7 +27,7 @@ class Service:
 
     async def complete(self, body: CompletionBody) -> Reply:
         def prepare() -> tuple[list[tuple[int, ...]], str | None]:
-            rules = constraints.structure_rules(body.structure) if body.structure else None
+            rules = schemas.structure_rules(body.structure, []) if body.structure else None
             grammar = constraints.grammar(rules, "answering", {}) if rules else None
             return [self.prompts.from_text(p, body.add_special_tokens) for p in body.prompts], grammar
 
@@ -46,8 +46,7 @@ class Service:
         self._check(body, 1)
         prepared = await asyncio.to_thread(chat.prepare, body, self.prompts)
         reply_id, generations = await self._generations("chatcmpl", body, [prepared.prompt], prepared.grammar)
-        if prepared.needs_special_tokens:
-            generations = [replace(each, skip_special_tokens=False) for each in generations]
+        generations = list(map(prepared.fit, generations))
         choices = [
             ChatChoice(index, each, body, self.prompts, prepared) for index, each in enumerate(generations)
         ]

@@ -18,7 +18,13 @@ class ToolFormat:
     separator: str
     anywhere: bool  # else calls come only in place of text
 
+    def write(self, name: str, arguments: Any) -> str:
+        """A call as the model would write it."""
+        body = json.dumps({"name": name, self.arguments: arguments}, ensure_ascii=False)
+        return f"{self.opening}\n{body}\n{self.closing}" if self.anywhere else body
 
+
+EXAMPLE_CALL = "NAME", {"ARGUMENT": "VALUE"}  # shown to a model whose template knows no tools
 FORMATS = {
     "hermes": ToolFormat("<tool_call>", "</tool_call>", "arguments", "\n", True),
     "llama3_json": ToolFormat("<|python_tag|>", "", "parameters", "; ", False),
@@ -156,37 +162,3 @@ def _parse(text: str) -> Any:
     except (ValueError, RecursionError):
         return None
     return value
-
-
-def with_calls_as_text(message: dict[str, Any], format: ToolFormat) -> dict[str, Any]:
-    """For a chat template that shows only a message's content."""
-    functions = [each["function"] for each in message.get("tool_calls", ())]
-    parts = [message["content"], *(_call(each["name"], each["arguments"], format) for each in functions)]
-    return message | {"content": "\n".join(filter(None, parts))}
-
-
-def _call(name: str, arguments: Any, format: ToolFormat) -> str:
-    body = json.dumps({"name": name, format.arguments: arguments}, ensure_ascii=False)
-    return f"{format.opening}\n{body}\n{format.closing}" if format.anywhere else body
-
-
-def spell_out(
-    messages: list[dict[str, Any]], tools: list[dict[str, Any]], format: ToolFormat
-) -> list[dict[str, Any]]:
-    """For a chat template that knows no tools: the tools, calls and results as plain text."""
-    spelled = [
-        {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
-        if message["role"] == "tool"
-        else with_calls_as_text(message, format)
-        for message in messages
-    ]
-    if not tools:
-        return spelled
-    listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
-    example = _call("NAME", {"ARGUMENT": "VALUE"}, format)
-    offer = (
-        f"You can call these functions:\n<tools>\n{listed}\n</tools>\nWrite each call like this:\n{example}"
-    )
-    if spelled[0]["role"] == "system":
-        offer = f"{spelled.pop(0)['content']}\n\n{offer}"
-    return [{"role": "system", "content": offer}, *spelled]

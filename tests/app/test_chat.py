@@ -9,7 +9,7 @@ import transformers
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from app.api.prompts import ChatFormat
+from app.api.chat_format import ChatFormat
 from app.config import ServerConfig
 from tests.support.engine import Engine
 from tests.support.local import LocalServer

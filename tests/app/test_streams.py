@@ -5,8 +5,9 @@ import json
 
 import pytest
 
+from app.api.chat_format import ChatFormat
 from app.api.pace import Pace
-from app.api.prompts import ChatFormat, Prompts
+from app.api.prompts import Prompts
 from app.api.requests import CompletionBody
 from app.api.service import Service
 from app.config import ServerConfig

@@ -8,7 +8,8 @@ import threading
 import httpx
 import uvicorn
 
-from app.api.prompts import ChatFormat, Prompts
+from app.api.chat_format import ChatFormat
+from app.api.prompts import Prompts
 from app.api.routes import create_api
 from app.api.service import Service
 from app.config import ServerConfig

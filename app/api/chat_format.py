@@ -1,0 +1,55 @@
+"""What a model's files say about how to prompt it, and how it answers."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from app.config import ServerConfig
+from engine.errors import ConfigError
+
+
+@dataclass(frozen=True, slots=True)
+class ChatFormat:
+    """What the model's files say about how to prompt it."""
+
+    templates: Mapping[str, str]  # "default", and perhaps "tool_use"
+    special_tokens: Mapping[str, Any]
+    sampling_defaults: Mapping[str, float]
+    knows_tools: bool  # whether a template shows them to the model
+    tool_parser: str | None  # None if the model writes calls in a format that has no parser
+    reasons: bool
+
+    @property
+    def shows_calls(self) -> bool:
+        """SmolLM3's template offers tools, but expects earlier calls in the messages' text."""
+        return any("tool_calls" in template for template in self.templates.values())
+
+    @classmethod
+    def of(cls, tokenizer: Any, config: ServerConfig, sampling_defaults: Mapping[str, float]) -> "ChatFormat":
+        override = config.chat_template
+        template = tokenizer.chat_template if override is None else _read_template(override)
+        templates = template if isinstance(template, dict) else {"default": template} if template else {}
+        text = "".join(templates.values())
+        knows_tools = bool(re.search(r"{[{%][^}]*\btools\b", text))
+        parser: str | None = config.tool_call_parser
+        if parser == "auto":
+            hermes = not knows_tools or (
+                "<tool_call>" in text and not re.search("<arg_key>|<function=", text)
+            )
+            parser = "hermes" if hermes else "llama3_json" if "ipython" in text else None
+        reasons = (
+            "</think>" in text if config.reasoning_parser == "auto" else config.reasoning_parser != "none"
+        )
+        return cls(
+            templates, dict(tokenizer.special_tokens_map), sampling_defaults, knows_tools, parser, reasons
+        )
+
+
+def _read_template(setting: str) -> str:
+    try:
+        template = setting if "{" in setting else Path(setting).expanduser().read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(f"chat_template is neither a template nor a readable file: {error}") from None
+    return template

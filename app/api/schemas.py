@@ -1,0 +1,35 @@
+"""Schemas, patterns and choices as rules of a grammar, in llguidance's dialect of Lark."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from llguidance import regex_to_lark
+
+from app.api.structure import Structure
+
+# A model that may write any amount of space can do so until it runs out of tokens.
+_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_INDENTED = {"whitespace_pattern": r"\x0A[\x20\x09]{0,32}|\x20"}
+
+Rules = list[str]  # the first is `answer`
+
+
+def structure_rules(structure: Structure, warnings: list[str]) -> Rules:
+    if structure.regex is not None:
+        return [f"answer: /{regex_to_lark(structure.regex, '')}/"]
+    if structure.choice is not None:
+        return ["answer: " + " | ".join(map(literal, structure.choice))]
+    schema = {"type": "object"} if structure.json_schema is None else structure.json_schema
+    # One line lets more be forced. But a model that is denied its line break writes `{}` if it may.
+    return [f"answer: {json_rule(schema, structure.strict, warnings, bool(schema.get('required')))}"]
+
+
+def json_rule(schema: Mapping[str, Any], strict: bool, warnings: list[str], one_line: bool = True) -> str:
+    """The body of a rule. What cannot be enforced is added to `warnings`, or refused if `strict`."""
+    styled = {**schema, "x-guidance": {**(_ONE_LINE if one_line else _INDENTED), "coerce_one_of": True}}
+    return "%json " + json.dumps(styled, ensure_ascii=False, separators=(",", ":"))
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")

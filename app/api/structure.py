@@ -1,0 +1,44 @@
+"""The ways in which a request asks for structured output."""
+
+from typing import Any, Literal, Self
+
+from pydantic import ConfigDict, Field, Json, model_validator
+
+from app.api.body import Body, Many
+
+Schema = dict[str, Any] | Json[dict[str, Any]]
+
+
+class Structure(Body):
+    """vLLM's `structured_outputs`."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    json_schema: Schema | None = Field(default=None, alias="json")
+    json_object: Literal[True] | None = None
+    regex: str | None = None
+    choice: Many[str] | None = Field(default=None, min_length=1)
+    grammar: str | None = None  # GBNF or Lark
+    strict: bool = False  # whether a keyword of the schema that cannot be enforced is refused
+
+    @model_validator(mode="after")
+    def _check_one(self) -> Self:
+        if sum(value is not None for name, value in self if name != "strict") != 1:
+            raise ValueError("give exactly one of json, json_object, regex, choice and grammar")
+        return self
+
+
+class JsonSchema(Body):
+    json_schema: dict[str, Any] = Field(default={}, alias="schema")
+    strict: bool | None = None
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    @model_validator(mode="after")
+    def _check_schema(self) -> Self:
+        if self.type == "json_schema" and self.json_schema is None:
+            raise ValueError("json_schema is missing")
+        return self

@@ -1,0 +1,7 @@
+"""The settings of the HTTP layer."""
+
+from pydantic import BaseModel
+
+
+class HttpConfig(BaseModel):
+    pass
