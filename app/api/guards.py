@@ -3,7 +3,7 @@
 import base64
 import contextlib
 import hmac
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
 from fastapi import Request, Response
@@ -21,15 +21,15 @@ MAX_BODY_BYTES = 8 << 20
 class RequireKey:
     """A browser cannot send a bearer token, so it may read with the key as a password."""
 
-    def __init__(self, app: ASGIApp, key: str) -> None:
-        self._app, self._key = app, key.encode()
+    def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
+        self._app, self._keys = app, [key.encode() for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app, route = self._app, scope.get("path", "").removeprefix(scope.get("root_path", ""))
         if (
             scope["type"] == "http"
             and route != "/health"
-            and not hmac.compare_digest(_offered(scope), self._key)
+            and not any(hmac.compare_digest(offer, key) for offer in _offers(scope) for key in self._keys)
         ):
             prompt = (
                 {"WWW-Authenticate": 'Basic realm="Outrider", charset="UTF-8"'}
@@ -40,7 +40,12 @@ class RequireKey:
         await app(scope, receive, send)
 
 
-def _offered(scope: Scope) -> bytes:
+def _offers(scope: Scope) -> tuple[bytes, bytes]:
+    """Anthropic's clients send `x-api-key`, and may send a bearer token beside it."""
+    return _authorization(scope), Headers(scope=scope).get("x-api-key", "").encode("latin-1")
+
+
+def _authorization(scope: Scope) -> bytes:
     scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
     # Only for reading: a browser sends a password that it has kept with other sites' forms too.
     if scheme.lower() == "basic" and scope["method"] == "GET":

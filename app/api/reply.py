@@ -137,12 +137,18 @@ class Reply:
         firsts = range(0, len(self._generations), self._body.n)  # a prompt counts once, whatever n is
         prompt_tokens = sum(len(self._generations[index].prompt) for index in firsts)
         cached = sum(self._endings[index].cached_tokens for index in firsts if index in self._endings)
+        accepted = sum(ending.predicted.accepted_tokens for ending in self._endings.values())
+        guessed = sum(ending.predicted.draft_tokens for ending in self._endings.values())
         totals: dict[str, Any] = {
             "usage": {
                 "prompt_tokens": prompt_tokens,
                 "completion_tokens": self._completion_tokens,
                 "total_tokens": prompt_tokens + self._completion_tokens,
                 "prompt_tokens_details": {"cached_tokens": cached},
+                "completion_tokens_details": {
+                    "accepted_prediction_tokens": accepted,
+                    "rejected_prediction_tokens": guessed - accepted,
+                },
             }
         }
         if self._body.n == 1:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import ConfigDict, Field, StrictInt, model_validator
 
 from app.api.body import Body, Many
-from app.api.conversation import Message, NamedTool, Tool
+from app.api.conversation import Message, NamedTool, TextPart, Tool
 from app.api.structure import ResponseFormat, Schema, Structure
 from proposers.options import Depth
 
@@ -60,6 +60,15 @@ class StreamOptions(Body):
     continuous_usage_stats: bool | None = False
 
 
+class Prediction(Body):
+    type: Literal["content"] = "content"
+    content: str | Many[TextPart]
+
+    @property
+    def text(self) -> str:
+        return self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
+
+
 class GenerationBody(Body):
     model: str | None = None
     n: int = Field(1, ge=1, le=MAX_CHOICES)
@@ -84,6 +93,7 @@ class GenerationBody(Body):
     cache_salt: str = Field("", max_length=256)
     return_token_ids: bool = False
     speculation: SpeculationWish = SpeculationWish()
+    prediction: Prediction | None = None
     response_format: ResponseFormat = ResponseFormat(type="text")
     structured_outputs: Structure | None = None
     guided_json: Schema | None = None

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing
 from typing import Any, Protocol
 
@@ -71,12 +71,13 @@ class _Generated(Response):
                 await stream.stream_response(send)
 
 
-def create_api(service: Service, statistics: Statistics, api_key: str | None) -> FastAPI:
+def create_api(service: Service, statistics: Statistics, api_key: str | Sequence[str] | None) -> FastAPI:
     api = FastAPI(title="Outrider", docs_url=None, redoc_url=None)
     api.router.route_class = JsonRoute
     handle_errors(api)
-    if api_key:
-        api.add_middleware(RequireKey, key=api_key)
+    # An empty key would match a request that offers none.
+    if keys := [key for key in ([api_key] if isinstance(api_key, str) else api_key or ()) if key]:
+        api.add_middleware(RequireKey, keys=keys)
     started, page, pace = int(time.time()), load_page(), Pace()
 
     async def read(method: str) -> Any:

@@ -18,6 +18,7 @@ from engine.messages import Sampling
 from engine.rounds.request import Generation, Speculation
 
 _SAMPLING_DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+_CHARACTERS_PER_TOKEN = 16  # more than any real text has; bounds the work of tokenising a prediction
 
 
 class Service:
@@ -76,6 +77,7 @@ class Service:
         if grammar and body.min_tokens:
             raise RequestError("min_tokens cannot be combined with structured output.", param="min_tokens")
         await self._trial.check(grammar)
+        prediction = await asyncio.to_thread(self._predicted, body.prediction.text) if body.prediction else ()
         reply_id, wish = f"{prefix}-{uuid.uuid4().hex}", body.speculation
         # Every request has a seed, so that it goes on in the same way wherever it is resumed.
         seed = secrets.randbits(63) if body.seed is None else body.seed
@@ -92,10 +94,17 @@ class Service:
                 skip_special_tokens=body.skip_special_tokens,
                 stream=body.stream,
                 speculation=Speculation(wish.num_speculative_tokens, wish.method, wish.tag),
+                prediction=prediction,
             )
             for index, prompt in enumerate(prompts)
             for sample in range(body.n)
         ]
+
+    def _predicted(self, text: str) -> tuple[int, ...]:
+        limit = self.prompts.spec.max_model_len
+        texts = [text[: limit * _CHARACTERS_PER_TOKEN]]
+        tokens = self.prompts.tokenizer.encode_batch_fast(texts, add_special_tokens=False)[0].ids
+        return tuple(token for token in tokens[:limit] if token < self.prompts.spec.vocab_size)
 
     def _sampling(self, body: GenerationBody, seed: int, grammar: str | None) -> Sampling:
         given = body.model_dump(include=set(_SAMPLING_DEFAULTS), exclude_none=True)
