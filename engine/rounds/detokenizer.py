@@ -45,15 +45,51 @@ class Detokenizer:
 
 
 class StopStrings:
-    """Passes text on, except for an ending that may turn out to begin a stop string."""
+    """Passes text on, except for an ending that may turn out to begin a stop string.
 
-    def __init__(self, stops: Sequence[str], include: bool) -> None:
+    None counts between the markers of `thinking`, which opens at the start of the text or not at all.
+    """
+
+    def __init__(self, stops: Sequence[str], include: bool, thinking: tuple[str, str] | None = None) -> None:
         self._stops, self._include = stops, include
+        self._opening, self._closing = thinking or ("", "")  # each is emptied once it cannot come
+        self._seen = ""  # what may be the first part of the next marker
         self.held = ""
         self.found: str | None = None
 
-    def add(self, text: str) -> str:
+    def add(self, text: str, watched: bool = True, last: bool = False) -> str:
+        """Text that is not `watched` has no stop strings, and comes before all that is."""
+        answered = self._past_thinking(text, last)
         text, self.held = self.held + text, ""
+        if not watched:
+            return text
+        if self._opening:
+            self.held = text
+            return ""
+        if answered is None:
+            return self._search(text)
+        answer_at = len(text) - answered
+        return text[:answer_at] + self._search(text[answer_at:])
+
+    def _past_thinking(self, text: str, last: bool) -> int | None:
+        """How many characters of `text` follow the thinking. None if it has no part in any."""
+        if not self._closing:
+            return None
+        seen = self._seen + text
+        if self._opening:
+            self._seen = seen = seen.lstrip()
+            if not seen.startswith(self._opening):
+                if last or not self._opening.startswith(seen):
+                    self._opening = self._closing = ""
+                return None
+            seen, self._opening = seen.removeprefix(self._opening), ""
+        _, closed, answer = seen.partition(self._closing)
+        self._seen = seen[-len(self._closing) :]
+        if closed:
+            self._closing = ""
+        return len(answer)
+
+    def _search(self, text: str) -> str:
         matches = [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
         if matches:
             at, self.found = min(matches)

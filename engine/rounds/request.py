@@ -42,6 +42,8 @@ class Generation:
     stream: bool = True
     resumed: tuple[int, ...] = ()
     prediction: tuple[int, ...] = ()  # what the client expects the answer to be
+    # The markers between which stop strings do not count. With no opening, the text starts between them.
+    thinking: tuple[str, str] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,7 +100,7 @@ class Request:
         self._limit = self.prompt_length + max_tokens
         self._include_stop = generation.include_stop
         self._detokenizer = Detokenizer(tokenizer, generation.prompt, generation.skip_special_tokens)
-        self._stops = StopStrings(generation.stop, generation.include_stop)
+        self._stops = StopStrings(generation.stop, generation.include_stop, generation.thinking)
         self._rounds_per_output = 1 if generation.stream else _UNSTREAMED_ROUNDS
         self._unsent: list[Verdict] = []
         self._text: list[str] = []  # of the tokens from the last output up to `_spelled`
@@ -157,8 +159,9 @@ class Request:
             self._spelled += 1
             stopping = token in self.sampling.stop_token_ids
             text = "" if stopping and not self._include_stop else self._detokenizer.add(token)
-            if self._watches_text and self._spelled - self.prompt_length > self.sampling.min_tokens:
-                text = self._stops.add(text)
+            if self._watches_text:
+                watched = self._spelled - self.prompt_length > self.sampling.min_tokens
+                text = self._stops.add(text, watched, last=stopping or self._spelled == self._limit)
             self._text.append(text)
             stop = self._stops.found or (token if stopping else None)
             if stop is not None or self._spelled == self._limit:
