@@ -1,22 +1,26 @@
 """The Ingress deployment: the HTTP API, wired to the routers and the metrics actor."""
 
 import asyncio
+import contextlib
 import os
 from typing import Any
 
-from fastapi import FastAPI
 from ray.serve.handle import DeploymentHandle
+from starlette.types import ASGIApp
 
 from app.api.chat_format import ChatFormat
 from app.api.prompts import Prompts
 from app.api.routes import create_api
 from app.api.service import Service
+from app.http.layers import with_layers
 from app.http_config import HttpConfig
 from deployments.blueprint import Blueprint
-from deployments.metrics import MetricsClient
+from deployments.metrics import IngressMetrics, MetricsClient
 from deployments.placement import this_node
 from deployments.polling import follow
 from engine.wire.client import RouterClient
+
+_LAST_REPORT_SECONDS = 2.0
 
 
 class Ingress:
@@ -34,13 +38,24 @@ class Ingress:
             RouterClient(this_node().id),
         )
         self._service = Service(blueprint.served_model_name, prompts, client)
-        self._metrics = MetricsClient(blueprint.instance, blueprint.served_model_name)
+        self._metrics = IngressMetrics(MetricsClient(blueprint.instance, blueprint.served_model_name))
+        self._http = http
 
         async def keep_listing() -> None:
             async for listing in follow(target.routers, "Target"):
                 client.use(listing.addresses)
 
-        self._listing = asyncio.create_task(keep_listing())
+        self._tasks = [asyncio.create_task(loop) for loop in (keep_listing(), self._metrics.keep_reporting())]
 
-    def __serve_build_asgi_app__(self) -> FastAPI:
-        return create_api(self._service, self._metrics, os.environ.get("OUTRIDER_API_KEY"))
+    def __serve_build_asgi_app__(self) -> ASGIApp:
+        api = create_api(self._service, self._metrics, split_keys(os.environ.get("OUTRIDER_API_KEY", "")))
+        return with_layers(api, self._http, self._metrics.counts, behind_serve=True)
+
+    async def __del__(self) -> None:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._metrics.report(), _LAST_REPORT_SECONDS)
+
+
+def split_keys(text: str) -> list[str]:
+    """A key a line. Text that is all blank stays a key, so that a mistake does not open the server."""
+    return [key for line in text.split("\n") if (key := line.strip())] or ([text] if text else [])

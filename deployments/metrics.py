@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import pickle
 import time
+import uuid
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -14,12 +15,14 @@ from deployments import internals
 from deployments.placement import Member, Placement
 from engine.logs import logger
 from engine.stats.cluster import Cluster, Report
+from engine.stats.http import HttpCounts, Ingresses
 from engine.stats.prometheus import prometheus_text
 from engine.stats.summary import cluster_json, log_line
 
 LOG_SECONDS = 5.0
 _PING_SECONDS = 0.3
 _SNAPSHOT_SECONDS = 1.0
+_HTTP_REPORT_SECONDS = 2.0
 
 
 class Metrics:
@@ -31,6 +34,9 @@ class Metrics:
         for stored in internals.stored(self._prefix):
             self._cluster.receive(pickle.loads(stored), None)
         self._cluster.mark(time.monotonic())
+        self._http_prefix, self._ingresses = f"http/{instance}/", Ingresses()
+        for stored in internals.stored(self._http_prefix):
+            self._ingresses.receive(*pickle.loads(stored))
         self._members: dict[str, list[Member]] = {}
         self._placement = Placement.here()
         self._logging: asyncio.Task[None] | None = None
@@ -42,6 +48,10 @@ class Metrics:
             self._members[report.router] = members
         self._receive(report)
         return report.router in self._members
+
+    async def report_http(self, ingress: str, counts: HttpCounts) -> None:
+        if self._ingresses.receive(ingress, counts):
+            internals.store(self._http_prefix + ingress, pickle.dumps((ingress, counts)))
 
     async def stats(self) -> dict[str, Any]:
         await self._catch_up()
@@ -55,7 +65,7 @@ class Metrics:
 
     async def prometheus(self) -> bytes:
         await self._catch_up()
-        return prometheus_text(self._model, self._cluster, time.monotonic())
+        return prometheus_text(self._model, self._cluster, time.monotonic(), self._ingresses.total())
 
     def _receive(self, report: Report) -> None:
         if self._cluster.receive(report, time.monotonic()):
@@ -123,3 +133,32 @@ class MetricsClient:
             resources=internals.ON_HEAD_NODE,
         )
         return actor.remote(self._instance, self._model)
+
+
+class IngressMetrics:
+    """An ingress's way to the statistics. It reports the ingress's own counts while they change."""
+
+    def __init__(self, client: MetricsClient) -> None:
+        self.counts = HttpCounts()
+        self._client, self._id, self._reported = client, uuid.uuid4().hex, 0
+
+    async def call(self, method: str) -> Any:
+        if method == "prometheus":
+            await self.report()
+        return await self._client.call(method)
+
+    async def keep_reporting(self) -> None:
+        while True:
+            await asyncio.sleep(_HTTP_REPORT_SECONDS)
+            await self.report()
+
+    async def report(self) -> None:
+        if self.counts.requests == self._reported:
+            return
+        counts = HttpCounts.sum([self.counts])  # a copy, since requests go on meanwhile
+        try:
+            await self._client.call("report_http", self._id, counts)
+        except Exception as error:
+            logger.warning("The metrics actor did not take a report: %s", error)
+        else:
+            self._reported = counts.requests

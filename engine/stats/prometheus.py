@@ -10,6 +10,7 @@ from prometheus_client.registry import Collector
 
 from engine.stats.cluster import Cluster, Report
 from engine.stats.counts import LATENCY_BOUNDS, Acceptance, Counts
+from engine.stats.http import HttpCounts
 
 _LABELS = ["model_name", "engine"]
 
@@ -133,7 +134,29 @@ def _slices(read: Callable[[Acceptance], float]) -> Samples:
     return lambda counts: {key: read(part) for key, part in counts.slices.items()}
 
 
-def prometheus_text(model: str, cluster: Cluster, now: float) -> bytes:
+@dataclass(frozen=True, eq=False)
+class _HttpSnapshot(Collector):
+    model: str
+    counts: HttpCounts
+
+    def collect(self) -> Iterator[Metric]:
+        # vLLM's `status` is only the class, such as 4xx. `code` tells a 429 from a 400.
+        labels = ["model_name", "handler", "method", "status", "code"]
+        requests = CounterMetricFamily("http_requests", "HTTP requests that have ended.", labels=labels)
+        latency = HistogramMetricFamily(
+            "http_request_duration_seconds", "Time from a request to its response's end.", labels=labels
+        )
+        bounds = [*(str(float(bound)) for bound in LATENCY_BOUNDS), "+Inf"]
+        for (handler, method, status), durations in sorted(self.counts.series.items()):
+            values = [self.model, handler, method, f"{status // 100}xx", str(status)]
+            totals = list(accumulate(durations.buckets[place] for place in range(len(bounds))))
+            requests.add_metric(values, totals[-1])
+            latency.add_metric(values, list(zip(bounds, totals, strict=True)), durations.seconds)
+        yield from (requests, latency)
+
+
+def prometheus_text(model: str, cluster: Cluster, now: float, http: HttpCounts | None = None) -> bytes:
     registry = CollectorRegistry()
     registry.register(_Snapshot(model, cluster.by_replica(), cluster.live(now)))
+    registry.register(_HttpSnapshot(model, http or HttpCounts()))
     return generate_latest(registry)

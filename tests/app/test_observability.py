@@ -1,7 +1,6 @@
 """The doctor, the page and Prometheus on a real server, whose draft has several flaws."""
 
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -12,10 +11,10 @@ import torch.nn.functional as F
 import yaml
 from click.testing import CliRunner
 from safetensors.torch import load_file, save_file
-from selenium import webdriver
 
 from app.cli.main import main
 from app.doctor.server import diagnose_server
+from tests.support.browser import chromium
 from tests.support.models import random_prompts
 from tests.support.server import ROOT, Process, Server, free_port, program, wait_for
 
@@ -139,22 +138,7 @@ def test_a_load_that_is_too_high(server):
 
 def test_the_page_is_live_and_a_tag_stays_text(server, tmp_path, monkeypatch):
     tag = "<img src=x onerror=\"document.title='run'\">"
-    options = webdriver.ChromeOptions()
-    options.binary_location = program("chromium")
-    quiet = (
-        "disable-background-networking",
-        "disable-component-update",
-        "disable-sync",
-        "disable-quic",
-        "no-first-run",
-    )
-    for flag in ("headless", "disable-gpu", "no-proxy-server", f"user-data-dir={tmp_path}", *quiet):
-        options.add_argument(f"--{flag}")
-    options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
-    if os.geteuid() == 0:
-        options.add_argument("--no-sandbox")
-    monkeypatch.setenv("no_proxy", "localhost,127.0.0.1")
-    with webdriver.Chrome(options, webdriver.ChromeService(program("chromedriver"))) as browser:
+    with chromium(tmp_path, monkeypatch) as browser:
 
         def text(selector):
             return browser.execute_script("return document.querySelector(arguments[0]).innerText", selector)

@@ -13,7 +13,10 @@ from app.api.prompts import Prompts
 from app.api.routes import create_api
 from app.api.service import Service
 from app.config import ServerConfig
+from app.http.layers import with_layers
 from engine.stats.cluster import Cluster, Report
+from engine.stats.http import HttpCounts
+from engine.stats.prometheus import prometheus_text
 from engine.stats.summary import cluster_json
 from engine.wire.client import RouterClient
 from engine.wire.front import Front
@@ -22,11 +25,13 @@ from tests.support.server import Client, wait_for
 
 
 class LocalServer(Client):
-    def __init__(self, engine, **config):
+    def __init__(self, engine, api_key=None, **config):
         self.engine, self._client, self._folder = engine, None, tempfile.TemporaryDirectory()
-        chat_format = ChatFormat.of(engine.tokenizer, ServerConfig(model="tiny", **config), {})
+        config, self._counts = ServerConfig(model="tiny", **config), HttpCounts()
+        chat_format = ChatFormat.of(engine.tokenizer, config, {})
         service = Service("tiny", Prompts(engine.tokenizer.backend_tokenizer, chat_format, engine.spec), self)
-        self._server = uvicorn.Server(uvicorn.Config(create_api(service, self, None), log_level="error"))
+        app = with_layers(create_api(service, self, api_key), config, self._counts, behind_serve=False)
+        self._server = uvicorn.Server(uvicorn.Config(app, log_level="error"))
         listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
@@ -62,4 +67,6 @@ class LocalServer(Client):
             self.engine.router.describe() | {"backend": "native", "dtype": "float32"},
         )
         cluster.receive(Report("local", 0, 0, self.engine.counts, details=details), 0.0)
+        if method == "prometheus":
+            return prometheus_text("tiny", cluster, 0.0, self._counts)
         return {"model": "tiny", **cluster_json(cluster, 0.0)}

@@ -1,0 +1,71 @@
+"""The record of each request: a line in the log, and its part in the counts."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from http import HTTPMethod
+from urllib.parse import quote
+
+from starlette.routing import BaseRoute, Route
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from app.http.ids import request_id
+from app.http_config import HttpConfig
+from engine.logs import logger
+from engine.stats.http import HttpCounts, Series
+
+_CLIENT_LEFT = 499
+_UNCOUNTED = ("/health", "/metrics")  # as in vLLM, so that probes do not dilute an error rate
+_LONGEST_FIELD = 200
+
+
+class Access:
+    def __init__(
+        self, app: ASGIApp, routes: Sequence[BaseRoute], config: HttpConfig, counts: HttpCounts
+    ) -> None:
+        self._app, self._config, self._counts = app, config, counts
+        self._routes = [route for route in routes if isinstance(route, Route)]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        began, status, finished = time.perf_counter(), 0, False
+
+        async def watched(message: Message) -> None:
+            nonlocal status, finished
+            if message["type"] == "http.response.start":
+                status = message["status"]
+            elif not message.get("more_body"):
+                finished = True
+            await send(message)
+
+        try:
+            await self._app(scope, receive, watched)
+        except asyncio.CancelledError:  # how Serve says that the client has left
+            status = status or _CLIENT_LEFT
+            raise
+        finally:
+            self._record(scope, status or 500, time.perf_counter() - began, bool(status) and not finished)
+
+    def _record(self, scope: Scope, status: int, seconds: float, cut_short: bool) -> None:
+        path, method = scope["path"].removeprefix(scope.get("root_path", "")), scope["method"]
+        if path not in _UNCOUNTED:
+            # Matched here, since a preflight or a 401 never reaches the router.
+            handler = next((each.path_format for each in self._routes if each.path_regex.match(path)), "none")
+            known = method if method in HTTPMethod.__members__ else "other"
+            self._counts.observe(Series(handler, known, status), seconds)
+        if self._config.access_log and path not in self._config.disable_access_log_for_endpoints:
+            client = "{}:{}".format(*scope["client"]) if scope.get("client") else "-"
+            logger.info(
+                '%s "%s %s" %d %.3fs id=%s%s',
+                *map(_escaped, (client, method, scope["path"])),
+                status,
+                seconds,
+                _escaped(request_id(scope)),
+                " unfinished" if cut_short and status != _CLIENT_LEFT else "",
+            )
+
+
+def _escaped(text: str) -> str:
+    quoted = quote(text[:_LONGEST_FIELD], safe="/:@=+,;", errors="replace")
+    return quoted.replace("__ray", "%5F_ray")  # Ray's console swallows a line that has its marker of progress

@@ -1,0 +1,60 @@
+"""HTTP requests, counted by each ingress and summed over all of them."""
+
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from engine.stats.counts import LATENCY_BOUNDS
+
+
+class Series(NamedTuple):
+    handler: str  # the route's template
+    method: str
+    status: int
+
+
+@dataclass(slots=True)
+class Durations:
+    buckets: Counter[int] = field(default_factory=Counter)  # requests, by their place in LATENCY_BOUNDS
+    seconds: float = 0.0
+
+
+@dataclass(slots=True)
+class HttpCounts:
+    series: defaultdict[Series, Durations] = field(default_factory=lambda: defaultdict(Durations))
+    requests: int = 0
+
+    @classmethod
+    def sum(cls, parts: Iterable["HttpCounts"]) -> "HttpCounts":
+        result = cls()
+        for part in parts:
+            result.requests += part.requests
+            for series, durations in part.series.items():
+                result.series[series].buckets.update(durations.buckets)
+                result.series[series].seconds += durations.seconds
+        return result
+
+    def observe(self, series: Series, seconds: float) -> None:
+        durations = self.series[series]
+        durations.buckets[bisect_left(LATENCY_BOUNDS, seconds)] += 1
+        durations.seconds += seconds
+        self.requests += 1
+
+
+class Ingresses:
+    """Each reports its counts since it started, so a repeated, late or lost report does no harm."""
+
+    def __init__(self) -> None:
+        self._latest: dict[str, HttpCounts] = {}
+
+    def receive(self, ingress: str, counts: HttpCounts) -> bool:
+        """Returns whether the counts are news."""
+        news = ingress not in self._latest or counts.requests > self._latest[ingress].requests
+        if news:
+            self._latest[ingress] = counts
+        return news
+
+    def total(self) -> HttpCounts:
+        return HttpCounts.sum(self._latest.values())
