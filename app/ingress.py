@@ -33,13 +33,13 @@ class Ingress:
         router: object,
     ) -> None:
         """`target` knows where the routers listen. `router` only brings them into the application."""
+        self._metrics = IngressMetrics(MetricsClient(blueprint.instance, blueprint.served_model_name))
+        self._http = http
         prompts, client = (
             Prompts(blueprint.tokenizer(), chat_format, blueprint.spec),
             RouterClient(this_node().id),
         )
         self._service = Service(blueprint.served_model_name, prompts, client)
-        self._metrics = IngressMetrics(MetricsClient(blueprint.instance, blueprint.served_model_name))
-        self._http = http
 
         async def keep_listing() -> None:
             async for listing in follow(target.routers, "Target"):
