@@ -2,7 +2,7 @@
 
 import os
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 from typing import Any
 
@@ -37,16 +37,16 @@ class Choice:
 
 
 def choose_backend(config: ServerConfig) -> Choice:
-    name, reason = config.model, None
+    name, reason = config.source, None
     if gguf := bool(find_parts(name)):
         _check_gguf(config)
     as_stated = "hf_overrides" not in config.engine_args  # else the files do not say what vLLM will run
     if as_stated:
         check_generates_text(name)
-    tokenizer = load_tokenizer(name, config.trust_remote_code)
+    tokenizer = load_tokenizer(name, config.trust_remote_code, config.tokenizer_source)
     if config.backend != "vllm":
         try:
-            spec = _for_native(config, tokenizer)
+            spec = _with_tokenizer(_for_native(config, tokenizer), config, tokenizer)
             return Choice(config.model_copy(update={"backend": "native"}), spec, tokenizer)
         except ConfigError as error:
             if config.backend == "native" or gguf:
@@ -59,6 +59,7 @@ def choose_backend(config: ServerConfig) -> Choice:
         _check_vllm_ranks(config, whole)
         config = _with_room(config, whole)
     spec = outline(name, tokenizer, config.max_model_len, config.trust_remote_code)
+    spec = _with_tokenizer(spec, config, tokenizer)
     proposers: list[ProposerOptions] = list(config.speculative_config)
     if getattr(text_config(whole), "num_nextn_predict_layers", 0):  # DeepSeek's layout, which vLLM reads
         proposers = [_runnable(options, spec, tokenizer) for options in proposers]
@@ -66,9 +67,23 @@ def choose_backend(config: ServerConfig) -> Choice:
     return Choice(config, spec, tokenizer, reason)
 
 
+def _with_tokenizer(spec: ModelSpec, config: ServerConfig, tokenizer: Any) -> ModelSpec:
+    if (source := config.tokenizer_source) and tokenizer.vocab_size > spec.vocab_size:
+        raise ConfigError(
+            f"The tokenizer of {source!r} has {tokenizer.vocab_size} tokens, "
+            f"but {spec.name!r} has only {spec.vocab_size}."
+        )
+    return replace(spec, tokenizer=source)
+
+
+def _for_vllm_only(config: ServerConfig) -> list[str]:
+    asked = [f"engine_args is for vLLM ({', '.join(config.engine_args)})"] * bool(config.engine_args)
+    return asked + ["trust_remote_code is for vLLM"] * config.trust_remote_code
+
+
 def _check_gguf(config: ServerConfig) -> None:
     """vLLM itself has no reader for these files."""
-    asked = [f"{key} is for vLLM" for key in ("engine_args", "trust_remote_code") if getattr(config, key)]
+    asked = _for_vllm_only(config)
     asked += [
         f"the proposer {options.label} needs vLLM"
         for options in config.speculative_config
@@ -82,10 +97,9 @@ def _check_gguf(config: ServerConfig) -> None:
 
 
 def _for_native(config: ServerConfig, tokenizer: Any) -> ModelSpec:
-    name = config.model
-    for key in ("engine_args", "trust_remote_code"):
-        if getattr(config, key):
-            raise ConfigError(f"{key} is for vLLM.")
+    name = config.source
+    if asked := _for_vllm_only(config):
+        raise ConfigError(f"{asked[0]}.")
     check_native(config)
     _check_proposers(config, "native")
     if in_mistral_format(name):

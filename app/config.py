@@ -8,18 +8,40 @@ from app.chat_config import ChatConfig
 from app.http_config import HttpConfig
 from app.methods import with_method
 from app.quantization import parse_quantization
-from proposers.options import Count, Dtype, Hardware
+from engine.errors import ConfigError
+from engine.model import hub
+from proposers.options import Count, Dtype, Hardware, Settings
 from proposers.registry import SpeculativeConfig
+
+_REVISION = r"^[^\s:]+$"  # a colon would begin the name of a GGUF quant
+
+
+class SamplingDefaults(Settings):
+    temperature: float | None = Field(None, ge=0)
+    top_p: float | None = Field(None, gt=0, le=1)
+    top_k: int | None = Field(None, ge=-1)
+    min_p: float | None = Field(None, ge=0, le=1)
+    repetition_penalty: float | None = Field(None, gt=0)
 
 
 class ServerConfig(HttpConfig, ChatConfig, Hardware):
     model: str = Field(min_length=1, description="A hub name or a folder.")
-    served_model_name: str | None = Field(None, min_length=1, description="The model's name in the API.")
+    revision: str | None = Field(None, pattern=_REVISION, description="Its branch, tag or commit on the hub.")
+    tokenizer: str | None = Field(
+        None, min_length=1, description="Another hub name or folder to take it from."
+    )
+    tokenizer_revision: str | None = Field(None, pattern=_REVISION, description="The tokenizer's revision.")
+    download_dir: str | None = Field(None, min_length=1, description="Where files from the hub are kept.")
+    served_model_name: str | None = Field(
+        None, min_length=1, description="The model's name in the API, or several names."
+    )
     backend: Literal["auto", "native", "vllm"] = Field(
         "auto", description="native, vllm, or auto: native where it runs the model, else vLLM."
     )
     engine_args: dict[str, Any] = Field({}, description="Further arguments of vLLM's engine.")
-    dtype: Dtype = "auto"
+    dtype: Dtype = Field(
+        "auto", description="bfloat16, float16 (half), float32 (float), or auto: the checkpoint's."
+    )
     quantization: Annotated[str | None, BeforeValidator(parse_quantization)] = Field(
         None, description="int8 or int4 quantises a 16-bit target as it loads. Or one of vLLM's methods."
     )
@@ -27,7 +49,14 @@ class ServerConfig(HttpConfig, ChatConfig, Hardware):
     num_replicas: Count = Field(1, description="Router and target groups.")
     autoscaling_config: dict[str, Any] | None = Field(None, description="Serve's, for those groups.")
     wait_for_nodes: bool = Field(False, description="Wait for missing resources, and do not refuse to start.")
-    max_model_len: Count | None = Field(None, description="Prompt and answer together, in tokens.")
+    max_model_len: Count | None = Field(
+        None,
+        description="Prompt and answer together, in tokens, such as 8192, 32k or 32K; auto is what fits.",
+    )
+    fit_model_len: bool = Field(False, description="Let vLLM shorten the context to what its cache holds.")
+    gpu_memory_utilization: float | None = Field(
+        None, gt=0, le=1, description="How much of its GPU a worker may fill.  [default: 0.9]"
+    )
     max_num_seqs: Count | None = Field(
         None, description="Requests run at once. The default suits the device."
     )
@@ -36,14 +65,51 @@ class ServerConfig(HttpConfig, ChatConfig, Hardware):
     )
     max_waiting_requests: int = Field(1024, ge=0, strict=True, description="A replica's queue; past it, 429.")
     kv_cache_tokens: Count | None = Field(None, description="The size of the KV cache.")
-    enable_prefix_caching: bool = True
+    enable_prefix_caching: bool = Field(True, description="Reuse the cache of prompts that begin alike.")
     cpu_kernels: bool = Field(True, description="Compile and use the C kernels on CPU.")
-    cuda_graphs: bool = Field(True, description="Replay native passes on a GPU as CUDA graphs.")
+    cuda_graphs: bool = Field(True, description="Replay passes on a GPU as CUDA graphs.")
     trust_remote_code: bool = Field(False, description="Let vLLM run code from the model's files.")
-    generation_config: Literal["auto", "none"] = Field(
-        "auto", description="Use the model's sampling defaults."
+    generation_config: str = Field(
+        "auto",
+        min_length=1,
+        description="Whose sampling defaults: auto (the model's), none (or vllm), or a folder's.",
+    )
+    override_generation_config: SamplingDefaults = Field(
+        SamplingDefaults(), description="Sampling defaults that override those, such as temperature."
     )
     speculative_config: SpeculativeConfig = Field([], description="One proposer, a list of them, or null.")
+
+    @classmethod
+    def parse(cls, values: Any) -> Self:
+        """Takes vLLM's spellings too, and reports all that is wrong at once."""
+        from app.vllm_arguments import RefusedError, sort_out  # it reads this class's fields
+
+        if not isinstance(values, dict):
+            return super().parse(values)
+        ours, problems = sort_out(values)
+        folder = ours.get("download_dir")
+        try:
+            with hub.kept_in(folder if isinstance(folder, str) else None):  # drafts' configs are read
+                config = super().parse(ours)
+        except ConfigError as error:
+            raise RefusedError(*problems, str(error).removeprefix("Invalid config: ")) from None
+        if problems:
+            raise RefusedError(*problems)
+        return config
+
+    @property
+    def source(self) -> str:
+        """The name by which the target's files are read."""
+        return hub.at_revision(self.model, self.revision)
+
+    @property
+    def tokenizer_source(self) -> str | None:
+        """None if the tokenizer is among those files."""
+        name = self.tokenizer or self.model
+        source = hub.at_revision(
+            name, self.tokenizer_revision or (self.revision if name == self.model else None)
+        )
+        return None if source == self.source else source
 
     @field_validator("speculative_config", mode="before")
     @classmethod

@@ -1,5 +1,6 @@
 """The Serve application builder: `import_path: app.main:build`."""
 
+from functools import partial
 from typing import Any
 
 import ray
@@ -15,6 +16,7 @@ from deployments.router import RouterSupervisor
 from deployments.sharing import chosen_fraction
 from deployments.target import TargetSupervisor
 from engine.errors import ConfigError
+from engine.model import hub
 
 # The router's queue is the only one: Serve must never hold a request back.
 _UNLIMITED = 100_000
@@ -49,14 +51,16 @@ def _build(config: ServerConfig) -> serve.Application:
         for options in plan.proposers
     ]
 
-    target = _deployment(
+    # Ray passes a supervisor's environment on to the workers that it starts.
+    reading = partial(_deployment, environment=hub.cache_environment(config.download_dir))
+    target = reading(
         TargetSupervisor,
         name="Target",
         user_config={},
         max_constructor_retry_count=1,
         graceful_shutdown_timeout_s=_DRAIN_SECONDS,
     ).bind(blueprint)
-    draft = _deployment(
+    draft = reading(
         DraftSupervisor,
         name="Draft",
         user_config={"speculative_config": proposers},
@@ -76,11 +80,12 @@ def _build(config: ServerConfig) -> serve.Application:
     return application
 
 
-def _deployment(role: Any, **options: Any) -> Any:
+def _deployment(role: Any, environment: dict[str, str] | None = None, **options: Any) -> Any:
+    runtime = {"runtime_env": {"env_vars": environment}} if environment else {}
     return serve.deployment(
         role,
         max_ongoing_requests=_UNLIMITED,
-        ray_actor_options={"num_cpus": 0, "resources": ON_HEAD_NODE},
+        ray_actor_options={"num_cpus": 0, "resources": ON_HEAD_NODE, **runtime},
         logging_config={"enable_access_log": False},
         graceful_shutdown_wait_loop_s=0.5,
         **options,

@@ -14,9 +14,12 @@ from app.vllm_settings import vllm_settings
 from deployments.blueprint import Blueprint, pack_tokenizer
 from engine.errors import ConfigError
 from engine.logs import logger
+from engine.model import hub
 from engine.model.spec import Runtime
 from engine.vllm.version import check_version
 from proposers.options import Hardware, ProposerOptions, WorkerOptions
+
+_SHOWN_IF_SET = {"revision", "tokenizer", "tokenizer_revision", "download_dir", "engine_args"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +43,7 @@ class Plan:
         shown = {"method", "backend", "model", "num_speculative_tokens"}
         return {
             "model": self.config.model,
+            **self.config.model_dump(include=_SHOWN_IF_SET, exclude_defaults=True),
             "backend": "vllm" if blueprint.vllm else "native",
             "reason": self.reason,
             "dtype": blueprint.dtype,
@@ -61,11 +65,15 @@ class Plan:
 
 
 def make_plan(config: ServerConfig) -> Plan:
+    with hub.kept_in(config.download_dir):
+        return _make_plan(config)
+
+
+def _make_plan(config: ServerConfig) -> Plan:
     from app.backend import choose_backend  # here, since only this process needs transformers
-    from engine.model.config import sampling_defaults
 
     scaling_options(config)
-    check_unquantised(config.model, config.quantization)
+    check_unquantised(config.source, config.quantization)
     choice = choose_backend(config)
     check_chosen(choice.config, choice.reason)
     tokenizer, proposers = choice.tokenizer, choice.config.speculative_config
@@ -78,6 +86,7 @@ def make_plan(config: ServerConfig) -> Plan:
         kv_cache_tokens=config.kv_cache_tokens,
         enable_prefix_caching=config.enable_prefix_caching,
         cuda_graphs=config.cuda_graphs,
+        gpu_memory_utilization=config.gpu_memory_utilization,
         taps=tuple(sorted({tap for _, draft in described for tap in draft.taps})),
     )
     blueprint = Blueprint(
@@ -96,15 +105,27 @@ def make_plan(config: ServerConfig) -> Plan:
         max_num_seqs=config.max_num_seqs,
         max_num_batched_tokens=config.max_num_batched_tokens,
     )
-    defaults = sampling_defaults(config.model) if config.generation_config == "auto" else {}
+    defaults = _sampling_defaults(config)
     return Plan(config, proposers, blueprint, ChatFormat.of(tokenizer, config, defaults), choice.reason)
+
+
+def _sampling_defaults(config: ServerConfig) -> dict[str, float]:
+    from engine.model.config import sampling_defaults, sampling_defaults_in
+
+    overrides = config.override_generation_config.model_dump(exclude_none=True)
+    if config.generation_config == "auto":
+        return sampling_defaults(config.source) | overrides
+    return (
+        {} if config.generation_config == "none" else sampling_defaults_in(config.generation_config)
+    ) | overrides
 
 
 def plan_to_start(config: ServerConfig) -> Plan:
     """Also checks what a dry run does without: the backend's package, and the weights."""
     plan = make_plan(config)
     if not plan.blueprint.vllm:
-        _check_weights(config.model)
+        with hub.kept_in(config.download_dir):
+            _check_weights(config.source)
         return plan
     try:
         check_version()
@@ -116,7 +137,6 @@ def plan_to_start(config: ServerConfig) -> Plan:
 
 
 def _check_weights(model: str) -> None:
-    from engine.model import hub
     from engine.model.gguf_files.naming import find_parts
 
     if not find_parts(model) and hub.weight_files(model) == []:

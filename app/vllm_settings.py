@@ -3,7 +3,7 @@
 from app.config import ServerConfig
 from deployments.blueprint import VllmSettings
 from engine.errors import ConfigError
-from engine.vllm.arguments import check_arguments
+from engine.vllm.arguments import FITTED, check_arguments
 from proposers.heads.options import HeadOptions
 from proposers.vllm_speculators import SpeculatorOptions
 
@@ -15,6 +15,12 @@ def vllm_settings(config: ServerConfig) -> VllmSettings:
     arguments = config.engine_args | {"trust_remote_code": config.trust_remote_code}
     if config.quantization:
         arguments["quantization"] = config.quantization
+    if not config.cuda_graphs:
+        arguments["enforce_eager"] = True
+    if config.gpu_memory_utilization:  # the rank works out its own share of that
+        arguments.pop("gpu_memory_utilization", None)
+    if config.fit_model_len and not (config.max_model_len or config.kv_cache_tokens):
+        arguments["max_model_len"] = FITTED
     proposers = config.speculative_config
     speculator = next((options for options in proposers if isinstance(options, SpeculatorOptions)), None)
     if speculator is None:
@@ -25,7 +31,7 @@ def vllm_settings(config: ServerConfig) -> VllmSettings:
             f"Invalid config: {head.label} cannot run beside {speculator.label}, "
             "since vLLM gives the target's hidden states to its own speculator alone"
         )
-    own = speculator.for_vllm(config.model, config.tensor_parallel_size)
+    own = speculator.for_vllm(config.source, config.tensor_parallel_size)
     return VllmSettings(
         own["num_speculative_tokens"], arguments | {"speculative_config": own}, speculator.workers_key
     )

@@ -62,7 +62,7 @@ class TargetRank:
         return int(self._listener.getsockname()[1])
 
     async def load(self, blueprint: Blueprint, threads: int, group: Group) -> None:
-        share = 0.9 * blueprint.hardware.gpu_fraction
+        share = blueprint.runtime.share_for(blueprint.hardware.gpu_fraction)
         runtime = replace(blueprint.runtime, device=self._placement.device, gpu_memory_share=share)
         self._blueprint, self._runtime = blueprint, blueprint.limited(runtime, group.limits)
 

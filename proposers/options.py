@@ -57,12 +57,18 @@ class Settings(BaseModel):
 class Hardware(Settings):
     """Where a model runs. By default a worker takes a whole GPU if the cluster has any."""
 
-    device: Literal["auto", "cpu", "cuda"] = "auto"
-    accelerator_type: str | None = None
-    gpu_fraction: float = Field(1.0, gt=0, le=1)
-    resources: dict[str, Annotated[float, Field(gt=0)]] = {}
-    num_threads: Count | None = None
-    cpu_cores: list[Annotated[int, Field(ge=0)]] | None = Field(None, min_length=1)
+    device: Literal["auto", "cpu", "cuda"] = Field(
+        "auto", description="cpu, cuda, or auto: a GPU if there is one."
+    )
+    accelerator_type: str | None = Field(None, description="Ray's name for a kind of GPU, such as A100.")
+    gpu_fraction: float = Field(1.0, gt=0, le=1, description="Less than 1 lets workers share a GPU.")
+    resources: dict[str, Annotated[float, Field(gt=0)]] = Field(
+        {}, description="Custom Ray resources that each worker needs."
+    )
+    num_threads: Count | None = Field(None, description="Of each worker.  [default: its share of the cores]")
+    cpu_cores: list[Annotated[int, Field(ge=0)]] | None = Field(
+        None, min_length=1, description="Pin the worker to these cores."
+    )
 
 
 class ProposerOptions(Settings):
@@ -130,7 +136,7 @@ class WorkerOptions(ProposerOptions, Hardware):
             quantization=None if plain else self.quantization,
             kv_cache_tokens=self.kv_cache_tokens
             or (target.kv_cache_tokens and target.kv_cache_tokens * replicas),
-            gpu_memory_share=0.9 * self.gpu_fraction,
+            gpu_memory_share=target.share_for(self.gpu_fraction),
             taps=(),
         )
 

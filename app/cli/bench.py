@@ -29,9 +29,9 @@ _NEW_FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
 @click.option(
     "--skip", type=click.IntRange(0), default=0, help="Leave out the first prompts of each category."
 )
-@click.option("--max-tokens", type=click.IntRange(2), default=128)
-@click.option("--temperature", type=click.FloatRange(0), default=0.0)
-@click.option("--concurrency", type=click.IntRange(1), default=1)
+@click.option("--max-tokens", type=click.IntRange(2), default=128, help="The most tokens of each answer.")
+@click.option("--temperature", type=click.FloatRange(0), default=0.0, help="Of every request; 0 is greedy.")
+@click.option("--concurrency", type=click.IntRange(1), default=1, help="Requests under way at once.")
 @click.option(
     "--arm",
     "variants",
@@ -46,7 +46,7 @@ _NEW_FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
     help="Let later arms find the prompt cached: quicker, but only decoding compares.",
 )
 @click.option("--completions", is_flag=True, help="Send prompts as they are, not as chats.")
-@click.option("--model", help="[default: the first that a server lists]")
+@click.option("--model", help="The model to ask for.  [default: the first that a server lists]")
 @click.option("--api-key", envvar="OUTRIDER_API_KEY", help="Sent to --url only.")
 @click.option("--merge", "earlier", type=_FILE, multiple=True, help="Add a report saved from --json.")
 @click.option("--plot", "picture", type=_NEW_FILE, help="Draw the result to this PNG or SVG file.")

@@ -41,18 +41,28 @@ def _sizes(shape: str) -> list[int]:
     default=[1, 4, 8, 16],
     help="Per request: 1 is a draft step or plain decoding, and more verify a chain.",
 )
-@click.option("--batch", type=click.IntRange(1), default=1)
-@click.option("--context", type=click.IntRange(1), default=512)
-@click.option("--device", type=click.Choice(["auto", "cpu", "cuda"]), default="auto")
-@click.option("--dtype", type=click.Choice(["bfloat16", "float16", "float32"]), default="bfloat16")
+@click.option("--batch", type=click.IntRange(1), default=1, help="Requests in a pass.")
+@click.option("--context", type=click.IntRange(1), default=512, help="Tokens that each has in the cache.")
+@click.option(
+    "--device",
+    type=click.Choice(["auto", "cpu", "cuda"]),
+    default="auto",
+    help="auto takes a GPU if there is one.",
+)
+@click.option(
+    "--dtype",
+    type=click.Choice(["bfloat16", "float16", "float32"]),
+    default="bfloat16",
+    help="Of the weights.",
+)
 @click.option(
     "--quantization",
     type=click.Choice(["int8", "int4", "Q8_0", "Q4_0", "Q4_K", "Q5_K", "Q6_K"], case_sensitive=False),
     help="The block types that a model is rounded to as it loads, or one GGUF type for every matrix.",
 )
 @click.option("--int8", is_flag=True, help="Short for --quantization int8.")
-@click.option("--cuda-graphs/--no-cuda-graphs", default=True)
-@click.option("--json", "as_json", is_flag=True)
+@click.option("--cuda-graphs/--no-cuda-graphs", default=True, help="Replay passes on a GPU as CUDA graphs.")
+@click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 def bench_engine(
     shape: str,
     rows: tuple[int, ...],

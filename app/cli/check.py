@@ -29,13 +29,26 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
     "--original", help="The 16-bit model.  [default: MODEL with -q, or the one that its file names]"
 )
 @click.option("--prompts", "prompt_file", type=_FILE, help="As for `bench`.")
-@click.option("--num-prompts", type=click.IntRange(1), help="[default: 6 for a server, 12 for MODEL]")
-@click.option("--max-tokens", type=click.IntRange(4), help="[default: 32 for a server, 96 for MODEL]")
+@click.option(
+    "--num-prompts",
+    type=click.IntRange(1),
+    help="How many prompts to take.  [default: 6 for a server, 12 for MODEL]",
+)
+@click.option(
+    "--max-tokens",
+    type=click.IntRange(4),
+    help="The most tokens of each answer.  [default: 32 for a server, 96 for MODEL]",
+)
 @click.option("--text", "text_file", type=_FILE, help="Score this text, and not answers to prompts.")
 @click.option("--text-tokens", type=click.IntRange(1), default=1024, help="About how many of it to score.")
 @click.option("--dtype", type=click.Choice(get_args(Dtype)), default="auto", help="Of both models.")
-@click.option("--device", type=click.Choice(["auto", "cpu", "cuda"]), default="auto")
-@click.option("--api-key", envvar="OUTRIDER_API_KEY")
+@click.option(
+    "--device",
+    type=click.Choice(["auto", "cpu", "cuda"]),
+    default="auto",
+    help="Where MODEL runs; auto takes a GPU if there is one.",
+)
+@click.option("--api-key", envvar="OUTRIDER_API_KEY", help="The server's key.  [default: OUTRIDER_API_KEY]")
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 def check(
     model: str | None,

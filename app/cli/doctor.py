@@ -28,7 +28,7 @@ from app.remote import Remote, RemoteError
     default=TOKEN_COST,
     help="For a log: what drafting and verifying one token costs, in plain decoding steps.",
 )
-@click.option("--api-key", envvar="OUTRIDER_API_KEY")
+@click.option("--api-key", envvar="OUTRIDER_API_KEY", help="The server's key.  [default: OUTRIDER_API_KEY]")
 @click.option("--json", "as_json", is_flag=True, help="Print the diagnosis as JSON.")
 def doctor(source: str, watch: int | None, token_cost: float, api_key: str | None, as_json: bool) -> None:
     """Say whether speculation pays, why not, and what to change.

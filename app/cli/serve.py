@@ -4,16 +4,17 @@ import json
 import os
 import signal
 import sys
-from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
 import click
-import yaml
 
+from app.cli.flags import SHORT, read_flags, read_yaml
+from app.cli.keys import key_environment
 from app.config import ServerConfig
+from app.vllm_arguments import RefusedError, flag_of, overlay, translate
 from engine.errors import ConfigError
 
 _IMPORT_PATH = "app.main:build"
@@ -38,37 +39,87 @@ _OWN_CLUSTER = {
 }
 
 
-def _config_flags(command: Callable[..., None]) -> Callable[..., None]:
-    for name, field in reversed(ServerConfig.model_fields.items()):
-        flag = "--" + name.replace("_", "-")
-        if field.annotation is bool:
-            command = click.option(f"{flag}/--no-{flag[2:]}", default=None, help=field.description)(command)
-        elif name != "model":
-            short = ["-q"] * (name == "quantization")
-            command = click.option(flag, *short, metavar="VALUE", help=field.description)(command)
-    return command
+_OWN_FLAGS = {
+    "--model NAME": "MODEL, as a flag.",
+    "--config FILE": "A YAML file of flags, as vLLM has. The command line overrides it.",
+    "--api-key KEY...": "Require one of these keys from clients.",
+}
+_VLLM_FLAGS = {
+    "--enforce-eager": "The same as --no-cuda-graphs.",
+    "-dp, --data-parallel-size N": "The same as --num-replicas.",
+    "--disable-uvicorn-access-log": "The same as --no-access-log.",
+    "--uvicorn-log-level LEVEL": "warning, error and critical turn the access log off.",
+    "--spec-method, --spec-model, --spec-tokens": "The method, model and depth of --speculative-config.",
+    "--enable-auto-tool-choice": "Accepted, since it is always on.",
+    "--kv-cache-dtype, --load-format, ...": "Those of vLLM's engine go to --engine-args, and choose vLLM.",
+    "Any other": "Accepted if it asks for what happens anyway, and otherwise refused with the reason.",
+}
 
 
-@click.command()
-@click.argument("model")
+class _ServeCommand(click.Command):
+    """click reads only the options that are declared below. The rest arrive as `flags`."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if {"-h", "--help"} & set(args):
+            return super().parse_args(ctx, ["--help"])
+        try:
+            flags = read_flags(args)
+        except ConfigError as error:
+            raise click.ClickException(str(error)) from None
+        own = [f"--{key}={flags.pop(key)}" for key in ("host", "port", "address") if key in flags]
+        rest = super().parse_args(ctx, own + ["--dry-run"] * bool(flags.pop("dry_run", False)))
+        ctx.params["flags"] = flags
+        return rest
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        declared = filter(None, (each.get_help_record(ctx) for each in self.get_params(ctx)))
+        sections = {
+            "Options": [*_OWN_FLAGS.items(), *declared],
+            "Settings, which are also the keys of a config file's args": _config_flags(),
+            "More of vLLM's flags": list(_VLLM_FLAGS.items()),
+        }
+        for title, rows in sections.items():
+            with formatter.section(title):
+                formatter.write_dl(rows)
+
+
+def _config_flags() -> list[tuple[str, str]]:
+    short = {name: f"-{letters}, " for letters, name in SHORT.items()}
+    rows = []
+    for name, field in ServerConfig.model_fields.items():
+        rest = f" / --no-{flag_of(name)[2:]}" if field.annotation is bool else " VALUE"
+        if name != "model":
+            rows.append((short.get(name, "") + flag_of(name) + rest, field.description or ""))
+    return sorted(rows, key=lambda row: row[0].partition("--")[2])
+
+
+@click.command(cls=_ServeCommand, options_metavar="MODEL [OPTIONS]")
 @click.option("--host", help="The address to listen on.  [default: 127.0.0.1]")
-@click.option("--port", type=click.IntRange(1, 65535), help="[default: 8000]")
+@click.option("--port", type=click.IntRange(1, 65535), help="The port to listen on.  [default: 8000]")
 @click.option(
     "--address", envvar="RAY_ADDRESS", default="local", help="A Ray cluster to run on.  [default: a new one]"
 )
 @click.option("--dry-run", is_flag=True, help="Print what would run as JSON, and start nothing.")
-@_config_flags
-def serve(model: str, host: str | None, port: int | None, address: str, dry_run: bool, **flags: Any) -> None:
-    """Serve MODEL: a hub name, a folder, a GGUF file or a Serve config file. Lists and mappings are JSON."""
-    if address == "local" and not dry_run:
-        os.environ.update(_OWN_CLUSTER | dict(os.environ))
+def serve(host: str | None, port: int | None, address: str, dry_run: bool, flags: dict[str, Any]) -> None:
+    """Serve MODEL: a hub name, a folder, a GGUF file or a Serve config file.
+
+    It takes vLLM's command line. Lists and mappings are JSON, or are given key by key, as in
+    --speculative-config.method ngram.
+    """
+    model, keys = str(flags.pop("model", None) or ""), flags.pop("api_key", None)
     try:
-        args = {name: _parse(name, value) for name, value in flags.items() if value is not None}
-        config = serve_config(model, args, host, port)
+        if not model:
+            translate(flags)  # an unknown flag may have taken MODEL for its value
+            raise click.UsageError("Missing argument 'MODEL'. Give it before the flags.")
+        config = serve_config(model, flags, host, port)
+        environment = key_environment(keys, address, _ours(config))
         if dry_run:
             _print_plans(model, config)
         else:
-            _start(config, address)
+            os.environ.update(environment)
+            start(config, address)
+    except RefusedError as error:
+        raise click.ClickException(str(error) if _is_file(model) else error.as_flags()) from None
     except ConfigError as error:
         raise click.ClickException(str(error)) from None
 
@@ -87,7 +138,10 @@ def _print_plans(model: str, config: dict[str, Any]) -> None:
     click.echo(json.dumps(plans if len(plans) > 1 else plans[0], indent=2))
 
 
-def _start(config: dict[str, Any], address: str) -> None:
+def start(config: dict[str, Any], address: str) -> None:
+    """Serves in the foreground. Ray must not have been imported yet."""
+    if address == "local":
+        os.environ.update(_OWN_CLUSTER | dict(os.environ))
     from app.plan import plan_to_start
 
     # Another cluster, or a runtime_env, may have files and packages that are not here.
@@ -124,30 +178,32 @@ def serve_config(model: str, args: dict[str, Any], host: str | None, port: int |
         named = {"model": str(whole), "served_model_name": model} if path.exists() else {"model": model}
         config = {"applications": [{"name": "outrider", "import_path": _IMPORT_PATH, "args": named}]}
     for application in _ours(config):
-        application["args"] = (application.get("args") or {}) | args
-        ServerConfig.parse(application["args"])
+        stated = overlay(application.get("args") or {}, args)
+        ServerConfig.parse(stated)
+        application["args"] = _with_whole_paths(translate(stated))
     given = {key: value for key, value in (("host", host), ("port", port)) if value is not None}
     config["http_options"] = {"host": "127.0.0.1", "port": 8000} | (config.get("http_options") or {}) | given
     return config
 
 
-def _parse(name: str, value: Any) -> Any:
-    if not isinstance(value, str) or name in ("served_model_name", "chat_template", "accelerator_type"):
-        return value
-    try:
-        return yaml.safe_load(value)
-    except yaml.YAMLError as error:
-        raise ConfigError(f"--{name.replace('_', '-')} is not valid JSON: {error}") from None
+def _with_whole_paths(args: dict[str, Any]) -> dict[str, Any]:
+    """Workers may have another working folder. A tokenizer that is no folder is a hub name."""
+    paths = {key: Path(args[key]) for key in ("download_dir", "tokenizer") if args.get(key)}
+    return args | {
+        key: str(path.absolute())
+        for key, path in paths.items()
+        if path.is_dir() or (key == "download_dir" and not str(path).startswith("~"))
+    }
 
 
 def _read(path: Path) -> dict[str, Any]:
-    try:
-        config = yaml.safe_load(path.read_bytes())
-    except (OSError, yaml.YAMLError) as error:
-        raise ConfigError(f"The config file {path} cannot be read: {error}") from None
+    config = read_yaml(path)
     applications = config.get("applications") if isinstance(config, dict) else None
     if not (
         isinstance(applications, list) and applications and all(isinstance(a, dict) for a in applications)
     ):
-        raise ConfigError(f"{path} is not a Serve config: it has no list of applications.")
+        raise ConfigError(
+            f"{path} is not a Serve config: it has no list of applications. "
+            "A file of vLLM's flags follows --config."
+        )
     return dict(config)

@@ -24,7 +24,7 @@ _LINE_SECONDS = 15.0  # between lines of progress, where there is no terminal
 
 @click.command(context_settings={"show_default": True})
 @click.argument("model")
-@click.option("--method", type=click.Choice(["mtp"]), default="mtp")
+@click.option("--method", type=click.Choice(["mtp"]), default="mtp", help="The kind of head to train.")
 @click.option(
     "--prompts",
     "prompt_file",
@@ -41,7 +41,12 @@ _LINE_SECONDS = 15.0  # between lines of progress, where there is no terminal
     default=30.0,
     help="The time budget, including earlier runs in the same folder.",
 )
-@click.option("--device", type=click.Choice(["auto", "cpu", "cuda"]), default="auto")
+@click.option(
+    "--device",
+    type=click.Choice(["auto", "cpu", "cuda"]),
+    default="auto",
+    help="auto takes a GPU if there is one.",
+)
 @click.option("--completions", is_flag=True, help="Take prompts as they are, not as chats.")
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 def train(

@@ -110,6 +110,15 @@ def sampling_defaults(name: str) -> dict[str, float]:
     return {key: stated[key] for key in keys if stated.get(key) is not None}
 
 
+def sampling_defaults_in(folder: str) -> dict[str, float]:
+    if not Path(folder, "generation_config.json").expanduser().is_file():
+        raise ConfigError(
+            f"generation_config is {folder!r}, which is not auto, none, vllm, "
+            "or a folder with a generation_config.json."
+        )
+    return sampling_defaults(folder)
+
+
 def check_length(name: str, config: Any, max_model_len: int | None) -> None:
     """Rotary scaling reaches past the stated positions, which a user who adds it seldom raises."""
     if not (max_model_len and (positions := _positions(config))):

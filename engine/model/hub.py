@@ -1,13 +1,16 @@
-"""Finds a model's files, in a folder or on the hub."""
+"""Finds a model's files, in a folder or on the hub. A name on the hub may end in `@revision`."""
 
 import codecs
 import functools
+import os
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import BinaryIO, cast
+from urllib.parse import quote
 
 from huggingface_hub import HfFileSystem, constants, hf_hub_download, list_repo_files, snapshot_download
 
@@ -20,6 +23,36 @@ DESCRIPTION = [
 CODE = ["*.py"]
 WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
 _ANY_WEIGHTS = ["model.safetensors.index.json", "*.safetensors", "pytorch_model*.bin"]
+_CACHE: ContextVar[str | None] = ContextVar("cache", default=None)
+
+
+def at_revision(name: str, revision: str | None) -> str:
+    if revision in (None, "main"):
+        return name
+    repository, colon, quant = name.partition(":")
+    if name.startswith(("/", ".", "~")) or Path(repository).exists():
+        raise ConfigError(f"A revision is for a name on the hub, and {name!r} is a path.")
+    return f"{repository}@{revision}{colon}{quant}"
+
+
+def split_revision(name: str) -> tuple[str, str | None]:
+    repository, _, revision = name.partition("@")
+    return (repository, revision) if revision and not Path(name).expanduser().exists() else (name, None)
+
+
+@contextmanager
+def kept_in(folder: str | None) -> Iterator[None]:
+    """For a process that is already running. One that starts later is given `cache_environment`."""
+    token = _CACHE.set(cache_environment(folder).get("HF_HUB_CACHE"))
+    try:
+        yield
+    finally:
+        _CACHE.reset(token)
+
+
+def cache_environment(folder: str | None) -> dict[str, str]:
+    """The hub client reads this as it is imported, and so it holds for transformers and vLLM too."""
+    return {"HF_HUB_CACHE": os.path.abspath(os.path.expanduser(folder))} if folder else {}
 
 
 def locate(name: str, patterns: list[str]) -> Path:
@@ -30,7 +63,7 @@ def locate(name: str, patterns: list[str]) -> Path:
     if name.startswith(("/", ".", "~")):
         raise ConfigError(f"Model {name!r} was not found: there is no such folder.")
     try:
-        return _download(name, tuple(patterns))
+        return _download(name, tuple(patterns), _cache())
     except Exception as error:  # the hub client raises its own, httpx's and the system's
         cause = str(error).strip().partition("\n")[0]
         raise ConfigError(
@@ -53,7 +86,8 @@ def among_weights(files: Iterable[str]) -> list[str]:
 def listing(name: str) -> list[str] | None:
     """A repository's files, if the hub can be asked."""
     try:
-        return list_repo_files(name)
+        repository, revision = split_revision(name)
+        return list_repo_files(repository, revision=revision)
     except Exception:  # as when offline, where the files that are here still serve
         return None
 
@@ -70,30 +104,44 @@ def cached_files(repository: str) -> list[str] | None:
 
 def cached(repository: str, file: str) -> Path | None:
     """The hub client can look for a file in its cache, but cannot list one repository's."""
-    root = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
+    repository, revision = split_revision(repository)
+    root = Path(_cache(), f"models--{repository.replace('/', '--')}")
     try:
-        path = root / "snapshots" / (root / "refs" / "main").read_text().strip() / file
+        commit = (root / "refs" / (revision or "main")).read_text().strip()
     except OSError:
-        return None
+        commit = revision or "main"  # a commit has a snapshot, but no ref
+    path = root / "snapshots" / commit / file
     return path if path.exists() else None
 
 
 def fetch(repository: str, file: str) -> Path:
     """The cached copy comes first, since that is the one whose header was read."""
+    name, revision = split_revision(repository)
     try:
-        return cached(repository, file) or Path(hf_hub_download(repository, file))
+        return cached(repository, file) or Path(
+            hf_hub_download(name, file, revision=revision, cache_dir=_cache())
+        )
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise ConfigError(f"The hub did not supply {file} of {repository!r} ({cause})") from None
 
 
 def stream(repository: str, file: str) -> BinaryIO:
-    return cast(BinaryIO, HfFileSystem().open(f"{repository}/{file}", "rb"))
+    name, revision = split_revision(repository)
+    place = f"{name}@{quote(revision, safe='')}" if revision else name
+    return cast(BinaryIO, HfFileSystem().open(f"{place}/{file}", "rb"))
+
+
+def _cache() -> str:
+    return _CACHE.get() or constants.HF_HUB_CACHE
 
 
 @functools.cache  # each call is a round trip to the hub, even for files that are here
-def _download(name: str, patterns: tuple[str, ...]) -> Path:
-    return Path(snapshot_download(name, allow_patterns=list(patterns)))
+def _download(name: str, patterns: tuple[str, ...], cache: str) -> Path:
+    repository, revision = split_revision(name)
+    return Path(
+        snapshot_download(repository, revision=revision, cache_dir=cache, allow_patterns=list(patterns))
+    )
 
 
 @contextmanager

@@ -23,6 +23,7 @@ class ModelSpec:
     max_model_len: int
     tied_head: bool
     eos_token_ids: frozenset[int]
+    tokenizer: str | None = None  # a hub name or a folder, if it is not the model's own
     # The rest is known only of a model that the native runner can run.
     layers: tuple[LayerSpec, ...] = ()
     norms: Norms = Norms()
@@ -73,9 +74,14 @@ class Runtime:
     quantization: str | None = None
     cpu_kernels: bool = True
     kv_cache_tokens: int | None = None  # None sizes the cache from free GPU memory
+    gpu_memory_utilization: float | None = None  # of a worker's part of its GPU, if the user has said
     gpu_memory_share: float = 0.9
     enable_prefix_caching: bool = True
     max_num_batched_tokens: int = 512
     max_num_seqs: int = 64
     cuda_graphs: bool = True
     taps: tuple[int, ...] = ()  # ascending
+
+    def share_for(self, gpu_fraction: float) -> float:
+        """The `gpu_memory_share` of a worker that has this part of a GPU."""
+        return (self.gpu_memory_utilization or 0.9) * gpu_fraction

@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer, TokenizersBackend
+from transformers import AutoTokenizer, PreTrainedConfig, TokenizersBackend
 
 from engine.errors import ConfigError
 from engine.model import hub
@@ -16,8 +16,14 @@ from engine.model.gguf_files.vocabulary import tokenizer_of
 _USUAL_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
-def load_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
-    config = load_config(name, trust_remote_code)  # the plainest sign that this is no model
+def load_tokenizer(name: str, trust_remote_code: bool = False, source: str | None = None) -> Any:
+    """`source` is where to take it from, if not from the model. That need have no config."""
+    bare = source and not (
+        find_gguf(source) or (hub.locate(source, hub.DESCRIPTION) / "config.json").exists()
+    )
+    name = source or name
+    # A config that cannot be read is the plainest sign that this is no model.
+    config = PreTrainedConfig() if bare else load_config(name, trust_remote_code)
     try:
         if gguf := find_gguf(name):
             return tokenizer_of(gguf)

@@ -4,11 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from engine.errors import ConfigError
+from engine.model import hub
 from engine.model.blocks import BLOCK_TOKENS
 from engine.model.spec import ModelSpec, Runtime
 from engine.vllm.graphs import capture_limits, depth_schedule
 
 METHOD = "outrider"  # the speculative method that `internals/` registers
+FITTED = -1  # the `max_model_len` with which vLLM serves as much as its cache holds
 
 # The router owns the text, and runs the rounds one at a time on ranks that Ray has placed.
 _FIXED: dict[str, Any] = {
@@ -61,19 +63,28 @@ def engine_arguments(
         given = {**given, **capture_limits(running, given)}
     elif runtime.kv_cache_tokens:  # on a GPU the attention kernel decides
         defaults["block_size"] = BLOCK_TOKENS
+    if runtime.gpu_memory_utilization:  # on a CPU, vLLM applies it to the host's memory
+        defaults["gpu_memory_utilization"] = runtime.gpu_memory_share
+    model, revision = hub.split_revision(spec.name)
+    pinned = {"revision": revision} if revision else {}
+    speculator = given.get("speculative_config")
+    if speculator and "model" not in speculator:  # it is among the target's files
+        speculator = speculator | pinned
+    length = min(spec.max_model_len, runtime.kv_cache_tokens or spec.max_model_len)
     ours = {
-        "model": spec.name,
+        "model": model,
+        **pinned,
         # vLLM's own "auto" would round a float32 checkpoint.
         "dtype": "float32" if (runtime.dtype, spec.dtype) == ("auto", "float32") else runtime.dtype,
         "tensor_parallel_size": ranks,
         "distributed_executor_backend": "external_launcher" if ranks > 1 else "uni",
-        "max_model_len": min(spec.max_model_len, runtime.kv_cache_tokens or spec.max_model_len),
+        "max_model_len": given.get("max_model_len", length),
         "max_num_seqs": seats,
         "max_num_active_seqs": running,
         "max_num_batched_tokens": runtime.max_num_batched_tokens,
         "enable_prefix_caching": runtime.enable_prefix_caching,
         "speculative_config": {
-            **given.get("speculative_config", {"method": METHOD}),
+            **(speculator or {"method": METHOD}),
             "num_speculative_tokens": depth,
             "num_speculative_tokens_per_batch_size": depth_schedule(depth, seats),
         },

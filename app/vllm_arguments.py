@@ -1,0 +1,151 @@
+"""Turns vLLM's spellings of a server's arguments into our config's `args`."""
+
+import re
+from collections.abc import Mapping
+from difflib import get_close_matches
+from typing import Any
+
+from app.config import ServerConfig
+from app.vllm_names import ANYWAY, ENGINE, ON_UNLESS_GIVEN, REFUSED, SWITCHES
+from engine.errors import ConfigError
+
+_RENAMED = {"data_parallel_size": "num_replicas"}
+_OPPOSITES = {"enforce_eager": "cuda_graphs", "disable_uvicorn_access_log": "access_log"}
+_OF_PROPOSER = {"spec_method": "method", "spec_model": "model", "spec_tokens": "num_speculative_tokens"}
+_VALUES = {
+    "dtype": {"half": "float16", "float": "float32"},
+    "generation_config": {"vllm": "none"},
+}
+_QUIET_LEVELS = ("warning", "error", "critical")  # uvicorn logs a request at the level info
+_SIZES = (
+    *("max_model_len", "max_num_batched_tokens", "kv_cache_tokens"),
+    *("kv_cache_memory_bytes", "max_num_scheduled_tokens", "safetensors_prefetch_block_size"),
+)
+COMMAND_ONLY = frozenset({"address", "config", "dry_run", "help"})
+KNOWN = frozenset({*ServerConfig.model_fields, *_RENAMED, *_OPPOSITES, *_OF_PROPOSER, *ENGINE, *REFUSED})
+
+
+class RefusedError(ConfigError):
+    """Its arguments are all that is wrong, with the keys in backticks."""
+
+    def __str__(self) -> str:
+        return "Invalid config: " + re.sub(r"`(\w+)`", r"\1", "; ".join(self.args))
+
+    def as_flags(self) -> str:
+        lines = [re.sub(r"`(\w+)`", lambda key: flag_of(key[1]), problem) for problem in self.args]
+        listed = "".join(f"\n  {line.replace('unknown key --', 'unknown flag --')}" for line in lines)
+        return "Invalid config:" + (listed if len(lines) > 1 else " " + listed.lstrip())
+
+
+def translate(args: dict[str, Any]) -> dict[str, Any]:
+    """Raises one ConfigError for all that cannot be honoured. Our own spellings pass unchanged."""
+    ours, problems = sort_out(args)
+    if problems:
+        raise RefusedError(*problems)
+    return ours
+
+
+def sort_out(args: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """What can be honoured, in our terms, and what is wrong with the rest."""
+    given = dict(_spelled(key, value) for key, value in args.items())
+    ours = {key: value for key, value in given.items() if key in ServerConfig.model_fields}
+    problems = []
+    for key, value in given.items():
+        if key not in KNOWN:
+            close = get_close_matches(key, (KNOWN | COMMAND_ONLY) - {key}, 1)
+            problems.append(f"unknown key `{key}`" + (f" (did you mean `{close[0]}`?)" if close else ""))
+        elif key not in ServerConfig.model_fields and value is not None:
+            try:
+                _place(key, value, ours)
+            except ValueError as error:
+                problems.append(f"`{key}` cannot be honoured: {error}")
+    if given.get("enable_expert_parallel") and given.get("data_parallel_size") not in (None, 1):
+        problems.append(
+            "`enable_expert_parallel` cannot be honoured with `data_parallel_size`: "
+            "each replica holds all experts, so spread them with `tensor_parallel_size`"
+        )
+    if str(ours.get("max_model_len")).lower() in ("-1", "auto"):
+        ours |= {"max_model_len": None, "fit_model_len": True}
+    if isinstance(names := ours.get("served_model_name"), list | tuple) and names:
+        ours["served_model_name"] = names[0]
+        if names[1:]:
+            ours["served_model_aliases"] = list(names[1:])
+    return ours, problems
+
+
+def overlay(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    """Where both set one thing, under any of its names, `over` wins."""
+    taken = set(map(_setting, over))
+    return {key: value for key, value in under.items() if _setting(key) not in taken} | dict(over)
+
+
+def is_switch(name: str) -> bool:
+    field = ServerConfig.model_fields.get(name)
+    return field.annotation is bool if field else name in SWITCHES
+
+
+def flag_of(key: str) -> str:
+    return "--" + key.replace("_", "-")
+
+
+def whole_number(value: Any) -> Any:
+    """As in vLLM, 1k is 1,000 and 1K is 1,024. Anything else is returned as it is."""
+    if not (isinstance(value, str) and re.fullmatch(r"\d{1,18}((\.\d+)?[kmgt]|[KMGT])", value)):
+        return value
+    unit = (1024 if value[-1].isupper() else 1000) ** ("kmgt".index(value[-1].lower()) + 1)
+    return int(float(value[:-1]) * unit)
+
+
+def _spelled(key: Any, value: Any) -> tuple[str, Any]:
+    name = str(key).replace("-", "_")
+    if name.startswith("no_") and is_switch(name[3:]) and isinstance(value, bool):
+        return name[3:], not value
+    if isinstance(value, str):
+        value = whole_number(value) if name in _SIZES else _VALUES.get(name, {}).get(value, value)
+    elif name == "dtype" and str(value).startswith("torch."):
+        value = str(value).removeprefix("torch.")
+    return name, value
+
+
+def _setting(key: str) -> str:
+    name = _spelled(key, True)[0]
+    return (_RENAMED | _OPPOSITES).get(name, name)
+
+
+def _place(key: str, value: Any, ours: dict[str, Any]) -> None:
+    """Raises ValueError with the reason, which never holds the value, since that may be a secret."""
+    engine_args = ours.get("engine_args") or {}
+    if key in _RENAMED:
+        _set(ours, _RENAMED[key], value)
+    elif key in _OPPOSITES:
+        if not isinstance(value, bool):
+            raise ValueError("it is true or false")
+        _set(ours, _OPPOSITES[key], not value)
+    elif key == "uvicorn_log_level" and value in _QUIET_LEVELS:
+        _set(ours, "access_log", False)
+    elif key in _OF_PROPOSER:
+        if not isinstance(proposer := ours.get("speculative_config") or {}, dict):
+            raise ValueError("`speculative_config` is not one proposer")
+        ours["speculative_config"] = proposer | {_OF_PROPOSER[key]: value}
+    elif key in REFUSED:
+        if not _happens_anyway(key, value):
+            raise ValueError(REFUSED[key])
+    elif not isinstance(engine_args, dict):
+        raise ValueError("`engine_args` is not a mapping")
+    elif key in engine_args or ours.get("backend") == "vllm" or not _happens_anyway(key, value):
+        if ours.get("backend") == "native":
+            raise ValueError("only vLLM's engine has it, and `backend` is native")
+        ours["engine_args"] = engine_args | {key: value}
+
+
+def _set(ours: dict[str, Any], key: str, value: Any) -> None:
+    if ours.setdefault(key, value) != value:
+        raise ValueError(f"it contradicts `{key}`")
+
+
+def _happens_anyway(key: str, value: Any) -> bool:
+    if key == "limit_mm_per_prompt":
+        return isinstance(value, dict) and all(count in (0, {"count": 0}) for count in value.values())
+    if key in ANYWAY:
+        return value in ANYWAY[key]
+    return value is False and key in SWITCHES - ON_UNLESS_GIVEN

@@ -1,0 +1,139 @@
+"""`revision`, `download_dir` and `tokenizer`, through the hub's real client."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+from urllib.parse import unquote
+
+import huggingface_hub
+import pytest
+import transformers
+from tokenizers import Tokenizer, models
+
+from app.config import ServerConfig
+from app.main import build
+from app.plan import make_plan, plan_to_start
+from engine.errors import ConfigError
+from engine.model import hub
+from engine.model.loading import load_decoder
+from engine.model.spec import Runtime
+from engine.model.tokenizer import load_tokenizer
+from engine.vllm.arguments import engine_arguments
+from tests.support.folders import LLAMA, folder_of, refusal
+from tests.support.gguf_files import write_gguf
+from tests.support.hub import Hub
+from tests.support.server import ROOT
+
+BRANCH = "refs/pr/1"
+
+
+class Branches(Hub):
+    """Its files are on one branch, and it has no `main`."""
+
+    def __init__(self, files):
+        super().__init__({})
+        plain = self.RequestHandlerClass
+
+        class Handler(plain):
+            def do_GET(self):
+                self.path = unquote(self.path).replace(BRANCH, "branch")
+                # The client asks for a revision's commit, and then for that commit's files.
+                if re.search("/main|/api/models/maker/model(\\?|$)", self.path):
+                    return self._send(404, b"", {"X-Error-Code": "RevisionNotFound"})
+                return super().do_GET()
+
+            do_HEAD = do_POST = do_GET
+
+        self.files, self.RequestHandlerClass = files, Handler
+
+
+@pytest.fixture
+def repository(tiny, tmp_path, monkeypatch):
+    server = Branches({file.name: file.read_bytes() for file in Path(tiny()).iterdir()})
+    api = huggingface_hub.HfApi(server.url)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    monkeypatch.setattr(hub, "list_repo_files", api.list_repo_files)
+    for key, value in {
+        "ENDPOINT": server.url,
+        "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(tmp_path / "usual"),
+        "HF_HUB_OFFLINE": False,
+    }.items():
+        monkeypatch.setattr(huggingface_hub.constants, key, value)
+    yield server
+    server.shutdown()
+    server.server_close()
+    hub.listing.cache_clear()
+
+
+def test_a_revision_is_planned_and_loaded_in_the_download_dir(repository, tiny, tmp_path):
+    assert "was not found" in refusal("maker/model", download_dir=str(tmp_path / "other"))
+    args = {"model": "maker/model", "revision": BRANCH, "download_dir": str(tmp_path / "kept")}
+    blueprint = plan_to_start(ServerConfig.parse(args)).blueprint
+    assert blueprint.served_model_name == "maker/model"
+    with hub.kept_in(args["download_dir"]):
+        load_decoder(blueprint.spec, Runtime(cpu_kernels=False))
+    assert not (tmp_path / "usual").exists()
+
+    # A worker has only the spec and its supervisor's environment, and here not even the hub.
+    ingress = build(args)._bound_deployment
+    target, router = (each._bound_deployment for each in ingress.init_args[-2:])
+    environment = target.ray_actor_options["runtime_env"]
+    assert router.init_args[-1]._bound_deployment.ray_actor_options["runtime_env"] == environment
+    find = "import sys; from engine.model import hub; print(hub.cached(sys.argv[1], 'model.safetensors'))"
+    found = subprocess.check_output(
+        [sys.executable, "-c", find, blueprint.spec.name],
+        env=os.environ | environment["env_vars"] | {"HF_HUB_OFFLINE": "1"},
+        cwd=ROOT,
+        text=True,
+    )
+    assert Path(found.strip()).read_bytes() == Path(tiny(), "model.safetensors").read_bytes()
+
+    vllm = make_plan(ServerConfig.parse(args | {"backend": "vllm"})).blueprint
+    given = engine_arguments(vllm.spec, vllm.runtime, 1, 0, 4, {"speculative_config": {"method": "mtp"}})
+    assert (given["model"], given["revision"]) == ("maker/model", BRANCH)
+    assert given["speculative_config"]["revision"] == BRANCH
+
+
+def test_a_gguf_file_at_a_revision(repository, tiny, tmp_path):
+    repository.files = {"m-Q8_0.gguf": Path(write_gguf(tmp_path / "m.gguf", tiny())).read_bytes()}
+    config = ServerConfig(model="maker/model:Q8_0", revision=BRANCH, download_dir=str(tmp_path / "kept"))
+    spec = make_plan(config).blueprint.spec
+    with hub.kept_in(config.download_dir):
+        load_decoder(spec, Runtime(cpu_kernels=False))
+    assert [file.name for file in (tmp_path / "kept").rglob("*.gguf")] == ["m-Q8_0.gguf"]
+    assert not (tmp_path / "usual").exists()
+
+
+def test_a_folder_has_no_revisions_but_may_have_an_at_sign(tmp_path):
+    name = folder_of(tmp_path / "model@v2", LLAMA)
+    assert "A revision is for a name on the hub" in refusal(name, revision="v2")
+    vllm = make_plan(ServerConfig(model=name, backend="vllm")).blueprint
+    assert engine_arguments(vllm.spec, vllm.runtime, 1, 0, 4, {})["model"] == name
+
+
+def words(folder, count):
+    vocabulary = {f"w{index}": index for index in range(count)}
+    tokenizer = Tokenizer(models.WordLevel(vocabulary, "w0"))
+    transformers.TokenizersBackend(tokenizer_object=tokenizer, eos_token="w1").save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.mark.parametrize("backend", ["native", "vllm"])
+def test_another_tokenizer_for_a_model_that_has_none(tmp_path, backend):
+    name = folder_of(tmp_path / "model", LLAMA | {"vocab_size": 64}, tokenizer=False)
+    config = ServerConfig(model=name, backend=backend, tokenizer=words(tmp_path / "words", 50))
+    blueprint = make_plan(config).blueprint
+    assert blueprint.tokenizer().encode("w7").ids == [7]
+    assert (blueprint.spec.vocab_size, blueprint.spec.eos_token_ids) == (50, {1})
+    assert len(load_tokenizer(blueprint.spec.name, False, blueprint.spec.tokenizer)) == 50
+    with pytest.raises(ConfigError, match=r"has 99 tokens, but .* has only 64"):
+        make_plan(config.model_copy(update={"tokenizer": words(tmp_path / "more", 99)}))
+
+
+def test_a_tokenizer_at_a_revision_of_its_own(repository, tmp_path):
+    name = folder_of(tmp_path / "model", LLAMA, tokenizer=False)
+    config = ServerConfig(model=name, tokenizer="maker/model", tokenizer_revision=BRANCH)
+    assert make_plan(config).blueprint.spec.tokenizer == f"maker/model@{BRANCH}"
