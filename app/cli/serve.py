@@ -22,6 +22,8 @@ _IMPORT_PATH = "app.main:build"
 _OWN_CLUSTER = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray then binds loopback
     "RAY_USAGE_STATS_ENABLED": "0",
+    # Serve would otherwise repeat any X-Request-Id that a client sends.
+    "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "app.http.ids:proxy_middleware",
     # On a busy machine, Ray's defaults starve the workers and kill a proxy that needs 5 s to start.
     "RAY_worker_niceness": "0",
     "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",

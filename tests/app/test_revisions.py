@@ -97,12 +97,12 @@ def test_a_revision_is_planned_and_loaded_in_the_download_dir(repository, tiny, 
     assert given["speculative_config"]["revision"] == BRANCH
 
 
-def test_a_gguf_file_at_a_revision(repository, tiny, tmp_path):
+def test_a_gguf_file_at_a_revision(repository, tiny, tmp_path, monkeypatch):
     repository.files = {"m-Q8_0.gguf": Path(write_gguf(tmp_path / "m.gguf", tiny())).read_bytes()}
     config = ServerConfig(model="maker/model:Q8_0", revision=BRANCH, download_dir=str(tmp_path / "kept"))
     spec = make_plan(config).blueprint.spec
-    with hub.kept_in(config.download_dir):
-        load_decoder(spec, Runtime(cpu_kernels=False))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", config.download_dir)  # as in a worker
+    load_decoder(spec, Runtime(cpu_kernels=False))
     assert [file.name for file in (tmp_path / "kept").rglob("*.gguf")] == ["m-Q8_0.gguf"]
     assert not (tmp_path / "usual").exists()
 
