@@ -26,9 +26,9 @@ class SamplingDefaults(Settings):
 
 class ServerConfig(HttpConfig, ChatConfig, Hardware):
     model: str = Field(min_length=1, description="A hub name or a folder.")
-    revision: str | None = Field(None, pattern=_REVISION, description="Its branch, tag or commit on the hub.")
+    revision: str | None = Field(None, pattern=_REVISION, description="The model's branch, tag or commit.")
     tokenizer: str | None = Field(
-        None, min_length=1, description="Another hub name or folder to take it from."
+        None, min_length=1, description="A hub name or a folder with another tokenizer."
     )
     tokenizer_revision: str | None = Field(None, pattern=_REVISION, description="The tokenizer's revision.")
     download_dir: str | None = Field(None, min_length=1, description="Where files from the hub are kept.")
@@ -46,8 +46,10 @@ class ServerConfig(HttpConfig, ChatConfig, Hardware):
         None, description="int8 or int4 quantises a 16-bit target as it loads. Or one of vLLM's methods."
     )
     tensor_parallel_size: Count = Field(1, description="Ranks that share the target.")
-    num_replicas: Count = Field(1, description="Router and target groups.")
-    autoscaling_config: dict[str, Any] | None = Field(None, description="Serve's, for those groups.")
+    num_replicas: Count = Field(1, description="Copies of the target, each with its router.")
+    autoscaling_config: dict[str, Any] | None = Field(
+        None, description="Ray Serve's autoscaling settings for the replicas."
+    )
     wait_for_nodes: bool = Field(False, description="Wait for missing resources, and do not refuse to start.")
     max_model_len: Count | None = Field(
         None,
@@ -64,7 +66,7 @@ class ServerConfig(HttpConfig, ChatConfig, Hardware):
         None, description="Rows of one pass, and the prefill chunk. The default suits the device."
     )
     max_waiting_requests: int = Field(1024, ge=0, strict=True, description="A replica's queue; past it, 429.")
-    kv_cache_tokens: Count | None = Field(None, description="The size of the KV cache.")
+    kv_cache_tokens: Count | None = Field(None, description="The size of the KV cache, in tokens.")
     enable_prefix_caching: bool = Field(True, description="Reuse the cache of prompts that begin alike.")
     cpu_kernels: bool = Field(True, description="Compile and use the C kernels on CPU.")
     cuda_graphs: bool = Field(True, description="Replay passes on a GPU as CUDA graphs.")
@@ -75,7 +77,7 @@ class ServerConfig(HttpConfig, ChatConfig, Hardware):
         description="Whose sampling defaults: auto (the model's), none (or vllm), or a folder's.",
     )
     override_generation_config: SamplingDefaults = Field(
-        SamplingDefaults(), description="Sampling defaults that override those, such as temperature."
+        SamplingDefaults.parse({}), description="Sampling defaults, such as temperature, over the model's."
     )
     speculative_config: SpeculativeConfig = Field([], description="One proposer, a list of them, or null.")
 

@@ -139,7 +139,7 @@ REFUSED = {name: reason for reason, names in _REASONS.items() for name in names.
 ANYWAY: dict[str, tuple[Any, ...]] = {
     **_each(
         """enable_auto_tool_choice enable_chunked_prefill enable_prompt_tokens_details enable_reasoning
-        enable_request_id_headers disable_log_requests disable_log_stats hf_token language_model_only""",
+        enable_request_id_headers disable_log_requests hf_token language_model_only""",
         (True,),
     ),
     **_each(
@@ -153,6 +153,7 @@ ANYWAY: dict[str, tuple[Any, ...]] = {
         ("auto",),
     ),
     **_each("additional_config compilation_config hf_overrides mm_processor_kwargs", ({},)),
+    **_each("disable_log_stats skip_mm_profiling", (True, False)),
     **_each("runner task", ("auto", "generate")),
     "chat_template_content_format": ("auto", "string"),
     "config_format": ("auto", "hf"),
@@ -166,7 +167,6 @@ ANYWAY: dict[str, tuple[Any, ...]] = {
     "max_logprobs": (20,),
     "response_role": ("assistant",),
     "scheduling_policy": ("fcfs",),
-    "skip_mm_profiling": (True, False),
     "structured_outputs_config": ({}, {"backend": "auto"}, {"backend": "guidance"}),
     "tokenizer_mode": ("auto", "hf", "mistral"),
     "uvicorn_log_level": ("info",),

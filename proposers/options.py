@@ -65,7 +65,9 @@ class Hardware(Settings):
     resources: dict[str, Annotated[float, Field(gt=0)]] = Field(
         {}, description="Custom Ray resources that each worker needs."
     )
-    num_threads: Count | None = Field(None, description="Of each worker.  [default: its share of the cores]")
+    num_threads: Count | None = Field(
+        None, description="Threads of each worker.  [default: its share of the cores]"
+    )
     cpu_cores: list[Annotated[int, Field(ge=0)]] | None = Field(
         None, min_length=1, description="Pin the worker to these cores."
     )

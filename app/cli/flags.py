@@ -32,7 +32,7 @@ _SEVERAL = {
 _TEXT = {  # whatever they look like: a revision may be all digits
     *("model", "served_model_name", "chat_template", "accelerator_type", "api_key", "host", "address"),
     *("revision", "code_revision", "tokenizer_revision", "tokenizer", "download_dir", "config"),
-    *("ignore_patterns", "kv_cache_dtype_skip_layers", "hf_token"),
+    *("ignore_patterns", "kv_cache_dtype_skip_layers"),
 }
 
 
@@ -51,6 +51,9 @@ def read_flags(words: Sequence[str]) -> dict[str, Any]:
             loose += values
         elif name not in KNOWN | COMMAND_ONLY:
             flags[name] = True  # to be refused with the others. Its values may be secrets.
+        elif name == "hf_token":  # alone, it asks for the token that the hub client has stored
+            flags[name] = not values or values[0]
+            loose += values[1:]
         elif name in _SEVERAL:
             flags[name] = [_value(name, each) for each in _required(path, values)]
         else:

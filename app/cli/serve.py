@@ -87,12 +87,14 @@ class _ServeCommand(click.Command):
 
 def _config_flags() -> list[tuple[str, str]]:
     short = {name: f"-{letters}, " for letters, name in SHORT.items()}
-    rows = []
-    for name, field in ServerConfig.model_fields.items():
+    rows = []  # the model's own settings first
+    fields = ServerConfig.model_fields
+    for name in sorted(fields, key=lambda name: name not in ServerConfig.__annotations__):
+        field = fields[name]
         rest = f" / --no-{flag_of(name)[2:]}" if field.annotation is bool else " VALUE"
         if name != "model":
             rows.append((short.get(name, "") + flag_of(name) + rest, field.description or ""))
-    return sorted(rows, key=lambda row: row[0].partition("--")[2])
+    return rows
 
 
 @click.command(cls=_ServeCommand, options_metavar="MODEL [OPTIONS]")

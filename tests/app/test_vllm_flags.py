@@ -94,7 +94,8 @@ def started(monkeypatch):
         (
             "m --kv-cache-dtype auto --load-format auto --enable-chunked-prefill --disable-log-requests "
             "--no-enable-log-requests --uvicorn-log-level info --distributed-executor-backend ray "
-            "--limit-mm-per-prompt.image 0 --language-model-only --no-async-scheduling --runner generate",
+            "--limit-mm-per-prompt.image 0 --language-model-only --no-async-scheduling --runner generate "
+            "--hf-token",
             {},
         ),
         (
