@@ -1,19 +1,29 @@
-"""Every failure as OpenAI's error body."""
+"""Every failure as the error body of its route: Anthropic's for the Messages API, else OpenAI's."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
+from starlette.types import Scope
 
-from engine.errors import RequestError
+from engine.errors import TOO_LONG, RequestError
 
 _KINDS = {
     401: ("authentication_error", "invalid_api_key"),
     404: ("invalid_request_error", "not_found"),
     429: ("rate_limit_error", "rate_limit_exceeded"),
 }
+_ANTHROPIC_KINDS = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
+PROMPT_TOO_LONG = "prompt is too long"  # the words on which Anthropic's agents shorten their history
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 _LONGEST_MESSAGE = 1000
 
@@ -33,30 +43,55 @@ def error_body(error: RequestError) -> dict[str, Any]:
     }
 
 
-def error_response(error: RequestError, headers: Any = None) -> JSONResponse:
-    return JSONResponse(error_body(error), error.status, headers or _HEADERS.get(error.status))
+def anthropic_error_body(error: RequestError) -> dict[str, Any]:
+    kind = _ANTHROPIC_KINDS.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
+    message = error.message[:_LONGEST_MESSAGE]
+    if error.code == TOO_LONG and not message.startswith(PROMPT_TOO_LONG):
+        message = f"{PROMPT_TOO_LONG}: {message}"
+    return {"type": "error", "error": {"type": kind, "message": message}}
+
+
+def route_of(scope: Scope) -> str:
+    return str(scope.get("path", "").removeprefix(scope.get("root_path", "")))
+
+
+def error_response(error: RequestError, scope: Scope, headers: Any = None) -> JSONResponse:
+    body = anthropic_error_body if route_of(scope).startswith("/v1/messages") else error_body
+    return JSONResponse(body(error), error.status, headers or _HEADERS.get(error.status))
+
+
+def invalid_field(problems: Sequence[Mapping[str, Any]], skipped: int = 0) -> RequestError:
+    """From pydantic's problems, whose places begin with `skipped` parts that are not in the body."""
+    # Of a union's failures, the one that got furthest says the most.
+    problem = max(
+        problems[:20],
+        key=lambda e: (len(e["loc"]), e["type"] == "value_error", not e["type"].endswith("_type")),
+    )
+    path = [str(part) for part in problem["loc"][skipped:] if not _names_a_type(str(part))]
+    message, param = problem["msg"].removeprefix("Value error, "), ".".join(path) or None
+    return RequestError(f"{param}: {message}" if param else message, param=param)
 
 
 def handle_errors(api: FastAPI) -> None:
     @api.exception_handler(RequestError)
-    async def refused(_: Request, error: RequestError) -> JSONResponse:
-        return error_response(error)
+    async def refused(request: Request, error: RequestError) -> JSONResponse:
+        return error_response(error, request.scope)
 
     @api.exception_handler(HTTPException)
-    async def unrouted(_: Request, error: HTTPException) -> JSONResponse:
-        return error_response(RequestError(str(error.detail), error.status_code), error.headers)
+    async def unrouted(request: Request, error: HTTPException) -> JSONResponse:
+        return error_response(
+            RequestError(str(error.detail), error.status_code), request.scope, error.headers
+        )
 
     @api.exception_handler(RequestValidationError)
-    async def invalid(_: Request, error: RequestValidationError) -> JSONResponse:
-        # Of a union's failures, the one that got furthest says the most.
-        problem = max(error.errors()[:20], key=lambda e: (len(e["loc"]), not e["type"].endswith("_type")))
-        path = [str(part) for part in problem["loc"][1:] if not _names_a_type(str(part))]
-        message, param = problem["msg"].removeprefix("Value error, "), ".".join(path) or None
-        return error_response(RequestError(f"{param}: {message}" if param else message, param=param))
+    async def invalid(request: Request, error: RequestValidationError) -> JSONResponse:
+        return error_response(invalid_field(error.errors(), skipped=1), request.scope)
 
     @api.exception_handler(Exception)
-    async def crashed(_: Request, error: Exception) -> JSONResponse:
-        return error_response(RequestError(f"The server failed with {type(error).__name__}.", 500))
+    async def crashed(request: Request, error: Exception) -> JSONResponse:
+        return error_response(
+            RequestError(f"The server failed with {type(error).__name__}.", 500), request.scope
+        )
 
 
 def _names_a_type(part: str) -> bool:

@@ -1,13 +1,16 @@
 """Outputs in the two shapes of OpenAI's API: completion and chat."""
 
-import uuid
+from functools import cached_property
 from typing import Any
 
 from app.api.chat import Chat
+from app.api.echo import Echo
 from app.api.pieces import Arguments, Call, Text, Thought
 from app.api.prompts import Prompts
-from app.api.requests import CompletionBody, GenerationBody
+from app.api.rendering import new_id
+from app.api.requests import GenerationBody
 from engine.messages import Logprobs
+from engine.rounds.detokenizer import Detokenizer
 from engine.rounds.request import Generation, Output
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
@@ -67,28 +70,36 @@ class Choice:
 class CompletionChoice(Choice):
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, index: int, generation: Generation, body: CompletionBody, prompts: Prompts) -> None:
+    def __init__(
+        self, index: int, generation: Generation, body: GenerationBody, prompts: Prompts, echo: Echo | None
+    ) -> None:
         super().__init__(index, generation, body, prompts)
-        self._echoed = body.prompts[index // body.n] if body.echo else None
-        self._offset = 0
+        self._echo, self._shown = echo, 0
+        self._offset = len(echo.text) if echo else 0
+
+    @cached_property
+    def _detokenizer(self) -> Detokenizer:
+        """Spells the tokens as the router did, which tells how much of the text each is."""
+        generation = self._generation
+        return Detokenizer(self._prompts.tokenizer, generation.prompt, generation.skip_special_tokens)
 
     def _content(self, output: Output) -> dict[str, Any]:
-        echoed = "" if self._echoed is None or self._started else self._echoed
-        if not isinstance(echoed, str):
-            echoed = self._prompts.tokenizer.decode(echoed, skip_special_tokens=False)
-        return {"text": echoed + output.text}
+        text = (self._echo.text if self._echo and not self._started else "") + output.text
+        self._shown += len(text)
+        return {"text": text}
 
     def _is_empty(self, content: dict[str, Any]) -> bool:
         return not content["text"]
 
     def _logprobs(self, output: Output) -> dict[str, Any]:
         scored: list[tuple[int, Logprobs | None]] = list(zip(output.tokens, output.logprobs, strict=True))
-        if self._echoed is not None and not self._started:  # nothing predicts the first token
-            scored[:0] = zip(self._generation.prompt, (None, *output.prompt_logprobs), strict=True)
         offsets = []
-        for token, _ in scored:
-            offsets.append(self._offset)
-            self._offset += sum(byte & 0xC0 != 0x80 for byte in self._prompts.token_bytes(token))
+        for token in output.tokens:  # a stop string may have cut the last ones off
+            offsets.append(min(self._offset, self._shown) if output.ending else self._offset)
+            self._offset += len(self._detokenizer.add(token))
+        if self._echo and not self._started:  # nothing predicts the first token
+            scored[:0] = zip(self._generation.prompt, (None, *output.prompt_logprobs), strict=True)
+            offsets[:0] = self._echo.offsets
         return {
             "tokens": [self._text(token) for token, _ in scored],
             "token_logprobs": [entry and max(entry.chosen, _LOWEST_LOGPROB) for _, entry in scored],
@@ -115,7 +126,7 @@ class ChatChoice(Choice):
         thought, text = ("".join(p.text for p in pieces if isinstance(p, kind)) for kind in (Thought, Text))
         for piece in pieces:
             if isinstance(piece, Call):
-                call = {"index": self._calls, "id": f"call_{uuid.uuid4().hex[:24]}", "type": "function"}
+                call = {"index": self._calls, "id": new_id("call"), "type": "function"}
                 calls.append(call | {"function": {"name": piece.name, "arguments": ""}})
                 self._calls += 1
             elif isinstance(piece, Arguments):

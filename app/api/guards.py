@@ -12,7 +12,7 @@ from pydantic_core import from_json
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from app.api.errors import error_response
+from app.api.errors import error_response, route_of
 from engine.errors import RequestError
 
 MAX_BODY_BYTES = 8 << 20
@@ -25,7 +25,7 @@ class RequireKey:
         self._app, self._keys = app, [key.encode() for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app, route = self._app, scope.get("path", "").removeprefix(scope.get("root_path", ""))
+        app, route = self._app, route_of(scope)
         if (
             scope["type"] == "http"
             and route != "/health"
@@ -36,7 +36,7 @@ class RequireKey:
                 if route == "/dashboard"
                 else None
             )
-            app = error_response(RequestError("The API key is missing or wrong.", 401), prompt)
+            app = error_response(RequestError("The API key is missing or wrong.", 401), scope, prompt)
         await app(scope, receive, send)
 
 

@@ -1,22 +1,15 @@
 """One response under way: its generations, and their outputs as one body or as a stream."""
 
 import asyncio
-import json
-import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import replace
 from functools import partial
-from typing import Any, Protocol
+from typing import Protocol
 
-from app.api.errors import error_body
-from app.api.formats import Choice
 from app.api.pace import Pace
-from app.api.requests import GenerationBody
+from app.api.rendering import Json, Renderer
 from engine.errors import RequestError
-from engine.rounds.request import Ending, Generation, Output
-from engine.stats.counts import Acceptance
-from engine.stats.summary import response_json
+from engine.rounds.request import Generation, Output
 
 
 class Generator(Protocol):
@@ -32,24 +25,14 @@ class Generator(Protocol):
 class Reply:
     """Rounds never wait for its reader: outputs that are waiting are joined into one."""
 
-    def __init__(
-        self,
-        reply_id: str,
-        model: str,
-        body: GenerationBody,
-        generations: Sequence[Generation],
-        choices: Sequence[Choice],
-    ) -> None:
-        self._body, self._generations, self._choices = body, generations, choices
-        self._head = {"id": reply_id, "created": int(time.time()), "model": model}
+    def __init__(self, generations: Sequence[Generation], renderer: Renderer) -> None:
+        self._generations, self._renderer = generations, renderer
         self._unadmitted = set(range(len(generations)))
         self._unended = len(generations)
         self._unread: dict[int, list[Output]] = {}
         self._error: RequestError | None = None
         self._news = asyncio.Event()
         self._eager = False  # whether any output is news, or only the last
-        self._endings: dict[int, Ending] = {}
-        self._completion_tokens = 0
 
     @asynccontextmanager
     async def generating(self, generator: Generator) -> AsyncIterator[None]:
@@ -68,34 +51,26 @@ class Reply:
             for generation in self._generations:
                 generator.cancel(generation.id)
 
-    async def whole(self) -> dict[str, Any]:
+    async def whole(self) -> Json:
         await self._wait_until(lambda: not self._unended)
         if self._error:
             raise self._error
-        choices = [self._choices[index].render(output) for index, output in sorted(self._take().items())]
-        return self._head | {"object": self._choices[0].whole_object, "choices": choices} | self._totals()
+        return self._renderer.whole(self._take())
 
     async def events(self, pace: Pace) -> AsyncGenerator[str, None]:
-        head, options = self._head | {"object": self._choices[0].chunk_object}, self._body.stream_options
         with pace.stream():
+            if opening := self._renderer.opening():
+                yield opening
             while True:
                 self._eager = True
                 await self._wait_until(lambda: bool(self._unread))
-                self._eager, events = False, []
-                for index, output in self._take().items():
-                    if choice := self._choices[index].render(output):
-                        usage = {"usage": self._totals()["usage"]} if options.continuous_usage_stats else {}
-                        events.append(_event(head | {"choices": [choice]} | usage))
+                self._eager, events = False, self._renderer.events(self._take())
                 if self._error or not self._unended:
                     break
                 if events:
-                    yield "".join(events)
+                    yield events
                     await self._rest(pace.gap())
-        if self._error:
-            events.append(_event(error_body(self._error)))
-        elif options.include_usage:
-            events.append(_event(head | {"choices": []} | self._totals()))
-        yield "".join([*events, "data: [DONE]\n\n"])
+        yield events + self._renderer.closing(self._error)
 
     def _receive(self, index: int, item: Output | RequestError) -> None:
         if isinstance(item, RequestError):
@@ -124,42 +99,4 @@ class Reply:
 
     def _take(self) -> dict[int, Output]:
         outputs, self._unread = {index: Output.join(own) for index, own in self._unread.items()}, {}
-        for index, output in outputs.items():
-            if self._body.token_limit == 0 and output.ending:  # only the prompt was wanted
-                ending = replace(output.ending, reason="length", stop=None)
-                outputs[index] = output = Output((), "", (), ending, output.prompt_logprobs)
-            self._completion_tokens += len(output.tokens)
-            if output.ending:
-                self._endings[index] = output.ending
         return outputs
-
-    def _totals(self) -> dict[str, Any]:
-        firsts = range(0, len(self._generations), self._body.n)  # a prompt counts once, whatever n is
-        prompt_tokens = sum(len(self._generations[index].prompt) for index in firsts)
-        cached = sum(self._endings[index].cached_tokens for index in firsts if index in self._endings)
-        accepted = sum(ending.predicted.accepted_tokens for ending in self._endings.values())
-        guessed = sum(ending.predicted.draft_tokens for ending in self._endings.values())
-        totals: dict[str, Any] = {
-            "usage": {
-                "prompt_tokens": prompt_tokens,
-                "completion_tokens": self._completion_tokens,
-                "total_tokens": prompt_tokens + self._completion_tokens,
-                "prompt_tokens_details": {"cached_tokens": cached},
-                "completion_tokens_details": {
-                    "accepted_prediction_tokens": accepted,
-                    "rejected_prediction_tokens": guessed - accepted,
-                },
-            }
-        }
-        if self._body.n == 1:
-            endings = self._endings.values()
-            acceptance = Acceptance()
-            for ending in endings:
-                acceptance.add(ending.acceptance)
-            depth = max((ending.fixed_depth for ending in endings), default=0)
-            totals["metrics"] = {"speculative_decoding": response_json(acceptance, depth)}
-        return totals
-
-
-def _event(data: dict[str, Any]) -> str:
-    return f"data: {json.dumps(data, separators=(',', ':'))}\n\n"

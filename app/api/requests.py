@@ -35,13 +35,31 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "audio": (),
     "modalities": (["text"],),
     "web_search_options": (),
-    "guided_grammar": (),
     "typical_p": (1,),
     "echo": (False,),
     "tools": ([],),
     "structural_tag": (),
     "guided_whitespace_pattern": (),
     "thinking_token_budget": (),
+    # llama-server's
+    "mirostat": (0,),
+    "dynatemp_range": (0,),
+    "dry_multiplier": (0,),
+    "xtc_probability": (0,),
+    "top_n_sigma": (-1, 0),
+    "tfs_z": (1,),
+    "adaptive_target": (-1,),
+    "samplers": ([],),
+    "min_keep": (0, 1),
+    "n_indent": (0,),
+    "n_probs": (0,),
+    "n_cmpl": (1,),
+    "post_sampling_probs": (False,),
+    "t_max_predict_ms": (-1, 0),
+    "grammar_lazy": (False,),
+    "grammar_triggers": ([],),
+    "lora": ([],),
+    "thinking_budget_tokens": (-1,),
 }
 
 Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
@@ -99,6 +117,13 @@ class GenerationBody(Body):
     guided_json: Schema | None = None
     guided_regex: str | None = None
     guided_choice: Many[str] | None = Field(None, min_length=1)
+    guided_grammar: str | None = None
+    # llama-server's names
+    json_schema: Schema | None = None
+    grammar: str | None = None
+    n_predict: int | None = Field(None, ge=-2)  # below 0, the rest of the context
+    repeat_penalty: float | None = Field(None, ge=0.01, le=100)
+    repeat_last_n: int = -1
 
     @model_validator(mode="before")
     @classmethod
@@ -108,12 +133,33 @@ class GenerationBody(Body):
         for name, harmless in _UNSUPPORTED.items():
             if name not in cls.model_fields and values.get(name) is not None and values[name] not in harmless:
                 raise ValueError(f"{name} is not supported")
+        format = values.get("response_format")
+        if (
+            isinstance(format, dict) and format.get("schema") and format.get("type") != "text"
+        ):  # llama-server's
+            values = values | {"response_format": {"json_schema": format, **format, "type": "json_schema"}}
         return {name: value for name, value in values.items() if value is not None}  # null is the default
 
     @model_validator(mode="after")
     def _check_structure(self) -> Self:
         if len(self._structures()) > 1:
-            raise ValueError("give only one of response_format, structured_outputs and the guided_ fields")
+            raise ValueError(
+                "give only one of response_format, structured_outputs, json_schema, grammar and the guided_ fields"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _take_llama_server_names(self) -> Self:
+        if self.n_predict == 0:
+            raise ValueError("n_predict must be at least 1, or -1 for the rest of the context")
+        if self.n_predict is not None:
+            self.max_tokens = self.n_predict if self.n_predict > 0 else None
+        if self.repeat_penalty is not None:
+            if self.repetition_penalty not in (None, self.repeat_penalty):
+                raise ValueError("repeat_penalty and repetition_penalty differ")
+            self.repetition_penalty = self.repeat_penalty
+        if self.repeat_last_n != -1 and self.repetition_penalty not in (None, 1):
+            raise ValueError("repeat_last_n must be -1: the penalty applies to the whole context")
         return self
 
     def _structures(self) -> list[Structure]:
@@ -122,6 +168,9 @@ class GenerationBody(Body):
             ("json", self.guided_json),
             ("regex", self.guided_regex),
             ("choice", self.guided_choice),
+            ("grammar", self.guided_grammar or None),
+            ("json", self.json_schema),
+            ("grammar", self.grammar or None),
         ]
         if format.type == "json_object":
             wishes.append(("json_object", True))
@@ -179,6 +228,12 @@ class ChatBody(GenerationBody):
     tools: Many[Tool] = Field([], max_length=MAX_TOOLS)
     tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
+
+    @model_validator(mode="after")
+    def _switch_thinking_off(self) -> Self:
+        if self.reasoning_effort == "none":  # most templates know only the switch
+            self.chat_template_kwargs = {"enable_thinking": False} | self.chat_template_kwargs
+        return self
 
     @property
     def token_limit(self) -> int | None:

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing
+from importlib.metadata import PackageNotFoundError, version
 from typing import Any, Protocol
 
 from fastapi import FastAPI, Response
@@ -13,10 +14,13 @@ from starlette.types import Receive, Scope, Send
 
 from app.api.errors import handle_errors
 from app.api.guards import JsonRoute, RequireKey
+from app.api.messages.request import CountBody, MessagesBody
 from app.api.pace import Pace
 from app.api.reply import Generator, Reply
 from app.api.requests import ChatBody, CompletionBody
+from app.api.responses.request import ResponsesBody
 from app.api.service import Service
+from app.api.tokenizing import DetokenizeBody, TokenizeBody
 from app.dashboard.page import load_page
 from app.doctor.server import diagnose_server
 from engine.errors import RequestError
@@ -71,6 +75,13 @@ class _Generated(Response):
                 await stream.stream_response(send)
 
 
+def _version() -> str:
+    try:
+        return version("outrider")
+    except PackageNotFoundError:  # Ray can run a copy of the source that was never installed
+        return "unknown"
+
+
 def create_api(service: Service, statistics: Statistics, api_key: str | Sequence[str] | None) -> FastAPI:
     api = FastAPI(title="Outrider", docs_url=None, redoc_url=None)
     api.router.route_class = JsonRoute
@@ -94,12 +105,39 @@ def create_api(service: Service, statistics: Statistics, api_key: str | Sequence
     async def chat_completions(body: ChatBody) -> Response:
         return _Generated(lambda: service.chat(body), service.generator, pace if body.stream else None)
 
+    @api.post("/v1/responses")
+    async def responses(body: ResponsesBody) -> Response:
+        return _Generated(lambda: service.respond(body), service.generator, pace if body.stream else None)
+
+    @api.post("/v1/messages")
+    async def messages(body: MessagesBody) -> Response:
+        return _Generated(lambda: service.message(body), service.generator, pace if body.stream else None)
+
+    @api.post("/v1/messages/count_tokens")
+    async def count_tokens(body: CountBody) -> Response:
+        return JSONResponse(await service.count_tokens(body))
+
+    @api.post("/tokenize")
+    async def tokenize(body: TokenizeBody) -> Response:
+        return JSONResponse(await service.tokenize(body))
+
+    @api.post("/detokenize")
+    async def detokenize(body: DetokenizeBody) -> Response:
+        return JSONResponse(await service.detokenize(body))
+
     @api.get("/v1/models")
     async def models() -> dict[str, Any]:
-        return {
-            "object": "list",
-            "data": [{"id": service.model, "object": "model", "created": started, "owned_by": "outrider"}],
-        }
+        return {"object": "list", "data": [await model(service.model)]}
+
+    @api.get("/v1/models/{name:path}")
+    async def model(name: str) -> dict[str, Any]:
+        service.check_model(name)
+        card = {"id": service.model, "object": "model", "created": started, "owned_by": "outrider"}
+        return card | {"max_model_len": service.prompts.spec.max_model_len}
+
+    @api.get("/version")
+    async def running_version() -> dict[str, str]:
+        return {"version": _version()}
 
     @api.get("/health")
     async def health() -> dict[str, str]:

@@ -7,13 +7,24 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from app.api import chat, constraints, schemas
+from app.api import chat, constraints, schemas, tokenizing
+from app.api.chat import Chat
+from app.api.completions import CompletionRenderer
+from app.api.echo import echo
+from app.api.errors import PROMPT_TOO_LONG
 from app.api.formats import ChatChoice, CompletionChoice
+from app.api.messages.renderer import MessageRenderer
+from app.api.messages.request import CountBody, MessagesBody
 from app.api.prompts import Prompts
+from app.api.rendering import Head, Json, new_id
 from app.api.reply import Generator, Reply
 from app.api.requests import MAX_CHOICES, ChatBody, CompletionBody, GenerationBody
+from app.api.responses.renderer import ResponseRenderer
+from app.api.responses.request import ResponsesBody
+from app.api.translated import TranslatedBody
 from app.api.trial import Trial
-from engine.errors import RequestError
+from app.api.usage import Usage
+from engine.errors import TOO_LONG, RequestError
 from engine.messages import Sampling
 from engine.rounds.request import Generation, Speculation
 
@@ -28,36 +39,81 @@ class Service:
 
     async def complete(self, body: CompletionBody) -> Reply:
         def prepare() -> tuple[list[tuple[int, ...]], str | None]:
-            rules = schemas.structure_rules(body.structure, []) if body.structure else None
+            rules = schemas.structure_rules(body.structure, warnings) if body.structure else None
             grammar = constraints.grammar(rules, "answering", {}) if rules else None
             return [self.prompts.from_text(p, body.add_special_tokens) for p in body.prompts], grammar
 
         self._check(body, len(body.prompts))
-        reply_id, generations = await self._generations("cmpl", body, *await asyncio.to_thread(prepare))
+        reply_id, warnings = f"cmpl-{uuid.uuid4().hex}", list[str]()
+        generations = await self._generations(reply_id, body, *await asyncio.to_thread(prepare))
+        echoes = []
         if body.echo:
+            echoes = await asyncio.to_thread(
+                lambda: [echo(p, body, self.prompts.tokenizer) for p in body.prompts]
+            )
             generations = [
                 replace(g, sampling=replace(g.sampling, prompt_logprobs=body.logprobs)) for g in generations
             ]
         choices = [
-            CompletionChoice(index, each, body, self.prompts) for index, each in enumerate(generations)
+            CompletionChoice(index, each, body, self.prompts, echoes[index // body.n] if echoes else None)
+            for index, each in enumerate(generations)
         ]
-        return Reply(reply_id, self.model, body, generations, choices)
+        head = Head(reply_id, self.model, warnings)
+        return Reply(generations, CompletionRenderer(head, body, choices, Usage(generations, body.n)))
 
     async def chat(self, body: ChatBody) -> Reply:
-        self._check(body, 1)
-        prepared = await asyncio.to_thread(chat.prepare, body, self.prompts)
-        reply_id, generations = await self._generations("chatcmpl", body, [prepared.prompt], prepared.grammar)
-        generations = list(map(prepared.fit, generations))
+        head, prepared, generations = await self._chat(f"chatcmpl-{uuid.uuid4().hex}", body)
         choices = [
             ChatChoice(index, each, body, self.prompts, prepared) for index, each in enumerate(generations)
         ]
-        return Reply(reply_id, self.model, body, generations, choices)
+        return Reply(generations, CompletionRenderer(head, body, choices, Usage(generations, body.n)))
+
+    async def respond(self, body: ResponsesBody) -> Reply:
+        head, prepared, generation = await self._translated(new_id("resp"), body)
+        head = replace(head, warnings=[*head.warnings, *body.warnings])
+        return Reply([generation], ResponseRenderer(head, prepared, generation, body, self.prompts.tokenizer))
+
+    async def message(self, body: MessagesBody) -> Reply:
+        head, prepared, generation = await self._translated(new_id("msg"), body)
+        length, most = len(prepared.prompt), self.prompts.spec.max_model_len - 1
+        if length > most:  # agents read the two numbers
+            raise RequestError(f"{PROMPT_TOO_LONG}: {length} tokens > {most} maximum", code=TOO_LONG)
+        return Reply([generation], MessageRenderer(head, prepared, generation))
+
+    async def count_tokens(self, body: CountBody) -> Json:
+        self.check_model(body.model)
+        prepared = await asyncio.to_thread(lambda: chat.prepare(body.as_chat(), self.prompts))
+        return {"input_tokens": len(prepared.prompt)}
+
+    async def tokenize(self, body: tokenizing.TokenizeBody) -> Json:
+        self.check_model(body.model)
+        return await asyncio.to_thread(tokenizing.tokenize, body, self.prompts)
+
+    async def detokenize(self, body: tokenizing.DetokenizeBody) -> Json:
+        self.check_model(body.model)
+        return await asyncio.to_thread(tokenizing.detokenize, body, self.prompts)
+
+    def check_model(self, model: str | None) -> None:
+        if model and model != self.model:
+            raise RequestError(
+                f"The model {model!r} does not exist; this server has {self.model!r}.", 404, "model"
+            )
+
+    async def _chat(self, reply_id: str, body: ChatBody) -> tuple[Head, Chat, list[Generation]]:
+        self._check(body, 1)
+        prepared = await asyncio.to_thread(chat.prepare, body, self.prompts)
+        generations = await self._generations(reply_id, body, [prepared.prompt], prepared.grammar)
+        return Head(reply_id, self.model, prepared.warnings), prepared, list(map(prepared.fit, generations))
+
+    async def _translated(self, reply_id: str, body: TranslatedBody) -> tuple[Head, Chat, Generation]:
+        head, prepared, (generation,) = await self._chat(reply_id, await asyncio.to_thread(body.as_chat))
+        # Agents ask for as many tokens as their makers' models can write, whatever the context is.
+        if len(generation.prompt) + (generation.max_tokens or 0) > self.prompts.spec.max_model_len:
+            generation = replace(generation, max_tokens=None)
+        return head, prepared, generation
 
     def _check(self, body: GenerationBody, prompts: int) -> None:
-        if body.model and body.model != self.model:
-            raise RequestError(
-                f"The model {body.model!r} does not exist; this server has {self.model!r}.", 404, "model"
-            )
+        self.check_model(body.model)
         if prompts * body.n > MAX_CHOICES:
             raise RequestError(f"n times the number of prompts must be at most {MAX_CHOICES}.", param="n")
         if body.token_limit is not None and body.min_tokens > body.token_limit:
@@ -72,16 +128,16 @@ class Service:
         self.prompts.check_ids(body.logit_bias, "logit_bias")
 
     async def _generations(
-        self, prefix: str, body: GenerationBody, prompts: Sequence[tuple[int, ...]], grammar: str | None
-    ) -> tuple[str, list[Generation]]:
+        self, reply_id: str, body: GenerationBody, prompts: Sequence[tuple[int, ...]], grammar: str | None
+    ) -> list[Generation]:
         if grammar and body.min_tokens:
             raise RequestError("min_tokens cannot be combined with structured output.", param="min_tokens")
         await self._trial.check(grammar)
         prediction = await asyncio.to_thread(self._predicted, body.prediction.text) if body.prediction else ()
-        reply_id, wish = f"{prefix}-{uuid.uuid4().hex}", body.speculation
+        wish = body.speculation
         # Every request has a seed, so that it goes on in the same way wherever it is resumed.
         seed = secrets.randbits(63) if body.seed is None else body.seed
-        return reply_id, [
+        return [
             Generation(
                 id=f"{reply_id}-{index * body.n + sample}",
                 prompt=prompt,

@@ -1,0 +1,68 @@
+"""A response of OpenAI's completions or chat, around its choices."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from app.api.errors import error_body
+from app.api.formats import Choice
+from app.api.rendering import Head, Json, event
+from app.api.requests import GenerationBody
+from app.api.usage import Usage
+from engine.errors import RequestError
+from engine.rounds.request import Output
+
+
+class CompletionRenderer:
+    def __init__(self, head: Head, body: GenerationBody, choices: Sequence[Choice], usage: Usage) -> None:
+        self._body, self._choices, self._usage = body, choices, usage
+        kind = choices[0].chunk_object if body.stream else choices[0].whole_object
+        self._head = {"id": head.id, "created": head.created, "model": head.model, "object": kind}
+        self._unsent_warnings = head.shown_warnings()
+
+    def whole(self, outputs: Mapping[int, Output]) -> Json:
+        return self._around([self._choice(*pair) for pair in sorted(outputs.items())]) | self._totals()
+
+    def opening(self) -> str:
+        return ""
+
+    def events(self, outputs: Mapping[int, Output]) -> str:
+        events, counted = [], self._body.stream_options.continuous_usage_stats
+        for index, output in outputs.items():
+            if choice := self._choice(index, output):
+                events.append(event(self._around([choice]) | ({"usage": self._counts()} if counted else {})))
+        return "".join(events)
+
+    def closing(self, error: RequestError | None) -> str:
+        last = ""
+        if error:
+            last = event(error_body(error))
+        elif self._body.stream_options.include_usage:
+            last = event(self._around([]) | self._totals())
+        return f"{last}data: [DONE]\n\n"
+
+    def _choice(self, index: int, output: Output) -> Json | None:
+        if self._body.token_limit == 0 and output.ending:  # only the prompt was wanted
+            ending = replace(output.ending, reason="length", stop=None)
+            output = Output((), "", (), ending, output.prompt_logprobs)
+        self._usage.add(index, output)
+        return self._choices[index].render(output)
+
+    def _around(self, choices: list[Json | None]) -> Json:
+        warnings, self._unsent_warnings = self._unsent_warnings, {}
+        return self._head | {"choices": choices} | warnings
+
+    def _totals(self) -> Json:
+        return {"usage": self._counts()} | self._usage.metrics()
+
+    def _counts(self) -> Json:
+        usage, predicted = self._usage, self._usage.predicted
+        return {
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.completion_tokens,
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+            "completion_tokens_details": {
+                "accepted_prediction_tokens": predicted.accepted_tokens,
+                "rejected_prediction_tokens": predicted.draft_tokens - predicted.accepted_tokens,
+            },
+        }

@@ -1,0 +1,97 @@
+"""An answer as a message of the Messages API, and as its events."""
+
+from collections.abc import Iterator
+
+from app.api.blocks import Block, BlockRenderer, parsed_arguments
+from app.api.chat import Chat
+from app.api.errors import anthropic_error_body
+from app.api.rendering import Head, Json, new_id
+from engine.errors import RequestError
+from engine.rounds.request import Generation
+
+_SIGNATURE = "unsigned"  # clients drop a thinking block that has none; nothing here checks it
+_DELTAS = {
+    "thought": ("thinking_delta", "thinking"),
+    "text": ("text_delta", "text"),
+    "call": ("input_json_delta", "partial_json"),
+}
+
+
+class MessageRenderer(BlockRenderer):
+    def __init__(self, head: Head, chat: Chat, generation: Generation) -> None:
+        super().__init__(head, chat, generation)
+        self._fills_context = generation.max_tokens is None
+
+    def body(self) -> Json:
+        return {
+            "id": self.head.id,
+            "type": "message",
+            "role": "assistant",
+            "model": self.head.model,
+            "content": [_content(block) for block in self.blocks],
+            **self._stop(),
+            "usage": self._counts(),
+            **self.head.shown_warnings(),
+            **(self.usage.metrics() if self.ending else {}),
+        }
+
+    def started(self) -> Iterator[Json]:
+        yield {"type": "message_start", "message": self.body()}
+
+    def begun(self, block: Block) -> Iterator[Json]:
+        content = _content(block) | ({"signature": ""} if block.kind == "thought" else {})
+        yield {"type": "content_block_start", "index": block.index, "content_block": content}
+
+    def grown(self, block: Block, text: str) -> Iterator[Json]:
+        kind, key = _DELTAS[block.kind]
+        yield {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: text}}
+
+    def ended(self, block: Block) -> Iterator[Json]:
+        if block.kind == "thought":
+            delta = {"type": "signature_delta", "signature": _SIGNATURE}
+            yield {"type": "content_block_delta", "index": block.index, "delta": delta}
+        yield {"type": "content_block_stop", "index": block.index}
+
+    def finished(self) -> Iterator[Json]:
+        yield {
+            "type": "message_delta",
+            "delta": self._stop(),
+            "usage": self._counts(),
+            **self.usage.metrics(),
+        }
+        yield {"type": "message_stop"}
+
+    def failed(self, error: RequestError) -> Iterator[Json]:
+        yield anthropic_error_body(error)
+
+    def _stop(self) -> Json:
+        reason, sequence = None, None
+        if self.ending and self.ending.reason == "length":
+            reason = "model_context_window_exceeded" if self._fills_context else "max_tokens"
+        elif self.ending and isinstance(self.ending.stop, str):
+            reason, sequence = "stop_sequence", self.ending.stop
+        elif self.ending:
+            reason = "tool_use" if any(block.kind == "call" for block in self.blocks) else "end_turn"
+        return {"stop_reason": reason, "stop_sequence": sequence}
+
+    def _counts(self) -> Json:
+        """Here the three counts of input add up to the prompt."""
+        return {
+            "input_tokens": self.usage.prompt_tokens - self.usage.cached_tokens,
+            "cache_read_input_tokens": self.usage.cached_tokens,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": self.usage.completion_tokens,
+        }
+
+
+def _content(block: Block) -> Json:
+    if block.kind == "thought":
+        return {"type": "thinking", "thinking": block.text, "signature": _SIGNATURE}
+    if block.kind == "text":
+        return {"type": "text", "text": block.text}
+    return {
+        "type": "tool_use",
+        "id": new_id("toolu"),
+        "name": block.name,
+        "input": parsed_arguments(block.text),
+    }

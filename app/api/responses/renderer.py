@@ -1,0 +1,146 @@
+"""An answer as a response of the Responses API, and as its events."""
+
+import time
+from collections.abc import Iterator
+from itertools import count
+
+from tokenizers import Tokenizer
+
+from app.api.blocks import Block, BlockRenderer, parsed_arguments
+from app.api.chat import Chat
+from app.api.errors import error_body
+from app.api.rendering import Head, Json, new_id
+from app.api.responses.request import ResponsesBody
+from app.api.responses.tools import CustomTool
+from engine.errors import RequestError
+from engine.rounds.request import Generation
+
+_REPEATED = {"instructions", "max_output_tokens", "metadata", "reasoning", "text", "tools", "tool_choice"}
+# By an item's type: the name of the events that carry its text.
+_EVENTS = {
+    "reasoning": "reasoning_text",
+    "message": "output_text",
+    "function_call": "function_call_arguments",
+    "custom_tool_call": "custom_tool_call_input",
+}
+
+
+class ResponseRenderer(BlockRenderer):
+    def __init__(
+        self, head: Head, chat: Chat, generation: Generation, request: ResponsesBody, tokenizer: Tokenizer
+    ) -> None:
+        super().__init__(head, chat, generation)
+        self._callees, self._tokenizer, self._numbers = request.callees, tokenizer, count()
+        self._items: list[Json] = []
+        self._settings = {
+            "tools": [],
+            "tool_choice": "auto",
+            "parallel_tool_calls": request.parallel_tool_calls,
+            "temperature": generation.sampling.temperature,
+            "top_p": generation.sampling.top_p,
+            "store": False,
+        } | request.model_dump(mode="json", include=_REPEATED, by_alias=True, exclude_unset=True)
+
+    def body(self) -> Json:
+        if self.ending and self.ending.reason == "length":
+            outcome: Json = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+        else:
+            outcome = {"status": "completed", "completed_at": int(time.time())}
+        return self._response() | outcome | {"usage": self._counts()} | self.usage.metrics()
+
+    def started(self) -> Iterator[Json]:
+        yield self._event("created", response=self._response())
+        yield self._event("in_progress", response=self._response())
+
+    def begun(self, block: Block) -> Iterator[Json]:
+        self._items.append(item := self._new_item(block) | {"status": "in_progress"})
+        yield self._event("output_item.added", output_index=block.index, item=item)
+        if block.kind != "call":
+            yield self._item_event(block, "content_part.added", part=_part(block))
+
+    def grown(self, block: Block, text: str) -> Iterator[Json]:
+        kind = self._items[block.index]["type"]
+        if kind != "custom_tool_call":  # its input is inside JSON, which is read at the end
+            yield self._item_event(block, f"{_EVENTS[kind]}.delta", delta=text)
+
+    def ended(self, block: Block) -> Iterator[Json]:
+        item = self._items[block.index] | {"status": "incomplete" if block.cut_off else "completed"}
+        name = _EVENTS[item["type"]]
+        if item["type"] == "custom_tool_call":
+            text = parsed_arguments(block.text).get("input")
+            item["input"] = text if isinstance(text, str) else block.text
+            yield self._item_event(block, f"{name}.delta", delta=item["input"])
+            yield self._item_event(block, f"{name}.done", input=item["input"])
+        elif item["type"] == "function_call":
+            item["arguments"] = block.text
+            yield self._item_event(block, f"{name}.done", arguments=block.text, name=item["name"])
+        else:
+            item["content"] = [_part(block)]
+            yield self._item_event(block, f"{name}.done", text=block.text)
+            yield self._item_event(block, "content_part.done", part=_part(block))
+        self._items[block.index] = item
+        yield self._event("output_item.done", output_index=block.index, item=item)
+
+    def finished(self) -> Iterator[Json]:
+        response = self.body()
+        yield self._event(response["status"], response=response)
+
+    def failed(self, error: RequestError) -> Iterator[Json]:
+        # The documented event is flat, but OpenAI's client raises only for one that has `error`.
+        body = error_body(error)
+        yield body["error"] | body | {"type": "error", "sequence_number": next(self._numbers)}
+        failure = {"code": "server_error", "message": body["error"]["message"]}
+        yield self._event("failed", response=self._response() | {"status": "failed", "error": failure})
+
+    def _new_item(self, block: Block) -> Json:
+        if block.kind == "thought":
+            return {"id": new_id("rs"), "type": "reasoning", "summary": [], "content": []}
+        if block.kind == "text":
+            return {"id": new_id("msg"), "type": "message", "role": "assistant", "content": []}
+        namespace, tool = self._callees[block.name]
+        call = {"call_id": new_id("call"), "name": tool.name} | (
+            {"namespace": namespace} if namespace else {}
+        )
+        if isinstance(tool, CustomTool):
+            return {"id": new_id("ctc"), "type": "custom_tool_call", "input": ""} | call
+        return {"id": new_id("fc"), "type": "function_call", "arguments": ""} | call
+
+    def _event(self, name: str, **fields: object) -> Json:
+        return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
+
+    def _item_event(self, block: Block, name: str, **fields: object) -> Json:
+        fields |= {} if block.kind == "call" else {"content_index": 0}
+        fields |= {"logprobs": []} if name.startswith("output_text") else {}
+        return self._event(name, item_id=self._items[block.index]["id"], output_index=block.index, **fields)
+
+    def _response(self) -> Json:
+        return {
+            "id": self.head.id,
+            "object": "response",
+            "created_at": self.head.created,
+            "model": self.head.model,
+            "status": "in_progress",
+            "error": None,
+            "incomplete_details": None,
+            "output": self._items,
+            "usage": None,
+            **self._settings,
+            **self.head.shown_warnings(),
+        }
+
+    def _counts(self) -> Json:
+        usage, thoughts = self.usage, [block.text for block in self.blocks if block.kind == "thought"]
+        reasoning = sum(map(len, self._tokenizer.encode_batch_fast(thoughts, add_special_tokens=False)))
+        return {
+            "input_tokens": usage.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": usage.completion_tokens,
+            "output_tokens_details": {"reasoning_tokens": min(reasoning, usage.completion_tokens)},
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        }
+
+
+def _part(block: Block) -> Json:
+    if block.kind == "thought":
+        return {"type": "reasoning_text", "text": block.text}
+    return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}

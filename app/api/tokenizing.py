@@ -1,0 +1,50 @@
+"""vLLM's /tokenize and /detokenize."""
+
+from typing import Self
+
+from pydantic import Field, StrictInt, model_validator
+
+from app.api import chat
+from app.api.body import Body, Many
+from app.api.conversation import Message
+from app.api.prompts import Prompts
+from app.api.rendering import Json
+from app.api.requests import ChatBody
+
+
+class TokenizeBody(ChatBody):
+    messages: Many[Message] = []
+    prompt: str | None = None
+    add_special_tokens: bool = True  # to a prompt; a chat's template writes its own
+    return_token_strs: bool = False
+
+    @model_validator(mode="after")
+    def _check_input(self) -> Self:
+        if (self.prompt is not None) == bool(self.messages):
+            raise ValueError("give either prompt or messages")
+        return self
+
+
+class DetokenizeBody(Body):
+    model: str | None = None
+    tokens: Many[StrictInt] = Field(max_length=1 << 20)
+
+
+def tokenize(body: TokenizeBody, prompts: Prompts) -> Json:
+    if body.prompt is None:
+        tokens = chat.prepare(body, prompts).prompt
+    elif body.prompt:
+        tokens = prompts.from_text(body.prompt, body.add_special_tokens)
+    else:  # which is no prompt, but has a count
+        tokens = tuple(prompts.tokenizer.encode("", add_special_tokens=body.add_special_tokens).ids)
+    return {
+        "count": len(tokens),
+        "max_model_len": prompts.spec.max_model_len,
+        "tokens": tokens,
+        "token_strs": list(map(prompts.tokenizer.id_to_token, tokens)) if body.return_token_strs else None,
+    }
+
+
+def detokenize(body: DetokenizeBody, prompts: Prompts) -> Json:
+    prompts.check_ids(body.tokens, "tokens")
+    return {"prompt": prompts.tokenizer.decode_batch([body.tokens], skip_special_tokens=False)[0]}

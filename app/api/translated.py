@@ -1,0 +1,61 @@
+"""What the requests that are translated to a chat have in common."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from pydantic import BeforeValidator, ValidationError
+
+from app.api.body import Body
+from app.api.errors import invalid_field
+from app.api.rendering import Json
+from app.api.requests import ChatBody, GenerationBody
+
+
+class TranslatedBody(GenerationBody):
+    """It takes a chat's further fields too, such as `seed`, `speculation` and `prediction`."""
+
+    n: Literal[1] = 1
+    chat_template_kwargs: dict[str, Any] = {}
+
+    def as_chat(self) -> ChatBody:
+        shared = self.model_fields_set & TranslatedBody.model_fields.keys()
+        own = {name: value for name, value in self.chat_fields().items() if value is not None}
+        try:
+            return ChatBody.model_validate({name: getattr(self, name) for name in shared} | own)
+        except ValidationError as error:
+            raise invalid_field(error.errors()) from None
+
+    def chat_fields(self) -> Json:
+        raise NotImplementedError
+
+
+class Worded(Body):
+    text: str
+
+
+def by_type(kinds: Mapping[str | None, type[Body]], refusal: str) -> BeforeValidator:
+    """Reads an object as the class of its `type`, and refuses any other type by its name."""
+
+    def read(value: Any) -> Body:
+        if not isinstance(value, dict):
+            raise ValueError("must be an object")
+        kind = value.get("type")
+        if not isinstance(kind, str | None) or kind not in kinds:
+            raise ValueError(f"the type {kind!r:.80} is not supported: {refusal}")
+        return kinds[kind].model_validate(value)
+
+    return BeforeValidator(read)
+
+
+def text_of(content: str | Sequence[Worded] | None) -> str:
+    return content if isinstance(content, str) else "\n".join(part.text for part in content or ())
+
+
+def assistant_message(thoughts: Sequence[str], texts: Sequence[str], calls: Sequence[Json]) -> Json:
+    further = {"reasoning_content": "\n".join(filter(None, thoughts)), "tool_calls": list(calls)}
+    message: Json = {"role": "assistant", "content": "\n".join(filter(None, texts))}
+    return message | {name: value for name, value in further.items() if value}
+
+
+def tool_call(call_id: str, name: str, arguments: str) -> Json:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
