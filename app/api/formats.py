@@ -51,6 +51,8 @@ class Choice:
         return choice
 
     def _text(self, token: int) -> str:
+        if self._body.return_tokens_as_token_ids:
+            return f"token_id:{token}"
         raw = self._prompts.token_bytes(token)
         try:
             return raw.decode()

@@ -110,6 +110,7 @@ class GenerationBody(Body):
     skip_special_tokens: bool = True
     cache_salt: str = Field("", max_length=256)
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
     speculation: SpeculationWish = SpeculationWish()
     prediction: Prediction | None = None
     response_format: ResponseFormat = ResponseFormat(type="text")
@@ -133,10 +134,8 @@ class GenerationBody(Body):
         for name, harmless in _UNSUPPORTED.items():
             if name not in cls.model_fields and values.get(name) is not None and values[name] not in harmless:
                 raise ValueError(f"{name} is not supported")
-        format = values.get("response_format")
-        if (
-            isinstance(format, dict) and format.get("schema") and format.get("type") != "text"
-        ):  # llama-server's
+        format = values.get("response_format")  # in which llama-server takes a schema directly
+        if isinstance(format, dict) and format.get("schema") and format.get("type") != "text":
             values = values | {"response_format": {"json_schema": format, **format, "type": "json_schema"}}
         return {name: value for name, value in values.items() if value is not None}  # null is the default
 
@@ -144,7 +143,8 @@ class GenerationBody(Body):
     def _check_structure(self) -> Self:
         if len(self._structures()) > 1:
             raise ValueError(
-                "give only one of response_format, structured_outputs, json_schema, grammar and the guided_ fields"
+                "give only one of response_format, structured_outputs, json_schema, grammar "
+                "and the guided_ fields"
             )
         return self
 

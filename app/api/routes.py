@@ -127,12 +127,13 @@ def create_api(service: Service, statistics: Statistics, api_key: str | Sequence
 
     @api.get("/v1/models")
     async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [await model(service.model)]}
+        return {"object": "list", "data": [await model(name) for name in service.names]}
 
     @api.get("/v1/models/{name:path}")
     async def model(name: str) -> dict[str, Any]:
         service.check_model(name)
-        card = {"id": service.model, "object": "model", "created": started, "owned_by": "outrider"}
+        name = name or service.model
+        card = {"id": name, "object": "model", "created": started, "owned_by": "outrider"}
         return card | {"max_model_len": service.prompts.spec.max_model_len}
 
     @api.get("/version")

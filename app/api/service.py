@@ -1,7 +1,7 @@
 """Turns a request's body into generations, and has them admitted."""
 
 import asyncio
-import secrets
+import random
 import uuid
 from collections.abc import Sequence
 from dataclasses import replace
@@ -33,8 +33,18 @@ _CHARACTERS_PER_TOKEN = 16  # more than any real text has; bounds the work of to
 
 
 class Service:
-    def __init__(self, model: str, prompts: Prompts, generator: Generator) -> None:
+    def __init__(
+        self,
+        model: str,
+        prompts: Prompts,
+        generator: Generator,
+        aliases: Sequence[str] = (),
+        seed: int | None = None,
+    ) -> None:
+        """`aliases` are further names of the model. `seed` decides the seeds of requests that give none."""
         self.model, self.prompts, self.generator = model, prompts, generator
+        self.names = list(dict.fromkeys([model, *aliases]))
+        self._seeds = random.SystemRandom() if seed is None else random.Random(seed)
         self._trial = Trial(prompts.tokenizer, prompts.spec)
 
     async def complete(self, body: CompletionBody) -> Reply:
@@ -94,7 +104,7 @@ class Service:
         return await asyncio.to_thread(tokenizing.detokenize, body, self.prompts)
 
     def check_model(self, model: str | None) -> None:
-        if model and model != self.model:
+        if model and model not in self.names:
             raise RequestError(
                 f"The model {model!r} does not exist; this server has {self.model!r}.", 404, "model"
             )
@@ -136,7 +146,7 @@ class Service:
         prediction = await asyncio.to_thread(self._predicted, body.prediction.text) if body.prediction else ()
         wish = body.speculation
         # Every request has a seed, so that it goes on in the same way wherever it is resumed.
-        seed = secrets.randbits(63) if body.seed is None else body.seed
+        seed = self._seeds.getrandbits(63) if body.seed is None else body.seed
         return [
             Generation(
                 id=f"{reply_id}-{index * body.n + sample}",

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from dataclasses import replace
 
 import anthropic
 import openai
@@ -11,6 +12,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import BaseModel, TypeAdapter
 
 from engine.errors import RequestError
+from engine.rounds.request import Speculation
 from tests.app.test_chat import script_answer
 from tests.support.engine import Engine
 from tests.support.local import LocalServer
@@ -18,7 +20,8 @@ from tests.support.server import accepted, speculation
 
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: "
-    "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}\n{% endfor %}"
+    "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}"
+    "{{ m.content }}\n{% endfor %}"
     "{% if add_generation_prompt %}assistant: "
     "{% if enable_thinking is false %}<think></think>{% endif %}{% endif %}"
 )
@@ -30,7 +33,7 @@ TOOL = {"name": "weather", "input_schema": CITY}
 IMAGE = "data:image/png;base64,AAAA"
 
 
-def call(name, **arguments):
+def call(name, /, **arguments):
     return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
 
 
@@ -48,9 +51,12 @@ class Scripted(LocalServer):
     def start(self, generation, sink):
         answer = self.answers.pop(0) if len(self.answers) > 1 else self.answers[0]
         tokenizer, failure = self.engine.tokenizer, self.failure
-        script_answer(
-            self.engine, tokenizer.encode(f"{answer}</s>", add_special_tokens=False) if answer else []
-        )
+        tokens = tokenizer.encode(f"{answer}</s>", add_special_tokens=False) if answer else []
+        script_answer(self.engine, tokens)
+        if tokens:  # for speed
+            generation = replace(
+                generation, prediction=tuple(tokens), speculation=Speculation(5, "prediction")
+            )
         self.prompts.append(tokenizer.decode(generation.prompt))
         super().start(generation, lambda output: sink(failure if failure and output.tokens else output))
 
@@ -67,7 +73,8 @@ class Scripted(LocalServer):
 
 @pytest.fixture(scope="module")
 def running(tiny):
-    engine = Engine(tiny(), {"model": tiny(noise=0.1), "num_speculative_tokens": 2})
+    shape = {"max_position_embeddings": 2048}
+    engine = Engine(tiny(**shape), {"model": tiny(noise=0.1, **shape), "num_speculative_tokens": 2})
     with Scripted(engine, chat_template=TEMPLATE) as server:
         yield server
 
@@ -299,12 +306,12 @@ def test_schemas_and_tool_choices_bind_the_model(server, gpt, claude):
     response, message = {"model": "tiny", "input": "?"}, {"model": "tiny", "messages": CHAT, "max_tokens": 99}
     assert gpt.responses.parse(**response, text_format=Weather).output_parsed == Weather(cold=True)
     assert claude.messages.parse(**message, output_format=Weather).parsed_output == Weather(cold=True)
+    server.say(call("time"))
     named, response["parallel_tool_calls"] = {"type": "function", "name": "weather"}, False
     for choice in (named, {"type": "allowed_tools", "mode": "required", "tools": [named]}):
         tools = [{"type": "function", "name": "time"}, FUNCTION]
-        assert [
-            item.name for item in gpt.responses.create(**response, tools=tools, tool_choice=choice).output
-        ] == ["weather"]
+        (item,) = gpt.responses.create(**response, tools=tools, tool_choice=choice).output
+        assert item.name == "weather"
     for choice in ({"type": "tool", "name": "weather"}, {"type": "any", "disable_parallel_tool_use": True}):
         (use,) = claude.messages.create(**message, tools=[TOOL], tool_choice=choice).content
         assert use.input["city"] in ("Oslo", "Lima")
@@ -321,7 +328,7 @@ def test_each_client_raises_its_own_errors(server, gpt, claude):
                 assert caught.value.code == "context_length_exceeded"
             with pytest.raises(anthropic.BadRequestError, match="prompt is too long: "):
                 claude.messages.create(**fields, messages=long, max_tokens=1)
-    with pytest.raises(openai.NotFoundError, match="model_not_found"):
+    with pytest.raises(openai.NotFoundError, match="does not exist"):
         gpt.responses.create(model="other", input="?")
     with pytest.raises(anthropic.NotFoundError, match="not_found_error"):
         claude.messages.count_tokens(model="other", messages=CHAT)

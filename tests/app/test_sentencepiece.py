@@ -1,6 +1,7 @@
 """A model whose only tokenizer file is SentencePiece's, over HTTP."""
 
 import shutil
+from itertools import pairwise
 
 import pytest
 import sentencepiece
@@ -36,6 +37,19 @@ def test_so_do_its_tokens_and_its_echo(server):
     (choice,) = server.ask(PROMPT, echo=True, logprobs=0, **WORD)["choices"]
     assert choice["text"] == PROMPT + " Paris" * 3
     assert choice["logprobs"]["tokens"][-3:] == [" Paris"] * 3
+
+
+@pytest.mark.parametrize("prompt", [PROMPT, "<s> Perú 🦙  is", OWN.encode(PROMPT, add_bos=True)])
+def test_each_offset_is_its_tokens_place_in_the_text(server, prompt):
+    fields = {"echo": True, "logprobs": 0, **WORD}
+    (choice,) = server.ask(prompt, **fields)["choices"]
+    text, offsets = choice["text"], choice["logprobs"]["text_offset"]
+    spans = [text[start:end] for start, end in pairwise([*offsets, len(text)])]
+    assert ("".join(spans), spans[-4:]) == (text, [" is", " Paris", " Paris", " Paris"])
+    if prompt == PROMPT:
+        assert spans[:3] == ["", "The", " capital"]
+    chunks = [each for chunk in server.stream(prompt, **fields) for each in chunk["choices"]]
+    assert [offset for each in chunks for offset in each["logprobs"]["text_offset"]] == offsets
 
 
 @pytest.mark.parametrize("text", ["Lima", " Lima"])

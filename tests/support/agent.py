@@ -27,7 +27,7 @@ async def ask_for_balance(url, model, streamed):
     ) as client:
         agent = agents.Agent(
             name="Teller",
-            instructions="/no_think Call one tool at a time: first find_account, then get_balance. Then answer.",
+            instructions="/no_think Call one tool at a time: find_account, then get_balance. Then answer.",
             model=agents.OpenAIResponsesModel(model, client),
             model_settings=agents.ModelSettings(temperature=0, max_tokens=120),
             tools=[find_account, get_balance],

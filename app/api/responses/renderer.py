@@ -105,10 +105,10 @@ class ResponseRenderer(BlockRenderer):
             return {"id": new_id("ctc"), "type": "custom_tool_call", "input": ""} | call
         return {"id": new_id("fc"), "type": "function_call", "arguments": ""} | call
 
-    def _event(self, name: str, **fields: object) -> Json:
+    def _event(self, name: str, /, **fields: object) -> Json:
         return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
 
-    def _item_event(self, block: Block, name: str, **fields: object) -> Json:
+    def _item_event(self, block: Block, name: str, /, **fields: object) -> Json:
         fields |= {} if block.kind == "call" else {"content_index": 0}
         fields |= {"logprobs": []} if name.startswith("output_text") else {}
         return self._event(name, item_id=self._items[block.index]["id"], output_index=block.index, **fields)
