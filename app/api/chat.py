@@ -2,84 +2,86 @@
 
 from dataclasses import dataclass, replace
 
-from app.api import constraints, history, reasoning, schemas
+from app.api import history, schemas
+from app.api.constraints import Constraint
 from app.api.conversation import Function, NamedTool
-from app.api.pieces import Arguments, Call, Piece, Text, Thought
 from app.api.prompts import Prompts
+from app.api.reader import Expected, Reader
+from app.api.reasoning import Phase
 from app.api.requests import ChatBody
-from app.api.tools import FORMATS, ToolCalls, ToolFormat
+from app.api.tools import ToolFormat
+from app.api.tools.hermes import HERMES
 from engine.errors import RequestError
 from engine.rounds.request import Generation
 
-
-class Reader:
-    """Reads one answer as it arrives."""
-
-    def __init__(self, phase: reasoning.Phase, tools: ToolCalls | None) -> None:
-        self._reasoning, self._tools = reasoning.Reasoning(phase), tools
-
-    def add(self, text: str, last: bool) -> list[Piece]:
-        thought, text = self._reasoning.add(text, last)
-        text, calls = self._tools.add(text, last) if self._tools else (text, [])
-        pieces: list[Piece] = [piece for piece in (Thought(thought), Text(text)) if piece.text]
-        for function in [call["function"] for call in calls]:
-            pieces += [Call(function["name"])] if "name" in function else []
-            pieces.append(Arguments(function["arguments"]))
-        return pieces
+_ENDING_TOKENS = 48  # more than any marker and the layout around it
 
 
 @dataclass(frozen=True, slots=True)
 class Chat:
     prompt: tuple[int, ...]
     grammar: str | None
-    phase: reasoning.Phase
-    tool_format: ToolFormat | None  # None where the answer is not searched for calls
-    functions: list[Function]
-    most_calls: int | None
+    expected: Expected
+    ends: frozenset[int]  # the format's own, which a checkpoint may not list among its end tokens
     needs_special_tokens: bool  # because its markers are among them
     warnings: tuple[str, ...] = ()  # for the client: what its schemas ask that cannot be enforced
 
     def reader(self) -> Reader:
-        names = {function.name for function in self.functions}
-        return Reader(self.phase, self.tool_format and ToolCalls(self.tool_format, names, self.most_calls))
+        return Reader(self.expected)
 
     def fit(self, generation: Generation) -> Generation:
         """The generation, as this chat's answer needs it."""
-        return replace(generation, skip_special_tokens=False) if self.needs_special_tokens else generation
+        sampling = generation.sampling
+        return replace(
+            generation,
+            sampling=replace(sampling, stop_token_ids=sampling.stop_token_ids | self.ends),
+            skip_special_tokens=generation.skip_special_tokens and not self.needs_special_tokens,
+        )
 
 
 def prepare(body: ChatBody, prompts: Prompts) -> Chat:
-    functions, choice = _callable(body), body.tool_choice
-    forced = choice == "required" or isinstance(choice, NamedTool)
-    format = FORMATS[prompts.format.tool_parser or "hermes"]
-    if functions and not forced and not prompts.format.tool_parser:
+    functions, thinking = _callable(body), prompts.format.thinking
+    forced = body.tool_choice not in ("auto", "none")
+    if functions and not forced and not prompts.format.tools:
         raise RequestError(
             "This model writes tool calls in a format that is not supported. "
             'Use tool_choice "required", or set tool_call_parser if it writes one that is.',
             param="tools",
         )
+    format = prompts.format.tools or HERMES
     prompt = history.render(body, prompts, format)
-    phase: reasoning.Phase = "answering"
-    if prompts.format.reasons:
-        phase = reasoning.phase_after(prompts.tokenizer.decode(prompt[-16:], skip_special_tokens=False))
-
-    several = body.parallel_tool_calls and not isinstance(choice, NamedTool)
+    phase, continues = _phase(body, prompts, prompt)
+    several = body.parallel_tool_calls and not isinstance(body.tool_choice, NamedTool)
     warnings: list[str] = []
-    rules = schemas.structure_rules(body.structure, warnings) if body.structure else None
-    if functions and (forced or rules):
-        calls = constraints.call_rules(functions, format, several, prompts.markers, warnings)
-        rules = constraints.either(calls, rules) if rules and not forced else calls
-    used = [reasoning.CLOSE] * (phase != "answering") + [format.opening] * bool(functions and format.anywhere)
-    return Chat(
-        prompt=prompt,
-        grammar=constraints.grammar(rules, phase, prompts.markers) if rules else None,
+    constraint = Constraint(thinking, phase, prompts.markers, warnings)
+    ends = [end for end in format.ends if end in prompts.markers]
+    unlisted = [end for end in ends if prompts.markers[end] not in prompts.spec.eos_token_ids]
+
+    grammar = None
+    if forced or body.structure:
+        replies = [constraint.calls(functions, format, several, unlisted)] if functions else []
+        if body.structure and not forced:
+            replies.append(constraint.answer(schemas.structure_rules(body.structure, warnings)))
+        grammar = constraint.after_thinking(*replies)
+    elif any(function.strict for function in functions):
+        grammar = constraint.text_or_calls(functions, format, several, unlisted)
+
+    markup = _markup(prompts, phase, format if functions else None)
+    others = sorted(token for token in prompts.special_markers if token not in markup)
+    needs_special_tokens = len(others) < len(prompts.special_markers)
+    expected = Expected(
+        thinking=thinking,
         phase=phase,
-        tool_format=format if functions else None,
-        functions=functions,
+        continues=continues,
+        format=format if functions else None,
+        parameters={function.name: function.parameters or {} for function in functions},
         most_calls=None if several else 1,
-        needs_special_tokens=any(marker in prompts.special_markers for marker in used),
-        warnings=tuple(warnings),
+        # Where a grammar leaves the thinking free, a call in it is only a draft.
+        calls_in_thinking=not (forced or body.structure),
+        hidden=tuple(others) if needs_special_tokens and body.skip_special_tokens else (),
     )
+    stops = frozenset(prompts.markers[end] for end in ends if grammar or not body.ignore_eos)
+    return Chat(prompt, grammar, expected, stops, needs_special_tokens, tuple(warnings))
 
 
 def _callable(body: ChatBody) -> list[Function]:
@@ -89,3 +91,21 @@ def _callable(body: ChatBody) -> list[Function]:
     if not functions and choice not in ("none", "auto"):
         raise RequestError("tool_choice asks for a function that is not in tools.", param="tool_choice")
     return [] if choice == "none" else functions
+
+
+def _phase(body: ChatBody, prompts: Prompts, prompt: tuple[int, ...]) -> tuple[Phase, bool]:
+    """The phase in which the answer starts, and whether the client has begun its text."""
+    if not (thinking := prompts.format.thinking):
+        return "answering", body.continue_final_message
+    content = body.messages[-1].content if body.continue_final_message else None
+    begun = "\n".join(part.text for part in content) if isinstance(content, list) else content or ""
+    ending = prompt[-len(begun.encode(errors="replace")) - _ENDING_TOKENS :]
+    phase = thinking.phase_after(prompts.tokenizer.decode(ending, skip_special_tokens=False), begun)
+    return phase, not begun.rstrip().endswith(thinking.opening) and bool(begun.strip())
+
+
+def _markup(prompts: Prompts, phase: Phase, format: ToolFormat | None) -> str:
+    """Holds every marker that the reader must see."""
+    thinking = prompts.format.thinking
+    thinks = thinking.markup if thinking and (thinking.anywhere or phase != "answering") else ""
+    return thinks + (format.markup if format else "")

@@ -6,6 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from app.api import reasoning
+from app.api.reasoning import Thinking
+from app.api.tools import ToolFormat, recognise
+from app.api.tools.hermes import HERMES
 from app.config import ServerConfig
 from engine.errors import ConfigError
 
@@ -18,8 +22,8 @@ class ChatFormat:
     special_tokens: Mapping[str, Any]
     sampling_defaults: Mapping[str, float]
     knows_tools: bool  # whether a template shows them to the model
-    tool_parser: str | None  # None if the model writes calls in a format that has no parser
-    reasons: bool
+    tools: ToolFormat | None  # None if the model writes calls in a format that is not known
+    thinking: Thinking | None
 
     @property
     def shows_calls(self) -> bool:
@@ -32,18 +36,11 @@ class ChatFormat:
         template = tokenizer.chat_template if override is None else _read_template(override)
         templates = template if isinstance(template, dict) else {"default": template} if template else {}
         text = "".join(templates.values())
-        knows_tools = bool(re.search(r"{[{%][^}]*\btools\b", text))
-        parser: str | None = config.tool_call_parser
-        if parser == "auto":
-            hermes = not knows_tools or (
-                "<tool_call>" in text and not re.search("<arg_key>|<function=", text)
-            )
-            parser = "hermes" if hermes else "llama3_json" if "ipython" in text else None
-        reasons = (
-            "</think>" in text if config.reasoning_parser == "auto" else config.reasoning_parser != "none"
-        )
+        knows_tools = bool(re.search(r"""{[{%][^}]*(?<!['".])\btools\b""", text))
+        format = recognise(text, config.tool_call_parser) or (None if knows_tools else HERMES)
+        thinking = reasoning.recognise(text, config.reasoning_parser)
         return cls(
-            templates, dict(tokenizer.special_tokens_map), sampling_defaults, knows_tools, parser, reasons
+            templates, dict(tokenizer.special_tokens_map), sampling_defaults, knows_tools, format, thinking
         )
 
 

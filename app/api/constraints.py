@@ -2,55 +2,88 @@
 
 from collections.abc import Mapping, Sequence
 
-from app.api import reasoning
 from app.api.conversation import Function
-from app.api.schemas import Rules, json_rule, literal
+from app.api.lark import ANY, Lark, either, matching
+from app.api.reasoning import THINK, Phase, Thinking
+from app.api.schemas import Rules
 from app.api.tools import ToolFormat
 from engine.errors import RequestError
 
 MAX_GRAMMAR_BYTES = 256 << 10
 
-
-def call_rules(
-    functions: Sequence[Function],
-    format: ToolFormat,
-    several: bool,
-    markers: Mapping[str, int],
-    warnings: list[str],
-) -> Rules:
-    calls, rules = [], []
-    for index, function in enumerate(functions):
-        head = f'{{"name": {literal(function.name)}, "{format.arguments}": '
-        calls.append(f'{literal(head)} arguments{index} "}}"')
-        schema = {"type": "object"} | (function.parameters or {"additionalProperties": False})
-        rules.append(f"arguments{index}: {json_rule(schema, bool(function.strict), warnings)}")
-    call = f"({' | '.join(calls)})"
-    if format.anywhere:
-        call = rf'{_marker(format.opening, markers)} "\n" {call} "\n" {_marker(format.closing, markers)}'
-    return [f"answer: call {f'({literal(format.separator)} call)*' * several}", f"call: {call}", *rules]
+_LIKE_A_CALL = r'\s*(<\|python_tag\|>|\{\s*"(name|parameters|arguments|type)")(?s:.*)'
 
 
-def either(first: Rules, second: Rules) -> Rules:
-    """`second` must be a single rule."""
-    return [f"{first[0]} | other", *first[1:], second[0].replace("answer", "other", 1)]
+class Constraint:
+    """Builds one grammar. `markers` are the tokenizer's added tokens."""
+
+    def __init__(
+        self, thinking: Thinking | None, phase: Phase, markers: Mapping[str, int], warnings: list[str]
+    ) -> None:
+        self._thinking, self._phase, self._lark = thinking, phase, Lark(markers, warnings)
+
+    def answer(self, rules: Rules) -> str:
+        self._lark.rules += rules
+        headers = self._thinking.before_answer if self._thinking and self._phase != "answering" else ()
+        return f"{either(map(self._lark.text, headers))} answer"
+
+    def calls(self, functions: Sequence[Function], format: ToolFormat, several: bool, ends: Sequence[str]) -> str:
+        lark = self._lark
+        opening = f"{either(map(lark.text, format.preludes))} {lark.text(''.join(format.openings[:1]))}"
+        return f"{opening} {self._calls(functions, format, several, True)} {self._ending(ends)}"
+
+    def after_thinking(self, *replies: str) -> str:
+        """One of the replies. A model that thinks first may think freely."""
+        lark, thinking, thought = self._lark, self._thinking, ""
+        if thinking and self._phase != "answering":
+            thought = lark.through(thinking.closing) + " " + (lark.text(thinking.after) or r'"\n"~0..2')
+            if self._phase == "undecided":
+                thought = rf'("\n"? {lark.text(thinking.opening)} {thought})?'
+        return self._grammar(f"{thought} {either(replies)}")
+
+    def text_or_calls(
+        self, functions: Sequence[Function], format: ToolFormat, several: bool, ends: Sequence[str]
+    ) -> str:
+        """Free text, in which a call that the model opens must be valid."""
+        lark, ending = self._lark, self._ending(ends)
+        if not format.openings:
+            calls = f"{either(map(lark.text, format.preludes))} {self._calls(functions, format, several, False)}"
+            text = lark.terminal(f"{ANY} & ~{matching(_LIKE_A_CALL)}")
+            return self.after_thinking(f"{calls} {ending}", f"{text} {ending}")
+        repeats = several and format.openings[0] in format.between  # then each call is opened afresh
+        calls = self._calls(functions, format, several and not repeats, False)
+        opened = f"{either(map(lark.through, format.openings))} {calls}"
+        text, tokens = lark.terminal(ANY), lark.tokens_in(self._thinking.markup if self._thinking else "")
+        marked = f"({text} {either(map(lark.text, tokens))})*" if tokens else ""
+        if several and format.between:
+            return self._grammar(f"({marked} {opened})* {marked} {text} {ending}")
+        return self._grammar(f"{marked} ({opened} | {text}) {ending}")
+
+    def _calls(self, functions: Sequence[Function], format: ToolFormat, several: bool, forced: bool) -> str:
+        """What follows the opening. Unless calls are forced, only a strict function has its schema."""
+        lark, choices = self._lark, []
+        for function in functions:
+            lark.strict = bool(function.strict)
+            schema = (function.parameters or {"additionalProperties": False}) if forced or lark.strict else {}
+            try:
+                choices.append(format.rule(function.name, {"type": "object"} | schema, lark))
+            except RecursionError:
+                raise RequestError("The schema is nested too deeply.", param="tools") from None
+        call = lark.rule(either(choices))
+        more = f"({lark.text(format.between)} {call})*" if several and format.between else ""
+        return f"{lark.text(format.lead)} {call} {more} {lark.text(format.after)}"
+
+    def _ending(self, ends: Sequence[str]) -> str:
+        return either(["", *map(self._lark.text, ends)])
+
+    def _grammar(self, start: str) -> str:
+        text = "\n".join([f"start: {start.strip()}", *self._lark.rules])
+        if len(text.encode()) > MAX_GRAMMAR_BYTES:
+            raise RequestError(f"The schema, pattern or choices are larger than {MAX_GRAMMAR_BYTES >> 10} KiB.")
+        return text
 
 
-def grammar(rules: Rules, phase: reasoning.Phase, markers: Mapping[str, int]) -> str:
-    """A model that thinks first may think freely. `markers` are the tokenizer's added tokens."""
-    start = ["start: answer"]
-    if phase != "answering":
-        thinking = r'thought "\n"~0..2'
-        if phase == "undecided":
-            thinking = f"({_marker(reasoning.OPEN, markers)} {thinking})?"
-        thought = r"thought[lazy]: /(?s:.*)<\/think>/"
-        if reasoning.CLOSE in markers:
-            thought = f"thought: /(?s:.*)/ {_marker(reasoning.CLOSE, markers)}"
-        start = [f"start: {thinking} answer", thought]
-    text = "\n".join([*start, *rules])
-    if len(text.encode()) > MAX_GRAMMAR_BYTES:
-        raise RequestError(f"The schema, pattern or choices are larger than {MAX_GRAMMAR_BYTES >> 10} KiB.")
-    return text
-
-
-def _marker(text: str, markers: Mapping[str, int]) -> str:
-    return f"<[{markers[text]}]>" if text in markers else literal(text)
+def grammar(rules: Rules, phase: Phase, markers: Mapping[str, int]) -> str:
+    """For an answer with no calls."""
+    constraint = Constraint(THINK, phase, markers, [])
+    return constraint.after_thinking(constraint.answer(rules))

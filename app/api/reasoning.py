@@ -1,44 +1,62 @@
-"""Parts a model's thinking from its answer, as they arrive."""
+"""The ways in which models mark their thinking."""
 
+from dataclasses import dataclass
 from typing import Literal
 
-OPEN, CLOSE = "<think>", "</think>"
 Phase = Literal["undecided", "thinking", "answering"]
 
 
-def phase_after(prompt_ending: str) -> Phase:
-    """A chat template may open the thinking for the model, or close it to skip it."""
-    ending = prompt_ending.rstrip()
-    return "thinking" if ending.endswith(OPEN) else "answering" if ending.endswith(CLOSE) else "undecided"
+@dataclass(frozen=True, slots=True)
+class Thinking:
+    opening: str
+    closing: str
+    anywhere: bool = True  # else it opens only at the start, as its markers are also ordinary text
+    layout: tuple[str, ...] = ()  # markup that is neither thought nor answer
+    after: str = ""  # what must follow the closing
+    before_answer: tuple[str, ...] = ("",)  # one of these must
+
+    @property
+    def markup(self) -> str:
+        return "".join([self.opening, self.closing, *self.layout])
+
+    def phase_after(self, prompt: str, begun: str = "") -> Phase:
+        """A template may open the thinking, or close it to skip it. `begun` is the answer so far."""
+        ending = prompt.rstrip()[-len(begun.rstrip()) - len(self.markup) :]
+        if begun.strip():
+            return "thinking" if ending.rfind(self.opening) > ending.rfind(self.closing) else "answering"
+        if ending.endswith(self.opening):
+            return "thinking"
+        return "answering" if ending.endswith(self.closing) else "undecided"
 
 
-class Reasoning:
-    def __init__(self, phase: Phase) -> None:
-        self._phase, self._held = phase, ""
-        self._after_tag = phase == "thinking"  # where line breaks are only layout
+THINK = Thinking("<think>", "</think>", anywhere=False)
+MISTRAL = Thinking("[THINK]", "[/THINK]")
+GEMMA = Thinking("<|channel>thought", "<channel|>")
+HARMONY = Thinking(
+    "<|channel|>analysis<|message|>",
+    "<|end|>",
+    layout=(
+        "<|start|>assistant",
+        *(f"<|channel|>{channel}" for channel in ("analysis", "commentary", "final")),
+        *(f"{space}<|constrain|>{kind}" for space in ("", " ") for kind in ("json", "JSON")),
+        "<|message|>",
+        "<|return|>",
+    ),
+    after="<|start|>assistant",
+    before_answer=("<|channel|>final<|message|>", "<|channel|>final <|constrain|>json<|message|>"),
+)
 
-    def add(self, text: str, last: bool) -> tuple[str, str]:
-        """Thinking, and answer."""
-        text, self._held, thought = self._held + text, "", ""
-        if self._phase == "undecided":
-            if text.lstrip().startswith(OPEN):
-                text, self._phase, self._after_tag = text.lstrip()[len(OPEN) :], "thinking", True
-            elif OPEN.startswith(text.lstrip()) and not last:
-                text, self._held = "", text
-            else:
-                self._phase = "answering"
-        if self._phase == "thinking":
-            thought, closed, text = self._trim(text).partition(CLOSE)
-            if closed:
-                thought, self._phase, self._after_tag = thought.rstrip("\n"), "answering", True
-            elif not last:
-                begun = max(n for n in range(len(CLOSE)) if thought.endswith(CLOSE[:n]))
-                sure = len(thought[: len(thought) - begun].rstrip("\n"))
-                thought, self._held = thought[:sure], thought[sure:]
-        return thought, self._trim(text)
+# By vLLM's names for `reasoning_parser`.
+PARSERS = {
+    **dict.fromkeys(["deepseek_r1", "deepseek_v3", "glm45", "qwen3"], THINK),
+    "gemma4": GEMMA,
+    "mistral": MISTRAL,
+    "openai_gptoss": HARMONY,
+}
 
-    def _trim(self, text: str) -> str:
-        if self._after_tag:
-            text = text.lstrip("\n")
-            self._after_tag = not text
-        return text
+
+def recognise(template: str, parser: str = "auto") -> Thinking | None:
+    if parser != "auto":
+        return PARSERS.get(parser)
+    signs = {"<|channel|>": HARMONY, "<channel|>": GEMMA, "[THINK]": MISTRAL, "</think>": THINK}
+    return next((thinking for sign, thinking in signs.items() if sign in template), None)

@@ -1,0 +1,98 @@
+"""Builds the rules of a grammar around markers, which a tokenizer may have as tokens or spell as text."""
+
+import json
+import re
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+from llguidance import regex_to_lark
+
+from app.api.schemas import json_rule, literal
+from engine.errors import RequestError
+
+ANY = "/(?s:.*)/"
+_MARKER = re.compile(r"(<[^<>\s]+>|\[/?[A-Z_]+\])")
+
+
+def either(choices: Iterable[str]) -> str:
+    """An empty choice makes the others optional."""
+    distinct = dict.fromkeys(choices)
+    given = " | ".join(filter(None, distinct))
+    return given and f"({given}){'?' * ('' in distinct)}"
+
+
+def matching(pattern: str) -> str:
+    return f"/{regex_to_lark(pattern, '')}/"
+
+
+def without(markers: Collection[str]) -> str:
+    """A terminal for any text that has none of them."""
+    return f"({ANY} & ~({ANY} {either(map(literal, markers))} {ANY}))"
+
+
+class Lark:
+    def __init__(self, tokens: Mapping[str, int], warnings: list[str] | None = None) -> None:
+        self.rules: list[str] = []
+        self.strict = False  # whether the schema at hand must be enforced in full
+        self._tokens = {text: token for text, token in tokens.items() if _MARKER.fullmatch(text)}
+        self._warnings = [] if warnings is None else warnings
+        self._names: dict[str, str] = {}
+        self._count = 0
+
+    def name(self) -> str:
+        self._count += 1
+        return f"part_{self._count}"
+
+    def rule(self, body: str, attributes: str = "") -> str:
+        """The name of a rule with this body."""
+        if attributes + body not in self._names:
+            name = self._names[attributes + body] = self.name()
+            self.rules.append(f"{name}{attributes}: {body}")
+        return self._names[attributes + body]
+
+    def terminal(self, body: str) -> str:
+        if f"/{body}" not in self._names:
+            name = self._names[f"/{body}"] = self.name().upper()
+            self.rules.append(f"{name}: {body}")
+        return self._names[f"/{body}"]
+
+    def text(self, text: str) -> str:
+        return " ".join(self._spell(part) for part in self._parts(text))
+
+    def tokens_in(self, text: str) -> list[str]:
+        return [part for part in self._parts(text) if part in self._tokens]
+
+    def closed(self, terminal: str, closing: str) -> str:
+        """The lexer is greedy, so the closing's first text must be part of the same terminal."""
+        first, *rest = self._parts(closing)
+        if first in self._tokens:
+            return f"{self.terminal(terminal)} {self.text(closing)}"
+        return " ".join([self.terminal(f"({terminal}) {literal(first)}"), *map(self._spell, rest)])
+
+    def through(self, marker: str) -> str:
+        """Any text, to the end of the first such marker. One that has a token may still be spelled out."""
+        spelled = self.rule(self.terminal(f"{ANY} {literal(marker)}"), "[lazy]")
+        return either([spelled, f"{self.terminal(ANY)} {self.text(marker)}"]) if marker in self._tokens else spelled
+
+    def json(self, schema: Mapping[str, Any]) -> str:
+        return self.rule(json_rule(schema, self.strict, self._warnings))
+
+    def unenforced(self, keywords: Collection[str]) -> None:
+        for keyword in sorted(keywords):
+            message = f"The keyword {json.dumps(keyword)} cannot be enforced in this model's tool calls."
+            if self.strict:
+                raise RequestError(f"{message} Remove it, or set strict to false.", param="tools")
+            if message not in self._warnings:
+                self._warnings.append(message)
+
+    def _parts(self, text: str) -> list[str]:
+        parts = [""]
+        for part in _MARKER.split(text):
+            if part in self._tokens:
+                parts += [part, ""]
+            else:
+                parts[-1] += part
+        return list(filter(None, parts))
+
+    def _spell(self, part: str) -> str:
+        return f"<[{self._tokens[part]}]>" if part in self._tokens else literal(part)

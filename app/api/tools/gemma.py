@@ -1,0 +1,106 @@
+"""Gemma 4: like JSON, but keys are bare and sorted, and a token of its own quotes strings with no escapes."""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from app.api.cursor import Cursor, Reading, markers_of
+from app.api.lark import Lark, either, without
+from app.api.tools import parameters
+from app.api.tools.format import Calls, ToolFormat, send
+from app.api.tools.parameters import Schema
+
+_OPENING, _CLOSING, _QUOTE = "<|tool_call>", "<tool_call|>", '<|"|>'
+_BARE = re.compile(r"(?<=[{,])([^{}\[\],:]+):|\bNone\b")  # a key, or null as older templates write it
+
+
+@dataclass(frozen=True, kw_only=True)
+class GemmaFormat(ToolFormat):
+    def body(self, name: str, arguments: Any) -> str:
+        written = _written(arguments if isinstance(arguments, dict) else {"arguments": arguments})
+        return f"call:{name}{written}{_CLOSING}"
+
+    def rule(self, name: str, schema: Schema, lark: Lark) -> str:
+        return f"{lark.text(f'call:{name}')} {_Values(schema, lark).rule(schema)} {lark.text(_CLOSING)}"
+
+    def read(self, cursor: Cursor, calls: Calls) -> Reading[bool]:
+        head = yield from cursor.take(r"call:([^{<\n]{1,256})")
+        if not head or head[1].strip() not in calls.parameters:
+            return False
+        as_json, quoted = "", False
+        while True:
+            parts: list[str] = []
+            markers = markers_of(_QUOTE) if quoted else markers_of(_QUOTE, _CLOSING, _OPENING)
+            marker = yield from cursor.until(markers, parts.append)
+            as_json += json.dumps("".join(parts)) if quoted else _BARE.sub(_as_json, "".join(parts))
+            if marker != _QUOTE:
+                cursor.at -= len(_OPENING) * (marker == _OPENING)
+                return send(calls, head[1].strip(), parameters.parsed(as_json))
+            quoted = not quoted
+
+
+def _as_json(bare: re.Match[str]) -> str:
+    return "null" if bare[1] is None else json.dumps(bare[1].strip().strip('"')) + ":"
+
+
+def _written(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{_written(value[key])}" for key in sorted(value, key=str.lower)) + "}"
+    if isinstance(value, list):
+        return f"[{','.join(map(_written, value))}]"
+    return f"{_QUOTE}{value}{_QUOTE}" if isinstance(value, str) else json.dumps(value)
+
+
+class _Values:
+    """The rules for the values of one function's schema."""
+
+    def __init__(self, root: Schema, lark: Lark) -> None:
+        self._root, self._lark = root, lark
+        self._names: dict[str, str] = {}
+
+    def rule(self, schema: Any) -> str:
+        key = json.dumps(schema)
+        if key not in self._names:  # named first, as a schema may hold itself
+            name = self._names[key] = self._lark.name()
+            body = either(map(self._branch, parameters.branches(schema, self._root)))
+            self._lark.rules.append(f"{name}: {body}")
+        return self._names[key]
+
+    def _branch(self, branch: Schema) -> str:
+        lark, kind = self._lark, branch["type"]
+        if kind == "null":
+            return '"null" | "None"'
+        if "const" in branch:
+            return lark.text(_written(branch["const"]))
+        if kind not in ("string", "array", "object"):
+            return lark.json(parameters.standing_alone(branch, self._root))
+        lark.unenforced(parameters.beyond(branch))
+        if kind == "string":
+            text = f"{parameters.string_terminal(branch)} & {without([_QUOTE])}"
+            return f"{lark.text(_QUOTE)} {lark.closed(text, _QUOTE)}"
+        return f'"[" {self._items(branch)} "]"' if kind == "array" else f'"{{" {self._members(branch)} "}}"'
+
+    def _items(self, branch: Schema) -> str:
+        least, item = parameters.part(branch, "minItems", int), self.rule(branch.get("items"))
+        most = parameters.part(branch, "maxItems", int) - 1 if "maxItems" in branch else ""
+        more = "" if most == 0 else f'("," {item}){{{max(least - 1, 0)},{most}}}'
+        return "" if most == -1 else f"({item} {more}){'?' * (not least)}"
+
+    def _members(self, branch: Schema) -> str:
+        lark, others = self._lark, branch.get("additionalProperties")
+        members = sorted(parameters.members(branch), key=lambda member: member[0].lower())
+        if not members and others is not False:
+            member = lark.rule(rf"/[^{{}}\[\],:<]+:/ {self.rule(others)}")
+            return f'({member} ("," {member})*)?'
+        first = later = ""  # the members from here on: if none came before, and if one did
+        for key, schema, required in reversed(members):
+            member = f"{lark.text(f'{key}:')} {self.rule(schema)}"
+            first = lark.rule(either([f"{member} {later}", *[first] * (not required)]))
+            later = lark.rule(f'("," {member}){"?" * (not required)} {later}')
+        return first
+
+
+GEMMA_4 = GemmaFormat(
+    signs=(re.escape(_OPENING),), openings=(_OPENING,), between=_OPENING, ends=("<|tool_response>",)
+)

@@ -1,0 +1,29 @@
+"""GLM: a name, then <arg_key> and <arg_value> tags. From 4.7 on there are no line breaks between them."""
+
+from dataclasses import replace
+
+from app.api.tools.tagged_calls import TaggedFormat
+
+GLM_4_7 = TaggedFormat(
+    signs=("<tool_call>", "<arg_key>"),
+    openings=("<tool_call>",),
+    head="NAME",
+    before_key="<arg_key>",
+    before_value="</arg_key><arg_value>",
+    after_value="</arg_value>",
+    tail="</tool_call>",
+    between="<tool_call>",
+    ends=("<|observation|>",),
+    head_pattern=r"([^<\n]{1,256})",
+    key_pattern=r"\s*<arg_key>([^<\n]+)</arg_key>\s*<arg_value>",
+    tail_pattern=r"\s*</tool_call>",
+)
+GLM_4_5 = replace(
+    GLM_4_7,
+    signs=("<tool_call>", r"</arg_key>(\n|\\n)"),
+    preludes=("", "\n"),
+    head="NAME\n",
+    before_value="</arg_key>\n<arg_value>",
+    after_value="</arg_value>\n",
+    between="\n<tool_call>",
+)

@@ -1,0 +1,14 @@
+"""A JSON object in <tool_call> tags: Qwen2.5, Qwen3, SmolLM3, and any model that is told how to call."""
+
+from app.api.tools.json_calls import JsonFormat
+
+HERMES = JsonFormat(
+    signs=("<tool_call>",),
+    openings=("<tool_call>",),
+    heads=('\n{"name": "NAME", "arguments": ',),
+    tail="}\n</tool_call>",
+    between="\n<tool_call>",
+    wrapped=True,
+    breaks=("</tool_call>",),
+    closing_pattern=r"\s*(?:</tool_call>)?",
+)

@@ -1,0 +1,17 @@
+"""Llama 3.1 and later: bare JSON objects in place of the answer."""
+
+from app.api.tools.json_calls import JsonFormat
+
+LLAMA_3 = JsonFormat(
+    signs=("ipython",),
+    openings=(),
+    preludes=("", "<|python_tag|>"),
+    heads=('{"name": "NAME", "parameters": ',),
+    tail="}",
+    between="; ",
+    ends=("<|eom_id|>",),
+    wrapped=True,
+    lead_pattern=r"\s*(?:<\|python_tag\|>\s*)?",
+    closing_pattern=r"[\s;]*",
+    next_pattern=r"(?:<\|python_tag\|>\s*)?",
+)

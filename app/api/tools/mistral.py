@@ -1,0 +1,27 @@
+"""Mistral: a JSON list of calls in older models, and a name before each call's arguments in newer ones."""
+
+from dataclasses import replace
+
+from app.api.tools.json_calls import JsonFormat
+
+# Each of the two reads both styles.
+NAMED = JsonFormat(
+    signs=(r"\[TOOL_CALLS\]", r"\[ARGS\]"),
+    openings=("[TOOL_CALLS]",),
+    heads=("NAME[ARGS]",),
+    between="[TOOL_CALLS]",
+    wrapped=True,
+    lead_pattern=r"\s*(?:\[\s*)?",
+    head_pattern=r"([^\[{\n]{1,256})(?:\[CALL_ID\]\w*)?(?:\[ARGS\])?\s*",
+    closing_pattern=r"\s*\]?",
+    next_pattern=r",\s*",
+)
+LISTED = replace(
+    NAMED,
+    signs=(r"\[TOOL_CALLS\]",),
+    lead="[",
+    heads=('{"name": "NAME", "arguments": ',),
+    tail="}",
+    between=", ",
+    after="]",
+)

@@ -1,0 +1,144 @@
+"""Reads a function's schema, for the formats whose arguments are not JSON. A schema may be malformed."""
+
+import ast
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from app.api.lark import ANY, matching
+
+Schema = Mapping[str, Any]
+
+_TYPES = {
+    str: "string",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    type(None): "null",
+    list: "array",
+    dict: "object",
+}
+_MOST_STEPS = 1024  # references may form a loop
+_COMBINING = {"allOf", "not", "if", "$ref"}
+_OF_OBJECTS = {
+    "patternProperties",
+    "propertyNames",
+    "minProperties",
+    "maxProperties",
+    "dependentRequired",
+    "dependentSchemas",
+}
+_BEYOND = {
+    "string": {"format"},
+    "object": _OF_OBJECTS,
+    "array": {"prefixItems", "contains", "uniqueItems"},
+}
+
+
+def part(schema: Schema, keyword: str, kind: type) -> Any:
+    """The keyword's value, or an empty one if it is missing or of the wrong kind."""
+    return schema[keyword] if isinstance(schema.get(keyword), kind) else kind()
+
+
+def branches(schema: Any, root: Schema) -> list[Schema]:
+    """The alternatives that a schema allows. Each has one `type`, and perhaps a `const`."""
+    found: list[Schema] = []
+    pending = [schema]
+    for _ in range(_MOST_STEPS):
+        if not pending:
+            return found
+        each = pending.pop()
+        each = dict(each) if isinstance(each, Mapping) else {}
+        if (target := _referred(each.get("$ref"), root)) is not None:
+            del each["$ref"]
+            pending.append({**target, **each})
+        elif key := _union(each):
+            options = [option if isinstance(option, Mapping) else {} for option in each.pop(key)]
+            pending += [{**each, **option} for option in reversed(options)]
+        elif values := [each["const"]] if "const" in each else part(each, "enum", list):
+            found += [{"type": _TYPES[type(value)], "const": value} for value in values]
+        else:
+            named = each.get("type")
+            kinds = [kind for kind in _TYPES.values() if kind in (named if isinstance(named, list) else [named])]
+            kinds += ["null"] * bool(kinds and each.get("nullable") is True)
+            found += [each | {"type": kind} for kind in kinds or _TYPES.values()]
+    return found + [{"type": kind, "$ref": ""} for kind in _TYPES.values()]
+
+
+def _union(schema: Schema) -> str | None:
+    single = ["allOf"] * (len(part(schema, "allOf", list)) == 1)
+    return next((key for key in ("anyOf", "oneOf", *single) if part(schema, key, list)), None)
+
+
+def _referred(reference: Any, root: Schema) -> Schema | None:
+    if not (isinstance(reference, str) and reference.startswith("#")):
+        return None
+    target: Any = root
+    for step in reference.split("/")[1:]:
+        target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, Mapping) else None
+    return target if isinstance(target, Mapping) else None
+
+
+def members(schema: Schema) -> list[tuple[str, Any, bool]]:
+    """Each property's key and schema, and whether it is required."""
+    required = [key for key in part(schema, "required", list) if isinstance(key, str)]
+    properties = part(schema, "properties", dict)
+    return [(key, properties.get(key), key in required) for key in dict.fromkeys([*properties, *required])]
+
+
+def beyond(branch: Schema) -> set[str]:
+    """Its keywords that only a grammar of JSON could enforce."""
+    return (_COMBINING | _BEYOND.get(branch["type"], set())) & branch.keys()
+
+
+def standing_alone(schema: Schema, root: Schema) -> Schema:
+    """A part of `root`, with what it refers to."""
+    if '"$ref": "#' not in json.dumps(schema):
+        return schema
+    joined = json.dumps({**schema, "$defs": {"root": root}})
+    return dict(json.loads(joined.replace('"$ref": "#', '"$ref": "#/$defs/root')))
+
+
+def string_terminal(branch: Schema) -> str:
+    """For a string that is written with no escapes."""
+    terminals = []
+    if pattern := part(branch, "pattern", str):
+        start = "" if pattern.startswith("^") else "(?s:.*)"
+        end = "" if re.search(r"(?<!\\)\$$", pattern) else "(?s:.*)"
+        terminals.append(matching(f"{start}(?:{pattern[not start : len(pattern) - (not end)]}){end}"))
+    if "minLength" in branch or "maxLength" in branch:
+        most = part(branch, "maxLength", int) if "maxLength" in branch else ""
+        terminals.append(f"/(?s:.{{{part(branch, 'minLength', int)},{most}}})/")
+    return " & ".join(terminals) or ANY
+
+
+def typed(text: str, key: str, root: Schema) -> Any:
+    """The value that a parameter's text stands for. It stays text unless it is of a type that is allowed."""
+    schemas = [
+        part(each, "properties", dict).get(key, each.get("additionalProperties")) for each in branches(root, root)
+        if each["type"] == "object"
+    ]
+    allowed = [branch for schema in schemas or [{}] for branch in branches(schema, root)]
+    kinds = {branch["type"] for branch in allowed} - {"string"}
+    if not kinds or any(branch.get("const") == text for branch in allowed):
+        return text
+    kinds |= {"integer", "number"} if kinds & {"integer", "number"} else set()
+    for parse in (json.loads, ast.literal_eval):  # some templates write values as Python does
+        value = parsed(text.strip(), parse)
+        if value is not INVALID and _TYPES.get(type(value)) in kinds:
+            return value
+    return text
+
+
+INVALID = object()
+
+
+def parsed(text: str, parse: Any = json.loads) -> Any:
+    """INVALID for what cannot be sent as JSON, such as NaN or half a surrogate pair."""
+    try:
+        value = parse(text)
+        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return INVALID
+    return value

@@ -1,0 +1,18 @@
+"""Phi-4-mini: a JSON list of calls, in its own tags or after the word that vLLM's template teaches it."""
+
+from app.api.tools.json_calls import JsonFormat
+
+PHI_4_MINI = JsonFormat(
+    signs=(r"<\|/tool\|>|functools\[",),
+    openings=("<|tool_call|>", "functools["),
+    lead="[",
+    heads=('{"name": "NAME", "arguments": ',),
+    tail="}",
+    between=", ",
+    after="]<|/tool_call|>",
+    wrapped=True,
+    breaks=("<|/tool_call|>",),
+    lead_pattern=r"\s*(?:\[\s*)?",
+    closing_pattern=r"\s*\]?\s*(?:<\|/tool_call\|>)?",
+    next_pattern=r",\s*",
+)
