@@ -31,7 +31,10 @@ class Chat:
 
     def fit(self, generation: Generation) -> Generation:
         """The generation, as this chat's answer needs it."""
-        sampling = generation.sampling
+        sampling, thinking, phase = generation.sampling, self.expected.thinking, self.expected.phase
+        if thinking and phase != "answering":
+            opening = thinking.opening if phase == "undecided" else ""
+            generation = replace(generation, thinking=(opening, thinking.closing))
         return replace(
             generation,
             sampling=replace(sampling, stop_token_ids=sampling.stop_token_ids | self.ends),

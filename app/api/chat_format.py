@@ -19,7 +19,7 @@ class ChatFormat:
     """What the model's files say about how to prompt it."""
 
     templates: Mapping[str, str]  # "default", and perhaps "tool_use"
-    special_tokens: Mapping[str, Any]
+    special_tokens: Mapping[str, Any]  # and the other variables that a template gets by default
     sampling_defaults: Mapping[str, float]
     knows_tools: bool  # whether a template shows them to the model
     tools: ToolFormat | None  # None if the model writes calls in a format that is not known
@@ -39,9 +39,8 @@ class ChatFormat:
         knows_tools = bool(re.search(r"""{[{%][^}]*(?<!['".])\btools\b""", text))
         format = recognise(text, config.tool_call_parser) or (None if knows_tools else HERMES)
         thinking = reasoning.recognise(text, config.reasoning_parser)
-        return cls(
-            templates, dict(tokenizer.special_tokens_map), sampling_defaults, knows_tools, format, thinking
-        )
+        variables = dict(tokenizer.special_tokens_map) | config.default_chat_template_kwargs
+        return cls(templates, variables, sampling_defaults, knows_tools, format, thinking)
 
 
 def _read_template(setting: str) -> str:

@@ -27,9 +27,11 @@ class Constraint:
         headers = self._thinking.before_answer if self._thinking and self._phase != "answering" else ()
         return f"{either(map(self._lark.text, headers))} answer"
 
-    def calls(self, functions: Sequence[Function], format: ToolFormat, several: bool, ends: Sequence[str]) -> str:
+    def calls(
+        self, functions: Sequence[Function], format: ToolFormat, several: bool, ends: Sequence[str]
+    ) -> str:
         lark = self._lark
-        opening = f"{either(map(lark.text, format.preludes))} {lark.text(''.join(format.openings[:1]))}"
+        opening = f"{either(map(lark.text, format.preludes))} {lark.text(''.join(format.openings[:1]) + format.lead)}"
         return f"{opening} {self._calls(functions, format, several, True)} {self._ending(ends)}"
 
     def after_thinking(self, *replies: str) -> str:
@@ -47,12 +49,15 @@ class Constraint:
         """Free text, in which a call that the model opens must be valid."""
         lark, ending = self._lark, self._ending(ends)
         if not format.openings:
-            calls = f"{either(map(lark.text, format.preludes))} {self._calls(functions, format, several, False)}"
+            calls = (
+                f"{either(map(lark.text, format.preludes))} {self._calls(functions, format, several, False)}"
+            )
             text = lark.terminal(f"{ANY} & ~{matching(_LIKE_A_CALL)}")
             return self.after_thinking(f"{calls} {ending}", f"{text} {ending}")
         repeats = several and format.openings[0] in format.between  # then each call is opened afresh
         calls = self._calls(functions, format, several and not repeats, False)
-        opened = f"{either(map(lark.through, format.openings))} {calls}"
+        first, *others = map(lark.through, format.openings)
+        opened = f"{either([f'{first} {lark.text(format.lead)}', *others])} {calls}"
         text, tokens = lark.terminal(ANY), lark.tokens_in(self._thinking.markup if self._thinking else "")
         marked = f"({text} {either(map(lark.text, tokens))})*" if tokens else ""
         if several and format.between:
@@ -60,7 +65,7 @@ class Constraint:
         return self._grammar(f"{marked} ({opened} | {text}) {ending}")
 
     def _calls(self, functions: Sequence[Function], format: ToolFormat, several: bool, forced: bool) -> str:
-        """What follows the opening. Unless calls are forced, only a strict function has its schema."""
+        """What follows the lead. Unless calls are forced, only a strict function has its schema."""
         lark, choices = self._lark, []
         for function in functions:
             lark.strict = bool(function.strict)
@@ -71,7 +76,7 @@ class Constraint:
                 raise RequestError("The schema is nested too deeply.", param="tools") from None
         call = lark.rule(either(choices))
         more = f"({lark.text(format.between)} {call})*" if several and format.between else ""
-        return f"{lark.text(format.lead)} {call} {more} {lark.text(format.after)}"
+        return f"{call} {more} {lark.text(format.after)}"
 
     def _ending(self, ends: Sequence[str]) -> str:
         return either(["", *map(self._lark.text, ends)])
@@ -79,7 +84,9 @@ class Constraint:
     def _grammar(self, start: str) -> str:
         text = "\n".join([f"start: {start.strip()}", *self._lark.rules])
         if len(text.encode()) > MAX_GRAMMAR_BYTES:
-            raise RequestError(f"The schema, pattern or choices are larger than {MAX_GRAMMAR_BYTES >> 10} KiB.")
+            raise RequestError(
+                f"The schema, pattern or choices are larger than {MAX_GRAMMAR_BYTES >> 10} KiB."
+            )
         return text
 
 

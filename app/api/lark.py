@@ -72,7 +72,11 @@ class Lark:
     def through(self, marker: str) -> str:
         """Any text, to the end of the first such marker. One that has a token may still be spelled out."""
         spelled = self.rule(self.terminal(f"{ANY} {literal(marker)}"), "[lazy]")
-        return either([spelled, f"{self.terminal(ANY)} {self.text(marker)}"]) if marker in self._tokens else spelled
+        return (
+            either([spelled, f"{self.terminal(ANY)} {self.text(marker)}"])
+            if marker in self._tokens
+            else spelled
+        )
 
     def json(self, schema: Mapping[str, Any]) -> str:
         return self.rule(json_rule(schema, self.strict, self._warnings))

@@ -9,11 +9,11 @@ import transformers
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from app.api.chat_format import ChatFormat
-from app.config import ServerConfig
+from tests.support.chats import chat_format, markers
 from tests.support.engine import Engine
 from tests.support.local import LocalServer
 from tests.support.server import accepted
+from tests.support.templates import template
 
 CHAT = [{"role": "user", "content": "Weather?"}]
 CITY = {"type": "object", "properties": {"city": {"$ref": "#/$defs/city"}}, "required": ["city"]}
@@ -145,7 +145,6 @@ def test_thinking_is_free_and_the_answer_after_it_is_constrained(tiny, tmp_path,
         ({"tools": [{"type": "web_search"}]}, "tools.0"),
         ({"response_format": {"type": "json_schema"}}, "json_schema is missing"),
         ({"response_format": {"type": "json_object"}, "guided_regex": "a"}, "only one of"),
-        ({"structured_outputs": {"grammar": "root ::= 'a'"}}, "structured_outputs.grammar"),
         ({"guided_regex": "a", "min_tokens": 3}, "min_tokens"),
         ({"guided_regex": "[a"}, "cannot be used"),
         ({"guided_choice": ["a" * 300_000]}, "256 KiB"),
@@ -174,16 +173,54 @@ def test_a_grammar_that_would_crash_or_stall_is_refused_while_a_stream_flows(tin
         assert server.text("a", guided_choice=["yes"]) == "yes"
 
 
+def test_a_stop_string_applies_to_the_answer_only(tiny):
+    engine = Engine(tiny(), {"method": "ngram"})
+    script_answer(engine, engine.tokenizer.encode("<think>Observation: none</think>Act. Observation: x</s>"))
+    with LocalServer(engine, chat_template=template("qwen3")) as server:
+        (choice,) = server.ask(CHAT, stop=["Observation:"], max_tokens=80)["choices"]
+    assert (choice["message"]["reasoning_content"], choice["message"]["content"]) == (
+        "Observation: none",
+        "Act. ",
+    )
+    assert choice["stop_reason"] == "Observation:"
+
+
 @pytest.mark.parametrize(
-    ("template", "parser"),
+    ("family", "answer"),
     [
-        ("{{ messages }}", "hermes"),
-        ("{% if tools %}<tool_call>{% endif %}", "hermes"),
-        ("{% if tools is defined %}Environment: ipython{% endif %}", "llama3_json"),
-        ("{% if tools %}<tool_call><arg_key>{% endif %}", None),
-        ("{{ tools }}[TOOL_CALLS]", None),
+        (
+            "gptoss",
+            "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant<|channel|>commentary to=functions.weather "
+            '<|constrain|>json<|message|>{"city": "CITY"}<|call|>',
+        ),
+        (
+            "gemma4",
+            '<|channel>thought\nHm<channel|><|tool_call>call:weather{city:<|"|>CITY<|"|>}<tool_call|><|tool_response>',
+        ),
+        (
+            "glm4_7",
+            "Hm</think><tool_call>weather<arg_key>city</arg_key><arg_value>CITY</arg_value></tool_call><|observation|>",
+        ),
     ],
+    ids=["gptoss", "gemma4", "glm4_7"],
 )
-def test_the_template_shows_how_the_model_writes_calls(tiny, template, parser):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny())
-    assert ChatFormat.of(tokenizer, ServerConfig(model="m", chat_template=template), {}).tool_parser == parser
+def test_a_call_in_special_tokens_ends_at_its_own_token_and_strict_mends_it(tiny, tmp_path, family, answer):
+    model = shutil.copytree(tiny(vocab_size=272), tmp_path / "model")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    tokenizer.add_tokens(markers(chat_format(template(family))), special_tokens=True)
+    tokenizer.save_pretrained(model)
+    engine = Engine(str(model), {"method": "ngram"})
+    script_answer(engine, tokenizer.encode(answer.replace("CITY", "Lisa") + "and on"))
+    # The template's own prompt is too long for the tiny model, and only its ending matters here.
+    brief = "{% if false %}" + template(family) + "{% endif %}?" + "<think>" * (family == "glm4_7")
+    with LocalServer(engine, chat_template=brief) as server:
+        for strict, choice, city in (
+            (False, "auto", "Lisa"),
+            (True, "auto", "Lima"),
+            (False, "required", "Lima"),
+        ):
+            tools = [{"function": {"name": "weather", "parameters": CITY, "strict": strict}}]
+            (found,) = server.ask(CHAT, tools=tools, tool_choice=choice, max_tokens=120)["choices"]
+            message = found["message"]
+            assert (found["finish_reason"], calls(message)) == ("tool_calls", [("weather", {"city": city})])
+            assert (message["reasoning_content"], message["content"]) == ("Hm", None)

@@ -1,35 +1,30 @@
-"""Tool calls and thinking, cut into pieces of every size."""
+"""Tool calls and thinking as models really write them, well or badly, cut into pieces of every size."""
 
+import functools
 import json
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from app.api.reasoning import Reasoning, phase_after
-from app.api.tools import FORMATS, ToolCalls
+from app.api.tools import PARSERS
+from app.api.tools.parameters import typed
+from tests.support.chats import QUESTION, Chats, read, read_at_every_size
+from tests.support.templates import template
 
 TRICKY = {"text": 'a } and a " and </tool_call>', "more": [{"x": "\\"}], "雪": None}
 FIRST, SECOND = json.dumps({"name": "note", "arguments": TRICKY}), '{"arguments": {"n": 1}, "name": "add"}'
 CALLS = [("note", TRICKY), ("add", {"n": 1})]
 LLAMA = "; ".join(text.replace('"arguments"', '"parameters"') for text in (FIRST, SECOND))
+OPEN_STRING = '{"name": "note", "arguments": {"a": "b\nc'
+XML, XML_END = "<tool_call>\n<function=add>\n<parameter=n>\n", "</parameter>\n</function>\n</tool_call>"
+TOOLS = [{"function": {"name": name}} for name in ("note", "add")]
+PLAIN = "{% for m in messages %}{{ m.content }}{% endfor %}"
 
 
-def pieces(text, size):
-    return [(text[at : at + size], at + size >= len(text)) for at in range(0, len(text), size)]
-
-
-def read_calls(format, text, size, most=None):
-    parser, content, calls = ToolCalls(FORMATS[format], {"note", "add"}, most), "", {}
-    for piece, last in pieces(text, size):
-        said, deltas = parser.add(piece, last)
-        content += said
-        for delta in deltas:
-            assert ("id" in delta) == (delta["index"] not in calls)
-            calls.setdefault(delta["index"], [delta["function"].get("name"), ""])[1] += delta["function"][
-                "arguments"
-            ]
-    return content, list(map(tuple, calls.values()))
+@functools.cache
+def chat(format, **fields):
+    return Chats(PLAIN, tool_call_parser=format).prepare(tools=TOOLS, **fields)
 
 
 @pytest.mark.parametrize(
@@ -50,32 +45,98 @@ def read_calls(format, text, size, most=None):
         ("llama3_json", f"<|python_tag|>{LLAMA}\n", "", CALLS),
         ("llama3_json", ' {"name": "Ada", "parameters": {}} is JSON', None, []),
         ("llama3_json", f"Say {LLAMA}", None, []),
+        (
+            "hermes",
+            f"<tool_call>\n{FIRST[:-1]}\n</tool_call>\n<tool_call>\n{SECOND}\n</tool_call>",
+            "",
+            CALLS,
+        ),
+        (
+            "hermes",
+            f"<tool_call>\n{FIRST[:-2]}\n</tool_call>\n<tool_call>\n{SECOND}\n</tool_call>",
+            "",
+            CALLS,
+        ),
+        ("hermes", f"<tool_call>{SECOND[:-1]}<tool_call>{FIRST}", "", CALLS[::-1]),
+        (
+            "hermes",
+            f"<tool_call>{OPEN_STRING}\n</tool_call><tool_call>{SECOND}",
+            "",
+            [("note", {"a": "b\nc"}), CALLS[1]],
+        ),
+        (
+            "hermes",
+            f"<tool_call>{{oops</tool_call><tool_call>{SECOND}",
+            "<tool_call>{oops</tool_call>",
+            CALLS[1:],
+        ),
+        ("mistral", f'[TOOL_CALLS] [{FIRST[:-1]}, "id": "a1b2c3d4e"}}, {SECOND}]', "", CALLS),
+        (
+            "mistral",
+            'So.[TOOL_CALLS]add[CALL_ID]a1b2c3d4e[ARGS]{"n": 1[TOOL_CALLS]add{"n": 1}',
+            "So.",
+            CALLS[1:] * 2,
+        ),
+        ("phi4_mini_json", f"import functools\nfunctools[{FIRST}, {SECOND}]", "import functools", CALLS),
+        (
+            "qwen3_xml",
+            f"{XML}1\n</function>\n</tool_call>\n{XML}1\n{XML_END}",
+            f"{XML}1\n</function>\n</tool_call>",
+            CALLS[1:],
+        ),
+        ("qwen3_xml", f"{XML}a </parameter> tag\n{XML_END}", "", [("add", {"n": "a </parameter> tag"})]),
+        ("qwen3_xml", f"{XML}{{'a': [True, None]}}\n{XML_END}", "", [("add", {"n": {"a": [True, None]}})]),
+        ("qwen3_xml", f"{XML}NaN\n{XML_END}", "", [("add", {"n": "NaN"})]),
+        ("qwen3_xml", f"{XML}cut off", None, []),
+        ("gemma4", "<|tool_call>call:add{n:<tool_call|>", None, []),
     ],
 )
-def test_calls_come_out_whole_at_every_chunk_size(format, text, content, calls):
-    for size in range(1, len(text) + 1):
-        said, found = read_calls(format, text, size)
-        assert said == (text if content is None else content)
-        assert [(name, json.loads(arguments)) for name, arguments in found] == calls
+def test_calls_come_out_whole_and_nothing_else_is_dropped(format, text, content, calls):
+    _, said, found = read_at_every_size(chat(format), text)
+    assert said == (text if content is None else content)
+    assert [(name, json.loads(arguments)) for name, arguments in found] == calls
 
 
-def test_arguments_stream_before_the_call_ends_and_one_call_can_be_the_limit():
-    assert read_calls("hermes", '<tool_call>{"name": "add", "arguments": {"n": 1', 1) == (
-        "",
-        [("add", '{"n": 1')],
-    )
-    assert [name for name, _ in read_calls("llama3_json", LLAMA, 7, most=1)[1]] == ["note"]
+@pytest.mark.parametrize(
+    "format", ["hermes", "llama3_json", "mistral", "deepseek_v3", "deepseek_v31", "openai"]
+)
+def test_json_arguments_stream_before_the_call_ends(format):
+    begun = PARSERS[format][0].write("add", {"n": 12}).partition("12")[0] + "12"
+    call, arguments = chat(format).reader().add(begun, False)
+    assert (call.name, arguments.text) == ("add", '{"n": 12')
 
 
-FRAGMENTS = ["<tool_call>", "</tool_call>", "<tool", FIRST, SECOND, "{", "}", '"', " ", "\n", ";", "a", "\\"]
+def test_one_call_can_be_the_limit():
+    assert [name for name, _ in read(chat("llama3_json", parallel_tool_calls=False), LLAMA, 7)[2]] == ["note"]
 
 
-@given(st.lists(st.sampled_from(FRAGMENTS), min_size=1, max_size=8), st.sampled_from(sorted(FORMATS)))
-def test_any_text_reads_the_same_however_it_is_cut(fragments, format):
-    text = "".join(fragments)
-    content, calls = read_calls(format, text, len(text))
-    assert read_calls(format, text, 1) == read_calls(format, text, 5) == (content, calls)
-    assert calls or content == text
+@given(st.data(), st.sampled_from(sorted(PARSERS)))
+def test_any_text_reads_the_same_however_it_is_cut(data, format):
+    call = PARSERS[format][0].write("note", TRICKY)
+    cut = st.integers(0, len(call))
+    fragment = st.builds(lambda a, b: call[a:b], cut, cut) | cut.map(lambda end: call[:end])
+    text = "".join(data.draw(st.lists(fragment | st.sampled_from([call, *'{}" \n;\\']), max_size=6))) + "."
+    whole = read(chat(format), text, len(text))
+    assert read(chat(format), text, 1) == read(chat(format), text, 5) == whole
+    assert whole[2] or whole[1] == text
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"type": "string"}, "true", "true"),
+        ({"type": ["string", "null"]}, "12", "12"),
+        ({"type": ["string", "null"]}, "null", None),
+        ({"enum": ["1", 2]}, "1", "1"),
+        ({"type": "number"}, " 12 ", 12),
+        ({"type": "integer"}, "twelve", "twelve"),
+        ({"type": "array"}, "1, 2", "1, 2"),
+        ({"$ref": "#/properties/x"}, "[1]", [1]),
+        ({"type": 7, "anyOf": "?", "enum": {}}, "[1]", [1]),
+    ],
+)
+def test_the_schema_gives_a_tagged_value_its_type(schema, text, value):
+    assert typed(text, "x", {"properties": {"x": schema}}) == value
 
 
 @pytest.mark.parametrize(
@@ -93,7 +154,53 @@ def test_any_text_reads_the_same_however_it_is_cut(fragments, format):
     ],
 )
 def test_thinking_is_parted_from_the_answer_at_every_chunk_size(prompt, text, expected):
-    for size in range(1, len(text) + 1):
-        parser = Reasoning(phase_after(prompt))
-        parts = [parser.add(*piece) for piece in pieces(text, size)]
-        assert tuple(map("".join, zip(*parts, strict=True))) == expected
+    prepared = Chats(PLAIN, reasoning_parser="qwen3").prepare([{"role": "user", "content": prompt}])
+    assert read_at_every_size(prepared, text) == (*expected, [])
+
+
+@pytest.mark.parametrize("ending", ["", "\n</think>\n\n"])
+def test_a_call_that_begins_before_the_thinking_ends_is_a_call(ending):
+    text = f"<think>\nI will add.\n<tool_call>\n{SECOND}\n</tool_call>{ending}"
+    prepared = Chats(template("qwen3")).prepare(tools=TOOLS)
+    assert read_at_every_size(prepared, text) == ("I will add.", "", [("add", '{"n": 1}')])
+
+
+def test_a_draft_in_the_free_thinking_is_not_the_call_that_a_grammar_forces():
+    draft = f"<tool_call>{FIRST}</tool_call>"
+    prepared = Chats(template("qwen3")).prepare(tools=TOOLS, tool_choice="required")
+    assert read(prepared, f"<think>{draft}</think><tool_call>{SECOND}", 3) == (
+        draft,
+        "",
+        [("add", '{"n": 1}')],
+    )
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5_think", "glm4moe"])
+@pytest.mark.parametrize(
+    ("begun", "expected"),
+    [("<think>\nFirst I", ("\nadd.", "Two.")), ("<think>\nHm.\n</think>\n\nI", ("", "\nadd.</think>Two."))],
+)
+def test_a_continued_message_goes_on_where_it_was(family, begun, expected):
+    messages = [*QUESTION, {"role": "assistant", "content": begun}]
+    prepared = Chats(template(family)).prepare(messages, continue_final_message=True)
+    assert read_at_every_size(prepared, "\nadd.</think>Two.") == (*expected, [])
+
+
+def test_harmony_as_the_model_writes_it_has_a_preamble_and_the_function_after_the_channel():
+    text = (
+        "<|channel|>analysis<|message|>Add.<|end|><|start|>assistant<|channel|>commentary<|message|>Adding.<|end|>"
+        '<|start|>assistant<|channel|>commentary to=functions.add <|constrain|>json<|message|>{"n": 1}<|call|>'
+    )
+    chats = Chats(template("gptoss"), "special")
+    tools = [
+        {"function": {"name": "add", "description": "", "parameters": {"type": "object"}, "strict": True}}
+    ]
+    prepared = chats.prepare(tools=tools)
+    assert read_at_every_size(prepared, text) == ("Add.", "Adding.", [("add", '{"n": 1}')])
+    assert chats.allows(prepared, text)
+
+
+def test_special_tokens_that_are_no_markup_stay_out_of_the_text_unless_they_are_asked_for():
+    chats, text = Chats(template("qwen3"), "special"), "<think>a<s>b</think>c<s>d"
+    assert read_at_every_size(chats.prepare(), text) == ("ab", "cd", [])
+    assert read(chats.prepare(skip_special_tokens=False), text, 1) == ("a<s>b", "c<s>d", [])

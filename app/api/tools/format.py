@@ -29,7 +29,7 @@ class ToolFormat(ABC):
     """Calls are written as: the first opening, `lead`, the calls with `between` between them, `after`."""
 
     signs: tuple[str, ...]  # patterns that its chat templates all have
-    openings: tuple[str, ...]  # with none, calls come only in place of text
+    openings: tuple[str, ...]  # any after the first include `lead`; with none, calls replace the text
     lead: str = ""
     between: str  # empty if a turn has only one call
     after: str = ""

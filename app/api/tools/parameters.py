@@ -60,7 +60,9 @@ def branches(schema: Any, root: Schema) -> list[Schema]:
             found += [{"type": _TYPES[type(value)], "const": value} for value in values]
         else:
             named = each.get("type")
-            kinds = [kind for kind in _TYPES.values() if kind in (named if isinstance(named, list) else [named])]
+            kinds = [
+                kind for kind in _TYPES.values() if kind in (named if isinstance(named, list) else [named])
+            ]
             kinds += ["null"] * bool(kinds and each.get("nullable") is True)
             found += [each | {"type": kind} for kind in kinds or _TYPES.values()]
     return found + [{"type": kind, "$ref": ""} for kind in _TYPES.values()]
@@ -76,7 +78,9 @@ def _referred(reference: Any, root: Schema) -> Schema | None:
         return None
     target: Any = root
     for step in reference.split("/")[1:]:
-        target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, Mapping) else None
+        target = (
+            target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, Mapping) else None
+        )
     return target if isinstance(target, Mapping) else None
 
 
@@ -116,7 +120,8 @@ def string_terminal(branch: Schema) -> str:
 def typed(text: str, key: str, root: Schema) -> Any:
     """The value that a parameter's text stands for. It stays text unless it is of a type that is allowed."""
     schemas = [
-        part(each, "properties", dict).get(key, each.get("additionalProperties")) for each in branches(root, root)
+        part(each, "properties", dict).get(key, each.get("additionalProperties"))
+        for each in branches(root, root)
         if each["type"] == "object"
     ]
     allowed = [branch for schema in schemas or [{}] for branch in branches(schema, root)]

@@ -80,7 +80,9 @@ class TaggedFormat(ToolFormat):
                 choices += [lark.text(word + self.after_value) for word in words]
             elif branch["type"] == "string":
                 lark.unenforced(parameters.beyond(branch))
-                choices.append(lark.closed(f"{parameters.string_terminal(branch)} & {free}", self.after_value))
+                choices.append(
+                    lark.closed(f"{parameters.string_terminal(branch)} & {free}", self.after_value)
+                )
                 if branch.keys().isdisjoint({"pattern", "minLength", "maxLength"}) and not lark.strict:
                     return choices[-1]  # which every other value is too
             else:

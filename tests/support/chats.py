@@ -1,0 +1,84 @@
+"""Chats on a maker's template with no model: how an answer is read, and what its grammar allows."""
+
+import functools
+import re
+from types import SimpleNamespace
+
+from app.api.chat import prepare
+from app.api.chat_format import ChatFormat
+from app.api.pieces import Arguments, Call, Text, Thought
+from app.api.prompts import Prompts
+from app.api.requests import ChatBody
+from app.config import ServerConfig
+from engine.grammar import Grammars
+from tests.support.models import byte_tokenizer
+
+QUESTION = [{"role": "user", "content": "?"}]
+
+
+def markers(format):
+    """Those of a chat format's markers that a maker's tokenizer may have as tokens."""
+    tools = "".join([format.tools.markup, *format.tools.preludes, *format.tools.ends]) if format.tools else ""
+    found = re.findall(
+        r"<[^<>\s=]+>|\[/?[A-Z_]+\]", tools + (format.thinking.markup if format.thinking else "")
+    )
+    return sorted(set(found) - {"</parameter>", "</function>"})
+
+
+def chat_format(template, **config):
+    files = SimpleNamespace(
+        chat_template=template, special_tokens_map={"bos_token": "<s>", "eos_token": "</s>"}
+    )
+    return ChatFormat.of(files, ServerConfig(model="m", **config), {})
+
+
+class Chats:
+    """`tokens` says what the markers are to the tokenizer: "text", "added" or "special"."""
+
+    def __init__(self, template, tokens="text", **config):
+        self.format, self.tokenizer = chat_format(template, **config), byte_tokenizer()
+        if tokens != "text":
+            add = self.tokenizer.add_special_tokens if tokens == "special" else self.tokenizer.add_tokens
+            add(markers(self.format))
+        self._size, self._end = self.tokenizer.get_vocab_size(), self.tokenizer.token_to_id("</s>")
+        spec = SimpleNamespace(max_model_len=1 << 16, vocab_size=self._size, eos_token_ids={self._end})
+        self.prompts = Prompts(self.tokenizer, self.format, spec)
+
+    def prepare(self, messages=QUESTION, **fields):
+        return prepare(ChatBody(messages=messages, **fields), self.prompts)
+
+    def allows(self, chat, answer):
+        """Token by token, through the masks that the target would get."""
+        guide, tokens = self._grammars.guide(chat.grammar), [*self.tokenizer.encode(answer).ids, self._end]
+        for at, token in enumerate(tokens):
+            guide.follow(tokens[:at])
+            if not guide.mask()[token // 8] >> token % 8 & 1:
+                return False
+        return True
+
+    @functools.cached_property
+    def _grammars(self):
+        return Grammars(self.tokenizer, self._size, [self._end])
+
+
+def read(chat, answer, size):
+    """The thinking, the text, and each call's name and arguments."""
+    reader, said, calls, previous = chat.reader(), {Thought: "", Text: ""}, [], None
+    for at in range(0, len(answer), size):
+        for piece in reader.add(answer[at : at + size], at + size >= len(answer)):
+            if isinstance(piece, Call):
+                calls.append((piece.name, ""))
+            elif isinstance(piece, Arguments):
+                assert isinstance(previous, Call | Arguments)
+                calls[-1] = (calls[-1][0], calls[-1][1] + piece.text)
+            else:
+                said[type(piece)] += piece.text
+            previous = piece
+    return said[Thought], said[Text], calls
+
+
+def read_at_every_size(chat, answer):
+    whole = read(chat, answer, len(answer))
+    for size in range(1, len(answer)):
+        assert read(chat, answer, size) == whole, size
+    return whole
