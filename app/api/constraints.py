@@ -31,8 +31,9 @@ class Constraint:
         self, functions: Sequence[Function], format: ToolFormat, several: bool, ends: Sequence[str]
     ) -> str:
         lark = self._lark
-        opening = f"{either(map(lark.text, format.preludes))} {lark.text(''.join(format.openings[:1]) + format.lead)}"
-        return f"{opening} {self._calls(functions, format, several, True)} {self._ending(ends)}"
+        prelude = either(map(lark.text, format.preludes))
+        opening = lark.text("".join(format.openings[:1]) + format.lead)
+        return f"{prelude} {opening} {self._calls(functions, format, several, True)} {self._ending(ends)}"
 
     def after_thinking(self, *replies: str) -> str:
         """One of the replies. A model that thinks first may think freely."""

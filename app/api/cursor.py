@@ -1,4 +1,4 @@
-"""Reads text that is still arriving. A step that cannot be decided yet yields, and goes on when there is more.
+"""Reads text that is still arriving. A step that cannot be decided yet yields until there is more.
 
 So a parser made of these steps gives the same result however the text is cut up.
 """

@@ -190,8 +190,8 @@ def test_a_stop_string_applies_to_the_answer_only(tiny):
     [
         (
             "gptoss",
-            "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant<|channel|>commentary to=functions.weather "
-            '<|constrain|>json<|message|>{"city": "CITY"}<|call|>',
+            "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant<|channel|>commentary"
+            ' to=functions.weather <|constrain|>json<|message|>{"city": "CITY"}<|call|>',
         ),
         (
             "gemma4",

@@ -188,8 +188,10 @@ def test_a_continued_message_goes_on_where_it_was(family, begun, expected):
 
 def test_harmony_as_the_model_writes_it_has_a_preamble_and_the_function_after_the_channel():
     text = (
-        "<|channel|>analysis<|message|>Add.<|end|><|start|>assistant<|channel|>commentary<|message|>Adding.<|end|>"
-        '<|start|>assistant<|channel|>commentary to=functions.add <|constrain|>json<|message|>{"n": 1}<|call|>'
+        "<|channel|>analysis<|message|>Add.<|end|>"
+        "<|start|>assistant<|channel|>commentary<|message|>Adding.<|end|>"
+        "<|start|>assistant<|channel|>commentary to=functions.add <|constrain|>json"
+        '<|message|>{"n": 1}<|call|>'
     )
     chats = Chats(template("gptoss"), "special")
     tools = [

@@ -1,4 +1,4 @@
-"""Each family's calls as its maker's template renders them: they are read back, and its grammars allow them."""
+"""Each family's calls as its maker's template renders them: they are read back, and grammars allow them."""
 
 import functools
 import json
@@ -123,6 +123,11 @@ def answer(family, calls, content=""):
     return functools.reduce(str.removesuffix, [*ENDS, "<|return|>"], whole.removeprefix(prompt))
 
 
+def ended(written, tokens):
+    """A format's own ending counts only where it is a token."""
+    return written.removesuffix("<|call|>").removesuffix("<|tool_response>") if tokens == "text" else written
+
+
 def loaded(calls):
     return json.dumps([(name, json.loads(arguments)) for name, arguments in calls], sort_keys=True)
 
@@ -156,8 +161,8 @@ def test_the_format_writes_what_it_reads_and_the_example_or_a_stranger_is_text(f
 @pytest.mark.parametrize("tokens", ["text", "added", "special"])
 @pytest.mark.parametrize("family", DISTINCT)
 def test_a_grammar_allows_what_the_template_renders_and_no_wrong_argument(family, tokens):
-    allows, right = chats(family, tokens).allows, answer(family, CALLS)
-    wrong = answer(family, [("note", ARGUMENTS | {"count": "many"})])
+    allows, right = chats(family, tokens).allows, ended(answer(family, CALLS), tokens)
+    wrong = ended(answer(family, [("note", ARGUMENTS | {"count": "many"})]), tokens)
     for chat in prepare(family, tokens, tool_choice="required"), prepare(family, tokens, strict=True):
         assert allows(chat, right)
         assert not allows(chat, wrong)
@@ -191,7 +196,7 @@ def test_thinking_may_come_before_an_answer_under_a_schema(family, tokens):
         written = f"<|channel>thought\n{THOUGHT}\n<channel|>{place}"
     assert (allows(chat, written), read(chat, written, 5)) == (True, (THOUGHT, place, []))
     assert not allows(chat, written.replace("[1]", "1"))
-    assert allows(chat, answer(family, CALLS))
+    assert allows(chat, ended(answer(family, CALLS), tokens))
 
 
 @pytest.mark.parametrize("family", ["qwen3_coder", "gemma4"])
@@ -225,3 +230,22 @@ def test_a_request_overrides_the_default_template_variables():
     quiet = Chats(template("qwen3"), default_chat_template_kwargs={"enable_thinking": False})
     assert quiet.prepare().expected.phase == "answering"
     assert quiet.prepare(chat_template_kwargs={"enable_thinking": True}).expected.phase == "undecided"
+
+
+@pytest.mark.parametrize("family", ["qwen3_coder", "glm4moe", "gemma4"])
+def test_unions_lists_and_a_schema_that_holds_itself_are_enforced_outside_json(family):
+    properties = {
+        "id": {"type": ["string", "integer", "null"]},
+        "kids": {"type": "array", "items": {"$ref": "#"}, "minItems": 1, "maxItems": 2},
+    }
+    schema = {"type": "object", "properties": properties, "required": ["id"], "additionalProperties": False}
+    function = {"name": "tree", "description": "", "parameters": schema, "strict": True}
+    chat, allows = prepare(family, tools=[{"function": function}]), chats(family).allows
+    for arguments, valid in [
+        ({"id": None}, True),
+        ({"id": 12, "kids": [{"id": "a", "kids": [{"id": 1}]}, {"id": 2}]}, True),
+        ({"id": "a", "kids": []}, False),
+        ({"id": "a", "kids": [{"id": 1}] * 3}, False),
+        ({"id": "a", "kids": [{"id": True}]}, False),
+    ]:
+        assert allows(chat, ended(answer(family, [("tree", arguments)]), "text")) == valid, arguments

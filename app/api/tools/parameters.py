@@ -20,6 +20,7 @@ _TYPES = {
     dict: "object",
 }
 _MOST_STEPS = 1024  # references may form a loop
+_HARMLESS = {"title", "description", "default", "examples", "type", "$defs"}  # to override
 _COMBINING = {"allOf", "not", "if", "$ref"}
 _OF_OBJECTS = {
     "patternProperties",
@@ -52,10 +53,10 @@ def branches(schema: Any, root: Schema) -> list[Schema]:
         each = dict(each) if isinstance(each, Mapping) else {}
         if (target := _referred(each.get("$ref"), root)) is not None:
             del each["$ref"]
-            pending.append({**target, **each})
+            pending.append(_both(target, each))
         elif key := _union(each):
             options = [option if isinstance(option, Mapping) else {} for option in each.pop(key)]
-            pending += [{**each, **option} for option in reversed(options)]
+            pending += [_both(each, option) for option in reversed(options)]
         elif values := [each["const"]] if "const" in each else part(each, "enum", list):
             found += [{"type": _TYPES[type(value)], "const": value} for value in values]
         else:
@@ -66,6 +67,14 @@ def branches(schema: Any, root: Schema) -> list[Schema]:
             kinds += ["null"] * bool(kinds and each.get("nullable") is True)
             found += [each | {"type": kind} for kind in kinds or _TYPES.values()]
     return found + [{"type": kind, "$ref": ""} for kind in _TYPES.values()]
+
+
+def _both(first: Schema, second: Schema) -> Schema:
+    """Where the two set the same keyword, the first's demand is kept as an `allOf`."""
+    lost = {
+        key: first[key] for key in first if key not in _HARMLESS and first[key] != second.get(key, first[key])
+    }
+    return {**first, **second} | ({"allOf": [lost, {}]} if lost else {})
 
 
 def _union(schema: Schema) -> str | None:
