@@ -2,11 +2,13 @@
 
 import functools
 import json
+import re
 import time
 from collections.abc import Callable, Collection, Sequence
 from typing import TypeVar
 
 from llguidance import LLMatcher, LLTokenizer
+from llguidance.gbnf_to_lark import any_to_lark
 from tokenizers import Tokenizer
 
 from engine.errors import RequestError
@@ -14,6 +16,12 @@ from engine.errors import RequestError
 T = TypeVar("T")
 
 _STEP_SECONDS = 0.25  # of CPU time; a usual step takes a thousandth of that, and other streams wait for it
+_NESTED = re.compile(r'(?m)^(\w+): %grammar (".*")$')
+
+
+def nested(grammar: str) -> str:
+    """A client's GBNF or Lark as the whole body of a rule. Converting it is slow, and left for compiling."""
+    return f"%grammar {json.dumps(grammar)}"
 
 
 class Guide:
@@ -82,13 +90,34 @@ class Grammars:
     def _compile(self, grammar: str) -> LLMatcher:
         if self._vocabulary is None:
             raise RequestError(self._refusal)
-        matcher = LLMatcher(self._vocabulary, grammar, log_level=0)
+        matcher = LLMatcher(self._vocabulary, _NESTED.sub(self._as_lark, grammar), log_level=0)
         matcher.compute_bitmask()  # the first is the slowest, and shows a grammar that allows nothing
         if matcher.is_error():
             cause = " ".join(matcher.get_error().partition("<state>")[0].split())
             cause = "it allows no answer" if cause.startswith("NoExtension") else cause
             raise RequestError(f"The schema or pattern cannot be used: {cause}")
         return matcher
+
+    def _as_lark(self, rule: re.Match[str]) -> str:
+        try:
+            lark = any_to_lark(json.loads(rule[2]))
+            # On its own first, so that an error has its own line numbers, and a stray brace is one.
+            error = LLMatcher.validate_grammar(f"{lark}\n", self._vocabulary)
+        except Exception as cause:  # the converter raises plain exceptions
+            lark, error = "", f"it is read as GBNF, having no Lark rule named start: {cause}"
+        body = f"%lark {{\n{lark}\n}}"
+        if error := error or self._rollback_error(body):
+            raise RequestError(f"The grammar cannot be used: {' '.join(error.split())[:500]}")
+        return f"{rule[1]}: {body}"
+
+    def _rollback_error(self, body: str) -> str:
+        """Guesses must be taken back, which some of Lark's options rule out."""
+        assert self._vocabulary
+        matcher = LLMatcher(self._vocabulary, f"start: <[0]> <[0]> rest\nrest: {body}", log_level=0)
+        matcher.consume_token(0)
+        matcher.rollback(1)
+        error = matcher.get_error().partition("\n")[0]
+        return error if "rollback" in error else ""
 
 
 def _for_fragments(tokenizer: Tokenizer) -> str:

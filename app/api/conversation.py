@@ -1,17 +1,23 @@
 """The messages and tools of a chat."""
 
-import contextlib
-import json
 from typing import Any, Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, model_validator
 
 from app.api.body import Body, Many
+
+REASONING_NAMES = ("reasoning_content", "thinking", "reasoning")  # clients and templates each use any
 
 
 class TextPart(Body):
     type: Literal["text"]
     text: str
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_refusal(cls, part: Any) -> Any:
+        refusal = isinstance(part, dict) and part.get("type") == "refusal"
+        return {"type": "text", "text": part.get("refusal")} if refusal else part
 
 
 class Function(Body):
@@ -32,7 +38,7 @@ class NamedTool(Tool):
 
 class CalledFunction(Body):
     name: str
-    arguments: str | dict[str, Any] = "{}"
+    arguments: str | dict[str, Any] | None = "{}"
 
 
 class ToolCall(Body):
@@ -47,14 +53,17 @@ class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Many[TextPart] | None = None
     tool_calls: Many[ToolCall] | None = None
+    refusal: str | None = Field(default=None, exclude=True)
 
     def for_template(self) -> dict[str, Any]:
         parts = self.content
         content = "\n".join(part.text for part in parts) if isinstance(parts, list) else parts or ""
         role = "system" if self.role == "developer" else self.role
-        message: dict[str, Any] = self.model_dump(exclude_none=True) | {"role": role, "content": content}
-        for call in message.pop("tool_calls", ()):  # templates expect arguments as an object
-            with contextlib.suppress(ValueError, TypeError, RecursionError):
-                call["function"]["arguments"] = json.loads(call["function"]["arguments"])
-            message.setdefault("tool_calls", []).append(call)
-        return message
+        message: dict[str, Any] = self.model_dump(exclude_none=True)
+        message |= {"role": role, "content": content or self.refusal or ""}
+        if (calls := message.pop("tool_calls", None)) and role == "assistant":
+            message["tool_calls"] = calls
+            for call in calls:
+                call["function"].setdefault("arguments", "{}")
+        given = [text for name in REASONING_NAMES if isinstance(text := message.pop(name, None), str)]
+        return message | dict.fromkeys(REASONING_NAMES, max(given, key=bool)) if given else message

@@ -1,10 +1,15 @@
 """Turns a chat's messages and tools into a prompt."""
 
 import json
+import re
+from dataclasses import replace
 from typing import Any
 
+from app.api import past_calls, turns
+from app.api.chat_format import ChatFormat
 from app.api.prompts import Prompts
 from app.api.requests import ChatBody
+from app.api.template import Abilities, Template, Turn
 from app.api.tools import EXAMPLE_CALL, ToolFormat
 from engine.errors import RequestError
 
@@ -17,49 +22,82 @@ _RESERVED = {
     "documents",
     "return_assistant_tokens_mask",
 }
+_BARE_FUNCTION = {"description": "", "parameters": {"type": "object", "properties": {}}}
+_THINKING_TAGS = re.compile(r"(?:<think>\s*)?(?:</think>\s*)?\Z")
 
 
 def render(body: ChatBody, prompts: Prompts, format: ToolFormat) -> tuple[int, ...]:
+    return prompts.from_text(as_text(body, prompts.format, format.write), add_special_tokens=False)
+
+
+def as_text(body: ChatBody, chat_format: ChatFormat, write: past_calls.Write) -> str:
     if reserved := _RESERVED & body.chat_template_kwargs.keys():
         raise RequestError(f"chat_template_kwargs cannot set {min(reserved)}.", param="chat_template_kwargs")
-    variables = body.model_dump(include={"reasoning_effort"}, exclude_none=True) | body.chat_template_kwargs
-    variables["add_generation_prompt"] = body.add_generation_prompt and not body.continue_final_message
-    variables["continue_final_message"] = body.continue_final_message
-    messages = [message.for_template() for message in body.messages]
+    template = Template.choose(chat_format.templates, chat_format.special_tokens, bool(body.tools))
+    try:
+        return _render(body, template, template.can, write)
+    except RequestError:
+        if not (body.tools and template.can.tools):
+            raise
+    # A template that spells out schemas itself does not know all that a schema may hold.
+    return _render(body, template, replace(template.can, tools=False), write)
+
+
+def _render(body: ChatBody, template: Template, can: Abilities, write: past_calls.Write) -> str:
+    messages = past_calls.fit([message.for_template() for message in body.messages], can, write)
     tools = [tool.model_dump(exclude_none=True) for tool in body.tools]
-    if prompts.format.knows_tools:
-        variables["tools"] = tools or None
-        if not prompts.format.shows_calls:
-            messages = [with_calls_as_text(message, format) for message in messages]
-    elif tools or any("tool_calls" in message for message in messages):
-        messages = spell_out(messages, tools, format)
-    return prompts.from_chat(messages, **variables)
+    if tools and not can.tools:
+        messages, tools = _with_offer(messages, tools, write), []
+    if not can.bare_tools:
+        tools = [tool | {"function": _completed(tool["function"])} for tool in tools]
+    messages = turns.fit(messages, can, any(message.role == "user" for message in body.messages))
+    variables = _effort(body.reasoning_effort, can) | body.chat_template_kwargs | {"tools": tools or None}
+    if body.continue_final_message:
+        if not body.messages[-1].content:  # it has been given a space, if the template refuses an empty one
+            messages[-1]["content"] = (messages[-1]["content"] or "").strip()
+        return _continued(messages, template, variables)
+    ending = {"add_generation_prompt": body.add_generation_prompt, "continue_final_message": False}
+    return template.render(messages, variables | ending)
 
 
-def with_calls_as_text(message: dict[str, Any], format: ToolFormat) -> dict[str, Any]:
-    """For a chat template that shows only a message's content."""
-    functions = [each["function"] for each in message.get("tool_calls", ())]
-    parts = [message["content"], *(format.write(each["name"], each["arguments"]) for each in functions)]
-    return message | {"content": "\n".join(filter(None, parts))}
+def _completed(function: dict[str, Any]) -> dict[str, Any]:
+    function = {"name": function["name"]} | _BARE_FUNCTION | function
+    return function | {"parameters": function["parameters"] or _BARE_FUNCTION["parameters"]}
 
 
-def spell_out(
-    messages: list[dict[str, Any]], tools: list[dict[str, Any]], format: ToolFormat
-) -> list[dict[str, Any]]:
-    """For a chat template that knows no tools: the tools, calls and results as plain text."""
-    spelled = [
-        {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
-        if message["role"] == "tool"
-        else with_calls_as_text(message, format)
-        for message in messages
-    ]
-    if not tools:
-        return spelled
+def _effort(effort: str | None, can: Abilities) -> dict[str, Any]:
+    if effort == "none" and can.thinking_switches:
+        return dict.fromkeys(can.thinking_switches, False) | (
+            {"reasoning_effort": effort} if can.no_effort else {}
+        )
+    return {} if effort is None else {"reasoning_effort": effort}
+
+
+def _continued(messages: list[Turn], template: Template, variables: dict[str, Any]) -> str:
+    """Templates close, move or drop a message's thinking, so that is put after the prompt for a new one."""
+    text = messages[-1]["content"] or ""
+    thinks = turns.only_speaks(messages[-1]) and text.lstrip().startswith("<think>")
+    if not (thinks and "</think>" not in text and "think>" in template.source):
+        try:
+            return template.render(
+                messages, variables | {"add_generation_prompt": False, "continue_final_message": True}
+            )
+        except RequestError:
+            if not turns.only_speaks(messages[-1]):
+                raise
+    prompt = template.render(
+        messages[:-1], variables | {"add_generation_prompt": True, "continue_final_message": False}
+    )
+    return (_THINKING_TAGS.sub("", prompt) if thinks else prompt) + text
+
+
+def _with_offer(messages: list[Turn], tools: list[dict[str, Any]], write: past_calls.Write) -> list[Turn]:
+    """For a chat template that knows no tools."""
     listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
-    example = format.write(*EXAMPLE_CALL)
+    example = write(*EXAMPLE_CALL)
     offer = (
         f"You can call these functions:\n<tools>\n{listed}\n</tools>\nWrite each call like this:\n{example}"
     )
-    if spelled[0]["role"] == "system":
-        offer = f"{spelled.pop(0)['content']}\n\n{offer}"
-    return [{"role": "system", "content": offer}, *spelled]
+    if messages[0]["role"] == "system":
+        offer = f"{messages.pop(0)['content']}\n\n{offer}"
+    return [{"role": "system", "content": offer}, *messages]

@@ -1,4 +1,4 @@
-"""Turns text and chats into tokens, and single tokens back into text."""
+"""Turns text into tokens, and single tokens back into text."""
 
 import functools
 import re
@@ -21,10 +21,7 @@ class Prompts:
     """Its methods release the interpreter while they tokenise, so they are best run in a thread."""
 
     def __init__(self, tokenizer: Tokenizer, chat_format: ChatFormat, spec: ModelSpec) -> None:
-        from transformers.utils.chat_template_utils import render_jinja_template
-
         self.tokenizer, self.format, self.spec = tokenizer, chat_format, spec
-        self._render = render_jinja_template
         self._longest_token = max(map(len, tokenizer.get_vocab()))
         added = tokenizer.get_added_tokens_decoder()
         self.markers = {token.content: index for index, token in added.items()}
@@ -46,24 +43,6 @@ class Prompts:
             raise RequestError("The prompt is empty.", param="prompt")
         self.check_ids(prompt, "prompt")
         return tuple(prompt)
-
-    def from_chat(self, messages: list[dict[str, Any]], **variables: Any) -> tuple[int, ...]:
-        templates = self.format.templates
-        template = templates.get("tool_use" if variables.get("tools") else "") or templates.get("default")
-        if not template:
-            raise RequestError(
-                "This model has no chat template. Set chat_template, or use /v1/completions.",
-                param="messages",
-            )
-        try:
-            rendered, _ = self._render(
-                [messages], chat_template=template, **{**self.format.special_tokens, **variables}
-            )
-        except Exception as error:  # a template can raise anything for a chat that it did not foresee
-            raise RequestError(
-                f"The chat template refused these messages: {error}", param="messages"
-            ) from None
-        return self.from_text(str(rendered[0]), add_special_tokens=False)
 
     def check_ids(self, ids: Any, param: str) -> None:
         if outside := [token for token in ids if not 0 <= token < self.spec.vocab_size]:

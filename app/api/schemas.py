@@ -1,4 +1,4 @@
-"""Schemas, patterns and choices as rules of a grammar, in llguidance's dialect of Lark."""
+"""Schemas, patterns, choices and clients' grammars as rules of a grammar, in llguidance's dialect of Lark."""
 
 import json
 from collections.abc import Mapping
@@ -6,7 +6,10 @@ from typing import Any
 
 from llguidance import regex_to_lark
 
+from app.api.enforceable import enforceable
 from app.api.structure import Structure
+from engine.errors import RequestError
+from engine.grammar import nested
 
 # A model that may write any amount of space can do so until it runs out of tokens.
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -18,6 +21,8 @@ Rules = list[str]  # the first is `answer`
 def structure_rules(structure: Structure, warnings: list[str]) -> Rules:
     if structure.regex is not None:
         return [f"answer: /{regex_to_lark(structure.regex, '')}/"]
+    if structure.grammar is not None:
+        return [f"answer: {nested(structure.grammar)}"]
     if structure.choice is not None:
         return ["answer: " + " | ".join(map(literal, structure.choice))]
     schema = {"type": "object"} if structure.json_schema is None else structure.json_schema
@@ -25,8 +30,18 @@ def structure_rules(structure: Structure, warnings: list[str]) -> Rules:
     return [f"answer: {json_rule(schema, structure.strict, warnings, bool(schema.get('required')))}"]
 
 
-def json_rule(schema: Mapping[str, Any], strict: bool, warnings: list[str], one_line: bool = True) -> str:
+def json_rule(
+    schema: Mapping[str, Any],
+    strict: bool,
+    warnings: list[str],
+    one_line: bool = True,
+    name: str = "the schema",
+) -> str:
     """The body of a rule. What cannot be enforced is added to `warnings`, or refused if `strict`."""
+    schema, losses = enforceable(schema)
+    if losses and strict:
+        raise RequestError(f"In {name}, {losses[0]} cannot be enforced. Remove it, or turn strict off.")
+    warnings += [f"In {name}, {loss} is not enforced." for loss in losses]
     styled = {**schema, "x-guidance": {**(_ONE_LINE if one_line else _INDENTED), "coerce_one_of": True}}
     return "%json " + json.dumps(styled, ensure_ascii=False, separators=(",", ":"))
 

@@ -1,0 +1,163 @@
+"""Rewrites a JSON schema into one that llguidance takes, and says what that loses."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from decimal import Decimal
+from typing import Any
+from urllib.parse import unquote
+
+from app.api.patterns import loosened
+
+Schema = dict[str, Any]
+
+_MOST_LOSSES, _LONGEST_PLACE = 64, 200
+_LARGEST = 10**18  # of the bounds on a number
+_NAMED_PARTS = ("properties", "patternProperties")
+_PARTS = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
+# With the values that ask for nothing.
+_UNENFORCED: dict[str, tuple[Any, ...]] = {
+    "not": (False,),
+    "if": (),
+    "then": (True, {}),
+    "else": (True, {}),
+    "uniqueItems": (False,),
+    "contains": (),
+    "minContains": (0,),
+    "maxContains": (),
+    "propertyNames": (True, {}),
+    "dependencies": ({},),
+    "dependentRequired": ({},),
+    "dependentSchemas": ({},),
+    "unevaluatedItems": (True, {}),
+    "unevaluatedProperties": (True, {}),
+    "$dynamicRef": (),
+    "$recursiveRef": (),
+}
+_FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"}
+_ANY_TEXT = {"unknown", "password", "binary"}
+_REMARKS = {"title", "description", "examples", "default", "$comment"}
+
+
+def enforceable(schema: Mapping[str, Any]) -> tuple[Schema, list[str]]:
+    """Only places that hold a schema are visited, so a property or a constant may look like a keyword."""
+    root: Schema = json.loads(json.dumps(schema))
+    losses: list[str] = []
+    places: list[tuple[str, Any]] = [("#", root)]
+    seen: set[int] = set()
+    for place, node in places:  # which grows: references may chain further than Python recurses
+        if not isinstance(node, dict) or id(node) in seen:
+            continue
+        seen.add(id(node))
+        place = place if len(place) <= _LONGEST_PLACE else f"...{place[-_LONGEST_PLACE:]}"
+        _rewrite(node, root)
+        losses += [f"{lost} at {place}" for lost in _drop(node)]
+        places += _parts(node, place, root)
+    if len(losses) > _MOST_LOSSES:
+        losses[_MOST_LOSSES:] = [f"a rest of {len(losses) - _MOST_LOSSES} keywords"]
+    return root, losses
+
+
+def _parts(node: Schema, place: str, root: Schema) -> Iterator[tuple[str, Any]]:
+    for keyword in _NAMED_PARTS:
+        if isinstance(named := node.get(keyword), dict):
+            yield from ((f"{place}/{keyword}/{name}", part) for name, part in named.items())
+    for keyword in _PARTS:
+        if isinstance(parts := node.get(keyword), list):
+            yield from ((f"{place}/{keyword}/{index}", part) for index, part in enumerate(parts))
+        elif parts:
+            yield f"{place}/{keyword}", parts
+    if isinstance(reference := node.get("$ref"), str):
+        yield reference, _resolved(reference, root)
+
+
+def _resolved(reference: str, root: Schema) -> Any:
+    """None for a reference that leads nowhere, which llguidance will name."""
+    start, *steps = unquote(reference).split("/")
+    node: Any = root if start == "#" else None
+    try:
+        for step in steps:
+            node = node[int(step) if isinstance(node, list) else step.replace("~1", "/").replace("~0", "~")]
+    except (LookupError, TypeError, ValueError):
+        return None
+    return node
+
+
+def _rewrite(node: Schema, root: Schema) -> None:
+    """Says in other words what llguidance can enforce in those."""
+    if node.get("not") in (True, {}):  # zod's `never` and `undefined`
+        del node["not"]
+        node["allOf"] = [False]
+    names, others = _as_keys(node.get("propertyNames"), root), node.get("allOf", [])
+    if names is not None and isinstance(others, list):
+        del node["propertyNames"]
+        if names:
+            node["allOf"] = [*others, names | {"additionalProperties": False}]
+    if (format := node.get("format")) in ("uuid1", "uuid3", "uuid4", "uuid5") and "pattern" not in node:
+        pattern = f"^H{{8}}-H{{4}}-{format[-1]}H{{3}}-[89ab]H{{3}}-H{{12}}$"
+        node |= {"format": "unknown", "pattern": pattern.replace("H", "[0-9a-f]")}
+
+
+def _as_keys(names: Any, root: Schema) -> Schema | None:
+    """The keywords that allow the keys which `propertyNames` does: none for any key. None if none do."""
+    if isinstance(names, dict) and isinstance(names.get("$ref"), str) and len(names) == 1:
+        names = _resolved(names["$ref"], root)
+    if not isinstance(names, dict) or names.get("type", "string") != "string":
+        return None
+    match [(keyword, value) for keyword, value in names.items() if keyword not in {"type", *_REMARKS}]:
+        case []:
+            return {}
+        case [("const", str(key))]:
+            return {"properties": {key: True}}
+        case [("enum", list(keys))]:
+            return {"properties": {key: True for key in keys if isinstance(key, str)}}
+        case [("pattern", str(pattern))] if loosened(pattern) == (pattern, None):
+            return {"patternProperties": {pattern: True}}
+    return None
+
+
+def _drop(node: Schema) -> Iterator[str]:
+    """Removes what llguidance refuses, and names those parts of it that asked for something."""
+    for keyword in [keyword for keyword in node if keyword in _UNENFORCED]:
+        if node.pop(keyword) not in _UNENFORCED[keyword]:
+            yield keyword
+    if isinstance(format := node.get("format"), str) and format not in _FORMATS:
+        del node["format"]
+        kinds = node.get("type", "string")
+        if format not in _ANY_TEXT and "string" in (kinds if isinstance(kinds, list) else [kinds]):
+            yield f"the format {format[:_LONGEST_PLACE]}"
+    if isinstance(node.get("pattern"), str):
+        node["pattern"], lost = loosened(node["pattern"])
+        if node["pattern"] is None:
+            del node["pattern"]
+        if lost:
+            yield f"the {lost} in the pattern" if "pattern" in node else f"the pattern with a {lost}"
+    yield from _drop_counts(node)
+    yield from _drop_numbers(node)
+
+
+def _drop_counts(node: Schema) -> Iterator[str]:
+    """Properties can be counted only if none of the named ones is optional."""
+    named, required = node.get("properties"), node.get("required", [])
+    if not (isinstance(named, dict) and isinstance(required, list)):
+        return
+    if optional := named.keys() - map(str, required):
+        if isinstance(least := node.pop("minProperties", 0), int) and least > len(required):
+            yield "minProperties"
+        if isinstance(most := node.pop("maxProperties", None), int) and (
+            node.get("additionalProperties") is not False or most < len(required) + len(optional)
+        ):
+            yield "maxProperties"
+
+
+def _drop_numbers(node: Schema) -> Iterator[str]:
+    for keyword in [keyword for keyword in node if re.fullmatch("(m|exclusiveM)(in|ax)imum", keyword)]:
+        if isinstance(bound := node[keyword], int | float) and abs(bound) > _LARGEST:
+            if (bound > 0) == keyword.endswith("aximum"):  # a tighter bound keeps the answer valid
+                node[keyword] = _LARGEST if bound > 0 else -_LARGEST
+            else:
+                del node[keyword]
+                yield keyword
+    if isinstance(step := node.get("multipleOf"), float) and len(f"{Decimal(repr(step)):f}") > 11:
+        del node["multipleOf"]
+        yield "multipleOf"

@@ -1,0 +1,144 @@
+"""Puts a history's calls and their results in the form that its template takes."""
+
+import contextlib
+import hashlib
+import json
+import re
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic_core import from_json
+
+from app.api.conversation import REASONING_NAMES
+from app.api.template import Abilities, Turn
+from app.api.turns import joined, only_speaks
+
+Write = Callable[[str, dict[str, Any]], str]  # a call as the model would write it
+
+
+@dataclass(slots=True)
+class _Exchange:
+    """A message, and the results of its calls by the index of the call that each answers."""
+
+    message: Turn
+    results: dict[int, Turn] = field(default_factory=dict)
+
+
+def fit(messages: list[Turn], can: Abilities, write: Write) -> list[Turn]:
+    exchanges = _paired(messages, can)
+    last_answer = max((at for at, each in enumerate(exchanges) if only_speaks(each.message)), default=0)
+    fitted: list[Turn] = []
+    for at, exchange in enumerate(exchanges):
+        message = exchange.message
+        if not can.shows_ids:  # then only its place tells which call a result answers
+            exchange.results = dict(sorted(exchange.results.items()))
+        if "tool_calls" not in message:
+            stray = message["role"] == "tool" and not can.stray_results
+            fitted.append(_result_as_text(message) if stray else message)
+        elif can.calls is None:
+            fitted.append(_calls_as_text(message, write))
+            fitted += [
+                result if can.results else _result_as_text(result) for result in exchange.results.values()
+            ]
+        else:
+            if not can.text_before_calls and fitted and only_speaks(fitted[-1]):
+                message["content"] = joined(fitted.pop()["content"], message["content"])
+            fitted += _as_calls(exchange, can, past=at < last_answer)
+    return fitted
+
+
+def _paired(messages: list[Turn], can: Abilities) -> list[_Exchange]:
+    """A result answers the latest call with its id, or if it has none, the next call that waits."""
+    exchanges: list[_Exchange] = []
+    by_id: dict[str, deque[tuple[_Exchange, int]]] = {}  # some clients give all their calls one id
+    for at, message in enumerate(messages):
+        if message["role"] == "tool":
+            given = str(message.get("tool_call_id") or "")
+            waiting = by_id.get(given, deque())
+            while waiting and waiting[0][1] in waiting[0][0].results:
+                waiting.popleft()
+            if waiting:
+                exchange, index = waiting[0]
+                call = exchange.message["tool_calls"][index]
+                result = {"name": call["function"]["name"]} | message | {"tool_call_id": call["id"]}
+                exchange.results[index] = result
+                continue
+            message = message | {"tool_call_id": _fitting_id(given or str(at), can)}
+        exchanges.append(exchange := _Exchange(message))
+        own: dict[str, deque[tuple[_Exchange, int]]] = {}
+        for index, call in enumerate(message.get("tool_calls", ())):
+            given = str(call.get("id") or "")
+            call["id"] = _fitting_id(given if given and given not in own else f"call_{at}_{index}", can)
+            call.setdefault("type", "function")
+            for key in {given, ""}:
+                own.setdefault(key, deque()).append((exchange, index))
+        by_id |= own
+    return exchanges
+
+
+def _fitting_id(given: str, can: Abilities) -> str:
+    """It depends on nothing else, so that a history's prompt is the start of the next one's."""
+    if can.any_id or re.fullmatch("[A-Za-z0-9]{9}", given):
+        return given
+    return hashlib.sha256(given.encode(errors="replace")).hexdigest()[:9]
+
+
+def _as_calls(exchange: _Exchange, can: Abilities, past: bool) -> Iterator[Turn]:
+    message, calls = exchange.message, exchange.message["tool_calls"]
+    for call in calls:
+        call["function"]["arguments"] = _arguments(call["function"]["arguments"], can)
+    if message["content"] and not (can.text_with_past_calls if past else can.text_with_calls):
+        yield {"role": "assistant", "content": message["content"]}
+        message["content"] = ""
+    if message["content"] and not can.text_with_reasoned_calls:
+        message["content"] = joined(message.get("thinking", ""), message["content"])
+        message = {key: value for key, value in message.items() if key not in REASONING_NAMES}
+    message["content"] = message["content"] or can.no_text
+    if can.several_calls:
+        yield message
+        yield from exchange.results.values()
+        return
+    for index, call in enumerate(calls):
+        yield ({"role": "assistant", "content": can.no_text} if index else message) | {"tool_calls": [call]}
+        if index in exchange.results:
+            yield exchange.results[index]
+
+
+def _arguments(given: str | dict[str, Any], can: Abilities) -> str | dict[str, Any]:
+    whole = _whole_object(given)
+    if whole is None and can.raw_arguments:
+        return given
+    arguments = _nearest_object(given) if whole is None else whole
+    return json.dumps(arguments, ensure_ascii=False) if can.calls == "string" else arguments
+
+
+def _whole_object(given: Any) -> dict[str, Any] | None:
+    with contextlib.suppress(ValueError, TypeError):
+        for _ in range(2):  # a client may have encoded them twice
+            if isinstance(given, str):
+                given = from_json(given) if given.strip() else None
+    return {} if given is None else given if isinstance(given, dict) else None
+
+
+def _nearest_object(given: Any) -> dict[str, Any]:
+    """Arguments that were cut off are closed, and others that are no object are put in one."""
+    with contextlib.suppress(ValueError, TypeError):
+        if (begun := from_json(given, allow_partial="trailing-strings")) and isinstance(begun, dict):
+            return begun
+    return {"input": given}
+
+
+def _calls_as_text(message: Turn, write: Write) -> Turn:
+    parts = [message["content"]]
+    for function in [call["function"] for call in message.pop("tool_calls")]:
+        whole = _whole_object(function["arguments"])
+        parts.append(
+            write(function["name"], _nearest_object(function["arguments"]) if whole is None else whole)
+        )
+    return message | {"content": "\n".join(filter(None, parts))}
+
+
+def _result_as_text(result: Turn) -> Turn:
+    return {"role": "user", "content": f"<tool_response>\n{result['content']}\n</tool_response>"}

@@ -1,0 +1,33 @@
+"""A schema's regular expressions, as JavaScript and Python write them, in the dialect of llguidance."""
+
+import re
+
+_PIECE = re.compile(
+    r"""
+    (?P<set> \[\^\] | \[ (?:\\.|[^\]\\])* \]? )
+    | (?P<reference> \\[1-9k] | \(\?P= )
+    | (?P<assertion> \(\?<?[=!] )
+    | \\[pPux]\{\w*(?:=\w*)?\} | \{\d+(?:,\d*)?\} | \\. | .
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+_SPELLED_OTHERWISE = {"[^]": r"[\s\S]", r"\Z": "$", r"\A": "^", r"\0": r"\x00", "{": r"\{"}
+
+
+def loosened(pattern: str) -> tuple[str | None, str | None]:
+    """A pattern that matches at least as much, or None for any text; and what it had to lose for that."""
+    kept, lost, depth = [], None, 0  # `depth` counts the open groups of an assertion
+    for match in _PIECE.finditer(pattern):
+        piece = match[0]
+        if depth or match["assertion"]:
+            depth += piece.startswith("(") - (piece == ")")
+            lost = "look-around"
+        elif match["reference"]:
+            return None, "back-reference"
+        elif piece in (r"\b", r"\B"):
+            lost = "word boundary"
+        elif match["set"] and piece != "[^]" and "[:" not in piece:  # llguidance's sets nest
+            kept.append("[" + re.sub(r"\\.|\[", lambda inner: inner[0].rjust(2, "\\"), piece[1:]))
+        else:
+            kept.append(_SPELLED_OTHERWISE.get(piece, piece))
+    return (pattern, None) if depth else ("".join(kept), lost)

@@ -1,0 +1,206 @@
+"""A chat template, and what it needs of a history. That is found by giving it small ones."""
+
+import functools
+import json
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from engine.errors import RequestError
+
+Turn = dict[str, Any]  # a message, as templates read it
+
+
+@dataclass(frozen=True, slots=True)
+class Abilities:
+    """What a template renders without refusing it or leaving some of it out."""
+
+    tools: bool = True
+    bare_tools: bool = True  # with no description or parameters
+    calls: Literal["object", "string"] | None = "object"  # the form of their arguments
+    raw_arguments: bool = False  # whether a string is shown as it is
+    any_id: bool = True  # else nine letters and digits
+    shows_ids: bool = False
+    no_text: Literal[""] | None = ""  # the content of a message that only calls
+    several_calls: bool = True
+    text_with_calls: bool = True
+    text_with_past_calls: bool = True  # once an answer has followed them
+    text_with_reasoned_calls: bool = True
+    text_before_calls: bool = True  # in a message of its own
+    texts_around_calls: bool = True
+    results: bool = True
+    stray_results: bool = True  # whose call is not in the history
+    user_after_results: bool = True
+    system: bool = True
+    system_to_the_end: bool = True  # even if the last message is not the user's
+    system_after: frozenset[str] = frozenset({"system", "user", "assistant", "tool"})
+    repeated: frozenset[str] = frozenset({"user", "assistant"})  # roles that may follow themselves
+    empty: frozenset[str] = frozenset({"system", "user", "assistant", "tool"})
+    assistant_first: bool = True
+    no_user: bool = True
+    thinking_switches: tuple[str, ...] = ()
+    no_effort: bool = True  # a `reasoning_effort` of "none"
+
+
+class Template:
+    def __init__(self, source: str, special_tokens: Mapping[str, Any], with_tools: bool) -> None:
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        self.source, self._special_tokens, self._render = source, special_tokens, render_jinja_template
+        self.can = _Probe(self, with_tools).abilities()
+
+    @staticmethod
+    def choose(sources: Mapping[str, str], special_tokens: Mapping[str, Any], with_tools: bool) -> "Template":
+        source = sources.get("tool_use" if with_tools else "") or sources.get("default")
+        if not source:
+            raise RequestError(
+                "This model has no chat template. Set chat_template, or use /v1/completions.",
+                param="messages",
+            )
+        return _probed(source, json.dumps(dict(special_tokens), default=str), with_tools)
+
+    def render(self, messages: list[Turn], variables: Mapping[str, Any]) -> str:
+        try:
+            rendered, _ = self._render(
+                [messages], chat_template=self.source, **{**self._special_tokens, **variables}
+            )
+        except Exception as error:  # a template can raise anything for a chat that it did not foresee
+            raise RequestError(
+                f"The chat template refused these messages: {error}", param="messages"
+            ) from None
+        return str(rendered[0])
+
+
+@functools.lru_cache(16)
+def _probed(source: str, special_tokens: str, with_tools: bool) -> Template:
+    return Template(source, json.loads(special_tokens), with_tools)
+
+
+_ROLES = {"S": "system", "U": "user", "A": "assistant", "C": "assistant", "R": "tool"}
+_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
+_BARE_TOOL = {"type": "function", "function": {"name": "probe_tool"}}
+_TOOL = _BARE_TOOL | {"function": {"name": "probe_tool", "description": "Probe.", "parameters": _PARAMETERS}}
+
+
+class _Probe:
+    """A history is spelled with a letter for each message: System, User, Assistant, Calls and Result."""
+
+    def __init__(self, template: Template, with_tools: bool) -> None:
+        self._template, self._tools = template, [_TOOL] if with_tools else None
+        self._can = Abilities()
+
+    def abilities(self) -> Abilities:
+        shows = self._shows
+        if not shows("U"):  # it needs more than a history, so nothing can be learned
+            return self._can
+        tools = "probe_tool" in self._text("U", tools=[_TOOL])
+        self._can = next(self._ways_to_call(), None) or Abilities(calls=None)
+        if self._can.calls:
+            self._can = self._about_calls()
+        # A template that knows nothing of tools may print any role, but its model has not seen this one.
+        results = bool(self._can.calls) or (tools and shows("UAR"))
+        exchange = "CR" if self._can.calls else "AR" if results else "AU"
+        late = {"system": "", "user": "U", "assistant": "UA", "tool": f"U{exchange}"}
+        return replace(
+            self._can,
+            tools=tools,
+            bare_tools="probe_tool" in self._text("U", tools=[_BARE_TOOL]),
+            results=results,
+            stray_results=results and shows("UR", "UAR", "UARA", "SRU"),
+            user_after_results=shows(f"U{exchange}U"),
+            system=shows("SU", "SUAU"),
+            system_to_the_end=shows("SUA", f"SU{exchange}"),
+            system_after=frozenset(
+                role for role, past in late.items() if shows(f"S{past}SU", f"{past}SU", f"S{past}SAU")
+            ),
+            repeated=frozenset(
+                role for role, twice in (("user", "UU"), ("assistant", "UAAU")) if shows(twice)
+            ),
+            empty=frozenset(
+                _ROLES[letter] for letter in "SUAR" if self._takes_empty(letter, f"U{exchange}AU")
+            ),
+            assistant_first=shows("AU", f"{exchange}AU"),
+            no_user=shows("S"),
+            thinking_switches=tuple(
+                name
+                for name in ("enable_thinking", "thinking")
+                if self._text("U", **{name: True}) != self._text("U", **{name: False})
+            ),
+            no_effort=bool(self._text("U", reasoning_effort="none")),
+        )
+
+    def _ways_to_call(self) -> Iterator[Abilities]:
+        for any_id in (True, False):
+            for no_text in ("", None):
+                for form in ("object", "string"):
+                    self._can = Abilities(calls=form, any_id=any_id, no_text=no_text)
+                    text = self._text("UCR")
+                    if self._shows("UCR") and "{'key'" not in text and '\\"key' not in text:
+                        yield self._can
+
+    def _about_calls(self) -> Abilities:
+        can, shows = self._can, self._shows
+        with_text, text_before = shows("UCRCR", content="mark_text"), shows("UACR")
+        if not with_text and not text_before:
+            return Abilities(calls=None)
+        raw = self._history("UCR")
+        raw[1]["tool_calls"][0]["function"]["arguments"] = '{"key": "cut'
+        return replace(
+            can,
+            raw_arguments='{"key": "cut' in self._text(raw),
+            shows_ids=self._text("UCR").count(self._id(2)) > 1,
+            several_calls=shows("UCRR"),
+            text_with_calls=with_text,
+            text_with_past_calls=shows("UCRAU", content="mark_text"),
+            text_with_reasoned_calls=shows("UCR", content="mark_text", thinking="Hm."),
+            text_before_calls=text_before,
+            texts_around_calls=not text_before or shows("UACRAU"),
+        )
+
+    def _takes_empty(self, letter: str, spelling: str) -> bool:
+        spelling = "S" * (letter == "S") + spelling
+        history = self._history(spelling)
+        if letter in spelling:
+            history[spelling.index(letter)]["content"] = ""
+        return bool(self._text(history)) or not self._text(spelling)
+
+    def _id(self, index: int) -> str:
+        return f"call_{index:024}" if self._can.any_id else f"call{index:05}"
+
+    def _history(self, spelling: str, **beside_calls: str) -> list[Turn]:
+        history: list[Turn] = []
+        for index, letter in enumerate(spelling):
+            message: Turn = {"role": _ROLES[letter], "content": f"mark_{index}"}
+            if letter == "R":
+                message |= {"tool_call_id": self._id(index), "name": "probe_tool"}
+            if letter == "C":
+                results = range(index + 1, len(spelling) - len(spelling[index + 1 :].lstrip("R")))
+                message |= {"content": self._can.no_text, "tool_calls": [*map(self._call, results)]}
+                message |= {key: f"{text}{index}" for key, text in beside_calls.items()}
+            history.append(message)
+        return history
+
+    def _call(self, index: int) -> dict[str, Any]:
+        arguments = {"key": f"mark_call{index}"}
+        given = json.dumps(arguments) if self._can.calls == "string" else arguments
+        function = {"name": "probe_tool", "arguments": given}
+        return {"id": self._id(index), "type": "function", "function": function}
+
+    def _text(self, history: str | list[Turn], **variables: Any) -> str:
+        """Empty if the template refuses."""
+        messages = self._history(history) if isinstance(history, str) else history
+        try:
+            return self._template.render(
+                messages, {"tools": self._tools, "add_generation_prompt": True} | variables
+            )
+        except RequestError:
+            return ""
+
+    def _shows(self, *spellings: str, **beside_calls: str) -> bool:
+        for spelling in spellings:
+            history = self._history(spelling, **beside_calls)
+            text = self._text(history)
+            if not all(mark in text for mark in re.findall(r"mark_\w+", str(history))):
+                return False
+        return True
