@@ -40,6 +40,7 @@ def as_text(body: ChatBody, chat_format: ChatFormat, write: past_calls.Write) ->
         if not (body.tools and template.can.tools):
             raise
     # A template that spells out schemas itself does not know all that a schema may hold.
+    template = Template.choose(chat_format.templates, chat_format.special_tokens, with_tools=False)
     return _render(body, template, replace(template.can, tools=False), write)
 
 

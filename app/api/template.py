@@ -38,6 +38,7 @@ class Abilities:
     repeated: frozenset[str] = frozenset({"user", "assistant"})  # roles that may follow themselves
     empty: frozenset[str] = frozenset({"system", "user", "assistant", "tool"})
     assistant_first: bool = True
+    assistant_after_system: bool = True
     no_user: bool = True
     thinking_switches: tuple[str, ...] = ()
     no_effort: bool = True  # a `reasoning_effort` of "none"
@@ -121,7 +122,8 @@ class _Probe:
                 _ROLES[letter] for letter in "SUAR" if self._takes_empty(letter, f"U{exchange}AU")
             ),
             assistant_first=shows("AU", f"{exchange}AU"),
-            no_user=shows("S"),
+            assistant_after_system=shows("SAU", f"S{exchange}AU"),
+            no_user=shows("S") and ("probe_tool" in self._text("S")) == ("probe_tool" in self._text("SU")),
             thinking_switches=tuple(
                 name
                 for name in ("enable_thinking", "thinking")

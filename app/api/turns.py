@@ -11,7 +11,8 @@ def fit(messages: list[Turn], can: Abilities, has_user: bool) -> list[Turn]:
     messages = _systems_placed(messages, can)
     start = next((at for at, message in enumerate(messages) if message["role"] != "system"), len(messages))
     opens_otherwise = start < len(messages) and messages[start]["role"] != "user"
-    if (opens_otherwise and not can.assistant_first) or not (has_user or can.no_user):
+    any_opening = can.assistant_first or (start and can.assistant_after_system)
+    if (opens_otherwise and not any_opening) or not (has_user or can.no_user):
         messages.insert(start, {"role": "user", "content": ""})
     if start and not (can.system and (can.system_to_the_end or messages[-1]["role"] == "user")):
         instructions = [message["content"] for message in messages[:start]]

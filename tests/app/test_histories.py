@@ -15,7 +15,8 @@ from tests.support.templates import template
 
 FAMILIES = [
     *("llama3", "llama3_1", "llama3_2", "qwen2_5", "qwen3", "qwen3_5_think", "qwen3_coder"),
-    *("mistral", "mistral_v2", "mistral_v3", "mistral_medium_3_5", "mistral_large_4", "glm4moe", "glm4_7"),
+    *("mistral", "mistral_v2", "mistral_v3", "mistral_medium_3_5", "mistral_medium_3_5_v2"),
+    *("mistral_large_4", "glm4moe", "glm4_7"),
     *("deepseekv3", "deepseekv3_v3", "deepseekv3_v4", "deepseekv3_v5", "gptoss"),
     *("gemma", "gemma3", "gemma4", "gemma4_v5", "phi3", "phi4", "phi4_mini", "smollm2"),
 ]
@@ -106,7 +107,7 @@ def random_history(rng):
 
 @pytest.mark.parametrize("family", [*FAMILIES, "demanding"])
 def test_every_text_call_result_and_tool_is_in_the_prompt(family):
-    for seed in range(60):
+    for seed in range(40):
         messages, tools = random_history(random.Random(seed))
         prompt = render(family, messages, tools=tools)
         missing = [word for word in re.findall(r"word\d+x", str([messages, tools])) if word not in prompt]

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from app.api import constraints
+from app.api import constraints, schemas
 from app.api.requests import Structure
 from engine.errors import RequestError
 from tests.support.engine import Engine, Inbox, generation, run_all, run_rounds
@@ -28,7 +28,7 @@ SHAPE = r'\{"name": "[a-z]{2,9}", "kind": "(cat|dog)", "legs": \[(\d\d?(, )?){0,
 
 
 def grammar(**structure):
-    return constraints.grammar(constraints.structure_rules(Structure(**structure)), "answering", {})
+    return constraints.grammar(schemas.structure_rules(Structure(**structure), []), "answering", {})
 
 
 def constrained(engine, prompt, depth, method=None, **options):

@@ -11,7 +11,7 @@ from vllm import LLMEngine
 from vllm.config import CUDAGraphMode
 from vllm.v1.worker.gpu import model_runner
 
-from app.api import constraints
+from app.api import constraints, schemas
 from app.api.requests import Structure
 from engine.errors import ConfigError
 from engine.messages import Addition, Sampling, Step
@@ -187,7 +187,7 @@ def test_options_give_the_native_backends_answers(engine, native):
     engine.favour_speculation()
     (plain,) = native.tokens([PROMPT], 4)
     grammar = constraints.grammar(
-        constraints.structure_rules(Structure(regex="[a-f]{3}-fixed-[0-9]")), "answering", {}
+        schemas.structure_rules(Structure(regex="[a-f]{3}-fixed-[0-9]"), []), "answering", {}
     )
     wishes = [
         {"logprobs": 2, "prompt_logprobs": 1},

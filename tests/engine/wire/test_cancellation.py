@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import pytest
 
-from app.api import constraints
+from app.api import constraints, schemas
 from app.api.chat_format import ChatFormat
 from app.api.prompts import Prompts
 from app.api.requests import Structure
@@ -100,7 +100,7 @@ def test_admissions_and_cancellations_in_any_order(engine, order):
 
 
 def test_a_request_is_cancelled_while_its_grammar_compiles(engine):
-    grammar = constraints.grammar(constraints.structure_rules(Structure(regex="a+")), "answering", {})
+    grammar = constraints.grammar(schemas.structure_rules(Structure(regex="a+"), []), "answering", {})
 
     async def main():
         async with Replica(engine) as replica:
