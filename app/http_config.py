@@ -1,7 +1,7 @@
 """The settings of the HTTP layer."""
 
 import re
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, field_validator
 
@@ -10,6 +10,10 @@ _NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 
 class HttpConfig(BaseModel):
+    served_model_aliases: list[Annotated[str, Field(min_length=1)]] = Field(
+        [], description="Further names of the model in the API."
+    )
+    seed: int | None = Field(None, strict=True, description="Decides the seeds of requests that give none.")
     allowed_origins: list[str] = Field(["*"], description="The origins whose pages may call the API.")
     allowed_methods: list[str] = Field(["*"], description="The methods that those pages may use.")
     allowed_headers: list[str] = Field(["*"], description="The headers that those pages may send.")

@@ -39,7 +39,9 @@ class Ingress:
             Prompts(blueprint.tokenizer(), chat_format, blueprint.spec),
             RouterClient(this_node().id),
         )
-        self._service = Service(blueprint.served_model_name, prompts, client)
+        self._service = Service(
+            blueprint.served_model_name, prompts, client, http.served_model_aliases, http.seed
+        )
 
         async def keep_listing() -> None:
             async for listing in follow(target.routers, "Target"):

@@ -275,3 +275,13 @@ def test_origins_are_spelled_as_a_browser_sends_them():
 
 def test_keys_are_lines_and_a_blank_one_does_not_open_the_server():
     assert list(map(split_keys, ["", "a b", "a\r\n\nb\n", "\n"])) == [[], ["a b"], ["a", "b"], ["\n"]]
+
+
+def test_aliases_and_the_seed_reach_the_api(tiny):
+    def texts():
+        with local(tiny, served_model_aliases=["other"], seed=3) as server:
+            return [server.text("a", model="other", temperature=1, max_tokens=20) for _ in range(2)]
+
+    first, second = texts()
+    assert first != second
+    assert texts() == [first, second]
