@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from tokenizers import Tokenizer
-from tokenizers.decoders import DecodeStream
 
 from app.api.requests import CompletionBody
+from engine.rounds.detokenizer import Detokenizer
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,13 +16,17 @@ class Echo:
 
 
 def echo(prompt: str | list[int], body: CompletionBody, tokenizer: Tokenizer) -> Echo:
+    text = prompt if isinstance(prompt, str) else tokenizer.decode(prompt, skip_special_tokens=False)
+    return Echo(text, [] if body.logprobs is None else _offsets(prompt, body.add_special_tokens, tokenizer))
+
+
+def _offsets(prompt: str | list[int], add_special_tokens: bool, tokenizer: Tokenizer) -> list[int]:
     if isinstance(prompt, list):
-        stream = DecodeStream(skip_special_tokens=False)
-        lengths = [len(stream.step(tokenizer, token) or "") for token in prompt]
-        return Echo(tokenizer.decode(prompt, skip_special_tokens=False), [0, *accumulate(lengths)][:-1])
-    (encoding,) = tokenizer.encode_batch([prompt], add_special_tokens=body.add_special_tokens)
+        detokenizer = Detokenizer(tokenizer, (), skip_special=False)
+        return [0, *accumulate(len(detokenizer.add(token)) for token in prompt[:-1])]
+    (encoding,) = tokenizer.encode_batch([prompt], add_special_tokens=add_special_tokens)
     offsets, reached = [], 0
     for (start, end), added in zip(encoding.offsets, encoding.special_tokens_mask, strict=True):
         offsets.append(reached if added else min(start, reached))  # a span may leave out the token's space
         reached = max(reached, end)
-    return Echo(prompt, offsets)
+    return offsets
