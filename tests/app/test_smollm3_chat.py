@@ -69,3 +69,12 @@ def test_a_call_is_returned_and_is_in_the_next_prompt(server):
     result = {"role": "tool", "tool_call_id": message["tool_calls"][0]["id"], "content": json.dumps("Dry")}
     prompt = server.engine.tokenizer.decode(prompt_ids(server, [*CHAT, message, result], tools=TOOLS))
     assert prompt.index(CALL) < prompt.index('"Dry"')
+
+
+def test_a_strict_tool_leaves_thinking_and_text_free_and_constrains_the_call(server):
+    tools = [{"function": TOOLS[0]["function"] | {"strict": True}}]
+    message = answer(server, f"<think>\nHm.\n</think>\nOne moment.\n{CALL}", tools=tools)
+    assert (message["reasoning_content"], message["content"]) == ("Hm.", "One moment.")
+    assert calls(message) == [("weather", {"city": "Lima"})]
+    message = answer(server, CALL.replace("Lima", "Paris"), tools=tools, parallel_tool_calls=False)
+    assert calls(message)[0][1]["city"] in ("Oslo", "Lima")
