@@ -21,14 +21,8 @@ class ChatFormat:
     templates: Mapping[str, str]  # "default", and perhaps "tool_use"
     special_tokens: Mapping[str, Any]  # and the other variables that a template gets by default
     sampling_defaults: Mapping[str, float]
-    knows_tools: bool  # whether a template shows them to the model
     tools: ToolFormat | None  # None if the model writes calls in a format that is not known
     thinking: Thinking | None
-
-    @property
-    def shows_calls(self) -> bool:
-        """SmolLM3's template offers tools, but expects earlier calls in the messages' text."""
-        return any("tool_calls" in template for template in self.templates.values())
 
     @classmethod
     def of(cls, tokenizer: Any, config: ServerConfig, sampling_defaults: Mapping[str, float]) -> "ChatFormat":
@@ -40,7 +34,7 @@ class ChatFormat:
         format = recognise(text, config.tool_call_parser) or (None if knows_tools else HERMES)
         thinking = reasoning.recognise(text, config.reasoning_parser)
         variables = dict(tokenizer.special_tokens_map) | config.default_chat_template_kwargs
-        return cls(templates, variables, sampling_defaults, knows_tools, format, thinking)
+        return cls(templates, variables, sampling_defaults, format, thinking)
 
 
 def _read_template(setting: str) -> str:

@@ -175,7 +175,7 @@ def test_a_draft_in_the_free_thinking_is_not_the_call_that_a_grammar_forces():
     )
 
 
-@pytest.mark.parametrize("family", ["qwen3", "qwen3_5_think"])
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5_think", "glm4moe"])
 @pytest.mark.parametrize(
     ("begun", "expected"),
     [("<think>\nFirst I", ("\nadd.", "Two.")), ("<think>\nHm.\n</think>\n\nI", ("", "\nadd.</think>Two."))],
