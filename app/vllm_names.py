@@ -109,8 +109,9 @@ _REASONS = {
         disable_fastapi_docs enable_offline_docs enable_prompt_embeds enable_return_routed_experts
         enable_scale_out enable_tokenizer_info_endpoint enable_trace_replay fingerprint_mode
         fingerprint_value max_tokenize_tokens reasoning_config reasoning_effort_map renderer_num_workers
-        response_role return_sampling_mask return_tokens_as_token_ids sse_keep_alive_interval
+        response_role return_sampling_mask sse_keep_alive_interval
         watermark_config""",
+    "each request can ask for it, with return_tokens_as_token_ids": "return_tokens_as_token_ids",
     "each round's tokens are streamed at once": "stream_interval",
     "a reply always has its usage's details and X-Request-Id": """
         enable_prompt_tokens_details enable_request_id_headers""",

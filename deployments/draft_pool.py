@@ -24,7 +24,7 @@ def _describe(options: WorkerOptions, target: ModelSpec, trust_remote_code: bool
     """In a process of its own, which takes transformers' memory with it when it ends."""
     from engine.model.tokenizer import load_tokenizer
 
-    return options.describe(target, load_tokenizer(target.name, trust_remote_code))
+    return options.describe(target, load_tokenizer(target.name, trust_remote_code, target.tokenizer))
 
 
 class DraftPool:

@@ -88,6 +88,13 @@ def started(monkeypatch):
         ("m --speculative_config.method ngram -sc.num_speculative_tokens=4", {"speculative_config": NGRAM}),
         ("m --spec-method ngram --spec-tokens 4", {"speculative_config": NGRAM}),
         ("--served-model-name 7 m", {"served_model_name": "7"}),
+        ("m --served-model-name a b c", {"served_model_name": "a", "served_model_aliases": ["b", "c"]}),
+        ("m --seed 42", {"seed": 42}),
+        (
+            "m --default-chat-template-kwargs.enable_thinking false",
+            {"default_chat_template_kwargs": {"enable_thinking": False}},
+        ),
+        ("m --allowed-origins * --allow-credentials", {"allowed_origins": "*", "allow_credentials": True}),
         ("m --disable-uvicorn-access-log", {"access_log": False}),
         ("m --uvicorn-log-level warning", {"access_log": False}),
         ("m --enable-auto-tool-choice --tool-call-parser hermes", {"tool_call_parser": "hermes"}),
