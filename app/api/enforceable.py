@@ -45,12 +45,13 @@ def enforceable(schema: Mapping[str, Any]) -> tuple[Schema, list[str]]:
     losses: list[str] = []
     places: list[tuple[str, Any]] = [("#", root)]
     seen: set[int] = set()
+    keys = _Keys(root)
     for place, node in places:  # which grows: references may chain further than Python recurses
         if not isinstance(node, dict) or id(node) in seen:
             continue
         seen.add(id(node))
         place = place if len(place) <= _LONGEST_PLACE else f"...{place[-_LONGEST_PLACE:]}"
-        _rewrite(node, root)
+        _rewrite(node, keys)
         losses += [f"{lost} at {place}" for lost in _drop(node)]
         places += _parts(node, place, root)
     if len(losses) > _MOST_LOSSES:
@@ -83,25 +84,42 @@ def _resolved(reference: str, root: Schema) -> Any:
     return node
 
 
-def _rewrite(node: Schema, root: Schema) -> None:
+class _Keys:
+    """Each `propertyNames` is rewritten once and referred to, or a shared one would multiply the schema."""
+
+    def __init__(self, root: Schema) -> None:
+        self._root = root
+        self._rewritten: dict[int, tuple[Any, Schema | None]] = {}  # with the original, which keeps its id
+
+    def allowing(self, names: Any) -> Schema | None:
+        if isinstance(names, dict) and isinstance(names.get("$ref"), str) and len(names) == 1:
+            names = _resolved(names["$ref"], self._root)
+        if id(names) not in self._rewritten:
+            if keys := _as_keys(names):
+                name = f"x-keys-{len(self._rewritten)}"
+                self._root[name] = keys | {"additionalProperties": False}
+                keys = {"$ref": f"#/{name}"}
+            self._rewritten[id(names)] = names, keys
+        return self._rewritten[id(names)][1]
+
+
+def _rewrite(node: Schema, keys: _Keys) -> None:
     """Says in other words what llguidance can enforce in those."""
     if node.get("not") in (True, {}):  # zod's `never` and `undefined`
         del node["not"]
         node["allOf"] = [False]
-    names, others = _as_keys(node.get("propertyNames"), root), node.get("allOf", [])
+    names, others = keys.allowing(node.get("propertyNames")), node.get("allOf", [])
     if names is not None and isinstance(others, list):
         del node["propertyNames"]
         if names:
-            node["allOf"] = [*others, names | {"additionalProperties": False}]
+            node["allOf"] = [*others, names]
     if (format := node.get("format")) in ("uuid1", "uuid3", "uuid4", "uuid5") and "pattern" not in node:
         pattern = f"^H{{8}}-H{{4}}-{format[-1]}H{{3}}-[89ab]H{{3}}-H{{12}}$"
         node |= {"format": "unknown", "pattern": pattern.replace("H", "[0-9a-f]")}
 
 
-def _as_keys(names: Any, root: Schema) -> Schema | None:
+def _as_keys(names: Any) -> Schema | None:
     """The keywords that allow the keys which `propertyNames` does: none for any key. None if none do."""
-    if isinstance(names, dict) and isinstance(names.get("$ref"), str) and len(names) == 1:
-        names = _resolved(names["$ref"], root)
     if not isinstance(names, dict) or names.get("type", "string") != "string":
         return None
     match [(keyword, value) for keyword, value in names.items() if keyword not in {"type", *_REMARKS}]:

@@ -20,7 +20,7 @@ FAMILIES = [
     *("deepseekv3", "deepseekv3_v3", "deepseekv3_v4", "deepseekv3_v5", "gptoss"),
     *("gemma", "gemma3", "gemma4", "gemma4_v5", "phi3", "phi4", "phi4_mini", "smollm2"),
 ]
-# The demands of Mistral 7B v0.3 and Nemo, whose templates no package ships.
+# The demands of Mistral 7B v0.3 and Nemo, whose templates trl lacks.
 DEMANDING = """
 {%- set talk = messages | rejectattr("role", "in", ["system", "tool"]) | rejectattr("tool_calls") | list %}
 {%- for each in talk %}

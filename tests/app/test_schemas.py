@@ -18,6 +18,10 @@ from app.api import schemas
 from app.api.structure import Structure
 from engine.errors import RequestError
 from engine.grammar import Grammars
+from tests.app.test_chat import CHAT, TOOLS, calls, script_answer
+from tests.support.engine import Engine
+from tests.support.local import LocalServer
+from tests.support.templates import template
 
 
 class Colour(enum.StrEnum):
@@ -189,3 +193,42 @@ def test_a_grammar_is_one_rule_among_others(allows, grammar):
 def test_a_bad_grammar_is_refused_with_its_cause(allows, grammar, cause):
     with pytest.raises(RequestError, match=cause):
         allows(schemas.structure_rules(Structure.model_construct(grammar=grammar), []), "aab")
+
+
+def test_keys_that_many_objects_share_are_listed_once():
+    shared = fields(**{str(n): record({"$ref": "#/$defs/keys"}) for n in range(20)})
+    rule = schemas.json_rule(shared | {"$defs": {"keys": text(enum=["the key"])}}, True, [])
+    assert rule.count('"the key":') == 1
+
+
+@pytest.fixture(scope="module")
+def server(tiny):
+    with LocalServer(Engine(tiny(), {"method": "ngram"}), chat_template=template("qwen3")) as server:
+        yield server
+
+
+def answer_with(server, said, **fields):
+    script_answer(server.engine, server.engine.tokenizer.encode(said))
+    return server.ask(CHAT, max_tokens=120, **fields)
+
+
+def test_a_response_names_what_was_not_enforced_and_strict_refuses_it(server):
+    named = {"name": "tags", "schema": of(set[Literal["a"]]) | {"maxItems": 1}}
+    response = answer_with(server, '["a"]</s>', response_format={"type": "json_schema", "json_schema": named})
+    assert response["choices"][0]["message"]["content"] == '["a"]'
+    assert response["warnings"] == ["In the schema, uniqueItems at # is not enforced."]
+    refusal = server.post(
+        CHAT, response_format={"type": "json_schema", "json_schema": named | {"strict": True}}
+    )
+    assert (refusal.status_code, "uniqueItems at #" in refusal.text) == (400, True)
+
+
+@pytest.mark.parametrize("grammar", ['root ::= "yes" | "yeah"', 'start: "yes" | "yeah"'])
+def test_a_grammar_holds_after_thinking_and_beside_calls(server, grammar):
+    message = answer_with(server, "<think>Hm</think>yet", grammar=grammar)["choices"][0]["message"]
+    assert (message["reasoning_content"], message["content"] in ("yes", "yeah")) == ("Hm", True)
+    call = '<tool_call>\n{"name": "time", "arguments": {}}\n</tool_call></s>'
+    response = answer_with(server, call, structured_outputs={"grammar": grammar}, tools=TOOLS)
+    assert calls(response["choices"][0]["message"]) == [("time", {})]
+    refusal = server.post(CHAT, grammar=grammar + " missing")
+    assert (refusal.status_code, "missing" in refusal.text) == (400, True)
