@@ -45,6 +45,7 @@ $(VENV)/.installed: pyproject.toml
 
 $(VENV)/.installed-dev: $(VENV)/.installed
 	$(BIN)/pip install -q --no-compile -e '.[dev]'
+	$(BIN)/pip install -q --no-compile --no-deps 'trl==1.20.*'  # only for the makers' chat templates
 	touch $@
 
 # It borrows torch and transformers from the main venv, which its own packages stay out of.

@@ -1,0 +1,40 @@
+"""Results, in vLLM's shapes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass
+class Logprob:
+    logprob: float
+    rank: int | None  # None for a token that is not among the likeliest that were asked for
+    decoded_token: str
+
+
+Logprobs = dict[int, Logprob]  # at one place, by token
+
+
+@dataclass
+class CompletionOutput:
+    index: int
+    text: str
+    token_ids: list[int]
+    cumulative_logprob: float | None
+    logprobs: list[Logprobs] | None
+    finish_reason: str
+    stop_reason: int | str | None
+
+    def finished(self) -> bool:
+        return True
+
+
+@dataclass
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[Logprobs | None] | None
+    outputs: list[CompletionOutput]
+    num_cached_tokens: int
+    speculative_decoding: dict[str, Any] | None  # as in a response's `metrics`, where n is 1
+    finished: bool = True

@@ -1,0 +1,61 @@
+"""A private server, in a process of its own that ends with this one."""
+
+import json
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import threading
+import weakref
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+_READY = "Outrider is ready at"
+_ERROR = "Error: "
+
+
+class ServerProcess:
+    def __init__(self, args: Mapping[str, Any]) -> None:
+        """Returns once it is ready. Raises ValueError, with the cause, if it does not start."""
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        self.url, self.key = f"http://127.0.0.1:{port}", secrets.token_urlsafe()
+        order = json.dumps([args, port], default=os.fspath)
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "app.cli.private"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env=os.environ | {"OUTRIDER_API_KEY": self.key},
+            text=True,
+            errors="replace",
+            process_group=0,  # Ctrl-C then stops a batch, and leaves the model loaded
+        )
+        self.close = weakref.finalize(self, _stop, process)
+        assert process.stdin and process.stdout
+        try:
+            print(order, file=process.stdin, flush=True)
+            _wait_until_ready(process)
+        except BaseException:
+            self.close()
+            raise
+        # What it goes on to log would break the progress bar, but must be read.
+        threading.Thread(target=deque, args=(process.stdout, 0), daemon=True).start()
+
+
+def _wait_until_ready(process: "subprocess.Popen[str]") -> None:
+    for line in process.stdout or ():
+        if _READY in line:
+            return
+        if line.startswith(_ERROR):
+            raise ValueError((line.removeprefix(_ERROR) + process.communicate()[0]).strip())
+        sys.stderr.write(line)
+    raise ValueError(f"The server ended with status {process.wait()} before it was ready.")
+
+
+def _stop(process: "subprocess.Popen[str]") -> None:
+    assert process.stdin
+    process.stdin.close()
+    process.wait()

@@ -1,0 +1,112 @@
+"""`LLM`'s results, on a server in this process."""
+
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+
+from outrider import LLM, BatchError, SamplingParams, StructuredOutputsParams
+from tests.support.engine import Engine
+from tests.support.local import LocalServer
+
+GREEDY = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
+CHAT = [{"role": "user", "content": "Hello"}]
+
+
+@pytest.fixture(scope="module")
+def server(tiny):
+    engine = Engine(tiny(), {"model": tiny(noise=0.1)}, max_model_len=128).favour_speculation()
+    with LocalServer(engine) as server:
+        yield server
+
+
+@pytest.fixture
+def llm(server):
+    llm = LLM.__new__(LLM)
+    llm._server = SimpleNamespace(url=server.url, key="none", close=SimpleNamespace(alive=True))
+    return llm
+
+
+def test_results_come_in_order_with_a_bar(llm, server, capsys):
+    prompts = [f"Prompt {n}" for n in range(12)]
+    params = [SamplingParams(temperature=0, max_tokens=30 - n, ignore_eos=True) for n in range(12)]
+    replies = llm.generate(prompts, params)
+    assert "12/12" in capsys.readouterr().err
+    assert [reply.prompt for reply in replies] == prompts
+    assert [len(reply.outputs[0].token_ids) for reply in replies] == list(range(30, 18, -1))
+    assert replies[3].outputs[0].text == server.plain(prompts[3], max_tokens=27, ignore_eos=True)
+    counts = [reply.speculative_decoding for reply in replies]
+    assert (
+        0 < sum(c["num_accepted_draft_tokens"] for c in counts) < sum(c["num_draft_tokens"] for c in counts)
+    )
+
+
+def test_every_form_of_a_prompt_gives_the_same_answer(llm):
+    (first,) = llm.generate("Hello", GREEDY, use_tqdm=False)
+    ids = first.prompt_token_ids
+    for prompt in ({"prompt": "Hello"}, {"prompt_token_ids": ids}, ids, [ids]):
+        assert [reply.outputs for reply in llm.generate(prompt, GREEDY)] == [first.outputs]
+    assert llm.generate([]) == []
+
+
+def test_chats_use_the_template_also_inside_a_running_loop(llm, server):
+    async def notebook():
+        return llm.chat([CHAT, CHAT], GREEDY)
+
+    expected = server.ask(CHAT, max_tokens=12, ignore_eos=True, return_token_ids=True)["choices"][0]
+    for reply in (*asyncio.run(notebook()), *llm.chat(CHAT, GREEDY)):
+        assert reply.prompt_token_ids == expected["prompt_token_ids"] and "Hello" in reply.prompt
+        assert reply.outputs[0].token_ids == expected["token_ids"]
+
+
+def test_logprobs_are_by_token_id(llm):
+    (reply,) = llm.generate(
+        "Hi there", SamplingParams(n=2, seed=1, max_tokens=4, logprobs=2, prompt_logprobs=1)
+    )
+    assert [output.index for output in reply.outputs] == [0, 1]
+    for output in reply.outputs:
+        own = [place[token].logprob for token, place in zip(output.token_ids, output.logprobs, strict=True)]
+        assert output.cumulative_logprob == pytest.approx(sum(own))
+        first, second, *_ = output.logprobs[0].values()
+        assert (first.rank, second.rank) == (1, 2) and first.logprob >= second.logprob
+    first, *rest = zip(reply.prompt_token_ids, reply.prompt_logprobs, strict=True)
+    assert first[1] is None and "".join(place[token].decoded_token for token, place in rest).endswith(
+        "i there"
+    )
+
+
+@pytest.mark.parametrize("limit", [None, 1000])
+def test_an_answer_ends_with_the_context(llm, limit):
+    (reply,) = llm.generate([[5] * 100], SamplingParams(max_tokens=limit, ignore_eos=True))
+    assert (len(reply.outputs[0].token_ids), reply.outputs[0].finish_reason) == (28, "length")
+
+
+def test_structured_output_and_a_prediction(llm):
+    params = SamplingParams(
+        structured_outputs=StructuredOutputsParams(choice=["yes", "no"]), prediction="yes"
+    )
+    assert llm.generate("Well?", params)[0].outputs[0].text in ("yes", "no")
+
+
+def test_a_bad_prompt_loses_no_other(llm):
+    with pytest.raises(BatchError, match=r"1 of 3 prompts failed\. Prompt 1: .*context length") as failure:
+        llm.generate(["One", "x" * 200, "Three"], GREEDY)
+    assert [reply and reply.prompt for reply in failure.value.outputs] == ["One", None, "Three"]
+
+
+@pytest.mark.parametrize(
+    ("prompts", "params", "cause"),
+    [
+        ("Hi", SamplingParams(top_p=2), "top_p"),
+        (["a", "b"], [GREEDY], "2 prompts, but 1"),
+        ({"prompt": "a", "multi_modal_data": {}}, None, "multi_modal_data"),
+    ],
+)
+def test_a_mistake_is_named(llm, prompts, params, cause):
+    with pytest.raises(ValueError, match=cause):
+        llm.generate(prompts, params)
+
+
+def test_a_model_that_cannot_start_raises_its_cause(tiny):
+    with pytest.raises(ValueError, match="tensor_paralel_size"):
+        LLM(tiny(), tensor_paralel_size=2)
