@@ -46,11 +46,12 @@ class ServerProcess:
 
 
 def _wait_until_ready(process: "subprocess.Popen[str]") -> None:
-    for line in process.stdout or ():
+    assert process.stdout
+    for line in process.stdout:
         if _READY in line:
             return
         if line.startswith(_ERROR):
-            raise ValueError((line.removeprefix(_ERROR) + process.communicate()[0]).strip())
+            raise ValueError((line.removeprefix(_ERROR) + process.stdout.read()).strip())
         sys.stderr.write(line)
     raise ValueError(f"The server ended with status {process.wait()} before it was ready.")
 
