@@ -7,6 +7,7 @@ import transformers
 
 from app.methods import head_method
 from engine.errors import ConfigError
+from engine.model import hub
 from engine.model.config import has_class, in_mistral_format, read_config
 
 _GENERATIVE = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel", "ChatModel")  # as vLLM tells them
@@ -69,7 +70,7 @@ def _vllm_has(name: str, architecture: str) -> bool:
     if architecture not in ModelRegistry.get_supported_archs():
         return False
     try:
-        get_config(name, trust_remote_code=False)
+        get_config(hub.locate(name, hub.DESCRIPTION), trust_remote_code=False)
     except (RuntimeError, ValueError):  # it has the layers, but only the model's code can read the config
         return False
     return True
