@@ -229,12 +229,6 @@ class ChatBody(GenerationBody):
     tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
 
-    @model_validator(mode="after")
-    def _switch_thinking_off(self) -> Self:
-        if self.reasoning_effort == "none":  # most templates know only the switch
-            self.chat_template_kwargs = {"enable_thinking": False} | self.chat_template_kwargs
-        return self
-
     @property
     def token_limit(self) -> int | None:
         return self.max_completion_tokens or self.max_tokens

@@ -10,6 +10,8 @@ from app.api.errors import invalid_field
 from app.api.rendering import Json
 from app.api.requests import ChatBody, GenerationBody
 
+MAX_ITEMS = 16_384  # of a history; they are validated on the event loop
+
 
 class TranslatedBody(GenerationBody):
     """It takes a chat's further fields too, such as `seed`, `speculation` and `prediction`."""

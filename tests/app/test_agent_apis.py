@@ -58,7 +58,14 @@ class Scripted(LocalServer):
                 generation, prediction=tuple(tokens), speculation=Speculation(5, "prediction")
             )
         self.prompts.append(tokenizer.decode(generation.prompt))
-        super().start(generation, lambda output: sink(failure if failure and output.tokens else output))
+
+        def deliver(output):
+            if failure and output.tokens:  # once the reply has heard that it is admitted
+                asyncio.get_running_loop().call_soon(sink, failure)
+            else:
+                sink(output)
+
+        super().start(generation, deliver)
 
     def events(self, route, kind, **body):
         """A stream's events, each of which the maker's types must take strictly."""
@@ -358,6 +365,7 @@ def test_a_failure_in_mid_stream_is_raised_too(server, gpt, claude):
         ({"input": [{"type": "function_call", "name": "f"}]}, "input.0.call_id"),
         ({"input": [{"type": ["message"]}]}, "input.0"),
         ({"input": []}, "input"),
+        ({"input": CHAT * 20_000}, "at most 16384"),
         ({"text": {"format": {"type": "json_schema"}}}, "schema is missing"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"n": 2}, "n: "),

@@ -8,7 +8,7 @@ from app.api.body import Body, Many
 from app.api.messages.turns import Texts, Turn
 from app.api.rendering import Json
 from app.api.requests import MAX_STOPS, MAX_TOOLS, Stop
-from app.api.translated import TranslatedBody, by_type, text_of
+from app.api.translated import MAX_ITEMS, TranslatedBody, by_type, text_of
 
 _HOSTED = "this server runs no tools, and offers the model only those that have an input_schema"
 # Claude Code begins its system prompt with this line. It differs between requests, and would spoil the cache.
@@ -54,7 +54,7 @@ class ThinkingConfig(Body):
 
 
 class CountBody(TranslatedBody):
-    messages: Many[Turn] = Field(min_length=1)
+    messages: Many[Turn] = Field(min_length=1, max_length=MAX_ITEMS)
     system: str | Texts = ""
     stop_sequences: Many[Stop] = Field([], max_length=MAX_STOPS)
     tools: Many[Annotated[Tool, by_type({None: Tool, "custom": Tool}, _HOSTED)]] = Field(
@@ -80,7 +80,11 @@ class CountBody(TranslatedBody):
         prefilled = last["role"] == "assistant" and "tool_calls" not in last
         if prefilled and not last["content"]:
             messages, prefilled = messages[:-1], False
-        switch = {"enable_thinking": self.thinking.type != "disabled"} if self.thinking else {}
+        effort, switches = self.output_config.effort, {}
+        if self.thinking and self.thinking.type == "disabled":
+            effort = "none"
+        elif self.thinking:
+            switches = {"enable_thinking": True, "thinking": True}  # templates know one name or the other
         return {
             "messages": messages,
             "continue_final_message": prefilled,
@@ -88,8 +92,8 @@ class CountBody(TranslatedBody):
             "tools": [{"function": dict(tool)} for tool in self.tools],
             "tool_choice": self.tool_choice.for_chat(),
             "parallel_tool_calls": not self.tool_choice.disable_parallel_tool_use,
-            "chat_template_kwargs": switch | self.chat_template_kwargs,
-            "reasoning_effort": self.output_config.effort,
+            "chat_template_kwargs": switches | self.chat_template_kwargs,
+            "reasoning_effort": effort,
             "response_format": format
             and {"type": "json_schema", "json_schema": {"schema": format.json_schema}},
         }

@@ -19,7 +19,7 @@ from app.api.responses.tools import (
     ToolChoice,
     full_name,
 )
-from app.api.translated import TranslatedBody
+from app.api.translated import MAX_ITEMS, TranslatedBody
 
 
 class TextFormat(Body):
@@ -39,7 +39,7 @@ class ReasoningOptions(Body):
 
 
 class ResponsesBody(TranslatedBody):
-    input: str | Annotated[Many[Item], Field(min_length=1)]
+    input: str | Annotated[Many[Item], Field(min_length=1, max_length=MAX_ITEMS)]
     instructions: str | None = None
     max_output_tokens: int | None = Field(None, ge=1)
     tools: Many[Tool] = Field([], max_length=MAX_TOOLS)
