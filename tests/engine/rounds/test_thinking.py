@@ -1,6 +1,7 @@
 """Stop strings apply to the answer, and not to the thinking before it."""
 
 import random
+from itertools import pairwise
 
 import pytest
 from tokenizers import Tokenizer, decoders, models
@@ -47,7 +48,7 @@ def test_stops_count_only_in_the_answer_at_any_boundaries_and_after_resuming(kep
     text, rng = kept + rest, random.Random(0)
     for count in range(len(text)):
         cuts = [0, *sorted(rng.sample(range(1, len(text)), count)), None]
-        pieces = [text[start:end] for start, end in zip(cuts, cuts[1:], strict=False)]
+        pieces = [text[start:end] for start, end in pairwise(cuts)]
         texts, found = run(pieces, stop, thinking)
         assert ("".join(texts), found) == (kept, stop if rest else None)
         resumed = rng.randrange(len(texts))
