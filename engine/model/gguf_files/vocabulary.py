@@ -14,6 +14,9 @@ from transformers import TokenizersBackend
 from engine.errors import ConfigError
 from engine.model.gguf_files.model import GgufModel
 
+# GGUF names each kind of tokenizer after the first model that had it.
+_BYTE_PAIRS, _SCORED_PIECES, _MERGED_PIECES = "gpt2", "llama", "gemma4"
+
 _SPACE = "\u2581"  # as SentencePiece spells it
 _SPECIAL = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _ADDED = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
@@ -60,12 +63,14 @@ _SPLITTINGS = (
 
 def tokenizer_of(model: GgufModel) -> Any:
     stated = model.vocabulary()
-    if (kind := stated.get("model")) not in ("gpt2", "llama", "gemma4"):
+    if (kind := stated.get("model")) not in (_BYTE_PAIRS, _SCORED_PIECES, _MERGED_PIECES):
         raise ConfigError(f"Model {model.name!r} has a tokenizer of the unknown kind {kind}.")
-    tokens = stated["tokens"] if kind == "gpt2" else [each.replace(" ", _SPACE) for each in stated["tokens"]]
+    tokens = (
+        stated["tokens"] if kind == _BYTE_PAIRS else [each.replace(" ", _SPACE) for each in stated["tokens"]]
+    )
     # The converter makes up a token for each row of the embedding that has none.
     ids = {token: index for index, token in enumerate(tokens) if token != f"[PAD{index}]"}
-    if kind == "gpt2":
+    if kind == _BYTE_PAIRS:
         splitting = _splitting(model.name, stated.get("pre"))
         backend, begins = _byte_level(ids, stated, splitting), splitting.begins
     else:
@@ -118,7 +123,7 @@ def _sentence_piece(ids: dict[str, int], stated: dict[str, Any]) -> Tokenizer:
 
 
 def _has_prefix(stated: dict[str, Any]) -> bool:
-    return bool(stated.get("add_space_prefix", stated["model"] == "llama"))
+    return bool(stated.get("add_space_prefix", stated["model"] == _SCORED_PIECES))
 
 
 def _stated_merges(stated: dict[str, Any]) -> list[tuple[str, str]]:
@@ -138,7 +143,7 @@ def _implied_merges(ids: dict[str, int], stated: dict[str, Any]) -> list[tuple[s
 
 
 def _added(model: GgufModel, stated: dict[str, Any], token: str, kind: int) -> AddedToken:
-    pieces = stated["model"] != "gpt2"
+    pieces = stated["model"] != _BYTE_PAIRS
     # The file does not say that Phi-3's markers swallow the white space after them.
     swallows = pieces and model.architecture == "phi3" and token not in ("<unk>", "<s>", "<|endoftext|>")
     # Gemma's runs of spaces can only be found once the text is spelled as they are.
