@@ -17,7 +17,7 @@ test: setup setup-clients
 	$(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder
 
 test-vllm: setup-vllm
-	.venv-vllm/bin/pytest tests/vllm
+	.venv-vllm/bin/pytest -n 2 --dist loadgroup tests/vllm
 
 lint: setup
 	$(BIN)/ruff check .
@@ -63,5 +63,5 @@ site = $$($(1)/bin/python -c 'import site; print(site.getsitepackages()[0])')
 	.venv-vllm/bin/pip install -q --no-compile --no-deps '$(VLLM)'
 	.venv-vllm/bin/python tests/vllm/requirements.py > .venv-vllm/requirements.txt
 	.venv-vllm/bin/pip install -q --no-compile --no-warn-conflicts -r .venv-vllm/requirements.txt -e . \
-		'triton==3.9.*' hypothesis pytest pytest-timeout scipy
+		'triton==3.9.*' hypothesis pytest pytest-timeout pytest-xdist scipy
 	touch $@
