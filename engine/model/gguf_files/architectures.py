@@ -82,6 +82,7 @@ class Architecture:
     change: Callable[[GgufModel, str, tuple[int, ...]], Change] = changes.none
     # Matrices that some converters store end to end: the two names, and the setting with the second's rows.
     joined: Mapping[str, tuple[str, str, str]] = field(default_factory=dict)
+    swallows_space: bool = False  # whether its markers take the white space after them, which no file says
 
     def name_of(self, tensor: str) -> str | None:
         """Ours, for a tensor of a layer."""
@@ -222,7 +223,7 @@ ARCHITECTURES = {
     "qwen2": Architecture(lambda _: {"model_type": "qwen2"}),
     "qwen3": Architecture(lambda _: {"model_type": "qwen3"}),
     "qwen3moe": Architecture(_qwen3_moe),
-    "phi3": Architecture(_phi3, {"ffn_up": "mlp.gate_up_proj"}),
+    "phi3": Architecture(_phi3, {"ffn_up": "mlp.gate_up_proj"}, swallows_space=True),
     "gemma3": Architecture(_gemma3, _GEMMA_NAMES, changes.raised_norms),
     "gemma4": Architecture(_gemma4, _GEMMA4_NAMES),
     "qwen35": Architecture(_qwen35, _QWEN35_NAMES, changes.tiled_value_heads, _QWEN35_JOINED),

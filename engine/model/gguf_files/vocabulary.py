@@ -12,6 +12,7 @@ from tokenizers.models import BPE
 from transformers import TokenizersBackend
 
 from engine.errors import ConfigError
+from engine.model.gguf_files.architectures import architecture_of
 from engine.model.gguf_files.model import GgufModel
 
 # GGUF names each kind of tokenizer after the first model that had it.
@@ -19,6 +20,7 @@ _BYTE_PAIRS, _SCORED_PIECES, _MERGED_PIECES = "gpt2", "llama", "gemma4"
 
 _SPACE = "\u2581"  # as SentencePiece spells it
 _SPECIAL = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+_KEEP_SPACE = ("<unk>", "<s>", "<|endoftext|>")  # even where the other markers swallow it
 _ADDED = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
 
 _SHORTENED = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -111,7 +113,7 @@ def _byte_level(ids: dict[str, int], stated: dict[str, Any], splitting: _Splitti
 
 
 def _sentence_piece(ids: dict[str, int], stated: dict[str, Any]) -> Tokenizer:
-    merges = _stated_merges(stated) if stated["model"] == "gemma4" else _implied_merges(ids, stated)
+    merges = _stated_merges(stated) if stated["model"] == _MERGED_PIECES else _implied_merges(ids, stated)
     unknown = "<unk>" if "<unk>" in ids else None
     tokenizer = Tokenizer(BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
     encoding: list[normalizers.Normalizer] = [normalizers.Replace(" ", _SPACE)]
@@ -144,8 +146,7 @@ def _implied_merges(ids: dict[str, int], stated: dict[str, Any]) -> list[tuple[s
 
 def _added(model: GgufModel, stated: dict[str, Any], token: str, kind: int) -> AddedToken:
     pieces = stated["model"] != _BYTE_PAIRS
-    # The file does not say that Phi-3's markers swallow the white space after them.
-    swallows = pieces and model.architecture == "phi3" and token not in ("<unk>", "<s>", "<|endoftext|>")
+    swallows = pieces and architecture_of(model).swallows_space and token not in _KEEP_SPACE
     # Gemma's runs of spaces can only be found once the text is spelled as they are.
     respelled = pieces and _SPACE in token and not _has_prefix(stated)
     return AddedToken(token, special=kind != TokenType.USER_DEFINED, normalized=respelled, rstrip=swallows)
