@@ -100,8 +100,7 @@ def _phase(body: ChatBody, prompts: Prompts, prompt: tuple[int, ...]) -> tuple[P
     """The phase in which the answer starts, and whether the client has begun its text."""
     if not (thinking := prompts.format.thinking):
         return "answering", body.continue_final_message
-    content = body.messages[-1].content if body.continue_final_message else None
-    begun = "\n".join(part.text for part in content) if isinstance(content, list) else content or ""
+    begun = body.messages[-1].text if body.continue_final_message else ""
     ending = prompt[-len(begun.encode(errors="replace")) - _ENDING_TOKENS :]
     phase = thinking.phase_after(prompts.tokenizer.decode(ending, skip_special_tokens=False), begun)
     return phase, not begun.rstrip().endswith(thinking.opening) and bool(begun.strip())

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from app.api.conversation import Function
 from app.api.lark import ANY, Lark, either, matching
-from app.api.reasoning import THINK, Phase, Thinking
+from app.api.reasoning import Phase, Thinking
 from app.api.schemas import Rules
 from app.api.tools import ToolFormat
 from engine.errors import RequestError
@@ -91,7 +91,7 @@ class Constraint:
         return text
 
 
-def grammar(rules: Rules, phase: Phase, markers: Mapping[str, int]) -> str:
-    """For an answer with no calls."""
-    constraint = Constraint(THINK, phase, markers, [])
+def grammar(rules: Rules) -> str:
+    """For an answer with no thinking and no calls."""
+    constraint = Constraint(None, "answering", {}, [])
     return constraint.after_thinking(constraint.answer(rules))

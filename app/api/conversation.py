@@ -55,12 +55,15 @@ class Message(Body):
     tool_calls: Many[ToolCall] | None = None
     refusal: str | None = Field(default=None, exclude=True)
 
-    def for_template(self) -> dict[str, Any]:
+    @property
+    def text(self) -> str:
         parts = self.content
-        content = "\n".join(part.text for part in parts) if isinstance(parts, list) else parts or ""
+        return "\n".join(part.text for part in parts) if isinstance(parts, list) else parts or ""
+
+    def for_template(self) -> dict[str, Any]:
         role = "system" if self.role == "developer" else self.role
         message: dict[str, Any] = self.model_dump(exclude_none=True)
-        message |= {"role": role, "content": content or self.refusal or ""}
+        message |= {"role": role, "content": self.text or self.refusal or ""}
         if (calls := message.pop("tool_calls", None)) and role == "assistant":
             message["tool_calls"] = calls
             for call in calls:

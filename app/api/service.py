@@ -50,7 +50,7 @@ class Service:
     async def complete(self, body: CompletionBody) -> Reply:
         def prepare() -> tuple[list[tuple[int, ...]], str | None]:
             rules = schemas.structure_rules(body.structure, warnings) if body.structure else None
-            grammar = constraints.grammar(rules, "answering", {}) if rules else None
+            grammar = constraints.grammar(rules) if rules else None
             return [self.prompts.from_text(p, body.add_special_tokens) for p in body.prompts], grammar
 
         self._check(body, len(body.prompts))

@@ -9,6 +9,7 @@ from urllib.parse import quote
 from starlette.routing import BaseRoute, Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from app.api.errors import route_of
 from app.http.ids import request_id
 from app.http_config import HttpConfig
 from engine.logs import logger
@@ -48,7 +49,7 @@ class Access:
             self._record(scope, status or 500, time.perf_counter() - began, bool(status) and not finished)
 
     def _record(self, scope: Scope, status: int, seconds: float, cut_short: bool) -> None:
-        path, method = scope["path"].removeprefix(scope.get("root_path", "")), scope["method"]
+        path, method = route_of(scope), scope["method"]
         if path not in _UNCOUNTED:
             # Matched here, since a preflight or a 401 never reaches the router.
             handler = next((each.path_format for each in self._routes if each.path_regex.match(path)), "none")

@@ -85,20 +85,8 @@ def repository(file, tmp_path, monkeypatch):
         "config.json": b"{}",
     }
     server = Hub(files | {"mmproj-m-F16.gguf": b"GGUF"})
-    api = huggingface_hub.HfApi(server.url)
-    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    monkeypatch.setattr(hub, "list_repo_files", api.list_repo_files)
-    for key, value in {
-        "ENDPOINT": server.url,
-        "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
-        "HF_HUB_CACHE": str(tmp_path),
-        "HF_HUB_OFFLINE": False,
-    }.items():
-        monkeypatch.setattr(huggingface_hub.constants, key, value)
-    yield server
-    server.shutdown()
-    server.server_close()
-    hub.listing.cache_clear()
+    with server.in_use(monkeypatch, tmp_path):
+        yield server
 
 
 def test_only_the_named_quant_is_downloaded_and_then_serves_offline(repository, file, tmp_path, monkeypatch):

@@ -52,20 +52,8 @@ class Branches(Hub):
 @pytest.fixture
 def repository(tiny, tmp_path, monkeypatch):
     server = Branches({file.name: file.read_bytes() for file in Path(tiny()).iterdir()})
-    api = huggingface_hub.HfApi(server.url)
-    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    monkeypatch.setattr(hub, "list_repo_files", api.list_repo_files)
-    for key, value in {
-        "ENDPOINT": server.url,
-        "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
-        "HF_HUB_CACHE": str(tmp_path / "usual"),
-        "HF_HUB_OFFLINE": False,
-    }.items():
-        monkeypatch.setattr(huggingface_hub.constants, key, value)
-    yield server
-    server.shutdown()
-    server.server_close()
-    hub.listing.cache_clear()
+    with server.in_use(monkeypatch, tmp_path / "usual"):
+        yield server
 
 
 def test_a_revision_is_planned_and_loaded_in_the_download_dir(repository, tiny, tmp_path):

@@ -28,7 +28,7 @@ SHAPE = r'\{"name": "[a-z]{2,9}", "kind": "(cat|dog)", "legs": \[(\d\d?(, )?){0,
 
 
 def grammar(**structure):
-    return constraints.grammar(schemas.structure_rules(Structure(**structure), []), "answering", {})
+    return constraints.grammar(schemas.structure_rules(Structure(**structure), []))
 
 
 def constrained(engine, prompt, depth, method=None, **options):

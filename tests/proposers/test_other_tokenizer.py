@@ -86,7 +86,7 @@ def test_a_guess_that_the_device_could_not_spell_is_read_again(target, draft):
 def test_it_guesses_on_past_what_a_grammar_forces_in_tokens_that_it_lacks(target, draft, ahead):
     engine, audit = audited(target, draft, draft_ahead=ahead)
     shape = r'\{"name": "[a-z]{6}", "kind": "[0-9]{6}"\}'
-    grammar = constraints.grammar(schemas.structure_rules(Structure(regex=shape), []), "answering", {})
+    grammar = constraints.grammar(schemas.structure_rules(Structure(regex=shape), []))
     engine.grammars.guide(grammar)  # compiled in time for the draft's first guess
     options = {"grammar": grammar, "stop_token_ids": engine.spec.eos_token_ids, "temperature": 0.7}
     for depth in (6, "auto"):

@@ -4,7 +4,12 @@ import hashlib
 import json
 import re
 import threading
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import huggingface_hub
+
+from engine.model import hub
 
 _COMMIT = "c" * 40
 
@@ -16,6 +21,24 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.files, self.url = files, f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    @contextmanager
+    def in_use(self, monkeypatch, cache):
+        """Points the hub's client here, with `cache` as its folder."""
+        api = huggingface_hub.HfApi(self.url)
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        monkeypatch.setattr(hub, "list_repo_files", api.list_repo_files)
+        for key, value in {
+            "ENDPOINT": self.url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": self.url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(cache),
+            "HF_HUB_OFFLINE": False,
+        }.items():
+            monkeypatch.setattr(huggingface_hub.constants, key, value)
+        yield self
+        self.shutdown()
+        self.server_close()
+        hub.listing.cache_clear()
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -186,9 +186,7 @@ def test_every_head_drafts_for_it(engine, native, family):
 def test_options_give_the_native_backends_answers(engine, native):
     engine.favour_speculation()
     (plain,) = native.tokens([PROMPT], 4)
-    grammar = constraints.grammar(
-        schemas.structure_rules(Structure(regex="[a-f]{3}-fixed-[0-9]"), []), "answering", {}
-    )
+    grammar = constraints.grammar(schemas.structure_rules(Structure(regex="[a-f]{3}-fixed-[0-9]"), []))
     wishes = [
         {"logprobs": 2, "prompt_logprobs": 1},
         {"logprobs": 0, "repetition_penalty": 1.5, "presence_penalty": 1.0},

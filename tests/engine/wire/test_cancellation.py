@@ -100,7 +100,7 @@ def test_admissions_and_cancellations_in_any_order(engine, order):
 
 
 def test_a_request_is_cancelled_while_its_grammar_compiles(engine):
-    grammar = constraints.grammar(schemas.structure_rules(Structure(regex="a+"), []), "answering", {})
+    grammar = constraints.grammar(schemas.structure_rules(Structure(regex="a+"), []))
 
     async def main():
         async with Replica(engine) as replica:
