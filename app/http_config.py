@@ -14,7 +14,10 @@ class HttpConfig(BaseModel):
         [], description="Further names of the model in the API."
     )
     seed: int | None = Field(None, strict=True, description="Decides the seeds of requests that give none.")
-    allowed_origins: list[str] = Field(["*"], description="The origins whose pages may call the API.")
+    allowed_origins: list[str] | None = Field(
+        None,
+        description="The origins whose pages may call the API. By default localhost, or any with an API key.",
+    )
     allowed_methods: list[str] = Field(["*"], description="The methods that those pages may use.")
     allowed_headers: list[str] = Field(["*"], description="The headers that those pages may send.")
     allow_credentials: bool = Field(False, description="Let those pages send the browser's cookies.")

@@ -13,11 +13,13 @@ from engine.errors import TOO_LONG, RequestError
 
 _KINDS = {
     401: ("authentication_error", "invalid_api_key"),
+    403: ("permission_error", "origin_not_allowed"),
     404: ("invalid_request_error", "not_found"),
     429: ("rate_limit_error", "rate_limit_exceeded"),
 }
 _ANTHROPIC_KINDS = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
     429: "rate_limit_error",

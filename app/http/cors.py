@@ -1,28 +1,56 @@
-"""Which pages of other origins may read the answers."""
+"""Which pages of other origins may call the API, and read its answers."""
+
+import re
 
 from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from app.api.errors import error_response
 from app.http.ids import ID_HEADERS
 from app.http_config import HttpConfig
+from engine.errors import RequestError
+
+# Pages that the user's own machine serves, and the windows of desktop programs. No site has such an origin.
+_LOCAL_ORIGINS = re.compile(
+    r"[a-z]+://(([a-z0-9-]+\.)*localhost|127(\.[0-9]{1,3}){3}|\[::1\])(:[0-9]+)?"
+    r"|(app|vscode-file|vscode-webview)://[a-z0-9.-]*"
+)
 
 
-def with_cors(app: ASGIApp, config: HttpConfig) -> ASGIApp:
+def with_cors(app: ASGIApp, config: HttpConfig, requires_key: bool) -> ASGIApp:
+    """Without an API key, a page that is not allowed is refused before its request runs.
+
+    CORS alone would only hide the answer, since a browser sends a simple POST without asking first.
+    """
+    local_only = config.allowed_origins is None and not requires_key
+    origins = [] if local_only else ["*"] if config.allowed_origins is None else config.allowed_origins
     shared = CORSMiddleware(
         app,
-        allow_origins=config.allowed_origins,
+        allow_origins=origins,
+        allow_origin_regex=_LOCAL_ORIGINS.pattern if local_only else None,
         allow_methods=[method.upper() for method in config.allowed_methods],
         allow_headers=config.allowed_headers,
         allow_credentials=config.allow_credentials,
         expose_headers=[*ID_HEADERS, "retry-after"],
     )
-    if not (config.allow_credentials and "*" in config.allowed_origins):
-        return shared
 
-    async def shared_unless_password(scope: Scope, receive: Receive, send: Send) -> None:
-        """Any site could otherwise read with the password that a browser has kept for the dashboard."""
-        offered = Headers(scope=scope).get("authorization", "") if scope["type"] == "http" else ""
-        await (app if offered.lower().startswith("basic ") else shared)(scope, receive, send)
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope) if scope["type"] == "http" else Headers()
+        origin = headers.get("origin")
+        if origin is not None and not requires_key and not shared.is_allowed_origin(origin):
+            return await error_response(_refusal(origin), scope)(scope, receive, send)
+        # Any site could otherwise read with the password that a browser has kept for the dashboard.
+        password = headers.get("authorization", "").lower().startswith("basic ")
+        unshared = password and config.allow_credentials and "*" in origins
+        await (app if unshared else shared)(scope, receive, send)
 
-    return shared_unless_password
+    return guarded
+
+
+def _refusal(origin: str) -> RequestError:
+    return RequestError(
+        f"Pages from {origin[:200]!r} may not use this server. "
+        "Add that origin to allowed_origins, or give the server an API key.",
+        403,
+    )

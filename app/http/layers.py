@@ -3,6 +3,7 @@
 from fastapi import FastAPI
 from starlette.types import ASGIApp
 
+from app.api.guards import RequireKey
 from app.http.access import Access
 from app.http.cors import with_cors
 from app.http.ids import ID_HEADERS, RequestIds
@@ -12,6 +13,7 @@ from engine.stats.http import HttpCounts
 
 def with_layers(api: FastAPI, config: HttpConfig, counts: HttpCounts, *, behind_serve: bool) -> ASGIApp:
     """Around the app, since middleware that is added to it does not see the response to a crash."""
-    recorded = Access(with_cors(api, config), api.routes, config, counts)
+    requires_key = any(layer.cls is RequireKey for layer in api.user_middleware)
+    recorded = Access(with_cors(api, config, requires_key), api.routes, config, counts)
     # Serve's proxy adds X-Request-Id to every response, even to one that has it.
     return RequestIds(recorded, reply_in=("request-id",) if behind_serve else ID_HEADERS)

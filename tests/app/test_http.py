@@ -1,6 +1,7 @@
 """What stands around the API: CORS, request ids, the access log and the counts."""
 
 import asyncio
+import json
 import logging
 import re
 import threading
@@ -127,6 +128,60 @@ def test_another_origin_cannot_read_with_the_dashboards_password(tiny, browser, 
         assert browser.execute_async_script(READ, models, "same-origin") == 401
         # The browser did send the password, and kept the answer from the page.
         assert requests(server)["/v1/models", "GET", "2xx", "200"] == 2
+
+
+@pytest.fixture(scope="module")
+def keyless(tiny):
+    with LocalServer(Engine(tiny())) as server:
+        yield server
+
+
+@pytest.mark.parametrize(
+    "origin",
+    [
+        "https://elsewhere.example",
+        "http://localhost.elsewhere.example",
+        "http://127.0.0.1.elsewhere.example:8000",
+        "http://notlocalhost",
+        "null",  # any site can make a sandboxed frame
+        "",
+    ],
+)
+def test_without_a_key_a_sites_page_is_refused_before_anything_runs(keyless, origin):
+    headers, before = {"Origin": origin}, keyless.stats()["tokens"]
+    body = json.dumps({"messages": CHAT, "max_tokens": 2})
+    responses = [
+        keyless.http.post(route, content=body, headers=headers | {"Content-Type": kind})
+        for route in ("/v1/chat/completions", "/v1/messages")
+        for kind in ("application/json", "text/plain")
+    ]
+    responses.append(keyless.http.get("/stats", headers=headers))
+    # A site whose name has been pointed at this machine is the server's own origin, to the browser.
+    rebound = headers | {"Host": origin.partition("//")[2] or "x"}
+    responses.append(keyless.http.post("/v1/chat/completions", content=body, headers=rebound))
+    for response in responses:
+        assert (response.status_code, "allowed_origins" in response.json()["error"]["message"]) == (403, True)
+        assert "access-control-allow-origin" not in response.headers
+    assert keyless.stats()["tokens"] == before
+
+
+@pytest.mark.parametrize(
+    "origin",
+    ["http://localhost:3000", "https://ui.localhost", "http://127.0.0.1:5173", "http://[::1]:80", "app://x"],
+)
+def test_without_a_key_local_pages_and_other_clients_are_served(keyless, origin):
+    assert keyless.post(CHAT, max_tokens=1).status_code == 200
+    response = keyless.http.get("/stats", headers={"Origin": origin})
+    assert (response.status_code, response.headers["access-control-allow-origin"]) == (200, origin)
+
+
+@pytest.mark.parametrize(
+    ("allowed", "statuses"), [(["*"], [200, 200]), (["https://app.example"], [200, 403]), ([], [403, 403])]
+)
+def test_allowed_origins_replaces_the_default(tiny, allowed, statuses):
+    with LocalServer(Engine(tiny()), allowed_origins=allowed) as server:
+        origins = (ORIGIN, {"Origin": "http://localhost"})
+        assert [server.http.get("/v1/models", headers=each).status_code for each in origins] == statuses
 
 
 def test_a_preflight_needs_no_key(server):
