@@ -27,4 +27,9 @@ class Arguments:
     text: str
 
 
-Piece = Thought | Text | Call | Arguments
+@dataclass(frozen=True, slots=True)
+class Unfinished:
+    """Ends the latest call, which was cut off or went bad. Its arguments stay unterminated JSON."""
+
+
+Piece = Thought | Text | Call | Arguments | Unfinished
