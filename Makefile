@@ -8,7 +8,7 @@ VLLM := $(shell grep -o 'vllm==[0-9.]*' pyproject.toml)
 # Packages are installed uncompiled, which is quicker only if Python keeps what it does compile.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-vllm lint soak setup setup-clients setup-vllm
+.PHONY: run test test-vllm lint soak setup setup-clients setup-vllm setup-agents
 
 run: $(VENV)/.installed
 	$(BIN)/outrider serve $(CONFIG)
@@ -25,12 +25,17 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-soak: setup
+soak: setup setup-agents
 	$(BIN)/pytest -s -m soak tests/soak
 
 setup: $(VENV)/.installed-dev
 setup-clients: .venv-clients/.installed
 setup-vllm: .venv-vllm/.installed
+
+# The coding agents of docs/agents.md. Without npm their tests skip.
+setup-agents:
+	test -x .tools/agents/node_modules/.bin/codex || ! command -v npm >/dev/null \
+		|| npm install --silent --prefix .tools/agents @openai/codex@0.177 @anthropic-ai/claude-code@2.1 opencode-ai@1.19
 
 # Looks for torch's CPU build, first where pip already looks: the default brings CUDA.
 cpu-torch = $(1)/pip install -q --no-compile '$(TORCH)+cpu' 2>/dev/null \

@@ -93,7 +93,7 @@ class Addition(Struct, frozen=True, array_like=True):
 
 
 class Masks(Struct, frozen=True, array_like=True):
-    """For a request with a grammar: a bit for each token that may follow its last token, then each node."""
+    """For a constrained request: a bit for each token that may follow its last token, then each node."""
 
     distinct: tuple[bytes, ...] = ()  # most are alike, and each is sent once
     indices: Mapping[str, tuple[int, ...]] = {}

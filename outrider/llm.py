@@ -1,31 +1,55 @@
 """vLLM's `LLM`, on a server that it starts and stops itself."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property, partial
+from numbers import Integral
 from typing import Any, Self
 
-from outrider.batch import Fields, run_batch
+import httpx
+
+from outrider.batch import run_batch
+from outrider.client import Fields
+from outrider.metrics import Metric, parse_metrics
 from outrider.outputs import RequestOutput
+from outrider.plain import plain
 from outrider.process import ServerProcess
 from outrider.sampling_params import SamplingParams
 
 Prompt = str | Mapping[str, Any] | Sequence[int]
 Conversation = Sequence[Mapping[str, Any]]
-Params = SamplingParams | Sequence[SamplingParams] | None
+Params = SamplingParams | Sequence[SamplingParams | None] | None
+
+# vLLM's further arguments of `generate` and `chat`, with the values that ask for nothing besides None.
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "lora_request": (),
+    "priority": (0,),
+    "tokenization_kwargs": ({},),
+    "mm_processor_kwargs": ({},),
+    "chat_template": (),
+    "chat_template_content_format": ("auto", "string"),
+}
 
 
 class LLM:
     def __init__(self, model: str | os.PathLike[str], **args: Any) -> None:
         """`args` are a config's, or vLLM's. Raises ValueError, with the cause, if the model cannot start."""
-        self._server = ServerProcess({"model": model, **args})
+        self._server = ServerProcess({"model": model, **_given(args)})
 
     def generate(
-        self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, use_tqdm: bool = True
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        **unused: Any,
     ) -> list[RequestOutput]:
         """A prompt is a text, token ids, `{"prompt": text}` or `{"prompt_token_ids": ids}`."""
+        _check_unused(unused)
         listed: list[Any] = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
-        listed = [listed] if listed and isinstance(listed[0], int) else listed
-        return self._run(list(map(_as_fields, listed)), sampling_params, use_tqdm)
+        if listed and all(isinstance(plain(each), Integral) for each in listed):
+            listed = [listed]
+        return self._run(listed, sampling_params, use_tqdm)
 
     def chat(
         self,
@@ -37,16 +61,26 @@ class LLM:
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        **unused: Any,
     ) -> list[RequestOutput]:
         """The answers are as the model writes them, with any thinking and calls left in the text."""
+        _check_unused(unused)
         shared = {
             "add_generation_prompt": add_generation_prompt,
             "continue_final_message": continue_final_message,
             "tools": tools,
             "chat_template_kwargs": chat_template_kwargs,
         }
-        chats = [messages] if messages and isinstance(messages[0], Mapping) else messages
-        return self._run([{"messages": chat, **shared} for chat in chats], sampling_params, use_tqdm)
+        listed: list[Any] = list(messages)
+        chats = [listed] if listed and isinstance(listed[0], Mapping) else listed
+        return self._run([_Chat(messages=chat, **shared) for chat in chats], sampling_params, use_tqdm)
+
+    def get_tokenizer(self) -> Any:
+        """The tokenizer and the chat template that the server uses, as a tokenizer of transformers."""
+        return self._tokenizer
+
+    def get_metrics(self) -> list[Metric]:
+        return parse_metrics(self._get("/metrics").text)
 
     def close(self) -> None:
         """Frees the models' memory and GPUs. The end of the program does so too."""
@@ -58,21 +92,67 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _run(self, prompts: list[Fields], params: Params, use_tqdm: bool) -> list[RequestOutput]:
+    @cached_property
+    def _tokenizer(self) -> Any:
+        from tokenizers import Tokenizer
+        from transformers import PreTrainedTokenizerFast  # It takes seconds to import.
+
+        described = self._get("/tokenizer").json()
+        templates = described["chat_templates"]
+        return PreTrainedTokenizerFast(
+            tokenizer_object=Tokenizer.from_str(described["tokenizer_json"]),
+            chat_template=templates if len(templates) > 1 else templates.get("default"),
+            **described["special_tokens"],
+        )
+
+    def _get(self, route: str) -> httpx.Response:
+        self._check_open()
+        headers = {"Authorization": f"Bearer {self._server.key}"}
+        response = httpx.get(self._server.url + route, headers=headers, timeout=None, trust_env=False)
+        return response.raise_for_status()
+
+    def _check_open(self) -> None:
         if not self._server.close.alive:
             raise ValueError("This LLM has been closed.")
+
+    def _run(self, prompts: list[Any], params: Params, use_tqdm: bool) -> list[RequestOutput]:
+        self._check_open()
         each = params if isinstance(params, Sequence) else [params] * len(prompts)
         if len(each) != len(prompts):
             raise ValueError(f"There are {len(prompts)} prompts, but {len(each)} SamplingParams.")
-        jobs = [(prompt, own.fields() if own else {}) for prompt, own in zip(prompts, each, strict=True)]
-        return run_batch(self._server.url, self._server.key, jobs, use_tqdm)
+        jobs = [partial(_request, prompt, own) for prompt, own in zip(prompts, each, strict=True)]
+        return run_batch(self._server.url, self._server.key, jobs, bool(use_tqdm))
 
 
-def _as_fields(prompt: Any) -> Fields:
+class _Chat(dict[str, Any]):
+    """A conversation and its settings, as a body for /tokenize."""
+
+
+def _given(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in arguments.items() if value is not None}
+
+
+def _check_unused(arguments: Mapping[str, Any]) -> None:
+    for name, value in _given(arguments).items():
+        if name not in _UNSUPPORTED:
+            raise TypeError(f"There is no argument {name}.")
+        if plain(value) not in _UNSUPPORTED[name]:
+            raise ValueError(f"{name} is not supported.")
+
+
+def _request(prompt: Any, params: SamplingParams | None) -> tuple[Fields, Fields]:
+    return prompt if isinstance(prompt, _Chat) else _prompt_fields(
+        plain(prompt)
+    ), params.fields() if params else {}
+
+
+def _prompt_fields(prompt: Any) -> Fields:
     if isinstance(prompt, str):
         return {"prompt": prompt}
-    if not isinstance(prompt, Mapping):
-        return {"prompt_token_ids": prompt}
-    if not prompt or prompt.keys() - {"prompt", "prompt_token_ids"}:
-        raise ValueError(f"A prompt has the key prompt or prompt_token_ids, not {sorted(prompt)}.")
-    return prompt
+    fields = _given(prompt) if isinstance(prompt, Mapping) else {"prompt_token_ids": prompt}
+    if not fields or fields.keys() - {"prompt", "prompt_token_ids"}:
+        raise ValueError(f"A prompt has the key prompt or prompt_token_ids, not {sorted(fields)}.")
+    tokens = fields.get("prompt_token_ids", [])
+    if not (isinstance(tokens, list) and all(isinstance(token, int) for token in tokens)):
+        raise ValueError(f"A prompt is a text or a list of token ids, not {tokens!r:.80}.")
+    return fields

@@ -8,7 +8,7 @@ from typing import Any
 class Logprob:
     logprob: float
     rank: int | None  # None for a token that is not among the likeliest that were asked for
-    decoded_token: str
+    decoded_token: str | None = None  # None with `detokenize=False`
 
 
 Logprobs = dict[int, Logprob]  # at one place, by token
@@ -29,6 +29,19 @@ class CompletionOutput:
 
 
 @dataclass
+class RequestStateStats:
+    """The router's timing of one request. The `_ts` fields are on the scale of `time.monotonic`."""
+
+    num_generation_tokens: int
+    arrival_time: float  # In seconds since the epoch.
+    queued_ts: float
+    scheduled_ts: float  # The router gave it to the target.
+    first_token_ts: float
+    last_token_ts: float
+    first_token_latency: float
+
+
+@dataclass
 class RequestOutput:
     request_id: str
     prompt: str | None
@@ -38,3 +51,4 @@ class RequestOutput:
     num_cached_tokens: int
     speculative_decoding: dict[str, Any] | None  # as in a response's `metrics`, where n is 1
     finished: bool = True
+    metrics: RequestStateStats | None = None

@@ -12,7 +12,9 @@ import weakref
 from collections import deque
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
+
+from outrider.plain import plain
 
 _READY = "Outrider is ready at"
 _ERROR = "Error: "
@@ -20,13 +22,17 @@ _PACKAGES = ("app", "deployments", "engine", "proposers")
 # Below those that the system hands out, any of which Ray may take before the server listens.
 _PORTS = range(26000, 32768)
 
+# A server ends when its input closes, so a forked child, such as a pool's worker, must not keep that open.
+_lifelines: weakref.WeakSet[IO[str]] = weakref.WeakSet()
+os.register_at_fork(after_in_child=lambda: [pipe.close() for pipe in _lifelines])
+
 
 class ServerProcess:
     def __init__(self, args: Mapping[str, Any]) -> None:
         """Returns once it is ready. Raises ValueError, with the cause, if it does not start."""
         port = first_free_port(secrets.SystemRandom().sample(_PORTS, len(_PORTS)))
         self.url, self.key = f"http://127.0.0.1:{port}", secrets.token_urlsafe()
-        order = json.dumps([args, port], default=os.fspath)
+        order = json.dumps([plain(args), port])
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", "app.cli.private"],
             stdin=subprocess.PIPE,
@@ -39,6 +45,7 @@ class ServerProcess:
         )
         self.close = weakref.finalize(self, _stop, process)
         assert process.stdin and process.stdout
+        _lifelines.add(process.stdin)
         try:
             print(order, file=process.stdin, flush=True)
             _wait_until_ready(process)

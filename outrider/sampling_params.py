@@ -1,7 +1,8 @@
 """How to sample, with vLLM's names and defaults. The server checks the values."""
 
+import copy
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, Self
 
 
 @dataclass(kw_only=True)
@@ -17,31 +18,48 @@ class StructuredOutputsParams:
 
 @dataclass(kw_only=True)
 class SamplingParams:
-    n: int = 1
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int = 0
-    min_p: float = 0.0
+    """Any field may be None, which leaves it to the server."""
+
+    n: int | None = 1
+    temperature: float | None = 1.0
+    top_p: float | None = 1.0
+    top_k: int | None = 0
+    min_p: float | None = 0.0
     seed: int | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
+    presence_penalty: float | None = 0.0
+    frequency_penalty: float | None = 0.0
+    repetition_penalty: float | None = 1.0
     logit_bias: dict[int, float] | None = None
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] | None = None
     max_tokens: int | None = 16  # None fills the context
-    min_tokens: int = 0
+    min_tokens: int | None = 0
+    thinking_token_budget: int | None = None
     stop: str | list[str] | None = None
     stop_token_ids: list[int] | None = None
-    ignore_eos: bool = False
-    include_stop_str_in_output: bool = False
-    skip_special_tokens: bool = True
+    ignore_eos: bool | None = False
+    include_stop_str_in_output: bool | None = False
+    detokenize: bool | None = True  # With False, the results have token ids and no text.
+    skip_special_tokens: bool | None = True
+    spaces_between_special_tokens: bool | None = True  # As with vLLM's fast tokenizers, none are added.
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     structured_outputs: StructuredOutputsParams | None = None
+    # Scripts pass these when they do not use them. The server names any value that asks for something.
+    best_of: int | None = None
+    truncate_prompt_tokens: int | None = None
+    logits_processors: list[Any] | None = None
+    logprob_token_ids: list[int] | None = None
+    repetition_detection: Any = None
+    extra_args: dict[str, Any] | None = None
     # These two are Outrider's own.
     speculation: dict[str, Any] | None = None
     prediction: str | None = None
 
+    def clone(self) -> Self:
+        return copy.deepcopy(self)
+
     def fields(self) -> dict[str, Any]:
-        """As those of a completion request."""
+        """As those of a completion request, and `detokenize`."""
         prediction = self.prediction and {"type": "content", "content": self.prediction}
-        return asdict(self) | {"prediction": prediction or None}
+        return asdict(self) | {"prediction": prediction or None, "extra_args": self.extra_args or None}

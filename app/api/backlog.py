@@ -13,6 +13,7 @@ class Backlog:
     logprobs: PackedLogprobs = field(default_factory=PackedLogprobs)
     prompt_logprobs: PackedLogprobs = field(default_factory=PackedLogprobs)
     ending: Ending | None = None
+    cached_tokens: int = 0
 
     @property
     def text(self) -> str:
@@ -23,6 +24,8 @@ class Backlog:
         before = self.logprobs.numbers + self.prompt_logprobs.numbers
         if output.prompt_logprobs and not self.tokens:  # a resumed request scores its prompt again
             self.prompt_logprobs = output.prompt_logprobs
+        if not self.tokens:
+            self.cached_tokens = output.cached_tokens
         if output.logprobs:
             self.logprobs.extend(output.logprobs)
         self.tokens += output.tokens

@@ -1,5 +1,7 @@
 """What every part of a request's body is built from, and how much it may hold."""
 
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -21,12 +23,51 @@ Many = Annotated[list[T], Field(fail_fast=True)]  # or a long list of wrong item
 class Body(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
     spare_numbers: ClassVar[int] = 0  # beyond MAX_VALUES, for a body that can hold token ids
+    no_effect: ClassVar[frozenset[str]] = frozenset()  # Keys that are known, and need no warning.
 
     @model_validator(mode="before")
     @classmethod
     def _count_keys(cls, values: Any) -> Any:
         """Each forbidden key makes an error. Python's turn here also lets other threads run."""
         return _counted(values, _MOST_CHECKED_KEYS) if cls.model_config.get("extra") == "forbid" else values
+
+    def unknown_keys(self, given: Mapping[str, Any]) -> Iterator[str]:
+        """The keys of `given` that nothing read, also inside its objects but not inside its lists."""
+        names = field_names(type(self))
+        for key, value in given.items():
+            if key in names:
+                if isinstance(part := getattr(self, names[key]), Body) and isinstance(value, dict):
+                    yield from (f"{key}.{inner}" for inner in part.unknown_keys(value))
+            elif value is not None and key not in self.no_effect:
+                yield key
+
+
+@functools.cache
+def field_names(kind: type[Body]) -> dict[str, str]:
+    """The name of the field that reads each key."""
+    return {field.alias or name: name for name, field in kind.model_fields.items()}
+
+
+Kind = (
+    type[Body] | Callable[[dict[str, Any]], Body]
+)  # A class, or a function that picks one and reads with it.
+
+
+def by_type(kinds: Mapping[str | None, Kind], other: type[Body] | str) -> BeforeValidator:
+    """Reads an object as the class of its `type`. Any other type is read as `other`, or refused with it."""
+
+    def read(value: Any) -> Body:
+        if not isinstance(value, dict):
+            raise ValueError("must be an object")
+        kind = value.get("type")
+        if isinstance(kind, str | None) and kind in kinds:
+            body: Body = getattr(kinds[kind], "model_validate", kinds[kind])(value)
+            return body
+        if isinstance(other, str):
+            raise ValueError(f"the type {kind!r:.80} is not supported: {other}")
+        return other.model_validate(value)
+
+    return BeforeValidator(read)
 
 
 def most_keys(limit: int) -> BeforeValidator:

@@ -1,6 +1,8 @@
 """How one chat is put to the model, and how its answer is to be read."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from app.api import history, schemas
 from app.api.constraints import Constraint
@@ -8,11 +10,13 @@ from app.api.conversation import Function, NamedTool
 from app.api.prompts import Prompts
 from app.api.reader import Expected, Reader
 from app.api.reasoning import Phase
+from app.api.reasoning_tokens import count_reasoning_tokens
 from app.api.requests import ChatBody
 from app.api.tools import ToolFormat
 from app.api.tools.hermes import HERMES
 from engine.errors import RequestError
 from engine.rounds.request import Generation
+from engine.rounds.thinking_budget import ThinkingBudget
 
 _ENDING_TOKENS = 48  # more than any marker and the layout around it
 
@@ -24,7 +28,9 @@ class Chat:
     expected: Expected
     ends: frozenset[int]  # the format's own, which a checkpoint may not list among its end tokens
     needs_special_tokens: bool  # because its markers are among them
-    warnings: tuple[str, ...] = ()  # for the client: what its schemas ask that cannot be enforced
+    thinking_budget: ThinkingBudget | None
+    count_reasoning: Callable[[Sequence[int]], int]  # It counts the tokens of an answer's thinking.
+    warnings: tuple[str, ...] = ()  # for the client: what it asks that cannot be done
 
     def reader(self) -> Reader:
         return Reader(self.expected)
@@ -37,6 +43,7 @@ class Chat:
             generation = replace(generation, thinking=(opening, thinking.closing))
         return replace(
             generation,
+            thinking_budget=self.thinking_budget,
             sampling=replace(sampling, stop_token_ids=sampling.stop_token_ids | self.ends),
             skip_special_tokens=generation.skip_special_tokens and not self.needs_special_tokens,
         )
@@ -52,10 +59,10 @@ def prepare(body: ChatBody, prompts: Prompts) -> Chat:
             param="tools",
         )
     format = prompts.format.tools or HERMES
-    prompt = history.render(body, prompts, format)
+    warnings: list[str] = []
+    prompt = history.render(body, prompts, format, warnings)
     phase, continues = _phase(body, prompts, prompt)
     several = body.parallel_tool_calls and not isinstance(body.tool_choice, NamedTool)
-    warnings: list[str] = []
     constraint = Constraint(thinking, phase, prompts.markers, warnings)
     ends = [end for end in format.ends if end in prompts.markers]
     unlisted = [end for end in ends if prompts.markers[end] not in prompts.spec.eos_token_ids]
@@ -84,11 +91,16 @@ def prepare(body: ChatBody, prompts: Prompts) -> Chat:
         hidden=tuple(others) if needs_special_tokens and body.skip_special_tokens else (),
     )
     stops = frozenset(prompts.markers[end] for end in ends if grammar or not body.ignore_eos)
-    return Chat(prompt, grammar, expected, stops, needs_special_tokens, tuple(warnings))
+    budget = thinking_budget(body.thinking_token_budget, prompts, phase, may_call=bool(functions))
+    count = partial(count_reasoning_tokens, spell=prompts.token_bytes, thinking=thinking, phase=phase)
+    return Chat(prompt, grammar, expected, stops, needs_special_tokens, budget, count, tuple(warnings))
 
 
 def _callable(body: ChatBody) -> list[Function]:
-    functions, choice = [tool.function for tool in body.tools], body.tool_choice
+    functions, choice = (
+        [tool.function for tool in body.tools if not tool.function.withdrawn],
+        body.tool_choice,
+    )
     if isinstance(choice, NamedTool):
         functions = [function for function in functions if function.name == choice.function.name]
     if not functions and choice not in ("none", "auto"):
@@ -96,15 +108,33 @@ def _callable(body: ChatBody) -> list[Function]:
     return [] if choice == "none" else functions
 
 
+def phase_after(prompt: tuple[int, ...], prompts: Prompts, begun: str = "") -> Phase:
+    """The phase in which the answer starts. `begun` is the part of the answer that the client wrote."""
+    if not (thinking := prompts.format.thinking):
+        return "answering"
+    ending = prompt[-len(begun.encode(errors="replace")) - _ENDING_TOKENS :]
+    (text,) = prompts.tokenizer.decode_batch([ending], skip_special_tokens=False)  # it frees the interpreter
+    return thinking.phase_after(text, begun)
+
+
+def thinking_budget(tokens: int, prompts: Prompts, phase: Phase, may_call: bool) -> ThinkingBudget | None:
+    """None if the request sets no limit, or the model will not think."""
+    thinking = prompts.format.thinking
+    if tokens < 0 or not thinking or phase == "answering":
+        return None
+    # Where no call can follow, the answer's header is forced too, so that the model cannot think again.
+    forced = thinking.closing + thinking.after + ("" if may_call else thinking.before_answer[0])
+    opening = thinking.opening if phase == "undecided" else ""
+    return ThinkingBudget(tokens, opening, thinking.closing, prompts.fragment(forced))
+
+
 def _phase(body: ChatBody, prompts: Prompts, prompt: tuple[int, ...]) -> tuple[Phase, bool]:
     """The phase in which the answer starts, and whether the client has begun its text."""
     if not (thinking := prompts.format.thinking):
         return "answering", body.continue_final_message
     begun = body.messages[-1].text if body.continue_final_message else ""
-    ending = prompt[-len(begun.encode(errors="replace")) - _ENDING_TOKENS :]
-    (text,) = prompts.tokenizer.decode_batch([ending], skip_special_tokens=False)  # it frees the interpreter
-    phase = thinking.phase_after(text, begun)
-    return phase, not begun.rstrip().endswith(thinking.opening) and bool(begun.strip())
+    continues = not begun.rstrip().endswith(thinking.opening) and bool(begun.strip())
+    return phase_after(prompt, prompts, begun), continues
 
 
 def _markup(prompts: Prompts, phase: Phase, format: ToolFormat | None) -> str:

@@ -23,7 +23,8 @@ class CompletionRenderer:
     def whole(self, outputs: Mapping[int, Backlog]) -> Json:
         counted = [(index, self._counted(index, outputs[index])) for index in sorted(outputs)]
         choices = (self._choices[index].render(output) for index, output in counted)
-        return self._around(Later(choices, 1)) | self._totals()
+        further = self._choices[0].beside_choices(outputs[0])
+        return self._around(Later(choices, 1)) | further | self._totals()
 
     def opening(self) -> Iterator[str]:
         return iter(())
@@ -31,8 +32,13 @@ class CompletionRenderer:
     def events(self, outputs: Mapping[int, Backlog]) -> Iterator[str]:
         counted = self._body.stream_options.continuous_usage_stats
         for index, output in outputs.items():
+            further = self._choices[index].beside_choices(output)
             if choice := self._choices[index].render(self._counted(index, output)):
-                yield from event(self._around([choice]) | ({"usage": self._counts()} if counted else {}))
+                further |= {"usage": self._counts()} if counted else {}
+                yield from event(self._around([choice]) | further)
+
+    def keep_alive(self) -> Iterator[str]:
+        yield ": keep-alive\n\n"  # A comment, since a client may time its first chunk.
 
     def closing(self, error: RequestError | None) -> Iterator[str]:
         if error:
@@ -44,7 +50,9 @@ class CompletionRenderer:
     def _counted(self, index: int, output: Backlog) -> Backlog:
         if self._body.token_limit == 0 and output.ending:  # only the prompt was wanted
             ending = replace(output.ending, reason="length", stop=None)
-            output = Backlog(prompt_logprobs=output.prompt_logprobs, ending=ending)
+            output = Backlog(
+                prompt_logprobs=output.prompt_logprobs, ending=ending, cached_tokens=output.cached_tokens
+            )
         self._usage.add(index, output)
         return output
 
@@ -63,6 +71,7 @@ class CompletionRenderer:
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
             "completion_tokens_details": {
+                "reasoning_tokens": usage.reasoning_tokens,
                 "accepted_prediction_tokens": predicted.accepted_tokens,
                 "rejected_prediction_tokens": predicted.draft_tokens - predicted.accepted_tokens,
             },

@@ -1,10 +1,12 @@
 """The messages and tools of a chat."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
-from app.api.body import Body, Many
+from app.api.attachments import Attachment
+from app.api.body import Body, Many, by_type
 
 REASONING_NAMES = ("reasoning_content", "thinking", "reasoning")  # clients and templates each use any
 
@@ -25,6 +27,10 @@ class Function(Body):
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = Field(None, exclude=True)
+    # A tool that joins or leaves in mid-conversation must not change the prompt's start, which is cached.
+    # A message describes a tool that is not `listed`. A `withdrawn` one stays listed, but cannot be called.
+    listed: SkipJsonSchema[bool] = Field(True, exclude=True)
+    withdrawn: SkipJsonSchema[bool] = Field(False, exclude=True)
 
 
 class Tool(Body):
@@ -34,6 +40,22 @@ class Tool(Body):
 
 class NamedTool(Tool):
     pass
+
+
+class HostedTool(Body):
+    """A tool that is not the client's own function, such as a provider's web search. It is left out."""
+
+    model_config = ConfigDict(extra="allow")  # a response repeats its tools
+
+    type: str = Field(max_length=100)
+
+    @property
+    def warning(self) -> str:
+        return f"The tool {self.type!r} was left out, since this server neither runs it nor knows its schema."
+
+
+OfferedTool = Annotated[Tool | HostedTool, by_type({None: Tool, "function": Tool}, HostedTool)]
+Part = Annotated[TextPart | Attachment, by_type({"text": TextPart, "refusal": TextPart}, Attachment)]
 
 
 class CalledFunction(Body):
@@ -51,7 +73,7 @@ class Message(Body):
     model_config = ConfigDict(extra="allow")
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Many[TextPart] | None = None
+    content: str | Many[Part] | None = None
     tool_calls: Many[ToolCall] | None = None
     refusal: str | None = Field(default=None, exclude=True)
 
@@ -62,7 +84,7 @@ class Message(Body):
 
     def for_template(self) -> dict[str, Any]:
         role = "system" if self.role == "developer" else self.role
-        message: dict[str, Any] = self.model_dump(exclude_none=True)
+        message: dict[str, Any] = self.model_dump(exclude_none=True, exclude={"content"})
         message |= {"role": role, "content": self.text or self.refusal or ""}
         if (calls := message.pop("tool_calls", None)) and role == "assistant":
             message["tool_calls"] = calls

@@ -8,7 +8,7 @@ from typing import Any
 from app.api.backlog import Backlog
 from app.api.chat import Chat
 from app.api.echo import Echo
-from app.api.pieces import Arguments, Call, Text, Thought
+from app.api.pieces import Arguments, Call, Text, Thought, Unfinished
 from app.api.prompts import Prompts
 from app.api.rendering import new_id
 from app.api.requests import GenerationBody
@@ -36,6 +36,7 @@ class Choice:
         if (
             not (ending or self._body.return_token_ids)
             and self._body.alternatives is None
+            and (self._started or self._body.prompt_alternatives is None)
             and self._is_empty(content)
         ):
             return None
@@ -54,14 +55,31 @@ class Choice:
         self._started = True
         return choice
 
+    def beside_choices(self, output: Backlog) -> dict[str, Any]:
+        """What this choice adds to the response's top level. It is asked before `output` is rendered."""
+        return {}
+
+    def prompt_logprobs(self, output: Backlog) -> dict[str, Any]:
+        """vLLM's field, if it was asked for and `output` is this choice's first."""
+        count = self._body.prompt_logprobs
+        if count is None or self._started:
+            return {}
+        scored = zip(self._generation.prompt[1:], output.prompt_logprobs, strict=True)
+        ranked = (self._ranked(token, entry, count) for token, entry in scored)
+        return {"prompt_logprobs": Later(chain([None], ranked))}  # Nothing predicts the first token.
+
+    def _ranked(self, token: int, entry: Logprobs, count: int) -> dict[int, dict[str, Any]]:
+        found: dict[int, tuple[float, int | None]] = {token: (entry.chosen, None)}
+        found |= {each: (logprob, rank) for rank, (each, logprob) in enumerate(entry.top[:count], 1)}
+        return {
+            each: {"logprob": max(logprob, _LOWEST_LOGPROB), "rank": rank, "decoded_token": self._text(each)}
+            for each, (logprob, rank) in found.items()
+        }
+
     def _text(self, token: int) -> str:
         if self._body.return_tokens_as_token_ids:
             return f"token_id:{token}"
-        raw = self._prompts.token_bytes(token)
-        try:
-            return raw.decode()
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)  # as OpenAI writes it
+        return self._prompts.token_text(token)
 
     def _content(self, output: Backlog) -> dict[str, Any]:
         raise NotImplementedError
@@ -92,7 +110,7 @@ class CompletionChoice(Choice):
     def _content(self, output: Backlog) -> dict[str, Any]:
         text = (self._echo.text if self._echo and not self._started else "") + output.text
         self._shown += len(text)
-        return {"text": text}
+        return {"text": text} | self.prompt_logprobs(output)
 
     def _is_empty(self, content: dict[str, Any]) -> bool:
         return not content["text"]
@@ -114,7 +132,8 @@ class CompletionChoice(Choice):
         }
 
     def _top(self, token: int, entry: Logprobs) -> dict[str, float]:
-        return {self._text(t): max(p, _LOWEST_LOGPROB) for t, p in (*entry.top, (token, entry.chosen))}
+        pairs = (*entry.top[: self._body.alternatives], (token, entry.chosen))
+        return {self._text(each): max(logprob, _LOWEST_LOGPROB) for each, logprob in pairs}
 
     def _offsets(self, output: Backlog) -> Iterator[int]:
         for token in output.tokens:  # a stop string may have cut the last ones off
@@ -129,7 +148,10 @@ class ChatChoice(Choice):
         self, index: int, generation: Generation, body: GenerationBody, prompts: Prompts, chat: Chat
     ) -> None:
         super().__init__(index, generation, body, prompts)
-        self._reader, self._calls = chat.reader(), 0
+        self._reader, self._calls, self._unfinished = chat.reader(), 0, False
+
+    def beside_choices(self, output: Backlog) -> dict[str, Any]:
+        return {} if self._index else self.prompt_logprobs(output)
 
     def _content(self, output: Backlog) -> dict[str, Any]:
         pieces, calls = self._reader.add(output.text, output.ending is not None), list[dict[str, Any]]()
@@ -142,6 +164,7 @@ class ChatChoice(Choice):
             elif isinstance(piece, Arguments):
                 calls = calls or [{"index": self._calls - 1, "function": {"arguments": ""}}]
                 calls[-1]["function"]["arguments"] += piece.text
+            self._unfinished |= isinstance(piece, Unfinished)
         message: dict[str, Any] = {} if self._started else {"role": "assistant"}
         message["content"] = text or (None if calls or thought else "")
         if thought:
@@ -152,10 +175,11 @@ class ChatChoice(Choice):
             message["tool_calls"] = (
                 calls if self._body.stream else [{k: v for k, v in c.items() if k != "index"} for c in calls]
             )
-        called = self._calls and output.ending and output.ending.reason == "stop"
-        return {"delta" if self._body.stream else "message": message} | (
-            {"finish_reason": "tool_calls"} if called else {}
-        )
+        content: dict[str, Any] = {"delta" if self._body.stream else "message": message}
+        if self._calls and output.ending and output.ending.reason == "stop":
+            # "length" is this API's only way to say that a call is not whole.
+            content["finish_reason"] = "length" if self._unfinished else "tool_calls"
+        return content
 
     def _is_empty(self, content: dict[str, Any]) -> bool:
         return bool(content["delta"]["content"] == "")

@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from app.api import past_calls, turns
+from app.api import effort, past_calls, turns
 from app.api.chat_format import ChatFormat
 from app.api.prompts import Prompts
 from app.api.requests import ChatBody
@@ -27,34 +27,39 @@ _THINKING_TAGS = re.compile(r"(?:<think>\s*)?(?:</think>\s*)?\Z")
 _LONGEST_TAGS = 1024
 
 
-def render(body: ChatBody, prompts: Prompts, format: ToolFormat) -> tuple[int, ...]:
-    return prompts.from_text(as_text(body, prompts.format, format.write), add_special_tokens=False)
+def render(body: ChatBody, prompts: Prompts, format: ToolFormat, warnings: list[str]) -> tuple[int, ...]:
+    return prompts.from_text(as_text(body, prompts.format, format.write, warnings), add_special_tokens=False)
 
 
-def as_text(body: ChatBody, chat_format: ChatFormat, write: past_calls.Write) -> str:
+def as_text(body: ChatBody, chat_format: ChatFormat, write: past_calls.Write, warnings: list[str]) -> str:
     if reserved := _RESERVED & body.chat_template_kwargs.keys():
         raise RequestError(f"chat_template_kwargs cannot set {min(reserved)}.", param="chat_template_kwargs")
     past_calls.check_arguments(body.messages)
     template = Template.choose(chat_format.templates, chat_format.special_tokens, bool(body.tools))
     try:
-        return _render(body, template, template.can, write)
+        return _render(body, template, template.can, write, warnings)
     except RequestError:
         if not (body.tools and template.can.tools):
             raise
     # A template that spells out schemas itself does not know all that a schema may hold.
     template = Template.choose(chat_format.templates, chat_format.special_tokens, with_tools=False)
-    return _render(body, template, replace(template.can, tools=False), write)
+    return _render(body, template, replace(template.can, tools=False), write, warnings)
 
 
-def _render(body: ChatBody, template: Template, can: Abilities, write: past_calls.Write) -> str:
+def _render(
+    body: ChatBody, template: Template, can: Abilities, write: past_calls.Write, warnings: list[str]
+) -> str:
     messages = past_calls.fit([message.for_template() for message in body.messages], can, write)
-    tools = [tool.model_dump(exclude_none=True) for tool in body.tools]
+    # A template that is given no tool does not say how to call one, so then all of them are listed.
+    listed = [tool for tool in body.tools if tool.function.listed] or body.tools
+    tools = [tool.model_dump(exclude_none=True) for tool in listed]
     if tools and not can.tools:
         messages, tools = _with_offer(messages, tools, write), []
     if not can.bare_tools:
         tools = [tool | {"function": _completed(tool["function"])} for tool in tools]
     messages = turns.fit(messages, can, any(message.role == "user" for message in body.messages))
-    variables = _effort(body.reasoning_effort, can) | body.chat_template_kwargs | {"tools": tools or None}
+    variables = effort.variables(body.reasoning_effort, can.efforts, can.thinking_switches, warnings)
+    variables |= body.chat_template_kwargs | {"tools": tools or None}
     if body.continue_final_message:
         if not body.messages[-1].content:  # it has been given a space, if the template refuses an empty one
             messages[-1]["content"] = (messages[-1]["content"] or "").strip()
@@ -66,14 +71,6 @@ def _render(body: ChatBody, template: Template, can: Abilities, write: past_call
 def _completed(function: dict[str, Any]) -> dict[str, Any]:
     function = {"name": function["name"]} | _BARE_FUNCTION | function
     return function | {"parameters": function["parameters"] or _BARE_FUNCTION["parameters"]}
-
-
-def _effort(effort: str | None, can: Abilities) -> dict[str, Any]:
-    if effort == "none" and can.thinking_switches:
-        return dict.fromkeys(can.thinking_switches, False) | (
-            {"reasoning_effort": effort} if can.no_effort else {}
-        )
-    return {} if effort is None else {"reasoning_effort": effort}
 
 
 def _continued(messages: list[Turn], template: Template, variables: dict[str, Any]) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 from tokenizers import Encoding, Tokenizer
 
 from app.api.chat_format import ChatFormat
-from engine.errors import TOO_LONG, RequestError
+from engine.errors import TOO_LONG, TOO_LONG_REMEDY, RequestError
 from engine.model.spec import ModelSpec
 
 MAX_TOKENS = 1 << 20  # of one text, unless the context is nearly that long
@@ -40,7 +40,8 @@ class Prompts:
             isinstance(prompt, str) and self._reach(prompt, max(MAX_TOKENS, 2 * limit)) < len(prompt)
         ):
             raise RequestError(
-                f"The prompt is far beyond the maximum context length of {limit} tokens (max_model_len).",
+                f"The prompt is far beyond the maximum context length of {limit} tokens (max_model_len). "
+                f"{TOO_LONG_REMEDY}",
                 param="prompt",
                 code=TOO_LONG,
             )
@@ -57,6 +58,10 @@ class Prompts:
         tokens = self._encoded(text[: self._reach(text, limit) + _COUNTED_AT_ONCE]).ids
         return tuple(token for token in tokens[:limit] if token < self.spec.vocab_size)
 
+    def fragment(self, text: str) -> tuple[int, ...]:
+        """The tokens of a part of an answer."""
+        return tuple(token for token in self._encoded(text).ids if token < self.spec.vocab_size)
+
     def check_spelling(self, ids: Iterable[int], param: str) -> None:
         if sum(self._lengths.get(token, 0) for token in ids) > MAX_SPELLED:
             raise RequestError(
@@ -69,6 +74,14 @@ class Prompts:
                 f"{param} has the token id {outside[0]}, outside the vocabulary of {self.spec.vocab_size}.",
                 param=param,
             )
+
+    def token_text(self, token: int) -> str:
+        """A token's text in mid-sentence. Part of a character is written as OpenAI writes it."""
+        raw = self.token_bytes(token)
+        try:
+            return raw.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
 
     def _reach(self, text: str, tokens: int) -> int:
         """About how many characters make that many tokens. Tokenising takes over 100 bytes a token."""

@@ -25,6 +25,9 @@ class Renderer(Protocol):
 
     def events(self, outputs: Mapping[int, Backlog]) -> Iterator[str]: ...
 
+    def keep_alive(self) -> Iterator[str]:
+        """What a stream sends when it has been silent, so that no client or proxy gives it up."""
+
     def closing(self, error: RequestError | None) -> Iterator[str]: ...
 
 

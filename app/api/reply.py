@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from itertools import chain
 from typing import Protocol
@@ -15,10 +15,15 @@ from engine.errors import RequestError
 from engine.rounds.request import Generation, Output
 
 MAX_HELD_LOGPROBS = 1 << 23
+KEEP_ALIVE_SECONDS = 5.0
 _STARTED_AT_ONCE = 1 << 15  # tokens, or characters of a grammar or of stop strings
 
 
 class Generator(Protocol):
+    @property
+    def max_model_len(self) -> int | None:
+        """The context that its targets serve, or None while that is not known."""
+
     async def ready(self) -> bool: ...
 
     def start(self, generation: Generation, sink: Callable[[Output | RequestError], None]) -> None:
@@ -75,9 +80,13 @@ class Reply:
         with pace.stream():
             async for chunk in _sliced(self._renderer.opening(), pace):
                 yield chunk
+            clock = asyncio.get_running_loop().time
+            due = clock() + KEEP_ALIVE_SECONDS
             while True:
                 self._eager = True
-                await self._wait_until(lambda: bool(self._unread))
+                with suppress(TimeoutError):
+                    async with asyncio.timeout_at(due):
+                        await self._wait_until(lambda: bool(self._unread))
                 self._eager, events = False, self._renderer.events(self._take())
                 if self._error or not self._unended:
                     break
@@ -85,7 +94,12 @@ class Reply:
                 async for chunk in _sliced(events, pace):
                     sent = True
                     yield chunk
+                # Tokens can come and give no chunk, so the silence is timed from the last chunk.
+                if not sent and clock() >= due:
+                    sent = True
+                    yield "".join(self._renderer.keep_alive())
                 if sent:
+                    due = clock() + KEEP_ALIVE_SECONDS
                     await self._rest(pace.gap())
         async for chunk in _sliced(chain(events, self._renderer.closing(self._error)), pace):
             yield chunk
@@ -99,7 +113,8 @@ class Reply:
             if self._error:
                 return
             generator.start(each, partial(self._receive, index))
-            size += sum(map(len, (each.prompt, each.prediction, each.sampling.grammar or "", *each.stop)))
+            texts = (each.prompt, each.prediction, each.sampling.grammar or "", *each.stop)
+            size += sum(map(len, (*texts, each.allowed_token_ids, *each.bad_words)))
 
     def _overflow(self) -> None:
         """A reader that has stalled would not come back to end the generations."""

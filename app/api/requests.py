@@ -1,11 +1,15 @@
-"""The bodies of requests. Unknown fields are ignored, unless they would change the answer."""
+"""The bodies of requests. A field that is not read is named in a warning, or in a refusal."""
 
+from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import ConfigDict, Field, StrictInt, model_validator
+from pydantic import ConfigDict, Field, PrivateAttr, StrictInt, model_validator
 
-from app.api.body import Allowance, Body, Many, most_keys
-from app.api.conversation import Message, NamedTool, TextPart, Tool
+from app.api.attachments import attachment_warnings, refuse_attachments
+from app.api.body import Allowance, Body, Many, field_names, most_keys
+from app.api.conversation import HostedTool, Message, NamedTool, OfferedTool, TextPart, Tool
+from app.api.fields import ALIASES, NO_EFFECT, UNSUPPORTED
 from app.api.structure import ResponseFormat, Schema, Structure
 from proposers.options import Depth
 
@@ -17,52 +21,11 @@ MAX_TOKEN_IDS = 1024  # in stop_token_ids and in logit_bias
 MAX_TOOLS = 512
 MAX_MESSAGES = 1 << 15
 MAX_PROMPT_TOKENS = 1 << 21  # over all of a request's choices, each of which takes its own copy to a router
-
-# With the values that ask for nothing.
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "best_of": (1,),
-    "use_beam_search": (False,),
-    "length_penalty": (1,),
-    "suffix": ("",),
-    "truncate_prompt_tokens": (),
-    "allowed_token_ids": (),
-    "bad_words": ([],),
-    "logits_processors": ([],),
-    "prompt_embeds": (),
-    "prompt_logprobs": (),
-    "chat_template": (),
-    "documents": ([],),
-    "functions": ([],),
-    "function_call": ("none",),
-    "audio": (),
-    "modalities": (["text"],),
-    "web_search_options": (),
-    "typical_p": (1,),
-    "echo": (False,),
-    "tools": ([],),
-    "structural_tag": (),
-    "guided_whitespace_pattern": (),
-    "thinking_token_budget": (),
-    # llama-server's
-    "mirostat": (0,),
-    "dynatemp_range": (0,),
-    "dry_multiplier": (0,),
-    "xtc_probability": (0,),
-    "top_n_sigma": (-1, 0),
-    "tfs_z": (1,),
-    "adaptive_target": (-1,),
-    "samplers": ([],),
-    "min_keep": (0, 1),
-    "n_indent": (0,),
-    "n_probs": (0,),
-    "n_cmpl": (1,),
-    "post_sampling_probs": (False,),
-    "t_max_predict_ms": (-1, 0),
-    "grammar_lazy": (False,),
-    "grammar_triggers": ([],),
-    "lora": ([],),
-    "thinking_budget_tokens": (-1,),
-}
+MAX_ALLOWED_TOKEN_IDS = 1 << 16
+MAX_BAD_WORDS = 1024
+MAX_BAD_WORD_LENGTH = 256
+_MOST_NAMED_FIELDS = 32
+_LONGEST_FIELD_NAME = 100
 
 Bias = Annotated[float, Field(ge=-100, le=100)]
 Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
@@ -78,6 +41,8 @@ class SpeculationWish(Body):
 
 
 class StreamOptions(Body):
+    no_effect = frozenset({"include_obfuscation"})
+
     include_usage: bool | None = False
     continuous_usage_stats: bool | None = False
 
@@ -92,6 +57,8 @@ class Prediction(Body):
 
 
 class GenerationBody(Body):
+    no_effect = NO_EFFECT.union(UNSUPPORTED, ALIASES)
+
     model: str | None = None
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     stream: bool = False
@@ -99,14 +66,20 @@ class GenerationBody(Body):
     max_tokens: int | None = Field(None, ge=1)
     min_tokens: int = Field(0, ge=0)
     temperature: float | None = Field(None, ge=0, le=100)
-    top_p: float | None = Field(None, gt=0, le=1)
+    top_p: float | None = Field(None, ge=0, le=1)  # 0 is greedy
     top_k: int | None = Field(None, ge=-1)
     min_p: float | None = Field(None, ge=0, le=1)
-    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)  # -1 asks for a random one
     presence_penalty: float = Field(0, ge=-2, le=2)
     frequency_penalty: float = Field(0, ge=-2, le=2)
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     logit_bias: Annotated[dict[int, Bias], Field(max_length=MAX_TOKEN_IDS), most_keys(MAX_TOKEN_IDS)] = {}
+    allowed_token_ids: Many[int] | None = Field(None, min_length=1, max_length=MAX_ALLOWED_TOKEN_IDS)
+    bad_words: Many[Annotated[str, Field(max_length=MAX_BAD_WORD_LENGTH)]] = Field(
+        [], max_length=MAX_BAD_WORDS
+    )
+    thinking_token_budget: int = Field(-1, ge=-1, lt=2**31)  # -1 sets no limit
+    prompt_logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
     stop: Stop | Annotated[Many[Stop], Field(max_length=MAX_STOPS)] = []
     stop_token_ids: Many[int] = Field([], max_length=MAX_TOKEN_IDS)
     ignore_eos: bool = False
@@ -123,6 +96,9 @@ class GenerationBody(Body):
     guided_regex: str | None = None
     guided_choice: Many[str] | None = Field(None, min_length=1)
     guided_grammar: str | None = None
+    # SGLang's names
+    regex: str | None = None
+    ebnf: str | None = None
     # llama-server's names
     json_schema: Schema | None = None
     grammar: str | None = None
@@ -130,13 +106,15 @@ class GenerationBody(Body):
     repeat_penalty: float | None = Field(None, ge=0.01, le=100)
     repeat_last_n: int = -1
 
+    _unknown_fields: list[str] = PrivateAttr([])
+
     @model_validator(mode="before")
     @classmethod
     def _sift(cls, values: Any) -> Any:
         if not isinstance(values, dict):
             return values
-        for name, harmless in _UNSUPPORTED.items():
-            if name not in cls.model_fields and values.get(name) is not None and values[name] not in harmless:
+        for name, harmless in UNSUPPORTED.items():
+            if name not in field_names(cls) and values.get(name) is not None and values[name] not in harmless:
                 raise ValueError(f"{name} is not supported")
         structure = values.get("structured_outputs")
         inner = structure.get("json") if isinstance(structure, dict) else None
@@ -146,14 +124,28 @@ class GenerationBody(Body):
         format = values.get("response_format")  # in which llama-server takes a schema directly
         if isinstance(format, dict) and format.get("schema") and format.get("type") != "text":
             values = values | {"response_format": {"json_schema": format, **format, "type": "json_schema"}}
-        return {name: value for name, value in values.items() if value is not None}  # null is the default
+        given = {name: value for name, value in values.items() if value is not None}  # null is the default
+        return {ours: given[theirs] for theirs, ours in ALIASES.items() if theirs in given} | given
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _note_unknown_fields(cls, values: Any, validate: Callable[[Any], Self]) -> Self:
+        body = validate(values)
+        if isinstance(values, dict):
+            body._unknown_fields = list(islice(body.unknown_keys(values), _MOST_NAMED_FIELDS))
+        return body
+
+    def warnings(self) -> Iterator[str]:
+        """What the request asks for, and does not get."""
+        for name in self._unknown_fields:
+            yield f"The field {name[:_LONGEST_FIELD_NAME]!r} is not known, and was ignored."
 
     @model_validator(mode="after")
     def _check_structure(self) -> Self:
         if len(self._structures()) > 1:
             raise ValueError(
-                "give only one of response_format, structured_outputs, json_schema, grammar "
-                "and the guided_ fields"
+                "give only one of response_format, structured_outputs, json_schema, grammar, "
+                "regex, ebnf and the guided_ fields"
             )
         return self
 
@@ -180,6 +172,8 @@ class GenerationBody(Body):
             ("grammar", self.guided_grammar or None),
             ("json", self.json_schema),
             ("grammar", self.grammar or None),
+            ("regex", self.regex or None),
+            ("grammar", self.ebnf or None),
         ]
         if format.type == "json_object":
             wishes.append(("json_object", True))
@@ -200,6 +194,11 @@ class GenerationBody(Body):
     def alternatives(self) -> int | None:
         """How many log-probabilities to report beside each token's own; None for no report."""
         raise NotImplementedError
+
+    @property
+    def prompt_alternatives(self) -> int | None:
+        """The same for the prompt's tokens."""
+        return self.prompt_logprobs
 
 
 class CompletionBody(GenerationBody):
@@ -226,6 +225,11 @@ class CompletionBody(GenerationBody):
     def alternatives(self) -> int | None:
         return self.logprobs
 
+    @property
+    def prompt_alternatives(self) -> int | None:
+        asked = (self.prompt_logprobs, self.logprobs if self.echo else None)
+        return max((count for count in asked if count is not None), default=None)
+
 
 class ChatBody(GenerationBody):
     messages: Many[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
@@ -236,9 +240,32 @@ class ChatBody(GenerationBody):
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: str | None = Field(None, max_length=32)
-    tools: Many[Tool] = Field([], max_length=MAX_TOOLS)
+    offered_tools: Many[OfferedTool] = Field([], max_length=MAX_TOOLS, alias="tools")
     tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
+    web_search_options: Any = None
+
+    @property
+    def tools(self) -> list[Tool]:
+        return [tool for tool in self.offered_tools if isinstance(tool, Tool)]
+
+    @property
+    def from_agent(self) -> bool:
+        """True if the chat offers tools or has used some. A program then writes much of it by itself."""
+        return bool(self.offered_tools) or any(message.tool_calls for message in self.messages)
+
+    @model_validator(mode="after")
+    def _check_question(self) -> Self:
+        if self.messages and not self.from_agent:
+            refuse_attachments(self.messages[-1].content, f"messages.{len(self.messages) - 1}.content")
+        return self
+
+    def warnings(self) -> Iterator[str]:
+        yield from super().warnings()
+        yield from (tool.warning for tool in self.offered_tools if isinstance(tool, HostedTool))
+        if self.web_search_options is not None:
+            yield HostedTool(type="web_search_options").warning
+        yield from attachment_warnings(message.content for message in self.messages)
 
     @property
     def token_limit(self) -> int | None:

@@ -1,6 +1,8 @@
 """The HTTP routes."""
 
 import asyncio
+import functools
+import json
 import time
 from collections.abc import Sequence
 from importlib.metadata import PackageNotFoundError, version
@@ -20,7 +22,7 @@ from app.api.requests import ChatBody, CompletionBody
 from app.api.responses.request import ResponsesBody
 from app.api.service import Service
 from app.api.slices import json_pieces
-from app.api.tokenizing import DetokenizeBody, TokenizeBody
+from app.api.tokenizing import DetokenizeBody, TokenizeBody, describe_tokenizer
 from app.api.upkeep import Tidier
 from app.dashboard.page import load_page
 from app.doctor.diagnosis import Period
@@ -50,6 +52,10 @@ def create_api(service: Service, statistics: Statistics, api_key: str | Sequence
     if keys := [key for key in ([api_key] if isinstance(api_key, str) else api_key or ()) if key]:
         api.add_middleware(RequireKey, keys=keys)
     started, page, pace = int(time.time()), load_page(), Pace()
+
+    @functools.cache
+    def tokenizer_description() -> bytes:
+        return json.dumps(describe_tokenizer(service.prompts)).encode()
 
     async def read(method: str) -> Any:
         try:
@@ -83,7 +89,11 @@ def create_api(service: Service, statistics: Statistics, api_key: str | Sequence
 
     @api.post("/detokenize")
     def detokenize(body: DetokenizeBody) -> Response:
-        return JSONResponse(service.detokenize(body))
+        return Response("".join(json_pieces(service.detokenize(body))), media_type=JSON)
+
+    @api.get("/tokenizer")
+    def tokenizer() -> Response:
+        return Response(tokenizer_description(), media_type=JSON)
 
     @api.get("/v1/models")
     async def models() -> dict[str, Any]:
@@ -94,7 +104,7 @@ def create_api(service: Service, statistics: Statistics, api_key: str | Sequence
         service.check_model(name)
         name = name or service.model
         card = {"id": name, "object": "model", "created": started, "owned_by": "outrider"}
-        return card | {"max_model_len": service.prompts.spec.max_model_len}
+        return card | {"max_model_len": service.max_model_len}
 
     @api.get("/version")
     async def running_version() -> dict[str, str]:

@@ -4,7 +4,6 @@ import random
 import uuid
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from app.api import chat, constraints, schemas, tokenizing
 from app.api.chat import Chat
@@ -20,14 +19,15 @@ from app.api.reply import MAX_HELD_LOGPROBS, Generator, Reply
 from app.api.requests import MAX_CHOICES, MAX_PROMPT_TOKENS, ChatBody, CompletionBody, GenerationBody
 from app.api.responses.renderer import ResponseRenderer
 from app.api.responses.request import ResponsesBody
+from app.api.sampling import bad_word_tokens, check_constraints, sampling_of
 from app.api.translated import TranslatedBody
 from app.api.trial import Trial
 from app.api.usage import Usage
-from engine.errors import TOO_LONG, RequestError
+from engine.errors import TOO_LONG, TOO_LONG_REMEDY, RequestError
 from engine.messages import Sampling
 from engine.rounds.request import Generation, Speculation
 
-_SAMPLING_DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+_RANDOM_SEED = -1  # As in llama.cpp and vLLM.
 MAX_SCORED = 1 << 20  # log-probabilities of one prompt, which reach the router and the ingress as one message
 
 
@@ -48,9 +48,14 @@ class Service:
         self._seeds = random.SystemRandom() if seed is None else random.Random(seed)
         self.trial = Trial(prompts.tokenizer, prompts.spec)
 
+    @property
+    def max_model_len(self) -> int:
+        """The context that is served, which is less than was planned if a target's cache holds less."""
+        return getattr(self.generator, "max_model_len", None) or self.prompts.spec.max_model_len
+
     def complete(self, body: CompletionBody) -> Reply:
         self._check(body, len(body.prompts))
-        reply_id, warnings = f"cmpl-{uuid.uuid4().hex}", list[str]()
+        reply_id, warnings = f"cmpl-{uuid.uuid4().hex}", list(body.warnings())
         rules = schemas.structure_rules(body.structure, warnings) if body.structure else None
         prompts: list[tuple[int, ...]] = []
         for prompt in body.prompts:
@@ -60,10 +65,8 @@ class Service:
             reply_id, body, prompts, constraints.grammar(rules) if rules else None
         )
         echoes = self._echoes(body, prompts) if body.echo else []
-        if echoes:
-            generations = [
-                replace(g, sampling=replace(g.sampling, prompt_logprobs=body.logprobs)) for g in generations
-            ]
+        if body.thinking_token_budget >= 0:
+            generations = [self._with_thinking_budget(each, body) for each in generations]
         choices = [
             CompletionChoice(index, each, body, self.prompts, echoes[index // body.n] if echoes else None)
             for index, each in enumerate(generations)
@@ -73,22 +76,29 @@ class Service:
 
     def chat(self, body: ChatBody) -> Reply:
         head, prepared, generations = self._chat(f"chatcmpl-{uuid.uuid4().hex}", body)
-        body = body.model_copy(update={"messages": [], "tools": [], "chat_template_kwargs": {}})  # now spent
+        if body.from_agent and (fitted := list(map(self._within_context, generations))) != generations:
+            room = self.max_model_len - len(prepared.prompt)
+            warning = f"The token limit was lowered to {room}, which is what the context has left."
+            head, generations = replace(head, warnings=[*head.warnings, warning]), fitted
+        spent: Json = {"messages": [], "offered_tools": [], "chat_template_kwargs": {}}
+        body = body.model_copy(update=spent)
         choices = [
             ChatChoice(index, each, body, self.prompts, prepared) for index, each in enumerate(generations)
         ]
-        return Reply(generations, CompletionRenderer(head, body, choices, Usage(generations, body.n)))
+        usage = Usage(generations, body.n, prepared.count_reasoning)
+        return Reply(generations, CompletionRenderer(head, body, choices, usage))
 
     def respond(self, body: ResponsesBody) -> Reply:
         head, prepared, generation = self._translated(new_id("resp"), body)
-        head = replace(head, warnings=[*head.warnings, *body.warnings])
-        return Reply([generation], ResponseRenderer(head, prepared, generation, body, self.prompts.tokenizer))
+        return Reply([generation], ResponseRenderer(head, prepared, generation, body))
 
     def message(self, body: MessagesBody) -> Reply:
         head, prepared, generation = self._translated(new_id("msg"), body)
-        length, most = len(prepared.prompt), self.prompts.spec.max_model_len - 1
+        length, most = len(prepared.prompt), self.max_model_len - 1
         if length > most:  # agents read the two numbers
-            raise RequestError(f"{PROMPT_TOO_LONG}: {length} tokens > {most} maximum", code=TOO_LONG)
+            raise RequestError(
+                f"{PROMPT_TOO_LONG}: {length} tokens > {most} maximum. {TOO_LONG_REMEDY}", code=TOO_LONG
+            )
         return Reply([generation], MessageRenderer(head, prepared, generation))
 
     def count_tokens(self, body: CountBody) -> Json:
@@ -98,7 +108,7 @@ class Service:
 
     def tokenize(self, body: tokenizing.TokenizeBody) -> Json:
         self.check_model(body.model)
-        return tokenizing.tokenize(body, self.prompts)
+        return tokenizing.tokenize(body, self.prompts) | {"max_model_len": self.max_model_len}
 
     def detokenize(self, body: tokenizing.DetokenizeBody) -> Json:
         self.check_model(body.model)
@@ -114,14 +124,23 @@ class Service:
         self._check(body, 1)
         prepared = chat.prepare(body, self.prompts)
         generations = self._generations(reply_id, body, [prepared.prompt], prepared.grammar)
-        return Head(reply_id, self.model, prepared.warnings), prepared, list(map(prepared.fit, generations))
+        head = Head(reply_id, self.model, [*body.warnings(), *prepared.warnings])
+        return head, prepared, list(map(prepared.fit, generations))
 
     def _translated(self, reply_id: str, body: TranslatedBody) -> tuple[Head, Chat, Generation]:
         head, prepared, (generation,) = self._chat(reply_id, body.as_chat())
-        # Agents ask for as many tokens as their makers' models can write, whatever the context is.
-        if len(generation.prompt) + (generation.max_tokens or 0) > self.prompts.spec.max_model_len:
-            generation = replace(generation, max_tokens=None)
-        return head, prepared, generation
+        head = replace(head, warnings=[*body.warnings(), *head.warnings])
+        return head, prepared, self._within_context(generation)
+
+    def _within_context(self, generation: Generation) -> Generation:
+        """Agents ask for as many tokens as their makers' models can write, whatever the context is."""
+        fits = len(generation.prompt) + (generation.max_tokens or 0) <= self.max_model_len
+        return generation if fits else replace(generation, max_tokens=None)
+
+    def _with_thinking_budget(self, generation: Generation, body: CompletionBody) -> Generation:
+        phase = chat.phase_after(generation.prompt, self.prompts)
+        budget = chat.thinking_budget(body.thinking_token_budget, self.prompts, phase, may_call=True)
+        return replace(generation, thinking_budget=budget)
 
     def _check(self, body: GenerationBody, prompts: int) -> None:
         self.check_model(body.model)
@@ -129,7 +148,7 @@ class Service:
             raise RequestError(f"n times the number of prompts must be at most {MAX_CHOICES}.", param="n")
         if body.token_limit is not None and body.min_tokens > body.token_limit:
             raise RequestError("min_tokens must not exceed max_tokens.", param="min_tokens")
-        limit = self.prompts.spec.max_model_len
+        limit = self.max_model_len
         for param, count in (("max_tokens", body.token_limit or 0), ("min_tokens", body.min_tokens)):
             if count >= 2**63:  # the router checks the rest, against the context that the target really has
                 raise RequestError(
@@ -137,24 +156,27 @@ class Service:
                 )
         self.prompts.check_ids(body.stop_token_ids, "stop_token_ids")
         self.prompts.check_ids(body.logit_bias, "logit_bias")
+        self.prompts.check_ids(body.allowed_token_ids or (), "allowed_token_ids")
 
     def _generations(
         self, reply_id: str, body: GenerationBody, prompts: Sequence[tuple[int, ...]], grammar: str | None
     ) -> list[Generation]:
-        if grammar and body.min_tokens:
-            raise RequestError("min_tokens cannot be combined with structured output.", param="min_tokens")
+        sampling, bad_words = sampling_of(body, self.prompts, grammar), bad_word_tokens(body, self.prompts)
+        check_constraints(body, sampling, bad_words)
         prediction = self.prompts.beginning(body.prediction.text) if body.prediction else ()
-        self._check_copies(prompts, body.n, len(prediction))
-        sampling = self._sampling(body, grammar)
+        allowed = tuple(body.allowed_token_ids or ())
+        self._check_copies(prompts, body.n, sum(map(len, (prediction, allowed, *bad_words))))
+        self._check_scores(prompts, body)
         wish = body.speculation
         speculation = Speculation(wish.num_speculative_tokens, wish.method, wish.tag, wish.learn is not False)
         # Every request has a seed, so that it goes on in the same way wherever it is resumed.
-        seed = self._seeds.getrandbits(63) if body.seed is None else body.seed
+        given = None if body.seed == _RANDOM_SEED else body.seed
+        seed = self._seeds.getrandbits(63) if given is None else given
         return [
             Generation(
                 id=f"{reply_id}-{index * body.n + sample}",
                 prompt=prompt,
-                sampling=_seeded(sampling, seed + sample + (index * body.n if body.seed is None else 0)),
+                sampling=_seeded(sampling, seed + sample + (index * body.n if given is None else 0)),
                 max_tokens=1 if body.token_limit == 0 else body.token_limit,  # the reply leaves it out
                 stop=tuple(filter(None, [body.stop] if isinstance(body.stop, str) else body.stop)),
                 include_stop=body.include_stop_str_in_output,
@@ -163,15 +185,18 @@ class Service:
                 speculation=speculation,
                 prediction=prediction,
                 group=reply_id,
+                allowed_token_ids=allowed,
+                bad_words=bad_words,
             )
             for index, prompt in enumerate(prompts)
             for sample in range(body.n)
         ]
 
-    def _check_copies(self, prompts: Sequence[tuple[int, ...]], n: int, predicted: int = 0) -> None:
-        limit = self.prompts.spec.max_model_len
+    def _check_copies(self, prompts: Sequence[tuple[int, ...]], n: int, further: int = 0) -> None:
+        """Each choice takes its prompt to a router, and `further` tokens such as a prediction's."""
+        limit = self.max_model_len
         total, most = (
-            n * sum(len(prompt) + predicted for prompt in prompts),
+            n * sum(len(prompt) + further for prompt in prompts),
             max(MAX_PROMPT_TOKENS, 2 * limit),
         )
         if total <= most:
@@ -185,43 +210,31 @@ class Service:
 
     def _check_fit(self, prompts: Sequence[tuple[int, ...]]) -> None:
         """For when the router, which has the last word on lengths, would be asked too late."""
-        longest, limit = max(map(len, prompts)), self.prompts.spec.max_model_len
+        longest, limit = max(map(len, prompts)), self.max_model_len
         if longest > limit:
             raise RequestError(
-                f"This model's maximum context length is {limit} tokens, but the prompt has {longest}.",
+                f"This model's maximum context length is {limit} tokens, but the prompt has {longest}. "
+                f"{TOO_LONG_REMEDY}",
                 param="prompt",
                 code=TOO_LONG,
             )
 
-    def _echoes(self, body: CompletionBody, prompts: Sequence[tuple[int, ...]]) -> list[Echo]:
+    def _check_scores(self, prompts: Sequence[tuple[int, ...]], body: GenerationBody) -> None:
+        if (count := body.prompt_alternatives) is None:
+            return
         self._check_fit(prompts)
-        scored = [0 if body.logprobs is None else len(prompt) * (body.logprobs + 1) for prompt in prompts]
+        scored = [len(prompt) * (count + 1) for prompt in prompts]
         if max(scored) > MAX_SCORED or body.n * sum(scored) > MAX_HELD_LOGPROBS:
             raise RequestError(
-                f"echo may ask for {MAX_SCORED} log-probabilities of one prompt, and {MAX_HELD_LOGPROBS} "
-                "in all. Lower logprobs or n.",
+                f"echo and prompt_logprobs may ask for {MAX_SCORED} log-probabilities of one prompt, and "
+                f"{MAX_HELD_LOGPROBS} in all. Lower logprobs or n.",
                 param="logprobs",
             )
+
+    def _echoes(self, body: CompletionBody, prompts: Sequence[tuple[int, ...]]) -> list[Echo]:
+        self._check_fit(prompts)
         self.prompts.check_spelling((token for prompt in prompts for token in prompt), "prompt")
         return [echo(prompt, body, self.prompts.tokenizer) for prompt in body.prompts]
-
-    def _sampling(self, body: GenerationBody, grammar: str | None) -> Sampling:
-        given = body.model_dump(include=set(_SAMPLING_DEFAULTS), exclude_none=True)
-        chosen: dict[str, Any] = _SAMPLING_DEFAULTS | dict(self.prompts.format.sampling_defaults) | given
-        chosen["top_k"] = min(chosen["top_k"], self.prompts.spec.vocab_size)
-        return Sampling(
-            **chosen,
-            presence_penalty=body.presence_penalty,
-            frequency_penalty=body.frequency_penalty,
-            logit_bias=tuple(body.logit_bias.items()),
-            min_tokens=body.min_tokens,
-            stop_token_ids=frozenset(body.stop_token_ids).union(
-                () if body.ignore_eos and not grammar else self.prompts.spec.eos_token_ids
-            ),
-            logprobs=body.alternatives,
-            cache_salt=body.cache_salt,
-            grammar=grammar,
-        )
 
 
 def _seeded(sampling: Sampling, seed: int) -> Sampling:

@@ -29,11 +29,15 @@ class Structure(Body):
 
 
 class JsonSchema(Body):
+    no_effect = frozenset({"name", "description", "type", "json_schema"})
+
     json_schema: dict[str, Any] = Field(default={}, alias="schema")
     strict: bool | None = None
 
 
 class ResponseFormat(Body):
+    no_effect = frozenset({"schema", "strict", "name"})  # llama-server's form, which is moved to json_schema
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 

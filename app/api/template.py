@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from app.api import template_runner
+from app.api import effort, template_runner
 from engine.errors import RequestError
 
 Turn = dict[str, Any]  # a message, as templates read it
@@ -37,6 +37,7 @@ class Abilities:
     user_after_results: bool = True
     system: bool = True
     system_to_the_end: bool = True  # even if the last message is not the user's
+    # The roles after which a system message is shown in its place, and not moved to the start or dropped.
     system_after: frozenset[str] = frozenset({"system", "user", "assistant", "tool"})
     repeated: frozenset[str] = frozenset({"user", "assistant"})  # roles that may follow themselves
     empty: frozenset[str] = frozenset({"system", "user", "assistant", "tool"})
@@ -44,7 +45,7 @@ class Abilities:
     assistant_after_system: bool = True
     no_user: bool = True
     thinking_switches: tuple[str, ...] = ()
-    no_effort: bool = True  # a `reasoning_effort` of "none"
+    efforts: tuple[str, ...] = ()  # The values of `reasoning_effort` that it knows, from the lowest.
 
 
 class Template:
@@ -111,7 +112,14 @@ class _Probe:
             system=shows("SU", "SUAU"),
             system_to_the_end=shows("SUA", f"SU{exchange}"),
             system_after=frozenset(
-                role for role, past in late.items() if shows(f"S{past}SU", f"{past}SU", f"S{past}SAU")
+                role
+                for role, past in late.items()
+                if all(
+                    map(
+                        self._keeps_order,
+                        (f"S{past}SU", f"{past}SU", f"S{past}SAU", f"S{past}S" + "U" * (not past)),
+                    )
+                )
             ),
             repeated=frozenset(
                 role for role, twice in (("user", "UU"), ("assistant", "UAAU")) if shows(twice)
@@ -127,7 +135,10 @@ class _Probe:
                 for name in ("enable_thinking", "thinking")
                 if self._text("U", **{name: True}) != self._text("U", **{name: False})
             ),
-            no_effort=bool(self._text("U", reasoning_effort="none")),
+            efforts=effort.known_levels(
+                self._template.source,
+                lambda level: self._text("U", reasoning_effort=level, enable_thinking=True, thinking=True),
+            ),
         )
 
     def _ways_to_call(self) -> Iterator[Abilities]:
@@ -196,6 +207,14 @@ class _Probe:
             )
         except RequestError:
             return ""
+
+    def _keeps_order(self, spelling: str) -> bool:
+        """True if the template shows each system message after all that comes before it in the history."""
+        history = self._history(spelling)
+        text = self._text(history)
+        places = [text.find(message["content"] or "") for message in history]
+        late = [at for at, letter in enumerate(spelling) if letter == "S"]
+        return self._shows(spelling) and all(places[at] == max(places[: at + 1]) for at in late)
 
     def _shows(self, *spellings: str, **beside_calls: str) -> bool:
         for spelling in spellings:

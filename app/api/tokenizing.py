@@ -1,4 +1,4 @@
-"""vLLM's /tokenize and /detokenize."""
+"""vLLM's /tokenize and /detokenize, and the tokenizer itself."""
 
 from typing import ClassVar, Self
 
@@ -33,6 +33,7 @@ class DetokenizeBody(Body):
 
     model: str | None = None
     tokens: Many[StrictInt] = Field(max_length=MAX_TOKENS)
+    return_token_texts: bool = False
 
 
 def tokenize(body: TokenizeBody, prompts: Prompts) -> Json:
@@ -45,7 +46,6 @@ def tokenize(body: TokenizeBody, prompts: Prompts) -> Json:
     names = map(prompts.tokenizer.id_to_token, tokens)
     return {
         "count": len(tokens),
-        "max_model_len": prompts.spec.max_model_len,
         "tokens": Later(tokens, _AT_ONCE),
         "token_strs": Later(names, _AT_ONCE) if body.return_token_strs else None,
     }
@@ -54,4 +54,19 @@ def tokenize(body: TokenizeBody, prompts: Prompts) -> Json:
 def detokenize(body: DetokenizeBody, prompts: Prompts) -> Json:
     prompts.check_ids(body.tokens, "tokens")
     prompts.check_spelling(body.tokens, "tokens")
-    return {"prompt": prompts.tokenizer.decode_batch([body.tokens], skip_special_tokens=False)[0]}
+    texts = (
+        {"token_texts": Later(map(prompts.token_text, body.tokens), _AT_ONCE)}
+        if body.return_token_texts
+        else {}
+    )
+    return {"prompt": prompts.tokenizer.decode_batch([body.tokens], skip_special_tokens=False)[0]} | texts
+
+
+def describe_tokenizer(prompts: Prompts) -> Json:
+    """All that a client needs to build the tokenizer that the server uses."""
+    variables = prompts.format.special_tokens
+    return {
+        "tokenizer_json": prompts.tokenizer.to_str(),
+        "chat_templates": dict(prompts.format.templates),
+        "special_tokens": {name: text for name, text in variables.items() if name.endswith("_token")},
+    }

@@ -1,10 +1,11 @@
 """What the requests that are translated to a chat have in common."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal
 
-from pydantic import BeforeValidator, ValidationError
+from pydantic import ValidationError
 
+from app.api.attachments import Attachment
 from app.api.body import Body
 from app.api.errors import invalid_field
 from app.api.rendering import Json
@@ -17,6 +18,7 @@ class TranslatedBody(GenerationBody):
     """It takes a chat's further fields too, such as `seed`, `speculation` and `prediction`."""
 
     n: Literal[1] = 1
+    prompt_logprobs: None = None
     chat_template_kwargs: dict[str, Any] = {}
 
     def as_chat(self) -> ChatBody:
@@ -35,21 +37,7 @@ class Worded(Body):
     text: str
 
 
-def by_type(kinds: Mapping[str | None, type[Body]], refusal: str) -> BeforeValidator:
-    """Reads an object as the class of its `type`, and refuses any other type by its name."""
-
-    def read(value: Any) -> Body:
-        if not isinstance(value, dict):
-            raise ValueError("must be an object")
-        kind = value.get("type")
-        if not isinstance(kind, str | None) or kind not in kinds:
-            raise ValueError(f"the type {kind!r:.80} is not supported: {refusal}")
-        return kinds[kind].model_validate(value)
-
-    return BeforeValidator(read)
-
-
-def text_of(content: str | Sequence[Worded] | None) -> str:
+def text_of(content: str | Sequence[Worded | Attachment] | None) -> str:
     return content if isinstance(content, str) else "\n".join(part.text for part in content or ())
 
 

@@ -38,15 +38,25 @@ def only_speaks(message: Turn) -> bool:
 
 
 def _systems_placed(messages: list[Turn], can: Abilities) -> list[Turn]:
-    """If the template cannot show one of them where it is, they all become one at the start."""
-    if all(
-        before["role"] in can.system_after
-        for before, message in itertools.pairwise(messages)
-        if message["role"] == "system"
-    ):
-        return list(messages)
-    text = joined(*(message["content"] for message in messages if message["role"] == "system"))
-    return [{"role": "system", "content": text}, *(each for each in messages if each["role"] != "system")]
+    """A system message that the template cannot show in its place becomes part of the message before it.
+
+    It is never moved to the start, which would make the model read the whole history again. Nor does it
+    become a user's message after a tool's result, since templates drop the reasoning before such a message.
+    """
+    placed: list[tuple[Turn, list[str]]] = []  # Each message has the texts that have joined it.
+    for message in messages:
+        before = placed[-1][0]["role"] if placed else None
+        if message["role"] != "system" or before is None or before in can.system_after:
+            placed.append((message, []))
+        elif before == "system":
+            placed[-1][1].append(message["content"])
+        elif (
+            reminder := message["content"] and f"<system-reminder>\n{message['content']}\n</system-reminder>"
+        ):
+            if before == "assistant":
+                placed.append(({"role": "user", "content": ""}, []))
+            placed[-1][1].append(reminder)
+    return [each | {"content": joined(each["content"], *texts)} if texts else each for each, texts in placed]
 
 
 def _answered(messages: list[Turn], can: Abilities) -> list[Turn]:

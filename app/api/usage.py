@@ -1,6 +1,7 @@
 """What the generations of one response have used, which each API reports in its own words."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from app.api.backlog import Backlog
@@ -10,26 +11,41 @@ from engine.stats.summary import response_json
 
 
 class Usage:
-    def __init__(self, generations: Sequence[Generation], n: int = 1) -> None:
-        self._n = n
+    def __init__(
+        self,
+        generations: Sequence[Generation],
+        n: int = 1,
+        count_reasoning: Callable[[Sequence[int]], int] = lambda tokens: 0,
+    ) -> None:
+        """`count_reasoning` says how many tokens of a whole answer are thinking."""
+        self._n, self._count_reasoning = n, count_reasoning
         self.prompt_tokens = sum(len(each.prompt) for each in generations[::n])  # once, whatever n is
-        self.completion_tokens = self.cached_tokens = 0
+        self.completion_tokens = self.cached_tokens = self.reasoning_tokens = 0
         self.predicted = Acceptance()
+        self._answers: defaultdict[int, list[int]] = defaultdict(list)
         self._endings: list[Ending] = []
 
     def add(self, index: int, output: Backlog) -> None:
+        if index not in self._answers and not index % self._n:
+            self.cached_tokens += output.cached_tokens
+        self._answers[index] += output.tokens
         self.completion_tokens += len(output.tokens)
         if ending := output.ending:
             self._endings.append(ending)
             self.predicted.add(ending.predicted)
-            self.cached_tokens += 0 if index % self._n else ending.cached_tokens
+            self.reasoning_tokens += self._count_reasoning(self._answers[index])
 
     def metrics(self) -> dict[str, Any]:
-        """vLLM's addition to a response that has one choice for each prompt."""
-        if self._n > 1:
-            return {}
-        acceptance = Acceptance()
+        """vLLM's addition to a response whose generations have all ended."""
+        acceptance, timings = Acceptance(), [ending.timing for ending in self._endings]
         for ending in self._endings:
             acceptance.add(ending.acceptance)
-        depth = max((ending.fixed_depth for ending in self._endings), default=0)
-        return {"metrics": {"speculative_decoding": response_json(acceptance, depth)}}
+        depth = max(ending.fixed_depth for ending in self._endings)
+        scheduled, first = min(t.scheduled for t in timings), min(t.first_token for t in timings)
+        metrics = {
+            "queue_time_ms": 1000 * scheduled,
+            "time_to_first_token_ms": 1000 * (first - scheduled),
+            "generation_time_ms": 1000 * (max(t.last_token for t in timings) - first),
+            "speculative_decoding": response_json(acceptance, depth) if self._n == 1 else None,
+        }
+        return {"metrics": metrics}

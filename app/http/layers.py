@@ -1,5 +1,7 @@
 """What stands between a client and the API."""
 
+from typing import cast
+
 from fastapi import FastAPI
 from starlette.types import ASGIApp
 
@@ -13,7 +15,7 @@ from engine.stats.http import HttpCounts
 
 def with_layers(api: FastAPI, config: HttpConfig, counts: HttpCounts, *, behind_serve: bool) -> ASGIApp:
     """Around the app, since middleware that is added to it does not see the response to a crash."""
-    requires_key = any(layer.cls is RequireKey for layer in api.user_middleware)
+    requires_key = RequireKey in {cast(object, layer.cls) for layer in api.user_middleware}
     recorded = Access(with_cors(api, config, requires_key), api.routes, config, counts)
     # Serve's proxy adds X-Request-Id to every response, even to one that has it.
     return RequestIds(recorded, reply_in=("request-id",) if behind_serve else ID_HEADERS)

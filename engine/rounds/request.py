@@ -3,7 +3,7 @@
 import time
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from msgspec import Struct
@@ -12,6 +12,8 @@ from tokenizers import Tokenizer
 from engine.grammar import Guide
 from engine.messages import Addition, Logprobs, PackedLogprobs, Sampling, Verdict
 from engine.rounds.detokenizer import Detokenizer, StopStrings
+from engine.rounds.thinking_budget import ThinkingBudget, ThinkingTracker
+from engine.rounds.token_filter import TokenFilter
 from engine.stats.counts import Acceptance
 from engine.stats.prompts import prompt_kind
 
@@ -46,6 +48,18 @@ class Generation:
     # The markers between which stop strings do not count. With no opening, the text starts between them.
     thinking: tuple[str, str] | None = None
     group: str | None = None  # the choices of one HTTP request have the same
+    allowed_token_ids: tuple[int, ...] = ()  # With none, every token is allowed.
+    bad_words: tuple[tuple[int, ...], ...] = ()  # The answer holds none of these runs of tokens.
+    thinking_budget: ThinkingBudget | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Timing:
+    """Seconds from a request's arrival at the router."""
+
+    scheduled: float = 0.0  # The router first gave the request to the target.
+    first_token: float = 0.0
+    last_token: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +70,7 @@ class Ending:
     acceptance: Acceptance
     fixed_depth: int
     predicted: Acceptance  # the part of `acceptance` that the request's prediction proposed
+    timing: Timing = field(default=Timing(), compare=False)
 
 
 class Output(Struct, frozen=True, array_like=True):
@@ -64,6 +79,7 @@ class Output(Struct, frozen=True, array_like=True):
     logprobs: tuple[Logprobs, ...] = ()
     ending: Ending | None = None
     prompt_logprobs: PackedLogprobs | None = None
+    cached_tokens: int = 0  # Those of the prompt that the target found in its cache.
 
     @classmethod
     def join(cls, parts: Sequence["Output"]) -> "Output":
@@ -75,18 +91,28 @@ class Output(Struct, frozen=True, array_like=True):
             tuple(entry for part in parts for entry in part.logprobs),
             parts[-1].ending,
             parts[0].prompt_logprobs,
+            parts[0].cached_tokens,
         )
 
 
 class Request:
     def __init__(
-        self, generation: Generation, max_tokens: int, tokenizer: Tokenizer, guide: Guide | None = None
+        self,
+        generation: Generation,
+        max_tokens: int,
+        tokenizer: Tokenizer,
+        guide: Guide | None = None,
+        token_filter: TokenFilter | None = None,
     ) -> None:
         self.id, self.sampling, self.speculation = generation.id, generation.sampling, generation.speculation
         self.group = generation.group or generation.id
         self.tokens = list(generation.prompt)
         self.prompt_length = len(self.tokens)
-        self.guide = guide
+        self.guide, self.token_filter = guide, token_filter
+        budget = generation.thinking_budget
+        self.thinking = ThinkingTracker(budget, tokenizer) if budget else None
+        self.constrained = bool(guide or token_filter or budget)
+        self.masked = False  # True while the target holds masks for this request.
         self.lot = zlib.crc32(self.id.encode()) / 2**32  # decides among proposers that each have a share
         self.prompt_kind = prompt_kind(generation.prompt, tokenizer.get_vocab_size(with_added_tokens=False))
         self.prediction = generation.prediction
@@ -100,6 +126,7 @@ class Request:
         self.first_token_at: float | None = None
         self.last_token_at: float | None = None
         self.cached_tokens: int | None = None
+        self._scheduled_after = self._first_token_after = 0.0  # Seconds since it arrived.
         self._limit = self.prompt_length + max_tokens
         self._include_stop = generation.include_stop
         self._detokenizer = Detokenizer(tokenizer, generation.prompt, generation.skip_special_tokens)
@@ -118,6 +145,7 @@ class Request:
         return self._limit - len(self.tokens)
 
     def as_addition(self, recorded: bool = False) -> Addition:
+        self._scheduled_after = self._scheduled_after or self._age()
         sampling = replace(self.sampling, grammar=None)
         return Addition(self.id, tuple(self.tokens), self.prompt_length, sampling, recorded)
 
@@ -133,7 +161,7 @@ class Request:
         """
         self.decoding, self.crashes, self.target_draft = True, 0, verdict.draft
         if self.cached_tokens is None:
-            self.cached_tokens = verdict.cached_tokens
+            self.cached_tokens, self._first_token_after = verdict.cached_tokens, self._age()
         before = len(self.tokens)
         self.tokens += verdict.tokens
         self._unsent.append(verdict)
@@ -154,7 +182,12 @@ class Request:
         tokens, text = tuple(self.tokens[self._sent :]), "".join(self._text)
         logprobs = tuple([entry for verdict in verdicts for entry in verdict.logprobs][: len(tokens)])
         self._unsent, self._text, self._sent = [], [], len(self.tokens)
-        return Output(tokens, text, logprobs, self.ending, verdicts[0].prompt_logprobs)
+        return Output(
+            tokens, text, logprobs, self.ending, verdicts[0].prompt_logprobs, self.cached_tokens or 0
+        )
+
+    def _age(self) -> float:
+        return time.perf_counter() - self.arrived
 
     def _spell(self) -> None:
         """Turns the new tokens into text, and drops those past the request's end."""
@@ -170,8 +203,8 @@ class Request:
             stop = self._stops.found or (token if stopping else None)
             if stop is not None or self._spelled == self._limit:
                 reason: Literal["stop", "length"] = "length" if stop is None else "stop"
-                self.ending = Ending(
-                    reason, stop, self.cached_tokens or 0, self.acceptance, self.fixed_depth, self.predicted
-                )
+                counts = self.cached_tokens or 0, self.acceptance, self.fixed_depth, self.predicted
+                timing = Timing(self._scheduled_after, self._first_token_after, self._age())
+                self.ending = Ending(reason, stop, *counts, timing)
                 self._text.append(self._stops.held)
                 del self.tokens[self._spelled :]

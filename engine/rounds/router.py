@@ -9,19 +9,21 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from engine.contracts import LessonChannel, Target
-from engine.errors import TOO_LONG, RequestError, TargetLostError
+from engine.errors import TOO_LONG, TOO_LONG_REMEDY, RequestError, TargetLostError
 from engine.grammar import Grammars, Guide
 from engine.logs import logger
 from engine.messages import Masks, Occupancy, Proposal, Step, StepResult
 from engine.rounds.controller import Controller, Plan
 from engine.rounds.link import Link, LinkOptions, LocalChannel
+from engine.rounds.masks import masks_for, unmasked_tokens
 from engine.rounds.prediction import PREDICTION, Predictions
 from engine.rounds.recorder import Recorder
 from engine.rounds.request import Generation, Output, Request
 from engine.rounds.seating import ALONE_AFTER_CRASHES, Seating
 from engine.rounds.settling import Round, settle
 from engine.rounds.teaching import Teaching
-from engine.tree import EMPTY, ROOT, Tree
+from engine.rounds.token_filter import TokenFilter
+from engine.tree import EMPTY, Tree
 
 _DESCRIBED_ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 64, 128, 256, 512)
 _MOST_RUN_ON = 64  # passes, which bounds how far the target can get ahead of the router
@@ -98,7 +100,8 @@ class Router:
             raise RequestError(
                 f"The server is busy: max_waiting_requests ({self._max_waiting}) is reached.", 429
             )
-        request = Request(generation, max_tokens, self._tokenizer, self._guide(generation))
+        constraints = self._guide(generation), self._token_filter(generation)
+        request = Request(generation, max_tokens, self._tokenizer, *constraints)
         request.fixed_depth = max(
             (d for link in links if (d := link.depth_for(request)) != "auto"), default=0
         )
@@ -219,14 +222,17 @@ class Router:
         requests = self.requests
         trees = {i: tree for i, tree in plan.trees.items() if self._held(i)}
         added = self._seating.take()
-        guided = [r for r in (*added, *plan.requests) if r.guide and requests.get(r.id) is r]
-        masks = self._masks(guided, trees)
+        constrained = [r for r in (*added, *plan.requests) if r.constrained and requests.get(r.id) is r]
+        masks = self._masks(constrained, trees)
         additions = tuple([r.as_addition(self._teaching.records(r)) for r in added if r.id in requests])
         dropped, self._seating.dropped = tuple(self._seating.dropped), []
         states = self._teaching.wanted_states()
-        if plan.drafts_next or guided or not trees or self._seating.unsent:
+        # A mask holds for one pass, and a request that has just failed has left its tree behind.
+        unsettled = masks.indices or any(r.id not in requests for r in constrained)
+        if plan.drafts_next or unsettled or not trees or self._seating.unsent:
             return Step(additions, dropped, trees, masks, draft_depth=plan.draft_depth, last_states=states)
         room = min([requests[i].remaining - len(tree.tokens) for i, tree in trees.items()])
+        room = min([room, *(unmasked_tokens(r) - len(trees[r.id]) for r in constrained if r.id in trees)])
         stops = frozenset[int]().union(*{requests[i].sampling.stop_token_ids for i in trees})
         run_on = max(0, min(_MOST_RUN_ON, room - 1))
         return Step(additions, dropped, trees, masks, run_on, stops, plan.draft_depth, states)
@@ -273,16 +279,21 @@ class Router:
         assert self._grammars or not grammar
         return self._grammars.guide(grammar) if self._grammars and grammar else None
 
+    def _token_filter(self, generation: Generation) -> TokenFilter | None:
+        if not (generation.allowed_token_ids or generation.bad_words):
+            return None
+        return TokenFilter(generation.allowed_token_ids, generation.bad_words, self.target.info.vocab_size)
+
     def _masks(self, requests: list[Request], trees: Mapping[str, Tree]) -> Masks:
         masks = {}
         for request in requests:
-            guide, tree = request.current_guide(), trees.get(request.id, EMPTY)
-            assert guide
-            first, *rest = (guide.mask(tree.path(node)) for node in range(ROOT, len(tree)))
-            if first is None or guide.error:
-                self._fail(request.id, f"The schema or pattern cannot be followed: {guide.error}", 400)
-            else:  # any mask will do below a node that ends the answer
-                masks[request.id] = [first, *(row or first for row in rest)]
+            try:
+                own = masks_for(request, trees.get(request.id, EMPTY), self.target.info.vocab_size)
+            except RequestError as error:
+                self._fail(request.id, error.message, error.status)
+                continue
+            if own or request.masked:  # The target keeps a request's masks until it gets an empty list.
+                masks[request.id], request.masked = own, bool(own)
         return Masks.of(masks)
 
     def _prefilling(self) -> list[Request]:
@@ -322,7 +333,8 @@ class Router:
         if prompt + (generation.max_tokens or 1) > limit:
             raise RequestError(
                 f"This model's maximum context length is {limit} tokens (max_model_len), but the "
-                f"request has {prompt} in the prompt and asks for {generation.max_tokens or 1} more.",
+                f"request has {prompt} in the prompt and asks for {generation.max_tokens or 1} more. "
+                f"{TOO_LONG_REMEDY}",
                 param="max_tokens" if prompt < limit else "prompt",
                 code=TOO_LONG,
             )

@@ -101,7 +101,7 @@ def _may_teach(request: Request) -> bool:
     """A replay has no masks, so it would count every token that a grammar forces as the drafter's miss."""
     sampling = request.sampling
     private = sampling.cache_salt or not request.speculation.learn
-    return not (private or sampling.grammar) and request.remaining >= _LEAST_ANSWER
+    return not (private or request.constrained) and request.remaining >= _LEAST_ANSWER
 
 
 def _lesson(request: Request, rows: bytes, states: States | None, shared_noise: bool) -> Lesson | None:

@@ -126,10 +126,15 @@ def _check(generation: Generation, target: TargetInfo) -> None:
         (generation.prompt, generation.resumed, generation.prediction),
         generation.speculation.depth,
     )
+    budget = generation.thinking_budget
+    constraints = generation.allowed_token_ids, *generation.bad_words, budget.forced if budget else ()
     room = target.max_model_len - len(generation.prompt)
     if not (
         generation.prompt
         and all(sound_tokens(text, target.vocab_size) for text in texts)
+        and all(sound_tokens(each, target.vocab_size) for each in constraints)
+        and all(generation.bad_words)
+        and (not budget or (budget.tokens >= 0 and budget.forced))
         and sound_sampling(generation.sampling)
         and len(generation.resumed) < (generation.max_tokens or max(1, room))
         and (not isinstance(depth, int) or 0 <= depth <= MAX_DEPTH)

@@ -2,29 +2,19 @@
 
 import asyncio
 import json
-from dataclasses import replace
 
 import anthropic
 import openai
 import pytest
 from anthropic.types import ErrorResponse, Message, RawMessageStreamEvent
 from openai.types.responses import Response, ResponseStreamEvent
-from pydantic import BaseModel, TypeAdapter
+from pydantic import BaseModel
 
 from engine.errors import RequestError
-from engine.rounds.request import Speculation
-from tests.app.test_chat import script_answer
 from tests.support.engine import Engine
-from tests.support.local import LocalServer
+from tests.support.scripted_server import TEMPLATE, Scripted, call
 from tests.support.server import accepted, speculation
 
-TEMPLATE = (
-    "{% for m in messages %}{{ m.role }}: "
-    "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}"
-    "{{ m.content }}\n{% endfor %}"
-    "{% if add_generation_prompt %}assistant: "
-    "{% if enable_thinking is false %}<think></think>{% endif %}{% endif %}"
-)
 CHAT = [{"role": "user", "content": "Weather?"}]
 CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Lima"]}}, "required": ["city"]}
 CITY |= {"additionalProperties": False}
@@ -33,49 +23,9 @@ TOOL = {"name": "weather", "input_schema": CITY}
 IMAGE = "data:image/png;base64,AAAA"
 
 
-def call(name, /, **arguments):
-    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
-
-
 FULL = (
     f"<think>Två städer.</think>One moment.\n{call('weather', city='Oslo')}\n{call('weather', city='Lima')}"
 )
-
-
-class Scripted(LocalServer):
-    """Gives the answers of `say` in turn, the last one for good, and keeps the prompts' text."""
-
-    def say(self, *answers):
-        self.answers, self.prompts, self.failure = list(answers), [], None
-
-    def start(self, generation, sink):
-        answer = self.answers.pop(0) if len(self.answers) > 1 else self.answers[0]
-        tokenizer, failure = self.engine.tokenizer, self.failure
-        tokens = tokenizer.encode(f"{answer}</s>", add_special_tokens=False) if answer else []
-        script_answer(self.engine, tokens)
-        if tokens:  # for speed
-            generation = replace(
-                generation, prediction=tuple(tokens), speculation=Speculation(5, "prediction")
-            )
-        self.prompts.append(tokenizer.decode(generation.prompt))
-
-        def deliver(output):
-            if failure and output.tokens:  # once the reply has heard that it is admitted
-                asyncio.get_running_loop().call_soon(sink, failure)
-            else:
-                sink(output)
-
-        super().start(generation, deliver)
-
-    def events(self, route, kind, **body):
-        """A stream's events, each of which the maker's types must take strictly."""
-        response, adapter, events = self.http.post(route, json=body | {"stream": True}), TypeAdapter(kind), []
-        assert response.status_code == 200, response.text
-        for each in response.text.strip().split("\n\n"):
-            name, data = each.removeprefix("event: ").split("\ndata: ")
-            events.append(adapter.validate_json(data, strict=True))
-            assert events[-1].type == name
-        return events
 
 
 @pytest.fixture(scope="module")
@@ -355,7 +305,7 @@ def test_a_failure_in_mid_stream_is_raised_too(server, gpt, claude):
     [
         ({"previous_response_id": "resp_1"}, "previous_response_id: this server stores nothing"),
         ({"background": True}, "background"),
-        ({"tools": [{"type": "web_search"}]}, "tools.0: the type 'web_search' is not supported"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "tool_choice"),
         ({"tool_choice": {"type": "file_search"}}, "'file_search' is not supported"),
         ({"input": [{"type": "item_reference", "id": "1"}]}, "input.0: the type 'item_reference'"),
         (
@@ -390,9 +340,15 @@ def test_what_a_response_cannot_honour_is_named(server, fields, cause):
             "belongs in",
         ),
         ({"messages": [{"role": "assistant", "content": ""}]}, "messages"),
-        ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "runs no tools"),
+        (
+            {
+                "tools": [{"type": "web_search_20250305", "name": "web_search"}],
+                "tool_choice": {"type": "tool", "name": "web_search"},
+            },
+            "tool_choice",
+        ),
         ({"tool_choice": {"type": "tool"}}, "name is missing"),
-        ({"mcp_servers": [{"name": "a"}]}, "mcp_servers"),
+        ({"messages": [{"role": "user"}]}, "content is missing"),
     ],
 )
 def test_what_a_message_cannot_honour_is_named(server, fields, cause):

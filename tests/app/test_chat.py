@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from functools import partial
 
 import pytest
 import transformers
@@ -12,6 +11,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from tests.support.chats import chat_format, markers
 from tests.support.engine import Engine
 from tests.support.local import LocalServer
+from tests.support.scripted_server import script_answer
 from tests.support.server import accepted
 from tests.support.templates import template
 
@@ -30,20 +30,6 @@ def server(tiny, request):
     engine = Engine(tiny(), {"model": tiny(noise=0.1)}).favour_speculation()
     with LocalServer(engine, tool_call_parser=request.param) as server:
         yield server
-
-
-def script_answer(engine, tokens):
-    """Has the target favour these tokens at the start of an answer. A grammar can still forbid them."""
-
-    sampler = engine.target.rank.decoder.sampler
-    best = partial(type(sampler).best, sampler)
-
-    def favouring(logits, places, count):
-        for row, place in zip(logits, places, strict=True):
-            row[tokens[place.position - place.prompt_length :][:1]] += 100
-        return best(logits, places, count)
-
-    sampler.best = favouring
 
 
 def calls(message):
@@ -142,7 +128,8 @@ def test_thinking_is_free_and_the_answer_after_it_is_constrained(tiny, tmp_path,
     [
         ({"tool_choice": "required"}, "not in tools"),
         ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "x"}}}, "not in tools"),
-        ({"tools": [{"type": "web_search"}]}, "tools.0"),
+        ({"tools": [{"type": "function"}]}, "tools.0"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "not in tools"),
         ({"response_format": {"type": "json_schema"}}, "json_schema is missing"),
         ({"response_format": {"type": "json_object"}, "guided_regex": "a"}, "only one of"),
         ({"guided_regex": "a", "min_tokens": 3}, "min_tokens"),

@@ -9,6 +9,7 @@ import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from app.api import history
+from app.api.effort import LEVELS
 from app.api.requests import ChatBody
 from engine.errors import RequestError
 from tests.support.templates import template
@@ -46,10 +47,11 @@ def source(family):
     return DEMANDING if family == "demanding" else template(family)
 
 
-def render(family, messages, **fields):
+def render(family, messages, warnings=None, **fields):
+    warnings = [] if warnings is None else warnings
     files = SimpleNamespace(templates={"default": source(family)}, special_tokens=TOKENS)
     body = ChatBody.model_validate({"messages": messages, **fields})
-    return history.as_text(body, files, lambda name, arguments: json.dumps({name: arguments}))
+    return history.as_text(body, files, lambda name, arguments: json.dumps({name: arguments}), warnings)
 
 
 def say(role, content, **fields):
@@ -213,3 +215,62 @@ def test_no_effort_turns_thinking_off_unless_the_variable_is_given(family, switc
 def test_a_variable_that_the_template_refuses_is_named():
     with pytest.raises(RequestError, match="reasoning_effort must be"):
         render("mistral_medium_3_5", [say("user", "Hello")], tools=TOOLS, reasoning_effort="most")
+
+
+@pytest.mark.parametrize(
+    ("family", "asked", "given"),
+    [
+        ("qwen3_8", "high", "xhigh"),
+        ("qwen3_8", "max", "xhigh"),
+        ("qwen3_8", "minimal", "low"),
+        ("qwen3_8", "medium", "medium"),
+        ("gptoss", "xhigh", "high"),
+        ("gptoss", "none", "low"),
+        ("gptoss", "low", "low"),
+        ("glm5_3", "minimal", "low"),  # The template itself would fall back on its highest.
+        ("glm5_3", "medium", "high"),
+        ("glm5_3", "max", "max"),
+        ("mistral_medium_3_5", "minimal", "high"),  # Its other level turns the thinking off.
+        ("mistral_medium_3_5", "none", "none"),
+        ("deepseekv4_1_flash", "xhigh", "max"),
+    ],
+)
+def test_an_effort_becomes_the_nearest_that_the_template_has(family, asked, given):
+    messages, warnings, switch = [say("user", "Hello")], [], {"thinking": True}
+    prompt = render(family, messages, warnings, reasoning_effort=asked, chat_template_kwargs=switch)
+    assert prompt == render(family, messages, chat_template_kwargs=switch | {"reasoning_effort": given})
+    assert [repr(asked) in each and repr(given) in each for each in warnings] == [True] * (asked != given)
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "qwen3_8", "muse_spark", "inkling"])
+def test_no_effort_is_refused(family):
+    for effort in LEVELS:
+        assert "Hello" in render(family, [say("user", "Hello")], tools=TOOLS, reasoning_effort=effort)
+
+
+def test_a_model_without_efforts_says_so():
+    messages, warnings = [say("user", "Hello")], []
+    assert render("qwen3", messages, warnings, reasoning_effort="high") == render("qwen3", messages)
+    assert "ignored" in warnings[0]
+
+
+# Mistral's older templates are left out, since they write the tools before the user's last message.
+@pytest.mark.parametrize(
+    "family",
+    ["qwen3", "qwen3_5_think", "qwen3_8", "gptoss", "deepseekv3_v4", "deepseekv3_v5", "deepseekv4_1_flash"]
+    + ["gemma3", "gemma4_v5", "glm4_7", "llama3_1", "mistral_medium_3_5", "phi4_mini", "smollm2"],
+)
+def test_a_reminder_after_each_turn_leaves_the_earlier_turns_as_they_were(family):
+    history = [say("system", "Be brief."), say("user", "Hello"), say("system", "Reminder 0.")]
+    for turn in range(1, 4):
+        before = render(family, history, tools=TOOLS)
+        calls = exchange(call(f"call{turn}"), reasoning_content=f"Thought {turn}.")[1:]
+        history += [*calls, say("system", f"Reminder {turn}.")]
+        after, last = render(family, history, tools=TOOLS), f"Reminder {turn - 1}."
+        assert after.startswith(before[: before.index(last) + len(last)])
+        assert in_order(after, "Hello", last, f"result of call{turn}", f"Reminder {turn}.")
+
+
+def test_a_reminder_after_a_result_keeps_the_reasoning_that_led_to_it():
+    history = [*exchange(call("a"), reasoning_content="I must look."), say("system", "Hurry.")]
+    assert in_order(render("qwen3_5_think", history, tools=TOOLS), "I must look.", "result of a", "Hurry.")

@@ -1,11 +1,16 @@
 """`LLM`'s results, on a server in this process."""
 
 import asyncio
+import dataclasses
+import time
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
+import torch
 
 from outrider import LLM, BatchError, SamplingParams, StructuredOutputsParams
+from outrider.metrics import Gauge, Histogram
 from tests.support.engine import Engine
 from tests.support.local import LocalServer
 
@@ -110,3 +115,73 @@ def test_a_mistake_is_named(llm, prompts, params, cause):
 def test_a_model_that_cannot_start_raises_its_cause(tiny):
     with pytest.raises(ValueError, match="tensor_paralel_size"):
         LLM(tiny(), tensor_paralel_size=2)
+
+
+def test_no_kind_of_bad_prompt_loses_a_result(llm):
+    prompts = [float("nan"), "One", None, b"bytes", [1.5], {"text": "a"}, object(), "\ud800", "Two"]
+    with pytest.raises(
+        BatchError, match="Prompt 0: A prompt is a text or a list of token ids, not nan"
+    ) as failure:
+        llm.generate(prompts, GREEDY)
+    assert [reply.prompt for reply in failure.value.outputs if reply] == ["One", "Two"]
+    with pytest.raises(BatchError) as failure:
+        llm.generate(["One", "Two"], [SamplingParams(seed=object()), GREEDY])
+    assert list(failure.value.errors) == [0] and failure.value.outputs[1].prompt == "Two"
+
+
+def test_numpys_numbers_and_arrays_are_taken(llm):
+    usual = SamplingParams(seed=3, temperature=0.5, max_tokens=6, logit_bias={7: 2}, stop_token_ids=[9])
+    numpys = SamplingParams(
+        seed=np.int64(3),
+        temperature=np.float32(0.5),
+        max_tokens=np.int32(6),
+        logit_bias={np.int64(7): np.float32(2)},
+        stop_token_ids=np.array([9]),
+    )
+    (expected,) = llm.generate([5, 6, 7], usual)
+    for prompts in (np.array([5, 6, 7]), np.array([[5, 6, 7]]), torch.tensor([5, 6, 7])):
+        assert [reply.outputs for reply in llm.generate(prompts, numpys)] == [expected.outputs]
+    assert [reply.prompt for reply in llm.generate(np.array(["a", "b"]), numpys)] == ["a", "b"]
+
+
+def test_none_stands_for_what_a_script_does_not_use(llm):
+    nothing = dict.fromkeys(field.name for field in dataclasses.fields(SamplingParams))
+    params = SamplingParams(**nothing | {"temperature": 0, "max_tokens": 12, "ignore_eos": True})
+    prompt = {"prompt": "Hello", "multi_modal_data": None}
+    (reply,) = llm.generate(prompt, params, lora_request=None, priority=None)
+    assert reply.outputs == llm.generate("Hello", GREEDY)[0].outputs
+    assert llm.chat(CHAT, params, lora_request=None, chat_template=None, tools=None)
+    with pytest.raises(ValueError, match="lora_request"):
+        llm.generate("Hello", params, lora_request=object())
+    with pytest.raises(ValueError, match="truncate_prompt_tokens"):
+        llm.generate("Hello", SamplingParams(truncate_prompt_tokens=2))
+
+
+def test_allowed_ids_bad_words_and_no_text(llm):
+    a, b = llm.get_tokenizer().encode("ab")
+    params = SamplingParams(allowed_token_ids=[a, b], bad_words=["aa"], seed=1, logprobs=0, max_tokens=30)
+    (output,) = llm.generate("Hello", params)[0].outputs
+    assert set(output.text) == {"a", "b"} and "aa" not in output.text
+    (bare,) = llm.generate("Hello", dataclasses.replace(params, detokenize=False))[0].outputs
+    assert (bare.text, bare.token_ids) == ("", output.token_ids)
+    assert bare.logprobs[0][bare.token_ids[0]].decoded_token is None
+
+
+def test_the_tokenizer_is_the_servers(llm):
+    tokenizer, (reply,) = llm.get_tokenizer(), llm.chat(CHAT, GREEDY)
+    assert tokenizer.apply_chat_template(CHAT, add_generation_prompt=True, tokenize=False) == reply.prompt
+    assert (tokenizer.encode(reply.prompt), tokenizer.eos_token) == (reply.prompt_token_ids, "</s>")
+
+
+def test_metrics_of_the_server_and_of_a_request(llm):
+    before = {metric.name: metric for metric in llm.get_metrics()}
+    began, (reply,), ended = time.monotonic(), llm.generate("Hello", GREEDY), time.monotonic()
+    stats, after = reply.metrics, {metric.name: metric for metric in llm.get_metrics()}
+    assert began < stats.queued_ts <= stats.scheduled_ts < stats.first_token_ts < stats.last_token_ts < ended
+    name = "vllm:generation_tokens"
+    assert after[name].value - before[name].value == stats.num_generation_tokens == 12
+    by_position = after["vllm:spec_decode_num_accepted_tokens_per_pos"]
+    assert sum(by_position.values) == after["vllm:spec_decode_num_accepted_tokens"].value > 0
+    latency = after["vllm:time_to_first_token_seconds"]
+    assert isinstance(latency, Histogram) and latency.buckets["+Inf"] == latency.count > 0
+    assert after["vllm:num_requests_running"] == Gauge("vllm:num_requests_running", latency.labels, 0)

@@ -48,6 +48,10 @@ class LocalServer(Client):
         self._thread.join()
         self._folder.cleanup()
 
+    @property
+    def max_model_len(self):
+        return self.engine.target.info.max_model_len
+
     async def ready(self):
         return True
 

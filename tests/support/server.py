@@ -168,7 +168,7 @@ class Client:
         with self.http.stream("POST", route, json=body) as response:
             assert response.status_code == 200, response.read()
             for line in response.iter_lines():
-                if line and line != "data: [DONE]":
+                if line.startswith("data: {"):
                     yield json.loads(line.removeprefix("data: "))
 
 

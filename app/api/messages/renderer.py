@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from app.api.blocks import Block, BlockRenderer, parsed_arguments
+from app.api.blocks import Block, BlockRenderer, whole_arguments
 from app.api.chat import Chat
 from app.api.errors import anthropic_error_body
 from app.api.rendering import Head, Json, new_id
@@ -21,6 +21,7 @@ class MessageRenderer(BlockRenderer):
     def __init__(self, head: Head, chat: Chat, generation: Generation) -> None:
         super().__init__(head, chat, generation)
         self._fills_context = generation.max_tokens is None
+        self._started = False
 
     def body(self) -> Json:
         return {
@@ -36,7 +37,16 @@ class MessageRenderer(BlockRenderer):
         }
 
     def started(self) -> Iterator[Json]:
-        yield {"type": "message_start", "message": self.body()}
+        """The first event waits for the first token, since it says how much of the prompt was cached."""
+        return iter(())
+
+    def heard(self) -> Iterator[Json]:
+        if not self._started:
+            self._started = True
+            yield {"type": "message_start", "message": self.body()}
+
+    def waiting(self) -> Json:
+        return {"type": "ping"}
 
     def begun(self, block: Block) -> Iterator[Json]:
         content = _content(block) | ({"signature": ""} if block.kind == "thought" else {})
@@ -68,6 +78,8 @@ class MessageRenderer(BlockRenderer):
         reason, sequence = None, None
         if self.ending and self.ending.reason == "length":
             reason = "model_context_window_exceeded" if self._fills_context else "max_tokens"
+        elif self.ending and any(block.cut_off for block in self.blocks):
+            reason = "max_tokens"  # This is the API's only way to say that a call is not whole.
         elif self.ending and isinstance(self.ending.stop, str):
             reason, sequence = "stop_sequence", self.ending.stop
         elif self.ending:
@@ -75,12 +87,13 @@ class MessageRenderer(BlockRenderer):
         return {"stop_reason": reason, "stop_sequence": sequence}
 
     def _counts(self) -> Json:
-        """Here the three counts of input add up to the prompt."""
+        """Here the three counts of input add up to the prompt. The output is counted once it has ended."""
         return {
             "input_tokens": self.usage.prompt_tokens - self.usage.cached_tokens,
             "cache_read_input_tokens": self.usage.cached_tokens,
             "cache_creation_input_tokens": 0,
-            "output_tokens": self.usage.completion_tokens,
+            "output_tokens": self.usage.completion_tokens if self.ending else 0,
+            "output_tokens_details": {"thinking_tokens": self.usage.reasoning_tokens},
         }
 
 
@@ -89,9 +102,7 @@ def _content(block: Block) -> Json:
         return {"type": "thinking", "thinking": block.text, "signature": _SIGNATURE}
     if block.kind == "text":
         return {"type": "text", "text": block.text}
-    return {
-        "type": "tool_use",
-        "id": new_id("toolu"),
-        "name": block.name,
-        "input": parsed_arguments(block.text),
-    }
+    arguments = whole_arguments(block) if block.parts or block.cut_off else {}
+    if arguments is None:  # The input must be an object, and any part of the arguments would be another call.
+        arguments = {"INVALID_JSON": block.text}
+    return {"type": "tool_use", "id": new_id("toolu"), "name": block.name, "input": arguments}

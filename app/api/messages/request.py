@@ -1,25 +1,22 @@
 """The body of a Messages request, and the chat that it means."""
 
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Iterator
+from typing import Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, model_validator
 
+from app.api.attachments import attachment_warnings, refuse_attachments
 from app.api.body import Body, Many
-from app.api.messages.turns import Texts, Turn
+from app.api.conversation import HostedTool
+from app.api.messages.tools import Tool, ToolChange, first_tools
+from app.api.messages.turns import Effort, Texts, ToolResult, ToolUse, Turn
 from app.api.rendering import Json
 from app.api.requests import MAX_STOPS, MAX_TOOLS, Stop
-from app.api.translated import MAX_ITEMS, TranslatedBody, by_type, text_of
+from app.api.tool_set import ToolSet
+from app.api.translated import MAX_ITEMS, TranslatedBody, text_of
 
-_HOSTED = "this server runs no tools, and offers the model only those that have an input_schema"
 # Claude Code begins its system prompt with this line. It differs between requests, and would spoil the cache.
 _BILLING_LINE = "x-anthropic-billing-header:"
-
-
-class Tool(Body):
-    name: str = Field(min_length=1, max_length=256)
-    description: str | None = None
-    parameters: dict[str, Any] = Field(alias="input_schema")
-    strict: bool | None = None
 
 
 class ToolChoice(Body):
@@ -44,22 +41,22 @@ class OutputFormat(Body):
     json_schema: dict[str, Any] = Field(alias="schema")
 
 
-class OutputConfig(Body):
-    effort: str | None = Field(default=None, max_length=32)
+class OutputConfig(Effort):
     format: OutputFormat | None = None
 
 
 class ThinkingConfig(Body):
+    no_effect = frozenset({"display"})
+
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    budget_tokens: int | None = Field(None, ge=0, lt=2**31)
 
 
 class CountBody(TranslatedBody):
     messages: Many[Turn] = Field(min_length=1, max_length=MAX_ITEMS)
     system: str | Texts = ""
     stop_sequences: Many[Stop] = Field([], max_length=MAX_STOPS)
-    tools: Many[Annotated[Tool, by_type({None: Tool, "custom": Tool}, _HOSTED)]] = Field(
-        [], max_length=MAX_TOOLS
-    )
+    tools: Many[Tool] = Field([], max_length=MAX_TOOLS)
     tool_choice: ToolChoice = ToolChoice()
     thinking: ThinkingConfig | None = None
     output_config: OutputConfig = OutputConfig()
@@ -67,20 +64,32 @@ class CountBody(TranslatedBody):
     mcp_servers: Any = None
     container: Any = None
 
-    @field_validator("mcp_servers", "container")
-    @classmethod
-    def _refuse_hosting(cls, value: Any) -> Any:
-        if value:
-            raise ValueError(_HOSTED)
-        return value
+    @model_validator(mode="after")
+    def _check_question(self) -> Self:
+        if not (self.tools or any(turn.blocks(ToolUse) for turn in self.messages)):
+            refuse_attachments(self.messages[-1].content, f"messages.{len(self.messages) - 1}.content")
+        return self
+
+    def warnings(self) -> Iterator[str]:
+        yield from super().warnings()
+        added = (change.tool.definition for turn in self.messages for change in turn.blocks(ToolChange))
+        yield from (tool.warning for tool in (*self.tools, *added) if isinstance(tool, HostedTool))
+        for name in ("mcp_servers", "container"):
+            if getattr(self, name):
+                yield HostedTool(type=name).warning
+        results = (result for turn in self.messages for result in turn.blocks(ToolResult))
+        yield from attachment_warnings([self.system, *(each.content for each in (*self.messages, *results))])
 
     def chat_fields(self) -> Json:
-        messages = [*self._system(), *(message for turn in self.messages for message in turn.as_messages())]
+        tools = first_tools(self.tools)
+        messages = [*self._system(), *self._turns(tools)] or [{"role": "user", "content": ""}]
         last, format = messages[-1], self.output_config.format or self.output_format
         prefilled = last["role"] == "assistant" and "tool_calls" not in last
         if prefilled and not last["content"]:
             messages, prefilled = messages[:-1], False
-        effort, switches = self.output_config.effort, {}
+        configs = [self.output_config, *(turn.output_config for turn in self.messages)]
+        effort = next((config.effort for config in reversed(configs) if config and config.effort), None)
+        switches = {}
         if self.thinking and self.thinking.type == "disabled":
             effort = "none"
         elif self.thinking:
@@ -89,14 +98,21 @@ class CountBody(TranslatedBody):
             "messages": messages,
             "continue_final_message": prefilled,
             "stop": self.stop_sequences or None,
-            "tools": [{"function": dict(tool)} for tool in self.tools],
+            "tools": tools.for_chat(),
             "tool_choice": self.tool_choice.for_chat(),
             "parallel_tool_calls": not self.tool_choice.disable_parallel_tool_use,
             "chat_template_kwargs": switches | self.chat_template_kwargs,
             "reasoning_effort": effort,
+            "thinking_token_budget": self.thinking and self.thinking.budget_tokens,
             "response_format": format
             and {"type": "json_schema", "json_schema": {"schema": format.json_schema}},
         }
+
+    def _turns(self, tools: ToolSet) -> Iterator[Json]:
+        last_user = max((at for at, turn in enumerate(self.messages) if turn.role == "user"), default=0)
+        for at, turn in enumerate(self.messages):
+            if not (turn.role == "system" and turn.clear_at == "next_user_message" and at < last_user):
+                yield from turn.as_messages(tools)
 
     def _system(self) -> list[Json]:
         system = self.system

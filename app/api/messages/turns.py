@@ -1,23 +1,78 @@
 """The turns of a Messages request, as a chat's messages."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from app.api.body import Body, Many
+from app.api.attachments import Attachment
+from app.api.body import Body, Kind, Many, by_type
+from app.api.messages.tools import ToolChange, ToolReference
 from app.api.rendering import Json
-from app.api.translated import Worded, assistant_message, by_type, text_of, tool_call
+from app.api.tool_set import ToolSet
+from app.api.translated import Worded, assistant_message, text_of, tool_call
 
-_ONLY_TEXT = "this server reads only text, thinking, and a client's own tool calls and results"
-
-
-class ToolReference(Worded):
-    text: str = Field(alias="tool_name")
+Texts = Many[Annotated[Worded | Attachment, by_type({"text": Worded}, Attachment)]]
 
 
-Texts = Many[Annotated[Worded, by_type({"text": Worded, "tool_reference": ToolReference}, _ONLY_TEXT)]]
+class SearchResult(Body):
+    title: str = ""
+    source: str = ""
+    content: Texts
+
+    @property
+    def text(self) -> str:
+        return "\n".join(filter(None, [self.title, self.source, text_of(self.content)]))
+
+
+class Source(Body):
+    data: str = ""
+    content: str | Texts = ""
+
+
+class TextDocument(Body):
+    title: str | None = None
+    source: Source
+
+    @property
+    def text(self) -> str:
+        return "\n".join(filter(None, [self.title, self.source.data, text_of(self.source.content)]))
+
+
+def _document(block: dict[str, Any]) -> Body:
+    """A PDF, or a file that another server holds, cannot be read."""
+    source = block.get("source")
+    readable = isinstance(source, dict) and source.get("type") in ("text", "content")
+    return (TextDocument if readable else Attachment).model_validate(block)
+
+
+class Compaction(Body):
+    content: str | None = None
+
+    @property
+    def text(self) -> str:
+        return self.content or ""
+
+
+Content = Worded | TextDocument | SearchResult | Compaction | ToolReference | ToolChange | Attachment
+_CONTENT: dict[str | None, Kind] = {
+    "text": Worded,
+    "document": _document,
+    "search_result": SearchResult,
+    "compaction": Compaction,
+    "tool_reference": ToolReference,
+    **dict.fromkeys(["tool_addition", "tool_removal"], ToolChange),
+}
+
+
+def _text(blocks: Sequence[object], tools: ToolSet) -> str:
+    texts = (
+        block.apply(tools) if isinstance(block, ToolReference | ToolChange) else block.text
+        for block in blocks
+        if isinstance(block, Content)
+    )
+    return "\n".join(texts)
 
 
 class Thinking(Body):
@@ -32,16 +87,17 @@ class ToolUse(Body):
 
 class ToolResult(Body):
     tool_use_id: str
-    content: str | Texts | None = None
+    content: str | Many[Annotated[Content, by_type(_CONTENT, Attachment)]] | None = None
     is_error: bool | None = None
+    status: str | None = None
 
-    def as_message(self) -> Json:
-        content = ("Error: " if self.is_error else "") + text_of(self.content)  # templates have no such flag
-        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": content}
+    def as_message(self, tools: ToolSet) -> Json:
+        text = _text(self.content, tools) if isinstance(self.content, list) else self.content or ""
+        failed = bool(self.is_error) or self.status == "failed"  # templates have no such flag
+        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": "Error: " * failed + text}
 
 
-_BLOCKS: dict[str | None, type[Body]] = {
-    "text": Worded,
+_BLOCKS = _CONTENT | {
     "thinking": Thinking,
     "redacted_thinking": Thinking,
     "tool_use": ToolUse,
@@ -49,29 +105,44 @@ _BLOCKS: dict[str | None, type[Body]] = {
 }
 
 
+class Effort(Body):
+    effort: str | None = Field(default=None, max_length=32)
+
+
 class Turn(Body):
     role: Literal["user", "assistant", "system"]
-    content: str | Many[Annotated[Worded | Thinking | ToolUse | ToolResult, by_type(_BLOCKS, _ONLY_TEXT)]]
+    content: (
+        str | Many[Annotated[Content | Thinking | ToolUse | ToolResult, by_type(_BLOCKS, Attachment)]]
+    ) = []
+    output_config: Effort | None = None
+    clear_at: str | None = None
 
     @model_validator(mode="after")
     def _check_places(self) -> Self:
+        if self.role != "system" and "content" not in self.model_fields_set:
+            raise ValueError("content is missing")
         misplaced = ToolResult if self.role == "assistant" else ToolUse
         if isinstance(self.content, list) and any(isinstance(block, misplaced) for block in self.content):
             raise ValueError("tool_use belongs in the assistant's turn, and tool_result in the user's")
         return self
 
-    def as_messages(self) -> Iterator[Json]:
-        blocks = [Worded(text=self.content)] if isinstance(self.content, str) else self.content
-        texts = [block.text for block in blocks if isinstance(block, Worded)]
+    def blocks(self, kind: type[Body]) -> list[Any]:
+        return [] if isinstance(self.content, str) else [b for b in self.content if isinstance(b, kind)]
+
+    def as_messages(self, tools: ToolSet) -> Iterator[Json]:
+        """It applies this turn's changes to `tools`."""
+        results = [block.as_message(tools) for block in self.blocks(ToolResult)]
+        text = self.content if isinstance(self.content, str) else _text(self.content, tools)
         if self.role == "assistant":
-            uses = [block for block in blocks if isinstance(block, ToolUse)]
             yield assistant_message(
-                [block.thinking for block in blocks if isinstance(block, Thinking)],
-                texts,
-                [tool_call(use.id, use.name, json.dumps(use.input, ensure_ascii=False)) for use in uses],
+                [block.thinking for block in self.blocks(Thinking)],
+                [text],
+                [
+                    tool_call(use.id, use.name, json.dumps(use.input, ensure_ascii=False))
+                    for use in self.blocks(ToolUse)
+                ],
             )
             return
-        results = [block.as_message() for block in blocks if isinstance(block, ToolResult)]
         yield from results
-        if texts or not results:
-            yield {"role": self.role, "content": "\n".join(texts)}
+        if text or (self.role == "user" and not results):
+            yield {"role": self.role, "content": text}

@@ -3,14 +3,17 @@
 import json
 from collections.abc import Iterator, Sequence
 from itertools import groupby
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from app.api.body import Body, Many
+from app.api.attachments import Attachment
+from app.api.body import Body, Many, by_type
 from app.api.rendering import Json
-from app.api.responses.tools import Tool, full_name
-from app.api.translated import Worded, assistant_message, by_type, text_of, tool_call
+from app.api.responses.settings import ReasoningOptions, TextOptions
+from app.api.responses.tools import Reference, Tool, full_name, functions, referred
+from app.api.tool_set import ToolSet
+from app.api.translated import Worded, assistant_message, text_of, tool_call
 
 
 class Refusal(Worded):
@@ -19,7 +22,7 @@ class Refusal(Worded):
 
 _PARTS: dict[str | None, type[Body]] = {"refusal": Refusal}
 _PARTS |= dict.fromkeys(["input_text", "output_text", "text", "reasoning_text", "summary_text"], Worded)
-Parts = Many[Annotated[Worded, by_type(_PARTS, "this server reads only text")]]
+Parts = Many[Annotated[Worded | Attachment, by_type(_PARTS, Attachment)]]
 
 
 class MessageItem(Body):
@@ -53,6 +56,68 @@ class ResultItem(Body):
 class ToolsItem(Body):
     tools: Many[Tool]
 
+    def apply(self, tools: ToolSet) -> str:
+        return "\n".join(map(tools.define, functions(self.tools)))
+
+
+class ToolEntry(Body):
+    reference: Reference
+
+
+Entries = Many[ToolEntry | Tool]
+
+
+class ToolUpdate(Body):
+    add: Entries = []
+    remove: Many[Reference] = []
+    replace: Entries | None = None
+
+
+class UpdateItem(Body):
+    """It changes the request's settings from its place on."""
+
+    reasoning: ReasoningOptions | None = None
+    text: TextOptions | None = None
+    update: ToolUpdate = Field(ToolUpdate(), alias="tools")
+
+    @property
+    def entries(self) -> Entries:
+        return [*(self.update.replace or ()), *self.update.add]
+
+    @property
+    def tools(self) -> list[Tool]:
+        return [entry for entry in self.entries if not isinstance(entry, ToolEntry)]
+
+    def apply(self, tools: ToolSet) -> str:
+        leaving = referred(self.update.remove, tools.names) if self.update.replace is None else tools.names
+        references = [entry.reference for entry in self.entries if isinstance(entry, ToolEntry)]
+        changes = [
+            *map(tools.remove, leaving),
+            *map(tools.add, referred(references, tools.known_names)),
+            *map(tools.define, functions(self.tools)),
+        ]
+        return "\n".join(changes)
+
+
+class TimeItem(Body):
+    current_time: str
+
+
+class ForeignItem(Body):
+    """What another server made, such as the call of a hosted tool. It is left out."""
+
+    type: str = Field(max_length=100)
+
+    @model_validator(mode="after")
+    def _refuse_reference(self) -> Self:
+        if self.type == "item_reference":
+            raise ValueError("the type 'item_reference' is not supported: this server stores nothing")
+        return self
+
+    @property
+    def warning(self) -> str:
+        return f"Input of the type {self.type!r} was left out, since this server cannot read it."
+
 
 _ITEMS: dict[str | None, type[Body]] = {
     None: MessageItem,
@@ -63,18 +128,21 @@ _ITEMS: dict[str | None, type[Body]] = {
     "function_call_output": ResultItem,
     "custom_tool_call_output": ResultItem,
     "additional_tools": ToolsItem,
+    "tool_search_output": ToolsItem,
+    "configuration_update": UpdateItem,
+    "current_time_reminder": TimeItem,
 }
 Item = Annotated[
-    MessageItem | ReasoningItem | CallItem | ResultItem | ToolsItem,
-    by_type(
-        _ITEMS, "this server stores nothing and runs no tools; send messages, reasoning, calls and outputs"
-    ),
+    MessageItem | ReasoningItem | CallItem | ResultItem | ToolsItem | UpdateItem | TimeItem | ForeignItem,
+    by_type(_ITEMS, ForeignItem),
 ]
 
 
-def as_messages(items: Sequence[Item]) -> Iterator[Json]:
-    """The items that the model wrote in one turn become one message."""
-    for models_own, group in groupby(items, _is_models_own):
+def as_messages(items: Sequence[Item], tools: ToolSet) -> Iterator[Json]:
+    """The items that the model wrote in one turn become one message. Changes are applied to `tools`."""
+    for models_own, group in groupby(
+        (item for item in items if not isinstance(item, ForeignItem)), _is_models_own
+    ):
         run = list(group)
         if models_own:
             yield assistant_message(
@@ -88,6 +156,10 @@ def as_messages(items: Sequence[Item]) -> Iterator[Json]:
                 yield {"role": "tool", "tool_call_id": item.call_id, "content": text_of(item.output)}
             elif isinstance(item, MessageItem):
                 yield {"role": item.role, "content": text_of(item.content)}
+            elif isinstance(item, TimeItem):
+                yield {"role": "system", "content": f"The time is {item.current_time}."}
+            elif isinstance(item, ToolsItem | UpdateItem) and (changes := item.apply(tools)):
+                yield {"role": "system", "content": changes}
 
 
 def _is_models_own(item: Item) -> bool:

@@ -4,9 +4,7 @@ import time
 from collections.abc import Iterator
 from itertools import count
 
-from tokenizers import Tokenizer
-
-from app.api.blocks import Block, BlockRenderer, parsed_arguments
+from app.api.blocks import Block, BlockRenderer, whole_arguments
 from app.api.chat import Chat
 from app.api.errors import error_body
 from app.api.rendering import Head, Json, new_id
@@ -27,11 +25,9 @@ _EVENTS = {
 
 
 class ResponseRenderer(BlockRenderer):
-    def __init__(
-        self, head: Head, chat: Chat, generation: Generation, request: ResponsesBody, tokenizer: Tokenizer
-    ) -> None:
+    def __init__(self, head: Head, chat: Chat, generation: Generation, request: ResponsesBody) -> None:
         super().__init__(head, chat, generation)
-        self._callees, self._tokenizer, self._numbers = request.callees, tokenizer, count()
+        self._callees, self._numbers = request.callees, count()
         self._items: list[Json] = []
         repeated = request.model_dump(mode="json", include=_REPEATED, by_alias=True, exclude_unset=True)
         self._settings = {
@@ -54,6 +50,10 @@ class ResponseRenderer(BlockRenderer):
         yield self._event("created", response=self._response())
         yield self._event("in_progress", response=self._response())
 
+    def waiting(self) -> Json:
+        """Codex times the gaps between events, and does not see a comment."""
+        return self._event("in_progress", response=self._response())
+
     def begun(self, block: Block) -> Iterator[Json]:
         self._items.append(item := self._new_item(block) | {"status": "in_progress"})
         yield self._event("output_item.added", output_index=block.index, item=item)
@@ -69,7 +69,7 @@ class ResponseRenderer(BlockRenderer):
         item = self._items[block.index] | {"status": "incomplete" if block.cut_off else "completed"}
         name = _EVENTS[item["type"]]
         if item["type"] == "custom_tool_call":
-            text = parsed_arguments(block.text).get("input")
+            text = (whole_arguments(block) or {}).get("input")
             item["input"] = text if isinstance(text, str) else block.text
             yield self._item_event(block, f"{name}.delta", delta=item["input"])
             yield self._item_event(block, f"{name}.done", input=item["input"])
@@ -131,13 +131,12 @@ class ResponseRenderer(BlockRenderer):
         }
 
     def _counts(self) -> Json:
-        usage, thoughts = self.usage, [block.text for block in self.blocks if block.kind == "thought"]
-        reasoning = sum(map(len, self._tokenizer.encode_batch_fast(thoughts, add_special_tokens=False)))
+        usage = self.usage
         return {
             "input_tokens": usage.prompt_tokens,
             "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": usage.completion_tokens,
-            "output_tokens_details": {"reasoning_tokens": min(reasoning, usage.completion_tokens)},
+            "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         }
 

@@ -1,41 +1,32 @@
 """The body of a Responses request, and the chat that it means."""
 
+from collections.abc import Iterator
 from functools import cached_property
-from typing import Annotated, Any, Literal
+from itertools import takewhile
+from typing import Annotated, Any, Self
 
-from pydantic import ConfigDict, Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
-from app.api.body import Body, Many
+from app.api.attachments import attachment_warnings, refuse_attachments
+from app.api.body import Many
+from app.api.conversation import HostedTool
 from app.api.rendering import Json
 from app.api.requests import MAX_TOOLS
-from app.api.responses.items import Item, ToolsItem, as_messages
-from app.api.responses.tools import (
-    AllowedTools,
-    Callee,
-    CustomTool,
-    NamedChoice,
-    Namespace,
-    Tool,
-    ToolChoice,
-    full_name,
+from app.api.responses import tools as offered
+from app.api.responses.items import (
+    CallItem,
+    ForeignItem,
+    Item,
+    MessageItem,
+    ResultItem,
+    ToolsItem,
+    UpdateItem,
+    as_messages,
 )
+from app.api.responses.settings import ReasoningOptions, TextOptions
+from app.api.responses.tools import AllowedTools, Callees, CustomTool, NamedChoice, Tool, ToolChoice
+from app.api.tool_set import ToolSet
 from app.api.translated import MAX_ITEMS, TranslatedBody
-
-
-class TextFormat(Body):
-    model_config = ConfigDict(extra="allow")
-
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: dict[str, Any] | None = Field(default=None, alias="schema")
-    strict: bool | None = None
-
-
-class TextOptions(Body):
-    format: TextFormat | None = None
-
-
-class ReasoningOptions(Body):
-    effort: str | None = Field(default=None, max_length=32)
 
 
 class ResponsesBody(TranslatedBody):
@@ -71,40 +62,61 @@ class ResponsesBody(TranslatedBody):
             raise ValueError("log-probabilities are given only by /v1/chat/completions and /v1/completions")
         return value
 
-    @field_validator("text")
-    @classmethod
-    def _check_schema(cls, text: TextOptions) -> TextOptions:
-        if text.format and text.format.type == "json_schema" and text.format.json_schema is None:
-            raise ValueError("format.schema is missing")
-        return text
+    @model_validator(mode="after")
+    def _check_question(self) -> Self:
+        last, calls = self._items[-1], any(isinstance(item, CallItem) for item in self._items)
+        if isinstance(last, MessageItem) and not (self._all_tools or calls):
+            refuse_attachments(last.content, f"input.{len(self._items) - 1}.content")
+        return self
 
     @cached_property
-    def callees(self) -> dict[str, tuple[str | None, Callee]]:
-        """The tools, each with its namespace, by the names under which the model sees them."""
-        added = [tool for item in self.input if isinstance(item, ToolsItem) for tool in item.tools]
-        found: list[tuple[str | None, Callee]] = []
-        for tool in [*self.tools, *added]:
-            found += (
-                [(tool.name, each) for each in tool.tools] if isinstance(tool, Namespace) else [(None, tool)]
-            )
-        return {full_name(namespace, tool.name): (namespace, tool) for namespace, tool in found}
+    def _items(self) -> list[Item]:
+        return [MessageItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
 
-    @property
-    def warnings(self) -> list[str]:
-        return [
-            f"The grammar of the custom tool {name!r} is shown to the model, but not enforced."
-            for name, (_, tool) in self.callees.items()
-            if isinstance(tool, CustomTool) and tool.grammar
-        ]
+    @cached_property
+    def _all_tools(self) -> list[Tool]:
+        changes = (item for item in self._items if isinstance(item, ToolsItem | UpdateItem))
+        return [*self.tools, *(tool for item in changes for tool in item.tools)]
+
+    @cached_property
+    def callees(self) -> Callees:
+        return offered.callees(self._all_tools)
+
+    def warnings(self) -> Iterator[str]:
+        yield from super().warnings()
+        for name, (_, callee) in self.callees.items():
+            if isinstance(callee, CustomTool) and callee.grammar:
+                yield f"The grammar of the custom tool {name!r} is shown to the model, but not enforced."
+        yield from (
+            tool.warning for _, tool in offered.members(self._all_tools) if isinstance(tool, HostedTool)
+        )
+        yield from (item.warning for item in self._items if isinstance(item, ForeignItem))
+        yield from attachment_warnings(
+            item.output if isinstance(item, ResultItem) else item.content
+            for item in self._items
+            if isinstance(item, ResultItem | MessageItem)
+        )
 
     def chat_fields(self) -> Json:
+        # Tools that are added before the conversation begins are listed with the request's own.
+        opening = list(takewhile(_precedes_conversation, self._items))
+        first = [
+            *self.tools,
+            *(tool for item in opening if isinstance(item, ToolsItem) for tool in item.tools),
+        ]
+        tools = ToolSet(offered.functions(first))
+        items = [*(item for item in opening if not isinstance(item, ToolsItem)), *self._items[len(opening) :]]
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        text, format = self.input, self.text.format
-        messages = [{"role": "user", "content": text}] if isinstance(text, str) else as_messages(text)
-        return self._tool_fields() | {
-            "messages": [*system, *messages],
+        messages = [*system, *as_messages(items, tools)]
+        effort, format = self.reasoning.effort, self.text.format
+        for item in self._items:
+            if isinstance(item, UpdateItem):
+                effort = (item.reasoning and item.reasoning.effort) or effort
+                format = (item.text and item.text.format) or format
+        return self._tool_fields(tools) | {
+            "messages": messages,
             "max_tokens": self.max_output_tokens,
-            "reasoning_effort": self.reasoning.effort,
+            "reasoning_effort": effort,
             "response_format": format
             and {
                 "type": format.type,
@@ -112,19 +124,21 @@ class ResponsesBody(TranslatedBody):
             },
         }
 
-    def _tool_fields(self) -> Json:
-        functions = {name: {"name": name} | tool.as_function() for name, (_, tool) in self.callees.items()}
+    def _tool_fields(self, tools: ToolSet) -> Json:
+        functions = tools.for_chat()
         choice: Any = self.tool_choice
         if isinstance(choice, AllowedTools):
-            allowed = {each.function for each in choice.tools}
+            allowed = set(offered.referred(choice.tools, tools.names))
             functions, choice = (
-                {name: each for name, each in functions.items() if name in allowed},
+                [each for each in functions if each["function"]["name"] in allowed],
                 choice.mode,
             )
         elif isinstance(choice, NamedChoice):
             choice = {"function": {"name": choice.function}}
-        return {
-            "tools": [{"function": function} for function in functions.values()],
-            "tool_choice": choice,
-            "parallel_tool_calls": self.parallel_tool_calls,
-        }
+        return {"tools": functions, "tool_choice": choice, "parallel_tool_calls": self.parallel_tool_calls}
+
+
+def _precedes_conversation(item: Item) -> bool:
+    return isinstance(item, ToolsItem) or (
+        isinstance(item, MessageItem) and item.role in ("system", "developer")
+    )

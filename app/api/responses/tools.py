@@ -1,12 +1,13 @@
 """The tools of a Responses request, each as a chat's function."""
 
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field
 
-from app.api.body import Body, Many
+from app.api.body import Body, Many, by_type
+from app.api.conversation import HostedTool
 from app.api.rendering import Json
-from app.api.translated import by_type
 
 _HOSTED = "this server runs no tools, and offers the model only function, custom and namespace tools"
 _ONE_TEXT = {
@@ -64,10 +65,31 @@ _CALLEES: dict[str | None, type[Body]] = {"function": FunctionTool, "custom": Cu
 
 
 class Namespace(_Named):
-    tools: Many[Annotated[Callee, by_type(_CALLEES, _HOSTED)]]
+    tools: Many[Annotated[Callee | HostedTool, by_type(_CALLEES, HostedTool)]]
 
 
-Tool = Annotated[Callee | Namespace, by_type(_CALLEES | {"namespace": Namespace}, _HOSTED)]
+Tool = Annotated[Callee | Namespace | HostedTool, by_type(_CALLEES | {"namespace": Namespace}, HostedTool)]
+Callees = dict[str, tuple[str | None, Callee]]  # Each with its namespace, by the name that the model sees.
+
+
+def members(tools: Iterable[Tool]) -> list[tuple[str | None, Callee | HostedTool]]:
+    """Every tool, also those inside namespaces, with its namespace."""
+    found: list[tuple[str | None, Callee | HostedTool]] = []
+    for tool in tools:
+        found += [(tool.name, each) for each in tool.tools] if isinstance(tool, Namespace) else [(None, tool)]
+    return found
+
+
+def callees(tools: Iterable[Tool]) -> Callees:
+    return {
+        full_name(namespace, tool.name): (namespace, tool)
+        for namespace, tool in members(tools)
+        if not isinstance(tool, HostedTool)
+    }
+
+
+def functions(tools: Iterable[Tool]) -> list[Json]:
+    return [{"name": name} | tool.as_function() for name, (_, tool) in callees(tools).items()]
 
 
 class NamedChoice(Body):
@@ -80,10 +102,24 @@ class NamedChoice(Body):
         return full_name(self.namespace, self.name)
 
 
+Reference = Annotated[
+    NamedChoice | HostedTool,
+    by_type(dict.fromkeys(["function", "custom", "namespace"], NamedChoice), HostedTool),
+]
+
+
+def referred(references: Iterable[Reference], names: Iterable[str]) -> list[str]:
+    """Those of `names` that the references mean, each of which is to one tool or to a whole namespace."""
+    own = [each for each in references if isinstance(each, NamedChoice)]
+    tools = {each.function for each in own if each.type != "namespace"}
+    namespaces = tuple({full_name(each.name, "") for each in own if each.type == "namespace"})
+    return [name for name in names if name in tools or name.startswith(namespaces)]
+
+
 class AllowedTools(Body):
     type: str
     mode: Literal["auto", "required"]
-    tools: Many[NamedChoice]
+    tools: Many[Reference]
 
 
 _CHOICES: dict[str | None, type[Body]] = {

@@ -180,7 +180,7 @@ def test_a_seed_decides_the_text(server):
 
 def test_a_repeated_prompt_is_cached_on_target_and_draft(server):
     first, second = (server.ask(cycle(100), max_tokens=16, cache_salt="twice", **depth(4)) for _ in range(2))
-    assert (first["choices"], first["metrics"]) == (second["choices"], second["metrics"])
+    assert (first["choices"], speculation(first)) == (second["choices"], speculation(second))
     assert speculation(first)["acceptance_histogram"] == [0, 0, 0, 0, 3]
     assert first["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
     assert (

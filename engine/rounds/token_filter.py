@@ -1,0 +1,37 @@
+"""Applies a request's `allowed_token_ids` and `bad_words`, as masks like those of a grammar."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+
+def only(token: int) -> bytes:
+    """The mask that allows one token. The target takes the bits past a mask's end as zero."""
+    return (1 << token).to_bytes(token // 8 + 1, "little")
+
+
+class TokenFilter:
+    def __init__(self, allowed: Collection[int], bad_words: Sequence[Sequence[int]], vocab_size: int) -> None:
+        """With no `allowed` ids, every token is allowed."""
+        # As in vLLM, a bad word's last token is forbidden where the answer ends with the word's other tokens.
+        self._last_tokens: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
+        for *prefix, last in bad_words:
+            self._last_tokens[tuple(prefix)].append(last)
+        bits = np.full(vocab_size, not allowed)
+        bits[list(allowed)] = True
+        bits[self._last_tokens.pop((), [])] = False
+        self._usual = np.packbits(bits, bitorder="little").tobytes()
+        self._lengths = sorted(set(map(len, self._last_tokens)))
+
+    def mask(self, tokens: Sequence[int], prompt_length: int, path: Sequence[int]) -> bytes:
+        """A bit for each token that may follow `tokens` and then `path`."""
+        start = max(prompt_length, len(tokens) - max(self._lengths, default=0))
+        ending = (*tokens[start:], *path)
+        forbidden = [last for length in self._lengths for last in self._last_tokens.get(ending[-length:], ())]
+        if not forbidden:
+            return self._usual
+        mask = bytearray(self._usual)
+        for token in forbidden:
+            mask[token // 8] &= ~(1 << token % 8)
+        return bytes(mask)

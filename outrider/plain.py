@@ -1,0 +1,20 @@
+"""Turns what scripts pass, such as NumPy's numbers and arrays, into the values that JSON has."""
+
+import os
+from collections.abc import Mapping, Sequence, Set
+from typing import Any
+
+
+def plain(value: Any) -> Any:
+    """A value of any other kind is returned as it is, for the encoder to refuse."""
+    if hasattr(value, "tolist"):  # NumPy, pandas and torch all have this.
+        value = value.tolist()
+    if isinstance(value, str | bytes | int | float | None):
+        return value
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Mapping):
+        return {plain(key): plain(each) for key, each in value.items()}
+    if isinstance(value, Sequence | Set):
+        return [each if type(each) is int else plain(each) for each in value]
+    return value

@@ -1,0 +1,90 @@
+"""The real Codex, Claude Code and opencode, against a scripted model and against the real SmolLM3."""
+
+import shutil
+
+import pytest
+
+from tests.support.coding_agents import ClaudeCode, Codex, Opencode
+from tests.support.engine import Engine
+from tests.support.models import downloaded
+from tests.support.scripted_server import Scripted
+from tests.support.server import ROOT, Server
+from tests.support.templates import template
+
+pytestmark = [pytest.mark.soak, pytest.mark.timeout(3600)]
+
+KEY = "secret"
+SMOL3 = "HuggingFaceTB/SmolLM3-3B"
+CONTEXT = 1 << 17  # The tiny model's tokens are bytes.
+
+
+def xml_call(name, /, **arguments):
+    parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
+    return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
+
+
+def steps(kind, notes, picture):
+    """The calls with which each agent reads a file, looks at an image and edits the file."""
+    return {
+        Codex: [
+            xml_call("exec_command", cmd=f"cat {notes}"),
+            xml_call("view_image", path=picture),
+            xml_call("exec_command", cmd=f"sed -i s/teal/mauve/ {notes}"),
+        ],
+        ClaudeCode: [
+            xml_call("Read", file_path=notes),
+            xml_call("Read", file_path=picture),
+            xml_call("Edit", file_path=notes, old_string="teal", new_string="mauve"),
+            xml_call("ToolSearch", query="select:WebFetch"),
+        ],
+        Opencode: [
+            xml_call("read", filePath=notes),
+            xml_call("read", filePath=picture),
+            xml_call("edit", filePath=notes, oldString="teal", newString="mauve"),
+        ],
+    }[kind]
+
+
+@pytest.mark.parametrize("kind", [Codex, ClaudeCode, Opencode])
+def test_an_agent_reads_a_file_looks_at_an_image_and_edits_the_file(tiny, tmp_path, kind):
+    engine = Engine(tiny(max_position_embeddings=CONTEXT, num_hidden_layers=1), kv_cache_tokens=CONTEXT)
+    with Scripted(engine, api_key=KEY, chat_template=template("qwen3_8")) as server:
+        agent = kind(tmp_path, server.url, KEY, "tiny")
+        notes, picture = agent.project / "notes.txt", agent.project / "picture.png"
+        notes.write_text("The door is teal.\n")
+        shutil.copy(ROOT / "docs/learning.png", picture)
+        answers = [*steps(kind, notes, picture), "The door is repainted."]
+
+        def answer(prompt):
+            if "<tools>" not in prompt:  # It asks for a title.
+                return "Hm.\n</think>\n\nA door"
+            return f"Next.\n</think>\n\n{answers[prompt.count('</tool_response>')]}"
+
+        server.say(answer)
+        assert agent.ask("Repaint the door.").endswith("The door is repainted.")
+    assert notes.read_text() == "The door is mauve.\n"
+    turns = [prompt for prompt in server.prompts if "<tools>" in prompt]
+    assert len(turns) == len(answers) and "The door is teal." in turns[1]
+    # opencode itself keeps an image from a model that its config does not say can see.
+    assert ("does not support image" if kind is Opencode else "[An image was left out") in turns[2]
+    assert all(later.startswith(earlier) for earlier, later in zip(turns, turns[1:], strict=False))
+
+
+@pytest.fixture(scope="module")
+def smol3():
+    downloaded(SMOL3)
+    args = {"model": SMOL3, "speculative_config": {"method": "suffix"}}
+    with Server(args, OUTRIDER_API_KEY=KEY, RAY_OVERRIDE_RESOURCES="{}").ready() as server:
+        yield server
+
+
+@pytest.mark.parametrize("kind", [Codex, ClaudeCode])
+def test_a_real_model_answers_and_finds_the_first_turn_in_its_cache(smol3, tmp_path, kind):
+    agent, counts = kind(tmp_path, smol3.url, KEY, SMOL3, patient=True), [smol3.stats()["tokens"]]
+    for again, country, capital in ((False, "France", "Paris"), (True, "Italy", "Rome")):
+        answer = agent.ask(f"What is the capital of {country}? Use no tool, and answer in one word.", again)
+        counts.append(smol3.stats()["tokens"])
+        print(kind.__name__, repr(answer), counts[-1])
+        assert capital in answer
+    before, first, second = counts
+    assert second["cached"] - first["cached"] >= 0.9 * (first["prompt"] - before["prompt"]) > 5000
