@@ -1,6 +1,8 @@
 """The real Codex, Claude Code and opencode, against a scripted model and against the real SmolLM3."""
 
+import re
 import shutil
+from itertools import count, pairwise
 
 import pytest
 
@@ -15,7 +17,7 @@ pytestmark = [pytest.mark.soak, pytest.mark.timeout(3600)]
 
 KEY = "secret"
 SMOL3 = "HuggingFaceTB/SmolLM3-3B"
-CONTEXT = 1 << 17  # The tiny model's tokens are bytes.
+CONTEXT = 100_000  # The tiny model's tokens are bytes.
 
 
 def xml_call(name, /, **arguments):
@@ -45,10 +47,14 @@ def steps(kind, notes, picture):
     }[kind]
 
 
+def scripted(tiny):
+    engine = Engine(tiny(max_position_embeddings=CONTEXT, num_hidden_layers=1), kv_cache_tokens=CONTEXT)
+    return Scripted(engine, api_key=KEY, chat_template=template("qwen3_8"))
+
+
 @pytest.mark.parametrize("kind", [Codex, ClaudeCode, Opencode])
 def test_an_agent_reads_a_file_looks_at_an_image_and_edits_the_file(tiny, tmp_path, kind):
-    engine = Engine(tiny(max_position_embeddings=CONTEXT, num_hidden_layers=1), kv_cache_tokens=CONTEXT)
-    with Scripted(engine, api_key=KEY, chat_template=template("qwen3_8")) as server:
+    with scripted(tiny) as server:
         agent = kind(tmp_path, server.url, KEY, "tiny")
         notes, picture = agent.project / "notes.txt", agent.project / "picture.png"
         notes.write_text("The door is teal.\n")
@@ -67,7 +73,26 @@ def test_an_agent_reads_a_file_looks_at_an_image_and_edits_the_file(tiny, tmp_pa
     assert len(turns) == len(answers) and "The door is teal." in turns[1]
     # opencode itself keeps an image from a model that its config does not say can see.
     assert ("does not support image" if kind is Opencode else "[An image was left out") in turns[2]
-    assert all(later.startswith(earlier) for earlier, later in zip(turns, turns[1:], strict=False))
+    assert all(later.startswith(earlier) for earlier, later in pairwise(turns))
+
+
+@pytest.mark.parametrize("kind", [Codex, ClaudeCode, Opencode])
+def test_an_agent_that_knows_the_context_summarises_before_it_is_full(tiny, tmp_path, kind):
+    with scripted(tiny) as server:
+        agent, files = kind(tmp_path, server.url, KEY, "tiny", CONTEXT), count()
+
+        def answer(prompt):
+            if "SUMMED UP" in prompt:
+                return "Hm.\n</think>\n\nI have read enough."
+            if "<tools>" not in prompt or re.search("CHECKPOINT COMPACTION|<summary> block", prompt):
+                return "Hm.\n</think>\n\n<summary>SUMMED UP</summary>"
+            page = agent.project / f"{next(files)}.txt"
+            page.write_text(f"{'Many words. ' * 10}\n" * 40)
+            return f"Next.\n</think>\n\n{steps(kind, page, page)[0]}"
+
+        server.say(answer)
+        assert agent.ask("Read on.").endswith("I have read enough.")
+    assert next(files) > 2 and max(len(prompt.encode()) for prompt in server.prompts) < CONTEXT
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +105,7 @@ def smol3():
 
 @pytest.mark.parametrize("kind", [Codex, ClaudeCode])
 def test_a_real_model_answers_and_finds_the_first_turn_in_its_cache(smol3, tmp_path, kind):
-    agent, counts = kind(tmp_path, smol3.url, KEY, SMOL3, patient=True), [smol3.stats()["tokens"]]
+    agent, counts = kind(tmp_path, smol3.url, KEY, SMOL3), [smol3.stats()["tokens"]]
     for again, country, capital in ((False, "France", "Paris"), (True, "Italy", "Rome")):
         answer = agent.ask(f"What is the capital of {country}? Use no tool, and answer in one word.", again)
         counts.append(smol3.stats()["tokens"])

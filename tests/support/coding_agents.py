@@ -1,7 +1,7 @@
 """Codex, Claude Code and opencode as npm installs them, each in a home of its own."""
 
-import json
 import os
+import re
 import subprocess
 
 import pytest
@@ -11,13 +11,22 @@ from tests.support.server import ROOT, free_port
 PROGRAMS = ROOT / ".tools/agents/node_modules/.bin"
 
 
+def recipe(heading, url, model, context):
+    """The manual's settings for an agent. With no `context`, they are only the URL, key and model."""
+    text = re.search(rf"(?s)### {heading}\n.*?```\w+\n(.*?)```", (ROOT / "docs/agents.md").read_text())[1]
+    if not context:
+        text = re.sub(r"(?m)^.*(65536|_DEFAULT_).*\n", "", text)
+    text = text.replace("65536", str(context)).replace("HuggingFaceTB/SmolLM3-3B", model)
+    return text.replace("http://127.0.0.1:8000", url)
+
+
 class Agent:
-    """It is told the server's URL, the key and the model's name, and may edit its project's files."""
+    """It is set up as the manual says, and may edit its project's files."""
 
     program: str
+    heading: str
 
-    def __init__(self, home, url, key, model, patient=False):
-        """A `patient` agent waits an hour for an answer."""
+    def __init__(self, home, url, key, model, context=None, **environment):
         if not (PROGRAMS / self.program).exists():
             pytest.skip(f"{self.program} is not installed; `make setup-agents` installs it")
         self.project = home / "project"
@@ -27,7 +36,8 @@ class Agent:
         proxies = {"http_proxy": nowhere, "https_proxy": nowhere, "no_proxy": "127.0.0.1"}
         self._environment = {"HOME": str(home), "PATH": os.environ["PATH"], "PWD": str(self.project)}
         self._environment |= proxies | {name.upper(): value for name, value in proxies.items()}
-        self._environment |= self.configure(home, url, key, model, patient)
+        self._environment |= environment | {"OUTRIDER_API_KEY": key}
+        self.configure(home, recipe(self.heading, url, model, context), key)
 
     def ask(self, task, again=False):
         """The agent's last words. With `again`, it continues its last conversation."""
@@ -44,15 +54,11 @@ class Agent:
 
 
 class Codex(Agent):
-    program = "codex"
+    program, heading = "codex", "Codex"
 
-    def configure(self, home, url, key, model, patient):
+    def configure(self, home, settings, key):
         (home / ".codex").mkdir()
-        (home / ".codex/config.toml").write_text(
-            f'model = "{model}"\nmodel_provider = "outrider"\n[model_providers.outrider]\n'
-            f'name = "Outrider"\nbase_url = "{url}/v1"\nenv_key = "OUTRIDER_API_KEY"\n'
-        )
-        return {"OUTRIDER_API_KEY": key}
+        (home / ".codex/config.toml").write_text(settings)
 
     def arguments(self, again):
         return [
@@ -65,25 +71,20 @@ class Codex(Agent):
 
 
 class ClaudeCode(Agent):
-    program = "claude"
+    program, heading = "claude", "Claude Code"
 
-    def configure(self, home, url, key, model, patient):
-        settings = {"ANTHROPIC_BASE_URL": url, "ANTHROPIC_AUTH_TOKEN": key, "ANTHROPIC_MODEL": model}
-        return settings | ({"API_TIMEOUT_MS": "3600000"} if patient else {})
+    def configure(self, home, settings, key):
+        self._environment |= re.findall(r"export (\w+)=(.*)", settings.replace("$OUTRIDER_API_KEY", key))
 
     def arguments(self, again):
         return ["--permission-mode", "acceptEdits", *["--continue"] * again, "-p"]
 
 
 class Opencode(Agent):
-    program = "opencode"
+    program = heading = "opencode"
 
-    def configure(self, home, url, key, model, patient):
-        options = {"baseURL": f"{url}/v1", "apiKey": key}
-        provider = {"npm": "@ai-sdk/openai-compatible", "options": options, "models": {model: {}}}
-        config = {"model": f"outrider/{model}", "provider": {"outrider": provider}}
-        (self.project / "opencode.json").write_text(json.dumps(config))
-        return {}
+    def configure(self, home, settings, key):
+        (self.project / "opencode.json").write_text(settings)
 
     def arguments(self, again):
         return ["run", *["--continue"] * again]
