@@ -48,9 +48,12 @@ def source(family):
 
 
 def render(family, messages, warnings=None, **fields):
-    warnings = [] if warnings is None else warnings
-    files = SimpleNamespace(templates={"default": source(family)}, special_tokens=TOKENS)
     body = ChatBody.model_validate({"messages": messages, **fields})
+    return render_body(family, body, [] if warnings is None else warnings)
+
+
+def render_body(family, body, warnings):
+    files = SimpleNamespace(templates={"default": source(family)}, special_tokens=TOKENS)
     return history.as_text(body, files, lambda name, arguments: json.dumps({name: arguments}), warnings)
 
 

@@ -87,7 +87,12 @@ def test_each_count_is_named(server, route, fields, cause):
     [
         ("service.MAX_PROMPT_TOKENS", COMPLETE, {"prompt": [1] * 100, "n": 50}, "4096 tokens together"),
         ("service.MAX_PROMPT_TOKENS", COMPLETE, {"prediction": {"content": "a" * 99}, "n": 50}, "together"),
-        ("service.MAX_SCORED", COMPLETE, {"prompt": [1] * 200, "echo": True, "logprobs": 20}, "echo may"),
+        (
+            "service.MAX_SCORED",
+            COMPLETE,
+            {"prompt": [1] * 200, "echo": True, "logprobs": 20},
+            "echo and prompt_logprobs may",
+        ),
         ("prompts.MAX_TOKENS", "/tokenize", {"prompt": "😀" * 1500}, "far beyond"),
         ("prompts.MAX_SPELLED", "/detokenize", {"tokens": [257] * 1025}, "more than 4096 characters"),
     ],

@@ -6,9 +6,10 @@ from itertools import pairwise
 import pytest
 import sentencepiece
 
+from outrider import SamplingParams
 from tests.support.engine import Engine
 from tests.support.folders import MISTRAL_DATA
-from tests.support.local import LocalServer
+from tests.support.local import LocalServer, attached_llm
 
 PROMPT = "The capital of Peru is"
 OWN = sentencepiece.SentencePieceProcessor(model_file=str(MISTRAL_DATA / "tokenizer.model.v1"))
@@ -55,3 +56,10 @@ def test_each_offset_is_its_tokens_place_in_the_text(server, prompt):
 @pytest.mark.parametrize("text", ["Lima", " Lima"])
 def test_a_constrained_completion_has_the_space_only_if_it_is_asked_for(server, text):
     assert server.ask(PROMPT, guided_regex=text, max_tokens=8)["choices"][0]["text"] == text
+
+
+def test_the_python_api_spells_a_token_with_its_space(server):
+    params = SamplingParams(logit_bias=WORD["logit_bias"], max_tokens=1, logprobs=0, prompt_logprobs=0)
+    (reply,) = attached_llm(server).generate(PROMPT, params)
+    places = [*reply.prompt_logprobs[-1:], *reply.outputs[0].logprobs]
+    assert [entry.decoded_token for place in places for entry in place.values()] == [" is", " Paris"]

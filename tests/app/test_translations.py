@@ -4,7 +4,7 @@ import pytest
 
 from app.api.messages.request import CountBody
 from app.api.responses.request import ResponsesBody
-from tests.app.test_histories import CITY, TOOLS, call, render, say
+from tests.app.test_histories import CITY, TOOLS, call, render, render_body, say
 
 NAMED = {"name": "weather", "description": "Looks."}
 CHAT = [
@@ -40,7 +40,7 @@ MESSAGE = {
 
 
 def prompt(family, body):
-    return render(family, **dict(body.as_chat()))
+    return render_body(family, body.as_chat(), [])
 
 
 @pytest.mark.parametrize(

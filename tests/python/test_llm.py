@@ -3,7 +3,6 @@
 import asyncio
 import dataclasses
 import time
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,7 +11,7 @@ import torch
 from outrider import LLM, BatchError, SamplingParams, StructuredOutputsParams
 from outrider.metrics import Gauge, Histogram
 from tests.support.engine import Engine
-from tests.support.local import LocalServer
+from tests.support.local import LocalServer, attached_llm
 
 GREEDY = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
 CHAT = [{"role": "user", "content": "Hello"}]
@@ -27,9 +26,7 @@ def server(tiny):
 
 @pytest.fixture
 def llm(server):
-    llm = LLM.__new__(LLM)
-    llm._server = SimpleNamespace(url=server.url, key="none", close=SimpleNamespace(alive=True))
-    return llm
+    return attached_llm(server)
 
 
 def test_results_come_in_order_with_a_bar(llm, server, capsys):

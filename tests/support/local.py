@@ -4,6 +4,7 @@ import asyncio
 import socket
 import tempfile
 import threading
+from types import SimpleNamespace
 
 import httpx
 import uvicorn
@@ -21,6 +22,7 @@ from engine.stats.summary import cluster_json
 from engine.wire.client import RouterClient
 from engine.wire.front import Front
 from engine.wire.sockets import Node
+from outrider import LLM
 from tests.support.server import Client, wait_for
 
 
@@ -75,3 +77,10 @@ class LocalServer(Client):
         if method == "prometheus":
             return prometheus_text("tiny", cluster, 0.0, self._counts)
         return {"model": "tiny", **cluster_json(cluster, 0.0)}
+
+
+def attached_llm(server):
+    """An `LLM` that uses this server in place of starting its own."""
+    llm = LLM.__new__(LLM)
+    llm._server = SimpleNamespace(url=server.url, key="none", close=SimpleNamespace(alive=True))
+    return llm

@@ -37,6 +37,8 @@ class ToolChoice(Body):
 
 
 class OutputFormat(Body):
+    no_effect = frozenset({"name"})
+
     type: Literal["json_schema"]
     json_schema: dict[str, Any] = Field(alias="schema")
 
