@@ -16,9 +16,9 @@ from typing import TypeVar
 from weakref import WeakSet, WeakValueDictionary
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
-from llguidance.gbnf_to_lark import any_to_lark
 from tokenizers import Tokenizer
 
+from engine import gbnf
 from engine.allowance import Allowance
 from engine.errors import RequestError
 
@@ -153,6 +153,7 @@ class Grammars:
         self._compilers = ThreadPoolExecutor(_COMPILERS, "grammar")
         self._costly: WeakSet[Allowance] = WeakSet()
         self._as_lark = functools.lru_cache(16)(self._convert)  # texts, each of a bounded size
+        self._token_id = tokenizer.token_to_id
         self._vocabulary: LLTokenizer | None = None
         try:
             size = max(vocab_size, tokenizer.get_vocab_size())
@@ -203,16 +204,24 @@ class Grammars:
     def _convert(self, quoted: str) -> str:
         if self._vocabulary is None:
             raise RequestError(self._refusal)
+        lark = json.loads(quoted)
         try:
-            lark = any_to_lark(json.loads(quoted))
+            lark = self._from_gbnf(lark) if gbnf.is_gbnf(lark) else lark
             # On its own first, so that an error has its own line numbers, and a stray brace is one.
             error = LLMatcher.validate_grammar(f"{lark}\n", self._vocabulary)
-        except Exception as cause:  # the converter raises plain exceptions
-            lark, error = "", f"it is read as GBNF, having no Lark rule named start: {cause}"
+        except ValueError as cause:
+            error = str(cause)
         body = f"%lark {{\n{lark}\n}}"
         if error := error or self._rollback_error(body):
             raise RequestError(f"The grammar cannot be used: {' '.join(error.split())[:500]}")
         return body
+
+    def _from_gbnf(self, grammar: str) -> str:
+        try:
+            return gbnf.to_lark(grammar, self._token_id, self._ends)
+        except (ValueError, RecursionError) as error:
+            cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
+            raise ValueError(f"it is read as GBNF, having no Lark rule named start: {cause}") from None
 
     def _rollback_error(self, body: str) -> str:
         """Guesses must be taken back, which some of Lark's options rule out."""
