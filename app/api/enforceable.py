@@ -8,6 +8,7 @@ from itertools import groupby
 from typing import Any
 from urllib.parse import unquote
 
+from app.api.one_of import Prover
 from app.api.patterns import loosened
 from engine.errors import RequestError
 
@@ -49,21 +50,40 @@ def enforceable(schema: Mapping[str, Any]) -> tuple[Schema, list[str], int]:
     """
     root: Schema = json.loads(json.dumps(schema))
     losses: list[str] = []
-    places: list[tuple[str, Any]] = [("#", root)]
-    seen: set[int] = set()
     keys, width = _Keys(root), 0
-    for place, node in places:  # which grows: references may chain further than Python recurses
-        if not isinstance(node, dict) or id(node) in seen:
-            continue
-        seen.add(id(node))
-        place = place if len(place) <= _LONGEST_PLACE else f"...{place[-_LONGEST_PLACE:]}"
+    overlapping = set(map(id, _overlapping(root)))  # The proofs need the keywords that are dropped.
+    for place, node in _nodes(root):
         width = max(width, checked_width(node))
         _rewrite(node, keys)
-        losses += [f"{lost} at {place}" for lost in _drop(node)]
-        places += _parts(node, place, root)
+        lost = ["oneOf"] * (id(node) in overlapping) + list(_drop(node))
+        losses += [f"{each} at {place}" for each in lost]
     if len(losses) > _MOST_LOSSES:
         losses[_MOST_LOSSES:] = [f"a rest of {len(losses) - _MOST_LOSSES} keywords"]
     return root, losses, width
+
+
+def has_overlapping_one_of(schema: Mapping[str, Any]) -> bool:
+    return any(_overlapping(dict(schema)))
+
+
+def _overlapping(root: Schema) -> Iterator[Schema]:
+    """The nodes whose `oneOf` a grammar cannot enforce, since it allows any value of any branch."""
+    prover = Prover(lambda reference: resolved(reference, root))
+    for _, node in _nodes(root):
+        if isinstance(node.get("oneOf"), list) and not prover.is_exclusive(node):
+            yield node
+
+
+def _nodes(root: Schema) -> Iterator[tuple[str, Schema]]:
+    """Each schema within the root once, with its place. A node may be changed before its parts are found."""
+    places: list[tuple[str, Any]] = [("#", root)]
+    seen: set[int] = set()
+    for place, node in places:  # which grows: references may chain further than Python recurses
+        if isinstance(node, dict) and id(node) not in seen:
+            seen.add(id(node))
+            place = place if len(place) <= _LONGEST_PLACE else f"...{place[-_LONGEST_PLACE:]}"
+            yield place, node
+            places += _parts(node, place, root)
 
 
 def checked_width(node: Mapping[str, Any]) -> int:
