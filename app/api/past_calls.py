@@ -129,9 +129,10 @@ def _as_calls(exchange: _Exchange, can: Abilities, past: bool) -> Iterator[Turn]
 
 def _arguments(given: str | dict[str, Any], can: Abilities) -> str | dict[str, Any]:
     whole = _whole_object(given)
-    if whole is None and can.raw_arguments:
+    # The brace that a template writes after the arguments would seem to close unfinished ones.
+    if whole is None and can.raw_arguments and not _is_unfinished(given):
         return given
-    arguments = _nearest_object(given) if whole is None else whole
+    arguments = _wrapped(given) if whole is None else whole
     return json.dumps(arguments, ensure_ascii=False) if can.calls == "string" else arguments
 
 
@@ -143,22 +144,21 @@ def _whole_object(given: Any) -> dict[str, Any] | None:
     return {} if given is None else given if isinstance(given, dict) else None
 
 
-def _nearest_object(given: Any) -> dict[str, Any]:
-    """Arguments that were cut off are closed, and others that are no object are put in one."""
-    with contextlib.suppress(ValueError, TypeError):
-        begun = from_json(given, allow_partial="trailing-strings", cache_strings=False)
-        if begun and isinstance(begun, dict):
-            return begun
-    return {"input": given}
+def _is_unfinished(given: Any) -> bool:
+    """Whether arguments that are no whole object began as one."""
+    return isinstance(given, str) and given.lstrip(' \t\r\n"').startswith("{")
+
+
+def _wrapped(given: Any) -> dict[str, Any]:
+    """Arguments that are no whole object are shown as their text. Closing them would make another call."""
+    return {"unfinished_arguments" if _is_unfinished(given) else "input": given}
 
 
 def _calls_as_text(message: Turn, write: Write) -> Turn:
     parts = [message["content"]]
     for function in [call["function"] for call in message.pop("tool_calls")]:
         whole = _whole_object(function["arguments"])
-        parts.append(
-            write(function["name"], _nearest_object(function["arguments"]) if whole is None else whole)
-        )
+        parts.append(write(function["name"], _wrapped(function["arguments"]) if whole is None else whole))
     return message | {"content": "\n".join(filter(None, parts))}
 
 

@@ -170,11 +170,13 @@ def test_arguments_are_a_string_where_they_are_joined_as_one(family, arguments):
     ("family", "arguments", "shown"),
     [
         ("qwen3_5_think", "", "<function=weather>\n</function>"),
-        ("qwen3_5_think", '{"city": "Ly', "<parameter=city>\nLy\n"),
+        ("qwen3_5_think", '{"city": "Ly', '<parameter=unfinished_arguments>\n{"city": "Ly\n'),
         ("llama3_1", "", '"parameters": {}'),
-        ("llama3_1", '{"city": "Ly', '"parameters": {"city": "Ly"}'),
+        ("llama3_1", '{"city": "Ly', r'"parameters": {"unfinished_arguments": "{\"city\": \"Ly"}'),
         ("llama3_1", "[1]", '"parameters": {"input": "[1]"}'),
-        ("qwen3", '{"city": "Ly', '"arguments": {"city": "Ly}'),
+        ("qwen3", '{"city": "Ly', r'"arguments": {"unfinished_arguments": "{\"city\": \"Ly"}'),
+        ("qwen3", '{"days": 1', r'"arguments": {"unfinished_arguments": "{\"days\": 1"}'),
+        ("qwen3", "[1]", '"arguments": [1]'),
     ],
 )
 def test_bad_arguments_do_not_end_the_conversation(family, arguments, shown):
