@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from app.api.conversation import Function
-from app.api.lark import ANY, Lark, either, matching
-from app.api.reasoning import Phase, Thinking
+from app.api.lark import ANY, Lark, either, matching, without
+from app.api.reasoning import HARMONY, Phase, Thinking
 from app.api.schemas import Rules, check_schema_size, check_size
 from app.api.tools import ToolFormat
 from engine.errors import RequestError
@@ -48,6 +48,8 @@ class Constraint:
     ) -> str:
         """Free text, in which a call that the model opens must be valid."""
         lark, ending = self._lark, self._ending(ends)
+        if format.in_headers:
+            return self._messages(functions, format, ending)
         if not format.openings:
             calls = (
                 f"{either(map(lark.text, format.preludes))} {self._calls(functions, format, several, False)}"
@@ -63,6 +65,19 @@ class Constraint:
         if several and format.between:
             return self._grammar(f"({marked} {opened})* {marked} {text} {ending}")
         return self._grammar(f"{marked} ({opened} | {text}) {ending}")
+
+    def _messages(self, functions: Sequence[Function], format: ToolFormat, ending: str) -> str:
+        """Harmony's messages. Their text is free, and the only header with a recipient is a valid call's."""
+        lark, text = self._lark, without(["<|message|>", "<|end|>"])
+        headers = [f"<|channel|>{channel}<|message|>" for channel in ("analysis", "commentary")]
+        header = lark.rule(either(map(lark.text, [*headers, *HARMONY.before_answer])))
+        ended, last = lark.closed(text, HARMONY.closing + HARMONY.after), lark.terminal(text)
+        opening = f"{either(map(lark.text, format.preludes))} {lark.text(format.openings[0])}"
+        call = f"{opening} {self._calls(functions, format, False, False)}"
+        messages = f"({header} {ended})* ({header} {last} | {call})"
+        if self._thinking and self._phase != "undecided":  # The prompt ends within a message, or after one.
+            messages = f"(({ended} | {lark.text(HARMONY.after)}) {messages} | {last})"
+        return self._grammar(f"{messages} {ending}")
 
     def _calls(self, functions: Sequence[Function], format: ToolFormat, several: bool, forced: bool) -> str:
         """What follows the lead. Unless calls are forced, only a strict function has its schema."""

@@ -15,6 +15,7 @@ Reading = Generator[None, None, T]
 _LONGEST_MATCH = 2048  # characters; a pattern is tried afresh as each piece arrives
 
 _compiled = functools.cache(regex.compile)
+_NOT_SPACE = regex.compile(r"\S")
 
 
 class Markers:
@@ -54,6 +55,22 @@ class Cursor:
         match = yield from self.take(pattern)
         self.at = start
         return match is not None
+
+    def ends_within(self, pattern: str) -> Reading[bool]:
+        """Whether all the rest of the text is a match, or the start of one."""
+        yield from self.sees(pattern)
+        if not self.ended or len(self.text) >= self.at + _LONGEST_MATCH:
+            return False
+        return _compiled(pattern).fullmatch(self.text, self.at, partial=True) is not None
+
+    def skip_space(self) -> Reading[None]:
+        """Passes any amount of white space, and waits for what follows it."""
+        while True:
+            found = _NOT_SPACE.search(self.text, self.at)
+            self.at = found.start() if found else len(self.text)
+            if found or self.ended:
+                return
+            yield
 
     def until(self, markers: Markers, emit: Callable[[str], None]) -> Reading[str | None]:
         """Emits the text before the next marker, and passes that. None if the text ends first."""

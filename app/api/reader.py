@@ -1,19 +1,19 @@
 """Parts an answer into thinking, text and calls as it arrives. What is not a call stays text."""
 
-import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from regex import escape
 
 from app.api.cursor import Cursor, Markers, Reading, markers_of
-from app.api.pieces import Arguments, Call, Piece, Text, Thought
-from app.api.reasoning import Phase, Thinking
+from app.api.harmony_messages import HarmonyMessages
+from app.api.pieces import Piece
+from app.api.reasoning import HARMONY, Phase, Thinking
+from app.api.thinking_calls import ThinkingCalls
 from app.api.tools import ToolFormat
+from app.api.tools.call_reader import CallReader
 from app.api.tools.parameters import Schema
-
-_SPACE = " \t\r\n"
-_MOST_READINGS = 2  # of the text so far, by calls that turn out to be none
+from app.api.transcript import Transcript
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,95 +31,87 @@ class Expected:
 
 
 class Reader:
+    """Reads one answer. A call either has whole, valid JSON arguments, or ends with `Unfinished`."""
+
     def __init__(self, expected: Expected) -> None:
-        self.parameters = expected.parameters
-        self._expected, self._cursor = expected, Cursor()
-        self._pieces: list[Piece] = []
-        self._calls = 0
-        self._wasted = self._furthest = 0  # the characters that such calls have read, and how far they got
-        self._thinks = expected.phase == "thinking"
-        self._space = ""  # held back, since it is only layout if markup follows
-        self._skipped = "\n" if self._thinks and not expected.continues else ""  # the layout after markup
+        self._expected, self._cursor, self._cut_off = expected, Cursor(), False
+        self._transcript = Transcript(
+            expected.parameters, expected.most_calls, expected.phase == "thinking", expected.continues
+        )
+        self._calls = expected.format and CallReader(expected.format, self._cursor, self._transcript)
         self._reading = self._read()
 
-    def add(self, text: str, last: bool) -> list[Piece]:
+    def add(self, text: str, last: bool, cut_off: bool = False) -> list[Piece]:
+        """`cut_off` says that a limit on tokens ended the answer, and not the model."""
+        self._cut_off = cut_off
         self._cursor.add(text, last)
         next(self._reading, None)
-        pieces: list[Piece] = []
-        for kind, run in itertools.groupby(self._pieces, type):
-            if kind is Call:
-                pieces += run
-            else:
-                pieces.append(kind("".join(piece.text for piece in run if not isinstance(piece, Call))))
-        self._pieces = []
-        return pieces
-
-    def call(self, name: str) -> None:
-        self._calls += 1
-        self._space, self._skipped = "", _SPACE
-        self._of_call(Call(name))
-
-    def arguments(self, text: str) -> None:
-        self._of_call(Arguments(text))
-
-    def _of_call(self, piece: Piece) -> None:
-        if self._calls <= (self._expected.most_calls or self._calls):
-            self._pieces.append(piece)
+        return self._transcript.take()
 
     def _read(self) -> Reading[None]:
-        cursor, thinking, format = self._cursor, self._expected.thinking, self._expected.format
-        if thinking and self._expected.phase == "undecided":
-            self._thinks = yield from self._opens(thinking)
-        if not self._thinks and format and not format.openings:
-            yield from self._read_calls(format)
-        while marker := (yield from cursor.until(self._markers(), self._say)):
-            if thinking and marker in (thinking.opening, thinking.closing):
-                self._flush(self._space.rstrip("\n"))
-                self._thinks, self._skipped = marker == thinking.opening, "\n"
-                if not self._thinks and format and not format.openings:
-                    yield from self._read_calls(format)
-            elif format and marker in format.openings and not (yield from self._read_calls(format)):
-                self._say(marker)
-        self._flush(self._space)
+        expected, cursor, transcript = self._expected, self._cursor, self._transcript
+        thinking, format = expected.thinking, expected.format
+        if format.in_headers if format else thinking is HARMONY:
+            messages = HarmonyMessages(
+                cursor, transcript, thinking is not None, expected.calls_in_thinking, expected.hidden
+            )
+            yield from messages.read(within_message=expected.continues or transcript.thinks)
+        else:
+            undecided = expected.phase == "undecided"
+            if thinking and undecided and (yield from cursor.take(rf"\s*{escape(thinking.opening)}")):
+                transcript.switch(True)
+            while (yield from self._read_thinking() if transcript.thinks else self._read_answer()):
+                transcript.switch(not transcript.thinks)
+        transcript.end()
 
-    def _opens(self, thinking: Thinking) -> Reading[bool]:
-        opens = (yield from self._cursor.take(rf"\s*{escape(thinking.opening)}")) is not None
-        self._skipped = "\n" * opens
-        return opens
+    def _read_thinking(self) -> Reading[bool]:
+        """Whether the thinking was closed."""
+        expected, cursor, transcript = self._expected, self._cursor, self._transcript
+        thinking, format = expected.thinking, expected.format
+        assert thinking
+        calls = ThinkingCalls(format, transcript) if format and expected.calls_in_thinking else None
+        markers, think = self._markers(thinking.closing), calls.add if calls else transcript.say
+        while (marker := (yield from cursor.until(markers, think))) and marker != thinking.closing:
+            pass
+        if calls:
+            calls.add("", last=True)
+            if marker:  # A model that goes on to an answer has made up its mind there.
+                meant = calls.are_last and (yield from self._is_over())
+            else:  # The model forgot to close its thinking, unless it was still at it.
+                meant = calls.are_last or not self._cut_off
+            if meant:
+                calls.make()
+                return False
+            calls.release()
+        return marker is not None
 
-    def _markers(self) -> Markers:
-        expected, markers = self._expected, list[str]()
-        if (thinking := expected.thinking) and thinking.anywhere:
-            markers += [thinking.opening, thinking.closing, *thinking.layout]
-        elif thinking and self._thinks:
-            markers.append(thinking.closing)
-        if expected.format and (expected.calls_in_thinking or not self._thinks):
-            markers += [*expected.format.openings, *expected.format.ends]
-        return markers_of(*markers, *expected.hidden)
+    def _is_over(self) -> Reading[bool]:
+        """Whether the model ends its answer with nothing but white space after the cursor."""
+        cursor, start = self._cursor, self._cursor.at
+        yield from cursor.skip_space()
+        is_over, cursor.at = cursor.at == len(cursor.text), start
+        return is_over and not self._cut_off
 
-    def _read_calls(self, format: ToolFormat) -> Reading[bool]:
-        """Leaves the cursor after the last call, or where it was."""
-        cursor, before, end = self._cursor, self._calls, self._cursor.at
-        if end < self._furthest and self._wasted > _MOST_READINGS * self._furthest:
-            return False
-        yield from cursor.take(format.lead_pattern)
-        while (yield from format.read(cursor, self)):
-            yield from cursor.take(format.closing_pattern)
-            end = cursor.at
-            if format.next_pattern is None or not (yield from cursor.take(format.next_pattern)):
-                break
-        self._wasted += cursor.at - end
-        self._furthest, cursor.at = max(self._furthest, cursor.at), end
-        return self._calls > before
+    def _read_answer(self) -> Reading[bool]:
+        """Whether thinking has begun."""
+        thinking, format, calls = self._expected.thinking, self._expected.format, self._calls
+        openings = format.openings if format else ()
+        if calls and not openings:
+            yield from calls.read()
+        markers = self._markers(*openings)
+        while marker := (yield from self._cursor.until(markers, self._transcript.say)):
+            if thinking and thinking.anywhere and marker in (thinking.opening, thinking.closing):
+                if marker == thinking.opening:
+                    return True
+                self._transcript.switch(False)
+            elif calls and marker in openings and not (yield from calls.read()):
+                self._transcript.say(marker)
+        return False
 
-    def _say(self, text: str) -> None:
-        if text := text.lstrip(self._skipped):
-            self._skipped = ""
-            if sure := text.rstrip(_SPACE if self._expected.format else "\n" * self._thinks):
-                self._flush(self._space + sure)
-            self._space += text[len(sure) :]
-
-    def _flush(self, text: str) -> None:
-        self._space = ""
-        if text:
-            self._pieces.append(Thought(text) if self._thinks else Text(text))
+    def _markers(self, *sought: str) -> Markers:
+        """These markers, and those that are left out of the text wherever they are."""
+        thinking, format = self._expected.thinking, self._expected.format
+        layout = (
+            [thinking.opening, thinking.closing, *thinking.layout] if thinking and thinking.anywhere else []
+        )
+        return markers_of(*sought, *layout, *(format.ends if format else ()), *self._expected.hidden)

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from app.api.pieces import Arguments, Unfinished
 from app.api.tools import PARSERS
-from app.api.tools.parameters import typed
-from tests.support.chats import QUESTION, Chats, read, read_at_every_size
+from tests.support.chats import QUESTION, Chats, Cut, read, read_at_every_size
 from tests.support.templates import template
 
 TRICKY = {"text": 'a } and a " and </tool_call>', "more": [{"x": "\\"}], "雪": None}
@@ -25,6 +25,19 @@ PLAIN = "{% for m in messages %}{{ m.content }}{% endfor %}"
 @functools.cache
 def chat(format, **fields):
     return Chats(PLAIN, tool_call_parser=format).prepare(tools=TOOLS, **fields)
+
+
+def typed(text, key, schema):
+    """The value of a parameter that Qwen writes as this text."""
+    prepared = Chats(PLAIN, tool_call_parser="qwen3_xml").prepare(
+        tools=[{"function": {"name": "f", "parameters": schema}}]
+    )
+    ((_, arguments),) = read_at_every_size(prepared, prepared.expected.format.write("f", {key: text}))[2]
+    return json.loads(arguments)[key]
+
+
+def loaded(calls):
+    return [(name, given if isinstance(given, Cut) else json.loads(given)) for name, given in calls]
 
 
 @pytest.mark.parametrize(
@@ -55,14 +68,14 @@ def chat(format, **fields):
             "hermes",
             f"<tool_call>\n{FIRST[:-2]}\n</tool_call>\n<tool_call>\n{SECOND}\n</tool_call>",
             "",
-            CALLS,
+            [("note", Cut(json.dumps(TRICKY, ensure_ascii=False).removesuffix("null}"))), CALLS[1]],
         ),
         ("hermes", f"<tool_call>{SECOND[:-1]}<tool_call>{FIRST}", "", CALLS[::-1]),
         (
             "hermes",
             f"<tool_call>{OPEN_STRING}\n</tool_call><tool_call>{SECOND}",
             "",
-            [("note", {"a": "b\nc"}), CALLS[1]],
+            [("note", Cut('{"a": "b\\nc')), CALLS[1]],
         ),
         (
             "hermes",
@@ -75,35 +88,47 @@ def chat(format, **fields):
             "mistral",
             'So.[TOOL_CALLS]add[CALL_ID]a1b2c3d4e[ARGS]{"n": 1[TOOL_CALLS]add{"n": 1}',
             "So.",
-            CALLS[1:] * 2,
+            [("add", Cut('{"n": ')), CALLS[1]],
         ),
         ("phi4_mini_json", f"import functools\nfunctools[{FIRST}, {SECOND}]", "import functools", CALLS),
         (
             "qwen3_xml",
             f"{XML}1\n</function>\n</tool_call>\n{XML}1\n{XML_END}",
-            f"{XML}1\n</function>\n</tool_call>",
-            CALLS[1:],
+            "",
+            [("add", Cut("{")), CALLS[1]],
         ),
         ("qwen3_xml", f"{XML}a </parameter> tag\n{XML_END}", "", [("add", {"n": "a </parameter> tag"})]),
         ("qwen3_xml", f"{XML}{{'a': [True, None]}}\n{XML_END}", "", [("add", {"n": {"a": [True, None]}})]),
         ("qwen3_xml", f"{XML}NaN\n{XML_END}", "", [("add", {"n": "NaN"})]),
-        ("qwen3_xml", f"{XML}cut off", None, []),
-        ("gemma4", "<|tool_call>call:add{n:<tool_call|>", None, []),
+        ("qwen3_xml", f"{XML}cut off", "", [("add", Cut('{"n": "cut off'))]),
+        ("gemma4", "<|tool_call>call:add{n:<tool_call|>", "", [("add", Cut('{"n": '))]),
     ],
 )
 def test_calls_come_out_whole_and_nothing_else_is_dropped(format, text, content, calls):
     _, said, found = read_at_every_size(chat(format), text)
     assert said == (text if content is None else content)
-    assert [(name, json.loads(arguments)) for name, arguments in found] == calls
+    assert loaded(found) == calls
 
 
+@pytest.mark.parametrize("format", sorted(PARSERS))
 @pytest.mark.parametrize(
-    "format", ["hermes", "llama3_json", "mistral", "deepseek_v3", "deepseek_v31", "openai"]
+    ("schema", "before"),
+    [
+        ({"type": "string"}, None),
+        ({"type": ["string", "null"]}, None),
+        ({}, None),
+        ({"type": "array"}, "first"),
+    ],
 )
-def test_json_arguments_stream_before_the_call_ends(format):
-    begun = PARSERS[format][0].write("add", {"n": 12}).partition("12")[0] + "12"
-    call, arguments = chat(format).reader().add(begun, False)
-    assert (call.name, arguments.text) == ("add", '{"n": 12')
+def test_a_long_value_streams_as_it_is_written(format, schema, before):
+    tools = [{"function": {"name": "note", "parameters": {"properties": {"text": schema}}}}]
+    reader = Chats(PLAIN, tool_call_parser=format).prepare(tools=tools).reader()
+    arguments = {"text": [before, "So, word@"] if before else "So, word@"}
+    call, begun = reader.add(PARSERS[format][0].write("note", arguments).partition("@")[0], False)
+    assert (call.name, begun.text) == ("note", json.dumps(arguments).partition("@")[0])
+    for _ in range(1000):
+        assert reader.add(" and more", False) == [Arguments(" and more")]
+    assert reader.add("", True) == [Unfinished()]
 
 
 def test_one_call_can_be_the_limit():
@@ -118,7 +143,7 @@ def test_any_text_reads_the_same_however_it_is_cut(data, format):
     text = "".join(data.draw(st.lists(fragment | st.sampled_from([call, *'{}" \n;\\']), max_size=6))) + "."
     whole = read(chat(format), text, len(text))
     assert read(chat(format), text, 1) == read(chat(format), text, 5) == whole
-    assert whole[2] or whole[1] == text
+    assert whole[2] or whole[1] == text or format == "openai"  # Harmony's headers are never text.
 
 
 @pytest.mark.parametrize(
@@ -163,6 +188,27 @@ def test_a_call_that_begins_before_the_thinking_ends_is_a_call(ending):
     text = f"<think>\nI will add.\n<tool_call>\n{SECOND}\n</tool_call>{ending}"
     prepared = Chats(template("qwen3")).prepare(tools=TOOLS)
     assert read_at_every_size(prepared, text) == ("I will add.", "", [("add", '{"n": 1}')])
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5_think", "glm4_7", "mistral_medium_3_5", "gemma4"])
+def test_a_call_that_the_model_only_considers_stays_in_its_thinking(family):
+    prepared = Chats(template(family)).prepare(tools=TOOLS, chat_template_kwargs={"enable_thinking": True})
+    expected, made = prepared.expected, [("add", '{"n": 2}')]
+    opening, closing = expected.thinking.opening * (expected.phase != "thinking"), expected.thinking.closing
+    draft, call = (expected.format.write("add", {"n": n}) for n in (1, 2))
+    rejected = f"Maybe {draft}\nNo, ask first.\nThat is safer."
+    for thought in rejected, f"Maybe {draft}", f"Maybe {draft.partition('1')[0]}1":
+        begun = opening + thought + closing
+        assert read_at_every_size(prepared, f"{begun}Shall I?") == (thought, "Shall I?", [])
+        assert read_at_every_size(prepared, begun + call) == (thought, "", made)
+    assert read_at_every_size(prepared, opening + rejected + closing) == (rejected, "", [])
+    # With no closing, the latest calls are made, unless a limit stopped a model that was thinking on.
+    assert read_at_every_size(prepared, f"{opening}{rejected}\n{call}\n{call}") == (rejected, "", made * 2)
+    assert read_at_every_size(prepared, f"{opening}{call} Done.") == (f"{call} Done.", "", made)
+    assert read(prepared, opening + rejected, 3, cut_off=True) == (rejected, "", [])
+    assert read(prepared, opening + draft + closing, 3, cut_off=True) == (draft, "", [])
+    # The thinking streams on after a call in it.
+    assert "".join(piece.text for piece in prepared.reader().add(opening + rejected, False)) == rejected
 
 
 def test_a_draft_in_the_free_thinking_is_not_the_call_that_a_grammar_forces():

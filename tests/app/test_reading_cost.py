@@ -60,6 +60,7 @@ def test_twice_the_answer_is_about_twice_the_work(format, scanned):
 def test_a_call_is_read_after_many_false_starts_and_before_much_space(format):
     chat = Chats(PLAIN, tool_call_parser=format).prepare(tools=[{"function": {"name": "f"}}])
     false_starts = "".join(f"{opening}<?\n" for opening in chat.expected.format.openings[:1]) * 100
+    false_starts += "<|end|><|start|>assistant" * chat.expected.format.in_headers
     answer = false_starts + chat.expected.format.write("f", {"key": "x" * 9000}) + " " * 9000 + "."
     whole = read(chat, answer, len(answer))
     assert whole[2] == [("f", '{"key": "' + "x" * 9000 + '"}')]

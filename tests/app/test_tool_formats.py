@@ -153,8 +153,8 @@ def test_the_format_writes_what_it_reads_and_the_example_or_a_stranger_is_text(f
     ]:
         written = format.write(name, arguments)
         _, text, calls = read(chat, closing + written, 3)
-        if format is harmony.HARMONY:  # whose channels are layout wherever they are
-            written = written.replace("<|channel|>commentary", "").replace("<|message|>", "")
+        if format is harmony.HARMONY:  # Of its header, only the recipient is shown.
+            written = f"to=functions.{name} {json.dumps(arguments)}"
         assert (text, calls) == (written, [])
 
 
@@ -207,6 +207,31 @@ def test_a_keyword_that_a_format_cannot_enforce_is_named(family):
     assert "format" in warning
     with pytest.raises(RequestError, match='"format" cannot be enforced'):
         prepare(family, tools=[{"function": function | {"strict": True}}])
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_coder", "glm4_7", "gemma4", "gptoss"])
+def test_one_of_in_a_tool_is_enforced_only_where_its_branches_cannot_overlap(family):
+    def offer(*kinds, strict):
+        schema = {"properties": {"n": {"oneOf": [{"type": kind} for kind in kinds]}}}
+        function = {"name": "f", "description": "", "parameters": schema, "strict": strict}
+        return prepare(family, tools=[{"function": function}], tool_choice="required")
+
+    chat = offer("integer", "boolean", strict=True)
+    written = [ended(answer(family, [("f", {"n": n})]), "text") for n in (3, True, 0.5)]
+    assert [chats(family).allows(chat, each) for each in written] == [True, True, False]
+    (warning,) = offer("integer", "number", strict=False).warnings
+    assert "oneOf" in warning
+    with pytest.raises(RequestError, match=r"oneOf.* cannot be enforced"):
+        offer("integer", "number", strict=True)
+
+
+@pytest.mark.parametrize("tokens", ["text", "special"])
+@pytest.mark.parametrize(("family", "left_out"), [("qwen3_coder", "<tool_call>\n"), ("gptoss", "functions.")])
+def test_a_call_that_would_be_mended_does_not_escape_a_strict_schema(family, left_out, tokens):
+    chat, allows = prepare(family, tokens, strict=True), chats(family, tokens).allows
+    wrong = ended(answer(family, [("note", {"text": "", "count": "many"})]), tokens).replace(left_out, "")
+    assert read(chat, wrong, 9)[2]
+    assert not allows(chat, wrong)
 
 
 def test_a_template_with_an_unknown_format_is_refused_unless_a_call_is_forced_or_a_parser_named():

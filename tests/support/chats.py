@@ -1,12 +1,14 @@
 """Chats on a maker's template with no model: how an answer is read, and what its grammar allows."""
 
 import functools
+import itertools
+import json
 import re
 from types import SimpleNamespace
 
 from app.api.chat import prepare
 from app.api.chat_format import ChatFormat
-from app.api.pieces import Arguments, Call, Text, Thought
+from app.api.pieces import Arguments, Call, Text, Thought, Unfinished
 from app.api.prompts import Prompts
 from app.api.requests import ChatBody
 from app.config import ServerConfig
@@ -61,19 +63,49 @@ class Chats:
         return Grammars(self.tokenizer, self._size, [self._end])
 
 
-def read(chat, answer, size):
-    """The thinking, the text, and each call's name and arguments."""
+class Cut(str):
+    """The arguments of a call that ended as unfinished. They equal no plain string."""
+
+    __hash__ = str.__hash__
+
+    def __eq__(self, other):
+        return isinstance(other, Cut) and str(self) == str(other)
+
+    def __ne__(self, other):
+        return not self == other
+
+    def __repr__(self):
+        return f"Cut({str(self)!r})"
+
+
+def is_json(text):
+    try:
+        json.loads(text)
+    except ValueError:
+        return False
+    return True
+
+
+def read(chat, answer, size, cut_off=False):
+    """The thinking, the text, and each call's name and arguments. `size` may be a function that draws one.
+
+    It also checks the reader's contract: a call's arguments are whole JSON exactly if it is not unfinished.
+    """
     reader, said, calls, previous = chat.reader(), {Thought: "", Text: ""}, [], None
-    for at in range(0, len(answer), size):
-        for piece in reader.add(answer[at : at + size], at + size >= len(answer)):
+    sizes, at = iter(size, None) if callable(size) else itertools.repeat(size), 0
+    while at < len(answer):
+        start, at = at, at + next(sizes)
+        for piece in reader.add(answer[start:at], at >= len(answer), cut_off and at >= len(answer)):
             if isinstance(piece, Call):
                 calls.append((piece.name, ""))
-            elif isinstance(piece, Arguments):
+            elif isinstance(piece, Arguments | Unfinished):
                 assert isinstance(previous, Call | Arguments)
-                calls[-1] = (calls[-1][0], calls[-1][1] + piece.text)
+                name, arguments = calls.pop()
+                calls.append((name, Cut(arguments) if piece == Unfinished() else arguments + piece.text))
             else:
                 said[type(piece)] += piece.text
             previous = piece
+    assert all(is_json(arguments) != isinstance(arguments, Cut) for _, arguments in calls), calls
     return said[Thought], said[Text], calls
 
 

@@ -1,18 +1,22 @@
 """Gemma 4: like JSON, but keys are bare and sorted, and a token of its own quotes strings with no escapes."""
 
 import json
-import re
 from dataclasses import dataclass
 from typing import Any
 
-from app.api.cursor import Cursor, Reading, markers_of
+from regex import escape
+
+from app.api.cursor import Cursor, Reading
+from app.api.enforceable import has_overlapping_one_of
 from app.api.lark import Lark, either, without
 from app.api.tools import parameters
-from app.api.tools.format import Calls, ToolFormat, send
+from app.api.tools.format import EXAMPLE_CALL, Calls, ToolFormat
 from app.api.tools.parameters import Schema
+from app.api.tools.values import Dialect, read_value
 
 _OPENING, _CLOSING, _QUOTE = "<|tool_call>", "<tool_call|>", '<|"|>'
-_BARE = re.compile(r"(?<=[{,])([^{}\[\],:]+):|\bNone\b")  # a key, or null as older templates write it
+_BARE_KEY = r"""[^{}\[\],:<"'\s][^{}\[\],:<"\n]*"""
+_DIALECT = Dialect(breaks=(_CLOSING + _OPENING,), raw_quote=_QUOTE, bare_key=_BARE_KEY)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,26 +26,21 @@ class GemmaFormat(ToolFormat):
         return f"call:{name}{written}{_CLOSING}"
 
     def rule(self, name: str, schema: Schema, lark: Lark) -> str:
+        lark.unenforced(["oneOf"] * has_overlapping_one_of(schema))
         return f"{lark.text(f'call:{name}')} {_Values(schema, lark).rule(schema)} {lark.text(_CLOSING)}"
 
     def read(self, cursor: Cursor, calls: Calls) -> Reading[bool]:
         head = yield from cursor.take(r"call:([^{<\n]{1,256})")
-        if not head or head[1].strip() not in calls.parameters:
+        if not head or (name := head[1].strip()) not in calls.parameters:
             return False
-        as_json, quoted = "", False
-        while True:
-            parts: list[str] = []
-            markers = markers_of(_QUOTE) if quoted else markers_of(_QUOTE, _CLOSING, _OPENING)
-            marker = yield from cursor.until(markers, parts.append)
-            as_json += json.dumps("".join(parts)) if quoted else _BARE.sub(_as_json, "".join(parts))
-            if marker != _QUOTE:
-                cursor.at -= len(_OPENING) * (marker == _OPENING)
-                return send(calls, head[1].strip(), parameters.parsed(as_json))
-            quoted = not quoted
-
-
-def _as_json(bare: re.Match[str]) -> str:
-    return "null" if bare[1] is None else json.dumps(bare[1].strip().strip('"')) + ":"
+        if not (yield from cursor.sees(r"\{")) or (yield from cursor.sees(escape(_written(EXAMPLE_CALL[1])))):
+            return False
+        calls.call(name)
+        start = cursor.at
+        end = yield from read_value(cursor, calls.arguments, _DIALECT)
+        is_whole = end and (yield from self.stops_here(cursor, start))
+        yield from self.finish(cursor, calls, end if is_whole else None)
+        return True
 
 
 def _written(value: Any) -> str:
@@ -77,7 +76,7 @@ class _Values:
             return lark.json(parameters.standing_alone(branch, self._root))
         lark.unenforced(parameters.beyond(branch))
         if kind == "string":
-            text = f"{parameters.string_terminal(branch)} & {without([_QUOTE])}"
+            text = f"{parameters.string_terminal(branch)} & {without([_QUOTE, *_DIALECT.breaks])}"
             return f"{lark.text(_QUOTE)} {lark.closed(text, _QUOTE)}"
         return f'"[" {self._items(branch)} "]"' if kind == "array" else f'"{{" {self._members(branch)} "}}"'
 
@@ -91,7 +90,7 @@ class _Values:
         lark, others = self._lark, branch.get("additionalProperties")
         members = sorted(parameters.members(branch), key=lambda member: member[0].lower())
         if not members and others is not False:
-            member = lark.rule(rf"/[^{{}}\[\],:<]+:/ {self.rule(others)}")
+            member = lark.rule(f"/{_BARE_KEY}:/ {self.rule(others)}")
             return f'({member} ("," {member})*)?'
         first = later = ""  # the members from here on: if none came before, and if one did
         for key, schema, required in reversed(members):
@@ -102,5 +101,10 @@ class _Values:
 
 
 GEMMA_4 = GemmaFormat(
-    signs=(re.escape(_OPENING),), openings=(_OPENING,), between=_OPENING, ends=("<|tool_response>",)
+    signs=(escape(_OPENING),),
+    openings=(_OPENING,),
+    between=_OPENING,
+    ends=("<|tool_response>",),
+    closing=_CLOSING,
+    closing_pattern=rf"\s*(?:{escape(_CLOSING)})?",
 )

@@ -17,6 +17,9 @@ GLM_4_7 = TaggedFormat(
     head_pattern=r"([^<\n]{1,256})",
     key_pattern=r"\s*<arg_key>([^<\n]+)</arg_key>\s*<arg_value>",
     tail_pattern=r"\s*</tool_call>",
+    remnant_pattern=r"\s*(?:<arg_|<tool_call>|[^<\n]*</arg_key>)",
+    closing="</tool_call>",
+    closing_pattern=r"\s*(?:</tool_call>)?",
 )
 GLM_4_5 = replace(
     GLM_4_7,

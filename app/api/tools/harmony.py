@@ -1,4 +1,4 @@
-"""gpt-oss: a message whose header names a function, before or after its channel."""
+"""gpt-oss: a message whose header names a function. `app.api.harmony_messages` reads the headers."""
 
 from app.api.tools.json_calls import JsonFormat
 
@@ -13,6 +13,6 @@ HARMONY = JsonFormat(
     ),
     between="",
     ends=("<|call|>",),
-    breaks=("<|call|>", "<|end|>"),
-    head_pattern=r"([^\s<]{1,256})(?: ?(?:<\|channel\|>|<\|constrain\|>| )\w+){0,3} ?<\|message\|>\s*",
+    closing="<|end|>",
+    in_headers=True,
 )

@@ -9,6 +9,6 @@ HERMES = JsonFormat(
     tail="}\n</tool_call>",
     between="\n<tool_call>",
     wrapped=True,
-    breaks=("</tool_call>",),
+    closing="</tool_call>",
     closing_pattern=r"\s*(?:</tool_call>)?",
 )

@@ -1,20 +1,22 @@
 """Formats whose arguments are JSON, and are passed on as they come."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from app.api.cursor import Cursor, Reading, markers_of
-from app.api.lark import Lark, either
-from app.api.tools.format import EXAMPLE_CALL, Calls, ToolFormat, send
-from app.api.tools.parameters import Schema, parsed
+from regex import escape
 
-_STRING = r'"(?:[^"\\\n]|\\.)*"'
-_NAME_FIRST = rf'\{{\s*"name"\s*:\s*({_STRING})\s*,\s*"(?:arguments|parameters)"\s*:\s*'
-_OTHER_KEYS = rf'(?:\s*,\s*"\w+"\s*:\s*(?:{_STRING}|\w+))*\s*\}}?'
+from app.api.cursor import Cursor, Reading
+from app.api.lark import Lark, either
+from app.api.tools.format import EXAMPLE_CALL, Calls, ToolFormat
+from app.api.tools.parameters import Schema, declared
+from app.api.tools.values import INVALID, Dialect, parsed, read_value, read_whole
+
+_KEY = r"""\s*(?:,\s*)?["'](\w+)["']\s*:\s*"""
+_WRAPPED_HEAD = '{"name": "NAME", "arguments": '
+_ARGUMENTS = ("arguments", "parameters")
 _EXAMPLE = r'\{{\s*"{}"\s*:\s*"{}"\s*\}}'.format(*next(iter(EXAMPLE_CALL[1].items())))
-_CLOSER = {"{": "}", "[": "]"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +25,6 @@ class JsonFormat(ToolFormat):
     tail: str = ""
     head_pattern: str | None = None  # with the name as its group, where that is outside the JSON
     wrapped: bool = False  # whether a call may be one object with its name and arguments
-    breaks: tuple[str, ...] = ()  # markers that end a call even if its JSON is still open
 
     def body(self, name: str, arguments: Any) -> str:
         return _named(self.heads[0], name) + json.dumps(arguments, ensure_ascii=False) + self.tail
@@ -33,63 +34,105 @@ class JsonFormat(ToolFormat):
         return f"{head} {lark.json(schema)} {lark.text(self.tail)}"
 
     def read(self, cursor: Cursor, calls: Calls) -> Reading[bool]:
-        if self.head_pattern and (head := (yield from cursor.take(self.head_pattern))):
-            return (yield from self._stream(head[1].strip(), cursor, calls))
-        if not self.wrapped:
-            return False
         start = cursor.at
-        if (head := (yield from cursor.take(_NAME_FIRST))) and (yield from cursor.sees(r"\{")):
-            if called := (yield from self._stream(parsed(head[1]), cursor, calls)):
-                yield from cursor.take(_OTHER_KEYS)
-            return called
-        cursor.at = start
-        return (yield from self._read_whole(cursor, calls))
+        if self.head_pattern and (head := (yield from cursor.take(self.head_pattern))):
+            # A name that the end of the text follows at once may be the start of another function's.
+            is_whole = head[0] != head[1] or not (yield from cursor.sees(r"\Z"))
+            called = is_whole and (yield from self.read_arguments(head[1].strip(), cursor, calls))
+        else:
+            called = self.wrapped and (yield from self._read_wrapped(cursor, calls))
+        return called or (yield from self._read_cut_head(start, cursor, calls))
 
-    def _stream(self, name: Any, cursor: Cursor, calls: Calls) -> Reading[bool]:
-        if name not in calls.parameters or (yield from cursor.sees(_EXAMPLE)):
+    def read_arguments(self, name: Any, cursor: Cursor, calls: Calls, wrapped: bool = False) -> Reading[bool]:
+        """Streams the arguments of a function whose name has been read. False if that makes no call."""
+        if not (isinstance(name, str) and name in calls.parameters):
             return False
-        if not (yield from cursor.sees(r"\{")):
+        if not (yield from cursor.sees(r"\{|\Z")) or (yield from cursor.sees(_EXAMPLE)):
             return False
         calls.call(name)
-        yield from self._read_object(cursor, calls.arguments)
+        start = cursor.at
+        end = yield from read_value(cursor, calls.arguments, self._dialect)
+        if end and wrapped and not (yield from self._wrapper_ends(cursor, calls.parameters[name], end)):
+            end = None
+        is_whole = end and (yield from self.stops_here(cursor, start))
+        yield from self.finish(cursor, calls, end if is_whole else None)
         return True
 
-    def _read_whole(self, cursor: Cursor, calls: Calls) -> Reading[bool]:
-        parts: list[str] = []
-        if (yield from cursor.sees(r"\{")):
-            yield from self._read_object(cursor, parts.append)
-        if not isinstance(call := parsed("".join(parts)), dict):
+    @property
+    def _dialect(self) -> Dialect:
+        breaks = [f"\n{self.closing}", f"\n```{self.closing}", self.closing + (self.between or "\n")]
+        return Dialect(breaks=tuple(breaks) if self.closing else ())
+
+    def _read_wrapped(self, cursor: Cursor, calls: Calls) -> Reading[bool]:
+        """Reads an object with a name and arguments. They stream if they follow the name as an object."""
+        if not (yield from cursor.take(r"\{")):
             return False
-        # With no marker, an object that has only a name is likelier an answer than a call.
-        arguments = call.get("arguments", call.get("parameters", {} if self.openings else None))
-        return send(calls, call.get("name"), parsed(arguments) if isinstance(arguments, str) else arguments)
+        start, members = cursor.at, dict[str, Any]()
+        while key := (yield from cursor.take(_KEY)):
+            if key[1] in _ARGUMENTS and "name" in members and (yield from cursor.sees(r"\{")):
+                name = members.pop("name")
+                return _is_call(name, members, calls) and (
+                    yield from self.read_arguments(name, cursor, calls, wrapped=True)
+                )
+            if key[1] in members or (value := (yield from read_whole(cursor, self._dialect))) is INVALID:
+                return False
+            members[key[1]] = value
+        closed, name = (yield from cursor.take(r"\s*\}")), members.pop("name", None)
+        if given := next((each for each in _ARGUMENTS if each in members), None):
+            arguments = members.pop(given)
+            arguments = parsed(arguments) if isinstance(arguments, str) else arguments
+        elif closed and self.openings and members.keys() <= {"id", "type"}:
+            arguments = {}
+        else:  # With no marker, an object that has only a name is likelier an answer than a call.
+            return False
+        if not (_is_call(name, members, calls) and isinstance(arguments, dict)):
+            return False
+        if arguments == EXAMPLE_CALL[1] or not (yield from self.stops_here(cursor, start)):
+            return False
+        calls.call(name)
+        calls.arguments(json.dumps(arguments, ensure_ascii=False))
+        return True
 
-    def _read_object(self, cursor: Cursor, emit: Callable[[str], None]) -> Reading[None]:
-        """Closes what the model left open before a break, but not what was cut off."""
-        breaks, closers = (*self.openings, *self.breaks), list[str]()
-        while marker := (yield from cursor.until(markers_of(*'{}[]"', *breaks), emit)):
-            if marker in breaks:
-                cursor.at -= len(marker)
-                emit("".join(reversed(closers)))
-                return
-            emit(marker)
-            if marker == '"':
-                yield from _read_string(cursor, emit, breaks)
-            elif marker in _CLOSER:
-                closers.append(_CLOSER[marker])
-            elif closers.pop() and not closers:
-                return
+    def _wrapper_ends(self, cursor: Cursor, schema: Schema, end: str) -> Reading[bool]:
+        """Reads the object around the arguments to its end. False if a brace may be in the wrong place."""
+        keys = []
+        while key := (yield from cursor.take(_KEY)):
+            keys.append(key[1])
+            if (yield from read_whole(cursor, self._dialect)) is INVALID:
+                return False
+        closed = yield from cursor.take(r"\s*\}")
+        if keys:
+            return bool(closed) and _are_remarks(keys, schema) and not (yield from cursor.sees(r"\s*\}"))
+        # If the last argument is an object, the missing brace may be its own, and it has swallowed the next.
+        return bool(closed) or not end.endswith("}}")
+
+    def _read_cut_head(self, start: int, cursor: Cursor, calls: Calls) -> Reading[bool]:
+        """A text that ends between a whole name and its arguments is an unfinished call."""
+        furthest, heads = cursor.at, [self.heads[0], *[_WRAPPED_HEAD] * self.wrapped]
+        for written in heads if self.openings else ():
+            cursor.at, (before, _, after) = start, written.lstrip().partition("NAME")
+            stop = escape(after[0])
+            head = yield from cursor.take(rf"{escape(before)}([^{stop}]{{1,256}}){stop}")
+            if head and head[1] in calls.parameters and (yield from cursor.ends_within(escape(after[1:]))):
+                cursor.at = len(cursor.text)
+                calls.call(head[1])
+                calls.unfinished()
+                return True
+        cursor.at = furthest
+        return False
 
 
-def _read_string(cursor: Cursor, emit: Callable[[str], None], breaks: tuple[str, ...]) -> Reading[None]:
-    """Escapes raw line breaks. One before a break shows that the closing quote is missing."""
-    markers = markers_of('"', '\\"', "\\\\", *"\n\r\t", *(f"\n{each}" for each in breaks))
-    while marker := (yield from cursor.until(markers, emit)):
-        if marker == '"' or marker[1:] in breaks:
-            cursor.at -= len(marker) - 1
-            emit('"')
-            return
-        emit(json.dumps(marker)[1:-1] if marker.isspace() else marker)
+def _is_call(name: Any, others: Collection[str], calls: Calls) -> bool:
+    return isinstance(name, str) and name in calls.parameters and _are_remarks(others, calls.parameters[name])
+
+
+def _are_remarks(keys: Collection[str], schema: Schema) -> bool:
+    """Whether keys beside the name and the arguments can be left out without changing the call.
+
+    A parameter there is an argument in the wrong place, and a description makes it a tool's definition.
+    """
+    others = set(keys) - {"id", "type"}
+    return not others or others.isdisjoint({"name", "description", *_ARGUMENTS, *declared(schema)})
 
 
 def _named(head: str, name: str) -> str:

@@ -1,6 +1,5 @@
 """Reads a function's schema, for the formats whose arguments are not JSON. A schema may be malformed."""
 
-import ast
 import json
 import re
 from collections.abc import Mapping
@@ -11,7 +10,7 @@ from app.api.lark import ANY, matching
 
 Schema = Mapping[str, Any]
 
-_TYPES = {
+TYPES = {
     str: "string",
     bool: "boolean",
     int: "integer",
@@ -62,15 +61,15 @@ def branches(schema: Any, root: Schema) -> list[Schema]:
             options = [o if isinstance(o, Mapping) else {} for o in each.pop(key)[:_MOST_STEPS]]
             pending += [_both(each, option) for option in reversed(options)]
         elif values := [each["const"]] if "const" in each else part(each, "enum", list):
-            found += [{"type": _TYPES[type(value)], "const": value} for value in values]
+            found += [{"type": TYPES[type(value)], "const": value} for value in values]
         else:
             named = each.get("type")
             kinds = [
-                kind for kind in _TYPES.values() if kind in (named if isinstance(named, list) else [named])
+                kind for kind in TYPES.values() if kind in (named if isinstance(named, list) else [named])
             ]
             kinds += ["null"] * bool(kinds and each.get("nullable") is True)
-            found += [each | {"type": kind} for kind in kinds or _TYPES.values()]
-    return found + [{"type": kind, "$ref": ""} for kind in _TYPES.values()]
+            found += [each | {"type": kind} for kind in kinds or TYPES.values()]
+    return found + [{"type": kind, "$ref": ""} for kind in TYPES.values()]
 
 
 def _both(first: Schema, second: Schema) -> Schema:
@@ -125,33 +124,16 @@ def string_terminal(branch: Schema) -> str:
     return " & ".join(terminals) or ANY
 
 
-def typed(text: str, key: str, root: Schema) -> Any:
-    """The value that a parameter's text stands for. It stays text unless it is of a type that is allowed."""
+def declared(root: Schema) -> set[str]:
+    """The names of a function's parameters."""
+    return {key for each in branches(root, root) for key in part(each, "properties", dict)}
+
+
+def allowed(key: str, root: Schema) -> list[Schema]:
+    """The alternatives that a function's schema allows for one parameter."""
     schemas = [
         part(each, "properties", dict).get(key, each.get("additionalProperties"))
         for each in branches(root, root)
         if each["type"] == "object"
     ]
-    allowed = branches({"anyOf": schemas}, root)
-    kinds = {branch["type"] for branch in allowed} - {"string"}
-    if not kinds or any(branch.get("const") == text for branch in allowed):
-        return text
-    kinds |= {"integer", "number"} if kinds & {"integer", "number"} else set()
-    for parse in (json.loads, ast.literal_eval):  # some templates write values as Python does
-        value = parsed(text.strip(), parse)
-        if value is not INVALID and _TYPES.get(type(value)) in kinds:
-            return value
-    return text
-
-
-INVALID = object()
-
-
-def parsed(text: str, parse: Any = json.loads) -> Any:
-    """INVALID for what cannot be sent as JSON, such as NaN or half a surrogate pair."""
-    try:
-        value = parse(text)
-        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        return INVALID
-    return value
+    return branches({"anyOf": schemas}, root)

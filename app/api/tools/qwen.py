@@ -4,14 +4,18 @@ from app.api.tools.tagged_calls import TaggedFormat
 
 XML = TaggedFormat(
     signs=("<tool_call>", "<function="),
-    openings=("<tool_call>",),
-    head="\n<function=NAME>\n",
+    openings=("<tool_call>", "<function="),  # These models often leave the first out.
+    lead="\n<function=",
+    head="NAME>\n",
     before_key="<parameter=",
     before_value=">\n",
     after_value="\n</parameter>\n",
     tail="</function>\n</tool_call>",
-    between="\n<tool_call>",
-    head_pattern=r"<function=([^>\n]{1,256})>",
-    key_pattern=r"\s*<parameter=([^>\n]+)>\n?",
-    tail_pattern=r"\s*(?:</function>(?:\s*</tool_call>)?|</tool_call>)",
+    between="\n<tool_call>\n<function=",
+    closing="</tool_call>",
+    lead_pattern=r"\s*(?:<function=)?",
+    head_pattern=r"([^<>\n]{1,256})>",
+    key_pattern=r"\s*<parameter=([^<>\n]+)>\n?",
+    tail_pattern=r"\s*(?:</function>\s*(?:</?tool_call>|<function=|\Z)|</tool_call>)",
+    closing_pattern=r"\s*(?:</function>\s*)?(?:</tool_call>)?",
 )

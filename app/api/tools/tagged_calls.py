@@ -1,14 +1,20 @@
 """Formats that put each argument between tags. Only the schema tells a number from a string there."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from regex import escape
+
 from app.api.cursor import Cursor, Reading, markers_of
+from app.api.enforceable import has_overlapping_one_of
 from app.api.lark import Lark, either, without
 from app.api.tools import parameters
-from app.api.tools.format import Calls, ToolFormat, send
+from app.api.tools.format import EXAMPLE_CALL, Calls, ToolFormat, any_of
 from app.api.tools.parameters import Schema
+from app.api.tools.tagged_values import TaggedValue
+from app.api.tools.values import Emit, escaped
 
 _WORDS = {"boolean": (True, False), "null": (None,)}
 
@@ -22,7 +28,8 @@ class TaggedFormat(ToolFormat):
     tail: str
     head_pattern: str  # with the name as its group
     key_pattern: str  # from one value's closing tag to the next value, with the key as its group
-    tail_pattern: str
+    tail_pattern: str  # what shows that the call has ended, from the last value's closing tag on
+    remnant_pattern: str = ""  # what shows that the key after an inline value's closing tag is damaged
 
     def body(self, name: str, arguments: Any) -> str:
         written = [
@@ -32,6 +39,7 @@ class TaggedFormat(ToolFormat):
         return "".join([self.head.replace("NAME", name), *written, self.tail])
 
     def rule(self, name: str, schema: Schema, lark: Lark) -> str:
+        lark.unenforced(["oneOf"] * has_overlapping_one_of(schema))
         objects = [each for each in parameters.branches(schema, schema) if each["type"] == "object"]
         arguments = either(self._arguments(each, schema, lark) for each in objects)
         return f"{lark.text(self.head.replace('NAME', name))} {arguments} {lark.text(self.tail)}"
@@ -40,25 +48,93 @@ class TaggedFormat(ToolFormat):
         head = yield from cursor.take(self.head_pattern)
         if not head or (name := head[1].strip()) not in calls.parameters:
             return False
-        arguments = {}
-        while key := (yield from cursor.take(self.key_pattern)):
-            if (text := (yield from self._read_value(cursor))) is None:
-                return False
-            arguments[key[1]] = parameters.typed(text, key[1], calls.parameters[name])
-        return bool((yield from cursor.take(self.tail_pattern))) and send(calls, name, arguments)
+        ((key, value),) = EXAMPLE_CALL[1].items()
+        example = escape(self.before_key + key + self.before_value + value)
+        if (yield from cursor.sees(rf"\s*{example}")):
+            return False
+        # A name that the end of the text follows at once may be the start of another function's.
+        is_whole = head[0] != head[1] or not (yield from cursor.sees(r"\Z"))
+        if not (is_whole and (yield from self._goes_on(cursor))):
+            return False
+        calls.call(name)
+        calls.arguments("{")
+        end = yield from self._read_arguments(cursor, calls.parameters[name], calls.arguments)
+        yield from self.finish(cursor, calls, end)
+        return True
 
-    @property
-    def _value_ends(self) -> tuple[str, str]:
-        """A value's closing tag, and the start of another call, which shows that the tag is missing."""
-        return self.after_value.strip(), self.tail + self.between
+    def _goes_on(self, cursor: Cursor) -> Reading[bool]:
+        """Whether a key or the end of the call follows, or as much of one as the text still holds."""
+        pattern = f"{self.key_pattern}|{self.tail_pattern}"
+        return (yield from cursor.sees(pattern)) or (yield from cursor.ends_within(pattern))
 
-    def _read_value(self, cursor: Cursor) -> Reading[str | None]:
-        parts, closing = list[str](), self._value_ends[0]
-        while (yield from cursor.until(markers_of(*self._value_ends), parts.append)) == closing:
-            if (yield from cursor.sees(f"{self.key_pattern}|{self.tail_pattern}")):
-                return "".join(parts).removesuffix(self.after_value.partition(closing)[0])
-            parts.append(closing)
-        return None
+    def _read_arguments(self, cursor: Cursor, schema: Schema, emit: Emit) -> Reading[str | None]:
+        """Returns the end of their JSON, or None if they went bad."""
+        declared, texts = parameters.declared(schema), dict[str, str]()
+        held = comma = ""
+
+        def may_follow(key: str) -> bool:
+            return key not in texts and (key in declared or not declared)
+
+        while tag := (yield from cursor.take(self.key_pattern)):
+            key, inline = tag[1], not tag[0].endswith("\n")
+            earlier, texts[key] = texts.get(key), ""
+            sink = emit if earlier is None else lambda _: None
+            value = TaggedValue(f'{held}{comma}"{escaped(key)}": ', parameters.allowed(key, schema), sink)
+            whole = yield from self._read_value(cursor, value.add, may_follow, inline)
+            if not whole or (end := value.close()) is None:
+                return None
+            texts[key] = value.text
+            if earlier not in (None, value.text):  # A repeated argument is harmless only if it is the same.
+                return None
+            if earlier is None and not value.is_left_out:
+                held, comma = end, ", "
+        return held + "}" if (yield from cursor.sees(self.tail_pattern)) else None
+
+    def _read_value(
+        self, cursor: Cursor, emit: Emit, may_follow: Callable[[str], bool], inline: bool
+    ) -> Reading[bool]:
+        """Reads to the value's closing tag, or to the next key if that tag is missing. False if it is cut.
+
+        Values have no escapes, so a tag in one may be its own text. A file may even quote a whole call.
+        `inline` says that the value began on the line of its key.
+        """
+        closer, opener = self.after_value.strip(), self.before_key[:-1]
+        layout = "\n" if "\n" in self.after_value else ""
+        closers = (closer, self.after_value.rstrip())
+        tails = (self.closing, self.tail, layout + self.tail)
+        markers = markers_of(*closers, opener, layout + opener, *tails, *self.openings)
+        quoted_keys, quotes_call, mentions_tag, first = 0, False, False, cursor.at
+        while marker := (yield from cursor.until(markers, emit)):
+            start, end = cursor.at - len(marker), cursor.at
+            starts_line = marker.startswith("\n") or start == first
+            if marker in closers and quoted_keys:
+                quoted_keys -= 1
+            elif marker in closers:
+                if (yield from self._goes_on(cursor)):
+                    return True
+                is_markup = (yield from cursor.sees(self.remnant_pattern)) if inline else starts_line
+                if is_markup and not mentions_tag:
+                    return False
+            elif marker in self.openings:
+                quotes_call = True
+            elif marker in tails:
+                if not quotes_call and (yield from cursor.sees(rf"\s*{any_of(self.openings)}")):
+                    cursor.at = start
+                    return False
+                quotes_call = False
+            else:
+                cursor.at = start
+                tag = yield from cursor.take(self.key_pattern)
+                ends_line = tag is not None and tag[0].endswith("\n")
+                is_markup = inline or (starts_line and ends_line)
+                if tag and is_markup and may_follow(tag[1]) and not (quotes_call or quoted_keys):
+                    # After a blank line, there is no telling whether the value ends with a line break.
+                    cursor.at, after_blank = start, start > first and cursor.text[start - 1] == "\n"
+                    return not (after_blank and self.after_value.startswith("\n"))
+                quoted_keys += tag is not None and (inline or starts_line or ends_line)
+                cursor.at, mentions_tag = end, True
+            emit(marker)
+        return False
 
     def _arguments(self, schema: Schema, root: Schema, lark: Lark) -> str:
         lark.unenforced(parameters.beyond(schema))
@@ -73,7 +149,7 @@ class TaggedFormat(ToolFormat):
         )
 
     def _value(self, schema: Any, root: Schema, lark: Lark) -> str:
-        choices, free = [], without(self._value_ends)
+        choices, free = [], without([self.after_value.strip(), self.before_key, self.closing + self.between])
         for branch in parameters.branches(schema, root):
             if values := [branch["const"]] if "const" in branch else _WORDS.get(branch["type"]):
                 words = [word for value in values for word in _spellings(value)]

@@ -1,0 +1,144 @@
+"""Reads a value in JSON or a near relative of it as it arrives, and passes it on as valid JSON.
+
+Only slips with a single meaning are mended. Nothing that the model left open is ever closed.
+"""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from regex import escape
+
+from app.api.cursor import Cursor, Reading, markers_of
+
+Emit = Callable[[str], None]
+
+INVALID = object()
+
+_DEEPEST = 128  # Clients' parsers refuse JSON that is nested much deeper, and so does a history.
+_CLOSERS = {"{": "}", "[": "]"}
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+_ESCAPE = r"u[dD][89abAB][0-9a-fA-F]{2}\\u[0-9a-fA-F]{4}|u[0-9a-fA-F]{4}|(?s:.)"
+_PYTHON_ESCAPES = "'01234567NUauvx\n"  # After a backslash, these may or may not stand for themselves.
+
+
+@dataclass(frozen=True, slots=True)
+class Dialect:
+    """How a format's values differ from JSON's."""
+
+    breaks: tuple[str, ...] = ()  # Inside a string, these show that its closing quote is missing.
+    raw_quote: str = ""  # It quotes a string that has no escapes.
+    bare_key: str = ""  # This is the pattern of a key with no quotes.
+
+
+def read_value(cursor: Cursor, emit: Emit, dialect: Dialect) -> Reading[str | None]:
+    """Returns the end of the JSON, which the caller emits once it trusts the value. None if that is bad.
+
+    A number, and whatever closes a value, is held back until a comma shows that it was no accident.
+    """
+    closers: list[str] = []
+    while True:
+        yield from cursor.skip_space()
+        if opener := (yield from cursor.take(r"[{\[]")):
+            emit(opener[0])
+            closers.append(_CLOSERS[opener[0]])
+            held, comma = "", ""
+        elif scalar := (yield from _read_scalar(cursor, emit, dialect)):
+            held, comma = scalar, ", "
+        else:
+            return None
+        while closers:
+            yield from cursor.skip_space()
+            parted = not comma or (yield from cursor.take(","))
+            yield from cursor.skip_space()
+            if not (yield from cursor.take(escape(closers[-1]))):
+                break
+            held, comma = held + closers.pop(), ", "
+        if not closers:
+            return held
+        if not parted or len(closers) > _DEEPEST:
+            return None
+        emit(held + comma)
+        if closers[-1] == "}" and not (yield from _read_key(cursor, emit, dialect)):
+            return None
+
+
+def read_whole(cursor: Cursor, dialect: Dialect) -> Reading[Any]:
+    """The value itself, or INVALID."""
+    parts: list[str] = []
+    end = yield from read_value(cursor, parts.append, dialect)
+    return INVALID if end is None else _loaded("".join(parts) + end)
+
+
+def parsed(text: str) -> Any:
+    """The value that is all of the text, or INVALID."""
+    cursor = Cursor()
+    cursor.add(text.strip(), last=True)
+    try:
+        next(read_whole(cursor, Dialect()))
+    except StopIteration as stop:
+        if cursor.at == len(cursor.text):
+            return stop.value
+    return INVALID
+
+
+def escaped(text: str) -> str:
+    """The text as it stands between the quotes of a JSON string."""
+    return json.dumps(text, ensure_ascii=False)[1:-1]
+
+
+def _loaded(text: str) -> Any:
+    """INVALID also for what cannot be sent as JSON, such as NaN or half a surrogate pair."""
+    try:
+        value = json.loads(text)
+        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
+    except ValueError:
+        return INVALID
+    return value
+
+
+def _read_key(cursor: Cursor, emit: Emit, dialect: Dialect) -> Reading[bool]:
+    if dialect.bare_key and (key := (yield from cursor.take(f"({dialect.bare_key}):"))):
+        emit(f'"{escaped(key[1].strip())}": ')
+        return True
+    if (yield from _read_string(cursor, emit, dialect)) and (yield from cursor.take(r"\s*:")):
+        emit('": ')
+        return True
+    return False
+
+
+def _read_scalar(cursor: Cursor, emit: Emit, dialect: Dialect) -> Reading[str | None]:
+    """Returns what is still to be emitted: a whole number or word, or a string's closing quote."""
+    if match := (yield from cursor.take(r"[-+.\w]+")):
+        word = _PYTHON_WORDS.get(match[0], match[0])
+        return None if _loaded(word) is INVALID else word
+    return '"' if (yield from _read_string(cursor, emit, dialect)) else None
+
+
+def _read_string(cursor: Cursor, emit: Emit, dialect: Dialect) -> Reading[bool]:
+    """Emits all of a string but its closing quote."""
+    raw_quotes = [dialect.raw_quote] if dialect.raw_quote else []
+    if not (opening := (yield from cursor.take("|".join([*map(escape, raw_quotes), "[\"']"])))):
+        return False
+    emit('"')
+    quote = opening[0]
+    markers = markers_of(quote, *raw_quotes, *dialect.breaks, *([] if quote in raw_quotes else ["\\"]))
+    kept = decoded = False
+    while (marker := (yield from cursor.until(markers, lambda text: emit(escaped(text))))) == "\\":
+        if not (code := (yield from cursor.take(_ESCAPE))):
+            return False
+        if code[0] == quote:
+            character = quote
+        elif (character := _loaded(f'"\\{code[0]}"')) is not INVALID:
+            decoded = True
+        elif code[0][0] in _PYTHON_ESCAPES:
+            return False
+        else:  # The backslash stands for itself, as in the regular expression \d.
+            character, kept = f"\\{code[0]}", True
+        if kept and decoded:  # In C:\new\dir, the \d shows that the \n may be no line break.
+            return False
+        emit(escaped(character))
+    if marker in dialect.breaks:
+        cursor.at -= len(marker)
+    return marker == quote
