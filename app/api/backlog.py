@@ -19,6 +19,11 @@ class Backlog:
     def text(self) -> str:
         return "".join(self.texts)
 
+    @property
+    def cut_off(self) -> bool:
+        """True if a limit on tokens ended the answer."""
+        return self.ending is not None and self.ending.reason == "length"
+
     def add(self, output: Output) -> int:
         """Returns how many log-probabilities that added."""
         before = self.logprobs.numbers + self.prompt_logprobs.numbers

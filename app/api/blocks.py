@@ -90,13 +90,13 @@ class BlockRenderer:
     def _read(self, output: Backlog) -> Iterator[Json]:
         self.usage.add(0, output)
         yield from self.heard()
-        for piece in self._reader.add(output.text, output.ending is not None):
+        for piece in self._reader.add(output.text, output.ending is not None, output.cut_off):
             yield from self._add(piece)
         if output.ending:
             if not self.blocks:  # clients look for the first block without asking whether there is one
                 yield from self._begin("text")
             self.ending, last = output.ending, self.blocks[-1]
-            last.cut_off |= output.ending.reason == "length" and last.kind != "call"
+            last.cut_off |= output.cut_off and last.kind != "call"
             yield from self._end()
 
     def _add(self, piece: Piece) -> Iterator[Json]:

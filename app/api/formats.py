@@ -154,7 +154,8 @@ class ChatChoice(Choice):
         return {} if self._index else self.prompt_logprobs(output)
 
     def _content(self, output: Backlog) -> dict[str, Any]:
-        pieces, calls = self._reader.add(output.text, output.ending is not None), list[dict[str, Any]]()
+        pieces = self._reader.add(output.text, output.ending is not None, output.cut_off)
+        calls: list[dict[str, Any]] = []
         thought, text = ("".join(p.text for p in pieces if isinstance(p, kind)) for kind in (Thought, Text))
         for piece in pieces:
             if isinstance(piece, Call):

@@ -11,6 +11,7 @@ from app.api.prompts import Prompts
 from app.api.requests import ChatBody
 from app.api.template import Abilities, Template, Turn
 from app.api.tools import EXAMPLE_CALL, ToolFormat
+from app.api.tools.harmony_prompt import renderable, with_response_format
 from engine.errors import RequestError
 
 # Arguments of the renderer itself, which a client's template variables must not reach.
@@ -35,24 +36,45 @@ def as_text(body: ChatBody, chat_format: ChatFormat, write: past_calls.Write, wa
     if reserved := _RESERVED & body.chat_template_kwargs.keys():
         raise RequestError(f"chat_template_kwargs cannot set {min(reserved)}.", param="chat_template_kwargs")
     past_calls.check_arguments(body.messages)
-    template = Template.choose(chat_format.templates, chat_format.special_tokens, bool(body.tools))
-    try:
-        return _render(body, template, template.can, write, warnings)
-    except RequestError:
-        if not (body.tools and template.can.tools):
-            raise
-    # A template that spells out schemas itself does not know all that a schema may hold.
-    template = Template.choose(chat_format.templates, chat_format.special_tokens, with_tools=False)
-    return _render(body, template, replace(template.can, tools=False), write, warnings)
-
-
-def _render(
-    body: ChatBody, template: Template, can: Abilities, write: past_calls.Write, warnings: list[str]
-) -> str:
-    messages = past_calls.fit([message.for_template() for message in body.messages], can, write)
     # A template that is given no tool does not say how to call one, so then all of them are listed.
     listed = [tool for tool in body.tools if tool.function.listed] or body.tools
     tools = [tool.model_dump(exclude_none=True) for tool in listed]
+    if not (chat_format.tools and chat_format.tools.in_headers):
+        return _fitted(body, tools, chat_format, write, warnings)
+    text, structure = (
+        _fitted(body, list(map(renderable, tools)), chat_format, write, warnings),
+        body.structure,
+    )
+    return with_response_format(text, structure.json_schema) if structure and structure.json_schema else text
+
+
+def _fitted(
+    body: ChatBody,
+    tools: list[dict[str, Any]],
+    chat_format: ChatFormat,
+    write: past_calls.Write,
+    warnings: list[str],
+) -> str:
+    template = Template.choose(chat_format.templates, chat_format.special_tokens, bool(tools))
+    try:
+        return _render(body, tools, template, template.can, write, warnings)
+    except RequestError:
+        if not (tools and template.can.tools):
+            raise
+    # A template that spells out schemas itself does not know all that a schema may hold.
+    template = Template.choose(chat_format.templates, chat_format.special_tokens, with_tools=False)
+    return _render(body, tools, template, replace(template.can, tools=False), write, warnings)
+
+
+def _render(
+    body: ChatBody,
+    tools: list[dict[str, Any]],
+    template: Template,
+    can: Abilities,
+    write: past_calls.Write,
+    warnings: list[str],
+) -> str:
+    messages = past_calls.fit([message.for_template() for message in body.messages], can, write)
     if tools and not can.tools:
         messages, tools = _with_offer(messages, tools, write), []
     if not can.bare_tools:

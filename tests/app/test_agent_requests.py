@@ -288,3 +288,15 @@ def test_a_cut_value_is_never_closed(server):
     assert (item.status, item.input) == ("incomplete", '{"input": "rm -rf /')
     with pytest.raises(ValueError, match="Unterminated"):
         json.loads(item.input)
+
+
+def test_a_rejected_call_is_not_made_when_the_limit_cuts_the_thinking(server):
+    server.say(thinking := f"<think>{call('read', path='/')} No, that is too much, and")
+    body = {"messages": CHAT, "max_tokens": len(thinking)}
+    assert (
+        "tool_calls"
+        not in send(server, "chat/completions", **body, tools=[CHAT_TOOL])["choices"][0]["message"]
+    )
+    assert [block["type"] for block in send(server, "messages", **body, tools=[TOOL])["content"]] == [
+        "thinking"
+    ]

@@ -11,6 +11,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from app.api import history
 from app.api.effort import LEVELS
 from app.api.requests import ChatBody
+from app.api.tools import recognise
 from engine.errors import RequestError
 from tests.support.templates import template
 
@@ -53,7 +54,9 @@ def render(family, messages, warnings=None, **fields):
 
 
 def render_body(family, body, warnings):
-    files = SimpleNamespace(templates={"default": source(family)}, special_tokens=TOKENS)
+    files = SimpleNamespace(
+        templates={"default": source(family)}, special_tokens=TOKENS, tools=recognise(source(family), "auto")
+    )
     return history.as_text(body, files, lambda name, arguments: json.dumps({name: arguments}), warnings)
 
 
@@ -279,3 +282,12 @@ def test_a_reminder_after_each_turn_leaves_the_earlier_turns_as_they_were(family
 def test_a_reminder_after_a_result_keeps_the_reasoning_that_led_to_it():
     history = [*exchange(call("a"), reasoning_content="I must look."), say("system", "Hurry.")]
     assert in_order(render("qwen3_5_think", history, tools=TOOLS), "I must look.", "result of a", "Hurry.")
+
+
+def test_gpt_oss_keeps_its_namespace_beside_an_odd_tool_and_sees_the_response_schema():
+    level = {"type": "integer", "enum": [1, 2], "default": 1}
+    odd = {"function": {"name": "odd", "parameters": {"type": "object", "properties": {"level": level}}}}
+    prompt = render("gptoss", [say("user", "Hello")], tools=[*TOOLS, odd], guided_json={"enum": [7]})
+    assert in_order(
+        prompt, "developer", "namespace functions", "type weather", "type odd", '{"enum":[7]}', "Hello"
+    )

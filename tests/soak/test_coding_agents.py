@@ -77,6 +77,27 @@ def test_an_agent_reads_a_file_looks_at_an_image_and_edits_the_file(tiny, tmp_pa
 
 
 @pytest.mark.parametrize("kind", [Codex, ClaudeCode, Opencode])
+def test_an_agent_does_not_run_a_call_that_was_cut_and_goes_on(tiny, tmp_path, kind):
+    with scripted(tiny) as server:
+        agent = kind(tmp_path, server.url, KEY, "tiny")
+        notes = agent.project / "notes.txt"
+        whole = {
+            Codex: xml_call("exec_command", cmd=f"touch {notes} CUT"),
+            ClaudeCode: xml_call("Write", file_path=notes, content="All CUT"),
+            Opencode: xml_call("write", filePath=notes, content="All CUT"),
+        }[kind]
+        answers = iter([whole.partition("CUT")[0]])
+        server.say(
+            lambda prompt: (
+                "Hm.\n</think>\n\n" + (next(answers, "Sorry.") if "<tools>" in prompt else "A title")
+            )
+        )
+        agent.ask("Write notes.")
+        assert agent.ask("Go on.", again=True).endswith("Sorry.")
+    assert not notes.exists()
+
+
+@pytest.mark.parametrize("kind", [Codex, ClaudeCode, Opencode])
 def test_an_agent_that_knows_the_context_summarises_before_it_is_full(tiny, tmp_path, kind):
     with scripted(tiny) as server:
         agent, files = kind(tmp_path, server.url, KEY, "tiny", CONTEXT), count()
