@@ -3,7 +3,7 @@
 import math
 import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from app.api.chat_format import ChatFormat
@@ -123,19 +123,27 @@ def _sampling_defaults(config: ServerConfig) -> dict[str, float]:
 
 
 def plan_to_start(config: ServerConfig) -> Plan:
-    """Also checks what a dry run does without: the backend's package, and the weights."""
+    """Also checks what a dry run does without: the backend's package and the weights, which it pins."""
+    from engine.model.identity import identify_weights
+
     plan = make_plan(config)
-    if not plan.blueprint.vllm:
-        with hub.kept_in(config.download_dir):
+    blueprint = plan.blueprint
+    with hub.kept_in(config.download_dir):
+        if blueprint.vllm:
+            _check_vllm(plan.reason)
+        else:
             _check_weights(config.source)
-        return plan
+        weights = identify_weights(config.source, "vllm" if blueprint.vllm else "native")
+    return replace(plan, blueprint=replace(blueprint, spec=replace(blueprint.spec, weights=weights)))
+
+
+def _check_vllm(reason: str | None) -> None:
     try:
         check_version()
     except ConfigError as error:
-        raise ConfigError(f"{plan.reason or ''} {error}".lstrip()) from None
-    if plan.reason:
-        logger.info("The backend is vLLM. %s", plan.reason)
-    return plan
+        raise ConfigError(f"{reason or ''} {error}".lstrip()) from None
+    if reason:
+        logger.info("The backend is vLLM. %s", reason)
 
 
 def _check_weights(model: str) -> None:

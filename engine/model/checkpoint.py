@@ -17,7 +17,7 @@ from engine.model.gguf_files.model import find_gguf
 from engine.model.gguf_files.tensors import GgufTensors
 from engine.model.quantised.matrix import Matrix
 
-_INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
+_INDEX, _SINGLE = hub.INDEX, "model.safetensors"
 _UNQUANTISED = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 # Where multimodal checkpoints keep their text model.
 _TEXT_MODEL = ((r"^model\.(language_model\.(model\.)?|text_model\.)", "model."), (r"^language_model\.", ""))

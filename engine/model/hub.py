@@ -4,16 +4,17 @@ import codecs
 import functools
 import os
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import BinaryIO, cast
+from typing import BinaryIO, NamedTuple, cast
 from urllib.parse import quote
 
-from huggingface_hub import HfFileSystem, constants, hf_hub_download, list_repo_files, snapshot_download
+from huggingface_hub import HfApi, HfFileSystem, RepoFile, constants, hf_hub_download, snapshot_download
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
 from engine.errors import ConfigError
 from engine.model.download_progress import logged_bars
@@ -23,10 +24,18 @@ DESCRIPTION = [
     *("*token*", "tekken.json", "vocab.*", "merges.txt", "chat_template.*"),
 ]
 CODE = ["*.py"]
-WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
-_ANY_WEIGHTS = ["model.safetensors.index.json", "*.safetensors", "pytorch_model*.bin"]
+INDEX = "model.safetensors.index.json"
+WEIGHTS = ["model*.safetensors", INDEX]
+_ANY_WEIGHTS = [INDEX, "*.safetensors", "pytorch_model*.bin"]
 _FILES_AT_ONCE = 8
 _CACHE: ContextVar[str | None] = ContextVar("cache", default=None)
+
+
+class Listed(NamedTuple):
+    """A file as the hub lists it."""
+
+    size: int
+    digest: str  # its SHA-256, or git's hash of a small file
 
 
 def at_revision(name: str, revision: str | None) -> str:
@@ -43,6 +52,10 @@ def split_revision(name: str) -> tuple[str, str | None]:
     return (
         (repository, revision) if revision and not Path(os.path.expanduser(name)).exists() else (name, None)
     )
+
+
+def at_commit(repository: str, commit: str | None) -> str:
+    return f"{split_revision(repository)[0]}@{commit}" if commit else repository
 
 
 @contextmanager
@@ -70,10 +83,23 @@ def locate(name: str, patterns: list[str]) -> Path:
     try:
         return _download(name, tuple(patterns), _cache())
     except Exception as error:  # the hub client raises its own, httpx's and the system's
-        cause = str(error).strip().partition("\n")[0]
-        raise ConfigError(
-            f"Model {name!r} was not found: it is no folder, and the hub did not supply it ({cause})"
-        ) from None
+        failure = f"Model {name!r} was not found: it is no folder, and the hub did not supply it"
+        raise explained(error, name, failure) from None
+
+
+def explained(error: BaseException, name: str, failure: str) -> ConfigError:
+    """`failure` with the cause, or what to do if the hub keeps the repository from this user."""
+    repository, causes = split_revision(name)[0], [error]
+    while (cause := causes[-1].__cause__) and cause not in causes:
+        causes.append(cause)
+    if any(isinstance(each, GatedRepoError) for each in causes):
+        return ConfigError(
+            f"Model {repository!r} is gated. Accept its terms at {constants.ENDPOINT}/{repository}, "
+            "and set HF_TOKEN to a token of that account on every node."
+        )
+    unknown = any(isinstance(each, RepositoryNotFoundError) for each in causes)
+    line = str(error).strip().partition("\n")[0]
+    return ConfigError(f"{failure} ({line})" + ". If it is private, set HF_TOKEN." * unknown)
 
 
 def weight_files(name: str) -> list[str] | None:
@@ -83,17 +109,41 @@ def weight_files(name: str) -> list[str] | None:
     return None if files is None else among_weights(files)
 
 
+def file_sizes(name: str) -> dict[str, int]:
+    """Of a folder's files or a repository's. Where the hub cannot be asked, of those in the cache."""
+    folder: Path | None = Path(os.path.expanduser(name))
+    if not (folder and folder.is_dir()):
+        if listed := listing(name):
+            return {file: own.size for file, own in listed.items()}
+        folder = cached(name, ".")
+    paths = {file: folder / file for file in files_in(folder)} if folder else {}
+    return {file: path.stat().st_size for file, path in paths.items() if path.is_file()}
+
+
 def among_weights(files: Iterable[str]) -> list[str]:
     return sorted(file for file in files if any(fnmatch(file, pattern) for pattern in _ANY_WEIGHTS))
 
 
 @functools.cache
-def listing(name: str) -> list[str] | None:
+def listing(name: str) -> dict[str, Listed] | None:
     """A repository's files, if the hub can be asked."""
     try:
         repository, revision = split_revision(name)
-        return list_repo_files(repository, revision=revision)
+        return {
+            each.path: Listed(each.size, each.lfs.sha256 if each.lfs else each.blob_id)
+            for each in HfApi().list_repo_tree(repository, recursive=True, revision=revision)
+            if isinstance(each, RepoFile)
+        }
     except Exception:  # as when offline, where the files that are here still serve
+        return None
+
+
+def head_commit(name: str) -> str | None:
+    """The commit that the name stands for on the hub now, if the hub can be asked."""
+    try:
+        repository, revision = split_revision(name)
+        return HfApi().model_info(repository, revision=revision).sha
+    except Exception:
         return None
 
 
@@ -105,6 +155,10 @@ def files_in(folder: Path) -> list[str]:
 
 def cached_files(repository: str) -> list[str] | None:
     return files_in(folder) if (folder := cached(repository, ".")) else None
+
+
+def cached_commit(repository: str) -> str | None:
+    return folder.name if (folder := cached(repository, ".")) else None
 
 
 def cached(repository: str, file: str) -> Path | None:
@@ -124,8 +178,28 @@ def fetch(repository: str, file: str) -> Path:
     try:
         return cached(repository, file) or _download_file(repository, file, _cache())
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise ConfigError(f"The hub did not supply {file} of {repository!r} ({cause})") from None
+        raise explained(error, repository, f"The hub did not supply {file} of {repository!r}") from None
+
+
+def fetch_at(repository: str, commit: str | None, files: Sequence[str]) -> list[Path]:
+    """The files of that commit, or failing that the branch's, which the caller must check."""
+    pinned, cache = at_commit(repository, commit), _cache()
+    here = [path for file in files if (path := cached(pinned, file))]
+    if len(here) == len(files):
+        return here
+
+    def download(name: str) -> list[Path]:
+        with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
+            return list(pool.map(lambda file: _download_file(name, file, cache), files))
+
+    try:
+        # Only a download by the branch's name lets a later start find the files without the hub.
+        if head_commit(repository) != commit:
+            with suppress(Exception):  # A mirror may lack the commit, and a history may be rewritten.
+                return download(pinned)
+        return download(repository)
+    except Exception as error:
+        raise explained(error, repository, f"The hub did not supply the weights of {repository!r}") from None
 
 
 def stream(repository: str, file: str) -> BinaryIO:

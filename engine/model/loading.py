@@ -17,6 +17,7 @@ from engine.model.checkpoint import Tensors, download_weights, open_tensors
 from engine.model.decoder import Decoder
 from engine.model.formats import WeightFormat
 from engine.model.fused import FusedDecoder, can_fuse
+from engine.model.identity import same_weights
 from engine.model.kinds import Experts
 from engine.model.linear import OneDnnLinear
 from engine.model.memory import return_freed_memory
@@ -71,11 +72,17 @@ class Loader:
             return TritonFormat(self.device, self.dtype, self.runtime.quantization)
         return WeightFormat(self.device, self.dtype)
 
-    def open(self, spec: ModelSpec, other_files: tuple[str, ...] = (), target: bool = False) -> WeightLoader:
-        """Rounded weights are kept on disk, except a draft's int8, which its format quickly makes again."""
-        own, how = open_tensors(spec.name, self.dtype, other_files, spec.renames), self.runtime.quantization
+    def open(
+        self, spec: ModelSpec, other_files: tuple[str, ...] = (), target: bool = False, source: str = ""
+    ) -> WeightLoader:
+        """Rounded weights are kept on disk, except a draft's int8, which its format quickly makes again.
+
+        `source` is the name by which to read the files, if that is not the model's.
+        """
+        source = source or spec.name
+        own, how = open_tensors(source, self.dtype, other_files, spec.renames), self.runtime.quantization
         tensors = own if target else self.overlaid(spec, own)
-        if not how or (how == "int8" and not target) or is_quantised_gguf(spec.name):
+        if not how or (how == "int8" and not target) or is_quantised_gguf(source):
             return self.reading(spec, tensors)
         if self.device.type == "cpu" and not self._kernels:
             logger.warning(
@@ -83,7 +90,7 @@ class Loader:
                 "nor time.",
                 *(how, spec.name),
             )
-        rounded = RoundedTensors(tensors, spec, how, self.device)
+        rounded = RoundedTensors(tensors, spec, how, self.device, source)
         return self.reading(replace(spec, transposed=False), rounded)
 
     def overlaid(self, spec: ModelSpec, own: Tensors) -> Tensors:
@@ -182,8 +189,10 @@ def load_decoder(spec: ModelSpec, runtime: Runtime, shard: Shard | None = None) 
 
 def load_target(spec: ModelSpec, runtime: Runtime, shard: Shard | None = None) -> Decoder:
     loader = Loader(spec, runtime, shard)
-    download_weights(spec.name)
-    return loader.decoder(loader.open(spec, target=True).load())
+    with same_weights(spec) as source:
+        download_weights(source)
+        weights = loader.open(spec, target=True, source=source).load()
+    return loader.decoder(weights)
 
 
 def time_passes(

@@ -47,7 +47,8 @@ def read_overlay(folder: str | Path) -> dict[str, torch.Tensor]:
                     f"The learned weights in {folder} have the format {stamp.get('format')}, version "
                     f"{stamp.get('version')}, and this release reads {FORMAT}, version {VERSION}."
                 )
-            tensors = {key: file.get_tensor(key) for key in keys}
+            # Without the copy, each tensor would be a map of the file, and would change or vanish with it.
+            tensors = {key: file.get_tensor(key).clone() for key in keys}
     except (OSError, SafetensorError) as error:
         raise ConfigError(f"The learned weights in {folder} cannot be read: {error}") from None
     if stamp.get("checksum") != _checksum(tensors):

@@ -1,8 +1,8 @@
 """What the engine needs to know about a model, in a form that crosses processes cheaply."""
 
 from collections.abc import Mapping
-from dataclasses import MISSING, dataclass, field, fields
-from typing import Any
+from dataclasses import MISSING, dataclass, field, fields, replace
+from typing import Any, Literal
 
 from engine.errors import ConfigError
 from engine.model.kinds import Kind, LayerSpec, Norms
@@ -11,6 +11,25 @@ CPU_CACHE_TOKENS = 8192
 _MOST_RANKS = 128
 # A tap is a place at which hidden states are kept: tap i is the stream on entering layer i.
 FINAL = 1 << 20  # the tap after the last norm
+
+
+@dataclass(frozen=True, slots=True)
+class FileIdentity:
+    name: str  # in the model's folder or repository
+    size: int
+    method: Literal["sha256", "git", "samples"]
+    digest: str
+    stamp: tuple[int, ...] = ()  # its inode, size and times, with which an untouched file need not be read
+
+
+@dataclass(frozen=True, slots=True)
+class WeightIdentity:
+    """The files that a model had when the server was built. `identity.py` makes it and checks it."""
+
+    files: tuple[FileIdentity, ...]
+    backend: str  # which reads them
+    repository: str | None = None
+    commit: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +43,9 @@ class ModelSpec:
     tied_head: bool
     eos_token_ids: frozenset[int]
     tokenizer: str | None = None  # a hub name or a folder, if it is not the model's own
+    suppress_token_ids: frozenset[int] = frozenset()  # which the model must never emit
+    length_reason: str | None = None  # why max_model_len is less than the model's own, and what raises it
+    weights: WeightIdentity | None = None  # None loads whatever files are there
     # The rest is known only of a model that the native runner can run.
     layers: tuple[LayerSpec, ...] = ()
     norms: Norms = Norms()
@@ -36,7 +58,8 @@ class ModelSpec:
     @property
     def outline(self) -> "ModelSpec":
         """Only what is known of any model, on any backend."""
-        return ModelSpec(*(getattr(self, each.name) for each in fields(self) if each.default is MISSING))
+        required = [getattr(self, each.name) for each in fields(self) if each.default is MISSING]
+        return replace(ModelSpec(*required), suppress_token_ids=self.suppress_token_ids)
 
     @property
     def kinds(self) -> list[Kind]:

@@ -66,6 +66,7 @@ def engine_arguments(
     if runtime.gpu_memory_utilization:  # on a CPU, vLLM applies it to the host's memory
         defaults["gpu_memory_utilization"] = runtime.gpu_memory_share
     model, revision = hub.split_revision(spec.name)
+    revision = (spec.weights and spec.weights.commit) or revision  # A branch may move while we serve.
     pinned = {"revision": revision} if revision else {}
     speculator = given.get("speculative_config")
     if speculator and "model" not in speculator:  # it is among the target's files

@@ -15,6 +15,7 @@ from app.config import ServerConfig
 from app.plan import plan_to_start
 from engine.model import hub
 from engine.model.checkpoint import download_weights, open_tensors
+from engine.model.gguf_files.naming import Part, find_parts
 from tests.support.folders import dry_run, refusal
 from tests.support.gguf_files import write_gguf
 from tests.support.hub import Hub
@@ -105,6 +106,28 @@ def test_only_the_named_quant_is_downloaded_and_then_serves_offline(repository, 
     assert plan_to_start(ServerConfig(model="maker/model:Q4_K_M")).json()["backend"] == "native"
     assert torch.equal(*(open_tensors(name, torch.float32).read(*HEAD) for name in ("maker/model", file)))
     assert "has no Q2_K file in the cache" in refusal("maker/model:Q2_K")
+
+
+@pytest.mark.parametrize("own", ["m-Q8_0.gguf", "Big-Eagle-MTP-Q8_0.gguf"])
+def test_companion_files_never_make_a_quant_ambiguous(tmp_path, own):
+    kinds = ("dspark", "mtp", "dflash", "DFlash2", "eagle", "eagle3", "mmproj", "draft")
+    files = [name for kind in kinds for name in (f"{kind}-{own}", own.replace("Q8", f"{kind}-Q8"))]
+    (tmp_path / "MTP").mkdir()
+    for name in (own, *files, f"MTP/{own}", "imatrix.gguf", "dspark-m-Q4_K_M.gguf"):
+        (tmp_path / name).touch()
+    for quant, chosen in [(":Q8_0", own), ("", own), (f":dspark-{own}", f"dspark-{own}")]:
+        assert find_parts(f"{tmp_path}{quant}") == [Part(str(tmp_path / chosen))]
+    assert "has no Q4_K_M file" in refusal(f"{tmp_path}:Q4_K_M")
+    (tmp_path / own.replace("Q8", "v2-Q8")).touch()
+    assert "has several Q8_0 files" in refusal(f"{tmp_path}:Q8_0")
+
+
+@pytest.mark.parametrize(("file", "quant"), [("config.json", ""), ("m-Q8_0.gguf", ":Q8_0")])
+def test_a_gated_model_says_how_to_get_it(tiny, tmp_path, monkeypatch, file, quant):
+    with Hub({file: b"{}" * 20}, gated=True).in_use(monkeypatch, tmp_path) as server:
+        name = f"maker/model{quant}"
+        for line in (refusal(name), refusal(tiny(), speculative_config={"model": name})):
+            assert f"is gated. Accept its terms at {server.url}/maker/model, and set HF_TOKEN" in line
 
 
 def _with_type(whole, number):

@@ -9,6 +9,7 @@ import gguf
 import numpy as np
 
 from engine.errors import ConfigError
+from engine.model import hub
 from engine.model.gguf_files.header import Header, read_header
 from engine.model.gguf_files.naming import Part, find_parts
 
@@ -81,5 +82,4 @@ def _opened(part: Part) -> Iterator[BinaryIO]:
     except ConfigError:
         raise
     except Exception as error:  # the hub client raises its own, httpx's and the system's
-        cause = str(error).strip().partition("\n")[0]
-        raise ConfigError(f"The file {part} cannot be read: {cause}") from None
+        raise hub.explained(error, part.repository or part.file, f"The file {part} cannot be read") from None

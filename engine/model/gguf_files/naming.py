@@ -1,7 +1,7 @@
 """Finds the GGUF files that a model's name stands for: a file, a folder, a repository or `repo:quant`."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -12,8 +12,11 @@ from engine.model import hub
 _USUAL_QUANT = "Q4_K_M"  # llama.cpp's choice too
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.I)
 _QUANT = re.compile(r"(?:^|[-._/])((?:UD-)?(?:[IT]?Q\d\w*|B?F(?:P?16|32)|(?:MX|NV)FP4\w*))(?=[-./])", re.I)
-# What is published beside a model: its image encoder, its importance matrix and its heads.
-_NO_MODEL = re.compile(r"mmproj|^imatrix|imatrix\.gguf$|^(mtp|eagle3|dflash)-", re.I)
+# Image encoders, importance matrices and drafters are published beside a model, often in the same quants.
+_NO_MODEL = re.compile(r"mmproj|^imatrix(?!.*q\d)|^(?!.*q\d).*imatrix\.gguf$", re.I)
+_COMPANION = r"(mtp|nextn|eagle[\d.]*|dflash\d*|dspark|medusa|draft|assistant|ple|lora|vocoder|imatrix)"
+_COMPANION_PREFIX = re.compile(rf"(^|/){_COMPANION}[-_./]", re.I)
+_COMPANION_WORD = re.compile(rf"(?<![a-z]){_COMPANION}(?![a-z])", re.I)
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,17 +86,21 @@ def _files(place: str, with_quant: bool) -> list[str] | None:
     here = hub.cached_files(place)
     if not with_quant and hub.among_weights(here or ()):  # which spares other models a call to the hub
         return here
-    return hub.listing(place) or here
+    return list(hub.listing(place) or ()) or here
 
 
 def _choose(place: str, files: Sequence[str], quant: str) -> str:
     # For each model, whether it is split or not, one of its files.
     models = {_PART.sub("", file): file for file in sorted(files, reverse=True)}
-    if len(models) == 1 and not quant:
-        return next(iter(models.values()))
     wanted = (quant or _USUAL_QUANT).upper()
-    for spelling in (str, _quant_of, lambda model: _quant_of(model).upper().removeprefix("UD-")):
-        if len(found := sorted(model for model in models if spelling(model).upper() == wanted)) == 1:
+    if named := [model for model in models if model.upper() == wanted]:
+        return models[named[0]]
+    models = {model: file for model, file in models.items() if not _COMPANION_PREFIX.search(model)} or models
+    if not quant and len(own := _without_companions(models)) == 1:
+        return models[own[0]]
+    for spelling in (_quant_of, lambda model: _quant_of(model).upper().removeprefix("UD-")):
+        found = _without_companions([model for model in models if spelling(model).upper() == wanted])
+        if len(found) == 1:
             return models[found[0]]
         if found:
             raise ConfigError(f"{place} has several {wanted} files. Name one, as in {place}:{found[0]}")
@@ -101,6 +108,12 @@ def _choose(place: str, files: Sequence[str], quant: str) -> str:
     lacks = f"has no {quant} file" if quant else "has several GGUF files"
     offline = "" if Path(place).expanduser().is_dir() or hub.listing(place) else " in the cache"
     raise ConfigError(f"{place} {lacks}{offline}. Add one of these after a colon: {', '.join(quants)}.")
+
+
+def _without_companions(models: Collection[str]) -> list[str]:
+    """A model's own name may have such a word, as in `Qwen3.6-MTP`. Its companions then have one more."""
+    words = {model: len(_COMPANION_WORD.findall(model)) for model in models}
+    return sorted(model for model, count in words.items() if count == min(words.values()))
 
 
 def _quant_of(file: str) -> str:

@@ -33,9 +33,11 @@ class RoundedTensors:
     its callers never see a transposed one.
     """
 
-    def __init__(self, plain: Tensors, spec: ModelSpec, quantization: str, device: torch.device) -> None:
+    def __init__(
+        self, plain: Tensors, spec: ModelSpec, quantization: str, device: torch.device, source: str
+    ) -> None:
         self._plain, self._spec, self._quantization, self._device = plain, spec, quantization, device
-        self._store = Store(spec.name, quantization)
+        self._store = Store(spec.name, quantization, source)
         self._stacks_turned = any(isinstance(kind, Experts) and kind.interleaved for kind in spec.kinds)
         self._last: tuple[str, Quantised] | None = None  # a fused matrix is asked for once for each part
         self._announced: set[str] = set()

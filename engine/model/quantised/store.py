@@ -26,13 +26,16 @@ _CHECKSUM_BYTES = 4
 
 
 class Store:
-    def __init__(self, name: str, quantization: str) -> None:
+    def __init__(self, name: str, quantization: str, source: str) -> None:
+        """`source` is the name by which the model's files are read."""
+        self._files = _files(source)
+        self._versions = _versions(self._files)
         path = Path(name).expanduser()
         origin = str(path.resolve()) if path.exists() else name
         label = re.sub(r"[^\w.-]", "-", Path(origin).name)[:100]
         model = f"{label}-{quantization}-{_digest(origin)}"
         self.folder = (
-            user_cache() / f"quantised-v{_VERSION}" / model / _digest(list(map(_identity, _files(name))))
+            user_cache() / f"quantised-v{_VERSION}" / model / _digest(list(map(_identity, self._files)))
         )
         self._writable = True
         with suppress(OSError):  # those of the checkpoint's earlier files
@@ -54,7 +57,8 @@ class Store:
         return Quantised.of(type, data) if intact and outputs in (None, rows) else None
 
     def write(self, key: str, matrix: Quantised) -> None:
-        if not self._writable:
+        # A matrix from a file that has changed meanwhile must not be kept as one of the earlier file's.
+        if not self._writable or _versions(self._files) != self._versions:
             return
         path, scratch = self._path(key, matrix.type, matrix.inputs), self.folder / f"{uuid.uuid4().hex}.part"
         try:
@@ -65,7 +69,11 @@ class Store:
             scratch.replace(path)
         except OSError as error:
             self._writable = False
-            logger.warning("The quantised weights cannot be kept, so each start makes them again: %s", error)
+            logger.warning(
+                "The quantised weights cannot be kept in %s (%s). They are served from memory, and each start "
+                "makes the missing ones again. XDG_CACHE_HOME chooses another folder.",
+                *(path, error.strerror or error),
+            )
             with suppress(OSError):
                 scratch.unlink()
 
@@ -81,6 +89,13 @@ def _files(name: str) -> list[Path]:
     if parts := find_parts(name):
         return [part.fetch() for part in parts]
     return sorted(file for file in hub.locate(name, hub.WEIGHTS).glob("*.safetensors*") if file.is_file())
+
+
+def _versions(files: list[Path]) -> list[tuple[int, int, int]] | None:
+    try:
+        return [(each.st_ino, each.st_size, each.st_mtime_ns) for each in map(Path.stat, files)]
+    except OSError:
+        return None
 
 
 def _identity(path: Path) -> tuple[object, ...]:

@@ -18,6 +18,7 @@ from engine.model.quantised import checkpoint
 from engine.model.quantised.matrix import Q4_0, Q4_K, Q6_K
 from engine.model.quantised.rounding import rounded_to
 from engine.model.spec import Runtime
+from tests.support.disks import small_disk
 from tests.support.engine import Engine
 from tests.support.models import VOCAB, random_prompts, spec_of, stock_logits
 
@@ -127,6 +128,15 @@ def test_a_cache_that_cannot_be_written_only_costs_time(tiny, weight_cache, log)
     weight_cache.write_text("not a folder")
     assert torch.equal(logits(tiny()), first)
     assert log.text.count("cannot be kept") == 1
+
+
+def test_a_full_disk_is_named_and_keeps_the_matrices_that_fit(tiny, weight_cache, log):
+    with small_disk(weight_cache, "size=48k"):
+        first = logits(tiny())
+        assert kept(weight_cache) and not list(weight_cache.rglob("*.part"))
+        assert torch.equal(logits(tiny()), first)
+    assert f"cannot be kept in {weight_cache}/" in log.text and "(No space left on device)" in log.text
+    assert torch.equal(logits(tiny()), first)
 
 
 def test_without_kernels_it_warns_that_nothing_is_saved(tiny, log):
