@@ -57,7 +57,7 @@ def choose_backend(config: ServerConfig) -> Choice:
     if as_stated:
         check_vllm_knows(name, config.trust_remote_code)
         _check_vllm_ranks(config, whole)
-        config = _with_room(config, whole)
+        config = _with_yarn(config, whole)
     spec = outline(name, tokenizer, config.max_model_len, config.trust_remote_code)
     spec = _with_tokenizer(spec, config, tokenizer)
     proposers: list[ProposerOptions] = list(config.speculative_config)
@@ -150,11 +150,10 @@ def _check_vllm_ranks(config: ServerConfig, whole: Any) -> None:
         )
 
 
-def _with_room(config: ServerConfig, whole: Any) -> ServerConfig:
-    """vLLM takes YaRN's stated positions as the limit, so it is told of those that the factor adds."""
-    length = config.max_model_len
-    if not length or os.environ.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "0").lower() in ("1", "true"):
-        return config
+def _with_yarn(config: ServerConfig, whole: Any) -> ServerConfig:
+    """vLLM takes YaRN's stated positions as the limit and ignores `attn_factor`, so it is told of both."""
+    unchecked = os.environ.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "0").lower() in ("1", "true")
+    length = None if unchecked else config.max_model_len
     check_length(config.model, whole, length)
     if not (overrides := yarn_overrides(whole, length)):
         return config

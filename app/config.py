@@ -14,14 +14,29 @@ from proposers.options import Count, Dtype, Hardware, Settings
 from proposers.registry import SpeculativeConfig
 
 _REVISION = r"^[^\s:]+$"  # a colon would begin the name of a GGUF quant
+_LEAST_TOP_P = 1e-6  # It keeps only the likeliest token, which is what 0 means.
 
 
 class SamplingDefaults(Settings):
-    temperature: float | None = Field(None, ge=0)
-    top_p: float | None = Field(None, gt=0, le=1)
+    """The limits are those of a request."""
+
+    temperature: float | None = Field(None, ge=0, le=100)
+    top_p: float | None = Field(None, ge=0, le=1)
     top_k: int | None = Field(None, ge=-1)
     min_p: float | None = Field(None, ge=0, le=1)
-    repetition_penalty: float | None = Field(None, gt=0)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _refuse_flags(cls, value: Any) -> Any:
+        if isinstance(value, bool):
+            raise ValueError("must be a number")
+        return value
+
+    @field_validator("top_p")
+    @classmethod
+    def _keep_one_token(cls, value: float | None) -> float | None:
+        return _LEAST_TOP_P if value == 0 else value
 
 
 class ServerConfig(HttpConfig, ChatConfig, Hardware):

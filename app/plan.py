@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from app.api.chat_format import ChatFormat
-from app.config import ServerConfig
+from app.config import SamplingDefaults, ServerConfig
+from app.cpu_memory import CpuSizing, runs_on_this_cpu
 from app.quantization import NATIVE, check_chosen, check_unquantised
 from app.scaling import scaling_options
 from app.vllm_settings import vllm_settings
@@ -30,6 +31,7 @@ class Plan:
     blueprint: Blueprint
     chat_format: ChatFormat
     reason: str | None  # why `backend: auto` chose vLLM
+    sizing: CpuSizing
 
     @property
     def gpus(self) -> int:
@@ -38,7 +40,7 @@ class Plan:
         return math.ceil(round(sum(n * own.gpu_fraction for _, n, own in wishes if own.device != "cpu"), 6))
 
     def json(self) -> dict[str, Any]:
-        blueprint, length = self.blueprint, self.blueprint.spec.max_model_len
+        blueprint, spec = self.blueprint, self.blueprint.spec
         shown = {"method", "backend", "model", "num_speculative_tokens"}
         return {
             "model": self.config.model,
@@ -47,7 +49,8 @@ class Plan:
             "reason": self.reason,
             "dtype": blueprint.dtype,
             "quantization": self.config.quantization or self.config.engine_args.get("quantization"),
-            "max_model_len": min(length, blueprint.runtime.kv_cache_tokens or length),
+            "max_model_len": spec.max_model_len,
+            **({"max_model_len_reason": spec.length_reason} if spec.length_reason else {}),
             "tensor_parallel_size": blueprint.tensor_parallel_size,
             "num_replicas": blueprint.num_replicas,
             "gpus": self.gpus,
@@ -107,19 +110,47 @@ def _make_plan(config: ServerConfig) -> Plan:
         max_num_seqs=config.max_num_seqs,
         max_num_batched_tokens=config.max_num_batched_tokens,
     )
-    defaults = _sampling_defaults(config)
-    return Plan(config, proposers, blueprint, ChatFormat.of(tokenizer, config, defaults), choice.reason)
+    sizing = CpuSizing.of(config, blueprint)
+    blueprint = sizing.on_this_machine(blueprint) if runs_on_this_cpu(config) else sizing.on_gpus(blueprint)
+    return Plan(config, proposers, blueprint, _chat_format(config, tokenizer), choice.reason, sizing)
+
+
+def _chat_format(config: ServerConfig, tokenizer: Any) -> ChatFormat:
+    from engine.model.gguf_files.chat_templates import with_bos
+    from engine.model.gguf_files.naming import find_parts
+
+    chat = ChatFormat.of(tokenizer, config, _sampling_defaults(config))
+    if (
+        config.chat_template
+        and find_parts(config.tokenizer_source or config.source)
+        and tokenizer.add_bos_token
+    ):
+        # A template that was written for llama.cpp leaves BOS to the tokenizer, as the file's own may.
+        templates = {name: with_bos(text, tokenizer.bos_token) for name, text in chat.templates.items()}
+        return replace(chat, templates=templates)
+    return chat
 
 
 def _sampling_defaults(config: ServerConfig) -> dict[str, float]:
-    from engine.model.config import sampling_defaults, sampling_defaults_in
+    """A file's values are held to the rules of the config's own, since every request may get them."""
+    from engine.model import generation
 
     overrides = config.override_generation_config.model_dump(exclude_none=True)
-    if config.generation_config == "auto":
-        return sampling_defaults(config.source) | overrides
-    return (
-        {} if config.generation_config == "none" else sampling_defaults_in(config.generation_config)
-    ) | overrides
+    if config.generation_config == "none":
+        return overrides
+    own = config.generation_config == "auto"
+    source = config.source if own else config.generation_config
+    stated = generation.generation_config(source) if own else generation.generation_config_in(source)
+    used = {
+        key: stated[key] for key in SamplingDefaults.model_fields if key in stated and key not in overrides
+    }
+    try:
+        return SamplingDefaults.parse(used).model_dump(exclude_none=True) | overrides
+    except ConfigError as error:
+        raise ConfigError(
+            f"{generation.origin(source)} has a sampling default that cannot be used: "
+            f"{str(error).removeprefix('Invalid config: ')}. Replace it with override_generation_config."
+        ) from None
 
 
 def plan_to_start(config: ServerConfig) -> Plan:

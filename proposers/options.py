@@ -150,6 +150,7 @@ class WorkerOptions(ProposerOptions, Hardware):
             kv_cache_tokens=self.kv_cache_tokens
             or (target.kv_cache_tokens and target.kv_cache_tokens * replicas),
             gpu_memory_share=target.share_for(self.gpu_fraction),
+            footprint=None,
             taps=(),
         )
 

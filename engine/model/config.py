@@ -1,6 +1,5 @@
 """Reads a model's config, and what any backend needs to know from it."""
 
-import json
 import math
 from pathlib import Path
 from typing import Any
@@ -9,10 +8,10 @@ from safetensors import SafetensorError, safe_open
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
 from engine.errors import ConfigError
-from engine.model import hub
-from engine.model.gguf_files import settings
-from engine.model.gguf_files.architectures import config_of
+from engine.model import generation, hub, yarn
+from engine.model.gguf_files.architectures import config_of, possible_window
 from engine.model.gguf_files.model import find_gguf
+from engine.model.hub import read_json
 from engine.model.spec import ModelSpec
 
 # The names that configs give to one thing, the usual one first.
@@ -104,21 +103,6 @@ def head_counts(config: Any) -> tuple[int, int] | None:
     return (heads, text.get("num_key_value_heads") or heads) if isinstance(heads, int) else None
 
 
-def sampling_defaults(name: str) -> dict[str, float]:
-    stated = _generation_config(name)
-    keys = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-    return {key: stated[key] for key in keys if stated.get(key) is not None}
-
-
-def sampling_defaults_in(folder: str) -> dict[str, float]:
-    if not Path(folder, "generation_config.json").expanduser().is_file():
-        raise ConfigError(
-            f"generation_config is {folder!r}, which is not auto, none, vllm, "
-            "or a folder with a generation_config.json."
-        )
-    return sampling_defaults(folder)
-
-
 def check_length(name: str, config: Any, max_model_len: int | None) -> None:
     """Rotary scaling reaches past the stated positions, which a user who adds it seldom raises."""
     if not (max_model_len and (positions := _positions(config))):
@@ -133,43 +117,36 @@ def check_length(name: str, config: Any, max_model_len: int | None) -> None:
         raise ConfigError(f"max_model_len is {max_model_len}, but {name!r} has only {positions} positions.")
 
 
-def yarn_overrides(config: Any, max_model_len: int) -> dict[str, Any]:
-    """The changes with which a config states the positions that YaRN adds, if so many are wanted."""
-    rope = _rope(config)
-    if rope["rope_type"] != "yarn" or max_model_len <= (positions := _positions(config) or max_model_len):
-        return {}
-    rope = {"original_max_position_embeddings": positions} | rope
-    changes: dict[str, Any] = {"max_position_embeddings": max_model_len, "rope_parameters": rope}
-    return next(({key: changes} for key in _TEXT_PARTS if getattr(config, key, None)), changes)
+def yarn_overrides(config: Any, max_model_len: int | None) -> dict[str, Any]:
+    """The changes with which a config states YaRN's scale, and as many of its positions as are wanted."""
+    rope, positions = _rope(config), _positions(config)
+    changes: dict[str, Any] = {}
+    if scale := yarn.stated_scale(rope):
+        changes["rope_parameters"] = rope | scale
+    if rope["rope_type"] == "yarn" and max_model_len and positions and max_model_len > positions:
+        rope = {"original_max_position_embeddings": positions} | rope | scale
+        changes = {"max_position_embeddings": max_model_len, "rope_parameters": rope}
+    return changes and next(({key: changes} for key in _TEXT_PARTS if getattr(config, key, None)), changes)
 
 
 def outline_of(name: str, config: Any, tokenizer: Any, max_model_len: int | None) -> ModelSpec:
-    raw, text, rope = read_config(name), text_config(config), _rope(config)
-    if rope.get("rope_type") == "longrope":  # past this it needs other frequencies, at every position
-        max_model_len = max_model_len or rope.get("original_max_position_embeddings")
-    if not (max_model_len := max_model_len or _positions(config)):
-        raise ConfigError(f"The config of {name!r} states no context length. Set max_model_len.")
+    raw, text = read_config(name), text_config(config)
+    length, length_reason = (max_model_len, None) if max_model_len else _default_length(name, config)
+    vocab_size = min(_size(name, text, _VOCABULARY), max(tokenizer.get_vocab().values()) + 1)
     # The class of a multimodal config has a default of its own, which says nothing of this text model.
     tying = config if "tie_word_embeddings" in raw or not hasattr(text, "tie_word_embeddings") else text
     return ModelSpec(
         name=name,
         dtype=_dtype(name, raw),
-        vocab_size=min(_size(name, text, _VOCABULARY), max(tokenizer.get_vocab().values()) + 1),
-        max_model_len=max_model_len,
+        vocab_size=vocab_size,
+        max_model_len=length,
         tied_head=bool(getattr(tying, "tie_word_embeddings", False)),
-        eos_token_ids=_eos_token_ids(name, raw, tokenizer),
+        eos_token_ids=generation.eos_token_ids(name, _stated_parts(raw), tokenizer),
         width=_size(name, text, _WIDTH),
         layer_count=_size(name, text, _LAYERS),
+        suppress_token_ids=generation.suppress_token_ids(name, vocab_size),
+        length_reason=length_reason,
     )
-
-
-def read_json(name: str, path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except FileNotFoundError:
-        raise ConfigError(f"Model {name!r} has no {path.name}.") from None
-    except (OSError, ValueError, TypeError) as error:
-        raise ConfigError(f"The {path.name} of {name!r} is not a JSON object: {error}") from None
 
 
 def one_line(error: Exception) -> str:
@@ -234,19 +211,24 @@ def _stored_dtype(folder: Path) -> str | None:
         return None
 
 
-def _generation_config(name: str) -> dict[str, Any]:
-    if gguf := find_gguf(name):
-        return settings.sampling(gguf)
-    path = hub.locate(name, hub.DESCRIPTION) / "generation_config.json"
-    return read_json(name, path) if path.exists() else {}
-
-
-def _eos_token_ids(name: str, raw: dict[str, Any], tokenizer: Any) -> frozenset[int]:
-    """Only what the files state: the default of a config's class may be an ordinary token here."""
-    if gguf := find_gguf(name):
-        return settings.stop_tokens(gguf, tokenizer.get_added_vocab())
-    generation = _generation_config(name)
-    sources = _stated_parts(raw) if generation.get("eos_token_id") is None else [generation]
-    stated = [*(source.get("eos_token_id") for source in sources), tokenizer.eos_token_id]
-    ids = [token for each in stated for token in (each if isinstance(each, list) else [each])]
-    return frozenset(token for token in ids if token is not None)
+def _default_length(name: str, config: Any) -> tuple[int, str | None]:
+    """The context that is served unless one is asked for, and the reason if the model states a longer one."""
+    positions, rope = _positions(config), _rope(config)
+    if rope.get("rope_type") == "longrope" and (trained := rope.get("original_max_position_embeddings")):
+        reason = (
+            f"Past {trained} tokens the model needs other rotary frequencies at every position. "
+            f"Set max_model_len, up to {positions}, to use those."
+        )
+        return trained, reason if positions and trained < positions else None
+    if not positions:
+        raise ConfigError(f"The config of {name!r} states no context length. Set max_model_len.")
+    if not isinstance(positions, int) or positions < 1:
+        raise ConfigError(
+            f"The config of {name!r} states {positions!r} as its context length. Set max_model_len."
+        )
+    if (gguf := find_gguf(name)) and (window := possible_window(gguf)) and window < positions:
+        return window, (
+            f"The file does not tell whether the model has a sliding window of {window} tokens. "
+            f"If it has none, set max_model_len, up to {positions}."
+        )
+    return positions, None

@@ -2,6 +2,7 @@
 
 import codecs
 import functools
+import json
 import os
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,7 +11,7 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, cast
+from typing import Any, BinaryIO, NamedTuple, cast
 from urllib.parse import quote
 
 from huggingface_hub import HfApi, HfFileSystem, RepoFile, constants, hf_hub_download, snapshot_download
@@ -100,6 +101,15 @@ def explained(error: BaseException, name: str, failure: str) -> ConfigError:
     unknown = any(isinstance(each, RepositoryNotFoundError) for each in causes)
     line = str(error).strip().partition("\n")[0]
     return ConfigError(f"{failure} ({line})" + ". If it is private, set HF_TOKEN." * unknown)
+
+
+def read_json(name: str, path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except FileNotFoundError:
+        raise ConfigError(f"Model {name!r} has no {path.name}.") from None
+    except (OSError, ValueError, TypeError) as error:
+        raise ConfigError(f"The {path.name} of {name!r} is not a JSON object: {error}") from None
 
 
 def weight_files(name: str) -> list[str] | None:

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from engine.errors import ConfigError
 from engine.model import hub
-from engine.model.config import read_json
 from engine.model.digests import DigestMethod, digest_of
 from engine.model.gguf_files.naming import Part, find_parts
 from engine.model.spec import FileIdentity, ModelSpec, WeightIdentity
@@ -62,7 +61,7 @@ def _parts(name: str, backend: str) -> list[Part]:
         files = [*hub.among_weights(present), *(file for file in _CONFIGS if file in present)]
         files = [file for file in files if "/" not in file]
     elif hub.INDEX in present:
-        shards = read_json(name, hub.locate(name, [hub.INDEX]) / hub.INDEX).get("weight_map")
+        shards = hub.read_json(name, hub.locate(name, [hub.INDEX]) / hub.INDEX).get("weight_map")
         files = [hub.INDEX, *sorted({*map(str, shards.values())} if isinstance(shards, dict) else ())]
     else:
         files = sorted(file for file in present if any(fnmatch(file, own) for own in hub.WEIGHTS))

@@ -15,6 +15,7 @@ from engine.model.blocks import BLOCK_TOKENS, blocks_for
 from engine.model.cache import KVCache, recurrent_layers
 from engine.model.checkpoint import Tensors, download_weights, open_tensors
 from engine.model.decoder import Decoder
+from engine.model.footprint import machine_memory
 from engine.model.formats import WeightFormat
 from engine.model.fused import FusedDecoder, can_fuse
 from engine.model.identity import same_weights
@@ -152,6 +153,10 @@ class Loader:
 
     def _blocks(self, sequences: int) -> int:
         spec, runtime, shard = self.spec, self.runtime, self.shard
+        if runtime.footprint and runtime.device == "cpu" and not runtime.kv_cache_tokens:
+            return self._agreed(
+                blocks_for(runtime.footprint.cache_tokens(machine_memory(), spec.max_model_len))
+            )
         if runtime.kv_cache_tokens or runtime.device == "cpu":
             return blocks_for(runtime.kv_cache_tokens or CPU_CACHE_TOKENS)
         room = self._room() - sequences * self._sequence_bytes()
@@ -192,7 +197,20 @@ def load_target(spec: ModelSpec, runtime: Runtime, shard: Shard | None = None) -
     with same_weights(spec) as source:
         download_weights(source)
         weights = loader.open(spec, target=True, source=source).load()
-    return loader.decoder(weights)
+    decoder = loader.decoder(weights)
+    if loader.shard.rank == 0:
+        _log_context(spec, runtime, decoder.cache.blocks * BLOCK_TOKENS)
+    return decoder
+
+
+def _log_context(spec: ModelSpec, runtime: Runtime, cache_tokens: int) -> None:
+    context, reason = spec.max_model_len, spec.length_reason
+    if cache_tokens < context:
+        reason = f"The model has {context} positions, but the cache holds no more."
+        if runtime.footprint:
+            reason = runtime.footprint.length_reason(machine_memory(), context)
+    served = f"The context is {min(context, cache_tokens)} tokens, and the KV cache holds {cache_tokens}."
+    logger.info("%s", f"{served} {reason}" if reason else served)
 
 
 def time_passes(

@@ -2,12 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, field, fields, replace
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from engine.errors import ConfigError
 from engine.model.kinds import Kind, LayerSpec, Norms
 
-CPU_CACHE_TOKENS = 8192
+if TYPE_CHECKING:
+    from engine.model.footprint import Footprint
+
+CPU_CACHE_TOKENS = (
+    8192  # The usual cache on a CPU. A shorter context gets it too, for several requests at once.
+)
 _MOST_RANKS = 128
 # A tap is a place at which hidden states are kept: tap i is the stream on entering layer i.
 FINAL = 1 << 20  # the tap after the last norm
@@ -96,7 +101,10 @@ class Runtime:
     # What plain weights are rounded to as they load: int8, int4, or auto for int8 in the CPU kernels alone.
     quantization: str | None = None
     cpu_kernels: bool = True
-    kv_cache_tokens: int | None = None  # None sizes the cache from free GPU memory
+    kv_cache_tokens: int | None = (
+        None  # None sizes the cache from free GPU memory, or on a CPU by `footprint`
+    )
+    footprint: "Footprint | None" = None  # of all the workers on this one's node
     gpu_memory_utilization: float | None = None  # of a worker's part of its GPU, if the user has said
     gpu_memory_share: float = 0.9
     enable_prefix_caching: bool = True

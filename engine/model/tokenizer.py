@@ -9,7 +9,7 @@ from transformers import AutoTokenizer, PreTrainedConfig, TokenizersBackend
 
 from engine.errors import ConfigError
 from engine.model import hub
-from engine.model.config import load_config, one_line, read_json
+from engine.model.config import load_config, one_line
 from engine.model.gguf_files.model import find_gguf
 from engine.model.gguf_files.vocabulary import tokenizer_of
 
@@ -103,7 +103,7 @@ def _template_beside(name: str, folder: Path) -> str | None:
     if (file := folder / "chat_template.jinja").exists():
         return file.read_text("utf-8")
     if (file := folder / "chat_template.json").exists():
-        return read_json(name, file).get("chat_template")
+        return hub.read_json(name, file).get("chat_template")
     if mistral := _mistral_file(folder):
         from mistral_common.integrations.chat_templates.chat_templates import (
             convert_tokenizer_to_chat_template,

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 
+from app.api.template_runner import render
 from app.cli.serve_config import serve_config
 from app.config import ServerConfig
 from app.plan import plan_to_start
@@ -37,6 +38,15 @@ def test_a_file_brings_its_template_and_sampling_defaults(tiny, tmp_path):
     assert chat.templates == {"default": "{{ bos_token }}", "tool_use": "{{ tools }}"}
     assert chat.special_tokens["bos_token"] == "<s>"
     assert chat.sampling_defaults == {"temperature": 0.6, "top_k": 20}
+
+
+@pytest.mark.parametrize("override", [None, "Q: {{ messages[0].content }}"])
+def test_a_chat_begins_with_bos_though_its_template_leaves_that_to_the_tokenizer(tiny, tmp_path, override):
+    stated = {"tokenizer.chat_template": "{{ messages[0].content }}", "tokenizer.ggml.add_bos_token": True}
+    name = write_gguf(tmp_path / "a.gguf", tiny(), None, stated)
+    chat = plan_to_start(ServerConfig(model=name, chat_template=override)).chat_format
+    text = render(chat.templates["default"], [{"role": "user", "content": "Hi"}], chat.special_tokens)
+    assert text == ("<s>Q: Hi" if override else "<s>Hi")
 
 
 @pytest.mark.parametrize("name", ["model.GGUF", "sha256-1f", "eagle3-lookalike.gguf"])

@@ -136,6 +136,7 @@ def _settings(loaded, config):
     own["rope.scaling.original_context_length"] = rope.get("original_max_position_embeddings")
     if kind in ("linear", "yarn"):
         own |= {"rope.scaling.type": kind, "rope.scaling.factor": rope["factor"]}
+        own["rope.scaling.yarn_attn_factor"] = rope.get("attention_factor", rope.get("attn_factor"))
     elif kind == "llama3":
         scaled, _ = transformers.modeling_rope_utils.ROPE_INIT_FUNCTIONS[kind](loaded)
         extra["rope_freqs.weight"] = rope["rope_theta"] ** -(np.arange(0, dim, 2) / dim) / scaled.numpy()

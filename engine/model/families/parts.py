@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from engine.errors import ConfigError
+from engine.model import yarn
 from engine.model.kinds import Attention, Kind, LayerSpec, Mlp, Norms, Rotary, Sublayer
 from engine.model.spec import ModelSpec
 
@@ -55,7 +56,7 @@ def rotary(
     frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](
         config, seq_len=outline.max_model_len, layer_type=layer_type
     )
-    return Rotary(tuple(frequencies.tolist()), float(scale))
+    return Rotary(tuple(frequencies.tolist()), float(yarn.stated_scale(rope).get("attention_factor", scale)))
 
 
 def mlp(config: Any, outline: ModelSpec, width: int | None = None, activation: str | None = None) -> Mlp:

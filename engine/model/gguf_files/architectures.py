@@ -12,6 +12,7 @@ from engine.errors import ConfigError
 from engine.model.gguf_files import changes, settings
 from engine.model.gguf_files.changes import Change
 from engine.model.gguf_files.model import GgufModel
+from engine.model.gguf_files.validation import check_settings
 
 Config = dict[str, Any]
 
@@ -73,6 +74,8 @@ _QWEN35_JOINED = {
     "ssm_beta_alpha": ("ssm_beta", "ssm_alpha", "ssm.time_step_rank"),
 }
 _GEMMA3_27B_LAYERS = 62
+_MISTRAL_WINDOW = 4096
+_MISTRAL_SIZES = {"block_count": 32, "embedding_length": 4096, "feed_forward_length": 14336}
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,6 +86,7 @@ class Architecture:
     # Matrices that some converters store end to end: the two names, and the setting with the second's rows.
     joined: Mapping[str, tuple[str, str, str]] = field(default_factory=dict)
     swallows_space: bool = False  # whether its markers take the white space after them, which no file says
+    partial_rotary: bool = False  # whether it can leave a part of each head unrotated
 
     def name_of(self, tensor: str) -> str | None:
         """Ours, for a tensor of a layer."""
@@ -93,10 +97,39 @@ class Architecture:
 
 
 def _llama(model: GgufModel) -> Config:
-    """Mistral's files are called llama too, and state no window."""
-    if not model.get("expert_count", 0):
-        return {"model_type": "llama"}
-    return {"model_type": "mixtral", "sliding_window": None} | settings.experts(model, "num_local_experts")
+    """Mistral's files are called llama too, and the converter states no window for them."""
+    window = model.get("attention.sliding_window", _MISTRAL_WINDOW if _is_first_mistral(model) else 0) or None
+    if model.get("expert_count", 0):
+        return {"model_type": "mixtral", "sliding_window": window} | settings.experts(
+            model, "num_local_experts"
+        )
+    return {"model_type": "mistral", "sliding_window": window} if window else {"model_type": "llama"}
+
+
+def _may_be_first_mistral(model: GgufModel) -> bool:
+    """Mistral 7B v0.1 reaches far by its window, where other models change their rotary frequencies."""
+    heads, rope = model.get("attention.head_count"), settings.rope(model)
+    unchanged = rope["rope_type"] == "default" and rope["rope_theta"] == 10_000
+    return bool(
+        unchanged
+        and model.get("attention.head_count_kv", heads) != heads
+        and not model.get("expert_count", 0)
+    )
+
+
+def _is_first_mistral(model: GgufModel) -> bool:
+    sizes = {key: model.get(key, None) for key in _MISTRAL_SIZES}
+    return sizes == _MISTRAL_SIZES and _may_be_first_mistral(model)
+
+
+def possible_window(model: GgufModel) -> int | None:
+    """A sliding window that the original may have, though the file does not settle it and so none is used."""
+    stated: int | None = model.get("attention.sliding_window", None)
+    if model.architecture == "llama":
+        unsure = stated is None and _may_be_first_mistral(model) and not _is_first_mistral(model)
+        return _MISTRAL_WINDOW if unsure else None
+    # Qwen's configs state a window whether or not any layer has it, and a file does not say which layers do.
+    return None if "sliding_window" in config_of(model) else stated
 
 
 def _qwen3_moe(model: GgufModel) -> Config:
@@ -145,10 +178,10 @@ def _glm4_moe(model: GgufModel) -> Config:
         "model_type": "glm4_moe",
         "moe_intermediate_size": model.get("expert_feed_forward_length"),
         "n_shared_experts": model.get("expert_shared_count", 0),
-        "n_group": model.get("expert_group_count", 1),
-        "topk_group": model.get("expert_group_used_count", 1),
+        "n_group": model.get("expert_group_count", 0) or 1,
+        "topk_group": model.get("expert_group_used_count", 0) or 1,
         "first_k_dense_replace": model.get("leading_dense_block_count", 0),
-        "routed_scaling_factor": model.get("expert_weights_scale", 1.0),
+        "routed_scaling_factor": model.get("expert_weights_scale", 0) or 1.0,
         "norm_topk_prob": model.get("expert_weights_norm", False),
         "use_qk_norm": "blk.0.attn_q_norm.weight" in model.tensors,
         "rope_parameters": {"partial_rotary_factor": 1.0} | settings.rope(model),
@@ -223,13 +256,19 @@ ARCHITECTURES = {
     "qwen2": Architecture(lambda _: {"model_type": "qwen2"}),
     "qwen3": Architecture(lambda _: {"model_type": "qwen3"}),
     "qwen3moe": Architecture(_qwen3_moe),
-    "phi3": Architecture(_phi3, {"ffn_up": "mlp.gate_up_proj"}, swallows_space=True),
+    "phi3": Architecture(_phi3, {"ffn_up": "mlp.gate_up_proj"}, swallows_space=True, partial_rotary=True),
     "gemma3": Architecture(_gemma3, _GEMMA_NAMES, changes.raised_norms),
-    "gemma4": Architecture(_gemma4, _GEMMA4_NAMES),
-    "qwen35": Architecture(_qwen35, _QWEN35_NAMES, changes.tiled_value_heads, _QWEN35_JOINED),
-    "qwen35moe": Architecture(_qwen35_moe, _QWEN35_NAMES, changes.tiled_value_heads, _QWEN35_JOINED),
+    "gemma4": Architecture(_gemma4, _GEMMA4_NAMES, partial_rotary=True),
+    "qwen35": Architecture(
+        _qwen35, _QWEN35_NAMES, changes.tiled_value_heads, _QWEN35_JOINED, partial_rotary=True
+    ),
+    "qwen35moe": Architecture(
+        _qwen35_moe, _QWEN35_NAMES, changes.tiled_value_heads, _QWEN35_JOINED, partial_rotary=True
+    ),
     "gpt-oss": Architecture(_gpt_oss, {"attn_sinks.weight": "self_attn.sinks"}),
-    "glm4moe": Architecture(_glm4_moe, {"exp_probs_b.bias": "mlp.gate.e_score_correction_bias"}),
+    "glm4moe": Architecture(
+        _glm4_moe, {"exp_probs_b.bias": "mlp.gate.e_score_correction_bias"}, partial_rotary=True
+    ),
 }
 
 
@@ -250,6 +289,7 @@ def config_of(model: GgufModel) -> Config:
     if model.get("attention.causal", True) is False:
         raise ConfigError(f"Model {model.name!r} has bidirectional attention, and does not generate text.")
     try:
+        check_settings(model, architecture.partial_rotary)
         return settings.usual(model) | architecture.config(model)
     except (TypeError, ValueError, ZeroDivisionError) as error:  # as from a list where a number belongs
         raise ConfigError(

@@ -1,10 +1,11 @@
-"""Finds a missing or misshapen tensor from the headers alone, by loading a model that has no numbers."""
+"""Finds a missing, misshapen or unused tensor from the headers alone, by loading a model without numbers."""
 
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 
+from engine.errors import ConfigError
 from engine.model.checkpoint import Shape, Tensors
 from engine.model.formats import Piece, WeightFormat
 from engine.model.gguf_files.model import GgufModel
@@ -19,6 +20,10 @@ from engine.model.weights import WeightLoader
 class _Shapes(GgufTensors):
     """torch's meta device would do too, but its first operation imports for seconds."""
 
+    def __init__(self, model: GgufModel) -> None:
+        super().__init__(model, torch.float32)
+        self.unused = {ours: view.key for ours, view in self._views.items()}
+
     def read(
         self, key: str, shape: Shape, *index: slice | int, dtype: torch.dtype | None = None
     ) -> torch.Tensor:
@@ -26,6 +31,7 @@ class _Shapes(GgufTensors):
         return (whole[:1] if whole.dim() > 1 else whole).clone()  # a layer may change it in place
 
     def matrix(self, key: str, shape: Shape, *index: slice | int) -> torch.Tensor:
+        self.unused.pop(key, None)
         return torch.zeros(()).expand(np.broadcast_to(0, self._view(key, shape).stored.shape)[index].shape)
 
 
@@ -45,4 +51,11 @@ class _NoFormat(WeightFormat):
 
 def check_tensors(model: GgufModel, spec: ModelSpec) -> None:
     nothing = _NoFormat(torch.device("cpu"), torch.float32)
-    WeightLoader(spec, _Shapes(model, torch.float32), Shard(), nothing).load()
+    WeightLoader(spec, shapes := _Shapes(model), Shard(), nothing).load()
+    # A layer that reads the keys and values of an earlier one may still have projections of its own.
+    sharing = range(spec.layer_count - model.get("attention.shared_kv_layers", 0), spec.layer_count)
+    spare = tuple(f"blk.{index}.attn_{each}" for index in sharing for each in "kv")
+    if unused := [key for key in shapes.unused.values() if not key.startswith(spare)]:
+        raise ConfigError(
+            f"Model {model.name!r} has the tensor {unused[0]}, which its metadata leaves unused."
+        )

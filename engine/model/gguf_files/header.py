@@ -21,6 +21,7 @@ from engine.errors import ConfigError
 
 _VERSIONS = (2, 3)
 _VOCABULARY = "tokenizer.ggml."
+SUPPRESS_TOKENS = f"{_VOCABULARY}suppress_tokens"
 _CHUNK = 1 << 20
 _LENGTH = struct.Struct("<Q")
 _NUMBERS = {kind: np.dtype(own).newbyteorder("<") for kind, own in gguf.GGUFReader.gguf_scalar_to_np.items()}
@@ -63,7 +64,7 @@ def read_header(name: str, file: BinaryIO, vocabulary: bool = False) -> Header:
     metadata = {}
     for _ in range(key_count):
         key, (kind,) = stream.string(), stream.unpack("<I")
-        wanted = vocabulary or not key.startswith(_VOCABULARY)
+        wanted = vocabulary or key == SUPPRESS_TOKENS or not key.startswith(_VOCABULARY)
         if (value := stream.value(kind, wanted)) is not None:
             metadata[key] = value
     listed = [stream.tensor() for _ in range(tensor_count)]

@@ -26,7 +26,7 @@ class GgufModel:
         if (count := self.metadata.get("split.count") or 1) != len(parts):
             raise ConfigError(
                 f"Model {name!r} is split into {count} files, but its name stands for {len(parts)}. "
-                f"Their names must end as in -00001-of-{count:05}.gguf."
+                f"Their names must end as in -00001-of-{count!s:0>5}.gguf."
             )
         self.architecture = str(self.metadata.get("general.architecture"))
 
@@ -36,6 +36,16 @@ class GgufModel:
         if (value := self.metadata.get(key, default)) is _REQUIRED:
             raise ConfigError(f"The metadata of {self.name!r} lacks {key}.")
         return value
+
+    def token_id(self, kind: str) -> int | None:
+        """Of a special token, such as `bos`."""
+        key = f"tokenizer.ggml.{kind}_token_id"
+        if (stated := self.metadata.get(key)) is not None and type(stated) is not int:
+            raise ConfigError(
+                f"The metadata of {self.name!r} has {stated!r:.80} as {key}, which is not a token id."
+            )
+        # Converters write -1, with or without its sign, for a token that the model lacks.
+        return stated if stated is None or 0 <= stated < 1 << 31 else None
 
     def shape(self, key: str) -> tuple[int, ...]:
         if key not in self.tensors:

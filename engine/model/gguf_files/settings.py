@@ -1,24 +1,22 @@
 """The metadata that most architectures state in the same way, under transformers' names."""
 
+import re
 from collections import Counter
 from typing import Any
 
 from engine.errors import ConfigError
+from engine.model import yarn
+from engine.model.gguf_files.header import SUPPRESS_TOKENS
 from engine.model.gguf_files.model import GgufModel
+from engine.model.gguf_files.stop_names import named_stops
 
 _DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
 _YARN = {
-    "yarn_attn_factor": "attention_factor",
     "yarn_beta_fast": "beta_fast",
     "yarn_beta_slow": "beta_slow",
     "yarn_truncate": "truncate",
 }
-# A file has room for three stop tokens, and often leaves out the end of a turn. llama.cpp goes by names too.
-_STOPS = (
-    *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>"),
-    *("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>", "<|return|>", "<|call|>"),
-)
 
 
 def usual(model: GgufModel) -> dict[str, Any]:
@@ -69,38 +67,55 @@ def rope(model: GgufModel) -> dict[str, Any]:
         plain["partial_rotary_factor"] = (turned + 0.5) / head_dim(model)  # its product is rounded down
     positions = model.get("context_length")
     trained = model.get("rope.scaling.original_context_length", positions)
-    if "rope_freqs.weight" in model.tensors:  # Llama 3's scaling, as a divisor for each frequency
-        divisors = model.numbers("rope_freqs.weight")
-        return plain | _divided(divisors, divisors, positions, positions, 1.0)
+    scale = model.get("rope.scaling.attn_factor", 1.0)  # llama.cpp applies it with any kind of scaling
     if "rope_factors_long.weight" in model.tensors:
         short, long = (model.numbers(f"rope_factors_{each}.weight") for each in ("short", "long"))
-        return plain | _divided(short, long, trained, positions, model.get("rope.scaling.attn_factor", 1.0))
+        return plain | _divided(short, long, trained, positions, scale)
     kind = model.get("rope.scaling.type", "linear")
-    factor = model.get("rope.scaling.factor", model.get("rope.scale_linear", 0))
-    if kind == "none" or not factor:
-        return plain
-    if kind == "linear":
-        return plain | {"rope_type": kind, "factor": factor}
-    if kind != "yarn":
+    factor = 0 if kind == "none" else model.get("rope.scaling.factor", model.get("rope.scale_linear", 0))
+    if factor and kind not in ("linear", "yarn"):
         raise ConfigError(f"Model {model.name!r} uses the unknown rotary scaling {kind}.")
-    stated = {ours: model.get(f"rope.scaling.{key}", None) for key, ours in _YARN.items()}
-    yarn = {"rope_type": kind, "factor": factor, "original_max_position_embeddings": trained}
-    return plain | yarn | {key: value for key, value in stated.items() if value is not None}
+    if factor and kind == "yarn":
+        stated = {ours: model.get(f"rope.scaling.{key}", None) for key, ours in _YARN.items()}
+        own = {"rope_type": kind, "factor": factor, "original_max_position_embeddings": trained}
+        own["attention_factor"] = scale * _yarn_scale(model, factor)
+        return plain | own | {key: value for key, value in stated.items() if value is not None}
+    divided = "rope_freqs.weight" in model.tensors  # Llama 3's scaling, as a divisor for each frequency
+    if divided or scale != 1:
+        divisors = model.numbers("rope_freqs.weight") if divided else [1.0] * (turned // 2)
+        divisors = [divisor * (factor or 1) for divisor in divisors]
+        return plain | _divided(divisors, divisors, positions, positions, scale)
+    return plain | {"rope_type": kind, "factor": factor} if factor else plain
 
 
-def sampling(model: GgufModel) -> dict[str, Any]:
+def generation(model: GgufModel) -> dict[str, Any]:
     """As a generation_config.json would state it."""
     prefix = "general.sampling."
     stated = {key.removeprefix(prefix): value for key, value in model.metadata.items() if prefix in key}
-    return {_SAMPLING.get(key, key): value for key, value in stated.items()}
+    suppressed = {"suppress_tokens": model.metadata.get(SUPPRESS_TOKENS)}
+    return {_SAMPLING.get(key, key): value for key, value in stated.items()} | suppressed
 
 
 def stop_tokens(model: GgufModel, added: dict[str, int]) -> frozenset[int]:
-    stated = [model.metadata.get(f"tokenizer.ggml.{kind}_token_id") for kind in ("eos", "eot", "eom")]
-    stops = {*stated, *map(added.get, _STOPS)}
-    if "<|return|>" in added:  # in gpt-oss's format, an answer has several messages, and this ends each
-        stops.discard(added.get("<|end|>"))
-    return frozenset(token for token in stops if token is not None)
+    stated = [model.token_id(kind) for kind in ("eos", "eot", "eom")]
+    stops = {token for token in stated if token is not None} | named_stops(added)
+    if "<|return|>" in added:  # Some files of gpt-oss state the end of a message as the end of a turn.
+        stops -= {added.get("<|end|>")}
+    return frozenset(stops)
+
+
+def _yarn_scale(model: GgufModel, factor: float) -> float:
+    """The converter stores either `attention_factor` or `attn_factor` under one key, and does not say which.
+
+    The first is the whole scale, which YaRN never puts below 1. The second multiplies the usual scale.
+    """
+    usual = yarn.usual_scale(factor)
+    if (stated := model.get("rope.scaling.yarn_attn_factor", None)) is not None:
+        return float(stated * usual if stated < 1 else stated)
+    # The well-known files of this model are from a converter that left its `attn_factor` out.
+    if re.search("R1.0528.Qwen3", str(model.metadata.get("general.name")), re.I):
+        return 1.0
+    return usual / yarn.usual_scale(factor, model.get("rope.scaling.yarn_log_multiplier", 0))
 
 
 def _divided(

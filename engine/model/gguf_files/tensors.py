@@ -154,6 +154,18 @@ class GgufTensors:
         self._reported = True
 
 
+def loaded_bytes(model: GgufModel, number_bytes: float, in_blocks: bool) -> int:
+    """The memory of all tensors. A number that does not stay in a block takes `number_bytes`."""
+    total = 0.0
+    for stored in model.tensors.values():
+        if stored.type.name in _PLAIN or not in_blocks:
+            total += math.prod(stored.shape) * number_bytes
+        else:
+            kind = BLOCK_TYPES.get(stored.type.name, Q8_0)
+            total += math.prod(stored.shape) * kind.nbytes / kind.size
+    return int(total)
+
+
 def _are_columns(view: _View, index: list[slice | int]) -> bool:
     return len(view.stored.shape) == 2 and any(isinstance(each, slice) and not each.step for each in index)
 

@@ -13,7 +13,9 @@ from transformers import TokenizersBackend
 
 from engine.errors import ConfigError
 from engine.model.gguf_files.architectures import architecture_of
+from engine.model.gguf_files.chat_templates import templates_of
 from engine.model.gguf_files.model import GgufModel
+from engine.model.gguf_files.stop_names import STOP_NAMES
 
 # GGUF names each kind of tokenizer after the first model that had it.
 _BYTE_PAIRS, _SCORED_PIECES, _MERGED_PIECES = "gpt2", "llama", "gemma4"
@@ -77,15 +79,22 @@ def tokenizer_of(model: GgufModel) -> Any:
         backend, begins = _byte_level(ids, stated, splitting), splitting.begins
     else:
         backend, begins = _sentence_piece(ids, stated), True
-    types = stated.get("token_type", ())
-    added = [
-        (token, own) for token, own in zip(tokens, types, strict=False) if own in _ADDED and token in ids
-    ]
+    # As in llama.cpp, a stop token that is known by its name is a control token, whatever the file says.
+    types = dict(zip(tokens, stated.get("token_type", ()), strict=False))
+    types |= {token: TokenType.CONTROL for token in STOP_NAMES if token in ids}
+    added = [(token, own) for token, own in types.items() if own in _ADDED and token in ids]
     backend.add_tokens([_added(model, stated, token, own) for token, own in added])
-    named = {ours: stated.get(f"{theirs}_token_id", -1) for ours, theirs in _SPECIAL.items()}
-    special = {ours: tokens[at] for ours, at in named.items() if 0 <= at < len(tokens) and tokens[at] in ids}
-    tokenizer = TokenizersBackend(tokenizer_object=backend, chat_template=_templates(stated), **special)
-    tokenizer.add_bos_token = stated.get("add_bos_token", begins) and "bos_token" in special
+    named = {ours: at for ours, theirs in _SPECIAL.items() if (at := model.token_id(theirs)) is not None}
+    special = {ours: tokens[at] for ours, at in named.items() if at < len(tokens) and tokens[at] in ids}
+    if kind == _SCORED_PIECES and "<s>" in ids:  # SentencePiece's own, which a file need not name
+        special.setdefault("bos_token", "<s>")
+    # Early files of Gemma 4 wrongly say that it needs no BOS, and llama.cpp overrules them too.
+    begins = bool(stated.get("add_bos_token", begins)) or kind == _MERGED_PIECES
+    bos = special.get("bos_token") if begins else None
+    tokenizer = TokenizersBackend(
+        tokenizer_object=backend, chat_template=templates_of(stated, bos), **special
+    )
+    tokenizer.add_bos_token = bos is not None
     tokenizer.add_eos_token = stated.get("add_eos_token", False) and "eos_token" in special
     return tokenizer
 
@@ -150,11 +159,3 @@ def _added(model: GgufModel, stated: dict[str, Any], token: str, kind: int) -> A
     # Gemma's runs of spaces can only be found once the text is spelled as they are.
     respelled = pieces and _SPACE in token and not _has_prefix(stated)
     return AddedToken(token, special=kind != TokenType.USER_DEFINED, normalized=respelled, rstrip=swallows)
-
-
-def _templates(stated: dict[str, Any]) -> str | dict[str, str] | None:
-    key = "tokenizer.chat_template"
-    named = {own.removeprefix(f"{key}."): text for own, text in stated.items() if own.startswith(f"{key}.")}
-    if named and key in stated:
-        return {"default": stated[key]} | named
-    return named or stated.get(key)

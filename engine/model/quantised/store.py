@@ -70,8 +70,8 @@ class Store:
         except OSError as error:
             self._writable = False
             logger.warning(
-                "The quantised weights cannot be kept in %s (%s). They are served from memory, and each start "
-                "makes the missing ones again. XDG_CACHE_HOME chooses another folder.",
+                "The quantised weights cannot be kept in %s (%s). They are served from memory, and each "
+                "start makes the missing ones again. XDG_CACHE_HOME chooses another folder.",
                 *(path, error.strerror or error),
             )
             with suppress(OSError):

@@ -93,3 +93,42 @@ def test_added_tokens_stay_whole_and_only_control_tokens_are_hidden(tmp_path, st
 def test_stop_tokens_are_those_stated_and_those_known_by_name(tmp_path, added, stops):
     model = model_with(tmp_path, with_added(*((token, 3) for token in added), eot_token_id=258))
     assert settings.stop_tokens(model, tokenizer_of(model).get_added_vocab()) == stops
+
+
+@pytest.mark.parametrize("kind", [1, 4, 5], ids=["normal", "user-defined", "unused"])
+def test_a_stop_token_of_the_wrong_type_stops_and_is_one_hidden_token(tmp_path, kind):
+    ours = tokenizer_of(model := model_with(tmp_path, with_added(("<|im_end|>", kind), eot_token_id=-1)))
+    assert settings.stop_tokens(model, ours.get_added_vocab()) == {257, 258}
+    assert ours.encode("<|im_end|>") == [258] and ours.decode([258], skip_special_tokens=True) == ""
+
+
+@pytest.mark.parametrize(
+    "stated", [{"model": "gemma4", "add_bos_token": False, "bos_token_id": 1}, {"model": "llama"}]
+)
+def test_a_completion_begins_with_bos_where_llama_cpp_overrules_or_completes_the_file(tmp_path, stated):
+    pieces = {"tokens": ["<unk>", "<s>", "</s>", "a"], "token_type": [2, 3, 3, 1], "scores": [0.0] * 4}
+    ours = tokenizer_of(model_with(tmp_path, vocabulary(**pieces, **stated, add_space_prefix=False)))
+    assert ours.backend_tokenizer.encode("a").ids == [1, 3]
+
+
+@pytest.mark.parametrize("adds", [True, False])
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{{ messages[0].content }}",
+        "\n  {% if true %}\n{{ messages[0].content }}{% endif %}\n\n",
+        "  {% if true %}{{ messages[0].content }}\n{% endif %}  ",
+        "{{- bos_token }}{{ messages[0].content }}",
+        "<s>{{ messages[0].content }}\n",
+        "  {% macro say(m) %}{{ m.content }}{% endmacro %}{{ bos_token + say(messages[0]) }}\n  ",
+        "{% if messages[0].role == 'system' %}{{ bos_token }}{% endif %}{{ messages[0].content }}\n\n",
+    ],
+)
+def test_a_chat_has_one_bos_and_is_otherwise_what_the_template_writes(tmp_path, template, adds):
+    stated = byte_vocabulary() | vocabulary(add_bos_token=adds) | {"tokenizer.chat_template": template}
+    ours = tokenizer_of(model_with(tmp_path, stated))
+    for role in ("user", "system"):
+        chat = [{"role": role, "content": "Hi"}]
+        written = ours.apply_chat_template(chat, chat_template=template, tokenize=False)
+        expected = "<s>" + written.removeprefix("<s>") if adds else written
+        assert ours.apply_chat_template(chat, tokenize=False) == expected

@@ -1,20 +1,30 @@
 """The reference is transformers, with the weights that a file stands for."""
 
 import logging
+import math
+from itertools import product
+from unittest.mock import patch
 
 import pytest
 import torch
 
+from app.config import ServerConfig
+from app.plan import make_plan
+from engine.errors import ConfigError
 from engine.logs import logger
 from engine.model.batch import Span
 from engine.model.checkpoint import open_tensors
+from engine.model.config import read_config
+from engine.model.gguf_files import architectures
+from engine.model.gguf_files.model import find_gguf
 from engine.model.loading import load_decoder
 from engine.model.quantised.matrix import BLOCK_TYPES, Q8_0
 from engine.model.spec import Runtime
 from tests.support import heads
 from tests.support.engine import Engine
+from tests.support.folders import dry_run, refusal
 from tests.support.gguf_files import NAMES, original_of, write_gguf
-from tests.support.models import SMALL_GEMMA4, random_prompts, spec_of, stock_greedy, stock_logits
+from tests.support.models import SMALL_GEMMA4, WINDOW, random_prompts, spec_of, stock_greedy, stock_logits
 
 (PROMPT,) = random_prompts(1, 40, 40)
 WIDE = {"hidden_size": 256, "intermediate_size": 768, "num_attention_heads": 8, "initializer_range": 0.04}
@@ -57,6 +67,110 @@ def mixed(tiny, tmp_path_factory):
 def test_each_architecture_has_the_logits_of_its_original(tiny, tmp_path, architecture, config):
     original = tiny(architecture, **config)
     assert_logits(write_gguf(tmp_path / "model.gguf", original), original)
+
+
+@pytest.mark.parametrize(
+    ("stated", "scale"), [({"attn_factor": 0.8782488562869419}, 1.0), ({"attention_factor": 1.25}, 1.25)]
+)
+def test_yarn_has_the_makers_scale_from_either_format(tiny, tmp_path, stated, scale):
+    """transformers ignores `attn_factor`, so the reference is given the scale that it stands for."""
+    yarn = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 4.0, "original_max_position_embeddings": 256}
+    original, reference = (
+        tiny("qwen3", **_NO_WINDOW, rope_parameters=yarn | own)
+        for own in (stated, {"attention_factor": scale})
+    )
+    assert_logits(original, reference)
+    assert_logits(write_gguf(tmp_path / "model.gguf", original), reference)
+    plan = make_plan(ServerConfig(model=original, backend="vllm"))
+    given = plan.blueprint.vllm.arguments.get("hf_overrides", {"rope_parameters": stated})
+    assert given["rope_parameters"]["attention_factor"] == pytest.approx(scale)
+
+
+@pytest.mark.parametrize(
+    ("metadata", "scale"),
+    [
+        ({"general.name": "DeepSeek R1 0528 Qwen3 8B"}, 1.0),
+        ({"llama.rope.scaling.yarn_log_multiplier": 1.0}, 1.0),
+        ({"llama.rope.scaling.attn_factor": 2.0}, 2 * 1.1386294),
+        ({"llama.rope.scaling.attn_factor": 2.0, "llama.rope.scaling.type": "linear"}, 2.0),
+    ],
+)
+def test_the_other_settings_that_scale_the_rotation(tiny, tmp_path, metadata, scale):
+    yarn = {"llama.rope.scaling.type": "yarn", "llama.rope.scaling.factor": 4.0}
+    rotary = spec_of(write_gguf(tmp_path / "model.gguf", tiny(), None, yarn | metadata)).kinds[0].rotary
+    assert rotary.scale == pytest.approx(scale)
+    assert rotary.frequencies[-1] == pytest.approx(spec_of(tiny()).kinds[0].rotary.frequencies[-1] / 4)
+
+
+def test_mistrals_window_comes_from_the_file_or_from_the_models_sizes(tiny, tmp_path, monkeypatch):
+    assert_logits(write_gguf(tmp_path / "stated.gguf", tiny(sliding_window=WINDOW)), tiny("mistral"))
+    monkeypatch.setattr(architectures, "_MISTRAL_SIZES", {"block_count": 2, "embedding_length": 64})
+    monkeypatch.setattr(architectures, "_MISTRAL_WINDOW", WINDOW)
+    assert_logits(name := write_gguf(tmp_path / "unstated.gguf", tiny()), tiny("mistral"))
+    assert (spec_of(name).max_model_len, spec_of(name).length_reason) == (1024, None)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "metadata", "length"),
+    [
+        ("llama", {}, 4096),
+        ("llama", {"llama.rope.freq_base": 1e6}, 32768),
+        ("llama", {"llama.attention.sliding_window": 0}, 32768),
+        ("qwen2", {}, WINDOW),
+    ],
+)
+def test_a_file_that_may_have_a_window_is_served_as_far_as_is_sure(
+    tiny, tmp_path, architecture, metadata, length
+):
+    stated = metadata | {f"{architecture}.context_length": 32768}
+    plan = dry_run(name := write_gguf(tmp_path / "model.gguf", tiny(architecture), None, stated))
+    assert plan["max_model_len"] == length
+    assert ("sliding window" in plan.get("max_model_len_reason", "")) == (length < 32768)
+    assert dry_run(name, max_model_len=9000)["max_model_len"] == 9000
+
+
+@pytest.mark.parametrize("architecture", ["llama", "glm4_moe", "qwen3_5_moe_text", "gemma4_text", "phi3"])
+def test_any_numeric_setting_that_is_nonsense_is_refused_by_name(tiny, tmp_path, architecture):
+    name = write_gguf(tmp_path / "model.gguf", tiny(architecture, **_AS_PUBLISHED.get(architecture, {})))
+    metadata = find_gguf(name).metadata
+    numeric = [key for key in metadata if key.startswith(f"{NAMES[architecture]}.") and "type" not in key]
+    assert len(numeric) > 10
+    for key, value in product(numeric, (-1, 2**40, math.nan, math.inf, "7", [3.5])):
+        if "freq_base" not in key or value != 2**40:
+            with patch.dict(metadata, {key: value}), pytest.raises(ConfigError, match=f"{key} is"):
+                read_config(name)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "key", "value", "cause"),
+    [
+        ("llama", "block_count", 1, "block_count is 1, and must be what its tensors show: 2 layers"),
+        ("llama", "block_count", 3, "block_count is 3"),
+        ("llama", "block_count", 10**9, "block_count is 1000000000"),
+        ("llama", "context_length", -1, "context_length is -1"),
+        ("llama", "nextn_predict_layers", 1, "nextn_predict_layers is 1"),
+        ("llama", "attention.head_count_kv", 3, "a divisor of its 4 attention heads"),
+        ("llama", "rope.dimension_count", 16, "a head's 32"),
+        ("glm4_moe", "expert_used_count", 5, "from 1 to 4"),
+        ("glm4_moe", "expert_count", 10**6, "has the shape"),
+        ("glm4_moe", "expert_shared_count", 0, "_shexp.weight, which its metadata leaves unused"),
+        ("glm4_moe", "expert_gating_func", 1, "only the sigmoid"),
+        ("gemma3_text", "attention.sliding_window_pattern", [True], "a list for 2 layers"),
+    ],
+)
+def test_a_setting_that_contradicts_the_rest_of_the_file_is_refused(
+    tiny, tmp_path, architecture, key, value, cause
+):
+    original = tiny(architecture, **_AS_PUBLISHED.get(architecture, {}))
+    assert cause in refusal(
+        write_gguf(tmp_path / "a.gguf", original, None, {f"{NAMES[architecture]}.{key}": value})
+    )
+
+
+@pytest.mark.parametrize("tensors", [{}, {"blk.2.nextn.enorm.weight": torch.ones(64).numpy()}])
+def test_an_mtp_layer_is_counted_whether_or_not_its_tensors_are_there(tiny, tmp_path, tensors):
+    stated = {"llama.block_count": 3, "llama.nextn_predict_layers": 1}
+    assert_logits(write_gguf(tmp_path / "model.gguf", tiny(), None, stated, tensors), tiny())
 
 
 def test_a_file_of_several_types_has_the_logits_of_its_blocks(mixed):

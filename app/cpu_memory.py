@@ -1,0 +1,166 @@
+"""Sizes the default context and KV cache of a target on CPUs, by what the server's workers will take."""
+
+from dataclasses import dataclass, replace
+from fnmatch import fnmatch
+
+from app.config import ServerConfig
+from deployments.blueprint import Blueprint, Described
+from engine.model import hub
+from engine.model.footprint import Footprint, machine_memory
+from engine.model.kinds import Pages, Recurrence
+from engine.model.limits import CPU
+from engine.model.spec import CPU_CACHE_TOKENS, ModelSpec, Runtime
+from proposers.heads.options import HeadOptions
+from proposers.options import LearningOptions
+
+_SERVER_BYTES = 1536 << 20  # Ray, Serve, an ingress and a router
+_WORKER_BYTES = 400 << 20  # Python, torch and the activations of a pass
+_TRAINING_BYTES = 24  # for each weight: its float32 copy, its gradient, its average and the optimiser's state
+_ROUNDED_BYTES = {"int8": 1.07, "int4": 0.75}  # for each weight
+
+
+@dataclass(frozen=True, slots=True)
+class CpuSizing:
+    """What is known from the models' files. The cluster, if there is one, says where the workers will run."""
+
+    config: ServerConfig
+    spec: ModelSpec  # with the context that it has where memory is no limit
+    replica: Footprint  # its ranks, and the cache that the drafts keep for it
+    shared: Footprint
+
+    @classmethod
+    def of(cls, config: ServerConfig, blueprint: Blueprint) -> "CpuSizing":
+        spec, runtime, ranks = blueprint.spec, blueprint.runtime, blueprint.tensor_parallel_size
+        fixed, token_bytes = _cache_bytes(spec, runtime, ranks, config.max_num_seqs or CPU[0])
+        if blueprint.vllm:
+            token_bytes += _attention_numbers(spec, config.trust_remote_code) * _number_bytes(spec, runtime)
+        replica = Footprint(_weight_bytes(spec, runtime) + ranks * _WORKER_BYTES + fixed, token_bytes)
+        shared = Footprint(_SERVER_BYTES)
+        for options, draft in blueprint.drafts:
+            if options.device == "cuda":
+                continue
+            own, workers = options.runtime(runtime), max(1, options.actors)
+            fixed, token_bytes = _cache_bytes(draft.model, own, 1, config.max_num_seqs or CPU[0])
+            fixed += _draft_bytes((options, draft), own) + (options.kv_cache_tokens or 0) * token_bytes
+            replica += Footprint(
+                fixed * options.colocated, 0 if options.kv_cache_tokens else token_bytes * workers
+            )
+            shared += Footprint(fixed + _WORKER_BYTES) * options.actors
+            if isinstance(options, LearningOptions) and options.learn and options.learn.device != "cuda":
+                weights = _draft_bytes((options, draft), Runtime(dtype="float32")) // 4
+                shared += Footprint(_TRAINING_BYTES * weights + _WORKER_BYTES)
+        return cls(config, spec, replica, shared)
+
+    def on_gpus(self, blueprint: Blueprint) -> Blueprint:
+        """Each rank sizes its cache as it loads, unless the config does."""
+        return self._with_cache(blueprint, self.config.kv_cache_tokens)
+
+    def on_this_machine(self, blueprint: Blueprint) -> Blueprint:
+        config, context = self.config, self.spec.max_model_len
+        if config.kv_cache_tokens:
+            return self._with_cache(blueprint, config.kv_cache_tokens)
+        replicas = max(blueprint.num_replicas, (config.autoscaling_config or {}).get("max_replicas", 1))
+        footprint, memory = self.shared + self.replica * replicas, machine_memory()
+        tokens = max(footprint.cache_tokens(memory, context), config.max_model_len or 0)
+        return self._with_cache(blueprint, tokens, footprint.length_reason(memory, context))
+
+    def on_nodes(self, blueprint: Blueprint, replicas: int) -> Blueprint:
+        """Each rank sizes its cache by the memory of its own node, which holds that many replicas."""
+        config = self.config
+        if config.kv_cache_tokens:
+            return self._with_cache(blueprint, config.kv_cache_tokens)
+        if config.max_model_len or blueprint.vllm:
+            reason = "vLLM on the CPUs of a cluster gets no longer context unless max_model_len is set."
+            return self._with_cache(blueprint, max(CPU_CACHE_TOKENS, config.max_model_len or 0), reason)
+        unsized = self._with_cache(blueprint, None)
+        footprint = self.shared + self.replica * replicas
+        return replace(unsized, runtime=replace(unsized.runtime, footprint=footprint))
+
+    def _with_cache(self, blueprint: Blueprint, tokens: int | None, reason: str = "") -> Blueprint:
+        length, why = self.spec.max_model_len, self.spec.length_reason
+        if tokens and tokens < length:
+            length, why = (
+                tokens,
+                reason or f"The model has {length} positions, but kv_cache_tokens is {tokens}.",
+            )
+        spec = replace(blueprint.spec, max_model_len=length, length_reason=why)
+        return replace(blueprint, spec=spec, runtime=replace(blueprint.runtime, kv_cache_tokens=tokens))
+
+
+def runs_on_this_cpu(config: ServerConfig) -> bool:
+    """Whether `outrider serve` would run the target on this machine's CPU.
+
+    A model without weights cannot be started here, so its plan is for any machine unless it names the device.
+    """
+    import torch
+
+    from engine.model.gguf_files.naming import find_parts
+
+    if config.device != "auto":
+        return config.device == "cpu"
+    return not torch.cuda.device_count() and bool(find_parts(config.source) or _file_bytes(config.source))
+
+
+def _number_bytes(spec: ModelSpec, runtime: Runtime) -> int:
+    if runtime.dtype == "auto" and not runtime.cpu_kernels:  # Few processors run torch quickly in 16 bits.
+        return 4
+    return 4 if (spec.dtype if runtime.dtype == "auto" else runtime.dtype) == "float32" else 2
+
+
+def _cache_bytes(spec: ModelSpec, runtime: Runtime, ranks: int, sequences: int) -> tuple[int, int]:
+    """Of all ranks together: the recurrent states of a full batch, and the cache of one token."""
+    import torch
+
+    from engine.model.recurrent import sequence_bytes
+
+    size = _number_bytes(spec, runtime)
+    kept = [layer[0].kind.cached(ranks) for layer in spec.layers]
+    numbers = ranks * sum(each.numbers for each in kept if isinstance(each, Pages))
+    recurrent = {index: each for index, each in enumerate(kept) if isinstance(each, Recurrence)}
+    states = ranks * sequences * sequence_bytes(recurrent, torch.float32 if size == 4 else torch.bfloat16)
+    return states, (numbers + len(runtime.taps) * spec.width) * size
+
+
+def _attention_numbers(spec: ModelSpec, trust_remote_code: bool) -> int:
+    """For each token of a model whose layers only vLLM knows, as if all of them had full attention."""
+    from engine.model.config import head_counts, load_config, text_config
+
+    whole = load_config(spec.name, trust_remote_code)
+    heads, kv_heads = head_counts(whole) or (1, 1)
+    dim = text_config(whole).to_dict().get("head_dim") or spec.width // heads
+    return int(2 * spec.layer_count * kv_heads * dim)
+
+
+def _draft_bytes(described: Described, runtime: Runtime) -> int:
+    options, draft = described
+    model, target = draft.model, draft.target
+    if not isinstance(options, HeadOptions):
+        return _weight_bytes(model, runtime)
+    # A head has a copy of the target's embedding and output layer. An MTP layer is among the target's files.
+    ends = 2 * target.vocab_size * target.width * _number_bytes(model, runtime)
+    return ends + _weight_bytes(model, runtime) // (target.layer_count if model.name == target.name else 1)
+
+
+def _weight_bytes(spec: ModelSpec, runtime: Runtime) -> int:
+    """Once they are loaded. It is 0 for a model whose files are not there."""
+    from engine.model.gguf_files.model import find_gguf
+    from engine.model.gguf_files.tensors import loaded_bytes
+
+    size: float = _number_bytes(spec, runtime)
+    if runtime.cpu_kernels:
+        size = _ROUNDED_BYTES.get(
+            "int8" if runtime.quantization == "auto" else str(runtime.quantization), size
+        )
+    if gguf := find_gguf(spec.name):
+        return loaded_bytes(gguf, size, runtime.cpu_kernels)
+    return int(_file_bytes(spec.name) / (4 if spec.dtype == "float32" else 2) * size)
+
+
+def _file_bytes(name: str) -> int:
+    """A repository may hold the same weights in several formats, of which one is loaded."""
+    sizes = {file: size for file, size in hub.file_sizes(name).items() if "/" not in file}
+    totals = (
+        sum(size for file, size in sizes.items() if fnmatch(file, pattern))
+        for pattern in ("model*.safetensors", "*.safetensors", "pytorch_model*.bin")
+    )
+    return next(filter(None, totals), 0)

@@ -1,0 +1,70 @@
+"""How many tokens the KV cache of a server on CPUs can hold in the memory that is there."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from engine.model.blocks import BLOCK_TOKENS
+from engine.model.spec import CPU_CACHE_TOKENS
+
+_LEAST_CACHE_TOKENS = 2048
+# Past CPU_CACHE_TOKENS, the caches leave the rest of the free memory to other programs and to later drafts.
+_LONG_CONTEXT_SHARE = 0.5
+_CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+
+
+@dataclass(frozen=True, slots=True)
+class Footprint:
+    """The memory that some of a server's processes take of one machine."""
+
+    fixed_bytes: int = 0
+    token_bytes: int = 0  # for each token that the target's cache holds
+
+    def __add__(self, other: "Footprint") -> "Footprint":
+        return Footprint(self.fixed_bytes + other.fixed_bytes, self.token_bytes + other.token_bytes)
+
+    def __mul__(self, copies: int) -> "Footprint":
+        return Footprint(self.fixed_bytes * copies, self.token_bytes * copies)
+
+    def cache_tokens(self, memory: int, context: int) -> int:
+        """Enough for one request of the whole context, as far as that fits."""
+        fitting = (memory - self.fixed_bytes) // max(1, self.token_bytes)
+        allowed = max(_LEAST_CACHE_TOKENS, min(fitting, CPU_CACHE_TOKENS), int(_LONG_CONTEXT_SHARE * fitting))
+        return min(allowed // BLOCK_TOKENS * BLOCK_TOKENS, max(CPU_CACHE_TOKENS, context))
+
+    def length_reason(self, memory: int, context: int) -> str:
+        """For a cache that cannot hold that context."""
+        return (
+            f"The model has {context} positions, but on this machine's CPU the context follows its "
+            f"{memory / 1e9:.1f} GB of memory: the server takes about {self.fixed_bytes / 1e9:.1f} GB, and "
+            f"caches for all positions would take {context * self.token_bytes / 1e9:.1f} GB more. "
+            "Set max_model_len to choose another length."
+        )
+
+
+def machine_memory() -> int:
+    """The machine's bytes, or the tightest limit of this process's container or any that encloses it.
+
+    What is free now would give another context at each start, and a restarted rank another than it had.
+    """
+    limits = [psutil.virtual_memory().total]
+    for file in _limit_files():
+        with suppress(OSError, ValueError):  # "max" is no limit
+            limits.append(int(file.read_text()))
+    return min(limits)
+
+
+def _limit_files() -> list[Path]:
+    files: list[Path] = []
+    with suppress(OSError):
+        for line in _MEMBERSHIP.read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            own = Path(group.lstrip("/"))
+            for folder in (own, *own.parents):  # A container sees its own group as the root.
+                if not controllers:  # cgroups v2
+                    files += [_CGROUPS / folder / "memory.max", _CGROUPS / folder / "memory.high"]
+                elif "memory" in controllers.split(","):
+                    files.append(_CGROUPS / "memory" / folder / "memory.limit_in_bytes")
+    return files
