@@ -78,6 +78,7 @@ def test_a_changed_file_leaves_a_running_rank_alone_and_is_refused_by_a_new_one(
     spec, original = planned(name), file.read_bytes()
     running = load_target(spec, Runtime(kv_cache_tokens=64, cpu_kernels=False))
     before = logits_of(running)
+    assert str(file) not in Path("/proc/self/maps").read_text()
     change(file, other)
     assert torch.equal(logits_of(running), before)
     assert_refused(spec, file.name)
