@@ -1,9 +1,6 @@
 """Errors whose messages are written for the user."""
 
 TOO_LONG = "context_length_exceeded"  # the code on which agents shorten their history
-TOO_LONG_REMEDY = (
-    "Send less, or start the server with a larger max_model_len if the model and the memory allow it."
-)
 
 
 class ConfigError(Exception):

@@ -26,6 +26,7 @@ _ANTHROPIC_KINDS = {
     503: "overloaded_error",
 }
 PROMPT_TOO_LONG = "prompt is too long"  # the words on which Anthropic's agents shorten their history
+_LENGTH_REMEDY = "Send less, or set a larger max_model_len if the model and the memory allow it."
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 _LONGEST_MESSAGE = 1000
 _LONGEST_NAME = 100
@@ -75,9 +76,14 @@ def invalid_field(problems: Sequence[Mapping[str, Any]], skipped: int = 0) -> Re
     return RequestError(f"{param}: {message}" if param else message, param=param)
 
 
-def handle_errors(api: FastAPI) -> None:
+def handle_errors(api: FastAPI, length_reason: str | None) -> None:
+    """`length_reason` says why the context is shorter than the model's own, if it is."""
+
     @api.exception_handler(RequestError)
     async def refused(request: Request, error: RequestError) -> JSONResponse:
+        if error.code == TOO_LONG:
+            message = f"{error.message} {length_reason or _LENGTH_REMEDY}"
+            error = RequestError(message, error.status, error.param, error.code)
         return error_response(error, request.scope)
 
     @api.exception_handler(HTTPException)

@@ -8,7 +8,7 @@ from typing import Any
 from tokenizers import Encoding, Tokenizer
 
 from app.api.chat_format import ChatFormat
-from engine.errors import TOO_LONG, TOO_LONG_REMEDY, RequestError
+from engine.errors import TOO_LONG, RequestError
 from engine.model.spec import ModelSpec
 
 MAX_TOKENS = 1 << 20  # of one text, unless the context is nearly that long
@@ -40,8 +40,7 @@ class Prompts:
             isinstance(prompt, str) and self._reach(prompt, max(MAX_TOKENS, 2 * limit)) < len(prompt)
         ):
             raise RequestError(
-                f"The prompt is far beyond the maximum context length of {limit} tokens (max_model_len). "
-                f"{TOO_LONG_REMEDY}",
+                f"The prompt is far beyond the maximum context length of {limit} tokens (max_model_len).",
                 param="prompt",
                 code=TOO_LONG,
             )

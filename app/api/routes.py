@@ -47,7 +47,7 @@ def create_api(service: Service, statistics: Statistics, api_key: str | Sequence
     api = FastAPI(title="Outrider", docs_url=None, redoc_url=None)
     api.router.route_class = BodyRoute
     api.state.lanes, api.state.tidier = Lanes(), Tidier()
-    handle_errors(api)
+    handle_errors(api, service.prompts.spec.length_reason)
     # An empty key would match a request that offers none.
     if keys := [key for key in ([api_key] if isinstance(api_key, str) else api_key or ()) if key]:
         api.add_middleware(RequireKey, keys=keys)

@@ -18,7 +18,7 @@ def sampling_of(body: GenerationBody, prompts: Prompts, grammar: str | None) -> 
     chosen["top_k"] = min(chosen["top_k"], spec.vocab_size)
     if not chosen["top_p"]:  # Only the likeliest token is left.
         chosen |= {"temperature": 0.0, "top_p": 1.0}
-    bias = body.logit_bias | dict.fromkeys(getattr(spec, "suppress_token_ids", ()), _SUPPRESSING_BIAS)
+    bias = body.logit_bias | dict.fromkeys(spec.suppress_token_ids, _SUPPRESSING_BIAS)
     if body.logit_bias and len(bias) > MAX_TOKEN_IDS:
         raise RequestError(
             f"logit_bias and the tokens that this model suppresses may have {MAX_TOKEN_IDS} ids together.",

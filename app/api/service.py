@@ -23,7 +23,7 @@ from app.api.sampling import bad_word_tokens, check_constraints, sampling_of
 from app.api.translated import TranslatedBody
 from app.api.trial import Trial
 from app.api.usage import Usage
-from engine.errors import TOO_LONG, TOO_LONG_REMEDY, RequestError
+from engine.errors import TOO_LONG, RequestError
 from engine.messages import Sampling
 from engine.rounds.request import Generation, Speculation
 
@@ -96,9 +96,7 @@ class Service:
         head, prepared, generation = self._translated(new_id("msg"), body)
         length, most = len(prepared.prompt), self.max_model_len - 1
         if length > most:  # agents read the two numbers
-            raise RequestError(
-                f"{PROMPT_TOO_LONG}: {length} tokens > {most} maximum. {TOO_LONG_REMEDY}", code=TOO_LONG
-            )
+            raise RequestError(f"{PROMPT_TOO_LONG}: {length} tokens > {most} maximum.", code=TOO_LONG)
         return Reply([generation], MessageRenderer(head, prepared, generation))
 
     def count_tokens(self, body: CountBody) -> Json:
@@ -213,8 +211,7 @@ class Service:
         longest, limit = max(map(len, prompts)), self.max_model_len
         if longest > limit:
             raise RequestError(
-                f"This model's maximum context length is {limit} tokens, but the prompt has {longest}. "
-                f"{TOO_LONG_REMEDY}",
+                f"This model's maximum context length is {limit} tokens, but the prompt has {longest}.",
                 param="prompt",
                 code=TOO_LONG,
             )

@@ -2,6 +2,7 @@
 
 import os
 import re
+import socket
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -33,7 +34,7 @@ def identify_weights(name: str, backend: str = "native") -> WeightIdentity:
             files = tuple(pool.map(_identify, parts, paths, ["sha256" if small else "samples"] * len(parts)))
     except OSError as error:
         raise ConfigError(f"The weights of {name!r} cannot be read: {error}") from None
-    return WeightIdentity(files, backend, repository, commit)
+    return WeightIdentity(files, backend, repository, commit, socket.gethostname())
 
 
 @contextmanager
@@ -128,6 +129,8 @@ def _check(name: str, source: str, identity: WeightIdentity, before: _Stamps) ->
                 if before[path][:3] == _stamp(status)[:3]:  # A change of owner or mode does no harm.
                     return before[path]
                 raise _changed(name, path, "was written to while it was being loaded")
+            if _rewritten(status, expected[path.name], identity.host):
+                raise _changed(name, path, "has been written to since the server started")
             if _matches(path, status, expected[path.name]):
                 return _stamp(status)
         except OSError as error:
@@ -147,6 +150,17 @@ def _paths(name: str, source: str, backend: str, expected: Sequence[str]) -> lis
     if found <= {*expected} and (missing := [file for file in expected if file not in found]):
         raise _changed(name, missing[0], "is missing, or is no longer among the model's files")
     return paths
+
+
+def _rewritten(status: os.stat_result, file: FileIdentity, host: str) -> bool:
+    """Samples can miss an edit of a few rows, so a sampled file must also keep its time of modification.
+
+    That cannot be asked of another node's own copy, which has a time of its own.
+    """
+    if file.method != "samples":
+        return False
+    inode, _, modified, _ = file.stamp
+    return status.st_mtime_ns != modified and (status.st_ino == inode or socket.gethostname() == host)
 
 
 def _matches(path: Path, status: os.stat_result, file: FileIdentity) -> bool:
@@ -169,5 +183,5 @@ def _stamp(status: os.stat_result) -> tuple[int, ...]:
 def _changed(name: str, file: Path | str, what: str) -> ConfigError:
     return ConfigError(
         f"The weights of {name!r} are not those that the server started with: {file} {what}. "
-        "Put the original files back, or restart the server to serve the new ones."
+        "Put the original files back with their times of modification, or restart the server to serve the new ones."
     )

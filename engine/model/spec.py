@@ -35,6 +35,7 @@ class WeightIdentity:
     backend: str  # which reads them
     repository: str | None = None
     commit: str | None = None
+    host: str = ""  # The machine on which the files were read.
 
 
 @dataclass(frozen=True, slots=True)

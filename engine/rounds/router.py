@@ -9,7 +9,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from engine.contracts import LessonChannel, Target
-from engine.errors import TOO_LONG, TOO_LONG_REMEDY, RequestError, TargetLostError
+from engine.errors import TOO_LONG, RequestError, TargetLostError
 from engine.grammar import Grammars, Guide
 from engine.logs import logger
 from engine.messages import Masks, Occupancy, Proposal, Step, StepResult
@@ -333,8 +333,7 @@ class Router:
         if prompt + (generation.max_tokens or 1) > limit:
             raise RequestError(
                 f"This model's maximum context length is {limit} tokens (max_model_len), but the "
-                f"request has {prompt} in the prompt and asks for {generation.max_tokens or 1} more. "
-                f"{TOO_LONG_REMEDY}",
+                f"request has {prompt} in the prompt and asks for {generation.max_tokens or 1} more.",
                 param="max_tokens" if prompt < limit else "prompt",
                 code=TOO_LONG,
             )

@@ -26,6 +26,7 @@ from engine.messages import (
     TargetInfo,
     Verdict,
 )
+from engine.model.identity import same_weights
 from engine.model.likeliest import estimated_seconds, pack
 from engine.model.parallel import Shard
 from engine.model.sampling import GREEDY_BELOW
@@ -63,7 +64,8 @@ class VllmTarget:
         arguments = engine_arguments(spec, runtime, shard.size, torch.cuda.device_count(), depth, given)
         try:
             # Every rank has the same states, and heads ask only the first.
-            self._engine = Engine(arguments, runtime, keeps_states=shard.rank == 0)
+            with same_weights(spec):
+                self._engine = Engine(arguments, runtime, keeps_states=shard.rank == 0)
         except (ValueError, RuntimeError, OSError) as error:
             raise ConfigError(f"vLLM cannot serve {spec.name!r}: {' '.join(str(error).split())}") from error
         self._depth, self._vocab_size, self._numbers = depth, spec.vocab_size, count()

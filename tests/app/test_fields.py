@@ -1,6 +1,7 @@
 """Each field of a request is honoured, refused by name, or named in a warning."""
 
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -128,3 +129,17 @@ def test_echo_and_prompt_logprobs_each_get_their_own_count(server):
     (choice,) = server.ask("Hello", max_tokens=0, echo=True, logprobs=0, prompt_logprobs=3)["choices"]
     assert {len(place) for place in choice["logprobs"]["top_logprobs"][1:]} == {1}
     assert min(map(len, choice["prompt_logprobs"][1:])) >= 3
+
+
+def test_a_suppressed_token_is_never_emitted(tiny):
+    engine = Engine(tiny(), {"model": tiny(noise=0.1)}).favour_speculation()
+    fields = SAMPLED | {"seed": 1, "logit_bias": {"70": 100}}
+    with LocalServer(engine) as server:
+        assert set(tokens(server.ask("Hello", **fields))) == {70}
+    engine = Engine(
+        tiny(), {"model": tiny(noise=0.1)}, spec=replace(engine.spec, suppress_token_ids=frozenset({70}))
+    )
+    with LocalServer(engine.favour_speculation()) as server:
+        drafted, plain = server.ask("Hello", **fields), server.ask("Hello", **fields, **PLAIN)
+    assert 70 not in tokens(drafted) and tokens(drafted) == tokens(plain)
+    assert 0 < accepted(drafted) < speculation(drafted)["num_draft_tokens"]

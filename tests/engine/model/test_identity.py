@@ -75,7 +75,7 @@ def model(request, tiny, tmp_path):
 )
 def test_a_changed_file_leaves_a_running_rank_alone_and_is_refused_by_a_new_one(model, size, change):
     name, file, other = model
-    spec, original = planned(name), file.read_bytes()
+    spec, original, modified = planned(name), file.read_bytes(), file.stat().st_mtime_ns
     running = load_target(spec, Runtime(kv_cache_tokens=64, cpu_kernels=False))
     before = logits_of(running)
     assert str(file) not in Path("/proc/self/maps").read_text()
@@ -83,15 +83,28 @@ def test_a_changed_file_leaves_a_running_rank_alone_and_is_refused_by_a_new_one(
     assert torch.equal(logits_of(running), before)
     assert_refused(spec, file.name)
     file.write_bytes(original)
+    os.utime(file, ns=(modified, modified))
     assert torch.equal(logits(spec, cpu_kernels=False), before)
 
 
-def test_a_file_that_is_touched_or_copied_is_the_same(model, size):
+def test_a_file_that_is_touched_or_copied_is_the_same(model):
     name, file, _ = model
     before = logits(spec := planned(name))
     os.utime(file, (1, 1))
     assert torch.equal(logits(spec), before)
     os.replace(shutil.copy(file, f"{file}.copy"), file)
+    assert torch.equal(logits(spec), before)
+
+
+@pytest.mark.parametrize("size", ["large"], indirect=True)
+def test_an_edit_that_samples_would_miss_is_refused_and_another_nodes_copy_is_not(model, size, monkeypatch):
+    name, file, _ = model
+    before = logits(spec := planned(name))
+    os.replace(shutil.copy2(file, f"{file}.copy"), file)
+    assert torch.equal(logits(spec), before)
+    os.utime(file, (1, 1))  # This is all that an edit between the samples shows.
+    assert_refused(spec, file.name)
+    monkeypatch.setattr("socket.gethostname", lambda: "another-node")
     assert torch.equal(logits(spec), before)
 
 
