@@ -2,8 +2,9 @@
 
 import hashlib
 from array import array
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -23,9 +24,9 @@ class BlockTable:
     computed: int = 0
     published: int = 0  # leading blocks that have been offered to the prefix cache
     digests: list[bytes] = field(default_factory=list)  # of the tokens up to each block's end
-    # With recurrent layers, where snapshots are taken, in blocks: where it parted from an earlier text, if
-    # that has no snapshot, and at the end of its prompt.
-    forks: tuple[int, ...] = ()
+    # Recurrent layers take snapshots on entering these blocks, and on entering the one before the second.
+    fork: int = 0  # where the prompt parts from an earlier text that left no snapshot there, or 0
+    last_prompt_block: int = 0
 
     def digest(self, index: int, tokens: Sequence[int]) -> bytes:
         while len(self.digests) <= index:
@@ -41,6 +42,8 @@ class Recurrent(Protocol):
 
     openings: dict[int, Any]  # by block
     sequences: int  # how many it has room for, and as many snapshots
+
+    def state_entering(self, block: int) -> Any | None: ...
 
     def forget(self, block: int) -> None: ...
 
@@ -75,13 +78,10 @@ class BlockPool:
         Does nothing unless that leaves `spare` blocks free.
         """
         assert not table.blocks
-        prefix = self._cached_prefix(table, tokens) if reuse else []
-        known = len(prefix)
-        while self._recurrent and prefix and table.digests[len(prefix) - 1] not in self._snapshots:
-            prefix.pop()
-        shared = sum(self._holders[block] > 0 for block in prefix)
-        if blocks_for(len(tokens)) - shared + spare > self.free:
+        if not self.fits(table, tokens, spare, reuse):
             return False
+        cached = self._cached_prefix(table, tokens) if reuse else []
+        prefix = self._resumable(table, cached)
         for block in prefix:
             self._reusable.pop(block, None)
             self._holders[block] += 1
@@ -90,15 +90,37 @@ class BlockPool:
         self.grow(table, len(tokens))
         if self._recurrent:
             resumed = table.published
-            table.forks = known if known > resumed else 0, (len(tokens) - 1) // BLOCK_TOKENS
+            table.fork = len(cached) if len(cached) > resumed else 0
+            table.last_prompt_block = (len(tokens) - 1) // BLOCK_TOKENS
             if resumed:
                 self._snapshots.move_to_end(digest := table.digests[resumed - 1])
                 self._recurrent.openings[table.blocks[resumed]] = self._snapshots[digest]
         return True
 
+    def fits(
+        self,
+        table: BlockTable,
+        tokens: Sequence[int],
+        spare: int,
+        reuse: bool,
+        released: Sequence[BlockTable] = (),
+    ) -> bool:
+        """Whether `admit` would succeed, if the tables in `released` gave up their blocks first."""
+        given_up = Counter(block for other in released for block in other.blocks)
+        free = self.free + sum(self._holders[block] == holders for block, holders in given_up.items())
+        lacking = blocks_for(len(tokens)) + spare - free
+        if lacking <= 0:
+            return True
+        # It fits only by sharing that many blocks with running requests. One lookup rules most prompts out.
+        shareable = (len(tokens) - 1) // BLOCK_TOKENS if reuse and self._prefix_caching else 0
+        if lacking > shareable or table.digest(lacking - 1, tokens) not in self._block_of:
+            return False
+        prefix = self._resumable(table, self._cached_prefix(table, tokens))
+        return sum(self._holders[block] > given_up[block] for block in prefix) >= lacking
+
     def pause(self, table: BlockTable, end: int) -> int:
         """Where a chunk of text that could run to `end` should stop, so that a snapshot can be taken."""
-        fork = table.forks[0] * BLOCK_TOKENS if table.forks else 0
+        fork = table.fork * BLOCK_TOKENS
         return fork + 1 if fork and table.computed <= fork < end - BLOCK_TOKENS else end
 
     def capacity(self, table: BlockTable) -> int:
@@ -131,7 +153,13 @@ class BlockPool:
                 self._empty.append(block)
 
     def release(self, table: BlockTable) -> None:
-        self._snapshot(table, range(table.published + 1))
+        if self._recurrent:
+            self._snapshot(table, range(table.published + 1))
+            # The snapshot before the prompt's end outlives the answer's, since any next turn can use it.
+            if 1 < table.last_prompt_block <= table.published + 1:
+                with suppress(KeyError):
+                    self._snapshots.move_to_end(table.digests[table.last_prompt_block - 2])
+            self._trim_snapshots()
         self.shrink(table, 0)
         table.computed = table.published = 0
 
@@ -143,20 +171,34 @@ class BlockPool:
             if digest not in self._block_of:
                 self._block_of[digest], self._digest_of[block] = block, digest
             table.published += 1
-        if table.forks:
-            self._snapshot(table, table.forks)
+        if self._recurrent:
+            # A chat's next turn may lack the last tokens of this prompt, since templates drop `<think>` from
+            # history. So the snapshot that counts is a block early. The later one only saves that block.
+            self._snapshot(table, [table.last_prompt_block - 1, table.fork])
+            self._snapshot(table, [table.last_prompt_block], first_to_go=True)
+            self._trim_snapshots()
 
-    def _snapshot(self, table: BlockTable, places: Sequence[int]) -> None:
-        """Keeps the recurrent state, if that is at one of these blocks."""
-        if not (recurrent := self._recurrent):
-            return
+    def _snapshot(self, table: BlockTable, places: Sequence[int], first_to_go: bool = False) -> None:
+        """Keeps the recurrent state on entering each of these blocks, where that state is at hand."""
+        assert self._recurrent
         for place in places:
-            published = 0 < place <= table.published and place < len(table.blocks)
-            if published and (opening := recurrent.openings.get(table.blocks[place])) is not None:
-                self._snapshots[table.digests[place - 1]] = opening
-                self._snapshots.move_to_end(table.digests[place - 1])
-        while len(self._snapshots) > recurrent.sequences:
+            if not (0 < place <= table.published and place < len(table.blocks)):
+                continue
+            state, digest = self._recurrent.state_entering(table.blocks[place]), table.digests[place - 1]
+            if state is not None and not (first_to_go and digest in self._snapshots):
+                self._snapshots[digest] = state
+                self._snapshots.move_to_end(digest, last=not first_to_go)
+
+    def _trim_snapshots(self) -> None:
+        while self._recurrent and len(self._snapshots) > self._recurrent.sequences:
             self._snapshots.popitem(last=False)
+
+    def _resumable(self, table: BlockTable, prefix: list[int]) -> list[int]:
+        """With recurrent layers, a cached prefix is of use only up to its last snapshot."""
+        length = len(prefix)
+        while self._recurrent and length and table.digests[length - 1] not in self._snapshots:
+            length -= 1
+        return prefix[:length]
 
     def _cached_prefix(self, table: BlockTable, tokens: Sequence[int]) -> list[int]:
         prefix: list[int] = []

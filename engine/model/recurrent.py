@@ -37,15 +37,21 @@ class RecurrentCache:
         (shape,) = set(layers.values())
         self.history, self.sequences = shape.history, sequences
         self.openings: dict[int, Opening] = {}
+        # The state on entering a prompt's last block but one, kept for a snapshot until the next pass.
+        self.passed: dict[int, Opening] = {}
         self.layer_places = {layer: place for place, layer in enumerate(layers)}
         self.rows = zeros((len(layers), 2 * sequences * BLOCK_TOKENS, shape.row), dtype, device)
         self._pages: dict[int, int] = {}  # where in `rows` a block's are
         self._free = list(reversed(range(2 * sequences)))
         self._forgotten: list[int] = []
 
+    def state_entering(self, block: int) -> Opening | None:
+        return self.openings.get(block, self.passed.get(block))
+
     def forget(self, block: int) -> None:
         """Its rows stay until the next pass, since accepted ones may yet be moved out of it."""
         self.openings.pop(block, None)
+        self.passed.pop(block, None)
         if block in self._pages:
             self._forgotten.append(block)
 
@@ -101,6 +107,7 @@ class Plan:
         self._old: list[int] = []
         self.stretches: list[Stretch] = []
         cache.sweep()
+        cache.passed.clear()
         by_length: defaultdict[int, list[_Run]] = defaultdict(list)
         kept: list[tuple[int, int]] = []
         first_row = 0
@@ -134,13 +141,22 @@ class Plan:
         while place and span.blocks[place] not in cache.openings:
             place -= 1
         opening = cache.openings[span.blocks[place]] if place else {}
-        for start in range(place * BLOCK_TOKENS, end, _CLOSED_SLOTS):
-            rows, closing = self._rows(span, first_row, start, min(end, start + _CLOSED_SLOTS)), Opening()
-            self._add([_Run(opening, rows, len(rows))], closing)
-            opening = closing
         for block in span.blocks[place : end // BLOCK_TOKENS]:
             cache.forget(block)
+        start, before_last = place * BLOCK_TOKENS, end - BLOCK_TOKENS
+        if start < before_last and span.trunk <= end + BLOCK_TOKENS:
+            opening = self._close_slots(span, first_row, opening, start, before_last)
+            cache.passed[span.blocks[before_last // BLOCK_TOKENS]], start = opening, before_last
+        opening = self._close_slots(span, first_row, opening, start, end)
         cache.openings[span.blocks[end // BLOCK_TOKENS]] = opening
+        return opening
+
+    def _close_slots(self, span: Span, first_row: int, opening: Opening, start: int, end: int) -> Opening:
+        """The state at the slot `end`, from that at `start`. The pass fills it in."""
+        for first in range(start, end, _CLOSED_SLOTS):
+            rows, closing = self._rows(span, first_row, first, min(end, first + _CLOSED_SLOTS)), Opening()
+            self._add([_Run(opening, rows, len(rows))], closing)
+            opening = closing
         return opening
 
     def _rows(self, span: Span, first_row: int, start: int, end: int) -> list[int]:

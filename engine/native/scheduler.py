@@ -1,13 +1,18 @@
 """Decides which rows go into the next pass, and who gets memory. No torch.
 
-Requests are served in order of arrival, except that short prompts are read beside a long one, with up to
-half of its rows. The oldest is never preempted and a preempted one goes back to the head of the queue,
-so none starves.
+Requests are served in order of arrival, with two exceptions. Short prompts are read beside a long one, with
+up to half of its rows. And while the first waiting request lacks memory, later ones that fit overtake it.
+
+No request starves. Once only later arrivals keep the first waiting request out, no more of them are
+admitted, and those that do not finish soon are preempted. The oldest request is never preempted.
+
+Time is counted in passes, so that every rank decides alike.
 """
 
-from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import count
+from operator import attrgetter
 
 from msgspec import Struct
 
@@ -20,6 +25,9 @@ from engine.tree import EMPTY, Tree
 TREE_ROWS = 2048  # with the one that each running request is sure of
 SCORED_ROWS = 512  # of prompts whose log-probabilities are wanted
 SHORTER = 4  # a prompt is read beside one that has so many times as much left
+GRACE_PASSES = 16  # how long requests may go on in memory that an earlier arrival is waiting for
+
+_ARRIVAL = attrgetter("arrival")
 
 
 def most_logit_rows(max_rows: int, max_running: int) -> int:
@@ -33,6 +41,7 @@ class Entry:
     prompt_length: int
     sampling: Sampling
     table: BlockTable
+    arrival: int
     recorded: bool = False
     decoding: bool = False
     cached_tokens: int = 0
@@ -61,13 +70,21 @@ class Work(Struct, frozen=True):
 
 
 class Scheduler:
+    """Holds the target's waiting and running requests, and chooses the work of each pass."""
+
     def __init__(self, pool: BlockPool, max_rows: int, max_running: int, max_model_len: int) -> None:
         # A seat for each row at most, so that a request in prefill always has a row left for it.
         self.max_running = min(max_running, max_rows)
         self.pool, self._max_rows, self._max_model_len = pool, max_rows, max_model_len
-        self.waiting: OrderedDict[str, Entry] = OrderedDict()
-        self.running: dict[str, Entry] = {}
-        self._refused: tuple[BlockTable, int] | None = None  # the first in line, and the blocks then free
+        self.waiting: dict[str, Entry] = {}  # in order of arrival
+        self.running: dict[str, Entry] = {}  # in order of admission
+        self._arrivals, self._passes = count(), 0
+        # Trying to admit a request walks its cached prefix, which is too slow for every pass. So a refusal
+        # stands until a request ends, or until a prompt has been read that others might share.
+        self._overtaking_tried = -1  # the last arrival that has had its chance to overtake
+        self._refused: tuple[Entry, int] | None = None  # the first waiting request, and the blocks then free
+        # The first waiting request, if only later arrivals keep it out, and the pass in which they must go.
+        self._reserved: tuple[Entry, int] | None = None
 
     @property
     def occupancy(self) -> Occupancy:
@@ -75,22 +92,23 @@ class Scheduler:
 
     def add(self, added: Addition) -> None:
         self.drop(added.id)
-        table = BlockTable(added.sampling.cache_salt)
+        table, arrival = BlockTable(added.sampling.cache_salt), next(self._arrivals)
         self.waiting[added.id] = Entry(
-            added.id, list(added.tokens), added.prompt_length, added.sampling, table, added.recorded
+            added.id, list(added.tokens), added.prompt_length, added.sampling, table, arrival, added.recorded
         )
 
     def find(self, request_id: str) -> Entry | None:
         return self.running.get(request_id) or self.waiting.get(request_id)
 
     def drop(self, request_id: str) -> None:
-        entry = self.running.pop(request_id, None) or self.waiting.pop(request_id, None)
-        if entry:
+        if entry := self.running.pop(request_id, None) or self.waiting.pop(request_id, None):
             self.pool.release(entry.table)
+            self._refused, self._overtaking_tried = None, -1
 
     def schedule(self, trees: Mapping[str, Tree]) -> tuple[list[Work], list[str]]:
         """The work of the next pass, and the requests that were preempted to make room for it."""
-        preempted = self._make_room()
+        self._passes += 1
+        preempted = self._make_room() + self._reclaim()
         decoding = [entry for entry in self.running.values() if entry.decoding and entry.id in trees]
         rows = self._max_rows - len(decoding)
         wanted = [len(trees[entry.id].tokens) for entry in decoding]
@@ -115,7 +133,11 @@ class Scheduler:
     def commit(self, work: Work, path: Sequence[int]) -> list[tuple[int, int]]:
         """Keeps the accepted nodes, whose tokens the entry has by now. Returns the KV to move."""
         entry, span = work.entry, work.span
-        entry.decoding = span.end >= span.trunk
+        if not entry.decoding:  # Waiting requests may share the blocks that were just read.
+            self._refused = None
+            if work.concludes:
+                self._overtaking_tried = -1
+        entry.decoding = work.concludes
         kept = span.trunk + len(path)
         # Nodes come after their parents, so a path that ends at its own length is in place.
         moves = moves_into_place(span.blocks, span.trunk, path) if path and path[-1] >= len(path) else []
@@ -127,13 +149,40 @@ class Scheduler:
         preempted = []
         for entry in list(self.running.values()):
             while entry.id in self.running and not self.pool.grow(entry.table, len(entry.tokens)):
-                _, youngest = self.running.popitem()
-                self.pool.release(youngest.table)
-                youngest.decoding = False
-                self.waiting[youngest.id] = youngest
-                self.waiting.move_to_end(youngest.id, last=False)
-                preempted.append(youngest.id)
+                preempted.append(self._preempt_youngest())
         return preempted
+
+    def _reclaim(self) -> list[str]:
+        """Once their grace has ended, preempts as many later arrivals as keep the first waiting one out."""
+        if not self._reserved:
+            return []
+        first, deadline = self._reserved
+        if first is not self._first_waiting():
+            self._reserved, self._overtaking_tried = None, -1
+        elif self._passes >= deadline:
+            self._reserved, preempted = None, []
+            if self._fits_without_later_arrivals(first):  # Earlier arrivals have grown meanwhile.
+                while not self._admit(first, spare=min(1, len(self.running))):
+                    preempted.append(self._preempt_youngest())
+            return preempted
+        return []
+
+    def _preempt_youngest(self) -> str:
+        youngest = self.running.pop(max(self.running.values(), key=_ARRIVAL).id)
+        self.pool.release(youngest.table)
+        youngest.decoding = False
+        self.waiting = {entry.id: entry for entry in sorted([youngest, *self.waiting.values()], key=_ARRIVAL)}
+        return youngest.id
+
+    def _first_waiting(self) -> Entry | None:
+        return next(iter(self.waiting.values()), None)
+
+    def _fits_without_later_arrivals(self, entry: Entry) -> bool:
+        later = [each.table for each in self.running.values() if each.arrival > entry.arrival]
+        spare = min(1, len(self.running) - len(later))
+        return bool(later) and self.pool.fits(
+            entry.table, entry.tokens, spare, not entry.scores_prompt, later
+        )
 
     def _prefill(self, rows: int, admit: bool) -> list[Work]:
         unfinished = [entry for entry in self.running.values() if not entry.decoding]
@@ -146,27 +195,57 @@ class Scheduler:
             rows - sum(len(work.span.tokens) for work in beside),
             SCORED_ROWS - sum(work.span.wanted for work in beside if work.entry.scores_prompt),
         )
-        if works:  # the first in line may share what they read
-            self._refused = None
         return works + beside
 
     def _in_order(self, unfinished: Sequence[Entry], admit: bool) -> Iterator[Entry]:
         yield from unfinished
-        while admit and self.waiting and self._admit(entry := next(iter(self.waiting.values()))):
-            yield entry
+        while admit and self._has_free_slot and (first := self._first_waiting()):
+            if not self._admit_first(first):
+                yield from self._overtaking(first)
+                return
+            yield first
+
+    def _admit_first(self, first: Entry) -> bool:
+        if self._refused and self._refused[0] is first and self.pool.free <= self._refused[1]:
+            return False
+        # A block stays free, or the newcomer would be preempted by the next token of another.
+        if self._admit(first, spare=min(1, len(self.running))):
+            self._reserved = None
+            return True
+        self._refused = first, self.pool.free
+        if not self._reserved and self._fits_without_later_arrivals(first):
+            self._reserved = first, self._passes + GRACE_PASSES
+        return False
+
+    def _overtaking(self, first: Entry) -> Iterator[Entry]:
+        """Admits the requests that fit, from behind one that does not."""
+        if self._reserved or next(reversed(self.waiting.values())).arrival <= self._overtaking_tried:
+            return
+        tried = max(first.arrival, self._overtaking_tried)
+        for entry in [entry for entry in self.waiting.values() if entry.arrival > tried]:
+            # It would be the first to be preempted, so every running request keeps a block to grow into.
+            spare = len(self.running)
+            if not self._has_free_slot or self.pool.free <= spare:
+                return
+            self._overtaking_tried = entry.arrival
+            if self._admit(entry, spare):
+                yield entry
 
     def _shorter(self, unfinished: Sequence[Entry], admit: bool) -> Iterator[Entry]:
         """Those far shorter than the first. One that could share its next block waits for that."""
         first, *others = unfinished
         most, block = first.unread // SHORTER, first.table.computed // BLOCK_TOKENS
         yield from (entry for entry in others if entry.unread <= most)
-        for entry in [entry for entry in self.waiting.values() if admit and entry.unread <= most]:
+        if self._reserved or not admit:
+            return
+        for entry in [entry for entry in self.waiting.values() if entry.unread <= most]:
             reaches = len(entry.tokens) > (block + 1) * BLOCK_TOKENS
             if reaches and entry.table.digest(block, entry.tokens) == first.table.digest(block, first.tokens):
                 continue
-            if not self._admit(entry):
+            if not self._has_free_slot or self.pool.free <= 1:
                 return
-            yield entry
+            if self._admit(entry, spare=1):
+                yield entry
 
     def _read(self, entries: Iterator[Entry], rows: int, scored: int) -> list[Work]:
         """Takes an entry, which may admit it, only while there are rows left."""
@@ -184,15 +263,13 @@ class Scheduler:
             scored -= len(chunk) * entry.scores_prompt
         return works
 
-    def _admit(self, entry: Entry) -> bool:
-        if len(self.running) >= self.max_running:
-            return False
-        # Trying walks its whole cached prefix, which is not worth doing in every pass.
-        if self._refused and self._refused[0] is entry.table and self.pool.free <= self._refused[1]:
-            return False
-        # A block stays free, or the newcomer would be preempted by the next token of another.
-        if not self.pool.admit(entry.table, entry.tokens, min(1, len(self.running)), not entry.scores_prompt):
-            self._refused = entry.table, self.pool.free
+    @property
+    def _has_free_slot(self) -> bool:
+        return len(self.running) < self.max_running
+
+    def _admit(self, entry: Entry, spare: int) -> bool:
+        """Lets it run, if that leaves `spare` blocks free."""
+        if not self.pool.admit(entry.table, entry.tokens, spare, not entry.scores_prompt):
             return False
         entry.cached_tokens = min(entry.table.computed, entry.prompt_length)
         self.running[entry.id] = self.waiting.pop(entry.id)

@@ -108,7 +108,7 @@ class Seating:
         queue = self._sort_queue([*queued, *self.unsent.values()])
         # Prompts are sure of half of the rows, so a queue behind fewer is waiting for seats or memory.
         full = running >= target.max_running or 2 * last.prefill_rows < target.max_rows - running
-        evicted = self._evict(queue) if full and queued else []
+        evicted = self._evict(queue, for_memory=running < target.max_running) if full and queued else []
         self._fill(
             [request for request in queue if request.id in self.sent or request.id in self.unsent], target
         )
@@ -116,7 +116,9 @@ class Seating:
 
     def _sort_queue(self, queue: list[Request]) -> dict[Request, int]:
         """Parks those that wait ahead of a lower rank, which loses no work. Returns the rest, with ranks."""
-        lowest = min([len(group.seated) for group in self._growing()], default=len(self.sent) + len(queue))
+        waiting = self._groups_of(queue)
+        next_ranks = [len(group.seated) for group in self._growing() if group not in waiting]
+        lowest = min(next_ranks, default=len(self.sent) + len(queue))
         kept, behind = [], Counter[str]()
         for request in reversed(queue):
             rank = len(self._groups[request.group].seated) - 1 - behind[request.group]
@@ -127,21 +129,29 @@ class Seating:
                 behind[request.group] += 1
         return dict(reversed(kept))
 
-    def _evict(self, queue: dict[Request, int]) -> list[Request]:
-        claims = [(request, rank) for request, rank in queue.items() if request.id in self.sent][
-            self._freed :
-        ]
+    def _evict(self, queue: dict[Request, int], for_memory: bool) -> list[Request]:
+        seats = {name: [r for r in group.seated if r not in queue] for name, group in self._crowds.items()}
+        order = {request: place for place, request in enumerate(self)}
+
+        def may_evict(claimant: Request, rank: int, own: list[Request]) -> bool:
+            # The target itself takes memory back from choices that overtook the claimant, if that helps.
+            return len(own) > rank + 1 and not (for_memory and order[own[rank + 1]] > order[claimant])
+
+        claims = [
+            (request, rank)
+            for request, rank in queue.items()
+            if request.id in self.sent and any(may_evict(request, rank, own) for own in seats.values())
+        ][self._freed :]
         if not claims:
             return []
         # Nothing says how much memory a prompt lacks, so one that still waits gets twice as many seats.
         first = claims[0][0].id
         times = 2 * self._stuck[1] if self._stuck[0] == first else 1
-        seats = {name: [r for r in group.seated if r not in queue] for name, group in self._crowds.items()}
         evicted = []
-        for _, rank in chain([claims[0]] * (times - 1), claims):
-            name = max(seats, key=lambda name: len(seats[name]))
-            if len(seats[name]) - 1 <= rank:
-                break
+        for claimant, rank in chain([claims[0]] * (times - 1), claims):
+            if not (names := [name for name, own in seats.items() if may_evict(claimant, rank, own)]):
+                continue
+            name = max(names, key=lambda name: len(seats[name]))
             group = self._crowds[name]
             evicted.append(seats[name].pop())
             for request in group.seated[::-1]:
@@ -152,18 +162,32 @@ class Seating:
         return evicted
 
     def _fill(self, queue: list[Request], target: TargetInfo) -> None:
-        """Seats the lowest ranks, while the target has room or holds a higher one."""
-        blocked = any(request.id in self.sent for request in queue)
-        room = 0 if blocked else target.max_running - len(self.sent) - len(self.unsent)
+        """Seats the lowest ranks, while the target has room or holds a higher one.
+
+        A request that waits in the target may lack memory that smaller ones do not. So it holds back the
+        further choices of its own group only. Another group may double in each round, until one of its
+        choices has to wait too.
+        """
+        waiting = [request for request in queue if request.id in self.sent]
+        blocked = self._groups_of(waiting)
+        room = target.max_running - len(self.sent) + len(waiting) - len(self.unsent)
+        limits: dict[_Group, int] = {}
+        if waiting and room > 0:
+            limits = {group: 0 if group in blocked else 2 * len(group.seated) for group in self._growing()}
         highest = max([len(group.seated) - 1 for group in self._crowds.values()], default=0)
         heap = [(len(group.seated), order, group) for order, group in enumerate(self._growing())]
         heapq.heapify(heap)
-        tokens = sum([len(request.tokens) for request in queue])
+        tokens = sum([len(r.tokens) for r in (self.unsent.values() if limits else queue)])
         while heap and tokens < STEP_TOKENS and (room > 0 or heap[0][0] < highest):
             rank, order, group = heapq.heappop(heap)
+            if limits and rank >= limits[group]:
+                continue
             tokens, room = tokens + len(self._seat(group).tokens), room - 1
             if self._may_grow(group):
                 heapq.heappush(heap, (rank + 1, order, group))
+
+    def _groups_of(self, requests: list[Request]) -> set[_Group]:
+        return {self._groups[request.group] for request in requests if request.id in self.sent}
 
     def _growing(self) -> list[_Group]:
         return [group for group in self._crowds.values() if self._may_grow(group)]

@@ -1,6 +1,7 @@
 """Every native family through the whole engine, against transformers."""
 
 import ast
+from itertools import cycle
 from pathlib import Path
 
 import pytest
@@ -95,6 +96,22 @@ def test_a_recurrent_state_is_shared_with_the_next_turn_and_with_a_repeat(hybrid
     outputs = engine.run(prompts, 8)
     assert [output.tokens for output in outputs] == stock_greedy(hybrid, prompts, 8)
     assert cached(outputs) == [4 * BLOCK_TOKENS, 2 * BLOCK_TOKENS]
+
+
+@pytest.mark.parametrize(
+    "runtime", [{}, {"max_num_batched_tokens": 32}, {"max_num_batched_tokens": 45}, {"max_num_seqs": 1}]
+)
+def test_a_next_turn_that_lacks_the_end_of_the_prompt_finds_its_state_at_every_length(hybrid, runtime):
+    """Templates end a prompt with `<think>`, and leave that out once the turn is history."""
+    engine = Engine(hybrid, **runtime)
+    lengths = [*range(96, 129, 1 if not runtime else 8), 289, 290, 291]
+    for length, dropped in zip(lengths, cycle([2, 4, BLOCK_TOKENS])):
+        (first,) = random_prompts(1, length, length, seed=length)
+        second = (*first[:-dropped], first[-dropped] ^ 1, *SHARED[:40])
+        engine.run([first], 3 if length % 8 else 40)
+        (output,) = engine.run([second], 3)
+        assert length - 2 * BLOCK_TOKENS <= output.ending.cached_tokens <= length - dropped, length
+        assert [output.tokens] == stock_greedy(hybrid, (second,), 3)
 
 
 def test_recurrent_states_are_bounded_and_freed(tiny, hybrid):

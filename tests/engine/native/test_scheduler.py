@@ -1,4 +1,5 @@
-from collections import Counter
+import random
+from collections import Counter, defaultdict
 
 import pytest
 import torch
@@ -14,8 +15,8 @@ from engine.model.benchmark import dense_shape
 from engine.model.blocks import BLOCK_TOKENS, BlockPool
 from engine.model.loading import Loader
 from engine.model.spec import Runtime
-from engine.native.scheduler import SCORED_ROWS, TREE_ROWS, Scheduler, most_logit_rows
-from engine.tree import ROOT, Tree
+from engine.native.scheduler import GRACE_PASSES, SCORED_ROWS, TREE_ROWS, Scheduler, most_logit_rows
+from engine.tree import EMPTY, ROOT, Tree
 
 BLOCKS, ROWS, LONGEST = 7, 48, 5 * BLOCK_TOKENS
 
@@ -50,17 +51,16 @@ class Serving(RuleBasedStateMachine):
             self.round(random)
 
     def round(self, random):
-        trees, order = {}, list(self.scheduler.running)
+        trees, everyone = {}, [*self.scheduler.running, *self.scheduler.waiting]
         for entry in self.scheduler.running.values():
             parents = tuple(
                 random.randrange(max(ROOT, node - 3), node) for node in range(random.randrange(20))
             )
             trees[entry.id] = Tree(tuple(random.randrange(2) for _ in parents), parents)
-        pending = bool(self.scheduler.running or self.scheduler.waiting)
         works, preempted = self.scheduler.schedule(trees)
-        assert bool(works) == pending
+        assert bool(works) == bool(everyone)
         assert sum(len(work.span.tokens) for work in works) <= ROWS
-        assert not order or order[0] not in preempted
+        assert not everyone or min(everyone, key=int) not in preempted
         self.seen.update(preemptions=len(preempted), hits=sum(work.entry.cached_tokens > 0 for work in works))
         for work in works:
             self.write(work)
@@ -106,7 +106,7 @@ class Serving(RuleBasedStateMachine):
 
 
 def test_no_block_is_leaked_or_overwritten():
-    run_state_machine_as_test(Serving, settings=settings(max_examples=120, stateful_step_count=40))
+    run_state_machine_as_test(Serving, settings=settings(max_examples=250, stateful_step_count=40))
     assert min(Serving.seen[kind] for kind in ("preemptions", "hits", "moves")) > 20, Serving.seen
 
 
@@ -126,15 +126,79 @@ def test_drafts_shrink_to_fit_and_leave_rows_for_a_prompt():
     assert [(work.entry.id, len(work.span.tokens)) for work in works] == [("a", 14), ("b", 3), ("long", 15)]
 
 
-def test_a_long_prompt_is_not_overtaken_for_ever():
-    scheduler = Scheduler(BlockPool(4, False), 512, 8, 128)
-    for name, length in [("first", 40), ("long", 100), ("short", 5)]:
-        scheduler.add(Addition(name, (1,) * length, length, Sampling()))
-    finish_prefill(scheduler)
-    assert list(scheduler.running) == ["first"]
-    scheduler.drop("first")
-    finish_prefill(scheduler)
-    assert list(scheduler.running) == ["long"]
+def serve(arrivals, passes, cache_tokens=8192, max_running=64):
+    """Runs requests of (name, prompt, answer's length). Returns the passes of each one's tokens, and who
+    was preempted."""
+    scheduler = Scheduler(BlockPool(cache_tokens // BLOCK_TOKENS, True), 2048, max_running, cache_tokens)
+    emitted, lengths, preempted = defaultdict(list), {}, []
+    for number in range(passes):
+        for name, prompt, lengths[name] in arrivals(number):
+            scheduler.add(Addition(name, prompt, len(prompt), Sampling()))
+        works, losers = scheduler.schedule(dict.fromkeys(scheduler.running, EMPTY))
+        preempted += losers
+        assert len(scheduler.running) <= max_running
+        for work in works:
+            work.entry.tokens += [0] * work.concludes
+            scheduler.commit(work, [])
+            emitted[work.entry.id] += [number] * work.concludes
+            if len(emitted[work.entry.id]) == lengths[work.entry.id]:
+                scheduler.drop(work.entry.id)
+    return emitted, preempted
+
+
+@pytest.mark.parametrize("waiting_tokens", [4200, 8180])
+@pytest.mark.parametrize(("prompt", "answer"), [((), 5), ((), 150), ((3,) * 200, 40), ((1,) * 4000, 40)])
+def test_requests_that_fit_overtake_one_that_waits_for_memory_and_never_starve_it(
+    waiting_tokens, prompt, answer
+):
+    def arrivals(number):
+        if not number:
+            return [("decoding", (1,) * 4200, 200), ("waiting", (2,) * waiting_tokens, 5)]
+        return [(str(number), prompt + (number,) * 10, answer)] * (number % 10 == 0)
+
+    emitted, preempted = serve(arrivals, 600)
+    ended, prefill = emitted["decoding"][-1], -(-waiting_tokens // 2000)
+    assert all(emitted[str(number)][0] == number for number in range(10, ended, 10))
+    assert ended < emitted["waiting"][0] <= ended + 1 + GRACE_PASSES + prefill
+    assert all(len(emitted[str(number)]) == answer for number in range(10, 400, 10))
+    assert all(name.isdigit() for name in preempted) and len(set(preempted)) == len(preempted)
+
+
+@pytest.mark.parametrize(("answer", "losers"), [(110, []), (500, ["second"])])
+def test_only_those_that_keep_an_earlier_request_out_for_long_are_preempted(answer, losers):
+    requests = [("decoding", (1,) * 4200, 100), ("waiting", (2,) * 6000, 5)]
+    requests += [("first", (3,) * 1500, answer), ("second", (4,) * 1500, answer)]
+    emitted, preempted = serve(lambda number: requests * (number == 0), 600)
+    assert preempted == losers and emitted["second"][0] < 5
+    assert [len(emitted[name]) for name, _, _ in requests] == [100, 5, answer, answer]
+
+
+def test_a_preempted_request_holds_up_nobody():
+    def arrivals(number):
+        growing = [("older", (1,) * 4000, 400), ("younger", (2,) * 4000, 400)]
+        return {0: growing, 200: [("short", (3,) * 10, 5)]}.get(number, [])
+
+    emitted, preempted = serve(arrivals, 800)
+    assert preempted == ["younger"] and emitted["short"][0] == 200 and len(emitted["younger"]) == 400
+
+
+def test_those_that_overtake_do_not_take_every_slot_for_ever():
+    def arrivals(number):
+        first = [("decoding", (1,) * 4200, 50), ("waiting", (2,) * 8100, 5)] * (number == 0)
+        return [*first, (str(number), (3,) * 10, 1000)]
+
+    emitted, _ = serve(arrivals, 100, max_running=4)
+    assert emitted["waiting"][0] <= emitted["decoding"][-1] + GRACE_PASSES + 5
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_overtaking_wastes_little_when_memory_is_always_short(seed):
+    luck = random.Random(seed)
+    requests = [(str(n), (n,) * luck.randint(10, 3000), luck.randint(10, 300)) for n in range(150)]
+    emitted, preempted = serve(lambda number: requests * (number == 0), 3000, cache_tokens=32768)
+    assert all(len(emitted[name]) == answer for name, _, answer in requests)
+    prompts = {name: len(prompt) for name, prompt, _ in requests}
+    assert sum(map(prompts.get, preempted)) < 0.25 * sum(prompts.values())
 
 
 def read_prompts(scheduler, arrivals):

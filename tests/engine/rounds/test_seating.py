@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 from engine.errors import RequestError
+from engine.native.scheduler import GRACE_PASSES
 from engine.rounds import seating
 from tests.support.engine import Engine, Inbox, generation, run_all, run_rounds
 from tests.support.scripted import scripted_router, truth
@@ -95,6 +96,38 @@ def test_a_queue_behind_a_long_prompt_costs_nobody_a_seat():
     assert router.occupancy.running == 4
     run_all(router, [generation([first] * 3000, 2) for first in (2, 3)])
     assert router.recorder.counts.get("preemptions") == 0
+
+
+@pytest.mark.parametrize("waiting_choices", [1, 3])
+@pytest.mark.parametrize("count", [1, 6])
+def test_no_choice_is_held_up_by_a_request_that_waits_for_memory(count, waiting_choices):
+    router, _ = scripted_router(blocks=256)
+    inbox, decoding = Inbox(router), router.submit(generation([1] * 4200, 300, 0))
+    waiting = list(map(router.submit, choices("waiting", waiting_choices, 5, [2] * 4200)))
+    advance(router, 20)
+    added, send = [], router.target.send
+    router.target.send = lambda step: (added.extend(each.id for each in step.added), send(step))
+    short = list(map(router.submit, choices("short", count, 100, [3] * 10)))
+    assert advance(router, until=lambda: all(request.ending for request in short)) <= 103
+    assert decoding.decoding and not waiting[0].decoding
+    assert router.recorder.counts.get("preemptions") == 0 and len(added) == len(set(added))
+    advance(router, until=lambda: decoding.ending)
+    assert advance(router, until=lambda: waiting[0].decoding) <= 10
+    run_rounds(router)
+    assert_whole(inbox, [decoding, *waiting, *short])
+
+
+def test_endless_choices_do_not_starve_a_request_that_they_overtook():
+    router, _ = scripted_router(blocks=256)
+    inbox, decoding = Inbox(router), router.submit(generation([1] * 4200, 60, 0))
+    waiting = router.submit(generation([2] * 7800, 5, 0))
+    advance(router, 15)
+    crowd = list(map(router.submit, choices("crowd", 64, 200, [3] * 10)))
+    advance(router, until=lambda: decoding.ending)
+    assert sum(request.decoding for request in crowd) > 16
+    assert advance(router, until=lambda: waiting.decoding) <= GRACE_PASSES + 18
+    run_rounds(router)
+    assert_whole(inbox, [decoding, waiting, *crowd])
 
 
 def test_one_request_cannot_fill_the_queue_for_the_others():
