@@ -10,6 +10,7 @@ from rich.text import Text
 
 from app.bench.errors import BenchError
 from app.bench.report import PLAIN, Report
+from app.bench.saving import save_figure
 
 
 def _number(value: float | None, digits: int, unit: str = "") -> str:
@@ -74,7 +75,4 @@ def plot(report: Report, path: Path) -> None:
     axes.set_ylabel("decode tokens/s")
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside upper center", ncols=max(1, len(arms)), frameon=False)
-    try:
-        figure.savefig(path, dpi=110)
-    except (OSError, ValueError, RuntimeError) as error:
-        raise BenchError(f"The plot cannot be saved to {path}: {error}") from None
+    save_figure(figure, path)

@@ -1,9 +1,7 @@
 """`outrider bench`."""
 
 import asyncio
-import io
 import json
-import sys
 from pathlib import Path
 
 import click
@@ -17,6 +15,7 @@ from app.bench.errors import BenchError
 from app.bench.report import PLAIN, SPECULATIVE, Report
 from app.bench.run import find_arms, run
 from app.cli.numbers import FiniteRange
+from app.cli.results import print_result
 from app.prompt_files.reading import read_prompts
 from app.remote import RemoteError
 from engine.errors import ConfigError
@@ -120,14 +119,11 @@ def bench(
                 if len(report.samples) == merged:
                     raise
                 interrupted = True
-        if as_json:
-            click.echo(json.dumps(report.to_json(), indent=1))
-        else:
-            if isinstance(sys.stdout, io.TextIOWrapper):
-                sys.stdout.reconfigure(errors="replace")  # its encoding may lack "±", or a category's letters
-            show(report, Console())
-        if picture:
-            plot(report, picture)
+        try:
+            print_result(lambda: _print(report, as_json))
+        finally:
+            if picture:
+                plot(report, picture)
     except (BenchError, ConfigError, RemoteError) as error:
         raise click.ClickException(str(error)) from None
     if interrupted:
@@ -137,3 +133,10 @@ def bench(
         raise click.ClickException(
             f"{len(report.failures)} requests failed and are left out. The first: {first}"
         )
+
+
+def _print(report: Report, as_json: bool) -> None:
+    if as_json:
+        click.echo(json.dumps(report.to_json(), indent=1))
+    else:
+        show(report, Console())

@@ -16,6 +16,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from app.cli.numbers import FiniteRange
+from app.cli.results import print_result
 from app.prompt_files.prompt import Prompt, PromptError
 from app.prompt_files.reading import read_prompts
 from engine.errors import ConfigError, RequestError
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from proposers.training.run import Outcome, Show
 
 _LINE_SECONDS = 15.0  # between lines of progress, where there is no terminal
+_RESUMES = "Once that is mended, the same command resumes from what was saved."
 
 
 @click.command(context_settings={"show_default": True})
@@ -38,6 +40,11 @@ _LINE_SECONDS = 15.0  # between lines of progress, where there is no terminal
 )
 @click.option(
     "--out", required=True, type=click.Path(file_okay=False, path_type=Path), help="The head's folder."
+)
+@click.option(
+    "--work-dir",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Where the prompts and answers are kept, so that a run can resume.  [default: OUT.training]",
 )
 @click.option(
     "--minutes",
@@ -58,6 +65,7 @@ def train(
     method: str,
     prompt_file: Path,
     out: Path,
+    work_dir: Path | None,
     minutes: float,
     device: str,
     completions: bool,
@@ -82,20 +90,23 @@ def train(
                     printed[0] = seconds
                     click.echo(f"{seconds / 60:.1f} of {minutes:g} minutes, {doing}", err=True)
 
-            outcome = _train(model, prompts, out, 60 * minutes, device, completions, show, began)
+            outcome = _train(model, prompts, out, work_dir, 60 * minutes, device, completions, show, began)
     except (ConfigError, RequestError, ArithmeticError, OSError) as error:
         raise click.ClickException(str(error)) from None
     except KeyboardInterrupt:
         raise click.ClickException("Interrupted. The same command resumes from here.") from None
     finally:
         signal.signal(signal.SIGTERM, previous)
-    _report(outcome, out, as_json)
+    print_result(lambda: _report(outcome, out, as_json))
+    if outcome.write_error:
+        raise click.ClickException(f"{outcome.write_error} {_RESUMES}")
 
 
 def _train(
     model: str,
     prompts: list[Prompt],
     out: Path,
+    work: Path | None,
     budget: float,
     device: str,
     completions: bool,
@@ -107,15 +118,20 @@ def _train(
     from engine.model import describe
     from engine.model.spec import Runtime
     from engine.model.tokenizer import load_tokenizer
+    from proposers.training.folder import WriteError, default_work_folder
     from proposers.training.run import Run
 
     tokenizer = load_tokenizer(model)
     spec = describe.describe(model, tokenizer)
     tokens = [_tokens(prompt, tokenizer, completions) for prompt in prompts]
     device = ("cuda" if torch.cuda.is_available() else "cpu") if device == "auto" else device
+    work = work or default_work_folder(out)
     try:
-        run = Run(spec, Runtime(device=device, kv_cache_tokens=20480), tokens, out, show, began)
+        run = Run(spec, Runtime(device=device, kv_cache_tokens=20480), tokens, out, work, show, began)
+        click.echo(f"Your prompts and their answers are kept in {work}, for resuming.", err=True)
         return run.complete(budget)
+    except WriteError as error:
+        raise ConfigError(f"{error} {_RESUMES}") from None
     except (torch.OutOfMemoryError, MemoryError):
         raise ConfigError(f"Memory ran out. Training needs all of {model} on one {device} device.") from None
 
@@ -163,6 +179,8 @@ def _report(outcome: "Outcome", out: Path, as_json: bool) -> None:
         "hidden states zeroed)."
     )
     click.echo(f"\n{textwrap.fill(outcome.worth.verdict, 100)}\n{outcome.worth.advice}")
+    if outcome.write_error:
+        return
     setting = json.dumps({"method": "mtp", "model": str(out.resolve())})
     lead = "Serve it with" if outcome.worth.worth_serving else "To measure it all the same, serve it with"
     click.echo(f"{lead} --speculative-config {shlex.quote(setting)}")

@@ -8,8 +8,8 @@ from rich.table import Table
 from rich.text import Text
 
 from app.bench.display import printable
+from app.bench.saving import save_figure
 from app.tune.report import Report
-from engine.errors import ConfigError
 
 
 def _conditions(report: Report) -> str:
@@ -61,7 +61,4 @@ def plot(report: Report, path: Path) -> None:
     axes.set_xlabel("predicted speedup, with its standard error; a dot is one prompt")
     axes.spines[["top", "right"]].set_visible(False)
     figure.suptitle(_conditions(report), fontsize=10, parse_math=False)
-    try:
-        figure.savefig(path, dpi=110)
-    except (OSError, ValueError, RuntimeError) as error:
-        raise ConfigError(f"The plot cannot be saved to {path}: {error}") from None
+    save_figure(figure, path)

@@ -1,11 +1,12 @@
 """The target's answers to prompts, with its last hidden state at every token."""
 
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save
 
 from engine.messages import Addition, Sampling, Step
 from engine.model.loading import load_decoder
@@ -15,6 +16,7 @@ from engine.native.target import NativeTarget
 from engine.tree import Tree
 
 BATCH = 32
+_LEAST_KEPT = 16  # Every stored answer has at least this many of its prompt's last tokens.
 Task = tuple[Sequence[int], Sampling, int]  # a prompt, how to answer it, and how many of its tokens to keep
 
 
@@ -23,6 +25,7 @@ class Answer:
     tokens: torch.Tensor  # [length]: the end of the prompt, then the answer
     states: torch.Tensor  # [length - 1, width]: each is the one that gave the next token
     prompt_length: int
+    prompt_id: int  # equal for the answers to one prompt
 
 
 class Answerer:
@@ -75,22 +78,32 @@ class Answerer:
                 torch.tensor(taken[key][0][begun[key].start :]),
                 own.clone(),
                 len(taken[key][1][0]) - begun[key].start,
+                _prompt_id(taken[key][1][0]),
             )
             for key, own in states.items()
         ]
 
 
-def save(answers: Sequence[Answer], path: Path) -> None:
+def _prompt_id(tokens: Sequence[int]) -> int:
+    return zlib.crc32(repr(list(tokens)).encode())
+
+
+def encode(answers: Sequence[Answer]) -> bytes:
     tensors = {
         "tokens": torch.cat([answer.tokens for answer in answers]),
         "states": torch.cat([answer.states for answer in answers]),
         "lengths": torch.tensor([[len(answer.tokens), answer.prompt_length] for answer in answers]),
+        "prompt_ids": torch.tensor([answer.prompt_id for answer in answers]),
     }
-    save_file(tensors, path)
+    return save(tensors)
 
 
 def load(path: Path) -> list[Answer]:
     tensors = load_file(path)
     lengths, prompt_lengths = tensors["lengths"].T.tolist()
-    parts = tensors["tokens"].split(lengths), tensors["states"].split([length - 1 for length in lengths])
-    return list(map(Answer, *parts, prompt_lengths))
+    texts, states = tensors["tokens"].split(lengths), tensors["states"].split([n - 1 for n in lengths])
+    if "prompt_ids" in tensors:
+        ids = tensors["prompt_ids"].tolist()
+    else:  # The first files of this format have none, so prompts that end alike count as one.
+        ids = [_prompt_id(t[:n][-_LEAST_KEPT:].tolist()) for t, n in zip(texts, prompt_lengths, strict=True)]
+    return list(map(Answer, texts, states, prompt_lengths, ids))

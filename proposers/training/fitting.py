@@ -1,5 +1,6 @@
 """Teaches a head the target's next distribution, and the state behind it."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
@@ -13,6 +14,7 @@ _PEAK_RATE = 1.5e-3  # at width 512; a wider head takes smaller steps
 _TEACHER_TEMPERATURE = 0.7
 _STATE_WEIGHT = 2.0
 _VOCABULARY_TOKENS = (4096, 32768)  # the fewest and the most
+_LEAST_PROMPTS = 5  # whose answers must have a token, before it counts as frequent
 
 
 class Fitter:
@@ -30,7 +32,7 @@ class Fitter:
         self._tokens = torch.cat([answer.tokens[:-1] for answer in answers])
         self._states = torch.cat([answer.states for answer in answers])
         self._follows = torch.cat([torch.arange(len(answer.states)) > 0 for answer in answers])
-        self.vocabulary = _frequent(answers, len(head))
+        self.vocabulary = frequent_tokens(answers, len(head))
         self._head = head[self.vocabulary].to(self._device, torch.float32)
         self._examples = 4 if self._device.type == "cpu" else 32
         self._peak = _PEAK_RATE * min(1.0, 512 / head.shape[1]) ** 0.5
@@ -67,13 +69,19 @@ class Fitter:
         return float((logits.argmax(1) == teacher.argmax(1)).float().mean())
 
 
-def _frequent(answers: Sequence[Answer], vocab_size: int) -> torch.Tensor:
-    """The tokens that the head will know. A whole vocabulary would cost more than its layer."""
-    counts = torch.cat([answer.tokens[answer.prompt_length :] for answer in answers]).bincount(
-        minlength=vocab_size
-    )
+def frequent_tokens(answers: Sequence[Answer], vocab_size: int) -> torch.Tensor:
+    """The tokens that the head will know. A whole vocabulary would cost more than its layer.
+
+    The list is shared with the head, so a name or a number from only a few prompts must not get into it.
+    """
+    by_prompt = defaultdict(list)
+    for answer in answers:
+        by_prompt[answer.prompt_id].append(answer.tokens[answer.prompt_length :])
+    texts = [torch.cat(own) for own in by_prompt.values()]
+    prompts = torch.cat([text.unique() for text in texts]).bincount(minlength=vocab_size)
+    counts = torch.cat(texts).bincount(minlength=vocab_size) * (prompts >= _LEAST_PROMPTS)
     fewest, most = _VOCABULARY_TOKENS
     size = min(vocab_size, max(fewest, min(most, int((counts > 5).sum()))))
     # A tokenizer's early ids were frequent in far more text than there is here.
-    expected = counts + counts.sum() / 12 / (torch.arange(vocab_size) + 200)
+    expected = counts + sum(map(len, texts)) / 12 / (torch.arange(vocab_size) + 200)
     return expected.topk(size).indices.sort().values

@@ -1,7 +1,11 @@
-"""The folder that a run writes: the head, and beside it all that is needed to go on."""
+"""What a run writes: the head's folder, which people share, and a private one from which the run resumes."""
 
+import hashlib
+import io
 import json
+import os
 import pickle
+import shutil
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -9,21 +13,28 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import save_file
+from safetensors.torch import save
 
 from engine.errors import ConfigError
-from engine.folders import write_whole
+from engine.folders import user_cache, write_whole
 from engine.model.spec import ModelSpec
+from engine.private_files import make_private, private_folder, write_private
 from proposers.mtp import TRAINED_FORMAT, TRAINED_PREFIX, TRAINED_VERSION
 from proposers.training import answers as answer_files
 from proposers.training.answers import Answer
 from proposers.training.fitting import Fitter
 from proposers.training.student import layer_config
 
+_PROGRESS, _FITTING = "progress.json", "fitting.pt"
+
+
+class WriteError(ConfigError):
+    """Its message names the file and the cause."""
+
 
 @dataclass(slots=True)
 class Progress:
-    """Format version 1 of `training/progress.json`."""
+    """Format version 1 of the work folder's `progress.json`."""
 
     target: str
     prompts: str  # a digest
@@ -37,22 +48,32 @@ class Progress:
     fitting_from: float = 0.0  # the seconds at which it was
 
 
+def default_work_folder(head: Path) -> Path:
+    """Beside the head's folder, or in the user's cache if nothing can be written there."""
+    head = head.resolve()
+    beside = head.parent / f"{head.name}.training"
+    if beside.exists() or not head.parent.exists() or os.access(head.parent, os.W_OK):
+        return beside
+    return user_cache() / f"train-{hashlib.sha256(os.fsencode(head)).hexdigest()[:16]}"
+
+
 class Folder:
-    def __init__(self, path: Path, target: ModelSpec, prompts: str) -> None:
-        self.path, self._work, self._target = path, path / "training", target
+    """Only the head goes into `path`. The prompts, their answers and the optimiser's state go into `work`."""
+
+    def __init__(self, path: Path, work: Path, target: ModelSpec, prompts: str) -> None:
+        self.path, self.work, self._target = path, work, target
         self.progress = Progress(Path(target.name).name, prompts)
+        if work.resolve().is_relative_to(path.resolve()):
+            raise ConfigError(f"The work folder holds your prompts, so it cannot be inside {path}.")
         try:
-            if (self._work / "progress.json").exists():
-                self._resume()
-            elif path.is_dir() and any(path.iterdir()):
-                raise ConfigError(f"{path} is not empty, and holds no run to resume. Choose another folder.")
-            self._work.mkdir(parents=True, exist_ok=True)
-            self.save_progress()
+            self._open()
         except OSError as error:
-            raise ConfigError(f"The folder {path} cannot be used: {error.strerror}") from None
+            where = error.filename or path
+            raise ConfigError(f"The folder {where} cannot be used: {error.strerror}") from None
+        self.save_progress()
 
     def save_progress(self) -> None:
-        write_whole(self._work / "progress.json", lambda to: to.write_text(json.dumps(asdict(self.progress))))
+        self._save(_PROGRESS, json.dumps(asdict(self.progress)).encode())
 
     def add_answers(self, answers: Sequence[Answer]) -> None:
         if answers:
@@ -61,18 +82,18 @@ class Folder:
         self.save_progress()
 
     def save_answers(self, name: str, answers: Sequence[Answer]) -> None:
-        write_whole(self._work / f"{name}.safetensors", lambda to: answer_files.save(answers, to))
+        self._save(f"{name}.safetensors", answer_files.encode(answers))
 
     def answers(self, name: str | None = None) -> list[Answer]:
         names = [name] if name else [f"answers-{shard}" for shard in range(self.progress.shards)]
-        paths = [path for each in names if (path := self._work / f"{each}.safetensors").exists()]
+        paths = [path for each in names if (path := self.work / f"{each}.safetensors").exists()]
         try:
             return [answer for path in paths for answer in answer_files.load(path)]
         except (SafetensorError, KeyError) as error:
             raise self._damaged(error) from None
 
     def restore(self, fitter: Fitter) -> bool:
-        if not (path := self._work / "fitting.pt").exists():
+        if not (path := self.work / _FITTING).exists():
             return False
         try:
             stored = torch.load(path, "cpu", weights_only=True)
@@ -82,33 +103,91 @@ class Folder:
         fitter.optimiser.load_state_dict(stored["optimiser"])
         return True
 
-    def save_head(self, fitter: Fitter) -> None:
-        target, weights = self._target, fitter.student.state_dict()
-        stored = {"student": weights, "optimiser": fitter.optimiser.state_dict()}
-        write_whole(self._work / "fitting.pt", lambda to: torch.save(stored, to))
-        tensors = {
-            f"{TRAINED_PREFIX}.{k}": v.cpu() for k, v in {**weights, "vocabulary": fitter.vocabulary}.items()
-        }
-        stamp: dict[str, Any] = {"format": TRAINED_FORMAT, "version": TRAINED_VERSION}
-        write_whole(
-            self.path / "model.safetensors",
-            lambda to: save_file(tensors, to, {k: str(v) for k, v in stamp.items()}),
+    def save(self, fitter: Fitter) -> None:
+        """Saves the state of fitting and the head. If one raises WriteError, the other is still tried."""
+        state = io.BytesIO()  # torch's own errors name neither the file nor the cause.
+        torch.save(
+            {"student": fitter.student.state_dict(), "optimiser": fitter.optimiser.state_dict()}, state
         )
+        try:
+            self._save(_FITTING, state.getvalue())
+            self.save_progress()
+        finally:
+            self.save_head(fitter, self.path)
+
+    def save_head(self, fitter: Fitter, folder: Path) -> None:
+        target, weights = self._target, {**fitter.student.state_dict(), "vocabulary": fitter.vocabulary}
+        tensors = {f"{TRAINED_PREFIX}.{key}": value.cpu() for key, value in weights.items()}
+        stamp: dict[str, Any] = {"format": TRAINED_FORMAT, "version": TRAINED_VERSION}
+        _write(folder / "model.safetensors", save(tensors, {k: str(v) for k, v in stamp.items()}))
         sizes = {"width": target.width, "layers": target.layer_count, "vocab_size": target.vocab_size}
         made_for = {"name": self.progress.target, "logit_cap": target.logit_cap} | sizes
         config = stamp | {"target": made_for, "layer": layer_config(target)}
-        write_whole(self.path / "config.json", lambda to: to.write_text(json.dumps(config, indent=1)))
-        self.save_progress()
+        _write(folder / "config.json", json.dumps(config, indent=1).encode())
+
+    def _open(self) -> None:
+        if (inside := self.path / "training").joinpath(_PROGRESS).exists():
+            self._move_out(inside)
+        if (self.work / _PROGRESS).exists():
+            self._resume()
+        elif self.path.is_dir() and any(self.path.iterdir()):
+            raise ConfigError(
+                f"{self.path} is not empty, and {self.work} holds no run to resume. Choose another folder."
+            )
+        self.path.mkdir(parents=True, exist_ok=True)
+        self._prepare_work()
+
+    def _prepare_work(self) -> None:
+        ours = {*_run_files(self.work), *self.work.glob(".*.partial"), self.work / ".gitignore"}
+        if foreign := set(self.work.glob("*")) - ours:
+            raise ConfigError(
+                f"The work folder {self.work} holds other files, such as {min(foreign).name!r}. "
+                "Choose another with --work-dir."
+            )
+        private_folder(self.work)
+        self._save(".gitignore", b"*\n")
+
+    def _move_out(self, inside: Path) -> None:
+        """Earlier releases kept the run inside the head's folder. A move that was cut short goes on."""
+        make_private(inside)
+        self._prepare_work()
+        if (self.work / _PROGRESS).exists():  # It is that of a head which this one has replaced.
+            for file in _run_files(self.work):
+                file.unlink()
+        for file in sorted(inside.iterdir(), key=lambda file: file.name == _PROGRESS):
+            shutil.move(file, self.work / file.name)
+        inside.rmdir()
 
     def _resume(self) -> None:
         try:
-            earlier = Progress(**json.loads((self._work / "progress.json").read_bytes()))
+            earlier = Progress(**json.loads((self.work / _PROGRESS).read_bytes()))
         except (ValueError, TypeError) as error:
             raise self._damaged(error) from None
         for what in ("version", "target", "prompts"):
             if getattr(earlier, what) != getattr(self.progress, what):
-                raise ConfigError(f"The run in {self.path} differs in its {what}. Choose another folder.")
+                raise ConfigError(
+                    f"The run in {self.work} differs in its {what}. "
+                    f"Choose another folder, or delete that one and {self.path} to start again."
+                )
         self.progress = earlier
 
+    def _save(self, name: str, content: bytes) -> None:
+        _write(self.work / name, content, private=True)
+
     def _damaged(self, error: Exception) -> ConfigError:
-        return ConfigError(f"The run in {self._work} is damaged, and cannot be resumed: {error}")
+        return ConfigError(f"The run in {self.work} is damaged, and cannot be resumed: {error}")
+
+
+def _run_files(work: Path) -> list[Path]:
+    patterns = "answers-*.safetensors", "set-aside.safetensors", _FITTING, _PROGRESS
+    return [file for pattern in patterns for file in work.glob(pattern)]
+
+
+def _write(path: Path, content: bytes, private: bool = False) -> None:
+    try:
+        if private:
+            write_private(path, content)
+        else:
+            write_whole(path, lambda to: to.write_bytes(content))
+    except OSError as error:
+        raise WriteError(f"{path} cannot be written: {error.strerror}.") from None

@@ -2,8 +2,10 @@
 
 import hashlib
 import random
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
@@ -11,6 +13,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from engine.contracts import Proposer
 from engine.errors import ConfigError
 from engine.messages import Sampling, States
 from engine.model.loading import Loader, load_decoder, time_passes
@@ -21,7 +24,7 @@ from proposers.mtp import MtpOptions
 from proposers.ngram import NgramOptions
 from proposers.training.answers import Answer, Answerer, Task
 from proposers.training.fitting import Fitter
-from proposers.training.folder import Folder
+from proposers.training.folder import Folder, WriteError
 from proposers.training.replay import Transcript, replay
 from proposers.training.student import WINDOW, Student, layer_config
 from proposers.training.worth import Worth, weigh
@@ -47,6 +50,7 @@ class Outcome:
     acceptance: Acceptance
     without_states: Acceptance
     worth: Worth
+    write_error: str | None  # why the head, or the state of its run, could not be saved
 
 
 class Run:
@@ -56,6 +60,7 @@ class Run:
         runtime: Runtime,
         prompts: Sequence[Sequence[int]],
         out: Path,
+        work: Path,
         show: Show,
         began: float,
     ) -> None:
@@ -71,7 +76,7 @@ class Run:
         aside = max(1, min(_MOST_SET_ASIDE, len(ordered) // 10))
         self._set_aside, self._prompts = ordered[:aside], ordered[aside:]
         self._target, self._runtime, self._show = target, runtime, show
-        self._folder = Folder(out, target, hashlib.sha256(repr(ordered).encode()).hexdigest())
+        self._folder = Folder(out, work, target, hashlib.sha256(repr(ordered).encode()).hexdigest())
         self._progress = self._folder.progress
         self._origin = began - self._progress.seconds
 
@@ -84,10 +89,7 @@ class Run:
                 "The time ran out before the target had answered. Run again with more --minutes."
             )
         tokens = sum(len(answer.states) for answer in answers)
-        self._fit(answers, budget)
-        self._show(self._now(), "scoring")
-        options = MtpOptions.parse({"model": str(self._folder.path)})
-        head = options.build(options.describe(self._target, None), options.runtime(self._runtime))
+        head, write_error = self._trained_head(answers, budget)
         scored, blind = (
             replay(head, [_with_states(answer, zeroed) for answer in set_aside], DEPTH)
             for zeroed in (False, True)
@@ -99,7 +101,26 @@ class Run:
         self._show(self._now(), "timing the target")
         pass_seconds = time_passes(load_decoder(self._target, self._runtime), _LOOKUP_DEPTH + 1)
         worth, steps = weigh(scored, lookup, pass_seconds), self._progress.steps
-        return Outcome(self._now(), tokens, steps, len(set_aside), scored.acceptance, blind.acceptance, worth)
+        acceptances = scored.acceptance, blind.acceptance
+        return Outcome(self._now(), tokens, steps, len(set_aside), *acceptances, worth, write_error)
+
+    def _trained_head(self, answers: list[Answer], budget: float) -> tuple[Proposer, str | None]:
+        """A head that could not be saved is loaded from a temporary folder, so that it is still scored."""
+        fitter = self._fitter(answers)
+        try:
+            self._fit(fitter, budget)
+        except WriteError as error:
+            with suppress(OSError, WriteError), tempfile.TemporaryDirectory() as spare:
+                self._folder.save_head(fitter, Path(spare))
+                return self._load_head(Path(spare)), str(error)
+            raise
+        del fitter  # On a GPU, the head may need its memory.
+        return self._load_head(self._folder.path), None
+
+    def _load_head(self, folder: Path) -> Proposer:
+        self._show(self._now(), "scoring")
+        options = MtpOptions.parse({"model": str(folder)})
+        return options.build(options.describe(self._target, None), options.runtime(self._runtime))
 
     def _with_prompt(self, answer: Answer) -> Transcript:
         """An answer keeps only the end of its prompt, and a lookup copies from all of it."""
@@ -161,7 +182,7 @@ class Run:
             sampling = Sampling(temperature=0.3 if first else 0.8, seed=number)
             yield self._prompts[visit % len(self._prompts)], sampling, _PROMPT_TOKENS if first else 16
 
-    def _fit(self, answers: list[Answer], budget: float) -> None:
+    def _fitter(self, answers: list[Answer]) -> Fitter:
         progress, folder = self._progress, self._folder
         loader = Loader(self._target, replace(self._runtime, cpu_kernels=False))
         weights = loader.open(self._target)
@@ -172,6 +193,10 @@ class Run:
         answers.clear()  # the fitter has its own copy
         if not folder.restore(fitter):
             student.start_from(fitter.sample_states())
+        return fitter
+
+    def _fit(self, fitter: Fitter, budget: float) -> None:
+        progress, folder = self._progress, self._folder
         if progress.budget < budget:
             progress.budget, progress.fitting_from = budget, self._now()
         until, saved, hits = budget - min(_SCORING_SHARE * budget, _SCORING_SECONDS), self._now(), None
@@ -186,10 +211,10 @@ class Run:
                     progress.seconds, f"fitting: step {progress.steps:,}, first guess right {hits:.0%}"
                 )
                 if progress.seconds > saved + _SAVE_SECONDS:
-                    folder.save_head(fitter)
+                    folder.save(fitter)
                     saved = progress.seconds
         finally:
-            folder.save_head(fitter)
+            folder.save(fitter)
 
 
 def _with_states(answer: Answer, zeroed: bool) -> Transcript:

@@ -14,7 +14,7 @@ from app.prompt_files.reading import read_prompts
 from tests.support.engine import Engine
 from tests.support.local import LocalServer
 from tests.support.models import shared_data
-from tests.support.server import free_port
+from tests.support.server import BIN, free_port
 
 
 def test_spec_bench_has_six_groups_that_are_sampled_evenly():
@@ -65,6 +65,16 @@ def test_a_version_1_report_opens_and_pools_tokens_before_dividing(tmp_path):
     assert figures["speedup_range"] == pytest.approx([6 / 3.5, 4])
     assert report.throughput() == {"plain": 4}
     assert "[/qa]" in CliRunner().invoke(main, ["bench", "--merge", str(tmp_path / "report.json")]).stdout
+
+
+def test_a_report_that_standard_output_cannot_take_is_not_lost(tmp_path):
+    (tmp_path / "report.json").write_text(json.dumps(VERSION_1))
+    words = ["bench", "--merge", tmp_path / "report.json", "--json", "--plot", tmp_path / "plot.svg"]
+    with open("/dev/full", "w") as full:
+        done = subprocess.run([BIN / "outrider", *words], stdout=full, stderr=subprocess.PIPE, text=True)
+    report, _, error = done.stderr.rpartition("Error: ")
+    assert error == "The result cannot be written to standard output: No space left on device.\n"
+    assert done.returncode == 1 and json.loads(report)["samples"] and (tmp_path / "plot.svg").exists()
 
 
 def test_a_report_is_shown_where_the_output_is_only_ascii(tmp_path):

@@ -7,15 +7,17 @@ from pathlib import Path
 import pytest
 import torch
 from click.testing import CliRunner
-from safetensors.torch import load_file
+from safetensors.torch import load, load_file, save_file
 
 from app.cli.main import main
 from engine.errors import ConfigError
 from engine.model.spec import FINAL
-from proposers.training.fitting import Fitter
+from proposers.training.answers import Answer
+from proposers.training.fitting import Fitter, frequent_tokens
 from proposers.training.student import Student
 from tests.support import heads
 from tests.support.engine import Engine
+from tests.support.files import open_to_others, umask
 from tests.support.models import random_prompts, stock, stock_greedy
 
 
@@ -36,6 +38,15 @@ def train(model, prompts, out, minutes=0.15):
     return CliRunner().invoke(main, list(map(str, args)))
 
 
+def work_of(out):
+    return out.with_name(f"{out.name}.training")
+
+
+def copy_of(out, folder):
+    shutil.copytree(work_of(out), work_of(folder / "head"))
+    return shutil.copytree(out, folder / "head")
+
+
 @pytest.fixture(scope="module")
 def prompts(tmp_path_factory):
     path = tmp_path_factory.mktemp("prompts") / "prompts.txt"
@@ -54,10 +65,10 @@ def trained(tiny, prompts, tmp_path_factory):
             os.kill(os.getpid(), signal.SIGTERM)
         return step(self, progress)
 
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, umask(0):
         patch.setattr(Fitter, "step", counted)
         interrupted = train(tiny(), prompts, out, 0.3)
-        before = json.loads((out / "training" / "progress.json").read_text())
+        before = json.loads((work_of(out) / "progress.json").read_text())
         resumed = train(tiny(), prompts, out, 0.3)
     assert resumed.exit_code == 0, resumed.output
     return out, interrupted, before, json.loads(resumed.stdout), len(steps)
@@ -67,7 +78,7 @@ def test_an_interrupted_run_resumes_with_its_answers_and_its_steps(trained):
     out, interrupted, before, report, steps = trained
     assert (interrupted.exit_code, before["steps"]) == (1, 4)
     assert "The same command resumes" in interrupted.stderr
-    after = json.loads((out / "training" / "progress.json").read_text())
+    after = json.loads((work_of(out) / "progress.json").read_text())
     assert (after["answers"], report["steps"]) == (before["answers"], steps - 1)
 
 
@@ -76,6 +87,58 @@ def test_a_finished_run_says_whether_its_head_is_worth_serving(tiny, prompts, tr
     result = CliRunner().invoke(main, list(map(str, args)))
     assert result.exit_code == 0, result.output
     assert "worth serving" in result.stdout and "--speculative-config" in result.stdout
+
+
+def test_the_folder_that_is_shared_holds_only_the_head_and_the_rest_is_private(trained):
+    out = trained[0]
+    assert sorted(os.listdir(out)) == ["config.json", "model.safetensors"]
+    assert (work_of(out) / "answers-0.safetensors").exists() and not open_to_others(work_of(out))
+
+
+def test_a_run_of_the_first_layout_is_moved_out_of_the_heads_folder_and_resumed(
+    tiny, prompts, trained, tmp_path
+):
+    out = copy_of(trained[0], tmp_path)
+    inside = work_of(out).rename(out / "training")
+    (inside / ".gitignore").unlink()
+    for file in inside.glob("*.safetensors"):
+        save_file({k: v for k, v in load(file.read_bytes()).items() if k != "prompt_ids"}, file)
+    for path in (inside, *inside.iterdir()):
+        path.chmod(0o755)
+    result = train(tiny(), prompts, out, 0.3)
+    assert result.exit_code == 0, result.output
+    report = json.loads(result.stdout)
+    assert (
+        report["training_tokens"] == trained[3]["training_tokens"] and report["steps"] >= trained[3]["steps"]
+    )
+    assert sorted(os.listdir(out)) == ["config.json", "model.safetensors"] and not open_to_others(
+        work_of(out)
+    )
+
+
+def test_the_heads_tokens_show_nothing_that_only_a_few_prompts_led_to():
+    def answer(prompt, *tokens):
+        return Answer(torch.tensor([1, *tokens]), torch.empty(0), 1, prompt)
+
+    common, name = 40_000, 45_000
+    usual = [answer(prompt, common, 7) for prompt in range(20)]
+    known = frequent_tokens(usual, 50_000)
+    telling = [answer(prompt, *[name] * 9) for prompt in range(4) for _ in range(30)]
+    assert common in known and frequent_tokens(usual + telling, 50_000).equal(known)
+
+
+def test_a_head_that_cannot_be_written_is_named_and_scored_and_its_run_is_kept(
+    tiny, prompts, trained, tmp_path
+):
+    out = copy_of(trained[0], tmp_path)
+    (out / "model.safetensors").unlink()
+    (out / ".model.safetensors.partial").symlink_to("/dev/full")  # The failed write removes the link.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Fitter, "step", None)  # No step is taken again.
+        failed, resumed = train(tiny(), prompts, out, 0.25), train(tiny(), prompts, out, 0.25)
+    assert f"{out / 'model.safetensors'} cannot be written: No space left on device." in failed.stderr
+    assert (failed.exit_code, resumed.exit_code) == (1, 0)
+    assert json.loads(failed.stdout)["tokens_per_round"] == json.loads(resumed.stdout)["tokens_per_round"] > 1
 
 
 def test_the_head_learns_from_the_states_and_serves_unchanged_text(tiny, trained):
