@@ -208,3 +208,19 @@ async def ping(actor: "ActorHandle[Any]", seconds: float) -> bool | None:
     except ray.exceptions.RayError:
         return False
     return True
+
+
+# Any actor has a method of this name, which calls a function with the actor's object.
+RUN_IN_ACTOR = "__ray_call__"
+
+
+def application_config(name: str) -> dict[str, Any] | None:
+    """The application's entry in the config that deployed it. None if Python code deployed it."""
+
+    def find(controller: Any) -> dict[str, Any] | None:
+        application = controller.application_state_manager._application_states.get(name)
+        config = application and application._target_state.config
+        return config.model_dump(exclude_unset=True) if config else None
+
+    config: dict[str, Any] | None = _in_controller(find)
+    return config
