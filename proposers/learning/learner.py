@@ -98,6 +98,8 @@ class Learner:
     def work(self) -> bool:
         """Does one piece of work. False if there is none for now."""
         worked = False
+        if not self._succession.swapping and self._succession.mend():
+            self._start_again()
         if not self._succession.swapping and time.monotonic() >= self._resume_at:
             worked = self._next_piece()
         self._save()
@@ -153,7 +155,8 @@ class Learner:
         """The copy against the version that serves.
 
         A winner waits while it has another pass to make. Were it promoted now, that pass would have to
-        beat it by more than the noise, and what the last passes add would seldom be served.
+        beat it by more than the noise, and what the last passes add would seldom be served. It is saved
+        meanwhile, and takes over if the next trial is lost or the trainer ends.
         """
         self._activity, succession = "scoring", self._succession
         try:
@@ -166,6 +169,8 @@ class Learner:
             wins = result.wins(risk_after(succession.record.tries))
             if promoted := wins and not self._stretch:
                 succession.promote(self._trial(result, lessons, "promoted"))
+            elif wins:
+                succession.defer(self._trial(result, lessons, "deferred"))
         except OSError as error:
             self._trial_due = True
             return self._fail(f"A learned version could not be written: {error}", _MOST_DISK_SECONDS)
@@ -176,8 +181,12 @@ class Learner:
             for each, score in zip(lessons, scores, strict=True):
                 each.score = succession.record.latest, score
             return
-        succession.decline(self._trial(result, lessons, "deferred" if wins else "declined"))
         self._lead, self._error, self._pause = result.gain, None, 0.0
+        if not wins:
+            succession.decline(self._trial(result, lessons, "declined"))
+            succession.promote_deferred()
+        if succession.swapping:
+            self._lead, self._fresh_after = 0.0, self._buffer.arrived
         if result.gain < -result.noise:
             self._start_again()
 

@@ -3,13 +3,12 @@
 import threading
 from typing import Any
 
-from msgspec import structs
+from msgspec import UNSET, structs
 
 from engine.lessons import Trial
 from engine.logs import logger
 from proposers.learning.versions import Record, Versions
 
-_KEPT_VERSIONS = 3
 _CURVE_POINTS = 64
 
 
@@ -39,12 +38,16 @@ class Succession:
 
     def promote(self, trial: Trial) -> None:
         """Makes the staged copy the best version. Raises OSError, and changes nothing, if it cannot."""
-        record = self.record
-        kept = [*record.kept, self._versions.keep(record.latest + 1)]
-        if len(kept) > _KEPT_VERSIONS:
-            del kept[kept[0].number == record.confirmed]
-        counts = {"latest": record.latest + 1, "promotions": record.promotions + 1}
-        self._decide(trial, kept=tuple(kept), tries=0, **counts)
+        self._decide(trial, self.record.with_promoted(self._versions.keep(self.record.latest + 1)))
+
+    def defer(self, trial: Trial) -> None:
+        """Saves the staged copy, which takes over unless a later one does. Raises OSError if it cannot."""
+        version = self._versions.keep(self.record.latest + 1)
+        self._decide(trial, deferred=version, tries=self.record.tries + 1)
+
+    def promote_deferred(self) -> None:
+        with self._lock:
+            self.record = self.record.with_deferred_promoted()
 
     def decline(self, trial: Trial) -> None:
         self._decide(trial, tries=self.record.tries + 1)
@@ -54,14 +57,23 @@ class Succession:
 
     def roll_back(self, trial: Trial, to: int) -> None:
         kept = tuple(each for each in self.record.kept if each.number <= to)
-        self._decide(trial, kept=kept, confirmed=to, rollbacks=self.record.rollbacks + 1)
+        self._decide(trial, kept=kept, confirmed=to, rollbacks=self.record.rollbacks + 1, deferred=UNSET)
+
+    def mend(self) -> bool:
+        """Forgets the versions that the folder has lost. Says whether the best one was among them."""
+        best, mended = self.record.best, self._versions.mend(self.record)
+        with self._lock:
+            self.record = self.settled = mended
+        if not self._versions.holds(mended):
+            self._saved = None
+        return mended.best != best
 
     def end_swap(self, version: str | None, succeeded: bool) -> None:
         with self._lock:
             if not self.swapping or version != self._versions.path(self.record.best):
                 return
             if not succeeded:
-                self.record = structs.replace(self.settled, latest=self.record.latest)
+                self.record = structs.replace(self.settled, latest=self.record.latest, deferred=UNSET)
             self.settled = self.record
 
     def save(self) -> None:
@@ -75,7 +87,7 @@ class Succession:
             self._versions.tidy(record)
             self._tidied = record
 
-    def _decide(self, trial: Trial, **changes: Any) -> None:
+    def _decide(self, trial: Trial, base: Record | None = None, **changes: Any) -> None:
         logger.info(
             "Learning: %s, with %.2f tokens a round against %.2f for version %d, on %d requests.",
             *(trial.outcome.replace("_", " "), trial.candidate, trial.serving, self.record.best),
@@ -83,7 +95,7 @@ class Succession:
         )
         with self._lock:
             curve = (*self.record.curve, trial)[-_CURVE_POINTS:]
-            record = structs.replace(self.record, curve=curve, **changes)
+            record = structs.replace(base or self.record, curve=curve, **changes)
             if record.best == self.settled.best:
                 self.settled = record
             self.record = record

@@ -11,16 +11,18 @@ import shutil
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
 import msgspec
-from msgspec import Struct, structs
+from msgspec import UNSET, Struct, UnsetType, structs
 
 from engine.errors import ConfigError
 from engine.lessons import Learning, Trial
 from engine.logs import logger
 from engine.model.spec import DraftSpec, ModelSpec
+from engine.private_files import make_private
 from proposers.options import LearningOptions
 
 FORMAT, FORMAT_VERSION = "outrider-learning", 1
@@ -28,6 +30,11 @@ RECORD = "learning.json"
 _LOCK, _STAGED, _NEXT_RECORD = "lock", "version.part", f"{RECORD}.part"
 _VERSION = re.compile(r"v\d{6,}")
 _CHUNK_BYTES = 1 << 22
+_KEPT_VERSIONS = 3
+
+
+class DamagedRecordError(ConfigError):
+    """The folder's record is lost or unreadable, so none of its versions can be trusted."""
 
 
 class Identity(Struct, frozen=True):
@@ -67,10 +74,24 @@ class Record(_Format, frozen=True):
     rollbacks: int = 0
     tries: int = 0  # trials since the last promotion
     curve: tuple[Trial, ...] = ()
+    deferred: Version | UnsetType = UNSET  # a winner that waits for its further passes
 
     @property
     def best(self) -> int:
         return self.kept[-1].number if self.kept else 0
+
+    def with_promoted(self, version: Version) -> "Record":
+        kept = [*self.kept, version]
+        if len(kept) > _KEPT_VERSIONS:
+            del kept[kept[0].number == self.confirmed]
+        counts = {"latest": version.number, "promotions": self.promotions + 1, "tries": 0}
+        return structs.replace(self, kept=tuple(kept), deferred=UNSET, **counts)
+
+    def with_deferred_promoted(self) -> "Record":
+        if self.deferred is UNSET:
+            return self
+        won = [replace(each, outcome="promoted") for each in self.curve if each.outcome == "deferred"][-1:]
+        return structs.replace(self.with_promoted(self.deferred), curve=(*self.curve, *won))
 
     def standing(self) -> Learning:
         return Learning(
@@ -86,35 +107,66 @@ class Versions:
         model, target = Identity.of(spec.model), Identity.of(spec.target)
         self._blank = Record(FORMAT, FORMAT_VERSION, options.method, model, target)
         self._lock: BinaryIO | None = None
+        self._verified: dict[int, object] = {}  # by version, what its files looked like when they were read
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)
             names = {name for name in os.listdir(self.folder) if name[0] != "."} - {"lost+found"}
         except (OSError, ValueError) as error:
             raise self._unfit(f"cannot be used: {error}") from None
         if not os.access(self.folder, os.W_OK | os.X_OK):
             raise self._unfit("cannot be written")
         ours = {_LOCK, _NEXT_RECORD}
-        if RECORD in names:
+        if names & {RECORD, _LOCK}:
             ours |= {RECORD, _STAGED, *filter(_VERSION.fullmatch, names)}
         if foreign := sorted(names - ours):
             raise self._unfit(f"holds other files, such as {foreign[0]!r}. Give learning a folder of its own")
+        if RECORD not in names and any(map(_VERSION.fullmatch, names)):
+            raise self._unfit(f"has lost its {RECORD}. Use an empty folder", DamagedRecordError)
         self._read()
+        make_private(self.folder)  # Learned weights can remember traffic.
 
     def path(self, number: int) -> str | None:
         return str(self.folder / f"v{number:06}") if number else None
 
-    def best(self) -> str | None:
-        """The folder of the best version that is intact."""
-        return self.path(next((each.number for each in reversed(self._read().kept) if self._intact(each)), 0))
+    def best(self, before: int | None = None) -> str | None:
+        """The folder of the best version that is intact, of all or of those older than `before`."""
+        kept = [each.number for each in self._resumed().kept]
+        return self.path(max((number for number in kept if before is None or number < before), default=0))
 
     def standing(self) -> Learning:
         """As the record has it."""
-        return self._read().standing()
+        return self._resumed().standing()
 
     def claim(self) -> Record:
         """Makes this the folder's only writer, until `close` or the end of the process."""
+        self._take_lock()
+        self.tidy(self._read())
+        return self._resumed()
+
+    def mend(self, record: Record) -> Record:
+        """The writer's record without the versions that have been lost since. Cheap if nothing has."""
+        assert self._lock
         try:
+            locked = os.path.samestat(os.fstat(self._lock.fileno()), (self.folder / _LOCK).stat())
+        except OSError:
+            locked = False
+        if not locked:
+            if (self.folder / RECORD).exists() and not self.holds(record):  # A backup may have been put back.
+                raise self._unfit("has been replaced by another")
+            self.close()
+            self._take_lock()
+        return self._without_damaged(record)
+
+    def holds(self, record: Record) -> bool:
+        with suppress(ConfigError):
+            return self._read() == record
+        return False
+
+    def _take_lock(self) -> None:
+        try:
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)
             self._lock = (self.folder / _LOCK).open("ab")
+            make_private(self.folder)
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
             self.close()
@@ -122,11 +174,6 @@ class Versions:
             raise self._unfit(
                 "is in use by another trainer" if taken else f"cannot be used: {error}"
             ) from None
-        record = self._read()
-        self.tidy(record)
-        kept = tuple(filter(self._intact, record.kept))
-        confirmed = max((each.number for each in kept if each.number <= record.confirmed), default=0)
-        return structs.replace(record, kept=kept, confirmed=confirmed)
 
     def close(self) -> None:
         if self._lock:
@@ -140,8 +187,9 @@ class Versions:
         if not (self.folder / RECORD).exists():  # without one, what follows would pass for a stranger's files
             self.save(self._blank)
         staged = self.folder / _STAGED
-        staged.mkdir()
+        staged.mkdir(0o700)
         write(staged)
+        make_private(staged)
         return str(staged)
 
     def discard(self) -> None:
@@ -162,6 +210,7 @@ class Versions:
     def save(self, record: Record) -> None:
         assert self._lock
         scratch = self.folder / _NEXT_RECORD
+        scratch.touch(0o600)
         scratch.write_bytes(msgspec.json.format(msgspec.json.encode(record)))
         _sync(scratch)
         os.replace(scratch, self.folder / RECORD)
@@ -170,13 +219,25 @@ class Versions:
     def tidy(self, saved: Record) -> None:
         """Removes the versions that the record does not name, and what a killed write has left."""
         assert self._lock
-        kept = {self.path(each.number) for each in saved.kept}
+        kept = {self.path(each.number) for each in (*saved.kept, saved.deferred) if each is not UNSET}
         self.discard()
         with suppress(OSError):
             (self.folder / _NEXT_RECORD).unlink(missing_ok=True)
             for path in list(self.folder.iterdir()):
                 if _VERSION.fullmatch(path.name) and str(path) not in kept:
                     shutil.rmtree(path, ignore_errors=True)
+
+    def _resumed(self) -> Record:
+        """A winner that was deferred when its trainer ended has no more passes to wait for."""
+        return self._without_damaged(self._read()).with_deferred_promoted()
+
+    def _without_damaged(self, record: Record) -> Record:
+        if record.deferred is not UNSET and not self._intact(record.deferred):
+            record = structs.replace(record, deferred=UNSET)
+        if (kept := tuple(filter(self._intact, record.kept))) == record.kept:
+            return record
+        confirmed = max((each.number for each in kept if each.number <= record.confirmed), default=0)
+        return structs.replace(record, kept=kept, confirmed=confirmed)
 
     def _read(self) -> Record:
         try:
@@ -193,7 +254,8 @@ class Versions:
         except FileNotFoundError:
             return self._blank
         except (OSError, ValueError, msgspec.DecodeError) as error:
-            raise self._unfit(f"has a {RECORD} that cannot be read ({error}). Use an empty folder") from None
+            cause = f"has a {RECORD} that cannot be read ({error}). Use an empty folder"
+            raise self._unfit(cause, DamagedRecordError) from None
         for key in ("method", "model", "target"):
             theirs, ours = getattr(record, key), getattr(self._blank, key)
             if theirs != ours:
@@ -201,15 +263,30 @@ class Versions:
         return record
 
     def _intact(self, version: Version) -> bool:
+        """Its files are read again only if they look changed."""
         folder = Path(self.path(version.number) or "")
-        with suppress(OSError):
-            if all(_checksum(folder / name) == value for name, value in version.checksums.items()):
+        try:
+            files = [(folder / name).stat() for name in version.checksums]
+            looks = version, [(file.st_ino, file.st_size, file.st_mtime_ns) for file in files]
+            if self._verified.get(version.number) == looks or all(
+                _checksum(folder / name) == value for name, value in version.checksums.items()
+            ):
+                self._verified[version.number] = looks
                 return True
-        logger.warning("The learned version %s is damaged, and is passed over.", folder)
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        except OSError:  # A network disk that fails for a moment must not cost a version.
+            if version.number in self._verified:
+                return True
+        logger.warning("The learned version %s is lost or damaged, and is passed over.", folder)
         return False
 
-    def _unfit(self, what: str) -> ConfigError:
-        return ConfigError(f"The learning folder {str(self.folder)!r} {what}.")
+    def _unfit(self, what: str, kind: type[ConfigError] = ConfigError) -> ConfigError:
+        return kind(f"The learning folder {str(self.folder)!r} {what}.")
+
+
+def version_number(path: str | None) -> int:
+    return int(Path(path).name.removeprefix("v")) if path else 0
 
 
 def _sync(path: Path) -> None:

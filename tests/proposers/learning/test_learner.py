@@ -1,6 +1,7 @@
 import json
 import logging
 import resource
+import shutil
 import struct
 import time
 from contextlib import contextmanager
@@ -12,12 +13,14 @@ from engine.errors import ConfigError
 from engine.logs import logger
 from engine.model.overlay import FILE
 from proposers.learning.learner import ENOUGH_NEW
-from proposers.learning.versions import RECORD
+from proposers.learning.versions import RECORD, Versions
 from tests.support import heads
 from tests.support.engine import Engine, speculated
+from tests.support.files import open_to_others, umask
 from tests.support.studying import (
     as_noise,
     as_told_by,
+    described,
     learner_of,
     learning_pair,
     lessons_of,
@@ -116,6 +119,74 @@ def test_a_winner_that_still_gains_is_promoted_when_its_course_ends(start, lesso
     assert status.promotions == 2
     assert first.trained_on == 40 and {trial.serving for trial in (*between, last)} == {first.candidate}
     assert last.candidate > between[0].candidate > first.candidate
+
+
+def deferred(status):
+    return outcomes(status)[-1:] == ["deferred"]
+
+
+def test_a_deferred_winner_serves_after_a_restart(pair, start, lessons, tmp_path):
+    before = study(start(), lessons, deferred)
+    options, spec = described(pair[0], tmp_path / "learned", model=pair[1])
+    best, learner = Versions(tmp_path / "learned", options, spec).best(), start()
+    status = study(learner)
+    assert (before.version, status.version, status.promotions, learner.wanted) == (1, 2, 2, best)
+    assert (status.curve[-1].outcome, status.curve[-1].candidate) == ("promoted", before.curve[-1].candidate)
+    first, second = (
+        served(pair[0], {"model": pair[1], "weights": v}) for v in sorted(map(str, tmp_path.glob("*/v*")))
+    )
+    assert rate(second) > rate(first) and speculated(second)
+
+
+def test_a_deferred_winner_takes_over_if_the_next_pass_spoils_the_copy(start, lessons):
+    learner = start()
+    before = study(learner, lessons, deferred)
+    learner._student.reset(None)
+    learner._stretch = learner._stretch[:1]
+    status = study(learner, until=lambda status: status.promotions == 2)
+    assert outcomes(status)[-3:] == ["deferred", "declined", "promoted"] and status.version == 2
+    assert status.curve[-1].candidate == before.curve[-1].candidate
+
+
+DAMAGE = {
+    "folder deleted": (shutil.rmtree, 0),
+    "version deleted": (lambda folder: shutil.rmtree(folder / "v000001"), 0),
+    "version cut": (lambda folder: (folder / "v000001" / FILE).write_bytes(b"cut"), 0),
+    "record deleted": (lambda folder: (folder / RECORD).unlink(), 1),
+    "record cut": (lambda folder: (folder / RECORD).write_bytes(b"{"), 1),
+    "lock deleted": (lambda folder: (folder / "lock").unlink(), 1),
+}
+
+
+@pytest.fixture(scope="module")
+def once_promoted(pair, lessons, tmp_path_factory):
+    learner = learner_of(pair[0], folder := tmp_path_factory.mktemp("once"), model=pair[1])
+    study(learner, lessons, promoted)
+    learner.close()
+    return folder
+
+
+@pytest.mark.parametrize("kind", DAMAGE)
+def test_a_running_trainer_mends_its_folder_and_wants_only_what_is_there(
+    pair, start, once_promoted, tmp_path, kind
+):
+    (damage, version), folder = DAMAGE[kind], shutil.copytree(once_promoted, tmp_path / "learned")
+    learner = start()
+    assert study(learner).version == 1
+    damage(folder)
+    with umask(0):
+        assert study(learner).version == version and not open_to_others(folder)
+    with pytest.raises(ConfigError, match="another trainer"):
+        learner_of(pair[0], folder, model=pair[1])
+    assert start().status().version == version
+
+
+def test_learning_goes_on_after_its_folder_is_deleted(start, lessons, once_promoted, tmp_path):
+    folder, learner = shutil.copytree(once_promoted, tmp_path / "learned"), start()
+    shutil.rmtree(folder)
+    with umask(0):
+        assert study(learner, lessons, lambda status: status.promotions == 2).version == 2
+    assert Path(learner.wanted, FILE).exists() and not open_to_others(folder)
 
 
 def test_it_waits_for_enough_lessons_that_differ_and_gives_way_first(start, lessons):

@@ -1,6 +1,7 @@
 import errno
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from engine.model.spec import DraftSpec, ModelSpec
 from proposers.draft_model import DraftModelOptions
 from proposers.learning.succession import Succession
 from proposers.learning.versions import RECORD, Versions
+from tests.support.files import open_to_others, umask
 
 OPTIONS = DraftModelOptions(model="org/small")
 SMALL = ModelSpec("org/small", "float32", 100, 64, 2, 512, False, frozenset())
@@ -190,6 +192,25 @@ def test_a_folder_with_foreign_files_is_refused(tmp_path, name, cause):
     with pytest.raises(ConfigError, match=cause):
         Trainer(tmp_path)
     assert os.listdir(tmp_path) == [name]
+
+
+def test_a_folder_is_its_owners_alone_even_if_it_was_written_open(tmp_path):
+    with umask(0):
+        trained(folder := tmp_path / "learned", 2)
+    assert not open_to_others(folder)
+    for path in (folder, *folder.rglob("*")):
+        path.chmod(0o755)
+    assert best(folder) == "2" * 1000 and not open_to_others(folder)
+
+
+def test_a_backup_that_is_put_back_under_a_trainer_is_not_overwritten(tmp_path):
+    trained(tmp_path / "backup", 2)
+    trainer = Trainer(tmp_path / "live")
+    shutil.rmtree(tmp_path / "live")
+    (tmp_path / "backup").rename(tmp_path / "live")
+    with pytest.raises(ConfigError, match="replaced"):
+        trainer.succession.mend()
+    assert best(tmp_path / "live") == "2" * 1000
 
 
 def test_a_new_volume_counts_as_empty(tmp_path):
