@@ -39,8 +39,15 @@ async def describe(options: WorkerOptions, blueprint: Blueprint) -> DraftSpec:
 
 class DraftPool:
     def __init__(
-        self, options: WorkerOptions, spec: DraftSpec, blueprint: Blueprint, on_change: Callable[[], None]
+        self,
+        options: WorkerOptions,
+        spec: DraftSpec,
+        blueprint: Blueprint,
+        on_change: Callable[[], None],
+        on_unloadable: Callable[[WorkerOptions, str], object],
     ) -> None:
+        """`on_unloadable` is told the cause, each time that a worker's successor cannot load its model."""
+        self._on_unloadable = on_unloadable
         self.options, self.spec, self._blueprint, self._on_change = options, spec, blueprint, on_change
         self._slots: dict[int, Worker] = {}
         self._actors: dict[int, Any] = {}
@@ -91,9 +98,11 @@ class DraftPool:
             self._slots.pop(slot, None)
             self._on_change()
             try:
-                await self._launch(slot)
+                await placement.explained(self._launch(slot))
                 pause = 1.0
                 self._on_change()
             except Exception as error:
                 pause = min(2 * pause, 60)
                 logger.warning("A draft worker did not restart; trying again in %.0f s: %s", pause, error)
+                if isinstance(error, ConfigError):
+                    self._on_unloadable(self.options, str(error))

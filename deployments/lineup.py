@@ -1,6 +1,7 @@
 """The proposers in force, with their workers and trainers, and the way from one list to another."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 
 from deployments import placement
@@ -10,6 +11,7 @@ from deployments.roster import Proposers
 from deployments.training import Promote, Training
 from engine.errors import ConfigError
 from engine.model.spec import DraftSpec
+from proposers.mtp import MtpOptions
 from proposers.options import LearningOptions, ProposerOptions, WorkerOptions
 from proposers.vllm_speculators import SpeculatorOptions
 
@@ -23,6 +25,7 @@ class Lineup:
         self.options: list[ProposerOptions] | None = None
         self.trainings: dict[str, Training] = {}
         self._pools: dict[str, DraftPool] = {}
+        self._fallbacks: dict[str, asyncio.Task[None]] = {}  # by training
         self._specs: dict[str, DraftSpec] = {}  # by the `workers_key` of options with no learned version
 
     @property
@@ -36,11 +39,28 @@ class Lineup:
     def colocated(self) -> tuple[Described, ...]:
         return tuple((pool.options, pool.spec) for pool in self._pools.values() if pool.options.colocated)
 
-    async def change(self, given: Sequence[ProposerOptions], versions: Mapping[str, str | None]) -> None:
+    def fall_back(self, options: WorkerOptions, cause: str) -> bool:
+        """If these options serve a learned version, which did not load, an earlier one takes its place."""
+        if not (isinstance(options, LearningOptions) and options.learn and options.weights):
+            return False
+        key = training_key(options.model_copy(update={"weights": None}))
+        training, under_way = self.trainings.get(key), self._fallbacks.get(key)
+        if training and training.serving == options.weights and (not under_way or under_way.done()):
+            self._fallbacks[key] = asyncio.create_task(training.fall_back(cause, self._promote))
+        return True
+
+    async def change(
+        self,
+        given: Sequence[ProposerOptions],
+        versions: Mapping[str, str | None] | None,
+        resumed: bool = False,
+    ) -> None:
         """`versions` has what each training is to serve, where that is not the best in its folder.
 
+        With None, every model serves as it came. `resumed` says that these proposers have served before.
         If it raises, proposers that had to make room are missing.
         """
+        given = list(map(self._as_loaded, given))
         self._check_speculator(given)
         blueprint, live = self._blueprint, self.options is not None
         workers = [o for o in given if isinstance(o, WorkerOptions)]
@@ -51,14 +71,17 @@ class Lineup:
         }
         trainings = {
             training_key(o): self.trainings.get(training_key(o))
-            or await asyncio.to_thread(Training, o, specs[o.workers_key], blueprint)
+            or await asyncio.to_thread(Training, o, specs[o.workers_key], blueprint, resumed)
             for o in workers
             if isinstance(o, LearningOptions) and o.learn
         }
-        serving = {key: versions.get(key, each.serving) for key, each in trainings.items()}
+        serving = {
+            key: None if versions is None else versions.get(key, each.serving)
+            for key, each in trainings.items()
+        }
         options = [_with_version(o, serving) for o in given]
         new = {
-            o.workers_key: DraftPool(o, specs[base.workers_key], blueprint, self._on_change)
+            o.workers_key: DraftPool(o, specs[base.workers_key], blueprint, self._on_change, self.fall_back)
             for base, o in zip(given, options, strict=True)
             if isinstance(o, WorkerOptions) and o.workers_key not in self._pools
         }
@@ -72,6 +95,15 @@ class Lineup:
         self._specs = specs
         self._train(trainings, serving)
         self._install(options, new)
+
+    def _as_loaded(self, options: ProposerOptions) -> ProposerOptions:
+        """A start leaves some targets' own MTP layers to vLLM, and the same words then mean that here."""
+        if isinstance(options, MtpOptions) and not options.model and self._blueprint.vllm:
+            with contextlib.suppress(ConfigError):
+                speculator = SpeculatorOptions.parse(options.model_dump(exclude_unset=True))
+                if speculator.workers_key == self._blueprint.vllm.speculator:
+                    return speculator
+        return options
 
     def _check_speculator(self, proposers: Sequence[ProposerOptions]) -> None:
         loaded = self._blueprint.vllm and self._blueprint.vllm.speculator

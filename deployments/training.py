@@ -2,8 +2,9 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import ray
@@ -13,32 +14,73 @@ from deployments.blueprint import Blueprint
 from deployments.metrics_client import MetricsClient
 from deployments.placement import Member
 from deployments.trainer_worker import TrainerWorker
+from engine.errors import ConfigError
+from engine.lessons import Learning
 from engine.logs import logger
 from engine.model.spec import DraftSpec
 from proposers.learning.learnable import check_learnable
-from proposers.learning.versions import Versions
+from proposers.learning.versions import DamagedRecordError, Versions, version_number
 from proposers.options import LearningOptions
 
 _POLL_SECONDS = 2.0
 _LONGEST_PAUSE = 60.0
+_RELOAD_SECONDS = 600.0  # before a version that did not load is tried again
 
 # Given a training and a version, has that version serve. Returns why it does not, if it does not.
 Promote = Callable[["Training", str | None], Awaitable[str | None]]
 
 
+@dataclass(frozen=True, slots=True)
+class _Unloadable:
+    version: str | None
+    cause: str
+    since: float = field(default_factory=time.monotonic)
+
+
 class Training:
     """Serving never waits for it: while its trainer is down, the drafter stays as it is."""
 
-    def __init__(self, options: LearningOptions, spec: DraftSpec, blueprint: Blueprint) -> None:
-        """Reads its folder, which takes a moment. Raises ConfigError if it cannot learn there."""
+    def __init__(
+        self, options: LearningOptions, spec: DraftSpec, blueprint: Blueprint, resumed: bool
+    ) -> None:
+        """Reads its folder, which takes a moment. Raises ConfigError if that is the wrong one.
+
+        If the folder is damaged, or these options have served before (`resumed`), no fault of the folder
+        raises. The model then serves as it came, and the trainer reports the fault.
+        """
         assert options.learn
         check_learnable(spec)
         self.options, self.spec, self._blueprint = options, spec, blueprint
-        versions = Versions(options.learn.folder, options, spec)
-        self.serving, self.status = versions.best(), versions.standing()
+        self.serving: str | None = None
+        try:
+            versions = Versions(options.learn.folder, options, spec)
+            self.serving, self._status = versions.best(), versions.standing()
+        except ConfigError as error:
+            if not (resumed or isinstance(error, DamagedRecordError)):
+                raise
+            self._status = Learning(state="down", error=str(error))
+        self._unloadable: _Unloadable | None = None
         self.member: Member | None = None
         self._actor: Any = None
         self._task: asyncio.Task[None] | None = None
+
+    @property
+    def status(self) -> Learning:
+        """The trainer's report, with the version that really serves."""
+        error = self._status.error or (self._unloadable.cause if self._unloadable else None)
+        return replace(self._status, version=version_number(self.serving), error=error)
+
+    async def fall_back(self, cause: str, promote: Promote) -> None:
+        """The version in service cannot be loaded again, so an earlier one takes over, or the original."""
+        assert self.options.learn
+        failed, number = self.serving, version_number(self.serving)
+        logger.warning("Learned version %d cannot be loaded, and gives way: %s", number, cause)
+        self._unloadable = _Unloadable(failed, f"Version {number} could not be loaded: {cause}")
+        folder, earlier = self.options.learn.folder, None
+        with contextlib.suppress(ConfigError):
+            earlier = await asyncio.to_thread(lambda: Versions(folder, self.options, self.spec).best(number))
+        if self.serving == failed:
+            await promote(self, earlier)
 
     def start(self, promote: Promote, on_change: Callable[[], None]) -> None:
         self._task = asyncio.create_task(self._supervise(promote, on_change))
@@ -61,7 +103,7 @@ class Training:
                 cause = str(error).strip().partition("\n")[0]
                 logger.warning("The trainer is down, and starts again in %.0f s: %s", pause, cause)
                 ray.kill(self._actor)
-                self.member, self.status = None, replace(self.status, state="down", error=cause)
+                self.member, self._status = None, replace(self._status, state="down", error=cause)
                 on_change()
             await asyncio.sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE)
@@ -79,9 +121,13 @@ class Training:
     async def _follow(self, promote: Promote) -> None:
         await stalls.in_time(self._actor.took_over.remote(self.serving))
         while True:
-            wanted, self.status = await stalls.in_time(self._actor.standing.remote())
-            if wanted != self.serving:
+            wanted, self._status = await stalls.in_time(self._actor.standing.remote())
+            failed = self._unloadable
+            if failed and (failed.version != wanted or time.monotonic() > failed.since + _RELOAD_SECONDS):
+                self._unloadable = None
+            if wanted != self.serving and not self._unloadable:
                 if cause := await promote(self, wanted):
+                    self._unloadable = _Unloadable(wanted, cause)
                     await stalls.in_time(self._actor.refused.remote(wanted, cause))
                 elif self.serving == wanted:
                     await stalls.in_time(self._actor.took_over.remote(wanted))

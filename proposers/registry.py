@@ -11,6 +11,7 @@ from proposers.dflash import DFlashOptions
 from proposers.draft_model import DraftModelOptions
 from proposers.eagle3 import Eagle3Options
 from proposers.medusa import MedusaOptions
+from proposers.methods import with_method
 from proposers.mtp import MtpOptions
 from proposers.ngram import NgramOptions
 from proposers.options import LearningOptions, ProposerOptions, Settings, WorkerOptions
@@ -43,8 +44,7 @@ AnyOptions = Annotated[
 
 def _as_list(value: Any) -> Any:
     entries = [] if value is None else value if isinstance(value, list) else [value]
-    # As in vLLM, a model with no method is a draft model.
-    return [{"method": "draft_model", **e} if isinstance(e, dict) and "model" in e else e for e in entries]
+    return list(map(with_method, entries))
 
 
 def _check_together(proposers: list[ProposerOptions]) -> list[ProposerOptions]:

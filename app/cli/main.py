@@ -7,7 +7,7 @@ import click
 
 from engine.errors import ConfigError
 
-_COMMANDS = ["bench", "bench-engine", "check", "doctor", "serve", "train", "tune"]
+_COMMANDS = ["bench", "bench-engine", "check", "doctor", "serve", "train", "tune", "update"]
 
 
 class _Commands(click.Group):

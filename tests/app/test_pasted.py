@@ -10,6 +10,7 @@ from tests.support.folders import LLAMA, dry_run, folder_of
 
 def parsed(entry):
     (options,) = ServerConfig.parse({"model": "m", "speculative_config": entry}).speculative_config
+    assert parse_live_config({"speculative_config": entry}) == [options]  # A live change reads it alike.
     return options
 
 

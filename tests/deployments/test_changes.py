@@ -124,8 +124,8 @@ def test_either_ingress_can_go(server, expected, fault):
 
 
 def test_the_draft_is_swapped_live_and_comes_back_if_its_successor_is_bad(server, expected, tiny, tmp_path):
-    def swap(model):
-        server.change_proposers({"model": model, "num_speculative_tokens": 3} | ONLY_PLACE)
+    def only(model):
+        return {"model": model, "num_speculative_tokens": 3} | ONLY_PLACE
 
     def answer_until(condition):
         def holds():
@@ -145,17 +145,21 @@ def test_the_draft_is_swapped_live_and_comes_back_if_its_successor_is_bad(server
         return speculation(response)["acceptance_histogram"] == [0, 0, 0, 5]
 
     others = wait_for(lambda: server.pids("target")), wait_for(lambda: server.pids("router"))
-    swap(tiny())
+    with ThreadPoolExecutor(1) as pool:
+        swap = pool.submit(server.change_proposers, only(tiny()))
+        answer_until(lambda _: swap.done())
+        swap.result()
+    assert always_right(None)
     answer_until(lambda stats: drafts(stats) == [tiny()])
     working = server.pids("draft")
-    swap("/no/such/draft")
+    assert "/no/such/draft" in server.refused_change(only("/no/such/draft"))
     answer_until(reports("/no/such/draft"))
     assert (always_right(None), server.pids("draft")) == (True, working)
 
     # This one fails only as it loads, when the working draft has had to give up its place.
     broken = shutil.copytree(tiny(), tmp_path / "broken")
     os.truncate(broken / "model.safetensors", (broken / "model.safetensors").stat().st_size - 1000)
-    swap(str(broken))
+    server.deploy_proposers(only(str(broken)))
     answer_until(reports(str(broken)))
     answer_until(always_right)
     assert ended(server, working)
@@ -173,7 +177,7 @@ def test_the_depth_changes_and_a_rival_gets_its_share_with_no_worker_restarted(s
     pids = {role: server.pids(role) for role in ("draft", "target", "router")}
     rival = {"model": tiny(noise=0.3), "name": "rival", "share": 0.5, "num_speculative_tokens": 2}
     server.change_proposers([{"model": tiny(), "num_speculative_tokens": 5} | ONLY_PLACE, rival])
-    wait_for(lambda: len(server.stats()["replicas"][0]["proposers"]) == 2)
+    assert len(server.stats()["replicas"][0]["proposers"]) == 2
     responses = [server.ask("a", **FIELDS | {"max_tokens": 25}) for _ in range(24)]
     assert all(response["choices"][0]["token_ids"] == expected[:25] for response in responses)
     assert {speculation(response)["num_spec_tokens"] for response in responses} == {2, 5}

@@ -81,19 +81,12 @@ def test_heads_follow_a_rebuilt_target(server, folder):
 
 
 def test_a_head_is_swapped_live_unless_the_target_lacks_its_states(server, folder, tmp_path):
-    def change(head):
-        server.change_proposers(head | {"name": "new", "colocate": True})
-
-    targets = server.pids("target")
-    change(
-        {
-            "method": "eagle3",
-            "model": heads.eagle3(tmp_path / "other", eagle_aux_hidden_state_layer_ids=[1, 3, 5]),
-        }
-    )
+    targets, new = server.pids("target"), {"name": "new", "colocate": True}
+    other = heads.eagle3(tmp_path / "other", eagle_aux_hidden_state_layer_ids=[1, 3, 5])
+    assert "does not keep" in server.refused_change({"method": "eagle3", "model": other} | new)
     wait_for(lambda: "does not keep" in (server.stats()["replicas"][0]["proposer_error"] or ""))
-    change({"method": "medusa", "model": str(folder / "medusa"), "num_speculative_tokens": 2})
-    wait_for(lambda: [each["name"] for each in server.stats()["replicas"][0]["proposers"]] == ["new"])
+    server.change_proposers({"model": str(folder / "medusa"), "num_speculative_tokens": 2} | new)
+    assert [each["name"] for each in server.stats()["replicas"][0]["proposers"]] == ["new"]
     assert_drafts_unchanged_text(server, folder, "new")
     assert server.pids("target") == targets
 
@@ -109,7 +102,8 @@ def test_a_colocated_head_that_does_not_load_leaves_the_last_one_serving(server,
     broken = shutil.copytree(folder / "medusa", tmp_path / "broken")
     (broken / "medusa_lm_head.pt").write_bytes(b"cut")
     first = wait_for(lambda: server.pids("draft"))
-    server.change_proposers({"method": "medusa", "model": str(broken), "name": "bad", "colocate": True})
+    bad = {"method": "medusa", "model": str(broken), "name": "bad", "colocate": True}
+    assert "broken" in server.refused_change(bad) and names() == ["good"]
     wait_for(lambda: "broken" in (server.stats()["replicas"][0]["proposer_error"] or ""))
     wait_for(lambda: names() == ["good"] and server.pids("draft") not in ([], first))
     assert_drafts_unchanged_text(server, folder, "good")

@@ -1,12 +1,15 @@
 """A tiny draft learns from its traffic and takes over, while the text stays the same."""
 
 import os
+import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 
 import pytest
+import yaml
 
+from tests.support.files import open_to_others
 from tests.support.server import Server, speculation, wait_for
 from tests.support.studying import learning_pair, narrow_prompts
 
@@ -48,6 +51,10 @@ def learning(server):
     return server.stats()["learning"]["proposers"]["own"]
 
 
+def depth(server):
+    return server.stats()["replicas"][0]["proposers"][0]["num_speculative_tokens"]
+
+
 def test_it_learns_takes_over_and_outlives_its_trainer_and_its_supervisor(server, folder):
     texts, at_first, drafted = probe(server)
     assert 0 < at_first < drafted
@@ -75,7 +82,15 @@ def test_it_learns_takes_over_and_outlives_its_trainer_and_its_supervisor(server
     assert learned()
     wait_for(lambda: learned() and server.pids("trainer") not in ([], [trainer]), 120)
 
-    # A new supervisor finds the best version in the folder, as a new server does.
+    config = yaml.safe_load((server.home / "config.yaml").read_text())
+    args = config["applications"][0]["args"]
+    args["speculative_config"]["num_speculative_tokens"] = 5
+    (server.home / "new.yaml").write_text(yaml.safe_dump(config))
+    refused = server.update("new.yaml", "--max-num-seqs", 3, "--dtype", "half")
+    assert refused.returncode == 1 and "in: dtype, max_num_seqs." in refused.stderr and depth(server) == 4
+    assert server.update("new.yaml").returncode == 0 and depth(server) == 5
+
+    # A new supervisor keeps that update, and finds the best version in the folder, as a new server does.
     drafts = server.pids("draft")
     os.kill(*server.replicas("Draft"), signal.SIGKILL)
     wait_for(lambda: set(server.pids("draft")) - set(drafts) and learned(), 120)
@@ -85,3 +100,14 @@ def test_it_learns_takes_over_and_outlives_its_trainer_and_its_supervisor(server
         "lock",
         "overlay.safetensors",
     }
+    assert depth(server) == 5 and not open_to_others(folder)
+
+    # The trainer is held, as requests would hold it, so the draft's failed restart must show the loss.
+    (trainer,), (draft,) = wait_for(lambda: server.pids("trainer")), wait_for(lambda: server.pids("draft"))
+    os.kill(trainer, signal.SIGSTOP)
+    shutil.rmtree(folder)
+    os.kill(draft, signal.SIGKILL)
+    wait_for(lambda: server.pids("draft") not in ([], [draft]) and learning(server)["version"] == 0, 120)
+    now, accepted, drafted = probe(server)
+    assert now == texts and 0 < accepted < min(drafted, 1.5 * at_first)
+    assert "version " not in server.http.get("/doctor").text

@@ -121,6 +121,14 @@ def test_it_waits_serves_and_ends_beside_the_others(team, tiny):
         assert server.ask("a", max_tokens=4, ignore_eos=True)["usage"]["completion_tokens"] == 4
         assert team.does("statuses()['outrider'][0]") == "RUNNING"
 
+        statuses, done = team.does("statuses()"), run.update("--spec-method", "ngram_gpu")
+        assert (done.returncode, done.stdout) == (0, "'outrider' now serves with ngram.\n"), done.stderr
+        assert [each["name"] for each in server.stats()["replicas"][0]["proposers"]] == ["ngram"]
+        assert team.does("statuses()") == statuses
+        address = team.does("cluster.address_info['gcs_address']")
+        refused = run.update("--spec-method", "suffix", "--address", address, "--name", "listed")
+        assert refused.returncode == 1 and "no Outrider application named 'listed'" in refused.stderr
+
         run.process.terminate()
         assert run.process.wait(90) == 0
         assert "Traceback" not in run.console and "ServeReplica:listed" not in run.console

@@ -81,6 +81,13 @@ class Process:
             )
         return self
 
+    def update(self, *words):
+        """Runs `outrider update` as the same user would in another shell."""
+        command = [BIN / "outrider", "update", *map(str, words)]
+        return subprocess.run(
+            command, env=self.environment, cwd=self.home, capture_output=True, text=True, timeout=300
+        )
+
     @property
     def console(self):
         return (self.home / "console").read_text()
@@ -202,7 +209,17 @@ class Server(Process, Client):
         return found
 
     def change_proposers(self, proposers):
-        """As `serve deploy` would."""
+        done = self.update("--speculative-config", json.dumps(proposers))
+        assert done.returncode == 0, done.stderr
+
+    def refused_change(self, proposers):
+        """The error with which `outrider update` ends."""
+        done = self.update("--speculative-config", json.dumps(proposers))
+        assert (done.returncode, done.stdout) == (1, "") and "Traceback" not in done.stderr, done.stderr
+        return done.stderr.splitlines()[-1]
+
+    def deploy_proposers(self, proposers):
+        """As KubeRay does, by a new Serve config. It does not wait for the outcome."""
         override = {"name": "Draft", "user_config": {"speculative_config": proposers}}
         config = serve_config(self.args, self.port, deployments=[override])
         self.run_python(

@@ -1,0 +1,112 @@
+"""`outrider update`."""
+
+import os
+from typing import Any
+
+import click
+
+from app.cli.flags import read_flags
+from app.cli.serve_config import is_file, ours, serve_config
+from app.cli.start import _check_reachable
+from app.update.difference import Entry, differing_keys, proposers_of
+from app.update.discovery import choose, local_servers
+from app.vllm_arguments import RefusedError, flag_of
+from engine.errors import ConfigError
+from proposers.registry import parse_live_config
+
+_PROPOSER_FLAGS = {"speculative_config", "spec_method", "spec_model", "spec_tokens"}
+_ANY_MODEL = "outrider/any-model"  # It lets the proposers be read as at a start, where no CONFIG is given.
+
+
+class _UpdateCommand(click.Command):
+    """The words are read by vLLM's rules, as those of `outrider serve` are."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if {"-h", "--help"} & set(args):
+            return super().parse_args(ctx, ["--help"])
+        flags = read_flags(args)
+        own = [f"{flag_of(key)}={flags.pop(key)}" for key in ("address", "name") if key in flags]
+        rest = super().parse_args(ctx, own)
+        ctx.params["flags"] = flags
+        return rest
+
+
+@click.command(cls=_UpdateCommand, options_metavar="[CONFIG] [OPTIONS]")
+@click.option(
+    "--speculative-config",
+    metavar="JSON",
+    expose_value=False,
+    help="The new proposers: one, a list, or null for none.",
+)
+@click.option(
+    "--address",
+    envvar="RAY_ADDRESS",
+    default="local",
+    help="The server's Ray cluster.  [default: that of the `outrider serve` on this machine]",
+)
+@click.option("--name", help="Of the Serve application.  [default: CONFIG's, or the only one]")
+def update(address: str, name: str | None, flags: dict[str, Any]) -> None:
+    """Change a running server's proposers, and wait until they serve.
+
+    CONFIG is the server's config file, or its MODEL, with any flags that it was started with. It may differ
+    from the running one only in its proposers. --speculative-config alone needs no CONFIG.
+    """
+    config = str(flags.pop("model", None) or "")
+    entry = _read_entry(config, flags, name)
+    name = name or (entry.get("name") if config and is_file(config) else None)
+    proposers = (
+        entry["args"].get("speculative_config") if flags.keys() & _PROPOSER_FLAGS else proposers_of(entry)
+    )
+    labels = [options.label for options in parse_live_config({"speculative_config": proposers})]
+    address = _prepare_connection(address, name)
+    from app.update import cluster  # Ray reads its variables when it is imported.
+
+    with cluster.connected(address):
+        name = cluster.find_application(name)
+        if config and (keys := differing_keys(entry, cluster.running_entry(name))):
+            raise ConfigError(
+                f"Only proposers can change while it serves, but {config} differs from the running {name!r} "
+                f"in: {', '.join(keys)}. Restart the server for that, or give only --speculative-config."
+            )
+        click.echo(f"Changing the proposers of {name!r}.", err=True)
+        try:
+            cluster.change_proposers(name, proposers)
+        except KeyboardInterrupt:
+            raise click.ClickException("Interrupted. The server goes on with the change.") from None
+    click.echo(f"{name!r} now serves with {', '.join(labels) or 'no proposer'}.")
+
+
+def _read_entry(config: str, flags: dict[str, Any], name: str | None) -> Entry:
+    """The application's entry, as `outrider serve` would make it of the same words."""
+    if not config and not flags.keys() & _PROPOSER_FLAGS:
+        raise click.UsageError("Give CONFIG or --speculative-config.")
+    if not config and (others := sorted(flags.keys() - _PROPOSER_FLAGS)):
+        raise ConfigError(
+            f"Only proposers can change while it serves, and not {', '.join(map(flag_of, others))}."
+        )
+    # These flags of a start are no part of the application.
+    args = {key: value for key, value in flags.items() if key not in ("host", "port", "api_key")}
+    prefix = args.pop("route_prefix", None)
+    try:
+        entries = ours(serve_config(config or _ANY_MODEL, args, None, None, route_prefix=prefix))
+    except RefusedError as error:
+        raise ConfigError(str(error) if config and is_file(config) else error.as_flags()) from None
+    chosen = [each for each in entries if each.get("name") == name] or entries
+    if len(chosen) != 1:
+        raise ConfigError(f"{config} has {len(chosen)} Outrider applications. It needs one, or --name.")
+    return chosen[0]
+
+
+def _prepare_connection(address: str, name: str | None) -> str:
+    """Returns the cluster's address, and sets the variables that Ray needs to reach it."""
+    servers = local_servers()
+    server = (
+        choose(servers, name)
+        if address == "local"
+        else next((s for s in servers if s.address == address), None)
+    )
+    if server:
+        os.environ.update(server.environment)
+        address = server.address
+    _check_reachable(address)
+    return address

@@ -1,0 +1,1 @@
+"""Changes the proposers of a running server."""
