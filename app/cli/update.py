@@ -1,6 +1,8 @@
 """`outrider update`."""
 
 import os
+import sys
+from contextlib import redirect_stdout
 from typing import Any
 
 import click
@@ -61,7 +63,8 @@ def update(address: str, name: str | None, flags: dict[str, Any]) -> None:
     address = _prepare_connection(address, name)
     from app.update import cluster  # Ray reads its variables when it is imported.
 
-    with cluster.connected(address):
+    # Ray prints the cluster's warnings, which are no part of the result.
+    with redirect_stdout(sys.stderr), cluster.connected(address):
         name = cluster.find_application(name)
         if config and (keys := differing_keys(entry, cluster.running_entry(name))):
             raise ConfigError(

@@ -215,7 +215,7 @@ class Server(Process, Client):
     def refused_change(self, proposers):
         """The error with which `outrider update` ends."""
         done = self.update("--speculative-config", json.dumps(proposers))
-        assert (done.returncode, done.stdout) == (1, "") and "Traceback" not in done.stderr, done.stderr
+        assert (done.returncode, done.stdout) == (1, "") and "Traceback" not in done.stderr, done
         return done.stderr.splitlines()[-1]
 
     def deploy_proposers(self, proposers):
