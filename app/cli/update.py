@@ -1,9 +1,11 @@
 """`outrider update`."""
 
 import os
+import socket
 import sys
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from typing import Any
+from urllib.parse import urlsplit
 
 import click
 
@@ -17,6 +19,7 @@ from engine.errors import ConfigError
 from proposers.registry import parse_live_config
 
 _PROPOSER_FLAGS = {"speculative_config", "spec_method", "spec_model", "spec_tokens"}
+_HTTP_2_PREFACE, _PROBE_SECONDS = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", 5.0
 _ANY_MODEL = "outrider/any-model"  # It lets the proposers be read as at a start, where no CONFIG is given.
 
 
@@ -112,4 +115,20 @@ def _prepare_connection(address: str, name: str | None) -> str:
         os.environ.update(server.environment)
         address = server.address
     _check_reachable(address)
+    if _answers_in_http_1(address):
+        raise ConfigError(
+            f"{address} is an HTTP server, but --address takes the address of the Ray cluster. "
+            "Leave it out for a server that `outrider serve` started on this machine, or try auto."
+        )
     return address
+
+
+def _answers_in_http_1(address: str) -> bool:
+    """Ray speaks HTTP/2, and would keep trying the API's port or the dashboard's for many minutes."""
+    url = urlsplit(address if "://" in address else f"//{address}")
+    if not (url.hostname and url.port):
+        return False
+    with suppress(OSError), socket.create_connection((url.hostname, url.port), _PROBE_SECONDS) as connection:
+        connection.sendall(_HTTP_2_PREFACE)
+        return connection.recv(16).startswith(b"HTTP/1")
+    return False

@@ -12,6 +12,8 @@ from app.cli.serve_config import ours, serve_config
 from app.update.difference import differing_keys, proposers_of
 from app.update.discovery import choose, local_servers
 from engine.errors import ConfigError
+from tests.support.engine import Engine
+from tests.support.local import LocalServer
 from tests.support.server import free_port
 
 
@@ -86,6 +88,13 @@ def test_a_mistake_is_named_before_anything_changes(tmp_path, words, cause):
     words = [word.replace("PORT", str(free_port())) for word in words]
     result = CliRunner().invoke(main, ["update", *words], catch_exceptions=False)
     assert (result.exit_code, result.stdout) == (1, "") and cause in result.stderr
+
+
+def test_the_address_of_the_http_api_is_not_taken_for_the_clusters(tiny):
+    with LocalServer(Engine(tiny())) as server:
+        address = f"127.0.0.1:{server.http.base_url.port}"
+        result = CliRunner().invoke(main, ["update", "--spec-method", "ngram", "--address", address])
+    assert result.exit_code == 1 and "is an HTTP server" in result.stderr
 
 
 def test_spellings_and_proposers_are_no_difference_and_all_else_is(tmp_path):
