@@ -5,10 +5,10 @@ from typing import Any
 
 import transformers
 
-from app.methods import head_method
 from engine.errors import ConfigError
 from engine.model import hub
 from engine.model.config import has_class, in_mistral_format, read_config
+from proposers.methods import head_method
 
 _GENERATIVE = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel", "ChatModel")  # as vLLM tells them
 

@@ -6,7 +6,6 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from app.chat_config import ChatConfig
 from app.http_config import HttpConfig
-from app.methods import with_method
 from app.quantization import parse_quantization
 from engine.errors import ConfigError
 from engine.model import hub
@@ -128,11 +127,6 @@ class ServerConfig(HttpConfig, ChatConfig, Hardware):
             name, self.tokenizer_revision or (self.revision if name == self.model else None)
         )
         return None if source == self.source else source
-
-    @field_validator("speculative_config", mode="before")
-    @classmethod
-    def _find_methods(cls, value: Any) -> Any:
-        return list(map(with_method, value)) if isinstance(value, list) else with_method(value)
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:

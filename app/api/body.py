@@ -61,7 +61,8 @@ def by_type(kinds: Mapping[str | None, Kind], other: type[Body] | str) -> Before
             raise ValueError("must be an object")
         kind = value.get("type")
         if isinstance(kind, str | None) and kind in kinds:
-            body: Body = getattr(kinds[kind], "model_validate", kinds[kind])(value)
+            reader: Any = kinds[kind]
+            body: Body = getattr(reader, "model_validate", reader)(value)
             return body
         if isinstance(other, str):
             raise ValueError(f"the type {kind!r:.80} is not supported: {other}")

@@ -24,7 +24,8 @@ def faults(replicas: Sequence[Json]) -> Iterator[Finding]:
         yield Finding(
             "proposer_error",
             f"The last change of proposers failed{_on(where, replicas)}: {error}",
-            f"Correct it, and deploy again. Until then requests are served with {serving or 'no proposer'}.",
+            "Correct it, and run `outrider update` again. "
+            f"Until then requests are served with {serving or 'no proposer'}.",
         )
     for name, where in down.items():
         yield Finding(

@@ -183,5 +183,6 @@ def _stamp(status: os.stat_result) -> tuple[int, ...]:
 def _changed(name: str, file: Path | str, what: str) -> ConfigError:
     return ConfigError(
         f"The weights of {name!r} are not those that the server started with: {file} {what}. "
-        "Put the original files back with their times of modification, or restart the server to serve the new ones."
+        "Put the original files back with their times of modification, "
+        "or restart the server to serve the new ones."
     )
