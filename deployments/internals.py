@@ -1,13 +1,16 @@
 """Every use of a private or experimental part of Ray."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import ray
 from ray._common.constants import HEAD_NODE_RESOURCE_NAME
 from ray._private import worker
+from ray._private.node import Node
 from ray._private.state import state
 from ray.actor import ActorHandle
 from ray.autoscaler.v2.sdk import get_cluster_resource_state
@@ -15,11 +18,11 @@ from ray.experimental import internal_kv
 from ray.job_config import JobConfig
 from ray.serve._private.api import serve_start
 from ray.serve._private.common import RUNNING_REQUESTS_KEY
-from ray.serve._private.constants import SERVE_NAMESPACE
 from ray.serve.context import _get_global_client
 from ray.serve.schema import APIType, ServeDeploySchema
 
 _NAMESPACE = "outrider"
+_STOP_SECONDS = 30.0
 # A cluster does not outlive its head, so an actor there is lost with no other node.
 ON_HEAD_NODE = {HEAD_NODE_RESOURCE_NAME: 0.0001}
 # A replica's statistic of this name is the one that Serve's own autoscaling goes by.
@@ -59,9 +62,49 @@ class Store(MutableMapping[str, bytes]):
         return sum(1 for _ in self)
 
 
-def serve_replica(name: str) -> "ActorHandle[Any]":
-    """By its actor's name. Raises ValueError if it has ended."""
-    return ray.get_actor(name, namespace=SERVE_NAMESPACE)
+@dataclass(frozen=True, slots=True)
+class ActorRecord:
+    name: str
+    node: str
+    pid: int
+
+
+def actor_record(actor_id: str) -> ActorRecord | None:
+    """Asks the cluster, and not the actor, where it runs. None if it has no process."""
+    row = state.actor_table(actor_id)
+    if not row or row["State"] == "DEAD" or not row["Pid"]:
+        return None
+    return ActorRecord(row["Name"], row["Address"]["NodeID"], row["Pid"])
+
+
+def callee(call: "ray.ObjectRef[Any]") -> str:
+    """The id of the actor that a call was sent to."""
+    return str(call.task_id().actor_id().hex())
+
+
+def replica_is_stopping() -> bool:
+    """Whether Serve has begun to drain this replica. It calls `__del__` only after the last request."""
+    actor = worker.global_worker.actors.get(worker.global_worker.actor_id)
+    return actor is not None and bool(actor._replica_impl._shutting_down)
+
+
+@contextlib.contextmanager
+def without_dashboard_process() -> Iterator[None]:
+    """For `ray.init`, which starts that process even with `include_dashboard=False`.
+
+    Its only job is then usage reporting. Even where that is switched off, it asks the metadata addresses
+    of three clouds where it runs, and no setting stops it.
+    """
+    original = Node.start_api_server
+
+    def skip(node: Node, **_: Any) -> None:
+        node._webui_url = ""
+
+    Node.start_api_server = skip  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        Node.start_api_server = original  # type: ignore[method-assign]
 
 
 def unmet_requests() -> list[dict[str, float]]:
@@ -115,6 +158,13 @@ def start_serve(config: ServeDeploySchema) -> Any:
         global_tracing_config=config.tracing_config,
         controller_options=config.controller_options,
     )
+
+
+def stop_serve() -> None:
+    """As `serve.shutdown`, whose last call Ray logs as failed and to be retried when the controller ends."""
+    stopping = _client()._controller.graceful_shutdown.options(max_task_retries=0).remote()
+    with contextlib.suppress(ray.exceptions.RayActorError):
+        ray.get(stopping, timeout=_STOP_SECONDS)
 
 
 def deploy(config: ServeDeploySchema) -> None:
@@ -194,9 +244,10 @@ def wait_for_routes() -> str:
     return str(client.root_url)
 
 
-async def echo(actor: "ActorHandle[Any]") -> None:
+def echo(actor: "ActorHandle[Any]") -> "ray.ObjectRef[Any]":
     """Any actor answers this, once it has started."""
-    await actor.__ray_ready__.remote()
+    call: ray.ObjectRef[Any] = actor.__ray_ready__.remote()
+    return call
 
 
 async def ping(actor: "ActorHandle[Any]", seconds: float) -> bool | None:

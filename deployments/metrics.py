@@ -7,9 +7,8 @@ from typing import Any
 
 import ray
 
-from deployments import internals
+from deployments import internals, stalls
 from deployments.placement import Member, Placement
-from deployments.stalls import Watchdog
 from engine.lessons import Learning
 from engine.logs import logger
 from engine.stats.cluster import Cluster, Report
@@ -33,11 +32,12 @@ class Metrics:
         self._cluster.mark(time.monotonic())
         self._ingresses = Ingresses(internals.Store(f"{instance}/ingresses"))
         self._members: dict[str, list[Member]] = {}
-        self._placement, self._watchdog = Placement.here(), Watchdog()
-        self._tasks = [asyncio.ensure_future(loop) for loop in (self._log(), self._watchdog.run())]
+        self._placement = Placement.here()
+        stalls.keep_pulse()
+        self._tasks = [asyncio.ensure_future(loop) for loop in (self._log(), stalls.run_watchdog())]
 
-    async def beat(self, replica: str) -> None:
-        self._watchdog.beat(replica)
+    async def beat(self) -> None:
+        """Its caller starts another actor if this one does not answer."""
 
     async def report(self, report: Report, members: list[Member] | None) -> bool:
         """Actor handles are costly to send, so `members` is None if unchanged. Says if they are known."""

@@ -16,7 +16,9 @@ from engine.logs import logger
 from engine.stats.http import HttpCounts
 
 _HTTP_REPORT_SECONDS = 2.0
+_BEAT_SECONDS = 3.0
 _ATTEMPTS = 40
+_MOST_READERS = 8  # The routers' reports would otherwise queue behind a flood of requests for statistics.
 
 
 class MetricsClient:
@@ -44,12 +46,12 @@ class MetricsClient:
                 await asyncio.sleep(0.2)
 
     async def keep_beating(self) -> None:
-        """Shows the watchdog that this replica of Serve's is not stalled."""
-        name = ray.get_runtime_context().get_actor_name()
+        """Puts this replica of Serve's under the watchdog, and sees to it that the watchdog's actor runs."""
+        stalls.keep_pulse(for_watchdog=True)
         while True:
             with contextlib.suppress(ray.exceptions.RayError, stalls.StalledError, ValueError):
-                await self.call("beat", name)
-            await asyncio.sleep(stalls.BEAT_SECONDS)
+                await self.call("beat")
+            await asyncio.sleep(_BEAT_SECONDS)
 
     async def _answer(self, actor: Any, sent: Any) -> Any:
         started = self._answered is not None and actor == self._answered
@@ -78,11 +80,13 @@ class IngressMetrics:
     def __init__(self, client: MetricsClient, position: int) -> None:
         self.counts, self._position = HttpCounts(), position
         self._client, self._id, self._reported = client, uuid.uuid4().hex, 0
+        self._readers = asyncio.Semaphore(_MOST_READERS)
 
     async def call(self, method: str) -> Any:
-        if method == "prometheus":
-            await self.report()
-        return await self._client.call(method)
+        async with self._readers:
+            if method == "prometheus":
+                await self.report()
+            return await self._client.call(method)
 
     async def keep_reporting(self) -> None:
         while True:

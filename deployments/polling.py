@@ -6,9 +6,10 @@ import uuid
 from collections.abc import AsyncIterator
 from typing import Any
 
+from deployments import internals
 from engine.logs import logger
 
-_POLL_SECONDS = 20.0
+_POLL_SECONDS = 20
 
 
 class Version:
@@ -22,9 +23,11 @@ class Version:
 
     async def other_than(self, known: str) -> None:
         """Waits a while for a version other than the one that the caller knows."""
-        if known == self.name:
+        for _ in range(_POLL_SECONDS if known == self.name else 0):
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), _POLL_SECONDS)
+                await asyncio.wait_for(self._changed.wait(), 1)
+            if known != self.name or internals.replica_is_stopping():  # Serve would wait for this call.
+                return
 
 
 async def follow(method: Any, deployment: str) -> AsyncIterator[Any]:
@@ -34,7 +37,8 @@ async def follow(method: Any, deployment: str) -> AsyncIterator[Any]:
         try:
             answer = await method.remote(known)
         except Exception as error:
-            logger.warning("The %s deployment did not answer: %s", deployment, error)
+            if not internals.replica_is_stopping():  # Serve stops all deployments at once.
+                logger.warning("The %s deployment did not answer: %s", deployment, error)
             await asyncio.sleep(1)
         else:
             known = answer.version

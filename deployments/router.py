@@ -18,8 +18,12 @@ from deployments.placement import Member
 from deployments.polling import follow
 from deployments.roster import Roster
 from deployments.router_worker import RouterWorker
+from deployments.target import FailedStart
 from engine.errors import TargetLostError
 from engine.logs import logger
+
+# One start can fail by chance, as when a rank is killed while it loads. Two in a row are an outage.
+_FAILURES_BEFORE_OUTAGE = 2
 
 
 class RouterSupervisor:
@@ -29,7 +33,9 @@ class RouterSupervisor:
         self._blueprint, self._target, self._draft = blueprint, target, draft
         self._worker: Any = None
         self._node: str | None = None  # the worker's
+        self._ranks: list[Member] = []
         self._serving = asyncio.Event()
+        self._served = False  # whether the latest attempt got as far as serving
         self._tasks: list[asyncio.Task[None]] = []
         self._relinking: asyncio.Task[None] | None = None
 
@@ -59,34 +65,55 @@ class RouterSupervisor:
                 await self._worker.drain.remote()
 
     async def _supervise(self) -> None:
-        myself, pause = ray.get_runtime_context().current_actor, 0.0
-        ranks: list[Member] = []
+        myself, pause, failed_starts = ray.get_runtime_context().current_actor, 0.0, 0
         while True:
             await asyncio.sleep(pause)
-            pause = min(max(1.0, 2 * pause), 30)
-            try:
-                ranks = ranks or await self._target.acquire.remote(myself)
-                new = self._place_worker(ranks[0].placement.node)
-                patience = stalls.LOADING_SECONDS if new else stalls.STALL_SECONDS
-                adopting = self._worker.adopt.remote(ranks, self._roster)
-                address = await stalls.watched([self._worker], adopting, patience)
-                self._relink()
-                await self._target.publish.remote(myself, address)
-                self._serving.set()
-                pause = 0.0
-                await stalls.watched([self._worker], self._worker.serve.remote())  # until the ranks are lost
-                keep_ranks = False
-            except TargetLostError as error:
-                logger.warning("The target is not available, and will be replaced: %s", error.args[0])
-                keep_ranks = False
-            except Exception as error:
-                logger.warning("The router is not available; trying again in %.0f s: %s", pause, error)
-                self._end_worker()
-                keep_ranks = all(await asyncio.gather(*(stalls.answers(rank.handle) for rank in ranks)))
-            if not keep_ranks:  # the whole group goes, since the others would wait for one that failed
-                for rank in ranks:
-                    ray.kill(rank.handle)
-                ranks = []
+            self._served = False
+            failure = await self._serve_until_failure(myself)
+            if internals.replica_is_stopping():  # Serve stops the Target deployment at the same time.
+                return
+            pause, failed_starts = (
+                (0.0, 0) if self._served else (min(max(1.0, 2 * pause), 30), failed_starts + 1)
+            )
+            if failure is None:
+                continue
+            logger.warning("The replica is down, and is tried again in %.0f s: %s", pause, failure.cause)
+            if failure.refused or failed_starts >= _FAILURES_BEFORE_OUTAGE:
+                self._end_worker()  # Its requests move to another replica, if there is one.
+                with contextlib.suppress(Exception):  # The next failure is reported again.
+                    await self._target.report_failure.remote(myself, failure.cause)
+
+    async def _serve_until_failure(self, myself: Any) -> FailedStart | None:
+        """Returns None if it was the ranks that were lost while they served, which the router has logged."""
+        failure, keep_ranks = None, False
+        try:
+            ranks = self._ranks or await self._target.acquire.remote(myself)
+            if isinstance(ranks, FailedStart):
+                return ranks
+            self._ranks = ranks
+            new = self._place_worker(ranks[0].placement.node)
+            patience = stalls.LOADING_SECONDS if new else stalls.STALL_SECONDS
+            address = await stalls.watched(
+                [self._worker], self._worker.adopt.remote(ranks, self._roster), patience
+            )
+            self._relink()
+            await self._target.publish.remote(myself, address)
+            self._serving.set()
+            self._served = True
+            await stalls.watched([self._worker], self._worker.serve.remote())  # until the ranks are lost
+        except TargetLostError as error:
+            failure = FailedStart.of(error)
+        except Exception as error:
+            if isinstance(error, ray.exceptions.RayTaskError) and not internals.replica_is_stopping():
+                logger.warning("The router failed: %s", error)  # with its traceback
+            failure = FailedStart.of(error)
+            self._end_worker()
+            keep_ranks = all(await asyncio.gather(*(stalls.answers(rank.handle) for rank in self._ranks)))
+        if not keep_ranks:  # The whole group goes, since the others would wait for one that failed.
+            for rank in self._ranks:
+                ray.kill(rank.handle)
+            self._ranks = []
+        return failure
 
     def _place_worker(self, node: str) -> bool:
         """Says whether it had to start one."""

@@ -7,6 +7,7 @@ from itertools import count
 
 import ray
 
+from deployments import stalls
 from deployments.blueprint import Blueprint
 from deployments.links import Links
 from deployments.metrics_client import MetricsClient
@@ -34,6 +35,7 @@ class RouterWorker:
         self._tasks: list[asyncio.Task[None]] = []
         self._members_sent: list[Member] = []
         self._teachers: dict[str, Teacher] = {}
+        self._drained = False
 
     async def adopt(self, ranks: list[Member], roster: Roster) -> Address:
         """Turns to these ranks, and returns where it listens. Raises TargetLostError if they fail."""
@@ -67,6 +69,7 @@ class RouterWorker:
 
     async def drain(self) -> None:
         await self._front.drain()
+        self._drained = True
         await self._report()
 
     async def snapshot(self) -> Report:
@@ -91,6 +94,7 @@ class RouterWorker:
         self._front = Front(self._rounds, self._node)
         loops = self._rounds.run(), self._front.run(), self._keep_reporting()
         self._tasks = [asyncio.create_task(loop) for loop in loops]
+        stalls.keep_pulse()
         heap.limit_kept_memory()
         gc.freeze()  # so that no collection walks all that has been imported, in the middle of a round
 
@@ -108,7 +112,7 @@ class RouterWorker:
             teacher.close()
 
     def _note_loss(self) -> None:
-        if self._tasks:
+        if self._tasks and not self._drained:  # After draining, the ranks are meant to go.
             self._front.set_ready(False)
             self._rounds.wake()
 

@@ -1,4 +1,4 @@
-"""Lets drafts share the target's GPUs in a cluster that has no others for them."""
+"""Lets drafts share the target's GPUs in a cluster that has no others for them, but keeps ranks apart."""
 
 import math
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from deployments import internals, placement
 from deployments.blueprint import Blueprint
+from engine.errors import ConfigError
 from engine.model.spec import ModelSpec
 from proposers.options import Hardware, ProposerOptions, WorkerOptions
 
@@ -14,6 +15,9 @@ Options = TypeVar("Options", bound=ProposerOptions)
 
 # Of a GPU, for drafts. Even a tiny one needs room for CUDA itself, its graphs and its cache.
 _LEAST_SHARE, _MOST_SHARE = 0.15, 0.5
+# Ray packs fractions onto as few GPUs as it can, and cannot be told to spread them within a node.
+# No GPU has room for two reservations of more than half.
+_OVER_HALF, _UNDER_HALF = 0.501, 0.499
 
 
 def chosen_fraction(options: object) -> bool:
@@ -21,7 +25,29 @@ def chosen_fraction(options: object) -> bool:
     return isinstance(options, Hardware) and "gpu_fraction" in options.model_fields_set
 
 
+def rank_reservation(blueprint: Blueprint) -> Hardware:
+    """What a rank reserves in Ray. The memory that it takes still goes by its own `gpu_fraction`.
+
+    NCCL refuses two ranks of one group on the same GPU.
+    """
+    hardware = blueprint.hardware
+    if blueprint.tensor_parallel_size == 1 or hardware.gpu_fraction >= _OVER_HALF:
+        return hardware
+    return hardware.model_copy(update={"gpu_fraction": _OVER_HALF})
+
+
 def share_gpus(blueprint: Blueprint, target_chosen: bool) -> Blueprint:
+    """Raises ConfigError if the ranks cannot be kept apart, or leave no room for a draft."""
+    blueprint = _divide(blueprint, target_chosen)
+    fitted = fit_drafts([options for options, _ in blueprint.drafts], blueprint)
+    drafts = tuple((options, spec) for options, (_, spec) in zip(fitted, blueprint.drafts, strict=True))
+    blueprint = replace(blueprint, drafts=drafts)
+    if _reserves_extra(blueprint):
+        _check_apart(blueprint)
+    return blueprint
+
+
+def _divide(blueprint: Blueprint, target_chosen: bool) -> Blueprint:
     """Divides each rank's GPU by the sizes of the models, if the ranks alone would take every GPU."""
     ranks = blueprint.num_replicas * blueprint.tensor_parallel_size
     drafts = [(options, spec) for options, spec in blueprint.drafts if _may_share(options)]
@@ -31,22 +57,50 @@ def share_gpus(blueprint: Blueprint, target_chosen: bool) -> Blueprint:
         return blueprint
     drafting = sum(options.actors * _weights(spec.model) for options, spec in drafts)
     share = drafting / (drafting + _weights(blueprint.spec) / blueprint.tensor_parallel_size)
-    spare = round(min(max(share, _LEAST_SHARE), _MOST_SHARE), 2)
-    spare = round(1 - blueprint.hardware.gpu_fraction, 4) if target_chosen else spare
-    hardware = blueprint.hardware.model_copy(update={"gpu_fraction": round(1 - spare, 4)})
-    shared = replace(blueprint, hardware=hardware, spare_gpu=spare)
-    options, specs = zip(*blueprint.drafts, strict=True)
-    return replace(shared, drafts=tuple(zip(fit_drafts(options, shared), specs, strict=True)))
+    if not target_chosen:
+        spare = min(round(max(share, _LEAST_SHARE), 2), _MOST_SHARE if ranks == 1 else _UNDER_HALF)
+        hardware = blueprint.hardware.model_copy(update={"gpu_fraction": round(1 - spare, 4)})
+        blueprint = replace(blueprint, hardware=hardware)
+    return replace(blueprint, spare_gpu=round(1 - rank_reservation(blueprint).gpu_fraction, 4))
 
 
 def fit_drafts(proposers: Sequence[Options], blueprint: Blueprint) -> list[Options]:
     """Gives each worker that may share an equal part of what the target has left."""
+    if _reserves_extra(blueprint):  # A draft that asks for half of a GPU must still fit beside a rank.
+        half = {"gpu_fraction": _UNDER_HALF}
+        proposers = [each.model_copy(update=half) if _takes_half(each) else each for each in proposers]
     workers = sum(each.actors for each in proposers if isinstance(each, WorkerOptions) and _may_share(each))
     if not (blueprint.spare_gpu and workers):
         return list(proposers)
     per_gpu = math.ceil(workers / (blueprint.num_replicas * blueprint.tensor_parallel_size))
     part = {"gpu_fraction": math.floor(1000 * blueprint.spare_gpu / per_gpu) / 1000}
     return [each.model_copy(update=part) if _may_share(each) else each for each in proposers]
+
+
+def _reserves_extra(blueprint: Blueprint) -> bool:
+    return rank_reservation(blueprint) != blueprint.hardware and "GPU" in placement.bundle(blueprint.hardware)
+
+
+def _takes_half(options: ProposerOptions) -> bool:
+    return (
+        isinstance(options, WorkerOptions)
+        and options.actors > 0
+        and _UNDER_HALF < options.gpu_fraction <= 0.5
+    )
+
+
+def _check_apart(blueprint: Blueprint) -> None:
+    """Ray would wait for ever. The sum of the fractions, which is checked later, does not show this."""
+    (_, ranks, _), *others = blueprint.wishes(options for options, _ in blueprint.drafts)
+    large = sum(count for _, count, each in others if placement.bundle(each).get("GPU", 0) > 0.5)
+    gpus = internals.most_resources().get("GPU", 0)
+    if 0 < gpus < ranks + large:
+        beside = f", and {large} for workers that take more than half of one" if large else ""
+        raise ConfigError(
+            "With tensor_parallel_size above 1, each rank needs a GPU that has no other rank, whatever "
+            f"gpu_fraction is. That takes {ranks} GPUs{beside}, but the cluster has {gpus:g}."
+        )
+    placement.check_fit([("the target", ranks, rank_reservation(blueprint)), *others])
 
 
 def _may_share(options: ProposerOptions) -> bool:

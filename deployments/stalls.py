@@ -1,40 +1,92 @@
-"""Finds processes that are alive but do not answer, and ends them so that they are replaced.
+"""Finds processes that are alive but make no progress, and ends them so that they are replaced.
 
-Silence is counted in ticks of the watcher's own loop, so a machine that was paused whole ends nobody.
+An answer proves progress, but the lack of one proves nothing: the process may be busy, or starved. A
+silent process is therefore observed on its own node. Only its own time counts against it, and only
+while its pulse stands still.
 """
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Sequence
+import os
+import signal
+from collections.abc import Awaitable, Callable, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from deployments import internals
+from deployments import internals, pulse
+from deployments.placement import this_node
+from deployments.pulse import Observation, Pulse
 from engine.logs import logger
+from engine.own_time import TICK_SECONDS, Lap
 
 T = TypeVar("T")
 
-STALL_SECONDS = 12
-LOADING_SECONDS = 120  # a process answers nothing while it maps a large library from a slow disk
-BEAT_SECONDS = 3
-_TICK_SECONDS = 1.0
+STALL_SECONDS = 8
+LOADING_SECONDS = 120  # A process answers nothing while it maps a large library from a slow disk.
+PING_SECONDS = 2.0
+_COMPUTING_SECONDS = 60  # A compiler may hold a model worker's interpreter for many seconds.
+_UNOBSERVED_SECONDS = 2.0  # Nearly every call is answered by then.
 
 
 class StalledError(Exception):
     pass
 
 
-async def in_time(call: Awaitable[T], seconds: int = STALL_SECONDS) -> T:
-    """Raises StalledError if the call takes longer."""
-    waiting = asyncio.ensure_future(call)
+class Patience:
+    """Decides from observations of a silent process whether it has stalled."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._spent = _UNOBSERVED_SECONDS
+        self._pulse: int | None = None
+
+    def exhausted_by(self, seen: Observation) -> bool:
+        if self._pulse is not None and seen.pulse != self._pulse:
+            self._spent = 0.0
+        elif seen.pulse is None and seen.lap.computing:  # Workers that hold models keep no pulse.
+            self._spent += seen.lap.seconds * min(1.0, self._seconds / _COMPUTING_SECONDS)
+        else:
+            self._spent += seen.lap.seconds
+        self._pulse = seen.pulse
+        return self._spent >= self._seconds
+
+
+def keep_pulse(*, for_watchdog: bool = False) -> None:
+    """Shows from now on that this actor's running event loop advances.
+
+    `for_watchdog` is for Serve's own actors, which have no supervisor of ours that calls them.
+    """
+    actor_id = str(ray.get_runtime_context().get_actor_id())
+    Pulse(_pulse_path(actor_id)).start()
+    if for_watchdog:
+        with contextlib.suppress(OSError):
+            (_session_folder() / "watched").mkdir(exist_ok=True)
+            (_session_folder() / "watched" / actor_id).touch()
+
+
+async def in_time(call: "ray.ObjectRef[T]", seconds: int = STALL_SECONDS) -> T:
+    """The result of a call. If its actor goes so long without progress, ends it and raises StalledError."""
+
+    async def result() -> T:
+        return await call
+
+    waiting = asyncio.create_task(result())
+    tasks: list[asyncio.Task[Any]] = [waiting]
     try:
-        for _ in range(seconds):
-            if (await asyncio.wait([waiting], timeout=_TICK_SECONDS))[0]:
-                return waiting.result()
-        raise StalledError(f"it did not answer for {seconds} s")
+        if not (await asyncio.wait(tasks, timeout=_UNOBSERVED_SECONDS))[0]:
+            tasks.append(asyncio.create_task(_until_stalled(internals.callee(call), seconds)))
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        if waiting.done():
+            return waiting.result()
+        tasks[1].result()
+        await _end(internals.callee(call))
+        raise StalledError(f"it made no progress for {seconds} s")
     finally:
-        waiting.cancel()
+        for task in tasks:
+            task.cancel()
 
 
 async def answers(actor: Any) -> bool:
@@ -46,33 +98,101 @@ async def answers(actor: Any) -> bool:
 
 
 async def watched(actors: Sequence[Any], call: Awaitable[T], seconds: int = STALL_SECONDS) -> T:
-    """A call that may take any time, but raises StalledError if one of these stops answering meanwhile."""
+    """A call that may take any time, but raises StalledError if one of these actors stalls meanwhile."""
     waiting = asyncio.ensure_future(call)
     try:
-        while not (await asyncio.wait([waiting], timeout=2 * _TICK_SECONDS))[0]:
-            with contextlib.suppress(ray.exceptions.RayError):  # the call itself says how one died
-                await in_time(asyncio.gather(*map(internals.echo, actors)), seconds)
+        while not (await asyncio.wait([waiting], timeout=PING_SECONDS))[0]:
+            with contextlib.suppress(ray.exceptions.RayError):  # The call itself says how one died.
+                await asyncio.gather(*(in_time(internals.echo(actor), seconds) for actor in actors))
         return waiting.result()
     finally:
         waiting.cancel()
 
 
-class Watchdog:
-    """Ends Serve's replicas when their beats stop. Serve would take two minutes over that."""
+async def run_watchdog() -> None:
+    """Ends those of Serve's actors on this node that stall. Serve's own health checks go by answers alone."""
+    folder, watchers = _session_folder() / "watched", dict[Path, asyncio.Task[None]]()
+    while True:
+        watchers = {entry: task for entry, task in watchers.items() if not task.done()}
+        for entry in set(folder.glob("*")) - watchers.keys():
+            watchers[entry] = asyncio.create_task(_watch(entry))
+        await asyncio.sleep(PING_SECONDS)
 
-    def __init__(self) -> None:
-        self._silence: dict[str, int] = {}  # in ticks, by actor name
 
-    def beat(self, replica: str) -> None:
-        self._silence[replica] = 0
+async def _watch(entry: Path) -> None:
+    """Returns when the actor has ended."""
+    actor_id = entry.name
+    path = _pulse_path(actor_id)
+    while (before := pulse.read_pulse(path)) is not None:
+        await asyncio.sleep(_UNOBSERVED_SECONDS)
+        if pulse.read_pulse(path) != before:
+            continue
+        if (record := await _find(actor_id)) is None:
+            break
+        patience, seen = Patience(STALL_SECONDS), await pulse.observe(record.pid, path)
+        while seen.pulse == before and not patience.exhausted_by(seen):
+            seen = await pulse.observe(record.pid, path)
+        if seen.pulse == before and await _end(actor_id):
+            logger.warning("%s has stalled, and is replaced.", record.name)
+            break
+    entry.unlink(missing_ok=True)
+    path.unlink(missing_ok=True)
 
-    async def run(self) -> None:
-        while True:
-            await asyncio.sleep(_TICK_SECONDS)
-            for replica in list(self._silence):
-                self._silence[replica] += 1
-                if self._silence[replica] > STALL_SECONDS + BEAT_SECONDS // 2:
-                    del self._silence[replica]
-                    with contextlib.suppress(ValueError):  # it has ended by itself
-                        ray.kill(internals.serve_replica(replica))
-                        logger.warning("%s has stalled, and is replaced.", replica)
+
+async def _until_stalled(actor_id: str, seconds: int) -> None:
+    patience = Patience(seconds)
+    record: internals.ActorRecord | None = None
+    while True:
+        record = record or await _find(actor_id)
+        if patience.exhausted_by(await _observe(actor_id, record)):
+            return
+
+
+async def _find(actor_id: str) -> internals.ActorRecord | None:
+    return await asyncio.to_thread(internals.actor_record, actor_id)
+
+
+async def _observe(actor_id: str, record: internals.ActorRecord | None) -> Observation:
+    if record and record.node == ray.get_runtime_context().get_node_id():
+        return await pulse.observe(record.pid, _pulse_path(actor_id))
+    if record:
+        with contextlib.suppress(ray.exceptions.RayError):
+            return await _run_on(record.node, _observe_here, record.pid, actor_id)
+    await asyncio.sleep(TICK_SECONDS)  # With no process to look at, the wall clock counts.
+    return Observation(Lap(TICK_SECONDS))
+
+
+async def _end(actor_id: str) -> bool:
+    """False if it has ended by itself. `ray.kill` would give a stalled process five seconds more."""
+    if (record := await _find(actor_id)) is None:
+        return False
+    with contextlib.suppress(OSError, ray.exceptions.RayError):
+        if record.node == ray.get_runtime_context().get_node_id():
+            _kill_here(record.pid)
+        else:
+            await _run_on(record.node, _kill_here, record.pid)
+    return True
+
+
+async def _run_on(node: str, function: Callable[..., T], *args: Any) -> T:
+    there = NodeAffinitySchedulingStrategy(node, soft=False)
+    task: Any = ray.remote(function).options(num_cpus=0, max_retries=0, scheduling_strategy=there)
+    result: T = await task.remote(*args)
+    return result
+
+
+def _observe_here(pid: int, actor_id: str) -> Observation:
+    """A Ray task cannot be a coroutine."""
+    return asyncio.run(pulse.observe(pid, _pulse_path(actor_id)))
+
+
+def _kill_here(pid: int) -> None:
+    os.kill(pid, signal.SIGKILL)
+
+
+def _pulse_path(actor_id: str) -> Path:
+    return _session_folder() / "pulses" / actor_id
+
+
+def _session_folder() -> Path:
+    return Path(this_node().folder)

@@ -22,13 +22,17 @@ from deployments.metrics_client import MetricsClient
 from deployments.placement import Member
 from deployments.polling import Version
 from deployments.rank import Group, TargetRank
+from deployments.sharing import rank_reservation
+from engine.errors import ConfigError, TargetLostError
+from engine.logs import logger
 from engine.wire.sockets import Address
 
 _GRACE_SECONDS = 20.0  # for which a dead router's group is kept for its successor
+_PLACING_SECONDS = 30.0  # for which requests wait while the cluster has no room for a group
 
 
 def place_ranks(blueprint: Blueprint) -> tuple[PlacementGroup, list[Any]]:
-    size, resources = blueprint.tensor_parallel_size, placement.bundle(blueprint.hardware)
+    size, resources = blueprint.tensor_parallel_size, placement.bundle(rank_reservation(blueprint))
     group = ray.util.placement_group([resources] * size, strategy="PACK")
     actor, options = ray.remote(TargetRank), placement.actor_options(resources)
     strategies = [PlacementGroupSchedulingStrategy(group, rank) for rank in range(size)]
@@ -36,6 +40,18 @@ def place_ranks(blueprint: Blueprint) -> tuple[PlacementGroup, list[Any]]:
         actor.options(**options, scheduling_strategy=s).remote(rank, size)
         for rank, s in enumerate(strategies)
     ]
+
+
+async def _end_if_stalled(rank: Any) -> None:
+    """Its router then sees the connection close, and asks for a new group. Returns when the rank is gone."""
+    try:
+        while True:
+            await asyncio.sleep(stalls.PING_SECONDS)
+            await stalls.in_time(internals.echo(rank))
+    except stalls.StalledError as error:
+        logger.warning("A rank has stalled, and is replaced: %s", error)
+    except ray.exceptions.RayError:
+        ray.kill(rank)  # One that Ray cannot reach would have no watcher from now on.
 
 
 @dataclass(slots=True)
@@ -49,9 +65,24 @@ class _Assignment:
 
 
 @dataclass(frozen=True, slots=True)
+class FailedStart:
+    cause: str  # one line that is fit for a client to read
+    refused: bool  # whether the ranks themselves said that they cannot load
+
+    @classmethod
+    def of(cls, error: BaseException) -> "FailedStart":
+        while isinstance(error, ray.exceptions.RayTaskError):  # Ray wraps an error with its traceback.
+            error = error.cause
+        line = str(error).strip().partition("\n")[0]
+        ours = isinstance(error, ConfigError | TargetLostError)
+        return cls(line if ours else f"{type(error).__name__}: {line}", isinstance(error, ConfigError))
+
+
+@dataclass(frozen=True, slots=True)
 class Listing:
     version: str
     addresses: tuple[Address, ...]
+    outage: str | None  # why no replica can be brought back for now
 
 
 class TargetSupervisor:
@@ -60,39 +91,64 @@ class TargetSupervisor:
         self._assignments: dict[int, _Assignment] = {}
         self._lock, self._version = asyncio.Lock(), Version()
         self._tasks: list[asyncio.Task[None]] = []
+        self._failures: dict[int, str] = {}  # by replica, from a failed start until it serves again
+        self._watchers: set[asyncio.Task[None]] = set()
 
     async def reconfigure(self, _: dict[str, Any]) -> None:
         """Serve calls this once at start, and fails the deployment if it raises."""
         if not self._tasks:
-            await asyncio.gather(*(self._open().building for _ in range(self._blueprint.num_replicas)))
+            builds = [self._open().building for _ in range(self._blueprint.num_replicas)]
+            store = internals.Store(f"{self._blueprint.instance}/target")
+            if "started" not in store:  # A successor must be up even without ranks, to say why it has none.
+                await asyncio.gather(*builds)
+                store["started"] = b"1"
             loops = self._reap(), MetricsClient(self._blueprint).keep_beating()
             self._tasks = [asyncio.create_task(loop) for loop in loops]
 
-    async def acquire(self, router: "ActorHandle[Any]") -> list[Member]:
-        """The ranks for a router. One that asks again has lost its own, which are replaced."""
+    async def acquire(self, router: "ActorHandle[Any]") -> list[Member] | FailedStart:
+        """The ranks for a router. One that asks again has lost its own, which are replaced.
+
+        A failure is returned, since Serve would log a traceback for each one that is raised.
+        """
         async with self._lock:
             assignment = await self._find(router)
             assignment.router = router
-        _, ranks = await asyncio.shield(assignment.building)
+        try:
+            _, ranks = await asyncio.shield(assignment.building)
+        except Exception as error:
+            if not isinstance(error, ConfigError):
+                logger.warning("The ranks did not start: %s", error)
+            return FailedStart.of(error)
         return ranks
 
     async def publish(self, router: "ActorHandle[Any]", address: Address) -> None:
-        for assignment in self._assignments.values():
+        for replica, assignment in self._assignments.items():
             if assignment.router == router:
                 assignment.address = address
+                self._failures.pop(replica, None)
         self._version.advance()
+
+    async def report_failure(self, router: "ActorHandle[Any]", cause: str) -> None:
+        """That router's ranks could not be started. It goes on trying."""
+        for replica, assignment in self._assignments.items():
+            if assignment.router == router:
+                self._fail(replica, cause)
 
     async def routers(self, known: str) -> Listing:
         await self._version.other_than(known)
-        return Listing(
-            self._version.name, tuple(each.address for each in self._assignments.values() if each.address)
-        )
+        addresses = tuple(each.address for each in self._assignments.values() if each.address)
+        causes = [self._failures.get(replica) for replica in self._assignments]
+        return Listing(self._version.name, addresses, causes[0] if causes and all(causes) else None)
 
     async def __del__(self) -> None:
         """Serve stops all deployments at once, and the ranks must outlast the routers' requests."""
         for assignment in list(self._assignments.values()):
             while assignment.router and await internals.ping(assignment.router, 1) is not False:
                 await asyncio.sleep(0.2)
+
+    def _fail(self, replica: int, cause: str) -> None:
+        self._failures[replica] = cause
+        self._version.advance()
 
     async def _find(self, router: "ActorHandle[Any]") -> _Assignment:
         for replica, assignment in list(self._assignments.items()):
@@ -131,16 +187,32 @@ class TargetSupervisor:
                         and len(self._assignments) > self._blueprint.num_replicas
                     ):
                         self._close(replica)
+                        self._failures.pop(replica, None)
 
     async def _build(self, replica: int) -> tuple[PlacementGroup, list[Member]]:
         group, ranks = place_ranks(self._blueprint)
         try:
-            await asyncio.gather(*map(internals.echo, ranks))  # which may wait for a node
+            await self._await_places(replica, group, ranks)
             loading = stalls.watched(ranks, self._load(replica, ranks), stalls.LOADING_SECONDS)
-            return group, await placement.explained(loading)
+            members = await placement.explained(loading)
         except BaseException:
             ray.util.remove_placement_group(group)
             raise
+        for rank in ranks:
+            watcher = asyncio.create_task(_end_if_stalled(rank))
+            self._watchers.add(watcher)
+            watcher.add_done_callback(self._watchers.discard)
+        return group, members
+
+    async def _await_places(self, replica: int, group: PlacementGroup, ranks: list[Any]) -> None:
+        started = asyncio.gather(*map(internals.echo, ranks))
+        try:
+            done, _ = await asyncio.wait([started], timeout=_PLACING_SECONDS)
+            if not done and ray.util.placement_group_table(group)["state"] != "CREATED":
+                self._fail(replica, "The cluster has no room for its ranks.")
+            await started
+        finally:
+            started.cancel()
 
     async def _load(self, replica: int, ranks: list[Any]) -> list[Member]:
         blueprint, hardware = self._blueprint, self._blueprint.hardware

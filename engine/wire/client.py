@@ -8,10 +8,13 @@ from dataclasses import dataclass, field, replace
 from engine.errors import RequestError
 from engine.rounds.affinity import Affinity
 from engine.rounds.request import Generation, Output
+from engine.wire.codec import UNWRITABLE
 from engine.wire.protocol import Cancel, FromRouter, Greet, Status, Submit, from_router
 from engine.wire.sockets import Address, Connection
 
 Sink = Callable[[Output | RequestError], None]
+
+STOPPING = "The server is stopping, and could not finish this request."
 
 _MOST_RESUMES = 3  # in a row, without a token
 _READY_SECONDS = 3.0
@@ -47,21 +50,47 @@ class RouterClient:
         self._flights: dict[str, _Flight] = {}
         self._unplaced: dict[str, _Flight] = {}
         self._heard = asyncio.Event()
+        self._outage: str | None = None  # why no request waits for a target that is not ready
+        self._stopping = self._stopped = False
+        self._max_model_len: int | None = None
 
-    def use(self, addresses: Iterable[Address]) -> None:
-        """A router that is no longer listed is still used for as long as its connection holds."""
-        self._listed = set(addresses)
+    @property
+    def max_model_len(self) -> int | None:
+        """The smallest context that the routers' targets serve, or None before any has said.
+
+        The last value stands while no router is connected. Any thread may ask.
+        """
+        return self._max_model_len
+
+    def use(self, addresses: Iterable[Address], outage: str | None = None) -> None:
+        """A router that is no longer listed is still used for as long as its connection holds.
+
+        `outage` says why no target can be brought back for now. Without one, requests wait for a restart.
+        """
+        self._listed, self._outage = set(addresses), outage
         self._drained &= self._listed
         for address in self._listed:
             self._connect(address)
+        self._place_waiting()
+
+    def begin_stopping(self) -> None:
+        """Requests that have a router go on. The others are refused, since no new router is coming."""
+        self._stopping = True
+        self._place_waiting()
+
+    def stop(self) -> None:
+        """Ends every request with an error, and refuses all later ones."""
+        self._stopping = self._stopped = True
+        for flight in list(self._flights.values()):
+            self._end(flight, RequestError(STOPPING, 503))
 
     async def ready(self) -> bool:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_READY_SECONDS):
-                while not self._open():
+                while not (self._open() or self._outage):
                     self._heard.clear()
                     await self._heard.wait()
-        return any(replica.status and replica.status.ready for replica in self._open())
+        return bool(self._serving())
 
     def start(self, generation: Generation, sink: Sink) -> None:
         """The sink's first output is empty, and says that the request is admitted."""
@@ -82,17 +111,45 @@ class RouterClient:
     def _open(self) -> list[_Replica]:
         return [each for each in self._replicas.values() if each.status and not each.status.draining]
 
+    def _serving(self) -> list[_Replica]:
+        return [each for each in self._open() if each.status and each.status.ready]
+
     def _place(self, flight: _Flight) -> None:
-        generation, replicas = flight.generation, self._open()
-        replicas = [each for each in replicas if each.status and each.status.ready] or replicas
-        if not replicas:
-            self._unplaced[generation.id] = flight
-            return
+        generation, serving = flight.generation, self._serving()
+        replicas = serving or self._open()
+        self._unplaced[generation.id] = flight
+        if self._stopped or (self._stopping and not replicas):
+            self._end(flight, RequestError(STOPPING, 503))
+        elif self._outage and not serving:
+            self._end(flight, self._outage_error())
+        elif replicas:
+            try:
+                self._submit(flight, replicas)
+            except UNWRITABLE as error:
+                self._end(flight, RequestError(f"The request has a value that cannot be sent: {error}"))
+
+    def _submit(self, flight: _Flight, replicas: list[_Replica]) -> None:
+        generation = flight.generation
         named = {each.address.local: each for each in replicas}
         loads = {name: len(each.requests) for name, each in named.items()}
-        flight.replica = named[self._affinity.rank(generation.prompt, loads)[0]]
-        flight.replica.requests[generation.id] = flight
-        flight.replica.connection.send(Submit(replace(generation, resumed=tuple(flight.tokens))))
+        replica = named[self._affinity.rank(generation.prompt, loads)[0]]
+        replica.connection.send(Submit(replace(generation, resumed=tuple(flight.tokens))))
+        flight.replica, replica.requests[generation.id] = replica, self._unplaced.pop(generation.id)
+
+    def _place_waiting(self) -> None:
+        for flight in list(self._unplaced.values()):
+            self._place(flight)
+        if self._outage and not self._serving():
+            for replica in self._open():
+                for flight in list(replica.requests.values()):
+                    self._end(flight, self._outage_error())
+
+    def _outage_error(self) -> RequestError:
+        return RequestError(f"The model is down, and has failed to start again: {self._outage}", 503)
+
+    def _end(self, flight: _Flight, error: RequestError) -> None:
+        self.cancel(flight.generation.id)
+        flight.sink(error)
 
     def _forget(self, flight: _Flight) -> None:
         request_id = flight.generation.id
@@ -120,11 +177,10 @@ class RouterClient:
     def _receive(self, replica: _Replica, message: FromRouter) -> None:
         if isinstance(message, Status):
             replica.status = message
+            self._note_context()
             self._leave_if_drained(replica)
             self._heard.set()
-            unplaced, self._unplaced = self._unplaced, {}
-            for each in unplaced.values():
-                self._place(each)
+            self._place_waiting()
             return
         for request_id, output in message.outputs:
             if flight := replica.requests.get(request_id):
@@ -139,8 +195,13 @@ class RouterClient:
                 self._forget(flight)
                 flight.sink(RequestError(refusal.message, refusal.status, refusal.param, refusal.code))
 
+    def _note_context(self) -> None:
+        lengths = [each.status.max_model_len for each in self._open() if each.status]
+        self._max_model_len = min(lengths, default=self._max_model_len)
+
     def _lose(self, replica: _Replica) -> None:
         del self._replicas[replica.address]
+        self._note_context()
         asyncio.get_running_loop().call_later(_RETRY_SECONDS, self._connect, replica.address)
         for flight in replica.requests.values():
             flight.replica, flight.failures = None, flight.failures + 1

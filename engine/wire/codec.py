@@ -12,6 +12,8 @@ T = TypeVar("T")
 # An AssertionError comes from a tree or another value whose own invariants do not hold, a ValueError
 # from a string that is not UTF-8, and a RecursionError from deep nesting.
 UNREADABLE = (msgspec.DecodeError, AssertionError, ValueError, OverflowError, RecursionError)
+# A number of more than 64 bits, a string with a lone surrogate, or a value of a type that is not listed.
+UNWRITABLE = (OverflowError, ValueError, TypeError, NotImplementedError)
 
 
 def _simplified(value: Any) -> Any:

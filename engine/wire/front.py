@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 from collections import defaultdict
 
+from msgspec.structs import replace
+
 from engine import heap
 from engine.errors import RequestError
 from engine.logs import logger
@@ -12,7 +14,16 @@ from engine.rounds.request import Generation, Output
 from engine.rounds.router import News, Router
 from engine.soundness import sound_sampling, sound_tokens
 from engine.tree import MAX_DEPTH
-from engine.wire.protocol import Cancel, Outputs, Refusal, Status, Submit, ToRouter, to_router
+from engine.wire.protocol import (
+    Cancel,
+    Outputs,
+    Refusal,
+    Status,
+    Submit,
+    ToRouter,
+    UnreadableSubmit,
+    to_router,
+)
 from engine.wire.sockets import Listener, Node, Peer
 
 _SWEEP_SECONDS = 0.5
@@ -24,7 +35,7 @@ class Front:
     def __init__(self, router: Router, node: Node) -> None:
         self._router, self._listener = router, Listener(node, to_router)
         self.address = self._listener.address
-        self._status = Status(ready=True, draining=False)
+        self._status = Status(ready=True, draining=False, max_model_len=router.target.info.max_model_len)
         self._ingresses: set[Peer] = set()
         self._owners: dict[str, Peer] = {}
         self._preparing: dict[str, asyncio.Task[None]] = {}
@@ -51,11 +62,11 @@ class Front:
                 self._cancel(request_id)
 
     def set_ready(self, ready: bool) -> None:
-        self._announce(Status(ready, self._status.draining))
+        self._announce(Status(ready, self._status.draining, self._router.target.info.max_model_len))
 
     async def drain(self) -> None:
         """An ingress hangs up once it has the last output of its last request here."""
-        self._announce(Status(self._status.ready, draining=True))
+        self._announce(replace(self._status, draining=True))
         while self._ingresses:
             await asyncio.sleep(_SWEEP_SECONDS / 4)
 
@@ -64,7 +75,7 @@ class Front:
         for peer in self._ingresses:
             self._listener.send(peer, status)
 
-    def _handle(self, peer: Peer, message: ToRouter) -> None:
+    def _handle(self, peer: Peer, message: ToRouter | UnreadableSubmit) -> None:
         self._ingresses.add(peer)
         if isinstance(message, Submit):
             generation = message.generation
@@ -75,6 +86,9 @@ class Front:
                 self._preparing[generation.id] = asyncio.create_task(self._prepare(generation))
             else:
                 self._admit(generation)
+        elif isinstance(message, UnreadableSubmit):
+            reason = f"The request has a value that the router cannot read: {message.reason}"
+            self._listener.send(peer, Outputs(refusals=[(message.id, Refusal(reason, 400, None, None))]))
         elif not isinstance(message, Cancel):
             self._listener.send(peer, self._status)
         elif self._owners.get(message.id) == peer:

@@ -9,7 +9,7 @@ from engine.messages import Ask, Budget, Message, Proposal, Sampling, States, St
 from engine.rounds.request import Generation, Output
 from engine.soundness import sound_budget, sound_sampling, sound_tokens
 from engine.tree import Tree
-from engine.wire.codec import Reader
+from engine.wire.codec import UNREADABLE, Reader
 from engine.wire.sockets import Address
 
 
@@ -116,10 +116,26 @@ class Greet(Message, frozen=True):
 class Status(Message, frozen=True):
     ready: bool  # whether it has a target
     draining: bool  # whether it wants no new request
+    max_model_len: int  # of its target
 
 
 class Submit(Message, frozen=True):
     generation: Generation
+
+
+class _GenerationId(Struct, frozen=True):
+    id: str
+
+
+class _SubmitEnvelope(Message, frozen=True, tag=Submit.__name__):
+    generation: _GenerationId
+
+
+class UnreadableSubmit(Message, frozen=True):
+    """What a router gets in place of a `Submit` of which it can read only the id. It is never sent."""
+
+    id: str
+    reason: str
 
 
 class Cancel(Message, frozen=True):
@@ -162,7 +178,16 @@ ToTrainer = Activity | Lesson
 
 to_worker = Reader[ToWorker](ToWorker)
 from_worker = Reader[FromWorker](FromWorker)
-to_router = Reader[ToRouter](ToRouter)
 from_router = Reader[FromRouter](FromRouter)
 to_trainer = Reader[ToTrainer](ToTrainer)
 from_trainer = Reader[Received](Received)
+_whole_to_router = Reader[ToRouter](ToRouter)
+_submit_envelope = Reader[_SubmitEnvelope](_SubmitEnvelope)
+
+
+def to_router(data: bytes) -> ToRouter | UnreadableSubmit:
+    """One ingress speaks for many clients, so a wrong value in a request must not end its connection."""
+    try:
+        return _whole_to_router(data)
+    except UNREADABLE as error:
+        return UnreadableSubmit(_submit_envelope(data).generation.id, str(error))

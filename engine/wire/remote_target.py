@@ -6,10 +6,32 @@ from collections.abc import Callable, Sequence
 
 from engine.errors import TargetLostError
 from engine.messages import Step, StepResult, TargetInfo
+from engine.own_time import TICK_SECONDS, OwnClock
 from engine.wire.protocol import Failure, FromWorker, Halt, Ready, Reset, from_worker
 from engine.wire.sockets import Address, Connection
 
 _RESET_SECONDS = 300.0
+_UNWATCHED_SECONDS = 5.0  # Nearly every pass has ended by then, so no clock is read for it.
+
+
+class _RankDeadline:
+    """Calls `expire` when the ranks on this node have had `seconds` of their own time, unless cancelled."""
+
+    def __init__(self, pids: Sequence[int], seconds: float, expire: Callable[[], None]) -> None:
+        self._pids, self._left, self._expire = pids, seconds - _UNWATCHED_SECONDS, expire
+        self._clocks: list[OwnClock] = []
+        self._timer = asyncio.get_running_loop().call_later(_UNWATCHED_SECONDS, self._tick)
+
+    def cancel(self) -> None:
+        self._timer.cancel()
+
+    def _tick(self) -> None:
+        self._left -= min((clock.lap().seconds for clock in self._clocks), default=TICK_SECONDS)
+        self._clocks = self._clocks or [OwnClock(pid) for pid in self._pids]
+        if self._left > 0:
+            self._timer = asyncio.get_running_loop().call_later(TICK_SECONDS, self._tick)
+        else:
+            self._expire()
 
 
 class RemoteTarget:
@@ -32,8 +54,9 @@ class RemoteTarget:
 
     async def connect(self, ranks: Sequence[Address]) -> None:
         """Raises TargetLostError if they do not answer. The rounds use them once they are offered."""
-        # Only the first is spoken to. A connection to each of the others shows when it dies or stalls.
+        # Only the first is spoken to. A connection to each of the others shows when it dies.
         self._connections = [Connection(address, self._node, from_worker) for address in ranks]
+        self._pids = [address.pid for address in ranks if address.node == self._node]
         self.lost.clear()
         ready: asyncio.Future[TargetInfo] = asyncio.get_running_loop().create_future()
 
@@ -54,7 +77,7 @@ class RemoteTarget:
         for rank, connection in enumerate(self._connections):
             connection.listen(receive, lambda rank=rank: lose(f"rank {rank} died or stalled"))  # type: ignore[misc]
         self._connections[0].send(Reset())
-        timer = asyncio.get_running_loop().call_later(_RESET_SECONDS, lose, "the ranks did not start")
+        timer = _RankDeadline(self._pids, _RESET_SECONDS, lambda: lose("the ranks did not start"))
         try:
             self.info = await ready
         finally:
@@ -75,10 +98,10 @@ class RemoteTarget:
     async def result(self) -> StepResult:
         loop = asyncio.get_running_loop()
         if not self._answers and self._loss is None:
-            # Heartbeats find a stalled process much sooner. This is for a pass that hangs in a live one.
+            # The supervisor ends a stalled process much sooner. This is for a pass that hangs in a live one.
             rows = max(self.info.pass_seconds)
             deadline = 60 + 50 * self.info.pass_seconds[rows] * self.info.max_rows / rows
-            timer = loop.call_later(deadline, self._lose, "a pass did not end")
+            timer = _RankDeadline(self._pids, deadline, lambda: self._lose("a pass did not end"))
             self._waiting = loop.create_future()
             try:
                 await self._waiting

@@ -3,6 +3,9 @@
 Within a node they are files in a folder that only this user can enter. Between nodes they are TCP,
 encrypted with CurveZMQ, and a peer must hold the listener's key. A connection that breaks is never
 mended behind its owner's back: messages may be missing, so both ends start afresh.
+
+A connection breaks only when a process or a machine is gone. The kernels find that out between
+themselves, so a process that is short of CPU is never taken for dead.
 """
 
 import asyncio
@@ -26,7 +29,7 @@ Peer = bytes
 
 PORTS = range(29600, 29856)  # k8s/base/network-policy.yaml opens these
 FRAME_BYTES = 16 << 20  # a longer message is sent as several frames
-SILENCE_SECONDS = 8.0  # after which a process that answers no heartbeat counts as gone
+SILENCE_SECONDS = 8.0  # after which a machine that acknowledges no packet counts as gone
 
 _PROBE, _DISMISSAL = b"", b"\xc1"  # neither is msgpack
 _TURN_BYTES = 1 << 18  # that a listener reads before its event loop may do other work
@@ -49,6 +52,7 @@ class Address:
     local: str
     remote: str
     key: bytes = field(repr=False)  # a Curve secret key, made for this listener alone
+    pid: int  # of the listener's process
 
 
 class _SameKey:
@@ -74,8 +78,9 @@ class _Socket:
         self._socket = socket
         socket.linger = socket.sndhwm = socket.rcvhwm = 0  # sending never blocks, and never drops
         socket.maxmsgsize = FRAME_BYTES + _CURVE_BYTES
-        socket.heartbeat_ivl = 1000
-        socket.heartbeat_timeout = socket.connect_timeout = int(1000 * SILENCE_SECONDS)
+        socket.tcp_keepalive = socket.tcp_keepalive_idle = socket.tcp_keepalive_intvl = 1
+        socket.tcp_keepalive_cnt = int(SILENCE_SECONDS)
+        socket.tcp_maxrt = socket.connect_timeout = int(1000 * SILENCE_SECONDS)
         self._loop: asyncio.AbstractEventLoop | None = None
         self._drain: Callable[[], None] = lambda: None
         self._due = False  # whether the loop is about to drain it
@@ -125,7 +130,7 @@ class _Socket:
 class Listener(_Socket, Generic[T]):
     """Takes messages from any number of peers, and answers each by name."""
 
-    def __init__(self, node: Node, reader: Reader[T]) -> None:
+    def __init__(self, node: Node, reader: Callable[[bytes], T]) -> None:
         super().__init__(zmq.ROUTER)
         socket, (public, secret) = self._socket, zmq.curve_keypair()
         socket.router_mandatory = True
@@ -140,7 +145,7 @@ class Listener(_Socket, Generic[T]):
             port = socket.bind_to_random_port(host, PORTS.start, PORTS.stop, max_tries=4 * len(PORTS))
         except zmq.ZMQBindError:
             raise ConfigError(f"No port from {PORTS.start} to {PORTS[-1]} is free on {node.host}.") from None
-        self.address = Address(node.id, local, f"{host}:{port}", secret)
+        self.address = Address(node.id, local, f"{host}:{port}", secret, os.getpid())
         self.bytes_read = 0
         self._reader = reader
         self._dismissed: set[Peer] = set()

@@ -1,6 +1,7 @@
 """The one thread on which a worker's models run, and on which it takes their messages."""
 
 import gc
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from engine.logs import logger
+from engine.own_time import TICK_SECONDS, OwnClock
 from engine.wire.hosting import Hosting
 from engine.wire.protocol import Failure, ReadStates, ToProposer, ToWorker, to_worker
 from engine.wire.sockets import Listener, Node, Peer
@@ -17,6 +19,7 @@ from engine.wire.stepping import Stepping
 T = TypeVar("T")
 
 _CHORES_SECONDS = 0.25
+_UNWATCHED_SECONDS = 5.0  # Nearly every call has returned by then, so its clock is not read.
 
 
 class WorkerLoop:
@@ -42,12 +45,18 @@ class WorkerLoop:
         return done
 
     def watch(self, seconds: float) -> None:
-        """From now on, a call that takes so long is a failure. Heartbeats go on while a model hangs."""
+        """From now on, a call that takes so much of this process's own time is a failure."""
 
         def watch() -> None:
             while self._open:
                 turns = self._turns
-                self._thread.join(seconds)
+                self._thread.join(min(seconds, _UNWATCHED_SECONDS))
+                if self._turns != turns:
+                    continue
+                clock, spent = OwnClock(os.getpid()), _UNWATCHED_SECONDS
+                while self._open and self._turns == turns and spent < seconds:
+                    self._thread.join(TICK_SECONDS)
+                    spent += clock.lap().seconds
                 if self._open and self._turns == turns:
                     logger.error("A model has not returned for %g s", seconds)
                     self._on_failure()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -9,7 +10,7 @@ from itertools import chain, pairwise
 
 import httpx
 
-from tests.support.server import BIN, Client, accepted, joined, speculation, wait_for
+from tests.support.server import BIN, Client, accepted, alive, joined, speculation, wait_for
 
 HERE, THERE = "10.77.0.1", "10.77.0.2"
 FIELDS = {"max_tokens": 1000, "ignore_eos": True, "temperature": 0.9, "seed": 1}
@@ -54,7 +55,10 @@ def main(target, draft):
     start = f"{BIN / 'ray'} start --disable-usage-stats --object-store-memory 100000000 --node-ip-address"
     run(f'{start} {HERE} --head --include-dashboard false --resources {{"here":1}}')
     run(f'{there} {start} {THERE} --address {HERE}:6379 --resources {{"there":1}}')
-    serving, _, _ = serve(target, draft, "there", "here")
+    serving, server, _ = serve(target, draft, "there", "here")
+    (rank,) = server.pids("target")
+    os.kill(rank, signal.SIGSTOP)  # Its supervisor is on the other node, and must observe it from there.
+    wait_for(lambda: not alive(rank), 120)
     serving.terminate()
     assert serving.wait(60) == 0
     _, server, expected = serve(target, draft, "here", "there")

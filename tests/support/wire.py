@@ -94,6 +94,7 @@ class Replica:
         self.router = Router(target, links, engine.tokenizer.backend_tokenizer, grammars=engine.grammars)
         self.front = Front(self.router, here)
         loops = [asyncio.create_task(each.run()) for each in (self.router, self.front)]
+        self._closing.callback(self._release_drafts)
         for end in (self.rank.close, self.draft.close, channel.close, *(loop.cancel for loop in loops)):
             self._closing.callback(end)
         return self
@@ -111,6 +112,12 @@ class Replica:
 
     async def idle(self):
         await until(lambda: not (self.router.busy or self._engine.held_blocks))
+
+    def _release_drafts(self):
+        """Its worker may have closed before it read the last release, and the next test shares the model."""
+        hosting = self.draft.hosting
+        for peer in list(hosting._attachments):
+            hosting._detach(peer)
 
     def _node(self, role):
         return self._closing.enter_context(node(role if self._apart else "here"))
