@@ -14,14 +14,19 @@ from app.api.prompts import Prompts
 from app.api.routes import create_api
 from app.api.service import Service
 from app.api.upkeep import favour_event_loop
+from app.http.flow import ClientFlow
 from app.http.layers import with_layers
 from app.http_config import HttpConfig
+from deployments import internals
 from deployments.blueprint import Blueprint
 from deployments.metrics_client import IngressMetrics, MetricsClient
 from deployments.placement import this_node
 from deployments.polling import follow
-from engine.wire.client import RouterClient
+from engine.errors import RequestError
+from engine.wire.client import STOPPING, RouterClient
 
+DRAIN_SECONDS = 30.0
+_STOP_POLL_SECONDS = 1.0
 _LAST_REPORT_SECONDS = 2.0
 
 
@@ -47,15 +52,26 @@ class Ingress:
 
         async def keep_listing() -> None:
             async for listing in follow(target.routers, "Target"):
-                client.use(listing.addresses)
+                client.use(listing.addresses, listing.outage)
 
-        loops = keep_listing(), self._metrics.keep_reporting(), metrics.keep_beating()
+        self._flow = ClientFlow()
+        loops = keep_listing(), self._drain(client), self._metrics.keep_reporting(), metrics.keep_beating()
         self._tasks = [asyncio.create_task(loop) for loop in loops]
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         api = create_api(self._service, self._metrics, split_keys(os.environ.get("OUTRIDER_API_KEY", "")))
+        api.add_middleware(self._flow.middleware)
         favour_event_loop()
         return with_layers(api, self._http, self._metrics.counts, behind_serve=True)
+
+    async def _drain(self, client: RouterClient) -> None:
+        """Ends the requests that outlast the draining, each with its own API's error, before Serve would."""
+        while not internals.replica_is_stopping():
+            await asyncio.sleep(_STOP_POLL_SECONDS)
+        client.begin_stopping()
+        await asyncio.sleep(DRAIN_SECONDS)
+        client.stop()
+        self._flow.refuse_unanswered(RequestError(STOPPING, 503))
 
     async def __del__(self) -> None:
         with contextlib.suppress(TimeoutError):

@@ -7,7 +7,7 @@ import ray
 from ray import serve
 
 from app.config import ServerConfig
-from app.ingress import Ingress
+from app.ingress import DRAIN_SECONDS, Ingress
 from app.resolve import resolve
 from app.scaling import scaling_options
 from deployments.draft import DraftSupervisor
@@ -20,7 +20,10 @@ from engine.model import hub
 
 # The router's queue is the only one: Serve must never hold a request back.
 _UNLIMITED = 100_000
-_DRAIN_SECONDS = 30.0
+_LAST_WORDS_SECONDS = 8.0  # for an ingress to send its errors after the draining
+# Serve takes a replica that is slow to answer for a broken one. Our watchdog, which goes by progress, ends
+# one that has stalled within seconds, and Serve's next check then fails at once.
+_HEALTH_CHECKS: dict[str, Any] = {"health_check_period_s": 2, "health_check_timeout_s": 600}
 
 
 def build(args: dict[str, Any]) -> serve.Application:
@@ -60,7 +63,7 @@ def _build(config: ServerConfig) -> serve.Application:
         name="Target",
         user_config={},
         max_constructor_retry_count=1,
-        graceful_shutdown_timeout_s=_DRAIN_SECONDS,
+        graceful_shutdown_timeout_s=DRAIN_SECONDS,
     ).bind(blueprint)
     draft = reading(
         DraftSupervisor,
@@ -73,8 +76,7 @@ def _build(config: ServerConfig) -> serve.Application:
         RouterSupervisor,
         name="Router",
         user_config={},
-        graceful_shutdown_timeout_s=_DRAIN_SECONDS,
-        health_check_period_s=2,
+        graceful_shutdown_timeout_s=DRAIN_SECONDS,
         **scaling_options(config),
     ).bind(blueprint, target, draft)
     ingress = _deployment(
@@ -82,7 +84,7 @@ def _build(config: ServerConfig) -> serve.Application:
         # One live object keeps a whole MiB of Python's own allocator, where glibc gives back each free page.
         environment={"PYTHONMALLOC": "malloc"},
         num_replicas=config.api_server_count,
-        graceful_shutdown_timeout_s=_DRAIN_SECONDS,
+        graceful_shutdown_timeout_s=DRAIN_SECONDS + _LAST_WORDS_SECONDS,
     )
     application: serve.Application = ingress.bind(blueprint, plan.chat_format, config, target, router)
     return application
@@ -96,5 +98,6 @@ def _deployment(role: Any, environment: dict[str, str] | None = None, **options:
         ray_actor_options={"num_cpus": 0, "resources": ON_HEAD_NODE, **runtime},
         logging_config={"enable_access_log": False},
         graceful_shutdown_wait_loop_s=0.5,
+        **_HEALTH_CHECKS,
         **options,
     )

@@ -13,8 +13,8 @@ _SLICE_REST_SECONDS = 0.001
 class Pace:
     """Shares an ingress's chunks among its streams.
 
-    Serve's proxy takes every chunk that it is given, however far behind it or its client is, and
-    each costs CPU that the rounds need. Tokens that come sooner than a stream's turn are joined.
+    Each chunk costs Serve CPU that the rounds need, however small it is. Tokens that come sooner than a
+    stream's turn are joined.
     """
 
     def __init__(self) -> None:

@@ -14,13 +14,18 @@ from starlette.types import Message, Receive, Scope, Send
 from app.api.lanes import MAX_BODY_BYTES
 from app.api.pace import Pace
 from app.api.parsing import read_body
-from app.api.reply import Reply
+from app.api.reply import MAX_HELD_LOGPROBS, Generator, Reply
 from app.api.service import Service
+from app.http.exchange import too_large
+from app.http.flow import note_backlog
 from engine.errors import RequestError
+from engine.rounds.request import Generation, Output
 
 JSON = "application/json"
 _EVENTS = "text/event-stream"
 _CLIENT_LEFT = 499
+# What a reply holds for each token with its text, and for each log-probability, roughly.
+_TOKEN_BYTES, _LOGPROB_BYTES = 100, 12
 
 
 class BodyRoute(APIRoute):
@@ -45,6 +50,7 @@ class BodyRoute(APIRoute):
             try:
                 unread = [await _received(request)]  # in a list, so that the reply does not keep it
             except ClientDisconnect:
+                state.tidier.request_ended(0)
                 return Response(status_code=_CLIENT_LEFT)
             size = len(unread[0])
             return _WhileWanted(prepare, lambda: state.tidier.request_ended(size))
@@ -53,12 +59,12 @@ class BodyRoute(APIRoute):
 
 
 async def _received(request: Request) -> bytes:
-    raw = bytearray()
+    pieces, size = [], 0
     async for piece in request.stream():
-        raw += piece
-        if len(raw) > MAX_BODY_BYTES:
-            raise RequestError(f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.", 413)
-    return bytes(raw)
+        pieces.append(piece)
+        if (size := size + len(piece)) > MAX_BODY_BYTES:
+            raise too_large()
+    return b"".join(pieces)
 
 
 class _WhileWanted(Response):
@@ -93,6 +99,29 @@ class _WhileWanted(Response):
             await Response(status_code=_CLIENT_LEFT)(scope, receive, send)
 
 
+class _MeteredGenerator:
+    """Passes one reply's generations on, and estimates the most that the reply can be holding."""
+
+    def __init__(self, generator: Generator) -> None:
+        self._generator, self._tokens, self._logprobs = generator, 0, 0
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._generator, name)
+
+    def start(self, generation: Generation, sink: Callable[[Output | RequestError], None]) -> None:
+        def metered(item: Output | RequestError) -> None:
+            if isinstance(item, Output):
+                self._tokens += len(item.tokens)
+                self._logprobs += sum(1 + len(entry.top) for entry in item.logprobs)
+                self._logprobs += item.prompt_logprobs.numbers if item.prompt_logprobs else 0
+            sink(item)
+
+        self._generator.start(generation, metered)
+
+    def held_bytes(self) -> int:
+        return _TOKEN_BYTES * self._tokens + _LOGPROB_BYTES * min(self._logprobs, MAX_HELD_LOGPROBS)
+
+
 class Generated(Response):
     """Starts its generations only when it is called, so they end with that call."""
 
@@ -101,9 +130,10 @@ class Generated(Response):
         self._reply, self._stream, self._service, self._pace = reply, stream, service, pace
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        reply = self._reply
+        reply, generator = self._reply, _MeteredGenerator(self._service.generator)
+        note_backlog(scope, generator.held_bytes)
         await self._service.trial.check(reply.grammar)
-        async with reply.generating(self._service.generator):
+        async with reply.generating(generator):
             if self._stream:
                 async with aclosing(reply.events(self._pace)) as events:
                     headers = {"Cache-Control": "no-cache"}

@@ -46,6 +46,11 @@ spec:
                 - {name: HF_HUB_CACHE, value: /models/hub}
                 # How long Ray lives on after SIGTERM: longer than our 30 s drain, and within the grace period.
                 - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "40"}
+                # Bounds what Serve's proxy holds for slow clients, and puts it under Outrider's watchdog, which
+                # tells a busy proxy from a stalled one. Serve's own check then need only notice that it has ended.
+                - {name: RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH, value: "app.http.proxy:middleware"}
+                - {name: RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S, value: "600"}
+                - {name: RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S, value: "2"}
                 - name: HF_TOKEN
                   valueFrom: {secretKeyRef: {name: outrider, key: hub-token, optional: true}}
                 - name: OUTRIDER_API_KEY

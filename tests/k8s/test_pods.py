@@ -3,8 +3,11 @@
 import pytest
 from ray._private import ray_constants
 from ray.dashboard.http_server_agent import PUBLIC_EXACT_PATHS
+from ray.serve._private import constants as serve_constants
 
-from app.main import _DRAIN_SECONDS
+from app.cli.start import _PROXY_CALLBACK, _PROXY_CHECKS
+from app.ingress import DRAIN_SECONDS
+from app.main import _LAST_WORDS_SECONDS
 from tests.support.manifests import STORAGE, VARIANTS, by_kind, groups_of, pods, ray_service, serve_config
 
 each_variant = pytest.mark.parametrize("variant", VARIANTS)
@@ -36,11 +39,20 @@ def test_only_pods_with_a_gpu_tolerate_the_taints_of_gpu_nodes(variant):
 
 
 @each_variant
+def test_the_proxy_is_set_up_as_on_a_cluster_of_our_own(variant):
+    wanted = _PROXY_CHECKS | {_PROXY_CALLBACK: "app.http.proxy:middleware"}
+    assert all(hasattr(serve_constants, name.removeprefix("RAY_SERVE_")) for name in _PROXY_CHECKS)
+    for pod in pods(variant):
+        assert wanted.items() <= environment(pod).items()
+
+
+@each_variant
 def test_a_deleted_pod_outlives_the_drain(variant):
     setting = "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"
     assert hasattr(ray_constants, setting)
     for pod in pods(variant):
-        assert _DRAIN_SECONDS < float(environment(pod)[setting]) <= pod["terminationGracePeriodSeconds"] - 10
+        lasts = float(environment(pod)[setting])
+        assert DRAIN_SECONDS + _LAST_WORDS_SECONDS < lasts <= pod["terminationGracePeriodSeconds"] - 10
         # With a command of our own, Ray might not be the process that gets the signal.
         assert not pod["containers"][0].keys() & {"command", "args"}
 
