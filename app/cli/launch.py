@@ -49,13 +49,14 @@ def _connect(address: str, folders: Sequence[str]) -> None:
     if address == "local":  # one would also reach the processes that are being forked, so it is put off
         _on_interrupt(lambda number, _: interrupts.append(number))
     try:
-        ray.init(
-            address,
-            namespace="serve",
-            include_dashboard=False if address == "local" else None,
-            logging_level=logging.ERROR,
-            job_config=job,
-        )
+        with internals.without_dashboard_process():
+            ray.init(
+                address,
+                namespace="serve",
+                include_dashboard=False if address == "local" else None,
+                logging_level=logging.ERROR,
+                job_config=job,
+            )
     except Exception as error:  # Ray raises many kinds, and some are a bare Exception
         failure = (
             "Ray did not start" if address == "local" else f"The Ray cluster at {address} cannot be reached"
@@ -117,7 +118,7 @@ class _Run:
                 internals.still_deployed(self._schema) if self._shared else self._names
             )
         if self._started_serve and not (self._shared and serve.status().applications):
-            serve.shutdown()
+            internals.stop_serve()
 
     def _shows(self, source: str, line: str) -> bool:
         """Serve stops all deployments at once, and a router's supervisor would report the others as lost."""

@@ -23,11 +23,10 @@ _CONNECT_SECONDS = 10.0
 _OWN_CLUSTER = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray then binds loopback
     "RAY_USAGE_STATS_ENABLED": "0",
-    # Serve would otherwise repeat any X-Request-Id that a client sends, and answer 404 while we stop.
-    "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "app.http.proxy:middleware",
     # On a busy machine, Ray's defaults starve the workers and kill a proxy that needs 5 s to start.
     "RAY_worker_niceness": "0",
     "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
+    "RAY_health_check_failure_threshold": "1000",  # Nothing is gained by giving up the only node.
     # Each wake-up of Ray's housekeeping interrupts one thread of a CPU pass, and the rest wait for it.
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
@@ -40,12 +39,18 @@ _OWN_CLUSTER = {
     "RAY_raylet_report_resources_period_milliseconds": "500",
     "RAY_task_events_report_interval_ms": "0",
 }
+_PROXY_CALLBACK = "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH"
+# Our middleware puts the proxy under our watchdog, so Serve need only notice that it has ended.
+_PROXY_CHECKS = {
+    "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "600",
+    "RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S": "2",
+}
 
 
 def start(config: dict[str, Any], address: str) -> None:
     """Serves in the foreground. Ray must not have been imported yet."""
     if address == "local":
-        os.environ.update(_OWN_CLUSTER | dict(os.environ))
+        os.environ.update(_own_cluster_environment(config) | dict(os.environ))
         config = {"logging_config": {"enable_access_log": False}} | config
     else:
         _check_reachable(address)
@@ -68,6 +73,19 @@ def start(config: dict[str, Any], address: str) -> None:
     launch(schema, address, plans, _import_folders(config))
 
 
+def _own_cluster_environment(config: dict[str, Any]) -> dict[str, str]:
+    if _has_others(config):
+        chosen = {_PROXY_CALLBACK: "app.http.proxy:shared_middleware"}
+    else:  # Ray asks Google's metadata address about any TPU that it sees, and we use none.
+        chosen = {_PROXY_CALLBACK: "app.http.proxy:middleware", "TPU_VISIBLE_CHIPS": ""}
+    callback = os.environ.get(_PROXY_CALLBACK, chosen[_PROXY_CALLBACK])
+    return _OWN_CLUSTER | chosen | (_PROXY_CHECKS if callback.startswith("app.http.proxy:") else {})
+
+
+def _has_others(config: dict[str, Any]) -> bool:
+    return len(ours(config)) < len(config["applications"])
+
+
 @contextmanager
 def _planner() -> Iterator[ProcessPoolExecutor]:
     others = set(multiprocessing.active_children())
@@ -84,8 +102,7 @@ def _planner() -> Iterator[ProcessPoolExecutor]:
 
 def _import_folders(config: dict[str, Any]) -> list[str]:
     """The working folder only where it is needed, since the user's `app` or `engine.py` would hide ours."""
-    has_others = len(ours(config)) < len(config["applications"])
-    return [str(_ROOT), os.getcwd()] if has_others or Path.cwd() == _ROOT else []
+    return [str(_ROOT), os.getcwd()] if _has_others(config) or Path.cwd() == _ROOT else []
 
 
 def _check_free(host: str, port: int) -> None:

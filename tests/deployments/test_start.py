@@ -2,18 +2,23 @@
 
 import contextlib
 import json
+import os
 import re
 import shutil
+import signal
 import sys
 import time
+from pathlib import Path
 
 import httpx
 import psutil
 import pytest
 
+from app.http.exchange import WINDOW_BYTES
 from deployments.placement import Placement
 from deployments.rank import local_gpus
 from engine.model.limits import gpu_limits
+from tests.support import network_guard
 from tests.support.server import BIN, Process, Server, free_port, wait_for
 
 
@@ -39,15 +44,16 @@ def test_outrider_serve_exits_when_a_worker_cannot_load(tiny, tmp_path):
 def started(tiny, tmp_path_factory):
     """One start on a busy machine, from a folder with modules that are named as ours and Python's are."""
 
-    def proxies():
-        return [each for each in server.family() if each.name().startswith("ray::ProxyActor")]
+    def fresh_home(server):
+        (server.home / "ray_bootstrap_config.yaml").unlink()
+        network_guard.install(server)
 
     folder = shutil.copytree(tiny(), tmp_path_factory.mktemp("start") / "model")
-    with Server({"model": str(folder)}, OUTRIDER_API_KEY="key") as server:
+    with Server({"model": str(folder)}, prepare=fresh_home, OUTRIDER_API_KEY="key") as server:
         (server.home / "app").mkdir()
         for name in ("app/__init__.py", "engine.py", "tokenizers.py"):
             (server.home / name).write_text("raise SystemExit('The wrong module was imported.')")
-        proxy = wait_for(proxies, 120)[0]
+        proxy = wait_for(server.proxies, 120)[0]
         proxy.suspend()
         (folder / "tokenizer.json").unlink()  # Serve's builder has yet to run, and must not need it
         time.sleep(7)  # Serve's own patience is 5 s
@@ -87,6 +93,40 @@ def test_only_the_health_routes_and_serves_list_of_routes_need_no_key(started):
     assert started.http.get("/v1/models/other").status_code == 404
 
 
+def test_ray_tries_to_reach_no_other_host_and_needs_no_file_in_the_home_for_that(started):
+    guarded, attempts = network_guard.read(started)
+    pythons = {each.pid for each in started.family() if "python" in each.exe()}
+    assert len(pythons) > 8 and pythons <= guarded
+    assert attempts == []
+    assert not [each for each in started.family() if "dashboard.py" in " ".join(each.cmdline())]
+    assert not list(started.home.glob("*bootstrap*"))
+
+
+def test_a_reply_of_many_windows_passes_the_proxy_whole(started):
+    body = {"prompt": [1], "max_tokens": 200, "ignore_eos": True, "logprobs": 20, "n": 8}
+    response = started.http.post("/v1/completions", json=body)
+    assert len(response.content) > 4 * WINDOW_BYTES
+    assert [len(choice["logprobs"]["tokens"]) for choice in response.json()["choices"]] == [200] * 8
+    assert "without Outrider's middleware" not in started.console
+
+
+def test_while_a_rank_cannot_come_back_requests_are_told_why(started):
+    expected, weights = started.text("a", max_tokens=8), Path(started.args["model"], "model.safetensors")
+    hidden = weights.rename(weights.with_suffix(".hidden"))
+    try:
+        weights.write_bytes(b"cut short")
+        os.kill(started.pids("target")[0], signal.SIGKILL)
+        waiting, new = started.post("a", max_tokens=8), started.post("a", stream=True)
+        for response in (waiting, new):
+            assert response.status_code == 503
+            assert "model.safetensors" in response.json()["error"]["message"]
+        assert not started.healthy()
+    finally:
+        hidden.rename(weights)
+    wait_for(started.healthy, 180)
+    assert started.text("a", max_tokens=8) == expected
+
+
 def test_a_server_that_is_stopping_answers_503(started):
     def ask(path):
         with contextlib.suppress(httpx.TransportError):
@@ -99,6 +139,8 @@ def test_a_server_that_is_stopping_answers_503(started):
         time.sleep(0.05)
     assert statuses - {200, None} == {503}
     assert started.process.returncode == 0 and "Traceback" not in started.console
+    last_lines = started.console.partition("Finishing the requests under way")[2].splitlines()[1:]
+    assert [line for line in last_lines if not re.search(r"\bINFO \d\d-\d\d ", line)] == []
 
 
 def test_outrider_serve_exits_without_the_gpus_that_it_needs(tiny):
@@ -151,6 +193,52 @@ def test_the_draft_and_each_rank_take_a_gpu_of_their_own(tiny):
 def test_on_a_machine_with_one_gpu_the_draft_shares_it(tiny):
     gpus, shares, contending, _ = place(tiny(), gpus=1, ranks=1)
     assert (gpus, shares, contending) == ([["0"], ["0"]], [0.5, 0.5], True)
+
+
+_PLACE_FRACTIONS = """
+import json, sys, ray
+from app.config import ServerConfig
+from app.resolve import resolve
+from deployments import placement
+from deployments.draft_worker import DraftWorker
+from deployments.target import place_ranks
+from engine.errors import ConfigError
+
+model, results = sys.argv[1], []
+ray.init("local", num_gpus=2, include_dashboard=False, log_to_driver=False)
+for target, draft in json.loads(sys.argv[2]):
+    args = {"model": model, "tensor_parallel_size": 2, "speculative_config": {"model": model} | draft}
+    try:
+        blueprint = resolve(ServerConfig.parse(args | target)).blueprint
+    except ConfigError as error:
+        results.append(str(error))
+        continue
+    group, ranks = place_ranks(blueprint)
+    gpus = [place.gpus[0] for place in ray.get([rank.locate.remote(None) for rank in ranks])]
+    options = placement.actor_options(placement.bundle(blueprint.drafts[0][0]))
+    worker = ray.remote(DraftWorker).options(**options).remote()
+    ray.get(worker.locate.remote(None), timeout=100)
+    results.append([sorted(gpus), blueprint.hardware.gpu_fraction])
+    ray.kill(worker)
+    ray.util.remove_placement_group(group)
+print(json.dumps(results))
+"""
+
+
+def test_ranks_get_different_gpus_whatever_their_fraction(tiny):
+    half, fifth = {"gpu_fraction": 0.5}, {"gpu_fraction": 0.2}
+    cases = [({}, {}), (half, half), (fifth, {}), (fifth | {"num_replicas": 2}, fifth)]
+    cases.append((fifth, {"gpu_fraction": 0.7}))
+    with Process() as run:
+        run.environment.pop("CUDA_VISIBLE_DEVICES", None)
+        assert (
+            run.start(sys.executable, "-c", _PLACE_FRACTIONS, tiny(), json.dumps(cases)).process.wait(300)
+            == 0
+        )
+        results = json.loads(next(line for line in run.console.splitlines() if line.startswith("[[")))
+    assert results[:3] == [[["0", "1"], fraction] for fraction in (0.501, 0.5, 0.2)]
+    assert "That takes 4 GPUs, but the cluster has 2" in results[3]
+    assert "1 for workers that take more than half of one" in results[4]
 
 
 def test_a_rank_sees_the_gpus_of_its_group_on_its_own_node():

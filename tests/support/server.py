@@ -34,7 +34,7 @@ def free_port():
 
 
 def private_environment(home):
-    # Without this file, a starting Ray asks the metadata addresses of three clouds where it is.
+    # Without this file, a Ray that we do not start ourselves asks the metadata addresses of three clouds.
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     inherited = {
         k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy") and k != "RAY_ADDRESS"
@@ -51,6 +51,11 @@ def private_environment(home):
         "RAY_OVERRIDE_RESOURCES": '{"CPU": 1}',  # so one thread for each model: tests run side by side
         "PYTHONPATH": str(ROOT),
     }
+
+
+def alive(pid):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
 
 
 def wait_for(condition, seconds=60):
@@ -180,8 +185,10 @@ class Client:
 
 
 class Server(Process, Client):
-    def __init__(self, args, command="outrider", **environment):
+    def __init__(self, args, command="outrider", prepare=lambda server: None, **environment):
+        """`prepare` may change its home and its environment before it starts."""
         super().__init__(**environment)
+        prepare(self)
         self.args, self.port = args, free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         key = environment.get("OUTRIDER_API_KEY")
@@ -206,6 +213,13 @@ class Server(Process, Client):
         for process in self.family():
             with contextlib.suppress(psutil.Error):
                 found += [process.pid] * (f"outrider:{deployment}" in " ".join(process.cmdline()))
+        return found
+
+    def proxies(self):
+        found = []
+        for process in self.family():
+            with contextlib.suppress(psutil.Error):
+                found += [process] * process.name().startswith("ray::ProxyActor")
         return found
 
     def change_proposers(self, proposers):
