@@ -10,11 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 
 import httpx
-import psutil
 import pytest
 
 from tests.support.models import SMOL, cycle, downloaded
-from tests.support.server import Server, wait_for
+from tests.support.server import Server, alive, wait_for
 
 pytestmark = [pytest.mark.soak, pytest.mark.timeout(2400)]
 
@@ -46,17 +45,12 @@ def answer(server, prompt, seed, stream):
         server.http.stream("POST", "/v1/completions", json=body) as response,
     ):
         for line in response.iter_lines() if response.is_success else ():
-            if line and line != "data: [DONE]":
+            if line and line != "data: [DONE]" and not line.startswith(":"):  # a keep-alive
                 (choice,) = json.loads(line.removeprefix("data: "))["choices"]
                 text += choice["text"]
                 if choice["finish_reason"]:
                     return text, True
     return text, False
-
-
-def alive(pid):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
 
 
 def test_no_request_is_lost_or_changed():
