@@ -11,7 +11,6 @@ import ray
 from deployments import internals, stalls
 from deployments.blueprint import Blueprint
 from deployments.lineup import Lineup, training_key
-from deployments.metrics import Metrics
 from deployments.metrics_client import MetricsClient
 from deployments.polling import Version
 from deployments.roster import Roster, Trainer
@@ -180,14 +179,10 @@ class DraftSupervisor:
         A router that cannot be reached now finds the roster by itself, and calls `refuse` if need be.
         """
         try:
-            routers = await self._metrics.call(internals.RUN_IN_ACTOR, _routers)
+            routers = await self._metrics.call("routers")
         except (ray.exceptions.RayError, stalls.StalledError, ValueError):
             return
         calls = [router.relink.remote(self._roster()) for router in routers]
         for outcome in await asyncio.gather(*calls, return_exceptions=True):
             if isinstance(outcome, str):
                 raise ConfigError(outcome)
-
-
-def _routers(metrics: Metrics) -> list[Any]:
-    return [member.handle for each in metrics._members.values() for member in each if member.role == "router"]

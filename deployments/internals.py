@@ -261,10 +261,6 @@ async def ping(actor: "ActorHandle[Any]", seconds: float) -> bool | None:
     return True
 
 
-# Any actor has a method of this name, which calls a function with the actor's object.
-RUN_IN_ACTOR = "__ray_call__"
-
-
 def application_config(name: str) -> dict[str, Any] | None:
     """The application's entry in the config that deployed it. None if Python code deployed it."""
 

@@ -67,6 +67,13 @@ class Metrics:
         await self._catch_up()
         return prometheus_text(self._model, self._cluster, time.monotonic(), self._ingresses.total())
 
+    async def routers(self) -> list[Any]:
+        """The actors of the routers that have reported."""
+        return [router.handle for router in self._routers()]
+
+    def _routers(self) -> list[Member]:
+        return [member for each in self._members.values() for member in each if member.role == "router"]
+
     def _receive(self, report: Report) -> None:
         self._cluster.receive(report, time.monotonic())
 
@@ -82,7 +89,7 @@ class Metrics:
                 self._receive(await asyncio.wait_for(router.handle.snapshot.remote(), _SNAPSHOT_SECONDS))
 
         self._forget_silent()
-        await asyncio.gather(*(ask(m) for each in self._members.values() for m in each if m.role == "router"))
+        await asyncio.gather(*map(ask, self._routers()))
 
     async def _inspect(self, member: Member) -> dict[str, Any] | None:
         if member.role != "draft":

@@ -51,7 +51,7 @@ class Service:
     @property
     def max_model_len(self) -> int:
         """The context that is served, which is less than was planned if a target's cache holds less."""
-        return getattr(self.generator, "max_model_len", None) or self.prompts.spec.max_model_len
+        return self.generator.max_model_len or self.prompts.spec.max_model_len
 
     def complete(self, body: CompletionBody) -> Reply:
         self._check(body, len(body.prompts))

@@ -53,7 +53,7 @@ def start(config: dict[str, Any], address: str) -> None:
         os.environ.update(_own_cluster_environment(config) | dict(os.environ))
         config = {"logging_config": {"enable_access_log": False}} | config
     else:
-        _check_reachable(address)
+        check_reachable(address)
     # Another cluster, or a runtime_env, may have files and packages that are not here.
     here = [each for each in ours(config) if address == "local" and not each.get("runtime_env")]
     for application in here:
@@ -114,7 +114,7 @@ def _check_free(host: str, port: int) -> None:
         raise ConfigError(f"Cannot listen on {host}:{port}: {_reason(error)}") from None
 
 
-def _check_reachable(address: str) -> None:
+def check_reachable(address: str) -> None:
     """Ray would try again for minutes."""
     if address == "auto":
         return

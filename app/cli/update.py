@@ -11,7 +11,7 @@ import click
 
 from app.cli.flags import read_flags
 from app.cli.serve_config import is_file, ours, serve_config
-from app.cli.start import _check_reachable
+from app.cli.start import check_reachable
 from app.update.difference import Entry, differing_keys, proposers_of
 from app.update.discovery import choose, local_servers
 from app.vllm_arguments import RefusedError, flag_of
@@ -114,7 +114,7 @@ def _prepare_connection(address: str, name: str | None) -> str:
     if server:
         os.environ.update(server.environment)
         address = server.address
-    _check_reachable(address)
+    check_reachable(address)
     if _answers_in_http_1(address):
         raise ConfigError(
             f"{address} is an HTTP server, but --address takes the address of the Ray cluster. "

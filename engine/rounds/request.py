@@ -66,7 +66,6 @@ class Timing:
 class Ending:
     reason: Literal["stop", "length"]
     stop: str | int | None
-    cached_tokens: int
     acceptance: Acceptance
     fixed_depth: int
     predicted: Acceptance  # the part of `acceptance` that the request's prediction proposed
@@ -203,7 +202,7 @@ class Request:
             stop = self._stops.found or (token if stopping else None)
             if stop is not None or self._spelled == self._limit:
                 reason: Literal["stop", "length"] = "length" if stop is None else "stop"
-                counts = self.cached_tokens or 0, self.acceptance, self.fixed_depth, self.predicted
+                counts = self.acceptance, self.fixed_depth, self.predicted
                 timing = Timing(self._scheduled_after, self._first_token_after, self._age())
                 self.ending = Ending(reason, stop, *counts, timing)
                 self._text.append(self._stops.held)

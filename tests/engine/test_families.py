@@ -19,7 +19,7 @@ PROMPTS = tuple(SHARED + own for own in random_prompts(4, 3, 30))
 
 
 def cached(outputs):
-    return [output.ending.cached_tokens for output in outputs]
+    return [output.cached_tokens for output in outputs]
 
 
 def assert_drafted(outputs):
@@ -110,7 +110,7 @@ def test_a_next_turn_that_lacks_the_end_of_the_prompt_finds_its_state_at_every_l
         second = (*first[:-dropped], first[-dropped] ^ 1, *SHARED[:40])
         engine.run([first], 3 if length % 8 else 40)
         (output,) = engine.run([second], 3)
-        assert length - 2 * BLOCK_TOKENS <= output.ending.cached_tokens <= length - dropped, length
+        assert length - 2 * BLOCK_TOKENS <= output.cached_tokens <= length - dropped, length
         assert [output.tokens] == stock_greedy(hybrid, (second,), 3)
 
 

@@ -64,7 +64,7 @@ def test_heads_get_the_right_states_through_chunks_prefix_hits_and_preemption(
     prompts = [(*PROMPT, *PROMPT[:25], token) for token in range(4)]
     outputs = run_all(engine.router, [generation(p, 50, "auto", logit_bias=bias) for p in prompts])
     assert engine.counts.get("preemptions") > 0
-    assert outputs[-1].ending.cached_tokens == 64
+    assert outputs[-1].cached_tokens == 64
     assert engine.counts.total.accepted_tokens > 0
     assert not engine.counts.get("fallbacks", "draft_lost")
     expected = {}
