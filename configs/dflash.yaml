@@ -7,3 +7,10 @@ applications:
       model: Qwen/Qwen3-8B
       max_model_len: 8192
       speculative_config: {method: dflash, model: z-lab/Qwen3-8B-DFlash-b16, colocate: true}
+# Under `serve run`, this bounds what Serve's proxy holds for slow clients. See docs/operating.md.
+controller_options:
+  runtime_env:
+    env_vars:
+      RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: app.http.proxy:middleware
+      RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S: "600"
+      RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S: "2"

@@ -7,3 +7,10 @@ applications:
       model: Qwen/Qwen3-8B
       backend: vllm
       speculative_config: {method: dspark, model: deepseek-ai/dspark_qwen3_8b_block7}
+# Under `serve run`, this bounds what Serve's proxy holds for slow clients. See docs/operating.md.
+controller_options:
+  runtime_env:
+    env_vars:
+      RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: app.http.proxy:middleware
+      RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S: "600"
+      RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S: "2"

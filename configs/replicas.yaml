@@ -9,3 +9,10 @@ applications:
       speculative_config:
         - {method: draft_model, model: HuggingFaceTB/SmolLM2-135M-Instruct, num_workers: 2}
         - {method: suffix}
+# Under `serve run`, this bounds what Serve's proxy holds for slow clients. See docs/operating.md.
+controller_options:
+  runtime_env:
+    env_vars:
+      RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: app.http.proxy:middleware
+      RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S: "600"
+      RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S: "2"

@@ -16,6 +16,16 @@ if TYPE_CHECKING:
     from ray.serve.schema import ServeDeploySchema
 
 IMPORT_PATH = "app.main:build"
+PROXY_CALLBACK = "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH"
+# Our middleware puts the proxy under our watchdog, so Serve need only notice that it has ended.
+PROXY_CHECKS = {
+    "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "600",
+    "RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S": "2",
+}
+# With these in its config file, `serve run` installs the middleware too.
+CONTROLLER_OPTIONS = {
+    "runtime_env": {"env_vars": {PROXY_CALLBACK: "app.http.proxy:middleware"} | PROXY_CHECKS}
+}
 
 
 def ours(config: dict[str, Any]) -> list[dict[str, Any]]:

@@ -13,7 +13,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from app.cli.progress import say
-from app.cli.serve_config import checked_schema, ours
+from app.cli.serve_config import PROXY_CALLBACK, PROXY_CHECKS, checked_schema, ours
 from app.config import ServerConfig
 from engine.errors import ConfigError
 
@@ -38,12 +38,6 @@ _OWN_CLUSTER = {
     "RAY_raylet_check_gc_period_milliseconds": "1000",
     "RAY_raylet_report_resources_period_milliseconds": "500",
     "RAY_task_events_report_interval_ms": "0",
-}
-_PROXY_CALLBACK = "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH"
-# Our middleware puts the proxy under our watchdog, so Serve need only notice that it has ended.
-_PROXY_CHECKS = {
-    "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "600",
-    "RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S": "2",
 }
 
 
@@ -75,11 +69,11 @@ def start(config: dict[str, Any], address: str) -> None:
 
 def _own_cluster_environment(config: dict[str, Any]) -> dict[str, str]:
     if _has_others(config):
-        chosen = {_PROXY_CALLBACK: "app.http.proxy:shared_middleware"}
+        chosen = {PROXY_CALLBACK: "app.http.proxy:shared_middleware"}
     else:  # Ray asks Google's metadata address about any TPU that it sees, and we use none.
-        chosen = {_PROXY_CALLBACK: "app.http.proxy:middleware", "TPU_VISIBLE_CHIPS": ""}
-    callback = os.environ.get(_PROXY_CALLBACK, chosen[_PROXY_CALLBACK])
-    return _OWN_CLUSTER | chosen | (_PROXY_CHECKS if callback.startswith("app.http.proxy:") else {})
+        chosen = {PROXY_CALLBACK: "app.http.proxy:middleware", "TPU_VISIBLE_CHIPS": ""}
+    callback = os.environ.get(PROXY_CALLBACK, chosen[PROXY_CALLBACK])
+    return _OWN_CLUSTER | chosen | (PROXY_CHECKS if callback.startswith("app.http.proxy:") else {})
 
 
 def _has_others(config: dict[str, Any]) -> bool:

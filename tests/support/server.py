@@ -194,7 +194,12 @@ class Server(Process, Client):
         key = environment.get("OUTRIDER_API_KEY")
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         self.http = httpx.Client(base_url=self.url, timeout=200, headers=headers, trust_env=False)
-        (self.home / "config.yaml").write_text(yaml.safe_dump(serve_config(args, self.port)))
+        config = serve_config(args, self.port)
+        if command == "serve":  # The shipped config has these for `serve run`.
+            config["controller_options"] = yaml.safe_load((ROOT / "config.yaml").read_text())[
+                "controller_options"
+            ]
+        (self.home / "config.yaml").write_text(yaml.safe_dump(config))
         serve_run = (BIN / "serve", "run", "--address", "local")
         self.start(*(serve_run if command == "serve" else (BIN / "outrider", "serve")), "config.yaml")
 

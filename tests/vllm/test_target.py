@@ -17,6 +17,7 @@ from engine.errors import ConfigError
 from engine.messages import Addition, Sampling, Step
 from engine.model.parallel import Shard
 from engine.model.states import unpack
+from engine.rounds.thinking_budget import ThinkingBudget
 from engine.tree import Tree
 from engine.vllm.target import VllmTarget
 from tests.support import heads
@@ -267,3 +268,16 @@ def test_lessons_have_what_max_logprobs_allows_and_answers_do_not_change(engine,
     for seed, lesson in lessons.items():
         assert lesson.states
         assert_is_the_targets(lesson, family[0], prompts[seed] + outputs[seed].tokens, known)
+
+
+def test_bad_words_and_a_thinking_budget_give_the_native_runners_text(engine, native):
+    (free,) = native.tokens([PROMPT], 16)
+    budget = ThinkingBudget(5, "", "</think>", (7, 8, 9))
+    constraints = [{"bad_words": (free[3:5],)}, {"thinking_budget": budget}]
+    ours, theirs = (
+        run_all(each.router, [replace(generation(PROMPT, 16, depth=3), **own) for own in constraints])
+        for each in (engine, native)
+    )
+    assert [output.tokens for output in ours] == [output.tokens for output in theirs]
+    assert ours[0].tokens != free and (7, 8, 9) in [ours[1].tokens[at : at + 3] for at in range(5, 9)]
+    assert speculated(ours)

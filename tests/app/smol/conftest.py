@@ -20,6 +20,5 @@ def server():
             {"method": "ngram", "num_speculative_tokens": 4},
         ],
     }
-    proxy = {"RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "app.http.ids:proxy_middleware"}
-    with Server(args, command="serve", **proxy).ready() as server:
+    with Server(args, command="serve").ready() as server:
         yield server

@@ -17,11 +17,11 @@ def counted(server, handler, code):
 
 
 def test_a_response_has_one_id_which_the_console_shows(server):
-    headers = {"X-Request-Id": "mine-1", "Origin": "https://app.example"}
+    headers = {"X-Request-Id": "mine-1", "Origin": "http://localhost:3000"}
     body = {"prompt": "Private words", "max_tokens": 2, "stream": True}
     response = server.http.post("/v1/completions?private", json=body, headers=headers)
     assert [response.headers.get_list(name) for name in ("x-request-id", "request-id")] == [["mine-1"]] * 2
-    assert response.headers["access-control-allow-origin"] == "*"
+    assert response.headers["access-control-allow-origin"] == headers["Origin"]
     line = r'INFO .* 127\.0\.0\.1:\d+ "POST /v1/completions" 200 \d+\.\d+s id=mine-1\n'
     assert len(wait_for(lambda: re.findall(line, server.console), 20)) == 1
     assert "Private words" not in server.console
@@ -33,9 +33,10 @@ def test_a_response_has_one_id_which_the_console_shows(server):
 
 
 def test_a_preflight_is_answered(server):
-    headers = {"Origin": "https://app.example", "Access-Control-Request-Method": "POST"}
+    headers = {"Origin": "http://localhost:3000", "Access-Control-Request-Method": "POST"}
     response = server.http.options("/v1/chat/completions", headers=headers)
-    assert (response.status_code, response.headers["access-control-allow-origin"]) == (200, "*")
+    assert (response.status_code, response.headers["access-control-allow-origin"]) == (200, headers["Origin"])
+    assert server.http.get("/stats", headers={"Origin": "https://elsewhere.example"}).status_code == 403
 
 
 def test_a_client_that_leaves_ends_its_generation_and_counts_as_499(server):

@@ -272,7 +272,7 @@ def test_counts_reach_stats_metrics_and_the_console(server):
         ({"max_tokens": 0}, 400, "max_tokens"),
         ({"max_tokens": 10**30}, 400, "1024"),
         ({"temperature": -1}, 400, "temperature"),
-        ({"top_p": 0}, 400, "top_p"),
+        ({"top_p": -0.1}, 400, "top_p"),
         ({"seed": 2**70}, 400, "seed"),
         ({"n": 129}, 400, "n"),
         ({"stop": ["a"] * 65}, 400, "stop"),
