@@ -163,9 +163,9 @@ def test_a_stopped_process_is_ended_and_replaced(server, role):
 
 
 def test_requests_that_outlast_the_draining_get_their_apis_error(server):
-    """Each waits behind answers that take minutes."""
+    """Each of these answers would take minutes."""
     chat, message = {"messages": HELLO} | ENDLESS, {"model": server.args["model"], "messages": HELLO}
-    message |= {"max_tokens": 60_000}
+    message |= {"max_tokens": 60_000, "temperature": 0}  # The greedy answer repeats itself for ever.
     requests = [
         ("/v1/chat/completions", chat),
         ("/v1/chat/completions", chat | {"stream": True}),
@@ -177,15 +177,14 @@ def test_requests_that_outlast_the_draining_get_their_apis_error(server):
         counts = server.stats()["requests"]
         return counts["running"] + counts["waiting"]
 
-    seats = server.stats()["replicas"][0]["max_num_seqs"]
-    with ThreadPoolExecutor(4) as pool, server.abandoned([{"prompt": "a"} | ENDLESS] * seats):
-        wait_for(lambda: admitted() == seats)
+    with ThreadPoolExecutor(4) as pool:
         calls = [pool.submit(server.http.post, route, json=body) for route, body in requests]
-        wait_for(lambda: admitted() == seats + 4)
+        wait_for(lambda: admitted() == 4)
         server.process.terminate()
         whole, stream, whole_message, message_stream = (call.result() for call in calls)
-    assert (whole.status_code, whole.json()["error"]["type"]) == (503, "server_error")
-    assert (whole_message.status_code, whole_message.json()["error"]["type"]) == (503, "overloaded_error")
+    assert (whole.status_code, whole_message.status_code) == (503, 503), whole_message.text[-300:]
+    assert whole.json()["error"]["type"] == "server_error"
+    assert whole_message.json()["error"]["type"] == "overloaded_error"
     assert '"error":{"message":"The server is stopping' in stream.text
     assert "event: error" in message_stream.text and "The server is stopping" in message_stream.text
     assert server.process.wait(60) == 0
