@@ -92,7 +92,7 @@ class DraftPool:
         pause = 1.0
         while True:
             await asyncio.sleep(pause)
-            if slot in self._slots and await stalls.answers(self._actors[slot]):
+            if slot in self._slots and await stalls.answers(self._actors[slot], stalls.DRAFT_STALL_SECONDS):
                 continue
             ray.kill(self._actors[slot])
             self._slots.pop(slot, None)

@@ -25,6 +25,7 @@ from engine.own_time import TICK_SECONDS, Lap
 T = TypeVar("T")
 
 STALL_SECONDS = 8
+DRAFT_STALL_SECONDS = 12  # No request waits for a stalled draft, and loading another takes longer than this.
 LOADING_SECONDS = 120  # A process answers nothing while it maps a large library from a slow disk.
 PING_SECONDS = 2.0
 _COMPUTING_SECONDS = 60  # A compiler may hold a model worker's interpreter for many seconds.
@@ -89,9 +90,9 @@ async def in_time(call: "ray.ObjectRef[T]", seconds: int = STALL_SECONDS) -> T:
             task.cancel()
 
 
-async def answers(actor: Any) -> bool:
+async def answers(actor: Any, seconds: int = STALL_SECONDS) -> bool:
     try:
-        await in_time(internals.echo(actor))
+        await in_time(internals.echo(actor), seconds)
     except (StalledError, ray.exceptions.RayError):
         return False
     return True

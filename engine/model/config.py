@@ -9,7 +9,7 @@ from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
 from engine.errors import ConfigError
 from engine.model import generation, hub, yarn
-from engine.model.gguf_files.architectures import config_of, possible_window
+from engine.model.gguf_files.architectures import architecture_of, config_of
 from engine.model.gguf_files.model import find_gguf
 from engine.model.hub import read_json
 from engine.model.spec import ModelSpec
@@ -226,7 +226,8 @@ def _default_length(name: str, config: Any) -> tuple[int, str | None]:
         raise ConfigError(
             f"The config of {name!r} states {positions!r} as its context length. Set max_model_len."
         )
-    if (gguf := find_gguf(name)) and (window := possible_window(gguf)) and window < positions:
+    gguf = find_gguf(name)
+    if gguf and (window := architecture_of(gguf).possible_window(gguf)) and window < positions:
         return window, (
             f"The file does not tell whether the model has a sliding window of {window} tokens. "
             f"If it has none, set max_model_len, up to {positions}."

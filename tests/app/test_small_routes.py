@@ -32,9 +32,9 @@ def prompts(server):
 
 
 @pytest.fixture(scope="module")
-def guarded(prompts):
+def guarded(server, prompts):
     """Only for the routes that generate nothing."""
-    return TestClient(create_api(Service("org/tiny", prompts, None, ["small"]), None, ["one", "", "two"]))
+    return TestClient(create_api(Service("org/tiny", prompts, server, ["small"]), None, ["one", "", "two"]))
 
 
 def test_tokenize_gives_the_tokens_that_a_request_would_have(server):
@@ -98,9 +98,9 @@ def test_tokens_can_be_named_by_their_ids(server):
     assert choice["logprobs"]["tokens"] == [f"token_id:{token}" for token in choice["token_ids"]]
 
 
-def test_a_seeded_server_repeats_its_draws_and_no_two_requests_share_one(prompts):
+def test_a_seeded_server_repeats_its_draws_and_no_two_requests_share_one(server, prompts):
     def seeds(seed):
-        service, found = Service("tiny", prompts, None, seed=seed), []
+        service, found = Service("tiny", prompts, server, seed=seed), []
         for _ in range(2):
             (generation,) = service._generations("id", CompletionBody(prompt="a"), [(1,)], None)
             found.append(generation.sampling.seed)

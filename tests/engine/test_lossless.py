@@ -302,7 +302,11 @@ def test_on_a_gpu_each_plain_pass_is_queued_before_the_last_has_ended(tiny, cach
     assert [(o.tokens, o.logprobs) for o in outputs] == [(o.tokens, o.logprobs) for o in expected]
     assert {output.ending.reason for output in outputs} == {"stop", "length"}
     early = sum(len(call.args) == 2 for call in passes.call_args_list)
-    assert 0.8 * results.call_count < early < passes.call_count <= results.call_count
+    # A queued pass is wasted when a waiting request joins, which only the small cache brings about.
+    wasted = passes.call_count - results.call_count
+    assert 0.8 * results.call_count < early < passes.call_count and wasted <= (
+        2 if cache_tokens == 256 else 0
+    )
     assert (engine.counts.get("preemptions") > 0, engine.held_blocks) == (cache_tokens == 256, 0)
 
 

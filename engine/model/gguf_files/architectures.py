@@ -78,6 +78,12 @@ _MISTRAL_WINDOW = 4096
 _MISTRAL_SIZES = {"block_count": 32, "embedding_length": 4096, "feed_forward_length": 14336}
 
 
+def _unused_window(model: GgufModel) -> int | None:
+    """Qwen's configs state a window whether or not any layer has it, and a file does not say which do."""
+    stated: int | None = model.get("attention.sliding_window", None)
+    return None if "sliding_window" in config_of(model) else stated
+
+
 @dataclass(frozen=True, slots=True)
 class Architecture:
     config: Callable[[GgufModel], Config]  # what it adds to the usual settings
@@ -87,6 +93,8 @@ class Architecture:
     joined: Mapping[str, tuple[str, str, str]] = field(default_factory=dict)
     swallows_space: bool = False  # whether its markers take the white space after them, which no file says
     partial_rotary: bool = False  # whether it can leave a part of each head unrotated
+    # A sliding window that the original may have, though the file does not settle it and so none is used.
+    possible_window: Callable[[GgufModel], int | None] = _unused_window
 
     def name_of(self, tensor: str) -> str | None:
         """Ours, for a tensor of a layer."""
@@ -122,14 +130,10 @@ def _is_first_mistral(model: GgufModel) -> bool:
     return sizes == _MISTRAL_SIZES and _may_be_first_mistral(model)
 
 
-def possible_window(model: GgufModel) -> int | None:
-    """A sliding window that the original may have, though the file does not settle it and so none is used."""
-    stated: int | None = model.get("attention.sliding_window", None)
-    if model.architecture == "llama":
-        unsure = stated is None and _may_be_first_mistral(model) and not _is_first_mistral(model)
-        return _MISTRAL_WINDOW if unsure else None
-    # Qwen's configs state a window whether or not any layer has it, and a file does not say which layers do.
-    return None if "sliding_window" in config_of(model) else stated
+def _llamas_possible_window(model: GgufModel) -> int | None:
+    unstated = model.get("attention.sliding_window", None) is None
+    unsure = unstated and _may_be_first_mistral(model) and not _is_first_mistral(model)
+    return _MISTRAL_WINDOW if unsure else None
 
 
 def _qwen3_moe(model: GgufModel) -> Config:
@@ -251,7 +255,7 @@ def _local_rope(model: GgufModel) -> Config:
 
 
 ARCHITECTURES = {
-    "llama": Architecture(_llama, change=changes.paired_rotation),
+    "llama": Architecture(_llama, change=changes.paired_rotation, possible_window=_llamas_possible_window),
     "smollm3": Architecture(_smollm3, change=changes.paired_rotation),
     "qwen2": Architecture(lambda _: {"model_type": "qwen2"}),
     "qwen3": Architecture(lambda _: {"model_type": "qwen3"}),
