@@ -1,4 +1,4 @@
-"""A checked configuration, with everything resolved that the roles need in order to start."""
+"""The resolved config that the application builder passes to every deployment and worker."""
 
 import zlib
 from collections.abc import Iterable, Mapping
@@ -12,19 +12,21 @@ from engine.model.spec import DraftSpec, ModelSpec, Runtime
 from proposers.options import Hardware, LearningOptions, WorkerOptions
 
 Described = tuple[WorkerOptions, DraftSpec]
-Wish = tuple[str, int, Hardware]  # a role, and how many of its workers need that
+Wish = tuple[str, int, Hardware]  # a role, its number of workers, and what each worker needs
 
 
 @dataclass(frozen=True, slots=True)
 class VllmSettings:
-    depth: int  # the longest chain that it will verify
+    depth: int  # the longest draft chain that vLLM will verify
     arguments: Mapping[str, Any]
-    speculator: str | None = None  # the `workers_key` of the one that vLLM itself runs
+    speculator: str | None = None  # the `workers_key` of the speculator that vLLM itself runs
 
 
 @dataclass(frozen=True, slots=True)
 class Blueprint:
-    instance: str  # tells this deployment's statistics from those of any other
+    """The server's config after validation, with the model, tokenizer and backend already looked up."""
+
+    instance: str  # separates this application's statistics and stored state from other applications'
     served_model_name: str
     spec: ModelSpec
     runtime: Runtime
@@ -33,19 +35,19 @@ class Blueprint:
     num_replicas: int
     max_waiting_requests: int
     packed_tokenizer: bytes
-    drafts: tuple[Described, ...]  # those in the config
+    drafts: tuple[Described, ...]  # the model-based proposers that the server started with
     vllm: VllmSettings | None = None  # None for the native backend
     wait_for_nodes: bool = False
-    max_num_seqs: int | None = None  # None leaves these two to the device
+    max_num_seqs: int | None = None  # For this limit and the next, None takes the device's default.
     max_num_batched_tokens: int | None = None
-    spare_gpu: float = 0.0  # the share of each rank's GPU that is left to drafts, where they have no other
+    spare_gpu: float = 0.0  # the share of each rank's GPU that is left for drafts with no GPU of their own
 
     def limited(self, runtime: Runtime, limits: tuple[int, int]) -> Runtime:
-        seats, rows = self.max_num_seqs or limits[0], self.max_num_batched_tokens or limits[1]
-        return replace(runtime, max_num_seqs=seats, max_num_batched_tokens=rows)
+        seqs, tokens = self.max_num_seqs or limits[0], self.max_num_batched_tokens or limits[1]
+        return replace(runtime, max_num_seqs=seqs, max_num_batched_tokens=tokens)
 
     def wishes(self, drafts: Iterable[WorkerOptions]) -> list[Wish]:
-        """What the target takes of a cluster together with these."""
+        """The cluster resources that the target, these drafts and their trainers need."""
         wishes: list[Wish] = [("the target", self.num_replicas * self.tensor_parallel_size, self.hardware)]
         for options in drafts:
             wishes.append((options.label, options.actors, options))

@@ -1,4 +1,4 @@
-"""The Draft deployment. A change of its proposers is made whole, or the last that worked are put back."""
+"""The Draft deployment. A change of proposers applies in full, or the last working set is restored."""
 
 import asyncio
 import json
@@ -28,30 +28,30 @@ Config = dict[str, Any]
 @dataclass(frozen=True, slots=True)
 class _Setup:
     config: Config
-    # The learned versions that serve, by training. None leaves every model as it came.
+    # The learned version that serves, by trainer key. None serves every model's original weights.
     versions: dict[str, str | None] | None = field(default_factory=dict)
 
 
 class DraftSupervisor:
-    """Keeps the proposers running, and changes them for Serve, for `outrider update` and for trainers."""
+    """Keeps the proposers running, and changes them on a Serve config, `outrider update` or a promotion."""
 
     def __init__(self, blueprint: Blueprint) -> None:
         self._blueprint, self._metrics = blueprint, MetricsClient(blueprint)
         self._version, self._change = Version(), 0
-        self._lineup = Lineup(blueprint, self._promote, self._version.advance)
+        self._active = Lineup(blueprint, self._promote, self._version.advance)
         self._error: str | None = None  # why the config was refused
         self._applying: asyncio.Task[str | None] | None = None
         self._tasks: list[asyncio.Task[None]] = []
-        # Serve gives a successor its own latest config, even if that was refused or an update replaced it.
+        # Serve gives a restarted replica its latest config, even if that was refused or updated since.
         # So the store has the config that last worked, and Serve's config at the time of the last update.
         self._store = internals.Store(f"{blueprint.instance}/proposers")
         self._working = _Setup(json.loads(self._store["working"])) if "working" in self._store else None
         self._previous: _Setup | None = None
 
     async def reconfigure(self, config: Config) -> None:
-        self._error, self._serves_config = None, config
+        self._error, self._serve_config = None, config
         if self._working is None:
-            await self._apply(_Setup(config))  # at the first start, an error fails the deployment
+            await self._apply(_Setup(config))  # At the first start, an error fails the deployment.
         else:
             if json.loads(self._store.get("overridden", b"null")) == config:
                 config = self._working.config
@@ -59,32 +59,32 @@ class DraftSupervisor:
                 self._store.pop("overridden", None)
             # Serve holds back this replica's calls until this returns, and the routers depend on them.
             self._begin(self._try(_Setup(config)))
-            while self._lineup.options is None and self._error is None:  # it has only just been restarted
+            while self._active.options is None and self._error is None:  # The replica has just restarted.
                 await self._version.other_than(self._version.name)
         if not self._tasks:
             loops = (
                 self._metrics.keep_beating(),
-                keep_reporting(lambda: [*self._lineup.trainings.values()], self._metrics),
+                keep_reporting(lambda: [*self._active.trainings.values()], self._metrics),
             )
             self._tasks = [asyncio.create_task(loop) for loop in loops]
 
     async def update(self, config: Config) -> str | None:
-        """Returns once every router has the new proposers, or else why they do not serve."""
+        """Returns None once every router has the new proposers, or the reason why they were rejected."""
 
         async def change() -> str | None:
             if (cause := await self._try(_Setup(config))) is None:
-                self._store["overridden"] = json.dumps(self._serves_config).encode()
+                self._store["overridden"] = json.dumps(self._serve_config).encode()
             return cause
 
         self._error = None
-        await asyncio.wait([applying := self._begin(change())])  # It goes on if the caller leaves.
+        await asyncio.wait([applying := self._begin(change())])  # It outlives a cancelled call.
         return "Another change came meanwhile." if applying.cancelled() else applying.result()
 
     async def refuse(self, change: int, cause: str) -> None:
-        """A router's target could not load a colocated head of that change."""
+        """Rolls back `change`, because a router's target could not load one of its colocated heads."""
         if change != self._change or self._busy:
             return
-        learned = [self._lineup.fall_back(options, cause) for options, _ in self._lineup.colocated]
+        learned = [self._active.fall_back(options, cause) for options, _ in self._active.colocated]
         if self._working and self._previous and not any(learned):
             failed, self._working, self._previous = self._working, self._previous, None
             self._begin(self._restore(failed, cause))
@@ -94,25 +94,25 @@ class DraftSupervisor:
         return self._roster()
 
     def _roster(self) -> Roster:
-        lineup = self._lineup
+        active = self._active
         trainers = tuple(
             Trainer(each.options.label, each.member, bool(each.spec.taps))
-            for each in lineup.trainings.values()
+            for each in active.trainings.values()
             if each.member
         )
         return Roster(
-            self._version.name, lineup.proposers, lineup.colocated, trainers, self._change, self._error
+            self._version.name, active.proposers, active.colocated, trainers, self._change, self._error
         )
 
     @property
     def _busy(self) -> bool:
         return self._applying is not None and not self._applying.done()
 
-    async def _promote(self, training: Training, version: str | None) -> str | None:
-        """A change of the config goes first, and the trainer then asks again."""
+    async def _promote(self, trainer: Training, version: str | None) -> str | None:
+        """Serves a trainer's new version. During a config change it does nothing, and the trainer retries."""
         if self._busy or self._working is None:
             return None
-        versions = (self._working.versions or {}) | {training_key(training.options): version}
+        versions = (self._working.versions or {}) | {training_key(trainer.options): version}
         await asyncio.wait([applying := self._begin(self._try(_Setup(self._working.config, versions)))])
         return None if applying.cancelled() else applying.result()
 
@@ -123,7 +123,7 @@ class DraftSupervisor:
         return self._applying
 
     async def _try(self, setup: _Setup) -> str | None:
-        """Returns why it was undone, if it was."""
+        """Applies `setup`. On failure, restores the last working setup and returns the cause."""
         working = self._working
         try:
             await self._apply(setup)
@@ -135,24 +135,24 @@ class DraftSupervisor:
         return None
 
     async def _restore(self, failed: _Setup, cause: str) -> None:
-        """Returns after one try, and leaves any further ones to a task."""
+        """Tries once to restore the last working setup, and leaves any retries to a background task."""
         assert self._working
-        if failed.config != self._working.config or self._lineup.options is None:
+        if failed.config != self._working.config or self._active.options is None:
             self._error = cause
         logger.error("The proposers were not changed: %s", cause)
         self._version.advance()
-        if not await self._put_back(self._working):
-            self._applying = asyncio.create_task(self._keep_putting_back(self._working))
+        if not await self._reapply(self._working):
+            self._applying = asyncio.create_task(self._keep_reapplying(self._working))
 
-    async def _keep_putting_back(self, setup: _Setup) -> None:
+    async def _keep_reapplying(self, setup: _Setup) -> None:
         while True:
             await asyncio.sleep(_RETRY_SECONDS)
-            if await self._put_back(setup):
+            if await self._reapply(setup):
                 return
 
-    async def _put_back(self, setup: _Setup) -> bool:
-        """If the learned versions have been lost meanwhile, the models serve as they came."""
-        learns = any(each.serving for each in self._lineup.trainings.values()) or self._lineup.options is None
+    async def _reapply(self, setup: _Setup) -> bool:
+        """Applies `setup`, with the models' original weights if its learned versions no longer load."""
+        learns = any(each.serving for each in self._active.trainings.values()) or self._active.options is None
         for attempt in (setup, _Setup(setup.config, None))[: 1 + learns]:
             try:
                 await self._apply(attempt)
@@ -162,21 +162,21 @@ class DraftSupervisor:
         return False
 
     async def _apply(self, setup: _Setup) -> None:
-        # Reading it may ask the hub what a model is.
+        # Parsing may block, since it can fetch a model's config from the hub.
         options = fit_drafts(await asyncio.to_thread(parse_live_config, setup.config), self._blueprint)
         resumed = self._working is not None and self._working.config == setup.config
-        await self._lineup.change(options, setup.versions, resumed)
+        await self._active.change(options, setup.versions, resumed)
         self._change += 1
         if self._working:
-            await self._relink_routers()
-        versions = {key: each.serving for key, each in self._lineup.trainings.items()}
+            await self._update_routers()
+        versions = {key: each.serving for key, each in self._active.trainings.items()}
         self._working = _Setup(setup.config, versions)
         self._store["working"] = json.dumps(setup.config).encode()
 
-    async def _relink_routers(self) -> None:
-        """Raises ConfigError if a router's target cannot load a colocated head.
+    async def _update_routers(self) -> None:
+        """Sends the endpoints to every router. Raises ConfigError if a target cannot load a colocated head.
 
-        A router that cannot be reached now finds the roster by itself, and calls `refuse` if need be.
+        A router that cannot be reached now gets the endpoints by polling, and calls `refuse` if a head fails.
         """
         try:
             routers = await self._metrics.call("routers")

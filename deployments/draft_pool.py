@@ -1,4 +1,4 @@
-"""The workers of one proposer: started together, and each replaced when it fails."""
+"""Checks a proposer's model against the target, and runs the proposer's draft workers."""
 
 import asyncio
 from collections.abc import Callable
@@ -19,7 +19,7 @@ from proposers.options import WorkerOptions
 
 @ray.remote(num_cpus=0, max_calls=1, resources=internals.ON_HEAD_NODE)
 def _describe(options: WorkerOptions, target: ModelSpec, trust_remote_code: bool) -> DraftSpec:
-    """In a process of its own, which takes transformers' memory with it when it ends."""
+    """Runs in a process of its own, so that the memory that transformers takes is freed afterwards."""
     from engine.model.tokenizer import load_tokenizer
 
     return options.describe(target, load_tokenizer(target.name, trust_remote_code, target.tokenizer))
@@ -38,6 +38,8 @@ async def describe(options: WorkerOptions, blueprint: Blueprint) -> DraftSpec:
 
 
 class DraftPool:
+    """The draft workers of one proposer. They start together, and each is replaced when it fails."""
+
     def __init__(
         self,
         options: WorkerOptions,
@@ -46,7 +48,7 @@ class DraftPool:
         on_change: Callable[[], None],
         on_unloadable: Callable[[WorkerOptions, str], object],
     ) -> None:
-        """`on_unloadable` is told the cause, each time that a worker's successor cannot load its model."""
+        """`on_unloadable` is called with the cause whenever a replacement worker cannot load its model."""
         self._on_unloadable = on_unloadable
         self.options, self.spec, self._blueprint, self._on_change = options, spec, blueprint, on_change
         self._slots: dict[int, Worker] = {}
@@ -57,10 +59,10 @@ class DraftPool:
     def workers(self) -> list[Worker]:
         return [self._slots[slot] for slot in sorted(self._slots)]
 
-    async def start(self, patience: float | None) -> None:
-        """`patience` is how long its workers may wait for a place in the cluster."""
+    async def start(self, timeout: float | None) -> None:
+        """`timeout` is how long the workers may wait for room in the cluster."""
         slots = range(self.options.actors)
-        await asyncio.gather(*(placement.explained(self._launch(slot, patience)) for slot in slots))
+        await asyncio.gather(*(placement.explained(self._launch(slot, timeout)) for slot in slots))
         self._watchers = [asyncio.create_task(self._watch(slot)) for slot in slots]
 
     def stop(self) -> None:
@@ -69,24 +71,23 @@ class DraftPool:
         for actor in self._actors.values():
             ray.kill(actor)
 
-    async def _launch(self, slot: int, patience: float | None = None) -> None:
+    async def _launch(self, slot: int, timeout: float | None = None) -> None:
         options, blueprint = self.options, self._blueprint
         resources = placement.actor_options(placement.bundle(options))
         self._actors[slot] = ray.remote(DraftWorker).options(**resources).remote()
         actor = self._actors[slot]
         try:
-            place = await asyncio.wait_for(actor.locate.remote(options.cpu_cores), patience)
+            place = await asyncio.wait_for(actor.locate.remote(options.cpu_cores), timeout)
         except TimeoutError:
-            raise ConfigError(f"The cluster had no room for {options.label} in {patience:.0f} s.") from None
+            raise ConfigError(f"The cluster had no room for {options.label} in {timeout:.0f} s.") from None
         threads = options.num_threads or max(
             1, place.core_count // max(options.num_workers, blueprint.num_replicas)
         )
         runtime = options.runtime(blueprint.runtime, -(-blueprint.num_replicas // options.num_workers))
         loading = actor.load.remote((options, self.spec), runtime, threads, blueprint)
         address, info = await stalls.watched([actor], loading, stalls.LOADING_SECONDS)
-        self._slots[slot] = Worker(
-            Member("draft", actor, place, self.spec.model.name, slot, address=address), info
-        )
+        member = Member("draft", actor, place, self.spec.model.name, slot, address=address)
+        self._slots[slot] = Worker(member, info)
 
     async def _watch(self, slot: int) -> None:
         pause = 1.0

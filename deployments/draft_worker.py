@@ -1,4 +1,4 @@
-"""The actor that holds one draft model. Ray starts it and watches it; the routers use the wire."""
+"""The Ray actor for a proposer that has a process of its own."""
 
 import asyncio
 import os
@@ -12,30 +12,31 @@ from engine.model.spec import Runtime
 from engine.wire.sockets import Address
 from engine.wire.worker import WorkerLoop
 
-_HUNG_SECONDS = 60.0  # a slow draft may take many seconds to read a prompt
+_HUNG_SECONDS = 60.0  # A slow draft may take many seconds to prefill a prompt.
 
 
 class DraftWorker:
+    """Holds one draft model or head. Ray starts and monitors it, and routers call it over ZeroMQ."""
+
     async def locate(self, cores: list[int] | None) -> Placement:
         pin(cores)
         self._placement = Placement.here()
         return self._placement
 
     async def load(
-        self, described: Described, runtime: Runtime, threads: int, blueprint: Blueprint
+        self, draft: Described, runtime: Runtime, threads: int, blueprint: Blueprint
     ) -> tuple[Address, ProposerInfo]:
-        options, spec = described
-        # After an error its state is in doubt. The Draft deployment replaces a dead worker.
+        options, spec = draft
+        # An error may corrupt the proposer's state, so the worker exits and is replaced.
         self._loop = WorkerLoop(this_node(), on_failure=lambda: os._exit(1), has_rank=False)
 
         def build() -> ProposerInfo:
             import torch
 
             torch.set_num_threads(threads)
-            own = blueprint.limited(
-                replace(runtime, device=self._placement.device), device_limits(self._placement.device)
-            )
-            self._proposer = options.build(spec, own)
+            device = self._placement.device
+            local = blueprint.limited(replace(runtime, device=device), device_limits(device))
+            self._proposer = options.build(spec, local)
             self._proposer.grammars = blueprint.grammars()
             self._loop.hosting.proposers[options.workers_key] = self._proposer
             return self._proposer.info

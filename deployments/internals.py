@@ -23,9 +23,9 @@ from ray.serve.schema import APIType, ServeDeploySchema
 
 _NAMESPACE = "outrider"
 _STOP_SECONDS = 30.0
-# A cluster does not outlive its head, so an actor there is lost with no other node.
+# A cluster does not outlive its head node, so an actor there survives the loss of any other node.
 ON_HEAD_NODE = {HEAD_NODE_RESOURCE_NAME: 0.0001}
-# A replica's statistic of this name is the one that Serve's own autoscaling goes by.
+# Serve's default autoscaling policy reads the replica statistic of this name.
 ONGOING_REQUESTS: str = RUNNING_REQUESTS_KEY
 
 
@@ -37,7 +37,7 @@ def most_resources() -> dict[str, float]:
 
 
 class Store(MutableMapping[str, bytes]):
-    """Values in the cluster's own store, where they outlive any actor."""
+    """A mapping in Ray's internal key-value store, whose values outlive any actor."""
 
     def __init__(self, folder: str) -> None:
         self._prefix = f"{folder}/"
@@ -70,7 +70,7 @@ class ActorRecord:
 
 
 def actor_record(actor_id: str) -> ActorRecord | None:
-    """Asks the cluster, and not the actor, where it runs. None if it has no process."""
+    """Looks up an actor's process in Ray's actor table, without calling it. None if it has no process."""
     row = state.actor_table(actor_id)
     if not row or row["State"] == "DEAD" or not row["Pid"]:
         return None
@@ -90,10 +90,10 @@ def replica_is_stopping() -> bool:
 
 @contextlib.contextmanager
 def without_dashboard_process() -> Iterator[None]:
-    """For `ray.init`, which starts that process even with `include_dashboard=False`.
+    """Keeps `ray.init` from starting the dashboard process, as it does even with `include_dashboard=False`.
 
-    Its only job is then usage reporting. Even where that is switched off, it asks the metadata addresses
-    of three clouds where it runs, and no setting stops it.
+    That process then only reports usage. Even with reporting off, it queries the metadata addresses of three
+    clouds to learn where it runs, and no setting stops it.
     """
     original = Node.start_api_server
 
@@ -108,8 +108,8 @@ def without_dashboard_process() -> Iterator[None]:
 
 
 def unmet_requests() -> list[dict[str, float]]:
-    """The resources of each actor, and of each placement group's bundle, that waits for a place."""
-    if not worker.global_worker.node:  # a ray:// client cannot ask
+    """The resources of each actor and placement group bundle that is waiting to be scheduled."""
+    if not worker.global_worker.node:  # A ray:// client cannot query the cluster's state.
         return []
     now = get_cluster_resource_state(worker.global_worker.gcs_client)  # type: ignore[attr-defined]
     alone = [each.request for each in now.pending_resource_requests for _ in range(each.count)]
@@ -118,14 +118,14 @@ def unmet_requests() -> list[dict[str, float]]:
 
 
 def job_importing_from(folders: Sequence[str]) -> JobConfig:
-    """Its workers look for modules in these folders first, where Ray would put the working folder."""
+    """A job config whose workers look for modules in `folders` first, instead of the working directory."""
 
-    class Fixed(JobConfig):
+    class FixedPathJobConfig(JobConfig):
         def _get_proto_job_config(self) -> Any:
-            self._py_driver_sys_path = list(reversed(folders))  # each is put before the others
+            self._py_driver_sys_path = list(reversed(folders))  # Ray prepends each folder in turn.
             return super()._get_proto_job_config()
 
-    return Fixed()
+    return FixedPathJobConfig()
 
 
 def filter_console(shown: Callable[[str, str], bool]) -> None:
@@ -141,7 +141,7 @@ def filter_console(shown: Callable[[str, str], bool]) -> None:
 
 
 def log_folder() -> str:
-    node = worker.global_worker.node  # a ray:// client has none
+    node = worker.global_worker.node  # A ray:// client has no node.
     return str(node.get_logs_dir_path()) if node else "the cluster's logs"
 
 
@@ -150,7 +150,7 @@ def serve_is_running() -> bool:
 
 
 def start_serve(config: ServeDeploySchema) -> Any:
-    """Where Serve is running already, its options stay as they are."""
+    """Starts Serve and returns its client. If Serve is already running, its options stay as they are."""
     return serve_start(
         http_options=config.http_options.model_dump(),
         proxy_location=config.proxy_location,
@@ -161,7 +161,7 @@ def start_serve(config: ServeDeploySchema) -> Any:
 
 
 def stop_serve() -> None:
-    """As `serve.shutdown`, whose last call Ray logs as failed and to be retried when the controller ends."""
+    """Like `serve.shutdown`, but without the failure and retry that Ray logs when the controller exits."""
     stopping = _client()._controller.graceful_shutdown.options(max_task_retries=0).remote()
     with contextlib.suppress(ray.exceptions.RayActorError):
         ray.get(stopping, timeout=_STOP_SECONDS)
@@ -173,10 +173,10 @@ def deploy(config: ServeDeploySchema) -> None:
 
 
 def add_applications(config: ServeDeploySchema) -> tuple[str, str | None] | None:
-    """Adds all of the config's applications, or returns the name and route prefix of one that is in the way.
+    """Adds all of the config's applications, or returns the name and route prefix of a conflicting one.
 
-    Serve has no call for this. A config replaces the cluster's whole config, and `serve.run` builds
-    in the caller and overwrites a namesake.
+    Serve has no call for this. Deploying a config replaces the cluster's whole config, and `serve.run` builds
+    in the caller's process and overwrites an application of the same name.
     """
 
     def add(controller: Any) -> tuple[str, str | None] | None:
@@ -184,7 +184,7 @@ def add_applications(config: ServeDeploySchema) -> tuple[str, str | None] | None
 
         manager = controller.application_state_manager
         for name, other in manager._application_states.items():
-            stated = other._target_state.config  # one that is being built has no route yet
+            stated = other._target_state.config  # An application that is still building has no route yet.
             prefix = stated.route_prefix if stated else other.route_prefix
             if any(
                 name == new.name or (prefix and prefix == new.route_prefix) for new in config.applications
@@ -201,7 +201,7 @@ def add_applications(config: ServeDeploySchema) -> tuple[str, str | None] | None
                 new.external_scaler_enabled,
             )
             added.apply_app_config(new, config.target_capacity, None, time.time())
-            added._target_state.api_type = APIType.IMPERATIVE  # or another team's next config deletes it
+            added._target_state.api_type = APIType.IMPERATIVE  # Otherwise the next config deletes it.
         manager.save_checkpoint()
         return None
 
@@ -227,12 +227,12 @@ def _client() -> Any:
 
 
 def _in_controller(step: Callable[[Any], Any]) -> Any:
-    """No other client's call comes in between. `step` must be nested, so that it travels by value."""
+    """Runs `step` atomically inside Serve's controller. Only a nested function is pickled by value."""
     return ray.get(_client()._controller.__ray_call__.remote(step))
 
 
 def delete_applications(names: list[str]) -> None:
-    """Side by side. Raises TimeoutError if they are still there after a minute."""
+    """Deletes the applications in parallel. Raises TimeoutError if they still exist after a minute."""
     _client().delete_apps(names)
 
 
@@ -245,7 +245,7 @@ def wait_for_routes() -> str:
 
 
 def echo(actor: "ActorHandle[Any]") -> "ray.ObjectRef[Any]":
-    """Any actor answers this, once it has started."""
+    """Sends an empty call, which any actor answers once it has started."""
     call: ray.ObjectRef[Any] = actor.__ray_ready__.remote()
     return call
 

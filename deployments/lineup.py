@@ -1,4 +1,4 @@
-"""The proposers in force, with their workers and trainers, and the way from one list to another."""
+"""Starts and stops draft workers and trainers when the list of proposers changes."""
 
 import asyncio
 import contextlib
@@ -15,17 +15,19 @@ from proposers.mtp import MtpOptions
 from proposers.options import LearningOptions, ProposerOptions, WorkerOptions
 from proposers.vllm_speculators import SpeculatorOptions
 
-_HANDOVER_SECONDS = 3.0  # for the routers to turn to new workers before the old ones go
+_HANDOVER_SECONDS = 3.0  # for the routers to switch to new workers before the old workers stop
 _PLACING_SECONDS = 900.0  # for a new worker to find room, which may take a new node
 
 
 class Lineup:
+    """The active proposers, with the worker pool of each and the trainers of those that learn."""
+
     def __init__(self, blueprint: Blueprint, promote: Promote, on_change: Callable[[], None]) -> None:
         self._blueprint, self._promote, self._on_change = blueprint, promote, on_change
         self.options: list[ProposerOptions] | None = None
         self.trainings: dict[str, Training] = {}
         self._pools: dict[str, DraftPool] = {}
-        self._fallbacks: dict[str, asyncio.Task[None]] = {}  # by training
+        self._fallbacks: dict[str, asyncio.Task[None]] = {}  # by `trainer_key`
         self._specs: dict[str, DraftSpec] = {}  # by the `workers_key` of options with no learned version
 
     @property
@@ -40,13 +42,13 @@ class Lineup:
         return tuple((pool.options, pool.spec) for pool in self._pools.values() if pool.options.colocated)
 
     def fall_back(self, options: WorkerOptions, cause: str) -> bool:
-        """If these options serve a learned version, which did not load, an earlier one takes its place."""
+        """Starts a rollback from a learned version that did not load. False if `options` have none."""
         if not (isinstance(options, LearningOptions) and options.learn and options.weights):
             return False
         key = training_key(options.model_copy(update={"weights": None}))
-        training, under_way = self.trainings.get(key), self._fallbacks.get(key)
-        if training and training.serving == options.weights and (not under_way or under_way.done()):
-            self._fallbacks[key] = asyncio.create_task(training.fall_back(cause, self._promote))
+        trainer, pending = self.trainings.get(key), self._fallbacks.get(key)
+        if trainer and trainer.serving == options.weights and (not pending or pending.done()):
+            self._fallbacks[key] = asyncio.create_task(trainer.fall_back(cause, self._promote))
         return True
 
     async def change(
@@ -55,10 +57,10 @@ class Lineup:
         versions: Mapping[str, str | None] | None,
         resumed: bool = False,
     ) -> None:
-        """`versions` has what each training is to serve, where that is not the best in its folder.
+        """Switches to the `given` proposers. After an error, those stopped to make room stay stopped.
 
-        With None, every model serves as it came. `resumed` says that these proposers have served before.
-        If it raises, proposers that had to make room are missing.
+        `versions` maps a trainer's key to the learned version to serve, in place of its folder's best. None
+        serves every model's original weights. `resumed` is true if these proposers have served before.
         """
         given = list(map(self._as_loaded, given))
         self._check_speculator(given)
@@ -93,11 +95,11 @@ class Lineup:
                 pool.stop()
             raise
         self._specs = specs
-        self._train(trainings, serving)
+        self._update_trainers(trainings, serving)
         self._install(options, new)
 
     def _as_loaded(self, options: ProposerOptions) -> ProposerOptions:
-        """A start leaves some targets' own MTP layers to vLLM, and the same words then mean that here."""
+        """Reads an `mtp` entry as vLLM's own speculator, if that is how the running target loaded it."""
         if isinstance(options, MtpOptions) and not options.model and self._blueprint.vllm:
             with contextlib.suppress(ConfigError):
                 speculator = SpeculatorOptions.parse(options.model_dump(exclude_unset=True))
@@ -115,7 +117,7 @@ class Lineup:
                 )
 
     def _make_room(self, options: Sequence[ProposerOptions], new: Sequence[DraftPool]) -> None:
-        """Ends the workers that are not wanted any more, if the new ones cannot start beside them."""
+        """Stops the outgoing workers early if the cluster cannot hold them and the new workers at once."""
         old = [pool.options for pool in self._pools.values()]
         added: list[Wish] = [(f"new {pool.options.label}", pool.options.actors, pool.options) for pool in new]
         try:
@@ -128,13 +130,13 @@ class Lineup:
                     {},
                 )
 
-    def _train(self, trainings: dict[str, Training], serving: Mapping[str, str | None]) -> None:
+    def _update_trainers(self, trainings: dict[str, Training], serving: Mapping[str, str | None]) -> None:
         for key in self.trainings.keys() - trainings.keys():
             self.trainings[key].stop()
-        for key, training in trainings.items():
-            training.serving = serving[key]
+        for key, trainer in trainings.items():
+            trainer.serving = serving[key]
             if key not in self.trainings:
-                training.start(self._promote, self._on_change)
+                trainer.start(self._promote, self._on_change)
         self.trainings = trainings
 
     def _install(self, options: list[ProposerOptions], new: dict[str, DraftPool]) -> None:
@@ -146,7 +148,7 @@ class Lineup:
 
 
 def training_key(options: LearningOptions) -> str:
-    """Equal for options that can keep the same trainer."""
+    """Options with the same key can keep the same trainer."""
     assert options.learn
     return options.workers_key + options.learn.model_dump_json()
 

@@ -1,4 +1,4 @@
-"""Keeps a router's links in step with the roster of proposers, and with its own target."""
+"""Connects a router to each active proposer: in a draft worker, in the target, or in the router itself."""
 
 import asyncio
 from collections.abc import Mapping, Sequence
@@ -23,7 +23,7 @@ from proposers.options import LookupOptions, ProposerOptions, WorkerOptions
 from proposers.registry import share_ranges
 from proposers.vllm_speculators import SpeculatorOptions
 
-Route = tuple[Address, Attach] | None  # to a worker, if there is one
+Route = tuple[Address, Attach] | None  # how to reach the proposer's worker, if it has one
 
 
 class NoWorker:
@@ -42,26 +42,28 @@ class NoWorker:
 
 
 @dataclass(frozen=True, slots=True)
-class _Known:
+class _Connection:
     options: ProposerOptions
     route: Route
     link: Link
 
 
 class Links:
+    """Builds a router's `ProposerHandle`s, and updates them when the proposers or the target change."""
+
     def __init__(self, node: str) -> None:
         self.error: str | None = None  # why a colocated head did not load
         self._node = node
-        self._known: dict[str, _Known] = {}
+        self._known: dict[str, _Connection] = {}
         self._lock = asyncio.Lock()
 
     async def update(self, roster: Roster, ranks: list[Member], target: TargetInfo) -> list[Link]:
-        """Keeps the links, and all that they have learned, of proposers that have not changed."""
+        """Returns the new handles. An unchanged proposer keeps its handle and its acceptance estimates."""
         async with self._lock:
             try:
                 hosted = await self._host(roster, ranks[0])
             except ray.exceptions.RayActorError:
-                hosted = {}  # the next target will be asked
+                hosted = {}  # The heads will be loaded into the replacement target.
             except (ConfigError, ray.exceptions.RayError) as error:
                 self.error = str(error)
                 logger.error("The proposers were not changed: %s", error)
@@ -78,7 +80,7 @@ class Links:
                 settings = LinkOptions(
                     options.label, options.method, depth, share, ahead, not target.shared_noise
                 )
-                known[options.label] = self._link(options, settings, worker, ranks[0], target)
+                known[options.label] = self._connect(options, settings, worker, ranks[0], target)
             for channel in before - {each.link.channel for each in known.values()}:
                 if isinstance(channel, RemoteProposer):
                     channel.close()
@@ -92,14 +94,14 @@ class Links:
         infos = await placement.explained(rank.handle.host.remote(roster.colocated))
         return {key: Worker(rank, info) for key, info in infos.items()}
 
-    def _link(
+    def _connect(
         self,
         options: ProposerOptions,
         settings: LinkOptions,
         worker: Worker | None,
         rank: Member,
         target: TargetInfo,
-    ) -> _Known:
+    ) -> _Connection:
         route: Route = None
         if worker and worker.member.address:
             apart = worker.info.reads_states and worker.member != rank
@@ -110,24 +112,22 @@ class Links:
                 return LocalChannel(options.build())
             if isinstance(options, SpeculatorOptions):
                 return LocalChannel(TargetDrafts(target))
-            return (
-                RemoteProposer(route[0], self._node, worker.info, route[1])
-                if worker and route
-                else NoWorker()
-            )
+            if worker and route:
+                return RemoteProposer(route[0], self._node, worker.info, route[1])
+            return NoWorker()
 
         known = self._known.get(options.label)
         if known is None or known.options.workers_key != options.workers_key:
-            return _Known(options, route, Link(settings, channel()))
+            return _Connection(options, route, Link(settings, channel()))
         if known.route != route:
             known.link.connect(channel())
         known.link.options = settings
-        return _Known(options, route, known.link)
+        return _Connection(options, route, known.link)
 
 
 def _works_ahead(options: ProposerOptions, worker: Worker | None, ranks: list[Member]) -> bool:
     if not isinstance(options, WorkerOptions) or worker is None or worker.info.reads_states:
         return False
-    if options.draft_ahead == "auto":  # on shared hardware it would only slow the target
+    if options.draft_ahead == "auto":  # On shared hardware, drafting ahead only slows the target.
         return not any(worker.member.placement.contends_with(rank.placement) for rank in ranks)
     return options.draft_ahead

@@ -1,4 +1,4 @@
-"""The one actor that sums the cluster's counts."""
+"""The application's metrics actor, which also runs the watchdog for stalled Serve actors."""
 
 import asyncio
 import contextlib
@@ -22,9 +22,10 @@ _SNAPSHOT_SECONDS = 1.0
 
 
 class Metrics:
-    """Reports are also written to the cluster's store, so a successor knows those of dead routers.
+    """Sums the counts of all routers and ingresses, for `/stats`, `/metrics` and the periodic log line.
 
-    It is the one actor that every role can find and start, so it holds their watchdog too.
+    Reports are also written to the cluster's store, so a restarted actor keeps the counts of dead routers.
+    The watchdog runs here because every role can find this actor and restart it.
     """
 
     def __init__(self, instance: str, model: str) -> None:
@@ -37,11 +38,11 @@ class Metrics:
         self._tasks = [asyncio.ensure_future(loop) for loop in (self._log(), stalls.run_watchdog())]
 
     async def beat(self) -> None:
-        """Its caller starts another actor if this one does not answer."""
+        """A liveness check. The caller starts a new metrics actor if this call is not answered."""
 
     async def report(self, report: Report, members: list[Member] | None) -> bool:
-        """Actor handles are costly to send, so `members` is None if unchanged. Says if they are known."""
-        self._receive(report)
+        """Returns whether the router's actors are known. Handles are costly, so unchanged ones are None."""
+        self._cluster.receive(report, time.monotonic())
         if members is not None:
             self._members[report.router] = members
             self._forget_silent()
@@ -74,19 +75,17 @@ class Metrics:
     def _routers(self) -> list[Member]:
         return [member for each in self._members.values() for member in each if member.role == "router"]
 
-    def _receive(self, report: Report) -> None:
-        self._cluster.receive(report, time.monotonic())
-
     def _forget_silent(self) -> None:
         live = {report.router for report in self._cluster.live(time.monotonic())}
         self._members = {router: members for router, members in self._members.items() if router in live}
 
     async def _catch_up(self) -> None:
-        """So that whoever has a response finds it in the statistics, though it never waited for them."""
+        """Pulls a fresh report from each router, so the statistics include every response already sent."""
 
         async def ask(router: Member) -> None:
             with contextlib.suppress(TimeoutError, ray.exceptions.RayError):
-                self._receive(await asyncio.wait_for(router.handle.snapshot.remote(), _SNAPSHOT_SECONDS))
+                report = await asyncio.wait_for(router.handle.snapshot.remote(), _SNAPSHOT_SECONDS)
+                self._cluster.receive(report, time.monotonic())
 
         self._forget_silent()
         await asyncio.gather(*map(ask, self._routers()))

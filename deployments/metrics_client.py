@@ -1,4 +1,4 @@
-"""The way to the metrics actor."""
+"""The clients through which the other actors call the metrics actor."""
 
 import asyncio
 import contextlib
@@ -22,12 +22,12 @@ _MOST_READERS = 8  # The routers' reports would otherwise queue behind a flood o
 
 
 class MetricsClient:
-    """Whoever finds the actor missing starts it, or stalled ends it, so it needs no supervisor."""
+    """Calls the metrics actor, and restarts it if it is missing or stalled, so it needs no supervisor."""
 
     def __init__(self, blueprint: Blueprint) -> None:
         self._instance, self._model = blueprint.instance, blueprint.served_model_name
         self._actor: Any = None
-        self._answered: Any = None  # the last actor that did
+        self._answered: Any = None  # the last actor that answered a call
 
     async def call(
         self, method: str, *args: Any, while_sending: Callable[[], AbstractContextManager[None]] = nullcontext
@@ -38,7 +38,7 @@ class MetricsClient:
                 with while_sending():
                     sent = getattr(actor, method).remote(*args)
                 return await self._answer(actor, sent)
-            # ValueError: its name is changing hands.
+            # Ray raises ValueError while the actor's name passes from a dead actor to a new one.
             except (ray.exceptions.RayActorError, stalls.StalledError, ValueError):
                 self._actor = None
                 if not attempts_left:
@@ -46,7 +46,7 @@ class MetricsClient:
                 await asyncio.sleep(0.2)
 
     async def keep_beating(self) -> None:
-        """Puts this replica of Serve's under the watchdog, and sees to it that the watchdog's actor runs."""
+        """Registers this Serve replica with the watchdog, and keeps the metrics actor running."""
         stalls.keep_pulse(for_watchdog=True)
         while True:
             with contextlib.suppress(ray.exceptions.RayError, stalls.StalledError, ValueError):
@@ -58,7 +58,7 @@ class MetricsClient:
         try:
             answer = await stalls.in_time(sent, stalls.STALL_SECONDS if started else stalls.LOADING_SECONDS)
         except (ray.exceptions.ActorDiedError, stalls.StalledError):
-            ray.kill(actor)  # even a dead one keeps its name for as long as its creator has a handle
+            ray.kill(actor)  # Even a dead actor keeps its name while its creator holds a handle.
             raise
         self._answered = actor
         return answer
@@ -75,7 +75,7 @@ class MetricsClient:
 
 
 class IngressMetrics:
-    """An ingress's way to the statistics. It reports the ingress's own counts while they change."""
+    """Reads the statistics for an ingress, and reports that ingress's HTTP counts when they change."""
 
     def __init__(self, client: MetricsClient, position: int) -> None:
         self.counts, self._position = HttpCounts(), position
@@ -96,7 +96,7 @@ class IngressMetrics:
     async def report(self) -> None:
         if self.counts.requests == self._reported:
             return
-        counts = HttpCounts.sum([self.counts])  # a copy, since requests go on meanwhile
+        counts = HttpCounts.sum([self.counts])  # This makes a copy, since requests keep arriving.
         try:
             await self._client.call("report_http", self._id, self._position, counts)
         except Exception as error:

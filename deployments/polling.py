@@ -1,4 +1,4 @@
-"""How a deployment tells others of a change: they keep a call open, which it answers at the change."""
+"""Long polling between deployments: the caller keeps a call open, which returns at the next change."""
 
 import asyncio
 import contextlib
@@ -13,6 +13,8 @@ _POLL_SECONDS = 20
 
 
 class Version:
+    """A random name for the current state of a deployment, which callers can wait to see change."""
+
     def __init__(self) -> None:
         self.name = uuid.uuid4().hex
         self._changed = asyncio.Event()
@@ -22,16 +24,16 @@ class Version:
         self.name, self._changed = uuid.uuid4().hex, asyncio.Event()
 
     async def other_than(self, known: str) -> None:
-        """Waits a while for a version other than the one that the caller knows."""
+        """Returns when the version differs from `known`, or after `_POLL_SECONDS`."""
         for _ in range(_POLL_SECONDS if known == self.name else 0):
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._changed.wait(), 1)
-            if known != self.name or internals.replica_is_stopping():  # Serve would wait for this call.
+            if known != self.name or internals.replica_is_stopping():  # An open call delays shutdown.
                 return
 
 
 async def follow(method: Any, deployment: str) -> AsyncIterator[Any]:
-    """Each answer of a deployment's method that takes the last `version` seen."""
+    """Calls `method` in a loop with the `version` of its last answer, and yields each answer."""
     known = ""
     while True:
         try:

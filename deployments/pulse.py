@@ -1,6 +1,6 @@
-"""How an actor shows that its event loop advances, when it is too busy to answer a call.
+"""A heartbeat that shows an actor's event loop advancing, even when it is too busy to answer a call.
 
-The sign is the time stamp of a file on its node, so it waits in none of the queues that calls wait in.
+The heartbeat is the modification time of a file on the actor's node, so it never queues behind calls.
 """
 
 import asyncio
@@ -15,12 +15,12 @@ from engine.own_time import TICK_SECONDS, Lap, OwnClock
 
 
 class Pulse:
-    """Touches a file for as long as the running event loop turns, or moves from task to task."""
+    """Touches a file as long as the running event loop completes iterations or switches between tasks."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._loop = path, asyncio.get_running_loop()
-        self._turned, self._task = True, 0
-        with contextlib.suppress(OSError):  # On a full disk, the actor serves without a pulse.
+        self._iterated, self._task = True, 0
+        with contextlib.suppress(OSError):  # On a full disk, the actor serves without a heartbeat.
             path.parent.mkdir(parents=True, exist_ok=True)
             path.touch()
 
@@ -34,24 +34,24 @@ class Pulse:
         threading.Thread(target=run, name="pulse", daemon=True).start()
 
     def check(self) -> None:
-        """Runs on another thread. One turn of a loop with thousands of ready tasks can take many seconds."""
+        """Runs on another thread. A task switch counts too, since one loop iteration can take seconds."""
         task, last_task = id(asyncio.current_task(self._loop)), self._task
         self._task = task
-        if self._turned or task != last_task:
+        if self._iterated or task != last_task:
             with contextlib.suppress(OSError):
                 os.utime(self._path)
-        if self._turned:
-            self._turned = False
-            self._loop.call_soon_threadsafe(self._note_turn)
+        if self._iterated:
+            self._iterated = False
+            self._loop.call_soon_threadsafe(self._note_iteration)
 
-    def _note_turn(self) -> None:
-        self._turned = True
+    def _note_iteration(self) -> None:
+        self._iterated = True
 
 
 @dataclass(frozen=True, slots=True)
 class Observation:
     lap: Lap
-    pulse: int | None = None  # the file's time stamp, if the actor keeps one
+    pulse: int | None = None  # the heartbeat file's modification time, if the actor has one
 
 
 def read_pulse(path: Path) -> int | None:

@@ -1,4 +1,4 @@
-"""The actor that holds one shard of the target. The first rank also holds any colocated heads."""
+"""The Ray actor for one tensor-parallel rank of the target."""
 
 import asyncio
 import os
@@ -17,7 +17,7 @@ from engine.model.limits import device_limits
 from engine.wire.sockets import Address
 from engine.wire.worker import WorkerLoop
 
-_HEAD_MEMORY_SHARE = 0.1  # of the GPU, left by vLLM to colocated heads
+_HEAD_MEMORY_SHARE = 0.1  # the share of vLLM's GPU memory that is left for colocated heads
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,12 +25,12 @@ class Group:
     """What the ranks of one target must know of each other."""
 
     addresses: tuple[Address, ...]
-    meeting: tuple[str, int] | None  # for their collectives
-    limits: tuple[int, int]
+    meeting: tuple[str, int] | None  # the host and port at which the ranks set up their collectives
+    limits: tuple[int, int]  # max_num_seqs and max_num_batched_tokens
 
 
 def local_gpus(places: Sequence[Placement], rank: int) -> tuple[list[str], int]:
-    """The GPUs of the group on this rank's node, in order of rank, and which of them is its own."""
+    """The group's GPUs on this rank's node, in rank order, and the index of this rank's GPU."""
     gpus = list(
         dict.fromkeys(gpu for place in places if place.node == places[rank].node for gpu in place.gpus)
     )
@@ -38,7 +38,7 @@ def local_gpus(places: Sequence[Placement], rank: int) -> tuple[list[str], int]:
 
 
 class TargetRank:
-    """Ray starts it and watches it. Its rounds come over the wire, to a thread of the model's own."""
+    """Holds a shard of the target and, on rank 0, any colocated heads. Steps arrive over ZeroMQ."""
 
     def __init__(self, rank: int, size: int) -> None:
         self._rank, self._size = rank, size
@@ -50,15 +50,14 @@ class TargetRank:
         return self._placement
 
     async def open(self, places: Sequence[Placement]) -> tuple[Address, tuple[int, int]]:
-        """Returns where it listens, and the batch limits that suit its device."""
-        # The others cannot go on without a rank that has failed, and only the first could say so.
+        """Starts the model thread. Returns the rank's address and its device's default batch limits."""
+        # Only rank 0 can report an error to the router, so any other rank exits on an error.
         self._loop = WorkerLoop(this_node(), on_failure=lambda: os._exit(1) if self._rank else None)
-        return self._loop.address, await asyncio.wrap_future(
-            self._loop.call(lambda: self._take_device(places))
-        )
+        limits = await asyncio.wrap_future(self._loop.call(lambda: self._init_device(places)))
+        return self._loop.address, limits
 
     async def listen(self) -> int:
-        """Opens the port at which the ranks meet, on this node's address alone."""
+        """Opens the ranks' rendezvous port, bound only to this node's address."""
         self._listener = socket.create_server((self._placement.address, 0))
         return int(self._listener.getsockname()[1])
 
@@ -78,15 +77,15 @@ class TargetRank:
         await asyncio.wrap_future(self._loop.call(load))
 
     async def host(self, heads: Sequence[Described]) -> dict[str, ProposerInfo]:
-        """Holds exactly these heads from now on."""
+        """Loads these colocated heads, and drops any others."""
         return await asyncio.wrap_future(self._loop.call(lambda: self._host(heads)))
 
-    def _take_device(self, places: Sequence[Placement]) -> tuple[int, int]:
+    def _init_device(self, places: Sequence[Placement]) -> tuple[int, int]:
         """Ray shows a rank only its own GPU, but a fast all-reduce writes into its neighbours' memory."""
         if self._placement.gpus:
             gpus, own = local_gpus(places, self._rank)
             os.environ |= {"CUDA_VISIBLE_DEVICES": ",".join(gpus), "LOCAL_RANK": str(own)}
-            import torch  # only now, since CUDA reads that variable once
+            import torch  # This import is late because CUDA reads CUDA_VISIBLE_DEVICES only once.
 
             if torch.cuda.is_available():
                 torch.cuda.set_device(own)
@@ -104,11 +103,11 @@ class TargetRank:
 
         torch.set_num_threads(threads)
         blueprint, runtime, shard = self._blueprint, self._runtime, Shard(self._rank, self._size)
-        if meeting and (runtime.device == "cpu" or torch.cuda.is_available()):  # else loading says why not
+        if meeting and (runtime.device == "cpu" or torch.cuda.is_available()):  # Otherwise loading fails.
             self._choose_interface()
             shard.join(*meeting, runtime.device, self._listener.detach() if self._listener else None)
         if self._rank == 0:
-            self._host(blueprint.colocated)  # first, since the target's cache takes the memory that is left
+            self._host(blueprint.colocated)  # Heads load first, since the target's KV cache takes the rest.
         if blueprint.vllm is None:
             return NativeTarget(load_target(blueprint.spec, runtime, shard), runtime)
         os.environ.setdefault("VLLM_HOST_IP", self._placement.address)
@@ -128,14 +127,14 @@ class TargetRank:
         hosting.proposers, hosting.builders = hosted, dict(builders)
         return {key: head.info for key, head in hosted.items()}
 
-    def _build(self, described: Described) -> Proposer:
-        options, spec = described
+    def _build(self, draft: Described) -> Proposer:
+        options, spec = draft
         head = options.build(spec, options.runtime(self._runtime))
         head.grammars = self._blueprint.grammars()
         return head
 
     def _choose_interface(self) -> None:
-        # gloo would otherwise go by the host name, which need not lead to the address that Ray uses.
+        # By default gloo resolves the host name, which may not give the address that Ray uses.
         for name, addresses in psutil.net_if_addrs().items():
             if any(address.address == self._placement.address for address in addresses):
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", name)

@@ -1,4 +1,4 @@
-"""What the Draft deployment tells the routers."""
+"""The snapshot of active proposers and trainers that the Draft deployment sends to the routers."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ from proposers.options import ProposerOptions
 
 @dataclass(frozen=True, slots=True)
 class Worker:
-    """A draft worker, or a target's first rank that holds a head."""
+    """A draft worker, or the target's first rank if that rank holds a colocated head."""
 
     member: Member
     info: ProposerInfo
@@ -28,11 +28,11 @@ Proposers = tuple[tuple[ProposerOptions, tuple[Worker, ...]], ...]
 
 @dataclass(frozen=True, slots=True)
 class Roster:
-    """The proposers in force, each with its live workers."""
+    """The active proposers, each with its live workers."""
 
     version: str
     proposers: Proposers
-    colocated: tuple[Described, ...]  # which each router loads into its own target
+    colocated: tuple[Described, ...]  # heads that each router loads into its own target
     trainers: tuple[Trainer, ...]
-    change: int  # counts the times that the proposers were changed
-    error: str | None  # why the latest change was not made
+    change: int  # how many times the proposers have been changed
+    error: str | None  # why the latest change was rejected

@@ -1,6 +1,6 @@
-"""The Router deployment. Each replica acquires a group of ranks, and keeps a router on their node.
+"""The Router deployment, which has one Serve replica for each copy of the target.
 
-The rounds run in an actor of their own, since Serve cannot say on which node a replica starts.
+The rounds run in a separate actor, `RouterWorker`, since Serve cannot place a replica on a chosen node.
 """
 
 import asyncio
@@ -27,28 +27,30 @@ _FAILURES_BEFORE_OUTAGE = 2
 
 
 class RouterSupervisor:
+    """Acquires a group of target ranks, keeps a router worker on their node, and recovers from failures."""
+
     def __init__(
         self, blueprint: Blueprint, target: DeploymentHandle[Any], draft: DeploymentHandle[Any]
     ) -> None:
         self._blueprint, self._target, self._draft = blueprint, target, draft
         self._worker: Any = None
-        self._node: str | None = None  # the worker's
+        self._node: str | None = None  # the node that the worker runs on
         self._ranks: list[Member] = []
         self._serving = asyncio.Event()
         self._served = False  # whether the latest attempt got as far as serving
         self._tasks: list[asyncio.Task[None]] = []
-        self._relinking: asyncio.Task[None] | None = None
+        self._updating: asyncio.Task[None] | None = None
 
     async def reconfigure(self, _: dict[str, Any]) -> None:
         """Serve calls this once at start, and counts the replica as running when it has returned."""
         if not self._tasks:
             self._roster: Roster = await self._draft.roster.remote("")
-            loops = self._supervise(), self._follow_roster(), MetricsClient(self._blueprint).keep_beating()
+            loops = self._supervise(), self._follow_endpoints(), MetricsClient(self._blueprint).keep_beating()
             self._tasks = [asyncio.create_task(loop) for loop in loops]
             await self._serving.wait()
 
     async def record_autoscaling_stats(self) -> dict[str, int]:
-        """Requests do not pass through Serve on their way to a router, so it is told their number."""
+        """Tells Serve's autoscaler the number of requests, since they reach a router without Serve."""
         with contextlib.suppress(ray.exceptions.RayError):
             if self._worker:
                 return {internals.ONGOING_REQUESTS: await self._worker.load.remote()}
@@ -57,7 +59,7 @@ class RouterSupervisor:
     async def check_health(self) -> None:
         for task in self._tasks:
             if task.done():
-                task.result()  # Serve replaces a replica whose loop has failed
+                task.result()  # Raising here makes Serve replace the replica.
 
     async def __del__(self) -> None:
         with contextlib.suppress(ray.exceptions.RayError):
@@ -79,12 +81,12 @@ class RouterSupervisor:
                 continue
             logger.warning("The replica is down, and is tried again in %.0f s: %s", pause, failure.cause)
             if failure.refused or failed_starts >= _FAILURES_BEFORE_OUTAGE:
-                self._end_worker()  # Its requests move to another replica, if there is one.
-                with contextlib.suppress(Exception):  # The next failure is reported again.
+                self._kill_worker()  # The worker's requests move to another replica, if there is one.
+                with contextlib.suppress(Exception):  # If this report is lost, the next failure sends one.
                     await self._target.report_failure.remote(myself, failure.cause)
 
     async def _serve_until_failure(self, myself: Any) -> FailedStart | None:
-        """Returns None if it was the ranks that were lost while they served, which the router has logged."""
+        """Returns the failure, or None if the ranks died while serving, which the router has logged."""
         failure, keep_ranks = None, False
         try:
             ranks = self._ranks or await self._target.acquire.remote(myself)
@@ -92,33 +94,33 @@ class RouterSupervisor:
                 return ranks
             self._ranks = ranks
             new = self._place_worker(ranks[0].placement.node)
-            patience = stalls.LOADING_SECONDS if new else stalls.STALL_SECONDS
+            timeout = stalls.LOADING_SECONDS if new else stalls.STALL_SECONDS
             address = await stalls.watched(
-                [self._worker], self._worker.adopt.remote(ranks, self._roster), patience
+                [self._worker], self._worker.adopt.remote(ranks, self._roster), timeout
             )
-            self._relink()
+            self._update_proposers()
             await self._target.publish.remote(myself, address)
             self._serving.set()
             self._served = True
-            await stalls.watched([self._worker], self._worker.serve.remote())  # until the ranks are lost
+            await stalls.watched([self._worker], self._worker.serve.remote())  # It returns on rank loss.
         except TargetLostError as error:
             failure = FailedStart.of(error)
         except Exception as error:
             if isinstance(error, ray.exceptions.RayTaskError) and not internals.replica_is_stopping():
-                logger.warning("The router failed: %s", error)  # with its traceback
+                logger.warning("The router failed: %s", error)  # The error includes its traceback.
             failure = FailedStart.of(error)
-            self._end_worker()
+            self._kill_worker()
             keep_ranks = all(await asyncio.gather(*(stalls.answers(rank.handle) for rank in self._ranks)))
-        if not keep_ranks:  # The whole group goes, since the others would wait for one that failed.
+        if not keep_ranks:  # All ranks are killed, since the survivors would wait for the failed rank.
             for rank in self._ranks:
                 ray.kill(rank.handle)
             self._ranks = []
         return failure
 
     def _place_worker(self, node: str) -> bool:
-        """Says whether it had to start one."""
+        """Makes sure that the router worker runs on `node`. Returns whether a new worker was started."""
         if new := self._node != node:
-            self._end_worker()
+            self._kill_worker()
             options = ray.remote(RouterWorker).options(
                 num_cpus=0,
                 enable_task_events=False,
@@ -127,24 +129,24 @@ class RouterSupervisor:
             self._worker, self._node = options.remote(self._blueprint), node
         return new
 
-    def _end_worker(self) -> None:
+    def _kill_worker(self) -> None:
         if self._worker:
             ray.kill(self._worker)
         self._worker = self._node = None
 
-    async def _follow_roster(self) -> None:
+    async def _follow_endpoints(self) -> None:
         async for roster in follow(self._draft.roster, "Draft"):
             if roster.version != self._roster.version:
                 self._roster = roster
-                self._relink()
+                self._update_proposers()
 
-    def _relink(self) -> None:
-        """A colocated head loads in the target, so only the router learns whether it did."""
+    def _update_proposers(self) -> None:
+        """Sends the endpoints to the worker, and tells the Draft deployment if a colocated head fails."""
 
-        async def relink(worker: Any, roster: Roster) -> None:
-            with contextlib.suppress(ray.exceptions.RayError):  # the next worker is asked again
+        async def send(worker: Any, roster: Roster) -> None:
+            with contextlib.suppress(ray.exceptions.RayError):  # The next worker gets the endpoints again.
                 if cause := await worker.relink.remote(roster):
                     await self._draft.refuse.remote(roster.change, cause)
 
         if self._worker:
-            self._relinking = asyncio.create_task(relink(self._worker, self._roster))
+            self._updating = asyncio.create_task(send(self._worker, self._roster))

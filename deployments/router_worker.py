@@ -1,4 +1,4 @@
-"""The actor that runs one replica's rounds, wired to its ranks, the drafts and the ingresses."""
+"""The Ray actor around the engine's `Router`."""
 
 import asyncio
 import gc
@@ -27,9 +27,11 @@ _REPORT_SECONDS = 2.0
 
 
 class RouterWorker:
+    """Runs one replica's rounds, connected to its target ranks, the proposers, trainers and ingresses."""
+
     def __init__(self, blueprint: Blueprint) -> None:
         self._blueprint, self._node = blueprint, this_node()
-        self._target, self._links = RemoteTarget(self._node.id, self._note_loss), Links(self._node.id)
+        self._target, self._handles = RemoteTarget(self._node.id, self._note_loss), Links(self._node.id)
         self._metrics = MetricsClient(blueprint)
         self._id, self._sequence = uuid.uuid4().hex, count()
         self._tasks: list[asyncio.Task[None]] = []
@@ -38,7 +40,7 @@ class RouterWorker:
         self._drained = False
 
     async def adopt(self, ranks: list[Member], roster: Roster) -> Address:
-        """Turns to these ranks, and returns where it listens. Raises TargetLostError if they fail."""
+        """Connects to these ranks and returns the router's address. Raises TargetLostError if they fail."""
         self._ranks, self._roster = ranks, roster
         await self._target.connect([rank.address for rank in ranks if rank.address])
         if not self._tasks:
@@ -50,19 +52,19 @@ class RouterWorker:
         return self._front.address
 
     async def serve(self) -> None:
-        """Returns when the ranks are lost. Raises if one of its own loops has failed."""
+        """Returns when the ranks are lost. Raises if one of the worker's own loops has failed."""
         losing = asyncio.ensure_future(self._target.lost.wait())
         done, _ = await asyncio.wait([losing, *self._tasks], return_when=asyncio.FIRST_COMPLETED)
         for task in done:
             task.result()
 
     async def relink(self, roster: Roster) -> str | None:
-        """Returns why its target could not load a colocated head, if it could not."""
+        """Switches to these proposers and trainers. Returns the error if a colocated head did not load."""
         if self._tasks:
             self._roster = roster
-            self._rounds.relink(await self._links.update(roster, self._ranks, self._target.info))
-            self._teach(roster)
-        return self._links.error
+            self._rounds.relink(await self._handles.update(roster, self._ranks, self._target.info))
+            self._connect_trainers(roster)
+        return self._handles.error
 
     async def load(self) -> int:
         return len(self._rounds.requests) if self._tasks else 0
@@ -74,12 +76,12 @@ class RouterWorker:
 
     async def snapshot(self) -> Report:
         with self._rounds.recorder.own_cost():
-            details = self._rounds.describe() | {"proposer_error": self._roster.error or self._links.error}
+            details = self._rounds.describe() | {"proposer_error": self._roster.error or self._handles.error}
             details |= {
                 "backend": "vllm" if self._blueprint.vllm else "native",
                 "dtype": self._blueprint.dtype,
             }
-            counts = Counts.sum([self._rounds.recorder.counts])  # a copy, since rounds go on meanwhile
+            counts = Counts.sum([self._rounds.recorder.counts])  # This makes a copy, since rounds go on.
         occupancy, blocks = self._rounds.occupancy, self._target.info.total_blocks
         return Report(self._id, next(self._sequence), self._replica, counts, occupancy, blocks, details)
 
@@ -96,9 +98,9 @@ class RouterWorker:
         self._tasks = [asyncio.create_task(loop) for loop in loops]
         stalls.keep_pulse()
         heap.limit_kept_memory()
-        gc.freeze()  # so that no collection walks all that has been imported, in the middle of a round
+        gc.freeze()  # Otherwise a collection in the middle of a round would walk every imported object.
 
-    def _teach(self, roster: Roster) -> None:
+    def _connect_trainers(self, roster: Roster) -> None:
         known = {teacher.address: teacher for teacher in self._teachers.values()}
         teachers = {}
         for each in roster.trainers:
@@ -112,7 +114,7 @@ class RouterWorker:
             teacher.close()
 
     def _note_loss(self) -> None:
-        if self._tasks and not self._drained:  # After draining, the ranks are meant to go.
+        if self._tasks and not self._drained:  # After draining, the ranks are expected to exit.
             self._front.set_ready(False)
             self._rounds.wake()
 
@@ -122,16 +124,15 @@ class RouterWorker:
             await self._report()
 
     async def _report(self) -> None:
-        myself = Member(
-            "router", ray.get_runtime_context().current_actor, self._placement, replica=self._replica
-        )
+        actor = ray.get_runtime_context().current_actor
+        myself = Member("router", actor, self._placement, replica=self._replica)
         drafts = [worker.member for _, workers in self._roster.proposers for worker in workers]
         trainers = [each.member for each in self._roster.trainers]
         members, own_cost = [myself, *drafts, *trainers, *self._ranks], self._rounds.recorder.own_cost
         report = await self.snapshot()
         try:
-            news = None if members == self._members_sent else members
-            if not await self._metrics.call("report", report, news, while_sending=own_cost):
+            changed = None if members == self._members_sent else members
+            if not await self._metrics.call("report", report, changed, while_sending=own_cost):
                 await self._metrics.call("report", report, members, while_sending=own_cost)
             self._members_sent = members
         except Exception as error:

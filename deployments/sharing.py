@@ -1,4 +1,4 @@
-"""Lets drafts share the target's GPUs in a cluster that has no others for them, but keeps ranks apart."""
+"""Lets drafts share the target's GPUs when the cluster has no others, and keeps ranks on separate GPUs."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from proposers.options import Hardware, ProposerOptions, WorkerOptions
 
 Options = TypeVar("Options", bound=ProposerOptions)
 
-# Of a GPU, for drafts. Even a tiny one needs room for CUDA itself, its graphs and its cache.
+# The share of a GPU that drafts get. Even a tiny draft needs room for CUDA, its graphs and its KV cache.
 _LEAST_SHARE, _MOST_SHARE = 0.15, 0.5
 # Ray packs fractions onto as few GPUs as it can, and cannot be told to spread them within a node.
 # No GPU has room for two reservations of more than half.
@@ -21,12 +21,12 @@ _OVER_HALF, _UNDER_HALF = 0.501, 0.499
 
 
 def chosen_fraction(options: object) -> bool:
-    """Whether the user has said how much of a GPU it gets, which is then never changed."""
+    """Whether the user has set `gpu_fraction`, which automatic sharing then does not override."""
     return isinstance(options, Hardware) and "gpu_fraction" in options.model_fields_set
 
 
 def rank_reservation(blueprint: Blueprint) -> Hardware:
-    """What a rank reserves in Ray. The memory that it takes still goes by its own `gpu_fraction`.
+    """What a rank reserves in Ray. Its memory use still follows the configured `gpu_fraction`.
 
     NCCL refuses two ranks of one group on the same GPU.
     """
@@ -36,9 +36,9 @@ def rank_reservation(blueprint: Blueprint) -> Hardware:
     return hardware.model_copy(update={"gpu_fraction": _OVER_HALF})
 
 
-def share_gpus(blueprint: Blueprint, target_chosen: bool) -> Blueprint:
-    """Raises ConfigError if the ranks cannot be kept apart, or leave no room for a draft."""
-    blueprint = _divide(blueprint, target_chosen)
+def share_gpus(blueprint: Blueprint, target_is_explicit: bool) -> Blueprint:
+    """Sets the GPU fractions. Raises ConfigError if ranks would share a GPU, or a draft has no room."""
+    blueprint = _divide(blueprint, target_is_explicit)
     fitted = fit_drafts([options for options, _ in blueprint.drafts], blueprint)
     drafts = tuple((options, spec) for options, (_, spec) in zip(fitted, blueprint.drafts, strict=True))
     blueprint = replace(blueprint, drafts=drafts)
@@ -47,7 +47,7 @@ def share_gpus(blueprint: Blueprint, target_chosen: bool) -> Blueprint:
     return blueprint
 
 
-def _divide(blueprint: Blueprint, target_chosen: bool) -> Blueprint:
+def _divide(blueprint: Blueprint, target_is_explicit: bool) -> Blueprint:
     """Divides each rank's GPU by the sizes of the models, if the ranks alone would take every GPU."""
     ranks = blueprint.num_replicas * blueprint.tensor_parallel_size
     drafts = [(options, spec) for options, spec in blueprint.drafts if _may_share(options)]
@@ -55,9 +55,9 @@ def _divide(blueprint: Blueprint, target_chosen: bool) -> Blueprint:
         return blueprint
     if internals.most_resources().get("GPU", 0) != ranks:
         return blueprint
-    drafting = sum(options.actors * _weights(spec.model) for options, spec in drafts)
-    share = drafting / (drafting + _weights(blueprint.spec) / blueprint.tensor_parallel_size)
-    if not target_chosen:
+    drafting = sum(options.actors * _num_params(spec.model) for options, spec in drafts)
+    share = drafting / (drafting + _num_params(blueprint.spec) / blueprint.tensor_parallel_size)
+    if not target_is_explicit:
         spare = min(round(max(share, _LEAST_SHARE), 2), _MOST_SHARE if ranks == 1 else _UNDER_HALF)
         hardware = blueprint.hardware.model_copy(update={"gpu_fraction": round(1 - spare, 4)})
         blueprint = replace(blueprint, hardware=hardware)
@@ -65,7 +65,7 @@ def _divide(blueprint: Blueprint, target_chosen: bool) -> Blueprint:
 
 
 def fit_drafts(proposers: Sequence[Options], blueprint: Blueprint) -> list[Options]:
-    """Gives each worker that may share an equal part of what the target has left."""
+    """Gives each draft worker that may share a GPU an equal part of what the target has left."""
     if _reserves_extra(blueprint):  # A draft that asks for half of a GPU must still fit beside a rank.
         half = {"gpu_fraction": _UNDER_HALF}
         proposers = [each.model_copy(update=half) if _takes_half(each) else each for each in proposers]
@@ -90,7 +90,7 @@ def _takes_half(options: ProposerOptions) -> bool:
 
 
 def _check_apart(blueprint: Blueprint) -> None:
-    """Ray would wait for ever. The sum of the fractions, which is checked later, does not show this."""
+    """Refuses too few GPUs for one rank each. The sum of fractions may fit while Ray waits forever."""
     (_, ranks, _), *others = blueprint.wishes(options for options, _ in blueprint.drafts)
     large = sum(count for _, count, each in others if placement.bundle(each).get("GPU", 0) > 0.5)
     gpus = internals.most_resources().get("GPU", 0)
@@ -112,6 +112,6 @@ def _may_share(options: ProposerOptions) -> bool:
     )
 
 
-def _weights(spec: ModelSpec) -> float:
-    """Roughly, from the sizes that are known of any model on any backend."""
+def _num_params(spec: ModelSpec) -> float:
+    """Estimates the parameter count from the sizes that every backend knows."""
     return (12 * spec.layer_count * spec.width + spec.vocab_size) * spec.width

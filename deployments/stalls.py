@@ -1,8 +1,8 @@
-"""Finds processes that are alive but make no progress, and ends them so that they are replaced.
+"""Finds actors that are alive but make no progress, and kills them so that they are replaced.
 
-An answer proves progress, but the lack of one proves nothing: the process may be busy, or starved. A
-silent process is therefore observed on its own node. Only its own time counts against it, and only
-while its pulse stands still.
+A reply proves progress, but an actor that does not reply may just be busy or starved of CPU. Its process is
+therefore observed on its own node. Time counts towards a stall only while the process is not waiting for a
+core or for paging, and only while its heartbeat has stopped.
 """
 
 import asyncio
@@ -25,11 +25,11 @@ from engine.own_time import TICK_SECONDS, Lap
 T = TypeVar("T")
 
 STALL_SECONDS = 8
-DRAFT_STALL_SECONDS = 12  # No request waits for a stalled draft, and loading another takes longer than this.
+DRAFT_STALL_SECONDS = 12  # No request waits for a stalled draft, and a replacement is slow to load.
 LOADING_SECONDS = 120  # A process answers nothing while it maps a large library from a slow disk.
 PING_SECONDS = 2.0
-_COMPUTING_SECONDS = 60  # A compiler may hold a model worker's interpreter for many seconds.
-_UNOBSERVED_SECONDS = 2.0  # Nearly every call is answered by then.
+_COMPUTING_SECONDS = 60  # Kernel compilation may hold a model worker's GIL for many seconds.
+_UNOBSERVED_SECONDS = 2.0  # Nearly every call returns within this time, so observation starts later.
 
 
 class StalledError(Exception):
@@ -42,26 +42,26 @@ class Patience:
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
         self._spent = _UNOBSERVED_SECONDS
-        self._pulse: int | None = None
+        self._heartbeat: int | None = None
 
     def exhausted_by(self, seen: Observation) -> bool:
-        if self._pulse is not None and seen.pulse != self._pulse:
+        if self._heartbeat is not None and seen.pulse != self._heartbeat:
             self._spent = 0.0
-        elif seen.pulse is None and seen.lap.computing:  # Workers that hold models keep no pulse.
+        elif seen.pulse is None and seen.lap.computing:  # Model workers have no heartbeat.
             self._spent += seen.lap.seconds * min(1.0, self._seconds / _COMPUTING_SECONDS)
         else:
             self._spent += seen.lap.seconds
-        self._pulse = seen.pulse
+        self._heartbeat = seen.pulse
         return self._spent >= self._seconds
 
 
 def keep_pulse(*, for_watchdog: bool = False) -> None:
-    """Shows from now on that this actor's running event loop advances.
+    """Starts the heartbeat of this actor's running event loop.
 
-    `for_watchdog` is for Serve's own actors, which have no supervisor of ours that calls them.
+    `for_watchdog` registers one of Serve's actors with `run_watchdog`, since no supervisor of ours calls it.
     """
     actor_id = str(ray.get_runtime_context().get_actor_id())
-    Pulse(_pulse_path(actor_id)).start()
+    Pulse(_heartbeat_path(actor_id)).start()
     if for_watchdog:
         with contextlib.suppress(OSError):
             (_session_folder() / "watched").mkdir(exist_ok=True)
@@ -69,7 +69,7 @@ def keep_pulse(*, for_watchdog: bool = False) -> None:
 
 
 async def in_time(call: "ray.ObjectRef[T]", seconds: int = STALL_SECONDS) -> T:
-    """The result of a call. If its actor goes so long without progress, ends it and raises StalledError."""
+    """Awaits a call. If its actor makes no progress for `seconds`, kills it and raises StalledError."""
 
     async def result() -> T:
         return await call
@@ -83,7 +83,7 @@ async def in_time(call: "ray.ObjectRef[T]", seconds: int = STALL_SECONDS) -> T:
         if waiting.done():
             return waiting.result()
         tasks[1].result()
-        await _end(internals.callee(call))
+        await _kill(internals.callee(call))
         raise StalledError(f"it made no progress for {seconds} s")
     finally:
         for task in tasks:
@@ -99,11 +99,11 @@ async def answers(actor: Any, seconds: int = STALL_SECONDS) -> bool:
 
 
 async def watched(actors: Sequence[Any], call: Awaitable[T], seconds: int = STALL_SECONDS) -> T:
-    """A call that may take any time, but raises StalledError if one of these actors stalls meanwhile."""
+    """Awaits a call of any length, but raises StalledError if one of `actors` stalls meanwhile."""
     waiting = asyncio.ensure_future(call)
     try:
         while not (await asyncio.wait([waiting], timeout=PING_SECONDS))[0]:
-            with contextlib.suppress(ray.exceptions.RayError):  # The call itself says how one died.
+            with contextlib.suppress(ray.exceptions.RayError):  # `call` reports an actor's death.
                 await asyncio.gather(*(in_time(internals.echo(actor), seconds) for actor in actors))
         return waiting.result()
     finally:
@@ -111,7 +111,7 @@ async def watched(actors: Sequence[Any], call: Awaitable[T], seconds: int = STAL
 
 
 async def run_watchdog() -> None:
-    """Ends those of Serve's actors on this node that stall. Serve's own health checks go by answers alone."""
+    """Kills Serve's actors on this node when they stall. Serve's health checks only look for replies."""
     folder, watchers = _session_folder() / "watched", dict[Path, asyncio.Task[None]]()
     while True:
         watchers = {entry: task for entry, task in watchers.items() if not task.done()}
@@ -121,19 +121,19 @@ async def run_watchdog() -> None:
 
 
 async def _watch(entry: Path) -> None:
-    """Returns when the actor has ended."""
+    """Watches one actor's heartbeat until the actor exits, or stalls and is killed."""
     actor_id = entry.name
-    path = _pulse_path(actor_id)
+    path = _heartbeat_path(actor_id)
     while (before := pulse.read_pulse(path)) is not None:
         await asyncio.sleep(_UNOBSERVED_SECONDS)
         if pulse.read_pulse(path) != before:
             continue
         if (record := await _find(actor_id)) is None:
             break
-        patience, seen = Patience(STALL_SECONDS), await pulse.observe(record.pid, path)
-        while seen.pulse == before and not patience.exhausted_by(seen):
+        detector, seen = Patience(STALL_SECONDS), await pulse.observe(record.pid, path)
+        while seen.pulse == before and not detector.exhausted_by(seen):
             seen = await pulse.observe(record.pid, path)
-        if seen.pulse == before and await _end(actor_id):
+        if seen.pulse == before and await _kill(actor_id):
             logger.warning("%s has stalled, and is replaced.", record.name)
             break
     entry.unlink(missing_ok=True)
@@ -141,11 +141,11 @@ async def _watch(entry: Path) -> None:
 
 
 async def _until_stalled(actor_id: str, seconds: int) -> None:
-    patience = Patience(seconds)
+    detector = Patience(seconds)
     record: internals.ActorRecord | None = None
     while True:
         record = record or await _find(actor_id)
-        if patience.exhausted_by(await _observe(actor_id, record)):
+        if detector.exhausted_by(await _observe(actor_id, record)):
             return
 
 
@@ -155,27 +155,27 @@ async def _find(actor_id: str) -> internals.ActorRecord | None:
 
 async def _observe(actor_id: str, record: internals.ActorRecord | None) -> Observation:
     if record and record.node == ray.get_runtime_context().get_node_id():
-        return await pulse.observe(record.pid, _pulse_path(actor_id))
+        return await pulse.observe(record.pid, _heartbeat_path(actor_id))
     if record:
         with contextlib.suppress(ray.exceptions.RayError):
-            return await _run_on(record.node, _observe_here, record.pid, actor_id)
-    await asyncio.sleep(TICK_SECONDS)  # With no process to look at, the wall clock counts.
+            return await _run_on_node(record.node, _observe_here, record.pid, actor_id)
+    await asyncio.sleep(TICK_SECONDS)  # With no process to observe, wall-clock time counts.
     return Observation(Lap(TICK_SECONDS))
 
 
-async def _end(actor_id: str) -> bool:
-    """False if it has ended by itself. `ray.kill` would give a stalled process five seconds more."""
+async def _kill(actor_id: str) -> bool:
+    """Sends SIGKILL, since `ray.kill` would wait five seconds. False if the actor was already gone."""
     if (record := await _find(actor_id)) is None:
         return False
     with contextlib.suppress(OSError, ray.exceptions.RayError):
         if record.node == ray.get_runtime_context().get_node_id():
             _kill_here(record.pid)
         else:
-            await _run_on(record.node, _kill_here, record.pid)
+            await _run_on_node(record.node, _kill_here, record.pid)
     return True
 
 
-async def _run_on(node: str, function: Callable[..., T], *args: Any) -> T:
+async def _run_on_node(node: str, function: Callable[..., T], *args: Any) -> T:
     there = NodeAffinitySchedulingStrategy(node, soft=False)
     task: Any = ray.remote(function).options(num_cpus=0, max_retries=0, scheduling_strategy=there)
     result: T = await task.remote(*args)
@@ -183,15 +183,15 @@ async def _run_on(node: str, function: Callable[..., T], *args: Any) -> T:
 
 
 def _observe_here(pid: int, actor_id: str) -> Observation:
-    """A Ray task cannot be a coroutine."""
-    return asyncio.run(pulse.observe(pid, _pulse_path(actor_id)))
+    """Wraps `observe`, since a Ray task cannot be a coroutine."""
+    return asyncio.run(pulse.observe(pid, _heartbeat_path(actor_id)))
 
 
 def _kill_here(pid: int) -> None:
     os.kill(pid, signal.SIGKILL)
 
 
-def _pulse_path(actor_id: str) -> Path:
+def _heartbeat_path(actor_id: str) -> Path:
     return _session_folder() / "pulses" / actor_id
 
 

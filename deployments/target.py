@@ -1,6 +1,6 @@
-"""The Target deployment: builds groups of ranks, assigns one to each router, and replaces them.
+"""The Target deployment, which owns the placement groups and actors of the tensor-parallel ranks.
 
-Since it knows every router, it also tells the ingresses where they listen.
+Since it knows every router, it also gives the ingresses the routers' addresses.
 """
 
 import asyncio
@@ -27,8 +27,8 @@ from engine.errors import ConfigError, TargetLostError
 from engine.logs import logger
 from engine.wire.sockets import Address
 
-_GRACE_SECONDS = 20.0  # for which a dead router's group is kept for its successor
-_PLACING_SECONDS = 30.0  # for which requests wait while the cluster has no room for a group
+_GRACE_SECONDS = 20.0  # how long a dead router's ranks are kept for its replacement
+_PLACING_SECONDS = 30.0  # how long requests wait while the cluster has no room for the ranks
 
 
 def place_ranks(blueprint: Blueprint) -> tuple[PlacementGroup, list[Any]]:
@@ -42,8 +42,8 @@ def place_ranks(blueprint: Blueprint) -> tuple[PlacementGroup, list[Any]]:
     ]
 
 
-async def _end_if_stalled(rank: Any) -> None:
-    """Its router then sees the connection close, and asks for a new group. Returns when the rank is gone."""
+async def _kill_if_stalled(rank: Any) -> None:
+    """Watches a rank until it is gone. A stalled rank is killed, and its router asks for a new group."""
     try:
         while True:
             await asyncio.sleep(stalls.PING_SECONDS)
@@ -51,7 +51,7 @@ async def _end_if_stalled(rank: Any) -> None:
     except stalls.StalledError as error:
         logger.warning("A rank has stalled, and is replaced: %s", error)
     except ray.exceptions.RayError:
-        ray.kill(rank)  # One that Ray cannot reach would have no watcher from now on.
+        ray.kill(rank)  # An unreachable rank may still be alive, and nothing would watch it any more.
 
 
 @dataclass(slots=True)
@@ -82,16 +82,18 @@ class FailedStart:
 class Listing:
     version: str
     addresses: tuple[Address, ...]
-    outage: str | None  # why no replica can be brought back for now
+    outage: str | None  # why no replica can start, if all have failed
 
 
 class TargetSupervisor:
+    """Starts groups of target ranks, assigns one group to each router, and replaces groups that fail."""
+
     def __init__(self, blueprint: Blueprint) -> None:
         self._blueprint = blueprint
         self._assignments: dict[int, _Assignment] = {}
         self._lock, self._version = asyncio.Lock(), Version()
         self._tasks: list[asyncio.Task[None]] = []
-        self._failures: dict[int, str] = {}  # by replica, from a failed start until it serves again
+        self._failures: dict[int, str] = {}  # by replica, the cause of a failed start until it serves again
         self._watchers: set[asyncio.Task[None]] = set()
 
     async def reconfigure(self, _: dict[str, Any]) -> None:
@@ -99,16 +101,16 @@ class TargetSupervisor:
         if not self._tasks:
             builds = [self._open().building for _ in range(self._blueprint.num_replicas)]
             store = internals.Store(f"{self._blueprint.instance}/target")
-            if "started" not in store:  # A successor must be up even without ranks, to say why it has none.
+            if "started" not in store:  # After a restart, it must run even with no ranks, to report why.
                 await asyncio.gather(*builds)
                 store["started"] = b"1"
             loops = self._reap(), MetricsClient(self._blueprint).keep_beating()
             self._tasks = [asyncio.create_task(loop) for loop in loops]
 
     async def acquire(self, router: "ActorHandle[Any]") -> list[Member] | FailedStart:
-        """The ranks for a router. One that asks again has lost its own, which are replaced.
+        """Returns a router's ranks. A router that asks again has lost its ranks, and gets a new group.
 
-        A failure is returned, since Serve would log a traceback for each one that is raised.
+        A failure is returned and not raised, since Serve logs a traceback for every exception.
         """
         async with self._lock:
             assignment = await self._find(router)
@@ -129,7 +131,7 @@ class TargetSupervisor:
         self._version.advance()
 
     async def report_failure(self, router: "ActorHandle[Any]", cause: str) -> None:
-        """That router's ranks could not be started. It goes on trying."""
+        """Records that this router's ranks could not be started. The router keeps retrying."""
         for replica, assignment in self._assignments.items():
             if assignment.router == router:
                 self._fail(replica, cause)
@@ -164,16 +166,15 @@ class TargetSupervisor:
 
     def _open(self, replica: int | None = None) -> _Assignment:
         replica = next(i for i in count() if i not in self._assignments) if replica is None else replica
-        self._assignments[replica] = _Assignment(
-            asyncio.create_task(self._build(replica)), seen=time.monotonic()
-        )
+        building = asyncio.create_task(self._build(replica))
+        self._assignments[replica] = _Assignment(building, seen=time.monotonic())
         return self._assignments[replica]
 
     def _close(self, replica: int) -> None:
         building = self._assignments.pop(replica).building
         self._version.advance()
         if not building.cancel() and not building.exception():
-            ray.util.remove_placement_group(building.result()[0])  # which ends its actors
+            ray.util.remove_placement_group(building.result()[0])  # This kills the group's actors.
 
     async def _reap(self) -> None:
         while True:
@@ -192,19 +193,19 @@ class TargetSupervisor:
     async def _build(self, replica: int) -> tuple[PlacementGroup, list[Member]]:
         group, ranks = place_ranks(self._blueprint)
         try:
-            await self._await_places(replica, group, ranks)
+            await self._await_placement(replica, group, ranks)
             loading = stalls.watched(ranks, self._load(replica, ranks), stalls.LOADING_SECONDS)
             members = await placement.explained(loading)
         except BaseException:
             ray.util.remove_placement_group(group)
             raise
         for rank in ranks:
-            watcher = asyncio.create_task(_end_if_stalled(rank))
+            watcher = asyncio.create_task(_kill_if_stalled(rank))
             self._watchers.add(watcher)
             watcher.add_done_callback(self._watchers.discard)
         return group, members
 
-    async def _await_places(self, replica: int, group: PlacementGroup, ranks: list[Any]) -> None:
+    async def _await_placement(self, replica: int, group: PlacementGroup, ranks: list[Any]) -> None:
         started = asyncio.gather(*map(internals.echo, ranks))
         try:
             done, _ = await asyncio.wait([started], timeout=_PLACING_SECONDS)
@@ -227,7 +228,7 @@ class TargetSupervisor:
             hardware.num_threads or max(1, p.core_count // (neighbours[p.node] * groups_per_node))
             for p in places
         ]
-        group = Group(addresses, meeting, min(limits))  # every rank runs the same scheduler
+        group = Group(addresses, meeting, min(limits))  # All ranks must schedule with equal limits.
         await asyncio.gather(
             *(r.load.remote(blueprint, n, group) for r, n in zip(ranks, threads, strict=True))
         )

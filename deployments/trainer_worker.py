@@ -1,4 +1,4 @@
-"""The actor in which a copy of one drafter learns. Lessons come over the wire, to a thread of its own."""
+"""The Ray actor for online training of a drafter."""
 
 import asyncio
 import os
@@ -21,33 +21,35 @@ from proposers.options import LearningOptions
 if TYPE_CHECKING:
     from proposers.learning.learner import Learner
 
-_QUIET_SECONDS = 2.0  # without a request, after which the next one is not thought to be on its way
+_QUIET_SECONDS = 2.0  # Training on shared hardware resumes after the routers have been idle this long.
 _WAITING_SECONDS = 0.25
-# For work that cannot pause. At a lower priority still, it would hold the GIL while the actor is pinged.
+# This priority covers work that cannot pause. Any lower, the thread would hold the GIL through health checks.
 _NICENESS = 12
 
 
 class TrainerWorker:
+    """Trains a copy of one drafter in a background thread, on samples that routers send over ZeroMQ."""
+
     async def locate(self, cores: list[int] | None) -> Placement:
         pin(cores)
         self._placement = Placement.here()
         return self._placement
 
     async def start(self, options: LearningOptions, spec: DraftSpec, blueprint: Blueprint) -> Address:
-        """Returns where it takes lessons."""
-        made: Future[Learner] = Future()
-        self._classroom = Classroom(
+        """Starts the training thread, and returns the address to which routers send samples."""
+        created: Future[Learner] = Future()
+        self._server = Classroom(
             this_node(),
             lambda lesson: self._learner.add(lesson),
             vocab_size=spec.target.vocab_size,
             width=spec.target.width if spec.taps else None,
         )
-        threading.Thread(target=self._run, args=(options, spec, blueprint, made), daemon=True).start()
-        self._learner = await asyncio.wrap_future(made)
-        return self._classroom.address
+        threading.Thread(target=self._run, args=(options, spec, blueprint, created), daemon=True).start()
+        self._learner = await asyncio.wrap_future(created)
+        return self._server.address
 
     async def standing(self) -> tuple[str | None, Learning]:
-        """The version that should serve, and how the learning stands."""
+        """The learned version that should serve, and the progress of training."""
         return self._learner.wanted, self._learner.status()
 
     async def took_over(self, version: str | None) -> None:
@@ -57,27 +59,27 @@ class TrainerWorker:
         self._learner.refused(version, cause)
 
     def _run(
-        self, options: LearningOptions, spec: DraftSpec, blueprint: Blueprint, made: "Future[Learner]"
+        self, options: LearningOptions, spec: DraftSpec, blueprint: Blueprint, created: "Future[Learner]"
     ) -> None:
         try:
             learner = self._make_learner(options, spec, blueprint)
         except Exception as error:
-            return made.set_exception(error)
-        made.set_result(learner)
+            return created.set_exception(error)
+        created.set_result(learner)
         try:
             while True:
                 if not learner.work():
                     time.sleep(_WAITING_SECONDS)
         except Exception:
             logger.exception("The trainer failed")
-            os._exit(1)  # its state is in doubt, and the Draft deployment replaces it
+            os._exit(1)  # The trainer's state may be corrupt, and the Draft deployment replaces it.
 
     def _make_learner(self, options: LearningOptions, spec: DraftSpec, blueprint: Blueprint) -> "Learner":
         learn, device = options.learn, self._placement.device
         assert learn
-        alone = learn.gpu_fraction == 1 if device == "cuda" else bool(learn.cpu_cores or learn.resources)
-        if not alone:
-            os.nice(_NICENESS)  # this thread's, and that of those which torch starts from it
+        dedicated = learn.gpu_fraction == 1 if device == "cuda" else bool(learn.cpu_cores or learn.resources)
+        if not dedicated:
+            os.nice(_NICENESS)  # This applies to this thread and to the threads that torch starts from it.
 
         import torch
 
@@ -86,9 +88,9 @@ class TrainerWorker:
         torch.set_num_threads(learn.num_threads or self._placement.core_count)
         share = blueprint.runtime.share_for(learn.gpu_fraction)
         runtime = replace(options.runtime(blueprint.runtime), device=device, gpu_memory_share=share)
-        give_way = (lambda: None) if alone else self._give_way
-        return Learner(options, spec, blueprint.limited(runtime, device_limits(device)), give_way)
+        pause = (lambda: None) if dedicated else self._wait_until_idle
+        return Learner(options, spec, blueprint.limited(runtime, device_limits(device)), pause)
 
-    def _give_way(self) -> None:
-        while self._classroom.idle_seconds() < _QUIET_SECONDS:
+    def _wait_until_idle(self) -> None:
+        while self._server.idle_seconds() < _QUIET_SECONDS:
             time.sleep(_WAITING_SECONDS)

@@ -1,4 +1,4 @@
-"""Keeps one proposer's trainer alive, and has the versions that it chooses put into service."""
+"""Supervises online training: the trainer actor of a proposer, and the learned versions that serve."""
 
 import asyncio
 import contextlib
@@ -26,7 +26,7 @@ _POLL_SECONDS = 2.0
 _LONGEST_PAUSE = 60.0
 _RELOAD_SECONDS = 600.0  # before a version that did not load is tried again
 
-# Given a training and a version, has that version serve. Returns why it does not, if it does not.
+# Puts a trainer's learned version into service. Returns the error if that fails.
 Promote = Callable[["Training", str | None], Awaitable[str | None]]
 
 
@@ -38,15 +38,15 @@ class _Unloadable:
 
 
 class Training:
-    """Serving never waits for it: while its trainer is down, the drafter stays as it is."""
+    """Keeps one trainer alive and promotes the versions it picks. Serving goes on while it is down."""
 
     def __init__(
         self, options: LearningOptions, spec: DraftSpec, blueprint: Blueprint, resumed: bool
     ) -> None:
-        """Reads its folder, which takes a moment. Raises ConfigError if that is the wrong one.
+        """Reads the versions folder, which blocks. Raises ConfigError if it is not this proposer's folder.
 
-        If the folder is damaged, or these options have served before (`resumed`), no fault of the folder
-        raises. The model then serves as it came, and the trainer reports the fault.
+        Nothing is raised if the folder is damaged or these options have served before (`resumed`). The model
+        then serves its original weights, and `status` reports the fault.
         """
         assert options.learn
         check_learnable(spec)
@@ -66,12 +66,12 @@ class Training:
 
     @property
     def status(self) -> Learning:
-        """The trainer's report, with the version that really serves."""
+        """The trainer's report, with the version that is actually serving."""
         error = self._status.error or (self._unloadable.cause if self._unloadable else None)
         return replace(self._status, version=version_number(self.serving), error=error)
 
     async def fall_back(self, cause: str, promote: Promote) -> None:
-        """The version in service cannot be loaded again, so an earlier one takes over, or the original."""
+        """Replaces a serving version that no longer loads with an earlier version or the original weights."""
         assert self.options.learn
         failed, number = self.serving, version_number(self.serving)
         logger.warning("Learned version %d cannot be loaded, and gives way: %s", number, cause)
