@@ -1,4 +1,4 @@
-"""DFlash: a block of masked tokens, filled in by one pass that attends to the target's states."""
+"""The `dflash` method: one pass over the target's hidden states fills in a block of masked tokens."""
 
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _ARCHITECTURES = (None, ["DFlashDraftModel"], ["DFlashSpeculator"])
-_USUAL = {
+_SUPPORTED = {
     "speculators_model_type": "dflash",
     "projector_type": None,
     "attention_sink_bias": False,
@@ -33,38 +33,38 @@ class DFlashOptions(HeadOptions):
 
         config = self.read_config()
         layers = config.get("transformer_layer_config") or config
-        speculators, stated = layers is not config, layers | config | (config.get("dflash_config") or {})
+        speculators, merged = layers is not config, layers | config | (config.get("dflash_config") or {})
         if config.get("architectures") not in _ARCHITECTURES:
             raise self.faulty(f"has the architecture {config['architectures']}, which is not DFlash's")
-        self.refuse_variants(stated, _USUAL)
-        # The authors name a layer for its output, and `speculators` for its input.
+        self.refuse_variants(merged, _SUPPORTED)
+        # DFlash's authors list layers whose outputs are read, and `speculators` layers whose inputs are read.
         ids = "aux_hidden_state_layer_ids" if speculators else "target_layer_ids"
-        taps = self.taps(target, stated.get(ids), ids, outputs=not speculators)
-        width = stated.get("target_hidden_size") or layers.get("hidden_size")
-        self.check_sizes(target, width, layers.get("vocab_size"), stated.get("num_target_layers"))
-        mask = self._whole_number(stated, "mask_token_id", 0, padded_vocab_size(target) - 1)
-        block_size = self._whole_number(stated, "block_size", 2, MAX_DEPTH)
-        # Whatever a config calls its layers, every trainer builds Qwen3's.
+        taps = self.taps(target, merged.get(ids), ids, outputs=not speculators)
+        width = merged.get("target_hidden_size") or layers.get("hidden_size")
+        self.check_sizes(target, width, layers.get("vocab_size"), merged.get("num_target_layers"))
+        mask = self._whole_number(merged, "mask_token_id", 0, padded_vocab_size(target) - 1)
+        block_size = self._whole_number(merged, "block_size", 2, MAX_DEPTH)
+        # Every DFlash trainer builds Qwen3 layers, whatever `model_type` the config gives.
         model = describe.describe_layers(
-            self.model, _with_windows(layers, stated) | {"model_type": "qwen3"}, target
+            self.model, _with_windows(layers, merged) | {"model_type": "qwen3"}, target
         )
-        # The authors embed with the target's own module, and `speculators` with its bare weights.
-        scale = stated.get("input_embedding_scale") or (
+        # The authors use the target's embedding with its scale, and `speculators` uses the unscaled weights.
+        scale = merged.get("input_embedding_scale") or (
             1.0 if speculators else describe.embedding_scale(target)
         )
         return self.fitted(
-            replace(model, embedding_scale=scale, logit_cap=stated.get("final_logit_softcapping") or 0.0),
+            replace(model, embedding_scale=scale, logit_cap=merged.get("final_logit_softcapping") or 0.0),
             target,
             taps,
             mask=mask,
             block_size=block_size,
-            from_anchor=bool(stated.get("sample_from_anchor")),
-            causal=_causal(stated, model.layer_count),
-            **output_settings(stated),
+            from_anchor=bool(merged.get("sample_from_anchor")),
+            causal=_causal(merged, model.layer_count),
+            **output_settings(merged),
         )
 
-    def _whole_number(self, stated: dict[str, Any], key: str, least: int, most: int) -> int:
-        if (value := stated.get(key)) is None:
+    def _whole_number(self, merged: dict[str, Any], key: str, least: int, most: int) -> int:
+        if (value := merged.get(key)) is None:
             raise ConfigError(f"The config of the dflash head {self.model!r} lacks {key}.")
         if type(value) is not int or not least <= value <= most:
             raise ConfigError(f"The {key} of the dflash head {self.model!r} must be from {least} to {most}.")
@@ -77,18 +77,18 @@ class DFlashOptions(HeadOptions):
         return BlockDrafter(DFlashHead(spec, runtime), spec, runtime)
 
 
-def _with_windows(layers: dict[str, Any], stated: dict[str, Any]) -> dict[str, Any]:
+def _with_windows(layers: dict[str, Any], merged: dict[str, Any]) -> dict[str, Any]:
     kinds = layers.get("layer_types")
-    if stated.get("use_swa") and _SLIDING not in (kinds or ()):
+    if merged.get("use_swa") and _SLIDING not in (kinds or ()):
         kinds = [_SLIDING] * layers.get("num_hidden_layers", 0)
-    window = stated.get("swa_window_size") or layers.get("sliding_window")
+    window = merged.get("swa_window_size") or layers.get("sliding_window")
     return layers | {"layer_types": kinds, "sliding_window": window}
 
 
-def _causal(stated: dict[str, Any], count: int) -> tuple[bool, ...]:
-    """For each layer, whether a place in the block sees only those before it."""
+def _causal(merged: dict[str, Any], count: int) -> tuple[bool, ...]:
+    """For each layer, whether attention within the block is causal."""
     for key in ("is_causal", "causal"):
-        if stated.get(key) is not None:
-            return (bool(stated[key]),) * count
-    kinds = stated.get("layer_types") or [None] * count
-    return tuple(kind == _SLIDING and not stated.get("sliding_window_non_causal") for kind in kinds)
+        if merged.get(key) is not None:
+            return (bool(merged[key]),) * count
+    kinds = merged.get("layer_types") or [None] * count
+    return tuple(kind == _SLIDING and not merged.get("sliding_window_non_causal") for kind in kinds)

@@ -1,4 +1,4 @@
-"""A small model as the proposer, with the target's tokenizer or with another."""
+"""The `draft_model` method: a small language model drafts, with the target's tokenizer or another."""
 
 from dataclasses import replace
 from typing import TYPE_CHECKING, Literal
@@ -21,7 +21,7 @@ class DraftModelOptions(LearningOptions):
 
         own = load_tokenizer(self.model)
         spec = describe.describe(self.model, own, self.max_model_len)
-        if not same_tokenizer(tokenizer, own):  # its sizes then count other tokens than the target's
+        if not same_tokenizer(tokenizer, own):  # The two models' sizes are then not comparable.
             return DraftSpec(spec, target, settings={"pairing": Pairing.of(target, tokenizer, spec, own)})
         spec = replace(
             spec,

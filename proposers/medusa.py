@@ -1,4 +1,4 @@
-"""Medusa: one small head for each place ahead, all reading the target's last state."""
+"""The `medusa` method: one small head for each future position, all on the target's last hidden state."""
 
 from dataclasses import replace
 from typing import TYPE_CHECKING, Literal

@@ -1,4 +1,4 @@
-"""Finds the method of a `speculative_config` that states none, or states it in one of vLLM's ways."""
+"""Infers the method of a `speculative_config` entry that omits it or uses one of vLLM's aliases."""
 
 import json
 import re
@@ -9,7 +9,7 @@ from engine.errors import ConfigError
 from proposers.mtp import TRAINED_FORMAT
 
 _NGRAM = ("ngram", "[ngram]", "ngram_gpu")
-# In order, since DSpark's config has DFlash's keys too, and EAGLE-3's name has EAGLE's.
+# The order matters: DSpark's config has DFlash's keys too, and EAGLE-3's name contains EAGLE's.
 _BY_ARCHITECTURE = {
     "dspark": "dspark",
     "dflash": "dflash",
@@ -29,7 +29,7 @@ def with_method(entry: Any) -> Any:
     method, model = entry.get("method"), entry.get("model")
     if method in _NGRAM or (method is None and model in _NGRAM):
         method = "ngram"
-    elif isinstance(method, str) and re.fullmatch("(?!gemma4).*_mtp", method):  # older names of vLLM's
+    elif isinstance(method, str) and re.fullmatch("(?!gemma4).*_mtp", method):  # vLLM's older aliases
         method = "mtp"
     elif method is None and isinstance(model, str):
         config = _config_of(model)
@@ -54,16 +54,16 @@ def _config_of(model: str) -> dict[str, Any]:
     from engine.model import hub
     from engine.model.gguf_files.naming import find_parts
 
-    # Not by `read_config`, so that a mistyped flag is reported without waiting for transformers.
+    # This avoids `read_config`, so that a mistyped flag is reported without importing transformers.
     try:
         if find_parts(model):
-            return {"num_hidden_layers": None}  # only whole models are read from these, whatever their names
+            return {"num_hidden_layers": None}  # A GGUF file is always a whole model, whatever its name.
         return dict(json.loads((hub.locate(model, ["config.json"]) / "config.json").read_bytes()))
     except (ConfigError, OSError, ValueError, TypeError):
-        return {}  # describing the model reports this
+        return {}  # `describe` reports the error later.
 
 
 def _method_by_name(model: str, config: dict[str, Any]) -> str | None:
     by_name = (method for word, method in _BY_NAME.items() if re.search(word, Path(model).name, re.I))
-    # The first EAGLE heads have the config of a Llama of one layer, and only their names tell.
+    # The original EAGLE heads have the config of a one-layer Llama, so only their names identify them.
     return next(by_name, None) if config.get("num_hidden_layers", 1) == 1 else None

@@ -1,4 +1,4 @@
-"""Multi-token prediction: a layer from the target's own checkpoint, or one from `outrider train`."""
+"""The `mtp` method: a multi-token prediction layer from the target's checkpoint or `outrider train`."""
 
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
@@ -17,7 +17,7 @@ TRAINED_FORMAT, TRAINED_VERSION, TRAINED_PREFIX = "outrider-mtp", 1, "mtp"
 
 class MtpOptions(HeadOptions, LearningOptions):
     method: Literal["mtp"] = "mtp"
-    model: str = ""  # empty for the target's own
+    model: str = ""  # Empty means the MTP layer in the target's own checkpoint.
 
     @property
     def label(self) -> str:

@@ -1,4 +1,4 @@
-"""Proposes what followed the last few tokens when they last occurred in the same request."""
+"""The `ngram` method, also known as prompt lookup. It is the shortest example of a proposer."""
 
 from collections.abc import Sequence
 from typing import Literal, Self
@@ -33,18 +33,20 @@ class NgramOptions(LookupOptions):
 
 
 class NgramProposer(Proposer):
+    """Proposes the tokens that followed a request's last n-gram when it last occurred in that request."""
+
     def __init__(self, lengths: range) -> None:
         self._lengths = lengths
         self._texts: dict[str, NgramIndex] = {}
 
     def propose(self, asks: Sequence[Ask]) -> Proposal:
-        return Proposal({ask.id: self._continue(self._read(ask), ask.budget.depth) for ask in asks})
+        return Proposal({ask.id: self._continue(self._update_index(ask), ask.budget.depth) for ask in asks})
 
     def release(self, ids: Sequence[str]) -> None:
         for request_id in ids:
             self._texts.pop(request_id, None)
 
-    def _read(self, ask: Ask) -> NgramIndex:
+    def _update_index(self, ask: Ask) -> NgramIndex:
         if not ask.start:
             self._texts[ask.id] = NgramIndex(self._lengths, 1, ask.sampling.cache_salt)
         self._texts[ask.id].extend(ask.tokens)
@@ -61,5 +63,5 @@ class NgramProposer(Proposer):
 
 
 def match_confidence(length: int) -> float:
-    """A first guess at how often a match of this length goes on. The controller refines it."""
+    """A prior for the chance that a match of this length continues. The controller calibrates it."""
     return length / (length + 2.5)

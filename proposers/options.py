@@ -1,4 +1,4 @@
-"""The settings that proposers have in common."""
+"""The base classes of every proposer's options: one entry of `speculative_config`, validated."""
 
 from dataclasses import replace
 from difflib import get_close_matches
@@ -34,7 +34,7 @@ def _check_depth(value: Any) -> Any:
 
 Depth = Annotated[Annotated[int, Field(ge=0, le=MAX_DEPTH)] | Literal["auto"], BeforeValidator(_check_depth)]
 Count = Annotated[int, Field(ge=1, strict=True)]
-# Absolute, since workers have another working folder.
+# The path is made absolute, since workers have another working directory.
 Folder = Annotated[str, Field(min_length=1), AfterValidator(lambda path: abspath(expanduser(path)))]
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
 
@@ -53,12 +53,8 @@ class Settings(BaseModel):
     def _explain(cls, problem: ErrorDetails) -> str:
         where = ".".join(map(str, problem["loc"]))
         if problem["type"] == "extra_forbidden":
-            known = [*cls.model_fields, *WorkerOptions.model_fields]
-            close = [
-                key
-                for key in get_close_matches(str(problem["loc"][-1]), known, 1)
-                if key != problem["loc"][-1]
-            ]
+            known, typed = [*cls.model_fields, *WorkerOptions.model_fields], problem["loc"][-1]
+            close = [key for key in get_close_matches(str(typed), known, 1) if key != typed]
             return f"unknown key {where}" + (f" (did you mean {close[0]}?)" if close else "")
         message = problem["msg"].removeprefix("Value error, ")
         given = "" if isinstance(problem["input"], dict | list) else f" (got {problem['input']!r})"
@@ -85,7 +81,7 @@ class Hardware(Settings):
 
 
 class ProposerOptions(Settings):
-    backends: ClassVar[tuple[str, ...]] = ("native", "vllm")  # those that it works with
+    backends: ClassVar[tuple[str, ...]] = ("native", "vllm")  # the target backends that it works with
 
     method: str
     name: str | None = Field(None, min_length=1, max_length=64)
@@ -103,19 +99,19 @@ class ProposerOptions(Settings):
 
     @property
     def workers_key(self) -> str:
-        """Equal for options that differ only in how the same proposer is used."""
+        """Identifies the loaded proposer. Options with the same key can keep the same workers."""
         return self.model_dump_json(exclude={"num_speculative_tokens", "share", "draft_ahead", "learn"})
 
 
 class LookupOptions(ProposerOptions):
-    """For a proposer that runs inside the router."""
+    """The options of a proposer that has no model and runs inside the router."""
 
     def build(self) -> Proposer:
         raise NotImplementedError
 
 
 class WorkerOptions(ProposerOptions, Hardware):
-    """For a proposer that runs in draft actors."""
+    """The options of a proposer that has a model, which runs in draft workers."""
 
     model: str = Field(min_length=1)
     dtype: Dtype | None = None
@@ -131,7 +127,7 @@ class WorkerOptions(ProposerOptions, Hardware):
 
     @property
     def colocated(self) -> bool:
-        """Whether it runs inside the target's first rank, and not in draft actors."""
+        """Whether the proposer runs inside the target's first rank, and not in draft workers."""
         return False
 
     @property
@@ -139,9 +135,9 @@ class WorkerOptions(ProposerOptions, Hardware):
         return 0 if self.colocated else self.num_workers
 
     def runtime(self, target: Runtime, replicas: int = 1) -> Runtime:
-        """For a worker that serves that many replicas of the target."""
+        """Derives the draft's runtime from the target's, for a worker that serves `replicas` replicas."""
         dtype = self.dtype or target.dtype
-        # Who asks for float32 wants exact arithmetic, and gets it in the draft as well.
+        # A user who asks for float32 wants exact arithmetic, so `auto` does not quantise the draft.
         plain = self.quantization == "none" or (self.quantization == "auto" and dtype == "float32")
         return replace(
             target,
@@ -155,7 +151,7 @@ class WorkerOptions(ProposerOptions, Hardware):
         )
 
     def describe(self, target: ModelSpec, tokenizer: "PreTrainedTokenizerBase") -> DraftSpec:
-        """Raises ConfigError if the model does not fit the target."""
+        """Reads the model's config, but no weights. Raises ConfigError if it does not fit the target."""
         raise NotImplementedError
 
     def build(self, spec: DraftSpec, runtime: Runtime) -> Proposer:
@@ -163,17 +159,17 @@ class WorkerOptions(ProposerOptions, Hardware):
 
 
 class LearnOptions(Hardware):
-    """Its hardware is the trainer's."""
+    """The `learn` section, which turns on online training. The hardware fields place the trainer."""
 
     folder: Folder
-    device: Literal["auto", "cpu", "cuda"] = "cpu"  # a GPU is never taken unasked
+    device: Literal["auto", "cpu", "cuda"] = "cpu"  # A trainer takes a GPU only if told to.
 
 
 class LearningOptions(WorkerOptions):
-    """For a proposer that can go on learning from traffic."""
+    """The options of a proposer that can be trained on live traffic."""
 
     learn: LearnOptions | None = None
-    weights: Folder | None = None  # of a learned version
+    weights: Folder | None = None  # the folder of a learned version to serve
 
     @model_validator(mode="after")
     def _check_start(self) -> Self:

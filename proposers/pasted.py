@@ -1,4 +1,4 @@
-"""The keys of vLLM's `speculative_config` that a proposer here does not have."""
+"""Accepts a `speculative_config` written for vLLM: its extra keys are renamed, ignored or refused."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -11,8 +11,8 @@ _INSIDE = "it tunes a draft inside vLLM's engine"
 _SPECULATOR = f"{_INSIDE}, where a head runs if its entry has backend: vllm"
 
 _RENAMED = {"suffix_decoding_corpus_tokens": "max_cached_tokens"}
-_NO_EFFECT = ("suffix_decoding_max_spec_factor", "suffix_decoding_min_token_prob")  # nor have they in vLLM
-# The values, besides null, that ask for nothing but what happens here; and what to say of any other.
+_NO_EFFECT = ("suffix_decoding_max_spec_factor", "suffix_decoding_min_token_prob")  # vLLM ignores them too.
+# For each key, the values besides null that are safe to ignore, and the advice given for any other value.
 _KEYS: dict[str, tuple[tuple[Any, ...], str]] = {
     "draft_tensor_parallel_size": ((1,), _ONE_DEVICE),
     "draft_decode_context_parallel_size": ((1,), _ONE_DEVICE),
@@ -56,22 +56,22 @@ _NULL_IS_UNSET = {*_KEYS, "model", "num_speculative_tokens", "max_model_len"}
 
 
 def translated(entry: Mapping[str, Any], fields: Collection[str]) -> dict[str, Any]:
-    """The entry in the terms of options that have those fields. Raises ValueError for what they cannot do."""
-    ours, refusals = {}, []
+    """Rewrites `entry` for an options class with these `fields`. Raises ValueError for what it cannot do."""
+    result, refusals = {}, []
     for key, value in entry.items():
         if value is None and (key in _NULL_IS_UNSET or (key == "quantization" and key not in fields)):
             continue
         if key in fields:
-            ours[key] = value
+            result[key] = value
         elif _RENAMED.get(key) in fields:
-            ours[_RENAMED[key]] = value
+            result[_RENAMED[key]] = value
         elif key in _KEYS:
             harmless, advice = _KEYS[key]
-            moot = key == "parallel_drafting" and entry.get("method") in ("dflash", "dspark")
-            if value not in harmless and not moot:
+            implied = key == "parallel_drafting" and entry.get("method") in ("dflash", "dspark")
+            if value not in harmless and not implied:
                 refusals.append(f"vLLM's {key} cannot be {value!r} here: {advice}")
         elif key not in _NO_EFFECT and not (key == "model" and value in ("ngram", "[ngram]", "suffix")):
-            ours[key] = value
+            result[key] = value
     if refusals:
         raise ValueError("; ".join(refusals))
-    return ours
+    return result

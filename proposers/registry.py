@@ -22,7 +22,7 @@ _MODELS = WorkerOptions | SpeculatorOptions
 
 
 def _choose_backend(entry: Any, by_method: ValidatorFunctionWrapHandler) -> Any:
-    """Some methods are both ours and vLLM's."""
+    """Picks vLLM's options class or ours, since some methods exist in both."""
     if isinstance(entry, dict) and entry.get("method") != "dspark" and needs_vllm(entry):
         return SpeculatorOptions.model_validate(entry)
     return entry if isinstance(entry, SpeculatorOptions) else by_method(entry)
@@ -73,10 +73,10 @@ def parse_live_config(config: Any) -> list[ProposerOptions]:
 
 
 def share_ranges(proposers: Sequence[ProposerOptions]) -> list[tuple[float, float]]:
-    """For each proposer, the lots in [0, 1) of the requests that it serves.
+    """For each proposer, a range in [0, 1). It serves the requests whose random draw falls in that range.
 
-    Shares do not overlap. A proposer without one takes the requests that no rival has: a model
-    competes with models, and a lookup with lookups.
+    Models divide the requests among themselves, and so do lookups. Within each kind, shares do not overlap,
+    and a proposer with no share serves the requests that the others leave.
     """
     ranges = {}
     for kind, is_model in (("draft model", True), ("lookup", False)):
@@ -87,16 +87,13 @@ def share_ranges(proposers: Sequence[ProposerOptions]) -> list[tuple[float, floa
                 own[index], taken = (taken, taken + share), taken + share
         if rivals and len(own) == len(rivals) and taken < 1 - 1e-9:
             _report_gap(kind, 1 - taken)
-        for index in rivals:  # models count from one end and lookups from the other
+        for index in rivals:  # Models fill the range from 0, and lookups from 1.
             start, end = own.get(index, (taken, 1.0))
             ranges[index] = (start, end) if is_model else (1 - end, 1 - start)
     return [ranges[index] for index in range(len(proposers))]
 
 
-@functools.lru_cache(2)  # the same config is applied again whenever a worker restarts
+@functools.lru_cache(2)  # This warns once, although a worker's restart applies the same config again.
 def _report_gap(kind: str, gap: float) -> None:
-    logger.warning(
-        "The shares leave %.3g%% of requests without a %s. One with no share would take them.",
-        100 * gap,
-        kind,
-    )
+    message = "The shares leave %.3g%% of requests without a %s. One with no share would take them."
+    logger.warning(message, 100 * gap, kind)

@@ -1,4 +1,4 @@
-"""Proposes a tree of what followed the longest earlier matches of a request's ending."""
+"""The `suffix` method: suffix decoding over a request's own tokens and, optionally, earlier responses."""
 
 import heapq
 from collections import defaultdict
@@ -17,15 +17,15 @@ from proposers.options import LookupOptions
 
 # These three bound the work per token, however long or repetitive the text is.
 _KEY_LENGTHS = (8, 3, 1)
-_PLACES_PER_KEY = 4
+_MATCHES_PER_KEY = 4
 _LONGEST_MATCH = 32
-_BOUNDARY = -1  # between the responses of a corpus
-HISTORY_TOKENS = 256  # of earlier responses, indexed in a round, with a few more for each request
+_BOUNDARY = -1  # separates the responses in a corpus
+HISTORY_TOKENS = 256  # how many tokens of earlier responses a round indexes, plus a few for each request
 
 
 class SuffixOptions(LookupOptions):
     method: Literal["suffix"] = "suffix"
-    # Earlier responses belong to other users, and a hit on them shows in the timing.
+    # Off by default: earlier responses belong to other users, and timing would reveal a match with them.
     max_cached_tokens: int = Field(0, ge=0, strict=True)
 
     def build(self) -> Proposer:
@@ -34,10 +34,10 @@ class SuffixOptions(LookupOptions):
 
 class Corpus(NgramIndex):
     def __init__(self, salt: str = "") -> None:
-        super().__init__(_KEY_LENGTHS, _PLACES_PER_KEY, salt)
+        super().__init__(_KEY_LENGTHS, _MATCHES_PER_KEY, salt)
 
     def matches(self, text: list[int]) -> Iterator[tuple[int, int]]:
-        """(index, length) of places where the tokens before the index equal the end of `text`."""
+        """Yields (index, length) wherever the `length` tokens before `index` equal the end of `text`."""
         for place in {place for length in _KEY_LENGTHS for place in self.places(text, length)}:
             length, limit = 0, min(place, len(text), _LONGEST_MATCH)
             while length < limit and self.tokens[place - 1 - length] == text[-1 - length]:
@@ -50,16 +50,18 @@ Match = tuple[list[int], int]  # the tokens that followed, and the length of the
 
 
 class SuffixProposer(Proposer):
+    """Proposes a tree of the tokens that followed the longest earlier matches of a request's suffix."""
+
     def __init__(self, max_cached_tokens: int = 0) -> None:
-        self._texts: dict[str, tuple[Corpus, int]] = {}  # with the length of the prompt
+        self._texts: dict[str, tuple[Corpus, int]] = {}  # each request's tokens and its prompt length
         self._half = max_cached_tokens // 2
-        self.history = [Corpus(), Corpus()]  # when the newer is full, the older is dropped whole
-        self._dropped: list[Corpus] = []  # which are freed bit by bit
+        self.history = [Corpus(), Corpus()]  # When the newer corpus is full, the older is dropped whole.
+        self._dropped: list[Corpus] = []  # dropped corpora, which are freed a little in each round
 
     def propose(self, asks: Sequence[Ask]) -> Proposal:
         trees = {}
         if self._half:
-            self._tend_history(HISTORY_TOKENS + 4 * len(asks))
+            self._index_history(HISTORY_TOKENS + 4 * len(asks))
         for ask in asks:
             if not ask.start:
                 self._texts[ask.id] = (Corpus(ask.sampling.cache_salt), ask.prompt_length)
@@ -77,8 +79,8 @@ class SuffixProposer(Proposer):
                     self.history = [self.history[1], Corpus()]
                 self.history[1].tokens += response
 
-    def _tend_history(self, tokens: int) -> None:
-        """It frees entries faster than it makes them."""
+    def _index_history(self, tokens: int) -> None:
+        """Indexes up to `tokens` tokens of history, and frees dropped entries faster than it adds any."""
         if self._dropped and not self._dropped[-1].forget(2 * len(_KEY_LENGTHS) * tokens):
             self._dropped.pop()
         for corpus in reversed(self.history):
@@ -87,7 +89,7 @@ class SuffixProposer(Proposer):
     def _matches(self, text: Corpus, depth: int) -> Iterator[Match]:
         for place, length in text.matches(text.tokens):
             after = text.tokens[place : place + depth]
-            yield (after * depth)[:depth], length  # running off the end implies a cycle
+            yield (after * depth)[:depth], length  # A match that reaches the end of the text repeats.
         for corpus in self.history if self._half else ():
             for place, length in corpus.matches(text.tokens):
                 after = [*corpus.tokens[place : place + depth], _BOUNDARY]
@@ -95,34 +97,33 @@ class SuffixProposer(Proposer):
 
 
 def _grow(matches: list[Match], budget: Budget) -> Tree:
-    """Adds the likeliest node, again and again. Matches vote, the longer with more weight."""
+    """Builds a tree best first. Matches vote for each next token, and longer matches have more weight."""
     tokens: list[int] = []
     parents: list[int] = []
     confidences: list[float] = []
     heap: list[tuple[float, int, int, int, float, int, list[Match]]] = []
     order = count()
 
-    def offer(parent: int, chance: float, depth: int, voters: list[Match]) -> None:
-        camps: defaultdict[int, list[Match]] = defaultdict(list)
+    def push_children(parent: int, chance: float, depth: int, voters: list[Match]) -> None:
+        by_token: defaultdict[int, list[Match]] = defaultdict(list)
         for match in voters:
             if depth < len(match[0]):
-                camps[match[0][depth]].append(match)
-        votes = {token: sum(length**2 for _, length in camp) for token, camp in camps.items()}
+                by_token[match[0][depth]].append(match)
+        votes = {token: sum(length**2 for _, length in group) for token, group in by_token.items()}
         for token in sorted(votes, key=votes.__getitem__, reverse=True)[: 3 if budget.branching else 1]:
-            longest = max(length for _, length in camps[token])
+            longest = max(length for _, length in by_token[token])
             confidence = match_confidence(longest + depth) * votes[token] / sum(votes.values())
-            heapq.heappush(
-                heap, (-chance * confidence, next(order), token, parent, confidence, depth + 1, camps[token])
-            )
+            entry = -chance * confidence, next(order), token, parent, confidence, depth + 1, by_token[token]
+            heapq.heappush(heap, entry)
 
-    offer(ROOT, 1.0, 0, matches)
+    push_children(ROOT, 1.0, 0, matches)
     while heap and len(tokens) < (len(budget.prices) or budget.depth):
         negated, _, token, parent, confidence, depth, voters = heapq.heappop(heap)
-        # Half the price: another proposer may second a node that would not pay alone.
+        # The threshold is half the price, since agreement from another proposer may make a node pay.
         if budget.prices and tokens and -negated * budget.trust < budget.prices[len(tokens)] / 2:
             break
         tokens.append(token)
         parents.append(parent)
         confidences.append(confidence)
-        offer(len(tokens) - 1, -negated, depth, voters)
+        push_children(len(tokens) - 1, -negated, depth, voters)
     return Tree(tuple(tokens), tuple(parents), tuple(confidences))

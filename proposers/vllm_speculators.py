@@ -1,4 +1,4 @@
-"""vLLM's own speculators, such as DSpark, DFlash 2 and Gemma 4's assistant. They draft inside the target."""
+"""Options for speculators that run inside the vLLM backend, such as DSpark, DFlash 2 and Gemma 4's."""
 
 import contextlib
 import json
@@ -15,21 +15,21 @@ from proposers.options import Count, ProposerOptions
 
 Json = Mapping[str, Any]
 
-_STEPS = 4  # the depth of one that drafts token by token, unless that is set
-# How each kind's class, or its name on the hub, gives it away.
+_DEFAULT_DEPTH = 4  # for a speculator that drafts token by token
+# For each method, a pattern that identifies its checkpoints by class name or by name on the hub.
 _KINDS = {"dspark": "dspark", "dflash": "dflash", "mtp": "gemma.?4.*assistant"}
 _ONLY_IN_VLLM = {"dflash": "dflash[-_]?2(?![0-9.]*b)", "mtp": _KINDS["mtp"]}
-_OURS = {"backend", "name", "share", "num_speculative_tokens"}
+_OUTRIDER_KEYS = {"backend", "name", "share", "num_speculative_tokens"}
 
 
 class SpeculatorOptions(ProposerOptions):
-    """But for `backend`, `name` and `share`, its keys are those of vLLM's `speculative_config`."""
+    """A speculator that vLLM runs. All keys but `backend`, `name` and `share` are vLLM's own."""
 
     backends: ClassVar[tuple[str, ...]] = ("vllm",)
 
     method: Literal["dflash", "dspark", "eagle3", "gemma4_mtp", "mtp"]
     backend: Literal["vllm"] = "vllm"
-    model: str | None = Field(None, min_length=1)  # None where it ships inside the target
+    model: str | None = Field(None, min_length=1)  # None if the target's checkpoint includes it
     draft_tensor_parallel_size: Count | None = None
     quantization: str | None = None
     attention_backend: str | None = None
@@ -49,7 +49,7 @@ class SpeculatorOptions(ProposerOptions):
         return self.name or f"{self.method}:{model}".removesuffix(":")
 
     def for_vllm(self, target: str, ranks: int) -> dict[str, Any]:
-        """vLLM's `speculative_config`. Raises ConfigError if the two configs show that it does not fit."""
+        """Builds vLLM's `speculative_config`. Raises ConfigError if the speculator does not fit."""
         from engine.model.config import read_config
 
         if self.draft_tensor_parallel_size not in (None, 1, ranks):
@@ -58,39 +58,39 @@ class SpeculatorOptions(ProposerOptions):
             )
         theirs = _flat(read_config(target))
         own = _flat(read_config(self.model)) if self.model else theirs
-        if misfit := self._kind_misfit(own, theirs) or (own is not theirs and _size_misfit(own, theirs)):
-            raise ConfigError(f"The speculator {self.label!r} does not fit the target {target!r}: {misfit}.")
-        settings = self.model_dump(exclude=_OURS, exclude_none=True)
+        if fault := self._method_mismatch(own, theirs) or (own is not theirs and _size_mismatch(own, theirs)):
+            raise ConfigError(f"The speculator {self.label!r} does not fit the target {target!r}: {fault}.")
+        settings = self.model_dump(exclude=_OUTRIDER_KEYS, exclude_none=True)
         return settings | {"method": self._method, "num_speculative_tokens": self._depth(own)}
 
     @property
     def _method(self) -> str:
         return "mtp" if self.method == "gemma4_mtp" else self.method
 
-    def _kind_misfit(self, own: Json, target: Json) -> str | None:
+    def _method_mismatch(self, own: Json, target: Json) -> str | None:
         kind = next((method for method, sign in _KINDS.items() if re.search(sign, _classes(own))), None)
         if kind not in (None, self._method):
             return f"it is a checkpoint for the method {kind}"
-        if kind == "mtp":  # it attends to the target's own keys and values
+        if kind == "mtp":  # Gemma 4's assistant attends to the target's own KV cache.
             return None if re.search("gemma.?4", _classes(target)) else "it drafts only for Gemma 4"
         if self._method == "mtp":
             return None if _mtp_layers(own) else "no MTP layer is there, so name an assistant as its model"
         if own is target:
             inside = self.method == "dspark" and re.search("dspark", json.dumps(target))
             return None if inside else "the target does not include one, so set its model"
-        if self.method != "eagle3" and not _layers_read(own):
+        if self.method != "eagle3" and not _aux_layers(own):
             return f"it is no {self.method} checkpoint, since it names none of the target's layers"
         return None
 
     def _depth(self, own: Json) -> int:
-        """vLLM sizes its buffers by this, so no chain can be longer."""
+        """The longest chain that can be drafted, since vLLM sizes its buffers by this number."""
         if self.num_speculative_tokens not in ("auto", 0):
             return int(self.num_speculative_tokens)
         block = own.get("block_size") or own.get("dspark_block_size")
         if self.method not in ("dflash", "dspark") or not isinstance(block, int):
-            return layers if (layers := _mtp_layers(own)) > 1 else _STEPS
+            return layers if (layers := _mtp_layers(own)) > 1 else _DEFAULT_DEPTH
         usually = self.method == "dspark" and "speculators_model_type" not in own
-        # Where the block's first place holds the last token and guesses nothing, it gives one fewer.
+        # Unless it samples from the anchor, the block's first position only holds the last token.
         return max(1, min(MAX_DEPTH, block - (not own.get("sample_from_anchor", usually))))
 
 
@@ -100,7 +100,7 @@ class DSparkOptions(SpeculatorOptions):
 
 
 def needs_vllm(entry: Json) -> bool:
-    """vLLM runs DFlash 2 as `dflash` and Gemma 4's assistant as `mtp`, which also name heads of ours.
+    """Whether only vLLM can run this entry, as with DFlash 2 (`dflash`) and Gemma 4's assistant (`mtp`).
 
     A folder is judged by its config, and a model on the hub by its name, so parsing needs no network.
     """
@@ -109,14 +109,14 @@ def needs_vllm(entry: Json) -> bool:
         return True
     if method not in _ONLY_IN_VLLM:
         return False
-    with contextlib.suppress(OSError, ValueError, TypeError, RuntimeError):  # describing it will say why
+    with contextlib.suppress(OSError, ValueError, TypeError, RuntimeError):  # Loading reports a bad config.
         path = Path(str(entry.get("model")), "config.json").expanduser()
         signs = _classes(dict(json.loads(path.read_bytes())))
     return bool(re.search(_ONLY_IN_VLLM[method], signs))
 
 
 def _flat(config: Json) -> dict[str, Any]:
-    """Trainers nest the same keys in different places."""
+    """Flattens a config, since training libraries nest the same keys in different places."""
     flat: dict[str, Any] = {}
     for key in ("text_config", "transformer_layer_config", "eagle_config", "dflash_config"):
         flat |= config[key] if isinstance(config.get(key), dict) else {}
@@ -134,15 +134,15 @@ def _mtp_layers(config: Json) -> int:
     return next((flat[key] for key in keys if flat.get(key)), 0)
 
 
-def _layers_read(config: Json) -> list[int]:
-    """How many of the target's layers come before each state that it reads."""
+def _aux_layers(config: Json) -> list[int]:
+    """For each hidden state that the speculator reads, the number of target layers before it."""
     by_output = config.get("target_layer_ids") or config.get("dspark_target_layer_ids") or ()
     by_input = config.get("aux_hidden_state_layer_ids") or config.get("eagle_aux_hidden_state_layer_ids")
     return list(by_input or [layer + 1 for layer in by_output])
 
 
-def _size_misfit(own: Json, target: Json) -> str | None:
-    """A size that either config leaves out is left to vLLM."""
+def _size_mismatch(own: Json, target: Json) -> str | None:
+    """Describes a size in which the configs differ. vLLM checks any size that either leaves out."""
     width = own.get("backbone_hidden_size") or own.get("target_hidden_size") or own.get("hidden_size")
     for what, ours, theirs in (
         ("a width of", width, target.get("hidden_size")),
@@ -153,7 +153,7 @@ def _size_misfit(own: Json, target: Json) -> str | None:
     ours, theirs = own.get("vocab_size"), target.get("vocab_size")
     if ours and theirs and abs(ours - theirs) > theirs // 100:  # embeddings may be padded differently
         return f"its vocabulary has {ours} tokens, and the target's {theirs}"
-    deepest, layers = max(_layers_read(own), default=0), target.get("num_hidden_layers")
+    deepest, layers = max(_aux_layers(own), default=0), target.get("num_hidden_layers")
     if layers and deepest > layers:
         return f"it reads the state after {deepest} layers, and the target has {layers}"
     return None

@@ -1,4 +1,4 @@
-"""What a drafter holds for one request: its tokens, and a tree of guesses with their KV."""
+"""A drafter's state for one request: its tokens, its KV blocks, and its tree of draft tokens."""
 
 import time
 from collections.abc import Sequence
@@ -15,21 +15,21 @@ _MOST_FORCED = 16
 
 
 class Draft(Text):
-    """The root stands for the last token. It has guesses exactly when every token has been read.
+    """One request in a `Drafter`. The root is its last token, and has candidates once prefill is done.
 
-    A head reads each token with the target's state at the one before, and so leaves out the first.
+    A head pairs each token with the target's hidden state at the previous position, so it skips the first.
     """
 
     def __init__(self, ask: Ask, grammars: Grammars | None, pool: BlockPool, head: bool) -> None:
         super().__init__(ask, grammars)
-        self.tokens = self.text[head:]  # one for each slot
+        self.tokens = self.text[head:]  # the model's input, one token for each KV slot
         self.table = BlockTable(f"{self.text[:head]}{ask.sampling.cache_salt}")
         self._head = head
         self.verifying: Tree | None = None
         self.asked_at = time.monotonic()
         self._pool = pool
-        self._read: list[Node] = []  # the node in each slot past the trunk; its own `slot` is its last
-        self._parents: list[int] = []  # the slot that each of those follows
+        self._slot_nodes: list[Node] = []  # the node in each KV slot past the committed tokens
+        self._parents: list[int] = []  # the parent slot of each of those slots
 
     @property
     def unread(self) -> int:
@@ -37,14 +37,14 @@ class Draft(Text):
 
     @property
     def held_nodes(self) -> int:
-        return len(self._read)
+        return len(self._slot_nodes)
 
     def extend(self, tokens: Sequence[int]) -> list[tuple[int, int]]:
-        """Appends committed tokens, keeping every guess that is still of use. Returns KV to move."""
+        """Appends committed tokens and keeps the subtree below them. Returns (from, to) KV slots to copy."""
         if not tokens:
             return []
         trunk, node, known = len(self.tokens), self.root, 0
-        for token in () if self._head else tokens:  # a head read its guesses with guessed states
+        for token in () if self._head else tokens:  # A head's draft KV came from predicted hidden states.
             if (child := node.child(token)) is None or child.guesses is None:
                 break
             node, known = child, known + 1
@@ -53,14 +53,14 @@ class Draft(Text):
         self.text += tokens
         self._pool.advance(self.table, self.tokens, self.table.computed + len(slots))
         if known < len(tokens):
-            self.root, self._read, self._parents = Node(tokens[-1]), [], []
+            self.root, self._slot_nodes, self._parents = Node(tokens[-1]), [], []
         else:
             slots += self._keep_below(node)
         in_place = slots == list(range(len(slots)))
         return [] if in_place else moves_into_place(self.table.blocks, trunk, slots)
 
     def _own(self, tokens: Sequence[int]) -> Sequence[int]:
-        """What the model reads for these tokens of the target's: at least one token for each."""
+        """The draft model's input for these target tokens: at least one token for each."""
         return tokens
 
     def _slots_down_to(self, node: Node) -> list[int]:
@@ -78,25 +78,24 @@ class Draft(Text):
                 moved[slot] = len(parents)
                 parents.append(moved[parent])
         del moved[root.slot]
-        self.root, self._read, self._parents = root, [self._read[slot] for slot in moved], parents
+        self.root, self._slot_nodes, self._parents = root, [self._slot_nodes[slot] for slot in moved], parents
         root.parent, root.slot, root.chance, root.depth = None, ROOT, 1.0, 0
-        for slot, node in enumerate(self._read):
+        for slot, node in enumerate(self._slot_nodes):
             node.slot = slot
         return list(moved)
 
     def trim(self) -> None:
-        self._pool.shrink(self.table, len(self.tokens) + len(self._read))
+        self._pool.shrink(self.table, len(self.tokens) + len(self._slot_nodes))
 
     def text_span(self, most: int) -> Span:
-        """Up to `most` unread tokens. The table must have room for all of the tokens."""
+        """A prefill chunk of up to `most` tokens. The block table must have room for all of the tokens."""
         start = self.table.computed
         tokens = self.tokens[start : self._pool.pause(self.table, start + min(most, self.unread))]
-        return Span(
-            tokens, self.table.blocks, start, len(self.tokens), wanted=int(len(tokens) == self.unread)
-        )
+        is_last = len(tokens) == self.unread
+        return Span(tokens, self.table.blocks, start, len(self.tokens), wanted=int(is_last))
 
     def with_forced(self, nodes: Sequence[Node]) -> list[Node]:
-        """Each node, and after it the tokens that a grammar forces there, to be read in the same pass."""
+        """Each node followed by the tokens that a grammar forces after it, to run in the same pass."""
         guide, result = None if self._head else self.guide, []
         for node in nodes:
             result.append(node)
@@ -105,18 +104,18 @@ class Draft(Text):
         return result
 
     def node_span(self, nodes: Sequence[Node]) -> Span | None:
-        """Gives slots to nodes whose parents have theirs. None if memory is short."""
+        """Gives KV slots to nodes whose parents have slots. Returns their span, or None if out of memory."""
         trunk, tokens = len(self.tokens), self._own([node.token for node in nodes])
-        start = trunk + len(self._read)
+        start = trunk + len(self._slot_nodes)
         if not self._pool.grow(self.table, start + len(tokens)):
             return None
         for node in nodes if len(tokens) == len(nodes) else self._by_slot(nodes):
             parent = node.parent
             assert parent
             self._parents.append(parent.slot if node.slot == ROOT else node.slot)
-            node.slot = len(self._read)
-            self._read.append(node)
-            if node.rank not in parent.children:  # it was forced
+            node.slot = len(self._slot_nodes)
+            self._slot_nodes.append(node)
+            if node.rank not in parent.children:  # A grammar forced this node.
                 parent.guesses, parent.confidences, parent.children = [node.token], [1.0], {0: node}
         return Span(tokens, self.table.blocks, start, trunk, tuple(self._parents), len(tokens))
 

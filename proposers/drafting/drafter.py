@@ -1,8 +1,7 @@
-"""Grows a tree for every request of a batch, one pass of the model per level.
+"""The draft loop: grows a tree for every request of a batch, with one forward pass per level.
 
-On a GPU the passes are queued one after another, each reading guesses that the host has not seen,
-and the host waits once at the end. Waiting costs a CPU nothing, so there each pass's confidences
-choose the next pass's nodes.
+On a GPU the passes are queued back to back, each taking tokens that the host has not seen, and the host
+synchronises once at the end. On a CPU, waiting is free, so each pass's confidences choose the next nodes.
 """
 
 import time
@@ -28,22 +27,24 @@ from proposers.drafting.growth import Node, RankOdds
 from proposers.drafting.guessing import Guesses
 
 _AHEAD_ENDINGS = 16
-_AHEAD_ROWS = 6  # of one pass ahead: the next proposal waits for the pass that is under way
-_AHEAD_TEXT_ROWS = 64
-_IDLE_SECONDS = 10.0  # after which a request's memory may go to another
-_ABANDONED_SECONDS = 600.0  # after which its router is taken to be dead
+_AHEAD_ROWS = 6  # Passes that draft ahead are short, since the next proposal waits for the current pass.
+_AHEAD_CHUNK = 64  # tokens of a prompt that are prefilled in one pass ahead
+_IDLE_SECONDS = 10.0  # A request that is idle this long may be evicted to make room for another.
+_ABANDONED_SECONDS = 600.0  # A request that is idle this long is dropped, since its router must be dead.
 
-Reading = tuple[Draft, Span, Sequence[Node]]  # a span, and the nodes that get its logits
+Reading = tuple[Draft, Span, Sequence[Node]]  # a request, its span, and the nodes that get its logits
 
 
 class Drafter(Proposer):
+    """The proposer for a draft model, with its own paged KV cache. The drafters for heads extend it."""
+
     _is_head = False
 
     def __init__(self, decoder: Decoder, runtime: Runtime, vocab_size: int | None = None) -> None:
-        """`vocab_size` is the width of the logits that it guesses from, if that is not the decoder's."""
+        """`vocab_size` is the width of the logits that are sampled, if it differs from the decoder's."""
         self._decoder, self._vocab_size = decoder, vocab_size or decoder.spec.vocab_size
         self._pool = BlockPool(decoder.cache.blocks, runtime.enable_prefix_caching, decoder.cache.recurrent)
-        self._drafts: dict[str, Draft] = {}  # the one that was asked longest ago first
+        self._drafts: dict[str, Draft] = {}  # least recently used first
         self._max_rows = runtime.max_num_batched_tokens
         self._max_length = min(decoder.spec.max_model_len, decoder.cache.blocks * BLOCK_TOKENS)
         timed = time_passes(decoder, self._max_rows, self._rehearse)
@@ -58,7 +59,7 @@ class Drafter(Proposer):
     def propose(self, asks: Sequence[Ask]) -> Proposal:
         began, passes = time.perf_counter(), []
         prepared = [d for ask in asks if (d := self._drafts.get(ask.id)) and d.verifying is not None]
-        drafts, fallbacks = self._take(asks)
+        drafts, fallbacks = self._update_requests(asks)
         hits = sum(draft.root.guesses is not None for draft in prepared)
 
         allowance, readings = self._max_rows, []
@@ -67,12 +68,12 @@ class Drafter(Proposer):
                 unread = min(unread, FRESH_ROWS + allowance)
                 allowance -= unread - FRESH_ROWS
             if unread:
-                readings.append(_text_reading(draft, unread))
+                readings.append(_prefill_input(draft, unread))
         for draft in self._unreadable(readings):
             fallbacks[draft.id] = DRAFT_LOST
             self.release([draft.id])
             drafts.remove(draft)
-        readings = [reading for reading in readings if reading[0].id not in fallbacks]
+        readings = [each for each in readings if each[0].id not in fallbacks]
         readings += self._node_readings(
             {d: growth.frontier(d.root, d.budget) for d in drafts if not d.unread}
         )
@@ -80,7 +81,7 @@ class Drafter(Proposer):
             started = time.perf_counter()
             growing = [draft for draft, _, nodes in readings if nodes]
             foreseeing = self._can_foresee(growing)
-            passes += self._share_out(self._read(readings, foreseeing), time.perf_counter() - started)
+            passes += self._split_time(self._read(readings, foreseeing), time.perf_counter() - started)
             readings = self._node_readings(
                 {} if foreseeing else {d: growth.frontier(d.root, d.budget) for d in growing}
             )
@@ -101,33 +102,33 @@ class Drafter(Proposer):
 
     @torch.inference_mode()
     def expect(self, asks: Sequence[Ask], trees: Mapping[str, Tree]) -> None:
-        self._take(asks)
+        self._update_requests(asks)
         for request_id, tree in trees.items():
-            known = sound_tokens(tree.tokens, self._vocab_size)  # a lookup may guess a token that it lacks
+            known = sound_tokens(tree.tokens, self._vocab_size)  # A lookup may propose unknown ids.
             if known and (draft := self._drafts.get(request_id)) and not draft.unread:
                 draft.verifying = tree
 
     @torch.inference_mode()
     def work_ahead(self) -> bool:
         waiting = [draft for draft in self._drafts.values() if draft.verifying is not None]
-        wishes = [(gain, draft, node) for draft in waiting for node, gain in _ahead(draft, len(waiting))]
+        picks = [(gain, draft, node) for draft in waiting for node, gain in _ahead(draft, len(waiting))]
         chosen: dict[Draft, list[tuple[Node, float]]] = {}
-        for gain, draft, node in sorted(wishes, key=lambda wish: -wish[0])[: max(_AHEAD_ROWS, len(waiting))]:
+        for gain, draft, node in sorted(picks, key=lambda pick: -pick[0])[: max(_AHEAD_ROWS, len(waiting))]:
             chosen.setdefault(draft, []).append((node, gain))
         readings = (
             self._node_readings(chosen)
-            or [_text_reading(draft, _AHEAD_TEXT_ROWS) for draft in self._drafts.values() if draft.unread][:1]
+            or [_prefill_input(draft, _AHEAD_CHUNK) for draft in self._drafts.values() if draft.unread][:1]
         )
         if readings:
             self._read(readings)
         return bool(readings)
 
-    def _take(self, asks: Sequence[Ask]) -> tuple[list[Draft], dict[str, str]]:
-        """Brings each request's tokens up to date, and finds room for them."""
+    def _update_requests(self, asks: Sequence[Ask]) -> tuple[list[Draft], dict[str, str]]:
+        """Appends each request's new tokens and allocates KV blocks. Also returns any fallbacks."""
         now, moves, drafts, fallbacks = time.monotonic(), [], [], {}
         last = self._vocab_size - 1
         for ask in asks:
-            # The target may have a few special tokens more. Any stand-in will do for a guess.
+            # The target may have a few more special tokens. Replacing them can only affect acceptance.
             if ask.tokens and max(ask.tokens) > last:
                 ask = replace(ask, tokens=tuple(min(token, last) for token in ask.tokens))
             draft = self._drafts.get(ask.id)
@@ -169,7 +170,7 @@ class Drafter(Proposer):
         return True
 
     def _admit(self, draft: Draft) -> bool:
-        """Recurrent layers have room for only so many requests, however short."""
+        """Allocates a new request's blocks. Recurrent layers also limit the number of requests."""
         recurrent = self._decoder.cache.recurrent
         if (
             recurrent
@@ -199,26 +200,26 @@ class Drafter(Proposer):
         return (chains or self._decoder.sampler.asynchronous) and not any(draft.guide for draft in drafts)
 
     def _read(self, readings: Sequence[Reading], foreseeing: bool = False) -> list[int]:
-        """One pass, or if `foreseeing` as many as should pay, with one wait. Returns each one's rows."""
+        """Runs one pass, or with `async_draft` all passes that should pay. Returns each pass's row count."""
         guesses, rows = Guesses(self._decoder.sampler), list[int]()
         pass_price = sum(draft.budget.step_price for draft, _, _ in readings)
         while readings:
             logits = self._forward(readings, guesses.tokens)
             nodes = [(draft, node) for draft, _, own in readings for node in own]
             free = [row for row, (_, node) in enumerate(nodes) if node.guesses is None]
-            if len(free) < len(nodes):  # a grammar has forced what follows the others
+            if len(free) < len(nodes):  # A grammar has already forced the other nodes' children.
                 nodes, logits = [nodes[row] for row in free], logits[free]
             guesses.add(nodes, logits)
             if not rows:
                 self._advance(readings)
             rows.append(sum(len(span.tokens) for _, span, _ in readings))
-            readings = self._unseen_readings(readings, guesses, pass_price) if foreseeing else []
+            readings = self._async_inputs(readings, guesses, pass_price) if foreseeing else []
         guesses.settle()
         return rows
 
-    def _unseen_readings(self, last: Sequence[Reading], guesses: Guesses, price: float) -> list[Reading]:
-        """The next pass, if a fixed depth needs it or the whole batch's gain repays it."""
-        wishes = {
+    def _async_inputs(self, last: Sequence[Reading], guesses: Guesses, price: float) -> list[Reading]:
+        """The inputs of the next queued pass, if a fixed depth needs it or the batch's gain repays it."""
+        picks = {
             draft: own
             for draft, _, nodes in last
             if (
@@ -227,17 +228,17 @@ class Drafter(Proposer):
                 )
             )
         }
-        optional = all(draft.budget.prices for draft in wishes)
-        if optional and sum(wish[0] for own in wishes.values() for wish in own) <= price:
+        optional = all(draft.budget.prices for draft in picks)
+        if optional and sum(pick[0] for own in picks.values() for pick in own) <= price:
             return []
         wanted = (
             (draft, [guesses.stand_in(parent, rank, chance) for _, chance, parent, rank in own])
-            for draft, own in wishes.items()
+            for draft, own in picks.items()
         )
         return [(draft, span, nodes) for draft, nodes in wanted if (span := draft.node_span(nodes))]
 
-    def _share_out(self, rows: Sequence[int], seconds: float) -> list[tuple[int, float]]:
-        """Passes that were waited for together are taken to compare as they did at start."""
+    def _split_time(self, rows: Sequence[int], seconds: float) -> list[tuple[int, float]]:
+        """Splits the time of passes that were awaited together, in proportion to their profiled costs."""
         costs = list(map(self._costs, rows))
         return [(own, seconds * cost / sum(costs)) for own, cost in zip(rows, costs, strict=True)]
 
@@ -246,31 +247,31 @@ class Drafter(Proposer):
             self._pool.advance(draft.table, draft.tokens, min(span.end, span.trunk))
 
     def _unreadable(self, readings: Sequence[Reading]) -> list[Draft]:
-        """Gathers what these readings need besides tokens. Returns the drafts that must go without."""
+        """A hook for heads to fetch hidden states. Returns the requests whose states are unavailable."""
         return []
 
     def _forward(self, readings: Sequence[Reading], guessed: torch.Tensor | None) -> torch.Tensor:
         return self._decoder.forward([span for _, span, _ in readings], guessed)
 
     def _rehearse(self, span: Span) -> torch.Tensor:
-        """A pass like a real one, to be timed."""
+        """Runs a pass like a real one, for profiling."""
         return self._decoder.forward([span])
 
 
-def _text_reading(draft: Draft, rows: int) -> Reading:
+def _prefill_input(draft: Draft, rows: int) -> Reading:
     span = draft.text_span(rows)
     return draft, span, [draft.root] * span.wanted
 
 
 def _ahead(draft: Draft, sharing: int) -> list[tuple[Node, float]]:
-    """Nodes to read while the target works, each with the tokens that reading it may bring."""
+    """Nodes to expand while the target verifies, each with its expected gain in accepted tokens."""
     assert draft.verifying is not None
     verified = growth.graft(draft.root, draft.verifying)
-    wishes = [(node, 1.0) for node in verified if node.guesses is None]
-    # Time is free now, but the next proposal should find nothing left that is worth a pass.
+    picks = [(node, 1.0) for node in verified if node.guesses is None]
+    # Passes are cheaper now, so the next proposal should find nothing left that is worth a pass.
     budget = replace(draft.budget, step_price=draft.budget.step_price / 2)
     for ending, chance in growth.likely_endings(
         draft.root, verified, budget.trust, max(2, _AHEAD_ENDINGS // sharing)
     ):
-        wishes += [(node, chance * (0.5 + gain)) for node, gain in growth.frontier(ending, budget)]
-    return wishes
+        picks += [(node, chance * (0.5 + gain)) for node, gain in growth.frontier(ending, budget)]
+    return picks

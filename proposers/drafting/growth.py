@@ -1,45 +1,36 @@
-"""Which guesses to follow further, and which to offer. No torch."""
+"""Decides which nodes of a draft tree to expand, and which to propose, by gain against cost. No torch."""
 
 from collections.abc import Iterator, Sequence
 from heapq import heappop, heappush, nlargest
 from typing import Any
 
+from msgspec import Struct
+
 from engine.messages import Budget
 from engine.tree import ROOT, Tree
 
-# What a node's first child turns out to be worth, each about as often as the others, as a share
-# of the node's own chance. A sure child is worth more than itself, since it leads to others.
+# These are three equally likely values of a node's first child, as shares of the node's own chance.
+# A near-certain child is worth more than 1, since it leads to further nodes.
 _CHILD_WORTHS = (1.15, 0.9, 0.5)
-_RUNNERS_UP = 4  # offered beyond those that pay: the controller knows better and may take them
-_RUNNER_UP_SHARE = 0.25  # of its price, which a runner-up's chance must reach
-_CERTAIN = 0.995  # however great the trust, siblings' chances sum to no more
+_RUNNERS_UP = 4  # This many unprofitable nodes are proposed too, since the controller may value them higher.
+_RUNNER_UP_SHARE = 0.25  # A runner-up's chance must reach this share of the first node's price.
+_CERTAIN = 0.995  # The chances of siblings never sum to more than this.
 _WIDEST_LEVEL = 8
 
 
-class Node:
-    """Its guesses become nodes of their own only when something needs them."""
+class Node(Struct, eq=False):
+    """A token in a draft tree. Its candidates become child nodes only when something needs them."""
 
-    __slots__ = (
-        "chance",
-        "children",
-        "confidences",
-        "depth",
-        "guesses",
-        "parent",
-        "rank",
-        "slot",
-        "state",
-        "token",
-    )
-
-    def __init__(self, token: int, parent: "Node | None" = None, rank: int = 0) -> None:
-        self.token, self.parent, self.rank = token, parent, rank
-        self.guesses: list[int] | None = None  # likeliest first; None until the model's are known
-        self.confidences: list[float] = []
-        self.children: dict[int, Node] = {}  # by rank
-        self.chance, self.depth = 1.0, 0  # of acceptance, and below the root, as last ranked
-        self.slot = ROOT  # past the trunk
-        self.state: Any = None  # what a head made of this node, which it reads its children with
+    token: int
+    parent: "Node | None" = None
+    rank: int = 0  # among its parent's candidates
+    guesses: list[int] | None = None  # the top-k next tokens, or None until the node is expanded
+    confidences: list[float] = []
+    children: dict[int, "Node"] = {}  # by rank
+    chance: float = 1.0  # the chance of acceptance, as last ranked
+    depth: int = 0
+    slot: int = ROOT  # its last KV slot, counted from the end of the committed tokens
+    state: Any = None  # a head's hidden state at this node, which is its children's input
 
     def at(self, rank: int) -> "Node":
         child = self.children.get(rank)
@@ -52,7 +43,7 @@ class Node:
         return self.at(self.guesses.index(token)) if self.guesses and token in self.guesses else None
 
     def odds(self, trust: float) -> Iterator[tuple["Node", float]]:
-        """Each child's chance if this node is accepted."""
+        """Yields each child with its chance of acceptance, given that this node is accepted."""
         left = _CERTAIN
         for rank, confidence in enumerate(self.confidences):
             chance = min(left, confidence * trust)
@@ -68,65 +59,65 @@ class Node:
         return tokens[::-1]
 
 
-Ranked = tuple[float, Node, int, int]  # a guess's chance, parent and rank, and its parent's place in the list
+Ranked = tuple[float, Node, int, int]  # a candidate's chance, parent, rank, and its parent's list index
 
 
-def _paying(root: Node, budget: Budget, extra: int = 0) -> list[Ranked]:
-    """The guesses that repay their rows, likeliest first. Each is queued once the one before it is out."""
+def _profitable(root: Node, budget: Budget, extra: int = 0) -> list[Ranked]:
+    """The candidates whose chance exceeds their price, best first, and up to `extra` runners-up."""
     root.chance, root.depth = 1.0, 0
     prices, trust, branching, deepest = budget.prices, budget.trust, budget.branching, budget.depth
     ranked: list[Ranked] = []
     if not (root.confidences and deepest):
         return ranked
     own = min(_CERTAIN, root.confidences[0] * trust)
-    # No two entries have the same place and rank, so nodes are never compared.
+    # No two entries have the same parent index and rank, so nodes are never compared.
     heap = [(-own, ROOT, 0, root, _CERTAIN - own)]
     while heap:
-        negated, above, rank, parent, left = heappop(heap)
-        place = len(ranked)
-        if prices and (place >= len(prices) or -negated <= prices[place]):
+        negated, parent_index, rank, parent, left = heappop(heap)
+        index = len(ranked)
+        if prices and (index >= len(prices) or -negated <= prices[index]):
             extra -= 1
-            if extra < 0 or (place and -negated < _RUNNER_UP_SHARE * prices[0]):
+            if extra < 0 or (index and -negated < _RUNNER_UP_SHARE * prices[0]):
                 break
-        ranked.append((-negated, parent, rank, above))
+        ranked.append((-negated, parent, rank, parent_index))
         if node := parent.children.get(rank):
             node.chance, node.depth = -negated, parent.depth + 1
             if node.confidences and node.depth < deepest:
                 own = node.confidences[0] * trust
                 own = own if own < _CERTAIN else _CERTAIN
-                heappush(heap, (negated * own, place, 0, node, _CERTAIN - own))
+                heappush(heap, (negated * own, index, 0, node, _CERTAIN - own))
         if branching and rank + 1 < len(parent.confidences):
             own = parent.confidences[rank + 1] * trust
             own = own if own < left else left
-            heappush(heap, (-parent.chance * own, above, rank + 1, parent, left - own))
+            heappush(heap, (-parent.chance * own, parent_index, rank + 1, parent, left - own))
     return ranked
 
 
 def frontier(root: Node, budget: Budget) -> list[tuple[Node, float]]:
-    """The unread nodes that one more pass would repay, with the tokens expected from each."""
+    """The unexpanded nodes that repay one more pass, each with its expected gain in accepted tokens."""
     if root.guesses is None:
         root.chance, root.depth = 1.0, 0
         return [(root, 1.0)] if budget.depth else []
     nodes = []
-    for chance, parent, rank, _ in _paying(root, budget):
+    for chance, parent, rank, _ in _profitable(root, budget):
         nodes.append(node := parent.at(rank))
         node.chance, node.depth = chance, parent.depth + 1
     unread = [(node, node.chance) for node in nodes if node.guesses is None and node.depth < budget.depth]
     if not budget.prices or not unread:
         return unread
-    # A new node either buys one more row or takes the row of the weakest.
-    bar = min((nodes[-1].chance, *budget.prices[len(nodes) : len(nodes) + 1]))
-    gains = [(node, _expected_gain(chance * min(1.0, budget.trust), bar)) for node, chance in unread]
+    # A new node either adds a row to the verify pass or displaces the weakest node.
+    threshold = min((nodes[-1].chance, *budget.prices[len(nodes) : len(nodes) + 1]))
+    gains = [(node, _expected_gain(chance * min(1.0, budget.trust), threshold)) for node, chance in unread]
     gains = [(node, gain) for node, gain in gains if gain > budget.step_price / 8]
     return gains if sum(gain for _, gain in gains) > budget.step_price else []
 
 
-def _expected_gain(chance: float, bar: float) -> float:
-    return sum(max(0.0, chance * c - bar) for c in _CHILD_WORTHS) / len(_CHILD_WORTHS)
+def _expected_gain(chance: float, threshold: float) -> float:
+    return sum(max(0.0, chance * c - threshold) for c in _CHILD_WORTHS) / len(_CHILD_WORTHS)
 
 
 class RankOdds:
-    """How often a drafter's second, third and fourth guesses are right where its first is wrong."""
+    """Tracks how often a drafter's second, third and fourth choices are right when its first is wrong."""
 
     def __init__(self) -> None:
         self._hits, self._misses = [8.0, 3.0, 2.0], 20.0
@@ -144,52 +135,52 @@ class RankOdds:
             node = node.children.get(0)
 
     def of(self, budget: Budget) -> list[float]:
-        """By rank, the chance of a guess that has not been seen."""
+        """The chance of acceptance by rank, for candidates whose confidences are still on the device."""
         missed, (second, third, fourth) = (1 - budget.rate) / self._misses, self._hits
         return [budget.rate, missed * second, missed * third, missed * fourth][: 4 if budget.branching else 1]
 
 
-Wish = tuple[float, float, Node, int]  # the tokens expected from reading a guess, its chance, parent and rank
+Wish = tuple[float, float, Node, int]  # a candidate's expected gain, chance, parent and rank
 
 
-def unseen_frontier(read: Sequence[Node], budget: Budget, odds: Sequence[float], held: int) -> list[Wish]:
-    """`frontier` for guesses that are still on the device, judged by their rank alone.
+def unseen_frontier(expanded: Sequence[Node], budget: Budget, odds: Sequence[float], held: int) -> list[Wish]:
+    """Like `frontier`, for candidates that are still on the device and so are judged by rank alone.
 
-    `read` are the nodes of the last pass, and `held` is how many the tree has.
+    `expanded` are the nodes of the last pass, and `held` is the number of nodes in the tree.
     """
     if not budget.prices:
-        return [(1.0, 1.0, node, 0) for node in read if node.depth + 1 < budget.depth]
+        return [(1.0, 1.0, node, 0) for node in expanded if node.depth + 1 < budget.depth]
     if held + 1 >= len(budget.prices):
         return []
-    wishes, bar, least = [], budget.prices[held + 1], budget.step_price / 16
-    for node in read:
+    picks, threshold, least = [], budget.prices[held + 1], budget.step_price / 16
+    for node in expanded:
         for rank, own in enumerate(odds if node.depth + 1 < budget.depth else ()):
             chance, gain = node.chance * own, 0.0
             for each in odds:
-                if chance * each > bar:
-                    gain += chance * each - bar
+                if chance * each > threshold:
+                    gain += chance * each - threshold
             if gain <= least:
                 break
-            wishes.append((gain, chance, node, rank))
-    if len(wishes) > _WIDEST_LEVEL:
-        wishes = nlargest(_WIDEST_LEVEL, wishes, key=lambda wish: wish[0])
-    return wishes
+            picks.append((gain, chance, node, rank))
+    if len(picks) > _WIDEST_LEVEL:
+        picks = nlargest(_WIDEST_LEVEL, picks, key=lambda pick: pick[0])
+    return picks
 
 
 def offer(root: Node, budget: Budget) -> Tree:
     tokens, parents, confidences = [], [], []
-    for _, parent, rank, above in _paying(root, budget, _RUNNERS_UP):
+    for _, parent, rank, parent_index in _profitable(root, budget, _RUNNERS_UP):
         assert parent.guesses
         tokens.append(parent.guesses[rank])
-        parents.append(above)
+        parents.append(parent_index)
         confidences.append(parent.confidences[rank])
     return Tree(tuple(tokens), tuple(parents), tuple(confidences))
 
 
 def graft(root: Node, tree: Tree) -> list[Node]:
-    """The nodes of a tree that is being verified, as far as their parents have been read.
+    """Maps a tree that is being verified onto this drafter's nodes, as far as their parents are expanded.
 
-    Guesses of other proposers are added. Unread nodes of this drafter's own have no guesses yet.
+    Tokens from other proposers are added as candidates.
     """
     nodes: list[Node | None] = []
     for token, index in zip(tree.tokens, tree.parents, strict=True):
@@ -205,7 +196,7 @@ def graft(root: Node, tree: Tree) -> list[Node]:
 
 
 def likely_endings(root: Node, verified: list[Node], trust: float, most: int) -> list[tuple[Node, float]]:
-    """The likeliest verdicts, each as the node of its bonus token, with its chance."""
+    """The most likely verdicts, each as the node of its bonus token, with its chance."""
     chances = {root: 1.0}
     for node in (root, *verified):
         chances |= {child: chances[node] * chance for child, chance in node.odds(trust)}

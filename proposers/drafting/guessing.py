@@ -1,4 +1,4 @@
-"""From a model's logits to a node's children, by the rule that the target samples by."""
+"""Turns a draft's logits into each node's top-k candidates, with the target's sampling rule and noise."""
 
 from collections.abc import Sequence
 from concurrent.futures import wait
@@ -16,13 +16,13 @@ from proposers.drafting import growth
 from proposers.drafting.growth import Node
 
 _CHILDREN = 8
-# A draft's first guess is the target's more often than its own softmax says.
+# A draft's top token matches the target's more often than its own softmax says.
 _CONFIDENCE_TEMPERATURE = 0.8
-_COMPILE_SECONDS = 0.02  # past which guessing starts without the grammar
+_COMPILE_SECONDS = 0.02  # Drafting starts without a grammar that takes longer than this to compile.
 
 
 class Text:
-    """A request's committed tokens, and the guesses below the last one."""
+    """A request's committed tokens, sampling parameters and grammar, and the root of its draft tree."""
 
     def __init__(self, ask: Ask, grammars: Grammars | None) -> None:
         self.id, self.sampling, self.prompt_length = ask.id, ask.sampling, ask.prompt_length
@@ -32,7 +32,7 @@ class Text:
         self._compiling = None
         self._guide: Guide | None = None
         if grammars and ask.sampling.grammar:
-            begun = grammars.is_compiling(ask.sampling.grammar)  # by another choice, which has waited
+            begun = grammars.is_compiling(ask.sampling.grammar)  # If so, another choice has already waited.
             self._compiling = grammars.compiled(ask.sampling.grammar)
             wait([self._compiling], 0 if begun else _COMPILE_SECONDS)
 
@@ -50,19 +50,19 @@ class Text:
 
 
 class Guesses:
-    """What a model guesses below the nodes that it reads. They stay on its device until `settle`."""
+    """Collects the top-k candidates of expanded nodes, which stay on the device until `synchronize`."""
 
     def __init__(self, sampler: Sampler) -> None:
-        self.tokens: torch.Tensor | None = None  # all of them so far, row after row
+        self.tokens: torch.Tensor | None = None  # every candidate so far, [nodes * k]
         self._sampler = sampler
         self._rows: dict[Node, int] = {}
         self._scores: list[torch.Tensor] = []
 
     def add(self, nodes: Sequence[tuple[Text, Node]], logits: torch.Tensor) -> None:
-        """Each node has one row of the logits."""
+        """Picks the candidates of `nodes` from `logits`, [nodes, vocab]."""
         if not nodes:
             return
-        places = [text.place(node) for text, node in nodes]
+        places = [request.place(node) for request, node in nodes]
         tokens, scores = self._sampler.best(logits, places, _CHILDREN, self.tokens)
         self.tokens = tokens.flatten() if self.tokens is None else torch.cat([self.tokens, tokens.flatten()])
         self._scores.append(scores)
@@ -70,13 +70,13 @@ class Guesses:
             self._rows[node] = len(self._rows)
 
     def stand_in(self, parent: Node, rank: int, chance: float) -> Node:
-        """A child that the next pass can read before the host knows its token."""
+        """A child whose token is the complement of an index into `tokens`, for the device to look up."""
         node = parent.children[rank] = Node(~(self._rows[parent] * _CHILDREN + rank), parent, rank)
         node.chance, node.depth = chance, parent.depth + 1
         return node
 
     def settle(self) -> None:
-        """Waits for the device. Every node then has its guesses, and every stand-in its token."""
+        """Waits for the device, then gives every node its candidates and every placeholder its token."""
         if self.tokens is None:
             return
         tokens, *scores = self._sampler.fetch([self.tokens, *self._scores])
@@ -88,31 +88,29 @@ class Guesses:
 
 
 def _confidences(scores: NDArray[np.float32]) -> NDArray[np.float32]:
-    """A softmax over each row's best scores. One that is not finite gets none."""
+    """A softmax over each row's top-k scores. A score that is not finite gets no confidence."""
     with np.errstate(invalid="ignore"):
         weights = np.exp((scores - scores[:, :1]) / _CONFIDENCE_TEMPERATURE)
         confidences: NDArray[np.float32] = np.fmax(weights / weights.sum(1, keepdims=True), 0)
     return confidences
 
 
-def guess_by_depth(texts: Sequence[Text], logits: torch.Tensor, sampler: Sampler) -> None:
-    """Grows whole trees from [texts, depth, vocab] logits, which do not depend on the path."""
+def guess_by_depth(requests: Sequence[Text], logits: torch.Tensor, sampler: Sampler) -> None:
+    """Grows whole trees from [requests, depth, vocab] logits, which do not depend on the path."""
     depth = logits.shape[1]
-    for text in texts:
-        text.budget = replace(text.budget, depth=min(text.budget.depth, depth), step_price=0.0)
-    if any(text.guide for text in texts):  # a mask does depend on it, and is made on the host
-        first = {text: index * depth for index, text in enumerate(texts)}
-        while nodes := [
-            (text, node) for text in texts for node, _ in growth.frontier(text.root, text.budget)
-        ]:
+    for request in requests:
+        request.budget = replace(request.budget, depth=min(request.budget.depth, depth), step_price=0.0)
+    if any(request.guide for request in requests):  # A grammar's mask does depend on the path.
+        first = {request: index * depth for index, request in enumerate(requests)}
+        while nodes := [(r, node) for r in requests for node, _ in growth.frontier(r.root, r.budget)]:
             guesses = Guesses(sampler)
-            guesses.add(nodes, logits.flatten(0, 1)[[first[text] + node.depth for text, node in nodes]])
+            guesses.add(nodes, logits.flatten(0, 1)[[first[r] + node.depth for r, node in nodes]])
             guesses.settle()
         return
-    places = [Place(t.sampling, t.text, t.prompt_length, skipped=n) for t in texts for n in range(depth)]
+    places = [Place(r.sampling, r.text, r.prompt_length, skipped=n) for r in requests for n in range(depth)]
     tokens, scores = sampler.fetch(sampler.best(logits.flatten(0, 1), places, _CHILDREN))
     levels = list(zip(tokens.tolist(), _confidences(scores).tolist(), strict=True))
-    for index, text in enumerate(texts):
-        while unread := growth.frontier(text.root, text.budget):
+    for index, request in enumerate(requests):
+        while unread := growth.frontier(request.root, request.budget):
             for node, _ in unread:
                 node.guesses, node.confidences = levels[index * depth + node.depth]

@@ -1,4 +1,4 @@
-"""A DFlash head. Every layer takes the keys and values of the context from the target's states."""
+"""The DFlash model. Every layer computes the context's keys and values from the target's hidden states."""
 
 import pickle
 from collections.abc import Sequence
@@ -21,6 +21,8 @@ _MASK_FILE = "mask_embedding.pt"
 
 
 class DFlashHead:
+    """Drafts a whole block in one pass, from the last token followed by mask tokens."""
+
     def __init__(self, spec: DraftSpec, runtime: Runtime) -> None:
         settings, causal = spec.settings, spec.settings["causal"]
         mixed = len(set(causal)) > 1
@@ -28,8 +30,8 @@ class DFlashHead:
         own, target = open_head(loader, spec.model), open_target(loader, spec.target)
         self.block_size: int = settings["block_size"]
         self._mask: int = settings["mask"]
-        self._guessed = self.block_size - (not settings["from_anchor"])
-        self._fuse = own.linear("fc", spec.model.width, len(spec.taps) * spec.target.width)
+        self._depth = self.block_size - (not settings["from_anchor"])
+        self._fc = own.linear("fc", spec.model.width, len(spec.taps) * spec.target.width)
         self._norm = own.norm("hidden_norm")
         self._vocabulary = Vocabulary.load(own, target, settings["reduced"], settings["logit_scale"])
         table = embedding(own, target, "embed_tokens.weight", self._mask + 1)
@@ -37,34 +39,35 @@ class DFlashHead:
             table[self._mask] = learned
         layers = [own.layer(f"layers.{index}", index) for index in range(spec.model.layer_count)]
         self.decoder = loader.decoder(Weights(table, layers, own.norm("norm"), self._vocabulary.head))
-        # A pass is causal or not as a whole, so each run of like layers is a pass of its own.
+        # A pass is causal or not as a whole, so each run of layers of one kind is a separate pass.
         self._stages = [
             (kind, _stage(self.decoder, [layer for _, layer in run], runtime) if mixed else self.decoder)
             for kind, run in groupby(zip(causal, layers, strict=True), lambda pair: pair[0])
         ]
 
     def remember(self, spans: Sequence[Span], states: torch.Tensor) -> None:
-        self.decoder.remember(self._norm(self._fuse(states)), spans)
+        self.decoder.remember(self._norm(self._fc(states)), spans)
 
-    def forward(self, texts: Sequence[tuple[int, Sequence[int], int]]) -> torch.Tensor:
+    def forward(self, requests: Sequence[tuple[int, Sequence[int], int]]) -> torch.Tensor:
+        """Takes each request's last token, KV blocks and context length. Returns [requests, depth, vocab]."""
         size, x = self.block_size, None
         for causal, stage in self._stages:
-            wanted = self._guessed if stage is self._stages[-1][1] else 0
+            wanted = self._depth if stage is self._stages[-1][1] else 0
             spans = [
                 Span([last, *[self._mask] * (size - 1)], blocks, start, start + size, (), wanted, causal)
-                for last, blocks, start in texts
+                for last, blocks, start in requests
             ]
             result = stage.run(self.decoder.embed(spans) if x is None else x, spans)
             x = result.stream
-        return self._vocabulary.widen(result.logits).reshape(len(texts), self._guessed, -1)
+        return self._vocabulary.widen(result.logits).reshape(len(requests), self._depth, -1)
 
 
 def _stage(whole: Decoder, layers: list[Layer], runtime: Runtime) -> Decoder:
-    """Some of a decoder's layers, on its cache."""
+    """A decoder that runs only `layers`, and shares the KV cache of `whole`."""
     parts = whole.spec, replace(whole.weights, layers=layers), whole.cache, whole.shard
     if whole.device.type != "cuda":
         return Decoder(*parts)
-    from engine.cuda.decoder import cuda_decoder  # it needs Triton
+    from engine.cuda.decoder import cuda_decoder  # This import needs Triton.
 
     return cuda_decoder(*parts, runtime)
 

@@ -1,4 +1,4 @@
-"""Drafters whose models read the target's states, which they fetch for the rows that they lack."""
+"""The drafters that run heads. They fetch the target's hidden states for tokens not yet in their cache."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -15,6 +15,7 @@ from proposers.drafting.draft import Draft
 from proposers.drafting.drafter import Drafter, Reading
 from proposers.drafting.growth import Node
 from proposers.drafting.guessing import guess_by_depth
+from proposers.heads.dflash import DFlashHead
 
 
 def fetch(
@@ -29,77 +30,67 @@ def fetch(
 
 
 class RecurrentHead(Protocol):
-    """Reads a token with a state, and gives logits and a state of its own to read the next with."""
+    """A head such as EAGLE-3 or MTP: a token and a hidden state give logits and the next hidden state."""
 
     decoder: Decoder
 
     def absorb(self, states: torch.Tensor) -> torch.Tensor:
-        """The target's [rows, taps * width] as the head's own states."""
+        """Maps the target's [rows, aux_layers * width] to the head's own [rows, width]."""
 
     def forward(
         self, spans: Sequence[Span], embedded: torch.Tensor, states: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Logits and states of the wanted rows."""
-
-
-class BlockHead(Protocol):
-    """Keeps the target's states as keys and values, and guesses a whole block from them at once."""
-
-    decoder: Decoder
-    block_size: int
-
-    def remember(self, spans: Sequence[Span], states: torch.Tensor) -> None: ...
-
-    def forward(self, texts: Sequence[tuple[int, Sequence[int], int]]) -> torch.Tensor:
-        """[texts, block_size - 1, vocab], from each one's last token, blocks and remembered rows."""
+        """Returns the logits and hidden states of the rows that need logits."""
 
 
 class _HeadDrafter(Drafter):
     _is_head = True
 
     def __init__(self, decoder: Decoder, spec: DraftSpec, runtime: Runtime) -> None:
-        self._taps, self._width = spec.taps, len(spec.taps) * spec.target.width
+        self._aux_layers, self._width = spec.taps, len(spec.taps) * spec.target.width
         self._fetched: dict[str, torch.Tensor] = {}
         super().__init__(decoder, runtime)
 
     def _unreadable(self, readings: Sequence[Reading]) -> list[Draft]:
         positions = {draft.id: range(span.start, span.end) for draft, span, _ in readings}
-        self._fetched = fetch(self, positions, self._taps, self._decoder.device, self._decoder.dtype)
+        self._fetched = fetch(self, positions, self._aux_layers, self._decoder.device, self._decoder.dtype)
         return [draft for draft, _, _ in readings if draft.id not in self._fetched]
 
-    def _blank(self, span: Span) -> torch.Tensor:
-        return torch.zeros(
-            len(span.tokens), self._width, dtype=self._decoder.dtype, device=self._decoder.device
-        )
+    def _zeros(self, span: Span) -> torch.Tensor:
+        decoder = self._decoder
+        return torch.zeros(len(span.tokens), self._width, dtype=decoder.dtype, device=decoder.device)
 
 
 class RecurrentDrafter(_HeadDrafter):
+    """Drafts level by level, and feeds each node the hidden state that the head gave its parent."""
+
     def __init__(self, head: RecurrentHead, spec: DraftSpec, runtime: Runtime) -> None:
         self._head = head
         super().__init__(head.decoder, spec, runtime)
 
     def _forward(self, readings: Sequence[Reading], guessed: torch.Tensor | None) -> torch.Tensor:
-        inputs = [
+        hidden = [
             self._head.absorb(self._fetched.pop(draft.id))
             if span.start < span.trunk
             else torch.stack([node.parent.state for node in nodes if node.parent])
             for draft, span, nodes in readings
         ]
         spans = [span for _, span, _ in readings]
-        logits, states = self._head.forward(spans, self._decoder.embed(spans, guessed), torch.cat(inputs))
+        logits, states = self._head.forward(spans, self._decoder.embed(spans, guessed), torch.cat(hidden))
         for node, state in zip((node for _, _, own in readings for node in own), states, strict=True):
             node.state = state
         return logits
 
     @torch.inference_mode()
     def _rehearse(self, span: Span) -> torch.Tensor:
-        return self._head.forward([span], self._decoder.embed([span]), self._head.absorb(self._blank(span)))[
-            0
-        ]
+        states = self._head.absorb(self._zeros(span))
+        return self._head.forward([span], self._decoder.embed([span]), states)[0]
 
 
 class BlockDrafter(_HeadDrafter):
-    def __init__(self, head: BlockHead, spec: DraftSpec, runtime: Runtime) -> None:
+    """Caches the target's hidden states as KV, and drafts every level of the tree in one pass."""
+
+    def __init__(self, head: DFlashHead, spec: DraftSpec, runtime: Runtime) -> None:
         self._head = head
         super().__init__(head.decoder, spec, runtime)
         self.info = replace(self.info, one_pass=True)
@@ -121,5 +112,5 @@ class BlockDrafter(_HeadDrafter):
 
     @torch.inference_mode()
     def _rehearse(self, span: Span) -> torch.Tensor:
-        self._head.remember([span], self._blank(span))
+        self._head.remember([span], self._zeros(span))
         return self._head.forward([(0, range(self._decoder.cache.blocks), 0)])[0]

@@ -1,4 +1,4 @@
-"""An EAGLE-3 head: its first attention sees a token's embedding beside a state."""
+"""The EAGLE-3 model."""
 
 from collections.abc import Sequence
 
@@ -15,13 +15,15 @@ from proposers.heads.vocabulary import Vocabulary, embedding
 
 
 class Eagle3Head:
+    """A small decoder whose first attention takes a token's embedding joined with a hidden state."""
+
     def __init__(self, spec: DraftSpec, runtime: Runtime) -> None:
-        loader, settings, taps = Loader(spec.model, runtime), spec.settings, len(spec.taps)
+        loader, settings, count = Loader(spec.model, runtime), spec.settings, len(spec.taps)
         own, target = open_head(loader, spec.model, ("pytorch_model.bin",)), open_target(loader, spec.target)
         self._settings, width, read = settings, spec.model.width, spec.target.width
-        self._fuse = own.linear("fc", width, taps * read)
-        self._joint_norm = own.norm("input_norm", taps * read) if settings["norm_before_fc"] else None
-        self._tap_norms = [own.norm(f"fc_norm.{i}", read) for i in range(taps if settings["fc_norm"] else 0)]
+        self._fc = own.linear("fc", width, count * read)
+        self._joint_norm = own.norm("input_norm", count * read) if settings["norm_before_fc"] else None
+        self._aux_norms = [own.norm(f"fc_norm.{i}", read) for i in range(count if settings["fc_norm"] else 0)]
         first = "midlayer" if "midlayer.hidden_norm.weight" in own.checkpoint else "layers.0"
         self._state_norm = own.norm(f"{first}.hidden_norm")
         self._vocabulary = Vocabulary.load(own, target, settings["reduced"], settings["logit_scale"])
@@ -36,10 +38,10 @@ class Eagle3Head:
 
     def absorb(self, states: torch.Tensor) -> torch.Tensor:
         states = normed(states, self._joint_norm)
-        if self._tap_norms:
-            parts = states.chunk(len(self._tap_norms), dim=1)
-            states = torch.cat(list(map(normed, parts, self._tap_norms)), dim=1)
-        return self._fuse(states)
+        if self._aux_norms:
+            parts = states.chunk(len(self._aux_norms), dim=1)
+            states = torch.cat(list(map(normed, parts, self._aux_norms)), dim=1)
+        return self._fc(states)
 
     def forward(
         self, spans: Sequence[Span], embedded: torch.Tensor, states: torch.Tensor

@@ -1,4 +1,4 @@
-"""Opens a head's own weights, and those of the target that it shares."""
+"""Opens a head's checkpoint, and the target's checkpoint for the embedding and LM head that they share."""
 
 from dataclasses import replace
 
@@ -8,8 +8,8 @@ from engine.model.spec import ModelSpec
 from engine.model.weights import WeightLoader
 from proposers.heads.fp8 import Fp8Checkpoint
 
-# What targets that only vLLM runs call their embedding and their output layer.
-_ENDS = (
+# These patterns map the embedding and LM head of targets that only vLLM runs to the usual names.
+_RENAMES = (
     (r"^(backbone\.|model\.|transformer\.)?(embed|wte|(word_|tok_)?embeddings)\.", "model.embed_tokens."),
     (r"^(model\.lm_head|output|head)\.", "lm_head."),
 )
@@ -23,4 +23,4 @@ def open_head(loader: Loader, spec: ModelSpec, other_files: tuple[str, ...] = ()
 def open_target(loader: Loader, spec: ModelSpec) -> WeightLoader:
     if find_gguf(spec.name):
         return loader.open(spec)
-    return open_head(loader, replace(spec, renames=_ENDS), ("consolidated.safetensors",))
+    return open_head(loader, replace(spec, renames=_RENAMES), ("consolidated.safetensors",))

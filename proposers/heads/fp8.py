@@ -1,4 +1,4 @@
-"""Reads weights that are stored in FP8 as the numbers that they stand for."""
+"""Dequantises a head's FP8 weights as they load."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,31 +10,31 @@ from engine.errors import ConfigError
 from engine.model.checkpoint import Checkpoint, Shape
 from engine.model.config import read_config
 
-# DeepSeek's and Qwen's name, and that of compressed-tensors and ModelOpt. Both multiply the weight.
+# These multiply the weight. DeepSeek and Qwen use the first, compressed-tensors and ModelOpt the second.
 _SCALES = ("_scale_inv", "_scale")
-_PACKED = ("qweight", "weight_packed")  # what stands in place of `weight` in formats of 4 bits
+_PACKED = ("qweight", "weight_packed")  # the names that 4-bit formats use in place of `weight`
 
 
 @dataclass(frozen=True, slots=True)
-class _Scaled:
-    """Widens only the part that is asked for, since one tensor may hold all of a layer's experts."""
+class _Fp8Tensor:
+    """An FP8 tensor that dequantises only the slice asked for, since it may hold all of a layer's experts."""
 
-    numbers: Any
+    values: Any
     scales: torch.Tensor
-    scale_of: Sequence[torch.Tensor]  # for each axis, each place's index into `scales`
+    scale_of: Sequence[torch.Tensor]  # for each axis, the index into `scales` of each position
 
     def __getitem__(self, index: tuple[slice | int, ...] | slice) -> torch.Tensor:
         scales, parts = self.scales, index if isinstance(index, tuple) else (index,)
-        outer = [part for part in parts if isinstance(part, int)]  # which expert
+        outer = [part for part in parts if isinstance(part, int)]  # An integer index selects an expert.
         scales = scales[tuple(self.scale_of[axis][part] for axis, part in enumerate(outer))]
-        for axis in reversed(range(len(outer), len(self.scale_of))):  # whole rows are copied last
+        for axis in reversed(range(len(outer), len(self.scale_of))):  # Whole rows are copied last.
             wanted = self.scale_of[axis][parts[axis] if axis < len(parts) else slice(None)]
             scales = scales.index_select(axis - len(outer), wanted)
-        return scales.mul_(self.numbers[index].float())
+        return scales.mul_(self.values[index].float())
 
 
 class Fp8Checkpoint(Checkpoint):
-    """A weight may have one scale, one for each output, or one for each block of the config's size."""
+    """Reads FP8 weights with a scale per tensor, per output channel, or per block of the config's size."""
 
     def __init__(
         self, name: str, dtype: torch.dtype, others: tuple[str, ...], renames: Sequence[tuple[str, str]]
@@ -58,7 +58,7 @@ class Fp8Checkpoint(Checkpoint):
     def _cut(
         self, key: str, stored: Any, found: Any, shape: Shape, index: Any, dtype: torch.dtype
     ) -> torch.Tensor:
-        if key.endswith(_SCALES) and not shape:  # the scales' shape is what tells the formats apart
+        if key.endswith(_SCALES) and not shape:  # Scales keep their shape, which tells the formats apart.
             scales: torch.Tensor = stored[...].clone()
             return scales
         if key in self._scale_key and (kind := stored[:1].dtype).itemsize == 1:
@@ -66,10 +66,10 @@ class Fp8Checkpoint(Checkpoint):
             if not (kind.is_floating_point and scales.is_floating_point()):
                 raise self._other_format(key, f"{kind} with scales of {scales.dtype}")
             scales = scales.float().reshape(*scales.shape, *[1] * (len(found) - scales.dim()))
-            stored = _Scaled(stored, scales, self._spread(key, found, scales.shape))
+            stored = _Fp8Tensor(stored, scales, self._scale_indices(key, found, scales.shape))
         return super()._cut(key, stored, found, shape, index, dtype)
 
-    def _spread(self, key: str, sizes: Sequence[int], counts: Sequence[int]) -> list[torch.Tensor]:
+    def _scale_indices(self, key: str, sizes: Sequence[int], counts: Sequence[int]) -> list[torch.Tensor]:
         blocks = [1] * (len(sizes) - 2) + self._block
         steps = [
             size if count == 1 else 1 if count == size else block

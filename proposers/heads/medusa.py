@@ -1,4 +1,4 @@
-"""Medusa's heads. They keep no cache: a proposal needs only the state that gave the last token."""
+"""Medusa's model and proposer. They need no KV cache, only the hidden state that gave the last token."""
 
 import time
 from collections.abc import Sequence
@@ -23,6 +23,8 @@ _TIMED_ROWS = (1, 2, 4, 8)
 
 
 class MedusaHeads:
+    """Residual MLPs with an LM head each. Head i predicts the token i + 1 positions after the last token."""
+
     def __init__(self, spec: DraftSpec, runtime: Runtime) -> None:
         loader, blocks = Loader(spec.model, runtime), spec.settings["blocks"]
         own = open_head(loader, spec.model, _FILES)
@@ -46,7 +48,7 @@ class MedusaHeads:
 
     @torch.inference_mode()
     def forward(self, states: torch.Tensor, depth: int) -> torch.Tensor:
-        """[rows, at most `depth`, vocab]."""
+        """Maps hidden states [rows, width] to logits [rows, at most `depth`, vocab]."""
         levels = []
         for blocks, output in zip(self._blocks[:depth], self._outputs, strict=False):
             x = states
@@ -57,9 +59,11 @@ class MedusaHeads:
 
 
 class MedusaProposer(Proposer):
+    """Fetches each request's last hidden state, and builds its tree from one pass of the heads."""
+
     def __init__(self, heads: MedusaHeads) -> None:
         self._heads = heads
-        self._texts: dict[str, Text] = {}
+        self._requests: dict[str, Text] = {}
         timed = {rows: min(self._time(rows) for _ in range(3)) for rows in _TIMED_ROWS}
         self.info = ProposerInfo(
             heads.spec.max_model_len, max(timed), timed, reads_states=True, reads_text=False, one_pass=True
@@ -68,40 +72,38 @@ class MedusaProposer(Proposer):
     @torch.inference_mode()
     def propose(self, asks: Sequence[Ask]) -> Proposal:
         began, heads = time.perf_counter(), self._heads
-        texts = [text for ask in asks if (text := self._take(ask))]
-        last = {text.id: range(len(text.text) - 2, len(text.text) - 1) for text in texts}
+        requests = [request for ask in asks if (request := self._update_request(ask))]
+        last = {request.id: range(len(request.text) - 2, len(request.text) - 1) for request in requests}
         states = fetch(self, last, [FINAL], heads.device, heads.dtype)
-        texts, started = [text for text in texts if text.id in states], time.perf_counter()
-        if texts:
-            logits = heads.forward(
-                torch.cat([states[t.id] for t in texts]), max(t.budget.depth for t in texts)
-            )
-            guess_by_depth(texts, logits, heads.sampler)
+        requests, started = [request for request in requests if request.id in states], time.perf_counter()
+        if requests:
+            depth = max(request.budget.depth for request in requests)
+            logits = heads.forward(torch.cat([states[request.id] for request in requests]), depth)
+            guess_by_depth(requests, logits, heads.sampler)
         lost = {ask.id: DRAFT_LOST for ask in asks if ask.id not in states}
         self.release(list(lost))
-        trees, ended = {text.id: growth.offer(text.root, text.budget) for text in texts}, time.perf_counter()
-        return Proposal(
-            trees, lost, passes=((len(texts), ended - started),) if texts else (), seconds=ended - began
-        )
+        trees = {request.id: growth.offer(request.root, request.budget) for request in requests}
+        ended = time.perf_counter()
+        passes = ((len(requests), ended - started),) if requests else ()
+        return Proposal(trees, lost, passes=passes, seconds=ended - began)
 
     def release(self, ids: Sequence[str]) -> None:
         for request_id in ids:
-            self._texts.pop(request_id, None)
+            self._requests.pop(request_id, None)
 
-    def _take(self, ask: Ask) -> Text | None:
-        text = self._texts.get(ask.id)
+    def _update_request(self, ask: Ask) -> Text | None:
+        request = self._requests.get(ask.id)
         if not ask.start:
-            text = self._texts[ask.id] = Text(ask, self.grammars)
-        elif text is None or len(text.text) != ask.start:
+            request = self._requests[ask.id] = Text(ask, self.grammars)
+        elif request is None or len(request.text) != ask.start:
             return None
         else:
-            text.text += ask.tokens
-        text.root, text.budget = Node(text.text[-1]), ask.budget
-        return text
+            request.text += ask.tokens
+        request.root, request.budget = Node(request.text[-1]), ask.budget
+        return request
 
     def _time(self, rows: int) -> float:
         heads, began = self._heads, time.perf_counter()
-        heads.forward(torch.zeros(rows, heads.spec.width, dtype=heads.dtype, device=heads.device), 64)[
-            0, 0, 0
-        ].item()
+        states = torch.zeros(rows, heads.spec.width, dtype=heads.dtype, device=heads.device)
+        heads.forward(states, 64)[0, 0, 0].item()  # Reading a value waits for the device.
         return time.perf_counter() - began

@@ -1,4 +1,4 @@
-"""An MTP layer. It is run again on its own output for each further token."""
+"""The multi-token prediction (MTP) model."""
 
 from collections.abc import Sequence
 
@@ -16,6 +16,8 @@ from proposers.heads.vocabulary import Vocabulary, embedding, output_rows
 
 
 class MtpHead:
+    """One decoder layer that runs again on its own hidden state for each further draft token."""
+
     def __init__(self, spec: DraftSpec, runtime: Runtime, loader: Loader | None = None) -> None:
         loader, width = loader or Loader(spec.model, runtime), spec.model.width
         own, target = open_head(loader, spec.model), open_target(loader, spec.target)
@@ -44,7 +46,7 @@ class MtpHead:
         return states
 
     def mixed(self, embedded: torch.Tensor, states: torch.Tensor) -> torch.Tensor:
-        """What its layer reads."""
+        """The layer's input: a projection of the normalised embeddings and hidden states, [rows, width]."""
         return self._mix(torch.cat([self._norms[0](embedded), self._norms[1](states)], dim=1))
 
     def forward(

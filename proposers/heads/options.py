@@ -1,4 +1,4 @@
-"""The settings that heads have in common, and the checks that a head fits its target."""
+"""The options that all heads share, and the checks that a head fits its target."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -9,7 +9,7 @@ from engine.errors import ConfigError
 from engine.model.spec import DraftSpec, ModelSpec, Runtime
 from proposers.options import WorkerOptions
 
-_COLOCATED_CACHE_TOKENS = 65536  # on a GPU, whose free memory is for the target
+_COLOCATED_CACHE_TOKENS = 65536  # The default is fixed, since the GPU's free memory goes to the target.
 
 
 def padded_vocab_size(target: ModelSpec) -> int:
@@ -18,18 +18,20 @@ def padded_vocab_size(target: ModelSpec) -> int:
     return int(getattr(text_config(load_config(target.name)), "vocab_size", target.vocab_size))
 
 
-def output_settings(stated: Mapping[str, Any]) -> dict[str, Any]:
+def output_settings(merged: Mapping[str, Any]) -> dict[str, Any]:
     """What the config of an EAGLE-3 or DFlash head says of its output layer."""
-    reduced = stated.get("draft_vocab_size")
+    reduced = merged.get("draft_vocab_size")
     return {
-        "reduced": None if reduced == stated.get("vocab_size") else reduced,
-        "logit_scale": stated.get("logit_scale") or stated.get("output_multiplier") or 1.0,
+        "reduced": None if reduced == merged.get("vocab_size") else reduced,
+        "logit_scale": merged.get("logit_scale") or merged.get("output_multiplier") or 1.0,
     }
 
 
 class HeadOptions(WorkerOptions):
+    """The options of a head: a drafter, such as EAGLE-3 or MTP, that takes the target's hidden states."""
+
     colocate: bool = False
-    draft_ahead: Literal[False, "auto"] = False  # its next input is the target's output
+    draft_ahead: Literal[False, "auto"] = False  # A head's next input is the target's output.
 
     @property
     def colocated(self) -> bool:
@@ -65,7 +67,7 @@ class HeadOptions(WorkerOptions):
         )
 
     def check_sizes(self, target: ModelSpec, width: Any, vocab_size: Any, layers: Any = None) -> None:
-        """None is a size that the head does not state."""
+        """Raises ConfigError if a size differs from the target's. None means that the config omits it."""
         padded = padded_vocab_size(target)
         if width not in (None, target.width):
             raise self.misfit(
@@ -79,33 +81,33 @@ class HeadOptions(WorkerOptions):
             )
 
     def taps(self, target: ModelSpec, ids: Any, key: str, outputs: bool) -> list[int]:
-        """The config's `key` lists the `ids` of layers whose inputs, or `outputs`, the head reads."""
+        """Validates the layer `ids` under the config's `key`. `outputs` means their outputs, not inputs."""
         if not ids:
             raise ConfigError(f"The config of the {self.method} head {self.model!r} lacks {key}.")
         if not isinstance(ids, list) or any(type(layer) is not int for layer in ids):
             raise self.faulty(f"has {ids!r} as its {key}, which is not a list of layers")
         taps = sorted(layer + outputs for layer in ids)
-        if outside := [tap for tap in taps if not 0 <= tap <= target.layer_count]:
+        if outside := [layer for layer in taps if not 0 <= layer <= target.layer_count]:
             raise self.misfit(
                 target,
                 f"it reads the state after {outside[0]} layers, and the target has {target.layer_count}",
             )
         return taps
 
-    def refuse_variants(self, config: Mapping[str, Any], usual: Mapping[str, Any]) -> None:
-        """A variant that is run as if it were the usual kind guesses badly, and says nothing."""
-        for key, value in usual.items():
+    def refuse_variants(self, config: Mapping[str, Any], supported: Mapping[str, Any]) -> None:
+        """Refuses an unsupported variant, which would otherwise run with poor acceptance and no error."""
+        for key, value in supported.items():
             if config.get(key) not in (None, value):
                 raise self.faulty(f"sets {key} to {config[key]!r}, which is not supported")
 
 
 def _run_by_vllm(config: Mapping[str, Any]) -> tuple[str, str] | None:
     """The name and the method of a drafter that only vLLM runs, if this is the config of one."""
-    stated = {**config, **(config.get("dflash_config") or {})}
+    merged = {**config, **(config.get("dflash_config") or {})}
     names = ("architectures", "model_type", "speculators_model_type", "projector_type")
-    said = " ".join(str(stated.get(key)) for key in names).lower()
+    said = " ".join(str(merged.get(key)) for key in names).lower()
     if "dspark" in said:
         return "a DSpark head", "dspark"
-    if "dflash2" in said or stated.get("selector_rank"):
+    if "dflash2" in said or merged.get("selector_rank"):
         return "a DFlash 2 head", "dflash"
     return ("Gemma 4's assistant", "mtp") if re.search(r"gemma4\w*assistant", said) else None

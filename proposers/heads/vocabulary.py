@@ -1,4 +1,4 @@
-"""A head's two ends: the embedding, and an output layer that may know only some of the tokens."""
+"""Loads a head's embedding and LM head, from its own checkpoint or else from the target's."""
 
 import math
 from dataclasses import replace
@@ -12,16 +12,18 @@ from engine.model.weights import WeightLoader
 
 
 class Vocabulary:
+    """A head's output layer, which may cover only a reduced draft vocabulary."""
+
     def __init__(
         self, rows: Matrix, tokens: torch.Tensor | None, weights: WeightLoader, scale: float = 1.0
     ) -> None:
-        """`rows` are the output layer's, for `tokens`, or for every token. `scale` is the logits'."""
+        """`rows` are the weights for `tokens`, or for all tokens if None. `scale` multiplies the logits."""
         self._size, self._scale, self._cap = weights.spec.vocab_size, scale, weights.spec.logit_cap
         self._tokens = None
         if tokens is not None:
             if not len(tokens) or int(tokens.min()) < 0:
                 raise ConfigError(f"The reduced vocabulary of {weights.spec.name!r} is not valid.")
-            known = tokens < self._size  # the rest are padding
+            known = tokens < self._size  # Larger ids are padding.
             rows, self._tokens = rows[known], tokens[known].to(weights.device)
         self.head: Linear = weights.format.convert(rows, None)
 
@@ -29,7 +31,7 @@ class Vocabulary:
     def load(
         cls, own: WeightLoader, target: WeightLoader, reduced_size: int | None, scale: float
     ) -> "Vocabulary":
-        """As EAGLE-3 and DFlash store it: `d2t` holds each token's id less its row."""
+        """Loads EAGLE-3's and DFlash's layout, in which row i is for the target's token `i + d2t[i]`."""
         if "d2t" not in own.checkpoint and not reduced_size:
             return cls(output_rows(own, target, "lm_head.weight"), None, own, scale)
         offsets = own.checkpoint.read("d2t", (reduced_size,), dtype=torch.long)
@@ -37,7 +39,7 @@ class Vocabulary:
         return cls(rows, offsets + torch.arange(len(offsets)), own, scale)
 
     def widen(self, logits: torch.Tensor) -> torch.Tensor:
-        """float32 [rows, vocab], in which a token has the target's place for it, and so its noise."""
+        """Returns float32 [rows, vocab] indexed by the target's ids, so tokens get the target's noise."""
         logits = capped(logits.float() if self._scale == 1 else logits.float() * self._scale, self._cap)
         if self._tokens is None:
             return logits
@@ -49,7 +51,7 @@ def capped(logits: torch.Tensor, cap: float) -> torch.Tensor:
 
 
 def embedding(own: WeightLoader, target: WeightLoader, key: str, rows: int = 0) -> torch.Tensor:
-    """As it is stored, with no scale. More `rows` than the tokenizer has tokens reach into the padding."""
+    """The unscaled embedding table. With `rows` above the vocabulary size, it includes padding rows."""
     source = own if _is_own(own, target, key) else target
     padded = replace(source, spec=replace(source.spec, vocab_size=max(rows, source.spec.vocab_size)))
     return padded.embedding(key) if source is own else padded.embedding()

@@ -1,7 +1,7 @@
 """Finds the markup that a chat template puts around messages, to rewrite one model's chat as another's.
 
-A draft is sent tokens, not messages. So each template is rendered around placeholders, and what stands
-between the same two placeholders in both is taken to mean the same.
+A draft is sent tokens, not messages. So both templates are rendered with placeholder messages, and the text
+between the same two roles in each is taken to be equivalent.
 """
 
 import re
@@ -10,15 +10,15 @@ from typing import Any
 
 from engine.model.spec import ModelSpec
 
-Markup = dict[tuple[str, str], str]  # by the roles before and after it
+Markup = dict[tuple[str, str], str]  # the template's text between messages, by the roles before and after it
 Rewrite = tuple[str, str]  # a pattern in the target's prompt, and the draft's text for it
 
 _START, _ANSWER = "start", "answer"
-_CONTENT, _DATE = "\ue000", "\ue001"  # private characters, which no template has
-_ANY_DATE = "{% macro strftime_now(format) %}" + _DATE + "{% endmacro %}"  # a server outlives the day
+_CONTENT, _DATE = "\ue000", "\ue001"  # private-use characters, which no template contains
+_ANY_DATE = "{% macro strftime_now(format) %}" + _DATE + "{% endmacro %}"  # The date will change.
 _CHATS = (("user",), ("user", "assistant", "user"), ("system", "user"))
 _VARIANTS: tuple[dict[str, Any], ...] = ({}, {"enable_thinking": False}, {"enable_thinking": True})
-# For a draft with no template, or with one that has no such role.
+# This plain markup serves a draft that has no chat template, or whose template lacks a role.
 _TRANSCRIPT: Markup = {
     (_START, "system"): "",
     (_START, "user"): "User: ",
@@ -30,7 +30,7 @@ _TRANSCRIPT: Markup = {
 
 
 def rewrites(target: Any, draft: Any) -> list[Rewrite]:
-    """In the order in which to try them. Neither side has the token that begins a text."""
+    """Rewrites from the target's markup to the draft's, in the order to try them. None includes BOS."""
     start = start_of_text(target)
     markers = [name for name, token in target.get_added_vocab().items() if name.strip() and token != start]
     found: dict[tuple[bool, str], str] = {}
@@ -41,7 +41,7 @@ def rewrites(target: Any, draft: Any) -> list[Rewrite]:
         if (header := theirs.get(("user", "assistant"))) and theirs["user", _ANSWER].startswith(header):
             del theirs["user", _ANSWER]
         for roles, text in theirs.items():
-            if any(marker in text for marker in markers):  # plain words may as well be a message's own
+            if any(marker in text for marker in markers):  # Plain words could be part of a message.
                 found.setdefault((roles[0] == _START, text), ours[roles])
     return [
         (r"\A" * first + re.escape(text).replace(_DATE, ".{0,40}?"), found[first, text])
@@ -50,14 +50,14 @@ def rewrites(target: Any, draft: Any) -> list[Rewrite]:
 
 
 def start_of_text(tokenizer: Any) -> int | None:
-    """The token that every text begins with. Some tokenizers name one that they never add."""
+    """The BOS token, if texts really begin with it. Some tokenizers name one that they never add."""
     token: int | None = tokenizer.bos_token_id
     used = tokenizer.encode("")[:1] == [token] or "bos_token" in str(tokenizer.chat_template)
     return token if used else None
 
 
 def end_of_turn(tokenizer: Any, model: ModelSpec) -> int | None:
-    """Of the tokens that end an answer, the one that the template puts after the assistant's message."""
+    """The EOS token that the chat template puts after an assistant's message."""
     after = _markup(tokenizer, {}).get(("assistant", "user"), "")
     ends = sorted(token for token in model.eos_token_ids if token < model.vocab_size)
     named = {token for name, token in tokenizer.get_added_vocab().items() if name in after}
@@ -65,7 +65,7 @@ def end_of_turn(tokenizer: Any, model: ModelSpec) -> int | None:
 
 
 def _with_system(markup: Markup) -> Markup:
-    """A template that refuses a system message is given it at the start of the user's."""
+    """If the template refuses system messages, puts the system message at the start of the user's."""
     opening = markup.get((_START, "user"))
     return markup if opening is None else {(_START, "system"): opening, ("system", "user"): "\n\n"} | markup
 
@@ -80,7 +80,7 @@ def _markup(tokenizer: Any, variables: Mapping[str, Any], preamble: str = "") ->
             text = tokenizer.apply_chat_template(
                 messages, chat_template=template, tokenize=False, add_generation_prompt=True, **variables
             )
-        except Exception:  # a template can raise anything for a chat that it does not allow
+        except Exception:  # A template can raise anything for a chat that it does not allow.
             continue
         parts = text.removeprefix(start).split(_CONTENT)
         if len(parts) == len(roles) + 1:

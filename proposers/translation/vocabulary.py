@@ -1,4 +1,4 @@
-"""Which tokens two vocabularies share, and how the draft spells the rest of the target's. No torch."""
+"""Finds the tokens that two vocabularies share, and translates target tokens to draft tokens. No torch."""
 
 import functools
 import re
@@ -24,22 +24,22 @@ def same_tokenizer(target: Any, draft: Any) -> bool:
 
 @dataclass(frozen=True, slots=True)
 class Pairing:
-    """Two tokenizers side by side, as plain data for a worker that has neither's files."""
+    """The mapping between two tokenizers, as plain data for a worker that has neither's files."""
 
     pieces: Sequence[bytes]  # the text of each of the target's tokens
-    shared: Mapping[int, int]  # the draft's id for each of the target's that it may guess
-    ends: Mapping[int, int]  # and for those that end an answer
+    shared: Mapping[int, int]  # target id to draft id, for the tokens that the draft may propose
+    ends: Mapping[int, int]  # target id to draft id, for EOS tokens
     rewrites: Sequence[templates.Rewrite]
-    target_start: int | None  # the token that begins every text, if there is one
+    target_start: int | None  # the BOS token, if there is one
     draft_start: int | None
     draft_size: int
-    packed_tokenizer: bytes  # the draft's
+    packed_tokenizer: bytes  # the draft's tokenizer, compressed
 
     @classmethod
     def of(cls, target: ModelSpec, theirs: Any, draft: ModelSpec, ours: Any) -> "Pairing":
         definition = _for_fragments(ours.backend_tokenizer)
         pieces = _pieces(target, theirs.backend_tokenizer.to_str())
-        # SentencePiece has a letter both as a byte and, later, as the token that is really used.
+        # SentencePiece lists a letter as a byte and later as the token really used, so the last id wins.
         their_ids, our_ids = (
             {piece: token for token, piece in enumerate(each)}
             for each in (pieces, _pieces(draft, definition))
@@ -66,7 +66,7 @@ class Pairing:
 
 
 def _for_fragments(tokenizer: Tokenizer) -> str:
-    """Its definition, less what it would add to a text or cut from it."""
+    """The tokenizer's JSON, with truncation, padding and the prefix space turned off."""
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return str(tokenizer.to_str()).replace('"add_prefix_space":true', '"add_prefix_space":false')
@@ -85,12 +85,13 @@ def _pieces(model: ModelSpec, definition: str) -> list[bytes]:
 
 
 class Translator:
-    """Turns the target's tokens into the draft's."""
+    """Turns the target's token ids into the draft's, for a prompt and for each output token."""
 
     def __init__(self, pairing: Pairing) -> None:
         self._pairing = pairing
         self._tokenizer = LLTokenizer(zlib.decompress(pairing.packed_tokenizer).decode(), slices=[])
-        ends = [(re.escape(pairing.pieces[token]), self._text(own)) for token, own in pairing.ends.items()]
+        decode = self._tokenizer.decode_bytes
+        ends = [(re.escape(pairing.pieces[token]), decode([own])) for token, own in pairing.ends.items()]
         rewrites = [(pattern.encode(), text.encode()) for pattern, text in pairing.rewrites] + ends
         groups = [b"(?P<g%d>%s)" % (index, pattern) for index, (pattern, _) in enumerate(rewrites)]
         self._markup = re.compile(b"|".join(groups) or b"(?!)")
@@ -98,21 +99,18 @@ class Translator:
         self.spell = functools.cache(self._spell)
 
     def prompt(self, tokens: Sequence[int]) -> list[int]:
-        """As the draft would have been prompted: in its own chat template and its own tokenisation."""
+        """Rewrites the target's prompt in the draft's own chat template and tokenisation."""
         pairing = self._pairing
         text = b"".join([pairing.pieces[token] for token in tokens[tokens[0] == pairing.target_start :]])
         own = self._encode(self._markup.sub(lambda match: self._replacements[str(match.lastgroup)], text))
         return own if pairing.draft_start in (None, own[0]) else [pairing.draft_start, *own]
 
     def _spell(self, token: int) -> Sequence[int]:
-        """One token of an answer. It does not depend on its neighbours, so what has been read stays right."""
+        """Translates one output token regardless of its neighbours, so that cached KV stays valid."""
         own = self._pairing.shared.get(token, self._pairing.ends.get(token))
         return self._encode(self._pairing.pieces[token]) if own is None else [own]
 
     def _encode(self, text: bytes) -> list[int]:
-        """Never empty, since the draft guesses from the last token that it has read."""
+        """Returns at least one token, since the draft predicts from its last input token."""
         tokens = self._tokenizer.tokenize_bytes(text) or self._tokenizer.tokenize_bytes(b"\n") or [0]
         return [min(token, self._pairing.draft_size - 1) for token in tokens]
-
-    def _text(self, own: int) -> bytes:
-        return self._tokenizer.decode_bytes([own])
