@@ -1,42 +1,42 @@
-"""How much CPU time a request's grammar may take out of the rounds, which every other stream waits for."""
+"""Limits the CPU time that a request's grammar may take in the router, where it delays every other stream."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from time import thread_time
 from weakref import WeakSet
 
-_CHOICE_SECONDS = 0.003  # for each choice in each round; a usual mask takes a fiftieth of that
-_COSTLY_SECONDS = 0.05  # a request that takes more in a round shares the next two with all that do
-_ROUND_SECONDS = 0.25
-_BURST_SECONDS = 0.5  # so that one slow mask, which a busy machine can cause, ends nothing
-_GUESS_SECONDS = 0.01  # for the masks of a round's guesses, with a third of each choice's time
+_CHOICE_SECONDS = 0.003  # per choice and round; a typical mask takes a fiftieth of this
+_COSTLY_SECONDS = 0.05  # A request that takes longer than this in one round counts as costly.
+_ROUND_SECONDS = 0.25  # per round, split among the costly requests
+_BURST_SECONDS = 0.5  # the debt that costly requests may share, so that one slow mask ends no request
+_GUESS_SECONDS = 0.01  # per round for the masks of draft tokens, plus a third of each choice's time
 
 
 class Allowance:
-    """One request's, for all of its choices. What it spends is a debt, of which each round repays some."""
+    """A request's grammar time, over all its choices. Time spent is a debt, and each round repays a part."""
 
     def __init__(self, costly: "WeakSet[Allowance]") -> None:
         self.choices: WeakSet[object] = WeakSet()
         self.exhausted = False
         self._costly = costly
         self._advanced: set[int] = set()
-        self._debt = self._spent = self._promised = 0.0
-        self._masks = (0.0, 0.0)  # what the last two took
+        self._debt = self._spent = self._reserved = 0.0
+        self._mask_seconds = (0.0, 0.0)  # the seconds that the last two masks took
 
     def advance(self, choice: object) -> None:
-        """A choice has new tokens. The second time that one has, another round has begun."""
+        """Notes that a choice has new tokens. When the same choice advances again, a new round has begun."""
         if id(choice) in self._advanced:
             if self._spent <= _COSTLY_SECONDS:
                 self._costly.discard(self)
             self._debt = max(0.0, self._debt - self._share(_ROUND_SECONDS))
-            self._spent = self._promised = 0.0
+            self._spent = self._reserved = 0.0
             self._advanced.clear()
         self._advanced.add(id(choice))
 
     def affords_guess(self) -> bool:
-        """Sets aside the time for one more mask in this round, if there is any."""
-        self._promised += min(self._masks)
-        return self._promised <= _GUESS_SECONDS + len(self.choices) * _CHOICE_SECONDS / 3
+        """Reserves the time for one more draft token's mask. Returns False if this round has no time left."""
+        self._reserved += min(self._mask_seconds)
+        return self._reserved <= _GUESS_SECONDS + len(self.choices) * _CHOICE_SECONDS / 3
 
     @contextmanager
     def spending(self, on_mask: bool = False) -> Iterator[None]:
@@ -46,7 +46,7 @@ class Allowance:
         self._debt += seconds
         self._spent += seconds
         if on_mask:
-            self._masks = self._masks[1], seconds
+            self._mask_seconds = self._mask_seconds[1], seconds
         if self._spent > _COSTLY_SECONDS:
             self._costly.add(self)
         self.exhausted |= self._debt > _COSTLY_SECONDS + self._share(_BURST_SECONDS)

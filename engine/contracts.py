@@ -1,4 +1,4 @@
-"""The two contracts that the router runs its rounds on."""
+"""The interfaces through which the router reaches the target model, the proposers and the trainers."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -9,41 +9,41 @@ from engine.lessons import Lesson
 from engine.messages import Ask, Proposal, ProposerInfo, States, Step, StepResult, TargetInfo
 from engine.tree import Tree
 
-# Why a request has no tree. After each of these the proposer holds nothing for the request.
+# The reasons that a proposer gives for returning no tree. It then holds no state for that request.
 DRAFT_CONTEXT = "draft_context"
 DRAFT_MEMORY = "draft_memory"
 DRAFT_LOST = "draft_lost"
-# And why the controller did not ask.
+# The reasons for which the controller did not ask a proposer.
 LOAD, NOT_PAYING, DRAFT_TOO_SLOW = "load", "not_paying", "draft_too_slow"
 FALLBACKS = (DRAFT_CONTEXT, DRAFT_MEMORY, DRAFT_LOST, LOAD, NOT_PAYING, DRAFT_TOO_SLOW)
 
-# Given positions for each request, and taps, the target's hidden states there.
+# Takes token positions by request id, and aux layers. Returns the target's hidden states there.
 StateSource = Callable[[Mapping[str, range], Sequence[int]], States]
 
 
 class Target(Protocol):
-    """Owns its memory and scheduling. Everything it holds can be rebuilt from a request's tokens."""
+    """The served model as the router sees it. It schedules itself, and its KV cache can be rebuilt."""
 
     info: TargetInfo
 
     def send(self, step: Step) -> None:
-        """Starts a pass. The one before has ended, and the target is not running on."""
+        """Starts a forward pass. The previous pass, and any multi-step run, must have ended."""
 
     def halt(self) -> None:
-        """Makes a target that is running on stop after the pass under way."""
+        """Ends a multi-step run after the current pass."""
 
     async def result(self) -> StepResult:
-        """The next pass's. Raises TargetLostError if the target has died or stalled."""
+        """Waits for the next pass's result. Raises TargetLostError if the target has died or stalled."""
 
     async def recover(self) -> None:
-        """Returns once a target that holds no request is ready."""
+        """Waits until a target is ready again. That target holds no requests."""
 
 
 class Rank(Protocol):
-    """One process of a target. Every rank gets the same calls, and reaches the same verdicts."""
+    """One tensor-parallel process of a target. All ranks get the same calls and reach the same verdicts."""
 
     def reset(self) -> TargetInfo:
-        """Forgets every request, ready for a new router."""
+        """Drops every request, so that a new router can take over."""
 
     def step(self, step: Step) -> StepResult: ...
 
@@ -51,10 +51,10 @@ class Rank(Protocol):
 
 
 class Proposer(ABC):
-    """Turns requests and budgets into trees. It may be wrong at no risk to the answer."""
+    """Drafts a tree of tokens for each request. A wrong draft costs time, but never changes the output."""
 
     info = ProposerInfo()
-    # Whoever runs the proposer sets these.
+    # The process that hosts the proposer sets these two.
     states: StateSource | None = None
     grammars: Grammars | None = None
 
@@ -65,10 +65,10 @@ class Proposer(ABC):
     def release(self, ids: Sequence[str]) -> None: ...
 
     def expect(self, asks: Sequence[Ask], trees: Mapping[str, Tree]) -> None:  # noqa: B027
-        """Learns which trees the target is verifying, and which prompts it is reading."""
+        """Tells the proposer which trees the target is verifying, and which prompts it is prefilling."""
 
     def work_ahead(self) -> bool:
-        """Does one short piece of work for the next proposal. False when none is left."""
+        """Does a short piece of drafting while the target verifies. Returns False when no work is left."""
         return False
 
     @property
@@ -77,7 +77,7 @@ class Proposer(ABC):
 
 
 class ProposerChannel(Protocol):
-    """A proposer as the router reaches it. Calls take effect in the order in which they are made."""
+    """The router's connection to a local or remote proposer. Calls take effect in the order made."""
 
     info: ProposerInfo
 
@@ -85,7 +85,7 @@ class ProposerChannel(Protocol):
     def available(self) -> bool: ...
 
     def propose(self, asks: Sequence[Ask], deadline: float) -> Awaitable[Proposal]:
-        """The call leaves at once. Awaiting it raises DraftLostError after `deadline` seconds."""
+        """Sends the call at once. Awaiting the result raises DraftLostError after `deadline` seconds."""
 
     def expect(self, asks: Sequence[Ask], trees: Mapping[str, Tree]) -> None: ...
 
@@ -93,13 +93,13 @@ class ProposerChannel(Protocol):
 
 
 class LessonChannel(Protocol):
-    """A trainer as the router reaches it. No call waits for it."""
+    """The router's connection to the trainer of one proposer. No call blocks."""
 
-    with_states: bool
+    with_states: bool  # whether its samples must include the target's hidden states
 
     @property
     def ready(self) -> bool:
-        """Whether it would take a lesson now."""
+        """True if the trainer can accept a training sample now."""
 
     def teach(self, lesson: Lesson) -> None: ...
 

@@ -1,6 +1,6 @@
 """Errors whose messages are written for the user."""
 
-TOO_LONG = "context_length_exceeded"  # the code on which agents shorten their history
+TOO_LONG = "context_length_exceeded"  # Agents shorten their history when they see this error code.
 
 
 class ConfigError(Exception):
@@ -21,7 +21,7 @@ class RequestError(Exception):
 
 
 class TargetLostError(Exception):
-    """The target died or stalled, and has forgotten every request."""
+    """The target died or stalled, and its KV cache and requests are gone."""
 
 
 class DraftLostError(Exception):

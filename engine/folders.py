@@ -1,4 +1,4 @@
-"""Where and how results are kept from one start to the next."""
+"""Finds the folder for files that are cached across starts, and writes files atomically."""
 
 import os
 import tempfile
@@ -7,12 +7,12 @@ from pathlib import Path
 
 
 def user_cache() -> Path:
-    """It may not exist, and may not be writable."""
+    """Returns Outrider's folder in the user's cache, which may be missing or read-only."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "outrider")
 
 
 def cache_folder() -> Path:
-    """The user's cache, or a temporary folder if that cannot be written."""
+    """Returns the user's cache folder, or a new temporary folder if the cache is not writable."""
     folder = user_cache()
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -22,7 +22,7 @@ def cache_folder() -> Path:
 
 
 def write_whole(path: Path, write: Callable[[Path], object]) -> None:
-    """An interruption leaves the old file or the new one, never a part."""
+    """Writes a file atomically: an interruption leaves the old file or the new file, never a part."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         write(partial)

@@ -1,7 +1,7 @@
-"""Which tokens a grammar allows, through llguidance. No torch.
+"""Structured output: compiles grammars with llguidance, and computes the masks of the tokens they allow.
 
-The copies of a matcher share one lexer, even those that `deep_copy` makes. That lexer only grows, and once
-it passes a limit it fails for all of them. So each request compiles its own, which ends with the request.
+All copies of an `LLMatcher` share one lexer, even those from `deep_copy`. The lexer only grows, and past a
+limit it fails for every copy. Each request therefore compiles its own grammar, which is freed with it.
 """
 
 import asyncio
@@ -24,22 +24,22 @@ from engine.errors import RequestError
 
 T = TypeVar("T")
 
-# An object needs four items for each optional property. The limit on a step's items is what bounds the work.
+# A JSON object needs four parser items per optional property. The limit per step still bounds the work.
 _LIMITS = LLParserLimits(max_items_in_row=LLParserLimits().step_max_items, verbose_errors=False)
-_RENEW_SECONDS = 0.1  # of CPU time; a grammar that took longer is not compiled again within a round
-_ADMIT_SECONDS = 1.0  # for which a prepared grammar waits for its request
+_RENEW_SECONDS = 0.1  # A grammar that took more CPU time to compile is never recompiled after a failure.
+_ADMIT_SECONDS = 1.0  # how long a precompiled grammar is kept alive for its request to be submitted
 _COMPILERS = 8
 _NESTED = re.compile(r'(?m)^(\w+): %grammar (".*")$')
 _OWNER = re.compile(r"\A# [0-9a-f]{32}\n")
 
 
 def nested(grammar: str) -> str:
-    """A client's GBNF or Lark as the whole body of a rule. Converting it is slow, and left for compiling."""
+    """Wraps a client's GBNF or Lark as a rule's body. The slow conversion happens when it is compiled."""
     return f"%grammar {json.dumps(grammar)}"
 
 
 def owned(grammar: str) -> str:
-    """Marks a grammar as one request's. Only guides of the very same text share state and an allowance."""
+    """Makes a grammar's text unique, since equal texts share a compiled grammar and a time budget."""
     return f"# {uuid.uuid4().hex}\n{grammar}"
 
 
@@ -48,83 +48,84 @@ def unowned(grammar: str) -> str:
 
 
 class Compiled:
-    """One request's grammar, which its choices share."""
+    """One request's compiled grammar and time budget, which the request's choices share."""
 
-    def __init__(self, compile: Callable[[], LLMatcher], ends: Collection[int], allowance: Allowance) -> None:
-        self.ends, self.allowance, self._compile = ends, allowance, compile
+    def __init__(self, compile: Callable[[], LLMatcher], ends: Collection[int], budget: Allowance) -> None:
+        self.ends, self.budget, self._compile = ends, budget, compile
         began = time.thread_time()
         self.start, self._failed = compile(), False
         self._renewable = time.thread_time() - began <= _RENEW_SECONDS
 
-    def distrust(self, start: LLMatcher) -> None:
-        """A copy of this start has failed, and may have taken the lexer with it."""
+    def note_failure(self, start: LLMatcher) -> None:
+        """Notes that a copy of `start` has failed, which may have broken the lexer that all copies share."""
         self._failed |= start is self.start
 
     def renewed(self) -> LLMatcher:
-        """A start of which no copy has failed, if that can be had quickly."""
+        """Returns the initial matcher, recompiled first if a copy has failed and compiling is quick."""
         if self._failed and self._renewable:
             self.start, self._failed = self._compile(), False
         return self.start
 
 
 class Guide:
-    """A grammar after a choice's committed tokens. Guesses are tried on top of them, and taken back."""
+    """A choice's grammar state after its committed tokens. Draft tokens are tried on it and rolled back."""
 
     def __init__(self, compiled: Compiled) -> None:
-        self._compiled, self._allowance = compiled, compiled.allowance
+        self._compiled, self._budget = compiled, compiled.budget
         self._start = compiled.start
         self._matcher = self._start.deep_copy()
         self._tokens: list[int] = []
         self._failure: str | None = None
         self._takes_guesses = True
-        self._allowance.choices.add(self)
+        self._budget.choices.add(self)
 
     @property
     def error(self) -> str | None:
-        """Set once the committed text has taken the grammar past its limits."""
-        return "its tokens take too long to check" if self._allowance.exhausted else self._failure
+        """Says why the grammar cannot go on, once the committed text has exceeded a limit."""
+        return "its tokens take too long to check" if self._budget.exhausted else self._failure
 
     def follow(self, answer: Sequence[int]) -> None:
+        """Advances past the tokens of the answer that have not been consumed yet."""
         if self.error or not (new := list(answer[len(self._tokens) :])):
             return
-        self._allowance.advance(self)
+        self._budget.advance(self)
         if self._tokens:
-            with self._allowance.spending():
+            with self._budget.spending():
                 self._matcher.consume_tokens(new)
-        else:  # a resumed answer comes whole, and has been paid for
+        else:  # A resumed answer arrives all at once, and its time was charged before.
             self._matcher.consume_tokens(new)
         self._tokens += new
         if self._matcher.is_error():
             self._after((), LLMatcher.is_accepting)
 
     def mask(self, path: Sequence[int] = ()) -> bytes | None:
-        """A bit for each token that may follow `path`. None if nothing can."""
+        """Returns the bitmask of the tokens that may follow the draft tokens `path`, or None if none may."""
         return self._after(path, LLMatcher.compute_bitmask)
 
     def forced(self, path: Sequence[int] = ()) -> list[int] | None:
-        """The tokens that must follow `path`, which are often none. None if nothing can."""
+        """Returns the tokens that the grammar forces after `path` (often none), or None at a dead end."""
         return self._after(path, LLMatcher.compute_ff_tokens)
 
     def allows(self, path: Sequence[int]) -> bool:
-        """Whether `path` may be guessed: it is valid, and this round has time for its mask."""
-        if self.error or not (self._takes_guesses and self._allowance.affords_guess()):
+        """True if `path` may be drafted: the grammar accepts it, and this round has time for its mask."""
+        if self.error or not (self._takes_guesses and self._budget.affords_guess()):
             return False
-        with self._allowance.spending():
+        with self._budget.spending():
             return self._matcher.validate_tokens(list(path)) == len(path)
 
     def _after(self, path: Sequence[int], read: Callable[[LLMatcher], T]) -> T | None:
-        """Tries twice, since a guess or another choice may be what broke the lexer."""
+        """Calls `read` after `path`. It retries once, since a draft or another choice may break the lexer."""
         if any(token in self._compiled.ends for token in path):
             return None
         for _ in range(2):
             if self.error:
                 return None
-            with self._allowance.spending(on_mask=read is LLMatcher.compute_bitmask):
+            with self._budget.spending(on_mask=read is LLMatcher.compute_bitmask):
                 result = self._read(path, read)
             if not self._matcher.is_error():
                 return None if self.error else result
-        self._compiled.distrust(self._start)
-        if path:  # a guess must not be the end of the request
+        self._compiled.note_failure(self._start)
+        if path:  # A draft token must not fail the request, so only speculation stops.
             self._takes_guesses = False
         else:
             self._failure = self._matcher.get_error().partition("\n")[0]
@@ -132,7 +133,7 @@ class Guide:
 
     def _read(self, path: Sequence[int], read: Callable[[LLMatcher], T]) -> T | None:
         if self._matcher.is_error():
-            self._compiled.distrust(self._start)
+            self._compiled.note_failure(self._start)
             self._start = self._compiled.renewed()
             self._matcher = self._start.deep_copy()
             self._matcher.consume_tokens(self._tokens)
@@ -144,7 +145,7 @@ class Guide:
 
 
 class Grammars:
-    """Compiles grammars for one vocabulary, in threads, and keeps each for as long as it has a guide."""
+    """Compiles grammars for one vocabulary in a thread pool, and caches each while a matcher uses it."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, ends: Collection[int]) -> None:
         self._ends = frozenset(token for token in ends if token < vocab_size)
@@ -152,7 +153,7 @@ class Grammars:
         self._compiling: dict[str, Future[Compiled]] = {}
         self._compilers = ThreadPoolExecutor(_COMPILERS, "grammar")
         self._costly: WeakSet[Allowance] = WeakSet()
-        self._as_lark = functools.lru_cache(16)(self._convert)  # texts, each of a bounded size
+        self._as_lark = functools.lru_cache(16)(self._convert)  # Each cached text has a bounded size.
         self._token_id = tokenizer.token_to_id
         self._vocabulary: LLTokenizer | None = None
         try:
@@ -162,7 +163,7 @@ class Grammars:
             self._refusal = f"This model's tokenizer does not support structured output: {error}"
 
     async def prepare(self, grammar: str) -> None:
-        """Waits without holding a thread, so that `guide` need not wait at all."""
+        """Compiles a grammar without blocking the event loop, so that `matcher` then returns at once."""
         compiled = await asyncio.shield(asyncio.wrap_future(self.compiled(grammar)))
         asyncio.get_running_loop().call_later(_ADMIT_SECONDS, lambda _: None, compiled)
 
@@ -173,7 +174,7 @@ class Grammars:
         return grammar in self._compiling
 
     def compiled(self, grammar: str) -> Future[Compiled]:
-        """All the choices of a request wait for one compilation."""
+        """Returns the future of a grammar's compilation, which all the choices of a request share."""
         if future := self._compiling.get(grammar):
             return future
         if compiled := self._in_use.get(grammar):
@@ -194,7 +195,7 @@ class Grammars:
         if self._vocabulary is None:
             raise RequestError(self._refusal)
         matcher = LLMatcher(self._vocabulary, lark, log_level=0, limits=_LIMITS)
-        matcher.compute_bitmask()  # the first is the slowest, and shows a grammar that allows nothing
+        matcher.compute_bitmask()  # The first mask is the slowest, and reveals an unsatisfiable grammar.
         if matcher.is_error():
             cause = " ".join(matcher.get_error().partition("<non-verbose/>")[0].split())
             cause = "it allows no answer" if cause.startswith("NoExtension") else cause
@@ -207,7 +208,7 @@ class Grammars:
         lark = json.loads(quoted)
         try:
             lark = self._from_gbnf(lark) if gbnf.is_gbnf(lark) else lark
-            # On its own first, so that an error has its own line numbers, and a stray brace is one.
+            # Validating the grammar alone keeps its own line numbers in errors, and catches a stray brace.
             error = LLMatcher.validate_grammar(f"{lark}\n", self._vocabulary)
         except ValueError as cause:
             error = str(cause)
@@ -224,7 +225,7 @@ class Grammars:
             raise ValueError(f"it is read as GBNF, having no Lark rule named start: {cause}") from None
 
     def _rollback_error(self, body: str) -> str:
-        """Guesses must be taken back, which some of Lark's options rule out."""
+        """Returns an error if the grammar uses a Lark option that forbids rolling back draft tokens."""
         assert self._vocabulary
         matcher = LLMatcher(self._vocabulary, f"start: <[0]> <[0]> rest\nrest: {body}", log_level=0)
         matcher.consume_token(0)
@@ -234,7 +235,7 @@ class Grammars:
 
 
 def _for_fragments(tokenizer: Tokenizer) -> str:
-    """Forced text is tokenised piece by piece, so SentencePiece's rules for a text's start must not apply."""
+    """Serialises the tokenizer without its start-of-text rules, since forced text is tokenised in pieces."""
     if "\\A" not in repr(tokenizer.normalizer):
         return str(tokenizer.to_str())
     described = json.loads(tokenizer.to_str())

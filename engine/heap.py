@@ -1,4 +1,4 @@
-"""Has glibc give freed memory back to the system. Other C libraries need no asking."""
+"""Makes glibc return freed memory to the system. With another C library these calls do nothing."""
 
 import contextlib
 import ctypes
@@ -7,7 +7,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 
 def limit_kept_memory() -> None:
-    """Left to itself, glibc raises both limits, until each thread keeps up to 64 MiB that no trim reaches."""
+    """Fixes two thresholds that glibc would raise until each thread kept 64 MiB that `trim` cannot free."""
     with contextlib.suppress(AttributeError, OSError):
         for option in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
             ctypes.CDLL(None).mallopt(option, 1 << 20)

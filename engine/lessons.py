@@ -1,4 +1,4 @@
-"""What a drafter learns from, and what its trainer says of its progress."""
+"""The training samples from which a drafter learns while serving, and the status that its trainer reports."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -8,25 +8,25 @@ from numpy.typing import NDArray
 
 from engine.messages import Message, Sampling, States
 
-TOP_TOKENS = 20  # the most that vLLM reports by default
-LESSON_TOKENS = 768
-HEAD_LESSON_TOKENS = 256  # each of these comes with a hidden state
-IMPOSSIBLE = -1e4  # the log-probability, beside token 0, that fills a row for which the target has too few
-# What a verdict carries for each token of a recorded request.
+TOP_TOKENS = 20  # the top-k of the logprobs in a sample; vLLM reports no more by default
+LESSON_TOKENS = 768  # the longest sample
+HEAD_LESSON_TOKENS = 256  # the longest sample for a head, where each token also has a hidden state
+IMPOSSIBLE = -1e4  # the logprob (of token 0) that pads a row with fewer than `TOP_TOKENS` entries
+# The target's top-k logprobs at one token, as a verdict carries them for a recorded request.
 LIKELIEST = np.dtype([("tokens", np.int32, TOP_TOKENS), ("logprobs", np.float32, TOP_TOKENS)])
 
 Outcome = Literal["promoted", "deferred", "declined", "confirmed", "rolled_back"]
 
 
 class Lesson(Message, frozen=True):
-    """The end of one finished request. It is held in memory alone."""
+    """The last tokens of a finished request, with the target's top-k logprobs. It is never stored."""
 
     tokens: tuple[int, ...]
-    prompt_length: int  # of these tokens; at least 1, and the rest are the answer
-    sampling: Sampling  # as the drafter is told it; its `cut_tokens` came before these
-    packed_tokens: bytes  # int32 [answer, TOP_TOKENS]: the target's likeliest at each place of the answer
-    packed_logprobs: bytes  # float32, likewise
-    states: States | None = None  # for a head: the target's last state at each token but the last
+    prompt_length: int  # how many of `tokens` are context (at least 1); the rest are the answer
+    sampling: Sampling  # as sent to the drafter; `cut_tokens` counts the tokens before `tokens`
+    packed_tokens: bytes  # int32 [answer, TOP_TOKENS]: the target's top-k token ids for each answer token
+    packed_logprobs: bytes  # float32 [answer, TOP_TOKENS]: their logprobs
+    states: States | None = None  # for a head: final hidden states of all tokens but the last
 
     @property
     def top_tokens(self) -> NDArray[np.int32]:
@@ -39,26 +39,26 @@ class Lesson(Message, frozen=True):
 
 @dataclass(frozen=True, slots=True)
 class Trial:
-    """One point of a learning curve. Both figures are tokens per round, replayed on the same requests."""
+    """One comparison of two drafter versions, in tokens per round when replayed on the same requests."""
 
-    time: float  # since the epoch
+    time: float  # seconds since the epoch
     trained_on: int  # requests
     scored_on: int
-    serving: float  # the version that was serving
-    candidate: float  # the copy, or in a check after a promotion the version before
+    serving: float  # the score of the version that was serving
+    candidate: float  # the score of the trained copy or, in the check after a promotion, of the old version
     noise: float  # the standard error of their difference
     outcome: Outcome
 
 
 @dataclass(frozen=True, slots=True)
 class Learning:
-    """How one proposer's learning stands."""
+    """The state of one proposer's online training. Its fields are the JSON of `/stats`."""
 
     state: Literal["starting", "collecting", "giving_way", "training", "scoring", "down"] = "starting"
-    version: int = 0  # that is serving; 0 is the model as it came
+    version: int = 0  # the version that is serving; 0 is the original model
     promotions: int = 0
     rollbacks: int = 0
     buffered: int = 0  # requests
-    set_aside: int = 0  # of those, the ones that are never trained on
+    set_aside: int = 0  # the buffered requests that are held out for evaluation
     curve: tuple[Trial, ...] = ()  # the latest trials, oldest first
     error: str | None = None

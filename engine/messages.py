@@ -1,6 +1,7 @@
-"""What the router, the target and the proposers say to each other.
+"""The messages between the router, the target model and the proposers.
 
-What a proposer's author handles is a dataclass. The rest are structs, which are quicker to make.
+The types that a proposer's author handles are dataclasses. The others are msgspec structs, which are quicker
+to create.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,17 +13,17 @@ from numpy.typing import NDArray
 
 from engine.tree import EMPTY, MAX_DEPTH, Tree
 
-FRESH_ROWS = 8  # a draft may always read this many tokens of a request; more share an allowance
+FRESH_ROWS = 8  # Each request may add this many tokens to a draft's pass. Any more share a token budget.
 _PACKED_AT_ONCE = 256
 
 
 class Message(Struct, frozen=True, array_like=True, tag=True):
-    """Can be sent over the wire by itself, under its class's name."""
+    """The base of the top-level messages on the wire. Each is tagged with its class's name."""
 
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
-    """With a request's tokens, this decides its next token."""
+    """A request's sampling parameters. Together with its tokens they determine its next token."""
 
     temperature: float = 0.0
     top_p: float = 1.0
@@ -37,9 +38,9 @@ class Sampling:
     stop_token_ids: frozenset[int] = frozenset()
     logprobs: int | None = None  # how many alternatives to report beside each token
     cache_salt: str = ""  # only requests with the same salt share cached prefixes
-    prompt_logprobs: int | None = None  # the same for the prompt's tokens
-    grammar: str | None = None  # llguidance's; the target sees only its masks
-    cut_tokens: int = 0  # in a replay, those left off the text's start: the noise goes by the true position
+    prompt_logprobs: int | None = None  # how many alternatives to report beside each prompt token
+    grammar: str | None = None  # in llguidance's syntax; the target gets only its token masks
+    cut_tokens: int = 0  # tokens cut from the start of a replayed text; sampling noise uses the true position
 
     @property
     def penalises(self) -> bool:
@@ -62,10 +63,10 @@ _unpack = msgpack.Decoder(list[Logprobs]).decode
 
 
 class PackedLogprobs(Struct, array_like=True):
-    """As objects they take ten times the room, and passing a long prompt's on would stop every stream."""
+    """Logprobs kept as msgpack. Objects are ten times larger, and a long prompt's would stall the router."""
 
     packs: list[bytes] = []
-    numbers: int = 0
+    numbers: int = 0  # how many logprobs the packs hold
 
     @classmethod
     def of(cls, entries: Sequence[Logprobs]) -> "PackedLogprobs":
@@ -83,20 +84,20 @@ class PackedLogprobs(Struct, array_like=True):
 
 
 class Addition(Struct, frozen=True, array_like=True):
-    """A request that the target does not hold. A resumed one has tokens past its prompt."""
+    """A request to add to the target. After a preemption or a restart, `tokens` includes its output."""
 
     id: str
     tokens: tuple[int, ...]
     prompt_length: int
     sampling: Sampling
-    recorded: bool = False  # whether its verdicts carry `likeliest`
+    recorded: bool = False  # whether its verdicts carry `topk_logprobs`, for a training sample
 
 
 class Masks(Struct, frozen=True, array_like=True):
-    """For a constrained request: a bit for each token that may follow its last token, then each node."""
+    """The bitmasks of allowed tokens for constrained requests: one for a tree's root, then one per node."""
 
-    distinct: tuple[bytes, ...] = ()  # most are alike, and each is sent once
-    indices: Mapping[str, tuple[int, ...]] = {}
+    distinct: tuple[bytes, ...] = ()  # Most masks are equal, so each distinct mask is sent once.
+    indices: Mapping[str, tuple[int, ...]] = {}  # into `distinct`, by request id
 
     @classmethod
     def of(cls, masks: Mapping[str, Sequence[bytes]]) -> "Masks":
@@ -111,18 +112,20 @@ class Masks(Struct, frozen=True, array_like=True):
 
 
 class Step(Message, frozen=True):
+    """The router's order for one forward pass: requests to add and drop, and the trees to verify."""
+
     added: tuple[Addition, ...] = ()
     dropped: tuple[str, ...] = ()
-    # A request that is past its prefill and has no tree here, not even an empty one, sits out.
+    # A request that is past its prefill decodes only if it has a tree here. Plain decoding is an empty tree.
     trees: Mapping[str, Tree] = {}
     masks: Masks = Masks()
-    run_on: int = 0  # the most plain passes that the target may then run by itself
-    stop_tokens: frozenset[int] = frozenset()  # any of these may end a request, and so ends those passes
-    draft_depth: int = 0  # how many tokens a drafter inside the target guesses after this pass
-    last_states: Mapping[str, range] = {}  # positions whose final states are read before anything is dropped
+    run_on: int = 0  # how many further decode passes the target may run without waiting for the router
+    stop_tokens: frozenset[int] = frozenset()  # Any of these tokens ends the multi-step run.
+    draft_depth: int = 0  # how many tokens a drafter inside the target drafts after this pass
+    last_states: Mapping[str, range] = {}  # final hidden states to read, before `dropped` is applied
 
     def after(self, result: "StepResult", halted: bool = False) -> "Step | None":
-        """The target's own next step. One that it has begun is run even if the router wants a change."""
+        """Returns the next step of a multi-step run, or None. A pass that has started runs even if halted."""
         changes = halted or result.prefill_rows or result.preempted or result.failed or not result.verdicts
         stops = not all(self.stop_tokens.isdisjoint(verdict.tokens) for verdict in result.verdicts.values())
         run_on = 0 if changes or stops else self.run_on
@@ -133,22 +136,24 @@ class Step(Message, frozen=True):
 
 
 class Verdict(Struct, frozen=True, array_like=True):
+    """What one forward pass gave one request: the outcome of verifying its tree, or its first token."""
+
     tokens: tuple[int, ...]  # the accepted tokens, then the bonus token
     verified: int = 0  # how many of the tree's nodes fitted into the pass
     cached_tokens: int = 0
     logprobs: tuple[Logprobs, ...] = ()
-    prompt_logprobs: PackedLogprobs | None = None  # with the first token, for the prompt's second token on
-    draft: tuple[int, ...] = ()  # what a drafter inside the target expects after these tokens
-    likeliest: bytes = b""  # a `lessons.LIKELIEST` for each token, if it is recorded and the target can say
+    prompt_logprobs: PackedLogprobs | None = None  # sent with the first token; starts at prompt token 1
+    draft: tuple[int, ...] = ()  # the next draft tokens, from a drafter inside the target
+    likeliest: bytes = b""  # one `TOPK_LOGPROBS` per token, if recorded and the backend has logprobs
 
 
 @dataclass(frozen=True, slots=True)
 class States:
-    """Hidden states of committed tokens. A request that the target does not hold is left out."""
+    """The target's hidden states at committed tokens. Requests that the target does not hold are omitted."""
 
-    lengths: Mapping[str, int]  # each request's rows, in order
+    lengths: Mapping[str, int]  # how many rows each request has, in the order of `data`
     dtype: str = "float32"
-    data: NDArray[np.uint8] | None = None  # [rows, the bytes of taps * width numbers]
+    data: NDArray[np.uint8] | None = None  # [rows, aux layers * width * bytes per number]
 
 
 class Occupancy(Struct, frozen=True, array_like=True):
@@ -158,16 +163,18 @@ class Occupancy(Struct, frozen=True, array_like=True):
 
 
 class StepResult(Message, frozen=True):
+    """The target's reply for one forward pass, with a verdict for each request that got tokens."""
+
     verdicts: Mapping[str, Verdict]
     preempted: tuple[str, ...] = ()
-    failed: Mapping[str, str] = {}  # dropped, with the reason
+    failed: Mapping[str, str] = {}  # the requests that the target dropped, each with the reason
     occupancy: Occupancy = Occupancy()
     prefill_rows: int = 0
     model_seconds: float = 0.0  # the pass and its sampling
     scheduling_seconds: float = 0.0
-    running_on: bool = False  # whether another result follows with no further step
-    draft_seconds: float = 0.0  # of a drafter inside the target, which are no part of `model_seconds`
-    recording_seconds: float = 0.0  # the part of all these that went on lessons
+    running_on: bool = False  # True if the target has started its next pass, whose result will follow
+    draft_seconds: float = 0.0  # of a drafter inside the target; not included in `model_seconds`
+    recording_seconds: float = 0.0  # the part of the times above that was spent on training samples
     states: States | None = None  # if the step had `last_states`
 
 
@@ -177,26 +184,24 @@ class ProposerInfo:
 
     max_model_len: int | None = None
     max_rows: int = 0
-    pass_seconds: Mapping[int, float] = field(default_factory=dict)  # of its model, by rows, timed at start
+    pass_seconds: Mapping[int, float] = field(default_factory=dict)  # forward time by tokens, at start
     reads_states: bool = False  # whether it needs the target's hidden states
-    reads_text: bool = True  # whether it must read every token, or only the last
-    one_pass: bool = False  # whether a single pass gives every depth
-    inside_target: bool = (
-        False  # whether the target runs it after a pass, and sends its draft with the verdict
-    )
+    reads_text: bool = True  # whether it must prefill the whole text, or needs only the last token
+    one_pass: bool = False  # whether a single forward pass drafts every depth
+    inside_target: bool = False  # whether the target runs it, and sends its draft with each verdict
 
     @property
     def runs_model(self) -> bool:
-        """Whether asking it takes passes of a model, which its guesses must repay. A lookup is free."""
+        """True if proposing costs forward passes, which accepted tokens must repay. A lookup is free."""
         return bool(self.pass_seconds)
 
     def passes(self, depth: int) -> int:
-        """How many it takes to draft a chain of that depth."""
+        """Returns how many forward passes it takes to draft a chain of this depth."""
         return min(1, depth) if self.one_pass else depth
 
     @property
     def reads_prompts_early(self) -> bool:
-        """Whether it can read a prompt before the target has, and gains by that."""
+        """True if it has a model that can prefill a prompt without waiting for the target's hidden states."""
         return self.runs_model and not self.reads_states
 
 
@@ -205,15 +210,15 @@ class TargetInfo:
     """What a target can do. The defaults describe one that can do everything."""
 
     max_model_len: int
-    max_rows: int
+    max_rows: int  # the most tokens in one forward pass
     max_running: int
     total_blocks: int
-    pass_seconds: Mapping[int, float]  # by rows, timed at start
-    trees: bool = True  # else it verifies chains only
+    pass_seconds: Mapping[int, float]  # the time of a forward pass by its tokens, measured at start
+    trees: bool = True  # If False, the target verifies only chains.
     max_depth: int = MAX_DEPTH
-    max_tree_rows: int | None = None  # if it cuts trees to fewer rows than `max_rows`
-    shared_noise: bool = True  # else it samples by its own rule, and the best draft is the greedy one
-    drafter: ProposerInfo | None = None  # one that runs inside it
+    max_tree_rows: int | None = None  # set if trees may use fewer rows than `max_rows`
+    shared_noise: bool = True  # If False, a draft cannot share the sampling noise, and should be greedy.
+    drafter: ProposerInfo | None = None  # a drafter that runs inside the target
     vocab_size: int = 1 << 31
 
 
@@ -222,12 +227,12 @@ class Budget:
     """What a proposer may spend on one request. Prices are in expected tokens."""
 
     depth: int
-    # What the first, second, ... node costs to verify, never falling. Empty asks for a full chain.
+    # The cost of verifying the first, second, ... node, in ascending order. Empty asks for a full chain.
     prices: tuple[float, ...] = ()
     step_price: float = 0.0  # what one more pass of the proposer costs
-    trust: float = 1.0  # how its confidence has compared with its hits on this request
+    trust: float = 1.0  # the proposer's correct guesses per unit of confidence, on this request
     branches: bool = True  # whether the target can verify siblings
-    rate: float = 0.7  # how often its first guess has been right on this request
+    rate: float = 0.7  # the acceptance rate of the proposer's top guess, on this request
 
     @property
     def branching(self) -> bool:
@@ -236,7 +241,7 @@ class Budget:
 
 @dataclass(frozen=True, slots=True)
 class Ask:
-    """A request as a proposer sees it: only the tokens that it has not been sent yet."""
+    """One request in a call to a proposer. `tokens` holds only the new tokens, from position `start`."""
 
     id: str
     start: int
@@ -244,15 +249,17 @@ class Ask:
     prompt_length: int
     sampling: Sampling
     budget: Budget
-    target_draft: tuple[int, ...] = ()  # that of its last verdict, which only the router's own proposers see
+    target_draft: tuple[int, ...] = ()  # the last verdict's `draft`; only proposers in the router get it
 
 
 @dataclass(frozen=True, slots=True)
 class Proposal:
+    """A proposer's reply: a draft tree for each request that it could serve, and what drafting cost."""
+
     trees: Mapping[str, Tree]
     fallbacks: Mapping[str, str] = field(default_factory=dict)  # why a request has no tree
-    behind: Mapping[str, int] = field(default_factory=dict)  # tokens that it has yet to read
-    passes: tuple[tuple[int, float], ...] = ()  # the rows and seconds of each
+    behind: Mapping[str, int] = field(default_factory=dict)  # tokens that it has yet to prefill
+    passes: tuple[tuple[int, float], ...] = ()  # the rows and seconds of each forward pass
     seconds: float = 0.0
-    ahead_tries: int = 0
-    ahead_hits: int = 0
+    ahead_tries: int = 0  # requests for which it drafted ahead while the target verified
+    ahead_hits: int = 0  # those whose verdict it had predicted

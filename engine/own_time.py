@@ -1,4 +1,7 @@
-"""Measures time as a process has had it, so that a deadline is not used up by waiting for the machine."""
+"""Measures a process's own time: wall time, less its waits for a CPU core or for paging.
+
+Stall deadlines use this clock, so that an overloaded machine is not mistaken for a hung process.
+"""
 
 import contextlib
 import os
@@ -7,10 +10,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-TICK_SECONDS = 1.0  # between two laps
+TICK_SECONDS = 1.0  # how often a watcher calls `lap`
 # A longer lap means that the watcher itself was held up, perhaps with the whole machine.
 _LONGEST_LAP_SECONDS = 2 * TICK_SECONDS
-_COMPUTING_SHARE = 0.5  # of its own time, which Ray's housekeeping in an idle process never reaches
+_COMPUTING_SHARE = 0.5  # of its own time on a core; Ray's housekeeping in an idle process stays below this
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,26 +28,26 @@ class ThreadUsage:
 
 @dataclass(frozen=True, slots=True)
 class Lap:
-    seconds: float  # in which the process ran, slept or was stopped, but did not wait for a core or a page
+    seconds: float  # own time: the process ran, slept or was stopped, but waited for no core or page
     computing: bool = False
 
 
 class OwnClock:
-    """The clock of a process on this machine. Where the system gives no counts, it is the wall clock."""
+    """Counts the own time of a process on this machine. Without /proc it counts wall time."""
 
     def __init__(self, pid: int) -> None:
         self._pid = pid
         self._read_at, self._threads = time.monotonic(), read_threads(pid)
 
     def lap(self) -> Lap:
-        """The time since the last call."""
+        """Returns the process's own time since the last call."""
         then, before = self._read_at, self._threads
         self._read_at, self._threads = time.monotonic(), read_threads(self._pid)
         return lap_between(before, self._threads, self._read_at - then)
 
 
 def lap_between(before: Mapping[str, ThreadUsage], after: Mapping[str, ThreadUsage], seconds: float) -> Lap:
-    """The thread that waited longest decides, since the others may all have been waiting for that one."""
+    """Subtracts the longest wait of any thread, since the other threads may have been blocked on it."""
     waited = ran = 0.0
     for thread in before.keys() & after.keys():
         old, new = before[thread], after[thread]
@@ -68,7 +71,7 @@ def read_threads(pid: int) -> dict[str, ThreadUsage]:
 
 
 def _read_thread(folder: Path) -> ThreadUsage:
-    fields = (folder / "stat").read_bytes().rpartition(b")")[2].split()  # those after the thread's name
+    fields = (folder / "stat").read_bytes().rpartition(b")")[2].split()  # the fields after the thread's name
     running, queued = (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK"), 0.0
     with contextlib.suppress(FileNotFoundError):  # Some kernels and sandboxes do not keep this file.
         queued = int((folder / "schedstat").read_bytes().split()[1]) / 1e9

@@ -1,4 +1,4 @@
-"""Files that can reveal traffic, which only their owner may read, whatever the umask."""
+"""Creates files and folders that only their owner can read, whatever the umask, for data from requests."""
 
 import errno
 import os
@@ -28,7 +28,7 @@ def make_private(path: Path) -> None:
 
 
 def private_folder(path: Path) -> None:
-    """Makes a folder whose name we chose, or takes it over from an earlier run. Raises OSError."""
+    """Creates a private folder, or reuses one from an earlier run. Raises OSError if another user owns it."""
     path.mkdir(_FOLDER_MODE, parents=True, exist_ok=True)
     make_private(path)
     # Under /tmp, another user could have made it first. Some mounts give all files one owner, so the
@@ -39,7 +39,7 @@ def private_folder(path: Path) -> None:
 
 
 def write_private(path: Path, content: bytes) -> None:
-    """The file is replaced in one step, and is never readable by others meanwhile."""
+    """Replaces a file atomically. Other users can never read it, even while it is being written."""
 
     def write(partial: Path) -> None:
         partial.touch(_FILE_MODE)

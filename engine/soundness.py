@@ -1,6 +1,6 @@
-"""Whether a message's values are safe to compute with. Reading it has checked only their types.
+"""Checks that the values in a message from the wire are in range. Decoding has checked only their types.
 
-The kernels index memory by token ids. The limits here are wider than any that a client meets.
+The kernels index memory by token ids. These limits are wider than those that the HTTP API applies.
 """
 
 from collections.abc import Collection
@@ -42,7 +42,7 @@ def sound_step(step: Step, vocab_size: int) -> bool:
 
 
 def sound_lesson(lesson: Lesson, vocab_size: int, width: int | None) -> bool:
-    """With a `width`, it must have states."""
+    """If `width` is given, the sample must have hidden states of that width."""
     length, states = len(lesson.tokens), lesson.states
     size = 4 * TOP_TOKENS * (length - lesson.prompt_length)
     return (

@@ -1,4 +1,4 @@
-"""How a process that runs a model is to use its threads. OpenMP reads this once, as torch is imported."""
+"""The OpenMP settings of a process that runs a model. They must be set before torch is imported."""
 
 # After a pass, OpenMP's threads would spin on the cores that the other model now needs.
 THREAD_ENVIRONMENT = {"GOMP_SPINCOUNT": "2000", "KMP_BLOCKTIME": "0"}

@@ -1,4 +1,4 @@
-"""A proposal: guessed tokens, arranged as a tree under a request's last token."""
+"""A proposal: draft tokens, arranged as a tree whose root is the request's last committed token."""
 
 import functools
 from collections.abc import Iterable, Sequence
@@ -12,7 +12,7 @@ MAX_DEPTH = 64
 
 @dataclass(frozen=True, slots=True)
 class Tree:
-    """Parents come before their children, so every prefix of the nodes is a tree too."""
+    """Draft tokens with their parents' indices. Parents come first, so any prefix is a tree too."""
 
     tokens: tuple[int, ...] = ()
     parents: tuple[int, ...] = ()
