@@ -1,4 +1,4 @@
-"""The controller's estimates of the chance that a guess is right."""
+"""The controller's running estimates of the chance that a draft token is accepted."""
 
 from bisect import bisect_left
 from collections import defaultdict
@@ -14,14 +14,14 @@ _AGREE, _DISSENT = 0.7, 0.9
 
 
 class AcceptanceEstimate:
-    """A fading record of a proposer's first guesses, which leans on a wider one while it is short."""
+    """A moving acceptance rate of a proposer's top guesses, with a `wider` estimate as its prior."""
 
     def __init__(self, memory: float, wider: "AcceptanceEstimate | None" = None) -> None:
         self.wider, self._keep = wider, 1 - 1 / memory
         self._tries = self._hits = self._claimed = 0.0
         self.rate: float = wider.rate if wider else _PRIOR_RATE
         self.trust: float = wider.trust if wider else 1.0  # hits per unit of confidence claimed
-        self.departure = 0.0, 0.0  # of those two from the wider record's, at its own last guess
+        self.departure = 0.0, 0.0  # `rate` and `trust` minus the wider estimate's, at the last update
 
     def record(self, tries: int, hits: int, claimed: float) -> None:
         keep, wider = self._keep**tries, self.wider
@@ -31,7 +31,7 @@ class AcceptanceEstimate:
         rate, trust = _PRIOR_RATE, 1.0
         if wider:
             wider.record(tries, hits, claimed)
-            # The wider record holds these guesses too. While it has few others, they must not count twice.
+            # The wider estimate includes these guesses. While it has few others, they must not count twice.
             lean = 1 - min(self._tries / wider._tries, _FEW_TRIES / (_FEW_TRIES + wider._tries))
             rate, trust = rate + lean * (wider.rate - rate), trust + lean * (wider.trust - trust)
         self.rate = (self._hits + _PRIOR_TRIES * rate) / (self._tries + _PRIOR_TRIES)
@@ -41,14 +41,14 @@ class AcceptanceEstimate:
 
 
 class Persistence:
-    """How much of a request's departure from the usual rate lasts. The rest of it was luck."""
+    """Estimates what share of a request's deviation from the usual acceptance rate lasts, and is not luck."""
 
     def __init__(self) -> None:
         self._product = self._square = 0.0
         self.share = _PRIOR_SHARE
 
     def record(self, departure: float, tries: int, excess_hits: float) -> None:
-        """A regression of the hits above the usual on the departure that was seen before them."""
+        """Regresses the hits above the usual rate on the deviation that was seen before them."""
         keep = (1 - 1 / _PERSISTENCE_MEMORY) ** tries
         self._product = self._product * keep + departure * excess_hits
         self._square = self._square * keep + departure**2 * tries
@@ -56,14 +56,14 @@ class Persistence:
         self.share = min(1.0, max(0.0, share))
 
 
-# What each proposer that spoke at a place says of one token there: its confidence in that token,
-# or if it guessed another, minus its confidence in that.
+# For one token, the opinion of each proposer that drafted at its position: the proposer's confidence in the
+# token or, if it drafted another token, minus its confidence in that other token.
 Opinions = Sequence[tuple[str, float]]
-Cell = tuple[tuple[str, int], ...]  # the same, in coarse levels
+Cell = tuple[tuple[str, int], ...]  # opinions, with each confidence replaced by its bucket
 
 
 class Calibration:
-    """Learns how often a token is right, given what all the proposers said of it."""
+    """Learns to turn the proposers' confidences in a token into the token's true chance of acceptance."""
 
     def __init__(self) -> None:
         self._errors: dict[Cell, tuple[float, float]] = {}  # tries, sum
@@ -74,7 +74,7 @@ class Calibration:
         return min(_SUREST, max(0.0, _face_value(opinions) + error / (tries + _CALIBRATION_PRIOR)))
 
     def chances_alone(self, name: str, opinions: Iterable[float]) -> list[float]:
-        """`chance` where one proposer has spoken, which is most places."""
+        """A faster `chance` for many tokens in the usual case, in which only one proposer has drafted."""
         corrections, chances = self._corrections[name], []
         for opinion in opinions:
             chance = (opinion if opinion < 1 else 1) + corrections[bisect_left(_CONFIDENCE_BOUNDS, opinion)]
@@ -100,7 +100,7 @@ def _cell(opinions: Opinions) -> Cell:
 
 
 def _face_value(opinions: Opinions) -> float:
-    """The keenest proposer's confidence, raised by each that agrees and lowered by each that does not."""
+    """Returns the highest confidence, raised by each proposer that agrees and lowered by each other one."""
     chance, *others = sorted([opinion for _, opinion in opinions], reverse=True)
     for opinion in others:
         chance += (1 - chance) * opinion * _AGREE if opinion > 0 else -chance * opinion**2 * _DISSENT

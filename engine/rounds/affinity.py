@@ -13,11 +13,13 @@ _REMEMBERED_BLOCKS = 1 << 16
 
 
 class Affinity(Generic[Replica]):
+    """Prefix-aware routing in the ingress. It remembers which prompt blocks it sent to which replica."""
+
     def __init__(self) -> None:
         self._sent: OrderedDict[tuple[Replica, int], None] = OrderedDict()
 
     def rank(self, prompt: Sequence[int], loads: Mapping[Replica, int]) -> list[Replica]:
-        """The best replica first. The prompt is taken to go there."""
+        """Returns the replicas, best first, and records the prompt as sent to the best one."""
         prefixes = [0]
         for end in range(BLOCK_TOKENS, len(prompt), BLOCK_TOKENS):
             prefixes.append(hash((prefixes[-1], *prompt[end - BLOCK_TOKENS : end])))

@@ -1,4 +1,4 @@
-"""The union of several proposers' trees for one request, from which the controller picks."""
+"""Merges several proposers' trees for one request into the candidates from which the controller picks."""
 
 from collections.abc import Iterator, Sequence
 
@@ -6,20 +6,20 @@ from engine.grammar import Guide
 from engine.rounds.acceptance import Calibration, Opinions
 from engine.tree import EMPTY, ROOT, Tree
 
-GRAMMAR = "grammar"  # as a proposer of the tokens that it forces
-FIXED = 2.0  # in place of a chance, for a node that is verified whatever it costs
+GRAMMAR = "grammar"  # The grammar acts as a proposer of this name, for the tokens that it forces.
+FIXED = 2.0  # added to the chance of a node that must be verified whatever it costs
 _CERTAIN = 0.999
 
 
 class Offer:
-    """What one proposer says of the nodes."""
+    """One proposer's confidence in each candidate node that it drafted."""
 
     __slots__ = ("confidences", "firsts", "trust")
 
     def __init__(self, trust: float) -> None:
         self.trust = trust
         self.confidences: dict[int, float] = {}
-        self.firsts: dict[int, int] = {}  # its first guess below each parent
+        self.firsts: dict[int, int] = {}  # the proposer's top guess below each parent
 
     def opinion(self, node: int, parent: int) -> float:
         if node in self.confidences:
@@ -28,7 +28,7 @@ class Offer:
 
 
 class Candidates:
-    """Nodes are numbered as they come, so parents are ahead of their children."""
+    """The union of a request's draft trees. Nodes are numbered as they are added, so parents come first."""
 
     __slots__ = ("_dropped", "_fixed", "_forced", "_nodes", "chosen", "offers")
 
@@ -41,7 +41,7 @@ class Candidates:
         self._dropped: set[int] = set()
 
     def add(self, proposer: str, tree: Tree, trust: float, fixed: bool) -> None:
-        """Of siblings, a tree lists the proposer's first guess first."""
+        """Merges a proposer's tree. Among siblings, the tree must list the proposer's top guess first."""
         offer = self.offers[proposer] = Offer(trust)
         known, firsts, nodes = self._nodes, offer.firsts, list[int]()
         for token, above in zip(tree.tokens, tree.parents, strict=True):
@@ -54,7 +54,7 @@ class Candidates:
             self._fixed.update(nodes)
 
     def constrain(self, guide: Guide, depth: int) -> None:
-        """Drops what a grammar forbids, and adds what it forces down to `depth`."""
+        """Drops the nodes that a grammar forbids, and adds the tokens that it forces, down to `depth`."""
         offer = self.offers[GRAMMAR] = Offer(1.0)
         kept: list[tuple[int, list[int]]] = [(ROOT, [])]
         for parent, path in kept:
@@ -70,7 +70,7 @@ class Candidates:
         self._dropped = set(self._nodes.values()) - {node for node, _ in kept}
 
     def weigh(self, calibration: Calibration, chain: bool) -> list[float]:
-        """Each node's chance that the whole path to it is accepted. With `chain`, one path has any."""
+        """Returns each node's chance of acceptance. With `chain`, the nodes off the best path get 0."""
         chances: list[float] = []
         if len(self.offers) == 1 and not self._forced:
             ((name, offer),) = self.offers.items()
@@ -97,7 +97,7 @@ class Candidates:
         return [(name, o.opinion(node, parent)) for name, o in self.offers.items() if parent in o.firsts]
 
     def tree(self, nodes: list[int], chances: Sequence[float]) -> Tree:
-        """Of these nodes, likeliest branch first: when that is accepted, no KV has to move."""
+        """Builds a tree of `nodes` with the likeliest branch first, so that accepting it moves no KV."""
         if not nodes:
             return EMPTY
         edges = list(self._nodes)
@@ -117,7 +117,7 @@ class Candidates:
         return Tree(tuple([token for _, token in ordered]), tuple([places[parent] for parent, _ in ordered]))
 
     def along(self, tokens: Sequence[int]) -> Iterator[tuple[int, int | None]]:
-        """Each node on the emitted path, chosen or not, with the child that really followed it."""
+        """Yields each node on the emitted path, verified or not, with the child that followed it, if any."""
         parent: int | None = ROOT
         for token in tokens:
             if parent is None or parent in self._dropped:
@@ -126,7 +126,7 @@ class Candidates:
             parent = following
 
     def guessed_below(self, parent: int) -> list[int]:
-        """The children that a proposer has an opinion of, and that could have been verified."""
+        """Returns the children of `parent` that the grammar neither forced nor forbade."""
         return [n for _, n in self._children(parent) if n not in self._forced and n not in self._dropped]
 
     def _children(self, parent: int) -> list[tuple[int, int]]:

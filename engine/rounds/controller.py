@@ -1,8 +1,8 @@
-"""Spends each round's rows where they buy the most tokens per second.
+"""Decides in each round how much to speculate for each request, to maximise tokens per second.
 
-Time is priced in tokens: a second costs what the server lately emitted in one at this batch size.
-A node is verified if its chance of acceptance exceeds the price of its row, and a proposer is
-asked if the nodes that it usually offers repay its own passes as well.
+Time is priced in tokens: a second costs the tokens that the server lately emitted per second at this batch
+size. A tree node is verified if its chance of acceptance exceeds the price of its row in the target's pass. A
+proposer is called if its usual nodes also repay its own forward passes.
 """
 
 from bisect import bisect_right
@@ -24,33 +24,35 @@ from engine.tree import EMPTY, Tree
 MAX_AUTO_DEPTH = 16
 _MAX_NODES = 32
 _LEAST_PRICE = 0.02
-_PROBE_SHARE = 0.015  # of the time, spent on asking proposers that have not been paying
+_PROBE_SHARE = 0.015  # of the time, for probing proposers whose drafts have not repaid their cost
 _PROBE_DEBT_ROUNDS = 4  # how far one probe may overdraw that share
-_PROBE_SAVINGS_ROUNDS = 6  # how much of it may be saved up, which one request would then pay
-_HOPEFUL_RATE = 0.95
-_LIKELY_ANSWER_TOKENS = 256  # of an answer that is allowed more
-_PLAIN_EVERY = 200  # rounds; times plain decoding, which the speedup is measured against
-_EXPLORE_EVERY = 24  # rounds; tries a pass of another size than the best one known
-_LOOKUP_SAVINGS_ROUNDS = 2  # of the time that lookups have saved, which they may spend on trips
+_PROBE_SAVINGS_ROUNDS = 6  # how much of that share may be saved up; one request would bear it all at once
+_HOPEFUL_RATE = 0.95  # the highest acceptance rate to hope for; a node with a higher price never pays
+_LIKELY_ANSWER_TOKENS = 256  # the most remaining tokens that a draft's prefill is expected to be repaid over
+_PLAIN_EVERY = 200  # rounds between timings of plain decoding, against which the speedup is measured
+_EXPLORE_EVERY = 24  # rounds between tries of a larger pass than the best one known
+_LOOKUP_SAVINGS_ROUNDS = 2  # how much of the time saved by lookups may be kept, to pay for waiting for them
 
 
 @dataclass(slots=True)
 class Plan:
-    """One round's decisions, filled in as the round goes."""
+    """The controller's decisions for one round: the proposers' budgets, and then the trees to verify."""
 
     requests: Sequence[Request]
-    late: bool = False  # the target has begun this round's pass by itself, so no tree can join it
+    late: bool = False  # The target has started this pass itself, so it takes no trees.
     token_rate: float = 0.0
     budgets: defaultdict[Link, dict[Request, Budget]] = field(default_factory=lambda: defaultdict(dict))
     fallbacks: list[str] = field(default_factory=list)
     speculating: set[str] = field(default_factory=set)
     candidates: dict[str, Candidates] = field(default_factory=dict)
     trees: dict[str, Tree] = field(default_factory=dict)
-    drafts_next: bool = False  # whether the next round should have trees, so that the target must wait
-    draft_depth: int = 0  # for a drafter inside the target, which drafts the next round's chains in this one
+    drafts_next: bool = False  # True if the next round needs trees, which rules out multi-step
+    draft_depth: int = 0  # for a drafter inside the target, which drafts the next round's chains now
 
 
 class Controller:
+    """Gives each proposer a budget, picks the proposed nodes to verify, and learns from the results."""
+
     def __init__(self, target: TargetInfo) -> None:
         self.timing = Timing(target)
         self._target, self._max_rows = target, target.max_tree_rows or target.max_rows
@@ -74,7 +76,7 @@ class Controller:
                 self._allot_inside_target(plan, link, prefilling)
             elif late and link.runs_model and plan.budgets.get(link):
                 del plan.budgets[link]
-                plan.drafts_next = True  # a lookup is asked all the same, which costs the target nothing
+                plan.drafts_next = True  # Lookups are still called, since that costs the target nothing.
         return plan
 
     def _allot_trees(self, plan: Plan, link: Link) -> None:
@@ -99,29 +101,29 @@ class Controller:
             plan.drafts_next = True
 
     def _allot_prompts(self, plan: Plan, link: Link, prefilling: Sequence[Request]) -> None:
-        """Lets a draft that will be asked read a prompt chunk by chunk, in turns with the target.
+        """Lets a draft model prefill a prompt in chunks while the target does, if it will be used.
 
-        A stream would otherwise stop after its first token for as long as that takes.
+        Otherwise the stream would pause after its first token until the draft had prefilled.
         """
-        unread = [
+        lagging = [
             request
             for request in prefilling
             if link.depth_for(request) and request.remaining > 2
             if not link.obstacle(request) and link.unread(request)
         ]
-        if not unread:
+        if not lagging:
             return
         batch = [*plan.requests, *prefilling]
         later = Plan(batch, token_rate=self.timing.token_rate(len(batch)))
-        paying = self._paying(later, link, unread, self._prices(later, len(batch)), len(batch))
-        for request in unread:
+        paying = self._paying(later, link, lagging, self._prices(later, len(batch)), len(batch))
+        for request in lagging:
             if request in paying or link.depth_for(request) != "auto":
                 plan.budgets[link][request] = Budget(depth=0)
 
     def _allot_inside_target(self, plan: Plan, link: Link, prefilling: Sequence[Request]) -> None:
-        """This round's budgets order the next round's drafts. Those at hand are paid for, so all are used."""
+        """Sets the depth of the next drafts of a drafter inside the target, and uses every draft at hand."""
         budgets, most = plan.budgets[link], self._target.max_depth
-        usual = 0 if plan.requests else most  # a new prompt must not make a full batch draft
+        usual = 0 if plan.requests else most  # A new prompt must not make a whole batch draft.
         depths = [usual if (d := link.depth_for(r)) == "auto" else min(d, most) for r in prefilling]
         for budget in budgets.values():
             depths.append(budget.depth if link.info.one_pass or not budget.prices else _paying_depth(budget))
@@ -148,7 +150,7 @@ class Controller:
             plan.fallbacks += [LOAD] * len(requests)
             return
         paying, sharing = self._paying(plan, link, requests, prices, len(requests)), len(requests)
-        while 0 < 2 * len(paying) <= sharing:  # so few must bear more of each pass
+        while 0 < 2 * len(paying) <= sharing:  # With fewer requests, each bears more of a draft pass.
             sharing = len(paying)
             paying = self._paying(plan, link, paying, prices, sharing)
         step, branches = self._step_price(plan, link, len(paying) or len(requests)), self._target.trees
@@ -166,10 +168,11 @@ class Controller:
                 self._probe(plan, link, [r for r in requests if r not in paying], prices[0], step)
 
     def _probe(self, plan: Plan, link: Link, declined: list[Request], price: float, step: float) -> None:
-        """Asks for one guess. It times the draft, and is scored even if it is not verified."""
+        """Asks for one draft token, which times the proposer and is scored even if it is not verified."""
         most = self._probe_seconds + _PROBE_DEBT_ROUNDS * self.timing.plain_seconds(len(plan.requests))
         for request in sorted(declined, key=lambda r: link.progress(r).asked_at - len(r.tokens)):
-            if (cost := link.costs(link.unread(request)) + link.overhead(1) + self.timing.trip(1)) <= most:
+            cost = link.costs(link.unread(request)) + link.overhead(1) + self.timing.trip(1)
+            if cost <= most:
                 plan.budgets[link][request] = Budget(1, (price,), step, link.estimate(request)[1])
                 self._probe_seconds -= 0 if plan.late else cost
                 return
@@ -177,15 +180,15 @@ class Controller:
     def _paying(
         self, plan: Plan, link: Link, requests: Iterable[Request], prices: Sequence[float], sharing: int
     ) -> dict[Request, tuple[float, float]]:
-        """Those whose usual chains save more time than it takes to read their text, with their estimates."""
+        """Returns the requests for which drafting saves more than its prefill costs, with estimates."""
         estimates = {request: link.estimate(request) for request in requests}
         if not link.runs_model:
-            return estimates  # a lookup costs next to nothing, and now and then it is sure
+            return estimates  # A lookup costs almost nothing, and is sometimes nearly certain.
         step, row_seconds = self._step_price(plan, link, sharing), link.costs(64) / 64
         plain = self.timing.plain_seconds(len(plan.requests)) / len(plan.requests)
         undrafted = plain + (link.overhead(sharing) + self.timing.trip(sharing)) / sharing
         once, step = (step, 0.0) if link.info.one_pass else (0.0, step)
-        saved = {}  # seconds a token, by rate
+        saved = {}  # the seconds saved per token, by acceptance rate
         for rate in {rate for rate, _ in estimates.values()}:
             tokens, spent, chance = 1.0, once, rate
             for price in prices:
@@ -201,7 +204,7 @@ class Controller:
         }
 
     def _prices(self, plan: Plan, sharing: int) -> tuple[float, ...]:
-        """What each further node costs a request, if `sharing` requests all add one."""
+        """Returns the price of each further node of a request, if `sharing` requests each add one."""
         batch = len(plan.requests)
         most = min(_MAX_NODES, max(0, self._max_rows - batch) // sharing)
         steps = rising_steps(self.timing.costs.from_rows(batch, most, sharing))
@@ -211,7 +214,7 @@ class Controller:
         )
 
     def choose(self, plan: Plan, proposals: Mapping[Link, Proposal]) -> None:
-        """Fills in the trees to verify. A fixed depth is taken whole; the rest compete for rows."""
+        """Fills in `plan.trees`. Fixed-depth trees are verified whole, and other nodes compete for rows."""
         waiting = self._gather(plan, proposals)
         plan.trees = {request.id: EMPTY for request in plan.requests if request.id not in waiting}
         weighed = [each.weigh(self._calibration, not self._target.trees) for each in plan.candidates.values()]
@@ -220,14 +223,14 @@ class Controller:
         for (request_id, each), own in zip(plan.candidates.items(), weighed, strict=True):
             plan.trees[request_id] = each.tree(list(compress(range(len(own)), flags)), own)
         if plan.requests and not plan.drafts_next and not all(link.runs_model for link in plan.budgets):
-            # The target waits for lookups for as long as what they have saved pays for its waiting.
+            # The target waits for lookups, instead of running multi-step, while their savings cover the wait.
             saved = self._lookup_seconds + gain / plan.token_rate - self.timing.trip(len(plan.candidates))
             most = _LOOKUP_SAVINGS_ROUNDS * self.timing.plain_seconds(len(plan.requests))
             self._lookup_seconds = min(max(0.0, saved), most)
             plan.drafts_next = saved > 0
 
     def _gather(self, plan: Plan, proposals: Mapping[Link, Proposal]) -> set[str]:
-        """Merges the proposals. Returns the requests that sit out until their draft has read them."""
+        """Merges the proposals by request. Returns the requests that must wait for their draft's prefill."""
         waiting, candidates = set(), plan.candidates
         for link, proposal in proposals.items():
             plan.fallbacks += proposal.fallbacks.values()
@@ -236,7 +239,7 @@ class Controller:
                     each = candidates.get(request.id) or candidates.setdefault(request.id, Candidates())
                     each.add(link.name, tree, budget.trust, fixed=not budget.prices)
                 elif request.id in proposal.behind and not budget.prices:
-                    waiting.add(request.id)  # a fixed chain is never cut
+                    waiting.add(request.id)  # A request with a fixed depth never decodes without its draft.
         for request in plan.requests:
             guide = request.guide and request.current_guide()
             if guide and request.id in plan.speculating and request.id not in waiting:
@@ -244,7 +247,7 @@ class Controller:
         return waiting
 
     def _best_nodes(self, plan: Plan, chances: list[float]) -> tuple[list[bool], float]:
-        """Whether to verify each node, and the tokens that the optional ones gain net of their rows."""
+        """Returns whether to verify each node, and the optional nodes' expected gain in tokens, less cost."""
         if not chances or min(chances) >= FIXED:
             return [True] * len(chances), 0.0
         # The sort is stable and no child is likelier than its parent, so parents stay ahead.
@@ -267,7 +270,7 @@ class Controller:
     def score(
         self, plan: Plan, request: Request, emitted: Sequence[int], links: Sequence[Link]
     ) -> dict[str, list[bool]]:
-        """Checks every guess against the emitted tokens. Returns how each proposer's first guesses did."""
+        """Scores the drafts against the output. Returns whether each proposer's top guesses were right."""
         if (candidates := plan.candidates.get(request.id)) is None:
             return {}
         path, results = list(candidates.along(emitted)), {}

@@ -1,4 +1,4 @@
-"""What a model's pass costs, by rows, learned while serving."""
+"""Learns while serving how long a forward pass takes for a number of rows (tokens), and a call's overhead."""
 
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
@@ -9,21 +9,21 @@ _FADING = 0.002
 
 
 class PassCosts:
-    """A curve through timed points, times a drift.
+    """The seconds of a forward pass by its rows: a piecewise linear curve, times a drift factor.
 
-    The drift follows quickly what slows every pass alike: longer contexts, a busy machine. The
-    points follow slowly, so the curve keeps what it knows about sizes that are not in use.
+    The drift adapts quickly to what slows all passes alike, such as longer contexts or a busy machine. The
+    curve's points adapt slowly, so the curve keeps what it knows about sizes that are not in use.
     """
 
     def __init__(self, timed: Mapping[int, float], max_rows: int) -> None:
         self._rows = sorted(timed)
-        # Noise only ever adds time, so a larger pass that was quicker is believed.
+        # Noise only adds time, so no pass is taken to be slower than a larger pass.
         self._seconds = [min(timed[more] for more in self._rows if more >= rows) for rows in self._rows]
         self._drift = 1.0
         self._timed_rows = self._rows[-1]
         self._smooth(0)
         while self._rows[-1] < max(max_rows, 2):
-            # Until such sizes have been run, assume that no more rows come free.
+            # Until larger passes have been timed, their cost is assumed to be proportional to their rows.
             self._rows.append(2 * self._rows[-1])
             self._seconds.append(2 * self._seconds[-1])
         self._visits = [0.0] * len(self._rows)
@@ -33,7 +33,7 @@ class PassCosts:
         return self._drift * ((1 - weight) * self._seconds[index] + weight * self._seconds[index + 1])
 
     def from_rows(self, rows: int, count: int, step: int = 1) -> list[float]:
-        """The costs of `rows` and of `count` sizes above it, none of which is past the largest pass."""
+        """Returns the costs of `rows` and of `count` larger sizes. No size may exceed the largest pass."""
         costs, end = list[float](), rows + count * step
         while rows <= end:
             index, _ = self._locate(rows)
@@ -46,7 +46,7 @@ class PassCosts:
 
     def observe(self, rows: float, seconds: float) -> None:
         if rows <= self._timed_rows and not any(self._visits):
-            self._drift = min(1.0, seconds / self(rows))  # at start, other models were still loading
+            self._drift = min(1.0, seconds / self(rows))  # At start, other models were still loading.
         surprise = min(1.5, max(0.5, seconds / self(rows)))  # one hiccup must not count for much
         self._drift *= surprise**0.2
         index, weight = self._locate(min(rows, self._rows[-1]))
@@ -60,9 +60,9 @@ class PassCosts:
         return index, (rows - self._rows[index]) / (self._rows[index + 1] - self._rows[index])
 
     def _smooth(self, anchor: int) -> None:
-        """Makes the other points agree with one: more rows cost no less, nor much more per row.
+        """Adjusts the other points to `anchor`, so that more rows never cost less, nor much more per row.
 
-        A point that was timed badly would otherwise never be tried, and so never corrected.
+        A size that was timed too high would otherwise never be tried, and so never be corrected.
         """
         rows, seconds = self._rows, self._seconds
         for i in range(anchor + 1, len(rows)):
@@ -74,15 +74,15 @@ class PassCosts:
 
 
 def follow(usual: float, seconds: float) -> float:
-    """A running mean of a call's overhead, which one hiccup moves little."""
+    """Updates a running mean of a call's overhead. An outlier is clipped first."""
     return usual + 0.1 * (min(max(0.0, seconds), 2 * usual + 0.002) - usual)
 
 
 class Overheads:
-    """A call's overhead, by about how many requests it drafts for: a probe says little of a full batch."""
+    """A call's overhead by its number of requests, since a small call says little about a full batch."""
 
     def __init__(self) -> None:
-        self._seconds = [0.0] * 16  # by the bits of that number
+        self._seconds = [0.0] * 16  # indexed by the bit length of the number of requests
 
     def __call__(self, requests: int) -> float:
         return self._seconds[min(15, requests.bit_length())]
@@ -90,13 +90,13 @@ class Overheads:
     def observe(self, requests: int, seconds: float) -> None:
         own, known = min(15, requests.bit_length()), self._seconds
         known[own] = least = follow(known[own], seconds)
-        # Larger calls cost no less. What is known of them fades, so that they are tried again.
+        # Larger calls cost no less. Their estimates decay towards this one, so that they are tried again.
         known[own + 1 :] = [max(least, each + _FADING * (least - each)) for each in known[own + 1 :]]
         known[:own] = [min(least, each) if each else least for each in known[:own]]
 
 
 def rising_steps(costs: Sequence[float]) -> list[float]:
-    """The steps between successive costs, evened out so that none is less than the one before."""
+    """Returns the differences between successive costs, averaged where needed so that they never fall."""
     runs: list[tuple[float, int]] = []  # the mean step of a run, and its length
     for before, after in pairwise(costs):
         step, length = after - before, 1

@@ -1,4 +1,4 @@
-"""What each proposer gave to a round and what it cost, as if it had been the only one."""
+"""Attributes a round's accepted tokens and time to each proposer, as if it had been the only proposer."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,13 +11,13 @@ class RoundCost:
     """The seconds of a round without prefill."""
 
     whole: float
-    plain: float  # of a plain round at this batch size
-    drafting: float  # of the whole, spent waiting for drafts
-    waited_for: Mapping[str, float]  # by proposer; drafts work side by side
-    mean_nodes: float  # verified, for each request with speculation on
+    plain: float  # of a round without speculation at this batch size
+    drafting: float  # the part of `whole` that was spent waiting for drafts
+    waited_for: Mapping[str, float]  # by proposer; draft models run in parallel
+    mean_nodes: float  # the mean number of verified nodes per request with speculation on
 
     def own(self, proposer: str, nodes: int) -> float:
-        """A plain round, its own drafting, and its nodes' part of what the round took beyond those."""
+        """Returns a proposer's cost: a plain round, its drafting, and its nodes' share of the extra time."""
         beyond = self.whole - self.drafting - self.plain
         if beyond > 0 and self.mean_nodes:
             beyond *= nodes / self.mean_nodes
@@ -27,7 +27,7 @@ class RoundCost:
 def contributions(
     candidates: Candidates, tokens: Sequence[int], levels: Sequence[int]
 ) -> dict[str, tuple[int, int, int]]:
-    """Each proposer's verified nodes, their depth, and those accepted, though another offered them too."""
+    """Returns each proposer's (verified nodes, depth, accepted nodes). A shared node counts for each."""
     accepted, result = [node for node, _ in candidates.along(tokens)][1:], {}
     for name, offer in candidates.offers.items():
         offered = offer.confidences

@@ -1,17 +1,17 @@
-"""Turns tokens into text as they arrive, holding back what may still change."""
+"""Incremental detokenisation and stop strings. Both hold back text that later tokens may still change."""
 
 from collections.abc import Sequence
 
 from tokenizers import Tokenizer
 
 _INCOMPLETE = "\ufffd"
-_CONTEXT_LENGTHS = (4, 5, 6, 7)  # one of them begins at the start of a character
-_LONGEST_WAIT = 32  # tokens; bytes that have made no character by then never will
-_LONGEST_SILENCE = 256  # skipped special tokens at a prompt's end, which are searched past
+_CONTEXT_LENGTHS = (4, 5, 6, 7)  # tokens; one of these lengths starts at a character boundary
+_LONGEST_WAIT = 32  # tokens; bytes that have not formed a character by then never will
+_LONGEST_SILENCE = 256  # the most special tokens at a prompt's end to look past for context
 
 
 class Detokenizer:
-    """A token's text depends on its neighbours, so each is decoded within a short window."""
+    """Decodes one token at a time, in a short window, since a token's text depends on its neighbours."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special: bool) -> None:
         self._tokenizer, self._skip_special = tokenizer, skip_special
@@ -25,7 +25,7 @@ class Detokenizer:
                 break
 
     def add(self, token: int) -> str:
-        """The characters that this token completes."""
+        """Returns the characters that this token completes."""
         self._window.append(token)
         text = self._text(self._window)
         overdue = len(self._window) - self._context > _LONGEST_WAIT
@@ -45,20 +45,20 @@ class Detokenizer:
 
 
 class StopStrings:
-    """Passes text on, except for an ending that may turn out to begin a stop string.
+    """Finds stop strings in streamed text, and holds back a suffix that may be the start of one.
 
-    None counts between the markers of `thinking`, which opens at the start of the text or not at all.
+    Stop strings do not apply between the `thinking` markers. Reasoning can open only at the text's start.
     """
 
     def __init__(self, stops: Sequence[str], include: bool, thinking: tuple[str, str] | None = None) -> None:
         self._stops, self._include = stops, include
-        self._opening, self._closing = thinking or ("", "")  # each is emptied once it cannot come
-        self._seen = ""  # what may be the first part of the next marker
+        self._opening, self._closing = thinking or ("", "")  # Each is emptied once it can no longer occur.
+        self._seen = ""  # recent text, which may hold the start of the next marker
         self.held = ""
         self.found: str | None = None
 
     def add(self, text: str, watched: bool = True, last: bool = False) -> str:
-        """Text that is not `watched` has no stop strings, and comes before all that is."""
+        """Returns the text that is safe to send. `watched` is False until `min_tokens` is reached."""
         answered = self._past_thinking(text, last)
         text, self.held = self.held + text, ""
         if not watched:
@@ -72,7 +72,7 @@ class StopStrings:
         return text[:answer_at] + self._search(text[answer_at:])
 
     def _past_thinking(self, text: str, last: bool) -> int | None:
-        """How many characters of `text` follow the thinking. None if it has no part in any."""
+        """Returns how many characters of `text` follow the reasoning, or None if it holds no reasoning."""
         if not self._closing:
             return None
         seen = self._seen + text

@@ -1,4 +1,4 @@
-"""The router's side of one proposer: what it has been sent, what it costs and how it has done."""
+"""The router's handle on one proposer: which tokens it has been sent, its costs and its acceptance rates."""
 
 from collections import defaultdict
 from collections.abc import Awaitable, Mapping, Sequence
@@ -14,19 +14,19 @@ from engine.rounds.request import Depth, Request
 from engine.stats.counts import CONTEXT_BOUNDS, band
 from engine.tree import MAX_DEPTH, Tree
 
-_RETRY_AFTER_TOKENS = 16  # for a request that a draft had no memory for
-_READING_ROWS = 2 * FRESH_ROWS  # for each request; a first pass with more is reading a prompt
-_DEADLINE_SECONDS = 1.0  # on top of a multiple of the expected time
-_FREE = {1: 0.0}  # the passes of a lookup
-_SUSPECT_LOSSES = 2  # in a row, after which a request may be their cause, and is tried apart from others
-_CULPRIT_TOKENS = 256  # without the proposer, for one that is lost even so; four times as many each time
-LOOKUP_TOKENS = 8192  # a slice of a long text; in one round a lookup reads less than two, over all requests
-_LEAST_SLICE = 512  # what a shorter one counts as, since its tokens cost more each
-_READ_ONLY = Budget(depth=0)
+_RETRY_AFTER_TOKENS = 16  # how long a request goes without a proposer that had no memory for it
+_PREFILL_ROWS = 2 * FRESH_ROWS  # per request; a first pass with more rows is a prefill
+_DEADLINE_SECONDS = 1.0  # added to a multiple of a call's expected time
+_FREE = {1: 0.0}  # the pass costs of a lookup proposer, which has no model
+_SUSPECT_FAILURES = 2  # After this many failed calls in a row, a request is suspected of causing them.
+_CULPRIT_TOKENS = 256  # how long a suspect that fails again goes without the proposer; then 4 times longer
+LOOKUP_TOKENS = 8192  # A lookup indexes a long text in slices of this size, and under two slices per round.
+_LEAST_SLICE = 512  # A shorter slice is charged as this many tokens, since each of its tokens costs more.
+_PREFILL_ONLY = Budget(depth=0)
 
 
 class LocalChannel:
-    """A proposer in the router's own process."""
+    """The `ProposerChannel` to a proposer that runs in the router's own process."""
 
     available = True
 
@@ -50,24 +50,28 @@ class LinkOptions:
     name: str
     method: str
     depth: Depth = "auto"
-    share: tuple[float, float] = (0.0, 1.0)  # it serves requests whose lot falls in this range
-    ahead: bool = False  # whether it works while the target does
-    greedy: bool = False  # for a target whose noise it cannot share
-    needs_prediction: bool = False  # whether it serves only requests that have one
+    share: tuple[float, float] = (0.0, 1.0)  # It serves the requests whose `share_draw` is in this range.
+    ahead: bool = False  # whether it drafts ahead while the target verifies
+    greedy: bool = False  # set if the target's sampling noise cannot be shared
+    needs_prediction: bool = False  # whether it serves only requests that have a `prediction`
 
 
 @dataclass(slots=True)
 class Progress:
+    """What a handle tracks for one request."""
+
     acceptance: AcceptanceEstimate
-    sampling: Sampling  # as the proposer is told it
-    sent: int = 0
-    behind: int = 0
+    sampling: Sampling  # as sent to the proposer
+    sent: int = 0  # tokens sent to the proposer
+    behind: int = 0  # tokens sent, but not yet prefilled
     asked_at: int = 0  # the request's length when the proposer last guessed for it
-    losses: int = 0  # calls that failed since its last tree
-    refused: tuple[str, int] | None = None  # a fallback's cause, and the length that it lasts until
+    failures: int = 0  # failed calls since the request's last tree
+    refused: tuple[str, int] | None = None  # a fallback's cause, and the request length at which to retry
 
 
 class Link:
+    """Calls one proposer with each request's new tokens, handles its failures and tracks its acceptance."""
+
     def __init__(self, options: LinkOptions, channel: ProposerChannel) -> None:
         self.options, self.name = options, options.name
         self._progress: dict[str, Progress] = {}
@@ -80,7 +84,7 @@ class Link:
         self.connect(channel)
 
     def connect(self, channel: ProposerChannel) -> None:
-        """Turns to a proposer that holds none of the requests."""
+        """Switches to a new channel. Its proposer holds no requests, so all tokens will be sent again."""
         if held := [request_id for request_id, progress in self._progress.items() if progress.sent]:
             self.channel.release(held)
         self.channel: ProposerChannel = channel
@@ -98,22 +102,22 @@ class Link:
             )
 
     def reading_seconds(self, proposal: Proposal) -> float:
-        """The time that it spent on prompts, which says nothing about the next round."""
+        """Returns the time that a call spent on prefill, which says nothing about the next round's cost."""
         asked = len(proposal.trees) + len(proposal.behind)
-        if not (self.runs_model and proposal.passes) or proposal.passes[0][0] <= _READING_ROWS * asked:
+        if not (self.runs_model and proposal.passes) or proposal.passes[0][0] <= _PREFILL_ROWS * asked:
             return 0.0
         return max(0.0, proposal.passes[0][1] - self.costs(asked))
 
     def depth_for(self, request: Request) -> Depth:
-        """0 where this proposer does not serve the request."""
-        wish, options = request.speculation, self.options
+        """Returns the request's draft depth with this proposer, or 0 if the proposer does not serve it."""
+        asked, options = request.speculation, self.options
         if options.needs_prediction and not request.prediction:
             return 0
-        if wish.method is not None:
-            serves = wish.method in (options.method, self.name)
+        if asked.method is not None:
+            serves = asked.method in (options.method, self.name)
         else:
             serves = options.share[0] <= request.lot < options.share[1]
-        return 0 if not serves else options.depth if wish.depth is None else wish.depth
+        return 0 if not serves else options.depth if asked.depth is None else asked.depth
 
     def progress(self, request: Request) -> Progress:
         progress = self._progress.get(request.id)
@@ -125,7 +129,7 @@ class Link:
         return progress
 
     def estimate(self, request: Request) -> tuple[float, float]:
-        """Its rate and its trust, in steps of a hundredth, so that many requests can share a budget."""
+        """Returns a request's `Budget.rate` and `trust`, rounded so that many requests can share a budget."""
         own, share = self.progress(request).acceptance, self._persistence.share
         assert own.wider
         rate = own.wider.rate + share * own.departure[0]
@@ -133,9 +137,9 @@ class Link:
         return min(99, max(0, round(100 * rate))) / 100, max(1, round(100 * trust)) / 100
 
     def record(self, request: Request, tries: int, hits: int, claimed: float) -> None:
-        """Learns how many first guesses were right, and the confidence that they had between them."""
+        """Records how many top guesses were checked and were right, and the sum of their confidences."""
         record = wider = self._wider(request)
-        if progress := self._progress.get(request.id):  # else the request has ended
+        if progress := self._progress.get(request.id):  # An ended request has none.
             record, progress.acceptance.wider = progress.acceptance, wider
             self._persistence.record(record.departure[0], tries, hits - tries * wider.rate)
         record.record(tries, hits, claimed)
@@ -148,7 +152,7 @@ class Link:
         return len(request.tokens) - progress.sent + progress.behind if self.info.reads_text else 1
 
     def obstacle(self, request: Request) -> str | None:
-        """Why the proposer cannot be asked about this request now."""
+        """Returns why the proposer cannot draft for this request now, or None if it can."""
         limit, progress = self.info.max_model_len, self.progress(request)
         if not self.channel.available:
             return DRAFT_LOST
@@ -160,7 +164,7 @@ class Link:
         return progress.refused[0] if progress.refused and len(request.tokens) < progress.refused[1] else None
 
     def propose(self, budgets: Mapping[Request, Budget]) -> Awaitable[Proposal]:
-        """The call leaves at once, so the router can do other work before it awaits the answer."""
+        """Sends the call at once, so that the router can do other work before it awaits the proposal."""
         asked = self._one_suspect(budgets) if self._suspects else budgets
         asks = [self._ask(*each) for each in asked.items()] if self.runs_model else self._slices(asked)
         self.expected_seconds = self._expect_seconds(asks)
@@ -168,38 +172,38 @@ class Link:
         return self._receive(asked, call)
 
     def _one_suspect(self, budgets: Mapping[Request, Budget]) -> Mapping[Request, Budget]:
-        """The same one is tried until it has had a tree, or has failed."""
+        """Leaves out all suspects but the first, so that a further failure shows which is at fault."""
         spared = set([request for request in budgets if request.id in self._suspects][1:])
         return {request: budget for request, budget in budgets.items() if request not in spared}
 
     def _slices(self, budgets: Mapping[Request, Budget]) -> list[Ask]:
-        """A lookup runs in the router, so it reads long texts a slice a round, the shortest first.
+        """Builds a lookup's asks. It blocks the router, so it gets long texts in slices, the shortest first.
 
-        A request decodes without its guesses until it has been read.
+        A request decodes without this proposer until its whole text has been indexed.
         """
         asks, behind, allowance = [], {}, LOOKUP_TOKENS
         for request, budget in budgets.items():
-            if (unread := len(request.tokens) - self.progress(request).sent) <= MAX_DEPTH + 1:
+            if (unsent := len(request.tokens) - self.progress(request).sent) <= MAX_DEPTH + 1:
                 asks.append(self._ask(request, budget))
             else:
-                behind[request] = unread
+                behind[request] = unsent
         for request in sorted(behind, key=behind.__getitem__):
             if allowance <= 0:
                 break
-            budget = budgets[request] if behind[request] <= LOOKUP_TOKENS else _READ_ONLY
+            budget = budgets[request] if behind[request] <= LOOKUP_TOKENS else _PREFILL_ONLY
             asks.append(self._ask(request, budget, LOOKUP_TOKENS))
             allowance -= max(_LEAST_SLICE, behind[request])
         return asks
 
-    def _lose(self, budgets: Mapping[Request, Budget]) -> Proposal:
+    def _record_failure(self, budgets: Mapping[Request, Budget]) -> Proposal:
         for request in budgets:
             if progress := self._progress.get(request.id):
-                progress.losses += 1
-                if progress.losses >= _SUSPECT_LOSSES:
+                progress.failures += 1
+                if progress.failures >= _SUSPECT_FAILURES:
                     self._suspects.add(request.id)
-                if (tries := progress.losses - _SUSPECT_LOSSES) > 0:
+                if (tries := progress.failures - _SUSPECT_FAILURES) > 0:
                     progress.refused = DRAFT_LOST, len(request.tokens) + _CULPRIT_TOKENS * 4 ** (tries - 1)
-                if not self.runs_model:  # only a worker can say that it has lost a request
+                if not self.runs_model:  # A lookup's state was released. A worker reports its own losses.
                     progress.sent = 0
         return Proposal({}, {request.id: DRAFT_LOST for request in budgets})
 
@@ -207,19 +211,19 @@ class Link:
         try:
             proposal = await call
         except DraftLostError:
-            return self._lose(budgets)
+            return self._record_failure(budgets)
         except Exception:
             if self.runs_model:
                 raise
             logger.exception("The proposer %r failed; decoding goes on without it", self.name)
             self.channel.release([request.id for request in budgets])
-            return self._lose(budgets)
+            return self._record_failure(budgets)
         for request, budget in budgets.items():
             if progress := self._progress.get(request.id):
                 progress.behind, progress.asked_at = proposal.behind.get(request.id, 0), len(request.tokens)
-                # Any other answer, such as that a new worker does not know the request, clears nobody.
-                if progress.losses and budget.depth and request.id in proposal.trees:
-                    progress.losses = 0
+                # Only a tree clears a suspect. A fallback, such as from a restarted worker, proves nothing.
+                if progress.failures and budget.depth and request.id in proposal.trees:
+                    progress.failures = 0
                     self._suspects.discard(request.id)
                 if cause := proposal.fallbacks.get(request.id):
                     wait = 0 if cause == DRAFT_LOST else _RETRY_AFTER_TOKENS
@@ -231,7 +235,7 @@ class Link:
 
     def expect(self, prefilling: Sequence[Request], trees: Mapping[str, Tree]) -> None:
         asks = [
-            self._ask(r, _READ_ONLY)
+            self._ask(r, _PREFILL_ONLY)
             for r in prefilling
             if not (self.progress(r).sent or self.obstacle(r) or r.id in self._suspects)
         ]
@@ -256,10 +260,8 @@ class Link:
     def _expect_seconds(self, asks: Sequence[Ask]) -> float:
         if not self.runs_model or self.info.inside_target:
             return 0.0
-        info, unread = self.info, len(asks)
+        info, rows = self.info, len(asks)
         if info.reads_text:
-            unread = sum([len(ask.tokens) + self._progress[ask.id].behind for ask in asks])
+            rows = sum([len(ask.tokens) + self._progress[ask.id].behind for ask in asks])
         passes = max([4 if ask.budget.prices and ask.budget.depth > 4 else ask.budget.depth for ask in asks])
-        return self.costs(min(unread, info.max_rows + FRESH_ROWS * len(asks))) + passes * self.costs(
-            len(asks)
-        )
+        return self.costs(min(rows, info.max_rows + FRESH_ROWS * len(asks))) + passes * self.costs(len(asks))

@@ -1,4 +1,4 @@
-"""Which tokens a request may pick at each node of its tree."""
+"""Builds the token masks for a request's tree, from its grammar, token filter and thinking budget."""
 
 from engine.errors import RequestError
 from engine.rounds.request import Request
@@ -8,7 +8,7 @@ from engine.tree import ROOT, Tree
 
 
 def unmasked_tokens(request: Request) -> int:
-    """How many more tokens the target may pick for a request without a mask from the router."""
+    """Returns how many more tokens the target may sample for a request without a mask from the router."""
     if request.guide or request.token_filter:
         return 0
     if not request.thinking:

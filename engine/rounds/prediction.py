@@ -1,4 +1,4 @@
-"""Proposes from the text that a client expects, and finds its place again when the answer departs from it."""
+"""Predicted outputs: drafts from the text that a client expects, and realigns when the answer departs."""
 
 from collections.abc import Mapping, Sequence
 from itertools import cycle, islice
@@ -12,25 +12,25 @@ from engine.rounds.request import Request
 from engine.tree import EMPTY, Tree
 
 PREDICTION = "prediction"
-_SURE_RUN = 12  # tokens in step, after which no other place is looked for
-_BACKWARDS = 4  # how many times further a place counts if the answer has already passed it
-_NEAR = 16  # tokens from where the answer left; a match within them counts as longer
-_NEAR_RUN = 3  # by so many tokens
-PAGE_TOKENS = 2048  # a search covers the pages around the answer's place, and others in turn
-FAR_PAGES = 16  # of those others in a round, shared among its requests, which have one each at least
+_SURE_RUN = 12  # After this many matching tokens, no other position is searched for.
+_BACKWARDS = 4  # A position that the answer has already passed counts as this many times further away.
+_NEAR = 16  # A match within this many tokens of the last sure position gets a bonus.
+_NEAR_RUN = 3  # That bonus counts as this many more matching tokens.
+PAGE_TOKENS = 2048  # A search covers the pages near the current position, and the far pages in rotation.
+FAR_PAGES = 16  # far pages searched per round, shared among its requests; each gets at least one
 
 
 class Place:
-    """Where an answer is in its prediction."""
+    """Tracks which position in a request's prediction its answer has reached."""
 
     def __init__(self, prediction: Sequence[int]) -> None:
         self._prediction, self._array = prediction, np.empty(len(prediction), np.int64)
         self._pages, self._copied = range(-(-len(prediction) // PAGE_TOKENS)), set[int]()
         self._turns = cycle(self._pages)
         self._answer: list[int] = []
-        self._next = 0  # in the prediction
-        self._run = 0  # tokens that match just before it
-        self._left = 0  # where the answer was last surely in step
+        self._next = 0  # the position in the prediction of the next expected token
+        self._run = 0  # how many tokens match just before `_next`
+        self._left = 0  # the last position at which the answer surely matched
 
     def follow(self, tokens: Sequence[int], far_pages: int = FAR_PAGES) -> None:
         for token in tokens:
@@ -39,7 +39,7 @@ class Place:
                 self._next, self._run = self._next + 1, self._run + 1
                 if self._run >= _SURE_RUN or self._run == len(self._answer):
                     self._left = self._next
-            else:  # unless a better place is found, it took that token's place
+            else:  # The token is taken as a substitution, unless the search finds a better position.
                 self._next, self._run = self._next + 1, 0
         if self._run < min(_SURE_RUN, len(self._answer)):
             self._search(far_pages)
@@ -50,7 +50,7 @@ class Place:
         return Tree.chain(tokens, map(_confidence, range(run, run + len(tokens)))) if tokens else EMPTY
 
     def _search(self, far_pages: int) -> None:
-        """The longest match of the answer's ending wins, and the nearest of those that are as long."""
+        """Moves to the best match of the answer's last tokens, preferring long matches and near positions."""
         left = self._left // PAGE_TOKENS
         pages = {left - 1, left, left + 1, self._next // PAGE_TOKENS, *islice(self._turns, far_pages)}
         ends = np.concatenate([self._ends(page) for page in sorted(pages) if page in self._pages])
@@ -64,7 +64,7 @@ class Place:
                 best, self._next, self._run = worth, int(ends[distances.argmin()]), run
 
     def _ends(self, page: int) -> NDArray[np.intp]:
-        """The places on this page that follow the answer's last token."""
+        """Returns the positions on this page that follow an occurrence of the answer's last token."""
         start, end = page * PAGE_TOKENS, (page + 1) * PAGE_TOKENS
         if page not in self._copied:
             self._copied.add(page)
@@ -74,22 +74,24 @@ class Place:
 
 
 def _confidence(run: int) -> float:
-    """A first guess at how often a run of this length goes on. The controller refines it."""
+    """Estimates the chance that a match of this length continues. The controller calibrates it."""
     return min(0.985, (run + 0.25) / (run + 1.25))
 
 
 class Predictions(Proposer):
+    """The proposer, built into the router, that drafts from each request's `prediction`."""
+
     def __init__(self, requests: Mapping[str, Request]) -> None:
-        self._requests, self._places = requests, dict[str, Place]()
+        self._requests, self._cursors = requests, dict[str, Place]()
 
     def propose(self, asks: Sequence[Ask]) -> Proposal:
         for ask in asks:
             if not ask.start:
-                self._places[ask.id] = Place(self._requests[ask.id].prediction)
+                self._cursors[ask.id] = Place(self._requests[ask.id].prediction)
             answered = ask.tokens[max(0, ask.prompt_length - ask.start) :]
-            self._places[ask.id].follow(answered, max(1, FAR_PAGES // len(asks)))
-        return Proposal({ask.id: self._places[ask.id].guess(ask.budget.depth) for ask in asks})
+            self._cursors[ask.id].follow(answered, max(1, FAR_PAGES // len(asks)))
+        return Proposal({ask.id: self._cursors[ask.id].guess(ask.budget.depth) for ask in asks})
 
     def release(self, ids: Sequence[str]) -> None:
         for request_id in ids:
-            self._places.pop(request_id, None)
+            self._cursors.pop(request_id, None)

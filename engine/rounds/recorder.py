@@ -1,4 +1,4 @@
-"""Writes what happens in a router's rounds into its counts."""
+"""Records the statistics of a router's rounds: latencies, time, and acceptance by proposer and traffic."""
 
 import time
 from collections import Counter
@@ -36,19 +36,21 @@ _NO_NODES = (0, 0, 0)
 
 @dataclass(frozen=True, slots=True)
 class _Service:
-    """How a request is served, which changes only with the proposers."""
+    """Which proposers serve a request. It is cached until the proposers change."""
 
     kind: Kind  # without the context length, which grows
     proposers: list[str]
-    leading: list[str]  # whose guesses stand for the request: a lookup's are few, and picked
+    leading: list[str]  # the proposers whose hit rate counts as the request's: the models, if there are any
     optional: list[Link]  # the models that the controller may do without
 
 
 class Recorder:
+    """Accumulates one router's `Counts`, which the router's actor reports to the metrics actor."""
+
     def __init__(self) -> None:
         self._counts = Counts()
         self._tags: set[str] = set()
-        # A round is counted once, under all of its slices together, and shared out when it is read.
+        # A round is counted once, under its traffic kind. Reading `counts` adds it to each breakdown.
         self._unshared: dict[tuple[Kind, str], Acceptance] = {}  # by kind and context length
         self._kinds = KindLimit()
         self._links: Sequence[Link] = ()
@@ -84,7 +86,7 @@ class Recorder:
         counts.count("generation_tokens", emitted)
         if request.last_token_at is not None:
             counts.observe("inter_token_latency", (now - request.last_token_at) / emitted, emitted)
-        elif len(request.tokens) - emitted == request.prompt_length:  # else it was resumed here
+        elif len(request.tokens) - emitted == request.prompt_length:  # A resumed request is skipped.
             counts.observe("time_to_first_token", now - request.arrived)
             counts.count("prompt_tokens", request.prompt_length)
             counts.count("cached_tokens", request.cached_tokens or 0)
@@ -98,7 +100,7 @@ class Recorder:
                 counts.observe("request_time_per_output_token", (now - request.first_token_at) / later_tokens)
 
     def use(self, links: Sequence[Link]) -> None:
-        """Takes note of the proposers in force, before a round's requests are recorded."""
+        """Notes the current proposers. It is called before a round's requests are recorded."""
         if (options := [link.options for link in links]) != self._options or links != self._links:
             self._links, self._options = links, options
             self._services.clear()
@@ -112,7 +114,7 @@ class Recorder:
         cost: RoundCost | None,
         guesses: Mapping[str, list[bool]],
     ) -> None:
-        """One request's part in a round. `guesses` is how each proposer's first guesses did."""
+        """Records one request's decode round. `guesses` says which of each proposer's guesses were right."""
         service = self._services.get(request) or self._services.setdefault(request, self._service(request))
         key = service.kind, band(len(request.tokens) - emitted, CONTEXT_BOUNDS)
         shared = self._unshared.get(key) or self._unshared.setdefault(key, Acceptance())
@@ -152,18 +154,19 @@ class Recorder:
                 self.count("declined", label=link.name)
 
     def _service(self, request: Request) -> _Service:
-        wish, serving = request.speculation, [link for link in self._links if link.depth_for(request)]
-        names, models = [link.name for link in serving], [link for link in serving if link.runs_model]
-        if request.prediction and wish.depth != 0 and wish.method in (None, PREDICTION):
+        asked, serving = request.speculation, [link for link in self._links if link.depth_for(request)]
+        names = [link.name for link in serving]
+        models = [link for link in serving if link.runs_model]
+        if request.prediction and asked.depth != 0 and asked.method in (None, PREDICTION):
             names.insert(0, PREDICTION)
         leading = [link.name for link in models] or names
-        depth = max([d for link in serving if (d := link.depth_for(request)) != "auto"], default=wish.depth)
+        depth = max([d for link in serving if (d := link.depth_for(request)) != "auto"], default=asked.depth)
         kind = Kind(
             proposer=leading[0] if leading else "",
             depth=str(depth or "auto") if names else "0",
             temperature=band(request.sampling.temperature, TEMPERATURE_BOUNDS),
             prompt=request.prompt_kind,
-            tag=self._bounded(wish.tag) if wish.tag else "",
+            tag=self._bounded(asked.tag) if asked.tag else "",
         )
         proposers = [*names, GRAMMAR] if names and request.guide else names
         return _Service(kind, proposers, leading, [m for m in models if m.depth_for(request) == "auto"])

@@ -1,4 +1,4 @@
-"""A request as the router holds it: the one true copy of its tokens."""
+"""A request's parameters, its state in the router, and the outputs that are sent back for it."""
 
 import time
 import zlib
@@ -19,20 +19,22 @@ from engine.stats.prompts import prompt_kind
 
 Depth = int | Literal["auto"]
 
-_UNSTREAMED_ROUNDS = 32  # nobody waits for these pieces; they only bound what a dead router loses
+_UNSTREAMED_ROUNDS = 32  # rounds per output without streaming; this bounds what a dead router loses
 
 
 @dataclass(frozen=True, slots=True)
 class Speculation:
-    depth: Depth | None = None  # None leaves it to the proposer's config
+    """A request's own settings for speculative decoding."""
+
+    depth: Depth | None = None  # None uses the proposer's `num_speculative_tokens`.
     method: str | None = None
     tag: str | None = None
-    learn: bool = True  # whether a drafter may learn from it
+    learn: bool = True  # whether the request may become a training sample
 
 
 @dataclass(frozen=True, slots=True)
 class Generation:
-    """What to generate. With `resumed`, the tokens that an earlier router had already sent."""
+    """One choice of an HTTP request, as the ingress submits it to a router: prompt tokens and parameters."""
 
     id: str
     prompt: tuple[int, ...]
@@ -43,11 +45,11 @@ class Generation:
     skip_special_tokens: bool = True
     speculation: Speculation = Speculation()
     stream: bool = True
-    resumed: tuple[int, ...] = ()
+    resumed: tuple[int, ...] = ()  # the output tokens that an earlier router had already sent
     prediction: tuple[int, ...] = ()  # what the client expects the answer to be
-    # The markers between which stop strings do not count. With no opening, the text starts between them.
-    thinking: tuple[str, str] | None = None
-    group: str | None = None  # the choices of one HTTP request have the same
+    # The reasoning's opening and closing markers. With an empty opening, the answer starts as reasoning.
+    thinking: tuple[str, str] | None = None  # Stop strings do not apply inside the reasoning.
+    group: str | None = None  # The choices of one HTTP request share this id.
     allowed_token_ids: tuple[int, ...] = ()  # With none, every token is allowed.
     bad_words: tuple[tuple[int, ...], ...] = ()  # The answer holds none of these runs of tokens.
     thinking_budget: ThinkingBudget | None = None
@@ -64,8 +66,10 @@ class Timing:
 
 @dataclass(frozen=True, slots=True)
 class Ending:
+    """Why a request finished, and its statistics. It comes with the request's last output."""
+
     reason: Literal["stop", "length"]
-    stop: str | int | None
+    stop: str | int | None  # the stop string or stop token
     acceptance: Acceptance
     fixed_depth: int
     predicted: Acceptance  # the part of `acceptance` that the request's prediction proposed
@@ -73,12 +77,14 @@ class Ending:
 
 
 class Output(Struct, frozen=True, array_like=True):
+    """A request's new tokens and text since its previous output."""
+
     tokens: tuple[int, ...] = ()
     text: str = ""
     logprobs: tuple[Logprobs, ...] = ()
     ending: Ending | None = None
     prompt_logprobs: PackedLogprobs | None = None
-    cached_tokens: int = 0  # Those of the prompt that the target found in its cache.
+    cached_tokens: int = 0  # the prompt tokens that hit the prefix cache
 
     @classmethod
     def join(cls, parts: Sequence["Output"]) -> "Output":
@@ -95,6 +101,8 @@ class Output(Struct, frozen=True, array_like=True):
 
 
 class Request:
+    """One sequence in the router. Its `tokens` are the source of truth, from which any KV is rebuilt."""
+
     def __init__(
         self,
         generation: Generation,
@@ -112,15 +120,15 @@ class Request:
         self.thinking = ThinkingTracker(budget, tokenizer) if budget else None
         self.constrained = bool(guide or token_filter or budget)
         self.masked = False  # True while the target holds masks for this request.
-        self.lot = zlib.crc32(self.id.encode()) / 2**32  # decides among proposers that each have a share
+        self.lot = zlib.crc32(self.id.encode()) / 2**32  # in [0, 1); picks a proposer by traffic share
         self.prompt_kind = prompt_kind(generation.prompt, tokenizer.get_vocab_size(with_added_tokens=False))
         self.prediction = generation.prediction
         self.acceptance, self.predicted = Acceptance(), Acceptance()
         self.fixed_depth = 0  # 0 where the controller chooses
         self.ending: Ending | None = None
-        self.decoding = False  # whether the target holds it and is past its prefill
-        self.target_draft: tuple[int, ...] = ()  # what came with its last verdict
-        self.crashes = 0  # targets lost since its last token
+        self.decoding = False  # True while the target holds the request and has prefilled it
+        self.target_draft: tuple[int, ...] = ()  # the `draft` of the last verdict
+        self.crashes = 0  # how often the target has died since this request's last token
         self.arrived = time.perf_counter()
         self.first_token_at: float | None = None
         self.last_token_at: float | None = None
@@ -132,11 +140,11 @@ class Request:
         self._stops = StopStrings(generation.stop, generation.include_stop, generation.thinking)
         self._rounds_per_output = 1 if generation.stream else _UNSTREAMED_ROUNDS
         self._unsent: list[Verdict] = []
-        self._text: list[str] = []  # of the tokens from the last output up to `_spelled`
-        self._spelled = self.prompt_length
-        self._watches_text = bool(generation.stop)
+        self._text: list[str] = []  # the text since the last output, up to token `_detokenized`
+        self._detokenized = self.prompt_length
+        self._has_stop_strings = bool(generation.stop)
         self.tokens += generation.resumed
-        self._spell()
+        self._detokenize()
         self._text, self._sent = [], len(self.tokens)
 
     @property
@@ -154,9 +162,9 @@ class Request:
         return self.guide
 
     def commit(self, verdict: Verdict) -> int:
-        """Takes the verdict's tokens up to the request's end, and returns how many that was.
+        """Appends the verdict's tokens, up to the request's end, and returns how many it kept.
 
-        Their text is left for `output`, unless a stop string may end the request.
+        Detokenising is left to `output`, unless the request has stop strings or has reached its end.
         """
         self.decoding, self.crashes, self.target_draft = True, 0, verdict.draft
         if self.cached_tokens is None:
@@ -165,16 +173,16 @@ class Request:
         self.tokens += verdict.tokens
         self._unsent.append(verdict)
         if (
-            self._watches_text
+            self._has_stop_strings
             or len(self.tokens) >= self._limit
             or not self.sampling.stop_token_ids.isdisjoint(verdict.tokens)
         ):
-            self._spell()
+            self._detokenize()
         return len(self.tokens) - before
 
     def output(self) -> Output | None:
-        """What has been committed since the last output, if it is time to send that."""
-        self._spell()
+        """Returns what has been committed since the last output, or None if no output is due yet."""
+        self._detokenize()
         verdicts = self._unsent
         if not (self.ending or len(verdicts) >= self._rounds_per_output):
             return None
@@ -188,22 +196,22 @@ class Request:
     def _age(self) -> float:
         return time.perf_counter() - self.arrived
 
-    def _spell(self) -> None:
-        """Turns the new tokens into text, and drops those past the request's end."""
-        while self._spelled < len(self.tokens):
-            token = self.tokens[self._spelled]
-            self._spelled += 1
+    def _detokenize(self) -> None:
+        """Turns the new tokens into text, checks the stop conditions, and drops any tokens past the end."""
+        while self._detokenized < len(self.tokens):
+            token = self.tokens[self._detokenized]
+            self._detokenized += 1
             stopping = token in self.sampling.stop_token_ids
             text = "" if stopping and not self._include_stop else self._detokenizer.add(token)
-            if self._watches_text:
-                watched = self._spelled - self.prompt_length > self.sampling.min_tokens
-                text = self._stops.add(text, watched, last=stopping or self._spelled == self._limit)
+            if self._has_stop_strings:
+                may_stop = self._detokenized - self.prompt_length > self.sampling.min_tokens
+                text = self._stops.add(text, may_stop, last=stopping or self._detokenized == self._limit)
             self._text.append(text)
             stop = self._stops.found or (token if stopping else None)
-            if stop is not None or self._spelled == self._limit:
+            if stop is not None or self._detokenized == self._limit:
                 reason: Literal["stop", "length"] = "length" if stop is None else "stop"
                 counts = self.acceptance, self.fixed_depth, self.predicted
                 timing = Timing(self._scheduled_after, self._first_token_after, self._age())
                 self.ending = Ending(reason, stop, *counts, timing)
                 self._text.append(self._stops.held)
-                del self.tokens[self._spelled :]
+                del self.tokens[self._detokenized :]

@@ -1,4 +1,4 @@
-"""Runs the rounds of one replica: propose, verify, commit."""
+"""The engine loop of one replica. Each round proposes draft trees, verifies them and commits the tokens."""
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
@@ -26,13 +26,18 @@ from engine.rounds.token_filter import TokenFilter
 from engine.tree import EMPTY, Tree
 
 _DESCRIBED_ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 64, 128, 256, 512)
-_MOST_RUN_ON = 64  # passes, which bounds how far the target can get ahead of the router
-_SLOW_DRAFT_SECONDS = 0.01  # text is not kept waiting for a draft that takes longer
+_MAX_MULTI_STEP = 64  # passes; this bounds how far the target can get ahead of the router
+_SLOW_DRAFT_SECONDS = 0.01  # The last round's text is sent before waiting for a draft that is slower.
 
-News = Sequence[tuple[str, Output | RequestError]]  # by request; an error is a request's last
+News = Sequence[tuple[str, Output | RequestError]]  # by request id; an error ends its request
 
 
 class Router:
+    """Owns a replica's requests and their tokens, and drives the proposers and the target round by round.
+
+    It plays the part of vLLM's engine core, but the target schedules its own batches and KV cache.
+    """
+
     def __init__(
         self,
         target: Target,
@@ -50,14 +55,15 @@ class Router:
             LocalChannel(Predictions(self.requests)),
         )
         self._predicted: set[str] = set()  # the requests that have a prediction
-        self.deliver: Callable[[News], None] = lambda news: None  # called once a round
+        self.deliver: Callable[[News], None] = lambda outputs: None  # called once a round
         self._tokenizer, self._max_waiting, self._clock = tokenizer, max_waiting, clock
-        self._seating, self._teaching = Seating(), Teaching(target.info.shared_noise, clock)
+        self._admission = Seating()
+        self._teaching = Teaching(target.info.shared_noise, clock)
         self._decoding: dict[str, Request] = {}
         self._last = StepResult({})
-        self._running_on = False  # whether the target has begun a pass that no step asked for
-        self._may_run_on = False  # whether it has leave to, which has not been taken back
-        self._unsettled: Round | None = None
+        self._running_on = False  # True if the target has started the next pass of a multi-step run
+        self._in_multi_step = False  # True while the target may run further steps without the router
+        self._unprocessed: Round | None = None  # the last round, until its outputs are processed
         self._work = asyncio.Event()
 
     @property
@@ -67,11 +73,11 @@ class Router:
 
     @property
     def busy(self) -> bool:
-        return bool(self.requests or self._seating.dropped or self._running_on)
+        return bool(self.requests or self._admission.dropped or self._running_on)
 
     @property
     def teachers(self) -> Mapping[str, LessonChannel]:
-        """By the label of the proposer that learns. Whoever replaces one closes it."""
+        """The trainers' channels, by proposer label. The caller closes any channel that it replaces."""
         return self._teaching.teachers
 
     @teachers.setter
@@ -80,7 +86,7 @@ class Router:
         self._teaching.set_busy(bool(self.requests))
 
     async def prepare(self, generation: Generation) -> None:
-        """Compiles its grammar beside the rounds, so that `submit` finds it ready."""
+        """Compiles a request's grammar in the background, so that `submit` does not block on it."""
         if self._grammars and generation.sampling.grammar:
             await self._grammars.prepare(generation.sampling.grammar)
 
@@ -94,8 +100,8 @@ class Router:
             raise RequestError(
                 f"No proposer {method!r} is configured (configured: {choices}).", param="speculation.method"
             )
-        places = self._seats() + self._max_waiting
-        if not (generation.resumed or self._seating.has_room(generation.group or generation.id, places)):
+        capacity = self._running_slots() + self._max_waiting
+        if not (generation.resumed or self._admission.has_room(generation.group or generation.id, capacity)):
             self.recorder.count("rejected")
             raise RequestError(
                 f"The server is busy: max_waiting_requests ({self._max_waiting}) is reached.", 429
@@ -107,7 +113,7 @@ class Router:
         )
         assert request.id not in self.requests
         self.requests[request.id] = request
-        self._seating.add(request)
+        self._admission.add(request)
         self._teaching.set_busy(True)
         if request.prediction:
             self._predicted.add(request.id)
@@ -119,8 +125,8 @@ class Router:
         if request_id in self.requests:
             self.recorder.count("finished", label="abort")
             self._remove(request_id)
-        if self._unsettled:  # it may be sent again, and must then get none of this one's text
-            self._unsettled.cancelled.add(request_id)
+        if self._unprocessed:  # The id may be submitted again, and must not get the cancelled request's text.
+            self._unprocessed.cancelled.add(request_id)
 
     def relink(self, links: list[Link]) -> None:
         for link in self.links:
@@ -154,7 +160,7 @@ class Router:
         }
 
     def wake(self) -> None:
-        """Runs a round even if idle, which finds out whether the target is still there."""
+        """Runs a round even when idle, to find out whether the target is still alive."""
         self._work.set()
 
     async def run(self) -> None:
@@ -169,109 +175,109 @@ class Router:
                 self._work.clear()
 
     async def run_round(self) -> None:
-        now = self._begin()
-        await self._propose(now)
-        self.controller.choose(now.plan, now.proposals)
-        self._commit(now, await self._verify(now))
+        current = self._begin()
+        await self._propose(current)
+        self.controller.choose(current.plan, current.proposals)
+        self._commit(current, await self._verify(current))
         if not self.busy:
-            self._settle()
+            self._flush_outputs()
 
     def _begin(self) -> Round:
         began = self._clock()
-        for request in self._seating.share(self._last, self.target.info):
+        for request in self._admission.share(self._last, self.target.info):
             self.recorder.count("preemptions")
-            self._pause(request)
-        if self._seating.unsent or self._seating.dropped:
+            self._preempt(request)
+        if self._admission.unsent or self._admission.dropped:
             self._halt()
         decoding = list(self._decoding.values())
         prefilling = self._prefilling() if len(decoding) < len(self.requests) else []
         links = [*self.links, self._predictions] if self._predicted else self.links
         return Round(began, self.controller.allot(decoding, prefilling, links, self._running_on))
 
-    async def _propose(self, now: Round) -> None:
-        """Drafts are asked first, so that the lookups run while they work."""
-        began, budgets = self._clock(), now.plan.budgets
+    async def _propose(self, current: Round) -> None:
+        """Calls the draft models first, so that the lookup proposers run while the models work."""
+        began, budgets = self._clock(), current.plan.budgets
         calls = {link: link.propose(own) for link, own in budgets.items() if link.runs_model}
-        # A lookup never yields, so no request can leave between allotting and asking.
+        # A lookup never yields to the event loop, so no request can leave between planning and this call.
         for link in [link for link in budgets if link not in calls]:
-            now.proposals[link] = await link.propose(budgets[link])
+            current.proposals[link] = await link.propose(budgets[link])
         if any(link.expected_seconds > _SLOW_DRAFT_SECONDS for link in calls):
-            self._settle()
+            self._flush_outputs()
         for link, call in calls.items():
-            now.proposals[link] = await call
-            link.time_call(self._clock() - began, now.proposals[link])
-        now.drafting = self._clock() - began
+            current.proposals[link] = await call
+            link.time_call(self._clock() - began, current.proposals[link])
+        current.drafting = self._clock() - began
 
-    async def _verify(self, now: Round) -> StepResult:
-        """The last round is settled while this one's pass runs."""
-        if now.plan.late:
+    async def _verify(self, current: Round) -> StepResult:
+        """Runs this round's forward pass, and processes the last round's outputs while waiting for it."""
+        if current.plan.late:
             began = self._clock()
-            if now.plan.drafts_next:
+            if current.plan.drafts_next:
                 self._halt()
         else:
-            step, began = self._step(now.plan), self._clock()
-            self._may_run_on = step.run_on > 0
+            step, began = self._step(current.plan), self._clock()
+            self._in_multi_step = step.run_on > 0
             self.target.send(step)
-            self._tell_drafts(now.proposals, step.trees)
-        self._settle()
+            self._draft_ahead(current.proposals, step.trees)
+        self._flush_outputs()
         result = await self.target.result()
-        now.verifying = self._clock() - began
+        current.verifying = self._clock() - began
         return result
 
     def _step(self, plan: Plan) -> Step:
         requests = self.requests
-        trees = {i: tree for i, tree in plan.trees.items() if self._held(i)}
-        added = self._seating.take()
+        trees = {i: tree for i, tree in plan.trees.items() if self._on_target(i)}
+        added = self._admission.take()
         constrained = [r for r in (*added, *plan.requests) if r.constrained and requests.get(r.id) is r]
         masks = self._masks(constrained, trees)
-        additions = tuple([r.as_addition(self._teaching.records(r)) for r in added if r.id in requests])
-        dropped, self._seating.dropped = tuple(self._seating.dropped), []
+        new = tuple([r.as_addition(self._teaching.records(r)) for r in added if r.id in requests])
+        dropped, self._admission.dropped = tuple(self._admission.dropped), []
         states = self._teaching.wanted_states()
-        # A mask holds for one pass, and a request that has just failed has left its tree behind.
-        unsettled = masks.indices or any(r.id not in requests for r in constrained)
-        if plan.drafts_next or unsettled or not trees or self._seating.unsent:
-            return Step(additions, dropped, trees, masks, draft_depth=plan.draft_depth, last_states=states)
+        # These rule out multi-step: a mask holds for one pass, and a failed request still has its tree.
+        single_step = masks.indices or any(r.id not in requests for r in constrained)
+        if plan.drafts_next or single_step or not trees or self._admission.unsent:
+            return Step(new, dropped, trees, masks, draft_depth=plan.draft_depth, last_states=states)
         room = min([requests[i].remaining - len(tree.tokens) for i, tree in trees.items()])
         room = min([room, *(unmasked_tokens(r) - len(trees[r.id]) for r in constrained if r.id in trees)])
         stops = frozenset[int]().union(*{requests[i].sampling.stop_token_ids for i in trees})
-        run_on = max(0, min(_MOST_RUN_ON, room - 1))
-        return Step(additions, dropped, trees, masks, run_on, stops, plan.draft_depth, states)
+        run_on = max(0, min(_MAX_MULTI_STEP, room - 1))
+        return Step(new, dropped, trees, masks, run_on, stops, plan.draft_depth, states)
 
-    def _tell_drafts(self, proposals: Mapping[Link, Proposal], trees: Mapping[str, Tree]) -> None:
+    def _draft_ahead(self, proposals: Mapping[Link, Proposal], trees: Mapping[str, Tree]) -> None:
         for link in self.links:
             if link.options.ahead:
                 asked = proposals[link].trees if link in proposals else {}
                 prefilling = [request for request in self._prefilling() if link.depth_for(request)]
                 link.expect(prefilling, {i: trees[i] for i in asked if i in trees})
 
-    def _commit(self, now: Round, result: StepResult) -> None:
-        """Does only what the next step needs."""
+    def _commit(self, current: Round, result: StepResult) -> None:
+        """Appends the verdicts' tokens to their requests. Text and statistics wait for `_flush_outputs`."""
         self._last, self._running_on = result, result.running_on
-        self._may_run_on &= result.running_on
+        self._in_multi_step &= result.running_on
         for request_id, reason in result.failed.items():
-            if self._held(request_id):
+            if self._on_target(request_id):
                 self._fail(request_id, reason)
         for request_id in result.preempted:
-            if request := self._held(request_id):
-                self._pause(request)
+            if request := self._on_target(request_id):
+                self._preempt(request)
         for request_id, verdict in result.verdicts.items():
-            if request := self._held(request_id):
+            if request := self._on_target(request_id):
                 self._decoding[request_id] = request
-                now.advanced.append((request, verdict, request.commit(verdict)))
+                current.advanced.append((request, verdict, request.commit(verdict)))
                 if request.ending:
                     self._remove(request_id)
-        now.result, now.whole, self._unsettled = result, self._clock() - now.began, now
+        current.result, current.whole, self._unprocessed = result, self._clock() - current.began, current
 
-    def _settle(self) -> None:
-        done, self._unsettled = self._unsettled, None
+    def _flush_outputs(self) -> None:
+        done, self._unprocessed = self._unprocessed, None
         if done:
             if outputs := settle(done, self.controller, self.recorder, self.links, self._clock):
                 self.deliver(outputs)
-            self._teaching.settle(done)
+            self._teaching.record_round(done)
 
     def _halt(self) -> None:
-        if self._may_run_on:
-            self._may_run_on = False
+        if self._in_multi_step:
+            self._in_multi_step = False
             self.target.halt()
 
     def _guide(self, generation: Generation) -> Guide | None:
@@ -297,35 +303,35 @@ class Router:
         return Masks.of(masks)
 
     def _prefilling(self) -> list[Request]:
-        """The requests whose prompts the target is reading, or will read next."""
-        return [r for r in islice(self._seating, self._seats()) if not r.decoding]
+        """Returns the requests that the target is prefilling, or will prefill next."""
+        return [r for r in islice(self._admission, self._running_slots()) if not r.decoding]
 
-    def _seats(self) -> int:
-        """While the target has room, a burst that it has not seen yet is not a queue."""
+    def _running_slots(self) -> int:
+        """Estimates how many requests can run at once. It is `max_num_seqs` unless the target has a queue."""
         occupancy = self._last.occupancy
         return max(1, occupancy.running if occupancy.waiting else self.target.info.max_running)
 
-    def _held(self, request_id: str) -> Request | None:
-        return self._seating.sent.get(request_id)
+    def _on_target(self, request_id: str) -> Request | None:
+        return self._admission.sent.get(request_id)
 
-    def _pause(self, request: Request) -> None:
-        """The target has let go of it, and will read its tokens again."""
+    def _preempt(self, request: Request) -> None:
+        """Marks a request as preempted. The target has freed its KV cache, and will prefill it again."""
         request.decoding = False
         self._decoding.pop(request.id, None)
         self._release([request.id])
 
     async def _recover(self) -> None:
-        held = list(self._seating.sent.values())
+        held = list(self._admission.sent.values())
         self.recorder.count("target_restarts")
         for request in held:
             request.decoding = False
             request.crashes += 1
         if len(held) == 1 and held[0].crashes > ALONE_AFTER_CRASHES:
             self._fail(held[0].id, "This request crashed the target each time that it was tried.")
-        self._seating.start_over()
+        self._admission.start_over()
         self._teaching.start_over()
         self._decoding, self._last = {}, StepResult({})
-        self._running_on = self._may_run_on = False
+        self._running_on = self._in_multi_step = False
         await self.target.recover()
 
     def _max_tokens(self, generation: Generation) -> int:
@@ -342,17 +348,17 @@ class Router:
     def _fail(self, request_id: str, reason: str, status: int = 500) -> None:
         self.recorder.count("finished", label="error")
         self._remove(request_id)
-        self._settle()  # its earlier text goes first
+        self._flush_outputs()  # The request's earlier text must be delivered before its error.
         self.deliver([(request_id, RequestError(reason, status))])
 
     def _remove(self, request_id: str) -> None:
         request = self.requests.pop(request_id)
-        self._seating.remove(request)
+        self._admission.remove(request)
         self._teaching.leave(request)
         self._teaching.set_busy(bool(self.requests))
         self._decoding.pop(request_id, None)
         self._predicted.discard(request_id)
-        if self._seating.dropped:
+        if self._admission.dropped:
             self._halt()
         self._release([request_id])
 

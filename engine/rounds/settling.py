@@ -1,4 +1,4 @@
-"""The part of a round that no pass waits for: its text, its counts and what the controller learns."""
+"""Processes a round's outputs during the next pass: text, statistics and the controller's estimates."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -14,23 +14,23 @@ from engine.rounds.timing import Phases, RoundTime
 
 @dataclass(slots=True)
 class Round:
-    """One round, filled in as it goes."""
+    """The plan, proposals, result and timings of one round, which the router fills in as the round goes."""
 
     began: float
     plan: Plan
     proposals: dict[Link, Proposal] = field(default_factory=dict)
     drafting: float = 0.0  # seconds from the first call to a proposer to the last answer
-    verifying: float = 0.0  # and from sending the step to its result
+    verifying: float = 0.0  # seconds from sending the step to getting its result
     whole: float = 0.0
     result: StepResult = StepResult({})
-    advanced: list[tuple[Request, Verdict, int]] = field(default_factory=list)  # with the tokens taken
-    cancelled: set[str] = field(default_factory=set)  # since their verdicts
+    advanced: list[tuple[Request, Verdict, int]] = field(default_factory=list)  # with the tokens kept
+    cancelled: set[str] = field(default_factory=set)  # the requests cancelled since their verdicts
 
 
 def settle(
     done: Round, controller: Controller, recorder: Recorder, links: Sequence[Link], clock: Callable[[], float]
 ) -> list[tuple[str, Output]]:
-    """Returns the outputs that are due. A response's counts are recorded before its last one leaves."""
+    """Returns the outputs that are due. A request's statistics are recorded before its last output leaves."""
     plan, result, phases, began = done.plan, done.result, _phases(done), clock()
     outputs = [(r.id, o) for r, _, _ in done.advanced if r.id not in done.cancelled and (o := r.output())]
     phases.detokenising = clock() - began
@@ -62,7 +62,7 @@ def settle(
 
 def _phases(done: Round) -> Phases:
     result = done.result
-    if done.plan.late:  # the router worked beside the pass
+    if done.plan.late:  # The router's work overlapped the pass.
         return Phases(result.draft_seconds, result.model_seconds, scheduling=result.scheduling_seconds)
     draft = max([p.seconds for link, p in done.proposals.items() if link.runs_model], default=done.drafting)
     on_target = result.model_seconds + result.scheduling_seconds + result.draft_seconds
@@ -77,7 +77,7 @@ def _cost(done: Round, time: RoundTime, plain: float, inside: Link | None) -> Ro
     drafts = {
         link.name: p.seconds for link, p in done.proposals.items() if link.runs_model and link is not inside
     }
-    for name, seconds in drafts.items():  # the slowest was waited for all the time
+    for name, seconds in drafts.items():  # The whole wait is charged to the slowest, and less to the others.
         waited_for[name] = max(0.0, done.drafting - max(drafts.values()) + seconds)
     mean_nodes = (time.rows - time.batch) / max(1, len(done.plan.speculating))
     return RoundCost(time.whole, plain, time.drafting, waited_for, mean_nodes)
@@ -91,7 +91,9 @@ def _time(done: Round) -> RoundTime:
     if done.plan.late:
         whole = model + scheduling + result.draft_seconds
         return RoundTime(len(verdicts), rows, tokens, whole, model, scheduling, ran_on=True)
-    reading = [link.reading_seconds(proposal) for link, proposal in done.proposals.items() if link.runs_model]
-    drafting = result.draft_seconds + (done.drafting if reading else 0.0)
-    drafted, read = len(done.plan.candidates), max(reading, default=0)
-    return RoundTime(len(verdicts), rows, tokens, done.whole, model, scheduling, drafting, read, drafted)
+    prefills = [
+        link.reading_seconds(proposal) for link, proposal in done.proposals.items() if link.runs_model
+    ]
+    drafting = result.draft_seconds + (done.drafting if prefills else 0.0)
+    drafted, prefill = len(done.plan.candidates), max(prefills, default=0)
+    return RoundTime(len(verdicts), rows, tokens, done.whole, model, scheduling, drafting, prefill, drafted)

@@ -1,4 +1,4 @@
-"""The router's end of a drafter that runs inside the target."""
+"""Presents a drafter that runs inside the target, such as one of vLLM's, to the router as a proposer."""
 
 from collections.abc import Sequence
 
@@ -6,11 +6,11 @@ from engine.contracts import Proposer
 from engine.messages import Ask, Proposal, TargetInfo
 from engine.tree import Tree
 
-_CONFIDENCE = 0.7  # the target reports none, and the controller learns how far to trust this
+_CONFIDENCE = 0.7  # The target reports no confidence. The controller calibrates this constant.
 
 
 class TargetDrafts(Proposer):
-    """Offers the chain that came with each request's last verdict."""
+    """Proposes the draft tokens that came with each request's last verdict."""
 
     def __init__(self, target: TargetInfo) -> None:
         assert target.drafter

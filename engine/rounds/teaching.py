@@ -1,4 +1,4 @@
-"""Records some of a router's requests, within a share of its time, and hands their lessons to teachers."""
+"""Collects training samples from live requests and sends them to the trainers, within a time budget."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -13,76 +13,78 @@ from engine.rounds.request import Request
 from engine.rounds.settling import Round
 
 MOST_RECORDED = 32  # requests at a time
-TIME_SHARE = 0.015  # of the rounds' time. Once recording has taken more, no request joins until it is repaid.
-_SAVED_SECONDS = 0.25  # of that share at the start, and at most: a quiet hour must not pay for a slow minute
-_SECONDS_PER_BYTE = 1e-9  # about what states cost on their way from the target
-_LEAST_ANSWER = 2  # the first token is never drafted
+TIME_SHARE = 0.015  # of the rounds' time; while recording is over this budget, no new request is recorded
+_SAVED_SECONDS = 0.25  # the initial and the largest credit, so that a quiet hour cannot pay for a slow minute
+_SECONDS_PER_BYTE = 1e-9  # the approximate cost of transferring hidden states from the target
+_LEAST_ANSWER = 2  # tokens; the first token of an answer is never drafted
 
-Recording = tuple[Request, bytearray]  # with a `LIKELIEST` for each of its latest tokens
+Recording = tuple[Request, bytearray]  # a request, and a `TOPK_LOGPROBS` for each of its latest tokens
 
 
 class Teaching:
+    """Keeps the target's top-k logprobs for some requests, and makes a sample of each when it finishes."""
+
     def __init__(self, shared_noise: bool, clock: Callable[[], float]) -> None:
         self.teachers: dict[str, LessonChannel] = {}
         self._shared_noise, self._clock = shared_noise, clock
         self._recordings: dict[Request, bytearray] = {}
-        self._parting: dict[str, Recording] = {}  # ended, and to be dropped by the next step
-        self._asked: deque[dict[str, Recording]] = deque()  # for each step whose states have yet to come
+        self._finished: dict[str, Recording] = {}  # finished requests whose hidden states the next step reads
+        self._asked: deque[dict[str, Recording]] = deque()  # one entry per step with hidden states to come
         self._credit = _SAVED_SECONDS
 
     def set_busy(self, busy: bool) -> None:
-        for teacher in self.teachers.values():
-            teacher.set_busy(busy)
+        for trainer in self.teachers.values():
+            trainer.set_busy(busy)
 
     def records(self, request: Request) -> bool:
-        """Decides that for a request which is being added to the target."""
+        """Decides whether to record a request that is being added to the target."""
         if (
             self.teachers
             and self._credit >= 0
             and len(self._recordings) < MOST_RECORDED
-            and _may_teach(request)
-            and any(teacher.ready for teacher in self.teachers.values())
+            and _may_record(request)
+            and any(trainer.ready for trainer in self.teachers.values())
         ):
             self._recordings.setdefault(request, bytearray())
         return request in self._recordings
 
     def leave(self, request: Request) -> None:
-        """One that has ended keeps its recording until its last round is settled."""
+        """Notes a request's removal. A finished one keeps its recording until its last round is processed."""
         if not request.ending:
             self._recordings.pop(request, None)
         elif request in self._recordings and self._ready(with_states=True):
-            self._parting[request.id] = request, self._recordings[request]
+            self._finished[request.id] = request, self._recordings[request]
 
     def wanted_states(self) -> Mapping[str, range]:
-        """For the next step, which drops these requests."""
-        if not self._parting:
+        """Returns the positions whose hidden states the next step reads before it drops their requests."""
+        if not self._finished:
             return {}
-        asked, self._parting = self._parting, {}
+        asked, self._finished = self._finished, {}
         self._asked.append(asked)
         lengths = {i: len(request.tokens) for i, (request, _) in asked.items()}
         return {i: range(max(0, length - HEAD_LESSON_TOKENS), length - 1) for i, length in lengths.items()}
 
     def start_over(self) -> None:
-        """For a target that holds nothing."""
-        self._parting.clear()
+        """Gives up on the hidden states that are still to come, after the target was lost."""
+        self._finished.clear()
         self._asked.clear()
 
-    def settle(self, done: Round) -> None:
+    def record_round(self, done: Round) -> None:
         if not (self.teachers or self._recordings or self._asked):
             return
         began, result = self._clock(), done.result
         for request, verdict, count in done.advanced:
             if (rows := self._recordings.get(request)) is not None:
-                if not verdict.likeliest:  # the target cannot say
+                if not verdict.likeliest:  # The backend gave no logprobs.
                     rows.clear()
                 rows += verdict.likeliest[: count * LIKELIEST.itemsize]
                 del rows[: -LESSON_TOKENS * LIKELIEST.itemsize]
                 if request.ending:
-                    self._teach(request, self._recordings.pop(request), None)
+                    self._send(request, self._recordings.pop(request), None)
         if result.states:
             asked = self._asked.popleft()
-            for request_id, states in _apart(result.states):
-                self._teach(*asked[request_id], states)
+            for request_id, states in _by_request(result.states):
+                self._send(*asked[request_id], states)
             self._credit -= 0 if result.states.data is None else _SECONDS_PER_BYTE * result.states.data.nbytes
         spent = result.recording_seconds + self._clock() - began
         self._credit = min(_SAVED_SECONDS, self._credit + TIME_SHARE * done.whole - spent)
@@ -90,22 +92,22 @@ class Teaching:
     def _ready(self, with_states: bool) -> list[LessonChannel]:
         return [each for each in self.teachers.values() if each.with_states == with_states and each.ready]
 
-    def _teach(self, request: Request, rows: bytearray, states: States | None) -> None:
+    def _send(self, request: Request, rows: bytearray, states: States | None) -> None:
         teachers = self._ready(states is not None)
-        if teachers and (lesson := _lesson(request, bytes(rows), states, self._shared_noise)):
-            for teacher in teachers:
-                teacher.teach(lesson)
+        if teachers and (lesson := _to_sample(request, bytes(rows), states, self._shared_noise)):
+            for trainer in teachers:
+                trainer.teach(lesson)
 
 
-def _may_teach(request: Request) -> bool:
-    """A replay has no masks, so it would count every token that a grammar forces as the drafter's miss."""
+def _may_record(request: Request) -> bool:
+    """Excludes private requests, and constrained ones, whose forced tokens a replay would count as misses."""
     sampling = request.sampling
     private = sampling.cache_salt or not request.speculation.learn
     return not (private or request.constrained) and request.remaining >= _LEAST_ANSWER
 
 
-def _lesson(request: Request, rows: bytes, states: States | None, shared_noise: bool) -> Lesson | None:
-    """None if a penalty counts tokens that the lesson lacks, since a replay would then pick others."""
+def _to_sample(request: Request, rows: bytes, states: States | None, shared_noise: bool) -> Lesson | None:
+    """Returns None if a penalty depends on tokens that the sample lacks, since a replay would then differ."""
     sampling, length = request.sampling, len(request.tokens)
     most = HEAD_LESSON_TOKENS if states else LESSON_TOKENS
     cut = max(0, length - most)
@@ -120,7 +122,7 @@ def _lesson(request: Request, rows: bytes, states: States | None, shared_noise: 
         return None
     sampling = replace(
         sampling,
-        temperature=sampling.temperature if shared_noise else 0.0,  # as the drafter is told
+        temperature=sampling.temperature if shared_noise else 0.0,  # as sent to the drafter
         min_tokens=max(0, sampling.min_tokens - skipped),
         logprobs=None,
         prompt_logprobs=None,
@@ -131,8 +133,8 @@ def _lesson(request: Request, rows: bytes, states: States | None, shared_noise: 
     return Lesson(tokens, len(tokens) - answer, sampling, *packed, states)
 
 
-def _apart(states: States) -> Iterator[tuple[str, States]]:
-    """Each request's own, which do not carry its id."""
+def _by_request(states: States) -> Iterator[tuple[str, States]]:
+    """Splits hidden states by request. The parts are keyed by an empty id, so trainers see no request ids."""
     end = 0
     for request_id, length in states.lengths.items():
         assert states.data is not None

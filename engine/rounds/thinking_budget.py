@@ -1,4 +1,4 @@
-"""Closes a model's thinking once it has used the tokens that the request allows for it."""
+"""Forces a model's reasoning to end once it has used the request's budget of reasoning tokens."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,12 +21,12 @@ class ThinkingBudget:
 
 class _State(NamedTuple):
     phase: Literal["undecided", "thinking", "closing", "answering"]
-    tokens: int = 0  # Those of this phase.
+    tokens: int = 0  # the tokens so far in this phase
     recent: tuple[int, ...] = ()
 
 
 class ThinkingTracker:
-    """Follows one answer. What it forces depends on the tokens alone, so no guess or restart changes it."""
+    """Tracks an answer's reasoning. Its state depends only on the tokens, not on drafts or restarts."""
 
     def __init__(self, budget: ThinkingBudget, tokenizer: Tokenizer) -> None:
         self._budget, self._tokenizer, self._followed = budget, tokenizer, 0
@@ -39,7 +39,7 @@ class ThinkingTracker:
 
     @property
     def free_tokens(self) -> int:
-        """How many of the next tokens are sure not to be forced."""
+        """How many of the next tokens are certain not to be forced."""
         state, budget = self._state, self._budget.tokens
         free = {"undecided": budget + 1, "thinking": max(0, budget - state.tokens), "closing": 0}
         return free.get(state.phase, UNLIMITED)

@@ -1,4 +1,4 @@
-"""What a replica's rounds cost, and so what a second is worth in tokens."""
+"""The controller's cost model: how long a replica's rounds take, and how many tokens a second is worth."""
 
 from dataclasses import dataclass
 
@@ -16,12 +16,12 @@ class Phases:
     verify: float = 0.0
     transport: float = 0.0
     scheduling: float = 0.0
-    detokenising: float = 0.0  # beside the next round, so no part of this one's time
+    detokenising: float = 0.0  # This overlaps the next round, so it is not part of this round's time.
 
 
 @dataclass(frozen=True, slots=True)
 class RoundTime:
-    """A round without prefill."""
+    """The measured size and time of one round in which the target did no prefill."""
 
     batch: int
     rows: int
@@ -30,23 +30,25 @@ class RoundTime:
     model: float  # the target's pass
     scheduling: float  # on the target
     drafting: float = 0.0  # the calls to drafts
-    reading: float = 0.0  # of that, on prompts
+    reading: float = 0.0  # the part of `drafting` that was the drafts' prefill
     drafted: int = 0  # requests that had a tree
-    ran_on: bool = False  # whether the target began the pass by itself
+    ran_on: bool = False  # whether the target started the pass itself, in a multi-step run
 
 
 class Timing:
+    """Learns the cost of the target's passes, the overhead between passes, and the recent token rate."""
+
     def __init__(self, target: TargetInfo) -> None:
         self.costs = PassCosts(target.pass_seconds, target.max_rows)
-        self.overhead = 0.0  # seconds between two passes of a target that runs on
-        self.trip = Overheads()  # the further seconds between them when it waits for the router
+        self.overhead = 0.0  # seconds between two passes of a multi-step run
+        self.trip = Overheads()  # the further seconds between passes when the target waits for the router
         self._gains: dict[int, tuple[float, float]] = {}  # by batch size: plain and real seconds
 
     def plain_seconds(self, batch: int) -> float:
         return self.costs(batch) + self.overhead
 
     def token_rate(self, batch: int) -> float:
-        """Tokens a second, as lately emitted at about this batch size."""
+        """Returns the recent tokens per second at about this batch size."""
         plain, real = self._gains.get(batch.bit_length(), (1.0, 1.0))
         return max(1.0, plain / real) * batch / self.plain_seconds(batch)
 

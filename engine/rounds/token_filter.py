@@ -12,8 +12,9 @@ def only(token: int) -> bytes:
 
 
 class TokenFilter:
+    """Computes one request's bitmask of allowed tokens. If `allowed` is empty, only bad words limit it."""
+
     def __init__(self, allowed: Collection[int], bad_words: Sequence[Sequence[int]], vocab_size: int) -> None:
-        """With no `allowed` ids, every token is allowed."""
         # As in vLLM, a bad word's last token is forbidden where the answer ends with the word's other tokens.
         self._last_tokens: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
         for *prefix, last in bad_words:
@@ -25,7 +26,7 @@ class TokenFilter:
         self._lengths = sorted(set(map(len, self._last_tokens)))
 
     def mask(self, tokens: Sequence[int], prompt_length: int, path: Sequence[int]) -> bytes:
-        """A bit for each token that may follow `tokens` and then `path`."""
+        """Returns the bitmask of the tokens that may follow `tokens` and then the draft tokens `path`."""
         start = max(prompt_length, len(tokens) - max(self._lengths, default=0))
         ending = (*tokens[start:], *path)
         forbidden = [last for length in self._lengths for last in self._last_tokens.get(ending[-length:], ())]
