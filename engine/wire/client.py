@@ -1,9 +1,10 @@
-"""The ingress's way to the routers. It knows what it has been sent, so it outlives their death."""
+"""The ingress's client of the routers. It picks a replica per request, and resumes it if its router dies."""
 
 import asyncio
 import contextlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from engine.errors import RequestError
 from engine.rounds.affinity import Affinity
@@ -16,7 +17,7 @@ Sink = Callable[[Output | RequestError], None]
 
 STOPPING = "The server is stopping, and could not finish this request."
 
-_MOST_RESUMES = 3  # in a row, without a token
+_MOST_RESUMES = 3  # resumes of one request in a row, without a new token between them
 _READY_SECONDS = 3.0
 _RETRY_SECONDS = 0.5
 
@@ -25,12 +26,14 @@ _RETRY_SECONDS = 0.5
 class _Replica:
     address: Address
     connection: Connection[FromRouter]
-    status: Status | None = None  # until it has answered
+    status: Status | None = None  # None until the router has answered
     requests: dict[str, "_Flight"] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
 class _Flight:
+    """A request in flight, with the tokens received so far, from which another router can resume it."""
+
     generation: Generation
     sink: Sink
     replica: _Replica | None = None
@@ -39,7 +42,10 @@ class _Flight:
 
 
 class RouterClient:
-    """Nothing here awaits, so no request can be left half placed or half cancelled."""
+    """Submits and cancels requests, and passes each request's outputs to its sink.
+
+    Those methods never await, so a request cannot be left half submitted or half cancelled.
+    """
 
     def __init__(self, node: str) -> None:
         self._node = node
@@ -48,35 +54,28 @@ class RouterClient:
         self._replicas: dict[Address, _Replica] = {}
         self._affinity: Affinity[str] = Affinity()
         self._flights: dict[str, _Flight] = {}
-        self._unplaced: dict[str, _Flight] = {}
+        self._waiting: dict[str, _Flight] = {}
         self._heard = asyncio.Event()
-        self._outage: str | None = None  # why no request waits for a target that is not ready
+        self._outage: str | None = None  # why the target cannot restart; if set, requests do not wait
         self._stopping = self._stopped = False
-        self._max_model_len: int | None = None
-
-    @property
-    def max_model_len(self) -> int | None:
-        """The smallest context that the routers' targets serve, or None before any has said.
-
-        The last value stands while no router is connected. Any thread may ask.
-        """
-        return self._max_model_len
+        # The smallest context of the routers' targets, as last reported. Any thread may read it.
+        self.max_model_len: int | None = None
 
     def use(self, addresses: Iterable[Address], outage: str | None = None) -> None:
-        """A router that is no longer listed is still used for as long as its connection holds.
+        """Sets the routers' addresses. An unlisted router stays in use for as long as its connection holds.
 
-        `outage` says why no target can be brought back for now. Without one, requests wait for a restart.
+        `outage` says why no target can be restarted for now. Without it, requests wait for a restart.
         """
         self._listed, self._outage = set(addresses), outage
         self._drained &= self._listed
         for address in self._listed:
             self._connect(address)
-        self._place_waiting()
+        self._dispatch_waiting()
 
     def begin_stopping(self) -> None:
         """Requests that have a router go on. The others are refused, since no new router is coming."""
         self._stopping = True
-        self._place_waiting()
+        self._dispatch_waiting()
 
     def stop(self) -> None:
         """Ends every request with an error, and refuses all later ones."""
@@ -93,9 +92,9 @@ class RouterClient:
         return bool(self._serving())
 
     def start(self, generation: Generation, sink: Sink) -> None:
-        """The sink's first output is empty, and says that the request is admitted."""
+        """Submits a request. The sink's first output is empty, and means that the router has admitted it."""
         self._flights[generation.id] = flight = _Flight(generation, sink)
-        self._place(flight)
+        self._dispatch(flight)
 
     def cancel(self, request_id: str) -> None:
         if flight := self._flights.get(request_id):
@@ -114,10 +113,10 @@ class RouterClient:
     def _serving(self) -> list[_Replica]:
         return [each for each in self._open() if each.status and each.status.ready]
 
-    def _place(self, flight: _Flight) -> None:
+    def _dispatch(self, flight: _Flight) -> None:
         generation, serving = flight.generation, self._serving()
         replicas = serving or self._open()
-        self._unplaced[generation.id] = flight
+        self._waiting[generation.id] = flight
         if self._stopped or (self._stopping and not replicas):
             self._end(flight, RequestError(STOPPING, 503))
         elif self._outage and not serving:
@@ -134,11 +133,11 @@ class RouterClient:
         loads = {name: len(each.requests) for name, each in named.items()}
         replica = named[self._affinity.rank(generation.prompt, loads)[0]]
         replica.connection.send(Submit(replace(generation, resumed=tuple(flight.tokens))))
-        flight.replica, replica.requests[generation.id] = replica, self._unplaced.pop(generation.id)
+        flight.replica, replica.requests[generation.id] = replica, self._waiting.pop(generation.id)
 
-    def _place_waiting(self) -> None:
-        for flight in list(self._unplaced.values()):
-            self._place(flight)
+    def _dispatch_waiting(self) -> None:
+        for flight in list(self._waiting.values()):
+            self._dispatch(flight)
         if self._outage and not self._serving():
             for replica in self._open():
                 for flight in list(replica.requests.values()):
@@ -154,7 +153,7 @@ class RouterClient:
     def _forget(self, flight: _Flight) -> None:
         request_id = flight.generation.id
         del self._flights[request_id]
-        del (flight.replica.requests if flight.replica else self._unplaced)[request_id]
+        del (flight.replica.requests if flight.replica else self._waiting)[request_id]
         if flight.replica:
             self._leave_if_drained(flight.replica)
 
@@ -166,13 +165,10 @@ class RouterClient:
 
     def _connect(self, address: Address) -> None:
         if address in self._listed and address not in self._replicas and address not in self._drained:
-            replica = self._replicas[address] = _Replica(
-                address, Connection(address, self._node, from_router)
-            )
-            replica.connection.listen(
-                lambda message: self._receive(replica, message), lambda: self._lose(replica)
-            )
-            replica.connection.send(Greet())
+            connection = Connection(address, self._node, from_router)
+            replica = self._replicas[address] = _Replica(address, connection)
+            connection.listen(partial(self._receive, replica), partial(self._on_disconnect, replica))
+            connection.send(Greet())
 
     def _receive(self, replica: _Replica, message: FromRouter) -> None:
         if isinstance(message, Status):
@@ -180,7 +176,7 @@ class RouterClient:
             self._note_context()
             self._leave_if_drained(replica)
             self._heard.set()
-            self._place_waiting()
+            self._dispatch_waiting()
             return
         for request_id, output in message.outputs:
             if flight := replica.requests.get(request_id):
@@ -197,16 +193,16 @@ class RouterClient:
 
     def _note_context(self) -> None:
         lengths = [each.status.max_model_len for each in self._open() if each.status]
-        self._max_model_len = min(lengths, default=self._max_model_len)
+        self.max_model_len = min(lengths, default=self.max_model_len)
 
-    def _lose(self, replica: _Replica) -> None:
+    def _on_disconnect(self, replica: _Replica) -> None:
         del self._replicas[replica.address]
         self._note_context()
         asyncio.get_running_loop().call_later(_RETRY_SECONDS, self._connect, replica.address)
         for flight in replica.requests.values():
             flight.replica, flight.failures = None, flight.failures + 1
             if flight.failures <= _MOST_RESUMES:
-                self._place(flight)
+                self._dispatch(flight)
             else:
                 del self._flights[flight.generation.id]
                 flight.sink(RequestError("The request lost its router each time that it was resumed.", 503))

@@ -1,18 +1,16 @@
-"""Messages as bytes. Only the listed types can be decoded, so a peer cannot make a reader run code."""
+"""Encodes messages as msgpack. Only declared types can be decoded, so a peer cannot run code by a message."""
 
 from collections import Counter
-from collections.abc import Mapping
-from typing import Any, Generic, TypeVar, get_origin
+from collections.abc import Callable, Mapping
+from typing import Any, get_origin
 
 import msgspec
 import numpy as np
 
-T = TypeVar("T")
-
 # An AssertionError comes from a tree or another value whose own invariants do not hold, a ValueError
 # from a string that is not UTF-8, and a RecursionError from deep nesting.
 UNREADABLE = (msgspec.DecodeError, AssertionError, ValueError, OverflowError, RecursionError)
-# A number of more than 64 bits, a string with a lone surrogate, or a value of a type that is not listed.
+# Encoding fails on a number of over 64 bits, a string with a lone surrogate, or an unsupported type.
 UNWRITABLE = (OverflowError, ValueError, TypeError, NotImplementedError)
 
 
@@ -20,7 +18,7 @@ def _simplified(value: Any) -> Any:
     match value:
         case np.ndarray():
             return value.shape, np.ascontiguousarray(value, np.uint8).data.cast("B") if value.size else b""
-        case np.generic():  # a proposer may well put these in a tree
+        case np.generic():  # A proposer may put NumPy scalars in a tree.
             return value.item()
         case range():
             return value.start, value.stop
@@ -46,10 +44,6 @@ def _restored(kind: Any, value: Any) -> Any:
 encode = msgspec.msgpack.Encoder(enc_hook=_simplified).encode
 
 
-class Reader(Generic[T]):
-    def __init__(self, kinds: Any) -> None:
-        self._decoder = msgspec.msgpack.Decoder(kinds, dec_hook=_restored)
-
-    def __call__(self, data: bytes) -> T:
-        message: T = self._decoder.decode(data)
-        return message
+def decoder(kinds: Any) -> Callable[[bytes], Any]:
+    """Returns a function that decodes a message of these types, or raises one of `UNREADABLE`."""
+    return msgspec.msgpack.Decoder(kinds, dec_hook=_restored).decode

@@ -1,4 +1,4 @@
-"""A router's end of the wire to the ingresses: requests and cancellations in, outputs out."""
+"""The router's server for the ingresses. Requests and cancellations come in, and outputs go out."""
 
 import asyncio
 import contextlib
@@ -30,7 +30,7 @@ _SWEEP_SECONDS = 0.5
 
 
 class Front:
-    """An ingress's messages arrive in order, so a cancellation always finds its request."""
+    """Submits each ingress's requests to the `Router`, and sends every output to the ingress that owns it."""
 
     def __init__(self, router: Router, node: Node) -> None:
         self._router, self._listener = router, Listener(node, to_router)
@@ -55,7 +55,7 @@ class Front:
             self._listener.close()
 
     def sweep(self) -> None:
-        """Drops the requests of every ingress that is gone."""
+        """Cancels the requests of every ingress that has disconnected."""
         if gone := set(self._listener.departed(self._ingresses)):
             self._ingresses -= gone
             for request_id in [i for i, peer in self._owners.items() if peer in gone]:
@@ -65,7 +65,7 @@ class Front:
         self._announce(Status(ready, self._status.draining, self._router.target.info.max_model_len))
 
     async def drain(self) -> None:
-        """An ingress hangs up once it has the last output of its last request here."""
+        """Asks for no new requests, and waits. Each ingress disconnects once its requests here have ended."""
         self._announce(replace(self._status, draining=True))
         while self._ingresses:
             await asyncio.sleep(_SWEEP_SECONDS / 4)
@@ -79,7 +79,7 @@ class Front:
         self._ingresses.add(peer)
         if isinstance(message, Submit):
             generation = message.generation
-            if generation.id in self._owners:  # its ingress lost the connection, and has made another
+            if generation.id in self._owners:  # Its ingress has reconnected, and is resuming it.
                 self._cancel(generation.id)
             self._owners[generation.id] = peer
             if generation.sampling.grammar:
@@ -88,14 +88,14 @@ class Front:
                 self._admit(generation)
         elif isinstance(message, UnreadableSubmit):
             reason = f"The request has a value that the router cannot read: {message.reason}"
-            self._listener.send(peer, Outputs(refusals=[(message.id, Refusal(reason, 400, None, None))]))
+            self._refuse(peer, message.id, RequestError(reason))
         elif not isinstance(message, Cancel):
             self._listener.send(peer, self._status)
-        elif self._owners.get(message.id) == peer:
+        elif self._owners.get(message.id) == peer:  # An ingress's `Cancel` always follows its `Submit`.
             self._cancel(message.id)
 
     async def _prepare(self, generation: Generation) -> None:
-        with contextlib.suppress(Exception):  # admitting it says why
+        with contextlib.suppress(Exception):  # `_admit` meets the same error, and reports it.
             await self._router.prepare(generation)
         del self._preparing[generation.id]
         self._admit(generation)
@@ -118,14 +118,13 @@ class Front:
             preparing.cancel()
         self._router.cancel(request_id)
 
-    def _deliver(self, news: News) -> None:
+    def _deliver(self, items: News) -> None:
         outputs: defaultdict[Peer, list[tuple[str, Output]]] = defaultdict(list)
-        for request_id, item in news:
+        for request_id, item in items:
             if (peer := self._owners.get(request_id)) is None:
                 continue
             if isinstance(item, RequestError):
-                refusal = Refusal(item.message, item.status, item.param, item.code)
-                self._listener.send(peer, Outputs(refusals=[(request_id, refusal)]))
+                self._refuse(peer, request_id, item)
             else:
                 outputs[peer].append((request_id, item))
             if isinstance(item, RequestError) or item.ending:
@@ -133,20 +132,20 @@ class Front:
         for peer, own in outputs.items():
             self._listener.send(peer, Outputs(own))
 
+    def _refuse(self, peer: Peer, request_id: str, error: RequestError) -> None:
+        refusal = Refusal(error.message, error.status, error.param, error.code)
+        self._listener.send(peer, Outputs(refusals=[(request_id, refusal)]))
+
 
 def _check(generation: Generation, target: TargetInfo) -> None:
-    """The ingress refuses all this in better words. Here it could harm the other requests."""
-    texts, depth = (
-        (generation.prompt, generation.resumed, generation.prediction),
-        generation.speculation.depth,
-    )
-    budget = generation.thinking_budget
+    """Refuses values that could crash the engine. The ingress checks them too, with better messages."""
+    texts = generation.prompt, generation.resumed, generation.prediction
+    depth, budget = generation.speculation.depth, generation.thinking_budget
     constraints = generation.allowed_token_ids, *generation.bad_words, budget.forced if budget else ()
     room = target.max_model_len - len(generation.prompt)
     if not (
         generation.prompt
-        and all(sound_tokens(text, target.vocab_size) for text in texts)
-        and all(sound_tokens(each, target.vocab_size) for each in constraints)
+        and all(sound_tokens(tokens, target.vocab_size) for tokens in (*texts, *constraints))
         and all(generation.bad_words)
         and (not budget or (budget.tokens >= 0 and budget.forced))
         and sound_sampling(generation.sampling)

@@ -1,4 +1,4 @@
-"""A proposer's end of the wire. It serves any number of routers, and forgets those that leave."""
+"""A worker's server for its proposers, which answers the calls of any number of routers."""
 
 import gc
 import time
@@ -27,14 +27,14 @@ from engine.wire.protocol import (
 )
 from engine.wire.sockets import Address, Connection, Listener, Peer
 
-_STATES_SECONDS = 1.0  # a stalled target must not hold up the draft's other targets
-# In a row, without a tree between them. A router has set a request that causes them aside by then.
+_STATES_SECONDS = 1.0  # A stalled target must not hold up the draft's work for other targets.
+# A proposer is rebuilt after this many failures in a row. A router has isolated a faulty request by then.
 _MOST_FAILURES = 4
-_REBUILD_SECONDS = 30.0  # at least, between two tries
+_REBUILD_SECONDS = 30.0  # the least time between two rebuilds
 
 
 class RemoteStates:
-    """A head's way to the hidden states in a target's first rank. They never pass the router."""
+    """A draft head's `StateSource`. It reads hidden states from the target's first rank, not the router."""
 
     def __init__(self, address: Address, node: str) -> None:
         self._address, self._node = address, node
@@ -47,7 +47,7 @@ class RemoteStates:
         answer = self._connection.receive(_STATES_SECONDS)
         if isinstance(answer, Rows):
             return answer.states
-        self.close()  # a late answer must not be taken for the next one
+        self.close()  # A late reply must not be taken for the reply to the next call.
         return States({})
 
     def close(self) -> None:
@@ -61,10 +61,12 @@ class _Attachment:
 
 
 class Hosting:
+    """Runs routers' calls on a worker's proposers, and frees a router's requests when it disconnects."""
+
     def __init__(self, listener: Listener[Any], node: str) -> None:
         self.proposers: dict[str, Proposer] = {}
-        self.builders: dict[str, Callable[[], Proposer]] = {}  # to replace those that keep failing
-        self.local_states: StateSource | None = None  # for heads inside a rank
+        self.builders: dict[str, Callable[[], Proposer]] = {}  # They rebuild a proposer that keeps failing.
+        self.local_states: StateSource | None = None  # for heads that run in the target rank's own process
         self._listener, self._node = listener, node
         self._attachments: dict[Peer, _Attachment] = {}
         self._owners: dict[tuple[str, str], tuple[Peer, Settings]] = {}  # by proposer and request
@@ -91,7 +93,7 @@ class Hosting:
         elif isinstance(message, Propose):
             proposer.states = attachment.states or self.local_states
             asks, lost = self._claim(peer, attachment.key, message.asks)
-            with self._watching(attachment.key):
+            with self._counting_failures(attachment.key):
                 proposal = proposer.propose(asks) if asks else Proposal({})
             if any(proposal.trees.values()):
                 del self._failures[attachment.key]
@@ -114,7 +116,7 @@ class Hosting:
             self._ahead = proposer
 
     def sweep(self) -> None:
-        """Releases the requests of every router that is gone."""
+        """Releases the requests of every router that has disconnected."""
         for peer in self._listener.departed(self._attachments):
             self._detach(peer)
 
@@ -125,7 +127,7 @@ class Hosting:
             self._release(peer, attachment.key, [request_id for _, request_id in self._owners])
 
     @contextmanager
-    def _watching(self, key: str) -> Iterator[None]:
+    def _counting_failures(self, key: str) -> Iterator[None]:
         try:
             yield
         except Exception:
@@ -133,7 +135,7 @@ class Hosting:
             raise
 
     def _rebuild(self, key: str) -> None:
-        """An error may leave a proposer broken, and a head's process cannot be restarted for it."""
+        """Rebuilds a proposer that keeps failing. A colocated head cannot be mended by a process restart."""
         if (
             self._failures[key] < _MOST_FAILURES
             or key not in self.builders
@@ -144,13 +146,13 @@ class Hosting:
         self._ahead, self._rebuild_at = None, time.monotonic() + _REBUILD_SECONDS
         self.proposers.pop(key, None)
         gc.unfreeze()
-        gc.collect()  # the new one needs its memory
+        gc.collect()  # The new proposer needs the old proposer's memory.
         self.proposers[key] = self.builders[key]()
         gc.freeze()
         del self._failures[key]
 
     def _claim(self, peer: Peer, key: str, asks: Asks) -> tuple[list[Ask], dict[str, str]]:
-        """A request belongs to the connection that last sent it whole. No other can continue it."""
+        """Unpacks the asks. Only the connection that last sent a request from its start may continue it."""
         self._owners |= {(key, request_id): (peer, own) for request_id, own in asks.settings.items()}
         known, lost = [], {}
         for request_id, start, tokens, budget in asks.rows:
@@ -166,5 +168,5 @@ class Hosting:
     def _release(self, peer: Peer, key: str, ids: Sequence[str]) -> None:
         own = [i for i in ids if self._owns(peer, key, i) and self._owners.pop((key, i))]
         if own and key in self.proposers:
-            with self._watching(key):
+            with self._counting_failures(key):
                 self.proposers[key].release(own)

@@ -1,6 +1,6 @@
-"""Everything that is said on the wire besides a step and its result."""
+"""The messages between the ingress, router, ranks, draft workers and trainers, and their decoders."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from msgspec import Struct
 
@@ -9,12 +9,12 @@ from engine.messages import Ask, Budget, Message, Proposal, Sampling, States, St
 from engine.rounds.request import Generation, Output
 from engine.soundness import sound_budget, sound_sampling, sound_tokens
 from engine.tree import Tree
-from engine.wire.codec import UNREADABLE, Reader
+from engine.wire.codec import UNREADABLE, decoder
 from engine.wire.sockets import Address
 
 
 class Failure(Message, frozen=True):
-    """In place of a worker's answer."""
+    """A worker's reply when handling a message raised an exception."""
 
     reason: str
 
@@ -23,7 +23,7 @@ class Failure(Message, frozen=True):
 
 
 class Reset(Message, frozen=True):
-    """Makes the sender the target's only router."""
+    """Makes the target drop all requests, and take the sender as its only router. It replies `Ready`."""
 
 
 class Ready(Message, frozen=True):
@@ -31,10 +31,10 @@ class Ready(Message, frozen=True):
 
 
 class Halt(Message, frozen=True):
-    pass
+    """Ends a multi-step run after the current pass."""
 
 
-# Between a head and the first rank.
+# Between a draft head and the first rank, which holds the target's hidden states.
 
 
 class ReadStates(Message, frozen=True):
@@ -48,22 +48,22 @@ class Rows(Message, frozen=True):
 
 # Between a router and a proposer.
 
-Settings = tuple[int, Sampling]  # the length of a request's prompt, and how it is sampled
+Settings = tuple[int, Sampling]  # a request's prompt length and sampling parameters
 
 
 class Attach(Message, frozen=True):
-    """A router's first message."""
+    """A router's first message to a draft worker, which selects the proposer for this connection."""
 
-    proposer: str  # its key among those that the worker holds
-    states: Address | None = None  # the rank at which a head finds this router's requests
+    proposer: str  # the proposer's key in that worker
+    states: Address | None = None  # the rank from which a head reads this router's hidden states
 
 
 class Attached(Message, frozen=True):
-    pass
+    """The worker's reply to `Attach`."""
 
 
 class Asks(Struct, frozen=True, array_like=True):
-    """Each budget is sent once, and a request's settings only with its first tokens."""
+    """A compact batch of `Ask`s. Each budget is sent once, and a request's settings with its first tokens."""
 
     budgets: Sequence[Budget]
     rows: Sequence[tuple[str, int, tuple[int, ...], int]]  # the id, start, tokens and index of the budget
@@ -110,12 +110,12 @@ class Release(Message, frozen=True):
 
 
 class Greet(Message, frozen=True):
-    """Asks for a `Status` now, and whenever that changes."""
+    """An ingress's first message. It asks for the router's status now, and after every change."""
 
 
 class Status(Message, frozen=True):
-    ready: bool  # whether it has a target
-    draining: bool  # whether it wants no new request
+    ready: bool  # whether the router has a live target
+    draining: bool  # whether the router is stopping, and takes no new requests
     max_model_len: int  # of its target
 
 
@@ -150,23 +150,23 @@ class Refusal(Struct, frozen=True, array_like=True):
 
 
 class Outputs(Message, frozen=True):
-    """A request's first output is empty, and says that it is admitted. A refusal is its last word."""
+    """A router's outputs for one ingress. An empty first output admits a request, and a refusal ends it."""
 
     outputs: Sequence[tuple[str, Output]] = ()
     refusals: Sequence[tuple[str, Refusal]] = ()
 
 
-# Between a router and a trainer, besides lessons.
+# Between a router and a trainer, besides training samples.
 
 
 class Activity(Message, frozen=True):
-    """A router's first message, which it sends again whenever this changes."""
+    """Tells a trainer whether the router is serving, so that training can give way. Each change is sent."""
 
-    busy: bool  # whether it has a request
+    busy: bool
 
 
 class Received(Message, frozen=True):
-    """A trainer's answer to each message."""
+    """A trainer's acknowledgement of each message."""
 
 
 ToProposer = Attach | Propose | Expect | Release
@@ -176,17 +176,17 @@ ToRouter = Greet | Submit | Cancel
 FromRouter = Status | Outputs
 ToTrainer = Activity | Lesson
 
-to_worker = Reader[ToWorker](ToWorker)
-from_worker = Reader[FromWorker](FromWorker)
-from_router = Reader[FromRouter](FromRouter)
-to_trainer = Reader[ToTrainer](ToTrainer)
-from_trainer = Reader[Received](Received)
-_whole_to_router = Reader[ToRouter](ToRouter)
-_submit_envelope = Reader[_SubmitEnvelope](_SubmitEnvelope)
+to_worker: Callable[[bytes], ToWorker] = decoder(ToWorker)
+from_worker: Callable[[bytes], FromWorker] = decoder(FromWorker)
+from_router: Callable[[bytes], FromRouter] = decoder(FromRouter)
+to_trainer: Callable[[bytes], ToTrainer] = decoder(ToTrainer)
+from_trainer: Callable[[bytes], Received] = decoder(Received)
+_whole_to_router: Callable[[bytes], ToRouter] = decoder(ToRouter)
+_submit_envelope: Callable[[bytes], _SubmitEnvelope] = decoder(_SubmitEnvelope)
 
 
 def to_router(data: bytes) -> ToRouter | UnreadableSubmit:
-    """One ingress speaks for many clients, so a wrong value in a request must not end its connection."""
+    """Decodes an ingress's message. One client's bad value must not close the connection that all share."""
     try:
         return _whole_to_router(data)
     except UNREADABLE as error:

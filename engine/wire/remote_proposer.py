@@ -25,9 +25,9 @@ _RETRY_SECONDS = 1.0
 
 
 class RemoteProposer:
-    """One that misses a deadline is left alone until it has answered that call.
+    """The `ProposerChannel` to a draft worker. After a missed deadline it is unavailable until it replies.
 
-    A broken connection is made again. The proposer then holds none of the requests, and says so.
+    A broken connection is reopened. The worker then holds none of the requests, and reports them as lost.
     """
 
     def __init__(self, address: Address, node: str, info: ProposerInfo, attach: Attach) -> None:

@@ -1,4 +1,4 @@
-"""The router's view of its target: a group of ranks that may die or stall."""
+"""The router's connection to its target: a group of ranks in other processes, which may die or stall."""
 
 import asyncio
 from collections import deque
@@ -35,7 +35,7 @@ class _RankDeadline:
 
 
 class RemoteTarget:
-    """Whoever supervises the ranks hands them over with `connect`, and replaces them once `lost`."""
+    """Implements `Target` over the wire. The router's actor calls `connect` again whenever `lost` is set."""
 
     info: TargetInfo
 
@@ -44,7 +44,7 @@ class RemoteTarget:
         self._connections: list[Connection[FromWorker]] = []
         self._answers: deque[FromWorker] = deque()
         self._waiting: asyncio.Future[None] | None = None
-        self._loss: str | None = None  # which the rounds have yet to recover from
+        self._loss: str | None = None  # why the target was lost, until the router has recovered
         self._offered = asyncio.Event()
         self.lost = asyncio.Event()
 
@@ -53,8 +53,8 @@ class RemoteTarget:
         return self._offered.is_set()
 
     async def connect(self, ranks: Sequence[Address]) -> None:
-        """Raises TargetLostError if they do not answer. The rounds use them once they are offered."""
-        # Only the first is spoken to. A connection to each of the others shows when it dies.
+        """Resets the ranks, or raises TargetLostError. The router uses them only after `offer` is called."""
+        # Only the first rank gets messages. The connections to the other ranks detect their deaths.
         self._connections = [Connection(address, self._node, from_worker) for address in ranks]
         self._pids = [address.pid for address in ranks if address.node == self._node]
         self.lost.clear()

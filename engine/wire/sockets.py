@@ -1,11 +1,11 @@
-"""ZeroMQ sockets that stay open, and carry one role's messages in order.
+"""The transport between Outrider's processes: ZeroMQ sockets that stay open and deliver messages in order.
 
-Within a node they are files in a folder that only this user can enter. Between nodes they are TCP,
-encrypted with CurveZMQ, and a peer must hold the listener's key. A connection that breaks is never
-mended behind its owner's back: messages may be missing, so both ends start afresh.
+Within a node they are IPC files in a folder that only this user can enter. Between nodes they are TCP,
+encrypted with CurveZMQ, and a peer must hold the listener's key. A broken connection never reconnects by
+itself, since messages may be missing. Its owner is told, and both ends start afresh.
 
-A connection breaks only when a process or a machine is gone. The kernels find that out between
-themselves, so a process that is short of CPU is never taken for dead.
+A connection breaks only when a process or a machine is gone. The operating system detects that, so a process
+that is short of CPU is never taken for dead.
 """
 
 import asyncio
@@ -22,17 +22,17 @@ from zmq.auth.thread import ThreadAuthenticator
 from engine.errors import ConfigError
 from engine.logs import logger
 from engine.messages import Message
-from engine.wire.codec import UNREADABLE, Reader, encode
+from engine.wire.codec import UNREADABLE, encode
 
 T = TypeVar("T")
 Peer = bytes
 
 PORTS = range(29600, 29856)  # k8s/base/network-policy.yaml opens these
 FRAME_BYTES = 16 << 20  # a longer message is sent as several frames
-SILENCE_SECONDS = 8.0  # after which a machine that acknowledges no packet counts as gone
+SILENCE_SECONDS = 8.0  # A machine that acknowledges no packet for this long counts as gone.
 
-_PROBE, _DISMISSAL = b"", b"\xc1"  # neither is msgpack
-_TURN_BYTES = 1 << 18  # that a listener reads before its event loop may do other work
+_PROBE, _DISMISSAL = b"", b"\xc1"  # control frames; neither is valid msgpack
+_TURN_BYTES = 1 << 18  # A listener yields to its event loop after reading this much.
 _CURVE_BYTES = 64  # more than encryption adds to a frame
 # Plain numbers, since pyzmq's enums take microseconds to combine.
 _NOW, _MORE, _READABLE = int(zmq.DONTWAIT), int(zmq.SNDMORE), int(zmq.POLLIN)
@@ -43,14 +43,14 @@ _ENDINGS = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
 class Node:
     id: str
     host: str
-    folder: str  # for its local sockets
+    folder: str  # where the node's IPC sockets are created
 
 
 @dataclass(frozen=True, slots=True)
 class Address:
     node: str
-    local: str
-    remote: str
+    local: str  # the IPC endpoint, for peers on the same node
+    remote: str  # the TCP endpoint
     key: bytes = field(repr=False)  # a Curve secret key, made for this listener alone
     pid: int  # of the listener's process
 
@@ -83,7 +83,7 @@ class _Socket:
         socket.tcp_maxrt = socket.connect_timeout = int(1000 * SILENCE_SECONDS)
         self._loop: asyncio.AbstractEventLoop | None = None
         self._drain: Callable[[], None] = lambda: None
-        self._due = False  # whether the loop is about to drain it
+        self._due = False  # whether a call of `_drain` is already scheduled
 
     @property
     def closed(self) -> bool:
@@ -111,7 +111,7 @@ class _Socket:
         self._loop.call_soon(drain)
 
     def _recheck(self) -> None:
-        """The descriptor signals once for each change, and any call on the socket may use that up."""
+        """Schedules a read if messages wait, since any call may clear ZeroMQ's edge-triggered signal."""
         if self._loop and self._readable() and not self._due:
             self._due = True
             self._loop.call_soon(self._drain_again)
@@ -128,9 +128,9 @@ class _Socket:
 
 
 class Listener(_Socket, Generic[T]):
-    """Takes messages from any number of peers, and answers each by name."""
+    """A server socket. It receives messages from any number of peers, and replies to each by its id."""
 
-    def __init__(self, node: Node, reader: Callable[[bytes], T]) -> None:
+    def __init__(self, node: Node, decode: Callable[[bytes], T]) -> None:
         super().__init__(zmq.ROUTER)
         socket, (public, secret) = self._socket, zmq.curve_keypair()
         socket.router_mandatory = True
@@ -147,25 +147,25 @@ class Listener(_Socket, Generic[T]):
             raise ConfigError(f"No port from {PORTS.start} to {PORTS[-1]} is free on {node.host}.") from None
         self.address = Address(node.id, local, f"{host}:{port}", secret, os.getpid())
         self.bytes_read = 0
-        self._reader = reader
+        self._decode = decode
         self._dismissed: set[Peer] = set()
 
     def receive(self, seconds: float = 0) -> tuple[Peer, T] | None:
-        """The next message, if one comes in time. A peer that sends anything else is dismissed."""
+        """Returns the next message, or None after `seconds`. A peer whose message is invalid is dismissed."""
         while self._readable() or (seconds and self._socket.poll(max(1, int(1000 * seconds)))):
             peer, data, seconds = self._socket.recv(_NOW), self._read(), 0
             self.bytes_read += len(data)
             if peer in self._dismissed:
                 continue
             try:
-                return peer, self._reader(data)
+                return peer, self._decode(data)
             except UNREADABLE as error:
                 logger.warning("A peer sent a message that cannot be read, and was dismissed: %r", error)
                 self.dismiss(peer)
         return None
 
     def listen(self, handle: Callable[[Peer, T], None]) -> None:
-        """Hands each message over on the running event loop."""
+        """Calls `handle` for each message, on the running event loop."""
 
         def drain() -> None:
             enough = self.bytes_read + _TURN_BYTES
@@ -178,16 +178,16 @@ class Listener(_Socket, Generic[T]):
         self._watch(drain)
 
     def send(self, peer: Peer, message: Message) -> bool:
-        """False if the peer is gone."""
+        """Returns False if the peer is gone."""
         return peer not in self._dismissed and self._send(peer, encode(message))
 
     def dismiss(self, peer: Peer) -> None:
-        """Closes the peer's connection, and ignores whatever it has yet to say."""
+        """Tells a peer to close its connection, and ignores its further messages."""
         self._send(peer, _DISMISSAL)
         self._dismissed.add(peer)
 
     def departed(self, peers: Iterable[Peer]) -> list[Peer]:
-        """Those that have gone, or been dismissed. ZeroMQ says so only when a peer is sent something."""
+        """Returns the peers that are gone or dismissed. ZeroMQ reveals that only on a send."""
         gone = [peer for peer in peers if peer in self._dismissed or not self._send(peer, _PROBE)]
         self._dismissed = {peer for peer in self._dismissed if self._send(peer, _PROBE)}
         return gone
@@ -203,11 +203,11 @@ class Listener(_Socket, Generic[T]):
 
 
 class Connection(_Socket, Generic[T]):
-    """One peer's end. Once it has closed, for whatever reason, it stays closed."""
+    """A client socket to one `Listener`. Once it has closed, for whatever reason, it stays closed."""
 
-    def __init__(self, address: Address, node: str, reader: Reader[T]) -> None:
+    def __init__(self, address: Address, node: str, decode: Callable[[bytes], T]) -> None:
         super().__init__(zmq.DEALER)
-        socket, self._reader = self._socket, reader
+        socket, self._decode = self._socket, decode
         socket.reconnect_ivl = -1
         self._monitor = socket.get_monitor_socket(_ENDINGS, f"inproc://monitor-{os.urandom(8).hex()}")
         self._on_close: Callable[[], None] = lambda: None
@@ -218,7 +218,7 @@ class Connection(_Socket, Generic[T]):
         socket.connect(address.local if address.node == node else address.remote)
 
     def send(self, message: Message) -> None:
-        """What is sent on a broken connection is lost, which its owner learns when it closes."""
+        """Never blocks. A message on a broken connection is lost, and `on_close` reports the break."""
         if not self.closed:
             try:
                 self._write(encode(message))
@@ -226,21 +226,21 @@ class Connection(_Socket, Generic[T]):
                 self._recheck()
 
     def receive(self, seconds: float = 0) -> T | None:
-        """The next message, if one comes in time and the connection holds."""
+        """Returns the next message, or None after `seconds` or if the connection has broken."""
         while self._readable() or (seconds and self._wait(seconds)):
             data = self._read()
             if data == _DISMISSAL:
                 self._break()
             elif data != _PROBE:
                 try:
-                    return self._reader(data)
+                    return self._decode(data)
                 except UNREADABLE as error:
                     logger.warning("A message cannot be read, so its connection is closed: %r", error)
                     self._break()
         return None
 
     def listen(self, handle: Callable[[T], None], on_close: Callable[[], None]) -> None:
-        """Hands each message over on the running event loop, and calls `on_close` if it breaks."""
+        """Calls `handle` for each message on the running event loop, and `on_close` if the socket breaks."""
 
         def drain() -> None:
             try:

@@ -1,4 +1,4 @@
-"""A rank's end of the wire: it runs its router's steps, and runs on by itself when it may."""
+"""A target rank's server. It runs its router's steps, and continues multi-step runs by itself."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,8 +12,10 @@ from engine.wire.sockets import Address, Connection, Listener, Peer
 
 
 class Stepping:
-    """Only the first rank hears the router. It tells the others of each step before it starts that
-    step itself, so all of them run the same passes whenever a router halts them, or dies.
+    """Runs steps on one `Rank`. Only the first rank talks to the router, and it leads the other ranks.
+
+    It forwards each step before running it, so all ranks run the same passes even if the router halts or
+    dies.
     """
 
     def __init__(self, listener: Listener[Any], node: str) -> None:
@@ -21,12 +23,12 @@ class Stepping:
         self.router: Peer | None = None
         self._followers: list[Connection[FromWorker]] = []
         self._leads = True
-        self._held: StepResult | None = None  # until the messages that came during its pass are read
+        self._unsent: StepResult | None = None  # a result that waits until any `Halt` has been read
         self._next: Step | None = None
 
     @property
     def busy(self) -> bool:
-        return self._held is not None
+        return self._unsent is not None
 
     def lead(self, rank: Rank, followers: Sequence[Address] = ()) -> None:
         self._rank = rank
@@ -39,8 +41,8 @@ class Stepping:
         if isinstance(message, ReadStates):
             self._listener.send(peer, Rows(self._rank.states(message.positions, message.taps)))
         elif isinstance(message, Reset):
-            self.router, self._held, self._next = peer, None, None
-            self._pass_on(message)
+            self.router, self._unsent, self._next = peer, None, None
+            self._forward(message)
             info = self._rank.reset()
             if self._leads:
                 self._listener.send(peer, Ready(info))
@@ -48,23 +50,24 @@ class Stepping:
             self._listener.dismiss(peer)
         elif isinstance(message, Step):
             self._run(message)
-        elif self._held and self._next:
-            self._next = self._next.after(self._held, halted=True)
+        elif self._unsent and self._next:
+            self._next = self._next.after(self._unsent, halted=True)
 
     def go_on(self) -> None:
-        result, step, self._held, self._next = self._held, self._next, None, None
+        """Sends the held result to the router, and runs the next step of a multi-step run if there is one."""
+        result, step, self._unsent, self._next = self._unsent, self._next, None, None
         assert result and self.router
         if self._listener.send(self.router, replace(result, running_on=step is not None)) and step:
             self._run(step)
 
     def _run(self, step: Step) -> None:
-        self._pass_on(step)
+        self._forward(step)
         result = self._rank.step(step)
         if self._leads:
-            self._held, self._next = result, step.after(result)
+            self._unsent, self._next = result, step.after(result)
             if self._next is None:
                 self.go_on()
 
-    def _pass_on(self, message: Reset | Step) -> None:
+    def _forward(self, message: Reset | Step) -> None:
         for follower in self._followers:
             follower.send(message)

@@ -1,4 +1,4 @@
-"""Both ends of the wire between a router and a trainer: lessons, and whether the router has requests."""
+"""Both ends of a router's connection to a trainer, which carries samples and whether the router is busy."""
 
 import asyncio
 import time
@@ -11,14 +11,14 @@ from engine.soundness import sound_lesson
 from engine.wire.protocol import Activity, Received, ToTrainer, from_trainer, to_trainer
 from engine.wire.sockets import Address, Connection, Listener, Node, Peer
 
-# That a trainer has yet to acknowledge. Beyond either, lessons are dropped.
+# The limits on what a trainer has not yet acknowledged. Beyond either limit, samples are dropped.
 MOST_MESSAGES, MOST_BYTES = 128, 32 << 20
 _RETRY_SECONDS = 1.0
 _SWEEP_SECONDS = 0.5
 
 
 class Teacher:
-    """A router's end, made on its event loop. Nothing here waits, and a broken connection is made again."""
+    """The router's `TrainerChannel`. It lives on the event loop, never blocks, and reconnects by itself."""
 
     def __init__(self, address: Address, node: str, with_states: bool) -> None:
         self.address, self.with_states, self._node = address, with_states, node
@@ -30,7 +30,7 @@ class Teacher:
 
     @property
     def ready(self) -> bool:
-        """Whether the trainer is there, and is keeping up."""
+        """True if the trainer is connected and is keeping up."""
         return self._heard and len(self._in_flight) < MOST_MESSAGES and sum(self._in_flight) < MOST_BYTES
 
     def teach(self, lesson: Lesson) -> None:
@@ -39,7 +39,7 @@ class Teacher:
             self._send(lesson, 2 * len(lesson.packed_tokens) + (0 if states is None else states.nbytes))
 
     def set_busy(self, busy: bool) -> None:
-        """A trainer that has stalled is told the latest state once it answers."""
+        """Tells the trainer whether the router is busy. A stalled trainer gets the latest state later."""
         self._busy = busy
         if busy != self._told and len(self._in_flight) < 2 * MOST_MESSAGES:
             self._told = busy
@@ -75,19 +75,20 @@ class Teacher:
 
 
 class Classroom:
-    """A trainer's end, for any number of routers. It is made on an event loop, which calls `on_lesson`.
+    """The trainer's server for any number of routers. It calls `on_sample` on its event loop.
 
-    Lessons are checked against the target's `vocab_size`. With its `width`, they must have states.
+    Samples are validated against the target's `vocab_size`. If `width` is given, they must have hidden
+    states.
     """
 
     def __init__(
         self,
         node: Node,
-        on_lesson: Callable[[Lesson], None],
+        on_sample: Callable[[Lesson], None],
         vocab_size: int = 1 << 31,
         width: int | None = None,
     ) -> None:
-        self._listener, self._on_lesson = Listener(node, to_trainer), on_lesson
+        self._listener, self._on_sample = Listener(node, to_trainer), on_sample
         self._vocab_size, self._width = vocab_size, width
         self.address = self._listener.address
         self._busy: set[Peer] = set()
@@ -96,7 +97,7 @@ class Classroom:
         self._sweep()
 
     def idle_seconds(self) -> float:
-        """For how long no connected router has had a request. Any thread may ask."""
+        """Returns how long all connected routers have been idle. Any thread may call this."""
         since = self._idle_since
         return 0.0 if since is None else time.monotonic() - since
 
@@ -109,7 +110,7 @@ class Classroom:
         if isinstance(message, Activity):
             self._set_busy(self._busy | {peer} if message.busy else self._busy - {peer})
         elif sound_lesson(message, self._vocab_size, self._width):
-            self._on_lesson(message)
+            self._on_sample(message)
         else:
             logger.warning("A lesson has a wrong shape or a value that is out of range, and was dropped.")
 

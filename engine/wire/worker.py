@@ -1,4 +1,4 @@
-"""The one thread on which a worker's models run, and on which it takes their messages."""
+"""The main loop of a target rank or a draft worker: one thread that reads messages and runs the models."""
 
 import gc
 import os
@@ -23,7 +23,7 @@ _UNWATCHED_SECONDS = 5.0  # Nearly every call has returned by then, so its clock
 
 
 class WorkerLoop:
-    """Holds a rank of the target, or proposers, or both. It works ahead while no message is waiting."""
+    """Serves a target rank, proposers, or both. Between messages it runs multi-step or drafts ahead."""
 
     def __init__(
         self, node: Node, on_failure: Callable[[], None] = lambda: None, has_rank: bool = True
@@ -39,13 +39,13 @@ class WorkerLoop:
         self._thread.start()
 
     def call(self, function: Callable[[], T]) -> "Future[T]":
-        """Runs a function, such as one that loads a model, on that thread and between its messages."""
+        """Runs a function, such as one that loads a model, on the models' thread between two messages."""
         done: Future[T] = Future()
         self._calls.put((function, done))
         return done
 
     def watch(self, seconds: float) -> None:
-        """From now on, a call that takes so much of this process's own time is a failure."""
+        """Starts a watchdog that calls `on_failure` if a call takes `seconds` of the process's own time."""
 
         def watch() -> None:
             while self._open:
@@ -88,7 +88,7 @@ class WorkerLoop:
                 if peer:
                     self._listener.send(peer, Failure(f"{type(error).__name__}: {error}"))
                     self._listener.dismiss(peer)
-                if not isinstance(message, ReadStates):  # which changes nothing
+                if not isinstance(message, ReadStates):  # A failed read leaves the model's state intact.
                     self._on_failure()
         self._listener.close()
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from engine.rounds.link import Link, LinkOptions, LocalChannel
-from engine.wire import hosting, remote_proposer
+from engine.wire import remote_proposer
 from engine.wire.protocol import Attach
 from engine.wire.remote_proposer import RemoteProposer
 from engine.wire.worker import WorkerLoop
@@ -32,7 +32,7 @@ class Faulty(ScriptedProposer):
 @pytest.fixture(autouse=True)
 def no_pauses(monkeypatch):
     monkeypatch.setattr(remote_proposer, "_RETRY_SECONDS", 0.001)
-    monkeypatch.setattr(hosting, "_REBUILD_SECONDS", 0.0)
+    monkeypatch.setattr("engine.wire.hosting._REBUILD_SECONDS", 0.0)
 
 
 def serve(head, waves, build=Faulty):
