@@ -1,4 +1,4 @@
-"""The counts of every router, kept so that nothing is lost or counted twice."""
+"""Sums the reports of all routers, in total and over recent time windows, for `/stats` and `/metrics`."""
 
 from collections import deque
 from collections.abc import Mapping, MutableMapping
@@ -12,7 +12,7 @@ from engine.stats.kinds import KindLimit
 from engine.stats.ledger import Ledger
 
 WINDOWS = {"1m": 60.0, "10m": 600.0}
-LIVE_SECONDS = 6.0  # a router that has been silent for longer has no requests
+LIVE_SECONDS = 6.0  # A router that has been silent for longer is taken to have no requests.
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,27 +29,29 @@ class Report:
 
 
 class Cluster:
+    """The metrics actor's view of all replicas. No count is lost or doubled when a router is replaced."""
+
     def __init__(self, store: MutableMapping[str, bytes] | None = None) -> None:
         self.learning: dict[str, Learning] = {}  # of the proposers that learn, by label
-        self._giving_way: dict[str, float] = {}  # since when each mark has found that trainer doing so
+        self._giving_way: dict[str, float] = {}  # by label, since when a trainer has been paused for serving
         self._ledger = Ledger(Counts.sum, store)
         self._heard: dict[int, tuple[float, Report]] = {}  # the last report of each replica
         self._history: deque[tuple[float, Counts]] = deque()
         self._tags = set(self.total().by("tag")) - {OTHER_TAGS}
         self._kinds = KindLimit()
-        self.total().bound_kinds(self._kinds)  # which admits those that are stored
+        self.total().bound_kinds(self._kinds)  # This registers the stored kinds with the limit.
 
     def receive(self, report: Report, now: float) -> None:
         self._bound_tags(report.counts)
         report.counts.bound_kinds(self._kinds)
         known = self._ledger.latest(report.router)
-        news = known is None or _served(known) != _served(report.counts)
-        if self._ledger.record(report.router, report.replica, report.sequence, report.counts, news):
+        changed = known is None or _served(known) != _served(report.counts)
+        if self._ledger.record(report.router, report.replica, report.sequence, report.counts, changed):
             others = {k: own for k, own in self._heard.items() if own[1].router != report.router}
             self._heard = others | {report.replica: (now, report)}
 
     def live(self, now: float) -> list[Report]:
-        """For each replica the router that was heard last, if that was lately."""
+        """Returns each replica's latest report, if it is recent."""
         return [report for _, (at, report) in sorted(self._heard.items()) if now - at < LIVE_SECONDS]
 
     def by_replica(self) -> dict[int, Counts]:
@@ -62,7 +64,7 @@ class Cluster:
         return total
 
     def mark(self, now: float) -> Counts:
-        """Remembers the present for later windows. Returns what was added since the last mark."""
+        """Takes a snapshot of the totals for `window`. Returns what was added since the last snapshot."""
         waiting = [label for label, each in self.learning.items() if each.state == "giving_way"]
         self._giving_way = {label: self._giving_way.get(label, now) for label in waiting}
         total = self.total()
@@ -82,9 +84,7 @@ class Cluster:
 
     def _bound_tags(self, counts: Counts) -> None:
         # Each router bounds its own tags, but routers come and go.
-        for tag in [
-            value for dimension, value in counts.slices if dimension == "tag" and value != OTHER_TAGS
-        ]:
+        for tag in [value for name, value in counts.slices if name == "tag" and value != OTHER_TAGS]:
             if len(self._tags) < MAX_TAGS:
                 self._tags.add(tag)
             if tag not in self._tags:
@@ -92,5 +92,5 @@ class Cluster:
 
 
 def _served(counts: Counts) -> tuple[Acceptance, dict[tuple[str, str], float]]:
-    """What changes only with traffic. Reporting takes time even when there is none."""
+    """Returns the counts that change only with traffic. `statistics_seconds` grows even when idle."""
     return counts.total, {key: value for key, value in counts.sums.items() if key[0] != "statistics_seconds"}

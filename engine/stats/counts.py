@@ -9,17 +9,17 @@ from dataclasses import dataclass, field, fields
 from engine.stats.kinds import Kind, KindLimit
 
 LATENCY_BOUNDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
-_BUCKETS = (*map(str, LATENCY_BOUNDS), "+Inf")
+BUCKETS = (*map(str, LATENCY_BOUNDS), "+Inf")
 CONTEXT_BOUNDS = (128, 512, 2048, 8192, 32768)
 TEMPERATURE_BOUNDS = (0, 0.5, 1, 1.5)
 PHASES = ("draft", "verify", "transport", "scheduling", "detokenising")
-BETWEEN_PASSES = ("transport", "scheduling")  # text is made while the next pass runs
+BETWEEN_PASSES = ("transport", "scheduling")  # Detokenising overlaps the next pass.
 MAX_TAGS = 32
 OTHER_TAGS = "other"
 
 
 def band(value: float, bounds: tuple[float, ...]) -> str:
-    """A label such as `<=512`, from a fixed set."""
+    """Returns the label of the bucket that holds `value`, such as `<=512`."""
     return _labels(bounds)[bisect_left(bounds, value)]
 
 
@@ -34,20 +34,20 @@ def ratio(numerator: float, denominator: float) -> float | None:
 
 @dataclass(slots=True)
 class Acceptance:
-    """Decode rounds, counted once per request that took part."""
+    """Speculative decoding counters. A decode round counts once for each request that took part in it."""
 
     rounds: int = 0
     tokens: int = 0
     drafts: int = 0  # rounds that proposed at least one token
     draft_tokens: int = 0
-    guesses: int = 0  # first guesses that could be checked against the text, verified or not
+    guesses: int = 0  # top guesses that could be checked against the output, whether verified or not
     right_guesses: int = 0
-    # Of rounds with speculation on and no prefill: their time, and plain decoding's for their tokens.
+    # The time of decode rounds with speculation on, and what plain decoding would take for their tokens.
     seconds: float = 0.0
     plain_seconds: float = 0.0
     proposed: Counter[int] = field(default_factory=Counter)  # drafts, by the depth of their tree
     accepted: Counter[int] = field(default_factory=Counter)  # drafts, by their accepted tokens
-    seats: int = 0  # the batch sizes of its rounds, summed
+    seats: int = 0  # the sum of the rounds' batch sizes
 
     def record(self, nodes: int, depth: int, accepted: int, emitted: int) -> None:
         self.rounds += 1
@@ -105,12 +105,14 @@ class Acceptance:
 
 @dataclass(slots=True)
 class Counts:
+    """All of a router's statistics: acceptance in total and by breakdown, named sums and histograms."""
+
     total: Acceptance = field(default_factory=Acceptance)
     # Keyed by dimension and value, such as ("context_length", "<=512").
     slices: defaultdict[tuple[str, str], Acceptance] = field(default_factory=lambda: defaultdict(Acceptance))
     # Keyed by name and label; the label is empty where a name has none.
     sums: defaultdict[tuple[str, str], float] = field(default_factory=lambda: defaultdict(int))
-    # Only of requests with speculation on.
+    # Keyed by traffic kind. Only requests with speculation on are counted here.
     kinds: defaultdict[Kind, Acceptance] = field(default_factory=lambda: defaultdict(Acceptance))
 
     @classmethod
@@ -144,11 +146,11 @@ class Counts:
 
     def observe(self, name: str, seconds: float, times: int = 1) -> None:
         """Adds to a histogram: its buckets are labelled with their upper bounds."""
-        self.sums[name, _BUCKETS[bisect_left(LATENCY_BOUNDS, seconds)]] += times
+        self.sums[name, BUCKETS[bisect_left(LATENCY_BOUNDS, seconds)]] += times
         self.sums[name, "sum"] += seconds * times
 
     def quantile(self, name: str, share: float) -> float | None:
-        """Of a histogram, taking each bucket as evenly filled, as Prometheus does."""
+        """Estimates a histogram's quantile by interpolating within a bucket, as Prometheus does."""
         rank, low = share * self.observed(name), 0.0
         if not rank:
             return None
@@ -159,7 +161,7 @@ class Counts:
         return low
 
     def observed(self, name: str) -> float:
-        return sum(self.get(name, bucket) for bucket in _BUCKETS)
+        return sum(self.get(name, bucket) for bucket in BUCKETS)
 
     def get(self, name: str, label: str = "") -> float:
         return self.sums.get((name, label), 0)

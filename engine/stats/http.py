@@ -11,14 +11,14 @@ from engine.stats.ledger import Ledger
 
 
 class Series(NamedTuple):
-    handler: str  # the route's template
+    handler: str  # the route's path template
     method: str
     status: int
 
 
 @dataclass(slots=True)
 class Durations:
-    buckets: Counter[int] = field(default_factory=Counter)  # requests, by their place in LATENCY_BOUNDS
+    buckets: Counter[int] = field(default_factory=Counter)  # request counts, by index in LATENCY_BOUNDS
     seconds: float = 0.0
 
 
@@ -45,6 +45,8 @@ class HttpCounts:
 
 
 class Ingresses:
+    """Sums the HTTP counts that the ingresses report, including those of ingresses that have died."""
+
     def __init__(self, store: MutableMapping[str, bytes] | None = None) -> None:
         self._ledger = Ledger(HttpCounts.sum, store)
 

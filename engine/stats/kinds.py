@@ -1,17 +1,17 @@
-"""Kinds of traffic: all that may bear on speculation at once, so that one cause can be told from another."""
+"""Classifies traffic by all that may affect speculation at once, so the doctor can tell causes apart."""
 
 from typing import NamedTuple
 
-# Past each limit a new kind is told apart by less: without its tag, by proposer and depth, not at all.
+# Past these numbers of kinds, a new kind loses its tag, then all but proposer and depth, then every field.
 _LIMITS = (256, 384, 448)
 MAX_KINDS = _LIMITS[-1] + 1
 
 
 class Kind(NamedTuple):
-    """A field is empty where it is not known."""
+    """One combination of the breakdowns' values. A field is empty where it is not known."""
 
-    proposer: str = ""  # the one that leads: a model if one serves the request
-    depth: str = ""  # as asked for
+    proposer: str = ""  # the main proposer, which is a model if any model serves the request
+    depth: str = ""  # the requested depth, or "auto"
     temperature: str = ""
     context_length: str = ""
     prompt: str = ""
@@ -19,13 +19,13 @@ class Kind(NamedTuple):
 
 
 class KindLimit:
-    """Clients choose tags and depths, so the number of kinds needs a bound."""
+    """Bounds the number of traffic kinds, since clients choose the tags and depths."""
 
     def __init__(self) -> None:
         self._known: set[Kind] = set()
 
     def admit(self, kind: Kind) -> Kind:
-        """The same kind always gets the same answer, so counts can be subtracted over time."""
+        """Returns the kind to count under. It never changes for a kind, so totals can be subtracted."""
         coarser = (kind, kind._replace(tag=""), Kind(kind.proposer, kind.depth))
         for each, limit in zip(coarser, _LIMITS, strict=True):
             if each in self._known or len(self._known) < limit:

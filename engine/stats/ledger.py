@@ -1,4 +1,4 @@
-"""Counts from processes that come and go, in memory that does not grow with their number."""
+"""Sums the cumulative counts of processes that come and go, in bounded memory."""
 
 import pickle
 from collections.abc import Callable, Iterable, MutableMapping
@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 
 C = TypeVar("C")
 
-_KEPT_APART = 4  # for each position; only the last is alive, but a dying one's report can be late
+_KEPT_APART = 4  # unmerged sources per position; only the last is alive, but a dead one's report can be late
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,31 +15,32 @@ class _Entry(Generic[C]):
     position: int
     sequence: int
     counts: C
-    turn: int  # later entries have higher ones
-    absorbed: str | None = None  # of a position's merged entry: the last source that was added to it
+    turn: int  # increases with each report, to find the oldest source
+    absorbed: str | None = None  # in a position's merged entry, the source that was merged last
 
 
 class Ledger(Generic[C]):
-    """Each source reports its counts since it started, so a repeated, late or lost report does no harm.
+    """Keeps each source's latest cumulative counts, so a repeated, late or lost report does no harm.
 
-    A position, such as a replica's number, has one source at a time. Its earlier sources are merged.
+    A source is a process. A position, such as a replica's number, has one live source at a time, and its
+    oldest sources are merged into one entry.
     """
 
     def __init__(
         self, total: Callable[[Iterable[C]], C], store: MutableMapping[str, bytes] | None = None
     ) -> None:
-        """`store` outlives this object, and its successor goes on from there."""
+        """`store` outlives this object, so that a restarted metrics actor continues from the same counts."""
         self._total, self._store = total, {} if store is None else store
         self._entries: dict[str, _Entry[C]] = {key: pickle.loads(own) for key, own in self._store.items()}
         self._turn = max((entry.turn for entry in self._entries.values()), default=0)
         for source in [entry.absorbed for entry in self._entries.values() if entry.absorbed]:
-            self._forget(source)  # in case the last writer died halfway through a merge
+            self._forget(source)  # The last writer may have died halfway through a merge.
 
     def latest(self, source: str) -> C | None:
         return self._entries[source].counts if source in self._entries else None
 
     def record(self, source: str, position: int, sequence: int, counts: C, keep: bool = True) -> bool:
-        """False if a later report is known. `keep` says whether it is worth writing to the store."""
+        """Returns False if a later report is known. With `keep` False, unchanged counts skip the store."""
         known = self._entries.get(source)
         if known and known.sequence > sequence:
             return False

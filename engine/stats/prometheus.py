@@ -8,10 +8,10 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from engine.lessons import Learning
 from engine.stats.cluster import Cluster, Report
-from engine.stats.counts import LATENCY_BOUNDS, Acceptance, Counts
+from engine.stats.counts import BUCKETS, LATENCY_BOUNDS, Acceptance, Counts
 from engine.stats.http import HttpCounts
-from engine.stats.learning import LearningSeries
 
 _LABELS = ["model_name", "engine"]
 
@@ -21,7 +21,7 @@ _SUMS = {
     "vllm:generation_tokens": ("generation_tokens", None, "Tokens generated."),
     "vllm:prefix_cache_queries": ("prompt_tokens", None, "Prompt tokens looked up in the prefix cache."),
     "vllm:prefix_cache_hits": ("cached_tokens", None, "Prompt tokens found in the prefix cache."),
-    "vllm:num_preemptions": ("preemptions", None, "Requests put back in the queue, for memory or a seat."),
+    "vllm:num_preemptions": ("preemptions", None, "Requests put back in the queue, for memory or fairness."),
     "vllm:request_success": ("finished", "finished_reason", "Requests that have ended."),
     "outrider_requests_rejected": ("rejected", None, "Requests refused with a 429."),
     "outrider_target_restarts": ("target_restarts", None, "Times that a router lost its target."),
@@ -69,6 +69,18 @@ _GAUGES: dict[str, tuple[Callable[[Report], float], str]] = {
         "The target's KV cache in use; 1 is full.",
     ),
 }
+_TRAINER_COUNTERS: dict[str, tuple[Callable[[Learning], float], str]] = {
+    "promotions": (lambda each: each.promotions, "Learned versions that have taken over."),
+    "rollbacks": (lambda each: each.rollbacks, "Versions that did worse, and were taken back."),
+}
+_TRAINER_GAUGES: dict[str, tuple[Callable[[Learning], float], str]] = {
+    "version": (lambda each: each.version, "The version that is serving; 0 is the model as it came."),
+    "buffered_requests": (lambda each: each.buffered, "Requests in the trainer's buffer."),
+    "trainer_failing": (
+        lambda each: each.state == "down" or bool(each.error),
+        "1 while the trainer is down or has an error.",
+    ),
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,9 +126,8 @@ class _Snapshot(Collector):
 
     def _histogram(self, name: str, text: str) -> Metric:
         family = HistogramMetricFamily(f"vllm:{name}_seconds", text, labels=_LABELS)
-        bounds = [*map(str, LATENCY_BOUNDS), "+Inf"]
         for replica, counts in self.replicas.items():
-            buckets = zip(bounds, accumulate(counts.get(name, bound) for bound in bounds), strict=True)
+            buckets = zip(BUCKETS, accumulate(counts.get(name, bound) for bound in BUCKETS), strict=True)
             family.add_metric([self.model, str(replica)], list(buckets), counts.get(name, "sum"))
         return family
 
@@ -157,9 +168,34 @@ class _HttpSnapshot(Collector):
         yield from (requests, latency)
 
 
+@dataclass(frozen=True, eq=False)
+class _LearningSnapshot(Collector):
+    model: str
+    learning: Mapping[str, Learning]
+
+    def collect(self) -> Iterator[Metric]:
+        labels = ["model_name", "proposer"]  # One trainer serves all replicas, so there is no `engine` label.
+        for kind, fields in ((CounterMetricFamily, _TRAINER_COUNTERS), (GaugeMetricFamily, _TRAINER_GAUGES)):
+            for name, (read, text) in fields.items():
+                family = kind(f"outrider_learning_{name}", text, labels=labels)
+                for label, each in self.learning.items():
+                    family.add_metric([self.model, label], read(each))
+                yield family
+        trials = GaugeMetricFamily(
+            "outrider_learning_tokens_per_round",
+            "In the latest trial, replayed on unseen requests.",
+            labels=[*labels, "version"],
+        )
+        for label, each in self.learning.items():
+            for trial in each.curve[-1:]:
+                trials.add_metric([self.model, label, "serving"], trial.serving)
+                trials.add_metric([self.model, label, "candidate"], trial.candidate)
+        yield trials
+
+
 def prometheus_text(model: str, cluster: Cluster, now: float, http: HttpCounts | None = None) -> bytes:
     registry = CollectorRegistry()
     registry.register(_Snapshot(model, cluster.by_replica(), cluster.live(now)))
     registry.register(_HttpSnapshot(model, http or HttpCounts()))
-    registry.register(LearningSeries(model, cluster.learning))
+    registry.register(_LearningSnapshot(model, cluster.learning))
     return generate_latest(registry)

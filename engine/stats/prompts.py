@@ -1,4 +1,4 @@
-"""Tells the random tokens that load generators send from text."""
+"""Detects the prompts of random tokens that load generators send, on which no drafter can do well."""
 
 from collections.abc import Sequence
 
@@ -7,8 +7,8 @@ _FEWEST, _MOST = 48, 256
 
 
 def prompt_kind(prompt: Sequence[int], vocab_size: int) -> str:
-    """Text repeats itself, and draws much on the frequent tokens with which a vocabulary begins."""
-    tokens = prompt[-_MOST:]  # a chat template mostly comes before
+    """Real text repeats tokens, and uses many of the frequent tokens at the start of a vocabulary."""
+    tokens = prompt[-_MOST:]  # A chat template's tokens are mostly at the start.
     if len(tokens) < _FEWEST:
         return TEXT
     distinct_by_chance = vocab_size * (1 - (1 - 1 / vocab_size) ** len(tokens))

@@ -1,4 +1,4 @@
-"""Counts as people read them: the JSON of `/stats` and of a response, and the log line."""
+"""Formats the statistics as the JSON of `/stats` and of a response, and as the periodic log line."""
 
 from dataclasses import asdict
 from typing import Any
@@ -10,7 +10,7 @@ DIMENSIONS = ("proposer", "tag", "temperature", "context_length", "prompt", "dep
 _ENOUGH_GUESSES = 20
 _USELESS_BELOW = 0.1
 _ENOUGH_ROUNDS = 20
-_SWITCHED_OFF_FROM = 0.8  # of its rounds; the others may be probes
+_SWITCHED_OFF_FROM = 0.8  # the share of a proposer's rounds that were declined; the others may be probes
 
 
 def acceptance_json(part: Acceptance) -> dict[str, Any]:
@@ -91,7 +91,7 @@ def _untagged(counts: Counts) -> Acceptance:
     rest.add(counts.total)
     for part in counts.by("tag").values():
         rest.add(part, -1)
-    return rest if rest.rounds else Acceptance()  # sums of seconds leave a remainder
+    return rest if rest.rounds else Acceptance()  # Subtracting floats leaves a small remainder.
 
 
 def _speed_json(counts: Counts, decode_seconds: float) -> dict[str, Any]:
@@ -158,7 +158,7 @@ def cluster_json(cluster: Cluster, now: float) -> dict[str, Any]:
 
 
 def log_line(part: Acceptance, seconds: float) -> str:
-    """vLLM's line, so that tools which read that one read ours, and then three figures more."""
+    """Returns vLLM's log line, so that the same tools can parse it, with three more figures at its end."""
     positions = ", ".join(f"{count / part.drafts:.3f}" for count in part.accepted_per_position)
     speedup = "n/a" if part.speedup is None else f"{part.speedup:.2f}x"
     return (
