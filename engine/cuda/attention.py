@@ -30,7 +30,7 @@ def _attend(
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
-    LANES: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
     QUERIES: tl.constexpr,
     BLOCK: tl.constexpr,
     WORDS: tl.constexpr,
@@ -38,16 +38,16 @@ def _attend(
     SPLITS: tl.constexpr,
     SINKS: tl.constexpr,
 ) -> None:
-    """One tile of queries against one share of its keys. `masses` gets the log of that share's weight."""
+    """Attends from one tile of queries to one split of the keys. `masses` gets that split's log-sum-exp."""
     tile, kv_head, split = tiles + tl.program_id(0) * FIELDS, tl.program_id(1), tl.program_id(2)
     height = tl.load(tile + 1)
     if height > 0:
         table, trunk, end = tables + tl.load(tile + 2), tl.load(tile + 3), tl.load(tile + 4)
-        own, lane, offset = tl.arange(0, QUERIES), tl.arange(0, LANES), tl.arange(0, BLOCK)
-        live, real = own // GROUP < height, lane < DIM
+        own, col, offset = tl.arange(0, QUERIES), tl.arange(0, PADDED_DIM), tl.arange(0, BLOCK)
+        live, real = own // GROUP < height, col < DIM
         row = tl.load(tile) + own // GROUP
         query = (row * KV_HEADS + kv_head) * GROUP + own % GROUP
-        q = tl.load(queries + query[:, None] * DIM + lane[None, :], live[:, None] & real[None, :], other=0.0)
+        q = tl.load(queries + query[:, None] * DIM + col[None, :], live[:, None] & real[None, :], other=0.0)
         limit = tl.load(limits + row, live, other=0)
         oldest = tl.zeros([QUERIES], tl.int32)
         if WINDOW > 0:
@@ -58,15 +58,15 @@ def _attend(
 
         top = tl.full([QUERIES], -1e30, tl.float32)
         mass = tl.zeros([QUERIES], tl.float32)
-        if SINKS:  # which count in the first share alone
+        if SINKS:  # Attention sinks count in the first split only.
             counted = own // GROUP < tl.where(split == 0, height, 0)
             top = tl.load(sinks + kv_head * GROUP + own % GROUP, counted, other=-1e30)
             mass = counted.to(tl.float32)
-        total = tl.zeros([QUERIES, LANES], tl.float32)
+        total = tl.zeros([QUERIES, PADDED_DIM], tl.float32)
         for index in range(first + split * share, tl.minimum(blocks, first + (split + 1) * share)):
             slot = index * BLOCK + offset
             start = (tl.load(table + index).to(tl.int64) * KV_HEADS + kv_head) * (BLOCK * DIM)
-            where = start + offset[:, None] * DIM + lane[None, :]
+            where = start + offset[:, None] * DIM + col[None, :]
             filled = (slot < end)[:, None] & real[None, :]
             k, v = tl.load(keys + where, filled, other=0.0), tl.load(values + where, filled, other=0.0)
             node = tl.maximum(slot - trunk, 0)
@@ -83,7 +83,7 @@ def _attend(
         mass = tl.maximum(mass, 1e-30)
         part = query * SPLITS + split
         result = (total / mass[:, None]).to(out.dtype.element_ty)
-        tl.store(out + part[:, None] * DIM + lane[None, :], result, live[:, None] & real[None, :])
+        tl.store(out + part[:, None] * DIM + col[None, :], result, live[:, None] & real[None, :])
         tl.store(masses + part, top + tl.log(mass), live)
 
 
@@ -93,24 +93,25 @@ def _join(
     masses: tl.tensor,
     out: tl.tensor,
     DIM: tl.constexpr,
-    LANES: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> None:
-    query, lane = tl.program_id(0), tl.arange(0, LANES)
+    """Merges the results of a query's splits, weighted by their log-sum-exps."""
+    query, col = tl.program_id(0), tl.arange(0, PADDED_DIM)
     part = query * SPLITS + tl.arange(0, SPLITS)
     mass = tl.load(masses + part)
     weights = tl.exp(mass - tl.max(mass, 0))
-    shares = tl.load(parts + part[:, None] * DIM + lane[None, :], (lane < DIM)[None, :], other=0.0)
+    shares = tl.load(parts + part[:, None] * DIM + col[None, :], (col < DIM)[None, :], other=0.0)
     joined = tl.sum(shares * weights[:, None], 0) / tl.sum(weights, 0)
-    tl.store(out + query * DIM + lane, joined.to(out.dtype.element_ty), lane < DIM)
+    tl.store(out + query * DIM + col, joined.to(out.dtype.element_ty), col < DIM)
 
 
 def attend(
     queries: torch.Tensor, layer: AttentionLayer, cache: KVCache, layout: Layout, indices: Indices
 ) -> torch.Tensor:
-    """Takes and returns [rows, heads, dim]. What it returns for a padding row means nothing."""
+    """Takes and returns [rows, heads, dim]. The result for a padding row is undefined."""
     (rows, heads, dim), window, group = queries.shape, layer.spec.window, layer.heads // layer.kv_heads
-    lanes, splits = max(16, triton.next_power_of_2(dim)), layout.splits
+    padded, splits = max(16, triton.next_power_of_2(dim)), layout.splits
     tile = max(16, triton.next_power_of_2(layout.tile_queries // layout.group * group))
     out = torch.empty_like(queries, memory_format=torch.contiguous_format)
     parts = out if splits == 1 else out.new_empty(rows, heads, splits, dim, dtype=torch.float32)
@@ -119,12 +120,12 @@ def attend(
         queries.contiguous(), cache.keys[layer.index], cache.values[layer.index], parts, masses,
         indices.positions, indices.limits, indices.tiles, indices.ancestors[window], indices.tables,
         masses if layer.sinks is None else layer.sinks, layer.spec.scale,
-        TILE_FIELDS, layer.kv_heads, group, dim, lanes,
+        TILE_FIELDS, layer.kv_heads, group, dim, padded,
         tile, BLOCK_TOKENS, layout.words, window, splits, layer.sinks is not None,
-        num_stages=3 if lanes <= 256 else 1,  # each stage holds a block of keys and values in shared memory
+        num_stages=3 if padded <= 256 else 1,  # Each stage holds a block of keys and values in shared memory.
     )  # fmt: skip
     if splits > 1:
-        _join[(rows * heads,)](parts, masses, out, dim, lanes, splits)
+        _join[(rows * heads,)](parts, masses, out, dim, padded, splits)
     return out
 
 

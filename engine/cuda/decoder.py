@@ -1,4 +1,4 @@
-"""A decoder on Triton kernels, replayed as a CUDA graph for each bucket of rows if its layers allow."""
+"""The decoder on a GPU: Triton kernels, replayed as one CUDA graph per batch size if the layers allow."""
 
 import gc
 from collections.abc import Iterator, Sequence
@@ -21,14 +21,14 @@ from engine.model.parallel import Shard
 from engine.model.spec import ModelSpec, Runtime
 from engine.model.weights import Weights
 
-_GRAPH_BLOCKS = 1 << 16  # of all the spans of a pass together
+_GRAPH_BLOCKS = 1 << 16  # the most KV cache blocks that a graph's block tables hold, over all requests
 
 
 @dataclass(slots=True)
 class _Bucket:
     layout: Layout
     graph: "torch.cuda.CUDAGraph | None" = None
-    outputs: Sequence[torch.Tensor] = ()  # which the graph writes
+    outputs: Sequence[torch.Tensor] = ()  # the tensors that a replay of the graph writes
 
 
 def cuda_decoder(
@@ -37,15 +37,15 @@ def cuda_decoder(
     if not all(sublayer.inner.replayable for sublayer in weights.sublayers):
         return TritonDecoder(spec, weights, cache, shard)
     decoder = GraphDecoder(spec, weights, cache, shard, runtime.max_num_batched_tokens)
-    # A first layer with a wider input always takes the general path.
+    # A head whose first layer takes a wider input (`first` in `run`) would never replay a graph.
     if runtime.cuda_graphs and next(weights.layer_linears()).inputs == spec.width:
         decoder.capture()
     return decoder
 
 
 @contextmanager
-def _no_collection() -> Iterator[None]:
-    """Freeing the graphs of a decoder that is garbage would break a capture."""
+def _gc_paused() -> Iterator[None]:
+    """Pauses garbage collection, since freeing a dead decoder's graphs would break a capture."""
     enabled = gc.isenabled()
     gc.disable()
     try:
@@ -56,12 +56,14 @@ def _no_collection() -> Iterator[None]:
 
 
 class TritonDecoder(Decoder):
+    """Runs a pass eagerly with the Triton kernels, without padding or CUDA graphs."""
+
     def __init__(self, spec: ModelSpec, weights: Weights, cache: KVCache, shard: Shard) -> None:
         super().__init__(spec, weights, cache, shard)
         self._layout = layout_of(spec, shard.size, 1, GRAPH_NODES)
 
     def _pass(self, spans: Sequence[Span], x: torch.Tensor, tokens: torch.Tensor | None) -> Pass:
-        """Without padding. Trees are rounded up, since each width of mask is a kernel to compile."""
+        # The tree size is rounded up, since Triton compiles a kernel for each width of tree mask.
         nodes = triton.next_power_of_2(max(GRAPH_NODES, *(len(span.parents) for span in spans)))
         layout = replace(self._layout, rows=len(x), nodes=nodes)
         indices = layout.view(to_device(layout.pack(spans), self.device, torch.int32))
@@ -69,7 +71,7 @@ class TritonDecoder(Decoder):
 
 
 class GraphDecoder(TritonDecoder):
-    """A pass is padded to its bucket and copied into fixed buffers. One that fits none runs as it is."""
+    """Pads a batch to a bucket and replays that bucket's CUDA graph. A batch that fits none runs eagerly."""
 
     def __init__(
         self, spec: ModelSpec, weights: Weights, cache: KVCache, shard: Shard, max_rows: int
@@ -89,14 +91,14 @@ class GraphDecoder(TritonDecoder):
         # So no other decoder's graphs share this stream.
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
         torch.cuda.synchronize()
-        # The largest first, so that the rest reuse its memory.
+        # The largest graph is captured first, so that the smaller graphs reuse its memory.
         for chosen in reversed(self._buckets.values()):
             with torch.cuda.stream(stream):
                 self._fill(chosen.layout, [])
-                self._run_buffers(chosen.layout)  # compiles the kernels, which a capture cannot
+                self._run_buffers(chosen.layout)  # Kernels cannot be compiled during a capture.
             torch.cuda.synchronize()
             graph = torch.cuda.CUDAGraph()
-            with _no_collection(), torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+            with _gc_paused(), torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
                 chosen.outputs = self._run_buffers(chosen.layout)
             chosen.graph = graph
 

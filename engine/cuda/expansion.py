@@ -1,7 +1,7 @@
-"""Turns `Planes` into plain weights in a kernel's registers, and multiplies by them.
+"""Dequantises `Planes` in a Triton kernel's registers, and multiplies by the weights.
 
-Only loads and constants feed the weights. With a range or a scalar among their sources, Triton would expand
-them in one layout and then move them between threads into that of the tensor cores.
+The weights are computed from loads and constants only. If they also depended on a range or a scalar, Triton
+would dequantise them in one layout and then move them between threads into the tensor cores' layout.
 """
 
 import triton
@@ -14,7 +14,7 @@ _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
-def _places(
+def _addresses(
     plane: tl.tensor, step: tl.tensor, column: tl.tensor, outputs: int, COUNT: tl.constexpr
 ) -> tl.tensor:
     return (
@@ -26,7 +26,7 @@ def _places(
 
 @triton.jit
 def _fields(words: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    """[columns, STEP / 2] pairs of numbers. The first of them are the lowest fields of all words."""
+    """Unpacks words into [columns, STEP / 2] pairs of integers, the lowest field of every word first."""
     for level in tl.static_range(4):
         if 1 << level >= BITS and words.shape[1] < STEP // 2:
             both = tl.permute(tl.join(words, words >> (1 << level)), 0, 2, 1)
@@ -47,7 +47,7 @@ def _float16(bits: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _centred(pairs: tl.tensor, ZERO: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
-    """Exactly `number - ZERO`. Converting integers is slow, so they become the mantissa of a power of two."""
+    """Returns `number - ZERO` exactly. Conversion is slow, so each integer is set into a float's mantissa."""
     if tl.float16 == DTYPE:
         centred = _halves(pairs | 0x64006400).to(DTYPE, bitcast=True) - (1024 + ZERO)
     elif tl.float32 == DTYPE:
@@ -62,7 +62,7 @@ def _centred(pairs: tl.tensor, ZERO: tl.constexpr, DTYPE: tl.constexpr) -> tl.te
 
 @triton.jit
 def _multiply_add(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
-    """Left to pair 16-bit numbers itself, the assembler swaps each word's halves and swaps them back."""
+    """Uses packed PTX, since the assembler's own pairing of 16-bit numbers adds two needless swaps."""
     if _INTERPRETED or a.dtype == tl.float32:
         result = a * b + c
     else:
@@ -82,26 +82,26 @@ def expand(
     CODING: tl.constexpr,
     DTYPE: tl.constexpr,
 ) -> tl.tensor:
-    """[columns, STEP] weights. Every column must exist."""
+    """Dequantises one step into [columns, STEP] weights. Loads are unmasked, so every column must exist."""
     low, high, scales, factors = matrix
     COLUMNS: tl.constexpr = column.shape[0]
     GROUPS: tl.constexpr = STEP // CODING.group
-    pairs = _fields(tl.load(_places(low, step, column, outputs, 4 * CODING.low_bits)), CODING.low_bits)
+    pairs = _fields(tl.load(_addresses(low, step, column, outputs, 4 * CODING.low_bits)), CODING.low_bits)
     if CODING.high_bits == 1:
-        shared = _places(high, step // 2, column, outputs, 8)
+        shared = _addresses(high, step // 2, column, outputs, 8)
         parity = tl.full(shared.shape, step % 2, tl.int32)
         even, odd = tl.load(shared, parity == 0, other=0), tl.load(shared, parity == 1, other=0)
         pairs |= _fields(even | odd >> 8, 1) << 4
     elif CODING.high_bits == 2:
-        pairs |= _fields(tl.load(_places(high, step, column, outputs, 8)), 2) << 4
+        pairs |= _fields(tl.load(_addresses(high, step, column, outputs, 8)), 2) << 4
     numbers = tl.reshape(_centred(pairs, CODING.zero, DTYPE), [COLUMNS, GROUPS, CODING.group])
-    words = tl.load(_places(scales, step, column, outputs, 2))
+    words = tl.load(_addresses(scales, step, column, outputs, 2))
     own = tl.join(words, words >> 16)
     if GROUPS == 8:
         own = tl.join(own, own >> 8)
     own = tl.reshape(own, [COLUMNS, GROUPS])
     if CODING.factored:
-        factor = tl.load(_places(factors, step // 2, column, outputs, 1))
+        factor = tl.load(_addresses(factors, step // 2, column, outputs, 1))
         scale = (own << 24 >> 24).to(tl.float32) * _float16(factor)
     else:
         scale = _float16(own)
@@ -127,9 +127,10 @@ def product(
     LEAD: tl.constexpr,
     CODING: tl.constexpr,
 ) -> tl.tensor:
-    """[columns, rows], over some steps of a matrix that begins at step `origin`. `rows` are pointers.
+    """Returns [columns, rows], summed over the steps [first, end) of a matrix that begins at step `origin`.
 
-    The weights are the left operand, which tensor cores take from registers and in the taller tile.
+    `rows` holds pointers to the input rows. The weights are the left operand, because tensor cores take that
+    operand from registers and in the taller tile.
     """
     total = tl.zeros([column.shape[0], rows.shape[0]], tl.float32)
     for step in range(first, end):

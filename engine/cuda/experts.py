@@ -1,4 +1,4 @@
-"""All of a mixture's experts in one Triton kernel, so that the host need not know which were chosen."""
+"""Fused MoE: one Triton kernel runs all of a layer's experts, so the host never waits for the routing."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -32,7 +32,7 @@ def _multiply_experts(
     COLUMNS: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
-    """Some columns of one expert, for all of its choices. An expert with none reads no weights."""
+    """Computes a tile of one expert's outputs for all its tokens. An expert with no tokens reads nothing."""
     expert, column = tl.program_id(1), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     own, end, real = expert.to(tl.int64) * OUTPUTS + column, tl.load(starts + expert + 1), column < OUTPUTS
     for first in range(tl.load(starts + expert), end, ROWS):
@@ -72,7 +72,7 @@ def _multiply_expert_blocks(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Likewise for quantised experts, each of `steps`. `out` and `biases` are some columns of `width`."""
+    """The same for quantised experts of `steps` steps each. `out` and `biases` have row stride `width`."""
     expert, column = tl.program_id(1), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     end, real = tl.load(starts + expert + 1), column < outputs
     for first in range(tl.load(starts + expert), end, ROWS):
@@ -90,14 +90,14 @@ def _multiply_expert_blocks(
 
 
 class LinearStack:
-    """One projection of every expert, in tensors whose memory the experts' own layers then share."""
+    """One projection of every expert, stacked. Each expert's own layer is repointed into the stack."""
 
     def __init__(self, layers: Sequence[Linear]) -> None:
         self.count, self.outputs, self.inputs = len(layers), layers[0].outputs, layers[0].inputs
         biases = [layer.bias for layer in layers if layer.bias is not None]
         self.biases = torch.stack(biases) if biases else None
         self.weights: torch.Tensor | None = None
-        self.sections: list[Section] = []  # of quantised experts, with their steps end to end
+        self.sections: list[Section] = []  # for quantised experts, whose steps are concatenated
         sections = [layer.sections if isinstance(layer, TritonLinear) else [] for layer in layers]
         if len({tuple((each.coding, each.start) for each in own) for own in sections}) > 1:
             raise ConfigError("On a GPU, all experts of a layer must be quantised in the same way.")
@@ -117,7 +117,7 @@ def _joined(sections: Sequence[Section]) -> Section:
 
 
 class Choices:
-    """Each row's experts, sorted by expert on the device."""
+    """The (token, expert) pairs that the routing chose, sorted by expert on the device."""
 
     def __init__(self, chosen: torch.Tensor, count: int) -> None:
         experts, self._order = chosen.flatten().sort()
@@ -126,7 +126,7 @@ class Choices:
         )
 
     def multiply(self, x: torch.Tensor, stack: LinearStack) -> torch.Tensor:
-        """[choices, outputs], from a row for each token or for each choice."""
+        """Returns [pairs, outputs]. `x` has either a row for each token or a row for each pair."""
         count, outputs, inputs, biases = stack.count, stack.outputs, stack.inputs, stack.biases
         x, choices = x.contiguous(), len(self._order)
         out, rows = x.new_empty(choices, outputs), 16 if choices <= 16 * count else 64

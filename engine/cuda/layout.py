@@ -1,4 +1,4 @@
-"""A pass as one array of integers, padded to a fixed shape so that a CUDA graph can replay it."""
+"""Packs a batch's attention metadata into one int32 array, of a fixed shape that a CUDA graph can replay."""
 
 import functools
 from array import array
@@ -26,23 +26,27 @@ def bucket(rows: int, buckets: Sequence[int] = BUCKETS) -> int | None:
 
 @dataclass(frozen=True, slots=True)
 class Indices:
-    """Views of the array. A padding row has the slot -1, and is in no tile."""
+    """Views of the packed array on the device. A padding row has the slot -1, and is in no tile."""
 
     positions: torch.Tensor  # [rows]
-    slots: torch.Tensor  # [rows]: where in the cache its key and value go
-    limits: torch.Tensor  # [rows]: how many of the trunk's slots it sees
-    tiles: torch.Tensor  # [rows, TILE_FIELDS]: first row, rows, offset in `tables`, trunk, slots to read
-    ancestors: dict[int, torch.Tensor]  # by window, [rows, words]: a bit for each node that it sees
-    tables: torch.Tensor  # the spans' blocks, end to end
+    slots: torch.Tensor  # [rows]: the KV cache slot of each row (the slot mapping)
+    limits: torch.Tensor  # [rows]: how many committed tokens each row attends to
+    tiles: (
+        torch.Tensor
+    )  # [rows, TILE_FIELDS]: first row, rows, offset in `tables`, committed length, KV length
+    ancestors: dict[int, torch.Tensor]  # by window, [rows, words]: a bit for each tree node that a row sees
+    tables: torch.Tensor  # the block tables of all requests, concatenated
 
 
 @dataclass(frozen=True, slots=True)
 class Layout:
+    """The sizes that fix the packed array's shape and the attention kernel's tiling."""
+
     rows: int
-    nodes: int  # the most in one span's tree
+    nodes: int  # the most nodes in one request's tree
     group: int  # the most query heads per KV head in any layer
-    windows: tuple[int, ...]  # the distinct ones
-    dim: int = 128  # of the widest head
+    windows: tuple[int, ...]  # the distinct sliding windows of the layers, with 0 for full attention
+    dim: int = 128  # the largest head size
 
     @property
     def words(self) -> int:
@@ -56,7 +60,7 @@ class Layout:
 
     @property
     def splits(self) -> int:
-        """Few tiles would leave most of a GPU idle, so each one's keys are shared out."""
+        """Few tiles would leave most of a GPU idle, so a small batch splits each tile's keys (split-KV)."""
         return 8 if self.rows <= 16 else 4 if self.rows <= 64 else 1
 
     @property
@@ -98,19 +102,19 @@ class Layout:
         return Indices(positions, slots, limits, tiles, ancestors, packed[self.fixed_size :])
 
     def _sizes(self) -> list[int]:
-        # Multiples of 16 bytes, since Triton compiles a kernel anew for each alignment of its pointers.
+        # Every size is a multiple of 16 bytes, since Triton recompiles a kernel for each pointer alignment.
         rows = self.rows + -self.rows % 4
         return [rows, rows, rows, rows * TILE_FIELDS, *[rows * self.words] * len(self.windows)]
 
 
 @functools.lru_cache(1024)
 def _ancestors(parents: tuple[int, ...], start: int, end: int, window: int, words: int) -> bytes:
-    """The masks of a span's rows. `start` and `end` count from the tree's first node."""
+    """Returns the tree masks of a span's rows. `start` and `end` count from the tree's first node."""
     seen: list[int] = []
     for node, parent in enumerate(parents[: max(0, end)]):
         seen.append((0 if parent == ROOT else seen[parent]) | 1 << node)
     for node, depth in enumerate(depths(parents)[: len(seen)] if window else ()):
         for _ in range(depth - window):
-            seen[node] &= seen[node] - 1  # the lowest bit is the farthest ancestor
+            seen[node] &= seen[node] - 1  # The lowest bit is the farthest ancestor.
     text = bytes(4 * words * max(0, min(end, 0) - start))
     return text + b"".join(bits.to_bytes(4 * words, "little") for bits in seen[max(0, start) :])

@@ -1,7 +1,4 @@
-"""A pass whose attention, experts, norms and gates are Triton kernels.
-
-Rows never mix, so padding does no harm.
-"""
+"""Routes a forward pass's attention, experts, norms and activations to the Triton kernels."""
 
 from collections.abc import Sequence
 
@@ -21,6 +18,8 @@ from engine.model.operations import Pass
 
 
 class TritonPass(Pass):
+    """The operations of one pass on a GPU. No operation mixes padding rows into real rows."""
+
     def __init__(
         self,
         decoder: Decoder,

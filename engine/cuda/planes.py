@@ -1,4 +1,4 @@
-"""Block types laid out for a GPU: the same numbers, in aligned words that a tile reads in one stretch.
+"""Repacks GGUF's quantised blocks for a GPU, into aligned words that a tile reads contiguously.
 
 A step is 128 inputs. Each tensor here is int32 [steps, outputs, words].
 """
@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from engine.model.quantised.matrix import Q4_0, Q4_K, Q5_K, Q6_K, Q8_0, BlockType, Quantised
 
 STEP = 128
-_LAID_OUT_AT_ONCE = 1 << 24  # numbers
+_LAID_OUT_AT_ONCE = 1 << 24  # weights, which bounds the temporary memory of repacking
 
 
 class Coding(NamedTuple):
@@ -21,8 +21,8 @@ class Coding(NamedTuple):
     low_bits: int
     high_bits: int
     zero: int
-    group: int  # inputs
-    factored: bool  # whether a group has bytes, which its block's float16 factors multiply, or a float16
+    group: int  # the number of inputs that share a scale
+    factored: bool  # whether a group's scale is a byte times its block's float16 factor, and not a float16
 
 
 CODINGS = {
@@ -35,20 +35,21 @@ CODINGS = {
 
 
 class Planes(NamedTuple):
-    """The words of `low` and `high` hold pairs of neighbouring inputs, one in each half.
+    """A quantised matrix on a GPU, with a separate tensor for low bits, high bits, scales and factors.
 
+    The words of `low` and `high` hold the weights of pairs of neighbouring inputs, one in each half.
     With `n` words to a step, pair `p` is field `p // n` of word `p % n`. One shift and one mask then give
     two 16-bit numbers, in the thread from which a tensor core takes them.
     """
 
     low: torch.Tensor
-    high: torch.Tensor  # eight words, which last for two steps where it has one bit; or empty
+    high: torch.Tensor  # eight words per step, or per two steps if a weight has one high bit; or empty
     scales: torch.Tensor  # two words: four float16, or four scales each beside its offset, or eight scales
     factors: torch.Tensor  # one word for two steps, with the float16 factors of scales and offsets; or empty
 
     @classmethod
     def of(cls, parts: Sequence[Quantised], device: torch.device) -> "Planes":
-        """Parts of one type, one below the other."""
+        """Repacks matrices of one block type, concatenated along their outputs."""
         type, blocks = parts[0].type, parts[0].data.shape[1]
         coding, steps, outputs = CODINGS[type], -(-blocks * type.size // STEP), sum(map(len, parts))
         words = [(steps, 4 * coding.low_bits), (steps * coding.high_bits // 2, 8), (steps, 2)]
@@ -70,7 +71,7 @@ class Planes(NamedTuple):
 
 
 def _fields(type: BlockType, data: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
-    """The bytes of each block's numbers, scales and factors, in the order of the inputs."""
+    """Returns the bytes of each block's integer weights, scales and factors, in the order of the inputs."""
     if type == Q8_0:
         return data[..., 2:] ^ 128, data[..., :2], None
     if type == Q4_0:
@@ -81,14 +82,15 @@ def _fields(type: BlockType, data: torch.Tensor) -> tuple[torch.Tensor, torch.Te
     numbers = _unpacked(data[..., -128:], 4, 32)
     if type == Q5_K:
         numbers |= _unpacked(data[..., 16:48], 1, 32) << 4
-    # Six bits each. The last four groups keep their top bits in the bytes of the first four.
+    # Scales and offsets have six bits each.
+    # The last four groups keep their top bits in the bytes of the first four.
     first, nibbles = data[..., 4:12].unflatten(2, (2, 4)), _unpacked(data[..., 12:16], 4, 4)
     both = torch.cat([first & 63, nibbles.unflatten(2, (2, 4)) | first >> 6 << 4], 3)
     return numbers, both.transpose(2, 3), data[..., :4]
 
 
 def _unpacked(data: torch.Tensor, bits: int, run: int) -> torch.Tensor:
-    """In each run of bytes, the lowest field of every byte comes first."""
+    """Splits bytes into bit fields. In each run of bytes, the lowest field of every byte comes first."""
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=data.device)[:, None]
     fields: torch.Tensor = data.unflatten(2, (-1, 1, run)) >> shifts & (1 << bits) - 1
     return fields.flatten(2)

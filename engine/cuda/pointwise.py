@@ -1,4 +1,4 @@
-"""The small steps between a layer's matrix products, each fused into one Triton kernel."""
+"""Fused Triton kernels between the matmuls: add and RMSNorm, gated activation, and RoPE with the KV write."""
 
 import torch
 import triton
@@ -22,23 +22,23 @@ def _add_and_norm(
     normed: tl.tensor,
     epsilon: float,
     WIDTH: tl.constexpr,
-    LANES: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
     ADD: tl.constexpr,
 ) -> None:
-    lane = tl.arange(0, LANES)
-    real, where = lane < WIDTH, tl.program_id(0) * WIDTH + lane
+    col = tl.arange(0, PADDED_DIM)
+    real, where = col < WIDTH, tl.program_id(0) * WIDTH + col
     x = tl.load(stream + where, real, other=0.0).to(tl.float32)
     if ADD:
         x += tl.load(delta + where, real, other=0.0).to(tl.float32)
     tl.store(total + where, x.to(total.dtype.element_ty), real)
-    y = x * tl.rsqrt(tl.sum(x * x, 0) / WIDTH + epsilon) * tl.load(weight + lane, real, other=0.0)
+    y = x * tl.rsqrt(tl.sum(x * x, 0) / WIDTH + epsilon) * tl.load(weight + col, real, other=0.0)
     tl.store(normed + where, y.to(normed.dtype.element_ty), real)
 
 
 def add_and_norm(
     stream: torch.Tensor, delta: torch.Tensor | None, weight: torch.Tensor, epsilon: float
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """`stream + delta`, and its norm."""
+    """Returns the new residual, which is the old one plus `delta`, and its RMSNorm."""
     total, normed, width = torch.empty_like(stream), torch.empty_like(stream), stream.shape[1]
     _add_and_norm[(len(stream),)](
         stream, stream if delta is None else delta, weight, total, normed, epsilon,
@@ -51,18 +51,18 @@ def add_and_norm(
 def _gate(
     both: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, CHUNK: tl.constexpr, GELU: tl.constexpr
 ) -> None:
-    row, lane = tl.program_id(0), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
-    real = lane < WIDTH
-    x = tl.load(both + row * 2 * WIDTH + lane, real, other=0.0).to(tl.float32)
-    up = tl.load(both + (row * 2 + 1) * WIDTH + lane, real, other=0.0).to(tl.float32)
+    row, col = tl.program_id(0), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
+    real = col < WIDTH
+    x = tl.load(both + row * 2 * WIDTH + col, real, other=0.0).to(tl.float32)
+    up = tl.load(both + (row * 2 + 1) * WIDTH + col, real, other=0.0).to(tl.float32)
     logit = x
     if GELU:
         logit = 1.59576912 * (x + 0.044715 * x * x * x)
-    tl.store(out + row * WIDTH + lane, (x / (1 + tl.exp(-logit)) * up).to(out.dtype.element_ty), real)
+    tl.store(out + row * WIDTH + col, (x / (1 + tl.exp(-logit)) * up).to(out.dtype.element_ty), real)
 
 
 def gate(both: torch.Tensor, gelu: bool) -> torch.Tensor:
-    """silu or gelu of a row's first half, times its second."""
+    """Returns the SiLU or GELU of each row's first half, times the row's second half."""
     out = both.new_empty(len(both), both.shape[1] // 2)
     _gate[len(out), triton.cdiv(out.shape[1], _CHUNK)](both, out, out.shape[1], _CHUNK, gelu)
     return out
@@ -84,27 +84,27 @@ def _rotate_and_store(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
-    LANES: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
     PAIRS: tl.constexpr,
     BLOCK: tl.constexpr,
     NORM: tl.constexpr,
     VALUE_NORM: tl.constexpr,
     STRIDE: tl.constexpr,
 ) -> None:
-    """One query head, or one key head with its values."""
-    row, head, lane = tl.program_id(0), tl.program_id(1), tl.arange(0, LANES)
-    real, turned = lane < DIM, lane < 2 * PAIRS
-    partner = tl.where(lane < PAIRS, lane + PAIRS, lane - PAIRS)
+    """Each program handles one row's query head, or one row's key head and value head."""
+    row, head, col = tl.program_id(0), tl.program_id(1), tl.arange(0, PADDED_DIM)
+    real, turned = col < DIM, col < 2 * PAIRS
+    partner = tl.where(col < PAIRS, col + PAIRS, col - PAIRS)
     source = qkv + row * STRIDE + head * DIM
-    x = tl.load(source + lane, real, other=0.0).to(tl.float32)
+    x = tl.load(source + col, real, other=0.0).to(tl.float32)
     mate = tl.load(source + partner, turned, other=0.0).to(tl.float32)
     if NORM:
         inverse = tl.rsqrt(tl.sum(x * x, 0) / DIM + epsilon)
-        is_query = head + 0 * lane < HEADS
+        is_query = head + 0 * col < HEADS
         x *= inverse * tl.where(
             is_query,
-            tl.load(query_norm + lane, real, other=0.0),
-            tl.load(key_norm + lane, real, other=0.0),
+            tl.load(query_norm + col, real, other=0.0),
+            tl.load(key_norm + col, real, other=0.0),
         )
         mate *= inverse * tl.where(
             is_query,
@@ -112,16 +112,16 @@ def _rotate_and_store(
             tl.load(key_norm + partner, turned, other=0.0),
         )
     if PAIRS > 0:
-        angle = tl.load(positions + row).to(tl.float32) * tl.load(frequencies + lane % PAIRS)
-        rotated = (x * tl.cos(angle) + tl.where(lane < PAIRS, -mate, mate) * tl.sin(angle)) * scale
+        angle = tl.load(positions + row).to(tl.float32) * tl.load(frequencies + col % PAIRS)
+        rotated = (x * tl.cos(angle) + tl.where(col < PAIRS, -mate, mate) * tl.sin(angle)) * scale
         x = tl.where(turned, rotated, x)
     y = x.to(queries.dtype.element_ty)
-    tl.store(queries + (row * HEADS + head) * DIM + lane, y, lane < tl.where(head < HEADS, DIM, 0))
+    tl.store(queries + (row * HEADS + head) * DIM + col, y, col < tl.where(head < HEADS, DIM, 0))
     slot = tl.load(slots + row).to(tl.int64)
-    kept = lane < tl.where(tl.minimum(head - HEADS, slot) >= 0, DIM, 0)
-    where = ((slot // BLOCK * KV_HEADS + head - HEADS) * BLOCK + slot % BLOCK) * DIM + lane
+    kept = col < tl.where(tl.minimum(head - HEADS, slot) >= 0, DIM, 0)
+    where = ((slot // BLOCK * KV_HEADS + head - HEADS) * BLOCK + slot % BLOCK) * DIM + col
     tl.store(keys + where, y, kept)
-    value = tl.load(source + KV_HEADS * DIM + lane, kept, other=0.0).to(tl.float32)
+    value = tl.load(source + KV_HEADS * DIM + col, kept, other=0.0).to(tl.float32)
     if VALUE_NORM:
         value *= tl.rsqrt(tl.sum(value * value, 0) / DIM + epsilon)
     tl.store(values + where, value.to(values.dtype.element_ty), kept)
@@ -133,7 +133,7 @@ def rotate_and_store(
     """Writes the keys and values of all but padding rows. Returns the queries: [rows, heads, dim]."""
     spec, dim, rotary = layer.spec, layer.spec.head_dim, layer.spec.rotary
     queries = qkv.new_empty(len(qkv), layer.heads, dim)
-    query_norm = layer.query_norm.weight if layer.query_norm else qkv  # which is then not read
+    query_norm = layer.query_norm.weight if layer.query_norm else qkv  # Without a norm, any pointer will do.
     _rotate_and_store[len(qkv), layer.heads + layer.stores * layer.kv_heads](
         qkv, queries, cache.keys[layer.index], cache.values[layer.index], indices.positions, indices.slots,
         frequencies(rotary, qkv.device) if rotary else qkv,

@@ -1,4 +1,4 @@
-"""The weight format of a GPU. Blocks stay quantised in memory, and activations keep the model's dtype."""
+"""Quantised linear layers on a GPU. Weights stay quantised in memory, and activations are not quantised."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,13 +15,15 @@ from engine.model.formats import WeightFormat
 from engine.model.linear import Linear, Table
 from engine.model.quantised.matrix import Quantised
 
-_PROGRAMS = 528  # as many as an H100 runs at once: four on each multiprocessor
-_LEAST_STEPS = 4  # of a split, so that its loads overlap its arithmetic
-_SPLIT_ROWS = 64  # up to here a row's sums are taken in the same order, whatever rows are beside it
-_SUMMED, _LOOKED_UP = 512, 16  # by one program
+_PROGRAMS = 528  # the number of programs that an H100 runs at once: four on each multiprocessor
+_LEAST_STEPS = 4  # A split has at least this many steps, so that its loads overlap its arithmetic.
+_SPLIT_ROWS = 64  # Up to this batch size, a row's sums have the same order whatever else is in the batch.
+_SUMMED, _LOOKED_UP = 512, 16  # the elements that one program sums, and the tokens that one looks up
 
 
 class Tile(NamedTuple):
+    """The tile shape and launch options of a quantised matmul."""
+
     rows: int
     columns: int
     warps: int
@@ -29,7 +31,7 @@ class Tile(NamedTuple):
 
     @classmethod
     def of(cls, rows: int, dtype: torch.dtype) -> "Tile":
-        if dtype == torch.float32:  # which tensor cores do not multiply
+        if dtype == torch.float32:  # Tensor cores do not multiply float32.
             return cls(16, 32, 4, 2)
         if rows > _SPLIT_ROWS:
             return cls(128, 128, 8, 2)
@@ -56,7 +58,7 @@ def _multiply_blocks(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """A tile of one split, which has `steps` steps. `out` is some columns of [splits, count, width]."""
+    """Computes one tile over one split of `steps` steps. `out` is some columns of [splits, count, width]."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     column, split = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS), tl.program_id(2)
     live, real = row < count, column < outputs
@@ -104,7 +106,7 @@ def _look_up(
 
 @dataclass(slots=True)
 class Section:
-    """Neighbouring outputs of a layer that have one block type."""
+    """Consecutive outputs of a layer that have the same block type."""
 
     planes: Planes
     coding: Coding
@@ -114,8 +116,9 @@ class Section:
 
 
 class TritonLinear(Linear):
-    """A narrow matrix has too few tiles to keep a GPU's memory busy, so its inputs are split as well.
+    """A quantised linear layer, which dequantises its weights inside the matmul kernel.
 
+    A narrow matrix has too few tiles to keep a GPU's memory busy, so its inputs are split as well (split-K).
     A second kernel adds the splits in a fixed order.
     """
 
@@ -158,6 +161,8 @@ class TritonLinear(Linear):
 
 
 class TritonTable:
+    """A quantised embedding table, which dequantises only the rows that are looked up."""
+
     def __init__(self, section: Section, inputs: int, dtype: torch.dtype) -> None:
         self.device, self.dtype = section.planes.low.device, dtype
         self._section, self._inputs = section, inputs

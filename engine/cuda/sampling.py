@@ -1,4 +1,4 @@
-"""Temperature, truncation and noise in one Triton kernel, where torch would take about twenty."""
+"""One Triton kernel applies temperature, a given truncation floor and the noise. Torch needs about twenty."""
 
 import torch
 import triton
@@ -34,10 +34,10 @@ def _score(
         bits = _mix(bits ^ ((bits >> 16) & 0xFFFF) ^ tl.load(rule + 4))
         bits = _mix(bits ^ ((bits >> 16) & 0xFFFF) ^ tl.load(rule + 5))
         u = tl.minimum((((bits >> 1) & 0x7FFFFFFF).to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
-        # -log(1 - u), by its series where 1 - u would lose the low bits of u.
+        # For small u, -log(1 - u) comes from its series, because 1 - u would lose the low bits of u.
         series = u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4 + u * (1 / 5 + u / 6)))))
         noise = -tl.log(tl.where(u < 1 / 16, series, -tl.log(1 - u)))
-        # Rounded as torch rounds it: the floor is one of torch's own quotients.
+        # The division must round as torch's does, because the floor is a quotient that torch computed.
         scaled = tl.div_rn(x - tl.load(tops + row), temperature)
         floor = tl.load(rule + 1).to(tl.float32, bitcast=True)
         x = tl.where(scaled < floor, float("-inf"), (scaled + noise) * temperature)

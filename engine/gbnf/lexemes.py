@@ -1,11 +1,11 @@
 """Decides which parts of a grammar can be lexemes without changing the texts that it allows.
 
-llguidance is fast inside a lexeme. But its lexer never ends one while any that it is matching can take the
-next character, so `[a-z]+ "s"` as two lexemes matches nothing. Lexemes of one character are always safe,
-and slow. This module starts with the largest lexemes, and splits those at which the lexer could go wrong.
+llguidance is fast inside a lexeme. But its lexer is greedy, and never ends a lexeme while any candidate can
+take the next character, so `[a-z]+ "s"` as two lexemes matches nothing. Lexemes of one character are always
+safe, and slow. This module starts with the largest lexemes, and splits those where the lexer could go wrong.
 
-It finds them on an automaton with a state for each character of the grammar. The automaton allows more texts
-than the grammar does, since it does not count or remember callers, so it misses no conflict.
+It finds such conflicts on an automaton with a state for each character of the grammar. The automaton does not
+count repetitions or remember callers, so it allows more texts than the grammar and misses no conflict.
 """
 
 from collections import defaultdict
@@ -22,7 +22,7 @@ from engine.gbnf.syntax import (
     parts_of,
 )
 
-_MOST_STEPS = 400_000  # which take some tenths of a second
+_MOST_STEPS = 400_000  # This many steps take some tenths of a second.
 _TOKEN = 1 << 0xFF  # No character begins with this byte, so it stands for any token.
 
 
@@ -45,7 +45,7 @@ class Place:
     first_bytes: int = _TOKEN  # A leaf has a bit here for each byte that it can begin with.
 
     def split(self) -> Iterator["Place"]:
-        """Makes its parts separate lexemes. Yields each place that thereby ceases to be lexical."""
+        """Makes the parts separate lexemes. Yields this occurrence and the ancestors that this splits too."""
         place: Place | None = self
         while place and place.is_lexical:
             place.is_lexical = False
@@ -54,11 +54,11 @@ class Place:
 
 
 class Lexemes:
-    """`places` has the tree of the root and of each rule that is not `regular`."""
+    """Analyses one grammar. `places` has a tree of occurrences for each non-regular rule."""
 
     def __init__(self, rules: Mapping[str, Expression], regular: Collection[str]) -> None:
         self._rules, self._regular, self._steps = rules, regular, 0
-        # The leaves that can follow a leaf, each with the series or repetition that puts them in a row.
+        # The leaves that can follow a leaf, each with the concatenation or repetition that links the two.
         self._next: dict[Place, list[tuple[list[Place], Place]]] = defaultdict(list)
         self._callers: dict[str, list[Place]] = defaultdict(list)
         self.places = {name: self._place(rules[name], None) for name in rules if name not in regular}
@@ -128,13 +128,13 @@ class Lexemes:
             self._next[leaf].append((following, owner))
 
     def _moves_from(self, leaf: Place) -> list[tuple[Place, Place]]:
-        """The characters and tokens that can follow a leaf, each with the place that owns the step."""
+        """Returns the characters and tokens that can follow a leaf, each with the owner of that step."""
         if leaf not in self._moves:
             self._moves[leaf] = self._reached(list(self._steps_from(leaf)))
         return self._moves[leaf]
 
     def _steps_from(self, leaf: Place) -> Iterator[tuple[Place | str, Place]]:
-        """A rule's name stands for the end of that rule."""
+        """Yields (next leaf, owner) pairs. A rule's name in place of a leaf means the end of that rule."""
         for following, owner in self._next[leaf]:
             yield from ((each, owner) for each in following)
         if leaf in self._ends:
@@ -160,7 +160,7 @@ class Lexemes:
         return moves
 
     def _rivals(self) -> set[frozenset[Place]]:
-        """Each set holds the owners of all the steps that one character can take after some text."""
+        """Returns sets of rivals: the owners of all the steps that one character can take after some text."""
         rivals: set[frozenset[Place]] = set()
         seen: set[frozenset[Place]] = set()
         pending = [self._reached([(leaf, self._between) for leaf in self.places["root"].first])]

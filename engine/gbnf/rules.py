@@ -28,7 +28,7 @@ def _used(rules: Mapping[str, Expression]) -> dict[str, Expression]:
 
 
 def regular_rules(rules: Mapping[str, Expression]) -> list[str]:
-    """The rules that lead to no recursion and no token. Each can be a regular expression."""
+    """Returns the rules that lead to no recursion and no token. Each can be a regular expression."""
     order = graphlib.TopologicalSorter({name: _references(rule) for name, rule in rules.items()})
     with contextlib.suppress(graphlib.CycleError):  # The rules outside the cycles still become ready.
         order.prepare()
@@ -41,10 +41,10 @@ def regular_rules(rules: Mapping[str, Expression]) -> list[str]:
 
 
 def _as_loop(name: str, rule: Expression) -> Expression:
-    """A rule that ends with itself, such as `ws ::= ([ ] ws)?`, as a repetition. That is far faster."""
+    """Rewrites a tail-recursive rule, such as `ws ::= ([ ] ws)?`, as a repetition, which is far faster."""
 
     def parted(expression: Expression) -> tuple[list[Expression], list[Expression]]:
-        """What can come before the rule at the expression's end, and the expression's other texts."""
+        """Returns the prefixes that end in the recursive reference, and the alternatives that do not."""
         match expression:
             case Reference(other) if other == name:
                 return [_EMPTY], []
@@ -71,7 +71,7 @@ def _either(parts: list[Expression]) -> Expression:
 
 
 def _with_runs_lifted(rules: Mapping[str, Expression]) -> dict[str, Expression]:
-    """Moves the run of text in `node ::= [^<]+ | tag` to where `node` is used, as `node*` then shows it."""
+    """Inlines the run in `node ::= [^<]+ | tag` wherever `node` is used, so it stays a lexeme in `node*`."""
     regular, kept, lifted = set(regular_rules(rules)), dict(rules), dict[str, Expression]()
 
     def is_run(expression: Expression) -> bool:

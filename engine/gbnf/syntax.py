@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-Ranges = tuple[tuple[int, int], ...]  # of code points, in order, and each with both of its ends
+Ranges = tuple[tuple[int, int], ...]  # sorted, inclusive ranges of code points
 
 _LAST = 0x10FFFF
 _SURROGATES = (0xD800, 0xDFFF)
@@ -27,7 +27,7 @@ class Characters:
 
 @dataclass(frozen=True, slots=True)
 class TokenId:
-    """One token of the vocabulary, or any other."""
+    """One token of the vocabulary or, if negated, any token but that one."""
 
     id: int
     negated: bool
@@ -74,7 +74,7 @@ def leaves(expression: Expression) -> Iterator[Expression]:
 
 
 def parse(text: str, token_id: Callable[[str], int | None]) -> dict[str, Expression]:
-    """The rules by their names. Raises ValueError with the cause."""
+    """Returns the rules by their names. Raises ValueError with the cause."""
     rules = _Parser(text, token_id).rules()
     used = [leaf.name for rule in rules.values() for leaf in leaves(rule) if isinstance(leaf, Reference)]
     if missing := [name for name in ["root", *used] if name not in rules]:

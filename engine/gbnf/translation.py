@@ -31,7 +31,7 @@ def to_lark(grammar: str, token_id: Callable[[str], int | None], ends: Collectio
     """`ends` are the tokens that end an answer. Raises ValueError with the cause."""
     rules = simplified(parse(grammar, token_id))
     regular, writer = regular_rules(rules), _Writer(rules, ends)
-    if "root" in regular:  # The whole answer is one lexeme, which no other can get in the way of.
+    if "root" in regular:  # The whole answer is one lexeme, so no lexemes can conflict.
         return writer.grammar({"root": writer.lexeme(rules["root"])}, regular)
     with contextlib.suppress(TooIntricateError, RecursionError):
         places = Lexemes(rules, regular).places
@@ -41,7 +41,7 @@ def to_lark(grammar: str, token_id: Callable[[str], int | None], ends: Collectio
 
 
 class _Writer:
-    """Rules are numbered, since Lark gives a meaning to the case of a name and GBNF does not."""
+    """Writes the Lark text. Rules are numbered, since the case of a name matters in Lark and not in GBNF."""
 
     def __init__(self, rules: Mapping[str, Expression], ends: Collection[int]) -> None:
         self._ends = ends
@@ -77,7 +77,7 @@ class _Writer:
         return self._joined(expression, map(self._terminal, parts))
 
     def _joined(self, expression: Expression, parts: Iterable[str]) -> str:
-        """The expression, given the Lark of its parts."""
+        """Returns the Lark for an expression, given the Lark for each of its parts."""
         match expression:
             case Characters():
                 return f"/{_pattern(expression)}/"

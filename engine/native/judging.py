@@ -1,4 +1,4 @@
-"""From a pass's logits to its verdicts, for all requests at once and with one wait for the device."""
+"""Verifies the batch's trees: samples at every node and finds the accepted branches, with one device sync."""
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
@@ -17,7 +17,7 @@ from engine.native.scheduler import Work
 
 
 class Judgement(Struct):
-    """What one work's rows gave. All is empty for a chunk that does not reach its prompt's end."""
+    """One request's result from a pass. A prefill chunk that does not finish its prompt has no tokens."""
 
     tokens: Sequence[int] = ()  # the accepted tokens, then the bonus token
     path: Sequence[int] = ()  # the accepted nodes
@@ -30,47 +30,53 @@ class Judgement(Struct):
 def judge(
     works: Sequence[Work], logits: torch.Tensor, sampler: Sampler, meanwhile: Callable[[torch.Tensor], None]
 ) -> list[Judgement]:
-    """All up to the wait is done while a GPU is in the pass. `meanwhile` gets the picks on the device."""
+    """Returns an output for each scheduled request.
+
+    Everything before `wait()` overlaps the GPU's forward pass. `meanwhile` is called just before that wait,
+    with the sampled tokens still on the device.
+    """
     judgements = [Judgement() for _ in works]
     if not len(logits):
         return judgements
-    rows = _Rows(works)
-    judged = logits if len(rows.places) == len(logits) else logits[to_device(rows.judged, logits.device)]
-    best = sampler.best(judged, rows.places, 1)
-    walk = _Walk(rows.parents, rows.guesses, rows.roots)
+    rows = _LogitRows(works)
+    sampled = logits if len(rows.places) == len(logits) else logits[to_device(rows.sampled, logits.device)]
+    best = sampler.best(sampled, rows.places, 1)
+    walk = _TreeWalk(rows.parents, rows.draft_tokens, rows.roots)
     wait = sampler.start_fetch([*best, *rows.logprobs(logits, best[0])])
     meanwhile(best[0].flatten())
     picks, scores, *logprobs = wait()
 
-    for index, tokens, path, finite in zip(rows.concluding, *walk(picks[:, 0], scores[:, 0]), strict=True):
+    for index, tokens, path, finite in zip(rows.verified, *walk(picks[:, 0], scores[:, 0]), strict=True):
         judgement = judgements[index]
         judgement.tokens, judgement.path, judgement.finite = tokens, path, finite
     for index, first in rows.answer_logprobs.items():
         own_rows = [first, *(first + 1 + node for node in judgements[index].path)]
-        judgements[index].logprobs = list(_entries(logprobs, own_rows, works[index].entry.sampling.logprobs))
+        count = works[index].entry.sampling.logprobs
+        judgements[index].logprobs = list(_logprobs_at(logprobs, own_rows, count))
     for index, prompt_rows in rows.prompt_logprobs.items():
         count = works[index].entry.sampling.prompt_logprobs
-        judgements[index].prompt_logprobs = list(_entries(logprobs, list(prompt_rows), count))
+        judgements[index].prompt_logprobs = list(_logprobs_at(logprobs, list(prompt_rows), count))
     return judgements
 
 
-class _Walk:
-    """Finds the rows whose every ancestor picked the guess below it. A root is its own parent."""
+class _TreeWalk:
+    """Accepts a node if its parent is accepted and sampled the node's token. A root is its own parent."""
 
-    def __init__(self, parents: list[int], guesses: list[int], roots: list[int]) -> None:
-        self._guesses, self._roots = np.array(guesses, np.int64), np.array([*roots, len(parents)], np.intp)
-        # The rows 1, 2, 4, ... steps above each. Each doubles the ancestors that have been checked.
+    def __init__(self, parents: list[int], draft_tokens: list[int], roots: list[int]) -> None:
+        self._draft_tokens = np.array(draft_tokens, np.int64)
+        self._roots = np.array([*roots, len(parents)], np.intp)
+        # Each row's ancestors at distance 1, 2, 4, ..., so that checking a path takes log(depth) operations.
         self._above = [above := np.array(parents, np.intp)]
         while ((higher := above[above]) != above).any():
             self._above.append(above := higher)
-        self._nodes = np.arange(len(parents)) - above - 1  # in its own tree
+        self._nodes = np.arange(len(parents)) - above - 1  # each row's node index within its own tree
         self._is_root = self._nodes < 0
 
     def __call__(
         self, picks: NDArray[np.int64], scores: NDArray[np.float32]
     ) -> tuple[list[list[int]], list[list[int]], list[bool]]:
-        """For each tree: its tokens, its accepted nodes, and whether all of their scores are finite."""
-        right = (picks[self._above[0]] == self._guesses) | self._is_root
+        """Returns each tree's output tokens, its accepted nodes, and whether all their scores are finite."""
+        right = (picks[self._above[0]] == self._draft_tokens) | self._is_root
         for above in self._above[:-1]:
             right &= right[above]
         (accepted,) = right.nonzero()
@@ -84,21 +90,21 @@ class _Walk:
         )
 
 
-class _Rows:
-    """What each row of the logits is for. The judged ones are each concluding work's root and nodes."""
+class _LogitRows:
+    """Sorts the rows of the logits into those to sample (trees' roots and nodes) and those for logprobs."""
 
     def __init__(self, works: Sequence[Work]) -> None:
-        self.concluding: list[int] = []
+        self.verified: list[int] = []  # the batch indices of the requests that get a verdict
         self.roots: list[int] = []
-        self.judged: list[int] = []
+        self.sampled: list[int] = []
         self.places: list[Place] = []
         self.parents: list[int] = []
-        self.guesses: list[int] = []
-        # By work, its rows among those that get log-probabilities.
+        self.draft_tokens: list[int] = []
+        # These map a request's index in the batch to its rows among the rows that get logprobs.
         self.answer_logprobs: dict[int, int] = {}
         self.prompt_logprobs: dict[int, range] = {}
         self._scored: list[int] = []
-        self._chosen: list[int] = []  # a prompt's next token, or ~ the judged row whose pick it is
+        self._chosen: list[int] = []  # the prompt's next token, or ~row for the token sampled at that row
         self._alternatives = 0
         end = 0
         for index, work in enumerate(works):
@@ -112,7 +118,7 @@ class _Rows:
                 self._add_tree(index, work, end - 1 - len(work.tree.tokens))
 
     def logprobs(self, logits: torch.Tensor, picks: torch.Tensor) -> list[torch.Tensor]:
-        """For the rows that want them: the chosen token's, and the likeliest tokens with theirs."""
+        """Returns the chosen tokens' logprobs, the top tokens and their logprobs, for rows that need them."""
         if not (self.answer_logprobs or self.prompt_logprobs):
             return []
         values = logits[to_device(self._scored, logits.device)].log_softmax(1)
@@ -130,11 +136,11 @@ class _Rows:
             Place(entry.sampling, entry.tokens, entry.prompt_length, path, mask)
             for path, mask in zip(paths, masks, strict=False)
         ]
-        self.concluding.append(index)
+        self.verified.append(index)
         self.roots.append(root)
-        self.judged += range(first, first + len(paths))
+        self.sampled += range(first, first + len(paths))
         self.parents += [root, *[root + 1 + parent for parent in tree.parents]]
-        self.guesses += (0, *tree.tokens)
+        self.draft_tokens += (0, *tree.tokens)
         if entry.sampling.logprobs is not None:
             picked = [~row for row in range(root, len(self.places))]
             self.answer_logprobs[index] = self._score(first, picked, entry.sampling.logprobs).start
@@ -146,7 +152,7 @@ class _Rows:
         return range(len(self._scored) - len(chosen), len(self._scored))
 
 
-def _entries(logprobs: Sequence[NDArray[Any]], rows: list[int], count: int | None) -> Iterator[Logprobs]:
+def _logprobs_at(logprobs: Sequence[NDArray[Any]], rows: list[int], count: int | None) -> Iterator[Logprobs]:
     chosen, tokens, values = (each[rows].tolist() for each in logprobs)
-    for own, likeliest, theirs in zip(chosen, tokens, values, strict=True):
-        yield Logprobs(own, tuple(zip(likeliest[:count], theirs, strict=False)))
+    for logprob, top_tokens, top_logprobs in zip(chosen, tokens, values, strict=True):
+        yield Logprobs(logprob, tuple(zip(top_tokens[:count], top_logprobs, strict=False)))

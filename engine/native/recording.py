@@ -1,4 +1,4 @@
-"""The likeliest tokens at each place that a pass commits, for the requests that a drafter learns from."""
+"""Records the target's top-k logprobs at each committed token, for the requests that a drafter trains on."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -21,12 +21,12 @@ _PLAIN = Place(Sampling(), (), 0)
 
 
 class Recording:
-    """A CPU scores only the accepted rows. A GPU scores whole trees, so that it need not wait for picks."""
+    """Takes one pass's top-k logprobs: of accepted rows on a CPU, of whole trees on a GPU to avoid a sync."""
 
     def __init__(self, works: Sequence[Work], logits: torch.Tensor, sampler: Sampler) -> None:
         self._logits, self._sampler = logits, sampler
         ends = accumulate(work.span.wanted for work in works)
-        self._trees = {  # by work, the rows of its root and nodes
+        self._trees = {  # by index in the batch, the logit rows of a request's root and nodes
             index: range(end - 1 - len(work.tree.tokens), end)
             for index, (work, end) in enumerate(zip(works, ends, strict=True))
             if work.entry.recorded and work.concludes
@@ -35,7 +35,7 @@ class Recording:
         self._wait = self._start(self._rows) if self._rows and sampler.asynchronous else None
 
     def finish(self, judgements: Sequence[Judgement]) -> float:
-        """Adds them to the judgements, and returns the seconds that all this has cost."""
+        """Adds the top-k logprobs to the outputs, and returns the seconds that recording has cost."""
         if not self._trees:
             return 0.0
         began, vocab_size = time.perf_counter(), self._logits.shape[1]

@@ -1,7 +1,8 @@
-"""Decides which rows go into the next pass, and who gets memory. No torch.
+"""The native target's scheduler: chooses the tokens of the next pass, and allocates KV cache blocks.
 
-Requests are served in order of arrival, with two exceptions. Short prompts are read beside a long one, with
-up to half of its rows. And while the first waiting request lacks memory, later ones that fit overtake it.
+Requests are served in order of arrival, with two exceptions. Short prompts are prefilled beside a long
+prompt, with up to half of the prefill tokens. And while the first waiting request lacks memory, later
+requests that fit overtake it.
 
 No request starves. Once only later arrivals keep the first waiting request out, no more of them are
 admitted, and those that do not finish soon are preempted. The oldest request is never preempted.
@@ -22,10 +23,10 @@ from engine.model.blocks import BLOCK_TOKENS, BlockPool, BlockTable
 from engine.tree import EMPTY, Tree
 
 # A row's logits take far more memory than the rest of its pass, so fewer rows may have them.
-TREE_ROWS = 2048  # with the one that each running request is sure of
-SCORED_ROWS = 512  # of prompts whose log-probabilities are wanted
-SHORTER = 4  # a prompt is read beside one that has so many times as much left
-GRACE_PASSES = 16  # how long requests may go on in memory that an earlier arrival is waiting for
+TREE_ROWS = 2048  # the most rows for trees, counting the one row that every running request gets
+SCORED_ROWS = 512  # the most prefill rows for requests that want prompt logprobs
+SHORTER = 4  # A prompt is prefilled beside another that has at least this many times as many tokens left.
+GRACE_PASSES = 16  # how long later arrivals may keep memory that an earlier arrival is waiting for
 
 _ARRIVAL = attrgetter("arrival")
 
@@ -36,6 +37,8 @@ def most_logit_rows(max_rows: int, max_running: int) -> int:
 
 @dataclass(slots=True)
 class Entry:
+    """The scheduler's state for one request, from its arrival until it is dropped."""
+
     id: str
     tokens: list[int]
     prompt_length: int
@@ -45,7 +48,7 @@ class Entry:
     recorded: bool = False
     decoding: bool = False
     cached_tokens: int = 0
-    masks: Sequence[bytes] = ()  # of its last token and its tree, as last sent
+    masks: Sequence[bytes] = ()  # the latest grammar masks, for the last token and then each tree node
     prompt_logprobs: PackedLogprobs = field(default_factory=PackedLogprobs)
 
     @property
@@ -54,36 +57,38 @@ class Entry:
 
     @property
     def scores_prompt(self) -> bool:
-        """Whether every row of its prefill needs logits, so that none can come from the prefix cache."""
+        """Whether the request wants prompt logprobs, so that its prefill cannot use the prefix cache."""
         return self.sampling.prompt_logprobs is not None and len(self.tokens) == self.prompt_length
 
 
 class Work(Struct, frozen=True):
+    """One request's part of a pass: a prefill chunk, or its last token and a tree to verify."""
+
     entry: Entry
     span: Span
     tree: Tree
 
     @property
     def concludes(self) -> bool:
-        """Whether it reaches the request's last token, and so ends in a verdict."""
+        """Whether the span reaches the request's last token, so that the pass gives a verdict."""
         return self.span.end >= self.span.trunk
 
 
 class Scheduler:
-    """Holds the target's waiting and running requests, and chooses the work of each pass."""
+    """Holds the target's waiting and running requests, and chooses the batch of each pass."""
 
     def __init__(self, pool: BlockPool, max_rows: int, max_running: int, max_model_len: int) -> None:
-        # A seat for each row at most, so that a request in prefill always has a row left for it.
+        # No more requests run than a pass has rows, so that a request in prefill always gets a row.
         self.max_running = min(max_running, max_rows)
         self.pool, self._max_rows, self._max_model_len = pool, max_rows, max_model_len
         self.waiting: dict[str, Entry] = {}  # in order of arrival
         self.running: dict[str, Entry] = {}  # in order of admission
         self._arrivals, self._passes = count(), 0
         # Trying to admit a request walks its cached prefix, which is too slow for every pass. So a refusal
-        # stands until a request ends, or until a prompt has been read that others might share.
+        # stands until a request ends, or until a prefill has cached blocks that others might share.
         self._overtaking_tried = -1  # the last arrival that has had its chance to overtake
         self._refused: tuple[Entry, int] | None = None  # the first waiting request, and the blocks then free
-        # The first waiting request, if only later arrivals keep it out, and the pass in which they must go.
+        # The first waiting request, if only later arrivals keep it out, and the pass that preempts them.
         self._reserved: tuple[Entry, int] | None = None
 
     @property
@@ -106,22 +111,22 @@ class Scheduler:
             self._refused, self._overtaking_tried = None, -1
 
     def schedule(self, trees: Mapping[str, Tree]) -> tuple[list[Work], list[str]]:
-        """The work of the next pass, and the requests that were preempted to make room for it."""
+        """Returns the next pass's batch, and the ids of the requests that were preempted to make room."""
         self._passes += 1
         preempted = self._make_room() + self._reclaim()
         decoding = [entry for entry in self.running.values() if entry.decoding and entry.id in trees]
         rows = self._max_rows - len(decoding)
         wanted = [len(trees[entry.id].tokens) for entry in decoding]
         nodes = max(0, min(sum(wanted), TREE_ROWS - len(decoding)))
-        # Prompts and drafts are each sure of half of the rows, and either may use what is left.
+        # Prefill and trees can each use at least half of the rows, and either may use what the other leaves.
         prefill = self._prefill(rows - min(nodes, rows // 2), admit=not preempted)
         rows -= sum(len(work.span.tokens) for work in prefill)
         allowed = _share_out(wanted, min(rows, max(0, TREE_ROWS - len(decoding) - len(prefill))))
-        verify = [self._verify(e, trees[e.id], n) for e, n in zip(decoding, allowed, strict=True)]
+        verify = [self._schedule_tree(e, trees[e.id], n) for e, n in zip(decoding, allowed, strict=True)]
         return verify + prefill, preempted
 
     def following(self, works: Sequence[Work]) -> list[Span]:
-        """The plain pass after a plain one, with stand-ins for its tokens. Empty if memory is short."""
+        """Returns the next plain decode pass, with placeholder tokens, or nothing if memory is short."""
         spans = []
         for row, work in enumerate(works):
             table, length = work.entry.table, work.span.end + 1
@@ -131,18 +136,18 @@ class Scheduler:
         return spans
 
     def commit(self, work: Work, path: Sequence[int]) -> list[tuple[int, int]]:
-        """Keeps the accepted nodes, whose tokens the entry has by now. Returns the KV to move."""
+        """Keeps the accepted nodes, whose tokens the caller has appended. Returns the KV slots to move."""
         entry, span = work.entry, work.span
-        if not entry.decoding:  # Waiting requests may share the blocks that were just read.
+        if not entry.decoding:  # Waiting requests may share the blocks that were just prefilled.
             self._refused = None
             if work.concludes:
                 self._overtaking_tried = -1
         entry.decoding = work.concludes
         kept = span.trunk + len(path)
-        # Nodes come after their parents, so a path that ends at its own length is in place.
+        # Nodes come after their parents, so the path 0, 1, 2, ... is known by its end and needs no move.
         moves = moves_into_place(span.blocks, span.trunk, path) if path and path[-1] >= len(path) else []
         self.pool.advance(entry.table, entry.tokens, kept if entry.decoding else span.end)
-        self.pool.shrink(entry.table, kept + entry.decoding)  # a pass may be writing the bonus token's slot
+        self.pool.shrink(entry.table, kept + entry.decoding)  # A pass may be writing the bonus token's slot.
         return moves
 
     def _make_room(self) -> list[str]:
@@ -153,7 +158,7 @@ class Scheduler:
         return preempted
 
     def _reclaim(self) -> list[str]:
-        """Once their grace has ended, preempts as many later arrivals as keep the first waiting one out."""
+        """After the grace period, preempts later arrivals until the first waiting request fits."""
         if not self._reserved:
             return []
         first, deadline = self._reserved
@@ -188,9 +193,9 @@ class Scheduler:
         unfinished = [entry for entry in self.running.values() if not entry.decoding]
         beside: list[Work] = []
         if unfinished and unfinished[0].unread > rows:
-            beside = self._read(self._shorter(unfinished, admit), rows // 2, SCORED_ROWS // 2)
+            beside = self._prefill_chunks(self._shorter(unfinished, admit), rows // 2, SCORED_ROWS // 2)
         served = {work.entry.id for work in beside}
-        works = self._read(
+        works = self._prefill_chunks(
             self._in_order([entry for entry in unfinished if entry.id not in served], admit),
             rows - sum(len(work.span.tokens) for work in beside),
             SCORED_ROWS - sum(work.span.wanted for work in beside if work.entry.scores_prompt),
@@ -208,7 +213,7 @@ class Scheduler:
     def _admit_first(self, first: Entry) -> bool:
         if self._refused and self._refused[0] is first and self.pool.free <= self._refused[1]:
             return False
-        # A block stays free, or the newcomer would be preempted by the next token of another.
+        # One block stays free, or another request's next token would preempt the new request.
         if self._admit(first, spare=min(1, len(self.running))):
             self._reserved = None
             return True
@@ -218,12 +223,12 @@ class Scheduler:
         return False
 
     def _overtaking(self, first: Entry) -> Iterator[Entry]:
-        """Admits the requests that fit, from behind one that does not."""
+        """Admits the waiting requests that fit in memory, past `first`, which does not."""
         if self._reserved or next(reversed(self.waiting.values())).arrival <= self._overtaking_tried:
             return
         tried = max(first.arrival, self._overtaking_tried)
         for entry in [entry for entry in self.waiting.values() if entry.arrival > tried]:
-            # It would be the first to be preempted, so every running request keeps a block to grow into.
+            # An overtaker would be preempted first, so every running request keeps a block to grow into.
             spare = len(self.running)
             if not self._has_free_slot or self.pool.free <= spare:
                 return
@@ -232,7 +237,7 @@ class Scheduler:
                 yield entry
 
     def _shorter(self, unfinished: Sequence[Entry], admit: bool) -> Iterator[Entry]:
-        """Those far shorter than the first. One that could share its next block waits for that."""
+        """Yields prompts far shorter than the first unfinished one, unless they can share its next block."""
         first, *others = unfinished
         most, block = first.unread // SHORTER, first.table.computed // BLOCK_TOKENS
         yield from (entry for entry in others if entry.unread <= most)
@@ -247,14 +252,14 @@ class Scheduler:
             if self._admit(entry, spare=1):
                 yield entry
 
-    def _read(self, entries: Iterator[Entry], rows: int, scored: int) -> list[Work]:
-        """Takes an entry, which may admit it, only while there are rows left."""
+    def _prefill_chunks(self, entries: Iterator[Entry], rows: int, scored: int) -> list[Work]:
+        """Schedules prefill chunks. Advancing the iterator may admit a request, so it needs a free row."""
         works = []
         while rows > 0 and (entry := next(entries, None)):
             start, length = entry.table.computed, len(entry.tokens)
             end = min(length, start + (min(rows, scored) if entry.scores_prompt else rows))
             chunk = entry.tokens[start : self.pool.pause(entry.table, end)]
-            if not chunk:  # it waits for rows with logits, which the prompts behind it may not need
+            if not chunk:  # This request needs rows with logits, but the prompts behind it may not.
                 continue
             wanted = len(chunk) if entry.scores_prompt else int(start + len(chunk) == length)
             span = Span(chunk, entry.table.blocks, start, length, wanted=wanted)
@@ -268,17 +273,17 @@ class Scheduler:
         return len(self.running) < self.max_running
 
     def _admit(self, entry: Entry, spare: int) -> bool:
-        """Lets it run, if that leaves `spare` blocks free."""
+        """Moves the request from waiting to running, if that leaves `spare` blocks free."""
         if not self.pool.admit(entry.table, entry.tokens, spare, not entry.scores_prompt):
             return False
         entry.cached_tokens = min(entry.table.computed, entry.prompt_length)
         self.running[entry.id] = self.waiting.pop(entry.id)
         return True
 
-    def _verify(self, entry: Entry, tree: Tree, allowed: int) -> Work:
+    def _schedule_tree(self, entry: Entry, tree: Tree, allowed: int) -> Work:
         length, table = len(entry.tokens), entry.table
         if allowed and not self.pool.grow(table, length + allowed):
-            allowed = self.pool.capacity(table) - length  # guesses preempt nobody
+            allowed = self.pool.capacity(table) - length  # Draft tokens never cause a preemption.
             self.pool.grow(table, length + allowed)
         tree = tree.first(allowed)
         if length + allowed > self._max_model_len and length + tree.depth > self._max_model_len:
@@ -288,7 +293,7 @@ class Scheduler:
 
 
 def _share_out(wanted: Sequence[int], total: int) -> list[int]:
-    """Cuts the largest wishes until they sum to at most `total`."""
+    """Cuts the largest tree sizes until all the sizes sum to at most `total`."""
     allowed = list(wanted)
     if sum(wanted) > total:
         for served, index in enumerate(sorted(range(len(wanted)), key=wanted.__getitem__)):

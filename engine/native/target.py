@@ -19,16 +19,19 @@ from engine.soundness import sound_step
 
 
 class NativeTarget:
+    """Outrider's own engine core: a step schedules a batch, runs the decoder, verifies and commits."""
+
     def __init__(self, decoder: Decoder, runtime: Runtime) -> None:
         self.decoder, self._runtime = decoder, runtime
         self._max_model_len = min(decoder.spec.max_model_len, decoder.cache.blocks * BLOCK_TOKENS)
         self._pass_seconds: dict[int, float] = {}
         self.scheduler = self._empty_scheduler()
-        self._early: tuple[list[BlockTable], torch.Tensor] | None = None  # a queued pass's rows and logits
+        # The block tables and logits of a decode pass that was launched before its step arrived.
+        self._prelaunched: tuple[list[BlockTable], torch.Tensor] | None = None
         self._ended = 0.0
 
     def reset(self) -> TargetInfo:
-        self.scheduler, self._early = self._empty_scheduler(), None
+        self.scheduler, self._prelaunched = self._empty_scheduler(), None
         max_rows = self._runtime.max_num_batched_tokens
         self._pass_seconds = self._pass_seconds or time_passes(self.decoder, max_rows)
         return TargetInfo(
@@ -47,7 +50,7 @@ class NativeTarget:
         if not sound_step(step, self.decoder.spec.vocab_size):
             raise ValueError("A step has a token or a setting that is out of range.")
         states = self._last_states(step.last_states) if step.last_states else None
-        reading = time.perf_counter() - began if states else 0.0
+        states_seconds = time.perf_counter() - began if states else 0.0
         for request_id in step.dropped:
             self.scheduler.drop(request_id)
         for added in step.added:
@@ -58,13 +61,13 @@ class NativeTarget:
         works, preempted = self.scheduler.schedule(step.trees)
         prefill_rows = sum(len(work.span.tokens) for work in works if not work.entry.decoding)
         plain = not prefill_rows and not any(work.tree.tokens for work in works)
-        early = self._take_early(works) if plain else None
-        self._early, scheduled = None, time.perf_counter()
-        if early is not None:  # the device has been in this pass since the last one ended
+        prelaunched = self._take_prelaunched(works) if plain else None
+        self._prelaunched, scheduled = None, time.perf_counter()
+        if prelaunched is not None:  # The device has been running this pass since the last step ended.
             began = scheduled = self._ended
 
         verdicts, failed, moves = {}, {}, []
-        judgements, recording = self._judge(works, early, plain and step.run_on > 0)
+        judgements, recording = self._run_and_verify(works, prelaunched, plain and step.run_on > 0)
         for work, judgement in zip(works, judgements, strict=True):
             entry = work.entry
             if not judgement.finite:
@@ -72,11 +75,11 @@ class NativeTarget:
                 self.scheduler.drop(entry.id)
                 continue
             if entry.scores_prompt:
-                if not work.span.start:  # after a preemption it starts again
+                if not work.span.start:  # After a preemption the prefill starts again.
                     entry.prompt_logprobs = PackedLogprobs()
                 entry.prompt_logprobs.extend(judgement.prompt_logprobs)
             if judgement.tokens:
-                verdicts[entry.id] = _conclude(work, judgement)
+                verdicts[entry.id] = _make_verdict(work, judgement)
             moves += self.scheduler.commit(work, judgement.path)
         self.decoder.cache.move(moves)
         self._ended = time.perf_counter()
@@ -88,8 +91,8 @@ class NativeTarget:
             prefill_rows=prefill_rows,
             model_seconds=self._ended - scheduled,
             scheduling_seconds=scheduled - began,
-            running_on=self._early is not None,
-            recording_seconds=reading + recording,
+            running_on=self._prelaunched is not None,
+            recording_seconds=states_seconds + recording,
             states=states,
         )
 
@@ -107,18 +110,18 @@ class NativeTarget:
         kept = self.decoder.cache.states
         return self.states(positions, [FINAL]) if kept and FINAL in kept.taps else States({})
 
-    def _judge(
+    def _run_and_verify(
         self, works: Sequence[Work], logits: torch.Tensor | None, runs_on: bool
     ) -> tuple[list[Judgement], float]:
-        """With the seconds that recording took.
+        """Runs the forward pass, unless `logits` is given. Returns the outputs and the time spent recording.
 
-        A GPU that will run on is given its next pass before this one ends, so that it never idles.
+        In multi-step decoding, a GPU gets its next pass before this pass ends, so that it never idles.
         """
         decoder = self.decoder
 
         def queue_next(picks: torch.Tensor) -> None:
             if runs_on and decoder.sampler.asynchronous and (spans := self.scheduler.following(works)):
-                self._early = [work.entry.table for work in works], decoder.forward(spans, picks)
+                self._prelaunched = [work.entry.table for work in works], decoder.forward(spans, picks)
 
         if not works:
             return [], 0.0
@@ -129,23 +132,23 @@ class NativeTarget:
         judgements = judge(works, logits, decoder.sampler, queue_next)
         return judgements, recording.finish(judgements) if recording else 0.0
 
-    def _take_early(self, works: Sequence[Work]) -> torch.Tensor | None:
-        """The logits of the pass that was queued early, if it is this one."""
-        if self._early is None or len(works) != len(self._early[0]):
+    def _take_prelaunched(self, works: Sequence[Work]) -> torch.Tensor | None:
+        """Returns the logits of the prelaunched pass, if that pass has the same requests as this batch."""
+        if self._prelaunched is None or len(works) != len(self._prelaunched[0]):
             return None
-        tables, logits = self._early
+        tables, logits = self._prelaunched
         return logits if all(map(is_, [work.entry.table for work in works], tables)) else None
 
     def _empty_scheduler(self) -> Scheduler:
         runtime, cache = self._runtime, self.decoder.cache
         pool = BlockPool(cache.blocks, runtime.enable_prefix_caching, cache.recurrent)
-        seats = (
-            min(runtime.max_num_seqs, cache.recurrent.sequences) if cache.recurrent else runtime.max_num_seqs
-        )
-        return Scheduler(pool, runtime.max_num_batched_tokens, seats, self._max_model_len)
+        max_running = runtime.max_num_seqs
+        if cache.recurrent:
+            max_running = min(max_running, cache.recurrent.sequences)
+        return Scheduler(pool, runtime.max_num_batched_tokens, max_running, self._max_model_len)
 
 
-def _conclude(work: Work, judgement: Judgement) -> Verdict:
+def _make_verdict(work: Work, judgement: Judgement) -> Verdict:
     entry = work.entry
     prompt_logprobs = None
     if entry.scores_prompt:

@@ -1,28 +1,29 @@
 """Keeps decode passes on vLLM's full CUDA graphs. Nothing here imports vLLM.
 
-vLLM replays a pass whole only if all of its requests have the same number of rows, and only for
-numbers that it expected at start. Any other pass launches each layer's attention from Python.
+vLLM replays a full graph only if all requests in the batch have the same query length, and only for
+query lengths that it captured at start. Any other pass launches each layer's attention from Python.
 """
 
 from collections.abc import Collection, Mapping
 from typing import Any
 
-_GRAPH_ROWS = 1024  # a larger pass hides its launches behind its arithmetic
-_FREE_ROWS = 128  # up to about here, a pass takes as long as reading the weights does
+_GRAPH_ROWS = 1024  # A larger pass hides its kernel launches behind its arithmetic.
+_FREE_ROWS = 128  # Up to about this many tokens, a pass takes only as long as reading the weights.
 
 
-def depth_schedule(depth: int, seats: int) -> list[tuple[int, int, int]]:
-    """(fewest requests, most requests, depth) ranges that make vLLM expect chains of every length.
+def depth_schedule(depth: int, max_seqs: int) -> list[tuple[int, int, int]]:
+    """Returns (fewest requests, most requests, depth) ranges that make vLLM capture every chain length.
 
-    It captures a depth's graphs for all batches up to the end of that depth's range. Ranges cannot
-    overlap, so each shallower depth takes one of the last seats.
+    vLLM captures a depth's graphs for all batch sizes up to the end of that depth's range. Ranges cannot
+    overlap, so each shallower depth takes one of the last batch sizes.
     """
-    deepest = min(depth, seats - 1)
-    return [(1, seats - deepest, deepest), *[(seats - k, seats - k, k) for k in reversed(range(deepest))]]
+    deepest = min(depth, max_seqs - 1)
+    shallower = [(max_seqs - k, max_seqs - k, k) for k in reversed(range(deepest))]
+    return [(1, max_seqs - deepest, deepest), *shallower]
 
 
 def capture_limits(running: int, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Engine arguments that bound the graphs, unless the user has chosen their sizes.
+    """Returns engine arguments that limit the captured graphs, unless the user has chosen their sizes.
 
     Left alone, vLLM would capture nearly every batch size at every depth, but none above 512 rows.
     """
@@ -37,6 +38,6 @@ def capture_limits(running: int, given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def cheap_to_pad(lengths: Collection[int]) -> bool:
-    """Whether these chains differ in length, by less than a full graph is likely to save."""
+    """Whether the chains differ in length, and padding them costs less than a full graph likely saves."""
     rows, padded = len(lengths) + sum(lengths), len(lengths) * (1 + max(lengths, default=0))
     return rows < padded <= max(_FREE_ROWS, rows + rows // 16)

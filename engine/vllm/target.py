@@ -37,8 +37,8 @@ from engine.vllm.version import check_version
 
 
 @dataclass(slots=True)
-class _Entry:
-    key: str  # vLLM's id for it, which is new each time that it is added
+class _VllmRequest:
+    key: str  # vLLM's request id, which is new each time that the request is added
     sampling: Sampling
     recorded: bool
     decoding: bool = False
@@ -47,10 +47,12 @@ class _Entry:
 
 
 class VllmTarget:
+    """Turns each `Step` into one step of an in-process vLLM engine, and vLLM's outputs into verdicts."""
+
     def __init__(
         self, spec: ModelSpec, runtime: Runtime, shard: Shard, depth: int, given: Mapping[str, Any]
     ) -> None:
-        """With several ranks, `shard` has joined its group. `depth` is the longest chain."""
+        """`shard` has joined its process group, `depth` is the longest chain, `given` is `engine_args`."""
         check_version()
         os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "RANK": str(shard.rank)}
         os.environ.setdefault("LOCAL_RANK", "0")
@@ -63,7 +65,7 @@ class VllmTarget:
             raise ConfigError(f"Invalid config: unknown key {min(unknown)} in engine_args")
         arguments = engine_arguments(spec, runtime, shard.size, torch.cuda.device_count(), depth, given)
         try:
-            # Every rank has the same states, and heads ask only the first.
+            # Every rank has the same hidden states, and heads read them only from the first rank.
             with same_weights(spec):
                 self._engine = Engine(arguments, runtime, keeps_states=shard.rank == 0)
         except (ValueError, RuntimeError, OSError) as error:
@@ -71,7 +73,7 @@ class VllmTarget:
         self._depth, self._vocab_size, self._numbers = depth, spec.vocab_size, count()
         self._device = torch.device(runtime.device)
         self._likeliest = min(TOP_TOKENS, spec.vocab_size, self._engine.raw_logprobs)
-        self._entries: dict[str, _Entry] = {}
+        self._entries: dict[str, _VllmRequest] = {}
         self._pass_seconds: dict[int, float] = {}
         self._drafter: ProposerInfo | None = None
 
@@ -109,12 +111,12 @@ class VllmTarget:
             if request_id in entries:
                 entries[request_id].masks = masks
         chains = {e.key: step.trees[i].tokens for i, e in entries.items() if e.decoding and i in step.trees}
-        resting = [e.key for i, e in entries.items() if e.decoding and i not in step.trees]
+        paused = [e.key for i, e in entries.items() if e.decoding and i not in step.trees]
         scheduled = time.perf_counter()
 
         if speculator := self._engine.speculator:
             speculator.ask(step.draft_depth)
-        outcome = self._engine.step(chains, resting, {e.key: e.masks for e in entries.values() if e.masks})
+        outcome = self._engine.step(chains, paused, {e.key: e.masks for e in entries.values() if e.masks})
         advanced = [each.id for each in outcome.advances if each.tokens]
         drafts = speculator.collect(advanced) if speculator and step.draft_depth else {}
         drafting = speculator.seconds if speculator else 0.0
@@ -127,8 +129,8 @@ class VllmTarget:
             if advance.error:
                 failed[ids[advance.id]] = advance.error
             elif advance.tokens:
-                logprobs = _first(advance.logprobs, entry.sampling.logprobs)
-                scored = _first(entry.prompt_logprobs, entry.sampling.prompt_logprobs)
+                logprobs = _trim_logprobs(advance.logprobs, entry.sampling.logprobs)
+                scored = _trim_logprobs(entry.prompt_logprobs, entry.sampling.prompt_logprobs)
                 packed = PackedLogprobs.of(scored) if scored else None
                 draft = takewhile(range(self._vocab_size).__contains__, drafts.get(advance.id, ()))
                 likeliest, packing = self._pack(advance.logprobs) if entry.recorded else (b"", 0.0)
@@ -137,7 +139,7 @@ class VllmTarget:
                     advance.tokens, *counts, logprobs, packed, tuple(draft), likeliest
                 )
                 entry.decoding, entry.prompt_logprobs, recording = True, (), recording + packing
-        if any(verdict.likeliest for verdict in verdicts.values()):  # vLLM then scores the whole batch
+        if any(verdict.likeliest for verdict in verdicts.values()):  # vLLM scores the whole batch.
             scored_rows = sum(1 + verdict.verified for verdict in verdicts.values())
             recording += estimated_seconds(scored_rows, self._vocab_size, self._device)
         return StepResult(
@@ -169,19 +171,16 @@ class VllmTarget:
         return self.states(positions, [FINAL]) if kept and FINAL in kept.cache.taps else States({})
 
     def _pack(self, entries: Sequence[Logprobs]) -> tuple[bytes, float]:
-        """With the seconds that it took."""
+        """Returns the packed top-k logprobs, and the seconds that packing took."""
         began = time.perf_counter()
-        top = np.array([entry.top[: self._likeliest] for entry in entries])  # [tokens, likeliest, 2]
+        top = np.array([entry.top[: self._likeliest] for entry in entries])  # [tokens, k, 2]
         return pack(top[..., 0], top[..., 1], self._vocab_size).tobytes(), time.perf_counter() - began
 
     def _add(self, added: Addition) -> None:
         from vllm import SamplingParams
 
-        s, prompt, answer = (
-            added.sampling,
-            added.tokens[: added.prompt_length],
-            added.tokens[added.prompt_length :],
-        )
+        s, length = added.sampling, added.prompt_length
+        prompt, answer = added.tokens[:length], added.tokens[length:]
         room = self._engine.max_model_len - len(prompt)
         recorded = added.recorded and self._likeliest > 0
         if added.recorded and not recorded:
@@ -197,7 +196,7 @@ class VllmTarget:
             repetition_penalty=s.repetition_penalty,
             logit_bias=dict(s.logit_bias) or None,
             min_tokens=min(s.min_tokens, room),
-            # The router ends requests. vLLM needs the stop tokens only to hold them back.
+            # The router ends requests. vLLM needs the stop tokens only to mask them until `min_tokens`.
             stop_token_ids=sorted(s.stop_token_ids) if s.min_tokens else None,
             ignore_eos=True,
             max_tokens=room,
@@ -207,10 +206,10 @@ class VllmTarget:
         )
         key = str(next(self._numbers))
         self._engine.add(key, prompt, answer, s.cache_salt, params)
-        self._entries[added.id] = _Entry(key, s, recorded)
+        self._entries[added.id] = _VllmRequest(key, s, recorded)
 
     def _time_passes(self) -> dict[int, float]:
-        """The same passes on every rank, whatever they take."""
+        """Times passes of a few sizes. The list is fixed, since all ranks must run the same passes."""
         most = min(self._depth + 1, self._engine.max_rows, self._engine.max_model_len - 2)
         best: dict[int, float] = {}
         for rows in sorted({1, min(2, most), (most + 1) // 2, most}) * 2:
@@ -241,6 +240,6 @@ def _warn_once() -> None:
     logger.warning("No proposer can learn with the max_logprobs or logprobs_mode that engine_args sets.")
 
 
-def _first(entries: Sequence[Logprobs], count: int | None) -> tuple[Logprobs, ...]:
-    """vLLM gives every request as many alternatives as any in its batch has asked for."""
+def _trim_logprobs(entries: Sequence[Logprobs], count: int | None) -> tuple[Logprobs, ...]:
+    """Keeps `count` top logprobs. vLLM gives every request as many as any request in the batch asked for."""
     return () if count is None else tuple(replace(entry, top=entry.top[:count]) for entry in entries)

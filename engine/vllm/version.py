@@ -1,4 +1,4 @@
-"""The one version of vLLM whose insides `internals/` is written for."""
+"""Checks for the one version of vLLM whose private APIs `internals/` is written for."""
 
 from importlib import metadata
 

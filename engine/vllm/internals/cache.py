@@ -1,4 +1,4 @@
-"""The size of vLLM's cache, and states kept beside it. Each group of layers has blocks of its own."""
+"""Sets the size of vLLM's KV cache, and keeps the target's hidden states beside it for draft heads."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,7 +14,7 @@ from engine.model.states import StateCache
 
 @contextmanager
 def sized_for(tokens: int | None) -> Iterator[None]:
-    """Gives an engine that starts meanwhile that many tokens. Only then are its blocks' sizes known."""
+    """Gives an engine started in this context a KV cache of `tokens`. Block sizes are unknown until then."""
     plan = core.get_kv_cache_configs
 
     def sized(config: Any, layers: Any, memory: Any, groups: Any) -> Any:
@@ -22,7 +22,7 @@ def sized_for(tokens: int | None) -> Iterator[None]:
             blocks = (
                 max(-(-tokens // g.block_size), g.max_allocated_blocks_per_request(config)) for g in groups
             )
-            config.cache_config.num_gpu_blocks_override = sum(blocks) + 1  # one is a placeholder
+            config.cache_config.num_gpu_blocks_override = sum(blocks) + 1  # One is vLLM's null block.
         return plan(config, layers, memory, groups)
 
     core.get_kv_cache_configs = sized
@@ -33,7 +33,7 @@ def sized_for(tokens: int | None) -> Iterator[None]:
 
 
 def token_group(scheduler: Any) -> int:
-    """The group whose blocks stand for tokens: one that keeps them all, or else those in a window."""
+    """Picks a KV cache group with a slot per token: full attention if there is any, else a sliding window."""
     kinds = [group.manager_cls for group in scheduler.kv_cache_config.kv_cache_groups]
     attending = [index for index, kind in enumerate(kinds) if not issubclass(kind, MambaManager)]
     if not attending:
@@ -42,12 +42,12 @@ def token_group(scheduler: Any) -> int:
 
 
 class HiddenStates:
-    """By the slots of one group, so that they are still there after a prefix hit."""
+    """The target's hidden states, indexed by one KV cache group's slots so that prefix hits reuse them."""
 
     def __init__(self, scheduler: Any, model: Any, taps: Sequence[int]) -> None:
         self._scheduler, self._group, cache = scheduler, token_group(scheduler), scheduler.kv_cache_config
         self._size: int = cache.kv_cache_groups[self._group].block_size
-        # On the host, since vLLM has planned for all of the GPU's memory.
+        # The hidden states stay on the host, since vLLM has planned for all of the GPU's memory.
         slots, host = cache.num_blocks * self._size, torch.device("cpu")
         self.cache = StateCache(taps, slots, model.get_hidden_size(), model.dtype, host)
 

@@ -28,7 +28,7 @@ from engine.vllm.internals.speculators import (
 
 
 class Placeholders:
-    """Shows a pass's placeholders to the sampler alone, since the model has no embedding for them."""
+    """Hides the padding in draft chains from the model, which cannot embed it, but not from the sampler."""
 
     def __init__(self, runner: Any) -> None:
         self.expected = False
@@ -39,7 +39,7 @@ class Placeholders:
         batch = self._prepare(*args, **more)
         if self.expected:
             self._tokens = batch.input_ids.clone()
-            batch.input_ids.clamp_(min=0)  # in place, since a graph reads this buffer
+            batch.input_ids.clamp_(min=0)  # This is in place, since a CUDA graph reads the buffer.
         return batch
 
     def _show(self, hidden_states: torch.Tensor, batch: Any, grammar_output: Any) -> Any:
@@ -49,6 +49,8 @@ class Placeholders:
 
 @dataclass(frozen=True, slots=True)
 class Advance:
+    """What one vLLM step produced for one request."""
+
     id: str
     tokens: tuple[int, ...]
     verified: int
@@ -62,11 +64,11 @@ class Advance:
 class Outcome:
     advances: Sequence[Advance] = ()
     preempted: Sequence[str] = ()
-    rows: Mapping[str, int] | None = None
+    rows: Mapping[str, int] | None = None  # the tokens scheduled for each request
 
 
 class Engine:
-    """In this process, so that it can be stepped. With tensor parallelism every rank has its own."""
+    """Wraps vLLM's engine core, in this process so that the caller can step it. Each rank has its own."""
 
     def __init__(self, arguments: dict[str, Any], runtime: Runtime, keeps_states: bool) -> None:
         register_speculative_method(METHOD, OutsideConfig)
@@ -82,13 +84,13 @@ class Engine:
         self._words = -(-config.model_config.get_vocab_size() // 32)
         self._masks: Mapping[str, Sequence[bytes]] = {}
         self._scheduled: Any = None
-        self.blocks: int = config.cache_config.num_gpu_blocks - 1  # one is a placeholder
+        self.blocks: int = config.cache_config.num_gpu_blocks - 1  # One is vLLM's null block.
         self.max_model_len: int = config.model_config.max_model_len
         self.max_rows: int = config.scheduler_config.max_num_batched_tokens
         self.max_running: int = config.scheduler_config.max_num_active_seqs
         model = config.model_config
         allowed = model.get_vocab_size() if model.max_logprobs == -1 else model.max_logprobs
-        # How many of the model's own log-probabilities a request can have. Other modes give other numbers.
+        # The most raw logprobs that a request can ask for. Another `logprobs_mode` gives none.
         self.raw_logprobs: int = allowed if model.logprobs_mode == "raw_logprobs" else 0
         self.states: HiddenStates | None = None
         self.speculator: OwnSpeculator | None = None
@@ -106,7 +108,7 @@ class Engine:
     def add(
         self, key: str, prompt: Sequence[int], answer: Sequence[int], salt: str, params: SamplingParams
     ) -> None:
-        """The answer so far is not part of the prompt, for the sake of penalties and `min_tokens`."""
+        """A resumed request's `answer` is added as output tokens, for penalties and `min_tokens` to count."""
         inputs = tokens_input(list(prompt), cache_salt=salt or None)
         processed = self._engine.input_processor.process_inputs(
             key, inputs, params, supported_tasks=("generate",)
@@ -122,13 +124,13 @@ class Engine:
     def step(
         self,
         chains: Mapping[str, Sequence[int]],
-        resting: Sequence[str],
+        paused: Sequence[str],
         masks: Mapping[str, Sequence[bytes]],
     ) -> Outcome:
         scheduler = self._scheduler
-        for request in filter(None, map(scheduler.requests.get, resting)):
+        for request in filter(None, map(scheduler.requests.get, paused)):
             request.next_decode_eligible_step = scheduler.current_step + 2
-        self._hand_over(chains)
+        self._set_draft_tokens(chains)
         self._masks, self._scheduled = masks, None
         outputs, _ = self._core.step()
         if (scheduled := self._scheduled) is None:
@@ -151,8 +153,8 @@ class Engine:
         ]
         return Outcome(advances, sorted(scheduled.preempted_req_ids or ()), scheduled.num_scheduled_tokens)
 
-    def _hand_over(self, chains: Mapping[str, Sequence[int]]) -> None:
-        """The scheduler learns how many rows each chain takes, and the runner what they hold."""
+    def _set_draft_tokens(self, chains: Mapping[str, Sequence[int]]) -> None:
+        """Gives the draft chains to vLLM: their lengths to the scheduler, and their tokens to the runner."""
         states = self._runner.req_states
         held = {key: chain for key, chain in chains.items() if key in states.req_id_to_index}
         lengths = [len(chain) for chain in held.values()]
@@ -168,7 +170,7 @@ class Engine:
     def _padding_gains_a_graph(self, lengths: Sequence[int]) -> bool:
         running, waiting = self._scheduler.get_request_counts()
         if waiting and running < self.max_running:
-            return False  # a prompt is about to join the pass
+            return False  # A prefill is about to join the batch.
         if any(request.is_prefill_chunk for request in self._scheduler.running):
             return False
         count, longest, dispatch = len(lengths), 1 + max(lengths), self._runner.cudagraph_manager.dispatch
@@ -177,7 +179,7 @@ class Engine:
         return bool(padded.cg_mode == CUDAGraphMode.FULL and ragged.cg_mode != CUDAGraphMode.FULL)
 
     def _mask_pass(self, scheduled: Any) -> Any:
-        """Stands in for vLLM's own grammars, which it asks once in every step."""
+        """Replaces the scheduler's `get_grammar_bitmask`, which vLLM calls once in every step."""
         self._scheduled = scheduled
         if self.states:
             self.states.follow_copies(scheduled)
@@ -205,7 +207,7 @@ def _padded(chain: Sequence[int], length: int) -> list[int]:
 
 
 def _logprobs(stored: Any) -> Iterator[Logprobs]:
-    """In each row the token's own comes first, and then the likeliest."""
+    """In each of vLLM's rows the sampled token's logprob comes first, and then the top logprobs."""
     for tokens, values in (
         zip(stored.logprob_token_ids.tolist(), stored.logprobs.tolist(), strict=True) if stored else ()
     ):

@@ -1,4 +1,4 @@
-"""What stands in the place of vLLM's speculator: one of its own, or one that leaves drafting to others."""
+"""Fills vLLM's speculator slot, with a stub if Outrider drafts, or else with a wrapper of vLLM's drafter."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -16,7 +16,7 @@ PLACEHOLDER = -1  # a draft token that vLLM never accepts
 
 
 class OutsideConfig(SpeculatorConfig):  # type: ignore[misc]
-    speculator_class = f"{__name__}.OutsideSpeculator"
+    speculator_class = f"{__name__}.ExternalDraftSpeculator"
 
     @classmethod
     def default_model(cls, spec: Any) -> str:
@@ -27,8 +27,8 @@ class OutsideConfig(SpeculatorConfig):  # type: ignore[misc]
         return bool(getattr(self.spec_config.target_model_config.hf_config, TAPS, None))
 
 
-class OutsideSpeculator(BaseSpeculator):  # type: ignore[misc]
-    """Proposes nothing. It is where vLLM hands over the hidden states of a pass."""
+class ExternalDraftSpeculator(BaseSpeculator):  # type: ignore[misc]
+    """A speculator that proposes nothing. It only saves the hidden states that vLLM passes to `propose`."""
 
     states: HiddenStates | None = None
 
@@ -59,7 +59,7 @@ class OutsideSpeculator(BaseSpeculator):  # type: ignore[misc]
 
 
 class OwnSpeculator:
-    """One of vLLM's, which drafts at the end of a step, to the depth that it is told."""
+    """Sets the depth of one of vLLM's own speculators, which drafts at the end of a step, and times it."""
 
     def __init__(self, runner: Any, scheduler: Any) -> None:
         self._runner, self._scheduler, self._propose = runner, scheduler, runner.speculator.propose
@@ -68,12 +68,12 @@ class OwnSpeculator:
         runner.speculator.propose = self._timed
 
     def ask(self, depth: int) -> None:
-        """At depth 0 it only keeps its cache up to date."""
+        """Sets the next step's draft depth. At depth 0 the speculator only keeps its KV cache up to date."""
         self._scheduler.dynamic_sd_lookup = [depth] * len(self._scheduler.dynamic_sd_lookup)
         self._elapsed = float
 
     def collect(self, keys: list[str]) -> dict[str, list[int]]:
-        """The chains that the last step drafted, padded with placeholders."""
+        """Returns the chains that the last step drafted, padded with placeholders."""
         states = self._runner.req_states
         chains = states.draft_tokens[[states.req_id_to_index[key] for key in keys]].tolist()
         return dict(zip(keys, chains, strict=True))
@@ -90,7 +90,7 @@ class OwnSpeculator:
             self._elapsed = lambda: seconds
             return drafts
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        start.record()  # the pass is still running, and waiting for it here would leave the GPU idle
+        start.record()  # The target's pass is still running, and waiting for it here would idle the GPU.
         drafts = self._propose(*args, **more)
         end.record()
 
