@@ -1,4 +1,4 @@
-"""The Ingress deployment: the HTTP API, wired to the routers and the metrics actor."""
+"""The Ingress deployment, which runs the HTTP API and connects it to the routers and the metrics actor."""
 
 import asyncio
 import contextlib
@@ -31,6 +31,8 @@ _LAST_REPORT_SECONDS = 2.0
 
 
 class Ingress:
+    """One replica of the API server. It tokenises requests, sends them to a router, and streams replies."""
+
     def __init__(
         self,
         blueprint: Blueprint,
@@ -39,15 +41,14 @@ class Ingress:
         target: DeploymentHandle[Any],
         router: object,
     ) -> None:
-        """`target` knows where the routers listen. `router` only brings them into the application."""
+        """`target` lists the routers' addresses. `router` is passed only to make Serve deploy the routers."""
         position, metrics = serve.get_replica_context().rank.rank, MetricsClient(blueprint)
         self._metrics, self._http = IngressMetrics(metrics, position), http
-        seed = None if http.seed is None else http.seed + position  # or two would draw the same seeds
-        prompts, client = (
-            Prompts(blueprint.tokenizer(), chat_format, blueprint.spec),
-            RouterClient(this_node().id),
-        )
-        chat_format.probe()  # or the first chat would wait for it
+        # Each replica gets its own seed, or two replicas would give their requests the same seeds.
+        seed = None if http.seed is None else http.seed + position
+        prompts = Prompts(blueprint.tokenizer(), chat_format, blueprint.spec)
+        client = RouterClient(this_node().id)
+        chat_format.probe()  # The first chat request would otherwise wait for the probes.
         self._service = Service(blueprint.served_model_name, prompts, client, http.served_model_aliases, seed)
 
         async def keep_listing() -> None:
@@ -65,7 +66,7 @@ class Ingress:
         return with_layers(api, self._http, self._metrics.counts, behind_serve=True)
 
     async def _drain(self, client: RouterClient) -> None:
-        """Ends the requests that outlast the draining, each with its own API's error, before Serve would."""
+        """At shutdown, fails the requests that outlast the drain in their API's format, before Serve does."""
         while not internals.replica_is_stopping():
             await asyncio.sleep(_STOP_POLL_SECONDS)
         client.begin_stopping()
@@ -79,5 +80,5 @@ class Ingress:
 
 
 def split_keys(text: str) -> list[str]:
-    """A key a line. Text that is all blank stays a key, so that a mistake does not open the server."""
+    """Reads one API key per line. Blank text counts as a key, so that a mistake does not open the server."""
     return [key for line in text.split("\n") if (key := line.strip())] or ([text] if text else [])

@@ -1,7 +1,7 @@
-"""Images, files and the other parts of a conversation that are not text.
+"""Images, files and the other parts of a message that are not text.
 
 A client sends its whole history with every request, so refusing such a part would end the conversation for
-good. The model reads a note in its place.
+good. The prompt has a note in the part's place.
 """
 
 from collections.abc import Iterable, Iterator
@@ -25,7 +25,7 @@ class Attachment(Body):
 
 
 def attachment_warnings(contents: Iterable[object]) -> Iterator[str]:
-    """Each of `contents` is a message's text, or its list of parts."""
+    """Names each type of attachment once. An item of `contents` is a message's text or its list of parts."""
     parts = (part for content in contents if isinstance(content, list) for part in content)
     kinds = dict.fromkeys(part.type for part in parts if isinstance(part, Attachment))
     for kind in list(kinds)[:_MOST_WARNINGS]:
@@ -33,7 +33,7 @@ def attachment_warnings(contents: Iterable[object]) -> Iterator[str]:
 
 
 def refuse_attachments(content: object, place: str) -> None:
-    """For the last message of a chat with no tools, where a person asks about what they have attached."""
+    """Checks the last message of a chat without tools, where a person is asking about the attachment."""
     for index, part in enumerate(content if isinstance(content, list) else ()):
         if isinstance(part, Attachment):
             param = f"{place}.{index}"

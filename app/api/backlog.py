@@ -1,4 +1,4 @@
-"""What a generation has written and its client has not yet been sent."""
+"""Buffers the engine's outputs until the client can be sent them."""
 
 from dataclasses import dataclass, field
 
@@ -8,6 +8,8 @@ from engine.rounds.request import Ending, Output
 
 @dataclass(slots=True)
 class Backlog:
+    """The outputs of one generation that have not been rendered yet, joined into one."""
+
     tokens: list[int] = field(default_factory=list)
     texts: list[str] = field(default_factory=list)
     logprobs: PackedLogprobs = field(default_factory=PackedLogprobs)
@@ -21,13 +23,13 @@ class Backlog:
 
     @property
     def cut_off(self) -> bool:
-        """True if a limit on tokens ended the answer."""
+        """True if `max_tokens` or the context length ended the generation."""
         return self.ending is not None and self.ending.reason == "length"
 
     def add(self, output: Output) -> int:
-        """Returns how many log-probabilities that added."""
+        """Appends an output, and returns how many log-probabilities the buffer has gained."""
         before = self.logprobs.numbers + self.prompt_logprobs.numbers
-        if output.prompt_logprobs and not self.tokens:  # a resumed request scores its prompt again
+        if output.prompt_logprobs and not self.tokens:  # A resumed request scores its prompt again.
             self.prompt_logprobs = output.prompt_logprobs
         if not self.tokens:
             self.cached_tokens = output.cached_tokens

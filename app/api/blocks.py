@@ -1,4 +1,4 @@
-"""An answer as blocks that begin, grow and end in turn, as the Responses and Messages APIs show it."""
+"""The base of the Responses and Messages renderers, which show an output as a series of content blocks."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -15,44 +15,44 @@ from app.api.usage import Usage
 from engine.errors import RequestError
 from engine.rounds.request import Ending, Generation
 
-Kind = Literal["thought", "text", "call"]
+BlockKind = Literal["thought", "text", "call"]
 
 
 @dataclass(slots=True)
 class Block:
     index: int
-    kind: Kind
-    name: str = ""  # of a call's function
+    kind: BlockKind
+    name: str = ""  # the function's name, in a tool call
     parts: list[str] = field(default_factory=list)
-    cut_off: bool = False  # The arguments of such a call are unterminated JSON.
+    cut_off: bool = False  # The block is incomplete. A tool call's arguments are then unterminated JSON.
 
     @property
     def text(self) -> str:
-        """Of a call, its arguments."""
+        """The reasoning, the text, or a tool call's JSON arguments."""
         return "".join(self.parts)
 
 
 class BlockRenderer:
-    """A subclass gives the events of each moment, and the whole body."""
+    """Parses a generation's text into blocks. A subclass's `on_` methods yield its API's stream events."""
 
     def __init__(self, head: Head, chat: Chat, generation: Generation) -> None:
         self.head, self.usage = head, Usage([generation], 1, chat.count_reasoning)
         self.blocks: list[Block] = []
         self.ending: Ending | None = None
-        self._reader = chat.reader()
+        self._parser = chat.reader()
 
     def body(self) -> Json:
         raise NotImplementedError
 
     def started(self) -> Iterator[Json]:
-        raise NotImplementedError
+        return iter(())
 
     def heard(self) -> Iterator[Json]:
-        """An output has come and has been counted, and its blocks follow."""
+        """Runs for each engine output, after its usage is counted and before its text is parsed."""
         return iter(())
 
     def waiting(self) -> Json:
-        """An event that says nothing new."""
+        """The event that an idle stream sends."""
         raise NotImplementedError
 
     def begun(self, block: Block) -> Iterator[Json]:
@@ -71,7 +71,7 @@ class BlockRenderer:
         raise NotImplementedError
 
     def whole(self, outputs: Mapping[int, Backlog]) -> Json:
-        for _ in self._read(outputs[0]):
+        for _ in self._parse(outputs[0]):
             pass
         return self.body()
 
@@ -79,7 +79,7 @@ class BlockRenderer:
         return named_events(self.started())
 
     def events(self, outputs: Mapping[int, Backlog]) -> Iterator[str]:
-        return named_events(each for output in outputs.values() for each in self._read(output))
+        return named_events(each for output in outputs.values() for each in self._parse(output))
 
     def keep_alive(self) -> Iterator[str]:
         return named_events(iter([self.waiting()]))
@@ -87,30 +87,30 @@ class BlockRenderer:
     def closing(self, error: RequestError | None) -> Iterator[str]:
         return named_events(self.failed(error) if error else self.finished())
 
-    def _read(self, output: Backlog) -> Iterator[Json]:
+    def _parse(self, output: Backlog) -> Iterator[Json]:
         self.usage.add(0, output)
         yield from self.heard()
-        for piece in self._reader.add(output.text, output.ending is not None, output.cut_off):
-            yield from self._add(piece)
+        for delta in self._parser.add(output.text, output.ending is not None, output.cut_off):
+            yield from self._add(delta)
         if output.ending:
-            if not self.blocks:  # clients look for the first block without asking whether there is one
+            if not self.blocks:  # Clients index the first block without checking that there is one.
                 yield from self._begin("text")
             self.ending, last = output.ending, self.blocks[-1]
             last.cut_off |= output.cut_off and last.kind != "call"
             yield from self._end()
 
-    def _add(self, piece: Piece) -> Iterator[Json]:
-        if isinstance(piece, Call):
-            yield from self._begin("call", piece.name)
-        elif isinstance(piece, Unfinished):
+    def _add(self, delta: Piece) -> Iterator[Json]:
+        if isinstance(delta, Call):
+            yield from self._begin("call", delta.name)
+        elif isinstance(delta, Unfinished):
             self.blocks[-1].cut_off = True
-        elif piece.text:
-            kind: Kind = "thought" if isinstance(piece, Thought) else "text"
-            if not (isinstance(piece, Arguments) or (self.blocks and self.blocks[-1].kind == kind)):
+        elif delta.text:
+            kind: BlockKind = "thought" if isinstance(delta, Thought) else "text"
+            if not (isinstance(delta, Arguments) or (self.blocks and self.blocks[-1].kind == kind)):
                 yield from self._begin(kind)
-            yield from self._grow(piece.text)
+            yield from self._grow(delta.text)
 
-    def _begin(self, kind: Kind, name: str = "") -> Iterator[Json]:
+    def _begin(self, kind: BlockKind, name: str = "") -> Iterator[Json]:
         if self.blocks:
             yield from self._end()
         self.blocks.append(Block(len(self.blocks), kind, name))
@@ -128,10 +128,10 @@ class BlockRenderer:
 
 
 def whole_arguments(call: Block) -> Json | None:
-    """None if the call is unfinished, or has a number that JSON cannot hold. No part of it is then used."""
+    """A tool call's parsed arguments, or None if they are unfinished or hold a number that is not finite."""
     try:
         arguments = None if call.cut_off else from_json(call.text, allow_inf_nan=False, cache_strings=False)
-        json.dumps(arguments, allow_nan=False)  # 1e999 is read as infinity
+        json.dumps(arguments, allow_nan=False)  # The parser reads 1e999 as infinity.
     except ValueError:
         return None
     return arguments if isinstance(arguments, dict) else None

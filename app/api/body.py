@@ -1,4 +1,4 @@
-"""What every part of a request's body is built from, and how much it may hold."""
+"""The base class of the pydantic request models, and the limits on the JSON of a request body."""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
@@ -9,30 +9,33 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 from engine.errors import RequestError
 
 MAX_CONTAINERS = 1 << 17  # objects and lists
-MAX_VALUES = 1 << 19  # of any kind, and keys
-# Writing numbers out again, in a prompt or a reply, is slow for these two kinds.
+MAX_VALUES = 1 << 19  # values of any type, and keys
+# Floats and very long integers are slow to serialise again, in a prompt or a response.
 MAX_FRACTIONS = 1 << 15
 MAX_DIGITS = 400
 _MOST_CHECKED_KEYS = 64
 _DIGITS_ALIKE = bytes.maketrans(b"123456789E", b"000000000e")
 
 T = TypeVar("T")
-Many = Annotated[list[T], Field(fail_fast=True)]  # or a long list of wrong items makes as many errors
+# A list whose validation stops at the first bad item, or a long list could make one error for each item.
+Many = Annotated[list[T], Field(fail_fast=True)]
 
 
 class Body(BaseModel):
+    """A request body, or an object inside one. It can list the keys that it ignored, for a warning."""
+
     model_config = ConfigDict(allow_inf_nan=False)
-    spare_numbers: ClassVar[int] = 0  # beyond MAX_VALUES, for a body that can hold token ids
-    no_effect: ClassVar[frozenset[str]] = frozenset()  # Keys that are known, and need no warning.
+    spare_numbers: ClassVar[int] = 0  # allowed beyond MAX_VALUES, in a body that can hold token ids
+    no_effect: ClassVar[frozenset[str]] = frozenset()  # known keys that are ignored without a warning
 
     @model_validator(mode="before")
     @classmethod
     def _count_keys(cls, values: Any) -> Any:
-        """Each forbidden key makes an error. Python's turn here also lets other threads run."""
+        """Bounds the errors, as each forbidden key makes one. Python code here also lets the GIL switch."""
         return _counted(values, _MOST_CHECKED_KEYS) if cls.model_config.get("extra") == "forbid" else values
 
     def unknown_keys(self, given: Mapping[str, Any]) -> Iterator[str]:
-        """The keys of `given` that nothing read, also inside its objects but not inside its lists."""
+        """Yields the keys of `given` that no field reads. It looks into nested objects, but not lists."""
         names = field_names(type(self))
         for key, value in given.items():
             if key in names:
@@ -44,17 +47,16 @@ class Body(BaseModel):
 
 @functools.cache
 def field_names(kind: type[Body]) -> dict[str, str]:
-    """The name of the field that reads each key."""
+    """Maps each JSON key to the name of the field that reads it."""
     return {field.alias or name: name for name, field in kind.model_fields.items()}
 
 
-Kind = (
-    type[Body] | Callable[[dict[str, Any]], Body]
-)  # A class, or a function that picks one and reads with it.
+# A model class, or a function that chooses a class and validates with it.
+Kind = type[Body] | Callable[[dict[str, Any]], Body]
 
 
 def by_type(kinds: Mapping[str | None, Kind], other: type[Body] | str) -> BeforeValidator:
-    """Reads an object as the class of its `type`. Any other type is read as `other`, or refused with it."""
+    """Validates an object as the model for its `type`. `other` is the fallback model, or why to refuse."""
 
     def read(value: Any) -> Body:
         if not isinstance(value, dict):
@@ -72,7 +74,7 @@ def by_type(kinds: Mapping[str | None, Kind], other: type[Body] | str) -> Before
 
 
 def most_keys(limit: int) -> BeforeValidator:
-    """`max_length` would first make an error for each wrong entry."""
+    """Limits a dict's size before its entries are validated. `max_length` would check only afterwards."""
     return BeforeValidator(lambda values: _counted(values, limit))
 
 
@@ -83,7 +85,7 @@ def _counted(values: Any, limit: int) -> Any:
 
 
 class Allowance:
-    """Counts JSON before it is parsed. The parser holds the interpreter, and `{},` becomes 70 bytes."""
+    """Counts JSON's values before parsing, since the parser holds the GIL and turns `{},` into 70 bytes."""
 
     def __init__(self, subject: str, spare_numbers: int = 0) -> None:
         self._subject, self._most_values = subject, MAX_VALUES + spare_numbers

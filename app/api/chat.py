@@ -1,4 +1,4 @@
-"""How one chat is put to the model, and how its answer is to be read."""
+"""Prepares a chat request: renders its prompt, builds its grammar, and configures its output parser."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -9,8 +9,7 @@ from app.api.constraints import Constraint
 from app.api.conversation import Function, NamedTool
 from app.api.prompts import Prompts
 from app.api.reader import Expected, Reader
-from app.api.reasoning import Phase
-from app.api.reasoning_tokens import count_reasoning_tokens
+from app.api.reasoning import Phase, count_reasoning_tokens
 from app.api.requests import ChatBody
 from app.api.tools import ToolFormat
 from app.api.tools.hermes import HERMES
@@ -18,25 +17,27 @@ from engine.errors import RequestError
 from engine.rounds.request import Generation
 from engine.rounds.thinking_budget import ThinkingBudget
 
-_ENDING_TOKENS = 48  # more than any marker and the layout around it
+_ENDING_TOKENS = 48  # of the prompt's end; more than any reasoning marker and the white space around it
 
 
 @dataclass(frozen=True, slots=True)
 class Chat:
+    """All that a chat request needs for generation and for parsing. Every chat API goes through one."""
+
     prompt: tuple[int, ...]
     grammar: str | None
     expected: Expected
-    ends: frozenset[int]  # the format's own, which a checkpoint may not list among its end tokens
-    needs_special_tokens: bool  # because its markers are among them
+    ends: frozenset[int]  # the tool format's stop tokens, which a checkpoint may not list as EOS
+    needs_special_tokens: bool  # True if a marker that the parser needs is a special token.
     thinking_budget: ThinkingBudget | None
-    count_reasoning: Callable[[Sequence[int]], int]  # It counts the tokens of an answer's thinking.
-    warnings: tuple[str, ...] = ()  # for the client: what it asks that cannot be done
+    count_reasoning: Callable[[Sequence[int]], int]  # counts the reasoning tokens of an output
+    warnings: tuple[str, ...] = ()  # what the request asks for and does not get
 
     def reader(self) -> Reader:
         return Reader(self.expected)
 
     def fit(self, generation: Generation) -> Generation:
-        """The generation, as this chat's answer needs it."""
+        """Returns the generation with this chat's stop tokens, reasoning markers and thinking budget."""
         sampling, thinking, phase = generation.sampling, self.expected.thinking, self.expected.phase
         if thinking and phase != "answering":
             opening = thinking.opening if phase == "undecided" else ""
@@ -50,7 +51,7 @@ class Chat:
 
 
 def prepare(body: ChatBody, prompts: Prompts) -> Chat:
-    functions, thinking = _callable(body), prompts.format.thinking
+    functions, thinking = _callable_functions(body), prompts.format.thinking
     forced = body.tool_choice not in ("auto", "none")
     if functions and not forced and not prompts.format.tools:
         raise RequestError(
@@ -60,7 +61,8 @@ def prepare(body: ChatBody, prompts: Prompts) -> Chat:
         )
     format = prompts.format.tools or HERMES
     warnings: list[str] = []
-    prompt = history.render(body, prompts, format, warnings)
+    text = history.as_text(body, prompts.format, format.write, warnings)
+    prompt = prompts.from_text(text, add_special_tokens=False)
     phase, continues = _phase(body, prompts, prompt)
     several = body.parallel_tool_calls and not isinstance(body.tool_choice, NamedTool)
     constraint = Constraint(thinking, phase, prompts.markers, warnings)
@@ -86,21 +88,19 @@ def prepare(body: ChatBody, prompts: Prompts) -> Chat:
         format=format if functions else None,
         parameters={function.name: function.parameters or {} for function in functions},
         most_calls=None if several else 1,
-        # Where a grammar leaves the thinking free, a call in it is only a draft.
+        # Before a constrained answer the reasoning is free text, so a tool call in it is only a draft.
         calls_in_thinking=not (forced or body.structure),
         hidden=tuple(others) if needs_special_tokens and body.skip_special_tokens else (),
     )
     stops = frozenset(prompts.markers[end] for end in ends if grammar or not body.ignore_eos)
     budget = thinking_budget(body.thinking_token_budget, prompts, phase, may_call=bool(functions))
-    count = partial(count_reasoning_tokens, spell=prompts.token_bytes, thinking=thinking, phase=phase)
+    count = partial(count_reasoning_tokens, token_bytes=prompts.token_bytes, thinking=thinking, phase=phase)
     return Chat(prompt, grammar, expected, stops, needs_special_tokens, budget, count, tuple(warnings))
 
 
-def _callable(body: ChatBody) -> list[Function]:
-    functions, choice = (
-        [tool.function for tool in body.tools if not tool.function.withdrawn],
-        body.tool_choice,
-    )
+def _callable_functions(body: ChatBody) -> list[Function]:
+    functions = [tool.function for tool in body.tools if not tool.function.withdrawn]
+    choice = body.tool_choice
     if isinstance(choice, NamedTool):
         functions = [function for function in functions if function.name == choice.function.name]
     if not functions and choice not in ("none", "auto"):
@@ -109,27 +109,27 @@ def _callable(body: ChatBody) -> list[Function]:
 
 
 def phase_after(prompt: tuple[int, ...], prompts: Prompts, begun: str = "") -> Phase:
-    """The phase in which the answer starts. `begun` is the part of the answer that the client wrote."""
+    """The phase in which the output starts. `begun` is the assistant's text that the client supplied."""
     if not (thinking := prompts.format.thinking):
         return "answering"
     ending = prompt[-len(begun.encode(errors="replace")) - _ENDING_TOKENS :]
-    (text,) = prompts.tokenizer.decode_batch([ending], skip_special_tokens=False)  # it frees the interpreter
+    (text,) = prompts.tokenizer.decode_batch([ending], skip_special_tokens=False)  # This releases the GIL.
     return thinking.phase_after(text, begun)
 
 
 def thinking_budget(tokens: int, prompts: Prompts, phase: Phase, may_call: bool) -> ThinkingBudget | None:
-    """None if the request sets no limit, or the model will not think."""
+    """Returns None if the request sets no limit on reasoning tokens, or the model will not reason."""
     thinking = prompts.format.thinking
     if tokens < 0 or not thinking or phase == "answering":
         return None
-    # Where no call can follow, the answer's header is forced too, so that the model cannot think again.
+    # If no tool call can follow, the answer's header is forced too, so that the model cannot reason again.
     forced = thinking.closing + thinking.after + ("" if may_call else thinking.before_answer[0])
     opening = thinking.opening if phase == "undecided" else ""
     return ThinkingBudget(tokens, opening, thinking.closing, prompts.fragment(forced))
 
 
 def _phase(body: ChatBody, prompts: Prompts, prompt: tuple[int, ...]) -> tuple[Phase, bool]:
-    """The phase in which the answer starts, and whether the client has begun its text."""
+    """Returns the phase in which the output starts, and whether it continues text that the client began."""
     if not (thinking := prompts.format.thinking):
         return "answering", body.continue_final_message
     begun = body.messages[-1].text if body.continue_final_message else ""
@@ -138,7 +138,7 @@ def _phase(body: ChatBody, prompts: Prompts, prompt: tuple[int, ...]) -> tuple[P
 
 
 def _markup(prompts: Prompts, phase: Phase, format: ToolFormat | None) -> str:
-    """Holds every marker that the reader must see."""
+    """Returns a string that contains every marker which the output parser must see."""
     thinking = prompts.format.thinking
     thinks = thinking.markup if thinking and (thinking.anywhere or phase != "answering") else ""
     return thinks + (format.markup if format else "")

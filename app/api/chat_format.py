@@ -1,4 +1,4 @@
-"""What a model's files say about how to prompt it, and how it answers."""
+"""Finds a model's chat templates, and detects its formats for tool calls and reasoning."""
 
 import re
 from collections.abc import Mapping
@@ -19,12 +19,12 @@ from engine.errors import ConfigError
 
 @dataclass(frozen=True, slots=True)
 class ChatFormat:
-    """What the model's files say about how to prompt it."""
+    """How to prompt one model and parse its output. It is made at start-up, from the tokenizer and config."""
 
     templates: Mapping[str, str]  # "default", and perhaps "tool_use"
-    special_tokens: Mapping[str, Any]  # and the other variables that a template gets by default
+    special_tokens: Mapping[str, Any]  # with the default chat_template_kwargs: a template's variables
     sampling_defaults: Mapping[str, float]
-    tools: ToolFormat | None  # None if the model writes calls in a format that is not known
+    tools: ToolFormat | None  # None if the model's tool call format is not supported
     thinking: Thinking | None
 
     @classmethod
@@ -42,7 +42,7 @@ class ChatFormat:
         return cls(templates, variables, sampling_defaults, format, thinking)
 
     def probe(self) -> None:
-        """Finds out what the templates need, which the first chat would otherwise wait for."""
+        """Probes the templates' capabilities now and caches them, so that no request has to wait for that."""
         for with_tools in (False, True) if self.templates.get("default") else ():
             Template.choose(self.templates, self.special_tokens, with_tools)
 
@@ -50,7 +50,7 @@ class ChatFormat:
 def _check_syntax(source: str, name: str, overridden: bool) -> None:
     try:
         template_runner.compile_template(source)
-    except (TemplateSyntaxError, SyntaxError, RecursionError) as error:  # the last two are Python's own
+    except (TemplateSyntaxError, SyntaxError, RecursionError) as error:  # Python raises the last two.
         cause = f": {error.msg if isinstance(error, SyntaxError) else 'it is nested too deeply'}"
         if isinstance(error, TemplateSyntaxError):
             line = "".join(source.split("\n")[error.lineno - 1 : error.lineno]).strip()
@@ -65,7 +65,6 @@ def _check_syntax(source: str, name: str, overridden: bool) -> None:
 
 def _read_template(setting: str) -> str:
     try:
-        template = setting if "{" in setting else read_text(setting)
+        return setting if "{" in setting else read_text(setting)
     except TextError as error:
         raise ConfigError(f"chat_template is neither a template nor a readable file: {error}") from None
-    return template

@@ -1,4 +1,4 @@
-"""A response of OpenAI's completions or chat, around its choices."""
+"""Renders the responses of /v1/completions and /v1/chat/completions, whole or as server-sent events."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -14,6 +14,8 @@ from engine.errors import RequestError
 
 
 class CompletionRenderer:
+    """Puts the id, the usage and the warnings around the choices, each of which has a `ChoiceRenderer`."""
+
     def __init__(self, head: Head, body: GenerationBody, choices: Sequence[Choice], usage: Usage) -> None:
         self._body, self._choices, self._usage = body, choices, usage
         kind = choices[0].chunk_object if body.stream else choices[0].whole_object
@@ -38,7 +40,7 @@ class CompletionRenderer:
                 yield from event(self._around([choice]) | further)
 
     def keep_alive(self) -> Iterator[str]:
-        yield ": keep-alive\n\n"  # A comment, since a client may time its first chunk.
+        yield ": keep-alive\n\n"  # This is an SSE comment, since a client may time its first chunk.
 
     def closing(self, error: RequestError | None) -> Iterator[str]:
         if error:
@@ -48,7 +50,7 @@ class CompletionRenderer:
         yield "data: [DONE]\n\n"
 
     def _counted(self, index: int, output: Backlog) -> Backlog:
-        if self._body.token_limit == 0 and output.ending:  # only the prompt was wanted
+        if self._body.token_limit == 0 and output.ending:  # The request wants only its prompt echoed.
             ending = replace(output.ending, reason="length", stop=None)
             output = Backlog(
                 prompt_logprobs=output.prompt_logprobs, ending=ending, cached_tokens=output.cached_tokens

@@ -1,4 +1,4 @@
-"""What a request demands of its answer, as a grammar in llguidance's dialect of Lark."""
+"""Builds the grammar of a whole output (reasoning, then tool calls or a structured answer) for llguidance."""
 
 from collections.abc import Mapping, Sequence
 
@@ -14,7 +14,10 @@ _LIKE_A_CALL = r'\s*(<\|python_tag\|>|\{\s*"(name|parameters|arguments|type)")(?
 
 
 class Constraint:
-    """Builds one grammar. `markers` are the tokenizer's added tokens."""
+    """Builds one request's Lark grammar. `markers` maps the tokenizer's added tokens to their ids.
+
+    `answer` and `calls` return Lark expressions, which `after_thinking` makes into a grammar.
+    """
 
     def __init__(
         self, thinking: Thinking | None, phase: Phase, markers: Mapping[str, int], warnings: list[str]
@@ -35,7 +38,7 @@ class Constraint:
         return f"{prelude} {opening} {self._calls(functions, format, several, True)} {self._ending(ends)}"
 
     def after_thinking(self, *replies: str) -> str:
-        """One of the replies. A model that thinks first may think freely."""
+        """The grammar for one of `replies`, after any reasoning, which is left unconstrained."""
         lark, thinking, thought = self._lark, self._thinking, ""
         if thinking and self._phase != "answering":
             thought = lark.through(thinking.closing) + " " + (lark.text(thinking.after) or r'"\n"~0..2')
@@ -46,17 +49,16 @@ class Constraint:
     def text_or_calls(
         self, functions: Sequence[Function], format: ToolFormat, several: bool, ends: Sequence[str]
     ) -> str:
-        """Free text, in which a call that the model opens must be valid."""
+        """The grammar for strict tools with tool_choice "auto": free text, where any call must be valid."""
         lark, ending = self._lark, self._ending(ends)
         if format.in_headers:
-            return self._messages(functions, format, ending)
+            return self._harmony_messages(functions, format, ending)
         if not format.openings:
-            calls = (
-                f"{either(map(lark.text, format.preludes))} {self._calls(functions, format, several, False)}"
-            )
+            prelude = either(map(lark.text, format.preludes))
+            calls = f"{prelude} {self._calls(functions, format, several, False)}"
             text = lark.terminal(f"{ANY} & ~{matching(_LIKE_A_CALL)}")
             return self.after_thinking(f"{calls} {ending}", f"{text} {ending}")
-        repeats = several and format.openings[0] in format.between  # then each call is opened afresh
+        repeats = several and format.openings[0] in format.between  # Each call then has its own opening.
         calls = self._calls(functions, format, several and not repeats, False)
         first, *others = map(lark.through, format.openings)
         opened = f"{either([f'{first} {lark.text(format.lead)}', *others])} {calls}"
@@ -66,8 +68,8 @@ class Constraint:
             return self._grammar(f"({marked} {opened})* {marked} {text} {ending}")
         return self._grammar(f"{marked} ({opened} | {text}) {ending}")
 
-    def _messages(self, functions: Sequence[Function], format: ToolFormat, ending: str) -> str:
-        """Harmony's messages. Their text is free, and the only header with a recipient is a valid call's."""
+    def _harmony_messages(self, functions: Sequence[Function], format: ToolFormat, ending: str) -> str:
+        """The grammar for gpt-oss: free-text messages, where only a valid call's header has a recipient."""
         lark, text = self._lark, without(["<|message|>", "<|end|>"])
         headers = [f"<|channel|>{channel}<|message|>" for channel in ("analysis", "commentary")]
         header = lark.rule(either(map(lark.text, [*headers, *HARMONY.before_answer])))
@@ -80,7 +82,7 @@ class Constraint:
         return self._grammar(f"{messages} {ending}")
 
     def _calls(self, functions: Sequence[Function], format: ToolFormat, several: bool, forced: bool) -> str:
-        """What follows the lead. Unless calls are forced, only a strict function has its schema."""
+        """The calls after the format's `lead`. Unless they are `forced`, only strict schemas are enforced."""
         lark, choices = self._lark, []
         for function in functions:
             lark.strict = bool(function.strict)
@@ -104,6 +106,6 @@ class Constraint:
 
 
 def grammar(rules: Rules) -> str:
-    """For an answer with no thinking and no calls."""
+    """The grammar for an output with no reasoning and no tool calls, as in /v1/completions."""
     constraint = Constraint(None, "answering", {}, [])
     return constraint.after_thinking(constraint.answer(rules))

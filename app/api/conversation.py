@@ -1,4 +1,4 @@
-"""The messages and tools of a chat."""
+"""The request models for the messages and tools of a chat completion."""
 
 from typing import Annotated, Any, Literal
 
@@ -8,7 +8,7 @@ from pydantic.json_schema import SkipJsonSchema
 from app.api.attachments import Attachment
 from app.api.body import Body, Many, by_type
 
-REASONING_NAMES = ("reasoning_content", "thinking", "reasoning")  # clients and templates each use any
+REASONING_NAMES = ("reasoning_content", "thinking", "reasoning")  # Clients and templates differ in this.
 
 
 class TextPart(Body):
@@ -28,7 +28,7 @@ class Function(Body):
     parameters: dict[str, Any] | None = None
     strict: bool | None = Field(None, exclude=True)
     # A tool that joins or leaves in mid-conversation must not change the prompt's start, which is cached.
-    # A message describes a tool that is not `listed`. A `withdrawn` one stays listed, but cannot be called.
+    # A function that is not `listed` there is described in a message. A `withdrawn` one cannot be called.
     listed: SkipJsonSchema[bool] = Field(True, exclude=True)
     withdrawn: SkipJsonSchema[bool] = Field(False, exclude=True)
 
@@ -39,13 +39,13 @@ class Tool(Body):
 
 
 class NamedTool(Tool):
-    pass
+    """A `tool_choice` that names the function to call."""
 
 
 class HostedTool(Body):
-    """A tool that is not the client's own function, such as a provider's web search. It is left out."""
+    """A tool that a provider would run, such as web search. It is left out of the prompt, with a warning."""
 
-    model_config = ConfigDict(extra="allow")  # a response repeats its tools
+    model_config = ConfigDict(extra="allow")  # A Responses reply echoes the request's tools.
 
     type: str = Field(max_length=100)
 

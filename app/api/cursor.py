@@ -1,6 +1,7 @@
-"""Reads text that is still arriving. A step that cannot be decided yet yields until there is more.
+"""The scanner on which the streaming parsers are built.
 
-So a parser made of these steps gives the same result however the text is cut up.
+A parser is a generator that calls the cursor's methods with `yield from`. A method that cannot decide yet
+yields until more text arrives, so the result does not depend on how the text was split into chunks.
 """
 
 import functools
@@ -10,16 +11,16 @@ from typing import TypeVar
 import regex
 
 T = TypeVar("T")
-Reading = Generator[None, None, T]
+Reading = Generator[None, None, T]  # a parsing step that yields to wait for text, and returns a T
 
-_LONGEST_MATCH = 2048  # characters; a pattern is tried afresh as each piece arrives
+_LONGEST_MATCH = 2048  # in characters; a pattern is matched from its start again after each chunk
 
 _compiled = functools.cache(regex.compile)
 _NOT_SPACE = regex.compile(r"\S")
 
 
 class Markers:
-    """Strings to look for. There may be thousands."""
+    """A set of strings to search for, such as "<tool_call>", with all their prefixes. It may be thousands."""
 
     def __init__(self, *markers: str) -> None:
         self.whole = frozenset(markers)
@@ -31,16 +32,18 @@ markers_of = functools.lru_cache(256)(Markers)
 
 
 class Cursor:
+    """A position, `at`, in a text that is still growing. `ended` is True once the last chunk has come."""
+
     def __init__(self) -> None:
         self.text, self.at, self.ended = "", 0, False
 
     def add(self, text: str, last: bool) -> None:
         whole, self.text = self.text, ""
-        whole += text  # CPython extends a string in place if nothing else refers to it
+        whole += text  # CPython extends a string in place if nothing else refers to it.
         self.text, self.ended = whole, last
 
     def take(self, pattern: str) -> Reading[regex.Match[str] | None]:
-        """Passes a match that begins here. The pattern must not look ahead, or match any text at all."""
+        """Consumes a match at the cursor. The pattern must not look ahead, or match arbitrary text."""
         compiled, end = _compiled(pattern), self.at + _LONGEST_MATCH
         while (
             not self.ended and len(self.text) < end and compiled.fullmatch(self.text, self.at, partial=True)
@@ -51,20 +54,21 @@ class Cursor:
         return match
 
     def sees(self, pattern: str) -> Reading[bool]:
+        """Whether the pattern matches at the cursor, which does not move."""
         start = self.at
         match = yield from self.take(pattern)
         self.at = start
         return match is not None
 
     def ends_within(self, pattern: str) -> Reading[bool]:
-        """Whether all the rest of the text is a match, or the start of one."""
+        """Whether the text has ended, and all that remains of it is a match or the start of a match."""
         yield from self.sees(pattern)
         if not self.ended or len(self.text) >= self.at + _LONGEST_MATCH:
             return False
         return _compiled(pattern).fullmatch(self.text, self.at, partial=True) is not None
 
     def skip_space(self) -> Reading[None]:
-        """Passes any amount of white space, and waits for what follows it."""
+        """Consumes white space, and waits for the next character or the end of the text."""
         while True:
             found = _NOT_SPACE.search(self.text, self.at)
             self.at = found.start() if found else len(self.text)
@@ -73,7 +77,7 @@ class Cursor:
             yield
 
     def until(self, markers: Markers, emit: Callable[[str], None]) -> Reading[str | None]:
-        """Emits the text before the next marker, and passes that. None if the text ends first."""
+        """Emits the text up to the next marker, and consumes and returns the marker. None means the end."""
         while True:
             found = markers.first.search(self.text, self.at)
             self._emit(found.start() if found else len(self.text), emit)

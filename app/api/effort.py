@@ -1,4 +1,4 @@
-"""Fits a request's reasoning effort to the levels that a chat template has."""
+"""Maps a request's `reasoning_effort` to the levels that the model's chat template knows."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,9 +9,9 @@ _NO_LEVEL = "probe_effort"
 
 
 def known_levels(source: str, render: Callable[[str], str]) -> tuple[str, ...]:
-    """`render` gives the prompt for an effort, or nothing if the template refuses that effort.
+    """Finds a template's levels. `render` returns the prompt for an effort, or "" if the template raises.
 
-    For a word that it does not know, a template refuses, or uses its default, or shows the word to the model.
+    Given a level that it does not know, a template raises, uses its default, or shows the word to the model.
     """
     prompts, unknown = {level: render(level) for level in LEVELS}, render(_NO_LEVEL)
     if set(prompts.values()) == {unknown}:
@@ -29,16 +29,15 @@ def known_levels(source: str, render: Callable[[str], str]) -> tuple[str, ...]:
 def variables(
     effort: str | None, levels: Sequence[str], thinking_switches: Sequence[str], warnings: list[str]
 ) -> dict[str, Any]:
-    """The template's variables for an effort. A word that is no known level is the template's to judge."""
+    """Returns the template variables for an effort. A word that is not in `LEVELS` is passed on unchanged."""
     if effort is None:
         return {}
     if effort == "none" and thinking_switches:
-        return dict.fromkeys(thinking_switches, False) | (
-            {"reasoning_effort": effort} if effort in levels else {}
-        )
+        off = dict.fromkeys(thinking_switches, False)
+        return off | ({"reasoning_effort": effort} if effort in levels else {})
     if effort in levels or effort not in LEVELS:
         return {"reasoning_effort": effort}
-    # Only "none" may turn the thinking off. Of two levels that are as near, the higher is taken.
+    # Only "none" may turn reasoning off. Of two equally near levels, the higher is chosen.
     thinking = [level for level in reversed(levels) if level != "none"]
     if not thinking:
         if effort != "none":

@@ -1,4 +1,4 @@
-"""Rewrites a JSON schema into one that llguidance takes, and says what that loses."""
+"""Rewrites a JSON schema into one that llguidance accepts, and lists the keywords that go unenforced."""
 
 import json
 import re
@@ -15,11 +15,11 @@ from engine.errors import RequestError
 Schema = dict[str, Any]
 
 _MOST_LOSSES, _LONGEST_PLACE = 64, 200
-_MOST_OPTIONAL = 600  # in a row; a mask weighs them all, and somewhat more exceed what llguidance allows it
-_LARGEST = 10**18  # of the bounds on a number
+_MOST_OPTIONAL = 600  # optional properties in a row; each mask considers all, and llguidance limits that
+_LARGEST = 10**18  # the largest magnitude of a numeric bound
 _NAMED_PARTS = ("properties", "patternProperties")
 _PARTS = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
-# With the values that ask for nothing.
+# These are the keywords that llguidance refuses, each with the values for which dropping it loses nothing.
 _UNENFORCED: dict[str, tuple[Any, ...]] = {
     "not": (False,),
     "if": (),
@@ -40,18 +40,18 @@ _UNENFORCED: dict[str, tuple[Any, ...]] = {
 }
 _FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"}
 _ANY_TEXT = {"unknown", "password", "binary"}
-_REMARKS = {"title", "description", "examples", "default", "$comment"}
+_ANNOTATIONS = {"title", "description", "examples", "default", "$comment"}
 
 
 def enforceable(schema: Mapping[str, Any]) -> tuple[Schema, list[str], int]:
-    """The new schema, the losses, and the width of its widest object.
+    """Returns the new schema, the unenforced keywords, and the most optional properties in a row.
 
-    Only places that hold a schema are visited, so a property or a constant may look like a keyword.
+    Only subschemas are visited, so a property's name or a constant may look like a keyword.
     """
     root: Schema = json.loads(json.dumps(schema))
     losses: list[str] = []
-    keys, width = _Keys(root), 0
-    overlapping = set(map(id, _overlapping(root)))  # The proofs need the keywords that are dropped.
+    keys, width = _PropertyNames(root), 0
+    overlapping = set(map(id, _overlapping(root)))  # This must precede the dropping of keywords.
     for place, node in _nodes(root):
         width = max(width, checked_width(node))
         _rewrite(node, keys)
@@ -67,7 +67,7 @@ def has_overlapping_one_of(schema: Mapping[str, Any]) -> bool:
 
 
 def _overlapping(root: Schema) -> Iterator[Schema]:
-    """The nodes whose `oneOf` a grammar cannot enforce, since it allows any value of any branch."""
+    """Yields the nodes whose `oneOf` branches may overlap. A grammar treats `oneOf` as `anyOf`."""
     prover = Prover(lambda reference: resolved(reference, root))
     for _, node in _nodes(root):
         if isinstance(node.get("oneOf"), list) and not prover.is_exclusive(node):
@@ -75,10 +75,10 @@ def _overlapping(root: Schema) -> Iterator[Schema]:
 
 
 def _nodes(root: Schema) -> Iterator[tuple[str, Schema]]:
-    """Each schema within the root once, with its place. A node may be changed before its parts are found."""
+    """Yields each subschema once, with its path. The caller may edit a node before its children are read."""
     places: list[tuple[str, Any]] = [("#", root)]
     seen: set[int] = set()
-    for place, node in places:  # which grows: references may chain further than Python recurses
+    for place, node in places:  # The list grows, since references may chain deeper than Python recurses.
         if isinstance(node, dict) and id(node) not in seen:
             seen.add(id(node))
             place = place if len(place) <= _LONGEST_PLACE else f"...{place[-_LONGEST_PLACE:]}"
@@ -87,7 +87,7 @@ def _nodes(root: Schema) -> Iterator[tuple[str, Schema]]:
 
 
 def checked_width(node: Mapping[str, Any]) -> int:
-    """The most optional properties that it has in a row."""
+    """Returns the length of the node's longest run of optional properties, and refuses too long a run."""
     named, required = node.get("properties"), node.get("required")
     needed = set(map(str, required)) if isinstance(required, list) else set()
     runs = groupby(named if isinstance(named, dict) else (), needed.__contains__)
@@ -114,7 +114,7 @@ def _parts(node: Schema, place: str, root: Schema) -> Iterator[tuple[str, Any]]:
 
 
 def resolved(reference: str, root: Mapping[str, Any]) -> Any:
-    """None for a reference that leads nowhere, which llguidance will name."""
+    """Follows a `$ref`. It returns None for a broken reference, which llguidance will report."""
     start, *steps = unquote(reference).split("/")
     node: Any = root if start == "#" else None
     try:
@@ -125,12 +125,12 @@ def resolved(reference: str, root: Mapping[str, Any]) -> Any:
     return node
 
 
-class _Keys:
-    """Each `propertyNames` is rewritten once and referred to, or a shared one would multiply the schema."""
+class _PropertyNames:
+    """Rewrites each `propertyNames` once, behind a `$ref`, since copies would inflate the schema."""
 
     def __init__(self, root: Schema) -> None:
         self._root = root
-        self._rewritten: dict[int, tuple[Any, Schema | None]] = {}  # with the original, which keeps its id
+        self._rewritten: dict[int, tuple[Any, Schema | None]] = {}  # Holding the original reserves its id.
 
     def allowing(self, names: Any) -> Schema | None:
         if isinstance(names, dict) and isinstance(names.get("$ref"), str) and len(names) == 1:
@@ -144,8 +144,8 @@ class _Keys:
         return self._rewritten[id(names)][1]
 
 
-def _rewrite(node: Schema, keys: _Keys) -> None:
-    """Says in other words what llguidance can enforce in those."""
+def _rewrite(node: Schema, keys: _PropertyNames) -> None:
+    """Replaces keywords that llguidance refuses with equivalent keywords that it accepts."""
     if node.get("not") in (True, {}):  # zod's `never` and `undefined`
         del node["not"]
         node["allOf"] = [False]
@@ -160,10 +160,10 @@ def _rewrite(node: Schema, keys: _Keys) -> None:
 
 
 def _as_keys(names: Any) -> Schema | None:
-    """The keywords that allow the keys which `propertyNames` does: none for any key. None if none do."""
+    """Restates `propertyNames` in other keywords. Returns {} if any key is allowed, or None if it cannot."""
     if not isinstance(names, dict) or names.get("type", "string") != "string":
         return None
-    match [(keyword, value) for keyword, value in names.items() if keyword not in {"type", *_REMARKS}]:
+    match [(keyword, value) for keyword, value in names.items() if keyword not in {"type", *_ANNOTATIONS}]:
         case []:
             return {}
         case [("const", str(key))]:
@@ -176,7 +176,7 @@ def _as_keys(names: Any) -> Schema | None:
 
 
 def _drop(node: Schema) -> Iterator[str]:
-    """Removes what llguidance refuses, and names those parts of it that asked for something."""
+    """Removes the keywords that llguidance refuses, and yields those that constrained the value."""
     for keyword in [keyword for keyword in node if keyword in _UNENFORCED]:
         if node.pop(keyword) not in _UNENFORCED[keyword]:
             yield keyword
@@ -196,7 +196,7 @@ def _drop(node: Schema) -> Iterator[str]:
 
 
 def _drop_counts(node: Schema) -> Iterator[str]:
-    """Properties can be counted only if none of the named ones is optional."""
+    """llguidance can count an object's properties only if none of the named properties is optional."""
     named, required = node.get("properties"), node.get("required", [])
     if not (isinstance(named, dict) and isinstance(required, list)):
         return
@@ -212,7 +212,7 @@ def _drop_counts(node: Schema) -> Iterator[str]:
 def _drop_numbers(node: Schema) -> Iterator[str]:
     for keyword in [keyword for keyword in node if re.fullmatch("(m|exclusiveM)(in|ax)imum", keyword)]:
         if isinstance(bound := node[keyword], int | float) and abs(bound) > _LARGEST:
-            if (bound > 0) == keyword.endswith("aximum"):  # a tighter bound keeps the answer valid
+            if (bound > 0) == keyword.endswith("aximum"):  # A tighter bound keeps the output valid.
                 node[keyword] = _LARGEST if bound > 0 else -_LARGEST
             else:
                 del node[keyword]

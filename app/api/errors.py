@@ -1,4 +1,4 @@
-"""Every failure as the error body of its route: Anthropic's for the Messages API, else OpenAI's."""
+"""Turns failures into HTTP error responses, in Anthropic's format for /v1/messages and OpenAI's elsewhere."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -25,7 +25,7 @@ _ANTHROPIC_KINDS = {
     429: "rate_limit_error",
     503: "overloaded_error",
 }
-PROMPT_TOO_LONG = "prompt is too long"  # the words on which Anthropic's agents shorten their history
+PROMPT_TOO_LONG = "prompt is too long"  # Anthropic's agents compact their history on these words.
 _LENGTH_REMEDY = "Send less, or set a larger max_model_len if the model and the memory allow it."
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 _LONGEST_MESSAGE = 1000
@@ -37,14 +37,8 @@ def error_body(error: RequestError) -> dict[str, Any]:
         error.status, ("server_error" if error.status >= 500 else "invalid_request_error", None)
     )
     code = "model_not_found" if error.status == 404 and error.param == "model" else error.code or code
-    return {
-        "error": {
-            "message": error.message[:_LONGEST_MESSAGE],
-            "type": kind,
-            "param": error.param,
-            "code": code,
-        }
-    }
+    message = error.message[:_LONGEST_MESSAGE]
+    return {"error": {"message": message, "type": kind, "param": error.param, "code": code}}
 
 
 def anthropic_error_body(error: RequestError) -> dict[str, Any]:
@@ -65,8 +59,8 @@ def error_response(error: RequestError, scope: Scope, headers: Any = None) -> JS
 
 
 def invalid_field(problems: Sequence[Mapping[str, Any]], skipped: int = 0) -> RequestError:
-    """From pydantic's problems, whose places begin with `skipped` parts that are not in the body."""
-    # Of a union's failures, the one that got furthest says the most.
+    """Makes one error from pydantic's errors. The first `skipped` parts of each location are dropped."""
+    # Of the errors from a union's members, the one with the deepest location is the most informative.
     problem = max(
         problems[:20],
         key=lambda e: (len(e["loc"]), e["type"] == "value_error", not e["type"].endswith("_type")),
@@ -77,7 +71,7 @@ def invalid_field(problems: Sequence[Mapping[str, Any]], skipped: int = 0) -> Re
 
 
 def handle_errors(api: FastAPI, length_reason: str | None) -> None:
-    """`length_reason` says why the context is shorter than the model's own, if it is."""
+    """Installs the exception handlers. `length_reason` says why the context was shortened, if it was."""
 
     @api.exception_handler(RequestError)
     async def refused(request: Request, error: RequestError) -> JSONResponse:
@@ -88,9 +82,8 @@ def handle_errors(api: FastAPI, length_reason: str | None) -> None:
 
     @api.exception_handler(HTTPException)
     async def unrouted(request: Request, error: HTTPException) -> JSONResponse:
-        return error_response(
-            RequestError(str(error.detail), error.status_code), request.scope, error.headers
-        )
+        failure = RequestError(str(error.detail), error.status_code)
+        return error_response(failure, request.scope, error.headers)
 
     @api.exception_handler(RequestValidationError)
     async def invalid(request: Request, error: RequestValidationError) -> JSONResponse:
@@ -98,9 +91,8 @@ def handle_errors(api: FastAPI, length_reason: str | None) -> None:
 
     @api.exception_handler(Exception)
     async def crashed(request: Request, error: Exception) -> JSONResponse:
-        return error_response(
-            RequestError(f"The server failed with {type(error).__name__}.", 500), request.scope
-        )
+        failure = RequestError(f"The server failed with {type(error).__name__}.", 500)
+        return error_response(failure, request.scope)
 
 
 def _names_a_type(part: str) -> bool:

@@ -1,8 +1,8 @@
-"""The fields that other servers take and this one does not read."""
+"""Lists the request fields of other servers that this server refuses, ignores or takes under another name."""
 
 from typing import Any
 
-# These would change the answer, so they are refused. Each is listed with the values that ask for nothing.
+# These fields would change the output, so they are refused unless they have one of the listed neutral values.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "best_of": (1,),
     "use_beam_search": (False,),
@@ -53,7 +53,7 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "lora": ([],),
 }
 
-# These concern a provider's accounts, storage and caching, or ask for what happens anyway.
+# These fields are ignored. They concern a provider's accounts, storage and caching, or ask for the default.
 NO_EFFECT = frozenset(
     {
         *("user", "safety_identifier", "metadata", "client_metadata", "service_tier", "store"),
@@ -62,7 +62,7 @@ NO_EFFECT = frozenset(
     }
 )
 
-# Other servers' names for fields of ours: SGLang's two, and llama-server's.
+# These are other servers' names for our fields. The first two are SGLang's, and the third is llama-server's.
 ALIASES = {
     "no_stop_trim": "include_stop_str_in_output",
     "min_new_tokens": "min_tokens",

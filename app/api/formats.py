@@ -1,27 +1,29 @@
-"""Outputs in the two shapes of OpenAI's API: completion and chat."""
+"""Renders one entry of `choices` for /v1/completions or /v1/chat/completions, with its log-probabilities."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
+from itertools import accumulate, chain
 from typing import Any
+
+from tokenizers import Tokenizer
 
 from app.api.backlog import Backlog
 from app.api.chat import Chat
-from app.api.echo import Echo
 from app.api.pieces import Arguments, Call, Text, Thought, Unfinished
 from app.api.prompts import Prompts
 from app.api.rendering import new_id
-from app.api.requests import GenerationBody
+from app.api.requests import CompletionBody, GenerationBody
 from app.api.slices import Later
 from engine.messages import Logprobs
 from engine.rounds.detokenizer import Detokenizer
 from engine.rounds.request import Generation
 
-_LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+_LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
 
 
 class Choice:
-    """One answer of a response. It is given the outputs in order, in any number of pieces."""
+    """Renders one generation's outputs in order: once for a whole response, or once per streamed chunk."""
 
     whole_object: str
     chunk_object: str
@@ -31,7 +33,7 @@ class Choice:
         self._started = False
 
     def render(self, output: Backlog) -> dict[str, Any] | None:
-        """None for a piece of a stream that has nothing to show."""
+        """Returns the choice's JSON, or None for a streamed chunk that would be empty."""
         ending, content = output.ending, self._content(output)
         if (
             not (ending or self._body.return_token_ids)
@@ -40,13 +42,12 @@ class Choice:
             and self._is_empty(content)
         ):
             return None
+        eos = self._prompts.spec.eos_token_ids
         choice: dict[str, Any] = {
             "index": self._index,
             "logprobs": None if self._body.alternatives is None else self._logprobs(output),
             "finish_reason": ending and ending.reason,
-            "stop_reason": ending.stop
-            if ending and ending.stop not in self._prompts.spec.eos_token_ids
-            else None,
+            "stop_reason": ending.stop if ending and ending.stop not in eos else None,
         }
         choice |= content
         if self._body.return_token_ids:
@@ -56,11 +57,11 @@ class Choice:
         return choice
 
     def beside_choices(self, output: Backlog) -> dict[str, Any]:
-        """What this choice adds to the response's top level. It is asked before `output` is rendered."""
+        """The fields that this choice adds to the response's top level. Call it before rendering `output`."""
         return {}
 
     def prompt_logprobs(self, output: Backlog) -> dict[str, Any]:
-        """vLLM's field, if it was asked for and `output` is this choice's first."""
+        """vLLM's `prompt_logprobs` field, if the request asks for it and `output` is this choice's first."""
         count = self._body.prompt_logprobs
         if count is None or self._started:
             return {}
@@ -91,6 +92,34 @@ class Choice:
         raise NotImplementedError
 
 
+@dataclass(frozen=True, slots=True)
+class Echo:
+    """The prompt as a completion with `echo` repeats it."""
+
+    text: str
+    offsets: list[int]  # where each token starts in the text; a token that the tokenizer added has no width
+
+
+def echo(prompt: str | list[int], body: CompletionBody, tokenizer: Tokenizer) -> Echo:
+    text = (
+        prompt if isinstance(prompt, str) else tokenizer.decode_batch([prompt], skip_special_tokens=False)[0]
+    )
+    offsets = [] if body.logprobs is None else _prompt_offsets(prompt, body.add_special_tokens, tokenizer)
+    return Echo(text, offsets)
+
+
+def _prompt_offsets(prompt: str | list[int], add_special_tokens: bool, tokenizer: Tokenizer) -> list[int]:
+    if isinstance(prompt, list):
+        detokenizer = Detokenizer(tokenizer, (), skip_special=False)
+        return [0, *accumulate(len(detokenizer.add(token)) for token in prompt[:-1])]
+    (encoding,) = tokenizer.encode_batch([prompt], add_special_tokens=add_special_tokens)
+    offsets, reached = [], 0
+    for (start, end), added in zip(encoding.offsets, encoding.special_tokens_mask, strict=True):
+        offsets.append(reached if added else min(start, reached))  # A span may omit its token's space.
+        reached = max(reached, end)
+    return offsets
+
+
 class CompletionChoice(Choice):
     whole_object = chunk_object = "text_completion"
 
@@ -103,7 +132,7 @@ class CompletionChoice(Choice):
 
     @cached_property
     def _detokenizer(self) -> Detokenizer:
-        """Spells the tokens as the router did, which tells how much of the text each is."""
+        """Detokenises as the router did, to find how many characters of the text each token accounts for."""
         generation = self._generation
         return Detokenizer(self._prompts.tokenizer, generation.prompt, generation.skip_special_tokens)
 
@@ -119,7 +148,7 @@ class CompletionChoice(Choice):
         echo = None if self._started else self._echo
 
         def scored() -> Iterator[tuple[int, Logprobs | None]]:
-            if echo:  # nothing predicts the first token
+            if echo:  # Nothing predicts the first token.
                 yield from zip(self._generation.prompt, chain([None], output.prompt_logprobs), strict=True)
             yield from zip(output.tokens, output.logprobs, strict=True)
 
@@ -136,49 +165,49 @@ class CompletionChoice(Choice):
         return {self._text(each): max(logprob, _LOWEST_LOGPROB) for each, logprob in pairs}
 
     def _offsets(self, output: Backlog) -> Iterator[int]:
-        for token in output.tokens:  # a stop string may have cut the last ones off
+        for token in output.tokens:  # A stop string may have cut off the last tokens' text.
             yield min(self._offset, self._shown) if output.ending else self._offset
             self._offset += len(self._detokenizer.add(token))
 
 
 class ChatChoice(Choice):
+    """Runs the output parser on the text, and shows its deltas as content, reasoning and `tool_calls`."""
+
     whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
 
     def __init__(
         self, index: int, generation: Generation, body: GenerationBody, prompts: Prompts, chat: Chat
     ) -> None:
         super().__init__(index, generation, body, prompts)
-        self._reader, self._calls, self._unfinished = chat.reader(), 0, False
+        self._parser, self._calls, self._unfinished = chat.reader(), 0, False
 
     def beside_choices(self, output: Backlog) -> dict[str, Any]:
         return {} if self._index else self.prompt_logprobs(output)
 
     def _content(self, output: Backlog) -> dict[str, Any]:
-        pieces = self._reader.add(output.text, output.ending is not None, output.cut_off)
+        deltas = self._parser.add(output.text, output.ending is not None, output.cut_off)
         calls: list[dict[str, Any]] = []
-        thought, text = ("".join(p.text for p in pieces if isinstance(p, kind)) for kind in (Thought, Text))
-        for piece in pieces:
-            if isinstance(piece, Call):
+        thought, text = ("".join(p.text for p in deltas if isinstance(p, kind)) for kind in (Thought, Text))
+        for delta in deltas:
+            if isinstance(delta, Call):
                 call = {"index": self._calls, "id": new_id("call"), "type": "function"}
-                calls.append(call | {"function": {"name": piece.name, "arguments": ""}})
+                calls.append(call | {"function": {"name": delta.name, "arguments": ""}})
                 self._calls += 1
-            elif isinstance(piece, Arguments):
+            elif isinstance(delta, Arguments):
                 calls = calls or [{"index": self._calls - 1, "function": {"arguments": ""}}]
-                calls[-1]["function"]["arguments"] += piece.text
-            self._unfinished |= isinstance(piece, Unfinished)
+                calls[-1]["function"]["arguments"] += delta.text
+            self._unfinished |= isinstance(delta, Unfinished)
         message: dict[str, Any] = {} if self._started else {"role": "assistant"}
         message["content"] = text or (None if calls or thought else "")
-        if thought:
-            message["reasoning_content"] = message["reasoning"] = (
-                thought  # clients know one name or the other
-            )
+        if thought:  # Clients know one name or the other.
+            message["reasoning_content"] = message["reasoning"] = thought
         if calls:
             message["tool_calls"] = (
                 calls if self._body.stream else [{k: v for k, v in c.items() if k != "index"} for c in calls]
             )
         content: dict[str, Any] = {"delta" if self._body.stream else "message": message}
         if self._calls and output.ending and output.ending.reason == "stop":
-            # "length" is this API's only way to say that a call is not whole.
+            # A finish_reason of "length" is this API's only way to say that a tool call is incomplete.
             content["finish_reason"] = "length" if self._unfinished else "tool_calls"
         return content
 

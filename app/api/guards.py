@@ -1,4 +1,4 @@
-"""The API key, which is checked before a body is looked at."""
+"""The middleware that checks the API key, before a request's body is read."""
 
 import base64
 import contextlib
@@ -11,9 +11,11 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from app.api.errors import error_response, route_of
 from engine.errors import RequestError
 
+_BROWSER_PROMPT = {"WWW-Authenticate": 'Basic realm="Outrider", charset="UTF-8"'}
+
 
 class RequireKey:
-    """A browser cannot send a bearer token, so it may read with the key as a password."""
+    """Requires a key on every route but /health. A browser's GET may send the key as a Basic password."""
 
     def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
         self._app, self._keys = app, [key.encode() for key in keys]
@@ -23,25 +25,21 @@ class RequireKey:
         if (
             scope["type"] == "http"
             and route != "/health"
-            and not any(hmac.compare_digest(offer, key) for offer in _offers(scope) for key in self._keys)
+            and not any(hmac.compare_digest(given, key) for given in _presented(scope) for key in self._keys)
         ):
-            prompt = (
-                {"WWW-Authenticate": 'Basic realm="Outrider", charset="UTF-8"'}
-                if route == "/dashboard"
-                else None
-            )
+            prompt = _BROWSER_PROMPT if route == "/dashboard" else None
             app = error_response(RequestError("The API key is missing or wrong.", 401), scope, prompt)
         await app(scope, receive, send)
 
 
-def _offers(scope: Scope) -> tuple[bytes, bytes]:
-    """Anthropic's clients send `x-api-key`, and may send a bearer token beside it."""
+def _presented(scope: Scope) -> tuple[bytes, bytes]:
+    """The keys that a request presents. Anthropic's clients send `x-api-key`, perhaps with a bearer token."""
     return _authorization(scope), Headers(scope=scope).get("x-api-key", "").encode("latin-1")
 
 
 def _authorization(scope: Scope) -> bytes:
     scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-    # Only for reading: a browser sends a password that it has kept with other sites' forms too.
+    # Basic is accepted only for GET, since a browser also sends a saved password with other sites' forms.
     if scheme.lower() == "basic" and scope["method"] == "GET":
         with contextlib.suppress(ValueError):
             return base64.b64decode(key).partition(b":")[2]

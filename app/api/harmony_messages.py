@@ -1,4 +1,4 @@
-"""Reads gpt-oss's answer, which is a series of messages. Each one's header says what the message is."""
+"""Parses gpt-oss's Harmony output: messages whose headers mark them as reasoning, text or a tool call."""
 
 import re
 from typing import NamedTuple
@@ -14,7 +14,7 @@ _STRAY = ("<|message|>", "<|constrain|>")
 _CHANNEL = re.compile(r"<\|channel\|>([^\s<]*)")
 _NEITHER = re.compile(r"<\|(?:start|message)\|>|<\|constrain\|>\s*(?!to=)[^\s<]*")
 _CUT_MARKER = re.compile(r"<[^<>]*\Z")
-_BUILT_IN = ("python", "browser", "container")  # The model uses these tools as part of its thinking.
+_BUILT_IN = ("python", "browser", "container")  # The model uses these tools as part of its reasoning.
 
 
 class Header(NamedTuple):
@@ -32,71 +32,71 @@ class Header(NamedTuple):
 
 
 class HarmonyMessages:
-    """With `parts_thinking` off, the analysis is text. `hidden` are special tokens to leave out."""
+    """Parses a Harmony output for `OutputParser`. Unless `splits_reasoning`, the analysis channel is text."""
 
     def __init__(
         self,
         cursor: Cursor,
-        transcript: Transcript,
-        parts_thinking: bool,
+        collector: Transcript,
+        splits_reasoning: bool,
         calls_in_thinking: bool,
         hidden: tuple[str, ...],
     ) -> None:
-        self._cursor, self._transcript = cursor, transcript
-        self._parts_thinking, self._calls_in_thinking = parts_thinking, calls_in_thinking
+        self._cursor, self._collector = cursor, collector
+        self._splits_reasoning, self._calls_in_thinking = splits_reasoning, calls_in_thinking
         self._markers = markers_of(*_STARTS, *_ENDS, *_STRAY, *hidden)
 
     def read(self, within_message: bool) -> Reading[None]:
-        more = not within_message or (yield from self._read_content())
+        more = not within_message or (yield from self._parse_content())
         while more:
-            yield from self._read_header()
-            more = yield from self._read_content()
+            yield from self._parse_header()
+            more = yield from self._parse_content()
 
-    def _read_header(self) -> Reading[None]:
-        """Reads a call's arguments too."""
-        cursor, transcript = self._cursor, self._transcript
+    def _parse_header(self) -> Reading[None]:
+        """Parses a message's header. If that names a function, it also parses the call's arguments."""
+        cursor, collector = self._cursor, self._collector
         if not (written := (yield from cursor.take(_HEADER))):
-            yield from self._read_broken_header()
+            yield from self._parse_broken_header()
             return
         header, start = Header.parse(written[0]), cursor.at
         if name := self._function(header):
             yield from cursor.skip_space()
-            if (yield from HARMONY.read_arguments(name, cursor, transcript)):
-                transcript.thinks = False
+            if (yield from HARMONY.read_arguments(name, cursor, collector)):
+                collector.thinks = False
                 if (yield from cursor.ends_within(r"<\|call\|>")):
                     cursor.at = len(cursor.text)
                 return
             cursor.at = start
         thinks = header.channel == "analysis" or header.recipient.partition(".")[0] in _BUILT_IN
-        transcript.switch(thinks and self._parts_thinking)
+        collector.switch(thinks and self._splits_reasoning)
         is_for_tool = "to=" in written[0] and header.recipient not in ("assistant", "user")
         if is_for_tool and not thinks and header.channel != "final":
-            transcript.say(f"to={header.recipient} ")  # Without it, the arguments would pass for an answer.
+            collector.say(f"to={header.recipient} ")  # Bare arguments would look like an answer.
 
-    def _read_broken_header(self) -> Reading[None]:
-        """The text ends within the header, or the header has no end and runs into the content."""
-        cursor, transcript = self._cursor, self._transcript
+    def _parse_broken_header(self) -> Reading[None]:
+        """Handles a header that the end of the text cuts short, or that lacks its `<|message|>`."""
+        cursor, collector = self._cursor, self._collector
         if (yield from cursor.ends_within(_HEADER)) and "to=" in (rest := cursor.text[cursor.at :]):
             header, cursor.at = Header.parse(_CUT_MARKER.sub("", rest)), len(cursor.text)
-            # A name that the text ends with may be the start of another function's.
+            # A name at the very end of the text may be the prefix of another function's name.
             if (name := self._function(header)) and not rest.endswith(header.recipient):
-                transcript.call(name)
-                transcript.unfinished()
-        elif (begun := (yield from cursor.take(_BROKEN_HEADER))) and (begun[0] or transcript.thinks):
-            transcript.switch(begun[1] == "analysis" and self._parts_thinking)
+                collector.call(name)
+                collector.unfinished()
+        elif (begun := (yield from cursor.take(_BROKEN_HEADER))) and (begun[0] or collector.thinks):
+            collector.switch(begun[1] == "analysis" and self._splits_reasoning)
 
     def _function(self, header: Header) -> str | None:
         names = (header.recipient.removeprefix("functions."), header.recipient)
-        return next((name for name in names if name in self._transcript.parameters), None)
+        return next((name for name in names if name in self._collector.parameters), None)
 
-    def _read_content(self) -> Reading[bool]:
-        """Whether another message follows. A whole header begins one, even if this one was not ended."""
-        cursor, transcript = self._cursor, self._transcript
-        while marker := (yield from cursor.until(self._markers, transcript.say)):
+    def _parse_content(self) -> Reading[bool]:
+        """Parses a message's text, and says whether a message follows. A whole header implies `<|end|>`."""
+        cursor, collector = self._cursor, self._collector
+        while marker := (yield from cursor.until(self._markers, collector.say)):
             if marker in _ENDS:
-                transcript.switch(False)
+                collector.switch(False)
                 return True
-            if marker in _STARTS and (self._calls_in_thinking or not transcript.thinks):
+            if marker in _STARTS and (self._calls_in_thinking or not collector.thinks):
                 cursor.at -= len(marker)
                 if (yield from cursor.sees(_HEADER)):
                     return True

@@ -1,4 +1,4 @@
-"""Turns a chat's messages and tools into a prompt."""
+"""Renders a chat's messages and tools as prompt text, after adapting them to the model's chat template."""
 
 import json
 import re
@@ -7,14 +7,13 @@ from typing import Any
 
 from app.api import effort, past_calls, turns
 from app.api.chat_format import ChatFormat
-from app.api.prompts import Prompts
 from app.api.requests import ChatBody
 from app.api.template import Abilities, Template, Turn
-from app.api.tools import EXAMPLE_CALL, ToolFormat
+from app.api.tools import EXAMPLE_CALL
 from app.api.tools.harmony_prompt import renderable, with_response_format
 from engine.errors import RequestError
 
-# Arguments of the renderer itself, which a client's template variables must not reach.
+# These are arguments of transformers' renderer, which a client's chat_template_kwargs must not set.
 _RESERVED = {
     "chat_template",
     "conversations",
@@ -28,42 +27,27 @@ _THINKING_TAGS = re.compile(r"(?:<think>\s*)?(?:</think>\s*)?\Z")
 _LONGEST_TAGS = 1024
 
 
-def render(body: ChatBody, prompts: Prompts, format: ToolFormat, warnings: list[str]) -> tuple[int, ...]:
-    return prompts.from_text(as_text(body, prompts.format, format.write, warnings), add_special_tokens=False)
-
-
 def as_text(body: ChatBody, chat_format: ChatFormat, write: past_calls.Write, warnings: list[str]) -> str:
     if reserved := _RESERVED & body.chat_template_kwargs.keys():
         raise RequestError(f"chat_template_kwargs cannot set {min(reserved)}.", param="chat_template_kwargs")
     past_calls.check_arguments(body.messages)
-    # A template that is given no tool does not say how to call one, so then all of them are listed.
+    # A template that is given no tools does not say how to call one, so if none is `listed`, all are shown.
     listed = [tool for tool in body.tools if tool.function.listed] or body.tools
     tools = [tool.model_dump(exclude_none=True) for tool in listed]
-    if not (chat_format.tools and chat_format.tools.in_headers):
-        return _fitted(body, tools, chat_format, write, warnings)
-    text, structure = (
-        _fitted(body, list(map(renderable, tools)), chat_format, write, warnings),
-        body.structure,
-    )
-    return with_response_format(text, structure.json_schema) if structure and structure.json_schema else text
-
-
-def _fitted(
-    body: ChatBody,
-    tools: list[dict[str, Any]],
-    chat_format: ChatFormat,
-    write: past_calls.Write,
-    warnings: list[str],
-) -> str:
+    harmony = chat_format.tools and chat_format.tools.in_headers
+    if harmony:
+        tools = list(map(renderable, tools))
     template = Template.choose(chat_format.templates, chat_format.special_tokens, bool(tools))
     try:
-        return _render(body, tools, template, template.can, write, warnings)
+        text = _render(body, tools, template, template.can, write, warnings)
     except RequestError:
         if not (tools and template.can.tools):
             raise
-    # A template that spells out schemas itself does not know all that a schema may hold.
-    template = Template.choose(chat_format.templates, chat_format.special_tokens, with_tools=False)
-    return _render(body, tools, template, replace(template.can, tools=False), write, warnings)
+        # A template that formats schemas itself can fail on one. The tools then go in the system message.
+        template = Template.choose(chat_format.templates, chat_format.special_tokens, with_tools=False)
+        text = _render(body, tools, template, replace(template.can, tools=False), write, warnings)
+    structure = body.structure if harmony else None
+    return with_response_format(text, structure.json_schema) if structure and structure.json_schema else text
 
 
 def _render(
@@ -76,27 +60,27 @@ def _render(
 ) -> str:
     messages = past_calls.fit([message.for_template() for message in body.messages], can, write)
     if tools and not can.tools:
-        messages, tools = _with_offer(messages, tools, write), []
+        messages, tools = _tools_as_text(messages, tools, write), []
     if not can.bare_tools:
-        tools = [tool | {"function": _completed(tool["function"])} for tool in tools]
+        tools = [tool | {"function": _with_defaults(tool["function"])} for tool in tools]
     messages = turns.fit(messages, can, any(message.role == "user" for message in body.messages))
     variables = effort.variables(body.reasoning_effort, can.efforts, can.thinking_switches, warnings)
     variables |= body.chat_template_kwargs | {"tools": tools or None}
     if body.continue_final_message:
-        if not body.messages[-1].content:  # it has been given a space, if the template refuses an empty one
+        if not body.messages[-1].content:  # `fit` may have replaced the empty content with a space.
             messages[-1]["content"] = (messages[-1]["content"] or "").strip()
         return _continued(messages, template, variables)
     ending = {"add_generation_prompt": body.add_generation_prompt, "continue_final_message": False}
     return template.render(messages, variables | ending)
 
 
-def _completed(function: dict[str, Any]) -> dict[str, Any]:
+def _with_defaults(function: dict[str, Any]) -> dict[str, Any]:
     function = {"name": function["name"]} | _BARE_FUNCTION | function
     return function | {"parameters": function["parameters"] or _BARE_FUNCTION["parameters"]}
 
 
 def _continued(messages: list[Turn], template: Template, variables: dict[str, Any]) -> str:
-    """Templates close, move or drop a message's thinking, so that is put after the prompt for a new one."""
+    """Renders `continue_final_message`. Templates mangle open reasoning, so it is appended to the prompt."""
     text = messages[-1]["content"] or ""
     thinks = turns.only_speaks(messages[-1]) and text.lstrip().startswith("<think>")
     if not (thinks and "</think>" not in text and "think>" in template.source):
@@ -114,13 +98,11 @@ def _continued(messages: list[Turn], template: Template, variables: dict[str, An
     return (prompt[: tags.start()] if tags else prompt) + text
 
 
-def _with_offer(messages: list[Turn], tools: list[dict[str, Any]], write: past_calls.Write) -> list[Turn]:
-    """For a chat template that knows no tools."""
+def _tools_as_text(messages: list[Turn], tools: list[dict[str, Any]], write: past_calls.Write) -> list[Turn]:
+    """Describes the tools and the call format in the system message, for a template with no tool support."""
     listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
-    example = write(*EXAMPLE_CALL)
-    offer = (
-        f"You can call these functions:\n<tools>\n{listed}\n</tools>\nWrite each call like this:\n{example}"
-    )
+    system = f"You can call these functions:\n<tools>\n{listed}\n</tools>\n"
+    system += f"Write each call like this:\n{write(*EXAMPLE_CALL)}"
     if messages[0]["role"] == "system":
-        offer = f"{messages.pop(0)['content']}\n\n{offer}"
-    return [{"role": "system", "content": offer}, *messages]
+        system = f"{messages.pop(0)['content']}\n\n{system}"
+    return [{"role": "system", "content": system}, *messages]

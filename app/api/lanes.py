@@ -1,4 +1,4 @@
-"""The threads in which bodies become prompts. A body waits only behind others of about its size."""
+"""The thread pools that parse, render and tokenise requests off the event loop, with a CPU time limit."""
 
 import asyncio
 import ctypes
@@ -13,47 +13,49 @@ from engine.errors import RequestError
 T = TypeVar("T")
 
 MAX_BODY_BYTES = 8 << 20
-MAX_WAITING_BYTES = 256 << 20  # in each lane
+MAX_WAITING_BYTES = 256 << 20  # in each pool
 MAX_CPU_SECONDS = 10.0
-# By a lane's largest body. They are few, because each busy one takes turns with the event loop.
+# Each pool's threads, by its largest body. They are few, as each competes with the event loop for the GIL.
 _THREADS = {4 << 10: 2, 32 << 10: 2, 512 << 10: 2, MAX_BODY_BYTES: 1}
 _WATCH_SECONDS = 0.25
 
 
 class Lanes:
+    """One thread pool for each range of body sizes, so that a small request never waits behind large ones."""
+
     def __init__(self) -> None:
-        self._pools = {size: ThreadPoolExecutor(count, "lane") for size, count in _THREADS.items()}
+        self._pools = {size: ThreadPoolExecutor(count, "preprocess") for size, count in _THREADS.items()}
         self._waiting = dict.fromkeys(_THREADS, 0)
 
     async def run(self, size: int, work: Callable[[], T]) -> T:
-        """Work that has begun is watched to its end, even if this call is cancelled."""
-        lane = min(largest for largest in _THREADS if size <= largest)
-        if self._waiting[lane] + size > MAX_WAITING_BYTES:
+        """Runs `work` for a body of `size` bytes. Started work keeps its time limit if this is cancelled."""
+        pool = min(largest for largest in _THREADS if size <= largest)
+        if self._waiting[pool] + size > MAX_WAITING_BYTES:
             raise RequestError("The server is busy: too many large requests are waiting to be read.", 429)
-        self._waiting[lane] += size
+        self._waiting[pool] += size
         loop = asyncio.get_running_loop()
         try:
-            return await loop.run_in_executor(self._pools[lane], _Job(work, loop).run)
+            return await loop.run_in_executor(self._pools[pool], _TimedJob(work, loop).run)
         finally:
-            self._waiting[lane] -= size
+            self._waiting[pool] -= size
 
 
-class _Overdue(BaseException):
-    """Passes the handlers that turn a template's exceptions into refusals."""
+class _CpuTimeExceeded(BaseException):
+    """Interrupts a job. It is no `Exception`, so the handlers of a template's errors do not catch it."""
 
 
-class _Job(Generic[T]):
-    """No count bounds a chat template: some compare each message with all the others."""
+class _TimedJob(Generic[T]):
+    """Work that is interrupted after MAX_CPU_SECONDS, since a chat template can take quadratic time."""
 
     def __init__(self, work: Callable[[], T], loop: asyncio.AbstractEventLoop) -> None:
         self._work, self._loop = work, loop
-        self._lock = threading.Lock()  # so that no interruption reaches the thread's next job
+        self._lock = threading.Lock()  # It keeps an interruption from reaching the thread's next job.
         self._thread: int | None = None
         self._deadline = 0.0
 
     def run(self) -> T:
         work = self._work
-        del self._work  # the watch outlives the job, and must not keep its body
+        del self._work  # The timer outlives the job, and must not keep the request's body alive.
         self._thread, self._deadline = threading.get_ident(), time.thread_time() + MAX_CPU_SECONDS
         self._loop.call_soon_threadsafe(self._watch)
         try:
@@ -62,7 +64,7 @@ class _Job(Generic[T]):
             finally:
                 with self._lock:
                     self._thread = None
-        except _Overdue:
+        except _CpuTimeExceeded:
             raise RequestError(
                 f"The request takes more than {MAX_CPU_SECONDS:g} s to turn into a prompt. "
                 "Send fewer messages, or smaller tools and schemas."
@@ -76,11 +78,11 @@ class _Job(Generic[T]):
                 self._loop.call_later(_WATCH_SECONDS, self._watch)
                 return
             ctypes.pythonapi.PyThreadState_SetAsyncExc(
-                ctypes.c_ulong(self._thread), ctypes.py_object(_Overdue)
+                ctypes.c_ulong(self._thread), ctypes.py_object(_CpuTimeExceeded)
             )
 
 
 def _cpu_seconds(thread: int) -> float:
-    """0 on macOS, where one thread cannot read another's clock."""
+    """A thread's CPU time. It is always 0 on macOS, where one thread cannot read another's clock."""
     clock = getattr(time, "pthread_getcpuclockid", None)
     return time.clock_gettime(clock(thread)) if clock else 0.0

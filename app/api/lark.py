@@ -1,4 +1,4 @@
-"""Builds the rules of a grammar around markers, which a tokenizer may have as tokens or spell as text."""
+"""Helps to write the rules of a grammar in llguidance's dialect of Lark."""
 
 import json
 import re
@@ -12,12 +12,12 @@ from app.api.schemas import check_size, json_rule, literal
 from engine.errors import RequestError
 
 ANY = "/(?s:.*)/"
-_BUILD_SECONDS = 2.0  # of CPU time; references let a small schema stand for a vast one
+_BUILD_SECONDS = 2.0  # of CPU time; with `$ref`, a small schema can expand into a vast grammar
 _MARKER = re.compile(r"(<[^<>\s]+>|\[/?[A-Z_]+\])")
 
 
 def either(choices: Iterable[str]) -> str:
-    """An empty choice makes the others optional."""
+    """An expression for any one of the choices. An empty choice makes the expression optional."""
     distinct = dict.fromkeys(choices)
     given = " | ".join(filter(None, distinct))
     return given and f"({given}){'?' * ('' in distinct)}"
@@ -28,16 +28,21 @@ def matching(pattern: str) -> str:
 
 
 def without(markers: Collection[str]) -> str:
-    """A terminal for any text that has none of them."""
+    """A terminal for any text that contains none of the markers."""
     return f"({ANY} & ~({ANY} {either(map(literal, markers))} {ANY}))"
 
 
 class Lark:
-    def __init__(self, tokens: Mapping[str, int], warnings: list[str] | None = None) -> None:
+    """Collects one grammar's rules, within limits on size and time. Its methods return Lark expressions.
+
+    A marker such as `<tool_call>` is matched by its token id if it is in `tokens`, and as text otherwise.
+    """
+
+    def __init__(self, tokens: Mapping[str, int], warnings: list[str]) -> None:
         self.rules: list[str] = []
-        self.strict = False  # whether the schema at hand must be enforced in full
+        self.strict = False  # True while the current function's schema must be enforced in full.
         self._tokens = {text: token for text, token in tokens.items() if _MARKER.fullmatch(text)}
-        self._warnings = [] if warnings is None else warnings
+        self._warnings = warnings
         self._names: dict[str, str] = {}
         self._count = self._size = 0
         self._deadline = time.thread_time() + _BUILD_SECONDS
@@ -47,7 +52,7 @@ class Lark:
         return f"part_{self._count}"
 
     def rule(self, body: str, attributes: str = "") -> str:
-        """The name of a rule with this body."""
+        """Adds a rule with this body, unless the grammar has one already, and returns the rule's name."""
         if attributes + body not in self._names:
             name = self._names[attributes + body] = self.name()
             self._add(f"{name}{attributes}: {body}")
@@ -67,20 +72,18 @@ class Lark:
         return [part for part in self._parts(text) if part in self._tokens]
 
     def closed(self, terminal: str, closing: str) -> str:
-        """The lexer is greedy, so the closing's first text must be part of the same terminal."""
+        """`terminal`, then `closing`. The lexer is greedy, so a closing's leading text joins the terminal."""
         first, *rest = self._parts(closing)
         if first in self._tokens:
             return f"{self.terminal(terminal)} {self.text(closing)}"
         return " ".join([self.terminal(f"({terminal}) {literal(first)}"), *map(self._spell, rest)])
 
     def through(self, marker: str) -> str:
-        """Any text, to the end of the first such marker. One that has a token may still be spelled out."""
+        """Any text up to and including the first `marker`, be that its own token or spelled out as text."""
         spelled = self.rule(self.terminal(f"{ANY} {literal(marker)}"), "[lazy]")
-        return (
-            either([spelled, f"{self.terminal(ANY)} {self.text(marker)}"])
-            if marker in self._tokens
-            else spelled
-        )
+        if marker not in self._tokens:
+            return spelled
+        return either([spelled, f"{self.terminal(ANY)} {self.text(marker)}"])
 
     def json(self, schema: Mapping[str, Any]) -> str:
         self._check_time()

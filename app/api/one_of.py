@@ -1,4 +1,4 @@
-"""Proves that no value fits two branches of a `oneOf`. Only then does a grammar of its union enforce it."""
+"""Proves that no value matches two branches of a `oneOf`. Only then can a grammar enforce it as a union."""
 
 import itertools
 import math
@@ -15,7 +15,7 @@ _KIND_OF = {type(None): "null", bool: "boolean", str: "string", list: "array", d
 
 
 class Prover:
-    """For the schemas within one root, whose references `resolve` follows. Any doubt counts as overlap."""
+    """Checks the `oneOf`s in one schema, whose `$ref`s `resolve` follows. Any doubt counts as overlap."""
 
     def __init__(self, resolve: Callable[[str], Any]) -> None:
         self._resolve, self._steps = resolve, 0
@@ -24,10 +24,10 @@ class Prover:
         """Whether the branches of the node's `oneOf` cannot overlap, given the keywords beside it."""
         beside = {key: value for key, value in node.items() if key != "oneOf"}
         branches = [[beside, branch] for branch in node["oneOf"]]
-        return all(self._is_empty([*first, *second], 0) for first, second in self._rivals(branches))
+        return all(self._is_empty([*first, *second], 0) for first, second in self._candidate_pairs(branches))
 
-    def _rivals(self, branches: list[list[Any]]) -> Iterator[tuple[list[Any], list[Any]]]:
-        """The pairs that could overlap. Constants or a discriminator rule most of them out at once."""
+    def _candidate_pairs(self, branches: list[list[Any]]) -> Iterator[tuple[list[Any], list[Any]]]:
+        """Yields the pairs of branches that could overlap. Constants or a discriminator rule out most."""
         flat = [self._flattened(branch) or [] for branch in branches]
         tags = [[_values(parts) for parts in flat]]
         if flat and all(_kinds(parts) == {"object"} for parts in flat):
@@ -44,7 +44,7 @@ class Prover:
             yield from itertools.combinations([branches[index] for index in group], 2)
 
     def _flattened(self, schemas: Sequence[Any]) -> list[Node] | None:
-        """The schemas with what their `$ref` and `allOf` bring in. None if one of them allows nothing."""
+        """The schemas, and all that their `$ref` and `allOf` include. None if any of them allows no value."""
         parts: dict[int, Node] = {}
         pending = list(schemas)
         while pending and self._steps < _MOST_STEPS:
@@ -96,7 +96,7 @@ def _listed(node: Node, keyword: str) -> list[Any]:
 
 
 def _without(node: Node, keyword: str) -> Node:
-    """A part that has been flattened, less one keyword."""
+    """Copies a flattened schema without `keyword`, and without the `allOf` and `$ref` already followed."""
     return {key: value for key, value in node.items() if key not in (keyword, "allOf", "$ref")}
 
 
@@ -109,14 +109,14 @@ def _kinds(parts: list[Node]) -> set[str]:
 
 
 def _values(parts: list[Node]) -> set[tuple[str, Any]] | None:
-    """The only values that the parts allow, if they list any."""
+    """The values that every `const` and `enum` among the parts allows, or None if the parts have neither."""
     lists = [[part["const"]] for part in parts if "const" in part]
     lists += [part["enum"] for part in parts if isinstance(part.get("enum"), list)]
     return set.intersection(*({_comparable(value) for value in each} for each in lists)) if lists else None
 
 
 def _comparable(value: Any) -> tuple[str, Any]:
-    """A value with its kind. To a schema 1 and 1.0 are the same, and 1 and true are not."""
+    """Pairs a value with its JSON type. In JSON Schema, 1 equals 1.0 but does not equal true."""
     kind = _KIND_OF.get(type(value)) or ("fraction" if value % 1 else "integer")
     if isinstance(value, dict):
         return kind, frozenset((key, _comparable(each)) for key, each in value.items())
@@ -130,13 +130,13 @@ def _is_within(kind: str, value: Any, parts: list[Node]) -> bool:
 
 
 def _bounds(kind: str, parts: list[Node]) -> tuple[float, float]:
-    """The range of a number, or of the length of a string or an array. Both ends belong to it."""
+    """The inclusive range of a number, or of the length of a string or an array."""
 
     def given(keyword: str) -> list[float]:
         return [part[keyword] for part in parts if type(part.get(keyword)) in (int, float)]
 
     def exclusive(keyword: str, towards: float) -> list[float]:
-        """Larger whole numbers lie between floats, so the next float would pass some of them."""
+        """From 2**52 on a bound stays inclusive, since the next float could skip over valid integers."""
         return [math.nextafter(each, towards) if abs(each) < 2**52 else each for each in given(keyword)]
 
     lows: list[float] = []

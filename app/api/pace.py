@@ -1,4 +1,4 @@
-"""How often a stream may send a chunk, and a long reply make its next slice."""
+"""Limits how often streams send chunks, and how much of the event loop long responses take."""
 
 import asyncio
 import os
@@ -11,10 +11,10 @@ _SLICE_REST_SECONDS = 0.001
 
 
 class Pace:
-    """Shares an ingress's chunks among its streams.
+    """Shares one ingress's budget of chunks per second among its open streams.
 
-    Each chunk costs Serve CPU that the rounds need, however small it is. Tokens that come sooner than a
-    stream's turn are joined.
+    Each chunk, however small, costs Ray Serve CPU time that decoding needs. Tokens that arrive during a
+    stream's `gap` are joined into its next chunk.
     """
 
     def __init__(self) -> None:
@@ -33,6 +33,6 @@ class Pace:
         return min(_LONGEST_GAP_SECONDS, self._streams / _CHUNKS_PER_SECOND)
 
     async def turn(self) -> None:
-        """However many long replies there are, the event loop is left alone between any two slices."""
+        """Waits before a long response serialises its next slice. All responses queue on one lock."""
         async with self._slicing:
             await asyncio.sleep(_SLICE_REST_SECONDS)

@@ -1,4 +1,4 @@
-"""Reads a client's JSON, once a count has shown that doing so is cheap."""
+"""Parses a request body's bytes into its pydantic model, after checking that the JSON is not too large."""
 
 from typing import TypeVar
 
@@ -13,9 +13,10 @@ B = TypeVar("B", bound=Body)
 
 
 def read_body(raw: bytes, kind: type[B]) -> B:
-    """The parser refuses deep nesting, NaN and lone surrogates, which Python's own lets through."""
+    """pydantic's parser refuses deep nesting, NaN and lone surrogates, all of which `json` accepts."""
     Allowance("The body", kind.spare_numbers).spend(raw)
-    try:  # a cached key would outlive its body, and keep the MiB of Python's heap that it lies in
+    # Strings are not cached: a cached key would outlive the body, and pin a 1 MiB arena of Python's heap.
+    try:
         parsed = from_json(raw.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False, cache_strings=False)
     except ValueError as error:
         raise RequestError(f"The body is not valid JSON: {error}") from None

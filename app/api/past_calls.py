@@ -1,4 +1,4 @@
-"""Puts a history's calls and their results in the form that its template takes."""
+"""Rewrites a history's earlier tool calls and their results into a form that the chat template accepts."""
 
 import contextlib
 import hashlib
@@ -17,19 +17,19 @@ from app.api.template import Abilities, Turn
 from app.api.turns import joined, only_speaks
 from engine.errors import RequestError
 
-Write = Callable[[str, dict[str, Any]], str]  # a call as the model would write it
+Write = Callable[[str, dict[str, Any]], str]  # formats a function's name and arguments as the model would
 
 
 @dataclass(slots=True)
 class _Exchange:
-    """A message, and the results of its calls by the index of the call that each answers."""
+    """A message, and the results of its tool calls, keyed by the index of the call."""
 
     message: Turn
     results: dict[int, Turn] = field(default_factory=dict)
 
 
 def check_arguments(messages: Sequence[Message]) -> None:
-    """They are JSON inside a string, and perhaps twice over, which the body's own limits do not see."""
+    """Applies the body's JSON limits to calls' arguments, which are JSON in a string, even twice over."""
     allowance = Allowance("The arguments of a history's tool calls")
     for call in (call for message in messages for call in message.tool_calls or ()):
         given: Any = call.function.arguments
@@ -53,16 +53,15 @@ def fit(messages: list[Turn], can: Abilities, write: Write) -> list[Turn]:
     fitted: list[Turn] = []
     for at, exchange in enumerate(exchanges):
         message = exchange.message
-        if not can.shows_ids:  # then only its place tells which call a result answers
+        if not can.shows_ids:  # Only its position then tells which call a result answers.
             exchange.results = dict(sorted(exchange.results.items()))
         if "tool_calls" not in message:
             stray = message["role"] == "tool" and not can.stray_results
             fitted.append(_result_as_text(message) if stray else message)
         elif can.calls is None:
             fitted.append(_calls_as_text(message, write))
-            fitted += [
-                result if can.results else _result_as_text(result) for result in exchange.results.values()
-            ]
+            results = exchange.results.values()
+            fitted += results if can.results else map(_result_as_text, results)
         else:
             if not can.text_before_calls and fitted and only_speaks(fitted[-1]):
                 message["content"] = joined(fitted.pop()["content"], message["content"])
@@ -71,9 +70,9 @@ def fit(messages: list[Turn], can: Abilities, write: Write) -> list[Turn]:
 
 
 def _paired(messages: list[Turn], can: Abilities) -> list[_Exchange]:
-    """A result answers the latest call with its id, or if it has none, the next call that waits."""
+    """Pairs each result with the latest call that has its id or, with no id, the next unanswered call."""
     exchanges: list[_Exchange] = []
-    by_id: dict[str, deque[tuple[_Exchange, int]]] = {}  # some clients give all their calls one id
+    by_id: dict[str, deque[tuple[_Exchange, int]]] = {}  # Some clients give all their calls one id.
     for at, message in enumerate(messages):
         if message["role"] == "tool":
             given = str(message.get("tool_call_id") or "")
@@ -100,7 +99,7 @@ def _paired(messages: list[Turn], can: Abilities) -> list[_Exchange]:
 
 
 def _fitting_id(given: str, can: Abilities) -> str:
-    """It depends on nothing else, so that a history's prompt is the start of the next one's."""
+    """An id that the template accepts. It depends on `given` alone, so that the prefix stays cached."""
     if can.any_id or re.fullmatch("[A-Za-z0-9]{9}", given):
         return given
     return hashlib.sha256(given.encode(errors="replace")).hexdigest()[:9]
@@ -138,19 +137,19 @@ def _arguments(given: str | dict[str, Any], can: Abilities) -> str | dict[str, A
 
 def _whole_object(given: Any) -> dict[str, Any] | None:
     with contextlib.suppress(ValueError, TypeError):
-        for _ in range(2):  # a client may have encoded them twice
+        for _ in range(2):  # A client may have encoded the arguments twice.
             if isinstance(given, str):
                 given = from_json(given, cache_strings=False) if given.strip() else None
     return {} if given is None else given if isinstance(given, dict) else None
 
 
 def _is_unfinished(given: Any) -> bool:
-    """Whether arguments that are no whole object began as one."""
+    """Whether arguments that do not parse as an object at least begin like one."""
     return isinstance(given, str) and given.lstrip(' \t\r\n"').startswith("{")
 
 
 def _wrapped(given: Any) -> dict[str, Any]:
-    """Arguments that are no whole object are shown as their text. Closing them would make another call."""
+    """Wraps invalid arguments as text under one key. Completing their JSON would show a different call."""
     return {"unfinished_arguments" if _is_unfinished(given) else "input": given}
 
 

@@ -1,4 +1,4 @@
-"""A schema's regular expressions, as JavaScript and Python write them, in the dialect of llguidance."""
+"""Translates a schema's regular expressions from JavaScript's or Python's dialect to llguidance's."""
 
 import re
 
@@ -15,8 +15,8 @@ _SPELLED_OTHERWISE = {"[^]": r"[\s\S]", r"\Z": "$", r"\A": "^", r"\0": r"\x00", 
 
 
 def loosened(pattern: str) -> tuple[str | None, str | None]:
-    """A pattern that matches at least as much, or None for any text; and what it had to lose for that."""
-    kept, lost, depth = [], None, 0  # `depth` counts the open groups of an assertion
+    """Returns a pattern that matches at least as much (None for any text), and any feature it dropped."""
+    kept, lost, depth = [], None, 0  # `depth` counts the open groups of a look-around.
     for match in _PIECE.finditer(pattern):
         piece = match[0]
         if depth or match["assertion"]:
@@ -26,7 +26,7 @@ def loosened(pattern: str) -> tuple[str | None, str | None]:
             return None, "back-reference"
         elif piece in (r"\b", r"\B"):
             lost = "word boundary"
-        elif match["set"] and piece != "[^]" and "[:" not in piece:  # llguidance's sets nest
+        elif match["set"] and piece != "[^]" and "[:" not in piece:  # In llguidance, a bare [ nests a set.
             kept.append("[" + re.sub(r"\\.|\[", lambda inner: inner[0].rjust(2, "\\"), piece[1:]))
         else:
             kept.append(_SPELLED_OTHERWISE.get(piece, piece))

@@ -1,4 +1,4 @@
-"""The parts of a chat's answer, in the order in which the model wrote them. Every API shows these."""
+"""The deltas that the output parser emits, in the model's order. Every chat API renders these."""
 
 from dataclasses import dataclass
 
@@ -15,21 +15,21 @@ class Text:
 
 @dataclass(frozen=True, slots=True)
 class Call:
-    """Begins a call. Its arguments come before any other piece."""
+    """Starts a tool call. All of its argument deltas come before any other delta."""
 
     name: str
 
 
 @dataclass(frozen=True, slots=True)
 class Arguments:
-    """More of the JSON object of the latest call."""
+    """The next part of the JSON arguments of the latest tool call."""
 
     text: str
 
 
 @dataclass(frozen=True, slots=True)
 class Unfinished:
-    """Ends the latest call, which was cut off or went bad. Its arguments stay unterminated JSON."""
+    """Ends the latest tool call, which was cut off or malformed. Its arguments stay unterminated JSON."""
 
 
 Piece = Thought | Text | Call | Arguments | Unfinished

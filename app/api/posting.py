@@ -1,4 +1,4 @@
-"""A POST from its first byte to its last. The event loop only moves bytes and slices of the reply."""
+"""Handles a POST: receives the body, preprocesses it in a thread, and generates until the client leaves."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
@@ -24,14 +24,14 @@ from engine.rounds.request import Generation, Output
 JSON = "application/json"
 _EVENTS = "text/event-stream"
 _CLIENT_LEFT = 499
-# What a reply holds for each token with its text, and for each log-probability, roughly.
+# These are rough sizes in memory of a buffered token with its text, and of a log-probability.
 _TOKEN_BYTES, _LOGPROB_BYTES = 100, 12
 
 
 class BodyRoute(APIRoute):
-    """Reads a POST's `body`, whatever its content type, and calls the endpoint, both in a lane.
+    """A route that parses its `body`, whatever the content type, and runs its endpoint in `PreprocessPools`.
 
-    FastAPI would parse and validate on the event loop.
+    FastAPI's own route class would parse and validate on the event loop.
     """
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
@@ -40,20 +40,17 @@ class BodyRoute(APIRoute):
             return super().get_route_handler()
 
         async def handle(request: Request) -> Response:
-            async def prepare() -> Response:
-                response: Response = await state.lanes.run(
-                    size, lambda: self.endpoint(read_body(unread.pop(), kind))
-                )
-                return response
+            def prepare() -> Any:
+                return state.lanes.run(size, lambda: self.endpoint(read_body(unread.pop(), kind)))
 
             state = request.app.state
             try:
-                unread = [await _received(request)]  # in a list, so that the reply does not keep it
+                unread = [await _received(request)]  # It is popped, so that the response does not keep it.
             except ClientDisconnect:
                 state.tidier.request_ended(0)
                 return Response(status_code=_CLIENT_LEFT)
             size = len(unread[0])
-            return _WhileWanted(prepare, lambda: state.tidier.request_ended(size))
+            return _CancelOnDisconnect(prepare, lambda: state.tidier.request_ended(size))
 
         return handle
 
@@ -67,8 +64,8 @@ async def _received(request: Request) -> bytes:
     return b"".join(pieces)
 
 
-class _WhileWanted(Response):
-    """Prepares a response and sends it, unless its client leaves first."""
+class _CancelOnDisconnect(Response):
+    """Prepares a response and sends it, and cancels either step if the client disconnects."""
 
     def __init__(self, prepare: Callable[[], Awaitable[Response]], ended: Callable[[], None]) -> None:
         super().__init__()
@@ -82,11 +79,11 @@ class _WhileWanted(Response):
         async def respond() -> None:
             await (await self._prepare())(scope, receive, noted)
 
-        async def departure() -> None:
+        async def disconnect() -> None:
             while (await receive())["type"] != "http.disconnect":
                 pass
 
-        responding, leaving = asyncio.create_task(respond()), asyncio.create_task(departure())
+        responding, leaving = asyncio.create_task(respond()), asyncio.create_task(disconnect())
         try:
             await asyncio.wait([responding, leaving], return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -99,8 +96,8 @@ class _WhileWanted(Response):
             await Response(status_code=_CLIENT_LEFT)(scope, receive, send)
 
 
-class _MeteredGenerator:
-    """Passes one reply's generations on, and estimates the most that the reply can be holding."""
+class _MeteredEngine:
+    """Wraps the engine client for one reply, to estimate the most memory that its outputs can be holding."""
 
     def __init__(self, generator: Generator) -> None:
         self._generator, self._tokens, self._logprobs = generator, 0, 0
@@ -123,14 +120,14 @@ class _MeteredGenerator:
 
 
 class Generated(Response):
-    """Starts its generations only when it is called, so they end with that call."""
+    """Checks a reply's grammar, runs its generations and sends the result. No generation outlives it."""
 
     def __init__(self, reply: Reply, stream: bool, service: Service, pace: Pace) -> None:
         super().__init__()
         self._reply, self._stream, self._service, self._pace = reply, stream, service, pace
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        reply, generator = self._reply, _MeteredGenerator(self._service.generator)
+        reply, generator = self._reply, _MeteredEngine(self._service.generator)
         note_backlog(scope, generator.held_bytes)
         await self._service.trial.check(reply.grammar)
         async with reply.generating(generator):

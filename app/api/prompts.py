@@ -1,4 +1,4 @@
-"""Turns text into tokens, and single tokens back into text."""
+"""Tokenises prompts within the limits on their length, and gives the text and bytes of single tokens."""
 
 import functools
 import re
@@ -12,10 +12,10 @@ from engine.errors import TOO_LONG, RequestError
 from engine.model.spec import ModelSpec
 
 MAX_TOKENS = 1 << 20  # of one text, unless the context is nearly that long
-MAX_SPELLED = 1 << 24  # the characters that a request's token ids may stand for
+MAX_SPELLED = 1 << 24  # the most characters that a request's token ids may decode to
 _COUNTED_AT_ONCE = 1 << 16  # characters
 
-# Byte-level vocabularies write the bytes that do not print as the characters from U+0100 on.
+# Byte-level BPE vocabularies write unprintable bytes as the characters from U+0100 on.
 _PRINTED = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTE_OF = {chr(b): b for b in _PRINTED} | {
     chr(256 + i): b for i, b in enumerate(sorted({*range(256)} - {*_PRINTED}))
@@ -23,7 +23,7 @@ _BYTE_OF = {chr(b): b for b in _PRINTED} | {
 
 
 class Prompts:
-    """Its methods release the interpreter while they tokenise, so they are best run in a thread."""
+    """Bundles the tokenizer with the model's chat format and spec. Its encoding releases the GIL."""
 
     def __init__(self, tokenizer: Tokenizer, chat_format: ChatFormat, spec: ModelSpec) -> None:
         self.tokenizer, self.format, self.spec = tokenizer, chat_format, spec
@@ -37,7 +37,7 @@ class Prompts:
     def from_text(self, prompt: str | list[int], add_special_tokens: bool = True) -> tuple[int, ...]:
         limit = self.spec.max_model_len
         if len(prompt) > limit * self._longest_token or (
-            isinstance(prompt, str) and self._reach(prompt, max(MAX_TOKENS, 2 * limit)) < len(prompt)
+            isinstance(prompt, str) and self._chars_for(prompt, max(MAX_TOKENS, 2 * limit)) < len(prompt)
         ):
             raise RequestError(
                 f"The prompt is far beyond the maximum context length of {limit} tokens (max_model_len).",
@@ -52,13 +52,13 @@ class Prompts:
         return tuple(prompt)
 
     def beginning(self, text: str) -> tuple[int, ...]:
-        """As many of a text's tokens as the context holds."""
+        """Tokenises as much of the text as the context length holds."""
         limit = self.spec.max_model_len
-        tokens = self._encoded(text[: self._reach(text, limit) + _COUNTED_AT_ONCE]).ids
+        tokens = self._encoded(text[: self._chars_for(text, limit) + _COUNTED_AT_ONCE]).ids
         return tuple(token for token in tokens[:limit] if token < self.spec.vocab_size)
 
     def fragment(self, text: str) -> tuple[int, ...]:
-        """The tokens of a part of an answer."""
+        """Tokenises a part of an output, such as a marker or a bad word, adding no special tokens."""
         return tuple(token for token in self._encoded(text).ids if token < self.spec.vocab_size)
 
     def check_spelling(self, ids: Iterable[int], param: str) -> None:
@@ -75,15 +75,15 @@ class Prompts:
             )
 
     def token_text(self, token: int) -> str:
-        """A token's text in mid-sentence. Part of a character is written as OpenAI writes it."""
+        """A token's text as it reads in mid-sentence. A partial character is written as OpenAI writes it."""
         raw = self.token_bytes(token)
         try:
             return raw.decode()
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
 
-    def _reach(self, text: str, tokens: int) -> int:
-        """About how many characters make that many tokens. Tokenising takes over 100 bytes a token."""
+    def _chars_for(self, text: str, tokens: int) -> int:
+        """About how many characters make `tokens` tokens. It encodes in chunks, to bound its memory."""
         if len(text) <= tokens and len(text.encode(errors="replace")) <= tokens:
             return len(text)
         for start in range(0, len(text), _COUNTED_AT_ONCE):
@@ -93,15 +93,13 @@ class Prompts:
         return len(text)
 
     def _encoded(self, text: str, add_special_tokens: bool = False) -> Encoding:
-        whole = text.encode(errors="replace").decode()  # a tool call may spell half a character
+        whole = text.encode(errors="replace").decode()  # A tool call may hold a lone surrogate.
         return self.tokenizer.encode_batch_fast([whole], add_special_tokens=add_special_tokens)[0]
 
     def _token_bytes(self, token: int) -> bytes:
-        """Exact even for a token that holds part of a character."""
-        text, name = (
-            self.tokenizer.decode([token], skip_special_tokens=False),
-            self.tokenizer.id_to_token(token) or "",
-        )
+        """A token's bytes, which are exact even if the token holds only part of a character."""
+        text = self.tokenizer.decode([token], skip_special_tokens=False)
+        name = self.tokenizer.id_to_token(token) or ""
         if byte := re.fullmatch("<0x([0-9A-F]{2})>", name):
             return bytes.fromhex(byte[1])
         if "\ufffd" in text and all(character in _BYTE_OF for character in name):

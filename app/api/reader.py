@@ -1,4 +1,4 @@
-"""Parts an answer into thinking, text and calls as it arrives. What is not a call stays text."""
+"""The streaming parser that splits a model's output into reasoning, text and tool calls."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -18,66 +18,69 @@ from app.api.transcript import Transcript
 
 @dataclass(frozen=True, slots=True)
 class Expected:
-    """What an answer may hold."""
+    """What one request's output may contain, and the state in which the prompt leaves the model."""
 
     thinking: Thinking | None = None
     phase: Phase = "answering"
-    continues: bool = False  # whether the prompt ends within the answer's own text
-    format: ToolFormat | None = None  # None where the answer is not searched for calls
-    parameters: Mapping[str, Schema] = field(default_factory=dict)  # of each function that may be called
+    continues: bool = False  # True if the prompt ends inside the assistant's own text.
+    format: ToolFormat | None = None  # None if tool calls are not parsed
+    parameters: Mapping[str, Schema] = field(default_factory=dict)  # the schema of each callable function
     most_calls: int | None = None
     calls_in_thinking: bool = True
-    hidden: tuple[str, ...] = ()  # special tokens that the engine spells only because markers are among them
+    hidden: tuple[str, ...] = ()  # special tokens to strip, which are detokenised only to keep the markers
 
 
 class Reader:
-    """Reads one answer. A call either has whole, valid JSON arguments, or ends with `Unfinished`."""
+    """Turns one generation's text into deltas as it arrives. Markup that is no valid call stays text.
+
+    A tool call either gets complete, valid JSON arguments, or ends with `CallUnfinished`.
+    """
 
     def __init__(self, expected: Expected) -> None:
         self._expected, self._cursor, self._cut_off = expected, Cursor(), False
-        self._transcript = Transcript(
+        self._collector = Transcript(
             expected.parameters, expected.most_calls, expected.phase == "thinking", expected.continues
         )
-        self._calls = expected.format and CallReader(expected.format, self._cursor, self._transcript)
-        self._reading = self._read()
+        self._calls = expected.format and CallReader(expected.format, self._cursor, self._collector)
+        self._parsing = self._parse()
 
     def add(self, text: str, last: bool, cut_off: bool = False) -> list[Piece]:
-        """`cut_off` says that a limit on tokens ended the answer, and not the model."""
+        """Parses the next chunk. `cut_off` means that a token limit ended the output, and not the model."""
         self._cut_off = cut_off
         self._cursor.add(text, last)
-        next(self._reading, None)
-        return self._transcript.take()
+        next(self._parsing, None)
+        return self._collector.take()
 
-    def _read(self) -> Reading[None]:
-        expected, cursor, transcript = self._expected, self._cursor, self._transcript
+    def _parse(self) -> Reading[None]:
+        expected, cursor, collector = self._expected, self._cursor, self._collector
         thinking, format = expected.thinking, expected.format
         if format.in_headers if format else thinking is HARMONY:
             messages = HarmonyMessages(
-                cursor, transcript, thinking is not None, expected.calls_in_thinking, expected.hidden
+                cursor, collector, thinking is not None, expected.calls_in_thinking, expected.hidden
             )
-            yield from messages.read(within_message=expected.continues or transcript.thinks)
+            yield from messages.read(within_message=expected.continues or collector.thinks)
         else:
             undecided = expected.phase == "undecided"
             if thinking and undecided and (yield from cursor.take(rf"\s*{escape(thinking.opening)}")):
-                transcript.switch(True)
-            while (yield from self._read_thinking() if transcript.thinks else self._read_answer()):
-                transcript.switch(not transcript.thinks)
-        transcript.end()
+                collector.switch(True)
+            while (yield from self._parse_thinking() if collector.thinks else self._parse_answer()):
+                collector.switch(not collector.thinks)
+        collector.end()
 
-    def _read_thinking(self) -> Reading[bool]:
-        """Whether the thinking was closed."""
-        expected, cursor, transcript = self._expected, self._cursor, self._transcript
+    def _parse_thinking(self) -> Reading[bool]:
+        """Parses reasoning, and returns True if it was closed and an answer may follow."""
+        expected, cursor, collector = self._expected, self._cursor, self._collector
         thinking, format = expected.thinking, expected.format
         assert thinking
-        calls = ThinkingCalls(format, transcript) if format and expected.calls_in_thinking else None
-        markers, think = self._markers(thinking.closing), calls.add if calls else transcript.say
+        calls = ThinkingCalls(format, collector) if format and expected.calls_in_thinking else None
+        markers, think = self._markers(thinking.closing), calls.add if calls else collector.say
         while (marker := (yield from cursor.until(markers, think))) and marker != thinking.closing:
             pass
         if calls:
             calls.add("", last=True)
-            if marker:  # A model that goes on to an answer has made up its mind there.
+            if marker:  # Calls in closed reasoning count only if nothing at all follows them.
                 meant = calls.are_last and (yield from self._is_over())
-            else:  # The model forgot to close its thinking, unless it was still at it.
+            else:  # Calls in unclosed reasoning count, unless a token limit cut it off after other text.
                 meant = calls.are_last or not self._cut_off
             if meant:
                 calls.make()
@@ -86,30 +89,30 @@ class Reader:
         return marker is not None
 
     def _is_over(self) -> Reading[bool]:
-        """Whether the model ends its answer with nothing but white space after the cursor."""
+        """Whether the model ended its output with nothing but white space after the cursor."""
         cursor, start = self._cursor, self._cursor.at
         yield from cursor.skip_space()
         is_over, cursor.at = cursor.at == len(cursor.text), start
         return is_over and not self._cut_off
 
-    def _read_answer(self) -> Reading[bool]:
-        """Whether thinking has begun."""
+    def _parse_answer(self) -> Reading[bool]:
+        """Parses text and tool calls, and returns True if the model opens its reasoning again."""
         thinking, format, calls = self._expected.thinking, self._expected.format, self._calls
         openings = format.openings if format else ()
         if calls and not openings:
             yield from calls.read()
         markers = self._markers(*openings)
-        while marker := (yield from self._cursor.until(markers, self._transcript.say)):
+        while marker := (yield from self._cursor.until(markers, self._collector.say)):
             if thinking and thinking.anywhere and marker in (thinking.opening, thinking.closing):
                 if marker == thinking.opening:
                     return True
-                self._transcript.switch(False)
+                self._collector.switch(False)
             elif calls and marker in openings and not (yield from calls.read()):
-                self._transcript.say(marker)
+                self._collector.say(marker)
         return False
 
     def _markers(self, *sought: str) -> Markers:
-        """These markers, and those that are left out of the text wherever they are."""
+        """The `sought` markers, plus the markers that are stripped from the text wherever they appear."""
         thinking, format = self._expected.thinking, self._expected.format
         layout = (
             [thinking.opening, thinking.closing, *thinking.layout] if thinking and thinking.anywhere else []

@@ -1,4 +1,4 @@
-"""What an API's renderer does, and what all of them share."""
+"""The interface of each API's response renderer, and the formatting of server-sent events."""
 
 import time
 import uuid
@@ -14,9 +14,10 @@ Json = dict[str, Any]
 
 
 class Renderer(Protocol):
-    """Shows one response, whole or as a stream's events. Outputs come by the index of their generation.
+    """Formats one response: `whole` if it is not streamed, else `opening`, `events` and `closing` in turn.
 
-    Events are made only as they are read, and each call's are read before the next call's.
+    Outputs are keyed by their generation's index. The iterators are lazy, and the caller exhausts each one
+    before it reads the next.
     """
 
     def whole(self, outputs: Mapping[int, Backlog]) -> Json: ...
@@ -26,7 +27,7 @@ class Renderer(Protocol):
     def events(self, outputs: Mapping[int, Backlog]) -> Iterator[str]: ...
 
     def keep_alive(self) -> Iterator[str]:
-        """What a stream sends when it has been silent, so that no client or proxy gives it up."""
+        """What an idle stream sends, so that no client or proxy times it out."""
 
     def closing(self, error: RequestError | None) -> Iterator[str]: ...
 
@@ -49,7 +50,7 @@ def new_id(prefix: str) -> str:
 
 
 def event(data: Json, heading: str = "") -> Iterator[str]:
-    """In ASCII, since some clients end a line at Unicode's separators too."""
+    """One server-sent event. It is ASCII, since some clients also end a line at Unicode's line separators."""
     return json_pieces(data, f"{heading}data: ", "\n\n", ascii_only=True)
 
 

@@ -1,4 +1,4 @@
-"""One response under way: its generations, and their outputs as one body or as a stream."""
+"""Runs one request's generations on the engine, and delivers their outputs as one body or as a stream."""
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
@@ -16,36 +16,38 @@ from engine.rounds.request import Generation, Output
 
 MAX_HELD_LOGPROBS = 1 << 23
 KEEP_ALIVE_SECONDS = 5.0
-_STARTED_AT_ONCE = 1 << 15  # tokens, or characters of a grammar or of stop strings
+_STARTED_AT_ONCE = 1 << 15  # tokens and characters submitted before the event loop gets a turn
 
 
 class Generator(Protocol):
+    """What the API needs of the engine. `RouterClient` implements it."""
+
     @property
     def max_model_len(self) -> int | None:
-        """The context that its targets serve, or None while that is not known."""
+        """The context length that the targets serve, or None while that is not known."""
 
     async def ready(self) -> bool: ...
 
     def start(self, generation: Generation, sink: Callable[[Output | RequestError], None]) -> None:
-        """The sink's first output is empty, and says that the request is admitted."""
+        """Submits a generation. The sink's first output is empty, and means that the router admitted it."""
 
     def cancel(self, request_id: str) -> None:
         """Does nothing if the request has ended."""
 
 
 class Reply:
-    """Rounds never wait for its reader: outputs that are waiting are joined into one."""
+    """One response in progress. The engine never waits for a slow client: unsent outputs are merged."""
 
     def __init__(self, generations: Sequence[Generation], renderer: Renderer) -> None:
         self._generations, self._renderer = generations, renderer
         self._unadmitted = set(range(len(generations)))
-        self._unended = len(generations)
-        self._unread: dict[int, Backlog] = {}
+        self._running = len(generations)
+        self._unsent: dict[int, Backlog] = {}
         self._held_logprobs = 0
         self._error: RequestError | None = None
-        self._news = asyncio.Event()
+        self._wakeup = asyncio.Event()
         self._cancel: Callable[[str], None] = lambda _: None
-        self._eager = False  # whether any output is news, or only the last
+        self._eager = False  # If True, every output wakes the waiting task, and not only the last.
 
     @property
     def grammar(self) -> str | None:
@@ -53,9 +55,9 @@ class Reply:
 
     @asynccontextmanager
     async def generating(self, generator: Generator) -> AsyncIterator[None]:
-        """Raises RequestError, while an HTTP status can still say so, if any part is refused.
+        """Submits the generations and waits for their admission. All are cancelled when the block ends.
 
-        However the block ends, no generation outlives it.
+        A refusal raises RequestError here, while an HTTP status can still report it.
         """
         self._cancel = generator.cancel
         try:
@@ -68,8 +70,8 @@ class Reply:
             self._stop()
 
     async def whole(self, pace: Pace) -> str | AsyncGenerator[str, None]:
-        """In slices, if it takes long to write."""
-        await self._wait_until(lambda: not self._unended)
+        """The body of a response that is not streamed. One that is slow to serialise comes in slices."""
+        await self._wait_until(lambda: not self._running)
         if self._error:
             raise self._error
         pieces = json_pieces(self._renderer.whole(self._take()))
@@ -86,15 +88,15 @@ class Reply:
                 self._eager = True
                 with suppress(TimeoutError):
                     async with asyncio.timeout_at(due):
-                        await self._wait_until(lambda: bool(self._unread))
+                        await self._wait_until(lambda: bool(self._unsent))
                 self._eager, events = False, self._renderer.events(self._take())
-                if self._error or not self._unended:
+                if self._error or not self._running:
                     break
                 sent = False
                 async for chunk in _sliced(events, pace):
                     sent = True
                     yield chunk
-                # Tokens can come and give no chunk, so the silence is timed from the last chunk.
+                # Tokens can arrive without making a chunk, so idle time is measured from the last chunk.
                 if not sent and clock() >= due:
                     sent = True
                     yield "".join(self._renderer.keep_alive())
@@ -117,7 +119,7 @@ class Reply:
             size += sum(map(len, (*texts, each.allowed_token_ids, *each.bad_words)))
 
     def _overflow(self) -> None:
-        """A reader that has stalled would not come back to end the generations."""
+        """Fails the reply and cancels its generations, which a stalled client would leave running."""
         self._error = RequestError(
             f"More than {MAX_HELD_LOGPROBS} log-probabilities are waiting to be sent. "
             "Ask for fewer, or read them from a stream as they come.",
@@ -131,38 +133,38 @@ class Reply:
             self._cancel(generation.id)
 
     def _receive(self, index: int, item: Output | RequestError) -> None:
-        if self._error:  # a later output would follow a gap
+        if self._error:  # The client must not get outputs that follow a gap.
             return
         if isinstance(item, RequestError):
             self._error = item
         elif not (item.tokens or item.ending):
             self._unadmitted.discard(index)
         else:
-            if index not in self._unread:
-                self._unread[index] = Backlog()
-            self._held_logprobs += self._unread[index].add(item)
-            self._unended -= item.ending is not None
+            if index not in self._unsent:
+                self._unsent[index] = Backlog()
+            self._held_logprobs += self._unsent[index].add(item)
+            self._running -= item.ending is not None
             if self._held_logprobs > MAX_HELD_LOGPROBS:
                 self._overflow()
-            elif self._unended and not self._eager:
+            elif self._running and not self._eager:
                 return
-        self._news.set()
+        self._wakeup.set()
 
     async def _wait_until(self, condition: Callable[[], bool]) -> None:
         while not (self._error or condition()):
-            self._news.clear()
-            await self._news.wait()
+            self._wakeup.clear()
+            await self._wakeup.wait()
 
     async def _rest(self, seconds: float) -> None:
-        """The end of the response, or an error, does not wait."""
-        if self._unended and not self._error:
-            self._news.clear()
-            timer = asyncio.get_running_loop().call_later(seconds, self._news.set)
-            await self._news.wait()
+        """Sleeps between two chunks, but wakes at once for an error or the end of the response."""
+        if self._running and not self._error:
+            self._wakeup.clear()
+            timer = asyncio.get_running_loop().call_later(seconds, self._wakeup.set)
+            await self._wakeup.wait()
             timer.cancel()
 
     def _take(self) -> dict[int, Backlog]:
-        outputs, self._unread, self._held_logprobs = self._unread, {}, 0
+        outputs, self._unsent, self._held_logprobs = self._unsent, {}, 0
         return outputs
 
 

@@ -1,4 +1,4 @@
-"""The bodies of requests. A field that is not read is named in a warning, or in a refusal."""
+"""The request models of /v1/completions and /v1/chat/completions, and the limits on their fields."""
 
 from collections.abc import Callable, Iterator
 from itertools import islice
@@ -20,7 +20,7 @@ MAX_LOGPROBS = 20
 MAX_TOKEN_IDS = 1024  # in stop_token_ids and in logit_bias
 MAX_TOOLS = 512
 MAX_MESSAGES = 1 << 15
-MAX_PROMPT_TOKENS = 1 << 21  # over all of a request's choices, each of which takes its own copy to a router
+MAX_PROMPT_TOKENS = 1 << 21  # over all of a request's choices, since each sends its own copy to a router
 MAX_ALLOWED_TOKEN_IDS = 1 << 16
 MAX_BAD_WORDS = 1024
 MAX_BAD_WORD_LENGTH = 256
@@ -57,6 +57,8 @@ class Prediction(Body):
 
 
 class GenerationBody(Body):
+    """The fields that all generating routes share. An unknown field gets a warning, and is ignored."""
+
     no_effect = NO_EFFECT.union(UNSUPPORTED, ALIASES)
 
     model: str | None = None
@@ -66,10 +68,10 @@ class GenerationBody(Body):
     max_tokens: int | None = Field(None, ge=1)
     min_tokens: int = Field(0, ge=0)
     temperature: float | None = Field(None, ge=0, le=100)
-    top_p: float | None = Field(None, ge=0, le=1)  # 0 is greedy
+    top_p: float | None = Field(None, ge=0, le=1)  # 0 means greedy.
     top_k: int | None = Field(None, ge=-1)
     min_p: float | None = Field(None, ge=0, le=1)
-    seed: int | None = Field(None, ge=-(2**63), lt=2**64)  # -1 asks for a random one
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)  # -1 asks for a random seed.
     presence_penalty: float = Field(0, ge=-2, le=2)
     frequency_penalty: float = Field(0, ge=-2, le=2)
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
@@ -78,7 +80,7 @@ class GenerationBody(Body):
     bad_words: Many[Annotated[str, Field(max_length=MAX_BAD_WORD_LENGTH)]] = Field(
         [], max_length=MAX_BAD_WORDS
     )
-    thinking_token_budget: int = Field(-1, ge=-1, lt=2**31)  # -1 sets no limit
+    thinking_token_budget: int = Field(-1, ge=-1, lt=2**31)  # -1 sets no limit.
     prompt_logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
     stop: Stop | Annotated[Many[Stop], Field(max_length=MAX_STOPS)] = []
     stop_token_ids: Many[int] = Field([], max_length=MAX_TOKEN_IDS)
@@ -102,7 +104,7 @@ class GenerationBody(Body):
     # llama-server's names
     json_schema: Schema | None = None
     grammar: str | None = None
-    n_predict: int | None = Field(None, ge=-2)  # below 0, the rest of the context
+    n_predict: int | None = Field(None, ge=-2)  # A negative value means the rest of the context.
     repeat_penalty: float | None = Field(None, ge=0.01, le=100)
     repeat_last_n: int = -1
 
@@ -110,7 +112,7 @@ class GenerationBody(Body):
 
     @model_validator(mode="before")
     @classmethod
-    def _sift(cls, values: Any) -> Any:
+    def _normalise(cls, values: Any) -> Any:
         if not isinstance(values, dict):
             return values
         for name, harmless in UNSUPPORTED.items():
@@ -121,10 +123,10 @@ class GenerationBody(Body):
         for schema in (values.get("guided_json"), values.get("json_schema"), inner):
             if isinstance(schema, str):
                 Allowance("A schema").spend(schema.encode(errors="replace"))
-        format = values.get("response_format")  # in which llama-server takes a schema directly
+        format = values.get("response_format")  # llama-server takes a schema directly in this object.
         if isinstance(format, dict) and format.get("schema") and format.get("type") != "text":
             values = values | {"response_format": {"json_schema": format, **format, "type": "json_schema"}}
-        given = {name: value for name, value in values.items() if value is not None}  # null is the default
+        given = {name: value for name, value in values.items() if value is not None}  # null means default.
         return {ours: given[theirs] for theirs, ours in ALIASES.items() if theirs in given} | given
 
     @model_validator(mode="wrap")
@@ -136,7 +138,7 @@ class GenerationBody(Body):
         return body
 
     def warnings(self) -> Iterator[str]:
-        """What the request asks for, and does not get."""
+        """Yields a warning for each thing that the request asks for and does not get."""
         for name in self._unknown_fields:
             yield f"The field {name[:_LONGEST_FIELD_NAME]!r} is not known, and was ignored."
 
@@ -165,7 +167,7 @@ class GenerationBody(Body):
 
     def _structures(self) -> list[Structure]:
         format = self.response_format
-        wishes: list[tuple[str, Any]] = [
+        asked: list[tuple[str, Any]] = [
             ("json", self.guided_json),
             ("regex", self.guided_regex),
             ("choice", self.guided_choice),
@@ -176,8 +178,8 @@ class GenerationBody(Body):
             ("grammar", self.ebnf or None),
         ]
         if format.type == "json_object":
-            wishes.append(("json_object", True))
-        given = [Structure.model_validate({key: value}) for key, value in wishes if value is not None]
+            asked.append(("json_object", True))
+        given = [Structure.model_validate({key: value}) for key, value in asked if value is not None]
         if format.type == "json_schema" and (named := format.json_schema):
             given.append(Structure(json=named.json_schema, strict=bool(named.strict)))
         return [*given, self.structured_outputs] if self.structured_outputs else given
@@ -192,12 +194,12 @@ class GenerationBody(Body):
 
     @property
     def alternatives(self) -> int | None:
-        """How many log-probabilities to report beside each token's own; None for no report."""
+        """How many top log-probabilities to report beside each token's own, or None to report nothing."""
         raise NotImplementedError
 
     @property
     def prompt_alternatives(self) -> int | None:
-        """The same for the prompt's tokens."""
+        """Like `num_logprobs`, for the prompt's tokens."""
         return self.prompt_logprobs
 
 
@@ -251,11 +253,11 @@ class ChatBody(GenerationBody):
 
     @property
     def from_agent(self) -> bool:
-        """True if the chat offers tools or has used some. A program then writes much of it by itself."""
+        """True if the chat offers tools or has called some. An agent then writes much of it, not a person."""
         return bool(self.offered_tools) or any(message.tool_calls for message in self.messages)
 
     @model_validator(mode="after")
-    def _check_question(self) -> Self:
+    def _check_attachments(self) -> Self:
         if self.messages and not self.from_agent:
             refuse_attachments(self.messages[-1].content, f"messages.{len(self.messages) - 1}.content")
         return self

@@ -1,4 +1,4 @@
-"""The HTTP routes."""
+"""Builds the FastAPI application with all of the HTTP routes."""
 
 import asyncio
 import functools
@@ -32,18 +32,18 @@ from engine.errors import RequestError
 _METRICS_SECONDS = 20.0
 
 
-class Statistics(Protocol):
+class MetricsSource(Protocol):
     async def call(self, method: str) -> Any: ...
 
 
 def _version() -> str:
     try:
         return version("outrider")
-    except PackageNotFoundError:  # Ray can run a copy of the source that was never installed
+    except PackageNotFoundError:  # Ray can run a copy of the source that was never installed.
         return "unknown"
 
 
-def create_api(service: Service, statistics: Statistics, api_key: str | Sequence[str] | None) -> FastAPI:
+def create_api(service: Service, statistics: MetricsSource, api_key: str | Sequence[str] | None) -> FastAPI:
     api = FastAPI(title="Outrider", docs_url=None, redoc_url=None)
     api.router.route_class = BodyRoute
     api.state.lanes, api.state.tidier = Lanes(), Tidier()

@@ -1,4 +1,4 @@
-"""Turns a request's fields into the rules by which its tokens are picked."""
+"""Turns a request's fields into the engine's sampling parameters, and checks that they are consistent."""
 
 from typing import Any
 
@@ -12,11 +12,11 @@ _SUPPRESSING_BIAS = -1e9  # No temperature, penalty or noise makes up for it.
 
 
 def sampling_of(body: GenerationBody, prompts: Prompts, grammar: str | None) -> Sampling:
-    """It has no seed yet."""
+    """Merges the request's parameters over the model's defaults. The caller sets the seed."""
     spec, given = prompts.spec, body.model_dump(include=set(_DEFAULTS), exclude_none=True)
     chosen: dict[str, Any] = _DEFAULTS | dict(prompts.format.sampling_defaults) | given
     chosen["top_k"] = min(chosen["top_k"], spec.vocab_size)
-    if not chosen["top_p"]:  # Only the likeliest token is left.
+    if not chosen["top_p"]:  # A top_p of 0 leaves only the most likely token.
         chosen |= {"temperature": 0.0, "top_p": 1.0}
     bias = body.logit_bias | dict.fromkeys(spec.suppress_token_ids, _SUPPRESSING_BIAS)
     if body.logit_bias and len(bias) > MAX_TOKEN_IDS:
@@ -40,7 +40,7 @@ def sampling_of(body: GenerationBody, prompts: Prompts, grammar: str | None) -> 
 
 
 def bad_word_tokens(body: GenerationBody, prompts: Prompts) -> tuple[tuple[int, ...], ...]:
-    """Each word as it is spelled at the start of a text, and after a space."""
+    """Tokenises each bad word twice: as at the start of a text, and after a space."""
     if not all(map(str.strip, body.bad_words)):
         raise RequestError("bad_words has a word that is blank.", param="bad_words")
     spellings = (space + word.lstrip() for word in body.bad_words for space in ("", " "))

@@ -1,4 +1,4 @@
-"""Turns a request's body into generations, and the reply that will show them."""
+"""Turns the validated body of any API into engine requests, and a `Reply` that will run and render them."""
 
 import random
 import uuid
@@ -8,9 +8,8 @@ from dataclasses import replace
 from app.api import chat, constraints, schemas, tokenizing
 from app.api.chat import Chat
 from app.api.completions import CompletionRenderer
-from app.api.echo import Echo, echo
 from app.api.errors import PROMPT_TOO_LONG
-from app.api.formats import ChatChoice, CompletionChoice
+from app.api.formats import ChatChoice, CompletionChoice, Echo, echo
 from app.api.messages.renderer import MessageRenderer
 from app.api.messages.request import CountBody, MessagesBody
 from app.api.prompts import Prompts
@@ -32,7 +31,10 @@ MAX_SCORED = 1 << 20  # log-probabilities of one prompt, which reach the router 
 
 
 class Service:
-    """Its methods can take seconds, so they are called in a lane, never on the event loop."""
+    """The logic behind the routes: it checks a request, builds its prompt, and makes its generations.
+
+    Its methods can take seconds, so they run in `PreprocessPools`, never on the event loop.
+    """
 
     def __init__(
         self,
@@ -50,7 +52,7 @@ class Service:
 
     @property
     def max_model_len(self) -> int:
-        """The context that is served, which is less than was planned if a target's cache holds less."""
+        """The served context length, which is less than was planned if a target's KV cache is smaller."""
         return self.generator.max_model_len or self.prompts.spec.max_model_len
 
     def complete(self, body: CompletionBody) -> Reply:
@@ -60,10 +62,9 @@ class Service:
         prompts: list[tuple[int, ...]] = []
         for prompt in body.prompts:
             prompts.append(self.prompts.from_text(prompt, body.add_special_tokens))
-            self._check_copies(prompts, body.n)
-        generations = self._generations(
-            reply_id, body, prompts, constraints.grammar(rules) if rules else None
-        )
+            self._check_total_tokens(prompts, body.n)
+        grammar = constraints.grammar(rules) if rules else None
+        generations = self._generations(reply_id, body, prompts, grammar)
         echoes = self._echoes(body, prompts) if body.echo else []
         if body.thinking_token_budget >= 0:
             generations = [self._with_thinking_budget(each, body) for each in generations]
@@ -80,8 +81,9 @@ class Service:
             room = self.max_model_len - len(prepared.prompt)
             warning = f"The token limit was lowered to {room}, which is what the context has left."
             head, generations = replace(head, warnings=[*head.warnings, warning]), fitted
-        spent: Json = {"messages": [], "offered_tools": [], "chat_template_kwargs": {}}
-        body = body.model_copy(update=spent)
+        # The reply keeps the body while it streams, so the body's large fields are dropped.
+        emptied: Json = {"messages": [], "offered_tools": [], "chat_template_kwargs": {}}
+        body = body.model_copy(update=emptied)
         choices = [
             ChatChoice(index, each, body, self.prompts, prepared) for index, each in enumerate(generations)
         ]
@@ -95,7 +97,7 @@ class Service:
     def message(self, body: MessagesBody) -> Reply:
         head, prepared, generation = self._translated(new_id("msg"), body)
         length, most = len(prepared.prompt), self.max_model_len - 1
-        if length > most:  # agents read the two numbers
+        if length > most:  # Agents parse the two numbers in this message.
             raise RequestError(f"{PROMPT_TOO_LONG}: {length} tokens > {most} maximum.", code=TOO_LONG)
         return Reply([generation], MessageRenderer(head, prepared, generation))
 
@@ -131,7 +133,7 @@ class Service:
         return head, prepared, self._within_context(generation)
 
     def _within_context(self, generation: Generation) -> Generation:
-        """Agents ask for as many tokens as their makers' models can write, whatever the context is."""
+        """Drops a `max_tokens` that overruns the context. Agents ask for their own vendor's maximum."""
         fits = len(generation.prompt) + (generation.max_tokens or 0) <= self.max_model_len
         return generation if fits else replace(generation, max_tokens=None)
 
@@ -148,7 +150,7 @@ class Service:
             raise RequestError("min_tokens must not exceed max_tokens.", param="min_tokens")
         limit = self.max_model_len
         for param, count in (("max_tokens", body.token_limit or 0), ("min_tokens", body.min_tokens)):
-            if count >= 2**63:  # the router checks the rest, against the context that the target really has
+            if count >= 2**63:  # The router checks smaller counts, against the target's real context.
                 raise RequestError(
                     f"{param} exceeds this model's maximum context length of {limit}.", param=param
                 )
@@ -163,11 +165,11 @@ class Service:
         check_constraints(body, sampling, bad_words)
         prediction = self.prompts.beginning(body.prediction.text) if body.prediction else ()
         allowed = tuple(body.allowed_token_ids or ())
-        self._check_copies(prompts, body.n, sum(map(len, (prediction, allowed, *bad_words))))
-        self._check_scores(prompts, body)
-        wish = body.speculation
-        speculation = Speculation(wish.num_speculative_tokens, wish.method, wish.tag, wish.learn is not False)
-        # Every request has a seed, so that it goes on in the same way wherever it is resumed.
+        self._check_total_tokens(prompts, body.n, sum(map(len, (prediction, allowed, *bad_words))))
+        self._check_prompt_logprobs(prompts, body)
+        spec = body.speculation
+        speculation = Speculation(spec.num_speculative_tokens, spec.method, spec.tag, spec.learn is not False)
+        # Every request has a seed, so that it continues with the same tokens wherever it is resumed.
         given = None if body.seed == _RANDOM_SEED else body.seed
         seed = self._seeds.getrandbits(63) if given is None else given
         return [
@@ -175,7 +177,7 @@ class Service:
                 id=f"{reply_id}-{index * body.n + sample}",
                 prompt=prompt,
                 sampling=_seeded(sampling, seed + sample + (index * body.n if given is None else 0)),
-                max_tokens=1 if body.token_limit == 0 else body.token_limit,  # the reply leaves it out
+                max_tokens=1 if body.token_limit == 0 else body.token_limit,  # The renderer drops that token.
                 stop=tuple(filter(None, [body.stop] if isinstance(body.stop, str) else body.stop)),
                 include_stop=body.include_stop_str_in_output,
                 skip_special_tokens=body.skip_special_tokens,
@@ -190,24 +192,21 @@ class Service:
             for sample in range(body.n)
         ]
 
-    def _check_copies(self, prompts: Sequence[tuple[int, ...]], n: int, further: int = 0) -> None:
-        """Each choice takes its prompt to a router, and `further` tokens such as a prediction's."""
-        limit = self.max_model_len
-        total, most = (
-            n * sum(len(prompt) + further for prompt in prompts),
-            max(MAX_PROMPT_TOKENS, 2 * limit),
-        )
+    def _check_total_tokens(self, prompts: Sequence[tuple[int, ...]], n: int, further: int = 0) -> None:
+        """Bounds the tokens sent to routers. Each choice carries its prompt and `further` other tokens."""
+        total = n * sum(len(prompt) + further for prompt in prompts)
+        most = max(MAX_PROMPT_TOKENS, 2 * self.max_model_len)
         if total <= most:
             return
-        self._check_fit(prompts)
+        self._check_lengths(prompts)
         raise RequestError(
             f"The prompts and predictions of all choices may have {most} tokens together, not {total}. "
             "Lower n, or send fewer prompts at once.",
             param="n" if n > 1 else "prompt",
         )
 
-    def _check_fit(self, prompts: Sequence[tuple[int, ...]]) -> None:
-        """For when the router, which has the last word on lengths, would be asked too late."""
+    def _check_lengths(self, prompts: Sequence[tuple[int, ...]]) -> None:
+        """Checks the prompts' lengths early, before costly work. Otherwise that is left to the router."""
         longest, limit = max(map(len, prompts)), self.max_model_len
         if longest > limit:
             raise RequestError(
@@ -216,10 +215,10 @@ class Service:
                 code=TOO_LONG,
             )
 
-    def _check_scores(self, prompts: Sequence[tuple[int, ...]], body: GenerationBody) -> None:
+    def _check_prompt_logprobs(self, prompts: Sequence[tuple[int, ...]], body: GenerationBody) -> None:
         if (count := body.prompt_alternatives) is None:
             return
-        self._check_fit(prompts)
+        self._check_lengths(prompts)
         scored = [len(prompt) * (count + 1) for prompt in prompts]
         if max(scored) > MAX_SCORED or body.n * sum(scored) > MAX_HELD_LOGPROBS:
             raise RequestError(
@@ -229,10 +228,10 @@ class Service:
             )
 
     def _echoes(self, body: CompletionBody, prompts: Sequence[tuple[int, ...]]) -> list[Echo]:
-        self._check_fit(prompts)
+        self._check_lengths(prompts)
         self.prompts.check_spelling((token for prompt in prompts for token in prompt), "prompt")
         return [echo(prompt, body, self.prompts.tokenizer) for prompt in body.prompts]
 
 
 def _seeded(sampling: Sampling, seed: int) -> Sampling:
-    return replace(sampling, seed=seed if seed < 2**64 else seed - 2**64)  # the wire has 64 bits for a number
+    return replace(sampling, seed=seed if seed < 2**64 else seed - 2**64)  # The wire's integers have 64 bits.

@@ -1,4 +1,4 @@
-"""JSON that is made a piece at a time, since one call that writes a long reply would stop every stream."""
+"""Serialises JSON lazily in short slices, since one long `json.dumps` would stall every stream."""
 
 import json
 import time
@@ -9,26 +9,26 @@ from itertools import islice
 from typing import Any
 
 _SLICE_SECONDS = 0.005
-_PLACE = uuid.uuid4().hex  # stands for a postponed value until it is written, so no client ever sees it
+_PLACEHOLDER = uuid.uuid4().hex  # the placeholder of a postponed value, which is replaced before it is sent
 
 
 @dataclass(frozen=True, slots=True)
 class Later:
-    """A list whose items are made only as they are written."""
+    """A JSON list whose items are computed only as they are serialised, `at_once` at a time."""
 
     items: Iterable[Any]
     at_once: int = 32
 
 
 class Written:
-    """A value that is written once, when it is made, however often it is sent."""
+    """A value that is serialised once, on construction, however often it is sent."""
 
     def __init__(self, value: Any) -> None:
         self.text = json.dumps(value, separators=(",", ":"))
 
 
 def json_pieces(value: Any, before: str = "", after: str = "", ascii_only: bool = False) -> Iterator[str]:
-    """One piece, unless the value holds a `Later` or a `Written`."""
+    """Yields the value's JSON between `before` and `after`, split at each `LazyList` or `EncodedJson`."""
     return _items([value], before, after, ascii_only)
 
 
@@ -37,10 +37,10 @@ def _items(values: list[Any], before: str, after: str, ascii_only: bool) -> Iter
 
     def postpone(later: Later | Written) -> str:
         postponed.append(later)
-        return _PLACE
+        return _PLACEHOLDER
 
     text = json.dumps(values, default=postpone, ensure_ascii=ascii_only, separators=(",", ":"))
-    *leading, last = f"{before}{text[1:-1]}{after}".split(f'"{_PLACE}"')
+    *leading, last = f"{before}{text[1:-1]}{after}".split(f'"{_PLACEHOLDER}"')
     for lead, later in zip(leading, postponed, strict=True):
         if isinstance(later, Written):
             yield lead + later.text
@@ -55,7 +55,7 @@ def _items(values: list[Any], before: str, after: str, ascii_only: bool) -> Iter
 
 
 def next_slice(pieces: Iterator[str]) -> tuple[str, bool]:
-    """What can be made in a few milliseconds, and whether there may be more."""
+    """Joins the pieces that take a few milliseconds of CPU time to make, and says whether more may follow."""
     made, deadline = [], time.thread_time() + _SLICE_SECONDS
     for piece in pieces:
         made.append(piece)

@@ -1,4 +1,4 @@
-"""The ways in which a request asks for structured output."""
+"""The request models for structured output: vLLM's `structured_outputs` and OpenAI's `response_format`."""
 
 from typing import Any, Literal, Self
 
@@ -10,7 +10,7 @@ Schema = dict[str, Any] | Json[dict[str, Any]]
 
 
 class Structure(Body):
-    """vLLM's `structured_outputs`."""
+    """vLLM's `structured_outputs`. Every other way to ask for structured output is converted to this one."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -19,7 +19,7 @@ class Structure(Body):
     regex: str | None = None
     choice: Many[str] | None = Field(default=None, min_length=1)
     grammar: str | None = None  # GBNF or Lark
-    strict: bool = False  # whether a keyword of the schema that cannot be enforced is refused
+    strict: bool = False  # If True, a schema keyword that cannot be enforced is refused.
 
     @model_validator(mode="after")
     def _check_one(self) -> Self:
@@ -36,7 +36,7 @@ class JsonSchema(Body):
 
 
 class ResponseFormat(Body):
-    no_effect = frozenset({"schema", "strict", "name"})  # llama-server's form, which is moved to json_schema
+    no_effect = frozenset({"schema", "strict", "name"})  # These are llama-server's keys.
 
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None

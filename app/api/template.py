@@ -1,4 +1,4 @@
-"""A chat template, and what it needs of a history. That is found by giving it small ones."""
+"""Wraps a Jinja chat template, and finds what histories it accepts by rendering small test histories."""
 
 import functools
 import json
@@ -10,45 +10,47 @@ from typing import Any, Literal
 from app.api import effort, template_runner
 from engine.errors import RequestError
 
-Turn = dict[str, Any]  # a message, as templates read it
+Turn = dict[str, Any]  # a chat message, as templates read it
 
-_LONGEST_CAUSE = 1000  # it may quote the whole chat
+_LONGEST_CAUSE = 1000  # characters of a template's error, which may quote the whole chat
 
 
 @dataclass(frozen=True, slots=True)
 class Abilities:
-    """What a template renders without refusing it or leaving some of it out."""
+    """What a chat template can render without raising an error or dropping part of the history."""
 
     tools: bool = True
-    bare_tools: bool = True  # with no description or parameters
-    calls: Literal["object", "string"] | None = "object"  # the form of their arguments
-    raw_arguments: bool = False  # whether a string is shown as it is
-    any_id: bool = True  # else nine letters and digits
+    bare_tools: bool = True  # tools with no description or parameters
+    calls: Literal["object", "string"] | None = "object"  # the type of a call's arguments; None for no calls
+    raw_arguments: bool = False  # Arguments that are a string are shown unchanged.
+    any_id: bool = True  # If False, a call's id must be nine letters and digits.
     shows_ids: bool = False
-    no_text: Literal[""] | None = ""  # the content of a message that only calls
+    no_text: Literal[""] | None = ""  # the content of a message that has only tool calls
     several_calls: bool = True
-    text_with_calls: bool = True
-    text_with_past_calls: bool = True  # once an answer has followed them
+    text_with_calls: bool = True  # in the same message
+    text_with_past_calls: bool = True  # even after a later answer
     text_with_reasoned_calls: bool = True
-    text_before_calls: bool = True  # in a message of its own
-    texts_around_calls: bool = True
+    text_before_calls: bool = True  # in a separate message
+    texts_around_calls: bool = True  # separate messages before and after the calls
     results: bool = True
-    stray_results: bool = True  # whose call is not in the history
+    stray_results: bool = True  # tool results whose call is not in the history
     user_after_results: bool = True
     system: bool = True
-    system_to_the_end: bool = True  # even if the last message is not the user's
-    # The roles after which a system message is shown in its place, and not moved to the start or dropped.
+    system_to_the_end: bool = True  # The system message is shown even if the last message is not the user's.
+    # After these roles, a system message is shown in place, and is not moved to the start or dropped.
     system_after: frozenset[str] = frozenset({"system", "user", "assistant", "tool"})
     repeated: frozenset[str] = frozenset({"user", "assistant"})  # roles that may follow themselves
     empty: frozenset[str] = frozenset({"system", "user", "assistant", "tool"})
     assistant_first: bool = True
     assistant_after_system: bool = True
     no_user: bool = True
-    thinking_switches: tuple[str, ...] = ()
-    efforts: tuple[str, ...] = ()  # The values of `reasoning_effort` that it knows, from the lowest.
+    thinking_switches: tuple[str, ...] = ()  # the variables that turn reasoning on and off
+    efforts: tuple[str, ...] = ()  # the known values of `reasoning_effort`, from the lowest
 
 
 class Template:
+    """A chat template with its probed capabilities, `can`. `choose` returns a cached instance."""
+
     def __init__(self, source: str, special_tokens: Mapping[str, Any], with_tools: bool) -> None:
         self.source, self._special_tokens = source, special_tokens
         self.can = _Probe(self, with_tools).abilities()
@@ -66,7 +68,7 @@ class Template:
     def render(self, messages: list[Turn], variables: Mapping[str, Any]) -> str:
         try:
             return template_runner.render(self.source, messages, {**self._special_tokens, **variables})
-        except Exception as error:  # a template can raise anything for a chat that it did not foresee
+        except Exception as error:  # A template can raise anything for a history that it does not expect.
             raise RequestError(
                 f"The chat template refused these messages: {str(error)[:_LONGEST_CAUSE]}", param="messages"
             ) from None
@@ -84,7 +86,7 @@ _TOOL = _BARE_TOOL | {"function": {"name": "probe_tool", "description": "Probe."
 
 
 class _Probe:
-    """A history is spelled with a letter for each message: System, User, Assistant, Calls and Result."""
+    """Renders test histories, spelled with a letter per message: System, User, Assistant, Calls, Result."""
 
     def __init__(self, template: Template, with_tools: bool) -> None:
         self._template, self._tools = template, [_TOOL] if with_tools else None
@@ -92,13 +94,13 @@ class _Probe:
 
     def abilities(self) -> Abilities:
         shows = self._shows
-        if not shows("U"):  # it needs more than a history, so nothing can be learned
+        if not shows("U"):  # The template needs more than a history, so probing can learn nothing.
             return self._can
         tools = "probe_tool" in self._text("U", tools=[_TOOL])
         self._can = next(self._ways_to_call(), None) or Abilities(calls=None)
         if self._can.calls:
             self._can = self._about_calls()
-        # A template that knows nothing of tools may print any role, but its model has not seen this one.
+        # A template with no tool support may print the "tool" role, but its model was not trained on it.
         results = bool(self._can.calls) or (tools and shows("UAR"))
         exchange = "CR" if self._can.calls else "AR" if results else "AU"
         late = {"system": "", "user": "U", "assistant": "UA", "tool": f"U{exchange}"}
@@ -111,16 +113,7 @@ class _Probe:
             user_after_results=shows(f"U{exchange}U"),
             system=shows("SU", "SUAU"),
             system_to_the_end=shows("SUA", f"SU{exchange}"),
-            system_after=frozenset(
-                role
-                for role, past in late.items()
-                if all(
-                    map(
-                        self._keeps_order,
-                        (f"S{past}SU", f"{past}SU", f"S{past}SAU", f"S{past}S" + "U" * (not past)),
-                    )
-                )
-            ),
+            system_after=frozenset(role for role, past in late.items() if self._shows_system_after(past)),
             repeated=frozenset(
                 role for role, twice in (("user", "UU"), ("assistant", "UAAU")) if shows(twice)
             ),
@@ -199,7 +192,7 @@ class _Probe:
         return {"id": self._id(index), "type": "function", "function": function}
 
     def _text(self, history: str | list[Turn], **variables: Any) -> str:
-        """Empty if the template refuses."""
+        """The rendered prompt, or "" if the template raises an error."""
         messages = self._history(history) if isinstance(history, str) else history
         try:
             return self._template.render(
@@ -207,6 +200,10 @@ class _Probe:
             )
         except RequestError:
             return ""
+
+    def _shows_system_after(self, past: str) -> bool:
+        spellings = (f"S{past}SU", f"{past}SU", f"S{past}SAU", f"S{past}S" + "U" * (not past))
+        return all(map(self._keeps_order, spellings))
 
     def _keeps_order(self, spelling: str) -> bool:
         """True if the template shows each system message after all that comes before it in the history."""
@@ -217,6 +214,7 @@ class _Probe:
         return self._shows(spelling) and all(places[at] == max(places[: at + 1]) for at in late)
 
     def _shows(self, *spellings: str, **beside_calls: str) -> bool:
+        """Whether the template renders each history without dropping any message's text."""
         for spelling in spellings:
             history = self._history(spelling, **beside_calls)
             text = self._text(history)

@@ -1,4 +1,4 @@
-"""Runs a chat template as transformers does, within limits: a client's variables decide how much it does."""
+"""Renders a chat template with transformers' Jinja environment, within limits on CPU time and output size."""
 
 import time
 from collections.abc import Iterable, Mapping
@@ -13,7 +13,7 @@ _deadline = ContextVar("deadline", default=float("inf"))
 
 
 def compile_template(source: str) -> None:
-    """Raises what Jinja does. transformers keeps the result, whose environment is given the limits."""
+    """Compiles a template or raises Jinja's error. The limits go on transformers' cached environment."""
     from transformers.utils.chat_template_utils import _compile_jinja_template
 
     environment = _compile_jinja_template(source).environment
@@ -32,7 +32,7 @@ def render(source: str, messages: list[dict[str, Any]], variables: Mapping[str, 
 
 
 def _call(environment: Any, /, *arguments: Any, **named: Any) -> Any:
-    """Every `range`, macro and method goes through here."""
+    """Checks the deadline whenever a template calls `range`, a macro or a method."""
     _check_time()
     return type(environment).call(environment, *arguments, **named)
 

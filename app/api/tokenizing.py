@@ -1,4 +1,4 @@
-"""vLLM's /tokenize and /detokenize, and the tokenizer itself."""
+"""The bodies and handlers of vLLM's /tokenize and /detokenize, and the tokenizer's export for /tokenizer."""
 
 from typing import ClassVar, Self
 
@@ -18,7 +18,7 @@ _AT_ONCE = 4096
 class TokenizeBody(ChatBody):
     messages: Many[Message] = Field([], max_length=MAX_MESSAGES)
     prompt: str | None = None
-    add_special_tokens: bool = True  # to a prompt; a chat's template writes its own
+    add_special_tokens: bool = True  # This applies to `prompt`. A chat template writes its own.
     return_token_strs: bool = False
 
     @model_validator(mode="after")
@@ -41,7 +41,7 @@ def tokenize(body: TokenizeBody, prompts: Prompts) -> Json:
         tokens = chat.prepare(body, prompts).prompt
     elif body.prompt:
         tokens = prompts.from_text(body.prompt, body.add_special_tokens)
-    else:  # which is no prompt, but has a count
+    else:  # An empty prompt is refused elsewhere, but here it has a token count.
         tokens = tuple(prompts.tokenizer.encode("", add_special_tokens=body.add_special_tokens).ids)
     names = map(prompts.tokenizer.id_to_token, tokens)
     return {
@@ -54,12 +54,10 @@ def tokenize(body: TokenizeBody, prompts: Prompts) -> Json:
 def detokenize(body: DetokenizeBody, prompts: Prompts) -> Json:
     prompts.check_ids(body.tokens, "tokens")
     prompts.check_spelling(body.tokens, "tokens")
-    texts = (
-        {"token_texts": Later(map(prompts.token_text, body.tokens), _AT_ONCE)}
-        if body.return_token_texts
-        else {}
-    )
-    return {"prompt": prompts.tokenizer.decode_batch([body.tokens], skip_special_tokens=False)[0]} | texts
+    result: Json = {"prompt": prompts.tokenizer.decode_batch([body.tokens], skip_special_tokens=False)[0]}
+    if body.return_token_texts:
+        result["token_texts"] = Later(map(prompts.token_text, body.tokens), _AT_ONCE)
+    return result
 
 
 def describe_tokenizer(prompts: Prompts) -> Json:

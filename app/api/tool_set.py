@@ -1,4 +1,4 @@
-"""The tools of a conversation in which they come and go."""
+"""Tracks the tools of a Responses or Messages conversation, which may add and remove tools as it goes."""
 
 import json
 from collections.abc import Iterable
@@ -7,13 +7,14 @@ from app.api.rendering import Json
 
 
 class ToolSet:
-    """The prompt's start lists only the first tools, so that it stays cached when others join or leave.
+    """Keeps the tool list at the prompt's start fixed, so that the cached prefix survives changes of tools.
 
-    Each change returns the words that tell the model of it, at that place in the history.
+    `define`, `add` and `remove` return the text that tells the model of the change, at that place in the
+    history.
     """
 
     def __init__(self, listed: Iterable[Json], deferred: Iterable[Json] = ()) -> None:
-        """Each is a chat's function. The model does not see a deferred one until it is added."""
+        """Both hold chat function definitions. The model does not see a deferred one until it is added."""
         self._all = [dict(function) for function in listed]
         self._described = {function["name"] for function in self._all}
         self._all += [function | {"listed": False} for function in deferred]
@@ -21,7 +22,7 @@ class ToolSet:
 
     @property
     def names(self) -> list[str]:
-        """Those that can be called now."""
+        """The names of the functions that can be called now."""
         return [name for name, function in self._current.items() if not function.get("withdrawn")]
 
     @property

@@ -1,4 +1,4 @@
-"""What the requests that are translated to a chat have in common."""
+"""The base of the Responses and Messages requests, which are served by translating them to a chat request."""
 
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -11,11 +11,11 @@ from app.api.errors import invalid_field
 from app.api.rendering import Json
 from app.api.requests import ChatBody, GenerationBody
 
-MAX_ITEMS = 16_384  # of a history
+MAX_ITEMS = 16_384  # in one request's history
 
 
 class TranslatedBody(GenerationBody):
-    """It takes a chat's further fields too, such as `seed`, `speculation` and `prediction`."""
+    """A body that converts to a chat's. It also takes chat fields such as `seed` and `speculation`."""
 
     n: Literal[1] = 1
     prompt_logprobs: None = None

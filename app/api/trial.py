@@ -1,4 +1,4 @@
-"""Tries each new grammar in a process of its own: compiling one can take for ever, or overflow the stack."""
+"""Test-compiles each new grammar in a subprocess, since compiling can hang or overflow the stack."""
 
 import asyncio
 import contextlib
@@ -22,19 +22,22 @@ from engine.grammar import unowned
 from engine.model.spec import ModelSpec
 
 COMPILE_SECONDS = 3.0  # of CPU time, as are the next two
-_QUICK_SECONDS = 0.1  # the most for which a grammar keeps the usual ones waiting
-# A router compiles a grammar for each request. Trying slower ones each time lets them reach it one by one.
-_REMEMBERED_SECONDS = 0.5
-_STALL_SECONDS = 3.0  # a process that uses no CPU time for so long has been stopped
+_QUICK_SECONDS = 0.1  # the longest that one grammar may occupy the quick process
+# A router compiles a grammar per request. Slower ones are tested every time, so they reach it one by one.
+_CACHED_SECONDS = 0.5
+_STALL_SECONDS = 3.0  # A process that uses no CPU time for this long is taken as stalled, and killed.
 _QUEUE_SECONDS = 15.0
-_REMEMBERED = 4096
+_CACHE_SIZE = 4096
 
 
 class Trial:
-    """Only a pass is remembered, so a grammar that was refused on a busy machine is tried again."""
+    """Keeps dangerous grammars from the routers. One that is slow to compile moves to a second process.
+
+    Only successes are cached, so a grammar that was refused on a busy machine is tried again.
+    """
 
     def __init__(self, tokenizer: Tokenizer, spec: ModelSpec) -> None:
-        self._quick, self._slow = _Lane(tokenizer, spec), _Lane(tokenizer, spec)
+        self._quick, self._slow = _SandboxProcess(tokenizer, spec), _SandboxProcess(tokenizer, spec)
         self._passed: dict[bytes, None] = {}
         self._lock = threading.Lock()
 
@@ -43,21 +46,23 @@ class Trial:
             return
         grammar = unowned(grammar)
         digest = hashlib.sha256(grammar.encode()).digest()
-        if digest in self._passed:  # which waits behind no other
+        if digest in self._passed:  # A cached grammar does not wait in the queue.
             return
-        for lane, seconds in ((self._quick, _QUICK_SECONDS), (self._slow, COMPILE_SECONDS)):
-            trying = lane.thread.submit(self._try, lane, grammar, digest, seconds, time.monotonic())
+        for box, seconds in ((self._quick, _QUICK_SECONDS), (self._slow, COMPILE_SECONDS)):
+            trying = box.thread.submit(self._try, box, grammar, digest, seconds, time.monotonic())
             if await asyncio.wrap_future(trying):
                 return
         raise RequestError(f"The schema or pattern takes more than {COMPILE_SECONDS:g} s to compile.")
 
-    def _try(self, lane: "_Lane", grammar: str, digest: bytes, seconds: float, queued: float) -> bool:
-        """False if the time was not enough to tell."""
+    def _try(
+        self, box: "_SandboxProcess", grammar: str, digest: bytes, seconds: float, queued: float
+    ) -> bool:
+        """Returns True if the grammar passed, and False if it ran out of time. A bad grammar raises."""
         if digest in self._passed:
             return True
         if time.monotonic() - queued > _QUEUE_SECONDS:
             raise RequestError("The server is busy compiling other schemas and patterns. Try again.", 503)
-        outcome = lane.run(grammar, seconds)
+        outcome = box.run(grammar, seconds)
         if outcome.signal == signal.SIGPROF:
             return False
         if outcome.signal in (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS):
@@ -66,16 +71,16 @@ class Trial:
             raise RequestError("The process that tries grammars was lost. Try again.", 503)
         if outcome.refusal:
             raise RequestError(outcome.refusal)
-        if outcome.seconds <= _REMEMBERED_SECONDS:
+        if outcome.seconds <= _CACHED_SECONDS:
             with self._lock:
                 self._passed[digest] = None
-                if len(self._passed) > _REMEMBERED:
+                if len(self._passed) > _CACHE_SIZE:
                     del self._passed[next(iter(self._passed))]
         return True
 
 
-class _Lane:
-    """A process that tries one grammar at a time, and the thread that talks to it."""
+class _SandboxProcess:
+    """A subprocess that tests one grammar at a time, and the thread that talks to it."""
 
     def __init__(self, tokenizer: Tokenizer, spec: ModelSpec) -> None:
         self.thread = ThreadPoolExecutor(1)
@@ -91,7 +96,7 @@ class _Lane:
                 stdout=subprocess.PIPE,
                 text=True,
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONSAFEPATH": "1"},
-                start_new_session=True,  # so that it can be killed with its child
+                start_new_session=True,  # The process can then be killed together with its child.
             )
             vocabulary = [self._tokenizer.to_str(), self._spec.vocab_size, list(self._spec.eos_token_ids)]
             lines.insert(0, json.dumps(vocabulary))

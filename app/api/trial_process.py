@@ -1,4 +1,4 @@
-"""The process that tries grammars. It loads the vocabulary once, and forks for each, which may then crash."""
+"""The subprocess of `GrammarSandbox`. It loads the vocabulary once, and forks to test each grammar."""
 
 import json
 import os
@@ -16,12 +16,12 @@ from tokenizers import Tokenizer
 from engine.errors import RequestError
 from engine.grammar import Grammars, Guide
 
-_STACK_BYTES = 1 << 20  # far less than the threads have that will use the grammar
+_STACK_BYTES = 1 << 20  # far less than the stacks of the threads that will use the grammar
 _WALKED_TOKENS, _WALK_SECONDS = 12, 0.25
 
 
 class Outcome(NamedTuple):
-    signal: int  # that ended the trial, or 0
+    signal: int  # the signal that killed the child, or 0
     refusal: str = ""
     seconds: float = 0.0  # of CPU time
 
@@ -35,14 +35,14 @@ def _refusal(grammars: Grammars, grammar: str) -> str:
     if guide.error:
         return f"The schema or pattern cannot be used: {guide.error}"
     _walk(guide)
-    # The lexer's limits depend on the text, and random text is harder on it than a model's.
+    # Only the parser's item limit counts here, since random text strains the lexer more than a model's.
     if "items" in (guide.error or ""):
         return f"The schema or grammar has too many alternatives at one place: {guide.error}"
     return ""
 
 
 def _walk(guide: Guide) -> None:
-    """Begins an answer with random tokens."""
+    """Samples a few random tokens under the grammar, to reach limits that only masks run into."""
     answer, draws, deadline = list[int](), random.Random(0), time.thread_time() + _WALK_SECONDS
     while len(answer) < _WALKED_TOKENS and time.thread_time() < deadline:
         if not (allowed := int.from_bytes(guide.mask() or b"", "little")):
@@ -55,11 +55,11 @@ def _walk(guide: Guide) -> None:
 
 def _as_child(grammars: Grammars, grammar: str, seconds: float, pipe: int) -> NoReturn:
     try:
-        os.close(sys.stdout.fileno())  # or the ingress would not see its parent die
+        os.close(sys.stdout.fileno())  # Otherwise the ingress would not notice this child's parent die.
         os.close(sys.stdin.fileno())
         signal.setitimer(signal.ITIMER_PROF, seconds)
         refusal = ThreadPoolExecutor(1).submit(_refusal, grammars, grammar).result()
-    except BaseException as error:  # llguidance's panics are no Exception
+    except BaseException as error:  # llguidance's panics do not derive from Exception.
         refusal = f"The schema or pattern cannot be used: {error}"
     try:
         os.write(pipe, refusal[:2000].encode(errors="replace"))
@@ -79,7 +79,7 @@ def _try(grammars: Grammars, grammar: str, seconds: float) -> Outcome:
 
 
 def _serve() -> None:
-    """A line of JSON for each line, until the ingress goes. It starts no thread, so that it can fork."""
+    """Answers each line of JSON on stdin with a line on stdout. It starts no thread, so that it can fork."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     threading.stack_size(_STACK_BYTES)
     tokenizer, vocab_size, ends = json.loads(sys.stdin.readline())

@@ -1,4 +1,4 @@
-"""Puts a history's roles in an order that its template takes."""
+"""Merges, moves and inserts messages until a history's roles are in an order that the template accepts."""
 
 import itertools
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from app.api.template import Abilities, Turn
 
 
 def fit(messages: list[Turn], can: Abilities, has_user: bool) -> list[Turn]:
-    """Results that were turned into a user's text do not count for `has_user`."""
+    """`has_user` says whether the client sent a user message. Results shown as user text do not count."""
     messages = _systems_placed(messages, can)
     start = next((at for at, message in enumerate(messages) if message["role"] != "system"), len(messages))
     opens_otherwise = start < len(messages) and messages[start]["role"] != "user"
@@ -38,31 +38,29 @@ def only_speaks(message: Turn) -> bool:
 
 
 def _systems_placed(messages: list[Turn], can: Abilities) -> list[Turn]:
-    """A system message that the template cannot show in its place becomes part of the message before it.
+    """Appends a system message that the template cannot show in place to the message before it.
 
-    It is never moved to the start, which would make the model read the whole history again. Nor does it
-    become a user's message after a tool's result, since templates drop the reasoning before such a message.
+    Moving it to the start would invalidate the cached prefix. Nor does it become a user message after a tool
+    result, since templates drop the reasoning that precedes a user message.
     """
-    placed: list[tuple[Turn, list[str]]] = []  # Each message has the texts that have joined it.
+    placed: list[tuple[Turn, list[str]]] = []  # Each message is paired with the texts to append to it.
     for message in messages:
         before = placed[-1][0]["role"] if placed else None
         if message["role"] != "system" or before is None or before in can.system_after:
             placed.append((message, []))
         elif before == "system":
             placed[-1][1].append(message["content"])
-        elif (
-            reminder := message["content"] and f"<system-reminder>\n{message['content']}\n</system-reminder>"
-        ):
+        elif message["content"]:
             if before == "assistant":
                 placed.append(({"role": "user", "content": ""}, []))
-            placed[-1][1].append(reminder)
+            placed[-1][1].append(f"<system-reminder>\n{message['content']}\n</system-reminder>")
     return [each | {"content": joined(each["content"], *texts)} if texts else each for each, texts in placed]
 
 
 def _answered(messages: list[Turn], can: Abilities) -> list[Turn]:
-    """For templates that want exactly one answer between two of the user's messages, calls aside."""
+    """Adapts to templates that need exactly one assistant text between two user messages, calls aside."""
     turns: list[Turn | None] = []
-    spoken: list[int] = []  # where the answers since the user's last message are
+    spoken: list[int] = []  # the indices of the assistant's texts since the last user message
 
     def gather() -> None:
         if len(spoken) > 1 and not can.texts_around_calls:

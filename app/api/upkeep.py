@@ -1,4 +1,4 @@
-"""Keeps the ingress's process quick to answer, and no larger than its requests need."""
+"""Tunes the ingress's garbage collection and GIL switching, and returns freed memory to the system."""
 
 import asyncio
 import gc
@@ -15,16 +15,16 @@ _TOLERATED_BODY_BYTES = 1 << 20
 
 
 def favour_event_loop() -> None:
-    """For a process that has finished starting, and is only an ingress."""
-    # The loop gives the interpreter up at each system call, and a busy thread then keeps it for this long.
+    """Tunes the interpreter for low latency. Call it after start-up, in a process that is only an ingress."""
+    # The event loop releases the GIL at each system call, and a busy thread then holds it for this long.
     sys.setswitchinterval(_SWITCH_SECONDS)
     heap.limit_kept_memory()
     gc.collect()
-    gc.freeze()  # a large body causes several full collections, which would walk all that was imported
+    gc.freeze()  # A large body causes several full collections, which would walk every imported object.
 
 
 class Tidier:
-    """Gives memory back soon after the requests that took it. Neither Python nor glibc does so unasked."""
+    """Collects garbage and trims the heap soon after large requests, which Python and glibc would not."""
 
     def __init__(self) -> None:
         self._process = psutil.Process()
@@ -35,9 +35,9 @@ class Tidier:
         self._read_bytes += body_bytes
         if not self._due:
             self._due = True
-            asyncio.get_running_loop().call_later(_TIDY_SECONDS, self._look)
+            asyncio.get_running_loop().call_later(_TIDY_SECONDS, self._check)
 
-    def _look(self) -> None:
+    def _check(self) -> None:
         self._due = False
         if (
             self._read_bytes > _TOLERATED_BODY_BYTES
@@ -47,7 +47,7 @@ class Tidier:
             asyncio.get_running_loop().run_in_executor(None, self._tidy)
 
     def _tidy(self) -> None:
-        gc.collect()  # a refusal's traceback holds its body in a cycle
+        gc.collect()  # An error's traceback holds the request's body in a reference cycle.
         heap.trim()
         self._tidied = self._resident()
 

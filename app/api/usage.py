@@ -1,4 +1,4 @@
-"""What the generations of one response have used, which each API reports in its own words."""
+"""Counts the tokens and timings of one response, which each API reports under its own names."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -19,7 +19,7 @@ class Usage:
     ) -> None:
         """`count_reasoning` says how many tokens of a whole answer are thinking."""
         self._n, self._count_reasoning = n, count_reasoning
-        self.prompt_tokens = sum(len(each.prompt) for each in generations[::n])  # once, whatever n is
+        self.prompt_tokens = sum(len(each.prompt) for each in generations[::n])  # A prompt counts once.
         self.completion_tokens = self.cached_tokens = self.reasoning_tokens = 0
         self.predicted = Acceptance()
         self._answers: defaultdict[int, list[int]] = defaultdict(list)
@@ -36,7 +36,7 @@ class Usage:
             self.reasoning_tokens += self._count_reasoning(self._answers[index])
 
     def metrics(self) -> dict[str, Any]:
-        """vLLM's addition to a response whose generations have all ended."""
+        """vLLM's `metrics` field, for a response whose generations have all ended."""
         acceptance, timings = Acceptance(), [ending.timing for ending in self._endings]
         for ending in self._endings:
             acceptance.add(ending.acceptance)

@@ -1,4 +1,4 @@
-"""An answer as a message of the Messages API, and as its events."""
+"""Renders an output as a message of Anthropic's Messages API, whole or as stream events."""
 
 from collections.abc import Iterator
 
@@ -9,7 +9,7 @@ from app.api.rendering import Head, Json, new_id
 from engine.errors import RequestError
 from engine.rounds.request import Generation
 
-_SIGNATURE = "unsigned"  # clients drop a thinking block that has none; nothing here checks it
+_SIGNATURE = "unsigned"  # Clients drop a thinking block that has no signature. This server checks none.
 _DELTAS = {
     "thought": ("thinking_delta", "thinking"),
     "text": ("text_delta", "text"),
@@ -36,11 +36,8 @@ class MessageRenderer(BlockRenderer):
             **(self.usage.metrics() if self.ending else {}),
         }
 
-    def started(self) -> Iterator[Json]:
-        """The first event waits for the first token, since it says how much of the prompt was cached."""
-        return iter(())
-
     def heard(self) -> Iterator[Json]:
+        """`message_start` reports the cached tokens, so it waits for the first output."""
         if not self._started:
             self._started = True
             yield {"type": "message_start", "message": self.body()}
@@ -79,7 +76,7 @@ class MessageRenderer(BlockRenderer):
         if self.ending and self.ending.reason == "length":
             reason = "model_context_window_exceeded" if self._fills_context else "max_tokens"
         elif self.ending and any(block.cut_off for block in self.blocks):
-            reason = "max_tokens"  # This is the API's only way to say that a call is not whole.
+            reason = "max_tokens"  # This is the API's only way to say that a tool call is incomplete.
         elif self.ending and isinstance(self.ending.stop, str):
             reason, sequence = "stop_sequence", self.ending.stop
         elif self.ending:
@@ -87,7 +84,7 @@ class MessageRenderer(BlockRenderer):
         return {"stop_reason": reason, "stop_sequence": sequence}
 
     def _counts(self) -> Json:
-        """Here the three counts of input add up to the prompt. The output is counted once it has ended."""
+        """In this API the three input counts add up to the prompt. Output tokens are reported at the end."""
         return {
             "input_tokens": self.usage.prompt_tokens - self.usage.cached_tokens,
             "cache_read_input_tokens": self.usage.cached_tokens,
@@ -103,6 +100,6 @@ def _content(block: Block) -> Json:
     if block.kind == "text":
         return {"type": "text", "text": block.text}
     arguments = whole_arguments(block) if block.parts or block.cut_off else {}
-    if arguments is None:  # The input must be an object, and any part of the arguments would be another call.
+    if arguments is None:  # `input` must be an object, and partial arguments would be a different call.
         arguments = {"INVALID_JSON": block.text}
     return {"type": "tool_use", "id": new_id("toolu"), "name": block.name, "input": arguments}

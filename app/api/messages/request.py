@@ -1,4 +1,4 @@
-"""The body of a Messages request, and the chat that it means."""
+"""The request models of Anthropic's Messages API, and their translation to a chat completion request."""
 
 from collections.abc import Iterator
 from typing import Any, Literal, Self
@@ -55,6 +55,8 @@ class ThinkingConfig(Body):
 
 
 class CountBody(TranslatedBody):
+    """The body of /v1/messages/count_tokens, which is that of /v1/messages with `max_tokens` optional."""
+
     messages: Many[Turn] = Field(min_length=1, max_length=MAX_ITEMS)
     system: str | Texts = ""
     stop_sequences: Many[Stop] = Field([], max_length=MAX_STOPS)
@@ -67,7 +69,7 @@ class CountBody(TranslatedBody):
     container: Any = None
 
     @model_validator(mode="after")
-    def _check_question(self) -> Self:
+    def _check_attachments(self) -> Self:
         if not (self.tools or any(turn.blocks(ToolUse) for turn in self.messages)):
             refuse_attachments(self.messages[-1].content, f"messages.{len(self.messages) - 1}.content")
         return self
@@ -95,7 +97,7 @@ class CountBody(TranslatedBody):
         if self.thinking and self.thinking.type == "disabled":
             effort = "none"
         elif self.thinking:
-            switches = {"enable_thinking": True, "thinking": True}  # templates know one name or the other
+            switches = {"enable_thinking": True, "thinking": True}  # Templates use either name.
         return {
             "messages": messages,
             "continue_final_message": prefilled,

@@ -1,4 +1,4 @@
-"""The tools of a Messages request, and the blocks that add and remove them."""
+"""The tool definitions of a Messages request, and the content blocks that add and remove tools."""
 
 from typing import Annotated, Any, Literal
 
@@ -25,7 +25,7 @@ Tool = Annotated[ClientTool | HostedTool, by_type({None: ClientTool, "custom": C
 
 
 def first_tools(tools: list[Tool]) -> ToolSet:
-    """Without the hosted search that would find them, deferred tools are shown from the start."""
+    """The initial tools. Deferred ones are included if they need a hosted search, which is not run here."""
     searched = any(isinstance(tool, HostedTool) and tool.type.startswith("tool_search") for tool in tools)
     own = [tool for tool in tools if isinstance(tool, ClientTool)]
     return ToolSet(
@@ -35,7 +35,7 @@ def first_tools(tools: list[Tool]) -> ToolSet:
 
 
 class ToolReference(Body):
-    """In the result of a client's own search for tools."""
+    """A block in the result of a client's own tool search, which makes a deferred tool available."""
 
     tool_name: str
 
@@ -56,6 +56,6 @@ class ToolChange(Body):
         name, definition = self.tool.name, self.tool.definition
         if isinstance(definition, ClientTool):
             return tools.define(definition.as_function())
-        if name is None:  # It concerns a hosted tool, which the model never saw.
+        if name is None:  # The change concerns a hosted tool, which the model never saw.
             return ""
         return tools.add(name) if self.type == "tool_addition" else tools.remove(name)

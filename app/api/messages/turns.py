@@ -1,4 +1,4 @@
-"""The turns of a Messages request, as a chat's messages."""
+"""The messages and content blocks of a Messages request, and their translation to chat messages."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -41,7 +41,7 @@ class TextDocument(Body):
 
 
 def _document(block: dict[str, Any]) -> Body:
-    """A PDF, or a file that another server holds, cannot be read."""
+    """Validates a document block. A PDF, or a file on another server, becomes an `Attachment`."""
     source = block.get("source")
     readable = isinstance(source, dict) and source.get("type") in ("text", "content")
     return (TextDocument if readable else Attachment).model_validate(block)
@@ -76,7 +76,7 @@ def _text(blocks: Sequence[object], tools: ToolSet) -> str:
 
 
 class Thinking(Body):
-    thinking: str = ""  # a redacted block has none
+    thinking: str = ""  # A redacted block has no text.
 
 
 class ToolUse(Body):
@@ -93,7 +93,7 @@ class ToolResult(Body):
 
     def as_message(self, tools: ToolSet) -> Json:
         text = _text(self.content, tools) if isinstance(self.content, list) else self.content or ""
-        failed = bool(self.is_error) or self.status == "failed"  # templates have no such flag
+        failed = bool(self.is_error) or self.status == "failed"  # Chat templates have no error flag.
         return {"role": "tool", "tool_call_id": self.tool_use_id, "content": "Error: " * failed + text}
 
 
@@ -130,18 +130,14 @@ class Turn(Body):
         return [] if isinstance(self.content, str) else [b for b in self.content if isinstance(b, kind)]
 
     def as_messages(self, tools: ToolSet) -> Iterator[Json]:
-        """It applies this turn's changes to `tools`."""
+        """Yields this turn as chat messages, and applies its additions and removals to `tools`."""
         results = [block.as_message(tools) for block in self.blocks(ToolResult)]
         text = self.content if isinstance(self.content, str) else _text(self.content, tools)
         if self.role == "assistant":
-            yield assistant_message(
-                [block.thinking for block in self.blocks(Thinking)],
-                [text],
-                [
-                    tool_call(use.id, use.name, json.dumps(use.input, ensure_ascii=False))
-                    for use in self.blocks(ToolUse)
-                ],
-            )
+            thoughts = [block.thinking for block in self.blocks(Thinking)]
+            uses = self.blocks(ToolUse)
+            calls = [tool_call(use.id, use.name, json.dumps(use.input, ensure_ascii=False)) for use in uses]
+            yield assistant_message(thoughts, [text], calls)
             return
         yield from results
         if text or (self.role == "user" and not results):

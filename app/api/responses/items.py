@@ -1,4 +1,4 @@
-"""The input items of a Responses request, as a chat's messages."""
+"""The input items of a Responses request, and their translation to chat messages."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -40,7 +40,7 @@ class CallItem(Body):
     name: str
     namespace: str | None = None
     arguments: str = "{}"
-    input: str | None = None  # of a custom tool
+    input: str | None = None  # A custom tool's call has this in place of `arguments`.
 
     def as_call(self) -> Json:
         custom = self.input is not None
@@ -74,7 +74,7 @@ class ToolUpdate(Body):
 
 
 class UpdateItem(Body):
-    """It changes the request's settings from its place on."""
+    """An item that changes the request's settings and tools from its position in the input on."""
 
     reasoning: ReasoningOptions | None = None
     text: TextOptions | None = None
@@ -104,7 +104,7 @@ class TimeItem(Body):
 
 
 class ForeignItem(Body):
-    """What another server made, such as the call of a hosted tool. It is left out."""
+    """An item that another server made, such as a hosted tool's call. It is left out of the prompt."""
 
     type: str = Field(max_length=100)
 
@@ -139,10 +139,9 @@ Item = Annotated[
 
 
 def as_messages(items: Sequence[Item], tools: ToolSet) -> Iterator[Json]:
-    """The items that the model wrote in one turn become one message. Changes are applied to `tools`."""
-    for models_own, group in groupby(
-        (item for item in items if not isinstance(item, ForeignItem)), _is_models_own
-    ):
+    """Yields chat messages, merging each run of the model's items. It applies tool changes to `tools`."""
+    known = (item for item in items if not isinstance(item, ForeignItem))
+    for models_own, group in groupby(known, _is_models_own):
         run = list(group)
         if models_own:
             yield assistant_message(
@@ -163,8 +162,6 @@ def as_messages(items: Sequence[Item], tools: ToolSet) -> Iterator[Json]:
 
 
 def _is_models_own(item: Item) -> bool:
-    return (
-        item.role == "assistant"
-        if isinstance(item, MessageItem)
-        else isinstance(item, ReasoningItem | CallItem)
-    )
+    if isinstance(item, MessageItem):
+        return item.role == "assistant"
+    return isinstance(item, ReasoningItem | CallItem)

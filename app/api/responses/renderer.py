@@ -1,4 +1,4 @@
-"""An answer as a response of the Responses API, and as its events."""
+"""Renders an output as a response of OpenAI's Responses API, whole or as stream events."""
 
 import time
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from engine.errors import RequestError
 from engine.rounds.request import Generation
 
 _REPEATED = {"instructions", "max_output_tokens", "metadata", "reasoning", "text", "tools", "tool_choice"}
-# By an item's type: the name of the events that carry its text.
+# This maps an item's type to the name of the events that carry its text.
 _EVENTS = {
     "reasoning": "reasoning_text",
     "message": "output_text",
@@ -51,7 +51,7 @@ class ResponseRenderer(BlockRenderer):
         yield self._event("in_progress", response=self._response())
 
     def waiting(self) -> Json:
-        """Codex times the gaps between events, and does not see a comment."""
+        """Repeats `in_progress`, because Codex times the gaps between events and ignores SSE comments."""
         return self._event("in_progress", response=self._response())
 
     def begun(self, block: Block) -> Iterator[Json]:
@@ -62,7 +62,7 @@ class ResponseRenderer(BlockRenderer):
 
     def grown(self, block: Block, text: str) -> Iterator[Json]:
         kind = self._items[block.index]["type"]
-        if kind != "custom_tool_call":  # its input is inside JSON, which is read at the end
+        if kind != "custom_tool_call":  # A custom tool's input is inside JSON, which is parsed at the end.
             yield self._item_event(block, f"{_EVENTS[kind]}.delta", delta=text)
 
     def ended(self, block: Block) -> Iterator[Json]:
@@ -100,9 +100,8 @@ class ResponseRenderer(BlockRenderer):
         if block.kind == "text":
             return {"id": new_id("msg"), "type": "message", "role": "assistant", "content": []}
         namespace, tool = self._callees[block.name]
-        call = {"call_id": new_id("call"), "name": tool.name} | (
-            {"namespace": namespace} if namespace else {}
-        )
+        call = {"call_id": new_id("call"), "name": tool.name}
+        call |= {"namespace": namespace} if namespace else {}
         if isinstance(tool, CustomTool):
             return {"id": new_id("ctc"), "type": "custom_tool_call", "input": ""} | call
         return {"id": new_id("fc"), "type": "function_call", "arguments": ""} | call

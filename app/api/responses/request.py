@@ -1,4 +1,4 @@
-"""The body of a Responses request, and the chat that it means."""
+"""The request model of OpenAI's Responses API, and its translation to a chat completion request."""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -63,7 +63,7 @@ class ResponsesBody(TranslatedBody):
         return value
 
     @model_validator(mode="after")
-    def _check_question(self) -> Self:
+    def _check_attachments(self) -> Self:
         last, calls = self._items[-1], any(isinstance(item, CallItem) for item in self._items)
         if isinstance(last, MessageItem) and not (self._all_tools or calls):
             refuse_attachments(last.content, f"input.{len(self._items) - 1}.content")
@@ -87,9 +87,8 @@ class ResponsesBody(TranslatedBody):
         for name, (_, callee) in self.callees.items():
             if isinstance(callee, CustomTool) and callee.grammar:
                 yield f"The grammar of the custom tool {name!r} is shown to the model, but not enforced."
-        yield from (
-            tool.warning for _, tool in offered.members(self._all_tools) if isinstance(tool, HostedTool)
-        )
+        members = offered.members(self._all_tools)
+        yield from (tool.warning for _, tool in members if isinstance(tool, HostedTool))
         yield from (item.warning for item in self._items if isinstance(item, ForeignItem))
         yield from attachment_warnings(
             item.output if isinstance(item, ResultItem) else item.content
@@ -100,11 +99,8 @@ class ResponsesBody(TranslatedBody):
     def chat_fields(self) -> Json:
         # Tools that are added before the conversation begins are listed with the request's own.
         opening = list(takewhile(_precedes_conversation, self._items))
-        first = [
-            *self.tools,
-            *(tool for item in opening if isinstance(item, ToolsItem) for tool in item.tools),
-        ]
-        tools = ToolSet(offered.functions(first))
+        added = [tool for item in opening if isinstance(item, ToolsItem) for tool in item.tools]
+        tools = ToolSet(offered.functions([*self.tools, *added]))
         items = [*(item for item in opening if not isinstance(item, ToolsItem)), *self._items[len(opening) :]]
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
         messages = [*system, *as_messages(items, tools)]
@@ -113,15 +109,12 @@ class ResponsesBody(TranslatedBody):
             if isinstance(item, UpdateItem):
                 effort = (item.reasoning and item.reasoning.effort) or effort
                 format = (item.text and item.text.format) or format
+        schema = format and {"schema": format.json_schema or {}, "strict": format.strict}
         return self._tool_fields(tools) | {
             "messages": messages,
             "max_tokens": self.max_output_tokens,
             "reasoning_effort": effort,
-            "response_format": format
-            and {
-                "type": format.type,
-                "json_schema": {"schema": format.json_schema or {}, "strict": format.strict},
-            },
+            "response_format": format and {"type": format.type, "json_schema": schema},
         }
 
     def _tool_fields(self, tools: ToolSet) -> Json:
@@ -129,10 +122,8 @@ class ResponsesBody(TranslatedBody):
         choice: Any = self.tool_choice
         if isinstance(choice, AllowedTools):
             allowed = set(offered.referred(choice.tools, tools.names))
-            functions, choice = (
-                [each for each in functions if each["function"]["name"] in allowed],
-                choice.mode,
-            )
+            functions = [each for each in functions if each["function"]["name"] in allowed]
+            choice = choice.mode
         elif isinstance(choice, NamedChoice):
             choice = {"function": {"name": choice.function}}
         return {"tools": functions, "tool_choice": choice, "parallel_tool_calls": self.parallel_tool_calls}

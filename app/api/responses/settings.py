@@ -1,4 +1,4 @@
-"""The settings that a Responses request gives at its top, and that its input may change."""
+"""The text and reasoning options of a Responses request, which an input item may also change."""
 
 from typing import Any, Literal, Self
 

@@ -1,4 +1,4 @@
-"""The tools of a Responses request, each as a chat's function."""
+"""The tools and `tool_choice` of a Responses request, and their translation to chat functions."""
 
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal
@@ -23,7 +23,7 @@ def full_name(namespace: str | None, name: str) -> str:
 
 
 class _Named(Body):
-    model_config = ConfigDict(extra="allow")  # a response repeats its tools
+    model_config = ConfigDict(extra="allow")  # A response echoes the request's tools.
 
     name: str = Field(min_length=1, max_length=128)
     description: str | None = None
@@ -44,7 +44,7 @@ class InputFormat(Body):
 
 
 class CustomTool(_Named):
-    """It takes free text. Models know only functions, so they see one with a single argument."""
+    """A tool that takes free text. Models know only functions, so it is shown as one with one argument."""
 
     format: InputFormat | None = None
 
@@ -69,11 +69,11 @@ class Namespace(_Named):
 
 
 Tool = Annotated[Callee | Namespace | HostedTool, by_type(_CALLEES | {"namespace": Namespace}, HostedTool)]
-Callees = dict[str, tuple[str | None, Callee]]  # Each with its namespace, by the name that the model sees.
+Callees = dict[str, tuple[str | None, Callee]]  # (namespace, tool), by the name that the model sees
 
 
 def members(tools: Iterable[Tool]) -> list[tuple[str | None, Callee | HostedTool]]:
-    """Every tool, also those inside namespaces, with its namespace."""
+    """Flattens the namespaces, and pairs each tool with its namespace's name."""
     found: list[tuple[str | None, Callee | HostedTool]] = []
     for tool in tools:
         found += [(tool.name, each) for each in tool.tools] if isinstance(tool, Namespace) else [(None, tool)]
@@ -109,7 +109,7 @@ Reference = Annotated[
 
 
 def referred(references: Iterable[Reference], names: Iterable[str]) -> list[str]:
-    """Those of `names` that the references mean, each of which is to one tool or to a whole namespace."""
+    """The `names` that the references select. A reference is to one tool, or to a whole namespace."""
     own = [each for each in references if isinstance(each, NamedChoice)]
     tools = {each.function for each in own if each.type != "namespace"}
     namespaces = tuple({full_name(each.name, "") for each in own if each.type == "namespace"})

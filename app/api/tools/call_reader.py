@@ -1,20 +1,22 @@
-"""Reads the calls that follow an opening marker, with a bound on the work that false starts can cause."""
+"""Parses the tool calls that follow an opening marker, in any `ToolFormat`."""
 
 from app.api.cursor import Cursor, Reading
 from app.api.tools.format import Calls, ToolFormat
 
-_MOST_READINGS = 2  # of the text so far, by calls that turn out to be none
+_MOST_RESCANS = 2  # Failed attempts may scan the text this many times over, which keeps parsing linear.
 
 
 class CallReader:
+    """Drives a format's `parse` over consecutive calls, and backtracks if the marker opened no call."""
+
     def __init__(self, format: ToolFormat, cursor: Cursor, calls: Calls) -> None:
         self._format, self._cursor, self._calls = format, cursor, calls
-        self._wasted = self._furthest = 0  # the characters that such calls have read, and how far they got
+        self._wasted = self._furthest = 0  # characters that failed attempts scanned, and how far they got
 
     def read(self) -> Reading[bool]:
-        """Leaves the cursor after the last call. If there is none, it stays where it was."""
+        """Returns whether it found a call. The cursor ends after the last call, or else where it began."""
         format, cursor, called, end = self._format, self._cursor, False, self._cursor.at
-        if end < self._furthest and self._wasted > _MOST_READINGS * self._furthest:
+        if end < self._furthest and self._wasted > _MOST_RESCANS * self._furthest:
             return False
         yield from cursor.take(format.lead_pattern)
         while (yield from format.read(cursor, self._calls)):

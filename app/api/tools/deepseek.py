@@ -1,4 +1,4 @@
-"""DeepSeek-V3 and R1 put the arguments in a code block. V3.1 writes them straight after the name."""
+"""DeepSeek's tool calls. V3 and R1 put the arguments in a code block, and V3.1 straight after the name."""
 
 from dataclasses import replace
 

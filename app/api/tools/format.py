@@ -1,49 +1,60 @@
-"""What every format of tool calls can do: write a call, read one, and state its grammar."""
+"""The base class of the tool call formats, and the sink to which they report the calls that they parse."""
 
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 from regex import escape
 
 from app.api.cursor import Cursor, Reading, markers_of
 from app.api.lark import Lark
+from app.api.pieces import Arguments, Call, Piece, Unfinished
 from app.api.tools.parameters import Schema
 
-EXAMPLE_CALL = "NAME", {"ARGUMENT": "VALUE"}  # shown to a model whose template knows no tools
+EXAMPLE_CALL = "NAME", {"ARGUMENT": "VALUE"}  # shown to a model whose template has no tool support
 _INNER_OBJECT = re.compile(r"\}[\s\]]*,")
 
 
-class Calls(Protocol):
-    """Where a format puts the calls that it reads."""
+class Calls(ABC):
+    """Receives the tool calls that a format parses, and turns them into deltas."""
 
-    parameters: Mapping[str, Schema]  # of each function that may be called
+    parameters: Mapping[str, Schema]  # the schema of each callable function, by name
 
-    def call(self, name: str) -> None: ...
+    @abstractmethod
+    def add_delta(self, delta: Piece) -> None: ...
 
-    def arguments(self, text: str) -> None: ...
+    def call(self, name: str) -> None:
+        self.add_delta(Call(name))
 
-    def unfinished(self) -> None: ...
+    def arguments(self, text: str) -> None:
+        if text:
+            self.add_delta(Arguments(text))
+
+    def unfinished(self) -> None:
+        self.add_delta(Unfinished())
 
 
 @dataclass(frozen=True, kw_only=True)
 class ToolFormat(ABC):
-    """Calls are written as: the first opening, `lead`, the calls with `between` between them, `after`."""
+    """One family's syntax for tool calls: it writes a call, parses one as it streams, and gives its grammar.
 
-    signs: tuple[str, ...]  # patterns that its chat templates all have
-    openings: tuple[str, ...]  # any after the first include `lead`; with none, calls replace the text
+    The syntax is `openings[0]`, `lead`, the calls' bodies separated by `between`, and then `after`.
+    """
+
+    signs: tuple[str, ...]  # regexes that all match a chat template of this format
+    openings: tuple[str, ...]  # Any but the first includes `lead`. With none, calls replace the whole text.
     lead: str = ""
-    between: str  # empty if a turn has only one call
+    between: str  # empty if a turn can have only one call
     after: str = ""
     preludes: tuple[str, ...] = ("",)  # what a model may write before the opening
-    ends: tuple[str, ...] = ()  # tokens with which the model waits for the results
+    ends: tuple[str, ...] = ()  # stop tokens with which the model waits for the tools' results
 
     closing: str = ""  # the marker that ends a call, if the format has one
-    in_headers: bool = False  # whether an answer is a series of messages, whose headers make them calls
+    in_headers: bool = False  # True for gpt-oss, where a message's header makes it a call.
 
-    # Reading is more lenient than writing.
+    # Parsing uses these patterns, which accept more than the exact syntax above.
     lead_pattern: str = r"\s*"
     closing_pattern: str = r"\s*"  # after each call
     next_pattern: str | None = None  # before a further call that has no opening of its own
@@ -52,7 +63,7 @@ class ToolFormat(ABC):
         return all(re.search(sign, template) for sign in self.signs)
 
     def write(self, name: str, arguments: Any) -> str:
-        """A call as the model would write it."""
+        """A tool call as the model would write it."""
         return "".join([*self.openings[:1], self.lead, self.body(name, arguments), self.after])
 
     @property
@@ -61,18 +72,18 @@ class ToolFormat(ABC):
 
     @abstractmethod
     def body(self, name: str, arguments: Any) -> str:
-        """One call, without what the format puts around its calls."""
+        """The text of one call, without the opening, `lead` and `after`."""
 
     @abstractmethod
     def rule(self, name: str, schema: Schema, lark: Lark) -> str:
-        """The grammar of a body."""
+        """A Lark expression for the body of a call to this function."""
 
     @abstractmethod
     def read(self, cursor: Cursor, calls: Calls) -> Reading[bool]:
-        """Reads a body. If it is no call, `calls` gets nothing and the cursor may be anywhere."""
+        """Parses one body. If that is no call, it returns False, emits nothing, and may move the cursor."""
 
     def finish(self, cursor: Cursor, calls: Calls, end: str | None) -> Reading[None]:
-        """Ends a call that has begun. `end` is the rest of its arguments, or None if they went bad."""
+        """Ends a call that has started. `end` is the rest of its JSON arguments, or None if malformed."""
         if end is not None:
             calls.arguments(end)
             return
@@ -81,7 +92,7 @@ class ToolFormat(ABC):
             yield from self._skip_rest(cursor)
 
     def stops_here(self, cursor: Cursor, start: int) -> Reading[bool]:
-        """Whether a call really ends at the brace just read, which a stray quote or brace can bring early.
+        """Whether a call really ends at the brace just parsed, which a stray quote or brace can bring early.
 
         A marker must follow, or a line that is not more of the call. The call's JSON began at `start`.
         """
@@ -94,7 +105,7 @@ class ToolFormat(ABC):
         return (yield from cursor.sees(rf'[^\n"}}]*(?:\n|{following}){further}'))
 
     def _skip_rest(self, cursor: Cursor) -> Reading[None]:
-        """Passes the rest of a bad call, so that a call which one of its values quotes is not made."""
+        """Skips the rest of a malformed call, so that a call quoted in one of its values is not emitted."""
         ends = [self.closing] if self.closing else [f"}}{opening}" for opening in self.openings]
         markers, quoting = markers_of(*ends, *self.openings, *self.ends), False
         while marker := (yield from cursor.until(markers, lambda _: None)):

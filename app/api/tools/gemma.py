@@ -1,4 +1,4 @@
-"""Gemma 4: like JSON, but keys are bare and sorted, and a token of its own quotes strings with no escapes."""
+"""Gemma 4's tool calls: like JSON, but with bare, sorted keys, and unescaped strings in a quote token."""
 
 import json
 from dataclasses import dataclass
@@ -52,7 +52,7 @@ def _written(value: Any) -> str:
 
 
 class _Values:
-    """The rules for the values of one function's schema."""
+    """Builds the Lark rules for the values of one function's schema, in Gemma's syntax."""
 
     def __init__(self, root: Schema, lark: Lark) -> None:
         self._root, self._lark = root, lark
@@ -60,7 +60,7 @@ class _Values:
 
     def rule(self, schema: Any) -> str:
         key = json.dumps(schema)
-        if key not in self._names:  # named first, as a schema may hold itself
+        if key not in self._names:  # The rule is named first, since a schema may refer to itself.
             name = self._names[key] = self._lark.name()
             body = either(map(self._branch, parameters.branches(schema, self._root)))
             self._lark.rules.append(f"{name}: {body}")
@@ -92,7 +92,7 @@ class _Values:
         if not members and others is not False:
             member = lark.rule(f"/{_BARE_KEY}:/ {self.rule(others)}")
             return f'({member} ("," {member})*)?'
-        first = later = ""  # the members from here on: if none came before, and if one did
+        first = later = ""  # rules for the remaining members, without and with a member before them
         for key, schema, required in reversed(members):
             member = f"{lark.text(f'{key}:')} {self.rule(schema)}"
             first = lark.rule(either([f"{member} {later}", *[first] * (not required)]))

@@ -1,4 +1,4 @@
-"""GLM: a name, then <arg_key> and <arg_value> tags. From 4.7 on there are no line breaks between them."""
+"""GLM's tool calls: a name, then <arg_key> and <arg_value> tags, with no line breaks from GLM-4.7 on."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""gpt-oss: a message whose header names a function. `app.api.harmony_messages` reads the headers."""
+"""gpt-oss's tool calls: a message whose header names a function. `HarmonyParser` parses the headers."""
 
 from app.api.tools.json_calls import JsonFormat
 

@@ -1,4 +1,4 @@
-"""What a prompt for gpt-oss needs beyond its chat template."""
+"""Adapts tool schemas to gpt-oss's chat template, and adds a response format to its prompt."""
 
 import json
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ _DEEPEST = 32  # The template calls itself for each level of a schema, and Pytho
 
 
 def renderable(tool: dict[str, Any]) -> dict[str, Any]:
-    """The tool in a form that the template can render. If it fails on one tool, it shows none."""
+    """Strips from a tool what the template cannot render. One bad tool would fail the whole template."""
     function = tool["function"]
     return tool | {"function": function | {"parameters": _renderable(function.get("parameters"), 0)}}
 

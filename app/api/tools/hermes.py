@@ -1,4 +1,4 @@
-"""A JSON object in <tool_call> tags: Qwen2.5, Qwen3, SmolLM3, and any model that is told how to call."""
+"""Hermes tool calls, a JSON object in <tool_call> tags: Qwen2.5, Qwen3, SmolLM3, and the fallback format."""
 
 from app.api.tools.json_calls import JsonFormat
 

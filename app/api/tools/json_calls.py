@@ -1,4 +1,4 @@
-"""Formats whose arguments are JSON, and are passed on as they come."""
+"""The tool call formats whose arguments are JSON, such as Hermes, Llama, Mistral and DeepSeek."""
 
 import json
 from collections.abc import Collection
@@ -21,10 +21,12 @@ _EXAMPLE = r'\{{\s*"{}"\s*:\s*"{}"\s*\}}'.format(*next(iter(EXAMPLE_CALL[1].item
 
 @dataclass(frozen=True, kw_only=True)
 class JsonFormat(ToolFormat):
-    heads: tuple[str, ...]  # before the arguments, with NAME for the name; the first is the usual one
+    """A format with JSON arguments, which are streamed to the client as they are parsed."""
+
+    heads: tuple[str, ...]  # the text before the arguments, with NAME for the name; the usual one first
     tail: str = ""
-    head_pattern: str | None = None  # with the name as its group, where that is outside the JSON
-    wrapped: bool = False  # whether a call may be one object with its name and arguments
+    head_pattern: str | None = None  # It captures the function's name, if that is outside the JSON.
+    wrapped: bool = False  # True if a call may be one JSON object that holds the name and the arguments.
 
     def body(self, name: str, arguments: Any) -> str:
         return _named(self.heads[0], name) + json.dumps(arguments, ensure_ascii=False) + self.tail
@@ -36,15 +38,15 @@ class JsonFormat(ToolFormat):
     def read(self, cursor: Cursor, calls: Calls) -> Reading[bool]:
         start = cursor.at
         if self.head_pattern and (head := (yield from cursor.take(self.head_pattern))):
-            # A name that the end of the text follows at once may be the start of another function's.
+            # A name at the very end of the text may be the prefix of another function's name.
             is_whole = head[0] != head[1] or not (yield from cursor.sees(r"\Z"))
             called = is_whole and (yield from self.read_arguments(head[1].strip(), cursor, calls))
         else:
-            called = self.wrapped and (yield from self._read_wrapped(cursor, calls))
-        return called or (yield from self._read_cut_head(start, cursor, calls))
+            called = self.wrapped and (yield from self._parse_wrapped(cursor, calls))
+        return called or (yield from self._parse_cut_head(start, cursor, calls))
 
     def read_arguments(self, name: Any, cursor: Cursor, calls: Calls, wrapped: bool = False) -> Reading[bool]:
-        """Streams the arguments of a function whose name has been read. False if that makes no call."""
+        """Streams the arguments that follow a function's name. It returns False if they make no call."""
         if not (isinstance(name, str) and name in calls.parameters):
             return False
         if not (yield from cursor.sees(r"\{|\Z")) or (yield from cursor.sees(_EXAMPLE)):
@@ -63,8 +65,8 @@ class JsonFormat(ToolFormat):
         breaks = [f"\n{self.closing}", f"\n```{self.closing}", self.closing + (self.between or "\n")]
         return Dialect(breaks=tuple(breaks) if self.closing else ())
 
-    def _read_wrapped(self, cursor: Cursor, calls: Calls) -> Reading[bool]:
-        """Reads an object with a name and arguments. They stream if they follow the name as an object."""
+    def _parse_wrapped(self, cursor: Cursor, calls: Calls) -> Reading[bool]:
+        """Parses {"name": ..., "arguments": ...}. Arguments stream only as an object after the name."""
         if not (yield from cursor.take(r"\{")):
             return False
         start, members = cursor.at, dict[str, Any]()
@@ -83,7 +85,7 @@ class JsonFormat(ToolFormat):
             arguments = parsed(arguments) if isinstance(arguments, str) else arguments
         elif closed and self.openings and members.keys() <= {"id", "type"}:
             arguments = {}
-        else:  # With no marker, an object that has only a name is likelier an answer than a call.
+        else:  # With no opening marker, an object with only a name is more likely an answer than a call.
             return False
         if not (_is_call(name, members, calls) and isinstance(arguments, dict)):
             return False
@@ -94,7 +96,7 @@ class JsonFormat(ToolFormat):
         return True
 
     def _wrapper_ends(self, cursor: Cursor, schema: Schema, end: str) -> Reading[bool]:
-        """Reads the object around the arguments to its end. False if a brace may be in the wrong place."""
+        """Parses the rest of the object around the arguments. False means that a brace may be misplaced."""
         keys = []
         while key := (yield from cursor.take(_KEY)):
             keys.append(key[1])
@@ -102,12 +104,12 @@ class JsonFormat(ToolFormat):
                 return False
         closed = yield from cursor.take(r"\s*\}")
         if keys:
-            return bool(closed) and _are_remarks(keys, schema) and not (yield from cursor.sees(r"\s*\}"))
-        # If the last argument is an object, the missing brace may be its own, and it has swallowed the next.
+            return bool(closed) and _ignorable(keys, schema) and not (yield from cursor.sees(r"\s*\}"))
+        # If the last argument is an object, the missing brace may be its own, and it swallowed the rest.
         return bool(closed) or not end.endswith("}}")
 
-    def _read_cut_head(self, start: int, cursor: Cursor, calls: Calls) -> Reading[bool]:
-        """A text that ends between a whole name and its arguments is an unfinished call."""
+    def _parse_cut_head(self, start: int, cursor: Cursor, calls: Calls) -> Reading[bool]:
+        """Reports an unfinished call if the text ends between a complete name and its arguments."""
         furthest, heads = cursor.at, [self.heads[0], *[_WRAPPED_HEAD] * self.wrapped]
         for written in heads if self.openings else ():
             cursor.at, (before, _, after) = start, written.lstrip().partition("NAME")
@@ -123,10 +125,10 @@ class JsonFormat(ToolFormat):
 
 
 def _is_call(name: Any, others: Collection[str], calls: Calls) -> bool:
-    return isinstance(name, str) and name in calls.parameters and _are_remarks(others, calls.parameters[name])
+    return isinstance(name, str) and name in calls.parameters and _ignorable(others, calls.parameters[name])
 
 
-def _are_remarks(keys: Collection[str], schema: Schema) -> bool:
+def _ignorable(keys: Collection[str], schema: Schema) -> bool:
     """Whether keys beside the name and the arguments can be left out without changing the call.
 
     A parameter there is an argument in the wrong place, and a description makes it a tool's definition.

@@ -1,4 +1,4 @@
-"""Llama 3.1 and later: bare JSON objects in place of the answer."""
+"""Llama's tool calls, from 3.1 on: bare JSON objects in place of the answer."""
 
 from app.api.tools.json_calls import JsonFormat
 

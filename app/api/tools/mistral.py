@@ -1,10 +1,10 @@
-"""Mistral: a JSON list of calls in older models, and a name before each call's arguments in newer ones."""
+"""Mistral's tool calls: a JSON list in older models, and a name before the arguments in newer ones."""
 
 from dataclasses import replace
 
 from app.api.tools.json_calls import JsonFormat
 
-# Each of the two reads both styles.
+# Both formats parse both styles. They differ in what they write, and in their grammars.
 NAMED = JsonFormat(
     signs=(r"\[TOOL_CALLS\]", r"\[ARGS\]"),
     openings=("[TOOL_CALLS]",),

@@ -1,4 +1,4 @@
-"""Reads a function's schema, for the formats whose arguments are not JSON. A schema may be malformed."""
+"""Inspects a function's parameter schema, which may be malformed, for the formats that are not plain JSON."""
 
 import json
 import re
@@ -19,9 +19,9 @@ TYPES = {
     list: "array",
     dict: "object",
 }
-_MOST_STEPS = 1024  # references may form a loop
-_MOST_BRANCHES = 1 << 16  # and each turn of it may list the same values
-_HARMLESS = {"title", "description", "default", "examples", "type", "$defs"}  # to override
+_MOST_STEPS = 1024  # References may form a loop.
+_MOST_BRANCHES = 1 << 16  # Each pass through such a loop may list the same values again.
+_HARMLESS = {"title", "description", "default", "examples", "type", "$defs"}  # safe to override in a merge
 _COMBINING = {"allOf", "not", "if", "$ref"}
 _OF_OBJECTS = {
     "patternProperties",
@@ -39,12 +39,12 @@ _BEYOND = {
 
 
 def part(schema: Schema, keyword: str, kind: type) -> Any:
-    """The keyword's value, or an empty one if it is missing or of the wrong kind."""
+    """The keyword's value, or an empty `kind` if the value is missing or of another type."""
     return schema[keyword] if isinstance(schema.get(keyword), kind) else kind()
 
 
 def branches(schema: Any, root: Schema) -> list[Schema]:
-    """The alternatives that a schema allows. Each has one `type`, and perhaps a `const`."""
+    """Expands a schema's unions and references into branches, each with one `type` and perhaps a `const`."""
     found: list[Schema] = []
     pending = [schema]
     for _ in range(_MOST_STEPS):
@@ -63,17 +63,15 @@ def branches(schema: Any, root: Schema) -> list[Schema]:
         elif values := [each["const"]] if "const" in each else part(each, "enum", list):
             found += [{"type": TYPES[type(value)], "const": value} for value in values]
         else:
-            named = each.get("type")
-            kinds = [
-                kind for kind in TYPES.values() if kind in (named if isinstance(named, list) else [named])
-            ]
+            named = each["type"] if isinstance(each.get("type"), list) else [each.get("type")]
+            kinds = [kind for kind in TYPES.values() if kind in named]
             kinds += ["null"] * bool(kinds and each.get("nullable") is True)
             found += [each | {"type": kind} for kind in kinds or TYPES.values()]
     return found + [{"type": kind, "$ref": ""} for kind in TYPES.values()]
 
 
 def _both(first: Schema, second: Schema) -> Schema:
-    """Where the two set the same keyword, the first's demand is kept as an `allOf`."""
+    """Merges two schemas. Where they disagree on a keyword, the first one's value is kept in an `allOf`."""
     lost = {
         key: first[key] for key in first if key not in _HARMLESS and first[key] != second.get(key, first[key])
     }
@@ -99,12 +97,12 @@ def members(schema: Schema) -> list[tuple[str, Any, bool]]:
 
 
 def beyond(branch: Schema) -> set[str]:
-    """Its keywords that only a grammar of JSON could enforce."""
+    """The keywords of a branch that only llguidance's JSON grammar could enforce."""
     return (_COMBINING | _BEYOND.get(branch["type"], set())) & branch.keys()
 
 
 def standing_alone(schema: Schema, root: Schema) -> Schema:
-    """A part of `root`, with what it refers to."""
+    """Makes a subschema self-contained, by embedding `root` if the subschema has references."""
     if '"$ref": "#' not in json.dumps(schema):
         return schema
     joined = json.dumps({**schema, "$defs": {"root": root}})
@@ -112,7 +110,7 @@ def standing_alone(schema: Schema, root: Schema) -> Schema:
 
 
 def string_terminal(branch: Schema) -> str:
-    """For a string that is written with no escapes."""
+    """A Lark terminal for a string without escapes, with the branch's pattern and length limits."""
     terminals = []
     if pattern := part(branch, "pattern", str):
         start = "" if pattern.startswith("^") else "(?s:.*)"
@@ -130,7 +128,7 @@ def declared(root: Schema) -> set[str]:
 
 
 def allowed(key: str, root: Schema) -> list[Schema]:
-    """The alternatives that a function's schema allows for one parameter."""
+    """The branches that a function's schema allows for the parameter `key`."""
     schemas = [
         part(each, "properties", dict).get(key, each.get("additionalProperties"))
         for each in branches(root, root)

@@ -1,4 +1,4 @@
-"""Phi-4-mini: a JSON list of calls, in its own tags or after the word that vLLM's template teaches it."""
+"""Phi-4-mini's tool calls: a JSON list in its own tags, or after "functools" with vLLM's template."""
 
 from app.api.tools.json_calls import JsonFormat
 

@@ -1,10 +1,10 @@
-"""Qwen3-Coder, and Qwen3.5 and later: <function=...> around a <parameter=...> for each argument."""
+"""Qwen's XML tool calls (Qwen3-Coder, and 3.5 on): <function=...> around a <parameter=...> per argument."""
 
 from app.api.tools.tagged_calls import TaggedFormat
 
 XML = TaggedFormat(
     signs=("<tool_call>", "<function="),
-    openings=("<tool_call>", "<function="),  # These models often leave the first out.
+    openings=("<tool_call>", "<function="),  # These models often leave out <tool_call>.
     lead="\n<function=",
     head="NAME>\n",
     before_key="<parameter=",

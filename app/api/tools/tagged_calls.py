@@ -1,4 +1,4 @@
-"""Formats that put each argument between tags. Only the schema tells a number from a string there."""
+"""The tool call formats that put each argument between tags, such as Qwen's XML and GLM."""
 
 import json
 from collections.abc import Callable
@@ -21,15 +21,17 @@ _WORDS = {"boolean": (True, False), "null": (None,)}
 
 @dataclass(frozen=True, kw_only=True)
 class TaggedFormat(ToolFormat):
-    head: str  # with NAME for the name
+    """A format with tagged arguments, which are converted to JSON as they stream, typed by their schema."""
+
+    head: str  # the text before the arguments, with NAME for the function's name
     before_key: str
     before_value: str
     after_value: str
     tail: str
-    head_pattern: str  # with the name as its group
-    key_pattern: str  # from one value's closing tag to the next value, with the key as its group
-    tail_pattern: str  # what shows that the call has ended, from the last value's closing tag on
-    remnant_pattern: str = ""  # what shows that the key after an inline value's closing tag is damaged
+    head_pattern: str  # It captures the function's name.
+    key_pattern: str  # It spans from one value's closing tag to the next value, and captures the key.
+    tail_pattern: str  # It matches the end of the call, after the last value's closing tag.
+    remnant_pattern: str = ""  # It matches a damaged key after an inline value's closing tag.
 
     def body(self, name: str, arguments: Any) -> str:
         written = [
@@ -52,23 +54,23 @@ class TaggedFormat(ToolFormat):
         example = escape(self.before_key + key + self.before_value + value)
         if (yield from cursor.sees(rf"\s*{example}")):
             return False
-        # A name that the end of the text follows at once may be the start of another function's.
+        # A name at the very end of the text may be the prefix of another function's name.
         is_whole = head[0] != head[1] or not (yield from cursor.sees(r"\Z"))
         if not (is_whole and (yield from self._goes_on(cursor))):
             return False
         calls.call(name)
         calls.arguments("{")
-        end = yield from self._read_arguments(cursor, calls.parameters[name], calls.arguments)
+        end = yield from self._parse_arguments(cursor, calls.parameters[name], calls.arguments)
         yield from self.finish(cursor, calls, end)
         return True
 
     def _goes_on(self, cursor: Cursor) -> Reading[bool]:
-        """Whether a key or the end of the call follows, or as much of one as the text still holds."""
+        """Whether a key or the end of the call follows, even one that the end of the text cuts short."""
         pattern = f"{self.key_pattern}|{self.tail_pattern}"
         return (yield from cursor.sees(pattern)) or (yield from cursor.ends_within(pattern))
 
-    def _read_arguments(self, cursor: Cursor, schema: Schema, emit: Emit) -> Reading[str | None]:
-        """Returns the end of their JSON, or None if they went bad."""
+    def _parse_arguments(self, cursor: Cursor, schema: Schema, emit: Emit) -> Reading[str | None]:
+        """Emits the arguments as JSON, but for its end, which it returns. None means they are malformed."""
         declared, texts = parameters.declared(schema), dict[str, str]()
         held = comma = ""
 
@@ -80,7 +82,7 @@ class TaggedFormat(ToolFormat):
             earlier, texts[key] = texts.get(key), ""
             sink = emit if earlier is None else lambda _: None
             value = TaggedValue(f'{held}{comma}"{escaped(key)}": ', parameters.allowed(key, schema), sink)
-            whole = yield from self._read_value(cursor, value.add, may_follow, inline)
+            whole = yield from self._parse_value(cursor, value.add, may_follow, inline)
             if not whole or (end := value.close()) is None:
                 return None
             texts[key] = value.text
@@ -90,13 +92,13 @@ class TaggedFormat(ToolFormat):
                 held, comma = end, ", "
         return held + "}" if (yield from cursor.sees(self.tail_pattern)) else None
 
-    def _read_value(
+    def _parse_value(
         self, cursor: Cursor, emit: Emit, may_follow: Callable[[str], bool], inline: bool
     ) -> Reading[bool]:
-        """Reads to the value's closing tag, or to the next key if that tag is missing. False if it is cut.
+        """Parses to the value's closing tag, or to the next key if that is missing. False means a bad value.
 
-        Values have no escapes, so a tag in one may be its own text. A file may even quote a whole call.
-        `inline` says that the value began on the line of its key.
+        Values have no escapes, so a tag inside one may be plain text: a file may even quote a whole call.
+        `inline` means that the value began on the line of its key.
         """
         closer, opener = self.after_value.strip(), self.before_key[:-1]
         layout = "\n" if "\n" in self.after_value else ""
@@ -156,11 +158,10 @@ class TaggedFormat(ToolFormat):
                 choices += [lark.text(word + self.after_value) for word in words]
             elif branch["type"] == "string":
                 lark.unenforced(parameters.beyond(branch))
-                choices.append(
-                    lark.closed(f"{parameters.string_terminal(branch)} & {free}", self.after_value)
-                )
+                text = f"{parameters.string_terminal(branch)} & {free}"
+                choices.append(lark.closed(text, self.after_value))
                 if branch.keys().isdisjoint({"pattern", "minLength", "maxLength"}) and not lark.strict:
-                    return choices[-1]  # which every other value is too
+                    return choices[-1]  # Free text already covers every other branch.
             else:
                 value = lark.json(parameters.standing_alone(branch, root))
                 choices.append(f"{value} {lark.text(self.after_value)}")
@@ -172,5 +173,5 @@ def _text(value: Any) -> str:
 
 
 def _spellings(value: Any) -> list[str]:
-    """Qwen3.5's template writes True and None."""
+    """The ways in which a model may write a constant. Qwen3.5's template writes Python's True and None."""
     return [_text(value), str(value)] if value is None or isinstance(value, bool) else [_text(value)]

@@ -1,4 +1,4 @@
-"""Turns the text between an argument's tags into JSON as it arrives. Only the schema gives it a type."""
+"""Converts the text between one argument's tags to JSON as it streams. Only the schema gives it a type."""
 
 import json
 from collections.abc import Sequence
@@ -8,18 +8,18 @@ from app.api.cursor import Cursor, Reading, markers_of
 from app.api.tools.parameters import TYPES, Schema
 from app.api.tools.values import INVALID, Dialect, Emit, escaped, parsed, read_value
 
-_ONE_WORD = r"\s*+[-+.\w]{0,400}+\s*+\Z"  # It may yet be a number, a boolean or null.
+_ONE_WORD = r"\s*+[-+.\w]{0,400}+\s*+\Z"  # Such text may still be a number, a boolean or null.
 _OPENERS = {"object": r"\s*\{", "array": r"\s*\["}
 
 
 class TaggedValue:
-    """One argument. `key` is the JSON that comes before its value, and `allowed` its schema's branches."""
+    """Converts one argument. `key` is the JSON before the value, and `allowed` is its schema's branches."""
 
     def __init__(self, key: str, allowed: Sequence[Schema], emit: Emit) -> None:
-        self.is_left_out = True  # This holds until some of it has been emitted.
+        self.is_left_out = True  # It stays True until a part of the value has been emitted.
         self._key, self._allowed, self._sink = key, allowed, emit
         self._cursor, self._end = Cursor(), list[str]()
-        self._reading = self._read()
+        self._parsing = self._parse()
 
     @property
     def text(self) -> str:
@@ -27,19 +27,19 @@ class TaggedValue:
 
     def add(self, text: str) -> None:
         self._cursor.add(text, last=False)
-        next(self._reading, None)
+        next(self._parsing, None)
 
     def close(self) -> str | None:
-        """Its closing tag has come. Returns the end of its JSON, or None if the value is bad."""
+        """Called at the closing tag. Returns the end of the value's JSON, or None if it is malformed."""
         self._cursor.add("", last=True)
-        next(self._reading, None)
+        next(self._parsing, None)
         return self._end[0] if self._end else None
 
     def _emit(self, text: str) -> None:
         self._sink(self._key + text if self.is_left_out else text)
         self.is_left_out = False
 
-    def _read(self) -> Reading[None]:
+    def _parse(self) -> Reading[None]:
         cursor, kinds = self._cursor, {branch["type"] for branch in self._allowed}
         takes_empty = any(each["type"] == "string" and not each.get("const") for each in self._allowed)
         if not takes_empty and (yield from cursor.sees(r"\s*\Z")):
@@ -62,13 +62,13 @@ class TaggedValue:
         else:
             self._emit('"')
             yield from cursor.until(markers_of(), lambda text: self._emit(escaped(text)))
-            # What can only be a list or an object, and ends like one, has lost its opening bracket.
+            # A value that must be a list or an object, and ends like one, has lost its opening bracket.
             if "string" in kinds or not (openers and cursor.text.rstrip().endswith(("]", "}"))):
                 self._end.append('"')
 
 
 def _typed(text: str, allowed: Sequence[Schema]) -> Any:
-    """The value that the text stands for. It stays text unless it is of a type that is allowed."""
+    """The value that the text spells, if the schema allows that value's type. Otherwise it stays a string."""
     if any(branch.get("const") == text for branch in allowed):
         return text
     kinds = {branch["type"] for branch in allowed} - {"string"}

@@ -1,6 +1,7 @@
-"""Reads a value in JSON or a near relative of it as it arrives, and passes it on as valid JSON.
+"""A lenient streaming parser for JSON and its near relatives, which emits valid JSON.
 
-Only slips with a single meaning are mended. Nothing that the model left open is ever closed.
+It repairs only slips that have a single meaning, such as single quotes or Python's True. It never closes
+anything that the model left open.
 """
 
 import json
@@ -16,7 +17,7 @@ Emit = Callable[[str], None]
 
 INVALID = object()
 
-_DEEPEST = 128  # Clients' parsers refuse JSON that is nested much deeper, and so does a history.
+_DEEPEST = 128  # Clients' parsers refuse much deeper JSON, and so does this server in a later request.
 _CLOSERS = {"{": "}", "[": "]"}
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 _ESCAPE = r"u[dD][89abAB][0-9a-fA-F]{2}\\u[0-9a-fA-F]{4}|u[0-9a-fA-F]{4}|(?s:.)"
@@ -28,14 +29,15 @@ class Dialect:
     """How a format's values differ from JSON's."""
 
     breaks: tuple[str, ...] = ()  # Inside a string, these show that its closing quote is missing.
-    raw_quote: str = ""  # It quotes a string that has no escapes.
+    raw_quote: str = ""  # This marker quotes a string that has no escapes.
     bare_key: str = ""  # This is the pattern of a key with no quotes.
 
 
 def read_value(cursor: Cursor, emit: Emit, dialect: Dialect) -> Reading[str | None]:
-    """Returns the end of the JSON, which the caller emits once it trusts the value. None if that is bad.
+    """Emits a value as JSON, but for its end, which the caller emits once it trusts the value.
 
-    A number, and whatever closes a value, is held back until a comma shows that it was no accident.
+    It returns that end, or None for a malformed value. Numbers and closing quotes and brackets are held back
+    until a comma confirms them.
     """
     closers: list[str] = []
     while True:
@@ -44,7 +46,7 @@ def read_value(cursor: Cursor, emit: Emit, dialect: Dialect) -> Reading[str | No
             emit(opener[0])
             closers.append(_CLOSERS[opener[0]])
             held, comma = "", ""
-        elif scalar := (yield from _read_scalar(cursor, emit, dialect)):
+        elif scalar := (yield from _parse_scalar(cursor, emit, dialect)):
             held, comma = scalar, ", "
         else:
             return None
@@ -60,19 +62,19 @@ def read_value(cursor: Cursor, emit: Emit, dialect: Dialect) -> Reading[str | No
         if not parted or len(closers) > _DEEPEST:
             return None
         emit(held + comma)
-        if closers[-1] == "}" and not (yield from _read_key(cursor, emit, dialect)):
+        if closers[-1] == "}" and not (yield from _parse_key(cursor, emit, dialect)):
             return None
 
 
 def read_whole(cursor: Cursor, dialect: Dialect) -> Reading[Any]:
-    """The value itself, or INVALID."""
+    """Parses a value without streaming it, and returns the Python object or INVALID."""
     parts: list[str] = []
     end = yield from read_value(cursor, parts.append, dialect)
     return INVALID if end is None else _loaded("".join(parts) + end)
 
 
 def parsed(text: str) -> Any:
-    """The value that is all of the text, or INVALID."""
+    """Parses a complete text as one value, and returns the Python object or INVALID."""
     cursor = Cursor()
     cursor.add(text.strip(), last=True)
     try:
@@ -89,7 +91,7 @@ def escaped(text: str) -> str:
 
 
 def _loaded(text: str) -> Any:
-    """INVALID also for what cannot be sent as JSON, such as NaN or half a surrogate pair."""
+    """`json.loads`, but INVALID for bad JSON and for what cannot be sent, such as NaN or a lone surrogate."""
     try:
         value = json.loads(text)
         json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
@@ -98,25 +100,25 @@ def _loaded(text: str) -> Any:
     return value
 
 
-def _read_key(cursor: Cursor, emit: Emit, dialect: Dialect) -> Reading[bool]:
+def _parse_key(cursor: Cursor, emit: Emit, dialect: Dialect) -> Reading[bool]:
     if dialect.bare_key and (key := (yield from cursor.take(f"({dialect.bare_key}):"))):
         emit(f'"{escaped(key[1].strip())}": ')
         return True
-    if (yield from _read_string(cursor, emit, dialect)) and (yield from cursor.take(r"\s*:")):
+    if (yield from _parse_string(cursor, emit, dialect)) and (yield from cursor.take(r"\s*:")):
         emit('": ')
         return True
     return False
 
 
-def _read_scalar(cursor: Cursor, emit: Emit, dialect: Dialect) -> Reading[str | None]:
+def _parse_scalar(cursor: Cursor, emit: Emit, dialect: Dialect) -> Reading[str | None]:
     """Returns what is still to be emitted: a whole number or word, or a string's closing quote."""
     if match := (yield from cursor.take(r"[-+.\w]+")):
         word = _PYTHON_WORDS.get(match[0], match[0])
         return None if _loaded(word) is INVALID else word
-    return '"' if (yield from _read_string(cursor, emit, dialect)) else None
+    return '"' if (yield from _parse_string(cursor, emit, dialect)) else None
 
 
-def _read_string(cursor: Cursor, emit: Emit, dialect: Dialect) -> Reading[bool]:
+def _parse_string(cursor: Cursor, emit: Emit, dialect: Dialect) -> Reading[bool]:
     """Emits all of a string but its closing quote."""
     raw_quotes = [dialect.raw_quote] if dialect.raw_quote else []
     if not (opening := (yield from cursor.take("|".join([*map(escape, raw_quotes), "[\"']"])))):
