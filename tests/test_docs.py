@@ -79,7 +79,7 @@ def test_every_key_of_the_config_is_documented():
 def test_every_key_of_a_proposer_is_documented():
     proposers = keys(ServerConfig.model_fields["speculative_config"].annotation)
     assert {"prompt_lookup_max", "folder", "moe_backend"} <= proposers  # it reaches the nested classes
-    assert not proposers - names_in_code("proposers.md", "configuration.md", "backends.md")
+    assert not proposers - names_in_code("proposers.md", "configuration.md")
 
 
 def test_every_key_of_a_requests_speculation_is_documented():
