@@ -1,7 +1,8 @@
-"""Digests of a file of weights: of all of its bytes, or of samples from every tensor in it."""
+"""Hashes weight files, whole or by samples from every tensor, and checksums stored tensors."""
 
 import hashlib
 import json
+import zlib
 from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
@@ -10,13 +11,18 @@ from typing import BinaryIO, Literal
 from engine.errors import ConfigError
 from engine.model.gguf_files.header import read_header
 
-# The hub names a large file by its SHA-256, and a small one as git does.
+# The hub identifies a large file by its SHA-256, and a small file by its git blob hash.
 DigestMethod = Literal["sha256", "git", "samples"]
 
 _SAMPLE_BYTES = 4096
-_BYTES_PER_SAMPLE = 32 << 20  # of a large tensor, besides its start, its middle and its end
+_BYTES_PER_SAMPLE = 32 << 20  # A large tensor gets a sample per this many bytes, and three more.
 _WHOLE_TENSOR_BYTES = 32 << 10
 _MOST_HEADER_BYTES = 100 << 20
+
+
+def checksum(label: str, data: memoryview, running: int = 0) -> int:
+    """The CRC-32 of a tensor's label and bytes, continued from `running`."""
+    return zlib.crc32(data, zlib.crc32(label.encode(), running))
 
 
 def digest_of(path: Path, method: DigestMethod) -> str:
@@ -34,7 +40,7 @@ def digest_of(path: Path, method: DigestMethod) -> str:
 
 
 def _samples(starts: list[int], size: int) -> Iterator[tuple[int, int]]:
-    """The offset and length of each. The header, which lies before the first tensor, is read whole."""
+    """The offset and length of each sample. The header, before the first tensor, is read whole."""
     yield 0, min(starts[0], _MOST_HEADER_BYTES)
     for start, end in pairwise([*starts, size]):
         if end - start <= _WHOLE_TENSOR_BYTES:

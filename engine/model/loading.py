@@ -1,4 +1,4 @@
-"""Builds the fastest decoder that a device can run, and times it."""
+"""Loads a model into the fastest decoder that the device can run, sizes its KV cache, and times it."""
 
 import time
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import torch
 
+from engine import heap
 from engine.errors import ConfigError
 from engine.kernels.library import load_kernels
 from engine.logs import logger
@@ -21,7 +22,6 @@ from engine.model.fused import FusedDecoder, can_fuse
 from engine.model.identity import same_weights
 from engine.model.kinds import Experts
 from engine.model.linear import OneDnnLinear
-from engine.model.memory import return_freed_memory
 from engine.model.overlay import OverlaidTensors
 from engine.model.packed import PackedFormat
 from engine.model.parallel import Shard
@@ -35,13 +35,13 @@ from engine.native.scheduler import most_logit_rows
 
 _TIMED_ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 64, 256)
 _TIMING_SECONDS = 2.5
-_LOGIT_COPIES = 4  # the pass's own, the judged rows', the adjusted ones and their scores
+_LOGIT_COPIES = 4  # as the pass returns them, as selected for verifying, after penalties, and with noise
 _LEAST_CACHE_SHARE = 0.25  # of the memory that the weights leave
-_MOST_RECURRENT_SHARE = 0.4  # likewise
+_MOST_RECURRENT_SHARE = 0.4  # of the same memory
 
 
 class Loader:
-    """Settles the number format and the kernels for one model on one device."""
+    """Chooses the dtype, weight format and kernels for one model on one device, and builds its decoder."""
 
     def __init__(self, spec: ModelSpec, runtime: Runtime, shard: Shard | None = None) -> None:
         self.spec, self.runtime, self.shard = spec, runtime, shard or Shard()
@@ -60,7 +60,7 @@ class Loader:
             # Without hardware for 16-bit arithmetic torch emulates it, several times slower.
             name = name if name == "bfloat16" and OneDnnLinear.available() else "float32"
         self.dtype: torch.dtype = getattr(torch, name)
-        if runtime.quantization == "auto":  # on a GPU, a small draft waits for launches and not for memory
+        if runtime.quantization == "auto":  # On a GPU, kernel launches bound a small draft, not bandwidth.
             self.runtime = replace(runtime, quantization="int8" if self._kernels else None)
         self.format = self._format()
 
@@ -76,9 +76,9 @@ class Loader:
     def open(
         self, spec: ModelSpec, other_files: tuple[str, ...] = (), target: bool = False, source: str = ""
     ) -> WeightLoader:
-        """Rounded weights are kept on disk, except a draft's int8, which its format quickly makes again.
+        """Opens a model's weights. Quantised weights are cached on disk, except a draft's quick int8.
 
-        `source` is the name by which to read the files, if that is not the model's.
+        `source` is the name to read the files by, if that is not `spec.name`.
         """
         source = source or spec.name
         own, how = open_tensors(source, self.dtype, other_files, spec.renames), self.runtime.quantization
@@ -95,7 +95,7 @@ class Loader:
         return self.reading(replace(spec, transposed=False), rounded)
 
     def overlaid(self, spec: ModelSpec, own: Tensors) -> Tensors:
-        """An overlay is for the loader's own model, and never for the target that a head borrows from."""
+        """Applies `runtime.overlay` to this loader's model, never to a target that a head borrows from."""
         overlay = self.runtime.overlay
         return OverlaidTensors(own, overlay, spec.name, self.dtype) if overlay and spec is self.spec else own
 
@@ -103,7 +103,7 @@ class Loader:
         return WeightLoader(spec, tensors, self.shard, self.format)
 
     def decoder(self, weights: Weights) -> Decoder:
-        return_freed_memory()
+        heap.trim()  # glibc would keep the hundreds of megabytes that loading has freed.
         spec, shard, kernels = self.spec, self.shard, self._kernels
         fused, sequences = kernels is not None and can_fuse(spec, weights, kernels), self._sequences()
         blocks, taps = self._blocks(sequences), self.runtime.taps
@@ -112,7 +112,7 @@ class Loader:
         if kernels and fused:
             decoder = FusedDecoder(spec, weights, cache, shard, kernels)
         elif self.device.type == "cuda":
-            from engine.cuda.decoder import cuda_decoder  # it needs Triton
+            from engine.cuda.decoder import cuda_decoder  # imports Triton
 
             decoder = cuda_decoder(spec, weights, cache, shard, self.runtime)
         else:
@@ -137,14 +137,14 @@ class Loader:
         return sequence_bytes(recurrent_layers(self.spec, self.shard.size), self.dtype)
 
     def _sequences(self) -> int:
-        """How many can run at once. A recurrent state takes as much memory as thousands of tokens."""
+        """How many sequences can run at once. A recurrent state is as large as thousands of tokens' KV."""
         if self.device.type == "cpu" or not (each := self._sequence_bytes()):
             return self.runtime.max_num_seqs
         fitting = int(_MOST_RECURRENT_SHARE * self._room()) // each
         return self._agreed(max(1, min(self.runtime.max_num_seqs, fitting)))
 
     def _agreed(self, count: int) -> int:
-        """Every rank runs the same scheduler, so all take the least."""
+        """The minimum of `count` over the ranks, whose schedulers must all have the same limits."""
         if self.shard.size == 1:
             return count
         agreed = torch.tensor([count], device=self.device)
@@ -154,14 +154,13 @@ class Loader:
     def _blocks(self, sequences: int) -> int:
         spec, runtime, shard = self.spec, self.runtime, self.shard
         if runtime.footprint and runtime.device == "cpu" and not runtime.kv_cache_tokens:
-            return self._agreed(
-                blocks_for(runtime.footprint.cache_tokens(machine_memory(), spec.max_model_len))
-            )
+            tokens = runtime.footprint.cache_tokens(machine_memory(), spec.max_model_len)
+            return self._agreed(blocks_for(tokens))
         if runtime.kv_cache_tokens or runtime.device == "cpu":
             return blocks_for(runtime.kv_cache_tokens or CPU_CACHE_TOKENS)
         room = self._room() - sequences * self._sequence_bytes()
         largest, most = self._largest_pass_bytes(), (1 - _LEAST_CACHE_SHARE) * room
-        if 0 < most < largest:  # only a full batch needs all of it, so a small GPU still starts
+        if 0 < most < largest:  # Only a full batch needs `largest`, so a small GPU may still start.
             logger.warning(
                 "The largest pass of %r may take %.1f GB of GPU memory, and only %.1f GB can be kept for it. "
                 "Lower max_num_batched_tokens.",
@@ -175,7 +174,7 @@ class Loader:
         return min(blocks, sequences * blocks_for(spec.max_model_len))
 
     def _largest_pass_bytes(self) -> int:
-        """Its activations and its logits together, since the allocator keeps what either has used."""
+        """Activations and logits are added, since the allocator keeps the memory that either has used."""
         spec, runtime = self.spec, self.runtime
         inner = max(sum(sublayer.kind.inner_width for sublayer in layer) for layer in spec.layers)
         split = 4 * inner // self.shard.size
@@ -216,7 +215,7 @@ def _log_context(spec: ModelSpec, runtime: Runtime, cache_tokens: int) -> None:
 def time_passes(
     decoder: Decoder, max_rows: int, run: Callable[[Span], torch.Tensor] | None = None
 ) -> dict[int, float]:
-    """Seconds per pass by rows, measured for a moment. Overwrites the start of the cache."""
+    """Briefly measures the seconds of a forward pass by its token count. Overwrites the cache's start."""
 
     def time_pass(rows: int, sampling: Sampling, count: int) -> float:
         tokens = [row % decoder.spec.vocab_size for row in range(rows)]
@@ -224,7 +223,7 @@ def time_passes(
         logits, sampler = run(span) if run else decoder.forward([span]), decoder.sampler
         sampler.fetch(sampler.best(logits, [Place(sampling, (), 0)] * len(logits), count))
         seconds = torch.tensor([time.perf_counter() - began], device=decoder.device)
-        # The mean over the ranks, so that all of them decide on the same next pass.
+        # All ranks use the mean time, so that they agree on which pass to time next.
         return float(decoder.shard.all_reduce(seconds)) / decoder.shard.size
 
     limit = min(max_rows, decoder.cache.blocks * BLOCK_TOKENS, decoder.spec.max_model_len)

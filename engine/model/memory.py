@@ -1,7 +1,6 @@
-"""Memory for weights and caches. On the host it is touched lazily, and on huge pages where allowed."""
+"""Allocates weights and caches, lazily and on huge pages on the host, and copies inputs to the device."""
 
 import contextlib
-import ctypes
 import math
 import mmap
 from collections.abc import Sequence
@@ -9,6 +8,8 @@ from typing import Any
 
 import numpy as np
 import torch
+
+from engine.heap import trim as return_freed_memory  # noqa: F401
 
 _SLAB_BYTES = 256 << 20
 _NUMPY_TYPES = {getattr(torch, name): name for name in ("int64", "int32", "uint8", "float32", "bool")}
@@ -21,14 +22,8 @@ def _map(size: int) -> torch.Tensor:
     return torch.frombuffer(pages, dtype=torch.uint8)
 
 
-def return_freed_memory() -> None:
-    """glibc keeps the hundreds of megabytes that loading has used and freed, unless asked."""
-    with contextlib.suppress(AttributeError, OSError):
-        ctypes.CDLL(None).malloc_trim(0)
-
-
 class Arena:
-    """Lays tensors end to end, so that small ones share huge pages and are read as one stream."""
+    """Allocates host tensors end to end, so that small tensors share huge pages and are read in sequence."""
 
     def __init__(self) -> None:
         self._rest = torch.empty(0, dtype=torch.uint8)
@@ -42,21 +37,19 @@ class Arena:
 
 
 def zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    return (
-        Arena().zeros(shape, dtype)
-        if device.type == "cpu"
-        else torch.zeros(shape, dtype=dtype, device=device)
-    )
+    if device.type == "cpu":
+        return Arena().zeros(shape, dtype)
+    return torch.zeros(shape, dtype=dtype, device=device)
 
 
 def to_device(values: Any, device: torch.device, dtype: torch.dtype = torch.long) -> torch.Tensor:
-    """A copy from pinned memory joins the GPU's queue. Any other waits until that queue is empty."""
+    """Copies through pinned memory, since a copy from pageable memory waits for the GPU's queued work."""
     tensor = torch.from_numpy(np.asarray(values, _NUMPY_TYPES[dtype]))  # numpy reads lists much faster
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 
 def tokens_on_device(tokens: Any, device: torch.device, guessed: torch.Tensor | None) -> torch.Tensor:
-    """The negative token `~i` stands in for `guessed[i]`, which the host has not waited to see."""
+    """A negative id `~i` is a placeholder for `guessed[i]`, a sampled token that is still on the device."""
     ids = np.asarray(tokens, np.int64)
     if guessed is None:
         return to_device(ids, device)

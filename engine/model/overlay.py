@@ -1,10 +1,6 @@
-"""Learned tensors that replace some of a model's own.
-
-They have our names, and the shapes in which the model's files store them.
-"""
+"""Saves and loads overlays: tensors from online training that replace some of a draft model's weights."""
 
 import os
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -14,17 +10,18 @@ from safetensors.torch import save_file
 
 from engine.errors import ConfigError
 from engine.model.checkpoint import Shape, Tensors, read_matrix
+from engine.model.digests import checksum
 from engine.model.quantised.matrix import Matrix
 
 FILE, FORMAT, VERSION = "overlay.safetensors", "outrider-overlay", 1
-# Before a tensor's name, this marks the first rows of the model's own. They tell models of one shape apart.
+# Keys with this prefix hold the first rows of an original tensor, to tell models of one shape apart.
 ORIGINAL = "original:"
 
 
 def save_overlay(tensors: Mapping[str, torch.Tensor], folder: str | Path) -> None:
-    """The file appears whole or not at all. Raises OSError if it cannot be written."""
+    """Writes atomically, or raises OSError. Tensors have the engine's names and the checkpoint's shapes."""
     stored = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
-    stamp = {"format": FORMAT, "version": str(VERSION), "checksum": _checksum(stored)}
+    stamp = {"format": FORMAT, "version": str(VERSION), "checksum": _overlay_checksum(stored)}
     partial = Path(folder, f"{FILE}.partial")
     partial.parent.mkdir(parents=True, exist_ok=True)
     try:
@@ -47,17 +44,17 @@ def read_overlay(folder: str | Path) -> dict[str, torch.Tensor]:
                     f"The learned weights in {folder} have the format {stamp.get('format')}, version "
                     f"{stamp.get('version')}, and this release reads {FORMAT}, version {VERSION}."
                 )
-            # Without the copy, each tensor would be a map of the file, and would change or vanish with it.
+            # Without the copy, each tensor would be memory-mapped, and would change with the file.
             tensors = {key: file.get_tensor(key).clone() for key in keys}
     except (OSError, SafetensorError) as error:
         raise ConfigError(f"The learned weights in {folder} cannot be read: {error}") from None
-    if stamp.get("checksum") != _checksum(tensors):
+    if stamp.get("checksum") != _overlay_checksum(tensors):
         raise ConfigError(f"The learned weights in {folder} are damaged: their checksum is wrong.")
     return tensors
 
 
 class OverlaidTensors:
-    """The tensors of the model `name`, with the learned ones in their places."""
+    """The tensors of the model `name`, with an overlay's learned tensors in place of the originals."""
 
     def __init__(self, own: Tensors, folder: str, name: str, dtype: torch.dtype) -> None:
         stored = read_overlay(folder)
@@ -96,9 +93,9 @@ class OverlaidTensors:
             raise ConfigError(f"{self._misfit}, but for a model of the same shape with other weights.")
 
 
-def _checksum(tensors: Mapping[str, torch.Tensor]) -> str:
+def _overlay_checksum(tensors: Mapping[str, torch.Tensor]) -> str:
     total = 0
     for key, tensor in sorted(tensors.items()):
-        total = zlib.crc32(f"{key} {tensor.dtype} {list(tensor.shape)}".encode(), total)
-        total = zlib.crc32(tensor.flatten().view(torch.uint8).numpy().data, total)
+        data = tensor.flatten().view(torch.uint8).numpy().data
+        total = checksum(f"{key} {tensor.dtype} {list(tensor.shape)}", data, total)
     return f"{total:08x}"

@@ -1,14 +1,13 @@
-"""Keeps a checkpoint's rounded matrices in the user's cache.
+"""Caches quantised matrices on disk, so that later starts need not quantise a checkpoint again.
 
-Each is a file of its blocks and their checksum, which appears whole or not at all. So processes that
-start together need no lock, and a start that was interrupted is resumed.
+Each matrix is one file of blocks and a checksum, written atomically. Processes that start together
+therefore need no lock, and an interrupted start can be resumed.
 """
 
 import hashlib
 import re
 import shutil
 import uuid
-import zlib
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,39 +16,40 @@ import torch
 from engine.folders import user_cache
 from engine.logs import logger
 from engine.model import hub
+from engine.model.digests import checksum
 from engine.model.gguf_files.naming import find_parts
 from engine.model.quantised.matrix import BlockType, Quantised
 
-_VERSION = 1  # of the files' layout, and of the rounding that fills them
+_VERSION = 1  # Raise this if the files' layout or the quantisation algorithm changes.
 _SAMPLES, _SAMPLE_BYTES = 64, 1024
 _CHECKSUM_BYTES = 4
 
 
 class Store:
+    """The cache folder of one checkpoint and quantisation. `source` is the name to read the model by."""
+
     def __init__(self, name: str, quantization: str, source: str) -> None:
-        """`source` is the name by which the model's files are read."""
         self._files = _files(source)
         self._versions = _versions(self._files)
         path = Path(name).expanduser()
         origin = str(path.resolve()) if path.exists() else name
         label = re.sub(r"[^\w.-]", "-", Path(origin).name)[:100]
-        model = f"{label}-{quantization}-{_digest(origin)}"
-        self.folder = (
-            user_cache() / f"quantised-v{_VERSION}" / model / _digest(list(map(_identity, self._files)))
-        )
+        model = f"{label}-{quantization}-{_short_hash(origin)}"
+        contents = _short_hash(list(map(_fingerprint, self._files)))
+        self.folder = user_cache() / f"quantised-v{_VERSION}" / model / contents
         self._writable = True
-        with suppress(OSError):  # those of the checkpoint's earlier files
+        with suppress(OSError):  # Folders for earlier versions of the checkpoint are removed.
             for stale in set(self.folder.parent.iterdir()) - {self.folder}:
                 shutil.rmtree(stale, ignore_errors=True)
 
     def read(self, key: str, type: BlockType, outputs: int | None, inputs: int) -> Quantised | None:
-        """None if it is missing or damaged."""
+        """Returns None if the matrix is missing or damaged."""
         path, row_bytes = self._path(key, type, inputs), inputs // type.size * type.nbytes
         try:
             with path.open("rb") as file:
                 rows = max(0, path.stat().st_size - _CHECKSUM_BYTES) // row_bytes
                 data = torch.empty(rows, row_bytes, dtype=torch.uint8)
-                intact = rows and file.readinto(data.numpy().data) and file.read() == _checksum(path, data)
+                intact = rows and file.readinto(data.numpy().data) and file.read() == _trailer(path, data)
         except OSError:
             return None
         if not intact:
@@ -57,7 +57,7 @@ class Store:
         return Quantised.of(type, data) if intact and outputs in (None, rows) else None
 
     def write(self, key: str, matrix: Quantised) -> None:
-        # A matrix from a file that has changed meanwhile must not be kept as one of the earlier file's.
+        # If the checkpoint has changed meanwhile, the matrix must not be cached under the old fingerprint.
         if not self._writable or _versions(self._files) != self._versions:
             return
         path, scratch = self._path(key, matrix.type, matrix.inputs), self.folder / f"{uuid.uuid4().hex}.part"
@@ -65,7 +65,7 @@ class Store:
             self.folder.mkdir(parents=True, exist_ok=True)
             with scratch.open("wb") as file:
                 file.write(matrix.data.numpy().data)
-                file.write(_checksum(path, matrix.data))
+                file.write(_trailer(path, matrix.data))
             scratch.replace(path)
         except OSError as error:
             self._writable = False
@@ -81,8 +81,8 @@ class Store:
         return self.folder / f"{key}.{inputs}.{type.name}"
 
 
-def _checksum(path: Path, data: torch.Tensor) -> bytes:
-    return zlib.crc32(data.numpy().data, zlib.crc32(path.name.encode())).to_bytes(_CHECKSUM_BYTES, "little")
+def _trailer(path: Path, data: torch.Tensor) -> bytes:
+    return checksum(path.name, data.numpy().data).to_bytes(_CHECKSUM_BYTES, "little")
 
 
 def _files(name: str) -> list[Path]:
@@ -98,8 +98,8 @@ def _versions(files: list[Path]) -> list[tuple[int, int, int]] | None:
         return None
 
 
-def _identity(path: Path) -> tuple[object, ...]:
-    """With samples of the contents, since images and archives may give every file the same time."""
+def _fingerprint(path: Path) -> tuple[object, ...]:
+    """Includes samples of the contents, since images and archives may give every file the same mtime."""
     status, samples = path.stat(), hashlib.sha256()
     with path.open("rb", buffering=0) as file:
         for index in range(_SAMPLES):
@@ -108,5 +108,5 @@ def _identity(path: Path) -> tuple[object, ...]:
     return path.resolve().name, status.st_size, status.st_mtime_ns, samples.hexdigest()
 
 
-def _digest(value: object) -> str:
+def _short_hash(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:12]
