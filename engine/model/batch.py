@@ -1,4 +1,4 @@
-"""The input of one pass: a span of new rows for each sequence."""
+"""The input of one forward pass: a span of new tokens for each sequence. A row is one such token."""
 
 from collections.abc import Sequence
 
@@ -9,21 +9,21 @@ from engine.tree import depths
 
 
 class Span(Struct):
-    """Rows that fill a sequence's slots from `start` on.
+    """One sequence's new tokens in a forward pass. They fill the sequence's KV slots from `start` on.
 
-    The first `trunk` slots are ordinary text. Slot `trunk + i` holds node i of a tree that hangs
-    from the trunk's last token: it sees the trunk, its ancestors and itself. Prefill, decoding,
-    verifying a tree and growing one are all spans.
+    The first `committed_len` slots hold ordinary text. Slot `committed_len + i` holds node i of a draft
+    tree that follows the text, and a node attends to the text, its ancestors and itself. Prefill, decode,
+    verifying a tree and growing a tree are all expressed as spans.
     """
 
     tokens: Sequence[int]
-    blocks: Sequence[int]
+    blocks: Sequence[int]  # the sequence's block table
     start: int
     trunk: int
     parents: Sequence[int] = ()
     wanted: int = 0  # how many of the last rows need logits
-    causal: bool = True  # else every row sees the whole trunk
-    end: int = 0  # the slot after its last row, which it works out itself
+    causal: bool = True  # False lets every row attend to all of the committed text.
+    end: int = 0  # the slot after the last row, set by `__post_init__`
 
     def __post_init__(self) -> None:
         self.end = end = self.start + len(self.tokens)
@@ -34,11 +34,11 @@ class Span(Struct):
         start, end, trunk = self.start, self.end, self.trunk
         if end <= trunk:
             return range(start, end)
-        nodes = depths(tuple(self.parents))[start - trunk if start > trunk else 0 : end - trunk]
+        nodes = depths(tuple(self.parents))[max(0, start - trunk) : end - trunk]
         return [*range(start, trunk), *[trunk - 1 + depth for depth in nodes]]
 
     def slots(self) -> Sequence[int]:
-        """Where in the whole cache its rows go."""
+        """The slot mapping: each row's slot in the whole KV cache."""
         rows = self.end - self.start
         if 0 < rows <= BLOCK_TOKENS - self.start % BLOCK_TOKENS:
             first = cache_slot(self.blocks, self.start)
@@ -56,7 +56,7 @@ def wanted_rows(spans: Sequence[Span]) -> list[int]:
 
 
 def cache_slot(blocks: Sequence[int], slot: int) -> int:
-    """Where in the whole cache a sequence's slot lies."""
+    """Maps a slot of one sequence to a slot of the whole KV cache."""
     return blocks[slot // BLOCK_TOKENS] * BLOCK_TOKENS + slot % BLOCK_TOKENS
 
 
@@ -65,7 +65,7 @@ def new_slots(spans: Sequence[Span]) -> list[int]:
 
 
 def moves_into_place(blocks: Sequence[int], trunk: int, nodes: Sequence[int]) -> list[tuple[int, int]]:
-    """(from, to) cache slots that put these nodes right after the trunk, in this order."""
+    """The (from, to) cache slots that move accepted tree nodes to just after the committed text."""
     return [
         (cache_slot(blocks, trunk + node), cache_slot(blocks, trunk + place))
         for place, node in enumerate(nodes)

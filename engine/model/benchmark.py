@@ -1,4 +1,4 @@
-"""Times the runner's passes on random weights, against the time that reading them must take."""
+"""Benchmarks forward passes on random weights, against the floor that memory bandwidth sets."""
 
 import itertools
 import statistics
@@ -25,15 +25,15 @@ from engine.model.quantised.random import random_blocks
 from engine.model.quantised.rounding import block_type
 from engine.model.spec import ModelSpec, Runtime
 
-_BANDWIDTH_BYTES = 1 << 30  # more than any cache
+_BANDWIDTH_BYTES = 1 << 30  # more than any processor's cache
 _BANDWIDTH_WIDTH = 8192
 _SECONDS_EACH = 1.0
-_DEVIATION = 0.05 / 12**0.5  # of the plain random weights too
+_DEVIATION = 0.05 / 12**0.5  # the standard deviation of random weights, quantised or not
 
 
 @dataclass(frozen=True, slots=True)
 class Load:
-    """A pass in which each of `batch` requests has `context` cached tokens, and a chain of `rows`."""
+    """A forward pass in which each of `batch` requests has `context` cached tokens and `rows` new ones."""
 
     batch: int
     rows: int
@@ -57,7 +57,7 @@ class Timing:
 
 
 class RandomTensors:
-    """`quantization` is int8, int4 or the name of a block type. Blocks are made as such, without rounding."""
+    """A checkpoint of random weights. `quantization` is int8, int4 or the name of a GGUF block type."""
 
     def __init__(
         self, vocab_size: int, dtype: torch.dtype, device: torch.device, quantization: str | None = None
@@ -66,7 +66,7 @@ class RandomTensors:
         self._quantization, self._seeds = quantization, itertools.count()
 
     def __contains__(self, key: str) -> bool:
-        return False  # of the optional ones
+        return False  # Only optional tensors, such as biases, are looked for.
 
     def read(
         self, key: str, shape: Shape, *index: slice | int, dtype: torch.dtype | None = None
@@ -117,7 +117,7 @@ def random_decoder(spec: ModelSpec, runtime: Runtime) -> Decoder:
 def measure(
     spec: ModelSpec, runtime: Runtime, sizes: Sequence[int], batch: int, context: int
 ) -> tuple[float, list[Timing]]:
-    """The memory's bytes per second, and a pass with its picks for each size of chain."""
+    """Returns the memory bandwidth in bytes per second, and the time to verify a chain of each size."""
     bandwidth = measure_bandwidth(Loader(spec, replace(runtime, quantization=None)).device)
     return bandwidth, list(time_loads(spec, runtime, [Load(batch, n, context) for n in sizes], bandwidth))
 
@@ -125,7 +125,7 @@ def measure(
 def time_loads(
     spec: ModelSpec, runtime: Runtime, loads: Sequence[Load], bandwidth: float, seconds: float = _SECONDS_EACH
 ) -> Iterator[Timing]:
-    """Repeats each load's pass for that many seconds, all on one model."""
+    """Times each batch shape's forward pass and sampling for about `seconds`, all on one model."""
     runtime = replace(
         runtime,
         kv_cache_tokens=BLOCK_TOKENS * max(load.batch * load.blocks for load in loads),
@@ -134,7 +134,7 @@ def time_loads(
     decoder = random_decoder(spec, runtime)
     cache, weights, sampler = decoder.cache, decoder.weights, decoder.sampler
     for stored in cache.paged:
-        stored.fill_(0.01)  # untouched pages would all be one page of zeros
+        stored.fill_(0.01)  # The OS would map all untouched pages to one page of zeros.
 
     def run(spans: Sequence[Span]) -> None:
         logits = decoder.forward(spans)
@@ -147,7 +147,7 @@ def time_loads(
 
 
 def measure_bandwidth(device: torch.device, seconds: float = _SECONDS_EACH) -> float:
-    """The better of two ways to read: a CPU is quicker with several rows at once than with one stream."""
+    """Bytes per second, by a sum or a product. A CPU reads several rows at once faster than one stream."""
     rows = _BANDWIDTH_BYTES // (4 * _BANDWIDTH_WIDTH) * (1 if device.type == "cpu" else 4)
     numbers = memory.zeros((rows, _BANDWIDTH_WIDTH), torch.float32, device).fill_(1)
     times = _repeat(lambda: numbers.sum().item(), seconds)

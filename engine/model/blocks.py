@@ -1,4 +1,4 @@
-"""Who holds which block of the KV cache, and which blocks can be shared as a prefix."""
+"""Allocates the blocks of the paged KV cache, and shares them between requests by prefix caching."""
 
 import hashlib
 from array import array
@@ -17,15 +17,15 @@ def blocks_for(slots: int) -> int:
 
 @dataclass(slots=True)
 class BlockTable:
-    """One sequence's blocks. Its first `computed` slots are final; later ones hold guesses."""
+    """One sequence's KV blocks. The first `computed` slots are final, and later slots hold draft tokens."""
 
     salt: str = ""
     blocks: list[int] = field(default_factory=list)
     computed: int = 0
     published: int = 0  # leading blocks that have been offered to the prefix cache
-    digests: list[bytes] = field(default_factory=list)  # of the tokens up to each block's end
-    # Recurrent layers take snapshots on entering these blocks, and on entering the one before the second.
-    fork: int = 0  # where the prompt parts from an earlier text that left no snapshot there, or 0
+    digests: list[bytes] = field(default_factory=list)  # the prefix hash at each block's end
+    # Recurrent state is snapshotted at the start of `fork`, `last_prompt_block` and the block before that.
+    fork: int = 0  # the block where the prompt leaves a cached prefix that has no snapshot there, or 0
     last_prompt_block: int = 0
 
     def digest(self, index: int, tokens: Sequence[int]) -> bytes:
@@ -37,11 +37,11 @@ class BlockTable:
         return self.digests[index]
 
 
-class Recurrent(Protocol):
-    """What recurrent layers keep: for each sequence, their state on entering one of its last blocks."""
+class RecurrentStates(Protocol):
+    """The part of `RecurrentCache` that the block pool uses. The pool must not import torch."""
 
     openings: dict[int, Any]  # by block
-    sequences: int  # how many it has room for, and as many snapshots
+    sequences: int  # how many running sequences fit, and also how many snapshots are kept
 
     def state_entering(self, block: int) -> Any | None: ...
 
@@ -49,18 +49,19 @@ class Recurrent(Protocol):
 
 
 class BlockPool:
-    """A block is shared only once it is full and final, so a shared block is never written.
+    """Allocates KV blocks to block tables, with reference counts and an LRU prefix cache.
 
-    With recurrent layers, a prefix can be shared only as far as a snapshot of their state.
+    A block is shared only once it is full and final, so a shared block is never written. With recurrent
+    layers, a prefix can be shared only as far as a snapshot of the recurrent state.
     """
 
-    def __init__(self, size: int, prefix_caching: bool, recurrent: Recurrent | None = None) -> None:
+    def __init__(self, size: int, prefix_caching: bool, recurrent: RecurrentStates | None = None) -> None:
         self.size, self._recurrent = size, recurrent
         self._snapshots: OrderedDict[bytes, Any] = OrderedDict()  # by digest, oldest first
         self._prefix_caching = prefix_caching
-        self._holders = [0] * size
-        self._empty = list(reversed(range(size)))  # a stack, so that few pages are ever touched
-        self._reusable: OrderedDict[int, None] = OrderedDict()  # cached but unheld, oldest first
+        self._ref_counts = [0] * size
+        self._empty = list(reversed(range(size)))  # A stack reuses blocks, so few memory pages are touched.
+        self._reusable: OrderedDict[int, None] = OrderedDict()  # cached blocks not in use, oldest first
         self._block_of: dict[bytes, int] = {}
         self._digest_of: dict[int, bytes] = {}
 
@@ -73,10 +74,7 @@ class BlockPool:
         return self.size - self.free
 
     def admit(self, table: BlockTable, tokens: Sequence[int], spare: int = 0, reuse: bool = True) -> bool:
-        """Gives an empty table room for all of `tokens`, starting from their cached prefix.
-
-        Does nothing unless that leaves `spare` blocks free.
-        """
+        """Allocates an empty table's blocks, reusing the cached prefix, if `spare` blocks stay free."""
         assert not table.blocks
         if not self.fits(table, tokens, spare, reuse):
             return False
@@ -84,7 +82,7 @@ class BlockPool:
         prefix = self._resumable(table, cached)
         for block in prefix:
             self._reusable.pop(block, None)
-            self._holders[block] += 1
+            self._ref_counts[block] += 1
         table.blocks, table.published = prefix, len(prefix)
         table.computed = len(prefix) * BLOCK_TOKENS
         self.grow(table, len(tokens))
@@ -107,19 +105,19 @@ class BlockPool:
     ) -> bool:
         """Whether `admit` would succeed, if the tables in `released` gave up their blocks first."""
         given_up = Counter(block for other in released for block in other.blocks)
-        free = self.free + sum(self._holders[block] == holders for block, holders in given_up.items())
+        free = self.free + sum(self._ref_counts[block] == holders for block, holders in given_up.items())
         lacking = blocks_for(len(tokens)) + spare - free
         if lacking <= 0:
             return True
-        # It fits only by sharing that many blocks with running requests. One lookup rules most prompts out.
+        # The prompt fits only by sharing `lacking` blocks with running requests. One lookup rules most out.
         shareable = (len(tokens) - 1) // BLOCK_TOKENS if reuse and self._prefix_caching else 0
         if lacking > shareable or table.digest(lacking - 1, tokens) not in self._block_of:
             return False
         prefix = self._resumable(table, self._cached_prefix(table, tokens))
-        return sum(self._holders[block] > given_up[block] for block in prefix) >= lacking
+        return sum(self._ref_counts[block] > given_up[block] for block in prefix) >= lacking
 
     def pause(self, table: BlockTable, end: int) -> int:
-        """Where a chunk of text that could run to `end` should stop, so that a snapshot can be taken."""
+        """Shortens a prefill chunk that would run to `end`, if a snapshot is due at the table's `fork`."""
         fork = table.fork * BLOCK_TOKENS
         return fork + 1 if fork and table.computed <= fork < end - BLOCK_TOKENS else end
 
@@ -134,28 +132,28 @@ class BlockPool:
             return False
         for _ in range(blocks_for(slots) - len(table.blocks)):
             block = self._empty.pop() if self._empty else self._evict()
-            self._holders[block] = 1
+            self._ref_counts[block] = 1
             table.blocks.append(block)
             if self._recurrent:
                 self._recurrent.forget(block)
         return True
 
     def shrink(self, table: BlockTable, slots: int) -> None:
-        # Last block first: a cached prefix then loses its tail before its head.
+        # The last block is freed first, so a cached prefix is evicted from its end.
         while (len(table.blocks) - 1) * BLOCK_TOKENS >= slots:
             block = table.blocks.pop()
-            self._holders[block] -= 1
-            if self._recurrent and self._holders[block] == 0:
+            self._ref_counts[block] -= 1
+            if self._recurrent and self._ref_counts[block] == 0:
                 self._recurrent.forget(block)
-            if self._holders[block] == 0 and block in self._digest_of:
+            if self._ref_counts[block] == 0 and block in self._digest_of:
                 self._reusable[block] = None
-            elif self._holders[block] == 0:
+            elif self._ref_counts[block] == 0:
                 self._empty.append(block)
 
     def release(self, table: BlockTable) -> None:
         if self._recurrent:
             self._snapshot(table, range(table.published + 1))
-            # The snapshot before the prompt's end outlives the answer's, since any next turn can use it.
+            # The snapshot before the prompt's end is evicted last, since any next chat turn can use it.
             if 1 < table.last_prompt_block <= table.published + 1:
                 with suppress(KeyError):
                     self._snapshots.move_to_end(table.digests[table.last_prompt_block - 2])
@@ -173,18 +171,18 @@ class BlockPool:
             table.published += 1
         if self._recurrent:
             # A chat's next turn may lack the last tokens of this prompt, since templates drop `<think>` from
-            # history. So the snapshot that counts is a block early. The later one only saves that block.
+            # history. So the main snapshot is one block early. The later one saves only a block's prefill.
             self._snapshot(table, [table.last_prompt_block - 1, table.fork])
             self._snapshot(table, [table.last_prompt_block], first_to_go=True)
             self._trim_snapshots()
 
-    def _snapshot(self, table: BlockTable, places: Sequence[int], first_to_go: bool = False) -> None:
-        """Keeps the recurrent state on entering each of these blocks, where that state is at hand."""
+    def _snapshot(self, table: BlockTable, indices: Sequence[int], first_to_go: bool = False) -> None:
+        """Snapshots the recurrent state at the start of these blocks of the table, where it is still held."""
         assert self._recurrent
-        for place in places:
-            if not (0 < place <= table.published and place < len(table.blocks)):
+        for index in indices:
+            if not (0 < index <= table.published and index < len(table.blocks)):
                 continue
-            state, digest = self._recurrent.state_entering(table.blocks[place]), table.digests[place - 1]
+            state, digest = self._recurrent.state_entering(table.blocks[index]), table.digests[index - 1]
             if state is not None and not (first_to_go and digest in self._snapshots):
                 self._snapshots[digest] = state
                 self._snapshots.move_to_end(digest, last=not first_to_go)

@@ -1,4 +1,4 @@
-"""One rank's caches: what each layer's kind asks to keep between passes."""
+"""One rank's cache tensors: paged keys and values, recurrent states, and hidden states for heads."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ def recurrent_layers(spec: ModelSpec, ranks: int) -> dict[int, Recurrence]:
 
 
 class KVCache:
-    """`keys` and `values` are by layer, and then indexed [block, head, slot, dim]."""
+    """All of the caches of one rank. `keys[layer]` and `values[layer]` are [block, head, slot, dim]."""
 
     def __init__(
         self,
@@ -36,13 +36,12 @@ class KVCache:
         device: torch.device,
         taps: Sequence[int] = (),
         transposed: bool = False,
-        sequences: int = 64,
+        sequences: int = 64,  # how many the recurrent layers have room for
     ) -> None:
-        """`sequences` is how many the recurrent layers have room for."""
         self.blocks, self.taps, self.device = blocks, tuple(taps), device
         self.keys: dict[int, torch.Tensor] = {}
         self.values: dict[int, torch.Tensor] = {}
-        self.paged: list[torch.Tensor] = []  # layers of one shape are one tensor, which moves at once
+        self.paged: list[torch.Tensor] = []  # Layers of one shape share a tensor, for `move`.
         alike = defaultdict(list)
         for index, pages in paged_layers(spec, shard.size).items():
             alike[pages].append(index)
@@ -58,7 +57,7 @@ class KVCache:
         recurrent = recurrent_layers(spec, shard.size)
         self.recurrent = RecurrentCache(recurrent, sequences, dtype, device) if recurrent else None
         self.states = None
-        if taps and shard.rank == 0:  # every rank has the same states, and heads ask only the first
+        if taps and shard.rank == 0:  # All ranks compute the same hidden states, and heads ask rank 0.
             self.states = StateCache(taps, blocks * BLOCK_TOKENS, spec.width, dtype, device)
 
     @staticmethod
@@ -70,7 +69,7 @@ class KVCache:
         return sum(stored.nbytes for stored in self.paged)
 
     def move(self, moves: Sequence[tuple[int, int]]) -> None:
-        """Copies (from, to) slots in every layer. All are read before any is written."""
+        """Copies (from, to) slots in every layer. All sources are read before any slot is written."""
         if not moves:
             return
         slots = to_device(moves, self.device).T

@@ -1,4 +1,4 @@
-"""Reads parts of tensors from a model's files."""
+"""Reads slices of tensors from a checkpoint, in safetensors, torch or GGUF files."""
 
 import json
 import pickle
@@ -19,12 +19,15 @@ from engine.model.quantised.matrix import Matrix
 
 _INDEX, _SINGLE = hub.INDEX, "model.safetensors"
 _UNQUANTISED = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+_PARSE_ERRORS = (pickle.UnpicklingError, RuntimeError, ValueError, EOFError, TypeError)
 # Where multimodal checkpoints keep their text model.
 _TEXT_MODEL = ((r"^model\.(language_model\.(model\.)?|text_model\.)", "model."), (r"^language_model\.", ""))
-Shape = tuple[int | None, ...]  # None is any size
+Shape = tuple[int | None, ...]  # None matches any size.
 
 
 class Tensors(Protocol):
+    """A source of weights by name: a checkpoint, a GGUF file, or a wrapper around either."""
+
     def __contains__(self, key: str) -> bool: ...
 
     def read(
@@ -36,7 +39,7 @@ class Tensors(Protocol):
 @runtime_checkable
 class QuantisedTensors(Tensors, Protocol):
     def matrix(self, key: str, shape: Shape, *index: slice | int) -> Matrix:
-        """As `read`, where that gives a matrix, but left in its blocks if it has any."""
+        """Like `read` for a matrix, except that a quantised matrix is not dequantised."""
 
 
 def read_matrix(tensors: Tensors, key: str, shape: Shape, *index: slice | int) -> Matrix:
@@ -48,13 +51,13 @@ def read_matrix(tensors: Tensors, key: str, shape: Shape, *index: slice | int) -
 def open_tensors(
     name: str, dtype: torch.dtype, others: tuple[str, ...] = (), renames: Sequence[tuple[str, str]] = ()
 ) -> Tensors:
-    """Any model's tensors, whatever its files. The last two arguments are `Checkpoint`'s."""
+    """Opens a model's weights in any file format. `others` and `renames` are passed to `Checkpoint`."""
     gguf = find_gguf(name)
     return GgufTensors(gguf, dtype) if gguf else Checkpoint(name, dtype, others, renames)
 
 
 def download_weights(name: str) -> None:
-    """All of a model's files, side by side. Reading would fetch them one by one."""
+    """Downloads all of a model's weight files in parallel. Loading alone would fetch them one by one."""
     if gguf := find_gguf(name):
         with ThreadPoolExecutor() as pool:
             list(pool.map(lambda part: part.fetch(), gguf.parts))
@@ -63,10 +66,10 @@ def download_weights(name: str) -> None:
 
 
 class Checkpoint:
-    """Of several files, only those that are read are downloaded.
+    """A Hugging Face checkpoint. A file is downloaded only when a tensor in it is read.
 
-    `others` names files to try where there is no `model.safetensors`. Those in torch's own format
-    are read as plain tensors, so no code in them runs. `renames` turn stored names into ours.
+    `others` names files to try if there is no `model.safetensors`. Files in torch's format are loaded
+    with `weights_only`, so no code in them runs. `renames` map stored tensor names to the engine's names.
     """
 
     def __init__(
@@ -80,11 +83,8 @@ class Checkpoint:
         self._unpickled: dict[str, torch.Tensor] = {}
         self._paths: dict[str, Path] = {}
         index = hub.locate(name, [_INDEX, "config.json"]) / _INDEX  # the hub warns if nothing matches
-        file = (
-            _INDEX
-            if index.exists()
-            else next((f for f in (_SINGLE, *others) if self._path(f).exists()), _SINGLE)
-        )
+        single = (file for file in (_SINGLE, *others) if self._path(file).exists())
+        file = _INDEX if index.exists() else next(single, _SINGLE)
         try:
             if file == _INDEX:
                 self._file_of: dict[str, str] = json.loads(index.read_bytes())["weight_map"]
@@ -94,16 +94,7 @@ class Checkpoint:
             else:
                 self._unpickled = dict(torch.load(self._path(file), "cpu", weights_only=True))
                 self._file_of = dict.fromkeys(self._unpickled, file)
-        except (
-            OSError,
-            SafetensorError,
-            pickle.UnpicklingError,
-            RuntimeError,
-            ValueError,
-            KeyError,
-            EOFError,
-            TypeError,
-        ) as error:
+        except (OSError, SafetensorError, KeyError, *_PARSE_ERRORS) as error:
             raise self._unreadable(file, error) from None
         ours = list(self._file_of)
         for pattern, replacement in (*_TEXT_MODEL, *renames):
@@ -123,7 +114,7 @@ class Checkpoint:
         if key in self._unpickled:
             return self._cut(key, self._unpickled[key], self._unpickled[key].shape, shape, index, dtype)
         try:
-            # Opened for each read, so that pages of the file do not pile up in this process.
+            # The file is opened for each read, so that its mapped pages do not pile up in this process.
             with safe_open(self._path(file), "pt") as tensors:
                 stored = tensors.get_slice(key)
                 return self._cut(key, stored, stored.get_shape(), shape, index, dtype)

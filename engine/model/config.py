@@ -1,4 +1,4 @@
-"""Reads a model's config, and what any backend needs to know from it."""
+"""Reads a model's Hugging Face config, and the sizes and limits in it that every backend needs."""
 
 import math
 from pathlib import Path
@@ -14,7 +14,7 @@ from engine.model.gguf_files.model import find_gguf
 from engine.model.hub import read_json
 from engine.model.spec import ModelSpec
 
-# The names that configs give to one thing, the usual one first.
+# Configs have several names for each of these settings. The most common name comes first.
 _TEXT_PARTS = ("text_config", "llm_config", "language_config")
 _WIDTH = ("hidden_size", "n_embd", "d_model")
 _LAYERS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers")
@@ -35,12 +35,12 @@ _STORED_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 def outline(
     name: str, tokenizer: Any, max_model_len: int | None, trust_remote_code: bool = False
 ) -> ModelSpec:
-    """Any model, for another engine to run: its sizes and vocabulary, but not how its layers work."""
+    """A `ModelSpec` without layers: the sizes and vocabulary of any model, even one that only vLLM runs."""
     return outline_of(name, load_config(name, trust_remote_code), tokenizer, max_model_len)
 
 
 def read_config(name: str) -> dict[str, Any]:
-    """The config as it is stated, without the defaults of transformers' classes."""
+    """The config as the files state it, without the defaults of transformers' config classes."""
     if gguf := find_gguf(name):
         return config_of(gguf)
     folder = hub.locate(name, hub.DESCRIPTION)
@@ -60,7 +60,7 @@ def in_mistral_format(name: str) -> bool:
 
 
 def load_config(name: str, trust_remote_code: bool = False) -> Any:
-    """The whole config. One that neither transformers nor trusted code has a class for is plain data."""
+    """The config object. If neither transformers nor trusted code has a class for it, it is plain data."""
     raw = read_config(name)
     if find_gguf(name):
         return config_from(name, raw)
@@ -83,12 +83,12 @@ def config_from(name: str, raw: dict[str, Any]) -> Any:
 
 
 def has_class(raw: dict[str, Any]) -> bool:
-    """Whether transformers itself knows this kind of config."""
+    """Whether transformers has a config class for this `model_type`."""
     return str(raw.get("model_type")) in CONFIG_MAPPING
 
 
 def text_config(config: Any) -> Any:
-    """The text model's part of a multimodal config, or all of any other."""
+    """The text model's part of a multimodal config, or the whole of a text-only config."""
     return _first(config, _TEXT_PARTS) or config.get_text_config(decoder=True)
 
 
@@ -104,7 +104,7 @@ def head_counts(config: Any) -> tuple[int, int] | None:
 
 
 def check_length(name: str, config: Any, max_model_len: int | None) -> None:
-    """Rotary scaling reaches past the stated positions, which a user who adds it seldom raises."""
+    """Refuses a `max_model_len` past the model's positions. RoPE scaling extends the stated number."""
     if not (max_model_len and (positions := _positions(config))):
         return
     rope = _rope(config)
@@ -118,7 +118,7 @@ def check_length(name: str, config: Any, max_model_len: int | None) -> None:
 
 
 def yarn_overrides(config: Any, max_model_len: int | None) -> dict[str, Any]:
-    """The changes with which a config states YaRN's scale, and as many of its positions as are wanted."""
+    """Config overrides that spell out YaRN's attention factor and raise the positions to `max_model_len`."""
     rope, positions = _rope(config), _positions(config)
     changes: dict[str, Any] = {}
     if scale := yarn.stated_scale(rope):
@@ -157,12 +157,12 @@ def _as_data(raw: dict[str, Any]) -> Any:
     parts = {key: _as_data(raw[key]) for key in _TEXT_PARTS if raw.get(key)}
     rope = {"rope_parameters": raw.get("rope_parameters") or raw.get("rope_scaling")}
     config = PreTrainedConfig()
-    vars(config).update(raw | parts | rope)  # its constructor would judge them by transformers' own rules
+    vars(config).update(raw | parts | rope)  # The constructor would validate these by transformers' rules.
     return config
 
 
 def _from_mistral(params: dict[str, Any]) -> dict[str, Any]:
-    """Mistral's own format, which vLLM reads. Only its sizes get transformers' names."""
+    """Converts Mistral's params.json, which vLLM reads. Only the sizes get transformers' names."""
     usual = {"dtype": "bfloat16", "max_position_embeddings": params.get("max_seq_len") or _MISTRAL_POSITIONS}
     stated = {_MISTRAL_NAMES.get(key, key): value for key, value in params.items() if value is not None}
     return usual | stated | {"architectures": ["MistralForCausalLM"], "model_type": ""}
@@ -184,7 +184,7 @@ def _positions(config: Any) -> int | None:
 
 
 def _rope(config: Any) -> dict[str, Any]:
-    """Where each kind of layer has its own, these are nested, and the stated positions are final."""
+    """The RoPE parameters. If they are nested by layer type, no scaling is found at the top level."""
     rope = getattr(text_config(config), "rope_parameters", None) or {}
     return {"rope_type": rope.get("type")} | rope
 
@@ -202,17 +202,17 @@ def _dtype(name: str, raw: dict[str, Any]) -> str:
 
 
 def _stored_dtype(folder: Path) -> str | None:
-    """That of the largest tensor in the first file of weights, of which only the header is read."""
+    """The dtype of the largest tensor in the first safetensors file. Only the header is read."""
     try:
         with safe_open(min(folder.glob("*.safetensors")), "np") as tensors:
             stored = map(tensors.get_slice, tensors.keys())
             return _STORED_DTYPES.get(max(stored, key=lambda each: math.prod(each.get_shape())).get_dtype())
-    except (ValueError, OSError, SafetensorError):  # no such file, or one that loading will report
+    except (ValueError, OSError, SafetensorError):  # There is no file, or loading will report the damage.
         return None
 
 
 def _default_length(name: str, config: Any) -> tuple[int, str | None]:
-    """The context that is served unless one is asked for, and the reason if the model states a longer one."""
+    """The default `max_model_len`, and the reason if that is shorter than the model states."""
     positions, rope = _positions(config), _rope(config)
     if rope.get("rope_type") == "longrope" and (trained := rope.get("original_max_position_embeddings")):
         reason = (

@@ -19,9 +19,10 @@ from engine.model.weights import Weights
 
 @dataclass(frozen=True, slots=True)
 class Result:
-    logits: torch.Tensor  # [wanted rows, this rank's part of the vocabulary]
-    stream: torch.Tensor  # [rows, width] before the last norm; without taps, right for wanted rows only
-    tapped: Sequence[torch.Tensor] = ()  # [rows, width] on entering each tapped layer
+    logits: torch.Tensor  # [rows that need logits, this rank's part of the vocabulary]
+    # [rows, width] before the final norm. Without aux layers, only the rows that need logits are valid.
+    stream: torch.Tensor
+    tapped: Sequence[torch.Tensor] = ()  # [rows, width]: the input of each aux layer
 
 
 def all_packed(weights: Weights) -> bool:
@@ -29,18 +30,20 @@ def all_packed(weights: Weights) -> bool:
 
 
 class Decoder:
+    """Runs one rank's model over a batch of spans. The CPU and CUDA decoders are faster subclasses."""
+
     def __init__(self, spec: ModelSpec, weights: Weights, cache: KVCache, shard: Shard) -> None:
         self.spec, self.weights, self.cache, self.shard = spec, weights, cache, shard
         self.device, self._taps = weights.embedding.device, cache.taps
         self.sampler = Sampler(self.device)
         # The CPU kernels compute in float32 whatever the weights are stored in.
         self.dtype = torch.float32 if all_packed(weights) else weights.embedding.dtype
-        # Models were trained with it rounded in this way.
+        # Models were trained with the scale rounded to the weights' dtype.
         self._embedding_scale = float(torch.tensor(spec.embedding_scale, dtype=weights.embedding.dtype))
 
     @torch.inference_mode()
     def forward(self, spans: Sequence[Span], guessed: torch.Tensor | None = None) -> torch.Tensor:
-        """Writes the spans' keys, values and tapped states. Returns float32 [wanted rows, vocab]."""
+        """Writes the spans' KV and aux hidden states to the cache. Returns float32 logits [rows, vocab]."""
         tokens = self._tokens(spans, guessed)
         result = self.run(self._embed(tokens, spans), spans, tokens=tokens)
         if self.cache.states:
@@ -62,7 +65,7 @@ class Decoder:
         first: torch.Tensor | None = None,
         tokens: torch.Tensor | None = None,
     ) -> Result:
-        """The layers, which may overwrite `x`. `first` replaces the first attention's input."""
+        """Runs the layers, which may overwrite the embeddings `x`. `first` is layer 0's attention input."""
         *tapped, stream = self._layers(self._pass(spans, x, tokens), first)
         return Result(self._head(stream, spans), stream, tapped)
 
@@ -77,7 +80,7 @@ class Decoder:
         return Pass(spans, self.cache, self.shard, x, tokens)
 
     def _layers(self, batch: Pass, first: torch.Tensor | None = None) -> list[torch.Tensor]:
-        """The tapped streams, and then the last one."""
+        """Returns the residual stream at each aux layer, and then after the last layer."""
         x, delta, tapped = batch.embedded, None, []
         for index, layer in enumerate(self.weights.layers):
             for sublayer in layer:
@@ -97,7 +100,7 @@ class Decoder:
             x *= self._embedding_scale
         if (table := self.weights.positions) is not None:
             positions = to_device([p for span in spans for p in span.positions()], self.device)
-            x += table[positions.clamp_max(len(table) - 1)]  # a draft's guesses may reach past the end
+            x += table[positions.clamp_max(len(table) - 1)]  # Draft tokens may pass the last position.
         return x
 
     def _head(self, x: torch.Tensor, spans: Sequence[Span]) -> torch.Tensor:

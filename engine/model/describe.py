@@ -1,4 +1,4 @@
-"""Describes a model for the native runner, or says why that cannot run it."""
+"""Builds a model's `ModelSpec` with its layers, or says why the native backend cannot run the model."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -25,7 +25,7 @@ _MTP_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_lay
 
 
 def describe(name: str, tokenizer: Any, max_model_len: int | None = None) -> ModelSpec:
-    """A model that the native runner can run. Of a multimodal one, that is its text model."""
+    """The spec of a model for the native backend. For a multimodal model, that is its text model."""
     raw = read_config(name)
     architecture, kind = (raw.get("architectures") or [None])[0], raw.get("model_type")
     unsupported = ConfigError(
@@ -44,14 +44,14 @@ def describe(name: str, tokenizer: Any, max_model_len: int | None = None) -> Mod
     check_length(name, config, max_model_len)
     spec = family.build(text, outline_of(name, config, tokenizer, max_model_len))
     if gguf := find_gguf(name):
-        from engine.model.gguf_files.completeness import check_tensors  # it needs torch
+        from engine.model.gguf_files.completeness import check_tensors  # imports torch
 
         check_tensors(gguf, spec)
     return spec
 
 
 def describe_mtp(name: str, tokenizer: Any, max_model_len: int) -> tuple[ModelSpec, Mtp]:
-    """A model, in whatever format its weights are, and its first MTP layer."""
+    """The spec of a model and its first MTP layer. Unlike `describe`, this accepts quantised weights."""
     if find_gguf(name):
         raise ConfigError(
             f"Model {name!r} is a GGUF file, from which no MTP layer is read. "
@@ -76,18 +76,18 @@ def describe_mtp(name: str, tokenizer: Any, max_model_len: int) -> tuple[ModelSp
 
 
 def embedding_scale(target: ModelSpec) -> float:
-    """Also of a model that another engine runs. It is 1 where no family says otherwise."""
+    """The factor on the target's embeddings, on any backend. It is 1 unless the family says otherwise."""
     text = text_config(load_config(target.name))
-    with suppress(ConfigError):  # about layers, which are then that engine's business
+    with suppress(ConfigError):  # Layers that the family refuses may still run on vLLM.
         if family := families.find(text.model_type):
             return family.build(text, target.outline).embedding_scale
     return 1.0
 
 
 def describe_layers(name: str, raw: dict[str, Any], target: ModelSpec) -> ModelSpec:
-    """The layers of a head, whose config is a decoder's. It has the target's vocabulary and context.
+    """The spec of a draft head's decoder layers, with the target's vocabulary and context length.
 
-    Trainers honour `layer_types` and `partial_rotary_factor` even where the family's own models do not.
+    Heads are trained with `layer_types` and `partial_rotary_factor`, even if their family ignores those.
     """
     kind, kinds = raw.get("model_type"), raw.get("layer_types")
     if not (family := families.find(kind)):
@@ -111,7 +111,7 @@ def describe_layers(name: str, raw: dict[str, Any], target: ModelSpec) -> ModelS
 
 
 def _with_text_rotary(raw: dict[str, Any]) -> dict[str, Any]:
-    """A head's config may copy its target's settings for images, or for each kind of layer."""
+    """Simplifies RoPE settings that a head copied from its target: M-RoPE, or a set for each layer type."""
     rope = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
     rope = {
         key: value

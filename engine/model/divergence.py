@@ -1,4 +1,4 @@
-"""How far one model's next-token distributions are from another's, on the same tokens."""
+"""Measures the KL divergence between two models' next-token distributions, as after quantisation."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,7 +10,7 @@ from engine.model.batch import Span
 from engine.model.blocks import blocks_for
 from engine.model.decoder import Decoder
 
-_ROWS = 256  # of a pass
+_ROWS = 256  # tokens in one forward pass
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +49,7 @@ def predictions(decoder: Decoder, passages: Iterable[Passage]) -> Iterator[torch
 def divergence(
     originals: Iterable[torch.Tensor], others: Iterable[torch.Tensor], passages: Iterable[Passage]
 ) -> Divergence:
-    """The first two are the models' `predictions`."""
+    """`originals` and `others` are the two models' `predictions` for the passages."""
     actual = [token for each in passages for token in each.tokens[-each.scored :]]
     rows = zip(*((row for logits in model for row in logits) for model in (originals, others)), strict=True)
     figures = []

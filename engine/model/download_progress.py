@@ -1,4 +1,4 @@
-"""A download's progress as lines of the log. A worker has no terminal, so the hub client would show none."""
+"""Logs the progress of downloads. A worker has no terminal, so the hub client would show no bar."""
 
 import io
 import time
@@ -12,9 +12,9 @@ _EVERY_SECONDS = 5.0
 
 
 def logged_bars(subject: str) -> type[Any]:
-    """For the hub client's `tqdm_class`. A download that ends within seconds logs nothing."""
+    """A `tqdm_class` for the hub client. A download that ends within seconds logs nothing."""
     began = said = time.monotonic()
-    bars: list[Any] = []  # it counts what is received and what is written, and either may be ahead
+    bars: list[Any] = []  # The client has bars for bytes received and written, and either may be ahead.
 
     class Bar(tqdm):  # type: ignore[type-arg]
         def __init__(self, *args: Any, **options: Any) -> None:

@@ -1,4 +1,4 @@
-"""How many tokens the KV cache of a server on CPUs can hold in the memory that is there."""
+"""Sizes the KV cache of a CPU server from the memory of its machine or container."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 @dataclass(frozen=True, slots=True)
 class Footprint:
-    """The memory that some of a server's processes take of one machine."""
+    """The memory that some of a server's processes use on one machine."""
 
     fixed_bytes: int = 0
     token_bytes: int = 0  # for each token that the target's cache holds
@@ -29,13 +29,13 @@ class Footprint:
         return Footprint(self.fixed_bytes * copies, self.token_bytes * copies)
 
     def cache_tokens(self, memory: int, context: int) -> int:
-        """Enough for one request of the whole context, as far as that fits."""
+        """The cache size in tokens: enough for one request of the full context, as far as memory allows."""
         fitting = (memory - self.fixed_bytes) // max(1, self.token_bytes)
         allowed = max(_LEAST_CACHE_TOKENS, min(fitting, CPU_CACHE_TOKENS), int(_LONG_CONTEXT_SHARE * fitting))
         return min(allowed // BLOCK_TOKENS * BLOCK_TOKENS, max(CPU_CACHE_TOKENS, context))
 
     def length_reason(self, memory: int, context: int) -> str:
-        """For a cache that cannot hold that context."""
+        """Tells the user why the served context is shorter than the model's `context`."""
         return (
             f"The model has {context} positions, but on this machine's CPU the context follows its "
             f"{memory / 1e9:.1f} GB of memory: the server takes about {self.fixed_bytes / 1e9:.1f} GB, and "
@@ -47,7 +47,7 @@ class Footprint:
 def machine_memory() -> int:
     """The machine's bytes, or the tightest limit of this process's container or any that encloses it.
 
-    What is free now would give another context at each start, and a restarted rank another than it had.
+    Free memory is not used, since it would give a different context at each start or restart of a rank.
     """
     limits = [psutil.virtual_memory().total]
     for file in _limit_files():

@@ -1,4 +1,4 @@
-"""Weight formats. Each owns the way from pieces of stored matrices to a layer that multiplies by them."""
+"""The base weight format, which turns slices of stored matrices into linear layers for a device."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,15 +14,15 @@ ALL = slice(None)
 
 
 class Piece(NamedTuple):
-    """Some outputs and inputs of a stored matrix: what one rank needs of it."""
+    """The rows and columns of a stored matrix that one rank needs."""
 
     key: str
     shape: Shape  # of the whole tensor, ending in (outputs, inputs)
     outputs: slice = ALL
     inputs: slice = ALL
-    expert: int | None = None  # in a stack of matrices
+    expert: int | None = None  # the index in a tensor of stacked experts
     transposed: bool = False
-    bias: str | None = None  # its key, if the checkpoint may have one
+    bias: str | None = None  # the bias's key, if the checkpoint may have a bias
 
     def read(self, tensors: Tensors) -> Matrix:
         stack = () if self.expert is None else (self.expert,)
@@ -39,9 +39,10 @@ class Piece(NamedTuple):
 
 
 class WeightFormat:
-    """16 or 32 bits, multiplied by torch on any device. It has no kernels for blocks, and expands them.
+    """Loads 16- or 32-bit linear layers that torch multiplies on any device, dequantising if need be.
 
-    With `quantization`, a format that has such kernels rounds the plain matrices that it is given.
+    The CPU and CUDA subclasses have kernels for quantised blocks. With `quantization`, they also quantise
+    the plain matrices that they are given.
     """
 
     def __init__(self, device: torch.device, dtype: torch.dtype, quantization: str | None = None) -> None:
@@ -53,7 +54,7 @@ class WeightFormat:
         return self.device.type == "cuda"
 
     def load(self, tensors: Tensors, pieces: Sequence[Piece]) -> Linear:
-        """The pieces, one below the other."""
+        """One linear layer whose outputs are those of all the slices, in order."""
         parts, bias = [piece.read(tensors) for piece in pieces], None
         biases = [piece.read_bias(tensors) for piece in pieces]
         if any(own is not None for own in biases):
@@ -65,13 +66,12 @@ class WeightFormat:
         return self._stack([weight], bias)
 
     def table(self, rows: Matrix) -> Table:
-        """An embedding."""
         if isinstance(rows, Quantised) and (table := self._blocks([rows], None).table()) is not None:
             return table
         return expanded(rows, self.dtype).to(self.device)
 
     def _stack(self, parts: Sequence[Matrix], bias: torch.Tensor | None) -> Linear:
-        # A stack has one kind of kernel, so a few plain rows beside many in blocks become blocks too.
+        # A fused layer has one kernel, so if most of its rows are quantised the rest are quantised too.
         in_blocks = sum(len(part) for part in parts if isinstance(part, Quantised))
         if how := self._quantization or ("int8" if 2 * in_blocks > sum(map(len, parts)) else None):
             parts = [part if isinstance(part, Quantised) else rounded(part, how) for part in parts]
@@ -79,7 +79,7 @@ class WeightFormat:
         return self._blocks(blocks, bias) if len(blocks) == len(parts) else self._expand(parts, bias)
 
     def _blocks(self, parts: Sequence[Quantised], bias: torch.Tensor | None) -> Linear:
-        """The parts have the same inputs, but may differ in type."""
+        """Subclasses override this to keep the blocks. The parts share inputs, but may differ in type."""
         return self._expand(parts, bias)
 
     def _expand(self, parts: Sequence[Matrix], bias: torch.Tensor | None) -> Linear:

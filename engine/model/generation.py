@@ -12,7 +12,7 @@ FILE = "generation_config.json"
 
 
 def generation_config(name: str) -> dict[str, Any]:
-    """As it is stated, and so unchecked. A GGUF file's settings are given under the same names."""
+    """The unvalidated generation_config.json, or a GGUF file's settings under the same names."""
     if gguf := find_gguf(name):
         return settings.generation(gguf)
     path = hub.locate(name, hub.DESCRIPTION) / FILE
@@ -28,7 +28,7 @@ def generation_config_in(folder: str) -> dict[str, Any]:
 
 
 def origin(name: str) -> str:
-    """Where `generation_config` reads, for a message."""
+    """Names the source of `generation_config`, for error messages."""
     return f"The {'metadata' if find_gguf(name) else FILE} of {name!r}"
 
 
@@ -41,7 +41,7 @@ def suppress_token_ids(name: str, vocab_size: int) -> frozenset[int]:
 
 
 def eos_token_ids(name: str, configs: list[dict[str, Any]], tokenizer: Any) -> frozenset[int]:
-    """Only what the files state: the default of a config's class may be an ordinary token here."""
+    """Only ids that the files state count: a config class's default may be an ordinary token here."""
     if gguf := find_gguf(name):
         return settings.stop_tokens(gguf, tokenizer.get_added_vocab())
     key, generation = "eos_token_id", generation_config(name)
@@ -54,7 +54,7 @@ def eos_token_ids(name: str, configs: list[dict[str, Any]], tokenizer: Any) -> f
 
 
 def _token_ids(stated: Any, place: str, key: str) -> list[int]:
-    """From one id or a list. Some files write -1 for "none", and a number that no token has is left out."""
+    """Reads one id or a list. Impossible ids are dropped, since some files write -1 for no token."""
     values = [value for value in (stated if isinstance(stated, list) else [stated]) if value is not None]
     for value in values:
         if type(value) not in (int, float) or value % 1:

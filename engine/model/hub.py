@@ -1,4 +1,4 @@
-"""Finds a model's files, in a folder or on the hub. A name on the hub may end in `@revision`."""
+"""Finds and downloads a model's files, from a folder or the Hugging Face hub (`name[@revision]`)."""
 
 import codecs
 import functools
@@ -61,7 +61,7 @@ def at_commit(repository: str, commit: str | None) -> str:
 
 @contextmanager
 def kept_in(folder: str | None) -> Iterator[None]:
-    """For a process that is already running. One that starts later is given `cache_environment`."""
+    """Sets the download folder in a running process. A new process is given `cache_environment` instead."""
     token = _CACHE.set(cache_environment(folder).get("HF_HUB_CACHE"))
     try:
         yield
@@ -70,12 +70,12 @@ def kept_in(folder: str | None) -> Iterator[None]:
 
 
 def cache_environment(folder: str | None) -> dict[str, str]:
-    """The hub client reads this as it is imported, and so it holds for transformers and vLLM too."""
+    """The hub client reads this variable on import, so it also applies to transformers and vLLM."""
     return {"HF_HUB_CACHE": os.path.abspath(os.path.expanduser(folder))} if folder else {}
 
 
 def locate(name: str, patterns: list[str]) -> Path:
-    """The folder that holds those files of the model, downloaded if need be."""
+    """The folder that holds the model's files that match `patterns`, which are downloaded if need be."""
     folder = Path(os.path.expanduser(name))
     if folder.is_dir():
         return folder
@@ -83,13 +83,13 @@ def locate(name: str, patterns: list[str]) -> Path:
         raise ConfigError(f"Model {name!r} was not found: there is no such folder.")
     try:
         return _download(name, tuple(patterns), _cache())
-    except Exception as error:  # the hub client raises its own, httpx's and the system's
+    except Exception as error:  # The hub client raises its own errors, httpx's and the OS's.
         failure = f"Model {name!r} was not found: it is no folder, and the hub did not supply it"
         raise explained(error, name, failure) from None
 
 
 def explained(error: BaseException, name: str, failure: str) -> ConfigError:
-    """`failure` with the cause, or what to do if the hub keeps the repository from this user."""
+    """An error that says `failure` and its cause, or how to get access to a gated or private repository."""
     repository, causes = split_revision(name)[0], [error]
     while (cause := causes[-1].__cause__) and cause not in causes:
         causes.append(cause)
@@ -113,14 +113,14 @@ def read_json(name: str, path: Path) -> dict[str, Any]:
 
 
 def weight_files(name: str) -> list[str] | None:
-    """The names of the model's weights, in any format but GGUF. None if the hub cannot be asked."""
+    """The names of the model's weight files, in any format but GGUF. None if the hub cannot be reached."""
     folder = Path(os.path.expanduser(name))
     files = [file.name for file in folder.iterdir()] if folder.is_dir() else listing(name)
     return None if files is None else among_weights(files)
 
 
 def file_sizes(name: str) -> dict[str, int]:
-    """Of a folder's files or a repository's. Where the hub cannot be asked, of those in the cache."""
+    """The size of each file in a folder or repository. Offline, only cached files are listed."""
     folder: Path | None = Path(os.path.expanduser(name))
     if not (folder and folder.is_dir()):
         if listed := listing(name):
@@ -136,7 +136,7 @@ def among_weights(files: Iterable[str]) -> list[str]:
 
 @functools.cache
 def listing(name: str) -> dict[str, Listed] | None:
-    """A repository's files, if the hub can be asked."""
+    """A repository's files, or None if the hub cannot be reached."""
     try:
         repository, revision = split_revision(name)
         return {
@@ -144,12 +144,12 @@ def listing(name: str) -> dict[str, Listed] | None:
             for each in HfApi().list_repo_tree(repository, recursive=True, revision=revision)
             if isinstance(each, RepoFile)
         }
-    except Exception:  # as when offline, where the files that are here still serve
+    except Exception:  # Offline, the cached files still serve.
         return None
 
 
 def head_commit(name: str) -> str | None:
-    """The commit that the name stands for on the hub now, if the hub can be asked."""
+    """The commit that the name points to on the hub now, or None if the hub cannot be reached."""
     try:
         repository, revision = split_revision(name)
         return HfApi().model_info(repository, revision=revision).sha
@@ -158,21 +158,13 @@ def head_commit(name: str) -> str | None:
 
 
 def files_in(folder: Path) -> list[str]:
-    """Also those one level down, where repositories keep the parts of a split file."""
+    """Includes GGUF files one level down, where repositories keep the parts of a split model."""
     found = (*folder.glob("*"), *folder.glob("*/*.[gG][gG][uU][fF]"))
     return [str(file.relative_to(folder)) for file in found]
 
 
-def cached_files(repository: str) -> list[str] | None:
-    return files_in(folder) if (folder := cached(repository, ".")) else None
-
-
-def cached_commit(repository: str) -> str | None:
-    return folder.name if (folder := cached(repository, ".")) else None
-
-
 def cached(repository: str, file: str) -> Path | None:
-    """The hub client can look for a file in its cache, but cannot list one repository's."""
+    """The path of a file in the hub cache, if it is there. `file` may be "." for the snapshot's folder."""
     repository, revision = split_revision(repository)
     root = Path(_cache(), f"models--{repository.replace('/', '--')}")
     try:
@@ -184,7 +176,7 @@ def cached(repository: str, file: str) -> Path | None:
 
 
 def fetch(repository: str, file: str) -> Path:
-    """The cached copy comes first, since that is the one whose header was read."""
+    """Downloads a file, unless it is cached: the cached copy is the one whose header was read."""
     try:
         return cached(repository, file) or _download_file(repository, file, _cache())
     except Exception as error:
@@ -192,7 +184,7 @@ def fetch(repository: str, file: str) -> Path:
 
 
 def fetch_at(repository: str, commit: str | None, files: Sequence[str]) -> list[Path]:
-    """The files of that commit, or failing that the branch's, which the caller must check."""
+    """Downloads the files at `commit`, or failing that from the branch. The caller must verify them."""
     pinned, cache = at_commit(repository, commit), _cache()
     here = [path for file in files if (path := cached(pinned, file))]
     if len(here) == len(files):
@@ -222,9 +214,9 @@ def _cache() -> str:
     return _CACHE.get() or constants.HF_HUB_CACHE
 
 
-@functools.cache  # each call is a round trip to the hub, even for files that are here
+@functools.cache  # Each call is a round trip to the hub, even for cached files.
 def _download(name: str, patterns: tuple[str, ...], cache: str) -> Path:
-    """The files are asked for by their branch: a mirror may name a commit that it cannot list."""
+    """Files are requested by branch, since a mirror may name a commit that it cannot list."""
     repository, revision = split_revision(name)
     wanted = [file for file in listing(name) or () if any(fnmatch(file, pattern) for pattern in patterns)]
     with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
@@ -248,7 +240,7 @@ def _download_file(name: str, file: str, cache: str) -> Path:
 
 @contextmanager
 def without_byte_order_marks(folder: Path) -> Iterator[Path]:
-    """The folder, or a mirror of it if an editor has left marks, which transformers cannot read."""
+    """Yields the folder, or a temporary mirror without byte order marks, which transformers cannot read."""
     marked = {file for kind in ("json", "jinja") for file in folder.glob(f"*.{kind}") if _is_marked(file)}
     if not marked:
         yield folder

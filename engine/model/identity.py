@@ -1,4 +1,4 @@
-"""Fixes which weights a server has when it is built, so that every rank loads those or none."""
+"""Fingerprints the weight files at startup, so that every rank, even a restarted one, loads the same."""
 
 import os
 import re
@@ -23,7 +23,7 @@ _Stamps = dict[Path, tuple[int, ...]]
 
 
 def identify_weights(name: str, backend: str = "native") -> WeightIdentity:
-    """Downloads no weights. For a file that is only on the hub, the hub's own hash stands."""
+    """Fingerprints a model without downloading weights. A file that is not cached gets the hub's hash."""
     parts = _parts(name, backend)
     repository = parts[0].repository if parts else None
     commit = _commit(repository, parts[0].file) if repository else None
@@ -39,7 +39,7 @@ def identify_weights(name: str, backend: str = "native") -> WeightIdentity:
 
 @contextmanager
 def same_weights(spec: ModelSpec) -> Iterator[str]:
-    """Gives the name by which to read the model's files, and checks them before and after the reading."""
+    """Yields the name to load the model by, and checks its files against `spec.weights` before and after."""
     if not (identity := spec.weights):
         yield spec.name
         return
@@ -70,10 +70,11 @@ def _parts(name: str, backend: str) -> list[Part]:
 
 
 def _commit(repository: str, file: str) -> str | None:
-    """That of the files from which the model was described, which are the cached ones if there are any."""
-    if file.lower().endswith(".gguf"):
-        return hub.cached_commit(repository) if hub.cached(repository, file) else hub.head_commit(repository)
-    return hub.locate(repository, hub.DESCRIPTION).name
+    """The commit whose files the `ModelSpec` was built from, which is the cached commit if there is one."""
+    if not file.lower().endswith(".gguf"):
+        return hub.locate(repository, hub.DESCRIPTION).name
+    snapshot = hub.cached(repository, file) and hub.cached(repository, ".")
+    return snapshot.name if snapshot else hub.head_commit(repository)
 
 
 def _identify(part: Part, path: Path | None, method: DigestMethod) -> FileIdentity:
@@ -103,7 +104,7 @@ def _downloaded_as(path: Path) -> str | None:
 
 
 def _download(identity: WeightIdentity) -> str:
-    """The name of the files on this node. vLLM downloads its own, and is given the commit."""
+    """Returns the name to load the files by on this node. vLLM is given the commit, and downloads itself."""
     assert identity.repository
     if identity.backend == "vllm":
         return hub.at_commit(identity.repository, identity.commit)
@@ -113,7 +114,7 @@ def _download(identity: WeightIdentity) -> str:
 
 
 def _check(name: str, source: str, identity: WeightIdentity, before: _Stamps) -> _Stamps:
-    """Returns the stamp of each file. `before` is what the check before loading returned."""
+    """Raises if a file has changed, and returns each file's stamp. `before` has the stamps before loading."""
     expected = {Path(file.name).name: file for file in identity.files}
     if identity.repository and identity.backend == "vllm":
         paths = [path for file in identity.files if (path := hub.cached(source, file.name))]
@@ -142,7 +143,7 @@ def _check(name: str, source: str, identity: WeightIdentity, before: _Stamps) ->
 
 
 def _paths(name: str, source: str, backend: str, expected: Sequence[str]) -> list[Path]:
-    """The files that would be read now, which must include all that were there at the start."""
+    """The files that loading would read now. Raises if a file that was there at startup is missing."""
     paths: list[Path] = []
     with suppress(ConfigError):  # The model is gone or damaged, which the next lines report.
         paths = [Path(part.file) for part in _parts(source, backend)]
@@ -155,7 +156,7 @@ def _paths(name: str, source: str, backend: str, expected: Sequence[str]) -> lis
 def _rewritten(status: os.stat_result, file: FileIdentity, host: str) -> bool:
     """Samples can miss an edit of a few rows, so a sampled file must also keep its time of modification.
 
-    That cannot be asked of another node's own copy, which has a time of its own.
+    The check is skipped for another node's copy of the file, which has a different time.
     """
     if file.method != "samples":
         return False
@@ -176,7 +177,7 @@ def _matches(path: Path, status: os.stat_result, file: FileIdentity) -> bool:
 
 
 def _stamp(status: os.stat_result) -> tuple[int, ...]:
-    """Every write changes this, since a program cannot set the last of these times."""
+    """Every write changes the stamp, since a program cannot set a file's ctime."""
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 

@@ -1,4 +1,4 @@
-"""The kinds of sublayer that a family builds its layers from. No torch: `layers/` runs them."""
+"""The kinds of sublayer that a family builds its layers from, as plain data. `layers/` runs them."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -6,26 +6,26 @@ from typing import Literal
 
 @dataclass(frozen=True, slots=True)
 class Rotary:
-    frequencies: tuple[float, ...]  # one for each pair of a head's numbers that is turned
+    frequencies: tuple[float, ...]  # one for each rotated pair of a head's dimensions
     scale: float = 1.0
 
 
 @dataclass(frozen=True, slots=True)
 class Norms:
-    """How all of a model's norms work."""
+    """The settings that all of a model's norms share."""
 
     epsilon: float = 1e-6
     offset: float = 0.0  # added to the stored weights
-    centred: bool = False  # a layer norm with a bias, and not an RMS norm
+    centred: bool = False  # True for LayerNorm with a bias, False for RMSNorm
 
 
 @dataclass(frozen=True, slots=True)
 class Pages:
-    """A cache with a slot for each token. Prefixes share its blocks, and a wrong guess is overwritten."""
+    """The shape of a layer's paged KV cache, which has a slot for each token."""
 
     heads: int
     dim: int
-    values: bool = True  # else the keys serve as values
+    values: bool = True  # False if the keys also serve as values, as in MLA
 
     @property
     def numbers(self) -> int:
@@ -34,18 +34,20 @@ class Pages:
 
 @dataclass(frozen=True, slots=True)
 class Recurrence:
-    """A cache that sums up a whole text, as `recurrent.py` keeps it."""
+    """The shape of a recurrent layer's cache, which `RecurrentCache` holds."""
 
-    state: int  # float32 numbers
-    row: int  # numbers for each token that is not yet part of the state
-    history: int  # how many rows before its own a token reads
+    state: int  # float32 elements in one sequence's state
+    row: int  # elements for each token that is not yet folded into the state
+    history: int  # how many earlier tokens the convolution reads
 
 
 class Kind:
+    """The base of the descriptions of a sublayer's computation, such as attention or an MLP."""
+
     __slots__ = ()
 
     def cached(self, ranks: int) -> Pages | Recurrence | None:
-        """What one rank keeps between passes."""
+        """The shape of the cache that one of `ranks` tensor-parallel ranks keeps for this sublayer."""
         return None
 
     def splits_over(self, ranks: int) -> bool:
@@ -53,12 +55,12 @@ class Kind:
 
     @property
     def head_counts(self) -> str:
-        """What the ranks must divide, in words."""
+        """The head counts that the tensor-parallel size must divide, for an error message."""
         return ""
 
     @property
     def inner_width(self) -> int:
-        """Roughly, of a row on its way through."""
+        """The approximate width of a token's activations inside the sublayer, for memory estimates."""
         raise NotImplementedError
 
 
@@ -71,11 +73,11 @@ class Attention(Kind):
     scale: float  # of the scores
     window: int = 0  # 0 attends to everything
     query_key_norm: bool = False
-    value_norm: bool = False  # which has no weights
-    keys_as_values: bool = False  # one projection gives both
-    gated: bool = False  # each head's query is followed by a gate for its result
-    sinks: bool = False  # each head has a learned score that takes weight and adds nothing
-    source: int | None = None  # the earlier layer whose keys and values it reads, having none
+    value_norm: bool = False  # an RMSNorm without weights
+    keys_as_values: bool = False  # One projection gives both keys and values.
+    gated: bool = False  # Each head's query is followed by a gate for the head's output.
+    sinks: bool = False  # Each head has a learned attention sink.
+    source: int | None = None  # the earlier layer whose KV cache this layer shares
 
     def own_kv_heads(self, ranks: int) -> int:
         """Ranks that outnumber the KV heads each hold a copy of one."""
@@ -98,7 +100,7 @@ class Attention(Kind):
 
 @dataclass(frozen=True, slots=True)
 class LatentAttention(Kind):
-    """A token's cache is one vector of `rank + rotary_dim` numbers, which serves all heads."""
+    """Multi-head latent attention (MLA). A token caches one vector of `rank + rotary_dim` for all heads."""
 
     heads: int
     query_rank: int  # 0 where queries are not compressed
@@ -127,14 +129,14 @@ class LatentAttention(Kind):
 
 @dataclass(frozen=True, slots=True)
 class LinearAttention(Kind):
-    """The gated delta rule, after a short convolution."""
+    """Gated DeltaNet: a short convolution, and then the gated delta rule."""
 
     key_heads: int
     value_heads: int
     key_dim: int
     value_dim: int
     conv_width: int
-    grouped: bool = False  # whether its projections are stored key head by key head
+    grouped: bool = False  # whether the checkpoint groups the projections' rows by key head
 
     def cached(self, ranks: int) -> Recurrence:
         keys, values = self.key_heads // ranks, self.value_heads // ranks
@@ -158,7 +160,7 @@ class Mlp(Kind):
     width: int
     activation: Literal["silu", "gelu_tanh", "clamped"] = "silu"
     gated: bool = True
-    limit: float = 0.0  # where "clamped" cuts both halves
+    limit: float = 0.0  # the bound at which "clamped" clips the gate and up projections
 
     @property
     def inner_width(self) -> int:
@@ -171,14 +173,14 @@ class Experts(Kind):
     per_token: int
     mlp: Mlp
     normalise: bool = True
-    groups: int = 0  # 0 routes by softmax; else by sigmoid, among the best groups of experts
+    groups: int = 0  # 0 routes by softmax. Otherwise routing is by sigmoid, within the best groups.
     kept_groups: int = 0
     scale: float = 1.0
-    shared: Mlp | None = None  # which every token goes through
+    shared: Mlp | None = None  # the shared expert, which every token goes through
     shared_gate: bool = False
-    # With this, the router has a norm and scales of its own, and the experts have the norm of this name.
+    # The name of the experts' input norm. If it is set, the router also has its own norm and scales.
     norm: str | None = None
-    interleaved: bool = False  # stored as [expert, input, output], with gate and up taking turns
+    interleaved: bool = False  # stored as [expert, input, output], with gate and up columns alternating
 
     @property
     def inner_width(self) -> int:
@@ -187,7 +189,7 @@ class Experts(Kind):
 
 @dataclass(frozen=True, slots=True)
 class LayerEmbedding(Kind):
-    """An embedding of the token for this layer alone, which the stream gates."""
+    """Gemma 4's per-layer token embedding, which the residual stream gates."""
 
     width: int
 
@@ -198,7 +200,7 @@ class LayerEmbedding(Kind):
 
 @dataclass(frozen=True, slots=True)
 class Sublayer:
-    """`stream = (stream + post_norm(kind(norm(stream)))) * scale`. Strings name weights of the layer."""
+    """`residual = (residual + post_norm(kind(norm(residual)))) * scale`. The strings are weight names."""
 
     kind: Kind
     name: str
@@ -209,7 +211,7 @@ class Sublayer:
 
 @dataclass(frozen=True, slots=True)
 class Branches(Kind):
-    """The sum of sublayers that read the same stream. They keep no cache."""
+    """The sum of parallel sublayers that read the same input. None of them may keep a cache."""
 
     branches: tuple[Sublayer, ...]
 
@@ -218,4 +220,4 @@ class Branches(Kind):
         return max(branch.kind.inner_width for branch in self.branches)
 
 
-LayerSpec = tuple[Sublayer, ...]  # only the first may keep a cache
+LayerSpec = tuple[Sublayer, ...]  # Only a layer's first sublayer may keep a cache.

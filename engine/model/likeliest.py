@@ -1,4 +1,4 @@
-"""The target's likeliest tokens in the form that verdicts carry them, and what finding them costs."""
+"""Packs the target's top-k log-probabilities for online training, and estimates what they cost."""
 
 import functools
 import time
@@ -14,7 +14,7 @@ _TIMED_ROWS = 16
 
 
 def pack(tokens: NDArray[Any], logprobs: NDArray[Any], vocab_size: int) -> NDArray[np.void]:
-    """A `LIKELIEST` for each row. Places that are left over, or hold a padding id, become impossible."""
+    """One record for each row. Unused entries and padding ids get the log-probability `IMPOSSIBLE`."""
     packed, count = np.zeros(len(tokens), LIKELIEST), tokens.shape[1]
     known = tokens < vocab_size
     packed["logprobs"] = IMPOSSIBLE
@@ -24,7 +24,7 @@ def pack(tokens: NDArray[Any], logprobs: NDArray[Any], vocab_size: int) -> NDArr
 
 
 def estimated_seconds(rows: int, vocab_size: int, device: torch.device) -> float:
-    """For work that cannot be timed where it runs, since nothing waits for it alone. It errs high."""
+    """A high estimate of the time that top-k takes, for when it runs asynchronously and cannot be timed."""
     return _timed(vocab_size, device) * max(1.0, rows / _TIMED_ROWS)
 
 

@@ -1,4 +1,4 @@
-"""Linear layers: the matrix products of the weight formats."""
+"""The linear layers that torch multiplies, and the interface of an embedding table."""
 
 from typing import Protocol
 
@@ -7,20 +7,20 @@ import torch.nn.functional as F
 
 
 class Table(Protocol):
-    """Rows to look up, as a plain tensor has them."""
+    """An embedding table: a plain tensor, or a quantised matrix that is indexed like one."""
 
     @property
     def device(self) -> torch.device: ...
 
     @property
     def dtype(self) -> torch.dtype:
-        """The model's. The rows may come in a finer one."""
+        """The model's dtype. Looked-up rows may have a more precise dtype."""
 
     def __getitem__(self, tokens: torch.Tensor, /) -> torch.Tensor: ...
 
 
 class Linear:
-    """The portable layer."""
+    """A linear layer in plain torch. Each weight format with kernels has a subclass."""
 
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
         self.outputs, self.inputs = weight.shape
@@ -31,7 +31,7 @@ class Linear:
         return F.linear(x, self.weight, self.bias)
 
     def table(self) -> Table | None:
-        """Its rows as an embedding in the same memory, if its layout allows."""
+        """The weights as a tied embedding table in the same memory, if their layout allows that."""
         return None
 
 

@@ -24,7 +24,7 @@ def keyed_noise(
     bits = _mix(_token_hashes(vocab_size, device) ^ first)
     bits ^= ((bits >> 16) & 0xFFFF) ^ second
     bits = _mix(bits) >> 1 & 0x7FFFFFFF
-    # Winners come from uniforms near 0, where float32 is fine-grained, and not from those near 1.
+    # Large noise comes from uniforms near 0, where float32 is precise, and not from uniforms near 1.
     uniform = bits.float().add_(0.5).mul_(2.0**-31).clamp_max_(1 - 2.0**-24)
     return uniform.neg_().log1p_().neg_().log_().neg_()
 

@@ -1,4 +1,4 @@
-"""What the layers of one pass share, and the steps that a device may have a faster way to take."""
+"""The context that layers get in a forward pass, with the operations that devices can override."""
 
 import functools
 import math
@@ -28,7 +28,7 @@ Rotation = tuple[torch.Tensor, torch.Tensor]  # cosines and sines: [rows, 1, pai
 
 
 def visible(span: Span, window: int) -> torch.Tensor:
-    """[rows, slots]: which of the sequence's slots each new row attends to."""
+    """The attention mask [rows, slots]: which of the sequence's slots each new row attends to."""
     slots = torch.arange(span.end)
     mask = ((slots <= slots[span.start :, None]) | (not span.causal)) & (slots < span.trunk)
     rows, columns = [], []
@@ -62,7 +62,7 @@ def attention(
     sinks: torch.Tensor | None,
 ) -> torch.Tensor:
     """Queries and the result are [rows, heads, dim]. Keys and values are [1, kv_heads, slots, dim]."""
-    if sinks is not None:  # one more slot, whose key and value are 0
+    if sinks is not None:  # A sink is one more slot, whose key and value are 0.
         keys, values = F.pad(keys, (0, 0, 0, 1)), F.pad(values, (0, 0, 0, 1))
         mask = F.pad(torch.where(mask, 0.0, -math.inf), (0, 1)).repeat(len(sinks), 1, 1).to(queries.dtype)
         mask[..., -1] = sinks[:, None]
@@ -78,7 +78,10 @@ def frequencies(rotary: Rotary, device: torch.device) -> torch.Tensor:
 
 
 class Pass:
-    """In portable torch. What several layers need is worked out once, when the first asks."""
+    """One forward pass in torch: its batch, cache, masks and rotary tables, each computed on first use.
+
+    Layers call attention, MoE and the like through this object, so that subclasses can use kernels.
+    """
 
     def __init__(
         self,
@@ -126,7 +129,7 @@ class Pass:
         return rotate(x, self._rotations[rotary])
 
     def store(self, layer: int, keys: torch.Tensor, values: torch.Tensor | None) -> None:
-        """Takes [rows, heads, dim] each. Latent attention has no values of its own."""
+        """Writes keys and values [rows, heads, dim] to a layer's KV cache. MLA passes no values."""
         block, offset = self._slots
         for paged, new in ((self.cache.keys[layer], keys), (self.cache.values[layer], values)):
             if new is not None:
@@ -140,7 +143,7 @@ class Pass:
         window: int = 0,
         sinks: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """Attends to a layer's cache. Takes and returns [rows, heads, dim]."""
+        """Computes paged attention over a layer's KV cache. Queries and the result are [rows, heads, dim]."""
         if window not in self._masks:
             self._masks[window] = [
                 to_device(visible(s, window), self._device, torch.bool) for s in self.spans

@@ -12,7 +12,7 @@ class Shard:
     size: int = 1
 
     def join(self, host: str, port: int, device: str, listener: int | None) -> None:
-        """Meets the other ranks at rank 0, which passes the descriptor of its listening socket."""
+        """Joins the process group. Rank 0 hosts the store, on the socket whose descriptor is `listener`."""
         store = dist.TCPStore(host, port, self.size, self.rank == 0, master_listen_fd=listener)
         backend = "nccl" if device == "cuda" else "gloo"
         dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size)
@@ -22,7 +22,7 @@ class Shard:
         return slice(offset + total * self.rank // self.size, offset + total * (self.rank + 1) // self.size)
 
     def heads(self, count: int, dim: int) -> slice:
-        """This rank's rows of `count` heads. Ranks that outnumber the heads each take one."""
+        """This rank's rows of `count` heads. If ranks outnumber heads, each rank takes a copy of one head."""
         first = count * self.rank // self.size
         return slice(first * dim, (first + max(1, count // self.size)) * dim)
 

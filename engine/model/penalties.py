@@ -1,4 +1,4 @@
-"""What a row's own history does to its logits: bias, penalties, `min_tokens` and a grammar's mask."""
+"""Applies logit bias, penalties, `min_tokens` and grammar masks to a batch of logits."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -13,14 +13,14 @@ from engine.model.memory import to_device, tokens_on_device
 
 
 class Place(Struct, frozen=True):
-    """What decides, with the logits, the token after `text` and then `path`."""
+    """What is needed to sample one row of logits: the token that follows `text` and then `path`."""
 
     sampling: Sampling
-    text: Sequence[int]
+    text: Sequence[int]  # the prompt and the committed output
     prompt_length: int
-    path: Sequence[int] = ()  # it may hold stand-ins: see `tokens_on_device`
+    path: Sequence[int] = ()  # draft tokens down to this node, or placeholders (`tokens_on_device`)
     mask: bytes | None = None  # a bit for each token that a grammar allows
-    skipped: int = 0  # further tokens before this place, which a head has not chosen yet
+    skipped: int = 0  # further tokens before this row, which a head has not chosen yet
 
     @property
     def position(self) -> int:
@@ -30,7 +30,7 @@ class Place(Struct, frozen=True):
 def adjust(
     logits: torch.Tensor, places: Sequence[Place], guessed: torch.Tensor | None = None
 ) -> torch.Tensor:
-    """[rows, vocab], in a few operations over all the rows. `logits` is left as it is."""
+    """Returns the adjusted logits [rows, vocab], and leaves `logits` unchanged."""
     adjusting = [(row, place) for row, place in enumerate(places) if place.sampling.adjusts_logits]
     masked = {row: place.mask for row, place in enumerate(places) if place.mask is not None}
     if not (adjusting or masked):
@@ -47,16 +47,15 @@ def _mask(logits: torch.Tensor, masks: dict[int, bytes]) -> None:
     device, vocab = logits.device, logits.shape[1]
     size = -(-vocab // 8)
     packed = np.frombuffer(bytearray().join(m[:size].ljust(size, b"\0") for m in masks.values()), np.uint8)
-    bits = to_device(packed, device, torch.uint8)[:, None] >> torch.arange(
-        8, dtype=torch.uint8, device=device
-    )
+    shifts = torch.arange(8, dtype=torch.uint8, device=device)
+    bits = to_device(packed, device, torch.uint8)[:, None] >> shifts
     forbidden = (bits & 1).view(len(masks), -1)[:, :vocab] == 0
     rows = to_device(list(masks), device)
     logits[rows] = logits[rows].masked_fill_(forbidden, -math.inf)
 
 
 class _Entries:
-    """Tokens in rows of the logits, each with an amount."""
+    """Collects (row, token, amount) entries, so that one indexing operation can apply them all."""
 
     def __init__(self, logits: torch.Tensor, guessed: torch.Tensor | None) -> None:
         self._logits, self._guessed = logits, guessed
@@ -90,12 +89,12 @@ def _penalise(logits: torch.Tensor, places: list[tuple[int, Place]], guessed: to
         amounts = dict(s.logit_bias)
         if place.position - place.prompt_length < s.min_tokens:
             amounts |= dict.fromkeys(s.stop_token_ids, -math.inf)
-        # A draft may lack the target's last few tokens.
+        # A draft's vocabulary may lack the target's last few tokens.
         if known := {token: amount for token, amount in amounts.items() if token < vocab}:
             bias.add(row, _array(known), list(known.values()))
         if not s.penalises:
             continue
-        if place.text is not text:  # a request's rows come together
+        if place.text is not text:  # A request's rows are adjacent, so its text is converted once.
             text, committed = place.text, _array(place.text)
         tokens = np.concatenate([committed, _array(place.path)])
         if s.repetition_penalty != 1:

@@ -1,6 +1,6 @@
-"""Reads one rank's share of the weights that sublayers are made of.
+"""Reads one tensor-parallel rank's shard of the projections and norms that sublayers are made of.
 
-A sublayer's first projections are split by output and its last by input, so its ranks' results are summed.
+A sublayer's first projections are column-parallel and its last is row-parallel, so ranks' results add up.
 """
 
 from collections.abc import Sequence
@@ -15,11 +15,13 @@ from engine.model.linear import Linear
 from engine.model.parallel import Shard
 from engine.model.spec import ModelSpec
 
-Rows = tuple[str, int, slice]  # a stored projection's name, how many outputs it has, and which are wanted
+Rows = tuple[str, int, slice]  # a stored projection's name, its number of outputs, and the outputs to read
 
 
 @dataclass(frozen=True, slots=True)
 class WeightReader:
+    """What a sublayer's constructor calls to load its weights, for this rank and in this weight format."""
+
     spec: ModelSpec
     checkpoint: Tensors
     shard: Shard
@@ -43,7 +45,7 @@ class WeightReader:
         return self.stacked([(name, outputs, ALL)], inputs)
 
     def stacked(self, parts: Sequence[Rows], inputs: int) -> Linear:
-        """Rows of projections of one input, as a single layer."""
+        """Fuses rows of several projections of one input into a single layer, as for QKV."""
         pieces = [
             Piece(
                 f"{name}.weight", (size, inputs), rows, transposed=self.spec.transposed, bias=f"{name}.bias"
@@ -53,7 +55,7 @@ class WeightReader:
         return self.format.load(self.checkpoint, pieces)
 
     def unfused(self, fused: str, parts: Sequence[Rows]) -> list[Rows]:
-        """The same rows, where the checkpoint stores these projections end to end as `fused`."""
+        """Maps the rows into the tensor `fused`, if the checkpoint stores these projections fused."""
         if f"{fused}.weight" not in self.checkpoint:
             return list(parts)
         found, offset, total = [], 0, sum(size for _, size, _ in parts)
@@ -67,6 +69,6 @@ class WeightReader:
         return self.summed(Piece(f"{name}.weight", shape, transposed=transposed, bias=f"{name}.bias"), inputs)
 
     def summed(self, whole: Piece, inputs: int) -> Linear:
-        """This rank's inputs of a matrix. Only the first rank adds the bias."""
+        """A row-parallel layer: this rank's share of a matrix's inputs. Only rank 0 adds the bias."""
         own = whole._replace(inputs=self.shard.part(inputs), bias=None if self.shard.rank else whole.bias)
         return self.format.load(self.checkpoint, [own])

@@ -1,8 +1,8 @@
-"""The cache of layers that sum up a whole text in a state.
+"""The cache of recurrent layers (linear attention), and the plan of a forward pass through them.
 
-A state cannot be taken back, so guesses never reach it. A sequence keeps the state on entering the block
-of its last sure token, and from there on a row for each slot, which every pass reads again. Those rows
-are moved and overwritten as keys and values are. A block joins the state once a later token is sure.
+A recurrent state cannot be rolled back, so draft tokens never enter it. A sequence keeps the state at the
+start of its last committed token's block, and a row of inputs for each later slot. Every pass replays the
+rows, which move like keys and values. A block is folded into the state once a later token is committed.
 """
 
 import functools
@@ -19,37 +19,40 @@ from engine.model.blocks import BLOCK_TOKENS
 from engine.model.kinds import Recurrence
 from engine.model.memory import to_device, zeros
 
-Opening = dict[int, tuple[torch.Tensor, torch.Tensor]]  # by layer; empty at the start of a text
+# By layer: the recurrent state and the convolution's history. It is empty at the start of a text.
+InitialState = dict[int, tuple[torch.Tensor, torch.Tensor]]
 
-_CLOSED_SLOTS = 2 * BLOCK_TOKENS  # at a time: the work grows with the square
-_MOST_SEQUENCES = 64  # in one stretch, which bounds its memory
+_FOLD_SLOTS = 2 * BLOCK_TOKENS  # slots folded into the state at a time, at a quadratic cost
+_MAX_CHUNK_SEQUENCES = 64  # in one chunk, which bounds the chunk's memory
 
 
 def sequence_bytes(layers: Mapping[int, Recurrence], dtype: torch.dtype) -> int:
-    """A state, the one that replaces it, a snapshot, and two blocks of rows."""
+    """A sequence needs a state, the state that replaces it, a snapshot, and two blocks of rows."""
     return sum(3 * 4 * each.state + 2 * BLOCK_TOKENS * each.row * dtype.itemsize for each in layers.values())
 
 
 class RecurrentCache:
+    """Holds each sequence's recurrent state, and the rows of its tokens that are not yet in the state."""
+
     def __init__(
         self, layers: Mapping[int, Recurrence], sequences: int, dtype: torch.dtype, device: torch.device
     ) -> None:
         (shape,) = set(layers.values())
         self.history, self.sequences = shape.history, sequences
-        self.openings: dict[int, Opening] = {}
-        # The state on entering a prompt's last block but one, kept for a snapshot until the next pass.
-        self.passed: dict[int, Opening] = {}
+        self.openings: dict[int, InitialState] = {}
+        # The state at the start of a prompt's last block but one, kept for a snapshot until the next pass.
+        self.passed: dict[int, InitialState] = {}
         self.layer_places = {layer: place for place, layer in enumerate(layers)}
         self.rows = zeros((len(layers), 2 * sequences * BLOCK_TOKENS, shape.row), dtype, device)
-        self._pages: dict[int, int] = {}  # where in `rows` a block's are
+        self._pages: dict[int, int] = {}  # each block's page in `rows`
         self._free = list(reversed(range(2 * sequences)))
         self._forgotten: list[int] = []
 
-    def state_entering(self, block: int) -> Opening | None:
+    def state_entering(self, block: int) -> InitialState | None:
         return self.openings.get(block, self.passed.get(block))
 
     def forget(self, block: int) -> None:
-        """Its rows stay until the next pass, since accepted ones may yet be moved out of it."""
+        """Drops a block's state. Its rows stay until the next pass, as accepted rows may yet be moved out."""
         self.openings.pop(block, None)
         self.passed.pop(block, None)
         if block in self._pages:
@@ -60,10 +63,10 @@ class RecurrentCache:
         self._forgotten.clear()
 
     def place(self, slot: int) -> int:
-        """Where in `rows` a slot of the whole cache lies."""
+        """The index in `rows` of a slot of the whole KV cache. A page is allocated if need be."""
         block, offset = divmod(slot, BLOCK_TOKENS)
         if block not in self._pages:
-            if not self._free:  # large trees
+            if not self._free:  # Large trees can need more than two pages for a sequence.
                 pages, more = self.rows.shape[1] // BLOCK_TOKENS, 16
                 self.rows = torch.nn.functional.pad(self.rows, (0, 0, 0, more * BLOCK_TOKENS))
                 self._free += range(pages, pages + more)
@@ -77,29 +80,29 @@ class RecurrentCache:
 
 @dataclass(frozen=True, slots=True)
 class Stretch:
-    """Consecutive slots of some sequences, each from a state on, padded to one length."""
+    """Consecutive slots of some sequences, padded to one length, with each sequence's initial state."""
 
-    openings: Sequence[Opening]
-    rows: torch.Tensor  # [sequences, slots]: places in what `Plan.exchange` returns
-    sees: torch.Tensor  # [sequences, slots, slots]: itself and its ancestors
-    # [history, sequences, slots]: its last ancestors, farthest first. These places count `history` rows
-    # before each sequence's.
+    openings: Sequence[InitialState]
+    rows: torch.Tensor  # [sequences, slots]: indices into what `RecurrentPlan.exchange` returns
+    sees: torch.Tensor  # [sequences, slots, slots]: True for a slot itself and its ancestors
+    # [history, sequences, slots]: each slot's nearest ancestors, farthest first, for the convolution.
+    # The indices count `history` extra rows before each sequence's slots.
     earlier: torch.Tensor
     new: torch.Tensor  # [2, rows]: the sequence and slot of each of the pass's own rows
-    destinations: torch.Tensor  # [rows]: which of the pass's rows those are
-    closing: Opening | None  # takes the state after the last slot, where there is one sequence
+    destinations: torch.Tensor  # [rows]: the index of each of those rows in the pass
+    closing: InitialState | None  # If set, it receives the state after the last slot of the only sequence.
 
 
 @dataclass(frozen=True, slots=True)
-class _Run:
-    opening: Opening
-    rows: list[int]  # the pass's, or ~ an earlier one's place in `Plan._old`
+class _SequenceRows:
+    initial: InitialState
+    rows: list[int]  # a row of the pass, or `~i` for the cached row `RecurrentPlan._old[i]`
     trunk: int
     parents: tuple[int, ...] = ()
 
 
 class Plan:
-    """How one pass goes through every recurrent layer. Making it moves the sequences' states on."""
+    """The chunks that every recurrent layer computes in one pass. Creating a plan advances the cache."""
 
     def __init__(self, spans: Sequence[Span], cache: RecurrentCache) -> None:
         self._cache, self._device = cache, cache.rows.device
@@ -108,56 +111,58 @@ class Plan:
         self.stretches: list[Stretch] = []
         cache.sweep()
         cache.passed.clear()
-        by_length: defaultdict[int, list[_Run]] = defaultdict(list)
+        by_length: defaultdict[int, list[_SequenceRows]] = defaultdict(list)
         kept: list[tuple[int, int]] = []
         first_row = 0
         for span in spans:
             start = (min(span.end, span.trunk) - 1) // BLOCK_TOKENS * BLOCK_TOKENS
-            opening = self._close_blocks(span, first_row, start)
+            initial = self._fold_blocks(span, first_row, start)
             rows = self._rows(span, first_row, start, span.end)
             parents = tuple(span.parents[: max(0, span.end - span.trunk)])
             by_length[len(rows) // BLOCK_TOKENS].append(
-                _Run(opening, rows, len(rows) - len(parents), parents)
+                _SequenceRows(initial, rows, len(rows) - len(parents), parents)
             )
             kept += [(row, cache_slot(span.blocks, slot)) for slot, row in enumerate(rows, start) if row >= 0]
             first_row += len(span.tokens)
         for runs in by_length.values():
-            for first in range(0, len(runs), _MOST_SEQUENCES):
-                self._add(runs[first : first + _MOST_SEQUENCES])
+            for first in range(0, len(runs), _MAX_CHUNK_SEQUENCES):
+                self._add(runs[first : first + _MAX_CHUNK_SEQUENCES])
         cache.sweep()
         self._read = to_device(self._old, self._device)
         self._written = to_device([(row, cache.place(slot)) for row, slot in kept], self._device).T
 
     def exchange(self, layer: int, new: torch.Tensor) -> torch.Tensor:
-        """Stores the pass's rows of a layer. Returns them, and then the earlier ones that they need."""
+        """Caches a layer's new rows. Returns the new rows, followed by the cached rows that they need."""
         stored = self._cache.rows[self._cache.layer_places[layer]]
         rows = torch.cat([new.to(stored.dtype), stored[self._read]])
         stored[self._written[1]] = rows[self._written[0]]
         return rows
 
-    def _close_blocks(self, span: Span, first_row: int, end: int) -> Opening:
-        """Takes the sequence's state to the slot `end`."""
+    def _fold_blocks(self, span: Span, first_row: int, end: int) -> InitialState:
+        """Plans folding the sequence's slots before `end` into its state, and returns that state."""
         cache, place = self._cache, min(span.start, end) // BLOCK_TOKENS
         while place and span.blocks[place] not in cache.openings:
             place -= 1
-        opening = cache.openings[span.blocks[place]] if place else {}
+        initial = cache.openings[span.blocks[place]] if place else {}
         for block in span.blocks[place : end // BLOCK_TOKENS]:
             cache.forget(block)
         start, before_last = place * BLOCK_TOKENS, end - BLOCK_TOKENS
         if start < before_last and span.trunk <= end + BLOCK_TOKENS:
-            opening = self._close_slots(span, first_row, opening, start, before_last)
-            cache.passed[span.blocks[before_last // BLOCK_TOKENS]], start = opening, before_last
-        opening = self._close_slots(span, first_row, opening, start, end)
-        cache.openings[span.blocks[end // BLOCK_TOKENS]] = opening
-        return opening
+            initial = self._fold_slots(span, first_row, initial, start, before_last)
+            cache.passed[span.blocks[before_last // BLOCK_TOKENS]], start = initial, before_last
+        initial = self._fold_slots(span, first_row, initial, start, end)
+        cache.openings[span.blocks[end // BLOCK_TOKENS]] = initial
+        return initial
 
-    def _close_slots(self, span: Span, first_row: int, opening: Opening, start: int, end: int) -> Opening:
-        """The state at the slot `end`, from that at `start`. The pass fills it in."""
-        for first in range(start, end, _CLOSED_SLOTS):
-            rows, closing = self._rows(span, first_row, first, min(end, first + _CLOSED_SLOTS)), Opening()
-            self._add([_Run(opening, rows, len(rows))], closing)
-            opening = closing
-        return opening
+    def _fold_slots(
+        self, span: Span, first_row: int, initial: InitialState, start: int, end: int
+    ) -> InitialState:
+        """Returns the state at the slot `end` as an empty dict, which each layer fills during the pass."""
+        for first in range(start, end, _FOLD_SLOTS):
+            rows, closing = self._rows(span, first_row, first, min(end, first + _FOLD_SLOTS)), InitialState()
+            self._add([_SequenceRows(initial, rows, len(rows))], closing)
+            initial = closing
+        return initial
 
     def _rows(self, span: Span, first_row: int, start: int, end: int) -> list[int]:
         old = [
@@ -167,7 +172,7 @@ class Plan:
         self._old += old
         return rows + [first_row + slot - span.start for slot in range(max(start, span.start), end)]
 
-    def _add(self, runs: Sequence[_Run], closing: Opening | None = None) -> None:
+    def _add(self, runs: Sequence[_SequenceRows], closing: InitialState | None = None) -> None:
         device, history, length = self._device, self._cache.history, max(len(run.rows) for run in runs)
         # Padding repeats a sequence's own row, so that one sequence's NaN cannot reach another.
         rows = np.array([run.rows + run.rows[:1] * (length - len(run.rows)) for run in runs])
@@ -179,7 +184,7 @@ class Plan:
         starts = np.arange(len(runs))[:, None] * (history + length)
         self.stretches.append(
             Stretch(
-                [run.opening for run in runs],
+                [run.initial for run in runs],
                 to_device(np.where(rows < 0, self._count + ~rows, rows), device),
                 to_device(np.stack(sees), device, torch.bool),
                 to_device(np.stack(earlier, 1) + starts, device),
@@ -194,7 +199,7 @@ class Plan:
 def _ancestry(
     trunk: int, parents: tuple[int, ...], length: int, history: int
 ) -> tuple[NDArray[np.bool_], NDArray[np.int64]]:
-    """One sequence's `sees` and `earlier`."""
+    """One sequence's `Chunk.sees` and `Chunk.earlier`."""
     sees, above = np.tri(length, dtype=bool), np.arange(-1, history + length - 1)
     for slot, parent in enumerate(parents, trunk):
         sees[slot], above[history + slot] = sees[trunk + parent], history + trunk + parent

@@ -1,4 +1,4 @@
-"""What the engine needs to know about a model, in a form that crosses processes cheaply."""
+"""Describes a model and how to run it, as plain data that is cheap to send between processes."""
 
 from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, field, fields, replace
@@ -10,12 +10,11 @@ from engine.model.kinds import Kind, LayerSpec, Norms
 if TYPE_CHECKING:
     from engine.model.footprint import Footprint
 
-CPU_CACHE_TOKENS = (
-    8192  # The usual cache on a CPU. A shorter context gets it too, for several requests at once.
-)
+# The default KV cache on a CPU. A model with a shorter context gets it too, to serve several requests.
+CPU_CACHE_TOKENS = 8192
 _MOST_RANKS = 128
-# A tap is a place at which hidden states are kept: tap i is the stream on entering layer i.
-FINAL = 1 << 20  # the tap after the last norm
+# Aux layers are the layers whose hidden states are kept for heads. Aux layer i is the input of layer i.
+FINAL = 1 << 20  # the aux layer that stands for the output of the final norm
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,15 +23,15 @@ class FileIdentity:
     size: int
     method: Literal["sha256", "git", "samples"]
     digest: str
-    stamp: tuple[int, ...] = ()  # its inode, size and times, with which an untouched file need not be read
+    stamp: tuple[int, ...] = ()  # The inode, size and times let an untouched file go unread.
 
 
 @dataclass(frozen=True, slots=True)
 class WeightIdentity:
-    """The files that a model had when the server was built. `identity.py` makes it and checks it."""
+    """The weight files that a model had when the server was built, as `identify_weights` found them."""
 
     files: tuple[FileIdentity, ...]
-    backend: str  # which reads them
+    backend: str  # the backend that reads the files
     repository: str | None = None
     commit: str | None = None
     host: str = ""  # The machine on which the files were read.
@@ -40,30 +39,32 @@ class WeightIdentity:
 
 @dataclass(frozen=True, slots=True)
 class ModelSpec:
+    """A model's sizes, vocabulary and layers, without its weights."""
+
     name: str  # a hub name or a folder
     dtype: str  # of the checkpoint
-    vocab_size: int  # ids that the tokenizer knows: embedding rows past it are padding
+    vocab_size: int  # the ids that the tokenizer knows; any further embedding rows are padding
     width: int
     layer_count: int
     max_model_len: int
     tied_head: bool
     eos_token_ids: frozenset[int]
     tokenizer: str | None = None  # a hub name or a folder, if it is not the model's own
-    suppress_token_ids: frozenset[int] = frozenset()  # which the model must never emit
+    suppress_token_ids: frozenset[int] = frozenset()  # tokens that the model must never emit
     length_reason: str | None = None  # why max_model_len is less than the model's own, and what raises it
     weights: WeightIdentity | None = None  # None loads whatever files are there
-    # The rest is known only of a model that the native runner can run.
+    # The remaining fields are set only for a model that the native backend can run.
     layers: tuple[LayerSpec, ...] = ()
     norms: Norms = Norms()
     embedding_scale: float = 1.0
     learned_positions: bool = False  # whether each position has an embedding too
     logit_cap: float = 0.0
-    renames: tuple[tuple[str, str], ...] = ()  # patterns in stored weights' names, and what we call them
+    renames: tuple[tuple[str, str], ...] = ()  # (pattern, replacement) for stored weight names
     transposed: bool = False  # whether the layers' matrices are stored as [inputs, outputs]
 
     @property
     def outline(self) -> "ModelSpec":
-        """Only what is known of any model, on any backend."""
+        """This spec with only its required fields and suppressed tokens, which every backend knows."""
         required = [getattr(self, each.name) for each in fields(self) if each.default is MISSING]
         return replace(ModelSpec(*required), suppress_token_ids=self.suppress_token_ids)
 
@@ -89,7 +90,7 @@ class DraftSpec:
 
     model: ModelSpec
     target: ModelSpec
-    taps: tuple[int, ...] = ()  # the target's states that it reads, in its own order
+    taps: tuple[int, ...] = ()  # the target's hidden states that the proposer reads, in its order
     settings: Mapping[str, Any] = field(default_factory=dict)
 
 
@@ -99,14 +100,12 @@ class Runtime:
 
     device: str = "cpu"
     dtype: str = "auto"
-    # What plain weights are rounded to as they load: int8, int4, or auto for int8 in the CPU kernels alone.
+    # How to quantise plain weights on load: int8, int4, or auto, which is int8 with the CPU kernels only.
     quantization: str | None = None
     cpu_kernels: bool = True
-    kv_cache_tokens: int | None = (
-        None  # None sizes the cache from free GPU memory, or on a CPU by `footprint`
-    )
-    footprint: "Footprint | None" = None  # of all the workers on this one's node
-    gpu_memory_utilization: float | None = None  # of a worker's part of its GPU, if the user has said
+    kv_cache_tokens: int | None = None  # None sizes the cache by free GPU memory, or by `footprint`.
+    footprint: "Footprint | None" = None  # the memory of all the workers on this worker's node
+    gpu_memory_utilization: float | None = None  # of a worker's part of its GPU, if the user set it
     gpu_memory_share: float = 0.9
     enable_prefix_caching: bool = True
     max_num_batched_tokens: int = 512

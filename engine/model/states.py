@@ -1,7 +1,7 @@
-"""The target's hidden states, kept by cache slot for the heads that draft from them.
+"""Caches the target's hidden states by KV slot, for the heads that draft from them.
 
-They share the blocks of the keys and values, so they are there after a prefix hit and are
-computed again after a preemption, and a head can ask for any committed row at any time.
+The hidden states share the KV cache's blocks. They are therefore present after a prefix cache hit and are
+recomputed after a preemption, and a head can ask for any committed token's states at any time.
 """
 
 from collections.abc import Mapping, Sequence
@@ -32,7 +32,7 @@ class StateCache:
 
 
 def unpack(states: States, device: torch.device, dtype: torch.dtype) -> dict[str, torch.Tensor]:
-    """Each request's [rows, taps * width]."""
+    """Each request's hidden states, as [rows, aux layers * width]."""
     if not states.lengths:
         return {}
     rows = torch.tensor(states.data).view(getattr(torch, states.dtype)).to(device, dtype)

@@ -1,4 +1,4 @@
-"""Loads a model's tokenizer with transformers, always as one that the `tokenizers` library runs."""
+"""Loads a model's tokenizer with transformers, always as a fast tokenizer of the `tokenizers` library."""
 
 import shutil
 import tempfile
@@ -17,12 +17,10 @@ _USUAL_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
 def load_tokenizer(name: str, trust_remote_code: bool = False, source: str | None = None) -> Any:
-    """`source` is where to take it from, if not from the model. That need have no config."""
-    bare = source and not (
-        find_gguf(source) or (hub.locate(source, hub.DESCRIPTION) / "config.json").exists()
-    )
+    """`source` names another place to load the tokenizer from, which need not have a config."""
     name = source or name
-    # A config that cannot be read is the plainest sign that this is no model.
+    bare = source and not (find_gguf(name) or (hub.locate(name, hub.DESCRIPTION) / "config.json").exists())
+    # The config is read first, since its error is the clearest if `name` is not a model.
     config = PreTrainedConfig() if bare else load_config(name, trust_remote_code)
     try:
         if gguf := find_gguf(name):
@@ -44,7 +42,7 @@ def _load(name: str, folder: Path, config: Any, trust_remote_code: bool) -> Any:
             return _from_mistral(file)
         if not any(folder.glob("*tiktoken*")):
             raise ConfigError(f"Model {name!r} has no tokenizer files.")
-        if not trust_remote_code:  # the file does not say how text is split
+        if not trust_remote_code:  # A tiktoken file does not say how text is split.
             raise ConfigError(f"The tokenizer of {name!r} is defined by its own code. Set trust_remote_code.")
     own_code = trust_remote_code and any(folder.glob("*.py"))
     tokenizer = AutoTokenizer.from_pretrained(
@@ -53,10 +51,9 @@ def _load(name: str, folder: Path, config: Any, trust_remote_code: bool) -> Any:
     if not isinstance(tokenizer, TokenizersBackend):
         converted = (folder / "tokenizer.json").exists()
         return TokenizersBackend.from_pretrained(folder) if converted else _from_tiktoken(name, tokenizer)
-    if not any(
-        (folder / file).exists() for file in ("tokenizer.json", "vocab.json", "tokenizer_config.json")
-    ):
-        # SentencePiece's file does not say so, but a model with such a token was trained to see it first.
+    settings = ("tokenizer.json", "vocab.json", "tokenizer_config.json")
+    if not any((folder / file).exists() for file in settings):
+        # SentencePiece's file does not say so, but a model that has a BOS token was trained to see it first.
         tokenizer.add_bos_token = tokenizer.bos_token is not None
     return tokenizer
 
@@ -79,7 +76,7 @@ def _from_mistral(file: Path) -> Any:
 
 
 def _from_tiktoken(name: str, tokenizer: Any) -> Any:
-    """A tokenizer in the model's own code, as Kimi's is, which wraps one of tiktoken's encodings."""
+    """Converts a remote-code tokenizer that wraps a tiktoken encoding, such as Kimi's."""
     from tiktoken import Encoding
     from transformers.convert_slow_tokenizer import TikTokenConverter
 
@@ -99,7 +96,7 @@ def _from_tiktoken(name: str, tokenizer: Any) -> Any:
 
 
 def _template_beside(name: str, folder: Path) -> str | None:
-    """A multimodal checkpoint keeps one for its processor, and Mistral's follows from its version."""
+    """Finds a chat template in a multimodal processor's files, or derives it from Mistral's tokenizer."""
     if (file := folder / "chat_template.jinja").exists():
         return file.read_text("utf-8")
     if (file := folder / "chat_template.json").exists():

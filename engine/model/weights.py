@@ -1,4 +1,4 @@
-"""One rank's shard of a decoder's weights."""
+"""Loads and holds one rank's shard of a decoder's weights."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -42,12 +42,14 @@ class Weights:
 
 
 class WeightLoader(WeightReader):
+    """Loads a whole model, or the single layers and matrices that a draft head needs."""
+
     def load(self, head_tokens: torch.Tensor | None = None) -> Weights:
-        """With `head_tokens`, the head has a row for each of those alone."""
+        """With `head_tokens`, the LM head has rows for those token ids only."""
         spec, positions = self.spec, None
         if spec.learned_positions:
             positions = self.checkpoint.read("model.embed_positions.weight", (None, spec.width))
-        # The largest matrices come first, while there is room for their copies.
+        # The largest matrices are loaded first, while there is still memory for their temporary copies.
         head = self.format.convert(self.head_rows()[ALL if head_tokens is None else head_tokens], None)
         table = head.table() if self._tied and self.shard.size == 1 and head_tokens is None else None
         if table is None:
@@ -73,11 +75,11 @@ class WeightLoader(WeightReader):
         return self.spec.tied_head and _HEAD not in self.checkpoint
 
     def layer(self, prefix: str, index: int = 0, inputs: int | None = None) -> Layer:
-        """The spec's layer `index`. `inputs` is the width of its first input, if that is not the model's."""
-        first, *rest = self.spec.layers[index]
+        """Loads the spec's layer `index`. `inputs` is its input width, if that is not the model's width."""
+        (first, *rest), width = self.spec.layers[index], self.spec.width
         return [
-            Residual(first, self, Location(prefix, first.name, index, inputs or self.spec.width)),
-            *(Residual(each, self, Location(prefix, each.name, index, self.spec.width)) for each in rest),
+            Residual(first, self, Location(prefix, first.name, index, inputs or width)),
+            *(Residual(each, self, Location(prefix, each.name, index, width)) for each in rest),
         ]
 
     def _by_token(self, key: str, rows: slice) -> Matrix:

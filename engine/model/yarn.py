@@ -9,10 +9,10 @@ def usual_scale(factor: float, weight: float = 1.0) -> float:
 
 
 def stated_scale(rope: dict[str, Any]) -> dict[str, float]:
-    """transformers' `attention_factor`, for a config that has `attn_factor` in its place. Else empty.
+    """Converts a config's `attn_factor` to transformers' `attention_factor`, or returns {} if there is none.
 
-    The first is the whole scale. The second, from YaRN's own code, multiplies the usual one, and both
-    transformers and vLLM ignore it. DeepSeek-R1-0528-Qwen3-8B uses it to make the scale 1.
+    `attention_factor` is the whole scale. `attn_factor`, from YaRN's own code, multiplies the usual scale,
+    and transformers and vLLM both ignore it. DeepSeek-R1-0528-Qwen3-8B uses it to make the scale 1.
     """
     if rope.get("rope_type") != "yarn" or rope.get("attention_factor") is not None:
         return {}

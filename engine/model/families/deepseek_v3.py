@@ -5,11 +5,7 @@ from typing import Any
 
 from engine.model.families import parts
 from engine.model.families.mtp import Mtp, MtpNames
-from engine.model.kinds import (
-    Experts,
-    Kind,
-    LatentAttention,
-)
+from engine.model.kinds import Experts, Kind, LatentAttention
 from engine.model.spec import ModelSpec
 
 MODEL_TYPES = ("deepseek_v3",)
@@ -35,7 +31,7 @@ def build(config: Any, outline: ModelSpec) -> ModelSpec:
 
 
 def with_experts(config: Any, outline: ModelSpec, attention: Kind) -> ModelSpec:
-    width = config.moe_intermediate_size
+    width, shared = config.moe_intermediate_size, config.n_shared_experts
     experts = Experts(
         count=config.n_routed_experts,
         per_token=config.num_experts_per_tok,
@@ -44,9 +40,7 @@ def with_experts(config: Any, outline: ModelSpec, attention: Kind) -> ModelSpec:
         groups=config.n_group,
         kept_groups=config.topk_group,
         scale=config.routed_scaling_factor,
-        shared=parts.mlp(config, outline, width * config.n_shared_experts)
-        if config.n_shared_experts
-        else None,
+        shared=parts.mlp(config, outline, width * shared) if shared else None,
     )
     layers = (
         parts.layer(
@@ -58,7 +52,7 @@ def with_experts(config: Any, outline: ModelSpec, attention: Kind) -> ModelSpec:
 
 
 def mtp(config: Any, spec: ModelSpec) -> Mtp:
-    """One more layer like the last, and numbered after it."""
+    """The MTP layer is built like the last decoder layer, and is numbered after it."""
     return Mtp(spec.layers[-1], mtp_names(f"model.layers.{spec.layer_count}"))
 
 

@@ -1,4 +1,4 @@
-"""Gemma 4: wider heads in its full layers, and by size shared keys, layer embeddings or experts."""
+"""Gemma 4: wider heads in full-attention layers, and in some sizes shared KV, layer embeddings or MoE."""
 
 from dataclasses import replace
 from typing import Any

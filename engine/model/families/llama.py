@@ -1,4 +1,4 @@
-"""Llama, which the other families are told apart from."""
+"""Llama: the plain decoder, of which the other families are variations."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""What a family says of the multi-token prediction layer that its checkpoints carry."""
+"""Describes the multi-token prediction (MTP) layer that a family's checkpoints include."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from engine.model.kinds import LayerSpec
 
 @dataclass(frozen=True, slots=True)
 class MtpNames:
-    """How the names of its weights begin. A checkpoint may leave out `embedding` and `head`."""
+    """The prefixes of an MTP layer's weight names. A checkpoint may leave out `embedding` and `head`."""
 
     layer: str
     embedding_norm: str
@@ -22,4 +22,4 @@ class MtpNames:
 class Mtp:
     layer: LayerSpec
     names: MtpNames
-    implied: bool = False  # whether a config that does not count its MTP layers has one
+    implied: bool = False  # whether the layer exists even if the config states no count of MTP layers

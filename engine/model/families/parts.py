@@ -1,4 +1,4 @@
-"""What most families read from a config in the same way."""
+"""Builds the attention, MLP and rotary specs that most families read from a config in the same way."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -36,7 +36,7 @@ def attention(
 
 
 def windows(config: Any) -> list[int]:
-    """For each layer, by the config's `layer_types`."""
+    """Each layer's sliding window, or 0, according to the config's `layer_types`."""
     return [config.sliding_window or 0 if kind == "sliding_attention" else 0 for kind in config.layer_types]
 
 

@@ -1,4 +1,4 @@
-"""Qwen3.5 and Qwen3.6: Qwen3-Next's layers, dense or with experts, and stored more plainly."""
+"""Qwen3.5 and Qwen3.6: Qwen3-Next's layers, dense or MoE, with projections not grouped by key head."""
 
 from typing import Any
 
@@ -21,9 +21,7 @@ def build(config: Any, outline: ModelSpec) -> ModelSpec:
     if config.model_type == "qwen3_5_text":
         feed_forward = parts.mlp(config, outline)
     else:
-        expert, shared = (
-            parts.mlp(config, outline, config.moe_intermediate_size),
-            qwen3_next.shared_expert(config, outline),
-        )
+        expert = parts.mlp(config, outline, config.moe_intermediate_size)
+        shared = qwen3_next.shared_expert(config, outline)
         feed_forward = Experts(config.num_experts, config.num_experts_per_tok, expert, **shared)
     return qwen3_next.hybrid(config, outline, [feed_forward] * config.num_hidden_layers, grouped=False)

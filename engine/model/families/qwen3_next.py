@@ -53,7 +53,7 @@ def hybrid(config: Any, outline: ModelSpec, feed_forwards: Sequence[Kind], group
 
 
 def mtp(config: Any, spec: ModelSpec) -> Mtp:
-    """It has full attention, and is otherwise like the first layer. Qwen3-Next's config never mentions it."""
+    """The MTP layer is like the first layer, but with full attention. Qwen3-Next's config omits it."""
     return Mtp(parts.layer(_full(config, spec), spec.layers[0][1].kind), _MTP_NAMES, implied=True)
 
 

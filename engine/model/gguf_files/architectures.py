@@ -1,6 +1,6 @@
-"""For each architecture that a GGUF file may state, how to undo what llama.cpp's converter did.
+"""Maps each GGUF architecture back to the config and tensor names that llama.cpp's converter started from.
 
-Each entry was compared with the converter's own output. Any other could look right and be wrong.
+Each entry was compared with the converter's output. Unlisted ones are refused, as they could run wrongly.
 """
 
 from collections.abc import Callable, Mapping
@@ -16,7 +16,7 @@ from engine.model.gguf_files.validation import check_settings
 
 Config = dict[str, Any]
 
-# A layer's tensors, without `.weight` or `.bias`. `{}` is the number of an expert in a stack.
+# Maps a layer's GGUF tensor names, less `.weight` or `.bias`, to the engine's. `{}` is an expert's index.
 _USUAL_NAMES = {
     "attn_norm": "input_layernorm",
     "attn_q": "self_attn.q_proj",
@@ -79,25 +79,27 @@ _MISTRAL_SIZES = {"block_count": 32, "embedding_length": 4096, "feed_forward_len
 
 
 def _unused_window(model: GgufModel) -> int | None:
-    """Qwen's configs state a window whether or not any layer has it, and a file does not say which do."""
+    """Qwen's configs state a window even if no layer uses it, and GGUF does not say which layers do."""
     stated: int | None = model.get("attention.sliding_window", None)
     return None if "sliding_window" in config_of(model) else stated
 
 
 @dataclass(frozen=True, slots=True)
 class Architecture:
-    config: Callable[[GgufModel], Config]  # what it adds to the usual settings
-    names: Mapping[str, str] = field(default_factory=dict)  # likewise. A key may be a tensor's whole name.
+    """How to read the GGUF files of one architecture."""
+
+    config: Callable[[GgufModel], Config]  # config keys, on top of `settings.usual`
+    names: Mapping[str, str] = field(default_factory=dict)  # on top of `_USUAL_NAMES`; may be whole names
     change: Callable[[GgufModel, str, tuple[int, ...]], Change] = changes.none
-    # Matrices that some converters store end to end: the two names, and the setting with the second's rows.
+    # Matrices that some converters fuse: the two names, and the metadata key with the second one's rows.
     joined: Mapping[str, tuple[str, str, str]] = field(default_factory=dict)
-    swallows_space: bool = False  # whether its markers take the white space after them, which no file says
-    partial_rotary: bool = False  # whether it can leave a part of each head unrotated
-    # A sliding window that the original may have, though the file does not settle it and so none is used.
+    swallows_space: bool = False  # whether added tokens strip the white space after them, which GGUF omits
+    partial_rotary: bool = False  # whether RoPE may cover only part of each head
+    # A sliding window that the original model may have. The file leaves that open, so no window is applied.
     possible_window: Callable[[GgufModel], int | None] = _unused_window
 
     def name_of(self, tensor: str) -> str | None:
-        """Ours, for a tensor of a layer."""
+        """The engine's name for a layer's GGUF tensor, or None if the tensor is unknown."""
         (stem, dot, suffix), names = tensor.partition("."), {**_USUAL_NAMES, **self.names}
         if tensor in self.names:
             return self.names[tensor]
@@ -105,24 +107,20 @@ class Architecture:
 
 
 def _llama(model: GgufModel) -> Config:
-    """Mistral's files are called llama too, and the converter states no window for them."""
+    """Mistral's files also have the architecture llama, and the converter states no window for them."""
     window = model.get("attention.sliding_window", _MISTRAL_WINDOW if _is_first_mistral(model) else 0) or None
     if model.get("expert_count", 0):
-        return {"model_type": "mixtral", "sliding_window": window} | settings.experts(
-            model, "num_local_experts"
-        )
+        experts = settings.experts(model, "num_local_experts")
+        return {"model_type": "mixtral", "sliding_window": window} | experts
     return {"model_type": "mistral", "sliding_window": window} if window else {"model_type": "llama"}
 
 
 def _may_be_first_mistral(model: GgufModel) -> bool:
-    """Mistral 7B v0.1 reaches far by its window, where other models change their rotary frequencies."""
+    """Mistral 7B v0.1 gets its long context from a sliding window, whereas other models change RoPE."""
     heads, rope = model.get("attention.head_count"), settings.rope(model)
     unchanged = rope["rope_type"] == "default" and rope["rope_theta"] == 10_000
-    return bool(
-        unchanged
-        and model.get("attention.head_count_kv", heads) != heads
-        and not model.get("expert_count", 0)
-    )
+    grouped = model.get("attention.head_count_kv", heads) != heads
+    return bool(unchanged and grouped and not model.get("expert_count", 0))
 
 
 def _is_first_mistral(model: GgufModel) -> bool:
@@ -172,7 +170,7 @@ def _gpt_oss(model: GgufModel) -> Config:
         "intermediate_size": model.get("expert_feed_forward_length"),
         "sliding_window": model.get("attention.sliding_window"),
         "layer_types": settings.sliding_layers(model, 2),
-        # The originals state this, but files from older converters do not.
+        # The original configs state `truncate`, but files from older converters do not.
         "rope_parameters": {"truncate": False} | rope if rope["rope_type"] == "yarn" else rope,
     }
 
@@ -193,7 +191,7 @@ def _glm4_moe(model: GgufModel) -> Config:
 
 
 def _smollm3(model: GgufModel) -> Config:
-    rotated = model.get("attention.rope_pattern", None)  # else every fourth layer is not
+    rotated = model.get("attention.rope_pattern", None)  # By default every fourth layer has no RoPE.
     return {"model_type": "smollm3", "no_rope_layers": rotated and list(map(int, rotated))}
 
 
@@ -205,7 +203,7 @@ def _phi3(model: GgufModel) -> Config:
 
 def _gemma3(model: GgufModel) -> Config:
     layers, window = settings.layer_count(model), model.get("attention.sliding_window", 0)
-    # The file does not state this scale. llama.cpp also tells the one size that differs by its depth.
+    # GGUF omits the query scale. Only the 27B model's differs, and llama.cpp also detects that by depth.
     by_width = model.get("embedding_length") // model.get("attention.head_count")
     return {
         "model_type": "gemma3_text",
@@ -288,7 +286,7 @@ def architecture_of(model: GgufModel) -> Architecture:
 
 
 def config_of(model: GgufModel) -> Config:
-    """What the original's config.json stated, as far as it bears on the results."""
+    """Rebuilds the original model's config.json, as far as it affects the outputs."""
     architecture = architecture_of(model)
     if model.get("attention.causal", True) is False:
         raise ConfigError(f"Model {model.name!r} has bidirectional attention, and does not generate text.")

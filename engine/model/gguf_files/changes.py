@@ -1,4 +1,4 @@
-"""The ways back from a tensor as llama.cpp's converter stores it to the original."""
+"""Undoes the changes that llama.cpp's converter makes to the order, values and shapes of tensors."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,9 +12,9 @@ from engine.model.gguf_files.model import GgufModel
 
 @dataclass(frozen=True, slots=True)
 class Change:
-    order: Any = None  # for each place on the original's first axis, the stored one
-    values: Callable[[Any], Any] | None = None  # from stored rows in float32 to the original's
-    shape: tuple[int, ...] | None = None  # the original's, if it has axes of size 1
+    order: Any = None  # for each index on the original's first axis, the stored index
+    values: Callable[[Any], Any] | None = None  # maps stored float32 rows to the original values
+    shape: tuple[int, ...] | None = None  # the original shape, if that has axes of size 1
 
 
 def none(model: GgufModel, key: str, shape: tuple[int, ...]) -> Change:
@@ -31,26 +31,26 @@ def paired_rotation(model: GgufModel, key: str, shape: tuple[int, ...]) -> Chang
     else:
         return Change()
     places = np.arange(shape[0])
-    if rows <= len(places) and rows % settings.head_dim(model) == 0:  # else its shape is refused
+    if rows <= len(places) and rows % settings.head_dim(model) == 0:  # Otherwise the shape check refuses it.
         places[:rows] = places[:rows].reshape(-1, settings.head_dim(model) // 2, 2).swapaxes(1, 2).flatten()
     return Change(places)
 
 
 def raised_norms(model: GgufModel, key: str, shape: tuple[int, ...]) -> Change:
-    """The converter adds the 1 that these models add to a norm's weight as they run."""
+    """These models add 1 to a norm's weight at run time, and the converter stores the sum."""
     return Change(values=lambda weight: weight - 1) if key.endswith("norm.weight") else Change()
 
 
 def tiled_value_heads(model: GgufModel, key: str, shape: tuple[int, ...]) -> Change:
-    """Qwen3.5 keeps the value heads of each key head together. llama.cpp has all the first ones first."""
+    """Qwen3.5 groups value heads by key head. llama.cpp stores every group's first head, then the second."""
     stem = key.removesuffix(".weight").split(".", 2)[-1]
     heads, values = model.get("ssm.time_step_rank"), model.get("ssm.inner_size")
     key_heads = model.get("ssm.group_count")
 
     def order(count: int, size: int) -> Any:
-        """Of `count` places, the last `size` belong to value heads."""
+        """The stored order of `count` rows, of which the last `size` belong to value heads."""
         places = np.arange(count)
-        if size <= count:  # else its shape is refused
+        if size <= count:  # Otherwise the shape check refuses the tensor.
             places[-size:] = places[-size:].reshape(-1, key_heads, size // heads).swapaxes(0, 1).flatten()
         return places
 

@@ -1,7 +1,7 @@
-"""A GGUF file's chat templates, made to begin a chat as llama.cpp does.
+"""Adapts a GGUF file's chat templates, so that a chat begins with BOS as it does in llama.cpp.
 
-llama.cpp takes BOS off the start of what a template writes, and lets the tokenizer add it. So a file may
-leave it to either. Here a chat gets no token from the tokenizer, and so the template must write it.
+llama.cpp strips BOS from a template's output and lets the tokenizer add it, so a file may rely on either.
+Outrider tokenizes a chat without adding special tokens, so the template must write BOS.
 """
 
 import re
@@ -23,13 +23,13 @@ def templates_of(stated: dict[str, Any], bos: str | None) -> str | dict[str, str
 
 
 def with_bos(template: str, bos: str | None) -> str:
-    """The template writes what it wrote before, after exactly one BOS."""
+    """Changes a template so that its output begins with exactly one BOS, and is otherwise the same."""
     if not (bos and template) or _BEGINS_WITH_BOS.match(template):
         return template
     # Jinja drops the line break after a comment or a statement, so the template still begins a line.
     if "bos_token" not in template and bos not in template:
         return "{{ bos_token }}{# #}\n" + template
-    # It may write BOS for some chats only. Jinja would have dropped its last line break.
+    # The template may write BOS for some chats only. Jinja would have dropped its last line break.
     body = re.sub(r"\r?\n\Z", "", template)
     return (
         "{% set whole_chat %}\n" + body + "{{ '' }}{% endset %}"

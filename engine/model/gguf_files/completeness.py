@@ -1,4 +1,4 @@
-"""Finds a missing, misshapen or unused tensor from the headers alone, by loading a model without numbers."""
+"""Finds missing, misshapen or unused tensors in a GGUF file, by a dry run of loading on its headers."""
 
 from collections.abc import Sequence
 
@@ -18,7 +18,7 @@ from engine.model.weights import WeightLoader
 
 
 class _Shapes(GgufTensors):
-    """torch's meta device would do too, but its first operation imports for seconds."""
+    """Returns zeros of the right shapes. torch's meta device would too, but it takes seconds to import."""
 
     def __init__(self, model: GgufModel) -> None:
         super().__init__(model, torch.float32)

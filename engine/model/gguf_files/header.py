@@ -29,7 +29,7 @@ _NUMBERS = {kind: np.dtype(own).newbyteorder("<") for kind, own in gguf.GGUFRead
 
 @dataclass(frozen=True, slots=True)
 class Stored:
-    """One tensor in a file."""
+    """The type, shape and position of one tensor in a GGUF file."""
 
     type: GGMLQuantizationType
     shape: tuple[int, ...]  # in torch's order
@@ -45,7 +45,7 @@ class Stored:
         return math.prod(self.shape[:-1]) * self.row_bytes
 
     def cut(self, start: int, stop: int) -> "Stored":
-        """Along the first of several axes."""
+        """A slice along the first axis of a tensor that has two or more axes."""
         step = math.prod(self.shape[1:-1]) * self.row_bytes
         return Stored(self.type, (stop - start, *self.shape[1:]), self.start + start * step)
 
@@ -151,12 +151,11 @@ class _Stream:
         return key, kind, tuple(reversed(sizes)), offset
 
     def _strings(self, count: int) -> Iterator[bytes]:
-        """There may be a million, so those that lie within the buffer take no further calls."""
+        """There may be a million strings, so a string that lies within the buffer is sliced out directly."""
         for _ in range(count):
             buffer, start = self._buffer, self._at + _LENGTH.size
-            if start <= len(buffer) and (end := start + _LENGTH.unpack_from(buffer, self._at)[0]) <= len(
-                buffer
-            ):
+            end = start + _LENGTH.unpack_from(buffer, self._at)[0] if start <= len(buffer) else start
+            if end <= len(buffer):
                 self._at = end
                 yield buffer[start:end]
             else:

@@ -1,4 +1,4 @@
-"""What the headers of a model's GGUF files say, taken together."""
+"""Opens a GGUF model by name, and merges the headers of its files."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -17,6 +17,8 @@ _REQUIRED: Any = object()
 
 
 class GgufModel:
+    """The metadata and the tensor index of a GGUF model, which may be split over several files."""
+
     def __init__(self, name: str, parts: Sequence[Part]) -> None:
         self.name, self.parts = name, parts
         headers = [self._header(part) for part in parts]
@@ -31,14 +33,14 @@ class GgufModel:
         self.architecture = str(self.metadata.get("general.architecture"))
 
     def get(self, key: str, default: Any = _REQUIRED) -> Any:
-        """One of the architecture's own settings."""
+        """The metadata value `<architecture>.<key>`. Without a default, a missing key is an error."""
         key = f"{self.architecture}.{key}"
         if (value := self.metadata.get(key, default)) is _REQUIRED:
             raise ConfigError(f"The metadata of {self.name!r} lacks {key}.")
         return value
 
     def token_id(self, kind: str) -> int | None:
-        """Of a special token, such as `bos`."""
+        """The id of a special token, such as `bos`."""
         key = f"tokenizer.ggml.{kind}_token_id"
         if (stated := self.metadata.get(key)) is not None and type(stated) is not int:
             raise ConfigError(
@@ -53,7 +55,7 @@ class GgufModel:
         return self.tensors[key].shape
 
     def numbers(self, key: str) -> list[float]:
-        """A short vector that is part of the config."""
+        """Reads a short tensor that belongs to the config, such as RoPE's factors."""
         self.shape(key)
         stored = self.tensors[key]
         with _opened(self.part_of[key]) as file:
@@ -62,7 +64,7 @@ class GgufModel:
         return list(gguf.dequantize(data, stored.type).tolist())
 
     def vocabulary(self) -> dict[str, Any]:
-        """The tokenizer's metadata, which is too large to keep."""
+        """Reads the tokenizer's metadata from the file again, since it is too large to keep in memory."""
         metadata = self._header(self.parts[0], vocabulary=True).metadata
         return {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
 
@@ -91,5 +93,5 @@ def _opened(part: Part) -> Iterator[BinaryIO]:
             yield file
     except ConfigError:
         raise
-    except Exception as error:  # the hub client raises its own, httpx's and the system's
+    except Exception as error:  # The hub client raises its own errors, httpx's and the OS's.
         raise hub.explained(error, part.repository or part.file, f"The file {part} cannot be read") from None

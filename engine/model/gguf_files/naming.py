@@ -21,9 +21,9 @@ _COMPANION_WORD = re.compile(rf"(?<![a-z]){_COMPANION}(?![a-z])", re.I)
 
 @dataclass(frozen=True, slots=True)
 class Part:
-    """One file of a model."""
+    """One file of a model, on disk or on the hub."""
 
-    file: str  # a path here, or in the repository
+    file: str  # a local path, or a path in the repository
     repository: str | None = None
 
     def __str__(self) -> str:
@@ -36,12 +36,12 @@ class Part:
         return hub.fetch(self.repository, self.file) if self.repository else Path(self.file)
 
     def open(self) -> BinaryIO:
-        """Of a file that is only on the hub, no more is downloaded than is read."""
+        """A file that is not cached is streamed from the hub, so reading its header downloads little."""
         return path.open("rb") if (path := self.here()) else hub.stream(str(self.repository), self.file)
 
 
 def is_gguf_file(name: str) -> bool:
-    """By its name, or by its first bytes, since Ollama's files are named by their hashes."""
+    """Checks the suffix and then the magic bytes, since Ollama names its files by their hashes."""
     if _has_suffix(name):
         return True
     try:
@@ -52,7 +52,7 @@ def is_gguf_file(name: str) -> bool:
 
 
 def find_parts(name: str) -> list[Part]:
-    """In order. There are none if the model is in another format."""
+    """The model's GGUF files in order, or an empty list if the model is in another format."""
     path = Path(name).expanduser()
     if path.is_file():
         siblings = [str(each) for each in path.parent.iterdir()] if _PART.search(name) else []
@@ -83,14 +83,14 @@ def _files(place: str, with_quant: bool) -> list[str] | None:
         return hub.files_in(folder)
     if place.startswith(("/", ".", "~")):
         return None
-    here = hub.cached_files(place)
-    if not with_quant and hub.among_weights(here or ()):  # which spares other models a call to the hub
-        return here
-    return list(hub.listing(place) or ()) or here
+    cached = hub.files_in(snapshot) if (snapshot := hub.cached(place, ".")) else None
+    if not with_quant and hub.among_weights(cached or ()):  # A cached non-GGUF model needs no hub call.
+        return cached
+    return list(hub.listing(place) or ()) or cached
 
 
 def _choose(place: str, files: Sequence[str], quant: str) -> str:
-    # For each model, whether it is split or not, one of its files.
+    # Maps each model's name, without any part number, to its first file.
     models = {_PART.sub("", file): file for file in sorted(files, reverse=True)}
     wanted = (quant or _USUAL_QUANT).upper()
     if named := [model for model in models if model.upper() == wanted]:
@@ -111,13 +111,13 @@ def _choose(place: str, files: Sequence[str], quant: str) -> str:
 
 
 def _without_companions(models: Collection[str]) -> list[str]:
-    """A model's own name may have such a word, as in `Qwen3.6-MTP`. Its companions then have one more."""
+    """Keeps the names with the fewest words such as `mtp`. A main model may have one, as in `Qwen3.6-MTP`."""
     words = {model: len(_COMPANION_WORD.findall(model)) for model in models}
     return sorted(model for model, count in words.items() if count == min(words.values()))
 
 
 def _quant_of(file: str) -> str:
-    """The file's whole name, if that states none."""
+    """The quantisation in a file's name, such as Q4_K_M, or else the whole name."""
     return str([file, *_QUANT.findall(file)][-1])
 
 

@@ -1,4 +1,4 @@
-"""The metadata that most architectures state in the same way, under transformers' names."""
+"""Converts the GGUF metadata that most architectures share into transformers' config keys."""
 
 import re
 from collections import Counter
@@ -12,11 +12,7 @@ from engine.model.gguf_files.stop_names import named_stops
 
 _DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
-_YARN = {
-    "yarn_beta_fast": "beta_fast",
-    "yarn_beta_slow": "beta_slow",
-    "yarn_truncate": "truncate",
-}
+_YARN = ("beta_fast", "beta_slow", "truncate")
 
 
 def usual(model: GgufModel) -> dict[str, Any]:
@@ -40,7 +36,7 @@ def usual(model: GgufModel) -> dict[str, Any]:
 
 
 def layer_count(model: GgufModel) -> int:
-    """The file counts its MTP layers too."""
+    """The number of decoder layers. GGUF's `block_count` also includes MTP layers."""
     return int(model.get("block_count") - model.get("nextn_predict_layers", 0))
 
 
@@ -54,7 +50,7 @@ def experts(model: GgufModel, count_key: str) -> dict[str, Any]:
 
 
 def sliding_layers(model: GgufModel, usual_period: int) -> list[str]:
-    """The file has a flag for each layer, or a period whose last layer is the full one."""
+    """The `layer_types`. GGUF has a flag for each layer, or a period whose last layer has full attention."""
     pattern = model.get("attention.sliding_window_pattern", usual_period)
     if isinstance(pattern, int):
         pattern = [not pattern or (index + 1) % pattern for index in range(layer_count(model))]
@@ -64,7 +60,7 @@ def sliding_layers(model: GgufModel, usual_period: int) -> list[str]:
 def rope(model: GgufModel) -> dict[str, Any]:
     plain = {"rope_type": "default", "rope_theta": model.get("rope.freq_base", 10_000.0)}
     if (turned := model.get("rope.dimension_count", head_dim(model))) != head_dim(model):
-        plain["partial_rotary_factor"] = (turned + 0.5) / head_dim(model)  # its product is rounded down
+        plain["partial_rotary_factor"] = (turned + 0.5) / head_dim(model)  # The 0.5 survives rounding down.
     positions = model.get("context_length")
     trained = model.get("rope.scaling.original_context_length", positions)
     scale = model.get("rope.scaling.attn_factor", 1.0)  # llama.cpp applies it with any kind of scaling
@@ -76,7 +72,7 @@ def rope(model: GgufModel) -> dict[str, Any]:
     if factor and kind not in ("linear", "yarn"):
         raise ConfigError(f"Model {model.name!r} uses the unknown rotary scaling {kind}.")
     if factor and kind == "yarn":
-        stated = {ours: model.get(f"rope.scaling.{key}", None) for key, ours in _YARN.items()}
+        stated = {key: model.get(f"rope.scaling.yarn_{key}", None) for key in _YARN}
         own = {"rope_type": kind, "factor": factor, "original_max_position_embeddings": trained}
         own["attention_factor"] = scale * _yarn_scale(model, factor)
         return plain | own | {key: value for key, value in stated.items() if value is not None}
@@ -89,7 +85,7 @@ def rope(model: GgufModel) -> dict[str, Any]:
 
 
 def generation(model: GgufModel) -> dict[str, Any]:
-    """As a generation_config.json would state it."""
+    """The file's sampling defaults, under the keys of a generation_config.json."""
     prefix = "general.sampling."
     stated = {key.removeprefix(prefix): value for key, value in model.metadata.items() if prefix in key}
     suppressed = {"suppress_tokens": model.metadata.get(SUPPRESS_TOKENS)}
@@ -107,7 +103,7 @@ def stop_tokens(model: GgufModel, added: dict[str, int]) -> frozenset[int]:
 def _yarn_scale(model: GgufModel, factor: float) -> float:
     """The converter stores either `attention_factor` or `attn_factor` under one key, and does not say which.
 
-    The first is the whole scale, which YaRN never puts below 1. The second multiplies the usual scale.
+    `attention_factor` is the whole scale, which is never below 1. `attn_factor` multiplies the usual scale.
     """
     usual = yarn.usual_scale(factor)
     if (stated := model.get("rope.scaling.yarn_attn_factor", None)) is not None:
@@ -135,6 +131,5 @@ def _dtype(model: GgufModel) -> str:
     sizes = Counter[str]()
     for stored in model.tensors.values():
         sizes[stored.type.name] += stored.nbytes * (len(stored.shape) > 1)
-    return (
-        _DTYPES[max(sizes, key=sizes.__getitem__)] if sizes and sizes.keys() <= _DTYPES.keys() else "bfloat16"
-    )
+    plain = sizes and sizes.keys() <= _DTYPES.keys()
+    return _DTYPES[max(sizes, key=sizes.__getitem__)] if plain else "bfloat16"

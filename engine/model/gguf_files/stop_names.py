@@ -1,6 +1,6 @@
-"""Tokens that end an answer whatever a file says of them.
+"""The tokens that are treated as stop tokens by their names, as llama.cpp also does.
 
-A file has room for three stop tokens, and often leaves out the end of a turn. llama.cpp goes by names too.
+GGUF metadata has room for only three stop tokens, and often leaves out the token that ends a turn.
 """
 
 from collections.abc import Mapping
@@ -13,10 +13,10 @@ STOP_NAMES = (
 
 
 def named_stops(added: Mapping[str, int]) -> set[int]:
-    """Among a tokenizer's added tokens."""
+    """The ids of the stop tokens among a tokenizer's added tokens."""
     names = set(STOP_NAMES)
-    if "<|return|>" in added:  # In gpt-oss's format an answer has several messages, and this ends each.
+    if "<|return|>" in added:  # A gpt-oss answer has several messages, and `<|end|>` ends each.
         names.remove("<|end|>")
-    if "<eos>" not in added:  # To Gemma, this is a tag of HTML.
+    if "<eos>" not in added:  # In Gemma, which has `<eos>`, `</s>` is an HTML tag.
         names.add("</s>")
     return {added[name] for name in names if name in added}

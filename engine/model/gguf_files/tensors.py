@@ -1,4 +1,4 @@
-"""Reads parts of tensors from GGUF files, by the names and in the order of the original checkpoint."""
+"""Reads slices of tensors from GGUF files, with the names and row order of the original checkpoint."""
 
 import functools
 import math
@@ -26,7 +26,7 @@ _ENDS = {
     "output_norm.weight": "model.norm.weight",
     "output.weight": "lm_head.weight",
 }
-_READ_AT_ONCE = 1 << 20  # numbers
+_READ_AT_ONCE = 1 << 20  # elements
 _ALL = slice(None)
 
 
@@ -40,7 +40,7 @@ class _View:
 
 
 class GgufTensors:
-    """The files are read and never mapped, so none of their pages count towards this process."""
+    """A GGUF model as `QuantisedTensors`. Files are read, not mapped, to keep their pages out of RSS."""
 
     def __init__(self, model: GgufModel, dtype: torch.dtype) -> None:
         self._model, self._dtype = model, dtype
@@ -63,13 +63,10 @@ class GgufTensors:
         if isinstance(first, int):
             return self.read(key, shape, slice(first, first + 1 or None), *rest, dtype=dtype)[0]
         if view.stored.type.name in BLOCK_TYPES and not view.change.values and _are_columns(view, rest):
-            return expanded(
-                self.matrix(key, shape, *index), dtype
-            )  # which leaves other columns in their blocks
+            return expanded(self.matrix(key, shape, *index), dtype)  # Only the wanted columns are expanded.
         rows, within = self._rows(view, first), (_ALL, *rest)
-        result = torch.empty(
-            np.broadcast_to(0, (len(rows), *view.stored.shape[1:]))[within].shape, dtype=dtype
-        )
+        sizes = np.broadcast_to(0, (len(rows), *view.stored.shape[1:]))[within].shape
+        result = torch.empty(sizes, dtype=dtype)
         for place, data in self._pieces(view, rows):
             result[place] = self._numbers(view, data).unflatten(1, view.stored.shape[1:])[within]
         return result
@@ -105,7 +102,7 @@ class GgufTensors:
         return view
 
     def _stored_name(self, key: str) -> str:
-        """What the file would call a tensor that it lacks, as far as its other layers tell."""
+        """The GGUF name of a missing tensor, inferred from the other layers, for an error message."""
         stored = {ours: theirs for theirs, ours in _ENDS.items()}
         if layer := re.match(r"model\.layers\.(\d+)\.", key):
             for ours, view in self._views.items():
@@ -122,7 +119,7 @@ class GgufTensors:
             yield slice(start, start + step), self._bytes(view, rows[start : start + step])
 
     def _bytes(self, view: _View, rows: np.ndarray) -> torch.Tensor:
-        """uint8 [rows, the bytes of a row]. The rows lie close together, and a vector is one row."""
+        """uint8 [rows, bytes per row]. One read covers all the rows, and a vector counts as one row."""
         stored, part, first = view.stored, self._model.part_of[view.key], int(rows.min())
         data = torch.empty(int(rows.max()) + 1 - first, stored.row_bytes, dtype=torch.uint8)
         try:
@@ -155,7 +152,7 @@ class GgufTensors:
 
 
 def loaded_bytes(model: GgufModel, number_bytes: float, in_blocks: bool) -> int:
-    """The memory of all tensors. A number that does not stay in a block takes `number_bytes`."""
+    """The memory of all tensors once loaded. A weight that does not stay quantised takes `number_bytes`."""
     total = 0.0
     for stored in model.tensors.values():
         if stored.type.name in _PLAIN or not in_blocks:
@@ -174,10 +171,10 @@ def _views(model: GgufModel) -> Iterator[tuple[str, _View]]:
     architecture, layers = architecture_of(model), settings.layer_count(model)
     for key, own_key, stored in _separated(model):
         layer = re.fullmatch(r"blk\.(\d+)\.(.*)", own_key)
-        if key.startswith("rope_") or (layer and int(layer[1]) >= layers):  # the config's, or an MTP layer's
+        if key.startswith("rope_") or (layer and int(layer[1]) >= layers):  # RoPE factors and MTP layers
             continue
         name = architecture.name_of(layer[2]) if layer else _ENDS.get(key) or architecture.names.get(key)
-        if name is None:  # the model would run without it, and be wrong
+        if name is None:  # Ignoring the tensor would give wrong outputs.
             raise ConfigError(f"Model {model.name!r} has the tensor {key}, whose use is unknown.")
         name = f"model.layers.{layer[1]}.{name}" if layer else name
         change = architecture.change(model, own_key, stored.shape)
@@ -190,7 +187,7 @@ def _views(model: GgufModel) -> Iterator[tuple[str, _View]]:
 
 
 def _separated(model: GgufModel) -> Iterator[tuple[str, str, Stored]]:
-    """Each tensor after its name in the file, and the one that it has where it is stored by itself."""
+    """Splits fused tensors. Yields the name in the file, the name when stored unfused, and the tensor."""
     joined = architecture_of(model).joined
     for key, stored in model.tensors.items():
         if not (stem := next((stem for stem in joined if f".{stem}." in key), None)):

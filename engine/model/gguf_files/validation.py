@@ -1,6 +1,6 @@
 """Refuses a GGUF file whose numeric settings are out of range, or contradict each other or its tensors.
 
-It runs before anything is built from them. `completeness.py` then compares the sizes with the tensors.
+These checks run before the config is built. `check_tensors` later compares the sizes with the tensors.
 """
 
 import math
@@ -12,23 +12,19 @@ from engine.errors import ConfigError
 from engine.model.gguf_files import settings
 from engine.model.gguf_files.model import GgufModel
 
-_Rule = tuple[Callable[[Any], bool], str]  # a test of a value, and what it asks in words
+_Rule = tuple[Callable[[Any], bool], str]  # a test of a value, and the requirement in words
 
 _MOST_SIZE, _MOST_POSITIONS = 1 << 20, (1 << 31) - 1
 
 
 def _whole(least: int, most: int) -> _Rule:
-    return (
-        lambda value: type(value) is int and least <= value <= most,
-        f"a whole number from {least} to {most}",
-    )
+    wanted = f"a whole number from {least} to {most}"
+    return lambda value: type(value) is int and least <= value <= most, wanted
 
 
 def _number(least: float, most: float = 1e30) -> _Rule:
-    return (
-        lambda value: type(value) in (int, float) and least <= value <= most,
-        f"a number from {least:g} to {most:g}",
-    )
+    wanted = f"a number from {least:g} to {most:g}"
+    return lambda value: type(value) in (int, float) and least <= value <= most, wanted
 
 
 _RULES: dict[str, _Rule] = {
@@ -67,7 +63,7 @@ _PER_LAYER = (
     *("feed_forward_length", "attention.head_count_kv"),
     *("attention.rope_pattern", "attention.sliding_window_pattern"),
 )
-_SIGMOID = 2  # as `expert_gating_func` calls it
+_SIGMOID = 2  # the value of `expert_gating_func` for sigmoid routing
 
 
 def check_settings(model: GgufModel, partial_rotary: bool) -> None:

@@ -1,6 +1,6 @@
-"""Builds the original's tokenizer from a GGUF file's metadata.
+"""Rebuilds the original model's tokenizer from a GGUF file's metadata.
 
-transformers' own conversion splits text as GPT-2 does where it does not know the stated way, as SmolLM2's.
+transformers' own conversion falls back to GPT-2's pre-tokenizer for any it does not know, such as SmolLM2's.
 """
 
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ _BYTE_PAIRS, _SCORED_PIECES, _MERGED_PIECES = "gpt2", "llama", "gemma4"
 
 _SPACE = "\u2581"  # as SentencePiece spells it
 _SPECIAL = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
-_KEEP_SPACE = ("<unk>", "<s>", "<|endoftext|>")  # even where the other markers swallow it
+_KEEP_SPACE = ("<unk>", "<s>", "<|endoftext|>")  # These never strip the white space after them.
 _ADDED = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
 
 _SHORTENED = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -43,7 +43,7 @@ def _by_case(digits: str, ending: str = "") -> str:
 
 @dataclass(frozen=True, slots=True)
 class _Splitting:
-    """What a file's `tokenizer.ggml.pre` stands for."""
+    """The pre-tokenizer that a file's `tokenizer.ggml.pre` names."""
 
     names: tuple[str, ...]
     patterns: tuple[str, ...]
@@ -69,9 +69,7 @@ def tokenizer_of(model: GgufModel) -> Any:
     stated = model.vocabulary()
     if (kind := stated.get("model")) not in (_BYTE_PAIRS, _SCORED_PIECES, _MERGED_PIECES):
         raise ConfigError(f"Model {model.name!r} has a tokenizer of the unknown kind {kind}.")
-    tokens = (
-        stated["tokens"] if kind == _BYTE_PAIRS else [each.replace(" ", _SPACE) for each in stated["tokens"]]
-    )
+    tokens = [token if kind == _BYTE_PAIRS else token.replace(" ", _SPACE) for token in stated["tokens"]]
     # The converter makes up a token for each row of the embedding that has none.
     ids = {token: index for index, token in enumerate(tokens) if token != f"[PAD{index}]"}
     if kind == _BYTE_PAIRS:
@@ -86,7 +84,7 @@ def tokenizer_of(model: GgufModel) -> Any:
     backend.add_tokens([_added(model, stated, token, own) for token, own in added])
     named = {ours: at for ours, theirs in _SPECIAL.items() if (at := model.token_id(theirs)) is not None}
     special = {ours: tokens[at] for ours, at in named.items() if at < len(tokens) and tokens[at] in ids}
-    if kind == _SCORED_PIECES and "<s>" in ids:  # SentencePiece's own, which a file need not name
+    if kind == _SCORED_PIECES and "<s>" in ids:  # SentencePiece's default BOS, which a file may omit
         special.setdefault("bos_token", "<s>")
     # Early files of Gemma 4 wrongly say that it needs no BOS, and llama.cpp overrules them too.
     begins = bool(stated.get("add_bos_token", begins)) or kind == _MERGED_PIECES
@@ -156,6 +154,6 @@ def _implied_merges(ids: dict[str, int], stated: dict[str, Any]) -> list[tuple[s
 def _added(model: GgufModel, stated: dict[str, Any], token: str, kind: int) -> AddedToken:
     pieces = stated["model"] != _BYTE_PAIRS
     swallows = pieces and architecture_of(model).swallows_space and token not in _KEEP_SPACE
-    # Gemma's runs of spaces can only be found once the text is spelled as they are.
+    # Gemma's tokens for runs of spaces match only after the normalizer has replaced spaces with `_SPACE`.
     respelled = pieces and _SPACE in token and not _has_prefix(stated)
     return AddedToken(token, special=kind != TokenType.USER_DEFINED, normalized=respelled, rstrip=swallows)

@@ -1,4 +1,4 @@
-"""Attention to the whole text, or to a sliding window of it."""
+"""The attention sublayer, over the whole context or a sliding window."""
 
 from collections.abc import Iterable
 
@@ -13,14 +13,14 @@ from engine.model.reading import Rows, WeightReader
 
 
 class AttentionLayer(Inner):
-    """A row of `qkv` holds the queries, then any keys and values, then any gates."""
+    """Grouped-query attention. `qkv` outputs the queries, then any keys and values, then any gates."""
 
     replayable = True
 
     def __init__(self, spec: Attention, reader: WeightReader, at: Location) -> None:
         shard, dim, prefix = reader.shard, spec.head_dim, at.prefix
         self.spec, self.stores = spec, spec.source is None
-        self.index = at.index if spec.source is None else spec.source  # of the cache that it reads
+        self.index = at.index if spec.source is None else spec.source  # the layer whose KV cache is read
         self.heads, self.kv_heads = spec.heads // shard.size, spec.own_kv_heads(shard.size)
         self.qkv = reader.stacked(self._rows(reader, prefix), at.inputs)
         self.out = reader.by_input(f"{prefix}.o_proj", spec.heads * dim)
@@ -57,7 +57,7 @@ class AttentionLayer(Inner):
         batch.store(self.index, keys, normed(values, self.value_norm))
 
     def attend(self, projected: torch.Tensor, batch: Pass) -> torch.Tensor:
-        """[rows, heads, dim]."""
+        """Stores the new keys and values, if this layer has its own, and returns [rows, heads, dim]."""
         if self.stores:
             self.store(projected, batch)
         spec, queries = self.spec, self._by_head(projected)[:, : self.heads]

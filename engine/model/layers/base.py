@@ -1,4 +1,4 @@
-"""What every kind of sublayer offers."""
+"""The interface that every kind of sublayer implements."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -15,9 +15,9 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, slots=True)
 class Location:
-    layer: str  # how the names of its layer's weights begin
+    layer: str  # the prefix of the layer's weight names
     name: str
-    index: int  # of the layer, and so of its cache
+    index: int  # the layer's index, which also selects its KV cache
     inputs: int
 
     @property
@@ -26,13 +26,13 @@ class Location:
 
 
 class Inner(ABC):
-    """The part of a sublayer between its norms. It is made from its kind, a reader and a location."""
+    """The computation between a sublayer's norms. It is built from its kind, a reader and a location."""
 
-    replayable = False  # whether a pass's number of rows alone decides its shapes, as a CUDA graph needs
+    replayable = False  # True if its shapes depend only on the number of rows, as a CUDA graph needs.
 
     @abstractmethod
     def __call__(self, x: torch.Tensor, batch: "Pass") -> torch.Tensor:
-        """[rows, width], summed over the ranks."""
+        """Returns [rows, width], already all-reduced over the ranks."""
 
     @abstractmethod
     def linears(self) -> Iterable[Linear]: ...

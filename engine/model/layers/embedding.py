@@ -1,4 +1,4 @@
-"""An embedding for one layer. It is small, so every rank has all of it."""
+"""Gemma 4's per-layer embedding. It is small, so it is not split over the ranks."""
 
 from collections.abc import Iterable
 

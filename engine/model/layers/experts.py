@@ -36,7 +36,7 @@ class ExpertsLayer(Inner):
         if spec.shared_gate:
             self._shared_gate = reader.exact(f"{at.prefix}.shared_expert_gate.weight", (1, at.inputs))
         if reader.format.stacks_experts:
-            _ = self.stacks  # now, since stacking needs room for a copy
+            _ = self.stacks  # Stacking needs memory for a copy, so it is done while loading.
 
     def __call__(self, x: torch.Tensor, batch: Pass) -> torch.Tensor:
         (shares, chosen), x = self._router(x), normed(x, self._norm)
@@ -49,7 +49,7 @@ class ExpertsLayer(Inner):
         return batch.sum_ranks(total)
 
     def mix(self, x: torch.Tensor, shares: torch.Tensor, chosen: torch.Tensor, batch: Pass) -> torch.Tensor:
-        """This rank's term of the chosen experts' results, in their shares."""
+        """This rank's partial sum of the chosen experts' outputs, weighted by `shares`."""
         total, order = torch.zeros_like(x), chosen.flatten().argsort(stable=True)
         counts = chosen.flatten().bincount(minlength=len(self.experts)).tolist()
         rows, shares, start = order // chosen.shape[1], shares.flatten()[order, None], 0
@@ -61,11 +61,10 @@ class ExpertsLayer(Inner):
 
     @cached_property
     def stacks(self) -> tuple["LinearStack", "LinearStack"]:
-        from engine.cuda.experts import LinearStack  # it needs Triton
+        from engine.cuda.experts import LinearStack  # imports Triton
 
-        return LinearStack([each.up for each in self.experts]), LinearStack(
-            [each.down for each in self.experts]
-        )
+        ups, downs = [each.up for each in self.experts], [each.down for each in self.experts]
+        return LinearStack(ups), LinearStack(downs)
 
     def linears(self) -> Iterable[Linear]:
         mlps = [*self.experts, *([self._shared] if self._shared else [])]
@@ -77,7 +76,7 @@ class _Router:
         width, each = reader.spec.width, (spec.count,)
         self._spec, self._weight = spec, reader.exact(f"{prefix}.weight", (spec.count, width))
         self._bias = reader.exact(f"{prefix}.bias", each) if f"{prefix}.bias" in reader.checkpoint else None
-        # It sways which experts are chosen, but not their shares.
+        # This bias affects which experts are chosen, but not their routing weights.
         self._sway = reader.exact(f"{prefix}.e_score_correction_bias", each) if spec.groups else None
         self._norm, self._scales = None, None
         if spec.norm:
@@ -86,7 +85,7 @@ class _Router:
             self._scales = reader.exact(f"{prefix}.per_expert_scale", each)
 
     def __call__(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Each row's experts, after their shares: both [rows, per_token]."""
+        """Returns each row's routing weights and expert ids, both [rows, per_token]."""
         spec, logits = self._spec, F.linear(normed(x.float(), self._norm), self._weight, self._bias)
         if self._sway is None:
             shares, chosen = logits.softmax(-1).topk(spec.per_token)
@@ -103,12 +102,9 @@ class _Router:
 
 
 def _expert(spec: Experts, reader: WeightReader, at: Location, index: int) -> MlpLayer:
-    """Experts are stored one by one, or stacked in two tensors."""
-    tensors, up, down = (
-        reader.checkpoint,
-        f"{at.prefix}.experts.gate_up_proj",
-        f"{at.prefix}.experts.down_proj",
-    )
+    """Loads one expert. A checkpoint stores experts one by one, or stacked in two tensors."""
+    tensors = reader.checkpoint
+    up, down = f"{at.prefix}.experts.gate_up_proj", f"{at.prefix}.experts.down_proj"
     if up not in tensors:
         return MlpLayer.load(spec.mlp, reader, replace(at, name=f"{at.name}.experts.{index}"))
     count, width, own = spec.count, spec.mlp.width, reader.shard.part(spec.mlp.width)
@@ -118,8 +114,8 @@ def _expert(spec: Experts, reader: WeightReader, at: Location, index: int) -> Ml
         else reader.shard.part(width, half * width)
         for half in (0, 1)
     ]
-    transposed = spec.interleaved and not isinstance(tensors, RoundedTensors)
-    both = Piece(up, (count, 2 * width, at.inputs), expert=index, transposed=transposed, bias=f"{up}_bias")
+    turned = spec.interleaved and not isinstance(tensors, RoundedTensors)
+    both = Piece(up, (count, 2 * width, at.inputs), expert=index, transposed=turned, bias=f"{up}_bias")
     return MlpLayer(
         spec.mlp,
         reader.format.load(tensors, [both._replace(outputs=half) for half in halves]),

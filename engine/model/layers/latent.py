@@ -12,11 +12,11 @@ from engine.model.linear import Linear
 from engine.model.operations import Pass
 from engine.model.reading import WeightReader
 
-_EPSILON = 1e-6  # whatever the config says
+_EPSILON = 1e-6  # The latent norms use this, whatever the config says.
 
 
 class LatentLayer(Inner):
-    """Only the compressed vector is cached: queries are taken into its space, and results out of it."""
+    """MLA in its absorbed form: queries are projected into the cached latent space, and outputs out of it."""
 
     def __init__(self, spec: LatentAttention, reader: WeightReader, at: Location) -> None:
         self._spec, self._index, prefix, shard = spec, at.index, at.prefix, reader.shard
@@ -24,9 +24,8 @@ class LatentLayer(Inner):
         self._query, first = None, (f"{prefix}.q_proj", queries, shard.part(queries))
         if spec.query_rank:
             self._query = reader.stacked([(f"{prefix}.q_b_proj", *first[1:])], spec.query_rank)
-            self._query_norm = replace(
-                reader.norm(f"{prefix}.q_a_layernorm", spec.query_rank), epsilon=_EPSILON
-            )
+            norm = reader.norm(f"{prefix}.q_a_layernorm", spec.query_rank)
+            self._query_norm = replace(norm, epsilon=_EPSILON)
             first = (f"{prefix}.q_a_proj", spec.query_rank, ALL)
         self._cached = spec.rank + spec.rotary_dim
         self._down = reader.stacked([first, (f"{prefix}.kv_a_proj_with_mqa", self._cached, ALL)], at.inputs)

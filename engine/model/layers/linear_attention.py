@@ -1,7 +1,7 @@
 """Linear attention by the gated delta rule, split over the ranks by key head.
 
 For each token, `state = decay * state + key ⊗ strength * (value - key · decay * state)`, and the result is
-`query · state`. A stretch of rows is solved at once, each row seeing its ancestors, so it may be a tree.
+`query · state`. A chunk of rows is solved at once. Each row sees its ancestors, so a chunk may be a tree.
 """
 
 import math
@@ -29,12 +29,12 @@ class Unsolved(NamedTuple):
     state: torch.Tensor  # [sequences, heads, key_dim, value_dim]
 
 
-# [sequences, heads, slots, value_dim], and the state after the last slot if the stretch closes
+# The outputs [sequences, heads, slots, value_dim], and the final state if `Chunk.closing` is set.
 Solved = tuple[torch.Tensor, torch.Tensor | None]
 
 
 class LinearAttentionLayer(Inner):
-    """A projected row holds queries, keys, values, strengths and decays, which are cached, and then gates."""
+    """Gated DeltaNet. A projected row has queries, keys, values, strengths, decays, and uncached gates."""
 
     def __init__(self, spec: LinearAttention, reader: WeightReader, at: Location) -> None:
         self.spec, self._index, prefix, shard = spec, at.index, at.prefix, reader.shard
@@ -76,7 +76,7 @@ class LinearAttentionLayer(Inner):
 
         strength, sees = strength.sigmoid().mT[..., None], stretch.sees
         total = (sees.float() @ (self.rates * F.softplus(decay + self.decay_bias))).mT[..., None]
-        kept = _exp(total)  # of the opening state, at each row
+        kept = _exp(total)  # how much of the initial state remains at each row
         between = _exp((total - total.mT).masked_fill(~sees[:, None], -math.inf))
         changes = torch.linalg.solve_triangular(
             k @ k.mT * between * strength,
@@ -90,7 +90,7 @@ class LinearAttentionLayer(Inner):
         return solved, kept[:, :, -1:] * state + (k * between[:, :, -1, :, None]).mT @ changes
 
     def _gather(self, rows: torch.Tensor, stretch: Stretch) -> Unsolved:
-        """Joins each sequence's rows to its state, and to the rows before that its convolution reads."""
+        """Joins each sequence's rows to its initial state and to its convolution's history."""
         spec, zero, (mixed, gates) = self.spec, rows.new_zeros(()), rows.tensor_split([sum(self._sizes)], 2)
         blank = (
             zero.expand(self._heads, spec.key_dim, spec.value_dim),

@@ -15,7 +15,7 @@ _CLAMPED_SLOPE = 1.702
 
 
 class MlpLayer(Inner):
-    """Where it is gated, a row of `up` holds the gates and then what they multiply."""
+    """An MLP. If it is gated, `up` is the fused gate and up projection, with the gate first."""
 
     replayable = True
 
@@ -25,18 +25,15 @@ class MlpLayer(Inner):
     @classmethod
     def load(cls, spec: Mlp, reader: WeightReader, at: Location) -> "MlpLayer":
         names, own = ("gate_proj", "up_proj")[not spec.gated :], reader.shard.part(spec.width)
-        rows = reader.unfused(
-            f"{at.prefix}.gate_up_proj", [(f"{at.prefix}.{n}", spec.width, own) for n in names]
-        )
-        return cls(
-            spec, reader.stacked(rows, at.inputs), reader.by_input(f"{at.prefix}.down_proj", spec.width)
-        )
+        parts = [(f"{at.prefix}.{name}", spec.width, own) for name in names]
+        up = reader.stacked(reader.unfused(f"{at.prefix}.gate_up_proj", parts), at.inputs)
+        return cls(spec, up, reader.by_input(f"{at.prefix}.down_proj", spec.width))
 
     def __call__(self, x: torch.Tensor, batch: Pass) -> torch.Tensor:
         return batch.sum_ranks(self.partial(x, batch))
 
     def partial(self, x: torch.Tensor, batch: Pass) -> torch.Tensor:
-        """This rank's term of the result."""
+        """This rank's partial sum of the output, before the all-reduce."""
         return self.down(batch.activate(self, self.up(x)))
 
     def activate(self, projected: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""A norm, computed in float32."""
+"""RMSNorm and LayerNorm, computed in float32."""
 
 from dataclasses import dataclass
 

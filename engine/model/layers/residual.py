@@ -1,4 +1,4 @@
-"""A sublayer with its weights: one of the kinds, and the norms around it."""
+"""Builds each sublayer from its spec: the module for its kind, and the norms around that module."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -20,6 +20,8 @@ from engine.model.reading import WeightReader
 
 
 class Residual:
+    """One sublayer with its weights. The decoder applies `norm` before the call, and `scale` after it."""
+
     def __init__(self, spec: kinds.Sublayer, reader: WeightReader, at: Location) -> None:
         self.inner = _LAYERS[type(spec.kind)](spec.kind, reader, at)
         self.norm = reader.norm(f"{at.layer}.{spec.norm}") if spec.norm else None
@@ -27,7 +29,7 @@ class Residual:
         self.scale = float(reader.exact(f"{at.layer}.{spec.scale}", (1,))) if spec.scale else 1.0
 
     def __call__(self, x: torch.Tensor, batch: Pass) -> torch.Tensor:
-        """What it adds to the stream. `x` has been through `norm`."""
+        """Returns the term to add to the residual stream. `x` has already been through `norm`."""
         return normed(self.inner(x, batch), self.post_norm)
 
 

@@ -1,4 +1,4 @@
-"""A 16-bit checkpoint, read as if its matrices were stored in blocks."""
+"""Quantises a 16-bit checkpoint's matrices as they are loaded, and caches the results on disk."""
 
 import re
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from engine.model.quantised.rounding import block_type, rounded_to
 from engine.model.quantised.store import Store
 from engine.model.spec import ModelSpec
 
-_READ_AT_ONCE = 1 << 22  # numbers
+_READ_AT_ONCE = 1 << 22  # elements
 _ALL = slice(None)
 
 
@@ -27,10 +27,10 @@ def is_quantised_gguf(name: str) -> bool:
 
 
 class RoundedTensors:
-    """Whole matrices are rounded, so any number of ranks gets the same weights from the same cache.
+    """Presents a plain checkpoint as a quantised one.
 
-    Blocks run along a matrix's inputs. So `matrix` turns one that is stored as [inputs, outputs], and
-    its callers never see a transposed one.
+    Whole matrices are quantised, so any tensor-parallel size gets the same weights from the same cache.
+    Blocks run along a matrix's inputs, so `matrix` transposes one that is stored as [inputs, outputs].
     """
 
     def __init__(
@@ -39,7 +39,7 @@ class RoundedTensors:
         self._plain, self._spec, self._quantization, self._device = plain, spec, quantization, device
         self._store = Store(spec.name, quantization, source)
         self._stacks_turned = any(isinstance(kind, Experts) and kind.interleaved for kind in spec.kinds)
-        self._last: tuple[str, Quantised] | None = None  # a fused matrix is asked for once for each part
+        self._last: tuple[str, Quantised] | None = None  # Fused matrices are read once per part.
         self._announced: set[str] = set()
 
     def __contains__(self, key: str) -> bool:
@@ -61,7 +61,7 @@ class RoundedTensors:
             self._last = None
             whole: Quantised | None
             if isinstance(self._plain, OverlaidTensors) and key in self._plain.learned:
-                whole = self._round(key, shape, stack, type)  # the store is for the model as it came
+                whole = self._round(key, shape, stack, type)  # The disk cache is for original weights.
             elif (whole := self._store.read(name, type, shape[-2], shape[-1])) is None:
                 self._announce("Quantising %r to %s, which later starts will read from %s")
                 self._store.write(name, whole := self._round(key, shape, stack, type))
@@ -80,7 +80,7 @@ class RoundedTensors:
         return chosen and bool(re.search(r"\.(v|down)_proj", key))
 
     def _round(self, key: str, shape: Shape, stack: Sequence[slice | int], type: BlockType) -> Quantised:
-        """A few rows at a time, so that a large matrix is never in memory as plain numbers."""
+        """Quantises a few rows at a time, so that a large matrix is never in memory as float32."""
         assert shape[-1]
         step, parts = max(1, _READ_AT_ONCE // shape[-1]), []
         for start in count(0, step):

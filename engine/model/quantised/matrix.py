@@ -1,11 +1,11 @@
-"""A matrix in one of GGUF's block types, with the bytes that a file would hold."""
+"""GGUF's block types, and a quantised matrix that holds the same bytes as a GGUF file would."""
 
 from dataclasses import dataclass, replace
 
 import gguf
 import torch
 
-_EXPANDED_AT_ONCE = 1 << 22  # numbers
+_EXPANDED_AT_ONCE = 1 << 22  # elements
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,17 +17,17 @@ class BlockType:
 
 Q8_0, Q4_0 = BlockType("Q8_0", 32, 34), BlockType("Q4_0", 32, 18)
 Q4_K, Q5_K, Q6_K = BlockType("Q4_K", 256, 144), BlockType("Q5_K", 256, 176), BlockType("Q6_K", 256, 210)
-BLOCK_TYPES = {each.name: each for each in (Q8_0, Q4_0, Q4_K, Q5_K, Q6_K)}  # those that have kernels
+BLOCK_TYPES = {each.name: each for each in (Q8_0, Q4_0, Q4_K, Q5_K, Q6_K)}  # the types with kernels
 
 
 @dataclass(frozen=True, slots=True)
 class Quantised:
-    """A rank's inputs may begin or end inside a block. It then keeps that whole block."""
+    """A block-quantised matrix. If a rank's inputs begin or end inside a block, it keeps the whole block."""
 
     type: BlockType
     data: torch.Tensor  # uint8 [outputs, blocks, type.nbytes]
     inputs: int
-    lead: int = 0  # how many inputs of the first block come before its own
+    lead: int = 0  # how many inputs of the first block belong to an earlier slice
 
     @classmethod
     def of(cls, type: BlockType, data: torch.Tensor) -> "Quantised":

@@ -1,4 +1,4 @@
-"""Random matrices in block types, made from random bytes and so much sooner than by rounding."""
+"""Makes random quantised matrices from random bytes, which is much faster than quantising."""
 
 import numpy as np
 import torch
@@ -7,7 +7,7 @@ from engine.model.quantised.matrix import Q4_0, Q4_K, Q5_K, Q6_K, Q8_0, BlockTyp
 
 # The byte at which a block has its float16 scale, and the weights' deviation when that scale is one.
 _SCALES = {Q8_0: (0, 74), Q4_0: (0, 4.6), Q4_K: (0, 258), Q5_K: (0, 527), Q6_K: (208, 1366)}
-_CENTRES = {Q4_K: 7.5, Q5_K: 15.5}  # a second scale follows, for offsets: this multiple centres the weights
+_CENTRES = {Q4_K: 7.5, Q5_K: 15.5}  # The offsets' scale is this multiple of the scale, for a mean of 0.
 
 
 def random_blocks(type: BlockType, outputs: int, inputs: int, seed: int = 0, scale: float = 1.0) -> Quantised:

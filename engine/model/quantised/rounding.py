@@ -1,17 +1,15 @@
-"""Rounds plain weights to block types, on the device that holds them.
+"""Quantises plain weights to GGUF's block types, on the device that holds the weights.
 
-A group is the weights that share a scale. Groups are columns here, [size, groups], so that a sum over
-each of them is a sum of whole vectors.
+A group is the weights that share a scale. Tensors here are [group size, groups], so that summing within
+every group adds whole vectors.
 """
-
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from engine.model.quantised.matrix import Q4_0, Q4_K, Q5_K, Q6_K, Q8_0, BlockType, Matrix, Quantised
 
-_ON_CPU, _ON_GPU = 1 << 18, 1 << 24  # numbers that are rounded at once: a CPU keeps them in its cache
+_ON_CPU, _ON_GPU = 1 << 18, 1 << 24  # elements quantised at once; a CPU keeps that many in its cache
 _TINY = 1e-30
 # The searches try grids that are this many steps finer than the one that just spans a group.
 _OFFSET_TRIALS = (-0.6, -0.2, 0.2, 0.6, 1.0, 1.4)
@@ -19,13 +17,13 @@ _CENTRED_TRIALS = {8: (-1.0, -0.5, 0.0, 0.5), 32: (-4.0, -3.0, -2.0, -1.5, -1.0,
 
 
 def block_type(inputs: int, quantization: str, sensitive: bool = False) -> BlockType | None:
-    """None where a row is no whole number of blocks. A sensitive matrix keeps at least six bits."""
+    """None if `inputs` is not a multiple of a block's size. A sensitive matrix keeps at least six bits."""
     choices = (Q8_0,) if quantization == "int8" else (Q6_K, Q8_0) if sensitive else (Q4_K, Q4_0)
     return next((each for each in choices if inputs % each.size == 0), None)
 
 
 def rounded(weight: Tensor, quantization: str, sensitive: bool = False) -> Matrix:
-    """A matrix whose rows are no whole number of blocks stays as it is."""
+    """Returns `weight` unchanged if its row length is not a multiple of a block's size."""
     type = block_type(weight.shape[1], quantization, sensitive)
     return weight if type is None else rounded_to(weight, type)
 
@@ -72,17 +70,12 @@ def _q5_k(blocks: Tensor) -> list[Tensor]:
     return [*header, _packed(levels >> 4, 1, run=32), _packed(levels & 15, 4, run=32)]
 
 
-_ENCODERS: dict[BlockType, Callable[[Tensor], list[Tensor]]] = {  # from [blocks, size] to a block's fields
-    Q8_0: _q8_0,
-    Q4_0: _q4_0,
-    Q4_K: _q4_k,
-    Q5_K: _q5_k,
-    Q6_K: _q6_k,
-}
+# Each encoder maps weights [blocks, size] to the fields of the blocks, in stored order.
+_ENCODERS = {Q8_0: _q8_0, Q4_0: _q4_0, Q4_K: _q4_k, Q5_K: _q5_k, Q6_K: _q6_k}
 
 
 def _centred_scales(x: Tensor, half: int) -> Tensor:
-    """For weights `scale * level`, with levels from `-half` to `half - 1`. Least squares fits each trial."""
+    """Fits scales for `weight = scale * level`, with levels from `-half` to `half - 1`, by least squares."""
     inverse, dots, squares = _inverse(_extreme(x)), [], []
     for finer in _CENTRED_TRIALS[half]:
         levels = _centred_levels(x, inverse * -(half + finer), half)
@@ -98,7 +91,7 @@ def _centred_levels(x: Tensor, inverse: Tensor, half: int) -> Tensor:
 
 
 def _with_offsets(blocks: Tensor, top: int) -> tuple[list[Tensor], Tensor]:
-    """For weights `scale * level - offset`. Scales and offsets are six-bit multiples of a block's units."""
+    """Encodes `weight = scale * level - offset`. Scales and offsets are six-bit multiples of two units."""
     x = _groups(blocks, 32)
     wanted = torch.stack(_scales_and_offsets(x, top)).view(2, -1, 8)
     units = (wanted.amax(2, keepdim=True) / 63).half()
