@@ -1,4 +1,4 @@
-"""Refuses a model that no backend would generate text with, by what can be known without starting one."""
+"""Refuses, from its config.json alone, a model with which no backend could generate text."""
 
 from importlib.util import find_spec
 from typing import Any
@@ -10,7 +10,7 @@ from engine.model import hub
 from engine.model.config import has_class, in_mistral_format, read_config
 from proposers.methods import head_method
 
-_GENERATIVE = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel", "ChatModel")  # as vLLM tells them
+_GENERATIVE = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel", "ChatModel")  # vLLM's rule
 
 
 def check_generates_text(name: str) -> None:
@@ -30,7 +30,7 @@ def check_generates_text(name: str) -> None:
 
 
 def check_vllm_knows(name: str, trust_remote_code: bool) -> None:
-    """For what transformers has, vLLM has code of its own, or runs transformers'."""
+    """vLLM runs any architecture of transformers, with its own code or with that of transformers."""
     raw = read_config(name)
     if not (architecture := _architecture(raw)):
         raise ConfigError(f"The config of {name!r} names no architecture.")
@@ -55,13 +55,13 @@ def _architecture(raw: dict[str, Any]) -> str | None:
 
 
 def _in_transformers(raw: dict[str, Any], architecture: str) -> bool:
-    """It respells some of the names that makers publish."""
+    """Ignores case and underscores, since transformers respells some published architecture names."""
     known = {name.replace("_", "").lower() for name in transformers.__all__}
     return has_class(raw) and architecture.replace("_", "").lower() in known
 
 
 def _vllm_has(name: str, architecture: str) -> bool:
-    """It has some models that transformers lacks. Importing it is slow, so it is asked last."""
+    """vLLM has some models that transformers lacks. Importing vLLM is slow, so this check comes last."""
     if not find_spec("vllm"):
         return False
     from vllm import ModelRegistry
@@ -71,6 +71,6 @@ def _vllm_has(name: str, architecture: str) -> bool:
         return False
     try:
         get_config(hub.locate(name, hub.DESCRIPTION), trust_remote_code=False)
-    except (RuntimeError, ValueError):  # it has the layers, but only the model's code can read the config
+    except (RuntimeError, ValueError):  # vLLM has the layers, but only remote code can read the config.
         return False
     return True

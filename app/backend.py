@@ -1,4 +1,4 @@
-"""Chooses the backend for a config, and describes the target as that backend needs it."""
+"""Chooses the native backend or vLLM for a config, and builds the target's `ModelSpec` for it."""
 
 import os
 from contextlib import suppress
@@ -30,7 +30,7 @@ from proposers.vllm_speculators import SpeculatorOptions
 
 @dataclass(frozen=True, slots=True)
 class Choice:
-    config: ServerConfig  # with the backend that was chosen, and the arguments and proposers that suit it
+    config: ServerConfig  # With the chosen backend, and the engine arguments and proposers adapted to it.
     spec: ModelSpec
     tokenizer: Any
     reason: str | None = None  # why `auto` chose vLLM
@@ -40,29 +40,29 @@ def choose_backend(config: ServerConfig) -> Choice:
     name, reason = config.source, None
     if gguf := bool(find_parts(name)):
         _check_gguf(config)
-    as_stated = "hf_overrides" not in config.engine_args  # else the files do not say what vLLM will run
-    if as_stated:
+    no_overrides = "hf_overrides" not in config.engine_args  # Overrides may change the architecture.
+    if no_overrides:
         check_generates_text(name)
     tokenizer = load_tokenizer(name, config.trust_remote_code, config.tokenizer_source)
     if config.backend != "vllm":
         try:
-            spec = _with_tokenizer(_for_native(config, tokenizer), config, tokenizer)
+            spec = _with_tokenizer(_native_spec(config, tokenizer), config, tokenizer)
             return Choice(config.model_copy(update={"backend": "native"}), spec, tokenizer)
         except ConfigError as error:
             if config.backend == "native" or gguf:
                 raise
             reason = str(error)
     _check_proposers(config, "vllm", reason)
-    whole = load_config(name, config.trust_remote_code)
-    if as_stated:
+    hf_config = load_config(name, config.trust_remote_code)
+    if no_overrides:
         check_vllm_knows(name, config.trust_remote_code)
-        _check_vllm_ranks(config, whole)
-        config = _with_yarn(config, whole)
+        _check_vllm_ranks(config, hf_config)
+        config = _with_yarn(config, hf_config)
     spec = outline(name, tokenizer, config.max_model_len, config.trust_remote_code)
     spec = _with_tokenizer(spec, config, tokenizer)
     proposers: list[ProposerOptions] = list(config.speculative_config)
-    if getattr(text_config(whole), "num_nextn_predict_layers", 0):  # DeepSeek's layout, which vLLM reads
-        proposers = [_runnable(options, spec, tokenizer) for options in proposers]
+    if getattr(text_config(hf_config), "num_nextn_predict_layers", 0):  # MTP layers in DeepSeek's layout
+        proposers = [_with_mtp_fallback(options, spec, tokenizer) for options in proposers]
     config = config.model_copy(update={"backend": "vllm", "speculative_config": proposers})
     return Choice(config, spec, tokenizer, reason)
 
@@ -76,14 +76,14 @@ def _with_tokenizer(spec: ModelSpec, config: ServerConfig, tokenizer: Any) -> Mo
     return replace(spec, tokenizer=source)
 
 
-def _for_vllm_only(config: ServerConfig) -> list[str]:
+def _vllm_only_settings(config: ServerConfig) -> list[str]:
     asked = [f"engine_args is for vLLM ({', '.join(config.engine_args)})"] * bool(config.engine_args)
     return asked + ["trust_remote_code is for vLLM"] * config.trust_remote_code
 
 
 def _check_gguf(config: ServerConfig) -> None:
-    """vLLM itself has no reader for these files."""
-    asked = _for_vllm_only(config)
+    """Refuses a setting that needs vLLM, which cannot read GGUF files."""
+    asked = _vllm_only_settings(config)
     asked += [
         f"the proposer {options.label} needs vLLM"
         for options in config.speculative_config
@@ -96,9 +96,9 @@ def _check_gguf(config: ServerConfig) -> None:
         )
 
 
-def _for_native(config: ServerConfig, tokenizer: Any) -> ModelSpec:
+def _native_spec(config: ServerConfig, tokenizer: Any) -> ModelSpec:
     name = config.source
-    if asked := _for_vllm_only(config):
+    if asked := _vllm_only_settings(config):
         raise ConfigError(f"{asked[0]}.")
     check_native(config)
     _check_proposers(config, "native")
@@ -111,13 +111,13 @@ def _for_native(config: ServerConfig, tokenizer: Any) -> ModelSpec:
     return spec
 
 
-def _runnable(options: ProposerOptions, target: ModelSpec, tokenizer: Any) -> ProposerOptions:
-    """The target's MTP layer is left to vLLM if it is of a kind that a head of ours cannot be built from."""
+def _with_mtp_fallback(options: ProposerOptions, target: ModelSpec, tokenizer: Any) -> ProposerOptions:
+    """Leaves the target's MTP layer to vLLM's speculator if Outrider's MTP head cannot load it."""
     if isinstance(options, MtpOptions) and not options.model:
         try:
             options.describe(target, tokenizer)
         except ConfigError:
-            with suppress(ConfigError):  # then the head's own refusal is the one to give
+            with suppress(ConfigError):  # If vLLM refuses too, the MTP head's error is reported later.
                 speculator = SpeculatorOptions.parse(options.model_dump(exclude_unset=True))
                 speculator.for_vllm(target.name, ranks=1)
                 return speculator
@@ -135,13 +135,13 @@ def _check_proposers(config: ServerConfig, backend: str, reason: str | None = No
             )
 
 
-def _check_vllm_ranks(config: ServerConfig, whole: Any) -> None:
-    if not (counts := head_counts(whole)):
+def _check_vllm_ranks(config: ServerConfig, hf_config: Any) -> None:
+    if not (counts := head_counts(hf_config)):
         return
     heads, kv_heads = counts
     fitting = [n for n in range(1, heads + 1) if heads % n == 0 and 0 in (kv_heads % n, n % kv_heads)]
     split = f"{heads} attention heads and {kv_heads} KV heads"
-    if linear := getattr(text_config(whole), "linear_num_key_heads", None):
+    if linear := getattr(text_config(hf_config), "linear_num_key_heads", None):
         fitting, split = [n for n in fitting if linear % n == 0], f"{linear} linear key heads, {split}"
     if config.tensor_parallel_size not in fitting:
         raise ConfigError(
@@ -150,11 +150,11 @@ def _check_vllm_ranks(config: ServerConfig, whole: Any) -> None:
         )
 
 
-def _with_yarn(config: ServerConfig, whole: Any) -> ServerConfig:
-    """vLLM takes YaRN's stated positions as the limit and ignores `attn_factor`, so it is told of both."""
+def _with_yarn(config: ServerConfig, hf_config: Any) -> ServerConfig:
+    """Adds `hf_overrides` for YaRN: vLLM caps the context at the stated length and ignores `attn_factor`."""
     unchecked = os.environ.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "0").lower() in ("1", "true")
     length = None if unchecked else config.max_model_len
-    check_length(config.model, whole, length)
-    if not (overrides := yarn_overrides(whole, length)):
+    check_length(config.model, hf_config, length)
+    if not (overrides := yarn_overrides(hf_config, length)):
         return config
     return config.model_copy(update={"engine_args": config.engine_args | {"hf_overrides": overrides}})

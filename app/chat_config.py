@@ -1,4 +1,4 @@
-"""The settings that say how a model chats."""
+"""The config keys for the chat template, the tool call parser and the reasoning parser."""
 
 from typing import Any, Literal
 

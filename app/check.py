@@ -1,4 +1,4 @@
-"""Compares a live deployment's speculative answers with its plain ones."""
+"""Checks that a running server gives the same tokens with speculation as without it."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -6,10 +6,10 @@ from typing import Any, Literal
 
 from app.remote import Remote, RemoteError
 
-# In log-probability: how far rounding can move a token when the batch changes shape.
+# How far rounding can move a token's log-probability when the batch changes shape.
 _TOLERANCES = {"float32": 0.005, "float16": 0.05, "bfloat16": 0.3}
 _TEMPERATURE = 0.8
-_DEPTHS = ("auto", 4)  # the second is verified even where the controller would not speculate
+_DEPTHS = ("auto", 4)  # A fixed depth speculates even where the controller would not.
 _UNTRUNCATED = {"top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1}
 
 
@@ -28,11 +28,13 @@ class Comparison:
     depth: int | str
     accepted: int
     outcome: Literal["same", "near_tie", "fault"] = "same"
-    position: int | None = None  # of the first difference
+    position: int | None = None  # The index of the first output token that differs.
     gap: float | None = None
 
 
 class Check:
+    """Sends each seeded prompt with and without speculation, and compares the tokens and their logprobs."""
+
     def __init__(self, remote: Remote, max_tokens: int) -> None:
         replicas = remote.stats()["replicas"]
         if not replicas or not replicas[0]["proposers"]:
@@ -48,18 +50,13 @@ class Check:
                 plain = self._ask(prompt, temperature, seed, 0)
                 for depth in _DEPTHS:
                     other = self._ask(prompt, temperature, seed, depth)
-                    yield Comparison(
-                        seed + 1,
-                        temperature,
-                        depth,
-                        other.accepted,
-                        *self._compare(plain, other, temperature, seed),
-                    )
+                    difference = self._compare(plain, other, temperature, seed)
+                    yield Comparison(seed + 1, temperature, depth, other.accepted, *difference)
 
     def _compare(
         self, plain: Answer, other: Answer, temperature: float, seed: int
     ) -> tuple[Any, int | None, float | None]:
-        """Two tokens are a near-tie if, with the seed's noise, their scores are as close as rounding."""
+        """Two different tokens are a near-tie if their scores, with the seed's noise, differ by rounding."""
         for position, pair in enumerate(zip(plain.tokens, other.tokens, strict=False)):
             gap = plain.logprobs[position] - other.logprobs[position]
             if pair[0] != pair[1] and temperature:
@@ -73,12 +70,8 @@ class Check:
         return "same", None, None
 
     def _ask(self, prompt: str, temperature: float, seed: int, depth: int | str) -> Answer:
-        body: dict[str, Any] = {
-            "max_tokens": self._max_tokens,
-            "temperature": temperature,
-            "seed": seed,
-            **_UNTRUNCATED,
-        }
+        body: dict[str, Any] = {"max_tokens": self._max_tokens, "temperature": temperature, "seed": seed}
+        body |= _UNTRUNCATED
         body |= {"return_token_ids": True, "speculation": {"num_speculative_tokens": depth, "tag": "check"}}
         if self._chats:
             try:
@@ -90,10 +83,8 @@ class Check:
                     raise
         if not self._chats:
             response = self._remote.call("/v1/completions", body | {"prompt": prompt, "logprobs": 0})
-        choice, accepted = (
-            response["choices"][0],
-            response["metrics"]["speculative_decoding"]["num_accepted_draft_tokens"],
-        )
+        choice = response["choices"][0]
+        accepted = response["metrics"]["speculative_decoding"]["num_accepted_draft_tokens"]
         scores = choice["logprobs"]
         logprobs = (
             [entry["logprob"] for entry in scores["content"]] if self._chats else scores["token_logprobs"]

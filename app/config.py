@@ -1,4 +1,4 @@
-"""The application's `args`."""
+"""The server's config, which is the `args` of its Serve application."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -12,12 +12,12 @@ from engine.model import hub
 from proposers.options import Count, Dtype, Hardware, Settings
 from proposers.registry import SpeculativeConfig
 
-_REVISION = r"^[^\s:]+$"  # a colon would begin the name of a GGUF quant
-_LEAST_TOP_P = 1e-6  # It keeps only the likeliest token, which is what 0 means.
+_REVISION = r"^[^\s:]+$"  # A colon would begin the name of a GGUF quant.
+_LEAST_TOP_P = 1e-6  # This keeps only the most probable token, which is what a top_p of 0 means.
 
 
 class SamplingDefaults(Settings):
-    """The limits are those of a request."""
+    """Default sampling parameters for requests that omit them, with the same limits as a request's."""
 
     temperature: float | None = Field(None, ge=0, le=100)
     top_p: float | None = Field(None, ge=0, le=1)
@@ -27,7 +27,7 @@ class SamplingDefaults(Settings):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _refuse_flags(cls, value: Any) -> Any:
+    def _refuse_booleans(cls, value: Any) -> Any:
         if isinstance(value, bool):
             raise ValueError("must be a number")
         return value
@@ -39,6 +39,8 @@ class SamplingDefaults(Settings):
 
 
 class ServerConfig(HttpConfig, ChatConfig, Hardware):
+    """Every config key. Each is also a flag of `outrider serve`, with its description as the help."""
+
     model: str = Field(min_length=1, description="A hub name or a folder.")
     revision: str | None = Field(None, pattern=_REVISION, description="The model's branch, tag or commit.")
     tokenizer: str | None = Field(
@@ -98,15 +100,15 @@ class ServerConfig(HttpConfig, ChatConfig, Hardware):
 
     @classmethod
     def parse(cls, values: Any) -> Self:
-        """Takes vLLM's spellings too, and reports all that is wrong at once."""
-        from app.vllm_arguments import RefusedError, sort_out  # it reads this class's fields
+        """Accepts vLLM's argument names too, and reports all problems in one error."""
+        from app.vllm_arguments import RefusedError, sort_out  # That module imports this class.
 
         if not isinstance(values, dict):
             return super().parse(values)
         ours, problems = sort_out(values)
         folder = ours.get("download_dir")
         try:
-            with hub.kept_in(folder if isinstance(folder, str) else None):  # drafts' configs are read
+            with hub.kept_in(folder if isinstance(folder, str) else None):  # Parsing reads drafts' configs.
                 config = super().parse(ours)
         except ConfigError as error:
             raise RefusedError(*problems, str(error).removeprefix("Invalid config: ")) from None
@@ -116,26 +118,23 @@ class ServerConfig(HttpConfig, ChatConfig, Hardware):
 
     @property
     def source(self) -> str:
-        """The name by which the target's files are read."""
+        """The name by which the target's files are loaded, including the revision."""
         return hub.at_revision(self.model, self.revision)
 
     @property
     def tokenizer_source(self) -> str | None:
-        """None if the tokenizer is among those files."""
+        """The name by which the tokenizer is loaded, or None if it is among the target's files."""
         name = self.tokenizer or self.model
-        source = hub.at_revision(
-            name, self.tokenizer_revision or (self.revision if name == self.model else None)
-        )
+        revision = self.tokenizer_revision or (self.revision if name == self.model else None)
+        source = hub.at_revision(name, revision)
         return None if source == self.source else source
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
         if self.backend == "native" and (self.engine_args or self.trust_remote_code):
             raise ValueError("engine_args and trust_remote_code are for backend: vllm")
-        if self.quantization and (other := self.engine_args.get("quantization")) not in (
-            None,
-            self.quantization,
-        ):
+        other = self.engine_args.get("quantization")
+        if self.quantization and other not in (None, self.quantization):
             raise ValueError(f"quantization is {self.quantization}, but in engine_args it is {other}")
         if self.kv_cache_tokens and self.max_model_len and self.kv_cache_tokens < self.max_model_len:
             raise ValueError(

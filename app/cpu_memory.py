@@ -1,4 +1,4 @@
-"""Sizes the default context and KV cache of a target on CPUs, by what the server's workers will take."""
+"""Sizes the default context and KV cache of a target on CPUs, from an estimate of the workers' memory."""
 
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
@@ -15,17 +15,17 @@ from proposers.options import LearningOptions
 
 _SERVER_BYTES = 1536 << 20  # Ray, Serve, an ingress and a router
 _WORKER_BYTES = 400 << 20  # Python, torch and the activations of a pass
-_TRAINING_BYTES = 24  # for each weight: its float32 copy, its gradient, its average and the optimiser's state
-_ROUNDED_BYTES = {"int8": 1.07, "int4": 0.75}  # for each weight
+_TRAINING_BYTES = 24  # Per weight: a float32 copy, its gradient, its average and the optimiser's state.
+_QUANTIZED_BYTES = {"int8": 1.07, "int4": 0.75}  # for each weight
 
 
 @dataclass(frozen=True, slots=True)
 class CpuSizing:
-    """What is known from the models' files. The cluster, if there is one, says where the workers will run."""
+    """A memory estimate from the models' files. Each `on_` method sizes the KV cache for one placement."""
 
     config: ServerConfig
-    spec: ModelSpec  # with the context that it has where memory is no limit
-    replica: Footprint  # its ranks, and the cache that the drafts keep for it
+    spec: ModelSpec  # With the context length that the target would have in unlimited memory.
+    replica: Footprint  # One replica's ranks, and the KV cache that the drafts keep for that replica.
     shared: Footprint
 
     @classmethod
@@ -33,7 +33,7 @@ class CpuSizing:
         spec, runtime, ranks = blueprint.spec, blueprint.runtime, blueprint.tensor_parallel_size
         fixed, token_bytes = _cache_bytes(spec, runtime, ranks, config.max_num_seqs or CPU[0])
         if blueprint.vllm:
-            token_bytes += _attention_numbers(spec, config.trust_remote_code) * _number_bytes(spec, runtime)
+            token_bytes += _kv_elements(spec, config.trust_remote_code) * _element_size(spec, runtime)
         replica = Footprint(_weight_bytes(spec, runtime) + ranks * _WORKER_BYTES + fixed, token_bytes)
         shared = Footprint(_SERVER_BYTES)
         for options, draft in blueprint.drafts:
@@ -52,7 +52,7 @@ class CpuSizing:
         return cls(config, spec, replica, shared)
 
     def on_gpus(self, blueprint: Blueprint) -> Blueprint:
-        """Each rank sizes its cache as it loads, unless the config does."""
+        """Each rank sizes its KV cache as it loads, unless the config sets `kv_cache_tokens`."""
         return self._with_cache(blueprint, self.config.kv_cache_tokens)
 
     def on_this_machine(self, blueprint: Blueprint) -> Blueprint:
@@ -65,7 +65,7 @@ class CpuSizing:
         return self._with_cache(blueprint, tokens, footprint.length_reason(memory, context))
 
     def on_nodes(self, blueprint: Blueprint, replicas: int) -> Blueprint:
-        """Each rank sizes its cache by the memory of its own node, which holds that many replicas."""
+        """Each rank sizes its KV cache by the memory of its own node, which hosts `replicas` replicas."""
         config = self.config
         if config.kv_cache_tokens:
             return self._with_cache(blueprint, config.kv_cache_tokens)
@@ -79,10 +79,8 @@ class CpuSizing:
     def _with_cache(self, blueprint: Blueprint, tokens: int | None, reason: str = "") -> Blueprint:
         length, why = self.spec.max_model_len, self.spec.length_reason
         if tokens and tokens < length:
-            length, why = (
-                tokens,
-                reason or f"The model has {length} positions, but kv_cache_tokens is {tokens}.",
-            )
+            why = reason or f"The model has {length} positions, but kv_cache_tokens is {tokens}."
+            length = tokens
         spec = replace(blueprint.spec, max_model_len=length, length_reason=why)
         return replace(blueprint, spec=spec, runtime=replace(blueprint.runtime, kv_cache_tokens=tokens))
 
@@ -101,19 +99,19 @@ def runs_on_this_cpu(config: ServerConfig) -> bool:
     return not torch.cuda.device_count() and bool(find_parts(config.source) or _file_bytes(config.source))
 
 
-def _number_bytes(spec: ModelSpec, runtime: Runtime) -> int:
+def _element_size(spec: ModelSpec, runtime: Runtime) -> int:
     if runtime.dtype == "auto" and not runtime.cpu_kernels:  # Few processors run torch quickly in 16 bits.
         return 4
     return 4 if (spec.dtype if runtime.dtype == "auto" else runtime.dtype) == "float32" else 2
 
 
 def _cache_bytes(spec: ModelSpec, runtime: Runtime, ranks: int, sequences: int) -> tuple[int, int]:
-    """Of all ranks together: the recurrent states of a full batch, and the cache of one token."""
+    """Returns the bytes of a full batch's recurrent states and of one token's KV cache, over all ranks."""
     import torch
 
     from engine.model.recurrent import sequence_bytes
 
-    size = _number_bytes(spec, runtime)
+    size = _element_size(spec, runtime)
     kept = [layer[0].kind.cached(ranks) for layer in spec.layers]
     numbers = ranks * sum(each.numbers for each in kept if isinstance(each, Pages))
     recurrent = {index: each for index, each in enumerate(kept) if isinstance(each, Recurrence)}
@@ -121,13 +119,13 @@ def _cache_bytes(spec: ModelSpec, runtime: Runtime, ranks: int, sequences: int) 
     return states, (numbers + len(runtime.taps) * spec.width) * size
 
 
-def _attention_numbers(spec: ModelSpec, trust_remote_code: bool) -> int:
-    """For each token of a model whose layers only vLLM knows, as if all of them had full attention."""
+def _kv_elements(spec: ModelSpec, trust_remote_code: bool) -> int:
+    """Estimates the KV elements per token of a vLLM-only model, as if every layer had full attention."""
     from engine.model.config import head_counts, load_config, text_config
 
-    whole = load_config(spec.name, trust_remote_code)
-    heads, kv_heads = head_counts(whole) or (1, 1)
-    dim = text_config(whole).to_dict().get("head_dim") or spec.width // heads
+    hf_config = load_config(spec.name, trust_remote_code)
+    heads, kv_heads = head_counts(hf_config) or (1, 1)
+    dim = text_config(hf_config).to_dict().get("head_dim") or spec.width // heads
     return int(2 * spec.layer_count * kv_heads * dim)
 
 
@@ -137,20 +135,19 @@ def _draft_bytes(described: Described, runtime: Runtime) -> int:
     if not isinstance(options, HeadOptions):
         return _weight_bytes(model, runtime)
     # A head has a copy of the target's embedding and output layer. An MTP layer is among the target's files.
-    ends = 2 * target.vocab_size * target.width * _number_bytes(model, runtime)
+    ends = 2 * target.vocab_size * target.width * _element_size(model, runtime)
     return ends + _weight_bytes(model, runtime) // (target.layer_count if model.name == target.name else 1)
 
 
 def _weight_bytes(spec: ModelSpec, runtime: Runtime) -> int:
-    """Once they are loaded. It is 0 for a model whose files are not there."""
+    """The size of the weights in memory, or 0 if the model's weight files are missing."""
     from engine.model.gguf_files.model import find_gguf
     from engine.model.gguf_files.tensors import loaded_bytes
 
-    size: float = _number_bytes(spec, runtime)
+    size: float = _element_size(spec, runtime)
     if runtime.cpu_kernels:
-        size = _ROUNDED_BYTES.get(
-            "int8" if runtime.quantization == "auto" else str(runtime.quantization), size
-        )
+        quantization = "int8" if runtime.quantization == "auto" else str(runtime.quantization)
+        size = _QUANTIZED_BYTES.get(quantization, size)
     if gguf := find_gguf(spec.name):
         return loaded_bytes(gguf, size, runtime.cpu_kernels)
     return int(_file_bytes(spec.name) / (4 if spec.dtype == "float32" else 2) * size)

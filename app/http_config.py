@@ -1,4 +1,4 @@
-"""The settings of the HTTP layer."""
+"""The config keys of the HTTP layer: model aliases, request seeds, CORS and the access log."""
 
 import re
 from typing import Annotated, Any
@@ -43,7 +43,7 @@ class HttpConfig(BaseModel):
     @field_validator("allowed_origins")
     @classmethod
     def _check_origins(cls, origins: list[str]) -> list[str]:
-        # As a browser spells them, since they are compared letter by letter.
+        # Origins are compared exactly, so they are normalised to a browser's spelling.
         spelled = [origin.lower().removesuffix("/") for origin in origins]
         for origin in spelled:
             if not _ORIGIN.fullmatch(origin):

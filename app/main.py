@@ -18,11 +18,11 @@ from deployments.target import TargetSupervisor
 from engine.errors import ConfigError
 from engine.model import hub
 
-# The router's queue is the only one: Serve must never hold a request back.
+# Requests must queue only in the router, so Serve's own limit is set out of reach.
 _UNLIMITED = 100_000
-_LAST_WORDS_SECONDS = 8.0  # for an ingress to send its errors after the draining
-# Serve takes a replica that is slow to answer for a broken one. Our watchdog, which goes by progress, ends
-# one that has stalled within seconds, and Serve's next check then fails at once.
+_LAST_WORDS_SECONDS = 8.0  # After draining, an ingress has this long to send its remaining errors.
+# Serve would kill a replica that is merely slow, so its timeout is long. Outrider's watchdog ends a replica
+# that makes no progress within seconds, and Serve's next check then fails at once.
 _HEALTH_CHECKS: dict[str, Any] = {"health_check_period_s": 2, "health_check_timeout_s": 600}
 
 
@@ -30,20 +30,21 @@ def build(args: dict[str, Any]) -> serve.Application:
     try:
         return _build(ServerConfig.parse(args))
     except ConfigError as error:
-        # Serve runs a builder that raises four times. A deployment that raises is tried just once,
-        # but would replace an application that is running, so it is only for the first start.
+        # Serve retries a failing builder, four runs in all, but tries a failing deployment only once. That
+        # deployment would replace a running application, so it reports the error only at the first start.
         in_serves_task = ray.is_initialized() and ray.get_runtime_context().get_task_id()
         if not in_serves_task or any(
             "Target" in app.deployments for app in serve.status().applications.values()
         ):
             raise
-        refusal: serve.Application = _deployment(InvalidConfig, max_constructor_retry_count=1).bind(
-            str(error)
-        )
+        failing = _deployment(InvalidConfig, max_constructor_retry_count=1)
+        refusal: serve.Application = failing.bind(str(error))
         return refusal
 
 
 class InvalidConfig:
+    """A deployment that fails at once, to put a config error in Serve's status."""
+
     def __init__(self, message: str) -> None:
         raise ConfigError(message)
 
@@ -57,15 +58,15 @@ def _build(config: ServerConfig) -> serve.Application:
     ]
 
     # Ray passes a supervisor's environment on to the workers that it starts.
-    reading = partial(_deployment, environment=hub.cache_environment(config.download_dir))
-    target = reading(
+    model_loading_deployment = partial(_deployment, environment=hub.cache_environment(config.download_dir))
+    target = model_loading_deployment(
         TargetSupervisor,
         name="Target",
         user_config={},
         max_constructor_retry_count=1,
         graceful_shutdown_timeout_s=DRAIN_SECONDS,
     ).bind(blueprint)
-    draft = reading(
+    draft = model_loading_deployment(
         DraftSupervisor,
         name="Draft",
         user_config={"speculative_config": proposers},
@@ -81,7 +82,7 @@ def _build(config: ServerConfig) -> serve.Application:
     ).bind(blueprint, target, draft)
     ingress = _deployment(
         serve.ingress()(Ingress),
-        # One live object keeps a whole MiB of Python's own allocator, where glibc gives back each free page.
+        # In Python's allocator one live object pins a whole MiB, whereas glibc returns each free page.
         environment={"PYTHONMALLOC": "malloc"},
         num_replicas=config.api_server_count,
         graceful_shutdown_timeout_s=DRAIN_SECONDS + _LAST_WORDS_SECONDS,

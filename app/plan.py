@@ -1,4 +1,4 @@
-"""What would run for a config, as far as its models' configs and tokenizers tell. It needs no cluster."""
+"""Works out what would run for a config from the models' configs and tokenizers, without a cluster."""
 
 import math
 import uuid
@@ -26,8 +26,10 @@ _SHOWN_IF_SET = {"revision", "tokenizer", "tokenizer_revision", "download_dir", 
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    config: ServerConfig  # as it was given
-    proposers: Sequence[ProposerOptions]  # as they will run
+    """What `--dry-run` prints and the builder deploys: the backend, the proposers and the sizes."""
+
+    config: ServerConfig  # As the user gave it.
+    proposers: Sequence[ProposerOptions]  # As adapted to the chosen backend.
     blueprint: Blueprint
     chat_format: ChatFormat
     reason: str | None  # why `backend: auto` chose vLLM
@@ -35,7 +37,7 @@ class Plan:
 
     @property
     def gpus(self) -> int:
-        """What it takes of a cluster that has enough."""
+        """The number of GPUs that the deployment uses on a cluster that has enough."""
         wishes = self.blueprint.wishes(options for options, _ in self.blueprint.drafts)
         return math.ceil(round(sum(n * own.gpu_fraction for _, n, own in wishes if own.device != "cpu"), 6))
 
@@ -72,7 +74,7 @@ def make_plan(config: ServerConfig) -> Plan:
 
 
 def _make_plan(config: ServerConfig) -> Plan:
-    from app.backend import choose_backend  # here, since only this process needs transformers
+    from app.backend import choose_backend  # Imported late, since it loads transformers.
 
     scaling_options(config)
     check_unquantised(config.source, config.quantization)
@@ -120,19 +122,16 @@ def _chat_format(config: ServerConfig, tokenizer: Any) -> ChatFormat:
     from engine.model.gguf_files.naming import find_parts
 
     chat = ChatFormat.of(tokenizer, config, _sampling_defaults(config))
-    if (
-        config.chat_template
-        and find_parts(config.tokenizer_source or config.source)
-        and tokenizer.add_bos_token
-    ):
-        # A template that was written for llama.cpp leaves BOS to the tokenizer, as the file's own may.
+    source = config.tokenizer_source or config.source
+    if config.chat_template and find_parts(source) and tokenizer.add_bos_token:
+        # A template that was written for llama.cpp leaves the BOS token to the tokenizer.
         templates = {name: with_bos(text, tokenizer.bos_token) for name, text in chat.templates.items()}
         return replace(chat, templates=templates)
     return chat
 
 
 def _sampling_defaults(config: ServerConfig) -> dict[str, float]:
-    """A file's values are held to the rules of the config's own, since every request may get them."""
+    """Validates generation_config.json like the config's own defaults, since every request may use them."""
     from engine.model import generation
 
     overrides = config.override_generation_config.model_dump(exclude_none=True)
@@ -154,7 +153,7 @@ def _sampling_defaults(config: ServerConfig) -> dict[str, float]:
 
 
 def plan_to_start(config: ServerConfig) -> Plan:
-    """Also checks what a dry run does without: the backend's package and the weights, which it pins."""
+    """Makes the plan, checks that the backend and the weights are present, and pins the weights' identity."""
     from engine.model.identity import identify_weights
 
     plan = make_plan(config)

@@ -1,4 +1,4 @@
-"""What the target's `quantization` may be, and which backend does it."""
+"""The values of the target's `quantization` key, and the backend that each value needs."""
 
 from typing import TYPE_CHECKING
 
@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from app.config import ServerConfig
 
 NATIVE = ("int8", "int4")
-# Those of the pinned vLLM. A plugin's own goes in `engine_args`.
+# The methods of the pinned vLLM. A plugin's method goes in `engine_args`.
 VLLM = (
     *("auto_awq", "auto_gptq", "awq", "awq_marlin", "compressed-tensors", "deepseek_v4_fp8", "experts_int8"),
     *("fbgemm_fp8", "fp8", "fp8_per_block", "fp8_per_channel", "fp8_per_tensor", "gpt_oss_mxfp4", "gptq"),

@@ -1,4 +1,4 @@
-"""The commands' way to a running Outrider."""
+"""The HTTP client with which commands such as `check` and `doctor` call a running server."""
 
 import re
 from typing import Any
@@ -7,7 +7,7 @@ import httpx
 
 
 class RemoteError(Exception):
-    """Its message is written for the user."""
+    """A server cannot be reached, or has refused a call. The message is written for the user."""
 
 
 def base_url(url: str) -> str:

@@ -15,7 +15,7 @@ from deployments.sharing import chosen_fraction, share_gpus
 
 
 def resolve(config: ServerConfig) -> Plan:
-    plan = (_take_over(config) if ray.is_initialized() else None) or plan_to_start(config)
+    plan = (_pop_stored_plan(config) if ray.is_initialized() else None) or plan_to_start(config)
     if not ray.is_initialized():
         return plan
     blueprint = _with_cache(plan)
@@ -26,31 +26,27 @@ def resolve(config: ServerConfig) -> Plan:
 
 
 def _with_cache(plan: Plan) -> Blueprint:
-    """The plan was made for this machine, which need not be where the target runs."""
+    """Sizes the KV cache again for the target's nodes, since the plan was made for this machine."""
     config, blueprint = plan.config, plan.blueprint
-    if "GPU" in placement.bundle(blueprint.hardware):
+    needed = placement.bundle(blueprint.hardware)
+    if "GPU" in needed:
         return plan.sizing.on_gpus(blueprint)
-    nodes = [node for node in ray.nodes() if node["Alive"]]
-    hosts = [
-        node
-        for node in nodes
-        if all(name in node["Resources"] for name in placement.bundle(blueprint.hardware))
-    ]
+    hosts = [node for node in ray.nodes() if node["Alive"] and needed.keys() <= node["Resources"].keys()]
     here = ray.get_runtime_context().get_node_id()
     if [node["NodeID"] for node in hosts] == [here] and not config.wait_for_nodes:
         return plan.sizing.on_this_machine(blueprint)
-    # Where nodes are still to come, each replica is taken to get its own.
+    # If nodes have yet to join, each replica is assumed to get a node of its own.
     coming = config.wait_for_nodes or not hosts
     return plan.sizing.on_nodes(blueprint, 1 if coming else math.ceil(blueprint.num_replicas / len(hosts)))
 
 
 def hand_over(plan: Plan) -> None:
-    """Spares Serve's builder, which is another process, from importing transformers and planning again."""
+    """Stores the plan for Serve's builder process, which then need not import transformers and plan again."""
     internals.Store("plans")[_key(plan.config)] = pickle.dumps(plan)
 
 
-def _take_over(config: ServerConfig) -> Plan | None:
-    # It is used once, since by a later deployment the files may have changed.
+def _pop_stored_plan(config: ServerConfig) -> Plan | None:
+    # A stored plan is used only once, since the model's files may change before a later deployment.
     if not (stored := internals.Store("plans").pop(_key(config), None)):
         return None
     plan: Plan = pickle.loads(stored)

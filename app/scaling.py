@@ -1,4 +1,4 @@
-"""How many routers there are, as options of their Serve deployment."""
+"""Turns `num_replicas` and `autoscaling_config` into options of the Router's Serve deployment."""
 
 from typing import Any
 

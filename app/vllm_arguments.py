@@ -1,4 +1,4 @@
-"""Turns vLLM's spellings of a server's arguments into our config's `args`."""
+"""Translates vLLM's server arguments into Outrider's config keys."""
 
 import re
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from engine.errors import ConfigError
 
 _RENAMED = {"data_parallel_size": "num_replicas"}
 _OPPOSITES = {"enforce_eager": "cuda_graphs", "disable_uvicorn_access_log": "access_log"}
-_OF_PROPOSER = {"spec_method": "method", "spec_model": "model", "spec_tokens": "num_speculative_tokens"}
+_PROPOSER_KEYS = {"spec_method": "method", "spec_model": "model", "spec_tokens": "num_speculative_tokens"}
 _VALUES = {
     "dtype": {"half": "float16", "float": "float32"},
     "generation_config": {"vllm": "none"},
@@ -22,11 +22,11 @@ _SIZES = (
     *("kv_cache_memory_bytes", "max_num_scheduled_tokens", "safetensors_prefetch_block_size"),
 )
 COMMAND_ONLY = frozenset({"address", "config", "dry_run", "help"})
-KNOWN = frozenset({*ServerConfig.model_fields, *_RENAMED, *_OPPOSITES, *_OF_PROPOSER, *ENGINE, *REFUSED})
+KNOWN = frozenset({*ServerConfig.model_fields, *_RENAMED, *_OPPOSITES, *_PROPOSER_KEYS, *ENGINE, *REFUSED})
 
 
 class RefusedError(ConfigError):
-    """Its arguments are all that is wrong, with the keys in backticks."""
+    """Each of the exception's `args` describes one problem, with config keys in backticks."""
 
     def __str__(self) -> str:
         return "Invalid config: " + re.sub(r"`(\w+)`", r"\1", "; ".join(self.args))
@@ -38,7 +38,7 @@ class RefusedError(ConfigError):
 
 
 def translate(args: dict[str, Any]) -> dict[str, Any]:
-    """Raises one ConfigError for all that cannot be honoured. Our own spellings pass unchanged."""
+    """Raises one ConfigError for all unsupported arguments. Outrider's own keys pass unchanged."""
     ours, problems = sort_out(args)
     if problems:
         raise RefusedError(*problems)
@@ -46,8 +46,8 @@ def translate(args: dict[str, Any]) -> dict[str, Any]:
 
 
 def sort_out(args: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """What can be honoured, in our terms, and what is wrong with the rest."""
-    given = dict(_spelled(key, value) for key, value in args.items())
+    """Returns the supported arguments as Outrider's keys, and a message for each unsupported argument."""
+    given = dict(_normalized(key, value) for key, value in args.items())
     ours = {key: value for key, value in given.items() if key in ServerConfig.model_fields}
     problems = []
     for key, value in given.items():
@@ -56,7 +56,7 @@ def sort_out(args: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
             problems.append(f"unknown key `{key}`" + (f" (did you mean `{close[0]}`?)" if close else ""))
         elif key not in ServerConfig.model_fields and value is not None:
             try:
-                _place(key, value, ours)
+                _add_argument(key, value, ours)
             except ValueError as error:
                 problems.append(f"`{key}` cannot be honoured: {error}")
     if given.get("enable_expert_parallel") and given.get("data_parallel_size") not in (None, 1):
@@ -74,9 +74,9 @@ def sort_out(args: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
 
 
 def overlay(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
-    """Where both set one thing, under any of its names, `over` wins."""
-    taken = set(map(_setting, over))
-    return {key: value for key, value in under.items() if _setting(key) not in taken} | dict(over)
+    """Merges two sets of arguments. If both have a setting, under any of its names, `over` wins."""
+    taken = set(map(_canonical_key, over))
+    return {key: value for key, value in under.items() if _canonical_key(key) not in taken} | dict(over)
 
 
 def is_switch(name: str) -> bool:
@@ -96,7 +96,7 @@ def whole_number(value: Any) -> Any:
     return int(float(value[:-1]) * unit)
 
 
-def _spelled(key: Any, value: Any) -> tuple[str, Any]:
+def _normalized(key: Any, value: Any) -> tuple[str, Any]:
     name = str(key).replace("-", "_")
     if name.startswith("no_") and is_switch(name[3:]) and isinstance(value, bool):
         return name[3:], not value
@@ -107,13 +107,13 @@ def _spelled(key: Any, value: Any) -> tuple[str, Any]:
     return name, value
 
 
-def _setting(key: str) -> str:
-    name = _spelled(key, True)[0]
+def _canonical_key(key: str) -> str:
+    name = _normalized(key, True)[0]
     return (_RENAMED | _OPPOSITES).get(name, name)
 
 
-def _place(key: str, value: Any, ours: dict[str, Any]) -> None:
-    """Raises ValueError with the reason, which never holds the value, since that may be a secret."""
+def _add_argument(key: str, value: Any, ours: dict[str, Any]) -> None:
+    """Adds one vLLM argument to `ours`, or raises ValueError. The value may be secret, so is never quoted."""
     engine_args = ours.get("engine_args") or {}
     if key in _RENAMED:
         _set(ours, _RENAMED[key], value)
@@ -123,16 +123,16 @@ def _place(key: str, value: Any, ours: dict[str, Any]) -> None:
         _set(ours, _OPPOSITES[key], not value)
     elif key == "uvicorn_log_level" and value in _QUIET_LEVELS:
         _set(ours, "access_log", False)
-    elif key in _OF_PROPOSER:
+    elif key in _PROPOSER_KEYS:
         if not isinstance(proposer := ours.get("speculative_config") or {}, dict):
             raise ValueError("`speculative_config` is not one proposer")
-        ours["speculative_config"] = proposer | {_OF_PROPOSER[key]: value}
+        ours["speculative_config"] = proposer | {_PROPOSER_KEYS[key]: value}
     elif key in REFUSED:
-        if not _happens_anyway(key, value):
+        if not _is_no_op(key, value):
             raise ValueError(REFUSED[key])
     elif not isinstance(engine_args, dict):
         raise ValueError("`engine_args` is not a mapping")
-    elif key in engine_args or ours.get("backend") == "vllm" or not _happens_anyway(key, value):
+    elif key in engine_args or ours.get("backend") == "vllm" or not _is_no_op(key, value):
         if ours.get("backend") == "native":
             raise ValueError("only vLLM's engine has it, and `backend` is native")
         ours["engine_args"] = engine_args | {key: value}
@@ -143,7 +143,7 @@ def _set(ours: dict[str, Any], key: str, value: Any) -> None:
         raise ValueError(f"it contradicts `{key}`")
 
 
-def _happens_anyway(key: str, value: Any) -> bool:
+def _is_no_op(key: str, value: Any) -> bool:
     if key == "limit_mm_per_prompt":
         return isinstance(value, dict) and all(count in (0, {"count": 0}) for count in value.values())
     if key in ANYWAY:

@@ -1,6 +1,6 @@
-"""What becomes of each argument of the pinned vLLM that is no key of ours.
+"""Tables of the pinned vLLM's arguments that are not Outrider's keys: forwarded, refused or without effect.
 
-In a reason, backticks mark a key, which a command line spells as a flag.
+In a reason for refusal, backticks mark a config key, which is shown as a flag on a command line.
 """
 
 from typing import Any
@@ -136,7 +136,7 @@ _REASONS = {
 }
 REFUSED = {name: reason for reason, names in _REASONS.items() for name in names.split()}
 
-# The values that ask for what happens anyway, on either backend. So does False, for most switches.
+# These values ask for what both backends do anyway, so they are accepted. So is False, for most switches.
 ANYWAY: dict[str, tuple[Any, ...]] = {
     **_each(
         """enable_auto_tool_choice enable_chunked_prefill enable_prompt_tokens_details enable_reasoning
@@ -172,7 +172,7 @@ ANYWAY: dict[str, tuple[Any, ...]] = {
     "tokenizer_mode": ("auto", "hf", "mistral"),
     "uvicorn_log_level": ("info",),
 }
-# The engine's switches that are on, or that vLLM decides, unless they are given. For these False is a wish.
+# vLLM turns these switches on, or decides them itself, by default. False therefore has an effect.
 ON_UNLESS_GIVEN = frozenset(
     _each("""
     dcp_q_replicate disable_hybrid_kv_cache_manager enable_batch_sharded_sampling enable_extensible_kv_cache

@@ -1,4 +1,4 @@
-"""What a config asks of the vLLM backend. It needs no installed vLLM."""
+"""Builds the vLLM backend's engine arguments from a config, without importing vLLM."""
 
 from app.config import ServerConfig
 from deployments.blueprint import VllmSettings
@@ -7,7 +7,7 @@ from engine.vllm.arguments import FITTED, check_arguments
 from proposers.heads.options import HeadOptions
 from proposers.vllm_speculators import SpeculatorOptions
 
-_VLLM_DEPTH = 8  # vLLM sizes its buffers at start, so this is as deep as a chain can later be
+_VLLM_DEPTH = 8  # vLLM sizes its buffers at start, so this bounds the depth of any later draft.
 
 
 def vllm_settings(config: ServerConfig) -> VllmSettings:
@@ -17,7 +17,7 @@ def vllm_settings(config: ServerConfig) -> VllmSettings:
         arguments["quantization"] = config.quantization
     if not config.cuda_graphs:
         arguments["enforce_eager"] = True
-    if config.gpu_memory_utilization:  # the rank works out its own share of that
+    if config.gpu_memory_utilization:  # Each rank computes its own share of this fraction.
         arguments.pop("gpu_memory_utilization", None)
     if config.fit_model_len and not (config.max_model_len or config.kv_cache_tokens):
         arguments["max_model_len"] = FITTED

@@ -15,12 +15,12 @@ from outrider.outputs import RequestOutput
 
 _IN_FLIGHT = 256
 
-# Each gives a prompt and a completion's other fields. It is called late, so that a bad one fails alone.
+# A job builds a prompt and its request's other fields. It runs in its task, so a bad prompt fails alone.
 Job = Callable[[], tuple[Fields, Fields]]
 
 
 class BatchError(ValueError):
-    """Some prompts were refused. `outputs` has every result, with None for each of those."""
+    """Some prompts were refused. `outputs` has every prompt's result, with None for the refused ones."""
 
     def __init__(self, errors: dict[int, str], outputs: list[RequestOutput | None]) -> None:
         super().__init__(errors, outputs)
@@ -41,7 +41,7 @@ def run_batch(url: str, key: str, jobs: Sequence[Job], show_progress: bool) -> l
         async with slots:
             return await client.answer(*job())
 
-    # The loop has a thread of its own, since a notebook's thread already has one. An interrupt cancels it.
+    # The event loop gets its own thread, since a notebook's thread already runs a loop. Ctrl-C cancels it.
     with (
         start_blocking_portal() as portal,
         portal.wrap_async_context_manager(_connected(url, key)) as client,
@@ -53,9 +53,8 @@ def run_batch(url: str, key: str, jobs: Sequence[Job], show_progress: bool) -> l
                 outputs[tasks[task]] = output = task.result()
                 tokens += sum(len(each.token_ids) for each in output.outputs)
             except Exception as error:  # Whatever is wrong with one prompt, the others' results are kept.
-                cause = (
-                    f"The server has gone: {error}" if isinstance(error, aiohttp.ClientError) else str(error)
-                )
+                server_gone = isinstance(error, aiohttp.ClientError)
+                cause = f"The server has gone: {error}" if server_gone else str(error)
                 if not errors and len(jobs) > 1:
                     bar.write(f"Prompt {tasks[task]} failed, and the rest go on: {cause}", sys.stderr)
                 errors[tasks[task]] = cause

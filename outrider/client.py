@@ -1,4 +1,4 @@
-"""Asks the server for one prompt's answer, and gives it vLLM's shape."""
+"""Sends one prompt to /v1/completions, and converts the response to vLLM's `RequestOutput`."""
 
 import json
 import time
@@ -16,19 +16,21 @@ Fields = Mapping[str, Any]
 
 
 class Client:
+    """The HTTP client that all prompts of one batch share."""
+
     def __init__(self, http: aiohttp.ClientSession) -> None:
         self._http, self._max_model_len = http, 0
         self._token_texts: dict[int, str] = {}
-        self.warnings: dict[str, None] = {}  # The server's, each once and in order.
+        self.warnings: dict[str, None] = {}  # The server's warnings, as an ordered set.
 
     async def answer(self, prompt: Fields, fields: Fields) -> RequestOutput:
-        """`prompt` is a body for /tokenize, or has `prompt_token_ids`. Raises ValueError if it is refused."""
+        """`prompt` is a body for /tokenize, or has `prompt_token_ids`. A refusal raises ValueError."""
         text, tokens = await self._tokenize(prompt)
         body = {**fields, **_AS_IDS, "prompt": tokens}
         detokenize = body.pop("detokenize", None) is not False
         if body.get("stop") and not detokenize:
             raise ValueError("stop needs the text, so it cannot be combined with detokenize=False.")
-        if "max_tokens" in body:  # An answer ends with the context, as in vLLM.
+        if "max_tokens" in body:  # As in vLLM, the output stops at the end of the context.
             room = max(1, self._max_model_len - len(tokens))
             body["max_tokens"] = room if body["max_tokens"] is None else min(body["max_tokens"], room)
         sent = time.time(), time.monotonic()
@@ -45,7 +47,7 @@ class Client:
             metrics=_stats(response, *sent),
         )
         if detokenize:
-            await self._spell(
+            await self._add_decoded_tokens(
                 [*(output.prompt_logprobs or ()), *(p for o in output.outputs for p in o.logprobs or ())]
             )
         return output
@@ -60,8 +62,8 @@ class Client:
             return (await self._post("/detokenize", {"tokens": tokens}))["prompt"], tokens
         return prompt.get("prompt"), tokens
 
-    async def _spell(self, places: Iterable[Logprobs | None]) -> None:
-        entries = [entry for place in places for entry in (place or {}).items()]
+    async def _add_decoded_tokens(self, positions: Iterable[Logprobs | None]) -> None:
+        entries = [entry for position in positions for entry in (position or {}).items()]
         if unknown := list({token for token, _ in entries} - self._token_texts.keys()):
             spelled = await self._post("/detokenize", {"tokens": unknown, "return_token_texts": True})
             self._token_texts.update(zip(unknown, spelled["token_texts"], strict=True))
@@ -91,21 +93,19 @@ def _output(choice: Fields, alternatives: int, detokenize: bool) -> CompletionOu
 
 
 def _logprobs(top: Mapping[str, float], alternatives: int) -> Logprobs:
-    """`top` has the likeliest tokens in order, and then the chosen token if it is not among them."""
+    """`top` has the most probable tokens in order, then the sampled token if it is not among them."""
     return {
         int(name.removeprefix("token_id:")): Logprob(logprob, rank if rank <= alternatives else None)
         for rank, (name, logprob) in enumerate(top.items(), 1)
     }
 
 
-def _prompt_logprobs(places: list[Fields | None] | None) -> list[Logprobs | None] | None:
-    if places is None:
+def _prompt_logprobs(positions: list[Fields | None] | None) -> list[Logprobs | None] | None:
+    if positions is None:
         return None
     return [
-        None
-        if place is None
-        else {int(token): Logprob(e["logprob"], e["rank"]) for token, e in place.items()}
-        for place in places
+        None if top is None else {int(token): Logprob(e["logprob"], e["rank"]) for token, e in top.items()}
+        for top in positions
     ]
 
 

@@ -1,4 +1,4 @@
-"""vLLM's `LLM`, on a server that it starts and stops itself."""
+"""The offline `LLM` class with vLLM's interface."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -20,7 +20,7 @@ Prompt = str | Mapping[str, Any] | Sequence[int]
 Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams | None] | None
 
-# vLLM's further arguments of `generate` and `chat`, with the values that ask for nothing besides None.
+# Arguments of vLLM's `generate` and `chat` that are accepted only as None or as one of these no-op values.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "lora_request": (),
     "priority": (0,),
@@ -32,9 +32,11 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 
 
 class LLM:
+    """Starts a private Outrider server, and sends it batches of prompts over HTTP."""
+
     def __init__(self, model: str | os.PathLike[str], **args: Any) -> None:
-        """`args` are a config's, or vLLM's. Raises ValueError, with the cause, if the model cannot start."""
-        self._server = ServerProcess({"model": model, **_given(args)})
+        """`args` are Outrider's config keys or vLLM's arguments. A failed start raises ValueError."""
+        self._server = ServerProcess({"model": model, **_without_none(args)})
 
     def generate(
         self,
@@ -45,7 +47,7 @@ class LLM:
         **unused: Any,
     ) -> list[RequestOutput]:
         """A prompt is a text, token ids, `{"prompt": text}` or `{"prompt_token_ids": ids}`."""
-        _check_unused(unused)
+        _check_unsupported(unused)
         listed: list[Any] = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
         if listed and all(isinstance(plain(each), Integral) for each in listed):
             listed = [listed]
@@ -63,8 +65,8 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         **unused: Any,
     ) -> list[RequestOutput]:
-        """The answers are as the model writes them, with any thinking and calls left in the text."""
-        _check_unused(unused)
+        """Applies the chat template. Reasoning and tool calls are left unparsed in the output text."""
+        _check_unsupported(unused)
         shared = {
             "add_generation_prompt": add_generation_prompt,
             "continue_final_message": continue_final_message,
@@ -83,7 +85,7 @@ class LLM:
         return parse_metrics(self._get("/metrics").text)
 
     def close(self) -> None:
-        """Frees the models' memory and GPUs. The end of the program does so too."""
+        """Frees the models' memory and GPUs. This also happens when the program ends."""
         self._server.close()
 
     def __enter__(self) -> Self:
@@ -95,7 +97,7 @@ class LLM:
     @cached_property
     def _tokenizer(self) -> Any:
         from tokenizers import Tokenizer
-        from transformers import PreTrainedTokenizerFast  # It takes seconds to import.
+        from transformers import PreTrainedTokenizerFast  # This import takes seconds.
 
         described = self._get("/tokenizer").json()
         templates = described["chat_templates"]
@@ -128,12 +130,12 @@ class _Chat(dict[str, Any]):
     """A conversation and its settings, as a body for /tokenize."""
 
 
-def _given(arguments: Mapping[str, Any]) -> dict[str, Any]:
+def _without_none(arguments: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if value is not None}
 
 
-def _check_unused(arguments: Mapping[str, Any]) -> None:
-    for name, value in _given(arguments).items():
+def _check_unsupported(arguments: Mapping[str, Any]) -> None:
+    for name, value in _without_none(arguments).items():
         if name not in _UNSUPPORTED:
             raise TypeError(f"There is no argument {name}.")
         if plain(value) not in _UNSUPPORTED[name]:
@@ -141,15 +143,14 @@ def _check_unused(arguments: Mapping[str, Any]) -> None:
 
 
 def _request(prompt: Any, params: SamplingParams | None) -> tuple[Fields, Fields]:
-    return prompt if isinstance(prompt, _Chat) else _prompt_fields(
-        plain(prompt)
-    ), params.fields() if params else {}
+    body = prompt if isinstance(prompt, _Chat) else _prompt_fields(plain(prompt))
+    return body, params.fields() if params else {}
 
 
 def _prompt_fields(prompt: Any) -> Fields:
     if isinstance(prompt, str):
         return {"prompt": prompt}
-    fields = _given(prompt) if isinstance(prompt, Mapping) else {"prompt_token_ids": prompt}
+    fields = _without_none(prompt) if isinstance(prompt, Mapping) else {"prompt_token_ids": prompt}
     if not fields or fields.keys() - {"prompt", "prompt_token_ids"}:
         raise ValueError(f"A prompt has the key prompt or prompt_token_ids, not {sorted(fields)}.")
     tokens = fields.get("prompt_token_ids", [])

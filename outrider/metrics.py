@@ -1,4 +1,4 @@
-"""The server's counts, in the shapes that vLLM's `LLM.get_metrics` returns."""
+"""Parses the server's Prometheus metrics into the classes that vLLM's `LLM.get_metrics` returns."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -33,11 +33,11 @@ class Gauge(Metric):
 class Histogram(Metric):
     count: int
     sum: float
-    buckets: dict[str, int]  # By upper limit, each with all that lie below it.
+    buckets: dict[str, int]  # Cumulative counts, by each bucket's upper limit.
 
 
 def parse_metrics(text: str) -> list[Metric]:
-    """The series of `/metrics` that vLLM has too."""
+    """Returns only the series that vLLM has too, whose names begin with `vllm:`."""
     families = (family for family in text_string_to_metric_families(text) if family.name.startswith("vllm:"))
     return [metric for family in families for metric in _metrics(family)]
 

@@ -1,4 +1,4 @@
-"""Results, in vLLM's shapes."""
+"""The results of `LLM.generate` and `LLM.chat`, with the classes and fields of vLLM's."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,11 +7,11 @@ from typing import Any
 @dataclass
 class Logprob:
     logprob: float
-    rank: int | None  # None for a token that is not among the likeliest that were asked for
+    rank: int | None  # None for a sampled token that is outside the requested top-k
     decoded_token: str | None = None  # None with `detokenize=False`
 
 
-Logprobs = dict[int, Logprob]  # at one place, by token
+Logprobs = dict[int, Logprob]  # By token id, for one position.
 
 
 @dataclass
@@ -35,7 +35,7 @@ class RequestStateStats:
     num_generation_tokens: int
     arrival_time: float  # In seconds since the epoch.
     queued_ts: float
-    scheduled_ts: float  # The router gave it to the target.
+    scheduled_ts: float  # When the router sent the request to the target.
     first_token_ts: float
     last_token_ts: float
     first_token_latency: float
@@ -49,6 +49,6 @@ class RequestOutput:
     prompt_logprobs: list[Logprobs | None] | None
     outputs: list[CompletionOutput]
     num_cached_tokens: int
-    speculative_decoding: dict[str, Any] | None  # as in a response's `metrics`, where n is 1
+    speculative_decoding: dict[str, Any] | None  # From the response's `metrics`, if n is 1.
     finished: bool = True
     metrics: RequestStateStats | None = None

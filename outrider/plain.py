@@ -6,7 +6,7 @@ from typing import Any
 
 
 def plain(value: Any) -> Any:
-    """A value of any other kind is returned as it is, for the encoder to refuse."""
+    """A value of an unknown type is returned unchanged, and the JSON encoder then refuses it."""
     if hasattr(value, "tolist"):  # NumPy, pandas and torch all have this.
         value = value.tolist()
     if isinstance(value, str | bytes | int | float | None):

@@ -1,4 +1,4 @@
-"""A private server, in a process of its own that ends with this one."""
+"""Runs the server behind `LLM` in a child process."""
 
 import contextlib
 import json
@@ -19,20 +19,22 @@ from outrider.plain import plain
 _READY = "Outrider is ready at"
 _ERROR = "Error: "
 _PACKAGES = ("app", "deployments", "engine", "proposers")
-# Below those that the system hands out, any of which Ray may take before the server listens.
+# These lie below the ephemeral ports, any of which Ray may take before the server listens.
 _PORTS = range(26000, 32768)
 
-# A server ends when its input closes, so a forked child, such as a pool's worker, must not keep that open.
-_lifelines: weakref.WeakSet[IO[str]] = weakref.WeakSet()
-os.register_at_fork(after_in_child=lambda: [pipe.close() for pipe in _lifelines])
+# A server ends when its stdin closes, so a forked child, such as a pool's worker, must close its copy.
+_stdin_pipes: weakref.WeakSet[IO[str]] = weakref.WeakSet()
+os.register_at_fork(after_in_child=lambda: [pipe.close() for pipe in _stdin_pipes])
 
 
 class ServerProcess:
+    """A server on a loopback port with a random API key. It ends when the parent process ends."""
+
     def __init__(self, args: Mapping[str, Any]) -> None:
-        """Returns once it is ready. Raises ValueError, with the cause, if it does not start."""
+        """Returns once the server is ready. Raises ValueError, with the cause, if it does not start."""
         port = first_free_port(secrets.SystemRandom().sample(_PORTS, len(_PORTS)))
         self.url, self.key = f"http://127.0.0.1:{port}", secrets.token_urlsafe()
-        order = json.dumps([plain(args), port])
+        settings = json.dumps([plain(args), port])
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", "app.cli.private"],
             stdin=subprocess.PIPE,
@@ -41,18 +43,18 @@ class ServerProcess:
             env=os.environ | {"OUTRIDER_API_KEY": self.key, "PYTHONPATH": _python_path()},
             text=True,
             errors="replace",
-            process_group=0,  # Ctrl-C then stops a batch, and leaves the model loaded
+            process_group=0,  # Ctrl-C then stops a batch, and leaves the model loaded.
         )
         self.close = weakref.finalize(self, _stop, process)
         assert process.stdin and process.stdout
-        _lifelines.add(process.stdin)
+        _stdin_pipes.add(process.stdin)
         try:
-            print(order, file=process.stdin, flush=True)
+            print(settings, file=process.stdin, flush=True)
             _wait_until_ready(process)
         except BaseException:
             self.close()
             raise
-        # What it goes on to log would break the progress bar, but must be read.
+        # Later log lines would break the progress bar, so they are read and dropped to keep the pipe empty.
         threading.Thread(target=deque, args=(process.stdout, 0), daemon=True).start()
 
 
@@ -64,7 +66,7 @@ def first_free_port(ports: Iterable[int]) -> int:
 
 
 def _python_path() -> str:
-    """Without the folders that would hide the server's packages: an IDE puts the user's project there."""
+    """PYTHONPATH without folders that would shadow the server's packages, such as an IDE's project."""
 
     def hides(folder: str) -> bool:
         return Path(folder).resolve() != Path(__file__).resolve().parents[1] and any(

@@ -1,4 +1,4 @@
-"""How to sample, with vLLM's names and defaults. The server checks the values."""
+"""Sampling parameters, with vLLM's names and defaults. The server validates the values."""
 
 import copy
 from dataclasses import asdict, dataclass
@@ -7,7 +7,7 @@ from typing import Any, Self
 
 @dataclass(kw_only=True)
 class StructuredOutputsParams:
-    """Give exactly one."""
+    """A constraint on the output. Set exactly one field."""
 
     json: str | dict[str, Any] | None = None
     json_object: bool | None = None
@@ -18,7 +18,7 @@ class StructuredOutputsParams:
 
 @dataclass(kw_only=True)
 class SamplingParams:
-    """Any field may be None, which leaves it to the server."""
+    """How to sample one prompt's output. Any field may be None, which selects the server's default."""
 
     n: int | None = 1
     temperature: float | None = 1.0
@@ -32,7 +32,7 @@ class SamplingParams:
     logit_bias: dict[int, float] | None = None
     allowed_token_ids: list[int] | None = None
     bad_words: list[str] | None = None
-    max_tokens: int | None = 16  # None fills the context
+    max_tokens: int | None = 16  # None generates up to the end of the context.
     min_tokens: int | None = 0
     thinking_token_budget: int | None = None
     stop: str | list[str] | None = None
@@ -45,7 +45,7 @@ class SamplingParams:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     structured_outputs: StructuredOutputsParams | None = None
-    # Scripts pass these when they do not use them. The server names any value that asks for something.
+    # These exist because vLLM scripts pass their defaults. The server refuses any value that has an effect.
     best_of: int | None = None
     truncate_prompt_tokens: int | None = None
     logits_processors: list[Any] | None = None
@@ -60,6 +60,6 @@ class SamplingParams:
         return copy.deepcopy(self)
 
     def fields(self) -> dict[str, Any]:
-        """As those of a completion request, and `detokenize`."""
+        """Returns the fields of a /v1/completions request, and `detokenize`, which the client handles."""
         prediction = self.prediction and {"type": "content", "content": self.prediction}
         return asdict(self) | {"prediction": prediction or None, "extra_args": self.extra_args or None}

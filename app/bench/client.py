@@ -25,9 +25,11 @@ class Settings(BaseModel):
 
 
 class Sample(BaseModel):
+    """The timing and token counts of one request, as a report stores them."""
+
     arm: str
     category: str
-    prompt: str  # a digest: reports carry no text
+    prompt: str  # A digest, as is `answer`, since a report holds no text.
     answer: str
     prompt_tokens: int | None
     cached_tokens: int
@@ -40,12 +42,12 @@ class Sample(BaseModel):
 
 @dataclass(frozen=True, slots=True)
 class Arm:
-    """A server, and how it is asked."""
+    """One variant under comparison: a server, and the speculation settings that its requests carry."""
 
     name: str
     url: str  # up to and including /v1
     model: str
-    owner: str  # which engine it is, and so which fields it understands
+    owner: str  # `owned_by` in /v1/models, which tells the engine and so the extra fields it accepts.
     headers: dict[str, str] = field(default_factory=dict)
     fields: dict[str, Any] = field(default_factory=dict)
 
@@ -100,7 +102,7 @@ async def measure(http: httpx.AsyncClient, arm: Arm, prompt: Prompt, settings: S
         raise BenchError(f"{arm.name} did not stream in OpenAI's format: {error}") from None
 
 
-def _written(choice: dict[str, Any]) -> str:
+def _chunk_text(choice: dict[str, Any]) -> str:
     delta = choice.get("delta") or {}
     calls = [call.get("function") or {} for call in delta.get("tool_calls") or ()]
     called = "".join((call.get("name") or "") + (call.get("arguments") or "") for call in calls)
@@ -126,7 +128,7 @@ async def _measure(http: httpx.AsyncClient, arm: Arm, prompt: Prompt, settings: 
                 raise BenchError(f"{arm.name} failed: {chunk['error']}")
             last |= {key: chunk[key] for key in ("usage", "metrics") if chunk.get(key)}
             for choice in chunk.get("choices") or ():
-                if (text := _written(choice)) or choice.get("finish_reason"):
+                if (text := _chunk_text(choice)) or choice.get("finish_reason"):
                     pieces.append(text)
                     times.append(time.perf_counter())
     if not times:
@@ -139,7 +141,7 @@ async def _measure(http: httpx.AsyncClient, arm: Arm, prompt: Prompt, settings: 
         answer=hashlib.sha256("".join(pieces).encode(errors="replace")).hexdigest()[:12],
         prompt_tokens=usage.get("prompt_tokens"),
         cached_tokens=(usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0,
-        tokens=usage.get("completion_tokens") or sum(map(bool, pieces)),  # without usage, a chunk is a token
+        tokens=usage.get("completion_tokens") or sum(map(bool, pieces)),  # Else a chunk is a token.
         first_token_seconds=times[0] - began,
         decode_seconds=times[-1] - times[0],
         drafts=speculation.get("num_spec_steps", 0),

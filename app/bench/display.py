@@ -1,4 +1,4 @@
-"""A report as a table, and as a picture."""
+"""Shows a benchmark's report as a table or as a bar chart."""
 
 import tempfile
 from pathlib import Path
@@ -46,7 +46,7 @@ def show(report: Report, console: Console) -> None:
 
 
 def check_plot(path: Path) -> None:
-    """Finds what would stop `plot`, before anything is measured."""
+    """Raises now, before anything is measured, if `plot` would fail later."""
     try:
         from matplotlib.backend_bases import FigureCanvasBase
     except ImportError:

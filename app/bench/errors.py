@@ -1,5 +1,5 @@
-"""The benchmark's one error."""
+"""The exception that ends a benchmark."""
 
 
 class BenchError(Exception):
-    """Its message is written for the user."""
+    """The benchmark cannot run or be saved. The message is written for the user."""

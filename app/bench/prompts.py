@@ -1,4 +1,4 @@
-"""A benchmark's built-in prompts, and its choice among those that it has."""
+"""The benchmark's built-in prompts, and the selection of prompts by category."""
 
 from collections.abc import Sequence
 from itertools import zip_longest
@@ -40,7 +40,7 @@ BUILT_IN = [
 
 
 def select(prompts: Sequence[Prompt], count: int | None, skip: int = 0) -> list[Prompt]:
-    """One from each category in turn, so that any number of them is a fair sample."""
+    """Takes a prompt from each category in turn, so that any `count` covers the categories evenly."""
     categories: dict[str, list[Prompt]] = {}
     for prompt in prompts:
         categories.setdefault(prompt.category, []).append(prompt)

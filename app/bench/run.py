@@ -1,4 +1,4 @@
-"""Sends the same prompts to every arm, in turns, so that a noisy machine treats all alike."""
+"""Runs the benchmark. The arms take turns on the same prompts, so machine noise affects all alike."""
 
 import asyncio
 import time
@@ -13,7 +13,7 @@ from app.bench.report import PLAIN, SPECULATIVE, Report, Turn
 from app.prompt_files.prompt import Prompt
 
 _WARM_UP = Prompt("warm-up", "Count from one to twenty.")
-_WAVES = 2  # with concurrency, a turn has this many requests for each client
+_WAVES = 2  # With concurrent clients, each sends this many requests before the next arm's turn.
 
 
 async def find_arms(
@@ -61,11 +61,8 @@ async def run(
         size = 1 if settings.concurrency == 1 else settings.concurrency * _WAVES
         for number, start in enumerate(range(0, len(prompts), size)):
             for arm in arms[number % len(arms) :] + arms[: number % len(arms)]:
-                queue, turn, began = (
-                    iter(prompts[start : start + size]),
-                    Turn(arm=arm.name),
-                    time.perf_counter(),
-                )
+                queue, turn = iter(prompts[start : start + size]), Turn(arm=arm.name)
+                began = time.perf_counter()
                 await asyncio.gather(*(client(http, arm, queue, turn) for _ in range(settings.concurrency)))
                 turn.seconds = time.perf_counter() - began
                 report.turns.append(turn)

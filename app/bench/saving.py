@@ -1,4 +1,4 @@
-"""Writes the files that `bench` and `tune` are asked for."""
+"""Saves the reports and plots of `bench` and `tune`."""
 
 import io
 from pathlib import Path
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def save(content: bytes, path: Path, what: str) -> None:
-    """A failure leaves an earlier file as it was."""
+    """Writes atomically, so a failure leaves an existing file unchanged."""
     try:
         if path.exists() and not path.is_file():  # A device or a pipe must not be replaced by a file.
             path.write_bytes(content)

@@ -1,4 +1,4 @@
-"""`outrider bench`."""
+"""`outrider bench`: measures the speed of running servers, with and without speculation."""
 
 import asyncio
 import json
@@ -91,10 +91,8 @@ def bench(
         with Progress(
             *columns, console=console, auto_refresh=False, disable=not console.is_terminal
         ) as progress:
-            task, total = (
-                progress.add_task("Measuring", total=len(prompts) * len(arms)),
-                len(prompts) * len(arms),
-            )
+            total = len(prompts) * len(arms)
+            task = progress.add_task("Measuring", total=total)
 
             def advance() -> None:
                 progress.update(task, advance=1, refresh=True)

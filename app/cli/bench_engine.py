@@ -1,4 +1,4 @@
-"""`outrider bench-engine`."""
+"""`outrider bench-engine`: times the native runner's forward pass on random weights."""
 
 import json
 from dataclasses import asdict
@@ -39,13 +39,12 @@ def _check_blocks(sizes: list[int], quantization: str | None) -> None:
 
 
 def _check_memory(sizes: list[int], tokens: int, dtype: str, quantization: str | None) -> None:
-    """By the least that it can take. The system would kill the process, and say nothing."""
+    """Refuses a shape that cannot fit in memory, since the system would kill the process silently."""
     layers, width, mlp_width, heads, kv_heads, vocab_size = sizes
     kv_width, itemsize = width // heads * kv_heads, 4 if dtype == "float32" else 2
     weights = width * (layers * (2 * width + 2 * kv_width + 3 * mlp_width) + 2 * vocab_size)
-    needed = (
-        weights // 2 if quantization else weights * itemsize
-    ) + 2 * layers * kv_width * tokens * itemsize
+    weight_bytes = weights // 2 if quantization else weights * itemsize
+    needed = weight_bytes + 2 * layers * kv_width * tokens * itemsize
     if needed > (free := psutil.virtual_memory().available):
         raise click.ClickException(
             f"The weights and the cache need at least {needed // 10**9:,} GB, "

@@ -1,4 +1,4 @@
-"""`outrider check`."""
+"""`outrider check`: shows whether speculation or quantisation changes a model's output."""
 
 import json
 from collections import Counter
@@ -132,10 +132,8 @@ def _check_server(remote: Remote, prompts: list[str], max_tokens: int, as_json: 
     for comparison in checking.run(prompts):
         comparisons.append(comparison)
         click.echo(_describe(comparison), err=as_json)
-    outcomes, accepted = (
-        Counter(each.outcome for each in comparisons),
-        sum(each.accepted for each in comparisons),
-    )
+    outcomes = Counter(each.outcome for each in comparisons)
+    accepted = sum(each.accepted for each in comparisons)
     if as_json:
         summary = {"passed": bool(accepted) and not outcomes["fault"], "tolerance": checking.tolerance}
         click.echo(json.dumps(summary | {"comparisons": list(map(asdict, comparisons))}, indent=1))

@@ -1,4 +1,4 @@
-"""`outrider doctor`."""
+"""`outrider doctor`: prints the diagnosis of a running server or of a log."""
 
 import json
 import os

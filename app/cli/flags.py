@@ -1,4 +1,4 @@
-"""Reads a command line by vLLM's rules, which click cannot: dotted keys, several values, and --config."""
+"""Parses a command line by vLLM's rules, which click lacks: dotted keys, several values, and --config."""
 
 import json
 import os
@@ -9,6 +9,7 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
+import click
 import yaml
 
 from app.text_files import read_text
@@ -26,45 +27,60 @@ SHORT = {
     **{"dph": "data_parallel_hybrid_lb", "dpe": "data_parallel_external_lb"},
     "dpm": "data_parallel_multi_port_external_lb",
 }
-_SEVERAL = {
+_LIST_FLAGS = {
     *("api_key", "served_model_name", "cudagraph_capture_sizes", "ignore_patterns", "masked_token_ids"),
     *("kv_cache_dtype_skip_layers", "cpu_offload_params", "offload_params", "lora_modules", "middleware"),
     *("lora_target_modules", "logits_processors", "allowed_media_domains", "collect_detailed_traces"),
     *("device_ids", "numa_bind_nodes", "numa_bind_cpus", "sleep_preserve_parameter_names"),
 }
-_TEXT = {  # whatever they look like: a revision may be all digits
+_STRING_FLAGS = {  # These values stay strings: a revision may be all digits.
     *("model", "served_model_name", "chat_template", "accelerator_type", "api_key", "host", "address"),
     *("revision", "code_revision", "tokenizer_revision", "tokenizer", "download_dir", "config"),
     *("ignore_patterns", "kv_cache_dtype_skip_layers", "name", "route_prefix"),
 }
 
 
+class VllmStyleCommand(click.Command):
+    """Hands the flags in `click_options` to click, and all other flags to the command as `flags`."""
+
+    click_options: tuple[str, ...] = ("address", "name")
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if {"-h", "--help"} & set(args):
+            return super().parse_args(ctx, ["--help"])
+        flags = read_flags(args)
+        own = [f"{flag_of(key)}={flags.pop(key)}" for key in self.click_options if key in flags]
+        rest = super().parse_args(ctx, own)
+        ctx.params["flags"] = flags
+        return rest
+
+
 def read_flags(words: Sequence[str]) -> dict[str, Any]:
-    """By their names as keys. The word that belongs to no flag is the `model`."""
+    """Returns the flags as config keys. The positional argument is returned as `model`."""
     flags: dict[str, Any] = {}
-    loose, groups = _grouped(words)
+    positional, groups = _grouped(words)
     for path, values in groups:
         name = path[0]
         if len(path) > 1:
             _put(flags, path, _nested_value(path, _required(path, values)[0]))
-            loose += values[1:]
+            positional += values[1:]
         elif name == "dry_run" or is_switch(name.removeprefix("no_")):
             stated = values.pop(0).lower() if values and values[0].lower() in ("true", "false") else "true"
             flags = overlay(flags, {name.removeprefix("no_"): (stated == "true") != name.startswith("no_")})
-            loose += values
+            positional += values
         elif name not in KNOWN | COMMAND_ONLY | {"name", "route_prefix"}:
-            flags[name] = True  # to be refused with the others. Its values may be secrets.
-        elif name == "hf_token":  # alone, it asks for the token that the hub client has stored
+            flags[name] = True  # The flag is refused later. Its values may be secrets, so they are dropped.
+        elif name == "hf_token":  # Without a value, this asks for the hub client's stored token.
             flags[name] = not values or values[0]
-            loose += values[1:]
-        elif name in _SEVERAL:
+            positional += values[1:]
+        elif name in _LIST_FLAGS:
             flags[name] = [_value(name, each) for each in _required(path, values)]
         else:
             _put(flags, path, _value(name, _required(path, values)[0]))
-            loose += values[1:]
-    if not (loose or flags.keys() & {"model", "config"}) and len(flags.get("served_model_name", ())) > 1:
-        loose = [flags["served_model_name"].pop()]  # as in `--served-model-name NAME MODEL`
-    if len(models := loose + ([flags["model"]] if "model" in flags else [])) > 1:
+            positional += values[1:]
+    if not (positional or flags.keys() & {"model", "config"}) and len(flags.get("served_model_name", ())) > 1:
+        positional = [flags["served_model_name"].pop()]  # as in `--served-model-name NAME MODEL`
+    if len(models := positional + ([flags["model"]] if "model" in flags else [])) > 1:
         raise ConfigError(f"There is more than one MODEL: {', '.join(map(repr, models))}.")
     flags |= {"model": models[0]} if models else {}
     return overlay(_from_file(str(flags.pop("config"))), flags) if "config" in flags else flags
@@ -74,7 +90,7 @@ def read_yaml(name: str) -> Any:
     text = read_text(Path(os.path.expanduser(name)))
     try:
         return _parse_yaml(text)
-    except yaml.MarkedYAMLError as error:  # its own message quotes the line, which may hold a key
+    except yaml.MarkedYAMLError as error:  # PyYAML's message quotes the line, and so maybe an API key.
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise ConfigError(f"The config file {name} cannot be read: line {line}: {error.problem}") from None
     except Exception as error:  # PyYAML lets through whatever a value's constructor raises
@@ -82,7 +98,7 @@ def read_yaml(name: str) -> Any:
 
 
 def _parse_yaml(text: str) -> Any:
-    """As JSON's kinds of value, which are all that Serve takes: a date is text."""
+    """Returns only JSON types, since Serve accepts no others. A date becomes a string."""
     return json.loads(json.dumps(yaml.safe_load(text), default=_as_text))
 
 
@@ -93,20 +109,20 @@ def _as_text(value: object) -> str:
 
 
 def _grouped(words: Sequence[str]) -> tuple[list[str], list[tuple[list[str], list[str]]]]:
-    """The words outside any flag, and each flag's dotted path with the words that follow it."""
-    loose: list[str] = []
+    """Returns the positional words, and each flag's dotted path with the words that follow the flag."""
+    positional: list[str] = []
     groups: list[tuple[list[str], list[str]]] = []
     for index, word in enumerate(words):
         if word == "--":
-            return [*loose, *words[index + 1 :]], groups
+            return [*positional, *words[index + 1 :]], groups
         word = re.sub(r"^-(O(?=\d)|q(?=\w))", r"-\1=", word)
         if flag := re.fullmatch(r"(--?)([A-Za-z][\w.+-]*)(?:=(.*))?", word, re.DOTALL):
             name, *keys = flag[2].split(".")
             name = SHORT.get(name, name) if flag[1] == "-" else name
             groups.append(([name.replace("-", "_"), *keys], [] if flag[3] is None else [flag[3]]))
         else:
-            (groups[-1][1] if groups else loose).append(word)
-    return loose, groups
+            (groups[-1][1] if groups else positional).append(word)
+    return positional, groups
 
 
 def _required(path: list[str], values: list[str]) -> list[str]:
@@ -117,7 +133,7 @@ def _required(path: list[str], values: list[str]) -> list[str]:
 
 
 def _value(name: str, text: str) -> Any:
-    if name in _TEXT:
+    if name in _STRING_FLAGS:
         return text
     with suppress(ValueError, RecursionError):
         return json.loads(text)

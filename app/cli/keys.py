@@ -1,4 +1,4 @@
-"""Gets `--api-key` to the ingress, by the environment that a new cluster inherits."""
+"""Passes `--api-key` to the ingress, through the environment that a new Ray cluster inherits."""
 
 import os
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ _VARIABLE = "OUTRIDER_API_KEY"
 
 
 def key_environment(given: Any, address: str, applications: Sequence[dict[str, Any]]) -> dict[str, str]:
-    """No message here holds a key."""
+    """Returns the environment variables that carry the keys. No error message may quote a key."""
     if given is None:
         return _from_vllms_variable(address)
     keys = given if isinstance(given, list) else [given]
@@ -28,7 +28,7 @@ def key_environment(given: Any, address: str, applications: Sequence[dict[str, A
 
 
 def _from_vllms_variable(address: str) -> dict[str, str]:
-    """Whoever has protected vLLM in this way must not get an open server unawares."""
+    """Honours VLLM_API_KEY, so that a user who comes from vLLM does not get an open server by surprise."""
     if os.environ.get(_VARIABLE) or not (key := os.environ.get("VLLM_API_KEY")):
         return {}
     if address != "local":

@@ -1,4 +1,4 @@
-"""Runs a Serve config's applications in the foreground, beside any others, until it is interrupted."""
+"""Starts or joins a Ray cluster, deploys a Serve config on it, and waits in the foreground for Ctrl-C."""
 
 import logging
 import re
@@ -25,7 +25,7 @@ _WATCH_SECONDS = 2.0
 
 def launch(schema: ServeDeploySchema, address: str, plans: Sequence[Plan], folders: Sequence[str]) -> None:
     """`folders` are where the workers look for modules first."""
-    run = _Run(schema, shared=address != "local")
+    run = _Launcher(schema, shared=address != "local")
     try:
         _connect(address, folders)
         run.start(plans)
@@ -37,7 +37,7 @@ def launch(schema: ServeDeploySchema, address: str, plans: Sequence[Plan], folde
     finally:
         with suppress(KeyboardInterrupt, ray.exceptions.RayError, TimeoutError):
             run.stop()
-        _on_interrupt(signal.SIG_IGN)  # Ray's processes would be left behind
+        _on_interrupt(signal.SIG_IGN)  # An interrupted shutdown would leave Ray's processes behind.
         ray.shutdown()
 
 
@@ -46,7 +46,7 @@ def _connect(address: str, folders: Sequence[str]) -> None:
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     job: Any = None if address.startswith("ray://") else internals.job_importing_from(folders)
     interrupts: list[int] = []
-    if address == "local":  # one would also reach the processes that are being forked, so it is put off
+    if address == "local":  # Ctrl-C would also reach the processes that Ray is forking, so it is deferred.
         _on_interrupt(lambda number, _: interrupts.append(number))
     try:
         with internals.without_dashboard_process():
@@ -62,7 +62,7 @@ def _connect(address: str, folders: Sequence[str]) -> None:
             "Ray did not start" if address == "local" else f"The Ray cluster at {address} cannot be reached"
         )
         raise ConfigError(f"{failure}: {error}") from None
-    _on_interrupt(signal.default_int_handler)  # Ray has just set its own
+    _on_interrupt(signal.default_int_handler)  # `ray.init` has just installed its own handler.
     if interrupts:
         raise KeyboardInterrupt
 
@@ -73,8 +73,8 @@ def _on_interrupt(handler: Any) -> None:
             signal.signal(number, handler)
 
 
-class _Run:
-    """Remembers what it has put on the cluster, so that it removes nothing else."""
+class _Launcher:
+    """Deploys the applications and removes them again, leaving the rest of a shared cluster alone."""
 
     def __init__(self, schema: ServeDeploySchema, shared: bool) -> None:
         self._schema, self._shared = schema, shared
@@ -84,7 +84,7 @@ class _Run:
     def start(self, plans: Sequence[Plan]) -> None:
         schema = self._schema
         if not (schema.logging_config and "log_level" in schema.logging_config.model_fields_set):
-            internals.filter_console(self._shows)
+            internals.filter_console(self._should_show)
         if internals.serve_is_running():
             say("Serve is running already, and keeps its own host, port and logging.")
         else:
@@ -93,7 +93,7 @@ class _Run:
             internals.start_serve(schema)
         for plan in plans:
             hand_over(plan)
-        self._added = True  # first, since an interrupt may come before the answer
+        self._added = True  # Set before the call, since an interrupt may come before it returns.
         if clash := internals.add_applications(schema):
             self._added = False
             raise ConfigError(self._refusal(*clash))
@@ -112,16 +112,16 @@ class _Run:
     def stop(self) -> None:
         self._stopping = True
         if not (self._shared or self.ready):
-            return  # the cluster ends with this process, and no request is under way
-        if self._added:  # first, since shutting Serve down cuts the HTTP connections
+            return  # The cluster ends with this process, and no request is in flight.
+        if self._added:  # Drain the applications first, since stopping Serve cuts the HTTP connections.
             internals.delete_applications(
                 internals.still_deployed(self._schema) if self._shared else self._names
             )
         if self._started_serve and not (self._shared and serve.status().applications):
             internals.stop_serve()
 
-    def _shows(self, source: str, line: str) -> bool:
-        """Serve stops all deployments at once, and a router's supervisor would report the others as lost."""
+    def _should_show(self, source: str, line: str) -> bool:
+        """Hides the Router's log during shutdown, when it would report the other deployments as lost."""
         return worth_showing(self._names, source, line) and not (
             self._stopping and source.endswith(":Router")
         )
@@ -145,7 +145,7 @@ class _Run:
         drafting = {each.name for each in self._schema.applications if each.args.get("speculative_config")}
         progress = {name: Progress(f"{name}: " * (len(self._names) > 1)) for name in self._names}
         while True:
-            statuses, lacking = serve.status().applications, _lacking()
+            statuses, lacking = serve.status().applications, _missing_resources()
             self._check_present()
             for name in self._names:
                 application = statuses[name]
@@ -162,16 +162,15 @@ class _Run:
             time.sleep(_POLL_SECONDS)
 
 
-def _lacking() -> str:
-    token = placement.bundle(Hardware.parse({"device": "cpu"}))[
-        "CPU"
-    ]  # it tells our workers from others on the cluster
-    waiting = [request for request in internals.unmet_requests() if request.get("CPU") == token]
+def _missing_resources() -> str:
+    # Outrider's workers are told from others on the cluster by the amount of CPU that they request.
+    our_cpus = placement.bundle(Hardware.parse({"device": "cpu"}))["CPU"]
+    waiting = [request for request in internals.unmet_requests() if request.get("CPU") == our_cpus]
     return shortage(waiting, ray.available_resources(), ray.cluster_resources()) if waiting else ""
 
 
 def _cause(message: str) -> str:
-    """The error itself, out of Serve's traceback."""
+    """Extracts the original error from Serve's traceback."""
     if ours := re.findall(r"ConfigError: (.*)", message):
         return str(ours[-1])
     errors = re.findall(r"^[\w.]*(?:Error|Exception)\b.*", message, re.MULTILINE)

@@ -25,7 +25,7 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except BrokenPipeError:
             raise  # click then ends quietly
-        except (ConfigError, OSError) as error:  # the system's message names the path and the cause
+        except (ConfigError, OSError) as error:  # An OSError's message has the path and the cause.
             raise click.ClickException(str(error)) from None
         except RuntimeError as error:
             if "home directory" not in str(error):  # pathlib has no error of its own for ~nobody

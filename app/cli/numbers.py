@@ -1,4 +1,4 @@
-"""A type for options whose value is a real number."""
+"""A click parameter type for finite real numbers."""
 
 import math
 from typing import Any
@@ -7,7 +7,7 @@ import click
 
 
 class FiniteRange(click.FloatRange):
-    """`FloatRange` lets nan through, and inf where it has no upper bound."""
+    """Also refuses nan and inf, which `FloatRange` can let through."""
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
         number: float = super().convert(value, param, ctx)

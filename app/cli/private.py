@@ -1,4 +1,4 @@
-"""The server behind `outrider.LLM`. It reads its settings from a line of its input, and ends with that."""
+"""The server process behind `outrider.LLM`. It reads its settings from stdin, and ends when stdin closes."""
 
 import json
 import os
@@ -10,13 +10,13 @@ from app.cli.serve_config import serve_config
 from app.cli.start import start
 from engine.errors import ConfigError
 
-# A batch has no other client to be fair to, and nobody reads its log.
+# The batch is the server's only client, so the queue needs no bound and the access log has no reader.
 _DEFAULTS = {"max_waiting_requests": 1 << 20, "access_log": False}
 
 
-def _end_with(channel: int) -> None:
+def _stop_when_closed(channel: int) -> None:
     os.read(channel, 1)
-    # Whoever read the output may be gone too, and writing must not fail the shutdown.
+    # The parent may have closed stdout too, and a failed write must not abort the shutdown.
     for stream in (sys.stdout, sys.stderr):
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
     os.kill(os.getpid(), signal.SIGTERM)
@@ -24,7 +24,7 @@ def _end_with(channel: int) -> None:
 
 def main() -> None:
     args, port = json.loads(sys.stdin.readline())
-    threading.Thread(target=_end_with, args=(sys.stdin.fileno(),), daemon=True).start()
+    threading.Thread(target=_stop_when_closed, args=(sys.stdin.fileno(),), daemon=True).start()
     try:
         start(serve_config(args.pop("model"), _DEFAULTS | args, "127.0.0.1", port), "local")
     except (ConfigError, OSError) as error:

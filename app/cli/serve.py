@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from app.cli.flags import SHORT, read_flags
+from app.cli.flags import SHORT, VllmStyleCommand
 from app.cli.keys import key_environment
 from app.cli.serve_config import IMPORT_PATH, checked_schema, is_file, ours, serve_config
 from app.cli.start import start
@@ -16,7 +16,6 @@ from app.config import ServerConfig
 from app.vllm_arguments import RefusedError, flag_of, translate
 from engine.errors import ConfigError
 
-_DECLARED = ("host", "port", "address", "name", "route_prefix")
 _OWN_FLAGS = {
     "--model NAME": "MODEL, as a flag.",
     "--config FILE": "A YAML file of flags, as vLLM has. The command line overrides it.",
@@ -34,19 +33,14 @@ _VLLM_FLAGS = {
 }
 
 
-class _ServeCommand(click.Command):
-    """click reads only the options that are declared below. The rest arrive as `flags`."""
+class _ServeCommand(VllmStyleCommand):
+    """Lists the config's keys and vLLM's flags in the help too."""
+
+    click_options = ("host", "port", "address", "name", "route_prefix")
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        if {"-h", "--help"} & set(args):
-            return super().parse_args(ctx, ["--help"])
-        try:
-            flags = read_flags(args)
-        except ConfigError as error:
-            raise click.ClickException(str(error)) from None
-        own = [f"{flag_of(key)}={flags.pop(key)}" for key in _DECLARED if key in flags]
-        rest = super().parse_args(ctx, own + ["--dry-run"] * bool(flags.pop("dry_run", False)))
-        ctx.params["flags"] = flags
+        rest = super().parse_args(ctx, args)
+        ctx.params["dry_run"] = bool(ctx.params.get("flags", {}).pop("dry_run", False))
         return rest
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
@@ -63,7 +57,7 @@ class _ServeCommand(click.Command):
 
 def _config_flags() -> list[tuple[str, str]]:
     short = {name: f"-{letters}, " for letters, name in SHORT.items()}
-    rows = []  # the model's own settings first
+    rows = []  # `ServerConfig`'s own fields come before the inherited ones.
     fields = ServerConfig.model_fields
     for name in sorted(fields, key=lambda name: name not in ServerConfig.__annotations__):
         field = fields[name]
@@ -109,8 +103,6 @@ def serve(
             start(config, address)
     except RefusedError as error:
         raise click.ClickException(str(error) if is_file(model) else error.as_flags()) from None
-    except ConfigError as error:
-        raise click.ClickException(str(error)) from None
 
 
 def _print_plans(model: str, config: dict[str, Any]) -> None:
@@ -118,7 +110,7 @@ def _print_plans(model: str, config: dict[str, Any]) -> None:
 
     if is_file(model):
         checked_schema(config)
-    with redirect_stdout(sys.stderr):  # vLLM logs there, and a model's own code may print
+    with redirect_stdout(sys.stderr):  # vLLM logs to stdout, and a model's own code may print.
         plans = [make_plan(ServerConfig.parse(each["args"])).json() for each in ours(config)]
     if not plans:
         raise ConfigError(f"{model} has no application with import_path: {IMPORT_PATH}.")

@@ -1,4 +1,4 @@
-"""From a model and flags, or from a config file, to a Serve config."""
+"""Builds a Ray Serve config from a model and flags, or from a config file."""
 
 import os
 import re
@@ -17,12 +17,12 @@ if TYPE_CHECKING:
 
 IMPORT_PATH = "app.main:build"
 PROXY_CALLBACK = "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH"
-# Our middleware puts the proxy under our watchdog, so Serve need only notice that it has ended.
+# Outrider's watchdog ends a stalled proxy, so Serve's health check need only notice a dead one.
 PROXY_CHECKS = {
     "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "600",
     "RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S": "2",
 }
-# With these in its config file, `serve run` installs the middleware too.
+# With these options in its config file, `serve run` installs Outrider's proxy middleware too.
 CONTROLLER_OPTIONS = {
     "runtime_env": {"env_vars": {PROXY_CALLBACK: "app.http.proxy:middleware"} | PROXY_CHECKS}
 }
@@ -50,21 +50,23 @@ def serve_config(
         config = _read(model)
     else:
         path = Path(os.path.expanduser(model))
-        # Workers on another node, or with another working folder, need the whole path.
-        # A file is not followed if it is a link, since its own name leads to its other parts.
+        # Workers on another node, or with another working folder, need an absolute path. A symlink to a file
+        # is not resolved, since the other parts of a split GGUF file are found by the link's name.
         whole = path.resolve() if path.is_dir() else path.absolute()
         named = {"model": str(whole), "served_model_name": model} if path.exists() else {"model": model}
         config = {"applications": [{"name": "outrider", "import_path": IMPORT_PATH, "args": named}]}
-    naming = _given(name=name, route_prefix=route_prefix)
+    naming = _without_none(name=name, route_prefix=route_prefix)
     if naming and len(ours(config)) != 1:
         raise ConfigError("--name and --route-prefix need a file with exactly one Outrider application.")
     for application in ours(config):
         stated = overlay(application.get("args") or {}, args)
         ServerConfig.parse(stated)
-        application |= naming | {"args": _with_whole_paths(translate(stated))}
+        application |= naming | {"args": _with_absolute_paths(translate(stated))}
         _check_naming(application.get("name", "default"), application.get("route_prefix", "/"))
     in_file = config.get("http_options") or {}
-    config["http_options"] = {"host": "127.0.0.1", "port": 8000} | in_file | _given(host=host, port=port)
+    config["http_options"] = (
+        {"host": "127.0.0.1", "port": 8000} | in_file | _without_none(host=host, port=port)
+    )
     return config
 
 
@@ -90,14 +92,14 @@ def _check_naming(name: object, prefix: object) -> None:
         )
 
 
-def _given(**options: Any) -> dict[str, Any]:
+def _without_none(**options: Any) -> dict[str, Any]:
     return {key: value for key, value in options.items() if value is not None}
 
 
-def _with_whole_paths(args: dict[str, Any]) -> dict[str, Any]:
-    """Workers may have another working folder. A tokenizer that is no folder is a hub name."""
+def _with_absolute_paths(args: dict[str, Any]) -> dict[str, Any]:
+    """Makes paths absolute for workers in other folders. A tokenizer that is no folder is a hub name."""
     if proposers := args.get("speculative_config"):
-        args = args | {"speculative_config": _with_whole_models(proposers)}
+        args = args | {"speculative_config": _with_absolute_proposer_paths(proposers)}
     paths = {key: Path(args[key]) for key in ("download_dir", "tokenizer") if args.get(key)}
     return args | {
         key: str(path.absolute())
@@ -106,9 +108,9 @@ def _with_whole_paths(args: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _with_whole_models(proposers: Any) -> Any:
+def _with_absolute_proposer_paths(proposers: Any) -> Any:
     if isinstance(proposers, list):
-        return list(map(_with_whole_models, proposers))
+        return list(map(_with_absolute_proposer_paths, proposers))
     if not isinstance(proposers, dict):
         return proposers
     paths = {key: proposers[key] for key in ("model", "weights") if os.path.exists(proposers.get(key) or "")}
@@ -121,9 +123,7 @@ def _with_whole_models(proposers: Any) -> Any:
 def _read(path: str) -> dict[str, Any]:
     config = read_yaml(path)
     applications = config.get("applications") if isinstance(config, dict) else None
-    if not (
-        isinstance(applications, list) and applications and all(isinstance(a, dict) for a in applications)
-    ):
+    if not (applications and _is_list_of_mappings(applications)):
         raise ConfigError(
             f"{path} is not a Serve config: it has no list of applications. "
             "A file of vLLM's flags follows --config."
@@ -131,11 +131,14 @@ def _read(path: str) -> dict[str, Any]:
     _mapping(config, "http_options", path)
     for application in applications:
         _mapping(application, "args", path)
-        overrides = application.get("deployments") or []
-        if not (isinstance(overrides, list) and all(isinstance(each, dict) for each in overrides)):
+        if not _is_list_of_mappings(application.get("deployments") or []):
             raise ConfigError(f"In {path}, deployments must be a list of mappings, each with a name.")
         _mapping(_mapping(application, "runtime_env", path), "env_vars", path)
     return dict(config)
+
+
+def _is_list_of_mappings(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(each, dict) for each in value)
 
 
 def _mapping(parent: dict[str, Any], key: str, path: str) -> dict[str, Any]:

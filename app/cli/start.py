@@ -1,4 +1,4 @@
-"""What comes before Ray starts: its environment, the checks that need no cluster, and the plans."""
+"""Prepares a start: sets Ray's environment, runs the checks that need no cluster, and makes the plans."""
 
 import multiprocessing
 import os
@@ -19,7 +19,7 @@ from engine.errors import ConfigError
 
 _ROOT = Path(__file__).resolve().parents[2]
 _CONNECT_SECONDS = 10.0
-# For a cluster that is started here and serves nothing else. The user's own values win.
+# Ray's settings for a cluster that this command starts. The user's own environment overrides them.
 _OWN_CLUSTER = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray then binds loopback
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -55,10 +55,10 @@ def start(config: dict[str, Any], address: str) -> None:
     from app.plan import plan_to_start
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    # A process of its own takes transformers' memory with it, and works while this one imports Ray.
+    # Planning runs in a child process, which frees transformers' memory at exit and overlaps Ray's import.
     with _planner() as planner:
         planning = [planner.submit(plan_to_start, ServerConfig.parse(each["args"])) for each in here]
-        from app.cli.launch import launch  # Ray reads those variables when it is imported
+        from app.cli.launch import launch  # Ray reads its environment variables when it is imported.
 
         schema = checked_schema(config)
         if address == "local":
@@ -68,7 +68,7 @@ def start(config: dict[str, Any], address: str) -> None:
 
 
 def _own_cluster_environment(config: dict[str, Any]) -> dict[str, str]:
-    if _has_others(config):
+    if _has_other_applications(config):
         chosen = {PROXY_CALLBACK: "app.http.proxy:shared_middleware"}
     else:  # Ray asks Google's metadata address about any TPU that it sees, and we use none.
         chosen = {PROXY_CALLBACK: "app.http.proxy:middleware", "TPU_VISIBLE_CHIPS": ""}
@@ -76,7 +76,7 @@ def _own_cluster_environment(config: dict[str, Any]) -> dict[str, str]:
     return _OWN_CLUSTER | chosen | (PROXY_CHECKS if callback.startswith("app.http.proxy:") else {})
 
 
-def _has_others(config: dict[str, Any]) -> bool:
+def _has_other_applications(config: dict[str, Any]) -> bool:
     return len(ours(config)) < len(config["applications"])
 
 
@@ -90,13 +90,13 @@ def _planner() -> Iterator[ProcessPoolExecutor]:
             raise ConfigError("The process that reads the model's files was killed.") from None
         except BaseException:
             for child in set(multiprocessing.active_children()) - others:
-                child.kill()  # the pool would wait for it, through a whole download
+                child.kill()  # The pool would otherwise wait for a whole download.
             raise
 
 
 def _import_folders(config: dict[str, Any]) -> list[str]:
-    """The working folder only where it is needed, since the user's `app` or `engine.py` would hide ours."""
-    return [str(_ROOT), os.getcwd()] if _has_others(config) or Path.cwd() == _ROOT else []
+    """Adds the working folder only if needed, since a user's `app` or `engine.py` would shadow ours."""
+    return [str(_ROOT), os.getcwd()] if _has_other_applications(config) or Path.cwd() == _ROOT else []
 
 
 def _check_free(host: str, port: int) -> None:
@@ -109,7 +109,7 @@ def _check_free(host: str, port: int) -> None:
 
 
 def check_reachable(address: str) -> None:
-    """Ray would try again for minutes."""
+    """Fails quickly on an unreachable address, which Ray would retry for minutes."""
     if address == "auto":
         return
     try:

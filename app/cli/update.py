@@ -1,4 +1,4 @@
-"""`outrider update`."""
+"""`outrider update`: changes the proposers of a running server."""
 
 import os
 import socket
@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 import click
 
-from app.cli.flags import read_flags
+from app.cli.flags import VllmStyleCommand
 from app.cli.serve_config import is_file, ours, serve_config
 from app.cli.start import check_reachable
 from app.update.difference import Entry, differing_keys, proposers_of
@@ -20,23 +20,10 @@ from proposers.registry import parse_live_config
 
 _PROPOSER_FLAGS = {"speculative_config", "spec_method", "spec_model", "spec_tokens"}
 _HTTP_2_PREFACE, _PROBE_SECONDS = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", 5.0
-_ANY_MODEL = "outrider/any-model"  # It lets the proposers be read as at a start, where no CONFIG is given.
+_ANY_MODEL = "outrider/any-model"  # A placeholder, so that proposers can be parsed without CONFIG.
 
 
-class _UpdateCommand(click.Command):
-    """The words are read by vLLM's rules, as those of `outrider serve` are."""
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        if {"-h", "--help"} & set(args):
-            return super().parse_args(ctx, ["--help"])
-        flags = read_flags(args)
-        own = [f"{flag_of(key)}={flags.pop(key)}" for key in ("address", "name") if key in flags]
-        rest = super().parse_args(ctx, own)
-        ctx.params["flags"] = flags
-        return rest
-
-
-@click.command(cls=_UpdateCommand, options_metavar="[CONFIG] [OPTIONS]")
+@click.command(cls=VllmStyleCommand, options_metavar="[CONFIG] [OPTIONS]")
 @click.option(
     "--speculative-config",
     metavar="JSON",
@@ -83,14 +70,14 @@ def update(address: str, name: str | None, flags: dict[str, Any]) -> None:
 
 
 def _read_entry(config: str, flags: dict[str, Any], name: str | None) -> Entry:
-    """The application's entry, as `outrider serve` would make it of the same words."""
+    """Builds the application's Serve config entry, as `outrider serve` would from the same arguments."""
     if not config and not flags.keys() & _PROPOSER_FLAGS:
         raise click.UsageError("Give CONFIG or --speculative-config.")
     if not config and (others := sorted(flags.keys() - _PROPOSER_FLAGS)):
         raise ConfigError(
             f"Only proposers can change while it serves, and not {', '.join(map(flag_of, others))}."
         )
-    # These flags of a start are no part of the application.
+    # These flags of `outrider serve` are not part of the application's entry.
     args = {key: value for key, value in flags.items() if key not in ("host", "port", "api_key")}
     prefix = args.pop("route_prefix", None)
     try:

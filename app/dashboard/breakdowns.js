@@ -1,4 +1,4 @@
-// The table of traffic by kind.
+// The table that breaks speculation down by tag, depth, temperature, context length, prompt and replica.
 
 const DIMENSIONS = {
   tag: "By tag",
@@ -9,7 +9,7 @@ const DIMENSIONS = {
   replica: "By replica",
 };
 
-// Bands such as "<=512" and ">8192" go by their bound, and names by the alphabet.
+// Ranges such as "<=512" and ">8192" sort by their bound, and names sort alphabetically.
 function inOrder(a, b) {
   const bound = (label) => (label.startsWith(">") ? Infinity : Number(label.replace("<=", "")));
   return bound(a) - bound(b) || a.localeCompare(b);
@@ -22,7 +22,7 @@ function valueLabel(dimension, value) {
   return value.replace(/^<=/, "≤\u00a0").replace(/^>/, ">\u00a0");
 }
 
-// Pairs of a label and its counts.
+// Returns a [label, counts] pair for each value of the dimension.
 function labelledParts(view, dimension) {
   const parts = Object.entries(view.breakdowns[dimension])
     .sort(([a], [b]) => (dimension === "tag" ? a.localeCompare(b) : inOrder(a, b)))

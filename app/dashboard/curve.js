@@ -1,4 +1,4 @@
-// A learning curve. Places are percentages, so it fits any width while its text and shapes keep their size.
+// The SVG chart of a proposer's learning. Coordinates are percentages, so it fits any width without scaling its text.
 
 const SHAPES = {
   serving: "M-3 -3H3V3H-3Z",
@@ -16,7 +16,7 @@ const LEGEND = {
   rolled_back: "rolled back",
 };
 
-// The other trials check a promoted version against the one before it.
+// These trials score the copy in training. The others check a promoted version against its predecessor.
 const triesCopy = (trial) => ["promoted", "deferred", "declined"].includes(trial.outcome);
 
 function drawn(tag, attributes, ...children) {
@@ -29,7 +29,7 @@ function drawn(tag, attributes, ...children) {
 const shape = (kind, x, y) => drawn("svg", { x, y }, drawn("path", { class: `ink ${kind}`, d: SHAPES[kind] }));
 const segment = (kind, x1, y1, x2, y2) => drawn("line", { class: kind, x1, y1, x2, y2 });
 
-// Round ticks that enclose the values, and each value's share of the way along them.
+// Returns round-numbered ticks that enclose the values, and a function from a value to its fraction of the axis.
 function axis(values, leastStep) {
   const [low, high] = [Math.min(...values), Math.max(...values)];
   const rough = Math.max((high - low) / 4, leastStep);
@@ -49,7 +49,7 @@ function learningCurve(curve) {
   const x = (value) => `${100 * across.share(value)}%`;
   const y = (value) => `${100 * (1 - up.share(value))}%`;
 
-  // The count can fall when a trainer starts again, and the line does not go back with it.
+  // `trained_on` can fall when a trainer restarts, and no segment is drawn backwards.
   const line = (kind, trials, key) =>
     trials.slice(1).flatMap((to, index) => {
       const from = trials[index];

@@ -1,8 +1,8 @@
-// One route, asked again and again. Each feed has its own request, so one that hangs holds up no other.
+// A Feed polls one JSON route. Each feed has its own request, so a route that hangs does not delay the others.
 
 const REFRESH_MS = 2000;
 const STALE_MS = 5000;
-const GIVE_UP_MS = 25000; // longer than the server waits for its statistics, so that its reason arrives
+const GIVE_UP_MS = 25000; // This exceeds the server's own timeout, so that the server's error message arrives.
 
 class Feed {
   constructor(route, changed) {
@@ -10,7 +10,7 @@ class Feed {
     this.follow(route);
   }
 
-  // Forgets the answer and the request under way, which were for another route.
+  // Switches to another route, and drops the old route's answer and pending request.
   follow(route) {
     this.request?.abort();
     this.route = route;
@@ -29,7 +29,7 @@ class Feed {
 
   poll() {
     const waited = Math.abs(Date.now() - this.askedAt); // the clock may have been set back
-    // Figures also grow old in a hidden tab, which is no fault of the server.
+    // Only a pending request counts as an error, since figures also go stale while the tab is hidden.
     if (this.request && this.stale && waited >= REFRESH_MS) this.error = "is not answering.";
     if (waited >= (this.request ? GIVE_UP_MS : REFRESH_MS)) this.ask();
   }
@@ -48,7 +48,7 @@ class Feed {
 }
 
 async function read(route, signal) {
-  // Relative to the page, less any password in its address, which fetch refuses.
+  // The URL is relative to the page, without any password in the page's address, which fetch would refuse.
   const url = new URL(route, location.origin + location.pathname);
   const response = await fetch(url, { signal, cache: "no-store" }).catch(() => null);
   if (!response) return { error: "cannot be reached." };

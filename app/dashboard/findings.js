@@ -1,4 +1,4 @@
-// What the doctor says, in its order: the finding that would save most time comes first.
+// The doctor's findings, in the server's order: the finding that would save most time comes first.
 
 // The doctor writes commands between backticks.
 function withCode(sentence) {

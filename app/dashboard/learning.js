@@ -1,4 +1,4 @@
-// How each proposer that learns is getting on.
+// The panel for online learning: each trainer's state, learning curve and latest trials.
 
 const STATES = {
   starting: "The trainer is starting.",

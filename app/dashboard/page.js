@@ -1,4 +1,4 @@
-// Keeps the panels up to date for the chosen period, and says which of them are not.
+// Starts the polling, redraws the panels for the chosen period, and marks the stale panels.
 
 const period = byId("window");
 const doctorRoute = () => `doctor?period=${period.value}`;
@@ -52,7 +52,7 @@ function tick() {
   showFreshness();
 }
 
-// The last `/stats` holds every period, but a diagnosis is of one alone.
+// A `/stats` answer covers every period, but `/doctor` must be asked again for the new period.
 function changePeriod() {
   feeds.doctor.follow(doctorRoute());
   Object.values(feeds).forEach((feed) => feed.ask());

@@ -1,4 +1,4 @@
-"""The page as one document, under a policy that lets only its own script run."""
+"""Assembles the dashboard into one HTML document, with a content security policy for its own script."""
 
 import base64
 import hashlib
@@ -6,19 +6,7 @@ from dataclasses import dataclass
 from importlib.resources import files
 
 # Joined into one script in this order. `page` comes last, since it starts the others.
-_SCRIPTS = (
-    "text",
-    "tables",
-    "feed",
-    "figures",
-    "findings",
-    "proposers",
-    "rounds",
-    "breakdowns",
-    "curve",
-    "learning",
-    "page",
-)
+_SCRIPTS = "text tables feed figures findings proposers rounds breakdowns curve learning page"
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +17,7 @@ class Page:
 
 def load_page() -> Page:
     style = _read("page.css")
-    script = "\n".join(['"use strict";', *(_read(f"{name}.js") for name in _SCRIPTS)])
+    script = "\n".join(['"use strict";', *(_read(f"{name}.js") for name in _SCRIPTS.split())])
     html = (
         _read("page.html")
         .replace("<style></style>", f"<style>{style}</style>")

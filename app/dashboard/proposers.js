@@ -1,4 +1,4 @@
-// Each proposer's own contribution, and why rounds went without one.
+// The table of proposers, and the reasons why rounds ran without a proposer.
 
 const FALLBACKS = {
   not_paying: "its guesses did not repay their cost",
@@ -8,9 +8,9 @@ const FALLBACKS = {
   draft_memory: "its cache was full",
   draft_context: "the request was longer than its context",
 };
-const BUILT_IN = ["grammar", "prediction"]; // they propose without being configured
+const BUILT_IN = ["grammar", "prediction"]; // These proposers run without being configured.
 
-// Of the present, whatever the period.
+// These badges show the proposer's current state, whatever period is selected.
 function presenceMarks(name, replicas) {
   const copies = replicas.flatMap((replica) => replica.proposers.filter((each) => each.name === name));
   const down = copies.filter((each) => !each.available).length;

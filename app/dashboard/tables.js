@@ -1,4 +1,4 @@
-// What the tables share: their last three columns, and the marks on figures that need care.
+// What the tables share: their last three columns, and the badges for a slowdown or for too few rounds.
 
 const FEW_ROUNDS = 30;
 

@@ -1,4 +1,4 @@
-// Numbers as text, and text as elements. Tags, names and errors come from users, so nothing becomes markup.
+// Formats numbers and builds DOM elements. Tags, names and errors come from users, so no text is parsed as HTML.
 
 const NONE = "–";
 
@@ -29,7 +29,7 @@ function element(tag, className, ...children) {
   return made;
 }
 
-// Leaves unchanged content alone, so that a selection survives and a screen reader does not repeat it.
+// Replaces children only if they changed, so that a selection survives and a screen reader does not repeat them.
 function fill(target, ...children) {
   const next = target.cloneNode(false);
   next.append(...children);

@@ -1,4 +1,4 @@
-"""What a round costs on a live server, from the times that it has measured."""
+"""A cost model of a speculative round, built from the pass times that a running server has measured."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,18 +12,18 @@ from engine.stats.counts import BETWEEN_PASSES
 
 @dataclass(frozen=True, slots=True)
 class Costs:
-    """With one proposer."""
+    """Predicts the time of a round with one proposer, for any batch size and draft depth."""
 
-    target: Json  # seconds of a pass, by rows
-    overhead: float  # of a plain round, outside the model
-    draft: Json | None  # None for a lookup
-    draft_scale: float  # the draft's measured time over what its curve says
+    target: Json  # Seconds of a target pass, by the number of tokens in it.
+    overhead: float  # Seconds that a round without speculation spends outside the model.
+    draft: Json | None  # The draft model's pass times, like `target`. None for a lookup such as n-gram.
+    draft_scale: float  # The draft's time under real traffic, divided by the time in `draft`.
     draft_overhead: float
     one_pass: bool
 
     @classmethod
     def of(cls, view: Json, replica: Json, proposer: Json, alone: bool) -> "Costs":
-        """`alone` says that no other proposer has a part in the view's times."""
+        """`view` is one period of /stats. `alone` means that no other proposer ran in that period."""
         time, drafts = view["time"], view["speculation"]["num_drafts"]
         draft, overhead, scale = proposer["pass_seconds"], replica["overhead_seconds"], 1.0
         draft_overhead = overhead if draft else 0.0
@@ -41,15 +41,15 @@ class Costs:
         return _seconds(self.target, batch) + self.overhead
 
     def draft_share(self) -> float:
-        """One pass of the draft, in passes of the target."""
+        """The time of one draft pass, as a fraction of one target pass."""
         return self.draft_scale * _seconds(self.draft, 1) / _seconds(self.target, 1) if self.draft else 0.0
 
     def at(
         self, batch: float, draft_share: float | None = None, width: float = 1
     ) -> Callable[[float], float]:
-        """A round's cost in plain rounds, by its mean depth, with `width` nodes at each.
+        """Returns a function from a tree's mean depth to its round's cost, in rounds without speculation.
 
-        With `draft_share`, as if a pass of the draft took that share of the target's.
+        The tree has `width` nodes a level. `draft_share` overrides the measured time of a draft pass.
         """
         step = self.draft_scale * _seconds(self.draft, batch) if self.draft else 0.0
         step = step if draft_share is None else draft_share * _seconds(self.target, batch)
@@ -62,7 +62,7 @@ class Costs:
         return cost
 
     def speed(self, setting: str, rate: float, batch: float, draft_share: float | None = None) -> float:
-        """The speedup at a hit rate, where `setting` is a depth or `auto`."""
+        """The speedup if each draft token is accepted at `rate`. `setting` is a fixed depth or `auto`."""
         cost = self.at(batch, draft_share)
         if setting == "auto":
             return depth.best_speedup(depth.geometric(rate), cost)

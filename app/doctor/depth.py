@@ -1,12 +1,12 @@
-"""The speed of a chain of any depth, from its acceptance and the cost of its round."""
+"""Finds the best `num_speculative_tokens` from the acceptance rates by position and the cost of a round."""
 
 from collections.abc import Callable, Sequence
 
 from app.doctor.diagnosis import PAYS_FROM, Finding
 
 DEEPEST = 16
-Cost = Callable[[int], float]  # of a round at that depth, in plain rounds
-_ALIKE = 0.01  # of two depths whose speeds are this close, the lower is safer
+Cost = Callable[[int], float]  # Maps a depth to its round's cost, in rounds without speculation.
+_ALIKE = 0.01  # If two depths' speeds are this close, the lower depth is recommended.
 
 
 def geometric(rate: float, depth: int = DEEPEST) -> list[float]:
@@ -14,7 +14,7 @@ def geometric(rate: float, depth: int = DEEPEST) -> list[float]:
 
 
 def extended(rates: Sequence[float]) -> list[float]:
-    """Per-position rates, continued at the pace at which the last few fell."""
+    """Extrapolates the acceptance rates by position, at the pace at which the last few fell."""
     known = [1.0, *rates]
     before = sum(known[-3:-1])
     pace = min(0.95, sum(known[-2:] if len(known) > 2 else rates) / before) if before else 0.0
@@ -26,7 +26,7 @@ def speedup(rates: Sequence[float], cost: Cost, depth: int) -> float:
 
 
 def best_depth(rates: Sequence[float], cost: Cost) -> int:
-    """0 if no depth beats plain decoding."""
+    """Returns 0 if no depth beats plain decoding."""
     speeds = [speedup(rates, cost, depth) for depth in range(len(rates) + 1)]
     return next(depth for depth, speed in enumerate(speeds) if speed >= (1 - _ALIKE) * max(speeds))
 
@@ -44,7 +44,7 @@ def depth_finding(
     whose: str = "",
     measured: float | None = None,
 ) -> Finding | None:
-    """The requests at this depth take `share` of the time, and their speedup was `measured`."""
+    """Recommends another depth, if any, for requests that take `share` of the time at speedup `measured`."""
     best = best_depth(rates, cost)
     gain = speedup(rates, cost, best) / speedup(rates, cost, depth)
     if best == depth or gain < least_gain:
@@ -52,14 +52,12 @@ def depth_finding(
     setting = {"num_speculative_tokens": best}
     advice = f"Set num_speculative_tokens to {best}{f' for the requests that have {depth}' * (share < 1)}"
     advice += "." if best else f", which turns speculation off{' for them' * (share < 1)}."
-    ran = (
-        f" These requests ran at {measured:.2f}x the speed of plain decoding."
-        if measured and share < 1
-        else ""
-    )
+    ran = ""
+    if measured and share < 1:
+        ran = f" These requests ran at {measured:.2f}x the speed of plain decoding."
     if best > depth:
         if measured and measured * gain < PAYS_FROM:
-            return None  # something else holds them back, and depth would not mend it
+            return None  # These requests are slow for another reason, which a greater depth would not fix.
         message = (
             f"Depth {depth}{whose} is too small: the last drafted token is accepted in "
             f"{rates[depth - 1]:.0%} of rounds.{ran}"

@@ -1,30 +1,32 @@
-"""What the doctor has to say."""
+"""The doctor's result: a `Diagnosis` with its `Finding`s. Their fields are the keys of the JSON output."""
 
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 Period = Literal["1m", "10m", "all"]
 PAYS_FROM, LOSES_BELOW = 1.05, 0.95
-_LEAST_OVERALL_GAIN = 1.01  # of a warning
+_LEAST_OVERALL_GAIN = 1.01  # A finding that gains less than this is shown as a note, not a warning.
 
 
 class DoctorError(Exception):
-    """Its message is written for the user."""
+    """A log has nothing to diagnose. The message is written for the user."""
 
 
 @dataclass(frozen=True, slots=True)
 class Finding:
+    """One cause of lost speed, with advice and, where known, the config change that would fix it."""
+
     cause: str
     message: str
     advice: str
     setting: dict[str, Any] = field(default_factory=dict)
-    predicted_gain: float | None = None  # the speed after the change over that before, for those concerned
+    predicted_gain: float | None = None  # The affected requests' speed after the change, over that before.
     severity: Literal["warning", "info"] = "warning"
-    time_share: float | None = None  # that of the requests concerned, in the time of all that speculate
-    overall_gain: float | None = None  # as `predicted_gain`, for all requests that speculate
+    time_share: float | None = None  # The affected requests' fraction of all speculative decoding time.
+    overall_gain: float | None = None  # Like `predicted_gain`, but for all requests that speculate.
 
     def gaining(self, gain: float, share: float = 1.0) -> "Finding":
-        """With the gain of requests that take `share` of the time, in figures and in words."""
+        """Returns a copy that states the speedup `gain`, for requests that take `share` of the time."""
         share = min(1.0, share)
         overall = 1 / (1 - share + share / gain)
         if share > 0.995:
@@ -73,7 +75,7 @@ def too_little_data(what: str) -> Finding:
 
 
 def verdict(speedup: float, measured: bool, when: str = "") -> tuple[str, bool]:
-    """The headline, and whether speculation pays. It goes by the figure as that is shown."""
+    """Returns the summary sentence and whether speculation pays, both from the rounded speedup."""
     shown = round(speedup, 2)
     pays = shown >= PAYS_FROM
     what = "pays" if pays else "does not pay" if shown < LOSES_BELOW else "makes little difference"

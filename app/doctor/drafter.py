@@ -1,4 +1,4 @@
-"""Causes that lie in a proposer, its depth or the hardware."""
+"""Findings about a proposer: a wrong depth, a mismatched or slow draft model, or too high a load."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -12,39 +12,39 @@ from engine.rounds.prediction import PREDICTION
 
 MISMATCH_BELOW = 0.35
 _WORTHWHILE_FROM, _PAYS_WELL_FROM = 1.15, 1.25
-_QUICK_DRAFT = 0.05  # of the target's time
-_ENOUGH_DRAFTS, _ENOUGH_DRAFT_TOKENS = 20, 200  # either: a few very deep rounds can take most of the time
+_QUICK_DRAFT = 0.05  # The time of a quick draft pass, as a fraction of a target pass.
+_ENOUGH_DRAFTS, _ENOUGH_DRAFT_TOKENS = 20, 200  # Either suffices, since a few deep rounds can be slow.
 _LEAST_DEPTH_GAIN = 1.1
 
 
 def depth_findings(served: Served, rest: Sample) -> Iterator[tuple[int, Finding]]:
-    """One for each fixed depth that another would beat, with that depth.
+    """Yields (depth, finding) for each fixed depth that another depth would beat.
 
-    `rest` is the traffic that no cause in the requests explains.
+    `rest` is the traffic that `traffic_findings` left unexplained.
     """
     name_it, healthy = len(served.whole.by("proposer")) > 1, rest.by("depth")
     for setting, own in served.sample.by("depth").items():
         enough = own.total.drafts >= _ENOUGH_DRAFTS or own.total.draft_tokens >= _ENOUGH_DRAFT_TOKENS
         if setting == "auto" or not enough:
             continue
-        rates, cost = _chain(served, own, fixed := int(setting))
+        rates, cost = _rates_and_cost(served, own, fixed := int(setting))
         whose = f" on {served.name}" if name_it else ""
         share = own.seconds / served.whole.seconds
         finding = depth.depth_finding(rates, cost, fixed, _LEAST_DEPTH_GAIN, share, whose, own.speedup)
-        # Speculation is not to be turned off for requests on which it pays, for the sake of others.
+        # Never advise a depth of 0 if speculation pays for the unexplained requests at this depth.
         needed = setting in healthy and (healthy[setting].speedup or 0) >= PAYS_FROM
         if finding and (finding.setting["num_speculative_tokens"] or not needed):
             yield fixed, finding
 
 
-def _chain(served: Served, own: Sample, fixed: int) -> tuple[list[float], depth.Cost]:
-    """Per-position rates and costs, over all rounds: a lookup often finds a short match, or none."""
+def _rates_and_cost(served: Served, own: Sample, fixed: int) -> tuple[list[float], depth.Cost]:
+    """Acceptance by position and costs, over all rounds, since a lookup often drafts few tokens or none."""
     total, unreached = own.total, [0.0] * (fixed - own.total.depth)
     rates = depth.extended(([n / total.rounds for n in total.accepted_per_position] + unreached)[:fixed])
     reach = ([n / total.rounds for n in total.proposed_per_position] + unreached)[:fixed]
     levels = [0.0, *accumulate(reach + reach[-1:] * (len(rates) - fixed))]
     modelled = served.costs.at(own.batch, width=total.draft_tokens / sum(total.proposed_per_position))
-    # The model takes the whole batch to be this deep. Where few of it are, rounds were seen to cost less.
+    # The cost model gives the whole batch this depth. A lower measured cost scales the model down.
     extra = modelled(levels[fixed]) - 1
     seen = (1 + sum(rates[:fixed])) / own.speedup - 1 if own.speedup else extra
     scale = max(0.0, seen) / extra if extra > max(0.0, seen) else 1.0
@@ -65,7 +65,7 @@ def mismatch(served: Served, rest: Sample, configured: Sequence[Json]) -> Iterat
         "It does not match the target. Choose a draft of the same family and tuning, or fit a head with "
         "`outrider train`."
         if served.costs.draft
-        else _beyond_a_lookup(served, configured)
+        else _lookup_advice(served, configured)
     )
     before = served.rate(served.sample)
     after = USUAL_RATE * min(1.0, before / rate) if rate else USUAL_RATE
@@ -73,7 +73,7 @@ def mismatch(served: Served, rest: Sample, configured: Sequence[Json]) -> Iterat
     yield served.weighed(finding, served.sample, served.better_guesses(before, after))
 
 
-def _beyond_a_lookup(served: Served, configured: Sequence[Json]) -> str:
+def _lookup_advice(served: Served, configured: Sequence[Json]) -> str:
     if served.name == PREDICTION:
         return "A prediction helps only where the answer repeats long stretches of it. Send a closer one."
     model = next((each["name"] for each in configured if each["pass_seconds"]), None)
@@ -81,8 +81,8 @@ def _beyond_a_lookup(served: Served, configured: Sequence[Json]) -> str:
     return f"A lookup helps only where answers repeat earlier text. {change}"
 
 
-def _stuck(served: Served, rate: float) -> Sample:
-    """The requests on which guesses are good, yet no depth would be worthwhile."""
+def _cost_bound_traffic(served: Served, rate: float) -> Sample:
+    """The traffic whose acceptance is good, but for which no depth gives a worthwhile speedup."""
     return Sample.join(
         own
         for own in served.sample.by("depth").values()
@@ -92,12 +92,10 @@ def _stuck(served: Served, rate: float) -> Sample:
 
 
 def slow_draft(served: Served, rate: float) -> Iterator[Finding]:
-    costs, stuck = served.costs, _stuck(served, rate)
-    if (
-        stuck.rounds
-        and costs.speed("auto", rate, 1) < _WORTHWHILE_FROM
-        and costs.draft_share() > 4 * _QUICK_DRAFT
-    ):
+    costs, stuck = served.costs, _cost_bound_traffic(served, rate)
+    if not stuck.rounds:
+        return
+    if costs.speed("auto", rate, 1) < _WORTHWHILE_FROM and costs.draft_share() > 4 * _QUICK_DRAFT:
         message = (
             f"The draft is too slow: a pass of {served.name} takes {costs.draft_share():.0%} of one of the "
             f"target's, which uses up what a hit rate of even {rate:.0%} would gain."
@@ -114,11 +112,11 @@ def slow_draft(served: Served, rate: float) -> Iterator[Finding]:
 
 
 def high_load(rated: Sequence[tuple[Served, float]], replicas: int) -> Iterator[Finding]:
-    """One finding for all proposers, each given with its hit rate, since they share the replicas."""
+    """Yields at most one finding, since all proposers share the replicas. `rated` has their hit rates."""
     crowded = [
         (served, rate, stuck)
         for served, rate in rated
-        if (stuck := _stuck(served, rate)).batch >= 2
+        if (stuck := _cost_bound_traffic(served, rate)).batch >= 2
         if served.costs.speed("auto", rate, 1) >= _WORTHWHILE_FROM
     ]
     if not crowded:
@@ -126,12 +124,12 @@ def high_load(rated: Sequence[tuple[Served, float]], replicas: int) -> Iterator[
     whole = Sample.join(stuck for _, _, stuck in crowded)
     served, rate, stuck = max(crowded, key=lambda each: each[2].seconds)
     sizes = range(2, math.ceil(min(whole.batch, stuck.batch)))
-    seats = next((n for n in reversed(sizes) if served.costs.speed("auto", rate, n) >= _PAYS_WELL_FROM), 1)
-    wanted = math.ceil(replicas * whole.batch / seats)
-    gain = whole.seconds / sum(_seconds_spread(*each, replicas / wanted) for each in crowded)
+    limit = next((n for n in reversed(sizes) if served.costs.speed("auto", rate, n) >= _PAYS_WELL_FROM), 1)
+    wanted = math.ceil(replicas * whole.batch / limit)
+    gain = whole.seconds / sum(_seconds_at_load(*each, replicas / wanted) for each in crowded)
     message = (
         f"The load is too high: {whole.batch:.0f} requests at once keep the target's arithmetic busy, so a "
-        f"guess costs nearly as much as a token. Speculation pays well here up to {seats} per replica."
+        f"guess costs nearly as much as a token. Speculation pays well here up to {limit} per replica."
     )
     advice = f"For quicker answers raise num_replicas to {wanted}, each on devices of its own."
     if gain >= LEAST_GAIN:
@@ -139,8 +137,8 @@ def high_load(rated: Sequence[tuple[Served, float]], replicas: int) -> Iterator[
         yield finding.gaining(gain, whole.seconds / served.whole.seconds)
 
 
-def _seconds_spread(served: Served, rate: float, part: Sample, shrink: float) -> float:
-    """Its time if every batch were smaller by that factor."""
+def _seconds_at_load(served: Served, rate: float, part: Sample, shrink: float) -> float:
+    """The time that `part` would take if every batch size were multiplied by `shrink`."""
 
     def pace(setting: str, batch: float) -> float:
         return served.costs.speed(setting, rate, batch) / served.costs.plain(batch)
@@ -157,7 +155,7 @@ def unexplained(served: Served, configured: Sequence[Json]) -> Finding:
             f"{served.name} seldom finds a match: it drafts in {sample.total.drafts / sample.rounds:.0%} of "
             "its rounds."
         )
-        return Finding("few_matches", message, _beyond_a_lookup(served, configured))
+        return Finding("few_matches", message, _lookup_advice(served, configured))
     message = (
         f"The guesses of {served.name} save too little here: a plain round takes "
         f"{1000 * costs.plain(sample.batch):.1f} ms, and one with a guess "

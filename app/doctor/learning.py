@@ -1,4 +1,4 @@
-"""Where `outrider tune` or learning from traffic could help, and what holds a trainer up."""
+"""Findings that suggest `outrider tune` or online learning, and findings about a failing trainer."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -10,7 +10,7 @@ from app.doctor.served import Served
 _LEARNING_METHODS = ("draft_model", "mtp")
 _HOPELESS_BELOW, _ROOM_BELOW, _LEARNED_RATE = 0.1, 0.65, 0.8  # hit rates
 _ENOUGH_GUESSES = 200
-_NARROW_FROM = 0.5  # of prompt tokens, found in the prefix cache
+_NARROW_FROM = 0.5  # Traffic counts as narrow if this fraction of its prompt tokens hits the prefix cache.
 _STARVED_SECONDS = 300
 _CHOICE_OF_DRAFTER = ("no_proposer", "draft_mismatch", "draft_too_slow", "few_matches", "little_to_gain")
 _TUNE = "`outrider tune MODEL --prompts FILE` ranks drafters on your own prompts and hardware."
@@ -21,7 +21,7 @@ _LEARN = (
 
 
 def with_tuning(findings: Sequence[Finding]) -> list[Finding]:
-    """Names the command once, in the first finding that another drafter could mend."""
+    """Suggests `outrider tune` once, in the first finding that another drafter could fix."""
     first = next((each for each in findings if _wants_another_drafter(each)), None)
     return [_adding(each, _TUNE) if each is first else each for each in findings]
 
@@ -31,9 +31,9 @@ def _wants_another_drafter(finding: Finding) -> bool:
 
 
 def with_learning(own: list[Finding], served: Served, rest: Sample, tokens: Json) -> list[Finding]:
-    """One proposer's findings, with learning suggested at most once. It is given no gain, as none is known.
+    """Adds at most one suggestion of online learning to a proposer's findings, with no predicted gain.
 
-    `rest` is the traffic that no cause in the requests explains.
+    `rest` is the traffic that `traffic_findings` left unexplained.
     """
     proposer = served.proposer
     if (
@@ -68,7 +68,7 @@ def _adding(finding: Finding, sentence: str) -> Finding:
 
 
 def trainer_faults(learners: Json) -> Iterator[Finding]:
-    """Of the present, whatever the period."""
+    """Reports the trainers' current state, whatever period is being diagnosed."""
     for name, each in learners.items():
         serving = f"version {each['version']}" if each["version"] else "the model as it came"
         meanwhile = f"Requests go on with {serving}."

@@ -1,4 +1,4 @@
-"""What can be told from a log alone. It has no costs, so a typical one is assumed."""
+"""Diagnoses speculation from a server's log. A log has no pass times, so a typical cost is assumed."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -9,13 +9,13 @@ from app.doctor.diagnosis import Diagnosis, DoctorError, Finding, too_little_dat
 from app.doctor.log_lines import LLAMA_CPP, Line
 from app.doctor.log_sums import ENOUGH_DRAFTS, MISMATCH_ADVICE, SHORT_ROUND, Sums, judge_sums
 
-TOKEN_COST = 0.08  # of drafting and verifying one token, in plain rounds
+TOKEN_COST = 0.08  # The cost of drafting and verifying one token, in rounds without speculation.
 _LINES_NAMED = 8
 
 
 @dataclass(slots=True)
-class _Totals:
-    """Of the lines that give acceptance by position."""
+class _PositionTotals:
+    """Sums over the log lines that give acceptance by position."""
 
     drafts: float = 0.0
     emitted: float = 0.0
@@ -27,7 +27,7 @@ class _Totals:
     weak: list[Line] = field(default_factory=list)
     weak_count: int = 0
     engine: str = ""
-    depth: int = 0  # of the last line
+    depth: int = 0  # The number of positions in the last line.
 
     def add(self, line: Line) -> None:
         self.drafts += line.drafts
@@ -46,13 +46,17 @@ class _Totals:
             self.weak += [line] * (len(self.weak) < _LINES_NAMED)
 
     @property
+    def fixed_depth(self) -> bool:
+        return self.fixed_drafts > self.drafts / 2
+
+    @property
     def rates(self) -> list[float]:
-        fixed = self.fixed_drafts > self.drafts / 2
+        fixed = self.fixed_depth
         return [self.hits[p] / max(1, self.reached[p if fixed else 0]) for p in range(len(self.reached))]
 
 
 def diagnose_log(lines: Iterable[Line | None], name: str, token_cost: float = TOKEN_COST) -> Diagnosis:
-    totals, sums, found = _Totals(), Sums(), False
+    totals, sums, found = _PositionTotals(), Sums(), False
     for line in _counted_once(lines):
         found = True
         if line:
@@ -84,7 +88,7 @@ def diagnose_log(lines: Iterable[Line | None], name: str, token_cost: float = TO
 
 
 def _counted_once(lines: Iterable[Line | None]) -> Iterator[Line | None]:
-    """Of lines that count from the start, only the last before each restart."""
+    """Avoids double counting: of cumulative lines, keeps only the last before each server restart."""
     latest = None
     for line in lines:
         if line is None or not line.cumulative:
@@ -97,12 +101,8 @@ def _counted_once(lines: Iterable[Line | None]) -> Iterator[Line | None]:
         yield latest
 
 
-def _judge(result: Diagnosis, totals: _Totals, cost: depth.Cost) -> None:
-    rates, fixed, length = (
-        depth.extended(totals.rates),
-        totals.fixed_drafts > totals.drafts / 2,
-        totals.emitted / totals.drafts,
-    )
+def _judge(result: Diagnosis, totals: _PositionTotals, cost: depth.Cost) -> None:
+    rates, fixed, length = depth.extended(totals.rates), totals.fixed_depth, totals.emitted / totals.drafts
     result.speedup_is_measured = totals.timed_tokens > 0
     if result.speedup_is_measured:
         result.speedup = totals.timed_tokens / totals.plain_rounds_taken

@@ -15,9 +15,9 @@ _GZIP = b"\x1f\x8b"
 _LONGEST_LINE = 1 << 16
 _COLOUR = re.compile(r"(?:\x1b|\\u001[bB]|\\x1[bB]|\\033|#033|\^\[)\[[0-9;?]*[A-Za-z]")
 _NUMBER = r"\d{1,15}(?:\.\d{1,20})?"
-_UNCOUNTED_DRAFTS = 100  # the weight of a line that has lost its counts
-_SGLANG_INTERVAL = 40  # passes between its lines, by default
-_SGLANG_SIZE = "speculative_num_draft_tokens"  # in its start-up line: a round's drafted tokens, plus one
+_UNCOUNTED_DRAFTS = 100  # The number of drafts assumed for a line that gives no counts.
+_SGLANG_INTERVAL = 40  # SGLang's default number of decode passes between two log lines.
+_SGLANG_SIZE = "speculative_num_draft_tokens"  # In the start-up line: a round's draft tokens, plus one.
 _LLAMA_POSITIONS = "(?:acc per pos|acceptance rate per position)"
 _WANTED = re.compile(f"Spec|accept len:|draft acceptance|acc per pos|{_SGLANG_SIZE}")
 SGLANG, LLAMA_CPP = "SGLang", "llama.cpp"
@@ -25,7 +25,7 @@ SGLANG, LLAMA_CPP = "SGLang", "llama.cpp"
 
 @dataclass(frozen=True, slots=True)
 class Line:
-    """A count that the line does not tell is 0, and `rates` is empty if it has no positions."""
+    """One log line's acceptance metrics. A missing count is 0, and missing `rates` are empty."""
 
     number: int
     drafts: float
@@ -35,14 +35,14 @@ class Line:
     rates: tuple[float, ...]  # by position
     fixed_depth: bool = True
     speedup: float | None = None
-    cumulative: bool = False  # whether it counts from the server's start
+    cumulative: bool = False  # Whether the counts run from the server's start.
     counted: bool = True
-    rate: float | None = None  # of drafted tokens, where it is stated and they are not counted
-    engine: str = ""  # where advice must use its names
+    rate: float | None = None  # The acceptance rate, if the line states it without token counts.
+    engine: str = ""  # Set only for engines whose flags the advice must name.
 
 
 def read_lines(stream: IO[bytes]) -> Iterator[Line | None]:
-    """None for a line of the right kind that counts no draft, or is cut short."""
+    """Yields each metrics line, or None for one that counts no drafts or is truncated."""
     held: Line | None = None  # llama.cpp may give its positions on the next line
     size = 0.0
     for number, text in _wanted_lines(stream):
@@ -64,7 +64,7 @@ def _wanted_lines(stream: Any) -> Iterator[tuple[int, str]]:
     stream = stream if hasattr(stream, "peek") else io.BufferedReader(stream)
     text, number = text_stream(gzip.GzipFile(fileobj=stream) if stream.peek(2)[:2] == _GZIP else stream), 1
     while line := text.readline(_LONGEST_LINE):
-        line = line.replace("\0", "")  # rotation leaves these, and so does UTF-16 with no byte order mark
+        line = line.replace("\0", "")  # Log rotation leaves NULs, as does UTF-16 without a BOM.
         if _WANTED.search(line):
             yield number, _COLOUR.sub("", _unwrap(line.lstrip("\ufeff")))
         number += line.endswith("\n")
@@ -87,7 +87,7 @@ def _rates(text: str, name: str) -> tuple[float, ...]:
     return tuple(min(1.0, float(rate)) for rate in re.findall(_NUMBER, found[1])) if found else ()
 
 
-def _current(number: int, text: str) -> Line | None:
+def _vllm(number: int, text: str) -> Line | None:
     accepted, drafted = _field(text, "Accepted"), _field(text, "Drafted")
     rates = _rates(text, "Per-position acceptance rate")
     length = _field(text, "Mean acceptance length")
@@ -98,16 +98,15 @@ def _current(number: int, text: str) -> Line | None:
     if accepted is None or not drafted or accepted > drafted or not whole:
         return None
     drafts, efficiency = _field(text, "Drafts"), _field(text, "System efficiency")
-    if drafts and efficiency:  # ours, whose depth may be the controller's
+    if drafts and efficiency:  # This is Outrider's line, whose depth may vary with the controller.
         depth = (accepted + drafts) / efficiency / drafts - 1
         fixed = depth >= 0.75 * len(rates) and drafted / drafts <= 1.02 * depth + 0.02
         return Line(
             number, drafts, drafted, accepted, 1 + accepted / drafts, rates, fixed, _field(text, "Speedup")
         )
     drafts = drafted / len(rates)
-    if sum(rates) and abs(accepted / drafts - sum(rates)) > 0.001 * len(
-        rates
-    ):  # a lookup's drafts may be short
+    # A lookup's drafts may be shorter than the depth, and then the rates tell the number of drafts.
+    if sum(rates) and abs(accepted / drafts - sum(rates)) > 0.001 * len(rates):
         drafts = max(1, round(accepted / sum(rates)))
     return Line(number, drafts, drafted, accepted, 1 + accepted / drafts, rates)
 
@@ -143,7 +142,7 @@ def _with_positions(line: Line, text: str) -> Line:
 
 
 def _sglang(number: int, text: str, size: float) -> Line | None:
-    """It counts no rounds, but each running request took part in each pass since the last line."""
+    """SGLang logs no draft count, but each running request took part in each pass since the last line."""
     length, rate = _field(text, "accept len"), _field(text, "accept rate")
     if not length or length < 1:
         return None
@@ -153,29 +152,21 @@ def _sglang(number: int, text: str, size: float) -> Line | None:
     return Line(number, drafts, drafted, accepted, length, (), counted=False, rate=rate, engine=SGLANG)
 
 
-def _older(number: int, text: str) -> Line | None:
-    """Its acceptance rate counts tokens after a rejection too. Only the efficiency gives the length."""
+def _old_vllm(number: int, text: str) -> Line | None:
+    """Old vLLM's acceptance rate counts tokens after a rejection, so the length comes from the efficiency."""
     rate, efficiency = _field(text, "Draft acceptance rate"), _field(text, "System efficiency")
     depth = int(_field(text, "Number of speculative tokens") or 0)
     if rate is None or not efficiency or not 0 < depth <= 256:
         return None
-    counted = _field(text, "Number of draft tokens(?: tokens)?")
-    drafted, length = counted or _UNCOUNTED_DRAFTS * depth, efficiency * (depth + 1)
+    stated = _field(text, "Number of draft tokens(?: tokens)?")
+    drafted, length = stated or _UNCOUNTED_DRAFTS * depth, efficiency * (depth + 1)
     low, high = 0.0, 1.0
-    for _ in range(40):  # the one rate at every position that gives this length
+    for _ in range(40):  # Bisects for the constant per-token rate that gives this length.
         middle = (low + high) / 2
         low, high = (middle, high) if sum(middle**n for n in range(depth + 1)) < length else (low, middle)
     rates = tuple(low**n for n in range(1, depth + 1))
-    return Line(
-        number,
-        drafted / depth,
-        drafted,
-        rate * drafted,
-        length,
-        rates,
-        cumulative=bool(counted),
-        counted=bool(counted),
-    )
+    drafts, accepted, counted = drafted / depth, rate * drafted, bool(stated)
+    return Line(number, drafts, drafted, accepted, length, rates, cumulative=counted, counted=counted)
 
 
 def _lmdeploy(number: int, text: str) -> Line | None:
@@ -189,8 +180,8 @@ def _lmdeploy(number: int, text: str) -> Line | None:
 
 
 _FORMATS = {
-    "SpecDecoding metrics:": _current,
-    "Speculative metrics:": _older,
+    "SpecDecoding metrics:": _vllm,
+    "Speculative metrics:": _old_vllm,
     "SpeculativeDecodingStats(": _lmdeploy,
     "draft acceptance": _llama_cpp,
 }

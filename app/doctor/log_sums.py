@@ -1,4 +1,4 @@
-"""What can be told from log lines that do not give acceptance by position."""
+"""Diagnoses a log whose lines give only totals, and no acceptance by position."""
 
 from dataclasses import dataclass
 
@@ -6,7 +6,7 @@ from app.doctor.diagnosis import Diagnosis, Finding, too_little_data, verdict
 from app.doctor.log_lines import LLAMA_CPP, SGLANG, Line
 
 ENOUGH_DRAFTS = 20
-SHORT_ROUND = 1.45  # tokens; with fewer, a drafter may be barely working
+SHORT_ROUND = 1.45  # A mean acceptance length below this suggests that the drafter barely works.
 MISMATCH_ADVICE = (
     "Check that the drafter was made for this very model and chat template, then the temperature, the "
     "context length, and that the prompts are not random tokens."
@@ -22,14 +22,14 @@ _FOR_MORE = {
 
 @dataclass(slots=True)
 class Sums:
-    """Each figure is summed over the lines that tell it."""
+    """Totals over a log's metrics lines. Each field sums only the lines that give that figure."""
 
     drafts: float = 0.0
     emitted: float = 0.0
     drafted: float = 0.0
     rate_weight: float = 0.0
     rate_sum: float = 0.0
-    sized_drafts: float = 0.0  # those whose drafted tokens are known too
+    sized_drafts: float = 0.0  # Drafts from the lines that also count draft tokens.
     sized_tokens: float = 0.0
     counted: bool = True
     engine: str = ""

@@ -1,4 +1,4 @@
-"""A proposer that is not there, now or in part of the period."""
+"""Findings about a proposer that is down now, or that missed rounds in the period."""
 
 from collections.abc import Iterator, Sequence
 
@@ -11,7 +11,7 @@ _LEAST_SHARE = {DRAFT_LOST: 0.1, DRAFT_MEMORY: 0.1, DRAFT_CONTEXT: 0.15}  # of t
 
 
 def faults(replicas: Sequence[Json]) -> Iterator[Finding]:
-    """What is broken now, which needs no traffic to show."""
+    """Reports failed proposer updates and drafts that are down now. Neither needs traffic to show."""
     errors, down = dict[str, list[Json]](), dict[str, list[Json]]()
     for replica in replicas:
         if error := replica.get("proposer_error"):
@@ -42,7 +42,7 @@ def _on(where: Sequence[Json], replicas: Sequence[Json]) -> str:
 
 
 def absences(served: Served, fallbacks: Json, replica: Json) -> Iterator[Finding]:
-    """Rounds in which this draft could not be asked."""
+    """Reports the rounds that a draft missed because it was down, out of KV cache or out of context."""
     name, sample, longest = served.name, served.sample, replica["max_model_len"]
     texts = {
         DRAFT_LOST: (f"{name} was dead, restarting or late", "The server's log has the cause."),
@@ -64,9 +64,8 @@ def absences(served: Served, fallbacks: Json, replica: Json) -> Iterator[Finding
         message = f"In {rounds / sample.rounds:.0%} of its rounds {what}."
         named = "long_context" if cause == DRAFT_CONTEXT else cause
         if gain >= LEAST_GAIN:
-            finding = Finding(
-                named, message, advice, {"max_model_len": longest} if cause == DRAFT_CONTEXT else {}
-            )
+            change = {"max_model_len": longest} if cause == DRAFT_CONTEXT else {}
+            finding = Finding(named, message, advice, change)
             seconds = min(sample.seconds, rounds * served.costs.plain(sample.batch))
             yield finding.gaining(gain, seconds / served.whole.seconds)
         elif cause == DRAFT_LOST:

@@ -1,4 +1,4 @@
-"""The speculating traffic of a period, by kind, and any part of it."""
+"""Reads the speculation counts of one period from /stats, and slices them by kind of request."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -10,10 +10,12 @@ from engine.stats.counts import Acceptance, ratio
 from engine.stats.kinds import Kind
 
 Json = Mapping[str, Any]
-_UNTIMED_SECONDS = 1e-9  # of a round, so that rounds stand in for time where none was timed
+_UNTIMED_SECONDS = 1e-9  # Added per round, so that untimed traffic is weighted by its number of rounds.
 
 
 class Sample:
+    """Acceptance counts for some kinds of request. A guess is a round's first draft token."""
+
     def __init__(self, kinds: Mapping[Kind, Acceptance]) -> None:
         self.kinds = {kind: part for kind, part in kinds.items() if part.rounds > 0}
         parts = self.kinds.values()
@@ -52,7 +54,7 @@ class Sample:
 
     @property
     def speedup(self) -> float | None:
-        """As measured, with or without drafts."""
+        """The measured speedup over plain decoding, including the rounds that had no draft."""
         return ratio(self.total.plain_seconds, self.total.seconds) if self.total.seconds > 1e-9 else None
 
     def where(self, wanted: Callable[[Kind], bool]) -> "Sample":
@@ -62,7 +64,7 @@ class Sample:
         return self.where(lambda kind: kind not in other.kinds)
 
     def by(self, name: str) -> dict[str, "Sample"]:
-        """Its parts by one of a kind's fields, where that is known."""
+        """Groups the traffic by one field of its kinds, such as `depth`, leaving out unknown values."""
         groups = defaultdict[str, dict[Kind, Acceptance]](dict)
         for kind, part in self.kinds.items():
             groups[getattr(kind, name)][kind] = part
@@ -70,7 +72,7 @@ class Sample:
 
 
 def acceptance_of(row: Json) -> Acceptance:
-    """The counts behind a row of `/stats`."""
+    """Rebuilds the counters from a row of `/stats`."""
     return Acceptance(
         rounds=row["num_rounds"],
         tokens=row["num_emitted_tokens"],

@@ -1,4 +1,4 @@
-"""The traffic that one proposer leads, and what a change to any part of it would gain."""
+"""Predicts what a change would gain on the traffic of one proposer."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,20 +7,22 @@ from app.doctor.costs import Costs
 from app.doctor.diagnosis import Finding
 from app.doctor.sample import Json, Sample
 
-USUAL_RATE = 0.7  # of a draft that suits its target and its text
-FEWEST_GUESSES = 20  # for a hit rate
-LEAST_GAIN = 1.02  # that is worth a figure
+USUAL_RATE = 0.7  # The typical hit rate of a draft model that suits its target and its text.
+FEWEST_GUESSES = 20  # A hit rate over fewer first draft tokens is too noisy to use.
+LEAST_GAIN = 1.02  # A smaller predicted gain is not reported.
 _FEWEST_ROUNDS = 50
 
-Gain = Callable[[str, Sample], float]  # of the requests with one setting of the depth
+Gain = Callable[[str, Sample], float]  # Maps a depth setting and its traffic to a speedup.
 
 
 @dataclass(frozen=True, slots=True)
 class Served:
-    proposer: Json  # as a replica describes it
+    """One proposer's traffic in the period, with the cost model of its rounds."""
+
+    proposer: Json  # The proposer's entry under `replicas` in /stats.
     sample: Sample
     costs: Costs
-    known_rate: float  # since start, for a proposer that has hardly guessed in this period
+    known_rate: float  # The hit rate since the server started, used if the period has too few guesses.
     whole: Sample  # every proposer's traffic
     learns: bool
 
@@ -36,7 +38,7 @@ class Served:
         return part.rate if part.guesses >= FEWEST_GUESSES else self.known_rate
 
     def speedup(self, part: Sample) -> float:
-        """As measured, or else as the costs predict."""
+        """The measured speedup of `part`, or the cost model's prediction if it was not timed."""
         rate = self.rate(part)
         return part.speedup or part.seconds / self.seconds_after(
             part, lambda setting, own: self.costs.speed(setting, rate, own.batch)
@@ -50,6 +52,6 @@ class Served:
         return lambda setting, own: speed(setting, after, own.batch) / speed(setting, before, own.batch)
 
     def weighed(self, finding: Finding, part: Sample, gain: Gain) -> Finding:
-        """The finding with what `part` would gain, if that is anything."""
+        """Adds the predicted gain on `part` to the finding, unless the gain is negligible."""
         times = part.seconds / self.seconds_after(part, gain)
         return finding.gaining(times, part.seconds / self.whole.seconds) if times >= LEAST_GAIN else finding

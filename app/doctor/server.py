@@ -1,4 +1,4 @@
-"""What can be told from a live server's `/stats`."""
+"""Diagnoses a running server from its `/stats`, by collecting and ranking the findings of each cause."""
 
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
@@ -23,13 +23,16 @@ _WHEN = {
     "all": "since the server started",
     "watched": "while it was watched",
 }
-_PREDICTIONS = {"name": PREDICTION, "pass_seconds": None}  # a proposer that no config lists
+_PREDICTIONS = {"name": PREDICTION, "pass_seconds": None}  # No config lists this proposer.
 
 
 def diagnose_server(stats: Json, earlier: Json | None = None, period: Period | None = None) -> Diagnosis:
     """Judges the traffic since `earlier`, or of `period`; else the last ten minutes', if that is enough."""
     if earlier:
-        view, sample = {key: _less(stats[key], earlier[key]) for key in _COUNTED}, Sample.of(stats, earlier)
+        view, sample = (
+            {key: _subtract(stats[key], earlier[key]) for key in _COUNTED},
+            Sample.of(stats, earlier),
+        )
     else:
         period = period or ("10m" if _enough(Sample.of(stats["recent"]["10m"])) else "all")
         view = stats["recent"].get(period, stats)
@@ -49,21 +52,16 @@ def diagnose_server(stats: Json, earlier: Json | None = None, period: Period | N
         advice = "The server may be starting or restarting. If this lasts, see its log."
         result.findings.append(Finding("no_replica", "No replica is reporting.", advice))
     elif not any(replica["proposers"] for replica in replicas) and PREDICTION not in stats["proposers"]:
-        result.summary, result.pays = (
-            "No proposer is serving, and no request has brought a prediction.",
-            False,
-        )
+        result.summary = "No proposer is serving, and no request has brought a prediction."
+        result.pays = False
         if not broken:
             advice = "Set speculative_config."
             result.findings.append(
                 Finding("no_proposer", "No proposer is configured.", advice, severity="info")
             )
     elif not _enough(sample):
-        result.findings.append(
-            too_little_data(
-                f"{sample.guesses} guesses were checked {when}, where {_ENOUGH_GUESSES} are needed"
-            )
-        )
+        lack = f"{sample.guesses} guesses were checked {when}, where {_ENOUGH_GUESSES} are needed"
+        result.findings.append(too_little_data(lack))
     else:
         _judge(result, list(_by_proposer(sample, view, stats)), sample, view, replicas, when)
     result.findings[:0] = broken
@@ -79,12 +77,12 @@ def _learners(stats: Json) -> Json:
     return dict(stats["learning"]["proposers"]) if "learning" in stats else {}
 
 
-def _less(later: Any, earlier: Any) -> Any:
-    """Right for counts. The doctor reads no ratio from the result."""
+def _subtract(later: Any, earlier: Any) -> Any:
+    """Subtracts two /stats snapshots. Ratios come out meaningless, and the doctor reads only the counts."""
     if isinstance(later, dict):
-        return {key: _less(value, (earlier or {}).get(key)) for key, value in later.items()}
+        return {key: _subtract(value, (earlier or {}).get(key)) for key, value in later.items()}
     if isinstance(later, list):
-        return [_less(*pair) for pair in zip_longest(later, earlier or (), fillvalue=0)]
+        return [_subtract(*pair) for pair in zip_longest(later, earlier or (), fillvalue=0)]
     return later if later is None else later - (earlier or 0)
 
 
@@ -93,7 +91,7 @@ def _enough(sample: Sample) -> bool:
 
 
 def _by_proposer(sample: Sample, view: Json, stats: Json) -> Iterator[Served]:
-    """Leaves out a proposer that has been removed since: there is nothing left to change about it."""
+    """Splits the traffic by proposer, leaving out proposers that have since been removed."""
     described = {
         p["name"]: (r, p) for r in reversed(stats["replicas"]) for p in (_PREDICTIONS, *r["proposers"])
     }
@@ -113,9 +111,8 @@ def _judge(
     result.speedup = sample.speedup
     if result.speedup is None and everyone:
         seconds = sum(each.sample.seconds for each in everyone)
-        result.speedup = ratio(
-            sum(each.sample.seconds * each.speedup(each.sample) for each in everyone), seconds
-        )
+        plain_seconds = sum(each.sample.seconds * each.speedup(each.sample) for each in everyone)
+        result.speedup = ratio(plain_seconds, seconds)
     if result.speedup is None:
         result.findings.append(too_little_data(f"no round without prefill ran {when}"))
         return
@@ -143,8 +140,8 @@ def _judge(
 def _causes(
     judged: list[Served], view: Json, replicas: Sequence[Json]
 ) -> tuple[list[Finding], list[tuple[int, Finding]]]:
-    """All findings, and those on fixed depths again, each with its depth."""
-    # Fallbacks are not counted by proposer. They are laid to the draft that most often gave nothing.
+    """Returns all findings, and separately a (depth, finding) pair for each finding about a fixed depth."""
+    # Fallbacks are not counted by proposer, so they are blamed on the draft with the most empty rounds.
     models = [each for each in judged if each.costs.draft]
     absent = max(models, key=lambda each: each.sample.rounds - each.sample.total.drafts, default=None)
     found, chains, rated = list[Finding](), list[tuple[int, Finding]](), list[tuple[Served, float]]()

@@ -1,4 +1,4 @@
-"""Causes that lie in the requests. Each shows as a kind of request on which guesses are worse."""
+"""Findings about requests with low acceptance: random prompts, high temperature, long context or one tag."""
 
 import math
 from collections.abc import Iterator
@@ -10,9 +10,9 @@ from app.doctor.served import USUAL_RATE, Served
 from engine.stats.counts import TEMPERATURE_BOUNDS, band
 from engine.stats.prompts import RANDOM
 
-_FEWEST_GUESSES = 25  # on each side of a comparison
-_TAG_DISCOUNT = 0.8  # a tag often only marks the requests that another cause explains
-_COOLER = {1.0: 0.7, 0.5: 0.3}  # the temperature to use, for requests above each
+_FEWEST_GUESSES = 25  # Each side of a comparison needs this many first draft tokens.
+_TAG_DISCOUNT = 0.8  # Tags rank lower, since a tag often marks requests that another cause explains.
+_COOLER = {1.0: 0.7, 0.5: 0.3}  # Maps a temperature to the one recommended for requests above it.
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,9 +25,9 @@ class _Suspect:
 
 
 def traffic_findings(served: Served, judge_context: bool) -> tuple[list[Finding], Sample]:
-    """Also returns the traffic that they leave unexplained.
+    """Returns the findings, and the traffic that they leave unexplained.
 
-    The clearest cause is named first and its requests are set aside, so none is blamed for another's.
+    The clearest cause is found first and its requests are set aside, so no request counts for two causes.
     """
     rest, named = served.sample, list[_Suspect]()
     settled = set[str]() if judge_context else {"long_context"}
@@ -63,7 +63,7 @@ def _bound(label: str) -> float:
 
 
 def _evidence(weak: Sample, whole: Sample, factor: float) -> float:
-    """0 unless its hit rate is below the others' by that factor, and by more than chance would explain."""
+    """The z-score by which `weak` has a lower hit rate than the rest, or 0 if the gap is small or chance."""
     others = whole.guesses - weak.guesses
     if min(weak.guesses, others) < _FEWEST_GUESSES:
         return 0.0

@@ -1,4 +1,4 @@
-"""The record of each request: a line in the log, and its part in the counts."""
+"""The middleware that writes the access log and counts HTTP requests for the metrics."""
 
 import asyncio
 import time
@@ -42,7 +42,7 @@ class Access:
 
         try:
             await self._app(scope, receive, watched)
-        except asyncio.CancelledError:  # how Serve says that the client has left
+        except asyncio.CancelledError:  # Serve cancels the task when the client disconnects.
             status = status or _CLIENT_LEFT
             raise
         finally:
@@ -51,7 +51,7 @@ class Access:
     def _record(self, scope: Scope, status: int, seconds: float, cut_short: bool) -> None:
         path, method = route_of(scope), scope["method"]
         if path not in _UNCOUNTED:
-            # Matched here, since a preflight or a 401 never reaches the router.
+            # The route is matched here, since a CORS preflight or a 401 never reaches FastAPI's router.
             handler = next((each.path_format for each in self._routes if each.path_regex.match(path)), "none")
             known = method if method in HTTPMethod.__members__ else "other"
             self._counts.observe(Series(handler, known, status), seconds)
@@ -69,4 +69,4 @@ class Access:
 
 def _escaped(text: str) -> str:
     quoted = quote(text[:_LONGEST_FIELD], safe="/:@=+,;", errors="replace")
-    return quoted.replace("__ray", "%5F_ray")  # Ray's console swallows a line that has its marker of progress
+    return quoted.replace("__ray", "%5F_ray")  # Ray's console drops a line with its progress bar marker.

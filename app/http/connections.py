@@ -1,7 +1,7 @@
-"""Bounds what Serve's proxy holds for a connection where no middleware can see it.
+"""Bounds the memory that Serve's proxy holds for a connection, below the level of ASGI middleware.
 
-That is a request's head while it arrives, and the output that the client's socket has not taken. This is
-the only file that builds on uvicorn's HTTP protocol class, which Serve gives no way to choose.
+That memory is a request's head (request line and headers) while it arrives, and output that the socket has
+not accepted. Only this file extends uvicorn's HTTP protocol class, for which Serve has no option.
 """
 
 import contextlib
@@ -18,9 +18,9 @@ from app.http.ledger import Hold, Ledger
 
 MAX_HEAD_BYTES = 64 << 10
 _MAX_ALL_HEADS_BYTES = 64 << 20
-_MAX_PIPELINED = 16  # requests that a client has sent ahead of their turn
+_MAX_PIPELINED = 16  # The most requests that may queue behind the running one on a connection.
 READER_PATIENCE_SECONDS = 120
-# The kernel would take megabytes, and ask for more only when a slow reader has taken a third of them.
+# By default the kernel buffers megabytes, which hides a slow reader's progress until a third has drained.
 _KERNEL_UNSENT_BYTES = 64 << 10
 
 
@@ -30,6 +30,8 @@ def bound_connections() -> None:
 
 
 class BoundedConnection(HttpToolsProtocol):
+    """uvicorn's HTTP connection, which aborts a client that sends headers or reads output too slowly."""
+
     heads: ClassVar[Ledger] = Ledger(_MAX_ALL_HEADS_BYTES, UPLOAD_PATIENCE_SECONDS)
     unread: ClassVar[Ledger] = Ledger(MAX_UNREAD_BYTES, READER_PATIENCE_SECONDS, READER_GRACE_SECONDS)
 
@@ -45,7 +47,7 @@ class BoundedConnection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._release()
-        if self.pipeline:  # uvicorn tells only the newest request, and not the one that is running.
+        if self.pipeline:  # uvicorn reports the disconnect only to the newest request, not the running one.
             for cycle in self._unanswered:
                 cycle.disconnected = True
                 cycle.message_event.set()
@@ -97,7 +99,7 @@ class BoundedConnection(HttpToolsProtocol):
         self.heads.release(self._head)
 
     def _measure_output(self) -> None:
-        size = self.transport.get_write_buffer_size() + WINDOW_BYTES  # A window may wait behind it in Serve.
+        size = self.transport.get_write_buffer_size() + WINDOW_BYTES  # Serve may queue one more window.
         self._output.advance(max(0, self._output.size - size))
         self.unread.hold(self._output, size)
 
@@ -106,7 +108,7 @@ class BoundedConnection(HttpToolsProtocol):
         self.unread.release(self._output)
 
     def _abort(self) -> None:
-        """Closing would wait for the client to read, and leave the kernel holding its own part."""
+        """Resets the connection. A normal close would keep the buffers until the client has read them."""
         with contextlib.suppress(AttributeError, OSError):
             self._socket().setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         self.transport.abort()

@@ -1,4 +1,4 @@
-"""Which pages of other origins may call the API, and read its answers."""
+"""The CORS policy, which says which web pages may call the API and read its responses."""
 
 import re
 
@@ -11,7 +11,7 @@ from app.http.ids import ID_HEADERS
 from app.http_config import HttpConfig
 from engine.errors import RequestError
 
-# Pages that the user's own machine serves, and the windows of desktop programs. No site has such an origin.
+# These origins are pages on the user's own machine and desktop apps. No remote site can have one.
 _LOCAL_ORIGINS = re.compile(
     r"[a-z]+://(([a-z0-9-]+\.)*localhost|127(\.[0-9]{1,3}){3}|\[::1\])(:[0-9]+)?"
     r"|(app|vscode-file|vscode-webview)://[a-z0-9.-]*"
@@ -40,7 +40,7 @@ def with_cors(app: ASGIApp, config: HttpConfig, requires_key: bool) -> ASGIApp:
         origin = headers.get("origin")
         if origin is not None and not requires_key and not shared.is_allowed_origin(origin):
             return await error_response(_refusal(origin), scope)(scope, receive, send)
-        # Any site could otherwise read with the password that a browser has kept for the dashboard.
+        # Any site could otherwise read responses with the password that a browser keeps for the dashboard.
         password = headers.get("authorization", "").lower().startswith("basic ")
         unshared = password and config.allow_credentials and "*" in origins
         await (app if unshared else shared)(scope, receive, send)

@@ -1,4 +1,4 @@
-"""One request and its response on their way through a middleware, which may end them at any moment."""
+"""Wraps the ASGI `receive` and `send` of one request, so that a middleware can end it at any moment."""
 
 import asyncio
 from collections import deque
@@ -11,16 +11,16 @@ from app.api.lanes import MAX_BODY_BYTES
 from app.http.ledger import Eviction, Hold, Ledger
 from engine.errors import RequestError
 
-MAX_UPLOADING_BYTES = 128 << 20  # in all the bodies that have not yet arrived whole
+MAX_UPLOADING_BYTES = 128 << 20  # The total for all request bodies that are still arriving.
 UPLOAD_PATIENCE_SECONDS = 60
 
-# Serve's proxy takes whatever the ingress sends, however far behind the client is. Our middleware there
-# therefore reports what it has passed on, and the ingress sends at most a window more. This name is the
-# key by which each side shows that it takes part, in the scope and in the response's start, and the type
-# of the reports, which Serve carries like any other message from the client.
+# Serve's proxy buffers whatever the ingress sends, however slow the client is. Outrider's middleware in the
+# proxy therefore acknowledges the bytes that it has passed on, and the ingress stays at most one window
+# ahead. Each side announces support with this key, in the ASGI scope and in the response's start message. The
+# key is also the type of the acknowledgements, which Serve carries like messages from the client.
 FLOW_CONTROL = "outrider.flow_control"
 WINDOW_BYTES = 128 << 10
-PIECE_BYTES = 32 << 10  # the most in one message, and the least in one report
+PIECE_BYTES = 32 << 10  # The most bytes in one message, and the fewest in one acknowledgement.
 
 
 def upload_ledger() -> Ledger:
@@ -28,10 +28,10 @@ def upload_ledger() -> Ledger:
 
 
 class Exchange:
-    """Bounds the request's body, if it is given a ledger for `uploads`.
+    """One request and its response. With `uploads`, it also limits the body's size and upload time.
 
-    To end a request, it tells the application that the client has left, which frees all that the request
-    holds. It then answers in the application's place, unless the response has begun.
+    `end` reports a disconnect to the application, which then frees all that the request holds. The error is
+    sent in the application's place, unless the response has begun.
     """
 
     def __init__(self, scope: Scope, receive: Receive, send: Send, uploads: Ledger | None) -> None:
@@ -47,7 +47,7 @@ class Exchange:
             await app(self._scope, self.receive, self.send)
         finally:
             self._end_upload()
-            del self._upload  # Its callback makes a cycle, which would keep what Serve has queued for us.
+            del self._upload  # Its callback forms a reference cycle, which would keep Serve's queue alive.
         if self._error and not self.started:
             await error_response(self._error, self._scope)(self._scope, self._receive, self._send)
 
@@ -76,7 +76,7 @@ class Exchange:
         self._wake()
 
     async def _next_message(self) -> Message | None:
-        """None if the wait was interrupted, or if the message has ended the exchange."""
+        """Returns None if `_wake` interrupted the wait, or if the message has ended the exchange."""
         wait = asyncio.timeout(None)
         try:
             async with wait:
@@ -89,7 +89,7 @@ class Exchange:
         finally:
             self._waits.discard(wait)
         if message["type"] == "http.request":
-            self._count(message)
+            self._count_body(message)
         return None if self._error else message
 
     def _wake(self) -> None:
@@ -97,7 +97,7 @@ class Exchange:
             self._waits.pop().reschedule(0)
 
     def _begin_upload(self) -> None:
-        """Only when the body is first asked for, so that a wrong API key is refused before it."""
+        """Runs when the application first reads the body, so that a wrong API key is refused earlier."""
         if self._uploads and not self._body_bytes:
             announced = Headers(scope=self._scope).get("content-length", "")
             if announced.isdecimal() and int(announced) > MAX_BODY_BYTES:
@@ -105,7 +105,7 @@ class Exchange:
             else:
                 self._uploads.hold(self._upload, 0)
 
-    def _count(self, message: Message) -> None:
+    def _count_body(self, message: Message) -> None:
         size = len(message.get("body", b""))
         self._body_bytes += size
         if not self._uploads:
@@ -120,7 +120,7 @@ class Exchange:
             self._uploaded(self._body_bytes)
 
     def _uploaded(self, size: int) -> None:
-        """Called when a body has arrived whole."""
+        """A hook for subclasses, called when the whole body has arrived."""
 
     def _end_upload(self) -> None:
         if self._uploads:

@@ -1,4 +1,4 @@
-"""The ingress's bounds on what it holds for its clients, and its half of the flow control with the proxy."""
+"""Backpressure in the ingress: bounds what slow clients hold, and sends only as the proxy acknowledges."""
 
 import asyncio
 from collections.abc import Callable
@@ -10,8 +10,8 @@ from app.http.ledger import Hold, Ledger
 from engine.errors import RequestError
 from engine.logs import logger
 
-MAX_UNREAD_BYTES = 256 << 20  # in all the responses whose clients have stopped reading
-# The proxy sees the client's socket, and gives up first. This is for a proxy that has died.
+MAX_UNREAD_BYTES = 256 << 20  # The total for all responses whose clients have stopped reading.
+# The proxy sees the client's socket and times out first. This timeout matters only if the proxy has died.
 _READER_PATIENCE_SECONDS = 600
 READER_GRACE_SECONDS = 5
 
@@ -19,12 +19,12 @@ _BACKLOG = "outrider.backlog"
 
 
 def note_backlog(scope: Scope, size: Callable[[], int]) -> None:
-    """Tells the bounds how many bytes a response holds besides those that it is trying to send."""
+    """Registers a callback for the bytes that a response has queued, so that they count as unread output."""
     scope.get(_BACKLOG, []).append(size)
 
 
 class ClientFlow:
-    """Knows every request that an ingress is serving."""
+    """The ingress's middleware that runs each request as an `Exchange`, and tracks those in flight."""
 
     def __init__(self) -> None:
         self.uploads = upload_ledger()
@@ -46,7 +46,7 @@ class ClientFlow:
         return bounded
 
     def refuse_unanswered(self, error: RequestError) -> None:
-        """Answers every request whose response has not begun."""
+        """Sends `error` to every request whose response has not begun."""
         for exchange in self._exchanges:
             if not exchange.started:
                 exchange.end(error)
@@ -64,14 +64,14 @@ class ClientFlow:
 
 
 class _WindowedExchange(Exchange):
-    """Holds its response back while the proxy has a window of it that the client has not taken."""
+    """Pauses the response while the proxy has yet to acknowledge a whole window of it."""
 
     def __init__(self, scope: Scope, receive: Receive, send: Send, uploads: Ledger, unread: Ledger) -> None:
         super().__init__(scope, receive, send, uploads)
         self._unread, self._in_flight = unread, 0
         self._backlogs: list[Callable[[], int]] = []
         scope[_BACKLOG] = self._backlogs
-        # The application and a held response both wait for messages, and each may get the other's.
+        # The application and a paused response both call `receive`, and each may get the other's message.
         self._reading = asyncio.Lock()
 
     async def receive(self) -> Message:

@@ -8,21 +8,21 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 # OpenAI's client reads the first, and Anthropic's the second.
 ID_HEADERS = ("x-request-id", "request-id")
-_OFFERED = b"x-request-id"
-_FIT = re.compile(rb"[ -~]{1,128}")
+_ID_HEADER = b"x-request-id"
+_VALID_ID = re.compile(rb"[ -~]{1,128}")
 
 
 def request_id(scope: Scope) -> str:
-    """For whatever runs inside `RequestIds`."""
+    """Returns the request's id. Call it only inside the `RequestIds` middleware, which validates the id."""
     return _offered(scope).decode()
 
 
 def _offered(scope: Scope) -> bytes:
-    return next((value for name, value in scope["headers"] if name == _OFFERED), b"")
+    return next((value for name, value in scope["headers"] if name == _ID_HEADER), b"")
 
 
 class RequestIds:
-    """Leaves the request with one id that is fit to repeat, and repeats it in the headers `reply_in`."""
+    """Replaces a missing or invalid X-Request-Id, and echoes the id in the response headers `reply_in`."""
 
     def __init__(self, app: ASGIApp, reply_in: tuple[str, ...]) -> None:
         self._app, self._names = app, [name.encode() for name in reply_in]
@@ -31,8 +31,11 @@ class RequestIds:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         offered = _offered(scope)
-        chosen = offered if _FIT.fullmatch(offered) else str(uuid.uuid4()).encode()
-        scope["headers"] = [*(pair for pair in scope["headers"] if pair[0] != _OFFERED), (_OFFERED, chosen)]
+        chosen = offered if _VALID_ID.fullmatch(offered) else str(uuid.uuid4()).encode()
+        scope["headers"] = [
+            *(pair for pair in scope["headers"] if pair[0] != _ID_HEADER),
+            (_ID_HEADER, chosen),
+        ]
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -43,5 +46,5 @@ class RequestIds:
 
 
 def proxy_middleware() -> list[Middleware]:
-    """For Serve's proxy, which otherwise repeats whatever a client calls its request."""
+    """Validates ids in Serve's proxy, which would otherwise echo any X-Request-Id that a client sends."""
     return [Middleware(RequestIds, reply_in=())]

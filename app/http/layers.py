@@ -1,4 +1,4 @@
-"""What stands between a client and the API."""
+"""Wraps the API in its outer middleware: request ids, then the access log, then CORS."""
 
 from typing import cast
 
@@ -14,7 +14,7 @@ from engine.stats.http import HttpCounts
 
 
 def with_layers(api: FastAPI, config: HttpConfig, counts: HttpCounts, *, behind_serve: bool) -> ASGIApp:
-    """Around the app, since middleware that is added to it does not see the response to a crash."""
+    """Wraps the app from outside, since middleware added to a FastAPI app does not see the 500 of a crash."""
     requires_key = RequireKey in {cast(object, layer.cls) for layer in api.user_middleware}
     recorded = Access(with_cors(api, config, requires_key), api.routes, config, counts)
     # Serve's proxy adds X-Request-Id to every response, even to one that has it.

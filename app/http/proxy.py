@@ -1,4 +1,4 @@
-"""What runs in Serve's proxy, on a cluster that names `app.http.proxy:middleware` when it starts."""
+"""The middleware that runs in Serve's proxy, if the cluster starts with `app.http.proxy:middleware`."""
 
 from collections import Counter
 
@@ -13,18 +13,18 @@ from app.http.ledger import Ledger
 from deployments import stalls
 from engine.errors import RequestError
 
-_NO_ROUTE = b"/-/routes for available routes."  # how the proxy's own 404 ends
+_NO_ROUTE = b"/-/routes for available routes."  # The end of the proxy's own 404 response.
 _ABSENT = "No model is served here now. The server is starting or stopping, or has another route prefix."
 _INGRESS_LOST = "The process that was serving this request has ended. Send the request again."
-# Bodies stay in the proxy while no ingress is up to take them. Small and large ones each have this much,
-# so that a queue of large ones refuses no small one.
+# Request bodies stay in the proxy while no ingress is up. Small and large bodies each have this budget, so
+# that a queue of large bodies cannot cause a small one to be refused.
 MAX_UNANSWERED_BYTES = 512 << 20
 _SMALL_BODY_BYTES = 64 << 10
-_IGNORE_DISCONNECT = b"x-request-disconnect-disabled"  # With it, Serve would keep an ended request.
+_IGNORE_DISCONNECT = b"x-request-disconnect-disabled"  # With this header, Serve would keep an ended request.
 
 
 class UnavailableWithoutRoute:
-    """Serve drops an application's route before it drains. A client retries after a 503, but not a 404."""
+    """Turns the proxy's 404 into a 503, which clients retry. Serve drops a route before draining it."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -48,7 +48,7 @@ class UnavailableWithoutRoute:
 
 
 class ProxyFlow:
-    """The proxy's half of the flow control with the ingress, and its bounds on bodies."""
+    """Acknowledges response bytes to the ingress as the client reads them, and bounds request bodies."""
 
     def __init__(self, app: ASGIApp, bound_bodies: bool) -> None:
         self._app = app
@@ -65,6 +65,8 @@ class ProxyFlow:
 
 
 class _ProxiedExchange(Exchange):
+    """One request in the proxy. Its body counts in `unanswered` until the response begins."""
+
     def __init__(
         self, scope: Scope, receive: Receive, send: Send, uploads: Ledger | None, unanswered: Counter[bool]
     ) -> None:
@@ -85,7 +87,7 @@ class _ProxiedExchange(Exchange):
 
     async def send(self, message: Message) -> None:
         if message["type"] == "http.response.start":
-            self._reporting = message.pop(FLOW_CONTROL, False)  # Another application would not understand.
+            self._reporting = message.pop(FLOW_CONTROL, False)  # Only Outrider's ingress sets this key.
             self._discharge()
         await super().send(message)
         self._unreported += len(message.get("body", b""))

@@ -1,4 +1,4 @@
-"""One request of a prompt file."""
+"""The `Prompt` that every format of prompt file is read into."""
 
 import hashlib
 import json
@@ -9,7 +9,7 @@ from engine.errors import ConfigError
 
 
 class PromptError(ConfigError):
-    """Its message names the file and the place in it, and is written for the user."""
+    """A prompt file is invalid. The message, which is for the user, names the file and the line or entry."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,7 +18,7 @@ class Prompt:
     text: str  # the last user turn
     history: tuple[dict[str, Any], ...] = field(default=(), hash=False)  # the messages before it
     tools: tuple[dict[str, Any], ...] = field(default=(), hash=False)
-    completion: bool = False  # whether its file says that it is not a chat
+    completion: bool = False  # Whether the file marks this prompt as a completion, not a chat.
     origin: str = field(default="", compare=False)  # its file and line
 
     @property
@@ -27,13 +27,13 @@ class Prompt:
 
     @property
     def key(self) -> str:
-        """Saved reports hold this digest, and are merged by it."""
+        """A digest of the prompt. Saved benchmark reports hold it, and are merged by it."""
         alone = not (self.history or self.tools)
         content = self.text if alone else json.dumps([self.messages, self.tools], sort_keys=True)
         return hashlib.sha256(content.encode()).hexdigest()[:12]
 
     def bare_text(self, taker: str) -> str:
-        """For what cannot take a conversation. `taker` names that."""
+        """Returns the text, or raises if this is a conversation. `taker` names the caller in the message."""
         if self.history or self.tools:
             raise PromptError(f"{self.origin}: this is a conversation, and {taker} takes only bare prompts.")
         return self.text

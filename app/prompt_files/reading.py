@@ -1,4 +1,4 @@
-"""Tells a prompt file's format, and reads it."""
+"""Detects whether a prompt file is JSON, a table or plain lines, and reads it."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from app.prompt_files import records, tables
 from app.prompt_files.prompt import Prompt, PromptError
 from app.text_files import read_text
 
-_BLANK = re.compile(r"[\s\ufeff]*")  # files that were joined keep their byte order marks
+_BLANK = re.compile(r"[\s\ufeff]*")  # Concatenated files keep their byte order marks.
 _RECORD_START = re.compile(
     r'[\s\[]*\{\s*"(prompt|text|turns|messages|conversations?|role|custom_id|question_id|category|id)"\s*:'
 )
@@ -33,14 +33,14 @@ def read_prompts(path: Path) -> list[Prompt]:
 
 
 def _is_json(text: str, first_line: str) -> bool:
-    """A damaged file counts too, so that it is refused and not sent line by line."""
+    """Damaged JSON counts too, so that it is refused instead of being sent as one prompt per line."""
     if _RECORD_START.match(text) and not _words_follow_a_value(first_line):
         return True
     return isinstance(_parsed(first_line), dict) or isinstance(_parsed(text), list | dict)
 
 
 def _words_follow_a_value(line: str) -> bool:
-    """As in a plain prompt that asks about some JSON."""
+    """Whether text follows the line's first JSON value, as in a plain prompt that asks about some JSON."""
     try:
         return bool(re.match(r"[^{]*\w", line[json.JSONDecoder().raw_decode(line)[1] :]))
     except (ValueError, RecursionError):
@@ -62,7 +62,7 @@ def _records(text: str, path: Path) -> Iterator[tuple[Any, str]]:
 
 
 def _values(text: str, path: Path) -> Iterator[tuple[Any, str]]:
-    """JSON values one after another, whether each has one line or, as jq prints them, several."""
+    """Yields consecutive JSON values with their places. A value may span lines, as jq prints it."""
     decoder, line, start, end = json.JSONDecoder(), 1, 0, 0
     while (blank := _BLANK.match(text, end)) and blank.end() < len(text):
         line, start = line + text.count("\n", start, blank.end()), blank.end()

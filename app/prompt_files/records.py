@@ -1,4 +1,4 @@
-"""The prompts in one JSON record: a text, a conversation, or a request of an OpenAI batch."""
+"""Reads the prompts in one JSON record: a text, a conversation, or a request of an OpenAI batch."""
 
 import json
 from dataclasses import replace
@@ -20,7 +20,7 @@ _MESSAGE_KEYS = ("name", "tool_calls", "tool_call_id", "reasoning_content")
 
 def read(record: Any, where: str) -> list[Prompt]:
     try:
-        # JSON can spell half a character, which can be neither sent nor tokenised.
+        # JSON can hold a lone surrogate, which can be neither sent nor tokenised, so it is replaced.
         whole = json.loads(json.dumps(record, ensure_ascii=False).encode(errors="replace"))
         return [replace(prompt, origin=where) for prompt in _prompts(whole)]
     except PromptError as error:
@@ -78,7 +78,7 @@ def _batch_request(url: str, body: dict[str, Any], category: str) -> list[Prompt
 
 
 def conversation(category: str, turns: Any, system: Any = None, tools: Any = None) -> Prompt:
-    """Up to the last user turn, since the answer to that is what the model is to write."""
+    """Keeps the messages up to the last user turn, which is the turn that the model is to answer."""
     if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
         raise PromptError('a conversation must be a list of objects, each with "role" and "content".')
     roles = [_role(turn, number) for number, turn in enumerate(turns, 1)]

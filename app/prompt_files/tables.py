@@ -1,4 +1,4 @@
-"""The prompts in a table with a header, as spreadsheets and data frames save it."""
+"""Reads the prompts in a CSV or TSV table with a header, as spreadsheets and data frames save it."""
 
 import csv
 import io
@@ -15,9 +15,9 @@ from app.prompt_files.prompt import Prompt, PromptError
 
 _log = logging.getLogger(__name__)
 _SEPARATORS = ",;\t|"
-_ONE_COLUMN = "\0"  # a separator that no text has, so that a lone column keeps its commas
-_SURE = ("prompt", "prompts", "user_prompt", "messages", "conversations")
-_LIKELY = ("text", "question", "instruction", "input", "query")
+_ONE_COLUMN = "\0"  # No text has this separator, so a table of one column keeps its commas.
+_PROMPT_COLUMNS = ("prompt", "prompts", "user_prompt", "messages", "conversations")
+_FALLBACK_COLUMNS = ("text", "question", "instruction", "input", "query")
 _NAME = re.compile(r"(?:[^\W\d]|#)[\w#:./()%-]*(?: [\w#()%/-]+){0,3}|")
 _MOST_TITLE_ROWS = 10
 
@@ -27,17 +27,17 @@ class _Header:
     line: int
     separator: str
     names: list[str]
-    titles: list[int]  # the lines above it that have text
+    titles: list[int]  # The numbers of the non-empty lines above the header.
 
 
 def is_table(text: str) -> bool:
-    """For a file whose name does not say so. Prose has a space after its commas, and a header has none."""
+    """Detects a table by its content. Prose has a space after its commas, and a header has none."""
     header, first = _find_header(text), text.lstrip().partition("\n")[0]
     if not header or header.titles or header.separator == _ONE_COLUMN or re.search("[,;|] ", first):
         return False
     rows = list(islice(_rows(text, header.separator, None), 2))
     fits = len(rows) == 2 and len(rows[1][1]) >= len(header.names)
-    return fits or not {*header.names}.isdisjoint(_SURE)
+    return fits or not {*header.names}.isdisjoint(_PROMPT_COLUMNS)
 
 
 def read(text: str, path: Path) -> list[Prompt]:
@@ -53,7 +53,7 @@ def read(text: str, path: Path) -> list[Prompt]:
         _log.warning("%s, line %d is above the header, and is left out.", path, line)
     prompts = []
     for line, cells in _rows(text, header.separator, path):
-        if line <= header.line or _names(cells) == names:  # files that were joined repeat their header
+        if line <= header.line or _names(cells) == names:  # Concatenated files repeat the header.
             continue
         where = f"{path}, line {line}"
         if len(cells) < len(names) or any(cells[len(names) :]):
@@ -80,7 +80,9 @@ def _from_row(row: dict[str, str], column: str, where: str) -> list[Prompt]:
 
 
 def _prompt_column(names: list[str], where: str) -> str:
-    found = [name for name in names if name in _SURE] or [name for name in names if name in _LIKELY]
+    found = [name for name in names if name in _PROMPT_COLUMNS] or [
+        name for name in names if name in _FALLBACK_COLUMNS
+    ]
     if sorted(found) == ["input", "instruction"]:
         return "instruction"
     if len(found) > 1:
@@ -89,16 +91,15 @@ def _prompt_column(names: list[str], where: str) -> str:
 
 
 def _find_header(text: str) -> _Header | None:
-    """The first row of names that has a prompt's column, with at most a title and notes above it."""
+    """Finds the first row that names a prompt column, with at most a title and notes above it."""
     found = []
     for separator in _SEPARATORS + _ONE_COLUMN:
         titles: list[int] = []
         for line, cells in islice(_rows(text, separator, None), _MOST_TITLE_ROWS + 1):
             names = _names(cells)
-            if {*names} & {*_SURE, *_LIKELY} and all(map(_NAME.fullmatch, cells)):
-                found += [_Header(line, separator, names, titles)] * (
-                    len(cells) > 1 or separator == _ONE_COLUMN
-                )
+            if {*names} & {*_PROMPT_COLUMNS, *_FALLBACK_COLUMNS} and all(map(_NAME.fullmatch, cells)):
+                if len(cells) > 1 or separator == _ONE_COLUMN:
+                    found.append(_Header(line, separator, names, titles))
                 break
             if sum(map(bool, cells)) > 1 and not cells[0].startswith(("#", "sep=")):
                 break
@@ -114,7 +115,7 @@ def _names(cells: list[str]) -> list[str]:
 
 
 def _rows(text: str, separator: str, path: Path | None) -> Iterator[tuple[int, list[str]]]:
-    """Each row that has text, with its first line. Bad quoting is an error in `path`, or else the end."""
+    """Yields each non-empty row with its line number. Bad quoting raises if `path` is given, else stops."""
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     reader, line = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True), 1
     try:

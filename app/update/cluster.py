@@ -1,4 +1,4 @@
-"""The part of an update that talks to Ray. It calls the Draft deployment, and leaves Serve's config alone."""
+"""The Ray calls of `outrider update`. They go to the Draft deployment, and leave Serve's config unchanged."""
 
 import logging
 from collections.abc import Iterator
@@ -32,7 +32,7 @@ def connected(address: str) -> Iterator[None]:
 
 
 def find_application(name: str | None) -> str:
-    """The Outrider application of that name, or the only one."""
+    """Returns the name of the Outrider application to update: `name`, or else the only one."""
     applications = serve.status().applications
     names = sorted(key for key, each in applications.items() if each.deployments.keys() >= _OUR_DEPLOYMENTS)
     if not names:
@@ -56,7 +56,7 @@ def running_entry(name: str) -> dict[str, Any]:
 
 
 def change_proposers(name: str, proposers: Any) -> None:
-    """Returns when they serve. Raises ConfigError if the change was undone."""
+    """Returns once the new proposers serve. Raises ConfigError if the change was rolled back."""
     draft = serve.get_deployment_handle("Draft", name)
     if cause := draft.update.remote({"speculative_config": proposers}).result():
         raise ConfigError(f"The proposers were not changed: {cause}")

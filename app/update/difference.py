@@ -19,9 +19,9 @@ def proposers_of(entry: Entry) -> Any:
 
 
 def differing_keys(wanted: Entry, running: Entry) -> list[str]:
-    """What differs besides the proposers. Two spellings of one setting do not."""
+    """Returns the keys that differ, apart from the proposers. Two spellings of one setting are equal."""
     ours, theirs = _settings(wanted), _settings(running)
-    if "route_prefix" not in wanted:  # The command line may have given the running one.
+    if "route_prefix" not in wanted:  # The running prefix may have come from --route-prefix.
         del theirs["route_prefix"], ours["route_prefix"]
     return [key for key in ours if ours[key] != theirs[key]]
 

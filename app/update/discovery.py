@@ -1,7 +1,7 @@
 """Finds the servers that this user has started on this machine with `outrider serve`.
 
-Their clusters have no dashboard, and Ray's own search takes whichever cluster started last. The processes
-themselves are the record here, so a server that was killed leaves nothing stale behind.
+Their clusters have no dashboard, and Ray's own search finds only the cluster that started last. This file
+reads the process table instead, so a killed server leaves no stale record.
 """
 
 import os
@@ -28,14 +28,14 @@ _CLUSTER_VARIABLES = (
 
 @dataclass(frozen=True, slots=True)
 class LocalServer:
-    address: str  # of its Ray cluster
+    address: str  # The address of the server's Ray cluster.
     description: str
-    names: frozenset[str]  # of its applications, as far as its processes tell
+    names: frozenset[str]  # The names of its applications, as far as its process titles show them.
     environment: dict[str, str] = field(repr=False)
 
 
 def local_servers() -> list[LocalServer]:
-    """Those with this user's id and home folder, since Ray keeps its token there."""
+    """Lists the servers with this user's id and home folder, where Ray keeps its authentication token."""
     found = []
     for process in psutil.process_iter():
         with suppress(psutil.Error, ConfigError):
@@ -45,7 +45,7 @@ def local_servers() -> list[LocalServer]:
 
 
 def choose(servers: Sequence[LocalServer], name: str | None) -> LocalServer:
-    """The only cluster, or the only one that has an application of that name."""
+    """Picks the only cluster, or the only cluster that has an application called `name`."""
     if not servers:
         raise ConfigError(
             "No server that you started with `outrider serve` runs on this machine. "
@@ -59,7 +59,8 @@ def choose(servers: Sequence[LocalServer], name: str | None) -> LocalServer:
 
 
 def _server_of(process: psutil.Process) -> LocalServer | None:
-    words = list(dropwhile(lambda word: word.startswith("-"), process.cmdline()[1:]))  # after Python's own
+    # Options of Python itself, such as -u, come before the script's name.
+    words = list(dropwhile(lambda word: word.startswith("-"), process.cmdline()[1:]))
     if len(words) < 3 or (Path(words[0]).name, words[1]) != ("outrider", "serve"):
         return None
     if process.environ().get("HOME") != os.environ.get("HOME"):
@@ -74,7 +75,7 @@ def _server_of(process: psutil.Process) -> LocalServer | None:
                 address, source = own[1], child
     environment = source.environ()
     address = address or flags.get("address") or environment.get("RAY_ADDRESS")
-    if not address or address == "local":  # It has not started its cluster yet.
+    if not address or address == "local":  # The server has not started its cluster yet.
         return None
     facts = [f"process {process.pid}", *(f"{key} {flags[key]}" for key in ("model", "port") if key in flags)]
     kept = {key: environment[key] for key in _CLUSTER_VARIABLES if key in environment}
@@ -84,6 +85,6 @@ def _server_of(process: psutil.Process) -> LocalServer | None:
 
 
 def _flags(words: list[str]) -> dict[str, str]:
-    """The file that --config names is left unread, since it is relative to another working folder."""
+    """Parses a server's flags, except --config, whose path is relative to another working folder."""
     own = [word for before, word in pairwise(["", *words]) if "--config" not in (before, word.split("=")[0])]
     return {key: str(value) for key, value in read_flags(own).items()}
