@@ -1,4 +1,5 @@
 import gzip
+import io
 import json
 from collections import Counter
 
@@ -8,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from app.cli.main import main
+from app.doctor.log_lines import read_lines
 from engine.stats.counts import Acceptance
 from engine.stats.summary import log_line
 from tests.support.models import shared_data
@@ -132,6 +134,12 @@ COLOURED = LOG.replace("INFO", "llm-1  | \x1b[1;36m(APIServer pid=1)\x1b[0;0m IN
 )
 def test_how_a_log_was_saved_makes_no_difference(saved):
     assert doctor(saved) == doctor(LOG)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_lines_keep_their_numbers_in_any_encoding(encoding):
+    saved = f"\ufeff{LOG}".replace("\n", "\r\n").encode(encoding)
+    assert [line.number for line in read_lines(io.BytesIO(saved))] == [3, 4]
 
 
 def as_text(log):
