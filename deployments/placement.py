@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -36,12 +36,16 @@ class Placement:
     @classmethod
     def here(cls) -> "Placement":
         node = ray.get_runtime_context().get_node_id()
-        cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-        allowed = next(n["Resources"].get("CPU", 0) for n in ray.nodes() if n["NodeID"] == node)
-        count = min(len(cores), psutil.cpu_count(logical=False) or len(cores), max(1, math.floor(allowed)))
+        quota = next(n["Resources"].get("CPU", 0) for n in ray.nodes() if n["NodeID"] == node)
+        cores = allowed_cores()
+        count = usable_core_count(cores, quota)
         gpus = tuple(map(str, ray.get_gpu_ids()))
         device = "cuda" if gpus else "cpu"
-        return cls(node, ray.util.get_node_ip_address(), os.getpid(), device, gpus, frozenset(cores), count)
+        return cls(node, ray.util.get_node_ip_address(), os.getpid(), device, gpus, cores, count)
+
+    def num_threads(self, hardware: Hardware, workers: int) -> int:
+        """Returns the thread count of one worker, when `workers` of them share these cores."""
+        return hardware.num_threads or max(1, self.core_count // workers)
 
     def contends_with(self, other: "Placement") -> bool:
         if (self.node, self.device) != (other.node, other.device):
@@ -79,7 +83,18 @@ def this_node() -> Node:
     return Node(context.get_node_id(), ray.util.get_node_ip_address(), folder)
 
 
-def pin(cores: Sequence[int] | None) -> None:
+def allowed_cores() -> frozenset[int]:
+    """Returns the cores in this process's CPU affinity."""
+    has_affinity = hasattr(os, "sched_getaffinity")
+    return frozenset(os.sched_getaffinity(0) if has_affinity else range(os.cpu_count() or 1))
+
+
+def usable_core_count(cores: Collection[int], quota: float) -> int:
+    """Returns how many threads can be busy at once: one for each physical core, within the CPU quota."""
+    return max(1, math.floor(min(len(cores), psutil.cpu_count(logical=False) or len(cores), quota)))
+
+
+def pin(cores: Collection[int] | None) -> None:
     """Confines this process, with the threads that it has and will have, to those cores."""
     if cores:
         try:
