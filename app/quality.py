@@ -14,7 +14,7 @@ import torch
 from app.quantization import check_unquantised, is_stored_quantised
 from engine.errors import ConfigError
 from engine.logs import logger
-from engine.messages import Addition, Sampling, Step
+from engine.messages import Sampling
 from engine.model import describe
 from engine.model.divergence import Divergence, Passage, divergence, predictions
 from engine.model.gguf_files.model import find_gguf
@@ -22,7 +22,8 @@ from engine.model.loading import load_target
 from engine.model.spec import CPU_CACHE_TOKENS, Runtime
 from engine.model.tokenizer import load_tokenizer
 from engine.native.target import NativeTarget
-from engine.tree import Tree
+from engine.rounds.request import Generation
+from proposers.training.generate import OfflineGenerator
 
 _PASSAGE_TOKENS = 512
 _BATCH = 16
@@ -103,23 +104,16 @@ class QualityCheck:
 
 
 def _answered(target: NativeTarget, prompts: Sequence[Passage], max_tokens: int) -> list[Passage]:
-    answers: dict[str, list[int]] = {str(seed): [] for seed in range(len(prompts))}
-    added = tuple(
-        Addition(str(seed), tuple(each.tokens), len(each.tokens), Sampling(temperature=1.0, seed=seed))
-        for seed, each in enumerate(prompts)
-    )
-    running, ends = dict.fromkeys(answers, Tree()), target.decoder.spec.eos_token_ids
-    while running:
-        result, added = target.step(Step(added, (), dict(running))), ()
-        if result.failed:
-            raise ConfigError(f"The original cannot answer: {next(iter(result.failed.values()))}")
-        for key, verdict in result.verdicts.items():
-            answers[key] += verdict.tokens
-            if answers[key][-1] in ends or len(answers[key]) >= max_tokens:
-                target.scheduler.drop(key)
-                del running[key]
-    pairs = zip(prompts, answers.values(), strict=True)
-    return [Passage([*prompt.tokens, *answer], len(answer)) for prompt, answer in pairs]
+    requests = [
+        Generation(str(seed), tuple(prompt.tokens), Sampling(temperature=1.0, seed=seed), max_tokens)
+        for seed, prompt in enumerate(prompts)
+    ]
+    generator = OfflineGenerator(target, len(requests), target.decoder.spec.eos_token_ids)
+    try:
+        outputs = {each.request.id: each for _, finished in generator.generate(requests) for each in finished}
+    except ConfigError as error:
+        raise ConfigError(f"The original cannot answer: {error}") from None
+    return [Passage(outputs[each.id].tokens, outputs[each.id].answer_length) for each in requests]
 
 
 def _difference(ours: Any, theirs: Any) -> str | None:

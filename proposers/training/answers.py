@@ -1,4 +1,4 @@
-"""The target's answers to prompts, with its last hidden state at every token."""
+"""Generates and stores the training data: the target's answers to prompts, with their hidden states."""
 
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,80 +8,64 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save
 
-from engine.messages import Addition, Sampling, Step
+from engine.messages import Sampling
 from engine.model.loading import load_decoder
 from engine.model.spec import FINAL, ModelSpec, Runtime
 from engine.model.states import unpack
 from engine.native.target import NativeTarget
-from engine.tree import Tree
+from engine.rounds.request import Generation
+from proposers.training.generate import OfflineGenerator, OfflineOutput
 
-BATCH = 32
-_LEAST_KEPT = 16  # Every stored answer has at least this many of its prompt's last tokens.
-Task = tuple[Sequence[int], Sampling, int]  # a prompt, how to answer it, and how many of its tokens to keep
+_BATCH = 32
+MIN_KEPT_TOKENS = 16  # Every stored answer keeps at least this many of its prompt's last tokens.
+Task = tuple[tuple[int, ...], Sampling, int]  # a prompt, its sampling, and how many prompt tokens to keep
 
 
 @dataclass(frozen=True, slots=True)
 class Answer:
     tokens: torch.Tensor  # [length]: the end of the prompt, then the answer
-    states: torch.Tensor  # [length - 1, width]: each is the one that gave the next token
+    states: torch.Tensor  # [length - 1, width]: row i is the final hidden state that predicted token i + 1
     prompt_length: int
-    prompt_id: int  # equal for the answers to one prompt
+    prompt_id: int  # All answers to one prompt have the same id.
 
 
 class Answerer:
+    """Loads the target in this process, has it answer prompts, and collects its final hidden states."""
+
     def __init__(self, spec: ModelSpec, runtime: Runtime, max_tokens: int) -> None:
-        runtime = replace(runtime, taps=(FINAL,), max_num_seqs=BATCH)
+        runtime = replace(runtime, taps=(FINAL,), max_num_seqs=_BATCH)
         self._target = NativeTarget(load_decoder(spec, runtime), runtime)
-        self._spec, self._max_tokens = spec, max_tokens
-        self._held: dict[str, tuple[list[int], Task]] = {}
+        self._generator = OfflineGenerator(self._target, _BATCH, spec.eos_token_ids)
+        self._max_tokens = max_tokens
+        self._first_kept: dict[str, int] = {}  # by request id, the position of the first token to store
 
     def answer(self, tasks: Iterable[Task]) -> Iterator[list[Answer]]:
-        """The answers that each pass has finished."""
-        waiting = enumerate(tasks)
-        while True:
-            added = []
-            while len(self._held) < BATCH and (item := next(waiting, None)):
-                key, task = str(item[0]), item[1]
-                self._held[key] = (list(task[0]), task)
-                added.append(Addition(key, tuple(task[0]), len(task[0]), task[1]))
-            if not self._held:
-                return
-            result = self._target.step(Step(tuple(added), (), dict.fromkeys(self._held, Tree())))
-            if result.failed:
-                raise ArithmeticError(next(iter(result.failed.values())))
-            ended = []
-            for key, verdict in result.verdicts.items():
-                tokens, (prompt, _, _) = self._held[key]
-                tokens += verdict.tokens
-                if tokens[-1] in self._spec.eos_token_ids or len(tokens) - len(prompt) >= self._max_tokens:
-                    ended.append(key)
-            yield self._take(ended)
+        """Yields, after each forward pass, the answers that the pass finished."""
+        for _, finished in self._generator.generate(self._requests(tasks)):
+            yield self._with_states(finished)
 
     def interrupt(self) -> list[Answer]:
-        """The unfinished answers, as far as they go."""
-        return self._take(list(self._held))
+        """Ends the running requests, and returns their unfinished answers."""
+        return self._with_states(self._generator.interrupt())
 
-    def _take(self, keys: list[str]) -> list[Answer]:
-        taken = {key: self._held.pop(key) for key in keys}
-        begun = {
-            key: range(max(0, len(prompt) - kept), len(tokens) - 1)
-            for key, (tokens, (prompt, _, kept)) in taken.items()
-            if len(tokens) > len(prompt) + 1
-        }
-        states = (
-            unpack(self._target.states(begun, [FINAL]), torch.device("cpu"), torch.bfloat16) if begun else {}
-        )
-        for key in keys:
-            self._target.scheduler.drop(key)
-        return [
-            Answer(
-                torch.tensor(taken[key][0][begun[key].start :]),
-                own.clone(),
-                len(taken[key][1][0]) - begun[key].start,
-                _prompt_id(taken[key][1][0]),
-            )
-            for key, own in states.items()
-        ]
+    def _requests(self, tasks: Iterable[Task]) -> Iterator[Generation]:
+        for number, (prompt, sampling, kept) in enumerate(tasks):
+            self._first_kept[str(number)] = max(0, len(prompt) - kept)
+            yield Generation(str(number), prompt, sampling, self._max_tokens)
+
+    def _with_states(self, outputs: list[OfflineOutput]) -> list[Answer]:
+        """Leaves out answers of fewer than two tokens, and requests that the target has preempted."""
+        answers = []
+        for output in outputs:
+            key, prompt = output.request.id, output.request.prompt
+            first = self._first_kept.pop(key)
+            if output.answer_length < 2:
+                continue
+            packed = self._target.states({key: range(first, len(output.tokens) - 1)}, [FINAL])
+            for states in unpack(packed, torch.device("cpu"), torch.bfloat16).values():
+                tokens = torch.tensor(output.tokens[first:])
+                answers.append(Answer(tokens, states, len(prompt) - first, _prompt_id(prompt)))
+        return answers
 
 
 def _prompt_id(tokens: Sequence[int]) -> int:
@@ -104,6 +88,7 @@ def load(path: Path) -> list[Answer]:
     texts, states = tensors["tokens"].split(lengths), tensors["states"].split([n - 1 for n in lengths])
     if "prompt_ids" in tensors:
         ids = tensors["prompt_ids"].tolist()
-    else:  # The first files of this format have none, so prompts that end alike count as one.
-        ids = [_prompt_id(t[:n][-_LEAST_KEPT:].tolist()) for t, n in zip(texts, prompt_lengths, strict=True)]
+    else:  # The ids are optional in this format. Without them, prompts that end alike count as one.
+        ends = (text[:length][-MIN_KEPT_TOKENS:] for text, length in zip(texts, prompt_lengths, strict=True))
+        ids = [_prompt_id(end.tolist()) for end in ends]
     return list(map(Answer, texts, states, prompt_lengths, ids))
