@@ -91,7 +91,7 @@ def train(
                     click.echo(f"{seconds / 60:.1f} of {minutes:g} minutes, {doing}", err=True)
 
             outcome = _train(model, prompts, out, work_dir, 60 * minutes, device, completions, show, began)
-    except (ConfigError, RequestError, ArithmeticError, OSError) as error:
+    except (ConfigError, RequestError, OSError) as error:
         raise click.ClickException(str(error)) from None
     except KeyboardInterrupt:
         raise click.ClickException("Interrupted. The same command resumes from here.") from None

@@ -1,79 +1,106 @@
-"""How far a drafter's guesses are from the target's likeliest tokens."""
+"""The losses that distil the target into a drafter.
+
+Offline training has the target's full logits, and uses `soft_cross_entropy`. Online learning has only the
+target's top-k logprobs, and uses `topk_loss`. For an MTP head, both add `state_error`.
+"""
 
 import math
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 
 from engine.lessons import IMPOSSIBLE
 
-_COLDEST = 0.5  # below this, the runners-up would teach nothing
-_LEAST = 1e-6  # of a chance that is found by subtraction
-_NEVER = 1e-12  # in place of a chance of 0, which has no logarithm
+STATE_WEIGHT = 2.0  # the weight of `state_error` for a head from `outrider train`
+_TARGET_TEMPERATURE = 0.7
+_MIN_TEMPERATURE = 0.5  # Below this temperature, only the target's first choice would affect the loss.
+_MIN_REMAINDER = 1e-6  # the floor of a probability that is found by subtraction
+_MIN_PROBABILITY = 1e-12  # This replaces a probability of 0, which has no logarithm.
 _MISS_WEIGHT, _DIVERGENCE_WEIGHT = 1.6, 0.2
 
 
+def soft_cross_entropy(logits: torch.Tensor, target_logits: torch.Tensor) -> torch.Tensor:
+    """Returns the cross entropy with the target's sharpened distribution, summed over the positions."""
+    return F.cross_entropy(logits, (target_logits / _TARGET_TEMPERATURE).softmax(1), reduction="sum")
+
+
+def state_error(states: torch.Tensor, target_states: torch.Tensor, typical: torch.Tensor) -> torch.Tensor:
+    """Returns the squared error of a head's hidden states, summed over the positions.
+
+    A head drafts deeper tokens from its own hidden states, so these must stay close to the target's. The
+    error is relative to the variance of the `typical` hidden states.
+    """
+    return (states - target_states).square().mean(1).sum() / typical.var(0).mean().clamp_min(1e-12)
+
+
 class Teaching(NamedTuple):
-    tokens: torch.Tensor  # [places, TOP_TOKENS]
-    logprobs: torch.Tensor  # likewise, before temperature
-    temperature: torch.Tensor  # [places, 1]: the request's
+    """The target's top-k logprobs at each position."""
+
+    tokens: torch.Tensor  # [positions, TOP_TOKENS]
+    logprobs: torch.Tensor  # [positions, TOP_TOKENS], before temperature
+    temperature: torch.Tensor  # [positions, 1]: the request's temperature
 
     def part(self, rows: slice) -> "Teaching":
         return Teaching(*(each[rows] for each in self))
 
 
 class Chances(NamedTuple):
-    """[places, TOP_TOKENS + 1]. The last column stands for all tokens but the target's likeliest."""
+    """Two distributions, [positions, TOP_TOKENS + 1]. The last column is all tokens outside the top k."""
 
-    wanted: torch.Tensor  # the target's, and 0 for a token that either side lacks
-    own: torch.Tensor  # the logarithms of the drafter's
+    target: torch.Tensor  # the target's probabilities, with 0 for a token that either model lacks
+    draft: torch.Tensor  # the drafter's logprobs
 
     @property
-    def shares(self) -> torch.Tensor:
-        return self.wanted / self.wanted.sum(1, keepdim=True).clamp_min(_LEAST)
+    def normalised_target(self) -> torch.Tensor:
+        return self.target / self.target.sum(1, keepdim=True).clamp_min(_MIN_REMAINDER)
 
 
-def loss(logits: torch.Tensor, teaching: Teaching) -> torch.Tensor:
-    """Misses are what costs rounds. Where the two are far apart, only the divergence has a slope."""
-    both = chances(logits, teaching)
+def topk_loss(logits: torch.Tensor, top: Teaching) -> torch.Tensor:
+    """Returns the expected number of rejected draft tokens, plus a little KL divergence.
+
+    Rejections are what costs speed, but their gradient vanishes where the two distributions are far apart.
+    """
+    both = chances(logits, top)
     return _MISS_WEIGHT * misses(both) + _DIVERGENCE_WEIGHT * divergence(both)
 
 
-def chances(logits: torch.Tensor, teaching: Teaching) -> Chances:
-    """With shared noise, the two have to agree at the request's temperature, so they are compared there.
+def chances(logits: torch.Tensor, top: Teaching) -> Chances:
+    """Returns both distributions at the request's temperature, which is where sampling compares them.
 
-    A greedy request needs only the first choice: there the target alone is sharpened. A token that the
-    drafter lacks has a logit of -inf or none, and is left out.
+    For a nearly greedy request only the first choice matters, so only the target's distribution is sharpened.
+    A token that the drafter lacks (its logit is -inf, or is missing) is left out.
     """
-    tokens, logprobs, asked = teaching
-    temperature = asked.clamp(_COLDEST, 1.0)
+    tokens, logprobs, requested = top
+    temperature = requested.clamp(_MIN_TEMPERATURE, 1.0)
     listed = ~(logprobs <= IMPOSSIBLE)
-    # The unlisted tokens are taken to be as likely as the last listed one.
+    # To apply the temperature, each token outside the top k is assumed to be as likely as the k-th.
     last = logprobs.where(listed, 0.0).amin(1, keepdim=True)
     unlisted = (1 - logprobs.exp().sum(1, keepdim=True)).clamp_min(0).log()
-    wanted = torch.cat([logprobs / temperature, unlisted + last * (1 / temperature - 1)], dim=1).softmax(1)
+    target = torch.cat([logprobs / temperature, unlisted + last * (1 / temperature - 1)], dim=1).softmax(1)
 
     inside = tokens.clamp(0, logits.shape[1] - 1)
-    own = (logits / temperature.where(asked >= _COLDEST, 1.0)).log_softmax(1).gather(1, inside)
-    known = listed & (inside == tokens) & ~own.isneginf()
-    own = own.where(known, IMPOSSIBLE)
-    others = (1 - own.exp().sum(1, keepdim=True)).clamp_min(_LEAST).log()
+    draft = (logits / temperature.where(requested >= _MIN_TEMPERATURE, 1.0)).log_softmax(1).gather(1, inside)
+    known = listed & (inside == tokens) & ~draft.isneginf()
+    draft = draft.where(known, IMPOSSIBLE)
+    others = (1 - draft.exp().sum(1, keepdim=True)).clamp_min(_MIN_REMAINDER).log()
     return Chances(
-        torch.cat([wanted[:, :-1] * known, wanted[:, -1:]], dim=1), torch.cat([own, others], dim=1)
+        torch.cat([target[:, :-1] * known, target[:, -1:]], dim=1), torch.cat([draft, others], dim=1)
     )
 
 
 def divergence(both: Chances) -> torch.Tensor:
-    """The KL divergence, summed over the places."""
-    return (both.wanted.xlogy(both.shares) - both.wanted * both.own).sum()
+    """Returns KL(target || drafter), summed over the positions."""
+    return (both.target.xlogy(both.normalised_target) - both.target * both.draft).sum()
 
 
 def misses(both: Chances) -> torch.Tensor:
-    """At how many places the target can be expected to pick a listed token, and the drafter another.
+    """Returns the expected number of positions where the target samples a top-k token that the draft misses.
 
-    Under one Gumbel noise, both pick token i with the chance 1 / (sum over j of max(p_j / p_i, q_j / q_i)).
+    With shared Gumbel noise, both sample token i with probability 1 / (sum over j of max(p_j/p_i, q_j/q_i)).
     """
-    target, own = both.shares.clamp_min(_NEVER).log(), both.own.clamp_min(math.log(_NEVER))
-    rivals = torch.maximum(target[:, None] - target[:, :-1, None], own[:, None] - own[:, :-1, None])
-    agreed = (-rivals.logsumexp(2)).exp()
-    return (both.wanted[:, :-1] - both.wanted.sum(1, keepdim=True) * agreed).sum()
+    target = both.normalised_target.clamp_min(_MIN_PROBABILITY).log()
+    draft = both.draft.clamp_min(math.log(_MIN_PROBABILITY))
+    ratios = torch.maximum(target[:, None] - target[:, :-1, None], draft[:, None] - draft[:, :-1, None])
+    agreed = (-ratios.logsumexp(2)).exp()
+    return (both.target[:, :-1] - both.target.sum(1, keepdim=True) * agreed).sum()

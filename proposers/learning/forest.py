@@ -1,6 +1,9 @@
-"""A pass over several texts at once, with no padding and no cache. Texts that begin alike share rows."""
+"""The decoder for training: the serving layers, with attention that keeps no KV cache.
 
-from collections.abc import Hashable, Sequence
+Writes to the paged KV cache are in place and carry no gradients, so keys and values stay plain tensors here.
+"""
+
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
@@ -17,47 +20,25 @@ from engine.model.weights import Weights
 from engine.tree import ROOT
 
 
-class Forest:
-    def __init__(self) -> None:
-        self._rows: dict[tuple[Hashable, int, int], int] = {}  # by origin, parent and token
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def lacks(self, tokens: Sequence[int], origin: Hashable) -> int:
-        """How many rows a text would add."""
-        row = ROOT
-        for shared, token in enumerate(tokens):
-            if (origin, row, token) not in self._rows:
-                return len(tokens) - shared
-            row = self._rows[origin, row, token]
-        return 0
-
-    def add(self, tokens: Sequence[int], origin: Hashable) -> list[int]:
-        """Returns each token's row. Only texts of the same origin share any."""
-        rows = [ROOT]
-        for token in tokens:
-            rows.append(self._rows.setdefault((origin, rows[-1], token), len(self._rows)))
-        return rows[1:]
-
-    def span(self) -> Span:
-        """A tree that hangs from no trunk."""
-        _, parents, tokens = zip(*self._rows, strict=True)
-        return Span(tokens, range(blocks_for(len(tokens))), 0, 0, parents)
+def tree_span(tokens: Sequence[int], parents: Sequence[int]) -> Span:
+    """Returns a span that is only a tree, with no committed tokens before it."""
+    return Span(tokens, range(blocks_for(len(tokens))), 0, 0, parents)
 
 
 class ForestDecoder(Decoder):
-    """Its `run` takes one forest's span, and can be differentiated."""
+    """A decoder whose `run` is differentiable. It takes `tree_span`s that all have the same parents."""
 
     def __init__(self, spec: ModelSpec, weights: Weights, cache: KVCache, shard: Shard) -> None:
         super().__init__(spec, weights, cache, shard)
         self.dtype = torch.float32
 
     def _pass(self, spans: Sequence[Span], x: torch.Tensor, tokens: torch.Tensor | None) -> Pass:
-        return _ForestPass(spans, self.cache, self.shard, x, tokens)
+        return _CachelessPass(spans, self.cache, self.shard, x, tokens)
 
 
-class _ForestPass(Pass):
+class _CachelessPass(Pass):
+    """Each token attends to itself and to its ancestors in its own span."""
+
     def store(self, layer: int, keys: torch.Tensor, values: torch.Tensor | None) -> None:
         self._stored[layer] = keys, keys if values is None else values
 
@@ -69,11 +50,18 @@ class _ForestPass(Pass):
         window: int = 0,
         sinks: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        mask, positions = self._ancestors, self._positions
+        mask, count = self._ancestors, len(self.spans)
         if window:
+            positions = self._positions[: len(mask)]
             mask = mask & (positions > positions[:, None] - window)
-        keys, values = (each.transpose(0, 1)[None] for each in self._stored[layer])
-        return attention(queries, keys, values, mask, scale, sinks)
+        # The spans share one mask, so one call attends for all of them: [tokens, spans * heads, dim].
+        q, k, v = (
+            each.unflatten(0, (count, -1)).transpose(0, 1).flatten(1, 2)
+            for each in (queries, *self._stored[layer])
+        )
+        sinks = None if sinks is None else sinks.repeat(count)
+        attended = attention(q, k.transpose(0, 1)[None], v.transpose(0, 1)[None], mask, scale, sinks)
+        return torch.unflatten(attended, 1, (count, -1)).transpose(0, 1).flatten(0, 1)
 
     @cached_property
     def _stored(self) -> dict[int, tuple[torch.Tensor, torch.Tensor]]:
@@ -81,10 +69,10 @@ class _ForestPass(Pass):
 
     @cached_property
     def _ancestors(self) -> torch.Tensor:
-        """[rows, rows]. A row counts as its own."""
-        (span,) = self.spans
-        mask = np.eye(len(span.parents), dtype=bool)
-        for row, parent in enumerate(span.parents):
+        """The attention mask of one span: [tokens, tokens]."""
+        (parents,) = {tuple(span.parents) for span in self.spans}
+        mask = np.eye(len(parents), dtype=bool)
+        for row, parent in enumerate(parents):
             if parent != ROOT:
                 mask[row] |= mask[parent]
         return torch.from_numpy(mask).to(self._device)

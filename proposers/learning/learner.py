@@ -17,7 +17,7 @@ from proposers.learning.comparison import RISK, Comparison, compare, risk_after
 from proposers.learning.schedule import Schedule
 from proposers.learning.scoring import Scorer
 from proposers.learning.split import LEAST_SAMPLES, Sample, Split
-from proposers.learning.student import open_student
+from proposers.learning.student import Student
 from proposers.learning.succession import Succession
 from proposers.learning.versions import Versions
 from proposers.options import LearningOptions
@@ -57,7 +57,7 @@ class Learner:
         self._pause = self._resume_at = 0.0
         try:
             self._succession = Succession(self._versions)
-            self._student = open_student(options, spec, replace(runtime, overlay=self.wanted), self._give_way)
+            self._student = Student(spec, replace(runtime, overlay=self.wanted), self._give_way)
         except BaseException:
             self.close()
             raise

@@ -1,4 +1,4 @@
-"""Lays a step's lessons out as passes of bounded size."""
+"""Packs the samples of a training step into micro-batches, with no padding and with shared prefixes."""
 
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
@@ -7,70 +7,106 @@ import numpy as np
 import torch
 
 from engine.lessons import LESSON_TOKENS, Lesson
+from engine.model.batch import Span
 from engine.model.states import unpack
+from engine.tree import ROOT
 from proposers.learning.distillation import Teaching
-from proposers.learning.forest import Forest
+from proposers.learning.forest import tree_span
 
-MOST_ROWS = LESSON_TOKENS  # of a pass, which keeps all of their activations for the way back
+MOST_ROWS = LESSON_TOKENS  # This bounds the activations that a micro-batch keeps for the backward pass.
 
 
-class _Placed(NamedTuple):
+class PrefixTree:
+    """Token sequences as a trie. Each node is a row of the batch, so a shared prefix is computed once."""
+
+    def __init__(self) -> None:
+        self._rows: dict[tuple[Hashable, int, int], int] = {}  # by prefix key, parent row and token
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def num_new_rows(self, tokens: Sequence[int], prefix_key: Hashable) -> int:
+        row = ROOT
+        for shared, token in enumerate(tokens):
+            if (prefix_key, row, token) not in self._rows:
+                return len(tokens) - shared
+            row = self._rows[prefix_key, row, token]
+        return 0
+
+    def add(self, tokens: Sequence[int], prefix_key: Hashable) -> list[int]:
+        """Returns each token's row. Only sequences with the same `prefix_key` share rows."""
+        rows = [ROOT]
+        for token in tokens:
+            rows.append(self._rows.setdefault((prefix_key, rows[-1], token), len(self._rows)))
+        return rows[1:]
+
+    def span(self) -> Span:
+        _, parents, tokens = zip(*self._rows, strict=True)
+        return tree_span(tokens, parents)
+
+
+class _PackedSample(NamedTuple):
     lesson: Lesson
     rows: list[int]
-    places: int  # its last rows, each of which guesses a token of the answer
+    num_labels: int  # This many of the last rows each predict a token of the answer.
 
 
 class Pack:
-    """A draft's row reads a token. A head's reads it with the state before, so a head has no first row."""
+    """The samples of one forward and backward pass.
+
+    A head takes each token with the hidden state before it, so a head has no row for a sample's first token.
+    """
 
     def __init__(self, head: bool, vocab_size: int, device: torch.device) -> None:
-        self.forest, self._head, self._last, self._device = Forest(), head, vocab_size - 1, device
-        self._placed: list[_Placed] = []
+        self.tree, self._head, self._last_token, self._device = PrefixTree(), head, vocab_size - 1, device
+        self._packed: list[_PackedSample] = []
 
     def add(self, lesson: Lesson) -> bool:
-        """False if there is no room for it."""
-        # As in serving, any token stands in for one that the drafter lacks.
-        tokens = [min(token, self._last) for token in lesson.tokens[self._head : -1]]
-        origin: Hashable = None
-        if self._head:  # its states also depend on the tokens that it does not read
-            origin = object() if lesson.sampling.cut_tokens else lesson.tokens[0]
-        if self._placed and len(self.forest) + self.forest.lacks(tokens, origin) > MOST_ROWS:
+        """Returns False if the micro-batch has no room for the sample."""
+        # As in serving, a token beyond the drafter's vocabulary is replaced by its last token.
+        tokens = [min(token, self._last_token) for token in lesson.tokens[self._head : -1]]
+        prefix_key: Hashable = None
+        if self._head:  # The hidden states also depend on the first token, and on any truncated tokens.
+            prefix_key = object() if lesson.sampling.cut_tokens else lesson.tokens[0]
+        if self._packed and len(self.tree) + self.tree.num_new_rows(tokens, prefix_key) > MOST_ROWS:
             return False
-        self._placed.append(_Placed(lesson, self.forest.add(tokens, origin), places(lesson, self._head)))
+        self._packed.append(
+            _PackedSample(lesson, self.tree.add(tokens, prefix_key), places(lesson, self._head))
+        )
         return True
 
     @property
     def answer_rows(self) -> torch.Tensor:
-        rows = [row for each in self._placed for row in each.rows[-each.places :]]
+        rows = [row for each in self._packed for row in each.rows[-each.num_labels :]]
         return torch.tensor(rows, device=self._device)
 
     def teaching(self) -> Teaching:
-        """For the answer rows."""
+        """Returns the target's top-k logprobs for the answer rows."""
         columns = (
             (
                 lesson.top_tokens[-count:].astype(np.int64),
                 lesson.top_logprobs[-count:],
                 np.full((count, 1), lesson.sampling.temperature, np.float32),
             )
-            for lesson, _, count in self._placed
+            for lesson, _, count in self._packed
         )
         return Teaching(
             *(torch.from_numpy(np.concatenate(c)).to(self._device) for c in zip(*columns, strict=True))
         )
 
     def states(self, width: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """The target's states that the rows read, and those that follow the answer rows."""
-        read, following = torch.empty(len(self.forest), width, device=self._device), []
-        for lesson, rows, count in self._placed:
+        """Returns the target's hidden states: each row's input, and each answer row's expected output."""
+        inputs, expected = torch.empty(len(self.tree), width, device=self._device), []
+        for lesson, rows, count in self._packed:
             assert lesson.states
             (own,) = unpack(lesson.states, self._device, torch.float32).values()
-            read[rows] = own[:-1]
-            following.append(own[-count:])
-        return read, torch.cat(following)
+            inputs[rows] = own[:-1]
+            expected.append(own[-count:])
+        return inputs, torch.cat(expected)
 
 
 def places(lesson: Lesson, head: bool) -> int:
-    """How many tokens of its answer a drafter can learn to guess."""
+    """Returns how many of the sample's answer tokens the drafter is trained to predict."""
     if head and not (lesson.states and lesson.states.lengths):
         return 0
     return max(0, len(lesson.tokens) - max(lesson.prompt_length, 1 + head))
@@ -78,7 +114,7 @@ def places(lesson: Lesson, head: bool) -> int:
 
 def packed(lessons: Sequence[Lesson], head: bool, vocab_size: int, device: torch.device) -> list[Pack]:
     packs: list[Pack] = []
-    for lesson in sorted(lessons, key=lambda each: each.tokens):  # so that neighbours share the most
+    for lesson in sorted(lessons, key=lambda each: each.tokens):  # Sorting puts shared prefixes together.
         if places(lesson, head) and not (packs and packs[-1].add(lesson)):
             packs.append(Pack(head, vocab_size, device))
             packs[-1].add(lesson)

@@ -1,173 +1,133 @@
-"""The copy of a drafter that is trained. It runs the layers that serve, so there is no second definition."""
+"""The training step of online learning, and the export of the trained weights as an overlay."""
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 import torch
 
 from engine.lessons import Lesson
-from engine.model.checkpoint import Tensors, download_weights
-from engine.model.decoder import Decoder
-from engine.model.memory import return_freed_memory, to_device
+from engine.model.checkpoint import Tensors
+from engine.model.memory import return_freed_memory
 from engine.model.overlay import ORIGINAL, OverlaidTensors
 from engine.model.quantised.checkpoint import is_quantised_gguf
 from engine.model.spec import DraftSpec, Runtime
-from proposers.heads.mtp import MtpHead
-from proposers.heads.vocabulary import capped
-from proposers.learning import distillation
+from proposers.learning.distillation import STATE_WEIGHT, state_error, topk_loss
 from proposers.learning.learnable import check_learnable
 from proposers.learning.narrowing import narrowed, on_int8_steps
 from proposers.learning.optimiser import Optimiser
 from proposers.learning.packing import Pack, packed, places
-from proposers.learning.trainable import GiveWay, TrainableLoader
-from proposers.mtp import TRAINED_PREFIX, MtpOptions
-from proposers.options import LearningOptions
+from proposers.learning.trainable import GiveWay
+from proposers.mtp import TRAINED_PREFIX
+from proposers.training.model import TrainableModel
 
-_LOGIT_ROWS = 32  # at once, which bounds their memory and the time between two chances to give way
-_DRAFT_RATE = 5.0  # times a typical weight, over the root of their number: 9e-5 for SmolLM2-135M
-_LEAST_DRAFT_RATE = 1e-5
-_HEAD_RATE, _MOST_HEAD_RATE = 0.2, 2e-3  # the first is over its width
-# `outrider train` teaches a head the target's states. A checkpoint's own was only taught its tokens.
-_STATE_WEIGHT, _OWN_STATE_WEIGHT = 2.0, 0.2
-_NARROW = {"bfloat16": torch.bfloat16, "float16": torch.float16}
-
-
-def open_student(options: LearningOptions, spec: DraftSpec, runtime: Runtime, give_way: GiveWay) -> "Student":
-    """It starts from `runtime.overlay`."""
-    check_learnable(spec)
-    return (_HeadStudent if isinstance(options, MtpOptions) else _DraftStudent)(spec, runtime, give_way)
+_LOGIT_ROWS = 32  # Logits are computed in chunks, which bounds their memory and the delay before a pause.
+_BETAS, _WARM_UP_STEPS = (0.5, 0.98), 3
+# A draft model's learning rate is this times its RMS weight, over the square root of its parameter count.
+_DRAFT_RATE, _MIN_DRAFT_RATE = 5.0, 1e-5  # That gives 9e-5 for SmolLM2-135M.
+_HEAD_RATE, _MAX_HEAD_RATE = 0.2, 2e-3  # A head's learning rate is `_HEAD_RATE` over its width.
+# A checkpoint's own MTP layer was never trained to match the target's hidden states, so they count for less.
+_CHECKPOINT_STATE_WEIGHT = 0.2
+_HALF_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
-class Student(ABC):
-    _is_head = False
+class Student:
+    """The copy of a drafter that is trained while another version serves. It starts at `runtime.overlay`."""
 
     def __init__(self, spec: DraftSpec, runtime: Runtime, give_way: GiveWay) -> None:
+        check_learnable(spec)
         self._spec, self._runtime, self._give_way = spec, runtime, give_way
-        self._loader = TrainableLoader(spec.model, runtime, give_way)
-        self._decoder = self._load()
-        self._parameters, self._offsets = self._loader.format.parameters, self._loader.format.offsets
-        self.rate = self._rate()
-        self._optimiser = Optimiser(self._parameters.values(), self.rate, give_way)
+        self._model = TrainableModel(spec, runtime, give_way)
+        self._is_head = self._model.head is not None
+        self._rate = self._learning_rate()
+        self._optimiser = self._new_optimiser()
         if runtime.overlay:
             self.reset(runtime.overlay)
         return_freed_memory()
 
     def step(self, lessons: Sequence[Lesson]) -> float:
-        """Returns the loss for each token of the answers. If that is not finite, nothing was learned."""
+        """Takes one optimiser step. Returns the loss per answer token, or NaN if no weight was changed."""
         if not (count := sum(places(lesson, self._is_head) for lesson in lessons)):
             return math.nan
+        rate = self._rate * min(1.0, (self._optimiser.steps + 1) / _WARM_UP_STEPS)
         try:
-            loss = sum(self._learn(pack, 1 / count) for pack in self._packed(lessons))
-            return loss if math.isfinite(loss) and self._optimiser.step() else math.nan
+            loss = sum(self._backward(batch, 1 / count) for batch in self._batches(lessons))
+            return loss if math.isfinite(loss) and self._optimiser.step(rate) else math.nan
         finally:
-            self._optimiser.forget_gradients()
+            self._optimiser.zero_grad()
 
     @torch.no_grad()
     def logits(self, lessons: Sequence[Lesson]) -> torch.Tensor:
-        """[places, vocab] for the answers, with the lessons in the order of their tokens."""
+        """Returns the averaged weights' logits, [answer tokens, vocab], with the samples sorted by tokens."""
         with self._optimiser.averaged():
-            return torch.cat([self._logits(self._states(pack)[0]) for pack in self._packed(lessons)])
+            return torch.cat([self._model.logits(self._forward(each)[0]) for each in self._batches(lessons)])
 
     def tensors(self) -> dict[str, torch.Tensor]:
-        """An overlay, on the host. It has 16 bits if the drafter is stored or served in 16."""
+        """Returns the averaged weights as an overlay, in 16 bits if the drafter is stored or served in 16."""
         model, runtime, generator = self._spec.model, self._runtime, torch.Generator().manual_seed(0)
-        dtype = _NARROW.get(runtime.dtype) or _NARROW.get(model.dtype, torch.float32)
-        back_to_blocks = runtime.quantization in ("auto", "int8") and is_quantised_gguf(model.name)
+        dtype = _HALF_DTYPES.get(runtime.dtype) or _HALF_DTYPES.get(model.dtype, torch.float32)
+        served_in_int8 = runtime.quantization in ("auto", "int8") and is_quantised_gguf(model.name)
         result = {}
         with self._optimiser.averaged():
-            for key, parameter in self._parameters.items():
+            for key, parameter in self._model.parameters.items():
                 self._give_way()
-                stored = parameter.detach().cpu() - self._offsets[key]
+                stored = parameter.detach().cpu() - self._model.offsets[key]
                 result[key] = narrowed(
-                    on_int8_steps(stored, generator) if back_to_blocks else stored, dtype, generator
+                    on_int8_steps(stored, generator) if served_in_int8 else stored, dtype, generator
                 )
+        # One row of an original matrix identifies the model that the overlay belongs to.
         key = next(key for key, tensor in result.items() if tensor.dim() == 2)
-        return result | {ORIGINAL + key: self._loader.own.read(key, tuple(result[key].shape), slice(0, 1))}
+        first_row = self._model.checkpoint.read(key, tuple(result[key].shape), slice(0, 1))
+        return result | {ORIGINAL + key: first_row}
 
     @torch.no_grad()
     def reset(self, overlay: str | None) -> None:
-        """Starts again from a version, or from the model as it came. A ConfigError leaves it as it was."""
-        source: Tensors = self._loader.own
+        """Restarts from a saved version, or from the original weights. A ConfigError changes no weight."""
+        source: Tensors = self._model.checkpoint
         if overlay:
             source = OverlaidTensors(source, overlay, self._spec.model.name, torch.float32)
-        for key, parameter in self._parameters.items():
+        for key, parameter in self._model.parameters.items():
             self._give_way()
-            parameter.copy_(source.read(key, tuple(parameter.shape)).add_(self._offsets[key]))
-        self._optimiser = Optimiser(self._parameters.values(), self.rate, self._give_way)
+            parameter.copy_(source.read(key, tuple(parameter.shape)).add_(self._model.offsets[key]))
+        self._optimiser = self._new_optimiser()
 
-    def _packed(self, lessons: Sequence[Lesson]) -> list[Pack]:
-        return packed(lessons, self._is_head, self._spec.model.vocab_size, self._decoder.device)
+    def _new_optimiser(self) -> Optimiser:
+        """There is no weight decay, which would pull the weights towards zero and away from the original."""
+        return Optimiser(self._model.parameters.values(), _BETAS, keep_average=True, give_way=self._give_way)
 
-    def _learn(self, pack: Pack, weight: float) -> float:
-        """Adds a pass's share to the gradients, and returns its share of the loss."""
-        (states, state_error), teaching = self._states(pack), pack.teaching()
-        loose = states.detach().requires_grad_()
+    def _learning_rate(self) -> float:
+        """Adam moves each weight by about the learning rate, and model families' weights differ tenfold."""
+        if self._is_head:
+            return min(_MAX_HEAD_RATE, _HEAD_RATE / self._spec.model.width)
+        matrices = [each.detach() for each in self._model.parameters.values() if each.dim() == 2]
+        norm = math.hypot(*(float(each.norm()) for each in matrices))
+        return max(_MIN_DRAFT_RATE, _DRAFT_RATE * norm / sum(each.numel() for each in matrices))
+
+    def _batches(self, lessons: Sequence[Lesson]) -> list[Pack]:
+        return packed(lessons, self._is_head, self._spec.model.vocab_size, self._model.device)
+
+    def _forward(self, batch: Pack) -> tuple[torch.Tensor, torch.Tensor]:
+        """Returns the final hidden states at the answer positions, and a head's loss on those states."""
+        spans = [batch.tree.span()]
+        if not self._is_head:
+            states = self._model.forward(spans)[batch.answer_rows]
+            return states, states.new_zeros(())
+        inputs, expected = batch.states(self._spec.model.width)
+        states = self._model.forward(spans, inputs)[batch.answer_rows]
+        trained_offline = self._spec.settings["names"].layer == TRAINED_PREFIX
+        weight = STATE_WEIGHT if trained_offline else _CHECKPOINT_STATE_WEIGHT
+        return states, weight * state_error(states, expected, torch.cat([inputs, expected]))
+
+    def _backward(self, batch: Pack, weight: float) -> float:
+        """Accumulates the gradients of one micro-batch, and returns its loss times `weight`."""
+        (states, state_loss), top = self._forward(batch), batch.teaching()
+        # The logits' gradients are gathered chunk by chunk, and then go through the layers once.
+        detached = states.detach().requires_grad_()
         total = 0.0
         for start in range(0, len(states), _LOGIT_ROWS):
             rows = slice(start, start + _LOGIT_ROWS)
-            loss = weight * distillation.loss(self._logits(loose[rows]), teaching.part(rows))
+            loss = weight * topk_loss(self._model.logits(detached[rows]), top.part(rows))
             loss.backward()
             total += loss.item()
-        assert loose.grad is not None
-        ((states * loose.grad).sum() + weight * state_error).backward()
-        return total + weight * state_error.item()
-
-    @abstractmethod
-    def _load(self) -> Decoder: ...
-
-    @abstractmethod
-    def _rate(self) -> float: ...
-
-    @abstractmethod
-    def _states(self, pack: Pack) -> tuple[torch.Tensor, torch.Tensor]:
-        """The answer rows after the last norm, and the sum of any loss on those states themselves."""
-
-    @abstractmethod
-    def _logits(self, states: torch.Tensor) -> torch.Tensor: ...
-
-
-class _DraftStudent(Student):
-    def _load(self) -> Decoder:
-        download_weights(self._spec.model.name)
-        return self._loader.decoder(self._loader.open(self._spec.model).load())
-
-    def _rate(self) -> float:
-        """Adam moves each weight by about the rate, and families' weights differ tenfold in size."""
-        matrices = [each.detach() for each in self._parameters.values() if each.dim() == 2]
-        root = math.hypot(*(float(each.norm()) for each in matrices))
-        return max(_LEAST_DRAFT_RATE, _DRAFT_RATE * root / sum(each.numel() for each in matrices))
-
-    def _states(self, pack: Pack) -> tuple[torch.Tensor, torch.Tensor]:
-        decoder, span = self._decoder, pack.forest.span()
-        stream = decoder.run(
-            decoder.embed([span]), [span], tokens=to_device(span.tokens, decoder.device)
-        ).stream
-        return decoder.weights.norm(stream[pack.answer_rows]), stream.new_zeros(())
-
-    def _logits(self, states: torch.Tensor) -> torch.Tensor:
-        return capped(self._decoder.weights.head(states), self._spec.model.logit_cap)
-
-
-class _HeadStudent(Student):
-    _is_head = True
-
-    def _load(self) -> Decoder:
-        self._head = MtpHead(self._spec, self._runtime, self._loader)
-        return self._head.decoder
-
-    def _rate(self) -> float:
-        return min(_MOST_HEAD_RATE, _HEAD_RATE / self._spec.model.width)
-
-    def _states(self, pack: Pack) -> tuple[torch.Tensor, torch.Tensor]:
-        """A head's deeper guesses read its own states, so those are kept near the target's."""
-        decoder, span = self._decoder, pack.forest.span()
-        read, following = pack.states(self._spec.model.width)
-        stream = decoder.run(self._head.mixed(decoder.embed([span]), read), [span]).stream
-        states = decoder.weights.norm(stream[pack.answer_rows])
-        spread = torch.cat([read, following]).var(0).mean().clamp_min(1e-12)
-        weight = _STATE_WEIGHT if self._spec.settings["names"].layer == TRAINED_PREFIX else _OWN_STATE_WEIGHT
-        return states, weight * (states - following).square().mean(1).sum() / spread
-
-    def _logits(self, states: torch.Tensor) -> torch.Tensor:
-        return self._head.vocabulary.widen(self._head.vocabulary.head(states))
+        assert detached.grad is not None
+        ((states * detached.grad).sum() + weight * state_loss).backward()
+        return total + weight * state_loss.item()

@@ -1,10 +1,11 @@
-"""Loads a drafter's own layers so that gradients reach their matrices and norms.
+"""Loads a drafter into the serving layers, with weights that get gradients.
 
-Whatever a layer reads in another way stays as it is: embeddings, the output layer, routers and experts.
+The layers' matrices, biases and norms are trained. Embeddings, the LM head, MoE routers and routed experts
+stay frozen.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -19,16 +20,16 @@ from engine.model.spec import ModelSpec, Runtime
 from engine.model.weights import WeightLoader, Weights
 from proposers.learning.forest import ForestDecoder
 
-GiveWay = Callable[[], None]  # it blocks while requests run
+GiveWay = Callable[[], None]  # It blocks while the server has requests, which pauses training.
 
 
 class TrainableFormat(WeightFormat):
-    """Its layers give way before each product, forward and backward."""
+    """A weight format of float32 parameters. Its linear layers call `give_way` before each matmul."""
 
     def __init__(self, device: torch.device, give_way: GiveWay) -> None:
         super().__init__(device, torch.float32)
-        self.parameters: dict[str, torch.Tensor] = {}  # by our names, in the shapes in which they are stored
-        self.offsets: dict[str, float] = {}  # by how much a parameter exceeds what is stored
+        self.parameters: dict[str, torch.Tensor] = {}  # by tensor name, in the checkpoint's shapes
+        self.offsets: dict[str, float] = {}  # what is added on loading, such as 1 for Gemma's norms
         self._give_way = give_way
 
     @property
@@ -62,13 +63,16 @@ class TrainableFormat(WeightFormat):
 
 
 class TrainableLoader(Loader):
-    """It loads the model as it came, in float32. `own` is then that model's tensors."""
+    """Loads the original weights in float32, with no overlay and no quantisation."""
 
     format: TrainableFormat
-    own: Tensors
+    own: Tensors  # the checkpoint of the model itself, and not of a head's target
 
-    def __init__(self, spec: ModelSpec, runtime: Runtime, give_way: GiveWay) -> None:
-        self._give_way = give_way
+    def __init__(
+        self, spec: ModelSpec, runtime: Runtime, give_way: GiveWay, dropout: Mapping[str, float]
+    ) -> None:
+        """`dropout` maps a norm's name to the dropout rate of that norm's output."""
+        self._give_way, self._dropout = give_way, dropout
         plain = replace(runtime, dtype="float32", quantization=None, cpu_kernels=False, overlay=None)
         super().__init__(spec, plain)
 
@@ -78,25 +82,35 @@ class TrainableLoader(Loader):
     def reading(self, spec: ModelSpec, tensors: Tensors) -> WeightLoader:
         if spec is self.spec:
             self.own = tensors
-        return _TrainableReader(spec, tensors, self.shard, self.format)
+        return _TrainableReader(spec, tensors, self.shard, self.format, self._dropout)
 
     def decoder(self, weights: Weights) -> ForestDecoder:
         unused = KVCache(replace(self.spec, layers=()), self.shard, 0, self.dtype, self.device)
         return ForestDecoder(self.spec, weights, unused, self.shard)
 
 
+@dataclass(frozen=True)
 class _TrainableReader(WeightLoader):
     format: TrainableFormat
+    dropout: Mapping[str, float]
 
     def norm(self, name: str, width: int | None = None) -> Norm:
         norms, shape = self.spec.norms, (width or self.spec.width,)
         weight = self.format.parameter(self.checkpoint, f"{name}.weight", shape, norms.offset)
         bias = self.format.parameter(self.checkpoint, f"{name}.bias", shape) if norms.centred else None
-        return Norm(weight, norms.epsilon, bias)
+        return _TrainedNorm(weight, norms.epsilon, bias, self.dropout.get(name, 0.0))
+
+
+@dataclass(frozen=True)
+class _TrainedNorm(Norm):
+    dropout: float = 0.0
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        return F.dropout(super().__call__(x), self.dropout)
 
 
 class _TrainedLinear(Linear):
-    """It stacks the pieces' results and not their weights, so a step copies no matrix."""
+    """A fused projection such as QKV. It joins the outputs and not the weights, so no matrix is copied."""
 
     def __init__(
         self,
@@ -133,13 +147,13 @@ class _FrozenLinear(Linear):
 def _product(
     x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, give_way: GiveWay
 ) -> torch.Tensor:
-    def on_the_way_back(_: torch.Tensor) -> None:
+    def before_backward(_: torch.Tensor) -> None:
         give_way()
 
     give_way()
     y = F.linear(x, weight, bias)
     if y.requires_grad:
-        y.register_hook(on_the_way_back)
+        y.register_hook(before_backward)
     return y
 
 
@@ -148,6 +162,6 @@ def _outputs(piece: Piece) -> int:
 
 
 def _are_trained(pieces: Sequence[Piece]) -> bool:
-    """Not experts, which are large and each see few rows, nor a matrix that layers share out."""
+    """False for experts, which are large and see few tokens, and for a matrix that several layers slice."""
     first = pieces[0]
     return ".experts." not in first.key and sum(map(_outputs, pieces)) >= (first.shape[-2] or 0)

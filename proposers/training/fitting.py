@@ -1,87 +1,79 @@
-"""Teaches a head the target's next distribution, and the state behind it."""
+"""The training step of `outrider train`: a head learns the target's next distribution and hidden state."""
 
-from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 
-from proposers.heads.vocabulary import capped
+from engine.model.spec import DraftSpec, Runtime
+from engine.tree import ROOT
+from proposers.learning.distillation import STATE_WEIGHT, soft_cross_entropy, state_error
+from proposers.learning.forest import tree_span
+from proposers.learning.optimiser import Optimiser
+from proposers.mtp import TRAINED_PREFIX
 from proposers.training.answers import Answer
-from proposers.training.student import WINDOW, Student
+from proposers.training.model import TrainableModel
+from proposers.training.new_head import WINDOW
 
-_PEAK_RATE = 1.5e-3  # at width 512; a wider head takes smaller steps
-_TEACHER_TEMPERATURE = 0.7
-_STATE_WEIGHT = 2.0
-_VOCABULARY_TOKENS = (4096, 32768)  # the fewest and the most
-_LEAST_PROMPTS = 5  # whose answers must have a token, before it counts as frequent
+_PEAK_RATE = 1.5e-3  # This is the learning rate up to width 512. A wider head gets a smaller one.
+_BETAS, _WEIGHT_DECAY, _STATE_DROPOUT = (0.9, 0.95), 0.1, 0.1
+
+
+class AnswerDataset:
+    """All answers end to end. Row i has a token, and the target's hidden state after that token."""
+
+    def __init__(self, answers: Sequence[Answer]) -> None:
+        self.tokens = torch.cat([answer.tokens[:-1] for answer in answers])
+        self.states = torch.cat([answer.states for answer in answers])
+        # The first row of each answer has no loss, because the row before it belongs to another answer.
+        self.loss_mask = torch.cat([torch.arange(len(answer.states)) > 0 for answer in answers])
 
 
 class Fitter:
-    def __init__(
-        self,
-        student: Student,
-        answers: Sequence[Answer],
-        embedding: torch.Tensor,
-        head: torch.Tensor,
-        logit_cap: float,
-    ) -> None:
-        self.student, self._device = student, student.eh_proj.weight.device
-        self._embedding, self._cap = embedding.to(self._device), logit_cap
-        # Row i of an example: a token, the state before it and the state after it.
-        self._tokens = torch.cat([answer.tokens[:-1] for answer in answers])
-        self._states = torch.cat([answer.states for answer in answers])
-        self._follows = torch.cat([torch.arange(len(answer.states)) > 0 for answer in answers])
-        self.vocabulary = frequent_tokens(answers, len(head))
-        self._head = head[self.vocabulary].to(self._device, torch.float32)
-        self._examples = 4 if self._device.type == "cpu" else 32
-        self._peak = _PEAK_RATE * min(1.0, 512 / head.shape[1]) ** 0.5
-        matrices, norms = ([p for p in student.parameters() if p.dim() == dim] for dim in (2, 1))
-        groups = [{"params": matrices, "weight_decay": 0.1}, {"params": norms, "weight_decay": 0.0}]
-        self.optimiser = torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)
+    """Trains an MTP head on random windows of the target's answers."""
 
-    def sample_states(self) -> torch.Tensor:
-        return self._states[torch.randint(len(self._states), (4096,))].to(self._device)
+    def __init__(self, spec: DraftSpec, runtime: Runtime, data: AnswerDataset) -> None:
+        self._model, self._data = TrainableModel(spec, runtime, state_dropout=_STATE_DROPOUT), data
+        self._optimiser = Optimiser(self._model.parameters.values(), _BETAS, _WEIGHT_DECAY)
+        self._batch_size = 4 if self._model.device.type == "cpu" else 32
+        self._peak_rate = _PEAK_RATE * min(1.0, 512 / spec.model.width) ** 0.5
 
     def step(self, progress: float) -> float:
-        """Returns how often the head's first guess was the target's. `progress` goes from 0 to 1."""
-        length = min(WINDOW, len(self._tokens) - 1)
-        rows = torch.randint(1, len(self._tokens) - length + 1, (self._examples, 1)) + torch.arange(length)
-        before, after = (self._states[r].to(self._device, torch.float32) for r in (rows - 1, rows))
-        tokens, follows = self._tokens[rows].to(self._device), self._follows[rows].to(self._device)
-        with torch.autocast(self._device.type, torch.bfloat16, enabled=self._device.type == "cuda"):
-            guessed = self.student(self._embedding[tokens].float(), before).float()[follows]
-            after = after[follows]
-            logits, teacher = (
-                capped(F.linear(states, self._head).float(), self._cap) for states in (guessed, after)
-            )
-        # Learning the state too is what lets the head run on its own output.
-        state_error = F.mse_loss(guessed, after) / after.var(0).mean().clamp_min(1e-12)
-        loss = (
-            F.cross_entropy(logits, (teacher / _TEACHER_TEMPERATURE).softmax(1)) + _STATE_WEIGHT * state_error
+        """Takes one optimiser step, and returns the head's top-1 accuracy. `progress` goes from 0 to 1."""
+        model, data, device = self._model, self._data, self._model.device
+        length = min(WINDOW, len(data.tokens) - 1)
+        rows = torch.randint(1, len(data.tokens) - length + 1, (self._batch_size, 1)) + torch.arange(length)
+        spans = [tree_span(tokens, range(ROOT, length - 1)) for tokens in data.tokens[rows].tolist()]
+        rows = rows.flatten()
+        inputs, expected = (data.states[each].to(device, torch.float32) for each in (rows - 1, rows))
+        mask = data.loss_mask[rows].to(device)
+        with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
+            states, expected = model.forward(spans, inputs).float()[mask], expected[mask]
+            logits, target_logits = model.reduced_logits(states), model.reduced_logits(expected)
+        loss = soft_cross_entropy(logits, target_logits) + STATE_WEIGHT * state_error(
+            states, expected, expected
         )
-        for group in self.optimiser.param_groups:
-            group["lr"] = self._peak * max(0.02, min(progress / 0.03, 1.0, (1 - progress) / 0.7))
-        self.optimiser.zero_grad()
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(self.student.parameters(), 1.0)
-        self.optimiser.step()
-        return float((logits.argmax(1) == teacher.argmax(1)).float().mean())
+        self._optimiser.zero_grad()
+        (loss / len(states)).backward()
+        # The learning rate warms up over the first 3% of the time, and decays over the last 70%.
+        self._optimiser.step(self._peak_rate * max(0.02, min(progress / 0.03, 1.0, (1 - progress) / 0.7)))
+        return float((logits.argmax(1) == target_logits.argmax(1)).float().mean())
 
+    def weights(self) -> dict[str, torch.Tensor]:
+        parameters = self._model.parameters.items()
+        return {key.removeprefix(f"{TRAINED_PREFIX}."): value.detach() for key, value in parameters}
 
-def frequent_tokens(answers: Sequence[Answer], vocab_size: int) -> torch.Tensor:
-    """The tokens that the head will know. A whole vocabulary would cost more than its layer.
+    def state_dict(self) -> dict[str, Any]:
+        weights = self.weights()
+        states = map(self._optimiser.state_of, self._in_stored_order(weights))
+        return {"student": weights, "optimiser": {"state": dict(enumerate(states))}}
 
-    The list is shared with the head, so a name or a number from only a few prompts must not get into it.
-    """
-    by_prompt = defaultdict(list)
-    for answer in answers:
-        by_prompt[answer.prompt_id].append(answer.tokens[answer.prompt_length :])
-    texts = [torch.cat(own) for own in by_prompt.values()]
-    prompts = torch.cat([text.unique() for text in texts]).bincount(minlength=vocab_size)
-    counts = torch.cat(texts).bincount(minlength=vocab_size) * (prompts >= _LEAST_PROMPTS)
-    fewest, most = _VOCABULARY_TOKENS
-    size = min(vocab_size, max(fewest, min(most, int((counts > 5).sum()))))
-    # A tokenizer's early ids were frequent in far more text than there is here.
-    expected = counts + sum(map(len, texts)) / 12 / (torch.arange(vocab_size) + 200)
-    return expected.topk(size).indices.sort().values
+    def restore_optimiser(self, state_dict: dict[str, Any]) -> None:
+        for index, parameter in enumerate(self._in_stored_order(state_dict["student"])):
+            for name, value in state_dict["optimiser"]["state"].get(index, {}).items():
+                self._optimiser.state_of(parameter)[name] = value.to(parameter.device)
+
+    def _in_stored_order(self, weights: dict[str, torch.Tensor]) -> list[torch.Tensor]:
+        """A state dict numbers the matrices first and then the norms, each in the order of its weights."""
+        names = sorted(weights, key=lambda name: -weights[name].dim())
+        return [self._model.parameters[f"{TRAINED_PREFIX}.{name}"] for name in names]

@@ -6,6 +6,7 @@ import json
 import os
 import pickle
 import shutil
+import tempfile
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -22,8 +23,7 @@ from engine.private_files import make_private, private_folder, write_private
 from proposers.mtp import TRAINED_FORMAT, TRAINED_PREFIX, TRAINED_VERSION
 from proposers.training import answers as answer_files
 from proposers.training.answers import Answer
-from proposers.training.fitting import Fitter
-from proposers.training.student import layer_config
+from proposers.training.new_head import layer_config
 
 _PROGRESS, _FITTING = "progress.json", "fitting.pt"
 
@@ -92,31 +92,27 @@ class Folder:
         except (SafetensorError, KeyError) as error:
             raise self._damaged(error) from None
 
-    def restore(self, fitter: Fitter) -> bool:
+    def load_training_state(self) -> dict[str, Any] | None:
+        """Returns the weights and the optimiser's state, or None if training has not begun."""
         if not (path := self.work / _FITTING).exists():
-            return False
+            return None
         try:
-            stored = torch.load(path, "cpu", weights_only=True)
+            return dict(torch.load(path, "cpu", weights_only=True))
         except (pickle.UnpicklingError, RuntimeError, EOFError) as error:
             raise self._damaged(error) from None
-        fitter.student.load_state_dict(stored["student"])
-        fitter.optimiser.load_state_dict(stored["optimiser"])
-        return True
 
-    def save(self, fitter: Fitter) -> None:
-        """Saves the state of fitting and the head. If one raises WriteError, the other is still tried."""
-        state = io.BytesIO()  # torch's own errors name neither the file nor the cause.
-        torch.save(
-            {"student": fitter.student.state_dict(), "optimiser": fitter.optimiser.state_dict()}, state
-        )
-        try:
-            self._save(_FITTING, state.getvalue())
-            self.save_progress()
-        finally:
-            self.save_head(fitter, self.path)
+    def save_training_state(self, state_dict: dict[str, Any]) -> None:
+        content = io.BytesIO()  # If torch wrote the file, its errors would name neither file nor cause.
+        torch.save(state_dict, content)
+        self._save(_FITTING, content.getvalue())
+        self.save_progress()
 
-    def save_head(self, fitter: Fitter, folder: Path) -> None:
-        target, weights = self._target, {**fitter.student.state_dict(), "vocabulary": fitter.vocabulary}
+    def scratch(self) -> tempfile.TemporaryDirectory[str]:
+        """Returns a temporary folder in the work folder, named like the other unfinished files there."""
+        return tempfile.TemporaryDirectory(".partial", ".", self.work)
+
+    def save_head(self, weights: dict[str, torch.Tensor], vocabulary: torch.Tensor, folder: Path) -> None:
+        target, weights = self._target, weights | {"vocabulary": vocabulary}
         tensors = {f"{TRAINED_PREFIX}.{key}": value.cpu() for key, value in weights.items()}
         stamp: dict[str, Any] = {"format": TRAINED_FORMAT, "version": TRAINED_VERSION}
         _write(folder / "model.safetensors", save(tensors, {k: str(v) for k, v in stamp.items()}))

@@ -6,7 +6,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
@@ -16,17 +16,16 @@ import torch
 from engine.contracts import Proposer
 from engine.errors import ConfigError
 from engine.messages import Sampling, States
-from engine.model.loading import Loader, load_decoder, time_passes
-from engine.model.quantised.matrix import expanded
+from engine.model.loading import load_decoder, time_passes
 from engine.model.spec import ModelSpec, Runtime
 from engine.stats.counts import Acceptance
 from proposers.mtp import MtpOptions
 from proposers.ngram import NgramOptions
-from proposers.training.answers import Answer, Answerer, Task
-from proposers.training.fitting import Fitter
+from proposers.training.answers import MIN_KEPT_TOKENS, Answer, Answerer, Task
+from proposers.training.fitting import AnswerDataset, Fitter
 from proposers.training.folder import Folder, WriteError
+from proposers.training.new_head import WINDOW, frequent_tokens, initial_weights, layer_config
 from proposers.training.replay import Transcript, replay
-from proposers.training.student import WINDOW, Student, layer_config
 from proposers.training.worth import Worth, weigh
 
 DEPTH = 3  # of the chains that the result is reported for
@@ -106,12 +105,13 @@ class Run:
 
     def _trained_head(self, answers: list[Answer], budget: float) -> tuple[Proposer, str | None]:
         """A head that could not be saved is loaded from a temporary folder, so that it is still scored."""
-        fitter = self._fitter(answers)
+        vocabulary = frequent_tokens(answers, self._target.vocab_size)
+        fitter = self._fitter(answers, vocabulary)
         try:
-            self._fit(fitter, budget)
+            self._fit(fitter, vocabulary, budget)
         except WriteError as error:
             with suppress(OSError, WriteError), tempfile.TemporaryDirectory() as spare:
-                self._folder.save_head(fitter, Path(spare))
+                self._folder.save_head(fitter.weights(), vocabulary, Path(spare))
                 return self._load_head(Path(spare)), str(error)
             raise
         del fitter  # On a GPU, the head may need its memory.
@@ -180,23 +180,26 @@ class Run:
             visit, repeat = divmod(number, 2)
             first = visit < len(self._prompts) and not repeat
             sampling = Sampling(temperature=0.3 if first else 0.8, seed=number)
-            yield self._prompts[visit % len(self._prompts)], sampling, _PROMPT_TOKENS if first else 16
+            kept = _PROMPT_TOKENS if first else MIN_KEPT_TOKENS
+            yield self._prompts[visit % len(self._prompts)], sampling, kept
 
-    def _fitter(self, answers: list[Answer]) -> Fitter:
-        progress, folder = self._progress, self._folder
-        loader = Loader(self._target, replace(self._runtime, cpu_kernels=False))
-        weights = loader.open(self._target)
-        torch.manual_seed(progress.steps)
-        student = Student(layer_config(self._target)).to(loader.device)
-        head = expanded(weights.head_rows(), weights.format.dtype)
-        fitter = Fitter(student, answers, weights.embedding(), head, self._target.logit_cap)
-        answers.clear()  # the fitter has its own copy
-        if not folder.restore(fitter):
-            student.start_from(fitter.sample_states())
+    def _fitter(self, answers: list[Answer], vocabulary: torch.Tensor) -> Fitter:
+        """The starting weights are written as a head's folder, and loaded as a server would load them."""
+        data, stored = AnswerDataset(answers), self._folder.load_training_state()
+        answers.clear()  # The dataset has its own copy.
+        torch.manual_seed(self._progress.steps)
+        weights = stored["student"] if stored else initial_weights(layer_config(self._target), data.states)
+        with self._folder.scratch() as start:
+            self._folder.save_head(weights, vocabulary, Path(start))
+            fitter = Fitter(
+                MtpOptions.parse({"model": start}).describe(self._target, None), self._runtime, data
+            )
+        if stored:
+            fitter.restore_optimiser(stored)
         return fitter
 
-    def _fit(self, fitter: Fitter, budget: float) -> None:
-        progress, folder = self._progress, self._folder
+    def _fit(self, fitter: Fitter, vocabulary: torch.Tensor, budget: float) -> None:
+        progress = self._progress
         if progress.budget < budget:
             progress.budget, progress.fitting_from = budget, self._now()
         until, saved, hits = budget - min(_SCORING_SHARE * budget, _SCORING_SECONDS), self._now(), None
@@ -211,10 +214,17 @@ class Run:
                     progress.seconds, f"fitting: step {progress.steps:,}, first guess right {hits:.0%}"
                 )
                 if progress.seconds > saved + _SAVE_SECONDS:
-                    folder.save(fitter)
+                    self._save(fitter, vocabulary)
                     saved = progress.seconds
         finally:
-            folder.save(fitter)
+            self._save(fitter, vocabulary)
+
+    def _save(self, fitter: Fitter, vocabulary: torch.Tensor) -> None:
+        """Saves the head even if the training state cannot be saved."""
+        try:
+            self._folder.save_training_state(fitter.state_dict())
+        finally:
+            self._folder.save_head(fitter.weights(), vocabulary, self._folder.path)
 
 
 def _with_states(answer: Answer, zeroed: bool) -> Transcript:

@@ -23,14 +23,14 @@ from engine.model.spec import FINAL, DraftSpec, Runtime
 from engine.model.tokenizer import load_tokenizer
 from proposers.heads.mtp import MtpHead
 from proposers.learning import packing
-from proposers.learning.distillation import Teaching, chances, divergence, loss, misses
+from proposers.learning.distillation import Teaching, chances, divergence, misses, topk_loss
 from proposers.learning.learnable import check_learnable
 from proposers.learning.narrowing import narrowed
 from proposers.learning.optimiser import Optimiser
-from proposers.learning.student import open_student
+from proposers.learning.student import Student
 from proposers.mtp import TRAINED_FORMAT, TRAINED_VERSION
 from proposers.registry import parse_live_config
-from proposers.training import student as from_scratch
+from proposers.training.new_head import initial_weights, layer_config
 from tests.support import heads
 from tests.support.drafts import run_unchanged
 from tests.support.engine import Engine
@@ -65,7 +65,7 @@ def lessons(tiny):
 def opened(target, config, runtime=EXACT, give_way=lambda: None):
     (options,) = parse_live_config({"speculative_config": config})
     spec = options.describe(spec_of(target), load_tokenizer(target))
-    return open_student(options, spec, runtime, give_way), spec
+    return Student(spec, runtime, give_way), spec
 
 
 def draft(tiny, model, *args, **options):
@@ -118,8 +118,8 @@ def test_a_draft_and_its_copy_agree_before_and_after_learning(tiny, lessons, tmp
 def trained_head(target, folder):
     """In the format of `outrider train`, and knowing every second token."""
     torch.manual_seed(0)
-    layer = from_scratch.layer_config(spec_of(target))
-    weights = from_scratch.Student(layer).state_dict() | {"vocabulary": torch.arange(0, VOCAB, 2)}
+    layer = layer_config(spec_of(target))
+    weights = initial_weights(layer, torch.ones(1, heads.WIDTH)) | {"vocabulary": torch.arange(0, VOCAB, 2)}
     folder.mkdir()
     save_file({f"mtp.{key}": value for key, value in weights.items()}, folder / "model.safetensors")
     made_for = {"width": heads.WIDTH, "vocab_size": VOCAB, "layers": 2}
@@ -243,7 +243,7 @@ def test_a_damaged_or_foreign_overlay_is_refused(tiny, version, tmp_path, model,
 
 def test_a_shared_prefix_is_read_once_and_several_passes_teach_what_one_does(tiny, lessons, monkeypatch):
     def rows():
-        return [len(pack.forest) for pack in packing.packed(lessons, False, VOCAB, torch.device("cpu"))]
+        return [len(pack.tree) for pack in packing.packed(lessons, False, VOCAB, torch.device("cpu"))]
 
     def losses():
         student, _ = draft(tiny, tiny())
@@ -259,7 +259,7 @@ def test_a_shared_prefix_is_read_once_and_several_passes_teach_what_one_does(tin
 def test_a_head_shares_no_rows_between_lessons_that_were_cut(lessons):
     cut = [changed(lesson, sampling=Sampling(cut_tokens=3)) for lesson in lessons]
     (whole,), (apart,) = (packing.packed(each, True, VOCAB, torch.device("cpu")) for each in (lessons, cut))
-    assert len(apart.forest) - len(whole.forest) == len(SHARED) - 1
+    assert len(apart.tree) - len(whole.tree) == len(SHARED) - 1
 
 
 def test_a_step_that_is_not_finite_changes_nothing(tiny, lessons):
@@ -285,8 +285,8 @@ def test_the_loss_is_least_for_the_targets_own_logits(temperature):
     logits = 4 * torch.randn(6, 300, generator=torch.Generator().manual_seed(0))
     logprobs, tokens = logits.log_softmax(1).topk(TOP_TOKENS)
     teaching = Teaching(tokens, logprobs, torch.full((6, 1), temperature))
-    assert abs(loss(logits, teaching)) < 0.02
-    assert min(loss(logits * scale, teaching) for scale in (0.7, 1.4)) > 0.1
+    assert abs(topk_loss(logits, teaching)) < 0.02
+    assert min(topk_loss(logits * scale, teaching) for scale in (0.7, 1.4)) > 0.1
 
 
 @pytest.mark.parametrize("filling", [-math.inf, IMPOSSIBLE])
@@ -302,7 +302,7 @@ def test_tokens_that_either_side_lacks_are_left_out_of_the_loss(filling):
         (gradient,) = torch.autograd.grad(part(both), logits, retain_graph=True)
         torch.testing.assert_close(gradient, torch.tensor([[-slope, 0, slope], [0, 0, 0]]))
     short = Teaching(tokens[:1], torch.tensor([[math.log(0.5), *[filling] * 3]]), torch.ones(1, 1))
-    assert abs(loss(logits[:1], short)) < 1e-6
+    assert abs(topk_loss(logits[:1], short)) < 1e-6
 
 
 @pytest.mark.parametrize("temperature", [0.7, 1.0])
@@ -319,11 +319,11 @@ def test_the_expected_misses_are_those_of_sampling_with_shared_noise(temperature
 
 def test_the_average_smooths_the_steps_and_is_not_trained_from():
     weight = torch.zeros(1, requires_grad=True)
-    optimiser = Optimiser([weight], 1.0, lambda: None)
+    optimiser = Optimiser([weight], (0.5, 0.98), keep_average=True)
     seen = []
     for step in range(200):
         weight.grad = torch.tensor([(-1.0) ** step])
-        optimiser.step()
+        optimiser.step(1.0)
         own = weight.item()
         with optimiser.averaged():
             seen.append((own, weight.item()))

@@ -11,14 +11,17 @@ from safetensors.torch import load, load_file, save_file
 
 from app.cli.main import main
 from engine.errors import ConfigError
-from engine.model.spec import FINAL
+from engine.model.spec import FINAL, Runtime
+from proposers.learning.forest import tree_span
+from proposers.mtp import MtpOptions
 from proposers.training.answers import Answer
-from proposers.training.fitting import Fitter, frequent_tokens
-from proposers.training.student import Student
+from proposers.training.fitting import AnswerDataset, Fitter
+from proposers.training.model import TrainableModel
+from proposers.training.new_head import frequent_tokens
 from tests.support import heads
 from tests.support.engine import Engine
 from tests.support.files import open_to_others, umask
-from tests.support.models import random_prompts, stock, stock_greedy
+from tests.support.models import random_prompts, spec_of, stock, stock_greedy
 
 
 def train(model, prompts, out, minutes=0.15):
@@ -152,18 +155,39 @@ def test_the_head_learns_from_the_states_and_serves_unchanged_text(tiny, trained
     assert sum(output.ending.acceptance.accepted_tokens for output in outputs) > 10
 
 
+def head_spec(target, out):
+    return MtpOptions.parse({"model": str(out)}).describe(spec_of(target), None)
+
+
 def test_the_served_head_computes_what_the_trained_one_does(tiny, trained, monkeypatch):
     out = trained[0]
-    student = Student(json.loads((out / "config.json").read_text())["layer"]).eval()
-    weights = {key.removeprefix("mtp."): value for key, value in load_file(out / "model.safetensors").items()}
-    known = weights.pop("vocabulary")
-    student.load_state_dict(weights)
+    model = TrainableModel(head_spec(tiny(), out), Runtime())
+    known = load_file(out / "model.safetensors")["mtp.vocabulary"]
     engine = Engine(tiny(), {"method": "mtp", "model": str(out)})
     ((text, _, logits),) = heads.rounds_of(engine, random_prompts(1)[0], monkeypatch, depth=30, count=1)
+    texts = [text[::-1], text]  # The first sequence of a batch must not affect the second.
     with torch.inference_mode():
-        embedded = stock(tiny()).get_input_embeddings()(torch.tensor([text[1:]]))
-        state = student(embedded, heads.stock_states(tiny(), text[:-1], [FINAL])[None])[0, -1]
+        spans = [tree_span(each[1:], range(-1, len(each) - 2)) for each in texts]
+        states = torch.cat([heads.stock_states(tiny(), each[:-1], [FINAL]) for each in texts])
+        state = model.forward(spans, states)[-1]
         torch.testing.assert_close(logits[0, known], stock(tiny()).lm_head(state)[known], atol=3e-4, rtol=0)
+
+
+def test_a_stored_optimiser_state_returns_to_its_own_weights(tiny, trained):
+    """The file holds torch's own state dict, for a group of the matrices and a group of the norms."""
+    stored = torch.load(work_of(trained[0]) / "fitting.pt")["student"]
+    weights = {name: stored[name].requires_grad_() for name in sorted(stored)}
+    adamw = torch.optim.AdamW([{"params": [w for w in weights.values() if w.dim() == n]} for n in (2, 1)])
+    for weight in weights.values():
+        weight.grad = torch.randn_like(weight)
+    adamw.step()
+    data = AnswerDataset([Answer(torch.arange(9), torch.randn(8, heads.WIDTH), 1, 0)])
+    fitter = Fitter(head_spec(tiny(), trained[0]), Runtime(), data)
+    fitter.restore_optimiser({"student": weights, "optimiser": adamw.state_dict()})
+    again = fitter.state_dict()
+    names = [name for n in (2, 1) for name, weight in again["student"].items() if weight.dim() == n]
+    for name, state in zip(names, again["optimiser"]["state"].values(), strict=True):
+        torch.testing.assert_close(state, adamw.state[weights[name]])
 
 
 def test_a_head_caps_its_logits_only_if_its_config_says_so(tiny, trained, tmp_path, monkeypatch):
