@@ -1,6 +1,6 @@
 // Attention over paged keys and values, with a tree mask.
-// A tree node's terms are summed in the order of its own path, so its bits are those that plain
-// decoding would give.
+// A tree node's terms are summed in the order of its own path, so its result has the same bits as in
+// plain decoding.
 #pragma once
 #include <math.h>
 
@@ -20,22 +20,22 @@ typedef uint16_t Cached;
 #define to_cached to_bfloat16
 #endif
 
-#define LEAD 2  // blocks between those that are being fetched and the one in use
+#define KV_AHEAD 2  // how many cache blocks ahead to prefetch
 
-// One head of one sequence, as `engine.model.batch.Span` describes it.
+// One KV head of one sequence. The first `committed` slots are text, and the later slots are tree nodes.
 typedef struct {
   Cached *keys;    // [block][head][dim][BLOCK], already offset to this head
   Cached *values;  // [block][head][BLOCK][dim], likewise
   const int32_t *blocks, *parents;
   int64_t block_stride;
-  int dim, trunk, window;
+  int dim, committed, window;
 } Head;
 
 typedef struct {
   const float *vector;  // already scaled
   float *out;
   int slot, position;
-  float sink;  // the score of a slot that adds nothing, or -INFINITY
+  float sink;  // the attention sink's score, or -INFINITY
 } Query;
 
 INLINE Cached *key_at(const Head *h, int slot) {
@@ -46,7 +46,7 @@ INLINE Cached *value_at(const Head *h, int slot) {
   return h->values + h->blocks[slot / BLOCK] * h->block_stride + slot % BLOCK * h->dim;
 }
 
-// sums[r][:PANEL] += a[r][k] * b[k][:PANEL] over k, fetching the same part of `next` meanwhile.
+// sums[r][:PANEL] += a[r][k] * b[k][:PANEL] over k, while prefetching the same part of `next`.
 INLINE void accumulate(const int height, float *sums, int sums_stride, const float *a, int a_stride,
                        const Cached *b, const Cached *next, int b_stride, int count, int fresh) {
   floats left[TILE_ROWS], right[TILE_ROWS];
@@ -79,16 +79,16 @@ static void accumulate_tile(int height, float *sums, int sums_stride, const floa
   }
 }
 
-// The slots of a tree node's path, from the trunk down to the node. Returns how many.
+// Writes the slots of a tree node's path, from the root down to the node, and returns the path's length.
 static int path_of(const Head *h, const Query *query, int *path) {
-  int length = MAX(0, query->position - h->trunk + 1);
-  for (int i = length - 1, node = query->slot - h->trunk; i >= 0; i--, node = h->parents[node])
-    path[i] = h->trunk + node;
+  int length = MAX(0, query->position - h->committed + 1);
+  for (int i = length - 1, node = query->slot - h->committed; i >= 0; i--, node = h->parents[node])
+    path[i] = h->committed + node;
   return length;
 }
 
 // Turns scores[begin:end] into unnormalised weights, zero outside [low, high). Returns their sum.
-static float soften(float *scores, int begin, int end, int low, int high, float sink) {
+static float softmax_terms(float *scores, int begin, int end, int low, int high, float sink) {
   for (int i = begin; i < low; i++) scores[i] = -INFINITY;
   for (int i = high; i < end; i++) scores[i] = -INFINITY;
   floats tops = splat(-INFINITY), totals = splat(0);
@@ -98,10 +98,10 @@ static float soften(float *scores, int begin, int end, int low, int high, float 
   return sum_lanes(totals) + (sink > -INFINITY ? expf(sink - top) : 0);
 }
 
-// Up to TILE_ROWS queries, in slot order, that share a head. scores: [TILE_ROWS, stride].
+// Attends with up to TILE_ROWS queries of one KV head, in slot order. scores: [TILE_ROWS, stride].
 static void attend(const Head *h, const Query *queries, int height, float *scores, int stride) {
   int dim = h->dim, slots = queries[height - 1].slot + 1, begin = slots, low[TILE_ROWS];
-  int path[MAX(1, slots - h->trunk)], end = CEIL_DIV(slots, PANEL) * PANEL;
+  int path[MAX(1, slots - h->committed)], end = CEIL_DIV(slots, PANEL) * PANEL;
   float vectors[TILE_ROWS * dim], sums[TILE_ROWS * dim], totals[TILE_ROWS];
   for (int r = 0; r < height; r++) {
     memcpy(vectors + r * dim, queries[r].vector, dim * sizeof(float));
@@ -110,7 +110,7 @@ static void attend(const Head *h, const Query *queries, int height, float *score
   }
 
   for (int slot = begin; slot < end; slot += PANEL) {
-    int following = (slot / BLOCK + LEAD) * BLOCK, past = following - CEIL_DIV(slots, BLOCK) * BLOCK;
+    int following = (slot / BLOCK + KV_AHEAD) * BLOCK, past = following - CEIL_DIV(slots, BLOCK) * BLOCK;
     const Cached *next =
         past < 0 ? key_at(h, following) : value_at(h, begin + past < slots ? begin + past : begin);
     accumulate_tile(height, scores + slot, stride, vectors, dim, key_at(h, slot),
@@ -120,14 +120,14 @@ static void attend(const Head *h, const Query *queries, int height, float *score
   for (int r = 0; r < height; r++) {
     float *row = scores + r * stride;
     for (int i = 0, length = path_of(h, queries + r, path); i < length; i++)
-      row[h->trunk + i] = row[path[i]];
-    totals[r] = soften(row, begin, end, low[r], queries[r].position + 1, queries[r].sink);
+      row[h->committed + i] = row[path[i]];
+    totals[r] = softmax_terms(row, begin, end, low[r], queries[r].position + 1, queries[r].sink);
   }
 
   memset(sums, 0, height * dim * sizeof(float));
-  int shared = MIN(slots, h->trunk);
+  int shared = MIN(slots, h->committed);
   for (int slot = begin; slot < shared; slot += BLOCK) {
-    const Cached *next = value_at(h, slot + LEAD * BLOCK < slots ? slot + LEAD * BLOCK : slot);
+    const Cached *next = value_at(h, slot + KV_AHEAD * BLOCK < slots ? slot + KV_AHEAD * BLOCK : slot);
     for (int d = 0; d < dim; d += PANEL)
       accumulate_tile(height, sums + d, dim, scores + slot, stride, value_at(h, slot) + d,
                       next + d * BLOCK, dim, MIN(BLOCK, shared - slot), 0);
@@ -136,10 +136,10 @@ static void attend(const Head *h, const Query *queries, int height, float *score
   for (int r = 0; r < height; r++) {
     float *sum = sums + r * dim;
     int length = path_of(h, queries + r, path);
-    for (int i = MAX(0, low[r] - h->trunk); i < length; i++)
+    for (int i = MAX(0, low[r] - h->committed); i < length; i++)
       for (int d = 0; d < dim; d += LANES)
         AT(sum + d) = add_products(AT(sum + d), load_cached(value_at(h, path[i]) + d),
-                                   splat(scores[r * stride + h->trunk + i]));
+                                   splat(scores[r * stride + h->committed + i]));
     for (int d = 0; d < dim; d += LANES) AT(queries[r].out + d) = AT(sum + d) / totals[r];
   }
 }

@@ -1,19 +1,16 @@
-// GGUF's block types, read a vector of outputs at a time.
-// A panel holds the file's own bytes for PANEL outputs, with each 32-bit word of a block, and then each
-// of its float16 scales, set beside the same one of the other outputs. A lane is thus one output.
-// Only Q8_0's signed weights are changed, into unsigned ones.
+// Packs and decodes GGUF's quantised block types, for a vector of outputs at a time.
+// A panel holds the file's own bytes for PANEL outputs, interleaved: word i of all the outputs' blocks lies
+// together, and so does each float16 scale. Each SIMD lane thus decodes one output.
+// The only bytes that change are Q8_0's signed weights, which become unsigned.
 #pragma once
 #include "integers.h"
 
 #define EACH_BLOCK_TYPE(X) X(Q8_0) X(Q4_0) X(Q4_K) X(Q5_K) X(Q6_K)
-enum { Q8_0, Q4_0, Q4_K, Q5_K, Q6_K };
-
-#define GROUP 32  // inputs that are decoded, and scaled, together
 
 typedef struct {
-  int groups, bits;     // in a block, and of a weight
+  int groups, bits;     // groups in a block, and bits in a weight
   int words, scales;    // 32-bit words and float16 scales in a block
-  int scales_first;     // in the file
+  int scales_first;     // whether the scales come before the words in the file
 } Layout;
 
 static const Layout LAYOUTS[] = {
@@ -40,7 +37,7 @@ typedef struct {
 #define BY(bits) ((words){0} + (uint32_t)(bits))
 #define FLOATS(x) __builtin_convertvector((ints)(x), floats)
 
-// Where one group's low bits, and its high ones if it has any, are in a panel's block.
+// The location of one group's low bits, and of its high bits if it has any, in a panel's block.
 typedef struct {
   const char *low, *high;
   int low_shift, high_shift;
@@ -57,7 +54,7 @@ INLINE Group group_of(const int type, const char *block, size_t group) {
 #undef FROM
 }
 
-// A group's word `i`, for the LANES outputs from `lane` on.
+// Decodes word `i` of a group into four unsigned bytes, for the LANES outputs from `lane` on.
 INLINE words decode_word(const int type, Group g, int lane, size_t i) {
   words low = *(const words *)(g.low + ((type == Q4_0 ? i % 4 : i) * PANEL + lane) * 4);
   if (type == Q8_0) return low;
@@ -73,14 +70,14 @@ INLINE words decode_word(const int type, Group g, int lane, size_t i) {
 INLINE Scales decode_scales(const int type, const char *block, const int group, int lane) {
   Scales s = {SCALE(0)};
   if (type == Q4_K || type == Q5_K) {
-    words scales = WORD(0) & 0x3f3f3f3fu, leasts = WORD(1) & 0x3f3f3f3fu;  // of four groups
+    words scales = WORD(0) & 0x3f3f3f3fu, mins = WORD(1) & 0x3f3f3f3fu;  // of four groups
     if (group >= 4) {
       scales = (WORD(0) >> 2 & 0x30303030u) | (WORD(2) & NIBBLES);
-      leasts = (WORD(1) >> 2 & 0x30303030u) | (WORD(2) >> 4 & NIBBLES);
+      mins = (WORD(1) >> 2 & 0x30303030u) | (WORD(2) >> 4 & NIBBLES);
     }
     if (type == Q4_K && VNNI && group % 2) s.scale *= 0x1p-4f;
     s.scale *= FLOATS(scales >> group % 4 * 8 & 255);
-    s.other = -SCALE(1) * FLOATS(leasts >> group % 4 * 8 & 255);
+    s.other = -SCALE(1) * FLOATS(mins >> group % 4 * 8 & 255);
   }
   if (type == Q6_K) {
     words both = WORD(48 + group / 2) << (16 - group % 2 * 16);
@@ -113,10 +110,9 @@ static void pack_block_panel(int type, const char *source, int columns, int bloc
     }
 }
 
-// The weights of one output, as numbers.
-static void expand_output(int type, const char *panels, int blocks, int64_t output, float *out) {
-  int lane = output % LANES, first = output % PANEL - lane, least = type == Q4_K || type == Q5_K;
-  int middle = least ? 0 : 1 << (LAYOUTS[type].bits - 1);
+static void dequantize_row(int type, const char *panels, int blocks, int64_t output, float *out) {
+  int lane = output % LANES, first = output % PANEL - lane, has_min = type == Q4_K || type == Q5_K;
+  int middle = has_min ? 0 : 1 << (LAYOUTS[type].bits - 1);
   const char *block = panels + output / PANEL * blocks * PANEL * block_bytes(type);
   for (; blocks--; block += PANEL * block_bytes(type))
     for (int group = 0; group < LAYOUTS[type].groups; group++, out += GROUP) {
@@ -124,7 +120,7 @@ static void expand_output(int type, const char *panels, int blocks, int64_t outp
       for (int k = 0; k < GROUP; k++) {
         int q = decode_word(type, group_of(type, block, group), first, k / 4)[lane] >> k % 4 * 8 & 255;
         float scale = type == Q6_K && k >= GROUP / 2 ? s.other[lane] : s.scale[lane];
-        out[k] = (q - middle) * scale + (least ? s.other[lane] : 0);
+        out[k] = (q - middle) * scale + (has_min ? s.other[lane] : 0);
       }
     }
 }

@@ -1,54 +1,10 @@
-// A run of a decoder's sublayers in one call, and the library's other entry points.
-// The structures are mirrored in `engine/kernels/structures.py`.
+// The decoder's forward pass on a CPU, and the other entry points that `api.h` declares.
 #include <stdlib.h>
 
 #include "attention.h"
 #include "delta.h"
 #include "linear.h"
 #include "sampling.h"
-
-enum { ATTENTION, SILU, GELU_TANH };  // the last two are gated MLPs
-
-// As `engine/model/layers` defines it. A pointer is null where the sublayer has no such part.
-typedef struct {
-  Linear up, down;
-  const float *norm, *post_norm, *query_norm, *key_norm, *sinks, *frequencies;
-  Cached *keys, *values;
-  int64_t kind;
-  int64_t tap;  // its place in `tapped`, or -1
-  int64_t heads, kv_heads, dim, rotary_pairs, window, stores, value_norm, gated;
-  double stream_scale, scale, rotary_scale;
-} Sublayer;
-
-typedef struct {
-  const Sublayer *sublayers;
-  Linear head;
-  const float *norm;
-  void (*all_reduce)(int rows);  // sums `delta` over the ranks; null for a single rank
-  int64_t count;
-  int64_t narrowing;  // the attention from which only the wanted rows go on, or -1
-  int64_t width, threads;
-  double epsilon;
-} Model;
-
-typedef struct {
-  int32_t first_row, rows, start, trunk, blocks, parents;  // the last two are offsets in `tables`
-} Span;
-
-typedef struct {
-  const Span *spans;
-  const int32_t *tables, *positions, *span_of, *wanted;
-  float *residual;  // [rows, width], the stream, before and after
-  float *delta;     // [rows, width]
-  float *wide;      // [rows, widest layer]
-  float *attended;  // [rows, heads * dim]
-  float *rotations; // [rows, 2, rotary_pairs]
-  float *scores;    // [threads, TILE_ROWS, scores_stride]
-  float *logits;    // [wanted_count, head.outputs]
-  float *tapped;    // [taps, rows, width]: the stream on entering those layers
-  void *staged;     // rows made ready for the next linear layer
-  int64_t span_count, rows, wanted_count, scores_stride;
-} Pass;
 
 static void normalise(float *out, const float *x, const float *weight, int width, float epsilon) {
   floats squares = splat(0);
@@ -58,15 +14,15 @@ static void normalise(float *out, const float *x, const float *weight, int width
     AT(out + i) = AT(x + i) * scale * (weight ? AT(weight + i) : splat(1));
 }
 
-// Adds the result of `last`, if any, to the stream, and stages the stream's norm, if any, for `next`.
-// `picked` maps a row of `delta` to its row in the stream, or is null where they are the same.
-static void stage_stream(Member *me, const Model *m, const Pass *p, const Sublayer *last,
-                         const float *norm, const Linear *next, int rows, const int32_t *picked) {
+// Adds the output of `last` to the residual, then normalises the residual and stages it as `next`'s input.
+// `last` and `norm` may be null. `picked` maps a row of `delta` to its residual row, or is null if all match.
+static void stage_residual(Member *me, const Model *m, const Pass *p, const Sublayer *last,
+                           const float *norm, const Linear *next, int rows, const int32_t *picked) {
   float normed[m->width];
   SHARE(me, row, rows) {
     float *x = p->residual + (picked ? picked[row] : row) * m->width, *delta = p->delta + row * m->width;
     if (last) {
-      float scale = last->stream_scale;
+      float scale = last->residual_scale;
       if (last->post_norm) normalise(delta, delta, last->post_norm, m->width, m->epsilon);
       for (int i = 0; i < m->width; i += LANES) AT(x + i) = (AT(x + i) + AT(delta + i)) * scale;
     }
@@ -91,8 +47,8 @@ static void stage_activation(Member *me, const Sublayer *s, const Pass *p, int r
 
 static Head head_of(const Sublayer *s, const Pass *p, const Span *span, int head) {
   int64_t size = BLOCK * s->dim;
-  return (Head){s->keys + head * size, s->values + head * size, p->tables + span->blocks,
-                p->tables + span->parents, s->kv_heads * size, s->dim, span->trunk, s->window};
+  return (Head){(Cached *)s->keys + head * size, (Cached *)s->values + head * size, p->tables + span->blocks,
+                p->tables + span->parents, s->kv_heads * size, s->dim, span->committed, s->window};
 }
 
 static void find_rotations(Member *me, const Sublayer *s, const Pass *p) {
@@ -119,7 +75,7 @@ static void rotate(const Model *m, const Sublayer *s, const Pass *p, int row, fl
 }
 
 // Rotates the queries and keys in `wide`, and writes the keys and values to the cache.
-static void store(Member *me, const Model *m, const Sublayer *s, const Pass *p) {
+static void rotate_and_store(Member *me, const Model *m, const Sublayer *s, const Pass *p) {
   int dim = s->dim, group = s->heads / s->kv_heads;
   float scale = s->scale;
   SHARE(me, head, s->kv_heads) {
@@ -197,14 +153,14 @@ static void run(Member *me, const Model *m, const Pass *p, int first, int end) {
   const float *rotated = NULL;  // the frequencies that `rotations` was made from
   for (int index = first; index < end; index++) {
     const Sublayer *s = m->sublayers + index;
-    stage_stream(me, m, p, last, s->norm, &s->up, rows, picked);
+    stage_residual(me, m, p, last, s->norm, &s->up, rows, picked);
     multiply(me, &s->up, &s->down, p->staged, rows, p->wide);
-    if (s->tap >= 0 && me->index == 0)
-      memcpy(p->tapped + s->tap * rows * m->width, p->residual, rows * m->width * sizeof(float));
+    if (s->aux_index >= 0 && me->index == 0)
+      memcpy(p->aux_states + s->aux_index * rows * m->width, p->residual, rows * m->width * sizeof(float));
     if (s->kind == ATTENTION) {
       if (s->frequencies && s->frequencies != rotated) find_rotations(me, s, p), rotated = s->frequencies;
-      store(me, m, s, p);
-      if (index == m->narrowing) picked = p->wanted, rows = p->wanted_count;
+      rotate_and_store(me, m, s, p);
+      if (index == m->last_attention) picked = p->logit_rows, rows = p->logit_count;
       if (!rows) return;
       attend_all(me, s, p);
       stage_attended(me, s, p, rows, picked);
@@ -215,16 +171,15 @@ static void run(Member *me, const Model *m, const Pass *p, int first, int end) {
     last = s;
   }
   if (!picked) {
-    stage_stream(me, m, p, last, NULL, NULL, rows, NULL);
-    if (end < m->count || !p->wanted_count) return;
+    stage_residual(me, m, p, last, NULL, NULL, rows, NULL);
+    if (end < m->count || !p->logit_count) return;
     barrier(me);
     last = NULL;
   }
-  stage_stream(me, m, p, last, m->norm, &m->head, p->wanted_count, p->wanted);
-  multiply(me, &m->head, NULL, p->staged, p->wanted_count, p->logits);
+  stage_residual(me, m, p, last, m->norm, &m->head, p->logit_count, p->logit_rows);
+  multiply(me, &m->head, NULL, p->staged, p->logit_count, p->logits);
 }
 
-// The sublayers [first, end), and after the model's last one the logits.
 void forward(const Model *m, const Pass *p, int first, int end) {
   Team team = {0};
 #pragma omp parallel num_threads(MIN(m->threads, MAX_THREADS))
@@ -244,14 +199,13 @@ void linear(const Linear *layer, const float *x, int rows, void *staged, float *
   }
 }
 
-// source: [outputs, inputs]. `packed` is zeroed and has room for a whole number of panels.
-void pack(const Weight *source, int outputs, int inputs, Weight *packed, int threads) {
+void pack(const void *source, int outputs, int inputs, void *packed, int threads) {
 #pragma omp parallel for num_threads(threads)
   for (int64_t first = 0; first < outputs; first += PANEL)
-    pack_panel(source + first * inputs, inputs, MIN(PANEL, outputs - first), packed + first * inputs);
+    pack_panel((const Weight *)source + first * inputs, inputs, MIN(PANEL, outputs - first),
+               (Weight *)packed + first * inputs);
 }
 
-// source: [outputs, blocks] of the file's blocks. `packed` is as for `pack`.
 void pack_blocks(int type, const char *source, int outputs, int blocks, char *packed, int threads) {
   int64_t bytes = (int64_t)blocks * block_bytes(type);
 #pragma omp parallel for num_threads(threads)
@@ -259,22 +213,21 @@ void pack_blocks(int type, const char *source, int outputs, int blocks, char *pa
     pack_block_panel(type, source + first * bytes, MIN(PANEL, outputs - first), blocks, packed + first * bytes);
 }
 
-// out: [count, the inputs of all the blocks].
-void expand(const Part *part, int blocks, const int64_t *outputs, int count, float *out) {
+void dequantize_rows(const Part *part, int blocks, const int64_t *outputs, int count, float *out) {
   int64_t width = blocks * LAYOUTS[part->type].groups * GROUP;
-  for (int i = 0; i < count; i++) expand_output(part->type, part->panels, blocks, outputs[i], out + i * width);
+  for (int i = 0; i < count; i++)
+    dequantize_row(part->type, part->panels, blocks, outputs[i], out + i * width);
 }
 
-// tokens and scores: [rows, count].
-void best(const float *logits, int64_t stride, int rows, int vocab, const Rule *rules, int count,
-          int64_t *tokens, float *scores, int threads) {
+void sample_rows(const float *logits, int64_t stride, int rows, int vocab, const uint8_t *rules, int count,
+                 int64_t *tokens, float *scores, int threads) {
 #pragma omp parallel num_threads(threads) if (rows > 1 && (int64_t)rows * vocab > 1 << 16)
   {
     float *scratch = malloc(2 * (vocab + LANES) * sizeof(float));
 #pragma omp for
     for (int64_t row = 0; row < rows; row++) {
-      Leaders leaders = {tokens + row * count, scores + row * count, count};
-      lead_row(logits + row * stride, vocab, rules + row, leaders, scratch);
+      TopTokens best = {tokens + row * count, scores + row * count, count};
+      sample_row(logits + row * stride, vocab, (const SamplingRule *)rules + row, best, scratch);
     }
     free(scratch);
   }

@@ -1,24 +1,12 @@
-// Linear attention by the gated delta rule, as `engine/model/layers/linear_attention.py` defines it.
-// It goes token by token down each path, so a tree node's bits are those that plain decoding would give.
+// Linear attention by the gated delta rule. `LinearAttentionLayer` is the reference in torch.
+// The kernel goes token by token down each path, so a tree node gets the same bits as in plain decoding.
 #pragma once
 #include <math.h>
 #include <stdlib.h>
 
 #include "vector.h"
 
-typedef struct {
-  const float *mixed;      // [sequences, history + slots, channels]: queries, keys and values
-  const float *gates;      // [sequences, slots, 2, heads]: strengths and decays, as projected
-  const int64_t *earlier;  // [history, sequences, slots]: ancestors' rows in `mixed`, the parent's last
-  const float *conv;       // [history + 1, channels]
-  const float *rates, *decay_bias;  // [heads]
-  const float *state;               // [sequences, heads, key_dim, value_dim]
-  float *out;                       // [sequences, heads, slots, value_dim]
-  float *closing;                   // the state after the last slot, or null
-  int64_t sequences, slots, history, key_heads, heads, key_dim, value_dim;
-} Stretch;
-
-static void convolve(const Stretch *s, int sequence, int slot, int channel, int count, float *out) {
+static void convolve(const DeltaChunk *s, int sequence, int slot, int channel, int count, float *out) {
   int64_t channels = 2 * s->key_heads * s->key_dim + s->heads * s->value_dim;
   const float *own = s->mixed + (sequence * (s->history + s->slots) + s->history + slot) * channels;
   for (int c = channel; c < channel + count; c += LANES, out += LANES) {
@@ -31,21 +19,21 @@ static void convolve(const Stretch *s, int sequence, int slot, int channel, int 
   }
 }
 
-static void to_length(float *x, int width, float length) {
+static void scale_to_length(float *x, int width, float length) {
   floats squares = splat(0);
   for (int i = 0; i < width; i += LANES) squares += AT(x + i) * AT(x + i);
   float scale = length / sqrtf(sum_lanes(squares) + 1e-6f);
   for (int i = 0; i < width; i += LANES) AT(x + i) *= scale;
 }
 
-// vector · state, for LANES columns. Four sums, so that none waits for the last.
+// vector · state, for LANES columns. Four independent sums hide the latency of the additions.
 INLINE floats read_state(const float *vector, const floats *state, int dim) {
   floats sums[4] = {0};
   for (int i = 0; i < dim; i += 4) UNROLL for (int j = 0; j < 4; j++) sums[j] += vector[i + j] * state[i + j];
   return (sums[0] + sums[1]) + (sums[2] + sums[3]);
 }
 
-static void solve_head(const Stretch *s, int sequence, int head) {
+static void solve_head(const DeltaChunk *s, int sequence, int head) {
   int slots = s->slots, dim = s->key_dim, width = s->value_dim, keys = s->key_heads * dim;
   int key = head / (s->heads / s->key_heads) * dim, parents[slots], forks[slots], kept = 0;
   int64_t own = sequence * s->heads + head;
@@ -53,8 +41,8 @@ static void solve_head(const Stretch *s, int sequence, int head) {
   float strengths[slots], decays[slots];
   for (int t = 0; t < slots; t++) {
     float *q = vectors + t * 2 * dim, *k = q + dim;
-    convolve(s, sequence, t, key, dim, q), to_length(q, dim, 1 / sqrtf(dim));
-    convolve(s, sequence, t, keys + key, dim, k), to_length(k, dim, 1);
+    convolve(s, sequence, t, key, dim, q), scale_to_length(q, dim, 1 / sqrtf(dim));
+    convolve(s, sequence, t, keys + key, dim, k), scale_to_length(k, dim, 1);
     convolve(s, sequence, t, 2 * keys + head * width, width, out + t * width);
     const float *gates = s->gates + (sequence * slots + t) * 2 * s->heads + head;
     float x = gates[s->heads] + s->decay_bias[head];
@@ -64,7 +52,7 @@ static void solve_head(const Stretch *s, int sequence, int head) {
     parents[t] = parent - sequence * (s->history + slots) - s->history, forks[t] = -1;
     if (parents[t] != t - 1 && forks[parents[t]] < 0) forks[parents[t]] = kept++;
   }
-  // Columns of the state do not mix. It is kept after each slot that a later branch starts from.
+  // Columns of the state do not mix. The state is saved after each slot at which the tree forks.
   floats state[dim], *saved = malloc(kept * sizeof state);
   for (int column = 0; column < width; column += LANES) {
     for (int i = 0; i < dim; i++) state[i] = AT(s->state + (own * dim + i) * width + column);
@@ -76,12 +64,13 @@ static void solve_head(const Stretch *s, int sequence, int head) {
       AT(out + t * width + column) = read_state(q, state, dim);
       if (forks[t] >= 0) memcpy(saved + forks[t] * dim, state, sizeof state);
     }
-    for (int i = 0; s->closing && i < dim; i++) AT(s->closing + (own * dim + i) * width + column) = state[i];
+    for (int i = 0; s->final_state && i < dim; i++)
+      AT(s->final_state + (own * dim + i) * width + column) = state[i];
   }
   free(saved), free(vectors);
 }
 
-void delta_rule(const Stretch *s, int threads) {
+void delta_rule(const DeltaChunk *s, int threads) {
 #pragma omp parallel for num_threads(threads)
   for (int piece = 0; piece < s->sequences * s->heads; piece++)
     solve_head(s, piece / s->heads, piece % s->heads);

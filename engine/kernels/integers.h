@@ -1,6 +1,6 @@
-// Sums of products of unsigned weights and signed 8-bit inputs. They are exact on every processor.
-// The instructions are volatile: left to order them, the compiler finishes one sum before it starts the
-// next, and so waits at every step.
+// Dot products of unsigned weights and signed 8-bit inputs, which are exact on every processor.
+// The assembly is volatile to keep the sums interleaved. Otherwise the compiler finishes one sum before it
+// starts the next, and every instruction waits for the one before.
 #pragma once
 #include "vector.h"
 
@@ -51,13 +51,13 @@ INLINE void store_bytes(int8_t *to, ints v) {
 #endif
 }
 
-// Without VNNI, products gather in 16 bits for as long as those cannot overflow.
+// Without VNNI, products accumulate in the 16-bit `pairs`, which are added to `sum` before they can overflow.
 typedef struct {
   ints sum;
   shorts pairs;
 } Dot;
 
-// Each lane of `q` and `x` holds four numbers. The products of each pair go to `sum`, which `first` starts.
+// Each lane of `q` and `x` holds four bytes. Adds the products of each pair to `sum`, or to zero if `first`.
 INLINE shorts add_pairs(shorts sum, words q, ints x, const int first) {
 #if X86_PAIRS
   shorts both;
@@ -86,8 +86,8 @@ INLINE ints add_widened(ints sum, shorts pairs, const int first) {
 #endif
 }
 
-// Adds word `i` of `count`, whose weights have `bits` bits. After the last, `sum` is `start` plus them all.
-// Without VNNI, the two inputs of a pair may together reach only 128 if the weights have 8 bits.
+// Adds the products of word `i` out of `count`. After the last word, `dot->sum` is `start` plus all products.
+// Without VNNI and with weights of 8 `bits`, the two inputs of a pair must not sum to more than 128.
 INLINE void add_word(Dot *dot, int32_t start, words q, int32_t word, const int i, const int count,
                      const int bits) {
   ints x = word - (ints){0};

@@ -1,24 +1,29 @@
 """Compiles the CPU kernels for this machine on first use, and loads them."""
 
-import ctypes
 import errno
 import functools
 import hashlib
 import os
 import platform
+import re
 import shlex
 import subprocess
 import tempfile
 import zlib
 from contextlib import suppress
-from ctypes import c_char_p, c_int, c_int64, c_void_p
 from pathlib import Path
+
+import cffi
+import torch
 
 from engine.folders import user_cache
 from engine.logs import logger
 from engine.model.blocks import BLOCK_TOKENS
 
 _SOURCES = Path(__file__).parent
+_API = _SOURCES / "api.h"
+# Torch gives addresses as integers. Declaring data pointers to cffi as integers saves a cast for each tensor.
+_DATA_POINTER = re.compile(r"(const )?\b(void|char|float|int32_t|int64_t|Span) \*")
 _FLAGS = ["-O3", "-std=gnu11", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp", "-shared", "-fPIC"]
 _SPARE_FOLDERS = ("/tmp", "/dev/shm", "/var/tmp")
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG, errno.EIO)
@@ -27,28 +32,29 @@ _REMEDY = "XDG_CACHE_HOME chooses another folder."
 
 
 class Kernels:
-    """The compiled library for one format of numbers, which plain weights and the KV cache are stored in."""
+    """The compiled kernels for one dtype, in which unquantised weights and the KV cache are stored.
+
+    `lib` has the functions and constants of `api.h`, and releases the GIL during a call. A C structure does
+    not keep alive what it points to, so the caller must hold on to those tensors and structures.
+    """
 
     def __init__(self, path: Path) -> None:
-        library = ctypes.CDLL(str(path))
-        self.panel_width: int = library.panel_width()
-        self.tile_rows: int = library.tile_rows()
-        self.staging_slack: int = library.staging_slack()
-        self.forward, self.linear, self.pack = library.forward, library.linear, library.pack
-        self.forward.argtypes = [c_void_p, c_void_p, c_int, c_int]
-        self.linear.argtypes = [c_void_p, c_void_p, c_int, c_void_p, c_void_p, c_int]
-        self.pack.argtypes = [c_void_p, c_int, c_int, c_void_p, c_int]
-        self.pack_blocks, self.expand = library.pack_blocks, library.expand
-        self.pack_blocks.argtypes = [c_int, c_void_p, c_int, c_int, c_void_p, c_int]
-        self.expand.argtypes = [c_void_p, c_int, c_void_p, c_int, c_void_p]
-        self.best, self.delta_rule = library.best, library.delta_rule
-        self.delta_rule.argtypes = [c_void_p, c_int]
-        self.best.argtypes = [c_void_p, c_int64, c_int, c_int, c_char_p, c_int, c_void_p, c_void_p, c_int]
+        # Parsing the declarations is slow, so only a process that loads the kernels does it.
+        self.ffi = cffi.FFI()
+        self.ffi.cdef(_DATA_POINTER.sub("uintptr_t ", _API.read_text()).replace(", *", ", "))
+        self.lib = self.ffi.dlopen(str(path))
+        self.panel_width: int = self.lib.panel_width()
+        self.tile_rows: int = self.lib.tile_rows()
+        self.staging_slack: int = self.lib.staging_slack()
+
+
+def address(tensor: torch.Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
 
 
 @functools.cache
 def load_kernels(numbers: str, extra_flags: tuple[str, ...] = ()) -> Kernels | None:
-    """None, with a warning, where they cannot be built: callers then use torch."""
+    """Warns and returns None if the kernels cannot be built. Callers then use torch."""
     native = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"
     command = [
         *shlex.split(os.environ.get("CC", "cc")),
@@ -68,7 +74,7 @@ def load_kernels(numbers: str, extra_flags: tuple[str, ...] = ()) -> Kernels | N
 
 
 def _load(command: list[str]) -> Kernels | None:
-    """From the user's cache, or else built in any folder that takes them, for this process alone."""
+    """Uses the user's cache folder, or else builds in a temporary folder for this process alone."""
     stem, failures = _stem(command), []
     try:
         return Kernels(_compile(command, stem, user_cache()))
@@ -76,7 +82,7 @@ def _load(command: list[str]) -> Kernels | None:
         failures.append(_failure(error, user_cache() / f"{stem}.so"))
     for parent in dict.fromkeys([os.environ.get("TMPDIR") or "/tmp", *_SPARE_FOLDERS]):
         try:
-            # A library that is loaded outlives its file.
+            # A loaded library keeps working after its file is deleted.
             with tempfile.TemporaryDirectory(prefix="outrider-", dir=parent) as folder:
                 kernels = Kernels(_compile(command, stem, Path(folder)))
         except OSError as error:
@@ -94,12 +100,13 @@ def _load(command: list[str]) -> Kernels | None:
 
 
 def _failure(error: OSError, path: Path) -> str:
-    return f"{path} ({error.strerror or error})"
+    cause = str(error).partition(".  Additionally")[0]  # cffi adds that a search of the system failed too.
+    return f"{path} ({error.strerror or cause})"
 
 
 def _stem(command: list[str]) -> str:
-    # The compiler's macros name its version and this CPU's features, so a cache folder that
-    # unlike machines share never hands one of them instructions that it lacks.
+    # The compiler's macros name its version and this CPU's features, so machines that share a cache
+    # folder never load a library with instructions that they lack.
     macros = _run([*command, "-dM", "-E", "-x", "c", os.devnull])
     sources = "".join(path.read_text() for path in sorted(_SOURCES.glob("*.[ch]")))
     digest = hashlib.sha256(repr((command, sorted(macros.splitlines()), sources)).encode())
@@ -109,7 +116,7 @@ def _stem(command: list[str]) -> str:
 def _compile(command: list[str], stem: str, folder: Path) -> Path:
     """Raises OSError if the folder is at fault, and CalledProcessError if the compiler is."""
     for path in folder.glob(f"{stem}-*.so"):
-        with suppress(OSError):  # another process may remove it first
+        with suppress(OSError):  # Another process may remove the file first.
             if path.name == _checked_name(stem, path):
                 return path
             logger.warning("%s is damaged, and is made again.", path)
@@ -129,10 +136,10 @@ def _compile(command: list[str], stem: str, folder: Path) -> Path:
 
 
 def _checked_name(stem: str, library: Path) -> str:
-    """It holds a checksum, since loading a damaged library kills the process and raises nothing."""
+    """The name holds a checksum, since loading a damaged library kills the process and raises nothing."""
     return f"{stem}-{zlib.crc32(library.read_bytes()):08x}.so"
 
 
 def _run(command: list[str], **variables: str) -> str:
-    environment = {**os.environ, "LC_ALL": "C", **variables}  # Its messages are searched for a disk's errors.
+    environment = {**os.environ, "LC_ALL": "C", **variables}  # Disk errors are recognised in English.
     return subprocess.run(command, check=True, capture_output=True, text=True, env=environment).stdout

@@ -1,21 +1,20 @@
-"""A pass whose linear attention is solved by the CPU kernels."""
+"""Runs the gated delta rule of linear attention in the CPU kernels."""
 
-import ctypes
 from collections.abc import Sequence
 
 import torch
 
-from engine.kernels import structures
-from engine.kernels.library import Kernels
+from engine.kernels.library import Kernels, address
 from engine.model.batch import Span
 from engine.model.decoder import Decoder
 from engine.model.layers.linear_attention import LinearAttentionLayer, Solved, Unsolved
-from engine.model.linear import address
 from engine.model.operations import Pass
 from engine.model.recurrent import Stretch
 
 
 class KernelPass(Pass):
+    """The operations for the sublayers that `FusedDecoder` leaves to torch."""
+
     def __init__(
         self,
         decoder: Decoder,
@@ -28,26 +27,16 @@ class KernelPass(Pass):
         self._kernels = kernels
 
     def solve(self, layer: LinearAttentionLayer, given: Unsolved, stretch: Stretch) -> Solved:
-        spec, lanes = layer.spec, self._kernels.panel_width // 2
+        spec, kernels, lanes = layer.spec, self._kernels, self._kernels.panel_width // 2
         if spec.key_dim % lanes or spec.value_dim % lanes or spec.conv_width < 2:
             return super().solve(layer, given, stretch)
         mixed, gates, state = (each.contiguous() for each in given)
         (sequences, slots), heads = stretch.rows.shape, state.shape[1]
         out = torch.empty(sequences, heads, slots, spec.value_dim)
         closing = None if stretch.closing is None else torch.empty_like(state)
-        tensors = (
-            mixed,
-            gates,
-            stretch.earlier,
-            layer.conv,
-            layer.rates,
-            layer.decay_bias,
-            state,
-            out,
-            closing,
-        )
+        tensors = mixed, gates, stretch.earlier, layer.conv, layer.rates, layer.decay_bias, state, out
         key_heads = heads * spec.key_heads // spec.value_heads
         sizes = sequences, slots, spec.conv_width - 1, key_heads, heads, spec.key_dim, spec.value_dim
-        described = structures.Stretch(*map(address, tensors), *sizes)
-        self._kernels.delta_rule(ctypes.byref(described), torch.get_num_threads())
+        fields = [*map(address, (*tensors, closing)), *sizes]
+        kernels.lib.delta_rule(kernels.ffi.new("DeltaChunk *", fields), torch.get_num_threads())
         return out, closing

@@ -1,4 +1,4 @@
-// A linear layer over 16- or 32-bit weights, which reads each from memory once, however many rows there are.
+// A linear layer with 16- or 32-bit weights. Each weight is read from memory once for a whole group of rows.
 // Every output is summed in input order, so a row's bits do not depend on the rest of the batch.
 #pragma once
 #include <math.h>
@@ -30,10 +30,10 @@ typedef float Input;
 #endif
 
 #define STEP_BYTES ((int)sizeof(Weight) * STEP_INPUTS * PANEL)
-#define CHUNK 128       // steps whose weights stay in the first-level cache while tiles reuse them
-#define SHORT_RUN 32    // steps of one stream at a time, when there is a single tile
-#define STREAMS 4
-#define GROUP_TILES 8   // tiles whose inputs stay in the second-level cache while panels go by
+#define CHUNK 128       // steps whose weights stay in the L1 cache while tiles reuse them
+#define SHORT_RUN 32    // steps taken in one panel before moving to the next, when there is a single tile
+#define STREAMS 4       // panels that a thread reads from memory side by side
+#define GROUP_TILES 8   // tiles whose inputs stay in the L2 cache while panels reuse them
 
 typedef struct {
   const char *weights;
@@ -93,8 +93,8 @@ INLINE floats add_product(floats sum, floats weights, Input x) {
 #endif
 }
 
-// Adds one chunk to a tile's sums. Each step also fetches from `ahead` plus the next of `offsets`,
-// and `ahead` moves on by `pace` bytes each time that they have all had a turn.
+// Adds one chunk to a tile's sums. Each step also prefetches from `ahead` plus the next of `offsets`,
+// and `ahead` advances by `pace` bytes after every STREAMS steps.
 INLINE void add_chunk(const int height, floats (*sums)[2], const Input *x, const char *weights,
                       int steps, const char *ahead, const int64_t *offsets, int pace) {
   floats left[TILE_ROWS], right[TILE_ROWS];
@@ -122,9 +122,9 @@ INLINE void write_sums(const Plain *layer, const floats *sums, int panel, float 
   }
 }
 
-// The panels `panel`, `panel + apart`, ... for rows [first, first + count). They take turns in short
-// runs, and the next runs of all of them are fetched together, a line from each in turn: a core reads
-// several distant streams from memory much faster than one.
+// Multiplies rows [first, first + count) by the panels `panel`, `panel + apart`, ... The panels take turns
+// in short runs, and their next runs are prefetched together, a cache line from each in turn, because a core
+// reads several distant streams from memory much faster than one stream.
 static void multiply_panels(const Plain *layer, int panel, int apart, const Input *x, int rows, int first,
                             int count, float *out) {
   int streams = CEIL_DIV(layer->outputs / PANEL - panel, apart);
@@ -165,7 +165,7 @@ static void multiply_panels(const Plain *layer, int panel, int apart, const Inpu
 static void multiply_plain(Member *me, const Plain *layer, const Input *x, int rows, float *out) {
   int panels = layer->outputs / PANEL, tiles = CEIL_DIV(rows, TILE_ROWS);
   int groups = CEIL_DIV(tiles, GROUP_TILES);
-  // The same number of pieces for each thread, and as few as STREAMS allows.
+  // Every thread gets the same number of pieces, and a piece has at most STREAMS panels.
   int apart = MIN(panels, CEIL_DIV(panels, STREAMS * me->size) * me->size);
   SHARE(me, piece, groups * apart) {
     int group = piece / apart, first = group * tiles / groups * TILE_ROWS;

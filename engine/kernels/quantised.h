@@ -1,4 +1,4 @@
-// A linear layer over weights in blocks. Each group of weights is read and decoded once, and then
+// A linear layer with quantised weights. Each group of weights is read and decoded once, and then
 // multiplied by every row as integers. A row is rounded and summed by itself, always in the same order,
 // so its bits do not depend on the rest of the batch.
 #pragma once
@@ -7,13 +7,7 @@
 #include "rounded.h"
 #include "team.h"
 
-// Outputs that have one block type.
-typedef struct {
-  const char *panels;
-  int64_t type, outputs;  // a multiple of PANEL
-} Part;
-
-// The part that has an output, whose number it then counts from its own first.
+// Returns the part that holds `*output`, and makes `*output` relative to that part's first output.
 INLINE const Part *part_of(const Part *part, int *output) {
   for (; *output >= part->outputs; part++) *output -= part->outputs;
   return part;
@@ -23,37 +17,37 @@ INLINE const char *panel_at(const Part *part, int64_t output, int groups) {
   return part->panels + output * (groups / LAYOUTS[part->type].groups) * block_bytes(part->type);
 }
 
-#define MOST_ABREAST 6 // rows whose sums are under way together
-#define BAND_ROWS 48   // rows whose inputs stay in the second-level cache while panels go by
-#define AHEAD 16384    // bytes between the weights that are being fetched and those in use
+#define MAX_HEIGHT 6   // the most rows that are accumulated in registers together
+#define BAND_ROWS 48   // rows whose inputs stay in the L2 cache while panels reuse them
+#define AHEAD 16384    // how many bytes of weights ahead to prefetch
 
 #define EACH_VECTOR UNROLL for (int v = 0; v < 2; v++)
 
-// With VNNI a group is decoded once, and two rows at a time hide the instructions' latency. Without it
-// the registers cannot hold a decoded group, so a type that is quick to decode is decoded as it is used,
-// for as many rows as they can hold sums of.
-INLINE int streams(const int type) { return !VNNI && type != Q5_K && type != Q6_K; }
-INLINE int abreast(const int type) { return !streams(type) ? 2 : type == Q8_0 ? 4 : MOST_ABREAST; }
+// With VNNI a group is decoded once, and two rows at a time hide the instructions' latency. Without VNNI
+// the registers cannot hold a decoded group, so a type that is quick to decode is decoded word by word as
+// it is used, for as many rows as the registers can hold sums for.
+INLINE int decodes_lazily(const int type) { return !VNNI && type != Q5_K && type != Q6_K; }
+INLINE int tile_height(const int type) { return !decodes_lazily(type) ? 2 : type == Q8_0 ? 4 : MAX_HEIGHT; }
 
 INLINE int32_t start_of(const int type, const Rounded *x, const int half) {
   if (type == Q8_0) return 0;
   return type == Q4_0 ? x->q4_start : type == Q6_K ? x->q6_starts[half] : (Number){.value = x->anchor}.bits;
 }
 
-// g: a panel's two vectors. sums: [height][PANEL].
+// Adds one group's products to `height` rows. g: the scales of a panel's two vectors. sums: [height][PANEL].
 INLINE void add_rows(const int type, const int height, Group group, words decoded[][2], const Scales *g,
                      const Rounded *x, float *sums) {
   const int bits = LAYOUTS[type].bits, halves = type == Q6_K ? 2 : 1, count = GROUP / 4 / halves;
   const int spare = type == Q8_0 && !VNNI;
 #define EACH_SUM UNROLL for (int r = 0; r < height; r++) EACH_VECTOR
-  floats totals[MOST_ABREAST][2];
-  // Or the compiler decodes for every height at once, onto the stack.
+  floats totals[MAX_HEIGHT][2];
+  // This barrier keeps the compiler from decoding once for all heights and spilling the result to the stack.
   if (!VNNI) __asm__ volatile("" : "+r"(group.low), "+r"(g));
   UNROLL for (int half = 0; half < halves; half++) {
-    Dot dots[MOST_ABREAST][2] = {0};
+    Dot dots[MAX_HEIGHT][2] = {0};
     UNROLL for (int i = 0, word = half * count; i < count; i++, word++) {
       words q[2];
-      EACH_VECTOR q[v] = streams(type) ? decode_word(type, group, v * LANES, word) : decoded[word][v];
+      EACH_VECTOR q[v] = decodes_lazily(type) ? decode_word(type, group, v * LANES, word) : decoded[word][v];
       EACH_SUM add_word(dots[r] + v, start_of(type, x + r, half), q[v], x[r].values[word], i, count, bits);
     }
     EACH_SUM if (spare)
@@ -78,16 +72,16 @@ INLINE void add_rows(const int type, const int height, Group group, words decode
 INLINE void add_panel(const int type, const char *block, int groups, const Rounded *x, int rows, int count,
                       float *sums) {
   const int in_block = LAYOUTS[type].groups, bytes = PANEL * block_bytes(type), share = bytes / in_block;
-  const int height = abreast(type);
+  const int height = tile_height(type);
   for (const char *end = block + groups / in_block * bytes; block < end; block += bytes) {
     Scales scales[MOST_GROUPS][2];
     EACH_VECTOR UNROLL for (int group = 0; group < in_block; group++)
       scales[group][v] = decode_scales(type, block, group, v * LANES);
     _Pragma("GCC unroll 1") for (size_t group = 0; group < in_block; group++, x += rows) {
       UNROLL for (int line = 0; line < share; line += 64) {
-        // From memory into the second-level cache, which can wait for far more lines than the first.
+        // Prefetch into the L2 cache, which can have far more lines in flight than the L1 cache.
         __builtin_prefetch(block + AHEAD + group * share + line, 0, 2);
-        // A large block is not read in order, so the processor cannot foresee what the first needs.
+        // A large block is not read in order, so the hardware cannot prefetch it into the L1 cache.
         if (in_block > 1) __builtin_prefetch(block + bytes + group * share + line);
       }
       Group g = group_of(type, block, group);

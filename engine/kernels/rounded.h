@@ -1,4 +1,4 @@
-// A row's inputs, rounded to 8 bits for weights in blocks.
+// Quantises activations to 8 bits, with a scale for each group, as the input of a quantised linear layer.
 #pragma once
 #include <math.h>
 
@@ -9,12 +9,12 @@
 typedef struct {
   _Alignas(64) int32_t values[GROUP / 4];
   float q8_scale, total;  // the scale over -128, which is Q8_0's offset, and the sum of the inputs
-  // A float whose last place is worth the scale, if that is a power of two. Integers that are added to
-  // its bits come out scaled, which spares a multiplication.
+  // A float whose last mantissa bit is worth the scale, if the scale is a power of two. An integer that is
+  // added to the float's bits comes out scaled, which saves a multiplication.
   float anchor;
-  int32_t q4_start, q6_starts[2];  // sums begin with these, to take off the weights' middle
+  int32_t q4_start, q6_starts[2];  // initial values of the sums, which subtract the weights' zero point
   // Without VNNI, 8-bit weights limit the sum of each pair of inputs, which would make the scale coarser.
-  // So the word that needs the most room keeps only half of its values, and `spare` has the rest.
+  // So the values of the largest word, whose index is `halved`, are halved, and `spare` holds the remainders.
   int32_t spare;
   uint32_t halved;
 } Rounded;
@@ -24,7 +24,7 @@ typedef union {
   float value;
 } Number;
 
-// Sizes are compared by their bits, by which a NaN is the largest, so that it reaches the outputs.
+// Magnitudes are compared by their bits. A NaN is then the largest, and so propagates to the outputs.
 #define LEAST_SIZE (Number){.value = 1e-25f}.bits
 
 INLINE int32_t size_of(float x) { return (Number){.value = x}.bits & 0x7fffffff; }
@@ -35,13 +35,14 @@ INLINE float largest_input(const float *x) {
   return (Number){max_int_lane(sizes)}.value;
 }
 
-// The largest input or sum of a pair, once the word that has it is halved, if `halved` is not null.
+// Returns the largest magnitude of an input or of a pair's sum. If `halved` is not null, the word with that
+// magnitude counts as halved, and its index is written to `halved`.
 INLINE float largest_pair(const float *x, uint32_t *halved) {
   int32_t pairs[GROUP / 2], first = LEAST_SIZE, second = LEAST_SIZE;
   _Pragma("omp simd") for (int k = 0; k < GROUP / 2; k++)
     pairs[k] = MAX(size_of(x[2 * k] + x[2 * k + 1]), MAX(size_of(x[2 * k]), size_of(x[2 * k + 1])));
   UNROLL for (int word = 0; word < GROUP / 4; word++) {
-    int32_t size = (MAX(pairs[2 * word], pairs[2 * word + 1]) & ~7) | word;  // its last bits say whose it is
+    int32_t size = (MAX(pairs[2 * word], pairs[2 * word + 1]) & ~7) | word;  // The low bits name the word.
     second = MAX(second, MIN(first, size)), first = MAX(first, size);
   }
   if (!halved) return (Number){first}.value;
@@ -50,7 +51,7 @@ INLINE float largest_pair(const float *x, uint32_t *halved) {
 }
 
 // `types` has a bit for each block type of the layer. Weights of fewer than 8 bits are so much coarser
-// than the inputs that those can spare part of a bit, for a scale that is a power of two.
+// than the inputs that the inputs can afford a scale that is rounded up to a power of two.
 static void round_group(const float *x, int types, Rounded *to) {
   int coarse = types != 1 << Q8_0, paired = !VNNI && types & 1 << Q8_0;
   to->spare = to->halved = 0;
@@ -76,7 +77,7 @@ static void round_group(const float *x, int types, Rounded *to) {
   for (int half = 0; half < 2; half++) to->q6_starts[half] = anchor - 32u * totals[half];
 }
 
-// staged: [groups][rows]. The blocks' inputs before `lead`, and after the row's, are another rank's.
+// staged: [groups][rows]. The first `lead` inputs, and any past the row's end, are another rank's: zero here.
 static void stage_rounded(Rounded *staged, int row, int rows, const float *x, int width, int lead, int groups,
                           int types) {
   for (int group = 0, start = -lead; group < groups; group++, start += GROUP) {

@@ -1,31 +1,32 @@
-// The best tokens of a row under shared noise. `engine/model/sampling.py` is the definition.
+// Samples a row of logits by adding seeded Gumbel noise. `Sampler` is the reference in torch.
 #pragma once
 #include <math.h>
 
 #include "vector.h"
 
+// One row of Python's `SamplingMetadata`, which the GPU's sampler reads too.
 typedef struct {
   float temperature;  // 0 is greedy
   float floor;        // the lowest scaled logit that `min_p` keeps
   float top_k, top_p;
   uint32_t key[2];
-} Rule;
+} SamplingRule;
 
-// The highest scores so far, highest first. Of equal ones the lowest token wins.
+// The highest scores so far, highest first. In a tie the lowest token id wins.
 typedef struct {
   int64_t *tokens;
   float *scores;
   int count;
-} Leaders;
+} TopTokens;
 
-INLINE float weakest(Leaders leaders) { return leaders.scores[leaders.count - 1]; }
+INLINE float lowest_score(TopTokens best) { return best.scores[best.count - 1]; }
 
-INLINE void enter(Leaders leaders, int token, float score) {
-  if (!(score > weakest(leaders))) return;
-  int i = leaders.count - 1;
-  for (; i > 0 && score > leaders.scores[i - 1]; i--)
-    leaders.tokens[i] = leaders.tokens[i - 1], leaders.scores[i] = leaders.scores[i - 1];
-  leaders.tokens[i] = token, leaders.scores[i] = score;
+INLINE void insert_token(TopTokens best, int token, float score) {
+  if (!(score > lowest_score(best))) return;
+  int i = best.count - 1;
+  for (; i > 0 && score > best.scores[i - 1]; i--)
+    best.tokens[i] = best.tokens[i - 1], best.scores[i] = best.scores[i - 1];
+  best.tokens[i] = token, best.scores[i] = score;
 }
 
 INLINE int any_lane(ints mask) {
@@ -45,7 +46,7 @@ INLINE words mix(words x) {
   return (x ^ x >> 15) * 0x735A2D97u;
 }
 
-INLINE floats uniforms(int first_token, const Rule *rule) {
+INLINE floats uniforms(int first_token, const SamplingRule *rule) {
   words bits;
   for (int i = 0; i < LANES; i++) bits[i] = first_token + 1 + i;
   bits = mix(bits);
@@ -55,7 +56,7 @@ INLINE floats uniforms(int first_token, const Rule *rule) {
   return choose(uniform < 1 - 0x1p-24f, uniform, splat(1 - 0x1p-24f));
 }
 
-// The summed weights of the values that reach `floor`. With no weights, their number.
+// Sums the weights of the values that are at least `floor`. If `weights` is null, it counts those values.
 static float mass_from(const float *values, const float *weights, int size, float floor) {
   floats total = splat(0);
   for (int i = 0; i < size; i += LANES)
@@ -63,8 +64,8 @@ static float mass_from(const float *values, const float *weights, int size, floa
   return sum_lanes(total);
 }
 
-// The highest floor that keeps `needed` mass. No value is above 0, so their bits are in order, and
-// halving the range of those needs no sorting.
+// Returns the highest floor that keeps `needed` mass. No value is above 0, so the values are ordered by
+// their bits, and a binary search over bit patterns replaces a sort.
 static float floor_keeping(const float *values, const float *weights, int size, float needed) {
   union { uint32_t bits; float value; } high = {.value = -0.0f}, low = {.value = -INFINITY}, middle;
   while (high.bits < low.bits) {
@@ -77,11 +78,12 @@ static float floor_keeping(const float *values, const float *weights, int size, 
 }
 
 // scratch: [2, vocab rounded up to LANES]. A row that holds a NaN gets the score NaN.
-static void lead_row(const float *logits, int vocab, const Rule *rule, Leaders leaders, float *scratch) {
+static void sample_row(const float *logits, int vocab, const SamplingRule *rule, TopTokens best,
+                       float *scratch) {
   int size = CEIL_DIV(vocab, LANES) * LANES;
   float *values = memcpy(scratch, logits, vocab * sizeof(float)), *weights = scratch + size;
   for (int i = vocab; i < size; i++) values[i] = -INFINITY;
-  for (int i = 0; i < leaders.count; i++) leaders.tokens[i] = i, leaders.scores[i] = -INFINITY;
+  for (int i = 0; i < best.count; i++) best.tokens[i] = i, best.scores[i] = -INFINITY;
   floats tops = splat(-INFINITY);
   ints broken = {0};
   for (int i = 0; i < size; i += LANES) {
@@ -90,14 +92,14 @@ static void lead_row(const float *logits, int vocab, const Rule *rule, Leaders l
   }
   float top = max_lane(tops);
   if (any_lane(broken) || !isfinite(top)) {
-    leaders.scores[0] = NAN;
+    best.scores[0] = NAN;
     return;
   }
 
   if (rule->temperature == 0) {
     for (int i = 0; i < size; i += LANES)
-      if (any_lane(AT(values + i) > weakest(leaders)))
-        for (int lane = 0; lane < LANES; lane++) enter(leaders, i + lane, values[i + lane]);
+      if (any_lane(AT(values + i) > lowest_score(best)))
+        for (int lane = 0; lane < LANES; lane++) insert_token(best, i + lane, values[i + lane]);
     return;
   }
 
@@ -110,13 +112,13 @@ static void lead_row(const float *logits, int vocab, const Rule *rule, Leaders l
     floor = fmaxf(floor, floor_keeping(values, weights, size, needed));
   }
   for (int i = 0; i < size; i += LANES) {
-    // The noise is under -log(uniform), which the exponent bounds, so few tokens need a logarithm.
+    // The noise is below -log(uniform), which the float's exponent bounds, so few tokens need a logarithm.
     floats uniform = uniforms(i, rule);
     floats most = __builtin_convertvector(127 - ((ints)uniform >> 23), floats) * 0.6932f;
-    ints hopeful = (AT(values + i) >= floor) & (AT(values + i) + most > weakest(leaders));
+    ints hopeful = (AT(values + i) >= floor) & (AT(values + i) + most > lowest_score(best));
     if (any_lane(hopeful))
       for (int lane = 0; lane < LANES; lane++)
-        if (hopeful[lane]) enter(leaders, i + lane, values[i + lane] - logf(-log1pf(-uniform[lane])));
+        if (hopeful[lane]) insert_token(best, i + lane, values[i + lane] - logf(-log1pf(-uniform[lane])));
   }
-  for (int i = 0; i < leaders.count; i++) leaders.scores[i] *= rule->temperature;
+  for (int i = 0; i < best.count; i++) best.scores[i] *= rule->temperature;
 }

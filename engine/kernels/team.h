@@ -7,7 +7,7 @@
 #include "vector.h"
 
 #define MAX_THREADS 256
-#define FETCH_LINES 8  // at each turn of a wait: about what memory delivers meanwhile
+#define FETCH_LINES 8  // cache lines to prefetch per spin of a wait, about what memory delivers in that time
 
 typedef struct {
   _Alignas(64) atomic_int value;
@@ -17,11 +17,12 @@ typedef struct {
   Counter arrived, generation, taken[MAX_THREADS];
 } Team;
 
+// One thread's private state.
 typedef struct {
   Team *team;
   int index, size;
   int helping;  // how many threads' shares of the current work this thread has seen finished
-  const char *fetched, *wanted;  // weights that it will need next, and fetches whenever it has to wait
+  const char *fetched, *fetch_end;  // the next layer's weights, which this thread prefetches while it waits
 } Member;
 
 INLINE Member join(Team *team) {
@@ -40,7 +41,7 @@ static void barrier(Member *me) {
     return;
   }
   for (int spins = 0; team->generation.value == generation; spins++) {
-    for (int line = 0; line < FETCH_LINES && me->fetched < me->wanted; line++, me->fetched += 64)
+    for (int line = 0; line < FETCH_LINES && me->fetched < me->fetch_end; line++, me->fetched += 64)
       __builtin_prefetch(me->fetched, 0, 2);
     if (spins > 2000) sched_yield();
 #if defined(__x86_64__)
@@ -49,8 +50,8 @@ static void barrier(Member *me) {
   }
 }
 
-// The next of `count` pieces, or -1. A thread walks its own share in order, which keeps its
-// prefetches useful, and then helps any thread that the system has interrupted.
+// Returns the next of `count` pieces, or -1. A thread walks its own share in order, which keeps its
+// prefetches useful, and then steals work from any thread that has fallen behind.
 // A barrier must separate one set of pieces from the next.
 static int take(Member *me, int count) {
   for (; me->helping < me->size; me->helping++) {

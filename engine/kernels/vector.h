@@ -1,4 +1,4 @@
-// Vectors of the machine's width, and the number formats that are read into them.
+// SIMD vectors of the machine's width (LANES floats), and loads from each number format.
 // The build defines NUMBERS as one of the formats below. Plain weights and the KV cache are stored in it.
 #pragma once
 #include <stdint.h>
@@ -6,6 +6,8 @@
 #if defined(__x86_64__)
 #include <immintrin.h>
 #endif
+
+#include "api.h"
 
 #define FLOAT32 0
 #define BFLOAT16 1
@@ -21,6 +23,7 @@
 #endif
 #endif
 
+// A panel is PANEL consecutive outputs of a linear layer, whose weights are stored together.
 // A tile of TILE_ROWS x PANEL sums fills the vector registers, less four for the operands.
 #define PANEL (2 * LANES)
 #if LANES == 16 || defined(__aarch64__)

@@ -1,14 +1,13 @@
-"""A pass on CPU. Each run of sublayers that the kernels know is one call, and torch runs the rest."""
+"""The decoder on a CPU. Consecutive sublayers that the C kernels support run in one call."""
 
-import ctypes
 from array import array
 from collections.abc import Sequence
 from itertools import groupby
+from typing import Any
 
 import torch
 
-from engine.kernels import structures
-from engine.kernels.library import Kernels
+from engine.kernels.library import Kernels, address
 from engine.kernels.operations import KernelPass
 from engine.model.batch import Span, wanted_rows
 from engine.model.blocks import BLOCK_TOKENS, blocks_for
@@ -16,9 +15,9 @@ from engine.model.cache import KVCache
 from engine.model.decoder import Decoder, Result, all_packed
 from engine.model.layers.attention import AttentionLayer
 from engine.model.layers.mlp import MlpLayer
-from engine.model.layers.norm import Norm, normed
+from engine.model.layers.norm import normed
 from engine.model.layers.residual import Residual
-from engine.model.linear import Linear, address
+from engine.model.linear import Linear
 from engine.model.operations import frequencies
 from engine.model.packed import PackedLinear
 from engine.model.parallel import Shard
@@ -32,25 +31,23 @@ def can_fuse(spec: ModelSpec, weights: Weights, kernels: Kernels) -> bool:
 
 
 def _in_kernels(sublayer: Residual, kernels: Kernels) -> bool:
-    """They have attention and gated MLPs after a norm, but no loops for leftover lanes."""
+    """The kernels run pre-norm attention and gated MLPs whose widths are a whole number of panels."""
     inner = sublayer.inner if sublayer.norm else None
     if isinstance(inner, AttentionLayer):
         return inner.spec.head_dim % kernels.panel_width == 0
-    if isinstance(inner, MlpLayer) and inner.spec.gated and inner.spec.activation in structures.KINDS:
+    if isinstance(inner, MlpLayer) and inner.spec.gated and inner.spec.activation in ("silu", "gelu_tanh"):
         return inner.down.inputs % kernels.panel_width == 0
     return False
 
 
-def _structure(linear: Linear) -> structures.Linear:
+def _structure(linear: Linear) -> Any:
     assert isinstance(linear, PackedLinear)
-    return linear.structure
-
-
-def _weights(norm: Norm | None) -> int | None:
-    return address(norm.weight) if norm else None
+    return linear.structure[0]
 
 
 class FusedDecoder(Decoder):
+    """Describes the model to the C kernels once and runs passes there. Torch runs any other sublayers."""
+
     def __init__(
         self, spec: ModelSpec, weights: Weights, cache: KVCache, shard: Shard, kernels: Kernels
     ) -> None:
@@ -59,57 +56,52 @@ class FusedDecoder(Decoder):
         self._scratch: dict[str, torch.Tensor] = {}
         self._failure: Exception | None = None
         tapped = [weights.layers[tap][0] for tap in self._taps if tap < spec.layer_count]
-        self._tap_of = {sublayer: place for place, sublayer in enumerate(tapped)}
+        self._aux_index = {sublayer: place for place, sublayer in enumerate(tapped)}
         known = [_in_kernels(sublayer, kernels) for sublayer in self._sublayers]
         self.runs = [(fused, list(run)) for fused, run in groupby(range(len(known)), known.__getitem__)]
-        self._table = (structures.Sublayer * len(known))(
-            *(
-                self._describe(s) if k else structures.Sublayer()
-                for s, k in zip(self._sublayers, known, strict=True)
-            )
-        )
+        described = [self._describe(s) if k else {} for s, k in zip(self._sublayers, known, strict=True)]
+        self._table = kernels.ffi.new("Sublayer[]", described)
         self._widest = max(max(each.up.outputs, each.down.outputs) for each in self._table)
         self._widest_head = max(each.dim for each in self._table)
-        # After the last keys and values are stored, only rows whose logits are wanted matter.
+        # After the last keys and values are stored, only the rows that need logits matter.
         attending = [index for index in self.runs[-1][1] if self._table[index].dim]
         needs_all = not attending or max(self._taps, default=0) >= spec.layer_count
-        self._model = structures.Model(
-            sublayers=ctypes.addressof(self._table),
-            head=_structure(weights.head),
-            norm=_weights(weights.norm),
-            all_reduce=structures.AllReduce(self._all_reduce) if shard.size > 1 else structures.AllReduce(),
-            count=len(known),
-            narrowing=-1 if needs_all else attending[-1],
-            width=spec.width,
-            threads=torch.get_num_threads(),
-            epsilon=spec.norms.epsilon,
-        )
+        ffi = kernels.ffi
+        self._callback = ffi.callback("void(int)", self._all_reduce) if shard.size > 1 else ffi.NULL
+        model = {
+            "sublayers": self._table,
+            "head": _structure(weights.head),
+            "norm": address(weights.norm.weight),
+            "all_reduce": self._callback,
+            "count": len(known),
+            "last_attention": -1 if needs_all else attending[-1],
+            "width": spec.width,
+            "threads": torch.get_num_threads(),
+            "epsilon": spec.norms.epsilon,
+        }
+        self._model = ffi.new("Model *", model)
 
-    def _describe(self, sublayer: Residual) -> structures.Sublayer:
-        inner = sublayer.inner
-        described = structures.Sublayer(
-            *map(_structure, inner.linears()),
-            norm=_weights(sublayer.norm),
-            post_norm=_weights(sublayer.post_norm),
-            stream_scale=sublayer.scale,
-            tap=self._tap_of.get(sublayer, -1),
-        )
+    def _describe(self, sublayer: Residual) -> dict[str, Any]:
+        """Returns the fields of the sublayer's C structure."""
+        inner, lib = sublayer.inner, self._kernels.lib
+        up, down = map(_structure, inner.linears())
+        fields = {"up": up, "down": down, "residual_scale": sublayer.scale}
+        fields["aux_index"] = self._aux_index.get(sublayer, -1)
+        norms = {"norm": sublayer.norm, "post_norm": sublayer.post_norm}
         if isinstance(inner, MlpLayer):
-            described.kind = structures.KINDS.index(inner.spec.activation)
-            return described
-        assert isinstance(inner, AttentionLayer)
-        spec, described.kind = inner.spec, structures.KINDS.index("attention")
-        described.query_norm, described.key_norm = _weights(inner.query_norm), _weights(inner.key_norm)
-        described.keys, described.values = (
-            address(x[inner.index]) for x in (self.cache.keys, self.cache.values)
-        )
-        described.heads, described.kv_heads, described.dim = inner.heads, inner.kv_heads, spec.head_dim
-        described.stores, described.value_norm, described.gated = inner.stores, spec.value_norm, spec.gated
-        described.window, described.scale, described.sinks = spec.window, spec.scale, address(inner.sinks)
-        if spec.rotary:
-            described.frequencies = address(frequencies(spec.rotary, self.device))
-            described.rotary_pairs, described.rotary_scale = len(spec.rotary.frequencies), spec.rotary.scale
-        return described
+            fields["kind"] = getattr(lib, inner.spec.activation.upper())
+        else:
+            assert isinstance(inner, AttentionLayer)
+            spec, keys, values = inner.spec, self.cache.keys[inner.index], self.cache.values[inner.index]
+            norms |= {"query_norm": inner.query_norm, "key_norm": inner.key_norm}
+            fields |= {"kind": lib.ATTENTION, "keys": keys.data_ptr(), "values": values.data_ptr()}
+            fields |= {"heads": inner.heads, "kv_heads": inner.kv_heads, "dim": spec.head_dim}
+            fields |= {"stores": inner.stores, "value_norm": spec.value_norm, "gated": spec.gated}
+            fields |= {"window": spec.window, "scale": spec.scale, "sinks": address(inner.sinks)}
+            if rotary := spec.rotary:
+                fields["frequencies"] = address(frequencies(rotary, self.device))
+                fields |= {"rotary_pairs": len(rotary.frequencies), "rotary_scale": rotary.scale}
+        return fields | {name: address(norm.weight) for name, norm in norms.items() if norm}
 
     def run(
         self,
@@ -122,37 +114,39 @@ class FusedDecoder(Decoder):
             return super().run(x, spans, first, tokens)
         x, arrays = x.contiguous(), _index_arrays(spans)
         batch = KernelPass(self, spans, x.clone(), tokens, self._kernels) if len(self.runs) > 1 else None
-        tapped = torch.empty(len(self._tap_of), *x.shape)
-        rows, wanted = len(x), len(arrays["wanted"])
+        tapped = torch.empty(len(self._aux_index), *x.shape)
+        rows, wanted = len(x), len(arrays["logit_rows"])
         logits = torch.empty(wanted, self._model.head.outputs)
-        # The odd cache line keeps the rows of a tile of scores out of each other's cache sets.
+        # One extra cache line per row keeps the rows of attention scores in different CPU cache sets.
         stride = blocks_for(max(span.end for span in spans)) * BLOCK_TOKENS + 16
-        described = structures.Pass(
+        kernels = self._kernels
+        fields = {
             **{name: values.buffer_info()[0] for name, values in arrays.items()},
-            residual=x.data_ptr(),
-            delta=self._reserve("delta", rows * self.spec.width),
-            wide=self._reserve("wide", rows * self._widest),
-            attended=self._reserve("attended", rows * self._widest),
-            rotations=self._reserve("rotations", rows * self._widest_head),
-            scores=self._reserve("scores", self._model.threads * self._kernels.tile_rows * stride),
-            logits=logits.data_ptr(),
-            tapped=tapped.data_ptr(),
-            staged=self._reserve("staged", rows * (self._widest + self._kernels.staging_slack)),
-            span_count=len(spans),
-            rows=rows,
-            wanted_count=wanted,
-            scores_stride=stride,
-        )
+            "residual": x.data_ptr(),
+            "delta": self._reserve("delta", rows * self.spec.width),
+            "wide": self._reserve("wide", rows * self._widest),
+            "attended": self._reserve("attended", rows * self._widest),
+            "rotations": self._reserve("rotations", rows * self._widest_head),
+            "scores": self._reserve("scores", self._model.threads * kernels.tile_rows * stride),
+            "logits": logits.data_ptr(),
+            "aux_states": tapped.data_ptr(),
+            "staged": self._reserve("staged", rows * (self._widest + kernels.staging_slack)),
+            "span_count": len(spans),
+            "rows": rows,
+            "logit_count": wanted,
+            "scores_stride": stride,
+        }
+        described = kernels.ffi.new("Pass *", fields)
         for fused, run in self.runs:
             if fused:
-                self._kernels.forward(ctypes.byref(self._model), ctypes.byref(described), run[0], run[-1] + 1)
+                kernels.lib.forward(self._model, described, run[0], run[-1] + 1)
                 if self._failure:
                     raise self._failure
                 continue
             assert batch
             for sublayer in self._sublayers[run[0] : run[-1] + 1]:
-                if sublayer in self._tap_of:
-                    tapped[self._tap_of[sublayer]] = x
+                if sublayer in self._aux_index:
+                    tapped[self._aux_index[sublayer]] = x
                 x.add_(sublayer(normed(x, sublayer.norm), batch)).mul_(sublayer.scale)
         logits = logits[:, : self.weights.head.outputs] if self.runs[-1][0] else self._head(x, spans)
         return Result(logits, x, tapped.unbind())
@@ -163,7 +157,7 @@ class FusedDecoder(Decoder):
         return self._scratch[name].data_ptr()
 
     def _all_reduce(self, rows: int) -> None:
-        # An exception cannot cross the C frames, so it waits until the pass has returned.
+        # An exception cannot cross the C frames, so `run` raises it after the kernel has returned.
         try:
             if not self._failure:
                 self.shard.all_reduce(self._scratch["delta"][: rows * self.spec.width])
@@ -186,5 +180,5 @@ def _index_arrays(spans: Sequence[Span]) -> dict[str, "array[int]"]:
         "tables": tables,
         "positions": positions,
         "span_of": span_of,
-        "wanted": wanted,
+        "logit_rows": wanted,
     }

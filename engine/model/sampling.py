@@ -1,8 +1,8 @@
 """Sampling by shared noise, for all rows at once: the next token is `argmax(logits / T + g)`.
 
-The Gumbel noise `g` depends only on the seed, the position and the token id. The pick therefore
-has exactly the target's distribution, no proposal can change it, and a draft that adds the same
-noise to similar logits tends to pick the same token.
+The Gumbel noise `g` depends only on the seed, the position and the token id. The sampled token
+therefore has exactly the target's distribution, and no proposal can change it. A draft that adds the same
+noise to similar logits tends to sample the same token.
 """
 
 import math
@@ -20,13 +20,13 @@ from engine.model.noise import keyed_noise, noise_key
 from engine.model.penalties import Place, adjust
 
 GREEDY_BELOW = 1e-5
-_SORTED_ROWS = 128  # at a time: sorting takes six times the memory of its rows
+_SORTED_ROWS = 128  # Rows are sorted this many at a time, since a sort takes six times their memory.
 
 Best = tuple[torch.Tensor, torch.Tensor]  # [rows, count] tokens and their scores, highest first
 
 
 class Rules:
-    """How each row is sampled, laid out as `Rule` in `engine/kernels/sampling.h`."""
+    """The sampling parameters of every row in a batch, each packed as a `SamplingRule` of `sampling.h`."""
 
     _ROW = struct.Struct("<ffff8s")  # temperature, floor, top_k, top_p and the noise's key
     _GREEDY = bytes(_ROW.size)
@@ -51,13 +51,13 @@ class Rules:
         self.packed = b"".join(rows)
 
     def on_device(self, device: torch.device) -> torch.Tensor:
-        """int32 [rows, FIELDS], of which the first four hold the bits of floats."""
+        """Returns int32 [rows, FIELDS]. The first four columns hold the bits of floats."""
         table = np.frombuffer(bytearray(self.packed), np.int32).reshape(-1, self.FIELDS)
         return to_device(table, device, torch.int32)
 
 
 class Sampler:
-    """The definition, in torch. Only fetching waits for the device."""
+    """The reference sampler, in torch. Only fetching results to the host waits for the device."""
 
     def __init__(self, device: torch.device) -> None:
         self.asynchronous = device.type != "cpu"  # whether the host can work on while the device does
@@ -65,7 +65,7 @@ class Sampler:
     def best(
         self, logits: torch.Tensor, places: Sequence[Place], count: int, guessed: torch.Tensor | None = None
     ) -> Best:
-        """Scores are on the scale of the adjusted logits. A row's first token is its pick."""
+        """Returns each row's `count` best tokens, the sampled token first, with scores in logit units."""
         vocab = logits.shape[1]
         return self._best(adjust(logits, places, guessed), Rules(places, vocab), min(count, vocab))
 
@@ -73,7 +73,7 @@ class Sampler:
         return self.start_fetch(tensors)()
 
     def start_fetch(self, tensors: Sequence[torch.Tensor]) -> Callable[[], list[NDArray[Any]]]:
-        """What it returns waits for these tensors, and not for any work that is queued after them."""
+        """Starts copying to the host. The returned function waits for the copies, not for later work."""
         if tensors[0].is_cpu:
             return lambda: [tensor.numpy() for tensor in tensors]
         copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
@@ -117,7 +117,7 @@ def _floors(logits: torch.Tensor, top: torch.Tensor, table: torch.Tensor) -> tor
 
 
 class KernelSampler(Sampler):
-    """One call into the CPU kernels."""
+    """Samples the whole batch in one call to the CPU kernels."""
 
     def __init__(self, kernels: Kernels) -> None:
         super().__init__(torch.device("cpu"))
@@ -127,7 +127,7 @@ class KernelSampler(Sampler):
         assert logits.dtype == torch.float32 and logits.stride(1) == 1
         rows, vocab = logits.shape
         tokens, scores = torch.empty(rows, count, dtype=torch.long), torch.empty(rows, count)
-        self._kernels.best(
+        self._kernels.lib.sample_rows(
             logits.data_ptr(), logits.stride(0), rows, vocab, rules.packed,
             count, tokens.data_ptr(), scores.data_ptr(), torch.get_num_threads(),
         )  # fmt: skip

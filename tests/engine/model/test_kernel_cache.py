@@ -37,8 +37,8 @@ def test_a_damaged_library_is_compiled_again_and_a_whole_one_is_not(monkeypatch,
 
 @pytest.fixture
 def load(monkeypatch, tmp_path, caplog):
-    """Loads a library that has the kernels' names and compiles at once. Its spare folder is `tmp`."""
-    names = "panel_width tile_rows staging_slack forward linear pack pack_blocks expand best delta_rule"
+    """Loads a library that has the kernels' size functions alone. Its fallback folder is `tmp`."""
+    names = "panel_width tile_rows staging_slack"
     (tmp_path / "decoder.c").write_text(
         "".join(f"int {name}(void) {{ return 16; }}" for name in names.split())
     )
@@ -59,7 +59,7 @@ def test_a_cache_that_cannot_hold_the_kernels_is_named_and_they_are_built_elsewh
 ):
     (tmp_path / "tmp").mkdir()
     with small_disk(tmp_path / "cache", options):
-        assert load().forward(None, None, 0, 0) == 16
+        assert load().lib.tile_rows() == 16
     assert f"cannot be kept in {tmp_path}/cache/outrider/kernels-" in caplog.text and cause in caplog.text
     assert "C compiler" not in caplog.text and not list((tmp_path / "tmp").iterdir())
 

@@ -63,7 +63,7 @@ def test_penalties_bias_and_min_tokens():
     places = [
         Place(options, [0, 1], 1, [1]),
         Place(Sampling(), [0, 1], 1, mask=bytes([0b00101])),
-        Place(options, [0, 1], 1, [~1, ~0]),  # stand-ins for 1 and 2
+        Place(options, [0, 1], 1, [~1, ~0]),  # placeholders for 1 and 2
     ]
     assert adjust(logits, places, torch.tensor([2, 1])).tolist() == [
         [-2, 1, 1, 2, -math.inf],

@@ -1,0 +1,95 @@
+// The structures and functions that Python uses. Both the C compiler and cffi read this file, and cffi
+// has no preprocessor, so the only directive allowed here is a #define of an integer.
+// `library.py` turns data pointers into integers for cffi. Give any other pointer its own declaration.
+
+#define GROUP 32  // the number of quantised inputs that are decoded and scaled together
+
+enum { Q8_0, Q4_0, Q4_K, Q5_K, Q6_K };
+enum { ATTENTION, SILU, GELU_TANH };  // Kinds of sublayer. The last two are gated MLPs.
+
+// Consecutive outputs of a quantised layer that have the same block type.
+typedef struct {
+  const char *panels;
+  int64_t type, outputs;  // `outputs` is a multiple of PANEL.
+} Part;
+
+typedef struct {
+  const char *weights;  // unquantised weights, or null
+  const Part *parts;    // quantised weights, or null
+  const float *bias;    // [outputs], or null
+  int64_t inputs, outputs;
+  int64_t groups, lead;  // the blocks' groups of inputs, and how many leading inputs are another rank's
+  int64_t types;         // a bit for each block type in `parts`
+} Linear;
+
+// An attention or MLP block with its norms. A pointer is null if the sublayer has no such part.
+typedef struct {
+  Linear up, down;
+  const float *norm, *post_norm, *query_norm, *key_norm, *sinks, *frequencies;
+  void *keys, *values;  // this layer's KV cache
+  int64_t kind;
+  int64_t aux_index;  // where in `aux_states` this sublayer's input is saved, or -1
+  int64_t heads, kv_heads, dim, rotary_pairs, window, stores, value_norm, gated;
+  double residual_scale, scale, rotary_scale;
+} Sublayer;
+
+typedef struct {
+  const Sublayer *sublayers;
+  Linear head;
+  const float *norm;
+  void (*all_reduce)(int rows);  // Sums `delta` over the ranks. It is null for a single rank.
+  int64_t count;
+  int64_t last_attention;  // After this sublayer only `logit_rows` are computed. With -1 all rows are.
+  int64_t width, threads;
+  double epsilon;
+} Model;
+
+typedef struct {
+  int32_t first_row, rows, start, committed, blocks, parents;  // The last two are offsets in `tables`.
+} Span;
+
+// The inputs, outputs and scratch buffers of one forward pass.
+typedef struct {
+  const Span *spans;
+  const int32_t *tables, *positions, *span_of, *logit_rows;
+  float *residual;    // [rows, width], updated in place
+  float *delta;       // [rows, width]: a sublayer's output
+  float *wide;        // [rows, widest layer]: the output of `up`
+  float *attended;    // [rows, heads * dim]
+  float *rotations;   // [rows, 2, rotary_pairs]
+  float *scores;      // [threads, TILE_ROWS, scores_stride]
+  float *logits;      // [logit_count, head.outputs]
+  float *aux_states;  // [aux layers, rows, width]: the residual on entering each of those layers
+  void *staged;       // the next linear layer's input, in the layout that its kernel reads
+  int64_t span_count, rows, logit_count, scores_stride;
+} Pass;
+
+// A chunk of tokens for one linear attention layer.
+typedef struct {
+  const float *mixed;      // [sequences, history + slots, channels]: queries, keys and values
+  const float *gates;      // [sequences, slots, 2, heads]: strengths (beta) and decays, as projected
+  const int64_t *earlier;  // [history, sequences, slots]: rows of ancestors in `mixed`, with the parent last
+  const float *conv;       // [history + 1, channels]
+  const float *rates, *decay_bias;  // [heads]
+  const float *state;               // [sequences, heads, key_dim, value_dim]
+  float *out;                       // [sequences, heads, slots, value_dim]
+  float *final_state;               // the state after the last slot, or null
+  int64_t sequences, slots, history, key_heads, heads, key_dim, value_dim;
+} DeltaChunk;
+
+// Runs the sublayers [first, end). If they include the model's last sublayer, it computes the logits too.
+void forward(const Model *m, const Pass *p, int first, int end);
+void linear(const Linear *layer, const float *x, int rows, void *staged, float *out, int threads);
+void delta_rule(const DeltaChunk *s, int threads);
+// These two reorder [outputs, inputs] weights or [outputs, blocks] GGUF blocks into panels.
+// `packed` must be zeroed, and have room for a whole number of panels.
+void pack(const void *source, int outputs, int inputs, void *packed, int threads);
+void pack_blocks(int type, const char *source, int outputs, int blocks, char *packed, int threads);
+// Dequantises the weights of the given outputs into `out`: [count, the inputs of all the blocks].
+void dequantize_rows(const Part *part, int blocks, const int64_t *outputs, int count, float *out);
+// Finds the best tokens of each row. `rules` has a SamplingRule per row. tokens, scores: [rows, count].
+void sample_rows(const float *logits, int64_t stride, int rows, int vocab, const uint8_t *rules, int count,
+                 int64_t *tokens, float *scores, int threads);
+int panel_width(void);
+int tile_rows(void);
+int staging_slack(void);
