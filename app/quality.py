@@ -1,4 +1,4 @@
-"""Measures what quantising a target costs, against its 16-bit original."""
+"""Measures a quantised target's KL divergence and perplexity against its original, for `outrider check`."""
 
 import gc
 import math
@@ -31,7 +31,7 @@ _HUB_NAME = re.compile(r"(?:https?://(?:huggingface|hf)\.co/)?([\w.-]+/[\w.-]+)/
 
 
 class QualityCheck:
-    """The models are in memory one after the other. The original's logits wait in a temporary file."""
+    """Runs the original and then the quantised model. In between, the original's logits are kept on disk."""
 
     def __init__(self, model: str, original: str | None, runtime: Runtime) -> None:
         check_unquantised(model, runtime.quantization)
@@ -56,7 +56,7 @@ class QualityCheck:
         )
 
     def on_text(self, text: str, tokens: int) -> Divergence:
-        """As in llama-perplexity, the first half of each passage is only context."""
+        """Scores about `tokens` tokens. As in llama-perplexity, each passage's first half is only context."""
         ids = self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
         opening = [
             token for token in self._tokenizer("")["input_ids"] if token == self._tokenizer.bos_token_id
@@ -83,7 +83,7 @@ class QualityCheck:
         return self.on_passages([Passage(prompt, 0) for prompt in prompts], max_tokens)
 
     def on_passages(self, passages: Sequence[Passage], answer_tokens: int = 0) -> Divergence:
-        """With `answer_tokens` they are prompts, which the original first answers."""
+        """With `answer_tokens`, the passages are prompts, and the original's answers to them are scored."""
         with tempfile.TemporaryFile() as file:
             logger.info("Running the original, %r.", self.original)
             original, passes = load_target(self._original_spec, replace(self._runtime, quantization=None)), 0
@@ -117,7 +117,7 @@ def _answered(target: NativeTarget, prompts: Sequence[Passage], max_tokens: int)
 
 
 def _difference(ours: Any, theirs: Any) -> str | None:
-    """A GGUF file may fill the embedding's spare rows with tokens of its own."""
+    """Describes the first difference between two vocabularies, ignoring a GGUF file's padding tokens."""
     own, other = ({index: token for token, index in each.get_vocab().items()} for each in (ours, theirs))
     for index in sorted(own.keys() | other.keys()):
         tokens = [each.get(index, f"[PAD{index}]").replace("▁", " ") for each in (other, own)]
@@ -127,7 +127,7 @@ def _difference(ours: Any, theirs: Any) -> str | None:
 
 
 def _stated_original(model: str) -> str:
-    """Converters copy `base_model` from the model's card, where a fine-tune names what it was tuned from."""
+    """Returns the source that a GGUF file names. A fine-tune's `base_model` is not its source."""
     metadata = gguf.metadata if (gguf := find_gguf(model)) else {}
     stated = [metadata.get(f"general.source.{key}") for key in ("huggingface.repository", "repo_url", "url")]
     base, finetune = str(metadata.get("general.base_model.0.repo_url")), metadata.get("general.finetune", "")

@@ -1,4 +1,4 @@
-"""Decides which device, and how much of it, a worker gets."""
+"""The placement rules: which Ray resources, cores and threads a worker gets, and which workers contend."""
 
 import math
 import os
@@ -15,15 +15,15 @@ from engine.threads import THREAD_ENVIRONMENT
 from engine.wire.sockets import Address, Node
 from proposers.options import Hardware
 
-# Workers on CPU take turns on the same cores, so they do not reserve them.
-_TOKEN_CPU = 0.01
+# CPU workers take turns on the same cores, so each reserves only a nominal amount.
+_NOMINAL_CPU = 0.01
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
 class Placement:
-    """Where a process runs."""
+    """The node, device and cores on which a worker process runs."""
 
     node: str
     address: str
@@ -31,7 +31,7 @@ class Placement:
     device: str
     gpus: tuple[str, ...]
     cores: frozenset[int]
-    core_count: int  # that it can really keep busy: physical, and within the node's allowance
+    core_count: int  # how many threads can be busy at once
 
     @classmethod
     def here(cls) -> "Placement":
@@ -48,6 +48,7 @@ class Placement:
         return hardware.num_threads or max(1, self.core_count // workers)
 
     def contends_with(self, other: "Placement") -> bool:
+        """True if the two processes share a GPU, or are both on CPUs and share a core."""
         if (self.node, self.device) != (other.node, other.device):
             return False
         return bool(set(self.gpus) & set(other.gpus) if self.gpus else self.cores & other.cores)
@@ -63,7 +64,7 @@ class Member:
     model: str | None = None
     replica: int | None = None
     rank: int | None = None
-    address: Address | None = None  # of a worker, on the wire
+    address: Address | None = None  # a worker's socket address
 
     def json(self) -> dict[str, Any]:
         place = self.placement
@@ -95,23 +96,23 @@ def usable_core_count(cores: Collection[int], quota: float) -> int:
 
 
 def pin(cores: Collection[int] | None) -> None:
-    """Confines this process, with the threads that it has and will have, to those cores."""
+    """Sets the CPU affinity of this process's current and future threads, if `cores` are given."""
     if cores:
         try:
             for thread in psutil.Process().threads():
                 os.sched_setaffinity(thread.id, cores)
         except ProcessLookupError:
-            pin(cores)  # a thread ended meanwhile
+            pin(cores)  # A thread ended during the loop.
         except (AttributeError, OSError) as error:
             raise ConfigError(f"cpu_cores {list(cores)} cannot be used on this node: {error}") from None
 
 
 def bundle(hardware: Hardware) -> dict[str, float]:
-    """The resources of one worker."""
+    """Returns the Ray resource bundle of one worker."""
     on_gpu = hardware.device == "cuda" or (
         hardware.device == "auto" and internals.most_resources().get("GPU", 0) > 0
     )
-    resources = {"CPU": _TOKEN_CPU, **hardware.resources}
+    resources = {"CPU": _NOMINAL_CPU, **hardware.resources}
     if on_gpu:
         resources["GPU"] = hardware.gpu_fraction
         if hardware.accelerator_type:
@@ -130,9 +131,9 @@ def actor_options(resources: dict[str, float]) -> dict[str, Any]:
     }
 
 
-def check_fit(wishes: Sequence[tuple[str, int, Hardware]]) -> None:
-    """Refuses (role, count, hardware) wishes that Ray would wait on forever."""
-    bundles = [(role, count, bundle(hardware)) for role, count, hardware in wishes]
+def check_fit(demands: Sequence[tuple[str, int, Hardware]]) -> None:
+    """Raises ConfigError for (role, count, hardware) demands that Ray would wait on forever."""
+    bundles = [(role, count, bundle(hardware)) for role, count, hardware in demands]
     most = internals.most_resources()
     for name in sorted({name for _, _, resources in bundles for name in resources}):
         needs = {role: count * resources[name] for role, count, resources in bundles if name in resources}
@@ -150,7 +151,7 @@ def check_fit(wishes: Sequence[tuple[str, int, Hardware]]) -> None:
 
 
 async def explained(call: Awaitable[T]) -> T:
-    """Lets a worker's ConfigError through bare, without the traceback that Ray wraps it in."""
+    """Awaits an actor call, and raises its ConfigError without the traceback that Ray wraps around it."""
     try:
         return await call
     except ray.exceptions.RayTaskError as error:

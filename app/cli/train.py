@@ -1,4 +1,4 @@
-"""`outrider train`."""
+"""The `outrider train` command: its flags, its progress bar and its printed result."""
 
 import contextlib
 import json
@@ -24,7 +24,7 @@ from engine.errors import ConfigError, RequestError
 if TYPE_CHECKING:
     from proposers.training.run import Outcome, Show
 
-_LINE_SECONDS = 15.0  # between lines of progress, where there is no terminal
+_LINE_SECONDS = 15.0  # the interval between progress lines when there is no terminal
 _RESUMES = "Once that is mended, the same command resumes from what was saved."
 
 
@@ -79,7 +79,7 @@ def train(
         prompts = read_prompts(prompt_file)
         click.echo(f"Read {len(prompts):,} prompts. Opening {model}.", err=True)
         with (
-            contextlib.redirect_stdout(sys.stderr),  # whatever a library prints is no part of the result
+            contextlib.redirect_stdout(sys.stderr),  # Libraries' output must not mix with the result.
             Progress(*columns, console=console, disable=not console.is_terminal) as bar,
         ):
             task = bar.add_task("starting", total=60 * minutes)

@@ -1,4 +1,4 @@
-"""A result as a table, and as a picture."""
+"""Shows the ranking of `outrider tune` as a table or as a bar chart."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Says on standard error how far a run is."""
+"""Shows the progress of `outrider tune` on standard error."""
 
 import time
 
@@ -8,11 +8,11 @@ from rich.text import Text
 
 from app.bench.display import printable
 
-_LINE_SECONDS = 15.0  # between lines, where there is no terminal
+_LINE_SECONDS = 15.0  # the interval between progress lines when there is no terminal
 
 
 class ProgressBar:
-    """It is drawn only when it is updated: a thread of its own would disturb what is being timed."""
+    """A bar that redraws only when it is updated, since a refresh thread would disturb the timings."""
 
     def __init__(self) -> None:
         self._console = console = Console(stderr=True)

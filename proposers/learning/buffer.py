@@ -1,4 +1,4 @@
-"""The latest lessons, in memory and within bounds."""
+"""The replay buffer: the most recent training samples, kept in memory only."""
 
 import threading
 from collections import Counter
@@ -10,26 +10,28 @@ from proposers.learning.split import Prompt
 
 MOST_LESSONS, MOST_BYTES = 1024, 512 << 20
 MOST_REPEATS, MOST_NEAR_DUPLICATES = 4, 8
-_NUMBER_BYTES = 40  # of a Python int and its place in a tuple
+_NUMBER_BYTES = 40  # the size of a Python int and of its slot in a tuple
 
 
 @dataclass(slots=True, eq=False)
 class Held:
-    number: int  # in order of arrival
+    """A sample in the buffer, with what the learner has recorded about it."""
+
+    number: int  # Samples are numbered in order of arrival.
     lesson: Lesson = field(repr=False)
-    prompt: Prompt | None = None  # once it has been given a side
+    prompt: Prompt | None = None  # None until the sample is assigned to training or set aside
     studied: bool = False
-    score: tuple[int, Acceptance] | None = None  # a version, and how it did on this lesson
+    score: tuple[int, Acceptance] | None = None  # a version's number, and its acceptance on this sample
 
 
 class Buffer:
-    """Old lessons go first. Any thread may call it."""
+    """A thread-safe buffer that evicts its oldest samples, and keeps only a few samples of any one prompt."""
 
     def __init__(self, most_lessons: int = MOST_LESSONS, most_bytes: int = MOST_BYTES) -> None:
         self._most_lessons, self._most_bytes = most_lessons, most_bytes
         self._lock = threading.Lock()
-        self._held: dict[Held, int] = {}  # each with its prompt's hash
-        self._repeats: dict[int, list[Held]] = {}
+        self._held: dict[Held, int] = {}  # the hash of each sample's prompt
+        self._repeats: dict[int, list[Held]] = {}  # the samples of each prompt, by that hash
         self.bytes = self.arrived = 0
 
     def add(self, lesson: Lesson) -> None:
@@ -48,18 +50,18 @@ class Buffer:
                 self._remove(next(iter(self._held)))
 
     def held(self) -> list[Held]:
-        """Oldest first."""
+        """Returns the samples, oldest first."""
         with self._lock:
             return list(self._held)
 
     def thin(self) -> None:
-        """Keeps only the latest few of each set of near-duplicates."""
+        """Keeps only the latest few samples of each group of near-duplicates."""
         counts: Counter[object] = Counter()
         with self._lock:
             for held in list(reversed(self._held)):
                 if held.prompt:
-                    counts[held.prompt.sample] += 1
-                    if counts[held.prompt.sample] > MOST_NEAR_DUPLICATES:
+                    counts[held.prompt.group] += 1
+                    if counts[held.prompt.group] > MOST_NEAR_DUPLICATES:
                         self._remove(held)
 
     def _remove(self, held: Held) -> None:

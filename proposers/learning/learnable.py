@@ -1,4 +1,4 @@
-"""Which drafters can be trained. It imports no torch, so that a config is refused before anything loads."""
+"""Checks that a drafter can learn online. It needs no torch, so a config is refused before models load."""
 
 from engine.errors import ConfigError
 from engine.model.kinds import LinearAttention

@@ -1,7 +1,7 @@
-"""Rounds learned weights at random, so that each is right on average.
+"""Stochastic rounding of trained float32 weights to the format in which they are served.
 
-A weight starts on a number that its format has, and learning moves most by less than half the way to the
-next. Rounding to the nearest would put them all back.
+A weight starts on a value that the format can represent, and training moves most weights by less than half
+the gap to the next value. Rounding to nearest would undo those updates. Stochastic rounding keeps their mean.
 """
 
 import torch
@@ -17,12 +17,12 @@ def narrowed(weights: torch.Tensor, dtype: torch.dtype, generator: torch.Generat
         return near
     error = weights - near
     far = near.nextafter(near.new_full((), torch.inf).copysign(error.to(dtype)))
-    lots = torch.rand(weights.shape, generator=generator)
-    return far.where(lots * (far - near).abs() < error.abs(), near)
+    draws = torch.rand(weights.shape, generator=generator)
+    return far.where(draws * (far - near).abs() < error.abs(), near)
 
 
 def on_int8_steps(matrix: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-    """Numbers that rounding to int8 will leave as they are."""
+    """Returns float weights that lie on the Q8_0 grid, so that quantising them later changes nothing."""
     if matrix.dim() != 2 or matrix.shape[1] % Q8_0.size:
         return matrix
     blocks = matrix.unflatten(1, (-1, Q8_0.size))

@@ -1,4 +1,4 @@
-"""Replays lessons on a version of the drafter, built as a draft worker would build it."""
+"""Measures the acceptance of one version of a drafter, by replaying training samples through it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -16,16 +16,19 @@ from proposers.training.replay import Transcript, replay
 
 DEPTH = 4
 _MOST_BATCH, _CACHE_TOKENS = 16, 4096
-_PASS_ROWS = 128  # a request that arrives waits for the call under way
+_PASS_ROWS = 128  # Scoring can pause only between forward passes, so they are kept short.
 
 
 class Scorer:
+    """Loads a version as a draft worker would, with the same quantisation, and frees it after the replay."""
+
     def __init__(
         self, options: LearningOptions, spec: DraftSpec, runtime: Runtime, give_way: Callable[[], None]
     ) -> None:
         self._options, self._spec, self._runtime, self._give_way = options, spec, runtime, give_way
 
     def score(self, overlay: str | None, lessons: Sequence[Lesson]) -> Sequence[Acceptance]:
+        """Returns the acceptance on each sample. With no `overlay`, the original weights are scored."""
         if not lessons:
             return ()
         room = max(len(lesson.tokens) for lesson in lessons) + 2 * BLOCK_TOKENS
@@ -36,7 +39,7 @@ class Scorer:
             kv_cache_tokens=batch * room,
             max_num_seqs=batch,
             max_num_batched_tokens=_PASS_ROWS,
-            cuda_graphs=False,  # they take longer to capture than they would save
+            cuda_graphs=False,  # Capturing the graphs would take longer than they save.
         )
         transcripts = [_transcript(index, lesson) for index, lesson in enumerate(lessons)]
         with _GivingWay(self._give_way):
@@ -48,7 +51,7 @@ class Scorer:
 
 
 class _GivingWay(TorchFunctionMode):
-    """Gives way before each of this thread's calls to torch. Loading a drafter takes seconds."""
+    """Calls `give_way` before each torch call in this thread, so that a slow model load can pause too."""
 
     def __init__(self, give_way: Callable[[], None]) -> None:
         self._give_way = give_way
@@ -60,6 +63,7 @@ class _GivingWay(TorchFunctionMode):
 
 def _transcript(index: int, lesson: Lesson) -> Transcript:
     sampling = lesson.sampling
-    if sampling.cut_tokens and lesson.states:  # equal tokens do not mean equal states, so no prefix is shared
+    # Truncated samples with equal tokens can have different hidden states, so they must not share a prefix.
+    if sampling.cut_tokens and lesson.states:
         sampling = replace(sampling, cache_salt=str(index))
     return Transcript(lesson.tokens, lesson.prompt_length, sampling, lesson.states)

@@ -1,8 +1,8 @@
-"""Sets a fifth of the requests aside, and keeps near-duplicates on one side.
+"""Splits requests into a training set and a held-out fifth, and keeps near-duplicates on the same side.
 
-Prompts are compared by their shingles, which are short runs of tokens. A shingle that many distinct
-prompts have belongs to an instruction or a template, so sharing it says nothing. "Many" is a count and
-not a share, so that an instruction is recognised when it is new, or is one of several.
+Prompts are compared by their shingles, which are n-grams of tokens. A shingle that many distinct prompts have
+belongs to a system prompt or a template, and is ignored. "Many" is a count and not a fraction, so that a
+system prompt is recognised even when it is new, or is one of several.
 """
 
 import random
@@ -14,63 +14,67 @@ from numpy.typing import NDArray
 
 from engine.lessons import Lesson
 
-LEAST_SAMPLES = 8  # that a trial needs; until it has them, every other one is set aside
+MIN_GROUPS = 8  # An evaluation needs this many held-out groups. Until then, half of all are set aside.
 _SET_ASIDE = 0.2
 _SHINGLE_TOKENS = 3
-_COMMON = 8  # distinct prompts
-_ALIKE = 0.6  # the shared shingles that are not common, as a part of those and all that differ
-_ONE_EDIT = 16  # shingles that differ
-_MOST_PROMPTS = 2048  # remembered, at up to 3 KiB each
+_COMMON = 8  # A shingle is common if this many distinct prompts have it.
+_ALIKE = 0.6  # the Jaccard similarity of near-duplicates, not counting the common shingles that they share
+_ONE_EDIT = 16  # Prompts with the same answer are near-duplicates if at most this many shingles differ.
+_MOST_PROMPTS = 2048  # This many signatures are remembered, at up to 3 KiB each.
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
 @dataclass(slots=True, eq=False)
-class Sample:
-    """Near-duplicates, which count as one in the statistics."""
+class DuplicateGroup:
+    """A group of near-duplicate prompts, which counts as one observation in the t-test."""
 
-    set_aside: bool
+    set_aside: bool  # True if the group is held out for evaluation.
     trained_on: bool = False
 
 
 @dataclass(slots=True, eq=False)
 class Prompt:
-    """The signature of one distinct prompt. It outlives its lessons, and is never written anywhere."""
+    """The signature of one distinct prompt. It outlives its samples, and is never written to disk."""
 
     shingles: NDArray[np.uint32] = field(repr=False)
-    answer: int = field(repr=False)  # a hash of its first one
-    sample: Sample
-    spoiled: bool = False  # whether it is set aside, and yet resembles one on the training side
+    answer: int = field(repr=False)  # a hash of the first answer to this prompt
+    group: DuplicateGroup
+    leaked: bool = False  # True if the prompt is held out but resembles a prompt of the training set.
 
     @staticmethod
     def tokens_of(lesson: Lesson) -> tuple[int, ...]:
-        """Where a long answer has pushed the prompt out, the answer stands for it."""
+        """Returns the sample's prompt, or all of its tokens if truncation has cut the prompt off."""
         lost = lesson.sampling.cut_tokens and lesson.prompt_length < _SHINGLE_TOKENS
         return lesson.tokens if lost else lesson.tokens[: lesson.prompt_length]
 
     @property
     def unseen(self) -> bool:
-        return not (self.spoiled or self.sample.trained_on)
+        return not (self.leaked or self.group.trained_on)
 
 
 class Split:
+    """Puts each new prompt into a group of near-duplicates, and decides which groups are held out."""
+
     def __init__(self, most_prompts: int = _MOST_PROMPTS) -> None:
         self._most_prompts = most_prompts
-        self._prompts: dict[int, Prompt] = {}  # the one that was asked longest ago first
-        self._samples = self._set_aside = 0
+        self._prompts: dict[int, Prompt] = {}  # by the hash of their tokens, least recently used first
+        self._groups = self._set_aside = 0
         self._random = random.Random(0)
 
     def place(self, lessons: Sequence[Lesson]) -> list[Prompt]:
-        """Gives each lesson its side, for good. The more come at once, the better their template is known."""
+        """Assigns each sample to a side permanently. A larger batch makes templates easier to recognise."""
         placed, new = [], []
         for lesson in lessons:
             tokens = Prompt.tokens_of(lesson)
             if not (prompt := self._prompts.pop(hash(tokens), None)):
-                prompt = Prompt(_shingles(tokens), hash(lesson.tokens[lesson.prompt_length :]), Sample(False))
+                prompt = Prompt(
+                    _shingles(tokens), hash(lesson.tokens[lesson.prompt_length :]), DuplicateGroup(False)
+                )
                 new.append(prompt)
             self._prompts[hash(tokens)] = prompt
             placed.append(prompt)
         if new:
-            index, waiting = _Index(list(self._prompts.values())), set(new)
+            index, waiting = _ShingleIndex(list(self._prompts.values())), set(new)
             for prompt in new:
                 self._join(prompt, index.resembling(prompt, waiting))
                 waiting.remove(prompt)
@@ -80,24 +84,26 @@ class Split:
 
     def _join(self, prompt: Prompt, alike: list[Prompt]) -> None:
         if not alike:
-            self._samples += 1
-            due = max(_SET_ASIDE * self._samples, min(self._samples / 2, LEAST_SAMPLES))
-            # By chance, as kinds of request may take turns.
-            prompt.sample.set_aside = self._random.random() < due - self._set_aside
-            self._set_aside += prompt.sample.set_aside
+            self._groups += 1
+            due = max(_SET_ASIDE * self._groups, min(self._groups / 2, MIN_GROUPS))
+            # The choice is random, because different kinds of request may arrive in a fixed rotation.
+            prompt.group.set_aside = self._random.random() < due - self._set_aside
+            self._set_aside += prompt.group.set_aside
             return
-        set_aside = all(each.sample.set_aside for each in alike)
+        set_aside = all(each.group.set_aside for each in alike)
         for each in alike:
-            each.spoiled |= each.sample.set_aside and not set_aside
-        prompt.sample, *others = dict.fromkeys(e.sample for e in alike if e.sample.set_aside == set_aside)
-        if others:  # it is like each of several samples, which makes them one
-            prompt.sample.trained_on |= any(sample.trained_on for sample in others)
+            each.leaked |= each.group.set_aside and not set_aside
+        prompt.group, *others = dict.fromkeys(e.group for e in alike if e.group.set_aside == set_aside)
+        if others:  # The prompt resembles several groups, so they are merged.
+            prompt.group.trained_on |= any(group.trained_on for group in others)
             for each in self._prompts.values():
-                if each.sample in others:
-                    each.sample = prompt.sample
+                if each.group in others:
+                    each.group = prompt.group
 
 
-class _Index:
+class _ShingleIndex:
+    """An inverted index from shingles to prompts, for finding near-duplicates."""
+
     def __init__(self, prompts: list[Prompt]) -> None:
         shingles = np.concatenate([prompt.shingles for prompt in prompts])
         owners = np.repeat(np.arange(len(prompts), dtype=np.int32), [len(each.shingles) for each in prompts])
@@ -120,7 +126,7 @@ class _Index:
             if (other := self._prompts[owner]) not in excluded
             and shared >= _ALIKE * (shared + _differing(prompt, other))
         ]
-        # Many variants of one prompt look like a template. What gives them away is that they get one answer.
+        # Many variants of one prompt look like a template, so they are recognised by their equal answers.
         same = [other for other in self._by_answer[prompt.answer] if other not in excluded][-_COMMON:]
         return alike + [other for other in same if _differing(prompt, other) <= _ONE_EDIT]
 

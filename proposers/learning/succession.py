@@ -1,4 +1,4 @@
-"""Which version serves and which one should, kept in step with the record on disk."""
+"""Tracks which version of a drafter serves and which one should, and keeps the record on disk current."""
 
 import threading
 from typing import Any
@@ -13,16 +13,17 @@ _CURVE_POINTS = 64
 
 
 class Succession:
-    """A decision goes into `record` at once, and into `settled` when its swap has ended.
+    """Applies the learner's decisions to promote, defer, confirm or roll back a version.
 
-    A trainer that dies in between therefore comes back wanting the same version.
+    A decision goes into `record` at once, and into `settled` when the draft workers have swapped versions.
+    `record` is what is saved, so a trainer that dies during a swap asks for the same version after a restart.
     """
 
     def __init__(self, versions: Versions) -> None:
         self._versions, self._lock = versions, threading.Lock()
         self.record = self.settled = versions.claim()
         self._saved: Record | None = None
-        self._tidied: Record | None = None
+        self._pruned: Record | None = None
 
     @property
     def swapping(self) -> bool:
@@ -30,18 +31,18 @@ class Succession:
 
     @property
     def rivals(self) -> list[int]:
-        """What a version must hold up against: the one before it, and the last one that held up."""
+        """The versions that an unconfirmed one is checked against: its predecessor and the last confirmed."""
         record = self.settled
         if record.best == record.confirmed:
             return []
         return sorted({record.confirmed, record.kept[-2].number if len(record.kept) > 1 else 0})
 
     def promote(self, trial: Trial) -> None:
-        """Makes the staged copy the best version. Raises OSError, and changes nothing, if it cannot."""
+        """Makes the staged weights the best version. If they cannot be saved, OSError changes nothing."""
         self._decide(trial, self.record.with_promoted(self._versions.keep(self.record.latest + 1)))
 
     def defer(self, trial: Trial) -> None:
-        """Saves the staged copy, which takes over unless a later one does. Raises OSError if it cannot."""
+        """Saves the staged weights, to be promoted later unless newer ones win. It may raise OSError."""
         version = self._versions.keep(self.record.latest + 1)
         self._decide(trial, deferred=version, tries=self.record.tries + 1)
 
@@ -60,7 +61,7 @@ class Succession:
         self._decide(trial, kept=kept, confirmed=to, rollbacks=self.record.rollbacks + 1, deferred=UNSET)
 
     def mend(self) -> bool:
-        """Forgets the versions that the folder has lost. Says whether the best one was among them."""
+        """Forgets the versions that are missing or damaged. Returns True if the best version was one."""
         best, mended = self.record.best, self._versions.mend(self.record)
         with self._lock:
             self.record = self.settled = mended
@@ -77,15 +78,15 @@ class Succession:
             self.settled = self.record
 
     def save(self) -> None:
-        """Brings the folder up to date, if it is not. The version that serves stays until it is replaced."""
+        """Writes the record if it has changed. Old versions are deleted only when no swap is under way."""
         with self._lock:
             record, swapping = self.record, self.swapping
         if self._saved is not record:
             self._versions.save(record)
             self._saved = record
-        if self._tidied is not record and not swapping:
+        if self._pruned is not record and not swapping:
             self._versions.tidy(record)
-            self._tidied = record
+            self._pruned = record
 
     def _decide(self, trial: Trial, base: Record | None = None, **changes: Any) -> None:
         logger.info(

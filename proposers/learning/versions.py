@@ -1,7 +1,7 @@
-"""A drafter's learned versions on disk, and the record of which one is best.
+"""The learning folder on disk: a drafter's learned versions, and the record of which version is best.
 
-A version is written whole and then renamed, and only then does the record name it. The record is
-replaced in one step too, so a process that is killed at any point leaves a folder that can be resumed.
+A version is written in full and then renamed, and only then does the record name it. The record is replaced
+atomically too, so a process that is killed at any point leaves a folder from which learning can resume.
 """
 
 import fcntl
@@ -38,6 +38,8 @@ class DamagedRecordError(ConfigError):
 
 
 class Identity(Struct, frozen=True):
+    """Identifies the drafter or the target that a folder was made for."""
+
     name: str
     width: int
     layers: int
@@ -62,19 +64,19 @@ class _Format(Struct, frozen=True):
 
 
 class Record(_Format, frozen=True):
-    """Version 0 is the model as it came, and has no folder."""
+    """The content of `learning.json`. Version 0 is the original model, which has no folder."""
 
     method: str
     model: Identity
     target: Identity
-    kept: tuple[Version, ...] = ()  # in the order in which they took over, so the last is the best
-    confirmed: int = 0  # the latest version that has held up on fresh requests
-    latest: int = 0  # the highest number given out
+    kept: tuple[Version, ...] = ()  # in order of promotion, so the last version is the best
+    confirmed: int = 0  # the latest version that passed the check on requests from after its promotion
+    latest: int = 0  # the highest version number that has been used
     promotions: int = 0
     rollbacks: int = 0
-    tries: int = 0  # trials since the last promotion
+    tries: int = 0  # the number of evaluations since the last promotion
     curve: tuple[Trial, ...] = ()
-    deferred: Version | UnsetType = UNSET  # a winner that waits for its further passes
+    deferred: Version | UnsetType = UNSET  # a winning version whose promotion waits for the remaining epochs
 
     @property
     def best(self) -> int:
@@ -100,28 +102,28 @@ class Record(_Format, frozen=True):
 
 
 class Versions:
-    """Any process may check a folder and ask for its best version. Writing needs `claim`."""
+    """Reads and writes a learning folder. Any process may read it, but a writer must first call `claim`."""
 
     def __init__(self, folder: str | Path, options: LearningOptions, spec: DraftSpec) -> None:
         self.folder = Path(folder).expanduser().absolute()
         model, target = Identity.of(spec.model), Identity.of(spec.target)
         self._blank = Record(FORMAT, FORMAT_VERSION, options.method, model, target)
         self._lock: BinaryIO | None = None
-        self._verified: dict[int, object] = {}  # by version, what its files looked like when they were read
+        self._verified: dict[int, object] = {}  # by version, its files' metadata at the last checksum
         try:
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
             names = {name for name in os.listdir(self.folder) if name[0] != "."} - {"lost+found"}
         except (OSError, ValueError) as error:
-            raise self._unfit(f"cannot be used: {error}") from None
+            raise self._error(f"cannot be used: {error}") from None
         if not os.access(self.folder, os.W_OK | os.X_OK):
-            raise self._unfit("cannot be written")
+            raise self._error("cannot be written")
         ours = {_LOCK, _NEXT_RECORD}
         if names & {RECORD, _LOCK}:
             ours |= {RECORD, _STAGED, *filter(_VERSION.fullmatch, names)}
         if foreign := sorted(names - ours):
-            raise self._unfit(f"holds other files, such as {foreign[0]!r}. Give learning a folder of its own")
+            raise self._error(f"holds other files, such as {foreign[0]!r}. Give learning a folder of its own")
         if RECORD not in names and any(map(_VERSION.fullmatch, names)):
-            raise self._unfit(f"has lost its {RECORD}. Use an empty folder", DamagedRecordError)
+            raise self._error(f"has lost its {RECORD}. Use an empty folder", DamagedRecordError)
         self._read()
         make_private(self.folder)  # Learned weights can remember traffic.
 
@@ -129,22 +131,21 @@ class Versions:
         return str(self.folder / f"v{number:06}") if number else None
 
     def best(self, before: int | None = None) -> str | None:
-        """The folder of the best version that is intact, of all or of those older than `before`."""
+        """Returns the folder of the best intact version. With `before`, only older versions count."""
         kept = [each.number for each in self._resumed().kept]
         return self.path(max((number for number in kept if before is None or number < before), default=0))
 
     def standing(self) -> Learning:
-        """As the record has it."""
         return self._resumed().standing()
 
     def claim(self) -> Record:
-        """Makes this the folder's only writer, until `close` or the end of the process."""
+        """Locks the folder for writing, until `close` or the end of the process, and returns its record."""
         self._take_lock()
         self.tidy(self._read())
         return self._resumed()
 
     def mend(self, record: Record) -> Record:
-        """The writer's record without the versions that have been lost since. Cheap if nothing has."""
+        """Returns `record` without its lost versions, and locks again if the lock file was deleted."""
         assert self._lock
         try:
             locked = os.path.samestat(os.fstat(self._lock.fileno()), (self.folder / _LOCK).stat())
@@ -152,12 +153,13 @@ class Versions:
             locked = False
         if not locked:
             if (self.folder / RECORD).exists() and not self.holds(record):  # A backup may have been put back.
-                raise self._unfit("has been replaced by another")
+                raise self._error("has been replaced by another")
             self.close()
             self._take_lock()
         return self._without_damaged(record)
 
     def holds(self, record: Record) -> bool:
+        """True if the record on disk equals `record`."""
         with suppress(ConfigError):
             return self._read() == record
         return False
@@ -171,7 +173,7 @@ class Versions:
         except OSError as error:
             self.close()
             taken = isinstance(error, BlockingIOError)
-            raise self._unfit(
+            raise self._error(
                 "is in use by another trainer" if taken else f"cannot be used: {error}"
             ) from None
 
@@ -181,10 +183,10 @@ class Versions:
         self._lock = None
 
     def stage(self, write: Callable[[Path], object]) -> str:
-        """A folder that `write` has filled, which is no version until it is kept."""
+        """Has `write` fill a staging folder, and returns its path. `keep` makes it a version."""
         assert self._lock
         self.discard()
-        if not (self.folder / RECORD).exists():  # without one, what follows would pass for a stranger's files
+        if not (self.folder / RECORD).exists():  # A folder with versions and no record would be refused.
             self.save(self._blank)
         staged = self.folder / _STAGED
         staged.mkdir(0o700)
@@ -202,7 +204,7 @@ class Versions:
         for path in (*staged.iterdir(), staged):
             _sync(path)
         version = Version(number, {file.name: _checksum(file) for file in staged.iterdir()})
-        shutil.rmtree(final, ignore_errors=True)  # of an attempt that failed after its rename
+        shutil.rmtree(final, ignore_errors=True)  # An earlier attempt may have failed after its rename.
         os.rename(staged, final)
         _sync(self.folder)
         return version
@@ -228,7 +230,7 @@ class Versions:
                     shutil.rmtree(path, ignore_errors=True)
 
     def _resumed(self) -> Record:
-        """A winner that was deferred when its trainer ended has no more passes to wait for."""
+        """Returns the record for a restart. A deferred version is promoted, as its epochs will never run."""
         return self._without_damaged(self._read()).with_deferred_promoted()
 
     def _without_damaged(self, record: Record) -> Record:
@@ -244,9 +246,9 @@ class Versions:
             text = (self.folder / RECORD).read_bytes()
             stated = msgspec.json.decode(text, type=_Format)
             if stated.format != FORMAT:
-                raise self._unfit(f"has a {RECORD} of another program")
+                raise self._error(f"has a {RECORD} of another program")
             if stated.format_version != FORMAT_VERSION:
-                raise self._unfit(
+                raise self._error(
                     f"has format version {stated.format_version}, "
                     f"and this release reads version {FORMAT_VERSION}"
                 )
@@ -255,23 +257,23 @@ class Versions:
             return self._blank
         except (OSError, ValueError, msgspec.DecodeError) as error:
             cause = f"has a {RECORD} that cannot be read ({error}). Use an empty folder"
-            raise self._unfit(cause, DamagedRecordError) from None
+            raise self._error(cause, DamagedRecordError) from None
         for key in ("method", "model", "target"):
             theirs, ours = getattr(record, key), getattr(self._blank, key)
             if theirs != ours:
-                raise self._unfit(f"is for the {key} {theirs}, and not for {ours}. Use another folder")
+                raise self._error(f"is for the {key} {theirs}, and not for {ours}. Use another folder")
         return record
 
     def _intact(self, version: Version) -> bool:
-        """Its files are read again only if they look changed."""
+        """Verifies the version's checksums, unless its files' metadata is unchanged since the last time."""
         folder = Path(self.path(version.number) or "")
         try:
             files = [(folder / name).stat() for name in version.checksums]
-            looks = version, [(file.st_ino, file.st_size, file.st_mtime_ns) for file in files]
-            if self._verified.get(version.number) == looks or all(
+            metadata = version, [(file.st_ino, file.st_size, file.st_mtime_ns) for file in files]
+            if self._verified.get(version.number) == metadata or all(
                 _checksum(folder / name) == value for name, value in version.checksums.items()
             ):
-                self._verified[version.number] = looks
+                self._verified[version.number] = metadata
                 return True
         except (FileNotFoundError, NotADirectoryError):
             pass
@@ -281,7 +283,7 @@ class Versions:
         logger.warning("The learned version %s is lost or damaged, and is passed over.", folder)
         return False
 
-    def _unfit(self, what: str, kind: type[ConfigError] = ConfigError) -> ConfigError:
+    def _error(self, what: str, kind: type[ConfigError] = ConfigError) -> ConfigError:
         return kind(f"The learning folder {str(self.folder)!r} {what}.")
 
 

@@ -1,4 +1,4 @@
-"""What a run writes: the head's folder, which people share, and a private one from which the run resumes."""
+"""The files of `outrider train`: the head's folder, which users share, and a private folder for resuming."""
 
 import hashlib
 import io
@@ -29,27 +29,27 @@ _PROGRESS, _FITTING = "progress.json", "fitting.pt"
 
 
 class WriteError(ConfigError):
-    """Its message names the file and the cause."""
+    """A file of the run could not be written. The message names the file and the cause."""
 
 
 @dataclass(slots=True)
 class Progress:
-    """Format version 1 of the work folder's `progress.json`."""
+    """How far a run has got. Its fields are format version 1 of the work folder's `progress.json`."""
 
     target: str
-    prompts: str  # a digest
+    prompts: str  # a hash of the prompts
     version: int = 1
     seconds: float = 0.0
     answering_seconds: float = 0.0
     answers: int = 0
     shards: int = 0
     steps: int = 0
-    budget: float = 0.0  # in seconds, for which fitting was last begun
-    fitting_from: float = 0.0  # the seconds at which it was
+    budget: float = 0.0  # the time budget, in seconds, that the learning rate schedule was planned for
+    fitting_from: float = 0.0  # the value of `seconds` when that schedule began
 
 
 def default_work_folder(head: Path) -> Path:
-    """Beside the head's folder, or in the user's cache if nothing can be written there."""
+    """Returns a folder beside the head's, or one in the user's cache if the parent is not writable."""
     head = head.resolve()
     beside = head.parent / f"{head.name}.training"
     if beside.exists() or not head.parent.exists() or os.access(head.parent, os.W_OK):
@@ -58,7 +58,7 @@ def default_work_folder(head: Path) -> Path:
 
 
 class Folder:
-    """Only the head goes into `path`. The prompts, their answers and the optimiser's state go into `work`."""
+    """Reads and writes a run's two folders. Only the head goes into `path`, and all else into `work`."""
 
     def __init__(self, path: Path, work: Path, target: ModelSpec, prompts: str) -> None:
         self.path, self.work, self._target = path, work, target
@@ -144,10 +144,10 @@ class Folder:
         self._save(".gitignore", b"*\n")
 
     def _move_out(self, inside: Path) -> None:
-        """Earlier releases kept the run inside the head's folder. A move that was cut short goes on."""
+        """Moves a work folder out of the head's folder, which is shared. An interrupted move is completed."""
         make_private(inside)
         self._prepare_work()
-        if (self.work / _PROGRESS).exists():  # It is that of a head which this one has replaced.
+        if (self.work / _PROGRESS).exists():  # That run belongs to a head which this one has replaced.
             for file in _run_files(self.work):
                 file.unlink()
         for file in sorted(inside.iterdir(), key=lambda file: file.name == _PROGRESS):

@@ -1,4 +1,7 @@
-"""A training run within a time budget: gather answers, fit the head, and score it."""
+"""The main loop of `outrider train`, which trains a new MTP head for a target within a time budget.
+
+The target answers the prompts, the head is trained on those answers, and it is scored on held-out prompts.
+"""
 
 import hashlib
 import random
@@ -28,16 +31,16 @@ from proposers.training.new_head import WINDOW, frequent_tokens, initial_weights
 from proposers.training.replay import Transcript, replay
 from proposers.training.worth import Worth, weigh
 
-DEPTH = 3  # of the chains that the result is reported for
+DEPTH = 3  # The head is scored on chains of this many draft tokens.
 _LOOKUP_DEPTH = 7
 _ANSWER_TOKENS, _PROMPT_TOKENS = 192, 384
-_MOST_SET_ASIDE, _SET_ASIDE_TOKENS = 24, 96
-_ANSWERING_SHARE = 0.5
-_SCORING_SHARE, _SCORING_SECONDS = 0.1, 25.0  # whichever is less
+_MAX_SET_ASIDE, _SET_ASIDE_TOKENS = 24, 96
+_ANSWERING_SHARE = 0.5  # the part of the time budget that generates training data
+_SCORING_SHARE, _SCORING_SECONDS = 0.1, 25.0  # The smaller of the two is reserved for scoring.
 _SAVE_SECONDS = 30.0
 _SET_ASIDE = "set-aside"
 
-Show = Callable[[float, str], None]  # the seconds used, and what is being done
+Show = Callable[[float, str], None]  # It reports the seconds used, and the current activity.
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,14 +48,16 @@ class Outcome:
     seconds: float
     tokens: int
     steps: int
-    set_aside: int
+    set_aside: int  # the number of held-out prompts
     acceptance: Acceptance
-    without_states: Acceptance
+    without_states: Acceptance  # with the target's hidden states zeroed, as an ablation
     worth: Worth
     write_error: str | None  # why the head, or the state of its run, could not be saved
 
 
 class Run:
+    """One run of `outrider train`. It resumes from the work folder if that holds an earlier run."""
+
     def __init__(
         self,
         target: ModelSpec,
@@ -66,13 +71,13 @@ class Run:
         """`began` is when the time budget started, by `time.monotonic`."""
         room = min(_PROMPT_TOKENS, target.max_model_len // 2)
         self._answer_tokens = min(_ANSWER_TOKENS, target.max_model_len - room)
-        # A long prompt costs as much as several answers. Its two ends hold the task and the template.
+        # A long prompt costs as much as several answers, so only its ends (task and template) are kept.
         cut = {tuple(p if len(p) <= room else [*p[: room // 2], *p[-(room // 2) :]]) for p in prompts}
         ordered = sorted(cut)
         if len(ordered) < 2:
             raise ConfigError("Training needs at least two different prompts, so that one can be set aside.")
         random.Random(0).shuffle(ordered)
-        aside = max(1, min(_MOST_SET_ASIDE, len(ordered) // 10))
+        aside = max(1, min(_MAX_SET_ASIDE, len(ordered) // 10))
         self._set_aside, self._prompts = ordered[:aside], ordered[aside:]
         self._target, self._runtime, self._show = target, runtime, show
         self._folder = Folder(out, work, target, hashlib.sha256(repr(ordered).encode()).hexdigest())
@@ -81,7 +86,7 @@ class Run:
 
     def complete(self, budget: float) -> Outcome:
         """`budget` is in seconds, and includes those of earlier runs in the same folder."""
-        set_aside = self._gather(budget)
+        set_aside = self._generate_answers(budget)
         answers = self._folder.answers()
         if not answers or not set_aside:
             raise ConfigError(
@@ -89,32 +94,32 @@ class Run:
             )
         tokens = sum(len(answer.states) for answer in answers)
         head, write_error = self._trained_head(answers, budget)
-        scored, blind = (
+        scored, ablated = (
             replay(head, [_with_states(answer, zeroed) for answer in set_aside], DEPTH)
             for zeroed in (False, True)
         )
-        del head  # on a GPU, the target may need its memory
+        del head  # On a GPU, the target may need the head's memory.
         lookup = replay(
             NgramOptions.parse({}).build(), list(map(self._with_prompt, set_aside)), _LOOKUP_DEPTH
         )
         self._show(self._now(), "timing the target")
         pass_seconds = time_passes(load_decoder(self._target, self._runtime), _LOOKUP_DEPTH + 1)
         worth, steps = weigh(scored, lookup, pass_seconds), self._progress.steps
-        acceptances = scored.acceptance, blind.acceptance
+        acceptances = scored.acceptance, ablated.acceptance
         return Outcome(self._now(), tokens, steps, len(set_aside), *acceptances, worth, write_error)
 
     def _trained_head(self, answers: list[Answer], budget: float) -> tuple[Proposer, str | None]:
-        """A head that could not be saved is loaded from a temporary folder, so that it is still scored."""
+        """Returns the trained head and any error in saving it. An unsaved head is still loaded and scored."""
         vocabulary = frequent_tokens(answers, self._target.vocab_size)
-        fitter = self._fitter(answers, vocabulary)
+        fitter = self._new_trainer(answers, vocabulary)
         try:
-            self._fit(fitter, vocabulary, budget)
+            self._train(fitter, vocabulary, budget)
         except WriteError as error:
             with suppress(OSError, WriteError), tempfile.TemporaryDirectory() as spare:
                 self._folder.save_head(fitter.weights(), vocabulary, Path(spare))
                 return self._load_head(Path(spare)), str(error)
             raise
-        del fitter  # On a GPU, the head may need its memory.
+        del fitter  # On a GPU, the loaded head may need the trainer's memory.
         return self._load_head(self._folder.path), None
 
     def _load_head(self, folder: Path) -> Proposer:
@@ -123,7 +128,7 @@ class Run:
         return options.build(options.describe(self._target, None), options.runtime(self._runtime))
 
     def _with_prompt(self, answer: Answer) -> Transcript:
-        """An answer keeps only the end of its prompt, and a lookup copies from all of it."""
+        """Restores the whole prompt for the n-gram lookup. A stored answer has only the prompt's end."""
         end = tuple(answer.tokens[: answer.prompt_length].tolist())
         prompt = next(prompt for prompt in self._set_aside if prompt[-len(end) :] == end)
         return Transcript((*prompt, *answer.tokens[len(end) :].tolist()), len(prompt))
@@ -132,7 +137,8 @@ class Run:
         self._progress.seconds = time.monotonic() - self._origin
         return self._progress.seconds
 
-    def _gather(self, budget: float) -> list[Answer]:
+    def _generate_answers(self, budget: float) -> list[Answer]:
+        """Generates training answers into the work folder, and returns the held-out answers."""
         progress, folder = self._progress, self._folder
         set_aside = folder.answers(_SET_ASIDE)
         if set_aside and progress.budget >= budget:
@@ -174,7 +180,7 @@ class Run:
         return answers
 
     def _tasks(self) -> Iterator[Task]:
-        """Each prompt is answered twice in a row, to share its prefill, and its own tokens are kept once."""
+        """Yields each prompt twice in a row, to share its prefill. Only its first answer stores it whole."""
         for number in count(self._progress.answers):
             self._progress.answers = number + 1
             visit, repeat = divmod(number, 2)
@@ -183,7 +189,7 @@ class Run:
             kept = _PROMPT_TOKENS if first else MIN_KEPT_TOKENS
             yield self._prompts[visit % len(self._prompts)], sampling, kept
 
-    def _fitter(self, answers: list[Answer], vocabulary: torch.Tensor) -> Fitter:
+    def _new_trainer(self, answers: list[Answer], vocabulary: torch.Tensor) -> Fitter:
         """The starting weights are written as a head's folder, and loaded as a server would load them."""
         data, stored = AnswerDataset(answers), self._folder.load_training_state()
         answers.clear()  # The dataset has its own copy.
@@ -198,20 +204,20 @@ class Run:
             fitter.restore_optimiser(stored)
         return fitter
 
-    def _fit(self, fitter: Fitter, vocabulary: torch.Tensor, budget: float) -> None:
+    def _train(self, fitter: Fitter, vocabulary: torch.Tensor, budget: float) -> None:
         progress = self._progress
         if progress.budget < budget:
             progress.budget, progress.fitting_from = budget, self._now()
-        until, saved, hits = budget - min(_SCORING_SHARE * budget, _SCORING_SECONDS), self._now(), None
+        until, saved, accuracy = budget - min(_SCORING_SHARE * budget, _SCORING_SECONDS), self._now(), None
         try:
             while self._now() < until or not progress.steps:
                 rate = fitter.step(
                     (progress.seconds - progress.fitting_from) / max(1e-3, until - progress.fitting_from)
                 )
-                hits = rate if hits is None else hits + 0.03 * (rate - hits)
+                accuracy = rate if accuracy is None else accuracy + 0.03 * (rate - accuracy)
                 progress.steps += 1
                 self._show(
-                    progress.seconds, f"fitting: step {progress.steps:,}, first guess right {hits:.0%}"
+                    progress.seconds, f"fitting: step {progress.steps:,}, first guess right {accuracy:.0%}"
                 )
                 if progress.seconds > saved + _SAVE_SECONDS:
                     self._save(fitter, vocabulary)

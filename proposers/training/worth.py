@@ -1,4 +1,4 @@
-"""Whether a trained head is worth serving, from its acceptance and the times of passes on this device."""
+"""Estimates a trained head's speedup from its acceptance and measured pass times, and advises the user."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -6,16 +6,18 @@ from dataclasses import dataclass
 from engine.rounds.costs import PassCosts
 from proposers.training.replay import Replay
 
-_LEAST_SPEEDUP = 1.1  # serving adds costs that are not timed here, so a smaller gain may vanish
-_LEAST_LEAD = 1.05  # over a lookup, which needs no weights and no process
+_MIN_SPEEDUP = 1.1  # Serving adds costs that are not timed here, so a smaller gain may vanish.
+_MIN_LEAD = 1.05  # A head must beat the n-gram lookup by this factor, since a lookup needs no worker.
 _ENOUGH_ROUNDS = 50
-_GOOD_RATE = 0.7  # of a well-trained head, at each position
+_GOOD_RATE = 0.7  # the acceptance rate of a well-trained head at each position
 
 
 @dataclass(frozen=True, slots=True)
 class Worth:
-    worth_serving: bool | None  # None if too little was scored to tell
-    predicted_speedup: float  # of one request over plain decoding, at the best depth
+    """Whether a head is worth serving. The fields are keys of `outrider train --json`."""
+
+    worth_serving: bool | None  # None if too few rounds were scored to tell
+    predicted_speedup: float  # for one request, over plain decoding, at the best depth
     best_num_speculative_tokens: int
     lookup_speedup: float
     verdict: str
@@ -24,10 +26,10 @@ class Worth:
 
 def weigh(head: Replay, lookup: Replay, pass_seconds: Mapping[int, float]) -> Worth:
     costs = PassCosts(pass_seconds, max(head.depth, lookup.depth) + 1)
-    (speedup, depth), (free, _) = (_best(each, _rates(each), costs) for each in (head, lookup))
+    (speedup, depth), (ngram, _) = (_best(each, _rates(each), costs) for each in (head, lookup))
     rounds = head.acceptance.rounds
-    figures = f"about {speedup:.2f}x the speed of plain decoding, where the ngram lookup gives {free:.2f}x"
-    worth: bool | None = speedup >= max(_LEAST_SPEEDUP, _LEAST_LEAD * free)
+    figures = f"about {speedup:.2f}x the speed of plain decoding, where the ngram lookup gives {ngram:.2f}x"
+    worth: bool | None = speedup >= max(_MIN_SPEEDUP, _MIN_LEAD * ngram)
     if rounds < _ENOUGH_ROUNDS:
         worth = None
         verdict = f"It is too early to say whether this head is worth serving: {rounds} rounds were scored."
@@ -37,15 +39,15 @@ def weigh(head: Replay, lookup: Replay, pass_seconds: Mapping[int, float]) -> Wo
         advice = "That is an estimate. `outrider bench` measures it on the running server."
     else:
         verdict = f"This head is not worth serving: on this device it gives one request {figures}."
-        advice = _instead(head, free, costs)
-    return Worth(worth, speedup, depth, free, verdict, advice)
+        advice = _advice(head, ngram, costs)
+    return Worth(worth, speedup, depth, ngram, verdict, advice)
 
 
-def _instead(head: Replay, free: float, costs: PassCosts) -> str:
+def _advice(head: Replay, ngram: float, costs: PassCosts) -> str:
     lookup = """Serve with --speculative-config '{"method": "ngram"}' instead."""
-    now = lookup if free >= _LEAST_SPEEDUP else "Serve without it."
+    now = lookup if ngram >= _MIN_SPEEDUP else "Serve without it."
     good, _ = _best(head, [_GOOD_RATE**n for n in range(1, head.depth + 1)], costs)
-    if good < max(_LEAST_SPEEDUP, _LEAST_LEAD * free):
+    if good < max(_MIN_SPEEDUP, _MIN_LEAD * ngram):
         return (
             f"{now} More training is unlikely to help: a head that is right {_GOOD_RATE:.0%} of the time "
             f"would give {good:.2f}x here."
@@ -61,7 +63,7 @@ def _rates(scored: Replay) -> list[float]:
 
 
 def _best(scored: Replay, rates: Sequence[float], costs: PassCosts) -> tuple[float, int]:
-    """The highest speedup of any depth, and that depth. A round with no draft is a plain one."""
+    """Returns the highest speedup of any depth, and that depth. A round with no draft costs a plain pass."""
     drafting = scored.acceptance.drafts / max(1, scored.acceptance.rounds)
 
     def speedup(depth: int) -> float:

@@ -1,4 +1,4 @@
-"""An in-process router's lessons, as a trainer gets them over the wire."""
+"""The training samples of an in-process router, as a trainer gets them over the wire."""
 
 import asyncio
 from unittest import mock
@@ -15,7 +15,7 @@ from tests.support.wire import Trainer
 
 
 def taught(router, generations, with_states=False, share=1e3):
-    """The outputs, and the lessons by their requests' seeds. By default, time is no limit."""
+    """Returns the outputs, and the samples by request seed. By default, recording has no time limit."""
 
     async def main():
         async with Trainer(with_states) as trainer:
@@ -32,7 +32,7 @@ def taught(router, generations, with_states=False, share=1e3):
 
 
 def assert_is_the_targets(lesson, model, text, known=20):
-    """`text` is the whole request, and `known` is how many likeliest tokens the target could give."""
+    """`text` is the whole request, and `known` is how many top-k logprobs the target could give."""
     cut = lesson.sampling.cut_tokens
     assert lesson.tokens == tuple(text[cut:])
     expected = stock_logits(model, text[:-1])[cut + lesson.prompt_length - 1 :].log_softmax(1)

@@ -1,4 +1,4 @@
-"""Lessons from a real tiny target, and a learner that is driven without Ray."""
+"""Training samples from a real tiny target, and a learner that is driven without Ray."""
 
 import functools
 import random
@@ -68,7 +68,7 @@ def lessons_of(target, prompts, count=24, with_states=False, **sampling):
 
 
 def as_noise(lessons, seed):
-    """The same requests, where the target's likeliest tokens are replaced by random ones."""
+    """The same requests, where the target's top-k tokens are replaced by random ones."""
     generator = np.random.default_rng(seed)
 
     def tokens(rows):
@@ -78,7 +78,7 @@ def as_noise(lessons, seed):
 
 
 def as_told_by(model, lessons):
-    """The same requests, with this model's likeliest tokens in place of the target's."""
+    """The same requests, with this model's top-k logprobs in place of the target's."""
 
     def retold(lesson):
         top = (
@@ -109,7 +109,7 @@ def learner_of(target, folder, give_way=lambda: None, **proposer):
 
 
 def study(learner, lessons=(), until=lambda status: False):
-    """Works until there is nothing to do, and every swap succeeds."""
+    """Runs the learner until it has nothing to do, and lets every swap succeed."""
     for lesson in lessons:
         learner.add(lesson)
     while not until(learner.status()):

@@ -206,8 +206,8 @@ def test_near_duplicates_of_what_it_learned_by_heart_are_not_scored(pair, start)
     status = study(learner, lessons_of(pair[0], copies), lambda status: status.curve)
     sides = {}
     for held in learner._buffer.held():
-        sides.setdefault(held.lesson.tokens[:32], set()).add(held.prompt.sample.set_aside)
-        assert not (held.studied and held.prompt.sample.set_aside)
+        sides.setdefault(held.lesson.tokens[:32], set()).add(held.prompt.group.set_aside)
+        assert not (held.studied and held.prompt.group.set_aside)
     assert len(sides) == 40 and all(len(own) == 1 for own in sides.values())
     assert status.curve[0].scored_on == status.set_aside == 3 * sum(True in own for own in sides.values())
 
@@ -238,7 +238,7 @@ def test_a_spoiled_copy_goes_back_to_the_serving_weights(tiny, start):
 def test_a_version_is_rolled_back_when_the_traffic_changes(pair, start, lessons, tmp_path):
     learner = start()
     study(learner, lessons, promoted)
-    # Traffic that suits the drafter as it came: the answers are its own.
+    # This traffic suits the original drafter, because the answers are its own.
     changed = lessons_of(pair[1], narrow_prompts(ENOUGH_NEW, seed=1, instruction=1))
     status = study(learner, changed, lambda status: status.rollbacks)
     assert outcomes(status)[-1] == "rolled_back" and status.curve[-1].candidate > status.curve[-1].serving
@@ -265,7 +265,7 @@ def test_a_restart_resumes_from_the_best_version_that_is_intact(pair, start, les
 def test_a_failed_swap_is_undone_and_tried_again_later(start, lessons, tmp_path, wait):
     learner = start()
     work_until_it_wants_a_swap(learner, lessons)
-    learner.took_over(None)  # which is late news
+    learner.took_over(None)  # This reports an earlier swap, and must be ignored.
     assert not learner.work() and learner.status().promotions == 0
     learner.refused(learner.wanted, "No memory.")
     assert learner.wanted is None and not learner.work() and "No memory." in learner.status().error

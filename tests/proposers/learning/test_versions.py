@@ -29,15 +29,15 @@ TRIAL = Trial(1.0, 40, 10, 2.0, 2.5, 0.1, "promoted")
 class Trainer:
     def __init__(self, folder):
         self.versions = Versions(folder, OPTIONS, SPEC)
-        self.succession = Succession(self.versions)
+        self.manager = Succession(self.versions)
 
     def promote(self, succeeded=True):
-        number = self.succession.record.latest + 1
+        number = self.manager.record.latest + 1
         self.versions.stage(lambda folder: (folder / "weights").write_text(str(number) * 1000))
-        self.succession.promote(TRIAL)
-        self.succession.save()
-        self.succession.end_swap(self.versions.path(number), succeeded)
-        self.succession.save()
+        self.manager.promote(TRIAL)
+        self.manager.save()
+        self.manager.end_swap(self.versions.path(number), succeeded)
+        self.manager.save()
 
 
 def trained(folder, promotions):
@@ -59,10 +59,10 @@ def names(folder):
 def test_a_few_versions_are_kept_with_the_last_that_held_up(tmp_path):
     trainer = Trainer(tmp_path)
     trainer.promote()
-    trainer.succession.confirm(TRIAL)
+    trainer.manager.confirm(TRIAL)
     for _ in range(5):
         trainer.promote()
-    assert names(tmp_path) == ["v000001", "v000005", "v000006"] and trainer.succession.rivals == [1, 5]
+    assert names(tmp_path) == ["v000001", "v000005", "v000006"] and trainer.manager.rivals == [1, 5]
     record = json.loads((tmp_path / RECORD).read_text())
     assert (record["format"], record["format_version"], record["promotions"]) == ("outrider-learning", 1, 6)
 
@@ -70,11 +70,11 @@ def test_a_few_versions_are_kept_with_the_last_that_held_up(tmp_path):
 def test_the_serving_version_stays_on_disk_until_another_has_taken_over(tmp_path):
     trainer = Trainer(tmp_path)
     trainer.promote()
-    trainer.succession.roll_back(TRIAL, 0)
-    trainer.succession.save()
+    trainer.manager.roll_back(TRIAL, 0)
+    trainer.manager.save()
     assert names(tmp_path) == ["v000001"] and best(tmp_path) is None
-    trainer.succession.end_swap(None, succeeded=True)
-    trainer.succession.save()
+    trainer.manager.end_swap(None, succeeded=True)
+    trainer.manager.save()
     assert names(tmp_path) == []
 
 
@@ -84,7 +84,7 @@ def test_a_version_that_could_not_take_over_is_forgotten_and_its_name_is_not_reu
     trainer.promote(succeeded=False)
     assert best(tmp_path) == "1" * 1000
     trainer.promote()
-    assert names(tmp_path) == ["v000001", "v000003"] and trainer.succession.settled.promotions == 2
+    assert names(tmp_path) == ["v000001", "v000003"] and trainer.manager.settled.promotions == 2
 
 
 @pytest.mark.parametrize("damage", [Path.unlink, lambda file: file.write_text("3" * 999 + "4")])
@@ -126,7 +126,7 @@ def test_a_kill_at_any_point_of_a_write_leaves_the_old_version_or_the_new(tmp_pa
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         found.append(best(folder))
         trainer = Trainer(folder)  # the lock has died with its process
-        assert names(folder) == [f"v{each.number:06}" for each in trainer.succession.record.kept]
+        assert names(folder) == [f"v{each.number:06}" for each in trainer.manager.record.kept]
         trainer.versions.close()
         if status != -signal.SIGKILL:
             break
@@ -151,7 +151,7 @@ def test_a_disk_that_fills_at_any_point_harms_no_saved_version(tmp_path, monkeyp
                 failures += 1
         assert best(folder) in ("1" * 1000, "2" * 1000)
         trainer.promote()
-        assert best(folder) == str(trainer.succession.settled.best) * 1000
+        assert best(folder) == str(trainer.manager.settled.best) * 1000
         trainer.versions.close()
     assert failures > 5
 
@@ -209,7 +209,7 @@ def test_a_backup_that_is_put_back_under_a_trainer_is_not_overwritten(tmp_path):
     shutil.rmtree(tmp_path / "live")
     (tmp_path / "backup").rename(tmp_path / "live")
     with pytest.raises(ConfigError, match="replaced"):
-        trainer.succession.mend()
+        trainer.manager.mend()
     assert best(tmp_path / "live") == "2" * 1000
 
 
