@@ -3,6 +3,7 @@
 // `library.py` turns data pointers into integers for cffi. Give any other pointer its own declaration.
 
 #define GROUP 32  // the number of quantised inputs that are decoded and scaled together
+#define STAGING_SLACK 256  // the floats that `staged` needs for each row, besides one for each input
 
 enum { Q8_0, Q4_0, Q4_K, Q5_K, Q6_K };
 enum { ATTENTION, SILU, GELU_TANH };  // Kinds of sublayer. The last two are gated MLPs.
@@ -92,4 +93,3 @@ void sample_rows(const float *logits, int64_t stride, int rows, int vocab, const
                  int64_t *tokens, float *scores, int threads);
 int panel_width(void);
 int tile_rows(void);
-int staging_slack(void);

@@ -235,4 +235,3 @@ void sample_rows(const float *logits, int64_t stride, int rows, int vocab, const
 
 int panel_width(void) { return PANEL; }
 int tile_rows(void) { return TILE_ROWS; }
-int staging_slack(void) { return STAGING_SLACK; }

@@ -45,7 +45,7 @@ class Kernels:
         self.lib = self.ffi.dlopen(str(path))
         self.panel_width: int = self.lib.panel_width()
         self.tile_rows: int = self.lib.tile_rows()
-        self.staging_slack: int = self.lib.staging_slack()
+        self.staging_slack: int = self.lib.STAGING_SLACK
 
 
 def address(tensor: torch.Tensor | None) -> int:

@@ -3,9 +3,6 @@
 #include "plain.h"
 #include "quantised.h"
 
-// The staging buffer needs this many floats for each row, besides one for each input.
-#define STAGING_SLACK 256
-
 // Converts one input row, out of `rows`, to the layout and number format that the layer's kernel reads.
 static void stage_row(const Linear *layer, void *staged, int row, int rows, const float *x) {
   if (layer->weights) stage_plain(staged, row, rows, x, layer->inputs);
@@ -28,10 +25,8 @@ static void plan_prefetch(Member *me, const Linear *layer) {
 static void multiply(Member *me, const Linear *layer, const Linear *next, const void *staged, int rows,
                      float *out) {
   barrier(me);
-  if (layer->weights)
-    multiply_plain(me, &(Plain){layer->weights, layer->bias, layer->inputs, layer->outputs}, staged, rows, out);
-  else
-    multiply_parts(me, layer->parts, layer->groups, staged, rows, layer->bias, out, layer->outputs);
+  if (layer->weights) multiply_plain(me, layer, staged, rows, out);
+  else multiply_parts(me, layer->parts, layer->groups, staged, rows, layer->bias, out, layer->outputs);
   plan_prefetch(me, next);
   barrier(me);
 }

@@ -35,12 +35,6 @@ typedef float Input;
 #define STREAMS 4       // panels that a thread reads from memory side by side
 #define GROUP_TILES 8   // tiles whose inputs stay in the L2 cache while panels reuse them
 
-typedef struct {
-  const char *weights;
-  const float *bias;        // [outputs], or null
-  int64_t inputs, outputs;  // multiples of STREAMS steps, and of PANEL
-} Plain;
-
 static void pack_panel(const Weight *source, int inputs, int columns, Weight *panel) {
   for (int start = 0; start < inputs; start += CHUNK)
     for (int column = 0; column < columns; column++) {
@@ -114,7 +108,7 @@ INLINE void add_chunk(const int height, floats (*sums)[2], const Input *x, const
   UNROLL for (int r = 0; r < height; r++) sums[r][0] = left[r], sums[r][1] = right[r];
 }
 
-INLINE void write_sums(const Plain *layer, const floats *sums, int panel, float *row) {
+INLINE void write_sums(const Linear *layer, const floats *sums, int panel, float *row) {
   for (int half = 0; half < 2; half++) {
     int column = panel * PANEL + half * LANES;
     AT(row + column) = sums[half];
@@ -125,7 +119,7 @@ INLINE void write_sums(const Plain *layer, const floats *sums, int panel, float 
 // Multiplies rows [first, first + count) by the panels `panel`, `panel + apart`, ... The panels take turns
 // in short runs, and their next runs are prefetched together, a cache line from each in turn, because a core
 // reads several distant streams from memory much faster than one stream.
-static void multiply_panels(const Plain *layer, int panel, int apart, const Input *x, int rows, int first,
+static void multiply_panels(const Linear *layer, int panel, int apart, const Input *x, int rows, int first,
                             int count, float *out) {
   int streams = CEIL_DIV(layer->outputs / PANEL - panel, apart);
   _Alignas(64) floats sums[streams][count][2];
@@ -161,8 +155,8 @@ static void multiply_panels(const Plain *layer, int panel, int apart, const Inpu
       write_sums(layer, sums[stream][r], panel + stream * apart, out + (first + r) * layer->outputs);
 }
 
-// out: [rows, layer->outputs].
-static void multiply_plain(Member *me, const Plain *layer, const Input *x, int rows, float *out) {
+// out: [rows, layer->outputs]. The inputs are a multiple of STREAMS steps, and the outputs of PANEL.
+static void multiply_plain(Member *me, const Linear *layer, const Input *x, int rows, float *out) {
   int panels = layer->outputs / PANEL, tiles = CEIL_DIV(rows, TILE_ROWS);
   int groups = CEIL_DIV(tiles, GROUP_TILES);
   // Every thread gets the same number of pieces, and a piece has at most STREAMS panels.

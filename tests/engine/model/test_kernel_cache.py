@@ -38,10 +38,8 @@ def test_a_damaged_library_is_compiled_again_and_a_whole_one_is_not(monkeypatch,
 @pytest.fixture
 def load(monkeypatch, tmp_path, caplog):
     """Loads a library that has the kernels' size functions alone. Its fallback folder is `tmp`."""
-    names = "panel_width tile_rows staging_slack"
-    (tmp_path / "decoder.c").write_text(
-        "".join(f"int {name}(void) {{ return 16; }}" for name in names.split())
-    )
+    source = "int panel_width(void) { return 16; } int tile_rows(void) { return 16; }"
+    (tmp_path / "decoder.c").write_text(source)
     monkeypatch.setattr(library, "_SOURCES", tmp_path)
     monkeypatch.setattr(library, "_SPARE_FOLDERS", ())
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
