@@ -32,7 +32,7 @@ class Comparison:
 
 
 def risk_after(tries: int) -> float:
-    """Returns the significance level for the next attempt. The levels of all attempts sum to `RISK`."""
+    """Returns the significance level for the next attempt. All these levels sum to `RISK`."""
     return RISK / ((tries + 1) * (tries + 2))
 
 
