@@ -29,14 +29,14 @@ from proposers.vllm_speculators import SpeculatorOptions
 
 
 @dataclass(frozen=True, slots=True)
-class Choice:
+class BackendChoice:
     config: ServerConfig  # With the chosen backend, and the engine arguments and proposers adapted to it.
     spec: ModelSpec
     tokenizer: Any
     reason: str | None = None  # why `auto` chose vLLM
 
 
-def choose_backend(config: ServerConfig) -> Choice:
+def choose_backend(config: ServerConfig) -> BackendChoice:
     name, reason = config.source, None
     if gguf := bool(find_parts(name)):
         _check_gguf(config)
@@ -47,7 +47,7 @@ def choose_backend(config: ServerConfig) -> Choice:
     if config.backend != "vllm":
         try:
             spec = _with_tokenizer(_native_spec(config, tokenizer), config, tokenizer)
-            return Choice(config.model_copy(update={"backend": "native"}), spec, tokenizer)
+            return BackendChoice(config.model_copy(update={"backend": "native"}), spec, tokenizer)
         except ConfigError as error:
             if config.backend == "native" or gguf:
                 raise
@@ -64,7 +64,7 @@ def choose_backend(config: ServerConfig) -> Choice:
     if getattr(text_config(hf_config), "num_nextn_predict_layers", 0):  # MTP layers in DeepSeek's layout
         proposers = [_with_mtp_fallback(options, spec, tokenizer) for options in proposers]
     config = config.model_copy(update={"backend": "vllm", "speculative_config": proposers})
-    return Choice(config, spec, tokenizer, reason)
+    return BackendChoice(config, spec, tokenizer, reason)
 
 
 def _with_tokenizer(spec: ModelSpec, config: ServerConfig, tokenizer: Any) -> ModelSpec:

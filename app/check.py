@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from app.remote import Remote, RemoteError
+from app.remote import RemoteError, ServerClient
 
 # How far rounding can move a token's log-probability when the batch changes shape.
 _TOLERANCES = {"float32": 0.005, "float16": 0.05, "bfloat16": 0.3}
@@ -14,7 +14,7 @@ _UNTRUNCATED = {"top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1}
 
 
 @dataclass(frozen=True, slots=True)
-class Answer:
+class CheckedAnswer:
     prompt_length: int
     tokens: list[int]
     logprobs: list[float]
@@ -22,7 +22,7 @@ class Answer:
 
 
 @dataclass(frozen=True, slots=True)
-class Comparison:
+class AnswerComparison:
     prompt: int
     temperature: float
     depth: int | str
@@ -32,10 +32,10 @@ class Comparison:
     gap: float | None = None
 
 
-class Check:
+class SpeculationCheck:
     """Sends each seeded prompt with and without speculation, and compares the tokens and their logprobs."""
 
-    def __init__(self, remote: Remote, max_tokens: int) -> None:
+    def __init__(self, remote: ServerClient, max_tokens: int) -> None:
         replicas = remote.stats()["replicas"]
         if not replicas or not replicas[0]["proposers"]:
             raise RemoteError("This deployment has no proposer running, so there is nothing to compare.")
@@ -44,17 +44,17 @@ class Check:
         self.temperatures = (0.0,) if replicas[0]["backend"] == "vllm" else (0.0, _TEMPERATURE)
         self._remote, self._max_tokens, self._chats = remote, max_tokens, True
 
-    def run(self, prompts: Sequence[str]) -> Iterator[Comparison]:
+    def run(self, prompts: Sequence[str]) -> Iterator[AnswerComparison]:
         for seed, prompt in enumerate(prompts):
             for temperature in self.temperatures:
                 plain = self._ask(prompt, temperature, seed, 0)
                 for depth in _DEPTHS:
                     other = self._ask(prompt, temperature, seed, depth)
                     difference = self._compare(plain, other, temperature, seed)
-                    yield Comparison(seed + 1, temperature, depth, other.accepted, *difference)
+                    yield AnswerComparison(seed + 1, temperature, depth, other.accepted, *difference)
 
     def _compare(
-        self, plain: Answer, other: Answer, temperature: float, seed: int
+        self, plain: CheckedAnswer, other: CheckedAnswer, temperature: float, seed: int
     ) -> tuple[Any, int | None, float | None]:
         """Two different tokens are a near-tie if their scores, with the seed's noise, differ by rounding."""
         for position, pair in enumerate(zip(plain.tokens, other.tokens, strict=False)):
@@ -69,7 +69,7 @@ class Check:
             return "fault", min(len(plain.tokens), len(other.tokens)), None
         return "same", None, None
 
-    def _ask(self, prompt: str, temperature: float, seed: int, depth: int | str) -> Answer:
+    def _ask(self, prompt: str, temperature: float, seed: int, depth: int | str) -> CheckedAnswer:
         body: dict[str, Any] = {"max_tokens": self._max_tokens, "temperature": temperature, "seed": seed}
         body |= _UNTRUNCATED
         body |= {"return_token_ids": True, "speculation": {"num_speculative_tokens": depth, "tag": "check"}}
@@ -89,7 +89,7 @@ class Check:
         logprobs = (
             [entry["logprob"] for entry in scores["content"]] if self._chats else scores["token_logprobs"]
         )
-        return Answer(len(choice["prompt_token_ids"]), choice["token_ids"], logprobs, accepted)
+        return CheckedAnswer(len(choice["prompt_token_ids"]), choice["token_ids"], logprobs, accepted)
 
 
 def _noise_gap(seed: int, position: int, first: int, second: int) -> float:

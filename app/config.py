@@ -101,19 +101,24 @@ class ServerConfig(HttpConfig, ChatConfig, Hardware):
     @classmethod
     def parse(cls, values: Any) -> Self:
         """Accepts vLLM's argument names too, and reports all problems in one error."""
-        from app.vllm_arguments import RefusedError, sort_out  # That module imports this class.
+        from app.vllm_arguments import (  # That module imports this class.
+            RefusedArgumentsError,
+            translate_with_problems,
+        )
 
         if not isinstance(values, dict):
             return super().parse(values)
-        ours, problems = sort_out(values)
+        ours, problems = translate_with_problems(values)
         folder = ours.get("download_dir")
         try:
-            with hub.kept_in(folder if isinstance(folder, str) else None):  # Parsing reads drafts' configs.
+            with hub.download_to(
+                folder if isinstance(folder, str) else None
+            ):  # Parsing reads drafts' configs.
                 config = super().parse(ours)
         except ConfigError as error:
-            raise RefusedError(*problems, str(error).removeprefix("Invalid config: ")) from None
+            raise RefusedArgumentsError(*problems, str(error).removeprefix("Invalid config: ")) from None
         if problems:
-            raise RefusedError(*problems)
+            raise RefusedArgumentsError(*problems)
         return config
 
     @property

@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 
 from app.config import ServerConfig
-from deployments.blueprint import Blueprint, Described
+from deployments.resolved import DraftEntry, ResolvedConfig
 from engine.model import hub
 from engine.model.footprint import Footprint, machine_memory
-from engine.model.kinds import Pages, Recurrence
+from engine.model.kinds import PagedCacheSpec, RecurrentSpec
 from engine.model.limits import CPU
 from engine.model.spec import CPU_CACHE_TOKENS, ModelSpec, Runtime
 from proposers.heads.options import HeadOptions
@@ -29,14 +29,14 @@ class CpuSizing:
     shared: Footprint
 
     @classmethod
-    def of(cls, config: ServerConfig, blueprint: Blueprint) -> "CpuSizing":
-        spec, runtime, ranks = blueprint.spec, blueprint.runtime, blueprint.tensor_parallel_size
+    def of(cls, config: ServerConfig, resolved: ResolvedConfig) -> "CpuSizing":
+        spec, runtime, ranks = resolved.spec, resolved.runtime, resolved.tensor_parallel_size
         fixed, token_bytes = _cache_bytes(spec, runtime, ranks, config.max_num_seqs or CPU[0])
-        if blueprint.vllm:
+        if resolved.vllm:
             token_bytes += _kv_elements(spec, config.trust_remote_code) * _element_size(spec, runtime)
         replica = Footprint(_weight_bytes(spec, runtime) + ranks * _WORKER_BYTES + fixed, token_bytes)
         shared = Footprint(_SERVER_BYTES)
-        for options, draft in blueprint.drafts:
+        for options, draft in resolved.drafts:
             if options.device == "cuda":
                 continue
             own, workers = options.runtime(runtime), max(1, options.actors)
@@ -51,38 +51,38 @@ class CpuSizing:
                 shared += Footprint(_TRAINING_BYTES * weights + _WORKER_BYTES)
         return cls(config, spec, replica, shared)
 
-    def on_gpus(self, blueprint: Blueprint) -> Blueprint:
+    def on_gpus(self, resolved: ResolvedConfig) -> ResolvedConfig:
         """Each rank sizes its KV cache as it loads, unless the config sets `kv_cache_tokens`."""
-        return self._with_cache(blueprint, self.config.kv_cache_tokens)
+        return self._with_cache(resolved, self.config.kv_cache_tokens)
 
-    def on_this_machine(self, blueprint: Blueprint) -> Blueprint:
+    def on_this_machine(self, resolved: ResolvedConfig) -> ResolvedConfig:
         config, context = self.config, self.spec.max_model_len
         if config.kv_cache_tokens:
-            return self._with_cache(blueprint, config.kv_cache_tokens)
-        replicas = max(blueprint.num_replicas, (config.autoscaling_config or {}).get("max_replicas", 1))
+            return self._with_cache(resolved, config.kv_cache_tokens)
+        replicas = max(resolved.num_replicas, (config.autoscaling_config or {}).get("max_replicas", 1))
         footprint, memory = self.shared + self.replica * replicas, machine_memory()
         tokens = max(footprint.cache_tokens(memory, context), config.max_model_len or 0)
-        return self._with_cache(blueprint, tokens, footprint.length_reason(memory, context))
+        return self._with_cache(resolved, tokens, footprint.length_reason(memory, context))
 
-    def on_nodes(self, blueprint: Blueprint, replicas: int) -> Blueprint:
+    def on_nodes(self, resolved: ResolvedConfig, replicas: int) -> ResolvedConfig:
         """Each rank sizes its KV cache by the memory of its own node, which hosts `replicas` replicas."""
         config = self.config
         if config.kv_cache_tokens:
-            return self._with_cache(blueprint, config.kv_cache_tokens)
-        if config.max_model_len or blueprint.vllm:
+            return self._with_cache(resolved, config.kv_cache_tokens)
+        if config.max_model_len or resolved.vllm:
             reason = "vLLM on the CPUs of a cluster gets no longer context unless max_model_len is set."
-            return self._with_cache(blueprint, max(CPU_CACHE_TOKENS, config.max_model_len or 0), reason)
-        unsized = self._with_cache(blueprint, None)
+            return self._with_cache(resolved, max(CPU_CACHE_TOKENS, config.max_model_len or 0), reason)
+        unsized = self._with_cache(resolved, None)
         footprint = self.shared + self.replica * replicas
         return replace(unsized, runtime=replace(unsized.runtime, footprint=footprint))
 
-    def _with_cache(self, blueprint: Blueprint, tokens: int | None, reason: str = "") -> Blueprint:
+    def _with_cache(self, resolved: ResolvedConfig, tokens: int | None, reason: str = "") -> ResolvedConfig:
         length, why = self.spec.max_model_len, self.spec.length_reason
         if tokens and tokens < length:
             why = reason or f"The model has {length} positions, but kv_cache_tokens is {tokens}."
             length = tokens
-        spec = replace(blueprint.spec, max_model_len=length, length_reason=why)
-        return replace(blueprint, spec=spec, runtime=replace(blueprint.runtime, kv_cache_tokens=tokens))
+        spec = replace(resolved.spec, max_model_len=length, length_reason=why)
+        return replace(resolved, spec=spec, runtime=replace(resolved.runtime, kv_cache_tokens=tokens))
 
 
 def runs_on_this_cpu(config: ServerConfig) -> bool:
@@ -113,10 +113,10 @@ def _cache_bytes(spec: ModelSpec, runtime: Runtime, ranks: int, sequences: int) 
 
     size = _element_size(spec, runtime)
     kept = [layer[0].kind.cached(ranks) for layer in spec.layers]
-    numbers = ranks * sum(each.numbers for each in kept if isinstance(each, Pages))
-    recurrent = {index: each for index, each in enumerate(kept) if isinstance(each, Recurrence)}
+    numbers = ranks * sum(each.numbers for each in kept if isinstance(each, PagedCacheSpec))
+    recurrent = {index: each for index, each in enumerate(kept) if isinstance(each, RecurrentSpec)}
     states = ranks * sequences * sequence_bytes(recurrent, torch.float32 if size == 4 else torch.bfloat16)
-    return states, (numbers + len(runtime.taps) * spec.width) * size
+    return states, (numbers + len(runtime.aux_layers) * spec.width) * size
 
 
 def _kv_elements(spec: ModelSpec, trust_remote_code: bool) -> int:
@@ -129,7 +129,7 @@ def _kv_elements(spec: ModelSpec, trust_remote_code: bool) -> int:
     return int(2 * spec.layer_count * kv_heads * dim)
 
 
-def _draft_bytes(described: Described, runtime: Runtime) -> int:
+def _draft_bytes(described: DraftEntry, runtime: Runtime) -> int:
     options, draft = described
     model, target = draft.model, draft.target
     if not isinstance(options, HeadOptions):

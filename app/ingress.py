@@ -10,18 +10,18 @@ from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 
 from app.api.chat_format import ChatFormat
-from app.api.prompts import Prompts
+from app.api.prompts import PromptTokenizer
 from app.api.routes import create_api
-from app.api.service import Service
+from app.api.service import ApiService
 from app.api.upkeep import favour_event_loop
 from app.http.flow import ClientFlow
-from app.http.layers import with_layers
+from app.http.layers import with_middleware
 from app.http_config import HttpConfig
 from deployments import internals
-from deployments.blueprint import Blueprint
 from deployments.metrics_client import IngressMetrics, MetricsClient
 from deployments.placement import this_node
 from deployments.polling import follow
+from deployments.resolved import ResolvedConfig
 from engine.errors import RequestError
 from engine.wire.client import STOPPING, RouterClient
 
@@ -35,21 +35,23 @@ class Ingress:
 
     def __init__(
         self,
-        blueprint: Blueprint,
+        resolved: ResolvedConfig,
         chat_format: ChatFormat,
         http: HttpConfig,
         target: DeploymentHandle[Any],
         router: object,
     ) -> None:
         """`target` lists the routers' addresses. `router` is passed only to make Serve deploy the routers."""
-        position, metrics = serve.get_replica_context().rank.rank, MetricsClient(blueprint)
+        position, metrics = serve.get_replica_context().rank.rank, MetricsClient(resolved)
         self._metrics, self._http = IngressMetrics(metrics, position), http
         # Each replica gets its own seed, or two replicas would give their requests the same seeds.
         seed = None if http.seed is None else http.seed + position
-        prompts = Prompts(blueprint.tokenizer(), chat_format, blueprint.spec)
+        prompts = PromptTokenizer(resolved.tokenizer(), chat_format, resolved.spec)
         client = RouterClient(this_node().id)
         chat_format.probe()  # The first chat request would otherwise wait for the probes.
-        self._service = Service(blueprint.served_model_name, prompts, client, http.served_model_aliases, seed)
+        self._service = ApiService(
+            resolved.served_model_name, prompts, client, http.served_model_aliases, seed
+        )
 
         async def keep_listing() -> None:
             async for listing in follow(target.routers, "Target"):
@@ -63,7 +65,7 @@ class Ingress:
         api = create_api(self._service, self._metrics, split_keys(os.environ.get("OUTRIDER_API_KEY", "")))
         api.add_middleware(self._flow.middleware)
         favour_event_loop()
-        return with_layers(api, self._http, self._metrics.counts, behind_serve=True)
+        return with_middleware(api, self._http, self._metrics.counts, behind_serve=True)
 
     async def _drain(self, client: RouterClient) -> None:
         """At shutdown, fails the requests that outlast the drain in their API's format, before Serve does."""

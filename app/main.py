@@ -13,7 +13,7 @@ from app.scaling import scaling_options
 from deployments.draft import DraftSupervisor
 from deployments.internals import ON_HEAD_NODE
 from deployments.router import RouterSupervisor
-from deployments.sharing import chosen_fraction
+from deployments.sharing import sets_gpu_fraction
 from deployments.target import TargetSupervisor
 from engine.errors import ConfigError
 from engine.model import hub
@@ -51,9 +51,9 @@ class InvalidConfig:
 
 def _build(config: ServerConfig) -> serve.Application:
     plan = resolve(config)
-    blueprint = plan.blueprint
+    resolved = plan.resolved
     proposers = [
-        options.model_dump(mode="json", exclude=None if chosen_fraction(options) else {"gpu_fraction"})
+        options.model_dump(mode="json", exclude=None if sets_gpu_fraction(options) else {"gpu_fraction"})
         for options in plan.proposers
     ]
 
@@ -65,21 +65,21 @@ def _build(config: ServerConfig) -> serve.Application:
         user_config={},
         max_constructor_retry_count=1,
         graceful_shutdown_timeout_s=DRAIN_SECONDS,
-    ).bind(blueprint)
+    ).bind(resolved)
     draft = model_loading_deployment(
         DraftSupervisor,
         name="Draft",
         user_config={"speculative_config": proposers},
         max_constructor_retry_count=1,
         graceful_shutdown_timeout_s=1,
-    ).bind(blueprint)
+    ).bind(resolved)
     router = _deployment(
         RouterSupervisor,
         name="Router",
         user_config={},
         graceful_shutdown_timeout_s=DRAIN_SECONDS,
         **scaling_options(config),
-    ).bind(blueprint, target, draft)
+    ).bind(resolved, target, draft)
     ingress = _deployment(
         serve.ingress()(Ingress),
         # In Python's allocator one live object pins a whole MiB, whereas glibc returns each free page.
@@ -87,7 +87,7 @@ def _build(config: ServerConfig) -> serve.Application:
         num_replicas=config.api_server_count,
         graceful_shutdown_timeout_s=DRAIN_SECONDS + _LAST_WORDS_SECONDS,
     )
-    application: serve.Application = ingress.bind(blueprint, plan.chat_format, config, target, router)
+    application: serve.Application = ingress.bind(resolved, plan.chat_format, config, target, router)
     return application
 
 

@@ -12,7 +12,7 @@ from app.cpu_memory import CpuSizing, runs_on_this_cpu
 from app.quantization import NATIVE, check_chosen, check_unquantised
 from app.scaling import scaling_options
 from app.vllm_settings import vllm_settings
-from deployments.blueprint import Blueprint, pack_tokenizer
+from deployments.resolved import ResolvedConfig, pack_tokenizer
 from engine.errors import ConfigError
 from engine.logs import logger
 from engine.model import hub
@@ -25,12 +25,12 @@ _SHOWN_IF_SET = {"revision", "tokenizer", "tokenizer_revision", "download_dir", 
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class DeploymentPlan:
     """What `--dry-run` prints and the builder deploys: the backend, the proposers and the sizes."""
 
     config: ServerConfig  # As the user gave it.
     proposers: Sequence[ProposerOptions]  # As adapted to the chosen backend.
-    blueprint: Blueprint
+    resolved: ResolvedConfig
     chat_format: ChatFormat
     reason: str | None  # why `backend: auto` chose vLLM
     sizing: CpuSizing
@@ -38,23 +38,23 @@ class Plan:
     @property
     def gpus(self) -> int:
         """The number of GPUs that the deployment uses on a cluster that has enough."""
-        wishes = self.blueprint.wishes(options for options, _ in self.blueprint.drafts)
-        return math.ceil(round(sum(n * own.gpu_fraction for _, n, own in wishes if own.device != "cpu"), 6))
+        demands = self.resolved.demands(options for options, _ in self.resolved.drafts)
+        return math.ceil(round(sum(n * own.gpu_fraction for _, n, own in demands if own.device != "cpu"), 6))
 
     def json(self) -> dict[str, Any]:
-        blueprint, spec = self.blueprint, self.blueprint.spec
+        resolved, spec = self.resolved, self.resolved.spec
         shown = {"method", "backend", "model", "num_speculative_tokens"}
         return {
             "model": self.config.model,
             **self.config.model_dump(include=_SHOWN_IF_SET, exclude_defaults=True),
-            "backend": "vllm" if blueprint.vllm else "native",
+            "backend": "vllm" if resolved.vllm else "native",
             "reason": self.reason,
-            "dtype": blueprint.dtype,
+            "dtype": resolved.dtype,
             "quantization": self.config.quantization or self.config.engine_args.get("quantization"),
             "max_model_len": spec.max_model_len,
             **({"max_model_len_reason": spec.length_reason} if spec.length_reason else {}),
-            "tensor_parallel_size": blueprint.tensor_parallel_size,
-            "num_replicas": blueprint.num_replicas,
+            "tensor_parallel_size": resolved.tensor_parallel_size,
+            "num_replicas": resolved.num_replicas,
             "gpus": self.gpus,
             "proposers": [
                 {
@@ -68,12 +68,12 @@ class Plan:
         }
 
 
-def make_plan(config: ServerConfig) -> Plan:
-    with hub.kept_in(config.download_dir):
+def make_plan(config: ServerConfig) -> DeploymentPlan:
+    with hub.download_to(config.download_dir):
         return _make_plan(config)
 
 
-def _make_plan(config: ServerConfig) -> Plan:
+def _make_plan(config: ServerConfig) -> DeploymentPlan:
     from app.backend import choose_backend  # Imported late, since it loads transformers.
 
     scaling_options(config)
@@ -94,9 +94,9 @@ def _make_plan(config: ServerConfig) -> Plan:
         enable_prefix_caching=config.enable_prefix_caching,
         cuda_graphs=config.cuda_graphs,
         gpu_memory_utilization=config.gpu_memory_utilization,
-        taps=tuple(sorted({tap for _, draft in described for tap in draft.taps})),
+        aux_layers=tuple(sorted({aux_layer for _, draft in described for aux_layer in draft.aux_layers})),
     )
-    blueprint = Blueprint(
+    resolved = ResolvedConfig(
         instance=uuid.uuid4().hex,
         served_model_name=config.served_model_name or config.model,
         spec=choice.spec,
@@ -112,9 +112,9 @@ def _make_plan(config: ServerConfig) -> Plan:
         max_num_seqs=config.max_num_seqs,
         max_num_batched_tokens=config.max_num_batched_tokens,
     )
-    sizing = CpuSizing.of(config, blueprint)
-    blueprint = sizing.on_this_machine(blueprint) if runs_on_this_cpu(config) else sizing.on_gpus(blueprint)
-    return Plan(config, proposers, blueprint, _chat_format(config, tokenizer), choice.reason, sizing)
+    sizing = CpuSizing.of(config, resolved)
+    resolved = sizing.on_this_machine(resolved) if runs_on_this_cpu(config) else sizing.on_gpus(resolved)
+    return DeploymentPlan(config, proposers, resolved, _chat_format(config, tokenizer), choice.reason, sizing)
 
 
 def _chat_format(config: ServerConfig, tokenizer: Any) -> ChatFormat:
@@ -152,19 +152,19 @@ def _sampling_defaults(config: ServerConfig) -> dict[str, float]:
         ) from None
 
 
-def plan_to_start(config: ServerConfig) -> Plan:
+def plan_to_start(config: ServerConfig) -> DeploymentPlan:
     """Makes the plan, checks that the backend and the weights are present, and pins the weights' identity."""
     from engine.model.identity import identify_weights
 
     plan = make_plan(config)
-    blueprint = plan.blueprint
-    with hub.kept_in(config.download_dir):
-        if blueprint.vllm:
+    resolved = plan.resolved
+    with hub.download_to(config.download_dir):
+        if resolved.vllm:
             _check_vllm(plan.reason)
         else:
             _check_weights(config.source)
-        weights = identify_weights(config.source, "vllm" if blueprint.vllm else "native")
-    return replace(plan, blueprint=replace(blueprint, spec=replace(blueprint.spec, weights=weights)))
+        weights = identify_weights(config.source, "vllm" if resolved.vllm else "native")
+    return replace(plan, resolved=replace(resolved, spec=replace(resolved.spec, weights=weights)))
 
 
 def _check_vllm(reason: str | None) -> None:

@@ -30,7 +30,7 @@ def key_headers(api_key: str | None) -> dict[str, str]:
     return {"Authorization": f"Bearer {key}"} if key else {}
 
 
-class Remote:
+class ServerClient:
     def __init__(self, url: str, api_key: str | None) -> None:
         self._base, self._headers = base_url(url), key_headers(api_key)
 

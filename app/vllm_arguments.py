@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from typing import Any
 
 from app.config import ServerConfig
-from app.vllm_names import ANYWAY, ENGINE, ON_UNLESS_GIVEN, REFUSED, SWITCHES
+from app.vllm_names import FORWARDED_TO_ENGINE, NO_OP_VALUES, ON_UNLESS_GIVEN, REFUSED, SWITCHES
 from engine.errors import ConfigError
 
 _RENAMED = {"data_parallel_size": "num_replicas"}
@@ -22,10 +22,12 @@ _SIZES = (
     *("kv_cache_memory_bytes", "max_num_scheduled_tokens", "safetensors_prefetch_block_size"),
 )
 COMMAND_ONLY = frozenset({"address", "config", "dry_run", "help"})
-KNOWN = frozenset({*ServerConfig.model_fields, *_RENAMED, *_OPPOSITES, *_PROPOSER_KEYS, *ENGINE, *REFUSED})
+KNOWN = frozenset(
+    {*ServerConfig.model_fields, *_RENAMED, *_OPPOSITES, *_PROPOSER_KEYS, *FORWARDED_TO_ENGINE, *REFUSED}
+)
 
 
-class RefusedError(ConfigError):
+class RefusedArgumentsError(ConfigError):
     """Each of the exception's `args` describes one problem, with config keys in backticks."""
 
     def __str__(self) -> str:
@@ -39,13 +41,13 @@ class RefusedError(ConfigError):
 
 def translate(args: dict[str, Any]) -> dict[str, Any]:
     """Raises one ConfigError for all unsupported arguments. Outrider's own keys pass unchanged."""
-    ours, problems = sort_out(args)
+    ours, problems = translate_with_problems(args)
     if problems:
-        raise RefusedError(*problems)
+        raise RefusedArgumentsError(*problems)
     return ours
 
 
-def sort_out(args: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+def translate_with_problems(args: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
     """Returns the supported arguments as Outrider's keys, and a message for each unsupported argument."""
     given = dict(_normalized(key, value) for key, value in args.items())
     ours = {key: value for key, value in given.items() if key in ServerConfig.model_fields}
@@ -146,6 +148,6 @@ def _set(ours: dict[str, Any], key: str, value: Any) -> None:
 def _is_no_op(key: str, value: Any) -> bool:
     if key == "limit_mm_per_prompt":
         return isinstance(value, dict) and all(count in (0, {"count": 0}) for count in value.values())
-    if key in ANYWAY:
-        return value in ANYWAY[key]
+    if key in NO_OP_VALUES:
+        return value in NO_OP_VALUES[key]
     return value is False and key in SWITCHES - ON_UNLESS_GIVEN

@@ -11,7 +11,7 @@ def _each(names: str, value: Any = None) -> dict[str, Any]:
 
 
 # Only vLLM's engine can honour these, so they go to `engine_args`.
-ENGINE = frozenset(
+FORWARDED_TO_ENGINE = frozenset(
     _each("""
     additional_config aggregate_engine_logging all2all_backend allow_deprecated_quantization
     attention_backend attention_config block_size code_revision compilation_config config_format
@@ -137,7 +137,7 @@ _REASONS = {
 REFUSED = {name: reason for reason, names in _REASONS.items() for name in names.split()}
 
 # These values ask for what both backends do anyway, so they are accepted. So is False, for most switches.
-ANYWAY: dict[str, tuple[Any, ...]] = {
+NO_OP_VALUES: dict[str, tuple[Any, ...]] = {
     **_each(
         """enable_auto_tool_choice enable_chunked_prefill enable_prompt_tokens_details enable_reasoning
         enable_request_id_headers disable_log_requests hf_token language_model_only""",
@@ -183,7 +183,7 @@ ON_UNLESS_GIVEN = frozenset(
 SWITCHES = ON_UNLESS_GIVEN | {
     *(
         name
-        for name in (*ENGINE, *REFUSED)
+        for name in (*FORWARDED_TO_ENGINE, *REFUSED)
         if name.startswith(("enable_", "disable_", "skip_", "trust_", "use_"))
     ),
     *_each("""

@@ -1,7 +1,7 @@
 """Builds the vLLM backend's engine arguments from a config, without importing vLLM."""
 
 from app.config import ServerConfig
-from deployments.blueprint import VllmSettings
+from deployments.resolved import VllmSettings
 from engine.errors import ConfigError
 from engine.vllm.arguments import FITTED, check_arguments
 from proposers.heads.options import HeadOptions

@@ -9,13 +9,13 @@ from typing import Any
 import ray
 
 from deployments import internals, stalls
-from deployments.blueprint import Blueprint
-from deployments.lineup import Lineup, training_key
+from deployments.endpoints import ProposerEndpoints, TrainerEndpoint
+from deployments.lineup import ProposerSet, trainer_key
 from deployments.metrics_client import MetricsClient
-from deployments.polling import Version
-from deployments.roster import Roster, Trainer
+from deployments.polling import PolledVersion
+from deployments.resolved import ResolvedConfig
 from deployments.sharing import fit_drafts
-from deployments.training import Training, keep_reporting
+from deployments.training import TrainerSupervisor, keep_reporting
 from engine.errors import ConfigError
 from engine.logs import logger
 from proposers.registry import parse_live_config
@@ -35,16 +35,16 @@ class _Setup:
 class DraftSupervisor:
     """Keeps the proposers running, and changes them on a Serve config, `outrider update` or a promotion."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        self._blueprint, self._metrics = blueprint, MetricsClient(blueprint)
-        self._version, self._change = Version(), 0
-        self._active = Lineup(blueprint, self._promote, self._version.advance)
+    def __init__(self, resolved: ResolvedConfig) -> None:
+        self._resolved, self._metrics = resolved, MetricsClient(resolved)
+        self._version, self._change = PolledVersion(), 0
+        self._active = ProposerSet(resolved, self._promote, self._version.advance)
         self._error: str | None = None  # why the config was refused
         self._applying: asyncio.Task[str | None] | None = None
         self._tasks: list[asyncio.Task[None]] = []
         # Serve gives a restarted replica its latest config, even if that was refused or updated since.
         # So the store has the config that last worked, and Serve's config at the time of the last update.
-        self._store = internals.Store(f"{blueprint.instance}/proposers")
+        self._store = internals.ClusterStore(f"{resolved.instance}/proposers")
         self._working = _Setup(json.loads(self._store["working"])) if "working" in self._store else None
         self._previous: _Setup | None = None
 
@@ -60,11 +60,11 @@ class DraftSupervisor:
             # Serve holds back this replica's calls until this returns, and the routers depend on them.
             self._begin(self._try(_Setup(config)))
             while self._active.options is None and self._error is None:  # The replica has just restarted.
-                await self._version.other_than(self._version.name)
+                await self._version.wait_for_change(self._version.name)
         if not self._tasks:
             loops = (
                 self._metrics.keep_beating(),
-                keep_reporting(lambda: [*self._active.trainings.values()], self._metrics),
+                keep_reporting(lambda: [*self._active.trainers.values()], self._metrics),
             )
             self._tasks = [asyncio.create_task(loop) for loop in loops]
 
@@ -89,18 +89,18 @@ class DraftSupervisor:
             failed, self._working, self._previous = self._working, self._previous, None
             self._begin(self._restore(failed, cause))
 
-    async def roster(self, known: str) -> Roster:
-        await self._version.other_than(known)
-        return self._roster()
+    async def endpoints(self, known: str) -> ProposerEndpoints:
+        await self._version.wait_for_change(known)
+        return self._endpoints()
 
-    def _roster(self) -> Roster:
+    def _endpoints(self) -> ProposerEndpoints:
         active = self._active
         trainers = tuple(
-            Trainer(each.options.label, each.member, bool(each.spec.taps))
-            for each in active.trainings.values()
+            TrainerEndpoint(each.options.label, each.member, bool(each.spec.aux_layers))
+            for each in active.trainers.values()
             if each.member
         )
-        return Roster(
+        return ProposerEndpoints(
             self._version.name, active.proposers, active.colocated, trainers, self._change, self._error
         )
 
@@ -108,11 +108,11 @@ class DraftSupervisor:
     def _busy(self) -> bool:
         return self._applying is not None and not self._applying.done()
 
-    async def _promote(self, trainer: Training, version: str | None) -> str | None:
+    async def _promote(self, trainer: TrainerSupervisor, version: str | None) -> str | None:
         """Serves a trainer's new version. During a config change it does nothing, and the trainer retries."""
         if self._busy or self._working is None:
             return None
-        versions = (self._working.versions or {}) | {training_key(trainer.options): version}
+        versions = (self._working.versions or {}) | {trainer_key(trainer.options): version}
         await asyncio.wait([applying := self._begin(self._try(_Setup(self._working.config, versions)))])
         return None if applying.cancelled() else applying.result()
 
@@ -152,7 +152,7 @@ class DraftSupervisor:
 
     async def _reapply(self, setup: _Setup) -> bool:
         """Applies `setup`, with the models' original weights if its learned versions no longer load."""
-        learns = any(each.serving for each in self._active.trainings.values()) or self._active.options is None
+        learns = any(each.serving for each in self._active.trainers.values()) or self._active.options is None
         for attempt in (setup, _Setup(setup.config, None))[: 1 + learns]:
             try:
                 await self._apply(attempt)
@@ -163,13 +163,13 @@ class DraftSupervisor:
 
     async def _apply(self, setup: _Setup) -> None:
         # Parsing may block, since it can fetch a model's config from the hub.
-        options = fit_drafts(await asyncio.to_thread(parse_live_config, setup.config), self._blueprint)
+        options = fit_drafts(await asyncio.to_thread(parse_live_config, setup.config), self._resolved)
         resumed = self._working is not None and self._working.config == setup.config
         await self._active.change(options, setup.versions, resumed)
         self._change += 1
         if self._working:
             await self._update_routers()
-        versions = {key: each.serving for key, each in self._active.trainings.items()}
+        versions = {key: each.serving for key, each in self._active.trainers.items()}
         self._working = _Setup(setup.config, versions)
         self._store["working"] = json.dumps(setup.config).encode()
 
@@ -182,7 +182,7 @@ class DraftSupervisor:
             routers = await self._metrics.call("routers")
         except (ray.exceptions.RayError, stalls.StalledError, ValueError):
             return
-        calls = [router.relink.remote(self._roster()) for router in routers]
+        calls = [router.set_handles.remote(self._endpoints()) for router in routers]
         for outcome in await asyncio.gather(*calls, return_exceptions=True):
             if isinstance(outcome, str):
                 raise ConfigError(outcome)

@@ -4,8 +4,8 @@ import asyncio
 import os
 from dataclasses import replace
 
-from deployments.blueprint import Blueprint, Described
 from deployments.placement import Placement, pin, this_node
+from deployments.resolved import DraftEntry, ResolvedConfig
 from engine.messages import ProposerInfo
 from engine.model.limits import device_limits
 from engine.model.spec import Runtime
@@ -24,7 +24,7 @@ class DraftWorker:
         return self._placement
 
     async def load(
-        self, draft: Described, runtime: Runtime, threads: int, blueprint: Blueprint
+        self, draft: DraftEntry, runtime: Runtime, threads: int, resolved: ResolvedConfig
     ) -> tuple[Address, ProposerInfo]:
         options, spec = draft
         # An error may corrupt the proposer's state, so the worker exits and is replaced.
@@ -35,10 +35,10 @@ class DraftWorker:
 
             torch.set_num_threads(threads)
             device = self._placement.device
-            local = blueprint.limited(replace(runtime, device=device), device_limits(device))
+            local = resolved.with_limits(replace(runtime, device=device), device_limits(device))
             self._proposer = options.build(spec, local)
-            self._proposer.grammars = blueprint.grammars()
-            self._loop.hosting.proposers[options.workers_key] = self._proposer
+            self._proposer.grammars = resolved.grammars()
+            self._loop.proposer_server.proposers[options.workers_key] = self._proposer
             return self._proposer.info
 
         info = await asyncio.wrap_future(self._loop.call(build))

@@ -36,7 +36,7 @@ def most_resources() -> dict[str, float]:
     return {name: max(present.get(name, 0), possible.get(name, 0)) for name in {*present, *possible}}
 
 
-class Store(MutableMapping[str, bytes]):
+class ClusterStore(MutableMapping[str, bytes]):
     """A mapping in Ray's internal key-value store, whose values outlive any actor."""
 
     def __init__(self, folder: str) -> None:
@@ -77,7 +77,7 @@ def actor_record(actor_id: str) -> ActorRecord | None:
     return ActorRecord(row["Name"], row["Address"]["NodeID"], row["Pid"])
 
 
-def callee(call: "ray.ObjectRef[Any]") -> str:
+def actor_id_of(call: "ray.ObjectRef[Any]") -> str:
     """The id of the actor that a call was sent to."""
     return str(call.task_id().actor_id().hex())
 

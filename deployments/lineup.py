@@ -5,10 +5,10 @@ import contextlib
 from collections.abc import Callable, Mapping, Sequence
 
 from deployments import placement
-from deployments.blueprint import Blueprint, Described, Wish
 from deployments.draft_pool import DraftPool, describe
-from deployments.roster import Proposers
-from deployments.training import Promote, Training
+from deployments.endpoints import ProposerWorkers
+from deployments.resolved import Demand, DraftEntry, ResolvedConfig
+from deployments.training import Promote, TrainerSupervisor
 from engine.errors import ConfigError
 from engine.model.spec import DraftSpec
 from proposers.mtp import MtpOptions
@@ -19,34 +19,34 @@ _HANDOVER_SECONDS = 3.0  # for the routers to switch to new workers before the o
 _PLACING_SECONDS = 900.0  # for a new worker to find room, which may take a new node
 
 
-class Lineup:
+class ProposerSet:
     """The active proposers, with the worker pool of each and the trainers of those that learn."""
 
-    def __init__(self, blueprint: Blueprint, promote: Promote, on_change: Callable[[], None]) -> None:
-        self._blueprint, self._promote, self._on_change = blueprint, promote, on_change
+    def __init__(self, resolved: ResolvedConfig, promote: Promote, on_change: Callable[[], None]) -> None:
+        self._resolved, self._promote, self._on_change = resolved, promote, on_change
         self.options: list[ProposerOptions] | None = None
-        self.trainings: dict[str, Training] = {}
+        self.trainers: dict[str, TrainerSupervisor] = {}
         self._pools: dict[str, DraftPool] = {}
         self._fallbacks: dict[str, asyncio.Task[None]] = {}  # by `trainer_key`
         self._specs: dict[str, DraftSpec] = {}  # by the `workers_key` of options with no learned version
 
     @property
-    def proposers(self) -> Proposers:
+    def proposers(self) -> ProposerWorkers:
         return tuple(
             (o, tuple(self._pools[o.workers_key].workers) if isinstance(o, WorkerOptions) else ())
             for o in self.options or ()
         )
 
     @property
-    def colocated(self) -> tuple[Described, ...]:
+    def colocated(self) -> tuple[DraftEntry, ...]:
         return tuple((pool.options, pool.spec) for pool in self._pools.values() if pool.options.colocated)
 
     def fall_back(self, options: WorkerOptions, cause: str) -> bool:
         """Starts a rollback from a learned version that did not load. False if `options` have none."""
         if not (isinstance(options, LearningOptions) and options.learn and options.weights):
             return False
-        key = training_key(options.model_copy(update={"weights": None}))
-        trainer, pending = self.trainings.get(key), self._fallbacks.get(key)
+        key = trainer_key(options.model_copy(update={"weights": None}))
+        trainer, pending = self.trainers.get(key), self._fallbacks.get(key)
         if trainer and trainer.serving == options.weights and (not pending or pending.done()):
             self._fallbacks[key] = asyncio.create_task(trainer.fall_back(cause, self._promote))
         return True
@@ -64,26 +64,26 @@ class Lineup:
         """
         given = list(map(self._as_loaded, given))
         self._check_speculator(given)
-        blueprint, live = self._blueprint, self.options is not None
+        resolved, live = self._resolved, self.options is not None
         workers = [o for o in given if isinstance(o, WorkerOptions)]
-        if live or not blueprint.wait_for_nodes:
-            placement.check_fit(blueprint.wishes(workers))
+        if live or not resolved.wait_for_nodes:
+            placement.check_fit(resolved.demands(workers))
         specs = {
-            o.workers_key: self._specs.get(o.workers_key) or await describe(o, blueprint) for o in workers
+            o.workers_key: self._specs.get(o.workers_key) or await describe(o, resolved) for o in workers
         }
-        trainings = {
-            training_key(o): self.trainings.get(training_key(o))
-            or await asyncio.to_thread(Training, o, specs[o.workers_key], blueprint, resumed)
+        trainers = {
+            trainer_key(o): self.trainers.get(trainer_key(o))
+            or await asyncio.to_thread(TrainerSupervisor, o, specs[o.workers_key], resolved, resumed)
             for o in workers
             if isinstance(o, LearningOptions) and o.learn
         }
         serving = {
             key: None if versions is None else versions.get(key, each.serving)
-            for key, each in trainings.items()
+            for key, each in trainers.items()
         }
         options = [_with_version(o, serving) for o in given]
         new = {
-            o.workers_key: DraftPool(o, specs[base.workers_key], blueprint, self._on_change, self.fall_back)
+            o.workers_key: DraftPool(o, specs[base.workers_key], resolved, self._on_change, self.fall_back)
             for base, o in zip(given, options, strict=True)
             if isinstance(o, WorkerOptions) and o.workers_key not in self._pools
         }
@@ -95,20 +95,20 @@ class Lineup:
                 pool.stop()
             raise
         self._specs = specs
-        self._update_trainers(trainings, serving)
+        self._update_trainers(trainers, serving)
         self._install(options, new)
 
     def _as_loaded(self, options: ProposerOptions) -> ProposerOptions:
         """Reads an `mtp` entry as vLLM's own speculator, if that is how the running target loaded it."""
-        if isinstance(options, MtpOptions) and not options.model and self._blueprint.vllm:
+        if isinstance(options, MtpOptions) and not options.model and self._resolved.vllm:
             with contextlib.suppress(ConfigError):
                 speculator = SpeculatorOptions.parse(options.model_dump(exclude_unset=True))
-                if speculator.workers_key == self._blueprint.vllm.speculator:
+                if speculator.workers_key == self._resolved.vllm.speculator:
                     return speculator
         return options
 
     def _check_speculator(self, proposers: Sequence[ProposerOptions]) -> None:
-        loaded = self._blueprint.vllm and self._blueprint.vllm.speculator
+        loaded = self._resolved.vllm and self._resolved.vllm.speculator
         for options in proposers:
             if isinstance(options, SpeculatorOptions) and options.workers_key != loaded:
                 raise ConfigError(
@@ -119,9 +119,11 @@ class Lineup:
     def _make_room(self, options: Sequence[ProposerOptions], new: Sequence[DraftPool]) -> None:
         """Stops the outgoing workers early if the cluster cannot hold them and the new workers at once."""
         old = [pool.options for pool in self._pools.values()]
-        added: list[Wish] = [(f"new {pool.options.label}", pool.options.actors, pool.options) for pool in new]
+        added: list[Demand] = [
+            (f"new {pool.options.label}", pool.options.actors, pool.options) for pool in new
+        ]
         try:
-            placement.check_fit([*self._blueprint.wishes(old), *added])
+            placement.check_fit([*self._resolved.demands(old), *added])
         except ConfigError:
             if self.options is not None:
                 wanted = {o.workers_key for o in options}
@@ -130,14 +132,16 @@ class Lineup:
                     {},
                 )
 
-    def _update_trainers(self, trainings: dict[str, Training], serving: Mapping[str, str | None]) -> None:
-        for key in self.trainings.keys() - trainings.keys():
-            self.trainings[key].stop()
-        for key, trainer in trainings.items():
+    def _update_trainers(
+        self, trainers: dict[str, TrainerSupervisor], serving: Mapping[str, str | None]
+    ) -> None:
+        for key in self.trainers.keys() - trainers.keys():
+            self.trainers[key].stop()
+        for key, trainer in trainers.items():
             trainer.serving = serving[key]
-            if key not in self.trainings:
+            if key not in self.trainers:
                 trainer.start(self._promote, self._on_change)
-        self.trainings = trainings
+        self.trainers = trainers
 
     def _install(self, options: list[ProposerOptions], new: dict[str, DraftPool]) -> None:
         keys = {o.workers_key for o in options if isinstance(o, WorkerOptions)}
@@ -147,7 +151,7 @@ class Lineup:
         self._on_change()
 
 
-def training_key(options: LearningOptions) -> str:
+def trainer_key(options: LearningOptions) -> str:
     """Options with the same key can keep the same trainer."""
     assert options.learn
     return options.workers_key + options.learn.model_dump_json()
@@ -155,5 +159,5 @@ def training_key(options: LearningOptions) -> str:
 
 def _with_version(options: ProposerOptions, serving: Mapping[str, str | None]) -> ProposerOptions:
     if isinstance(options, LearningOptions) and options.learn:
-        return options.model_copy(update={"weights": serving[training_key(options)]})
+        return options.model_copy(update={"weights": serving[trainer_key(options)]})
     return options

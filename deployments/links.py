@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import ray
 
 from deployments import placement
-from deployments.placement import Member
-from deployments.roster import Roster, Worker
+from deployments.endpoints import ProposerEndpoints, WorkerEndpoint
+from deployments.placement import ActorInfo
 from engine.contracts import ProposerChannel
 from engine.errors import ConfigError, DraftLostError
 from engine.logs import logger
 from engine.messages import Ask, Proposal, ProposerInfo, TargetInfo
-from engine.rounds.link import Link, LinkOptions, LocalChannel
+from engine.rounds.link import HandleOptions, LocalChannel, ProposerHandle
 from engine.rounds.target_drafts import TargetDrafts
 from engine.tree import Tree
 from engine.wire.protocol import Attach
@@ -45,10 +45,10 @@ class NoWorker:
 class _Connection:
     options: ProposerOptions
     route: Route
-    link: Link
+    handle: ProposerHandle
 
 
-class Links:
+class ProposerHandles:
     """Builds a router's `ProposerHandle`s, and updates them when the proposers or the target change."""
 
     def __init__(self, node: str) -> None:
@@ -57,49 +57,51 @@ class Links:
         self._known: dict[str, _Connection] = {}
         self._lock = asyncio.Lock()
 
-    async def update(self, roster: Roster, ranks: list[Member], target: TargetInfo) -> list[Link]:
+    async def update(
+        self, endpoints: ProposerEndpoints, ranks: list[ActorInfo], target: TargetInfo
+    ) -> list[ProposerHandle]:
         """Returns the new handles. An unchanged proposer keeps its handle and its acceptance estimates."""
         async with self._lock:
             try:
-                hosted = await self._host(roster, ranks[0])
+                hosted = await self._host(endpoints, ranks[0])
             except ray.exceptions.RayActorError:
                 hosted = {}  # The heads will be loaded into the replacement target.
             except (ConfigError, ray.exceptions.RayError) as error:
                 self.error = str(error)
                 logger.error("The proposers were not changed: %s", error)
-                return [each.link for each in self._known.values()]
-            before = {each.link.channel for each in self._known.values()}
-            known, shares = {}, share_ranges([options for options, _ in roster.proposers])
-            for (options, workers), share in zip(roster.proposers, shares, strict=True):
+                return [each.handle for each in self._known.values()]
+            before = {each.handle.channel for each in self._known.values()}
+            known, shares = {}, share_ranges([options for options, _ in endpoints.proposers])
+            for (options, workers), share in zip(endpoints.proposers, shares, strict=True):
                 worker = (
                     workers[(ranks[0].replica or 0) % len(workers)]
                     if workers
                     else hosted.get(options.workers_key)
                 )
                 ahead, depth = _works_ahead(options, worker, ranks), options.num_speculative_tokens
-                settings = LinkOptions(
+                settings = HandleOptions(
                     options.label, options.method, depth, share, ahead, not target.shared_noise
                 )
                 known[options.label] = self._connect(options, settings, worker, ranks[0], target)
-            for channel in before - {each.link.channel for each in known.values()}:
+            for channel in before - {each.handle.channel for each in known.values()}:
                 if isinstance(channel, RemoteProposer):
                     channel.close()
             self.error, self._known = None, known
-            return [each.link for each in known.values()]
+            return [each.handle for each in known.values()]
 
-    async def _host(self, roster: Roster, rank: Member) -> dict[str, Worker]:
+    async def _host(self, endpoints: ProposerEndpoints, rank: ActorInfo) -> dict[str, WorkerEndpoint]:
         held = any(isinstance(k.options, WorkerOptions) and k.options.colocated for k in self._known.values())
-        if not (held or roster.colocated):
+        if not (held or endpoints.colocated):
             return {}
-        infos = await placement.explained(rank.handle.host.remote(roster.colocated))
-        return {key: Worker(rank, info) for key, info in infos.items()}
+        infos = await placement.unwrap_config_error(rank.handle.host_heads.remote(endpoints.colocated))
+        return {key: WorkerEndpoint(rank, info) for key, info in infos.items()}
 
     def _connect(
         self,
         options: ProposerOptions,
-        settings: LinkOptions,
-        worker: Worker | None,
-        rank: Member,
+        settings: HandleOptions,
+        worker: WorkerEndpoint | None,
+        rank: ActorInfo,
         target: TargetInfo,
     ) -> _Connection:
         route: Route = None
@@ -118,14 +120,14 @@ class Links:
 
         known = self._known.get(options.label)
         if known is None or known.options.workers_key != options.workers_key:
-            return _Connection(options, route, Link(settings, channel()))
+            return _Connection(options, route, ProposerHandle(settings, channel()))
         if known.route != route:
-            known.link.connect(channel())
-        known.link.options = settings
-        return _Connection(options, route, known.link)
+            known.handle.connect(channel())
+        known.handle.options = settings
+        return _Connection(options, route, known.handle)
 
 
-def _works_ahead(options: ProposerOptions, worker: Worker | None, ranks: list[Member]) -> bool:
+def _works_ahead(options: ProposerOptions, worker: WorkerEndpoint | None, ranks: list[ActorInfo]) -> bool:
     if not isinstance(options, WorkerOptions) or worker is None or worker.info.reads_states:
         return False
     if options.draft_ahead == "auto":  # On shared hardware, drafting ahead only slows the target.

@@ -8,11 +8,11 @@ from typing import Any
 import ray
 
 from deployments import internals, stalls
-from deployments.placement import Member, Placement
-from engine.lessons import Learning
+from deployments.placement import ActorInfo, Placement
+from engine.lessons import LearningStatus
 from engine.logs import logger
-from engine.stats.cluster import Cluster, Report
-from engine.stats.http import HttpCounts, Ingresses
+from engine.stats.cluster import ClusterStats, RouterReport
+from engine.stats.http import HttpCounts, IngressStats
 from engine.stats.prometheus import prometheus_text
 from engine.stats.summary import cluster_json, log_line
 
@@ -29,18 +29,18 @@ class Metrics:
     """
 
     def __init__(self, instance: str, model: str) -> None:
-        self._model, self._cluster = model, Cluster(internals.Store(f"{instance}/routers"))
+        self._model, self._cluster = model, ClusterStats(internals.ClusterStore(f"{instance}/routers"))
         self._cluster.mark(time.monotonic())
-        self._ingresses = Ingresses(internals.Store(f"{instance}/ingresses"))
-        self._members: dict[str, list[Member]] = {}
+        self._ingresses = IngressStats(internals.ClusterStore(f"{instance}/ingresses"))
+        self._members: dict[str, list[ActorInfo]] = {}
         self._placement = Placement.here()
-        stalls.keep_pulse()
+        stalls.start_heartbeat()
         self._tasks = [asyncio.ensure_future(loop) for loop in (self._log(), stalls.run_watchdog())]
 
     async def beat(self) -> None:
         """A liveness check. The caller starts a new metrics actor if this call is not answered."""
 
-    async def report(self, report: Report, members: list[Member] | None) -> bool:
+    async def report(self, report: RouterReport, members: list[ActorInfo] | None) -> bool:
         """Returns whether the router's actors are known. Handles are costly, so unchanged ones are None."""
         self._cluster.receive(report, time.monotonic())
         if members is not None:
@@ -51,7 +51,7 @@ class Metrics:
     async def report_http(self, ingress: str, position: int, counts: HttpCounts) -> None:
         self._ingresses.receive(ingress, position, counts)
 
-    async def report_learning(self, learning: dict[str, Learning]) -> None:
+    async def report_learning(self, learning: dict[str, LearningStatus]) -> None:
         self._cluster.learning = learning
 
     async def stats(self) -> dict[str, Any]:
@@ -60,7 +60,7 @@ class Metrics:
             {(m.placement.node, m.placement.pid): m for each in self._members.values() for m in each}.values()
         )
         answers = await asyncio.gather(*map(self._inspect, members))
-        myself = Member("metrics", ray.get_runtime_context().current_actor, self._placement)
+        myself = ActorInfo("metrics", ray.get_runtime_context().current_actor, self._placement)
         actors = [*(answer for answer in answers if answer), myself.json()]
         return {"model": self._model, **cluster_json(self._cluster, time.monotonic()), "actors": actors}
 
@@ -72,7 +72,7 @@ class Metrics:
         """The actors of the routers that have reported."""
         return [router.handle for router in self._routers()]
 
-    def _routers(self) -> list[Member]:
+    def _routers(self) -> list[ActorInfo]:
         return [member for each in self._members.values() for member in each if member.role == "router"]
 
     def _forget_silent(self) -> None:
@@ -82,7 +82,7 @@ class Metrics:
     async def _catch_up(self) -> None:
         """Pulls a fresh report from each router, so the statistics include every response already sent."""
 
-        async def ask(router: Member) -> None:
+        async def ask(router: ActorInfo) -> None:
             with contextlib.suppress(TimeoutError, ray.exceptions.RayError):
                 report = await asyncio.wait_for(router.handle.snapshot.remote(), _SNAPSHOT_SECONDS)
                 self._cluster.receive(report, time.monotonic())
@@ -90,7 +90,7 @@ class Metrics:
         self._forget_silent()
         await asyncio.gather(*map(ask, self._routers()))
 
-    async def _inspect(self, member: Member) -> dict[str, Any] | None:
+    async def _inspect(self, member: ActorInfo) -> dict[str, Any] | None:
         if member.role != "draft":
             return None if await internals.ping(member.handle, _PING_SECONDS) is False else member.json()
         try:

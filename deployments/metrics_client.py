@@ -10,8 +10,8 @@ from typing import Any
 import ray
 
 from deployments import internals, stalls
-from deployments.blueprint import Blueprint
 from deployments.metrics import Metrics
+from deployments.resolved import ResolvedConfig
 from engine.logs import logger
 from engine.stats.http import HttpCounts
 
@@ -24,8 +24,8 @@ _MOST_READERS = 8  # The routers' reports would otherwise queue behind a flood o
 class MetricsClient:
     """Calls the metrics actor, and restarts it if it is missing or stalled, so it needs no supervisor."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        self._instance, self._model = blueprint.instance, blueprint.served_model_name
+    def __init__(self, resolved: ResolvedConfig) -> None:
+        self._instance, self._model = resolved.instance, resolved.served_model_name
         self._actor: Any = None
         self._answered: Any = None  # the last actor that answered a call
 
@@ -47,7 +47,7 @@ class MetricsClient:
 
     async def keep_beating(self) -> None:
         """Registers this Serve replica with the watchdog, and keeps the metrics actor running."""
-        stalls.keep_pulse(for_watchdog=True)
+        stalls.start_heartbeat(for_watchdog=True)
         while True:
             with contextlib.suppress(ray.exceptions.RayError, stalls.StalledError, ValueError):
                 await self.call("beat")
@@ -56,7 +56,9 @@ class MetricsClient:
     async def _answer(self, actor: Any, sent: Any) -> Any:
         started = self._answered is not None and actor == self._answered
         try:
-            answer = await stalls.in_time(sent, stalls.STALL_SECONDS if started else stalls.LOADING_SECONDS)
+            answer = await stalls.await_call(
+                sent, stalls.STALL_SECONDS if started else stalls.LOADING_SECONDS
+            )
         except (ray.exceptions.ActorDiedError, stalls.StalledError):
             ray.kill(actor)  # Even a dead actor keeps its name while its creator holds a handle.
             raise

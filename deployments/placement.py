@@ -12,7 +12,7 @@ import ray
 from deployments import internals
 from engine.errors import ConfigError
 from engine.threads import THREAD_ENVIRONMENT
-from engine.wire.sockets import Address, Node
+from engine.wire.sockets import Address, WireNode
 from proposers.options import Hardware
 
 # CPU workers take turns on the same cores, so each reserves only a nominal amount.
@@ -55,7 +55,7 @@ class Placement:
 
 
 @dataclass(frozen=True, slots=True)
-class Member:
+class ActorInfo:
     """An actor, as `/stats` lists it."""
 
     role: str
@@ -77,11 +77,11 @@ class Member:
         }
 
 
-def this_node() -> Node:
+def this_node() -> WireNode:
     """Local sockets go into the folder of Ray's session, so none is left anywhere else."""
     context = ray.get_runtime_context()
     folder = os.path.join(context.get_temp_dir(), context.get_session_name())
-    return Node(context.get_node_id(), ray.util.get_node_ip_address(), folder)
+    return WireNode(context.get_node_id(), ray.util.get_node_ip_address(), folder)
 
 
 def allowed_cores() -> frozenset[int]:
@@ -150,7 +150,7 @@ def check_fit(demands: Sequence[tuple[str, int, Hardware]]) -> None:
             )
 
 
-async def explained(call: Awaitable[T]) -> T:
+async def unwrap_config_error(call: Awaitable[T]) -> T:
     """Awaits an actor call, and raises its ConfigError without the traceback that Ray wraps around it."""
     try:
         return await call

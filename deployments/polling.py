@@ -12,7 +12,7 @@ from engine.logs import logger
 _POLL_SECONDS = 20
 
 
-class Version:
+class PolledVersion:
     """A random name for the current state of a deployment, which callers can wait to see change."""
 
     def __init__(self) -> None:
@@ -23,7 +23,7 @@ class Version:
         self._changed.set()
         self.name, self._changed = uuid.uuid4().hex, asyncio.Event()
 
-    async def other_than(self, known: str) -> None:
+    async def wait_for_change(self, known: str) -> None:
         """Returns when the version differs from `known`, or after `_POLL_SECONDS`."""
         for _ in range(_POLL_SECONDS if known == self.name else 0):
             with contextlib.suppress(TimeoutError):

@@ -9,8 +9,8 @@ from functools import partial
 
 import psutil
 
-from deployments.blueprint import Blueprint, Described
 from deployments.placement import Placement, pin, this_node
+from deployments.resolved import DraftEntry, ResolvedConfig
 from engine.contracts import Proposer, Rank
 from engine.messages import ProposerInfo
 from engine.model.limits import device_limits
@@ -21,11 +21,11 @@ _HEAD_MEMORY_SHARE = 0.1  # the share of vLLM's GPU memory that is left for colo
 
 
 @dataclass(frozen=True, slots=True)
-class Group:
+class RankGroup:
     """What the ranks of one target must know of each other."""
 
     addresses: tuple[Address, ...]
-    meeting: tuple[str, int] | None  # the host and port at which the ranks set up their collectives
+    rendezvous: tuple[str, int] | None  # the host and port at which the ranks set up their collectives
     limits: tuple[int, int]  # max_num_seqs and max_num_batched_tokens
 
 
@@ -61,22 +61,22 @@ class TargetRank:
         self._listener = socket.create_server((self._placement.address, 0))
         return int(self._listener.getsockname()[1])
 
-    async def load(self, blueprint: Blueprint, threads: int, group: Group) -> None:
-        share = blueprint.runtime.share_for(blueprint.hardware.gpu_fraction)
-        runtime = replace(blueprint.runtime, device=self._placement.device, gpu_memory_share=share)
-        self._blueprint, self._runtime = blueprint, blueprint.limited(runtime, group.limits)
+    async def load(self, resolved: ResolvedConfig, threads: int, group: RankGroup) -> None:
+        share = resolved.runtime.share_for(resolved.hardware.gpu_fraction)
+        runtime = replace(resolved.runtime, device=self._placement.device, gpu_memory_share=share)
+        self._resolved, self._runtime = resolved, resolved.with_limits(runtime, group.limits)
 
         def load() -> None:
-            target = self._load(threads, group.meeting)
+            target = self._load(threads, group.rendezvous)
             if self._rank:
-                self._loop.stepping.follow(target)
+                self._loop.rank_server.follow(target)
             else:
-                self._loop.stepping.lead(target, group.addresses[1:])
-                self._loop.hosting.local_states = target.states
+                self._loop.rank_server.lead(target, group.addresses[1:])
+                self._loop.proposer_server.local_states = target.states
 
         await asyncio.wrap_future(self._loop.call(load))
 
-    async def host(self, heads: Sequence[Described]) -> dict[str, ProposerInfo]:
+    async def host_heads(self, heads: Sequence[DraftEntry]) -> dict[str, ProposerInfo]:
         """Loads these colocated heads, and drops any others."""
         return await asyncio.wrap_future(self._loop.call(lambda: self._host(heads)))
 
@@ -93,7 +93,7 @@ class TargetRank:
             os.environ["LOCAL_RANK"] = "0"
         return device_limits(self._placement.device)
 
-    def _load(self, threads: int, meeting: tuple[str, int] | None) -> Rank:
+    def _load(self, threads: int, rendezvous: tuple[str, int] | None) -> Rank:
         import torch
 
         from engine.model.loading import load_target
@@ -102,35 +102,35 @@ class TargetRank:
         from engine.vllm.target import VllmTarget
 
         torch.set_num_threads(threads)
-        blueprint, runtime, shard = self._blueprint, self._runtime, Shard(self._rank, self._size)
-        if meeting and (runtime.device == "cpu" or torch.cuda.is_available()):  # Otherwise loading fails.
+        resolved, runtime, shard = self._resolved, self._runtime, Shard(self._rank, self._size)
+        if rendezvous and (runtime.device == "cpu" or torch.cuda.is_available()):  # Otherwise loading fails.
             self._choose_interface()
-            shard.join(*meeting, runtime.device, self._listener.detach() if self._listener else None)
+            shard.join(*rendezvous, runtime.device, self._listener.detach() if self._listener else None)
         if self._rank == 0:
-            self._host(blueprint.colocated)  # Heads load first, since the target's KV cache takes the rest.
-        if blueprint.vllm is None:
-            return NativeTarget(load_target(blueprint.spec, runtime, shard), runtime)
+            self._host(resolved.colocated)  # Heads load first, since the target's KV cache takes the rest.
+        if resolved.vllm is None:
+            return NativeTarget(load_target(resolved.spec, runtime, shard), runtime)
         os.environ.setdefault("VLLM_HOST_IP", self._placement.address)
-        share = runtime.gpu_memory_share * (1 - _HEAD_MEMORY_SHARE * bool(blueprint.colocated))
+        share = runtime.gpu_memory_share * (1 - _HEAD_MEMORY_SHARE * bool(resolved.colocated))
         return VllmTarget(
-            blueprint.spec,
+            resolved.spec,
             replace(runtime, gpu_memory_share=share),
             shard,
-            blueprint.vllm.depth,
-            blueprint.vllm.arguments,
+            resolved.vllm.depth,
+            resolved.vllm.arguments,
         )
 
-    def _host(self, heads: Sequence[Described]) -> dict[str, ProposerInfo]:
-        hosting = self._loop.hosting
+    def _host(self, heads: Sequence[DraftEntry]) -> dict[str, ProposerInfo]:
+        proposer_server = self._loop.proposer_server
         builders = {options.workers_key: partial(self._build, (options, spec)) for options, spec in heads}
-        hosted = {key: hosting.proposers.get(key) or build() for key, build in builders.items()}
-        hosting.proposers, hosting.builders = hosted, dict(builders)
+        hosted = {key: proposer_server.proposers.get(key) or build() for key, build in builders.items()}
+        proposer_server.proposers, proposer_server.builders = hosted, dict(builders)
         return {key: head.info for key, head in hosted.items()}
 
-    def _build(self, draft: Described) -> Proposer:
+    def _build(self, draft: DraftEntry) -> Proposer:
         options, spec = draft
         head = options.build(spec, options.runtime(self._runtime))
-        head.grammars = self._blueprint.grammars()
+        head.grammars = self._resolved.grammars()
         return head
 
     def _choose_interface(self) -> None:

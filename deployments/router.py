@@ -12,11 +12,11 @@ from ray.serve.handle import DeploymentHandle
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from deployments import internals, stalls
-from deployments.blueprint import Blueprint
+from deployments.endpoints import ProposerEndpoints
 from deployments.metrics_client import MetricsClient
-from deployments.placement import Member
+from deployments.placement import ActorInfo
 from deployments.polling import follow
-from deployments.roster import Roster
+from deployments.resolved import ResolvedConfig
 from deployments.router_worker import RouterWorker
 from deployments.target import FailedStart
 from engine.errors import TargetLostError
@@ -30,12 +30,12 @@ class RouterSupervisor:
     """Acquires a group of target ranks, keeps a router worker on their node, and recovers from failures."""
 
     def __init__(
-        self, blueprint: Blueprint, target: DeploymentHandle[Any], draft: DeploymentHandle[Any]
+        self, resolved: ResolvedConfig, target: DeploymentHandle[Any], draft: DeploymentHandle[Any]
     ) -> None:
-        self._blueprint, self._target, self._draft = blueprint, target, draft
+        self._resolved, self._target, self._draft = resolved, target, draft
         self._worker: Any = None
         self._node: str | None = None  # the node that the worker runs on
-        self._ranks: list[Member] = []
+        self._ranks: list[ActorInfo] = []
         self._serving = asyncio.Event()
         self._served = False  # whether the latest attempt got as far as serving
         self._tasks: list[asyncio.Task[None]] = []
@@ -44,8 +44,8 @@ class RouterSupervisor:
     async def reconfigure(self, _: dict[str, Any]) -> None:
         """Serve calls this once at start, and counts the replica as running when it has returned."""
         if not self._tasks:
-            self._roster: Roster = await self._draft.roster.remote("")
-            loops = self._supervise(), self._follow_endpoints(), MetricsClient(self._blueprint).keep_beating()
+            self._endpoints: ProposerEndpoints = await self._draft.endpoints.remote("")
+            loops = self._supervise(), self._follow_endpoints(), MetricsClient(self._resolved).keep_beating()
             self._tasks = [asyncio.create_task(loop) for loop in loops]
             await self._serving.wait()
 
@@ -53,7 +53,7 @@ class RouterSupervisor:
         """Tells Serve's autoscaler the number of requests, since they reach a router without Serve."""
         with contextlib.suppress(ray.exceptions.RayError):
             if self._worker:
-                return {internals.ONGOING_REQUESTS: await self._worker.load.remote()}
+                return {internals.ONGOING_REQUESTS: await self._worker.num_requests.remote()}
         return {internals.ONGOING_REQUESTS: 0}
 
     async def check_health(self) -> None:
@@ -95,14 +95,16 @@ class RouterSupervisor:
             self._ranks = ranks
             new = self._place_worker(ranks[0].placement.node)
             timeout = stalls.LOADING_SECONDS if new else stalls.STALL_SECONDS
-            address = await stalls.watched(
-                [self._worker], self._worker.adopt.remote(ranks, self._roster), timeout
+            address = await stalls.await_long_call(
+                [self._worker], self._worker.connect.remote(ranks, self._endpoints), timeout
             )
             self._update_proposers()
             await self._target.publish.remote(myself, address)
             self._serving.set()
             self._served = True
-            await stalls.watched([self._worker], self._worker.serve.remote())  # It returns on rank loss.
+            await stalls.await_long_call(
+                [self._worker], self._worker.serve.remote()
+            )  # It returns on rank loss.
         except TargetLostError as error:
             failure = FailedStart.of(error)
         except Exception as error:
@@ -110,7 +112,9 @@ class RouterSupervisor:
                 logger.warning("The router failed: %s", error)  # The error includes its traceback.
             failure = FailedStart.of(error)
             self._kill_worker()
-            keep_ranks = all(await asyncio.gather(*(stalls.answers(rank.handle) for rank in self._ranks)))
+            keep_ranks = all(
+                await asyncio.gather(*(stalls.is_responsive(rank.handle) for rank in self._ranks))
+            )
         if not keep_ranks:  # All ranks are killed, since the survivors would wait for the failed rank.
             for rank in self._ranks:
                 ray.kill(rank.handle)
@@ -126,7 +130,7 @@ class RouterSupervisor:
                 enable_task_events=False,
                 scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
             )
-            self._worker, self._node = options.remote(self._blueprint), node
+            self._worker, self._node = options.remote(self._resolved), node
         return new
 
     def _kill_worker(self) -> None:
@@ -135,18 +139,18 @@ class RouterSupervisor:
         self._worker = self._node = None
 
     async def _follow_endpoints(self) -> None:
-        async for roster in follow(self._draft.roster, "Draft"):
-            if roster.version != self._roster.version:
-                self._roster = roster
+        async for endpoints in follow(self._draft.endpoints, "Draft"):
+            if endpoints.version != self._endpoints.version:
+                self._endpoints = endpoints
                 self._update_proposers()
 
     def _update_proposers(self) -> None:
         """Sends the endpoints to the worker, and tells the Draft deployment if a colocated head fails."""
 
-        async def send(worker: Any, roster: Roster) -> None:
+        async def send(worker: Any, endpoints: ProposerEndpoints) -> None:
             with contextlib.suppress(ray.exceptions.RayError):  # The next worker gets the endpoints again.
-                if cause := await worker.relink.remote(roster):
-                    await self._draft.refuse.remote(roster.change, cause)
+                if cause := await worker.set_handles.remote(endpoints):
+                    await self._draft.refuse.remote(endpoints.change, cause)
 
         if self._worker:
-            self._updating = asyncio.create_task(send(self._worker, self._roster))
+            self._updating = asyncio.create_task(send(self._worker, self._endpoints))

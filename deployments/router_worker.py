@@ -8,20 +8,20 @@ from itertools import count
 import ray
 
 from deployments import stalls
-from deployments.blueprint import Blueprint
-from deployments.links import Links
+from deployments.endpoints import ProposerEndpoints
+from deployments.links import ProposerHandles
 from deployments.metrics_client import MetricsClient
-from deployments.placement import Member, Placement, this_node
-from deployments.roster import Roster
+from deployments.placement import ActorInfo, Placement, this_node
+from deployments.resolved import ResolvedConfig
 from engine import heap
 from engine.logs import logger
 from engine.rounds.router import Router
-from engine.stats.cluster import Report
+from engine.stats.cluster import RouterReport
 from engine.stats.counts import Counts
-from engine.wire.front import Front
+from engine.wire.front import RouterServer
 from engine.wire.remote_target import RemoteTarget
 from engine.wire.sockets import Address
-from engine.wire.teaching import Teacher
+from engine.wire.teaching import RemoteTrainer
 
 _REPORT_SECONDS = 2.0
 
@@ -29,23 +29,26 @@ _REPORT_SECONDS = 2.0
 class RouterWorker:
     """Runs one replica's rounds, connected to its target ranks, the proposers, trainers and ingresses."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        self._blueprint, self._node = blueprint, this_node()
-        self._target, self._handles = RemoteTarget(self._node.id, self._note_loss), Links(self._node.id)
-        self._metrics = MetricsClient(blueprint)
+    def __init__(self, resolved: ResolvedConfig) -> None:
+        self._resolved, self._node = resolved, this_node()
+        self._target, self._handles = (
+            RemoteTarget(self._node.id, self._note_loss),
+            ProposerHandles(self._node.id),
+        )
+        self._metrics = MetricsClient(resolved)
         self._id, self._sequence = uuid.uuid4().hex, count()
         self._tasks: list[asyncio.Task[None]] = []
-        self._members_sent: list[Member] = []
-        self._teachers: dict[str, Teacher] = {}
+        self._members_sent: list[ActorInfo] = []
+        self._teachers: dict[str, RemoteTrainer] = {}
         self._drained = False
 
-    async def adopt(self, ranks: list[Member], roster: Roster) -> Address:
+    async def connect(self, ranks: list[ActorInfo], endpoints: ProposerEndpoints) -> Address:
         """Connects to these ranks and returns the router's address. Raises TargetLostError if they fail."""
-        self._ranks, self._roster = ranks, roster
+        self._ranks, self._endpoints = ranks, endpoints
         await self._target.connect([rank.address for rank in ranks if rank.address])
         if not self._tasks:
             self._start()
-        await self.relink(self._roster)
+        await self.set_handles(self._endpoints)
         self._target.offer()
         self._front.set_ready(self._target.ready)
         await self._report()
@@ -58,15 +61,15 @@ class RouterWorker:
         for task in done:
             task.result()
 
-    async def relink(self, roster: Roster) -> str | None:
+    async def set_handles(self, endpoints: ProposerEndpoints) -> str | None:
         """Switches to these proposers and trainers. Returns the error if a colocated head did not load."""
         if self._tasks:
-            self._roster = roster
-            self._rounds.relink(await self._handles.update(roster, self._ranks, self._target.info))
-            self._connect_trainers(roster)
+            self._endpoints = endpoints
+            self._rounds.set_handles(await self._handles.update(endpoints, self._ranks, self._target.info))
+            self._connect_trainers(endpoints)
         return self._handles.error
 
-    async def load(self) -> int:
+    async def num_requests(self) -> int:
         return len(self._rounds.requests) if self._tasks else 0
 
     async def drain(self) -> None:
@@ -74,42 +77,46 @@ class RouterWorker:
         self._drained = True
         await self._report()
 
-    async def snapshot(self) -> Report:
+    async def snapshot(self) -> RouterReport:
         with self._rounds.recorder.own_cost():
-            details = self._rounds.describe() | {"proposer_error": self._roster.error or self._handles.error}
+            details = self._rounds.describe() | {
+                "proposer_error": self._endpoints.error or self._handles.error
+            }
             details |= {
-                "backend": "vllm" if self._blueprint.vllm else "native",
-                "dtype": self._blueprint.dtype,
+                "backend": "vllm" if self._resolved.vllm else "native",
+                "dtype": self._resolved.dtype,
             }
             counts = Counts.sum([self._rounds.recorder.counts])  # This makes a copy, since rounds go on.
         occupancy, blocks = self._rounds.occupancy, self._target.info.total_blocks
-        return Report(self._id, next(self._sequence), self._replica, counts, occupancy, blocks, details)
+        return RouterReport(self._id, next(self._sequence), self._replica, counts, occupancy, blocks, details)
 
     @property
     def _replica(self) -> int:
         return self._ranks[0].replica or 0
 
     def _start(self) -> None:
-        blueprint, tokenizer, self._placement = self._blueprint, self._blueprint.tokenizer(), Placement.here()
-        grammars = blueprint.grammars(tokenizer)
-        self._rounds = Router(self._target, [], tokenizer, blueprint.max_waiting_requests, grammars=grammars)
-        self._front = Front(self._rounds, self._node)
+        resolved, tokenizer, self._placement = self._resolved, self._resolved.tokenizer(), Placement.here()
+        grammars = resolved.grammars(tokenizer)
+        self._rounds = Router(self._target, [], tokenizer, resolved.max_waiting_requests, grammars=grammars)
+        self._front = RouterServer(self._rounds, self._node)
         loops = self._rounds.run(), self._front.run(), self._keep_reporting()
         self._tasks = [asyncio.create_task(loop) for loop in loops]
-        stalls.keep_pulse()
+        stalls.start_heartbeat()
         heap.limit_kept_memory()
         gc.freeze()  # Otherwise a collection in the middle of a round would walk every imported object.
 
-    def _connect_trainers(self, roster: Roster) -> None:
+    def _connect_trainers(self, endpoints: ProposerEndpoints) -> None:
         known = {teacher.address: teacher for teacher in self._teachers.values()}
-        teachers = {}
-        for each in roster.trainers:
+        trainers = {}
+        for each in endpoints.trainers:
             address = each.member.address
             assert address
-            teachers[each.proposer] = (
-                known.pop(address) if address in known else Teacher(address, self._node.id, each.reads_states)
+            trainers[each.proposer] = (
+                known.pop(address)
+                if address in known
+                else RemoteTrainer(address, self._node.id, each.reads_states)
             )
-        self._rounds.teachers = self._teachers = teachers
+        self._rounds.trainers = self._teachers = trainers
         for teacher in known.values():
             teacher.close()
 
@@ -125,9 +132,9 @@ class RouterWorker:
 
     async def _report(self) -> None:
         actor = ray.get_runtime_context().current_actor
-        myself = Member("router", actor, self._placement, replica=self._replica)
-        drafts = [worker.member for _, workers in self._roster.proposers for worker in workers]
-        trainers = [each.member for each in self._roster.trainers]
+        myself = ActorInfo("router", actor, self._placement, replica=self._replica)
+        drafts = [worker.member for _, workers in self._endpoints.proposers for worker in workers]
+        trainers = [each.member for each in self._endpoints.trainers]
         members, own_cost = [myself, *drafts, *trainers, *self._ranks], self._rounds.recorder.own_cost
         report = await self.snapshot()
         try:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from deployments import internals, placement
-from deployments.blueprint import Blueprint
+from deployments.resolved import ResolvedConfig
 from engine.errors import ConfigError
 from engine.model.spec import ModelSpec
 from proposers.options import Hardware, ProposerOptions, WorkerOptions
@@ -20,65 +20,65 @@ _LEAST_SHARE, _MOST_SHARE = 0.15, 0.5
 _OVER_HALF, _UNDER_HALF = 0.501, 0.499
 
 
-def chosen_fraction(options: object) -> bool:
+def sets_gpu_fraction(options: object) -> bool:
     """Whether the user has set `gpu_fraction`, which automatic sharing then does not override."""
     return isinstance(options, Hardware) and "gpu_fraction" in options.model_fields_set
 
 
-def rank_reservation(blueprint: Blueprint) -> Hardware:
+def rank_reservation(resolved: ResolvedConfig) -> Hardware:
     """What a rank reserves in Ray. Its memory use still follows the configured `gpu_fraction`.
 
     NCCL refuses two ranks of one group on the same GPU.
     """
-    hardware = blueprint.hardware
-    if blueprint.tensor_parallel_size == 1 or hardware.gpu_fraction >= _OVER_HALF:
+    hardware = resolved.hardware
+    if resolved.tensor_parallel_size == 1 or hardware.gpu_fraction >= _OVER_HALF:
         return hardware
     return hardware.model_copy(update={"gpu_fraction": _OVER_HALF})
 
 
-def share_gpus(blueprint: Blueprint, target_is_explicit: bool) -> Blueprint:
+def share_gpus(resolved: ResolvedConfig, target_is_explicit: bool) -> ResolvedConfig:
     """Sets the GPU fractions. Raises ConfigError if ranks would share a GPU, or a draft has no room."""
-    blueprint = _divide(blueprint, target_is_explicit)
-    fitted = fit_drafts([options for options, _ in blueprint.drafts], blueprint)
-    drafts = tuple((options, spec) for options, (_, spec) in zip(fitted, blueprint.drafts, strict=True))
-    blueprint = replace(blueprint, drafts=drafts)
-    if _reserves_extra(blueprint):
-        _check_apart(blueprint)
-    return blueprint
+    resolved = _divide(resolved, target_is_explicit)
+    fitted = fit_drafts([options for options, _ in resolved.drafts], resolved)
+    drafts = tuple((options, spec) for options, (_, spec) in zip(fitted, resolved.drafts, strict=True))
+    resolved = replace(resolved, drafts=drafts)
+    if _reserves_extra(resolved):
+        _check_apart(resolved)
+    return resolved
 
 
-def _divide(blueprint: Blueprint, target_is_explicit: bool) -> Blueprint:
+def _divide(resolved: ResolvedConfig, target_is_explicit: bool) -> ResolvedConfig:
     """Divides each rank's GPU by the sizes of the models, if the ranks alone would take every GPU."""
-    ranks = blueprint.num_replicas * blueprint.tensor_parallel_size
-    drafts = [(options, spec) for options, spec in blueprint.drafts if _may_share(options)]
-    if not drafts or "GPU" not in placement.bundle(blueprint.hardware):
-        return blueprint
+    ranks = resolved.num_replicas * resolved.tensor_parallel_size
+    drafts = [(options, spec) for options, spec in resolved.drafts if _may_share(options)]
+    if not drafts or "GPU" not in placement.bundle(resolved.hardware):
+        return resolved
     if internals.most_resources().get("GPU", 0) != ranks:
-        return blueprint
+        return resolved
     drafting = sum(options.actors * _num_params(spec.model) for options, spec in drafts)
-    share = drafting / (drafting + _num_params(blueprint.spec) / blueprint.tensor_parallel_size)
+    share = drafting / (drafting + _num_params(resolved.spec) / resolved.tensor_parallel_size)
     if not target_is_explicit:
         spare = min(round(max(share, _LEAST_SHARE), 2), _MOST_SHARE if ranks == 1 else _UNDER_HALF)
-        hardware = blueprint.hardware.model_copy(update={"gpu_fraction": round(1 - spare, 4)})
-        blueprint = replace(blueprint, hardware=hardware)
-    return replace(blueprint, spare_gpu=round(1 - rank_reservation(blueprint).gpu_fraction, 4))
+        hardware = resolved.hardware.model_copy(update={"gpu_fraction": round(1 - spare, 4)})
+        resolved = replace(resolved, hardware=hardware)
+    return replace(resolved, spare_gpu=round(1 - rank_reservation(resolved).gpu_fraction, 4))
 
 
-def fit_drafts(proposers: Sequence[Options], blueprint: Blueprint) -> list[Options]:
+def fit_drafts(proposers: Sequence[Options], resolved: ResolvedConfig) -> list[Options]:
     """Gives each draft worker that may share a GPU an equal part of what the target has left."""
-    if _reserves_extra(blueprint):  # A draft that asks for half of a GPU must still fit beside a rank.
+    if _reserves_extra(resolved):  # A draft that asks for half of a GPU must still fit beside a rank.
         half = {"gpu_fraction": _UNDER_HALF}
         proposers = [each.model_copy(update=half) if _takes_half(each) else each for each in proposers]
     workers = sum(each.actors for each in proposers if isinstance(each, WorkerOptions) and _may_share(each))
-    if not (blueprint.spare_gpu and workers):
+    if not (resolved.spare_gpu and workers):
         return list(proposers)
-    per_gpu = math.ceil(workers / (blueprint.num_replicas * blueprint.tensor_parallel_size))
-    part = {"gpu_fraction": math.floor(1000 * blueprint.spare_gpu / per_gpu) / 1000}
+    per_gpu = math.ceil(workers / (resolved.num_replicas * resolved.tensor_parallel_size))
+    part = {"gpu_fraction": math.floor(1000 * resolved.spare_gpu / per_gpu) / 1000}
     return [each.model_copy(update=part) if _may_share(each) else each for each in proposers]
 
 
-def _reserves_extra(blueprint: Blueprint) -> bool:
-    return rank_reservation(blueprint) != blueprint.hardware and "GPU" in placement.bundle(blueprint.hardware)
+def _reserves_extra(resolved: ResolvedConfig) -> bool:
+    return rank_reservation(resolved) != resolved.hardware and "GPU" in placement.bundle(resolved.hardware)
 
 
 def _takes_half(options: ProposerOptions) -> bool:
@@ -89,9 +89,9 @@ def _takes_half(options: ProposerOptions) -> bool:
     )
 
 
-def _check_apart(blueprint: Blueprint) -> None:
+def _check_apart(resolved: ResolvedConfig) -> None:
     """Refuses too few GPUs for one rank each. The sum of fractions may fit while Ray waits forever."""
-    (_, ranks, _), *others = blueprint.wishes(options for options, _ in blueprint.drafts)
+    (_, ranks, _), *others = resolved.demands(options for options, _ in resolved.drafts)
     large = sum(count for _, count, each in others if placement.bundle(each).get("GPU", 0) > 0.5)
     gpus = internals.most_resources().get("GPU", 0)
     if 0 < gpus < ranks + large:
@@ -100,7 +100,7 @@ def _check_apart(blueprint: Blueprint) -> None:
             "With tensor_parallel_size above 1, each rank needs a GPU that has no other rank, whatever "
             f"gpu_fraction is. That takes {ranks} GPUs{beside}, but the cluster has {gpus:g}."
         )
-    placement.check_fit([("the target", ranks, rank_reservation(blueprint)), *others])
+    placement.check_fit([("the target", ranks, rank_reservation(resolved)), *others])
 
 
 def _may_share(options: ProposerOptions) -> bool:
@@ -108,7 +108,7 @@ def _may_share(options: ProposerOptions) -> bool:
         isinstance(options, WorkerOptions)
         and options.actors > 0
         and options.device != "cpu"
-        and not chosen_fraction(options)
+        and not sets_gpu_fraction(options)
     )
 
 

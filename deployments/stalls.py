@@ -16,9 +16,9 @@ from typing import Any, TypeVar
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from deployments import internals, pulse
+from deployments import heartbeat, internals
+from deployments.heartbeat import Heartbeat, Observation
 from deployments.placement import this_node
-from deployments.pulse import Observation, Pulse
 from engine.logs import logger
 from engine.own_time import TICK_SECONDS, Lap
 
@@ -36,7 +36,7 @@ class StalledError(Exception):
     pass
 
 
-class Patience:
+class StallDetector:
     """Decides from observations of a silent process whether it has stalled."""
 
     def __init__(self, seconds: float) -> None:
@@ -44,31 +44,31 @@ class Patience:
         self._spent = _UNOBSERVED_SECONDS
         self._heartbeat: int | None = None
 
-    def exhausted_by(self, seen: Observation) -> bool:
-        if self._heartbeat is not None and seen.pulse != self._heartbeat:
+    def is_stalled(self, seen: Observation) -> bool:
+        if self._heartbeat is not None and seen.heartbeat != self._heartbeat:
             self._spent = 0.0
-        elif seen.pulse is None and seen.lap.computing:  # Model workers have no heartbeat.
+        elif seen.heartbeat is None and seen.lap.computing:  # Model workers have no heartbeat.
             self._spent += seen.lap.seconds * min(1.0, self._seconds / _COMPUTING_SECONDS)
         else:
             self._spent += seen.lap.seconds
-        self._heartbeat = seen.pulse
+        self._heartbeat = seen.heartbeat
         return self._spent >= self._seconds
 
 
-def keep_pulse(*, for_watchdog: bool = False) -> None:
+def start_heartbeat(*, for_watchdog: bool = False) -> None:
     """Starts the heartbeat of this actor's running event loop.
 
     `for_watchdog` registers one of Serve's actors with `run_watchdog`, since no supervisor of ours calls it.
     """
     actor_id = str(ray.get_runtime_context().get_actor_id())
-    Pulse(_heartbeat_path(actor_id)).start()
+    Heartbeat(_heartbeat_path(actor_id)).start()
     if for_watchdog:
         with contextlib.suppress(OSError):
             (_session_folder() / "watched").mkdir(exist_ok=True)
             (_session_folder() / "watched" / actor_id).touch()
 
 
-async def in_time(call: "ray.ObjectRef[T]", seconds: int = STALL_SECONDS) -> T:
+async def await_call(call: "ray.ObjectRef[T]", seconds: int = STALL_SECONDS) -> T:
     """Awaits a call. If its actor makes no progress for `seconds`, kills it and raises StalledError."""
 
     async def result() -> T:
@@ -78,33 +78,33 @@ async def in_time(call: "ray.ObjectRef[T]", seconds: int = STALL_SECONDS) -> T:
     tasks: list[asyncio.Task[Any]] = [waiting]
     try:
         if not (await asyncio.wait(tasks, timeout=_UNOBSERVED_SECONDS))[0]:
-            tasks.append(asyncio.create_task(_until_stalled(internals.callee(call), seconds)))
+            tasks.append(asyncio.create_task(_until_stalled(internals.actor_id_of(call), seconds)))
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         if waiting.done():
             return waiting.result()
         tasks[1].result()
-        await _kill(internals.callee(call))
+        await _kill(internals.actor_id_of(call))
         raise StalledError(f"it made no progress for {seconds} s")
     finally:
         for task in tasks:
             task.cancel()
 
 
-async def answers(actor: Any, seconds: int = STALL_SECONDS) -> bool:
+async def is_responsive(actor: Any, seconds: int = STALL_SECONDS) -> bool:
     try:
-        await in_time(internals.echo(actor), seconds)
+        await await_call(internals.echo(actor), seconds)
     except (StalledError, ray.exceptions.RayError):
         return False
     return True
 
 
-async def watched(actors: Sequence[Any], call: Awaitable[T], seconds: int = STALL_SECONDS) -> T:
+async def await_long_call(actors: Sequence[Any], call: Awaitable[T], seconds: int = STALL_SECONDS) -> T:
     """Awaits a call of any length, but raises StalledError if one of `actors` stalls meanwhile."""
     waiting = asyncio.ensure_future(call)
     try:
         while not (await asyncio.wait([waiting], timeout=PING_SECONDS))[0]:
             with contextlib.suppress(ray.exceptions.RayError):  # `call` reports an actor's death.
-                await asyncio.gather(*(in_time(internals.echo(actor), seconds) for actor in actors))
+                await asyncio.gather(*(await_call(internals.echo(actor), seconds) for actor in actors))
         return waiting.result()
     finally:
         waiting.cancel()
@@ -124,16 +124,16 @@ async def _watch(entry: Path) -> None:
     """Watches one actor's heartbeat until the actor exits, or stalls and is killed."""
     actor_id = entry.name
     path = _heartbeat_path(actor_id)
-    while (before := pulse.read_pulse(path)) is not None:
+    while (before := heartbeat.read_heartbeat(path)) is not None:
         await asyncio.sleep(_UNOBSERVED_SECONDS)
-        if pulse.read_pulse(path) != before:
+        if heartbeat.read_heartbeat(path) != before:
             continue
         if (record := await _find(actor_id)) is None:
             break
-        detector, seen = Patience(STALL_SECONDS), await pulse.observe(record.pid, path)
-        while seen.pulse == before and not detector.exhausted_by(seen):
-            seen = await pulse.observe(record.pid, path)
-        if seen.pulse == before and await _kill(actor_id):
+        detector, seen = StallDetector(STALL_SECONDS), await heartbeat.observe(record.pid, path)
+        while seen.heartbeat == before and not detector.is_stalled(seen):
+            seen = await heartbeat.observe(record.pid, path)
+        if seen.heartbeat == before and await _kill(actor_id):
             logger.warning("%s has stalled, and is replaced.", record.name)
             break
     entry.unlink(missing_ok=True)
@@ -141,11 +141,11 @@ async def _watch(entry: Path) -> None:
 
 
 async def _until_stalled(actor_id: str, seconds: int) -> None:
-    detector = Patience(seconds)
+    detector = StallDetector(seconds)
     record: internals.ActorRecord | None = None
     while True:
         record = record or await _find(actor_id)
-        if detector.exhausted_by(await _observe(actor_id, record)):
+        if detector.is_stalled(await _observe(actor_id, record)):
             return
 
 
@@ -155,7 +155,7 @@ async def _find(actor_id: str) -> internals.ActorRecord | None:
 
 async def _observe(actor_id: str, record: internals.ActorRecord | None) -> Observation:
     if record and record.node == ray.get_runtime_context().get_node_id():
-        return await pulse.observe(record.pid, _heartbeat_path(actor_id))
+        return await heartbeat.observe(record.pid, _heartbeat_path(actor_id))
     if record:
         with contextlib.suppress(ray.exceptions.RayError):
             return await _run_on_node(record.node, _observe_here, record.pid, actor_id)
@@ -184,7 +184,7 @@ async def _run_on_node(node: str, function: Callable[..., T], *args: Any) -> T:
 
 def _observe_here(pid: int, actor_id: str) -> Observation:
     """Wraps `observe`, since a Ray task cannot be a coroutine."""
-    return asyncio.run(pulse.observe(pid, _heartbeat_path(actor_id)))
+    return asyncio.run(heartbeat.observe(pid, _heartbeat_path(actor_id)))
 
 
 def _kill_here(pid: int) -> None:

@@ -17,11 +17,11 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from deployments import internals, placement, stalls
-from deployments.blueprint import Blueprint
 from deployments.metrics_client import MetricsClient
-from deployments.placement import Member
-from deployments.polling import Version
-from deployments.rank import Group, TargetRank
+from deployments.placement import ActorInfo
+from deployments.polling import PolledVersion
+from deployments.rank import RankGroup, TargetRank
+from deployments.resolved import ResolvedConfig
 from deployments.sharing import rank_reservation
 from engine.errors import ConfigError, TargetLostError
 from engine.logs import logger
@@ -31,8 +31,8 @@ _GRACE_SECONDS = 20.0  # how long a dead router's ranks are kept for its replace
 _PLACING_SECONDS = 30.0  # how long requests wait while the cluster has no room for the ranks
 
 
-def place_ranks(blueprint: Blueprint) -> tuple[PlacementGroup, list[Any]]:
-    size, resources = blueprint.tensor_parallel_size, placement.bundle(rank_reservation(blueprint))
+def place_ranks(resolved: ResolvedConfig) -> tuple[PlacementGroup, list[Any]]:
+    size, resources = resolved.tensor_parallel_size, placement.bundle(rank_reservation(resolved))
     group = ray.util.placement_group([resources] * size, strategy="PACK")
     actor, options = ray.remote(TargetRank), placement.actor_options(resources)
     strategies = [PlacementGroupSchedulingStrategy(group, rank) for rank in range(size)]
@@ -47,7 +47,7 @@ async def _kill_if_stalled(rank: Any) -> None:
     try:
         while True:
             await asyncio.sleep(stalls.PING_SECONDS)
-            await stalls.in_time(internals.echo(rank))
+            await stalls.await_call(internals.echo(rank))
     except stalls.StalledError as error:
         logger.warning("A rank has stalled, and is replaced: %s", error)
     except ray.exceptions.RayError:
@@ -58,7 +58,7 @@ async def _kill_if_stalled(rank: Any) -> None:
 class _Assignment:
     """A group of ranks, and the router that it serves."""
 
-    building: "asyncio.Task[tuple[PlacementGroup, list[Member]]]"
+    building: "asyncio.Task[tuple[PlacementGroup, list[ActorInfo]]]"
     router: "ActorHandle[Any] | None" = None
     seen: float = 0.0
     address: Address | None = None  # where that router listens
@@ -79,7 +79,7 @@ class FailedStart:
 
 
 @dataclass(frozen=True, slots=True)
-class Listing:
+class RouterListing:
     version: str
     addresses: tuple[Address, ...]
     outage: str | None  # why no replica can start, if all have failed
@@ -88,10 +88,10 @@ class Listing:
 class TargetSupervisor:
     """Starts groups of target ranks, assigns one group to each router, and replaces groups that fail."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        self._blueprint = blueprint
+    def __init__(self, resolved: ResolvedConfig) -> None:
+        self._resolved = resolved
         self._assignments: dict[int, _Assignment] = {}
-        self._lock, self._version = asyncio.Lock(), Version()
+        self._lock, self._version = asyncio.Lock(), PolledVersion()
         self._tasks: list[asyncio.Task[None]] = []
         self._failures: dict[int, str] = {}  # by replica, the cause of a failed start until it serves again
         self._watchers: set[asyncio.Task[None]] = set()
@@ -99,15 +99,15 @@ class TargetSupervisor:
     async def reconfigure(self, _: dict[str, Any]) -> None:
         """Serve calls this once at start, and fails the deployment if it raises."""
         if not self._tasks:
-            builds = [self._open().building for _ in range(self._blueprint.num_replicas)]
-            store = internals.Store(f"{self._blueprint.instance}/target")
+            builds = [self._open().building for _ in range(self._resolved.num_replicas)]
+            store = internals.ClusterStore(f"{self._resolved.instance}/target")
             if "started" not in store:  # After a restart, it must run even with no ranks, to report why.
                 await asyncio.gather(*builds)
                 store["started"] = b"1"
-            loops = self._reap(), MetricsClient(self._blueprint).keep_beating()
+            loops = self._reap(), MetricsClient(self._resolved).keep_beating()
             self._tasks = [asyncio.create_task(loop) for loop in loops]
 
-    async def acquire(self, router: "ActorHandle[Any]") -> list[Member] | FailedStart:
+    async def acquire(self, router: "ActorHandle[Any]") -> list[ActorInfo] | FailedStart:
         """Returns a router's ranks. A router that asks again has lost its ranks, and gets a new group.
 
         A failure is returned and not raised, since Serve logs a traceback for every exception.
@@ -136,11 +136,11 @@ class TargetSupervisor:
             if assignment.router == router:
                 self._fail(replica, cause)
 
-    async def routers(self, known: str) -> Listing:
-        await self._version.other_than(known)
+    async def routers(self, known: str) -> RouterListing:
+        await self._version.wait_for_change(known)
         addresses = tuple(each.address for each in self._assignments.values() if each.address)
         causes = [self._failures.get(replica) for replica in self._assignments]
-        return Listing(self._version.name, addresses, causes[0] if causes and all(causes) else None)
+        return RouterListing(self._version.name, addresses, causes[0] if causes and all(causes) else None)
 
     async def __del__(self) -> None:
         """Serve stops all deployments at once, and the ranks must outlast the routers' requests."""
@@ -185,17 +185,17 @@ class TargetSupervisor:
                         assignment.seen = time.monotonic()
                     elif (
                         time.monotonic() - assignment.seen > _GRACE_SECONDS
-                        and len(self._assignments) > self._blueprint.num_replicas
+                        and len(self._assignments) > self._resolved.num_replicas
                     ):
                         self._close(replica)
                         self._failures.pop(replica, None)
 
-    async def _build(self, replica: int) -> tuple[PlacementGroup, list[Member]]:
-        group, ranks = place_ranks(self._blueprint)
+    async def _build(self, replica: int) -> tuple[PlacementGroup, list[ActorInfo]]:
+        group, ranks = place_ranks(self._resolved)
         try:
             await self._await_placement(replica, group, ranks)
-            loading = stalls.watched(ranks, self._load(replica, ranks), stalls.LOADING_SECONDS)
-            members = await placement.explained(loading)
+            loading = stalls.await_long_call(ranks, self._load(replica, ranks), stalls.LOADING_SECONDS)
+            members = await placement.unwrap_config_error(loading)
         except BaseException:
             ray.util.remove_placement_group(group)
             raise
@@ -215,24 +215,24 @@ class TargetSupervisor:
         finally:
             started.cancel()
 
-    async def _load(self, replica: int, ranks: list[Any]) -> list[Member]:
-        blueprint, hardware = self._blueprint, self._blueprint.hardware
+    async def _load(self, replica: int, ranks: list[Any]) -> list[ActorInfo]:
+        resolved, hardware = self._resolved, self._resolved.hardware
         places = await asyncio.gather(*(rank.locate.remote(hardware.cpu_cores) for rank in ranks))
         addresses, limits = zip(
             *await asyncio.gather(*(rank.open.remote(places) for rank in ranks)), strict=True
         )
-        meeting = (places[0].address, await ranks[0].listen.remote()) if len(ranks) > 1 else None
+        rendezvous = (places[0].address, await ranks[0].listen.remote()) if len(ranks) > 1 else None
         neighbours = Counter(place.node for place in places)
-        groups_per_node = math.ceil(blueprint.num_replicas / sum(node["Alive"] for node in ray.nodes()))
+        groups_per_node = math.ceil(resolved.num_replicas / sum(node["Alive"] for node in ray.nodes()))
         threads = [
             hardware.num_threads or max(1, p.core_count // (neighbours[p.node] * groups_per_node))
             for p in places
         ]
-        group = Group(addresses, meeting, min(limits))  # All ranks must schedule with equal limits.
+        group = RankGroup(addresses, rendezvous, min(limits))  # All ranks must schedule with equal limits.
         await asyncio.gather(
-            *(r.load.remote(blueprint, n, group) for r, n in zip(ranks, threads, strict=True))
+            *(r.load.remote(resolved, n, group) for r, n in zip(ranks, threads, strict=True))
         )
         return [
-            Member("target", ranks[i], place, blueprint.spec.name, replica, i, addresses[i])
+            ActorInfo("target", ranks[i], place, resolved.spec.name, replica, i, addresses[i])
             for i, place in enumerate(places)
         ]

@@ -8,14 +8,14 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from deployments.blueprint import Blueprint
 from deployments.placement import Placement, pin, this_node
-from engine.lessons import Learning
+from deployments.resolved import ResolvedConfig
+from engine.lessons import LearningStatus
 from engine.logs import logger
 from engine.model.limits import device_limits
 from engine.model.spec import DraftSpec
 from engine.wire.sockets import Address
-from engine.wire.teaching import Classroom
+from engine.wire.teaching import TrainerServer
 from proposers.options import LearningOptions
 
 if TYPE_CHECKING:
@@ -35,20 +35,20 @@ class TrainerWorker:
         self._placement = Placement.here()
         return self._placement
 
-    async def start(self, options: LearningOptions, spec: DraftSpec, blueprint: Blueprint) -> Address:
+    async def start(self, options: LearningOptions, spec: DraftSpec, resolved: ResolvedConfig) -> Address:
         """Starts the training thread, and returns the address to which routers send samples."""
         created: Future[Learner] = Future()
-        self._server = Classroom(
+        self._server = TrainerServer(
             this_node(),
-            lambda lesson: self._learner.add(lesson),
+            lambda sample: self._learner.add(sample),
             vocab_size=spec.target.vocab_size,
-            width=spec.target.width if spec.taps else None,
+            width=spec.target.width if spec.aux_layers else None,
         )
-        threading.Thread(target=self._run, args=(options, spec, blueprint, created), daemon=True).start()
+        threading.Thread(target=self._run, args=(options, spec, resolved, created), daemon=True).start()
         self._learner = await asyncio.wrap_future(created)
         return self._server.address
 
-    async def standing(self) -> tuple[str | None, Learning]:
+    async def standing(self) -> tuple[str | None, LearningStatus]:
         """The learned version that should serve, and the progress of training."""
         return self._learner.wanted, self._learner.status()
 
@@ -59,10 +59,10 @@ class TrainerWorker:
         self._learner.refused(version, cause)
 
     def _run(
-        self, options: LearningOptions, spec: DraftSpec, blueprint: Blueprint, created: "Future[Learner]"
+        self, options: LearningOptions, spec: DraftSpec, resolved: ResolvedConfig, created: "Future[Learner]"
     ) -> None:
         try:
-            learner = self._make_learner(options, spec, blueprint)
+            learner = self._make_learner(options, spec, resolved)
         except Exception as error:
             return created.set_exception(error)
         created.set_result(learner)
@@ -74,7 +74,7 @@ class TrainerWorker:
             logger.exception("The trainer failed")
             os._exit(1)  # The trainer's state may be corrupt, and the Draft deployment replaces it.
 
-    def _make_learner(self, options: LearningOptions, spec: DraftSpec, blueprint: Blueprint) -> "Learner":
+    def _make_learner(self, options: LearningOptions, spec: DraftSpec, resolved: ResolvedConfig) -> "Learner":
         learn, device = options.learn, self._placement.device
         assert learn
         dedicated = learn.gpu_fraction == 1 if device == "cuda" else bool(learn.cpu_cores or learn.resources)
@@ -86,10 +86,10 @@ class TrainerWorker:
         from proposers.learning.learner import Learner
 
         torch.set_num_threads(learn.num_threads or self._placement.core_count)
-        share = blueprint.runtime.share_for(learn.gpu_fraction)
-        runtime = replace(options.runtime(blueprint.runtime), device=device, gpu_memory_share=share)
+        share = resolved.runtime.share_for(learn.gpu_fraction)
+        runtime = replace(options.runtime(resolved.runtime), device=device, gpu_memory_share=share)
         pause = (lambda: None) if dedicated else self._wait_until_idle
-        return Learner(options, spec, blueprint.limited(runtime, device_limits(device)), pause)
+        return Learner(options, spec, resolved.with_limits(runtime, device_limits(device)), pause)
 
     def _wait_until_idle(self) -> None:
         while self._server.idle_seconds() < _QUIET_SECONDS:

@@ -10,16 +10,16 @@ from typing import Any
 import ray
 
 from deployments import placement, stalls
-from deployments.blueprint import Blueprint
 from deployments.metrics_client import MetricsClient
-from deployments.placement import Member
+from deployments.placement import ActorInfo
+from deployments.resolved import ResolvedConfig
 from deployments.trainer_worker import TrainerWorker
 from engine.errors import ConfigError
-from engine.lessons import Learning
+from engine.lessons import LearningStatus
 from engine.logs import logger
 from engine.model.spec import DraftSpec
 from proposers.learning.learnable import check_learnable
-from proposers.learning.versions import DamagedRecordError, Versions, version_number
+from proposers.learning.versions import DamagedRecordError, VersionStore, version_number
 from proposers.options import LearningOptions
 
 _POLL_SECONDS = 2.0
@@ -27,7 +27,7 @@ _LONGEST_PAUSE = 60.0
 _RELOAD_SECONDS = 600.0  # before a version that did not load is tried again
 
 # Puts a trainer's learned version into service. Returns the error if that fails.
-Promote = Callable[["Training", str | None], Awaitable[str | None]]
+Promote = Callable[["TrainerSupervisor", str | None], Awaitable[str | None]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,11 +37,11 @@ class _Unloadable:
     since: float = field(default_factory=time.monotonic)
 
 
-class Training:
+class TrainerSupervisor:
     """Keeps one trainer alive and promotes the versions it picks. Serving goes on while it is down."""
 
     def __init__(
-        self, options: LearningOptions, spec: DraftSpec, blueprint: Blueprint, resumed: bool
+        self, options: LearningOptions, spec: DraftSpec, resolved: ResolvedConfig, resumed: bool
     ) -> None:
         """Reads the versions folder, which blocks. Raises ConfigError if it is not this proposer's folder.
 
@@ -50,22 +50,22 @@ class Training:
         """
         assert options.learn
         check_learnable(spec)
-        self.options, self.spec, self._blueprint = options, spec, blueprint
+        self.options, self.spec, self._resolved = options, spec, resolved
         self.serving: str | None = None
         try:
-            versions = Versions(options.learn.folder, options, spec)
-            self.serving, self._status = versions.best(), versions.standing()
+            versions = VersionStore(options.learn.folder, options, spec)
+            self.serving, self._status = versions.best(), versions.learning_status()
         except ConfigError as error:
             if not (resumed or isinstance(error, DamagedRecordError)):
                 raise
-            self._status = Learning(state="down", error=str(error))
+            self._status = LearningStatus(state="down", error=str(error))
         self._unloadable: _Unloadable | None = None
-        self.member: Member | None = None
+        self.member: ActorInfo | None = None
         self._actor: Any = None
         self._task: asyncio.Task[None] | None = None
 
     @property
-    def status(self) -> Learning:
+    def status(self) -> LearningStatus:
         """The trainer's report, with the version that is actually serving."""
         error = self._status.error or (self._unloadable.cause if self._unloadable else None)
         return replace(self._status, version=version_number(self.serving), error=error)
@@ -78,7 +78,9 @@ class Training:
         self._unloadable = _Unloadable(failed, f"Version {number} could not be loaded: {cause}")
         folder, earlier = self.options.learn.folder, None
         with contextlib.suppress(ConfigError):
-            earlier = await asyncio.to_thread(lambda: Versions(folder, self.options, self.spec).best(number))
+            earlier = await asyncio.to_thread(
+                lambda: VersionStore(folder, self.options, self.spec).best(number)
+            )
         if self.serving == failed:
             await promote(self, earlier)
 
@@ -95,7 +97,7 @@ class Training:
         pause = 1.0
         while True:
             try:
-                await placement.explained(self._launch())
+                await placement.unwrap_config_error(self._launch())
                 pause = 1.0
                 on_change()
                 await self._follow(promote)
@@ -114,32 +116,32 @@ class Training:
         actor: Any = ray.remote(TrainerWorker).options(**resources).remote()
         self._actor = actor
         place = await actor.locate.remote(self.options.learn.cpu_cores)
-        starting = actor.start.remote(self.options, self.spec, self._blueprint)
-        address = await stalls.watched([actor], starting, stalls.LOADING_SECONDS)
-        self.member = Member("trainer", actor, place, self.spec.model.name, address=address)
+        starting = actor.start.remote(self.options, self.spec, self._resolved)
+        address = await stalls.await_long_call([actor], starting, stalls.LOADING_SECONDS)
+        self.member = ActorInfo("trainer", actor, place, self.spec.model.name, address=address)
 
     async def _follow(self, promote: Promote) -> None:
-        await stalls.in_time(self._actor.took_over.remote(self.serving))
+        await stalls.await_call(self._actor.took_over.remote(self.serving))
         while True:
-            wanted, self._status = await stalls.in_time(self._actor.standing.remote())
+            wanted, self._status = await stalls.await_call(self._actor.learning_status.remote())
             failed = self._unloadable
             if failed and (failed.version != wanted or time.monotonic() > failed.since + _RELOAD_SECONDS):
                 self._unloadable = None
             if wanted != self.serving and not self._unloadable:
                 if cause := await promote(self, wanted):
                     self._unloadable = _Unloadable(wanted, cause)
-                    await stalls.in_time(self._actor.refused.remote(wanted, cause))
+                    await stalls.await_call(self._actor.refused.remote(wanted, cause))
                 elif self.serving == wanted:
-                    await stalls.in_time(self._actor.took_over.remote(wanted))
+                    await stalls.await_call(self._actor.took_over.remote(wanted))
                     continue
             await asyncio.sleep(_POLL_SECONDS)
 
 
-async def keep_reporting(trainings: Callable[[], list[Training]], metrics: MetricsClient) -> None:
+async def keep_reporting(trainers: Callable[[], list[TrainerSupervisor]], metrics: MetricsClient) -> None:
     reported = False
     while True:
         await asyncio.sleep(_POLL_SECONDS)
-        learning = {each.options.label: each.status for each in trainings()}
+        learning = {each.options.label: each.status for each in trainers()}
         if learning or reported:
             with contextlib.suppress(ray.exceptions.RayError, stalls.StalledError, ValueError):
                 await metrics.call("report_learning", learning)

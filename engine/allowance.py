@@ -12,10 +12,10 @@ _BURST_SECONDS = 0.5  # the debt that costly requests may share, so that one slo
 _GUESS_SECONDS = 0.01  # per round for the masks of draft tokens, plus a third of each choice's time
 
 
-class Allowance:
+class MaskTimeBudget:
     """A request's grammar time, over all its choices. Time spent is a debt, and each round repays a part."""
 
-    def __init__(self, costly: "WeakSet[Allowance]") -> None:
+    def __init__(self, costly: "WeakSet[MaskTimeBudget]") -> None:
         self.choices: WeakSet[object] = WeakSet()
         self.exhausted = False
         self._costly = costly

@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Protocol
 
-from engine.grammar import Grammars
-from engine.lessons import Lesson
-from engine.messages import Ask, Proposal, ProposerInfo, States, Step, StepResult, TargetInfo
+from engine.grammar import GrammarCompiler
+from engine.lessons import TrainingSample
+from engine.messages import Ask, HiddenStates, Proposal, ProposerInfo, Step, StepResult, TargetInfo
 from engine.tree import Tree
 
 # The reasons that a proposer gives for returning no tree. It then holds no state for that request.
@@ -18,7 +18,7 @@ LOAD, NOT_PAYING, DRAFT_TOO_SLOW = "load", "not_paying", "draft_too_slow"
 FALLBACKS = (DRAFT_CONTEXT, DRAFT_MEMORY, DRAFT_LOST, LOAD, NOT_PAYING, DRAFT_TOO_SLOW)
 
 # Takes token positions by request id, and aux layers. Returns the target's hidden states there.
-StateSource = Callable[[Mapping[str, range], Sequence[int]], States]
+StateSource = Callable[[Mapping[str, range], Sequence[int]], HiddenStates]
 
 
 class Target(Protocol):
@@ -47,7 +47,7 @@ class Rank(Protocol):
 
     def step(self, step: Step) -> StepResult: ...
 
-    def states(self, positions: Mapping[str, range], taps: Sequence[int]) -> States: ...
+    def states(self, positions: Mapping[str, range], aux_layers: Sequence[int]) -> HiddenStates: ...
 
 
 class Proposer(ABC):
@@ -56,7 +56,7 @@ class Proposer(ABC):
     info = ProposerInfo()
     # The process that hosts the proposer sets these two.
     states: StateSource | None = None
-    grammars: Grammars | None = None
+    grammars: GrammarCompiler | None = None
 
     @abstractmethod
     def propose(self, asks: Sequence[Ask]) -> Proposal: ...
@@ -92,7 +92,7 @@ class ProposerChannel(Protocol):
     def release(self, ids: Sequence[str]) -> None: ...
 
 
-class LessonChannel(Protocol):
+class TrainerChannel(Protocol):
     """The router's connection to the trainer of one proposer. No call blocks."""
 
     with_states: bool  # whether its samples must include the target's hidden states
@@ -101,7 +101,7 @@ class LessonChannel(Protocol):
     def ready(self) -> bool:
         """True if the trainer can accept a training sample now."""
 
-    def teach(self, lesson: Lesson) -> None: ...
+    def send_sample(self, sample: TrainingSample) -> None: ...
 
     def set_busy(self, busy: bool) -> None: ...
 

@@ -19,7 +19,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from tokenizers import Tokenizer
 
 from engine import gbnf
-from engine.allowance import Allowance
+from engine.allowance import MaskTimeBudget
 from engine.errors import RequestError
 
 T = TypeVar("T")
@@ -38,19 +38,21 @@ def nested(grammar: str) -> str:
     return f"%grammar {json.dumps(grammar)}"
 
 
-def owned(grammar: str) -> str:
+def with_request_tag(grammar: str) -> str:
     """Makes a grammar's text unique, since equal texts share a compiled grammar and a time budget."""
     return f"# {uuid.uuid4().hex}\n{grammar}"
 
 
-def unowned(grammar: str) -> str:
+def without_request_tag(grammar: str) -> str:
     return _OWNER.sub("", grammar)
 
 
-class Compiled:
+class CompiledGrammar:
     """One request's compiled grammar and time budget, which the request's choices share."""
 
-    def __init__(self, compile: Callable[[], LLMatcher], ends: Collection[int], budget: Allowance) -> None:
+    def __init__(
+        self, compile: Callable[[], LLMatcher], ends: Collection[int], budget: MaskTimeBudget
+    ) -> None:
         self.ends, self.budget, self._compile = ends, budget, compile
         began = time.thread_time()
         self.start, self._failed = compile(), False
@@ -67,10 +69,10 @@ class Compiled:
         return self.start
 
 
-class Guide:
+class GrammarMatcher:
     """A choice's grammar state after its committed tokens. Draft tokens are tried on it and rolled back."""
 
-    def __init__(self, compiled: Compiled) -> None:
+    def __init__(self, compiled: CompiledGrammar) -> None:
         self._compiled, self._budget = compiled, compiled.budget
         self._start = compiled.start
         self._matcher = self._start.deep_copy()
@@ -144,15 +146,15 @@ class Guide:
         return result
 
 
-class Grammars:
+class GrammarCompiler:
     """Compiles grammars for one vocabulary in a thread pool, and caches each while a matcher uses it."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, ends: Collection[int]) -> None:
         self._ends = frozenset(token for token in ends if token < vocab_size)
-        self._in_use: WeakValueDictionary[str, Compiled] = WeakValueDictionary()
-        self._compiling: dict[str, Future[Compiled]] = {}
+        self._in_use: WeakValueDictionary[str, CompiledGrammar] = WeakValueDictionary()
+        self._compiling: dict[str, Future[CompiledGrammar]] = {}
         self._compilers = ThreadPoolExecutor(_COMPILERS, "grammar")
-        self._costly: WeakSet[Allowance] = WeakSet()
+        self._costly: WeakSet[MaskTimeBudget] = WeakSet()
         self._as_lark = functools.lru_cache(16)(self._convert)  # Each cached text has a bounded size.
         self._token_id = tokenizer.token_to_id
         self._vocabulary: LLTokenizer | None = None
@@ -167,13 +169,13 @@ class Grammars:
         compiled = await asyncio.shield(asyncio.wrap_future(self.compiled(grammar)))
         asyncio.get_running_loop().call_later(_ADMIT_SECONDS, lambda _: None, compiled)
 
-    def guide(self, grammar: str) -> Guide:
-        return Guide(self.compiled(grammar).result())
+    def matcher(self, grammar: str) -> GrammarMatcher:
+        return GrammarMatcher(self.compiled(grammar).result())
 
     def is_compiling(self, grammar: str) -> bool:
         return grammar in self._compiling
 
-    def compiled(self, grammar: str) -> Future[Compiled]:
+    def compiled(self, grammar: str) -> Future[CompiledGrammar]:
         """Returns the future of a grammar's compilation, which all the choices of a request share."""
         if future := self._compiling.get(grammar):
             return future
@@ -185,9 +187,11 @@ class Grammars:
             future.add_done_callback(lambda _: self._compiling.pop(grammar, None))
         return future
 
-    def _begin(self, grammar: str) -> Compiled:
-        lark = _NESTED.sub(lambda rule: f"{rule[1]}: {self._as_lark(rule[2])}", unowned(grammar))
-        compiled = Compiled(functools.partial(self._compile, lark), self._ends, Allowance(self._costly))
+    def _begin(self, grammar: str) -> CompiledGrammar:
+        lark = _NESTED.sub(lambda rule: f"{rule[1]}: {self._as_lark(rule[2])}", without_request_tag(grammar))
+        compiled = CompiledGrammar(
+            functools.partial(self._compile, lark), self._ends, MaskTimeBudget(self._costly)
+        )
         self._in_use[grammar] = compiled
         return compiled
 

@@ -6,19 +6,19 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.messages import Message, Sampling, States
+from engine.messages import HiddenStates, Sampling, WireMessage
 
 TOP_TOKENS = 20  # the top-k of the logprobs in a sample; vLLM reports no more by default
-LESSON_TOKENS = 768  # the longest sample
-HEAD_LESSON_TOKENS = 256  # the longest sample for a head, where each token also has a hidden state
+SAMPLE_TOKENS = 768  # the longest sample
+HEAD_SAMPLE_TOKENS = 256  # the longest sample for a head, where each token also has a hidden state
 IMPOSSIBLE = -1e4  # the logprob (of token 0) that pads a row with fewer than `TOP_TOKENS` entries
 # The target's top-k logprobs at one token, as a verdict carries them for a recorded request.
-LIKELIEST = np.dtype([("tokens", np.int32, TOP_TOKENS), ("logprobs", np.float32, TOP_TOKENS)])
+TOPK_LOGPROBS = np.dtype([("tokens", np.int32, TOP_TOKENS), ("logprobs", np.float32, TOP_TOKENS)])
 
-Outcome = Literal["promoted", "deferred", "declined", "confirmed", "rolled_back"]
+LearningOutcome = Literal["promoted", "deferred", "declined", "confirmed", "rolled_back"]
 
 
-class Lesson(Message, frozen=True):
+class TrainingSample(WireMessage, frozen=True):
     """The last tokens of a finished request, with the target's top-k logprobs. It is never stored."""
 
     tokens: tuple[int, ...]
@@ -26,7 +26,7 @@ class Lesson(Message, frozen=True):
     sampling: Sampling  # as sent to the drafter; `cut_tokens` counts the tokens before `tokens`
     packed_tokens: bytes  # int32 [answer, TOP_TOKENS]: the target's top-k token ids for each answer token
     packed_logprobs: bytes  # float32 [answer, TOP_TOKENS]: their logprobs
-    states: States | None = None  # for a head: final hidden states of all tokens but the last
+    states: HiddenStates | None = None  # for a head: final hidden states of all tokens but the last
 
     @property
     def top_tokens(self) -> NDArray[np.int32]:
@@ -38,7 +38,7 @@ class Lesson(Message, frozen=True):
 
 
 @dataclass(frozen=True, slots=True)
-class Trial:
+class LearningTrial:
     """One comparison of two drafter versions, in tokens per round when replayed on the same requests."""
 
     time: float  # seconds since the epoch
@@ -47,11 +47,11 @@ class Trial:
     serving: float  # the score of the version that was serving
     candidate: float  # the score of the trained copy or, in the check after a promotion, of the old version
     noise: float  # the standard error of their difference
-    outcome: Outcome
+    outcome: LearningOutcome
 
 
 @dataclass(frozen=True, slots=True)
-class Learning:
+class LearningStatus:
     """The state of one proposer's online training. Its fields are the JSON of `/stats`."""
 
     state: Literal["starting", "collecting", "giving_way", "training", "scoring", "down"] = "starting"
@@ -60,5 +60,5 @@ class Learning:
     rollbacks: int = 0
     buffered: int = 0  # requests
     set_aside: int = 0  # the buffered requests that are held out for evaluation
-    curve: tuple[Trial, ...] = ()  # the latest trials, oldest first
+    curve: tuple[LearningTrial, ...] = ()  # the latest trials, oldest first
     error: str | None = None

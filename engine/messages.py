@@ -17,7 +17,7 @@ FRESH_ROWS = 8  # Each request may add this many tokens to a draft's pass. Any m
 _PACKED_AT_ONCE = 256
 
 
-class Message(Struct, frozen=True, array_like=True, tag=True):
+class WireMessage(Struct, frozen=True, array_like=True, tag=True):
     """The base of the top-level messages on the wire. Each is tagged with its class's name."""
 
 
@@ -83,7 +83,7 @@ class PackedLogprobs(Struct, array_like=True):
         return (entry for pack in self.packs for entry in _unpack(pack))
 
 
-class Addition(Struct, frozen=True, array_like=True):
+class NewRequest(Struct, frozen=True, array_like=True):
     """A request to add to the target. After a preemption or a restart, `tokens` includes its output."""
 
     id: str
@@ -111,15 +111,15 @@ class Masks(Struct, frozen=True, array_like=True):
         return [(i, [self.distinct[index] for index in own]) for i, own in self.indices.items()]
 
 
-class Step(Message, frozen=True):
+class Step(WireMessage, frozen=True):
     """The router's order for one forward pass: requests to add and drop, and the trees to verify."""
 
-    added: tuple[Addition, ...] = ()
+    added: tuple[NewRequest, ...] = ()
     dropped: tuple[str, ...] = ()
     # A request that is past its prefill decodes only if it has a tree here. Plain decoding is an empty tree.
     trees: Mapping[str, Tree] = {}
     masks: Masks = Masks()
-    run_on: int = 0  # how many further decode passes the target may run without waiting for the router
+    multi_step: int = 0  # how many further decode passes the target may run without waiting for the router
     stop_tokens: frozenset[int] = frozenset()  # Any of these tokens ends the multi-step run.
     draft_depth: int = 0  # how many tokens a drafter inside the target drafts after this pass
     last_states: Mapping[str, range] = {}  # final hidden states to read, before `dropped` is applied
@@ -128,11 +128,11 @@ class Step(Message, frozen=True):
         """Returns the next step of a multi-step run, or None. A pass that has started runs even if halted."""
         changes = halted or result.prefill_rows or result.preempted or result.failed or not result.verdicts
         stops = not all(self.stop_tokens.isdisjoint(verdict.tokens) for verdict in result.verdicts.values())
-        run_on = 0 if changes or stops else self.run_on
-        if not (run_on or result.running_on):
+        multi_step = 0 if changes or stops else self.multi_step
+        if not (multi_step or result.next_started):
             return None
         trees = dict.fromkeys(result.verdicts, EMPTY)
-        return Step(trees=trees, run_on=max(0, run_on - 1), stop_tokens=self.stop_tokens)
+        return Step(trees=trees, multi_step=max(0, multi_step - 1), stop_tokens=self.stop_tokens)
 
 
 class Verdict(Struct, frozen=True, array_like=True):
@@ -144,11 +144,11 @@ class Verdict(Struct, frozen=True, array_like=True):
     logprobs: tuple[Logprobs, ...] = ()
     prompt_logprobs: PackedLogprobs | None = None  # sent with the first token; starts at prompt token 1
     draft: tuple[int, ...] = ()  # the next draft tokens, from a drafter inside the target
-    likeliest: bytes = b""  # one `TOPK_LOGPROBS` per token, if recorded and the backend has logprobs
+    topk_logprobs: bytes = b""  # one `TOPK_LOGPROBS` per token, if recorded and the backend has logprobs
 
 
 @dataclass(frozen=True, slots=True)
-class States:
+class HiddenStates:
     """The target's hidden states at committed tokens. Requests that the target does not hold are omitted."""
 
     lengths: Mapping[str, int]  # how many rows each request has, in the order of `data`
@@ -162,7 +162,7 @@ class Occupancy(Struct, frozen=True, array_like=True):
     held_blocks: int = 0
 
 
-class StepResult(Message, frozen=True):
+class StepResult(WireMessage, frozen=True):
     """The target's reply for one forward pass, with a verdict for each request that got tokens."""
 
     verdicts: Mapping[str, Verdict]
@@ -172,10 +172,10 @@ class StepResult(Message, frozen=True):
     prefill_rows: int = 0
     model_seconds: float = 0.0  # the pass and its sampling
     scheduling_seconds: float = 0.0
-    running_on: bool = False  # True if the target has started its next pass, whose result will follow
+    next_started: bool = False  # True if the target has started its next pass, whose result will follow
     draft_seconds: float = 0.0  # of a drafter inside the target; not included in `model_seconds`
     recording_seconds: float = 0.0  # the part of the times above that was spent on training samples
-    states: States | None = None  # if the step had `last_states`
+    states: HiddenStates | None = None  # if the step had `last_states`
 
 
 @dataclass(frozen=True, slots=True)

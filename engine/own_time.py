@@ -32,7 +32,7 @@ class Lap:
     computing: bool = False
 
 
-class OwnClock:
+class ProcessClock:
     """Counts the own time of a process on this machine. Without /proc it counts wall time."""
 
     def __init__(self, pid: int) -> None:

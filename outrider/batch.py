@@ -10,7 +10,7 @@ import aiohttp
 from anyio.from_thread import start_blocking_portal
 from tqdm.auto import tqdm
 
-from outrider.client import Client, Fields
+from outrider.client import CompletionClient, Fields
 from outrider.outputs import RequestOutput
 
 _IN_FLIGHT = 256
@@ -69,11 +69,11 @@ def run_batch(url: str, key: str, jobs: Sequence[Job], show_progress: bool) -> l
 
 
 @asynccontextmanager
-async def _connected(url: str, key: str) -> AsyncIterator[Client]:
+async def _connected(url: str, key: str) -> AsyncIterator[CompletionClient]:
     async with aiohttp.ClientSession(
         url,
         connector=aiohttp.TCPConnector(limit=0),
         headers={"Authorization": f"Bearer {key}"},
         timeout=aiohttp.ClientTimeout(),
     ) as http:
-        yield Client(http)
+        yield CompletionClient(http)

@@ -8,14 +8,14 @@ from typing import Any
 import aiohttp
 
 from outrider.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput, RequestStateStats
-from outrider.plain import plain
+from outrider.plain import to_builtin
 
 _AS_IDS = {"return_token_ids": True, "return_tokens_as_token_ids": True}
 
 Fields = Mapping[str, Any]
 
 
-class Client:
+class CompletionClient:
     """The HTTP client that all prompts of one batch share."""
 
     def __init__(self, http: aiohttp.ClientSession) -> None:
@@ -71,7 +71,7 @@ class Client:
             logprob.decoded_token = self._token_texts[token]
 
     async def _post(self, route: str, body: Fields) -> Any:
-        async with self._http.post(route, data=json.dumps(plain(body)).encode()) as response:
+        async with self._http.post(route, data=json.dumps(to_builtin(body)).encode()) as response:
             content = await response.read()
             if not response.ok:
                 ours = response.content_type == "application/json"

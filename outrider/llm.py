@@ -12,7 +12,7 @@ from outrider.batch import run_batch
 from outrider.client import Fields
 from outrider.metrics import Metric, parse_metrics
 from outrider.outputs import RequestOutput
-from outrider.plain import plain
+from outrider.plain import to_builtin
 from outrider.process import ServerProcess
 from outrider.sampling_params import SamplingParams
 
@@ -49,7 +49,7 @@ class LLM:
         """A prompt is a text, token ids, `{"prompt": text}` or `{"prompt_token_ids": ids}`."""
         _check_unsupported(unused)
         listed: list[Any] = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
-        if listed and all(isinstance(plain(each), Integral) for each in listed):
+        if listed and all(isinstance(to_builtin(each), Integral) for each in listed):
             listed = [listed]
         return self._run(listed, sampling_params, use_tqdm)
 
@@ -138,12 +138,12 @@ def _check_unsupported(arguments: Mapping[str, Any]) -> None:
     for name, value in _without_none(arguments).items():
         if name not in _UNSUPPORTED:
             raise TypeError(f"There is no argument {name}.")
-        if plain(value) not in _UNSUPPORTED[name]:
+        if to_builtin(value) not in _UNSUPPORTED[name]:
             raise ValueError(f"{name} is not supported.")
 
 
 def _request(prompt: Any, params: SamplingParams | None) -> tuple[Fields, Fields]:
-    body = prompt if isinstance(prompt, _Chat) else _prompt_fields(plain(prompt))
+    body = prompt if isinstance(prompt, _Chat) else _prompt_fields(to_builtin(prompt))
     return body, params.fields() if params else {}
 
 

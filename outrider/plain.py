@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 
-def plain(value: Any) -> Any:
+def to_builtin(value: Any) -> Any:
     """A value of an unknown type is returned unchanged, and the JSON encoder then refuses it."""
     if hasattr(value, "tolist"):  # NumPy, pandas and torch all have this.
         value = value.tolist()
@@ -14,7 +14,7 @@ def plain(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, Mapping):
-        return {plain(key): plain(each) for key, each in value.items()}
+        return {to_builtin(key): to_builtin(each) for key, each in value.items()}
     if isinstance(value, Sequence | Set):
-        return [each if type(each) is int else plain(each) for each in value]
+        return [each if type(each) is int else to_builtin(each) for each in value]
     return value

@@ -14,7 +14,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import IO, Any
 
-from outrider.plain import plain
+from outrider.plain import to_builtin
 
 _READY = "Outrider is ready at"
 _ERROR = "Error: "
@@ -34,7 +34,7 @@ class ServerProcess:
         """Returns once the server is ready. Raises ValueError, with the cause, if it does not start."""
         port = first_free_port(secrets.SystemRandom().sample(_PORTS, len(_PORTS)))
         self.url, self.key = f"http://127.0.0.1:{port}", secrets.token_urlsafe()
-        settings = json.dumps([plain(args), port])
+        settings = json.dumps([to_builtin(args), port])
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", "app.cli.private"],
             stdin=subprocess.PIPE,

@@ -35,11 +35,11 @@ class DFlashOptions(HeadOptions):
         layers = config.get("transformer_layer_config") or config
         speculators, merged = layers is not config, layers | config | (config.get("dflash_config") or {})
         if config.get("architectures") not in _ARCHITECTURES:
-            raise self.faulty(f"has the architecture {config['architectures']}, which is not DFlash's")
+            raise self.error(f"has the architecture {config['architectures']}, which is not DFlash's")
         self.refuse_variants(merged, _SUPPORTED)
         # DFlash's authors list layers whose outputs are read, and `speculators` layers whose inputs are read.
         ids = "aux_hidden_state_layer_ids" if speculators else "target_layer_ids"
-        taps = self.taps(target, merged.get(ids), ids, outputs=not speculators)
+        aux_layers = self.aux_layers(target, merged.get(ids), ids, outputs=not speculators)
         width = merged.get("target_hidden_size") or layers.get("hidden_size")
         self.check_sizes(target, width, layers.get("vocab_size"), merged.get("num_target_layers"))
         mask = self._whole_number(merged, "mask_token_id", 0, padded_vocab_size(target) - 1)
@@ -52,10 +52,10 @@ class DFlashOptions(HeadOptions):
         scale = merged.get("input_embedding_scale") or (
             1.0 if speculators else describe.embedding_scale(target)
         )
-        return self.fitted(
+        return self.draft_spec(
             replace(model, embedding_scale=scale, logit_cap=merged.get("final_logit_softcapping") or 0.0),
             target,
-            taps,
+            aux_layers,
             mask=mask,
             block_size=block_size,
             from_anchor=bool(merged.get("sample_from_anchor")),

@@ -17,12 +17,14 @@ class DraftModelOptions(LearningOptions):
     def describe(self, target: ModelSpec, tokenizer: "PreTrainedTokenizerBase") -> DraftSpec:
         from engine.model import describe
         from engine.model.tokenizer import load_tokenizer
-        from proposers.translation.vocabulary import Pairing, same_tokenizer
+        from proposers.translation.vocabulary import TokenizerPair, same_tokenizer
 
         own = load_tokenizer(self.model)
         spec = describe.describe(self.model, own, self.max_model_len)
         if not same_tokenizer(tokenizer, own):  # The two models' sizes are then not comparable.
-            return DraftSpec(spec, target, settings={"pairing": Pairing.of(target, tokenizer, spec, own)})
+            return DraftSpec(
+                spec, target, settings={"pairing": TokenizerPair.of(target, tokenizer, spec, own)}
+            )
         spec = replace(
             spec,
             vocab_size=min(spec.vocab_size, target.vocab_size),

@@ -32,7 +32,7 @@ class Eagle3Options(HeadOptions):
         llama = "model_type" not in layers or (
             layers is config and "Llama" in str(config.get("architectures"))
         )
-        return self.fitted(
+        return self.draft_spec(
             describe.describe_layers(self.model, layers | ({"model_type": "llama"} if llama else {}), target),
             target,
             self._aux_layers(target, layers | config, nested),
@@ -49,11 +49,11 @@ class Eagle3Options(HeadOptions):
             (config | nested, "layer_ids", False),
         ):
             if part.get(key):
-                return self.taps(target, part[key], key, outputs)
-        return self.taps(target, [2, target.layer_count // 2, target.layer_count - 3], _AUX_KEY, False)
+                return self.aux_layers(target, part[key], key, outputs)
+        return self.aux_layers(target, [2, target.layer_count // 2, target.layer_count - 3], _AUX_KEY, False)
 
     def build(self, spec: DraftSpec, runtime: Runtime) -> Proposer:
-        from proposers.heads.drafter import RecurrentDrafter
+        from proposers.heads.drafter import AutoregressiveDrafter
         from proposers.heads.eagle3 import Eagle3Head
 
-        return RecurrentDrafter(Eagle3Head(spec, runtime), spec, runtime)
+        return AutoregressiveDrafter(Eagle3Head(spec, runtime), spec, runtime)

@@ -17,7 +17,7 @@ class MedusaOptions(HeadOptions):
     def describe(self, target: ModelSpec, tokenizer: "PreTrainedTokenizerBase") -> DraftSpec:
         config = self.read_config()
         self.check_sizes(target, config.get("hidden_size"), config.get("vocab_size"))
-        return self.fitted(
+        return self.draft_spec(
             replace(target.outline, name=self.model),
             target,
             [FINAL],

@@ -31,7 +31,7 @@ class MtpOptions(HeadOptions, LearningOptions):
         whole, mtp = describe.describe_mtp(self.model or target.name, tokenizer, target.max_model_len)
         self.check_sizes(target, whole.width, padded_vocab_size(whole), whole.layer_count)
         model = replace(whole, layers=(mtp.layer,), layer_count=1)
-        return self.fitted(model, target, [FINAL], names=mtp.names)
+        return self.draft_spec(model, target, [FINAL], names=mtp.names)
 
     def _describe_trained(self, config: dict[str, Any], target: ModelSpec) -> DraftSpec:
         from engine.model import describe
@@ -49,10 +49,10 @@ class MtpOptions(HeadOptions, LearningOptions):
             raise ConfigError(f"The config of the head {self.model!r} is damaged: {error!r}") from None
         model = describe.describe_layers(self.model, layer, target)
         model = replace(model, logit_cap=made_for.get("logit_cap", 0.0))
-        return self.fitted(model, target, [FINAL], names=mtp_names(TRAINED_PREFIX))
+        return self.draft_spec(model, target, [FINAL], names=mtp_names(TRAINED_PREFIX))
 
     def build(self, spec: DraftSpec, runtime: Runtime) -> Proposer:
-        from proposers.heads.drafter import RecurrentDrafter
+        from proposers.heads.drafter import AutoregressiveDrafter
         from proposers.heads.mtp import MtpHead
 
-        return RecurrentDrafter(MtpHead(spec, runtime), spec, runtime)
+        return AutoregressiveDrafter(MtpHead(spec, runtime), spec, runtime)

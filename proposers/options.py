@@ -20,7 +20,7 @@ from engine.contracts import Proposer
 from engine.errors import ConfigError
 from engine.model.spec import DraftSpec, ModelSpec, Runtime
 from engine.tree import MAX_DEPTH
-from proposers.pasted import translated
+from proposers.pasted import translate_vllm_keys
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -91,7 +91,7 @@ class ProposerOptions(Settings):
     @model_validator(mode="before")
     @classmethod
     def _take_vllms_keys(cls, entry: Any) -> Any:
-        return translated(entry, cls.model_fields) if isinstance(entry, dict) else entry
+        return translate_vllm_keys(entry, cls.model_fields) if isinstance(entry, dict) else entry
 
     @property
     def label(self) -> str:
@@ -147,7 +147,7 @@ class WorkerOptions(ProposerOptions, Hardware):
             or (target.kv_cache_tokens and target.kv_cache_tokens * replicas),
             gpu_memory_share=target.share_for(self.gpu_fraction),
             footprint=None,
-            taps=(),
+            aux_layers=(),
         )
 
     def describe(self, target: ModelSpec, tokenizer: "PreTrainedTokenizerBase") -> DraftSpec:

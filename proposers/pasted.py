@@ -55,7 +55,7 @@ _KEYS: dict[str, tuple[tuple[Any, ...], str]] = {
 _NULL_IS_UNSET = {*_KEYS, "model", "num_speculative_tokens", "max_model_len"}
 
 
-def translated(entry: Mapping[str, Any], fields: Collection[str]) -> dict[str, Any]:
+def translate_vllm_keys(entry: Mapping[str, Any], fields: Collection[str]) -> dict[str, Any]:
     """Rewrites `entry` for an options class with these `fields`. Raises ValueError for what it cannot do."""
     result, refusals = {}, []
     for key, value in entry.items():

@@ -10,7 +10,7 @@ import pytest
 from markdown_it import MarkdownIt
 from pydantic import BaseModel
 
-from app.api.requests import SpeculationWish
+from app.api.requests import SpeculationParams
 from app.config import ServerConfig
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -83,4 +83,4 @@ def test_every_key_of_a_proposer_is_documented():
 
 
 def test_every_key_of_a_requests_speculation_is_documented():
-    assert not keys(SpeculationWish) - names_in_code("api.md")
+    assert not keys(SpeculationParams) - names_in_code("api.md")

@@ -7,7 +7,7 @@ from engine.rounds.request import Ending, Output
 
 
 @dataclass(slots=True)
-class Backlog:
+class OutputBuffer:
     """The outputs of one generation that have not been rendered yet, joined into one."""
 
     tokens: list[int] = field(default_factory=list)

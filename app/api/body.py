@@ -25,8 +25,8 @@ class Body(BaseModel):
     """A request body, or an object inside one. It can list the keys that it ignored, for a warning."""
 
     model_config = ConfigDict(allow_inf_nan=False)
-    spare_numbers: ClassVar[int] = 0  # allowed beyond MAX_VALUES, in a body that can hold token ids
-    no_effect: ClassVar[frozenset[str]] = frozenset()  # known keys that are ignored without a warning
+    extra_values: ClassVar[int] = 0  # allowed beyond MAX_VALUES, in a body that can hold token ids
+    ignored_keys: ClassVar[frozenset[str]] = frozenset()  # known keys that are ignored without a warning
 
     @model_validator(mode="before")
     @classmethod
@@ -41,7 +41,7 @@ class Body(BaseModel):
             if key in names:
                 if isinstance(part := getattr(self, names[key]), Body) and isinstance(value, dict):
                     yield from (f"{key}.{inner}" for inner in part.unknown_keys(value))
-            elif value is not None and key not in self.no_effect:
+            elif value is not None and key not in self.ignored_keys:
                 yield key
 
 
@@ -52,10 +52,10 @@ def field_names(kind: type[Body]) -> dict[str, str]:
 
 
 # A model class, or a function that chooses a class and validates with it.
-Kind = type[Body] | Callable[[dict[str, Any]], Body]
+BodyValidator = type[Body] | Callable[[dict[str, Any]], Body]
 
 
-def by_type(kinds: Mapping[str | None, Kind], other: type[Body] | str) -> BeforeValidator:
+def by_type(kinds: Mapping[str | None, BodyValidator], other: type[Body] | str) -> BeforeValidator:
     """Validates an object as the model for its `type`. `other` is the fallback model, or why to refuse."""
 
     def read(value: Any) -> Body:
@@ -84,11 +84,11 @@ def _counted(values: Any, limit: int) -> Any:
     return values
 
 
-class Allowance:
+class JsonBudget:
     """Counts JSON's values before parsing, since the parser holds the GIL and turns `{},` into 70 bytes."""
 
-    def __init__(self, subject: str, spare_numbers: int = 0) -> None:
-        self._subject, self._most_values = subject, MAX_VALUES + spare_numbers
+    def __init__(self, subject: str, extra_values: int = 0) -> None:
+        self._subject, self._most_values = subject, MAX_VALUES + extra_values
         self._containers = self._values = self._fractions = 0
 
     def spend(self, text: bytes) -> None:

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from app.api import history, schemas
-from app.api.constraints import Constraint
+from app.api.constraints import OutputGrammarBuilder
 from app.api.conversation import Function, NamedTool
-from app.api.prompts import Prompts
-from app.api.reader import Expected, Reader
+from app.api.prompts import PromptTokenizer
+from app.api.reader import OutputParser, ParserConfig
 from app.api.reasoning import Phase, count_reasoning_tokens
 from app.api.requests import ChatBody
 from app.api.tools import ToolFormat
@@ -21,22 +21,22 @@ _ENDING_TOKENS = 48  # of the prompt's end; more than any reasoning marker and t
 
 
 @dataclass(frozen=True, slots=True)
-class Chat:
+class PreparedChat:
     """All that a chat request needs for generation and for parsing. Every chat API goes through one."""
 
     prompt: tuple[int, ...]
     grammar: str | None
-    expected: Expected
+    expected: ParserConfig
     ends: frozenset[int]  # the tool format's stop tokens, which a checkpoint may not list as EOS
     needs_special_tokens: bool  # True if a marker that the parser needs is a special token.
     thinking_budget: ThinkingBudget | None
     count_reasoning: Callable[[Sequence[int]], int]  # counts the reasoning tokens of an output
     warnings: tuple[str, ...] = ()  # what the request asks for and does not get
 
-    def reader(self) -> Reader:
-        return Reader(self.expected)
+    def reader(self) -> OutputParser:
+        return OutputParser(self.expected)
 
-    def fit(self, generation: Generation) -> Generation:
+    def apply_to(self, generation: Generation) -> Generation:
         """Returns the generation with this chat's stop tokens, reasoning markers and thinking budget."""
         sampling, thinking, phase = generation.sampling, self.expected.thinking, self.expected.phase
         if thinking and phase != "answering":
@@ -50,7 +50,7 @@ class Chat:
         )
 
 
-def prepare(body: ChatBody, prompts: Prompts) -> Chat:
+def prepare(body: ChatBody, prompts: PromptTokenizer) -> PreparedChat:
     functions, thinking = _callable_functions(body), prompts.format.thinking
     forced = body.tool_choice not in ("auto", "none")
     if functions and not forced and not prompts.format.tools:
@@ -62,10 +62,10 @@ def prepare(body: ChatBody, prompts: Prompts) -> Chat:
     format = prompts.format.tools or HERMES
     warnings: list[str] = []
     text = history.as_text(body, prompts.format, format.write, warnings)
-    prompt = prompts.from_text(text, add_special_tokens=False)
+    prompt = prompts.encode(text, add_special_tokens=False)
     phase, continues = _phase(body, prompts, prompt)
     several = body.parallel_tool_calls and not isinstance(body.tool_choice, NamedTool)
-    constraint = Constraint(thinking, phase, prompts.markers, warnings)
+    constraint = OutputGrammarBuilder(thinking, phase, prompts.markers, warnings)
     ends = [end for end in format.ends if end in prompts.markers]
     unlisted = [end for end in ends if prompts.markers[end] not in prompts.spec.eos_token_ids]
 
@@ -81,7 +81,7 @@ def prepare(body: ChatBody, prompts: Prompts) -> Chat:
     markup = _markup(prompts, phase, format if functions else None)
     others = sorted(token for token in prompts.special_markers if token not in markup)
     needs_special_tokens = len(others) < len(prompts.special_markers)
-    expected = Expected(
+    expected = ParserConfig(
         thinking=thinking,
         phase=phase,
         continues=continues,
@@ -95,7 +95,9 @@ def prepare(body: ChatBody, prompts: Prompts) -> Chat:
     stops = frozenset(prompts.markers[end] for end in ends if grammar or not body.ignore_eos)
     budget = thinking_budget(body.thinking_token_budget, prompts, phase, may_call=bool(functions))
     count = partial(count_reasoning_tokens, token_bytes=prompts.token_bytes, thinking=thinking, phase=phase)
-    return Chat(prompt, grammar, expected, stops, needs_special_tokens, budget, count, tuple(warnings))
+    return PreparedChat(
+        prompt, grammar, expected, stops, needs_special_tokens, budget, count, tuple(warnings)
+    )
 
 
 def _callable_functions(body: ChatBody) -> list[Function]:
@@ -108,7 +110,7 @@ def _callable_functions(body: ChatBody) -> list[Function]:
     return [] if choice == "none" else functions
 
 
-def phase_after(prompt: tuple[int, ...], prompts: Prompts, begun: str = "") -> Phase:
+def phase_after(prompt: tuple[int, ...], prompts: PromptTokenizer, begun: str = "") -> Phase:
     """The phase in which the output starts. `begun` is the assistant's text that the client supplied."""
     if not (thinking := prompts.format.thinking):
         return "answering"
@@ -117,7 +119,9 @@ def phase_after(prompt: tuple[int, ...], prompts: Prompts, begun: str = "") -> P
     return thinking.phase_after(text, begun)
 
 
-def thinking_budget(tokens: int, prompts: Prompts, phase: Phase, may_call: bool) -> ThinkingBudget | None:
+def thinking_budget(
+    tokens: int, prompts: PromptTokenizer, phase: Phase, may_call: bool
+) -> ThinkingBudget | None:
     """Returns None if the request sets no limit on reasoning tokens, or the model will not reason."""
     thinking = prompts.format.thinking
     if tokens < 0 or not thinking or phase == "answering":
@@ -125,10 +129,10 @@ def thinking_budget(tokens: int, prompts: Prompts, phase: Phase, may_call: bool)
     # If no tool call can follow, the answer's header is forced too, so that the model cannot reason again.
     forced = thinking.closing + thinking.after + ("" if may_call else thinking.before_answer[0])
     opening = thinking.opening if phase == "undecided" else ""
-    return ThinkingBudget(tokens, opening, thinking.closing, prompts.fragment(forced))
+    return ThinkingBudget(tokens, opening, thinking.closing, prompts.encode_fragment(forced))
 
 
-def _phase(body: ChatBody, prompts: Prompts, prompt: tuple[int, ...]) -> tuple[Phase, bool]:
+def _phase(body: ChatBody, prompts: PromptTokenizer, prompt: tuple[int, ...]) -> tuple[Phase, bool]:
     """Returns the phase in which the output starts, and whether it continues text that the client began."""
     if not (thinking := prompts.format.thinking):
         return "answering", body.continue_final_message
@@ -137,7 +141,7 @@ def _phase(body: ChatBody, prompts: Prompts, prompt: tuple[int, ...]) -> tuple[P
     return phase_after(prompt, prompts, begun), continues
 
 
-def _markup(prompts: Prompts, phase: Phase, format: ToolFormat | None) -> str:
+def _markup(prompts: PromptTokenizer, phase: Phase, format: ToolFormat | None) -> str:
     """Returns a string that contains every marker which the output parser must see."""
     thinking = prompts.format.thinking
     thinks = thinking.markup if thinking and (thinking.anywhere or phase != "answering") else ""

@@ -8,8 +8,8 @@ from typing import Any
 from jinja2 import TemplateSyntaxError
 
 from app.api import reasoning, template_runner
-from app.api.reasoning import Thinking
-from app.api.template import Template
+from app.api.reasoning import ReasoningFormat
+from app.api.template import ChatTemplate
 from app.api.tools import ToolFormat, recognise
 from app.api.tools.hermes import HERMES
 from app.config import ServerConfig
@@ -25,7 +25,7 @@ class ChatFormat:
     special_tokens: Mapping[str, Any]  # with the default chat_template_kwargs: a template's variables
     sampling_defaults: Mapping[str, float]
     tools: ToolFormat | None  # None if the model's tool call format is not supported
-    thinking: Thinking | None
+    thinking: ReasoningFormat | None
 
     @classmethod
     def of(cls, tokenizer: Any, config: ServerConfig, sampling_defaults: Mapping[str, float]) -> "ChatFormat":
@@ -44,7 +44,7 @@ class ChatFormat:
     def probe(self) -> None:
         """Probes the templates' capabilities now and caches them, so that no request has to wait for that."""
         for with_tools in (False, True) if self.templates.get("default") else ():
-            Template.choose(self.templates, self.special_tokens, with_tools)
+            ChatTemplate.choose(self.templates, self.special_tokens, with_tools)
 
 
 def _check_syntax(source: str, name: str, overridden: bool) -> None:

@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from app.api.backlog import Backlog
+from app.api.backlog import OutputBuffer
 from app.api.errors import error_body
-from app.api.formats import Choice
-from app.api.rendering import Head, Json, event
+from app.api.formats import ChoiceRenderer
+from app.api.rendering import Json, ResponseInfo, event
 from app.api.requests import GenerationBody
-from app.api.slices import Later
+from app.api.slices import LazyList
 from app.api.usage import Usage
 from engine.errors import RequestError
 
@@ -16,22 +16,24 @@ from engine.errors import RequestError
 class CompletionRenderer:
     """Puts the id, the usage and the warnings around the choices, each of which has a `ChoiceRenderer`."""
 
-    def __init__(self, head: Head, body: GenerationBody, choices: Sequence[Choice], usage: Usage) -> None:
+    def __init__(
+        self, info: ResponseInfo, body: GenerationBody, choices: Sequence[ChoiceRenderer], usage: Usage
+    ) -> None:
         self._body, self._choices, self._usage = body, choices, usage
         kind = choices[0].chunk_object if body.stream else choices[0].whole_object
-        self._head = {"id": head.id, "created": head.created, "model": head.model, "object": kind}
-        self._unsent_warnings = head.shown_warnings()
+        self._head = {"id": info.id, "created": info.created, "model": info.model, "object": kind}
+        self._unsent_warnings = info.shown_warnings()
 
-    def whole(self, outputs: Mapping[int, Backlog]) -> Json:
+    def whole(self, outputs: Mapping[int, OutputBuffer]) -> Json:
         counted = [(index, self._counted(index, outputs[index])) for index in sorted(outputs)]
         choices = (self._choices[index].render(output) for index, output in counted)
         further = self._choices[0].beside_choices(outputs[0])
-        return self._around(Later(choices, 1)) | further | self._totals()
+        return self._around(LazyList(choices, 1)) | further | self._totals()
 
     def opening(self) -> Iterator[str]:
         return iter(())
 
-    def events(self, outputs: Mapping[int, Backlog]) -> Iterator[str]:
+    def events(self, outputs: Mapping[int, OutputBuffer]) -> Iterator[str]:
         counted = self._body.stream_options.continuous_usage_stats
         for index, output in outputs.items():
             further = self._choices[index].beside_choices(output)
@@ -49,16 +51,16 @@ class CompletionRenderer:
             yield from event(self._around([]) | self._totals())
         yield "data: [DONE]\n\n"
 
-    def _counted(self, index: int, output: Backlog) -> Backlog:
+    def _counted(self, index: int, output: OutputBuffer) -> OutputBuffer:
         if self._body.token_limit == 0 and output.ending:  # The request wants only its prompt echoed.
             ending = replace(output.ending, reason="length", stop=None)
-            output = Backlog(
+            output = OutputBuffer(
                 prompt_logprobs=output.prompt_logprobs, ending=ending, cached_tokens=output.cached_tokens
             )
         self._usage.add(index, output)
         return output
 
-    def _around(self, choices: list[Json] | Later) -> Json:
+    def _around(self, choices: list[Json] | LazyList) -> Json:
         warnings, self._unsent_warnings = self._unsent_warnings, {}
         return self._head | {"choices": choices} | warnings
 

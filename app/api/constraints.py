@@ -3,26 +3,26 @@
 from collections.abc import Mapping, Sequence
 
 from app.api.conversation import Function
-from app.api.lark import ANY, Lark, either, matching, without
-from app.api.reasoning import HARMONY, Phase, Thinking
+from app.api.lark import ANY, LarkBuilder, either, matching, without
+from app.api.reasoning import HARMONY, Phase, ReasoningFormat
 from app.api.schemas import Rules, check_schema_size, check_size
 from app.api.tools import ToolFormat
 from engine.errors import RequestError
-from engine.grammar import owned
+from engine.grammar import with_request_tag
 
 _LIKE_A_CALL = r'\s*(<\|python_tag\|>|\{\s*"(name|parameters|arguments|type)")(?s:.*)'
 
 
-class Constraint:
+class OutputGrammarBuilder:
     """Builds one request's Lark grammar. `markers` maps the tokenizer's added tokens to their ids.
 
     `answer` and `calls` return Lark expressions, which `after_thinking` makes into a grammar.
     """
 
     def __init__(
-        self, thinking: Thinking | None, phase: Phase, markers: Mapping[str, int], warnings: list[str]
+        self, thinking: ReasoningFormat | None, phase: Phase, markers: Mapping[str, int], warnings: list[str]
     ) -> None:
-        self._thinking, self._phase, self._lark = thinking, phase, Lark(markers, warnings)
+        self._thinking, self._phase, self._lark = thinking, phase, LarkBuilder(markers, warnings)
 
     def answer(self, rules: Rules) -> str:
         self._lark.rules += rules
@@ -51,7 +51,7 @@ class Constraint:
     ) -> str:
         """The grammar for strict tools with tool_choice "auto": free text, where any call must be valid."""
         lark, ending = self._lark, self._ending(ends)
-        if format.in_headers:
+        if format.is_harmony:
             return self._harmony_messages(functions, format, ending)
         if not format.openings:
             prelude = either(map(lark.text, format.preludes))
@@ -102,10 +102,10 @@ class Constraint:
     def _grammar(self, start: str) -> str:
         text = "\n".join([f"start: {start.strip()}", *self._lark.rules])
         check_size(len(text.encode()))
-        return owned(text)
+        return with_request_tag(text)
 
 
 def grammar(rules: Rules) -> str:
     """The grammar for an output with no reasoning and no tool calls, as in /v1/completions."""
-    constraint = Constraint(None, "answering", {}, [])
+    constraint = OutputGrammarBuilder(None, "answering", {}, [])
     return constraint.after_thinking(constraint.answer(rules))

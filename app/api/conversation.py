@@ -69,7 +69,7 @@ class ToolCall(Body):
     function: CalledFunction
 
 
-class Message(Body):
+class ChatMessage(Body):
     model_config = ConfigDict(extra="allow")
 
     role: Literal["system", "developer", "user", "assistant", "tool"]

@@ -11,7 +11,7 @@ from typing import TypeVar
 import regex
 
 T = TypeVar("T")
-Reading = Generator[None, None, T]  # a parsing step that yields to wait for text, and returns a T
+Parsing = Generator[None, None, T]  # a parsing step that yields to wait for text, and returns a T
 
 _LONGEST_MATCH = 2048  # in characters; a pattern is matched from its start again after each chunk
 
@@ -31,7 +31,7 @@ class Markers:
 markers_of = functools.lru_cache(256)(Markers)
 
 
-class Cursor:
+class StreamCursor:
     """A position, `at`, in a text that is still growing. `ended` is True once the last chunk has come."""
 
     def __init__(self) -> None:
@@ -42,7 +42,7 @@ class Cursor:
         whole += text  # CPython extends a string in place if nothing else refers to it.
         self.text, self.ended = whole, last
 
-    def take(self, pattern: str) -> Reading[regex.Match[str] | None]:
+    def take(self, pattern: str) -> Parsing[regex.Match[str] | None]:
         """Consumes a match at the cursor. The pattern must not look ahead, or match arbitrary text."""
         compiled, end = _compiled(pattern), self.at + _LONGEST_MATCH
         while (
@@ -53,21 +53,21 @@ class Cursor:
             self.at = match.end()
         return match
 
-    def sees(self, pattern: str) -> Reading[bool]:
+    def sees(self, pattern: str) -> Parsing[bool]:
         """Whether the pattern matches at the cursor, which does not move."""
         start = self.at
         match = yield from self.take(pattern)
         self.at = start
         return match is not None
 
-    def ends_within(self, pattern: str) -> Reading[bool]:
+    def ends_within(self, pattern: str) -> Parsing[bool]:
         """Whether the text has ended, and all that remains of it is a match or the start of a match."""
         yield from self.sees(pattern)
         if not self.ended or len(self.text) >= self.at + _LONGEST_MATCH:
             return False
         return _compiled(pattern).fullmatch(self.text, self.at, partial=True) is not None
 
-    def skip_space(self) -> Reading[None]:
+    def skip_space(self) -> Parsing[None]:
         """Consumes white space, and waits for the next character or the end of the text."""
         while True:
             found = _NOT_SPACE.search(self.text, self.at)
@@ -76,7 +76,7 @@ class Cursor:
                 return
             yield
 
-    def until(self, markers: Markers, emit: Callable[[str], None]) -> Reading[str | None]:
+    def until(self, markers: Markers, emit: Callable[[str], None]) -> Parsing[str | None]:
         """Emits the text up to the next marker, and consumes and returns the marker. None means the end."""
         while True:
             found = markers.first.search(self.text, self.at)
@@ -96,7 +96,7 @@ class Cursor:
             emit(self.text[self.at : end])
             self.at = end
 
-    def _longest(self, markers: Markers) -> Reading[str | None]:
+    def _longest(self, markers: Markers) -> Parsing[str | None]:
         longest, end = None, self.at
         while end == self.at or self.text[self.at : end] in markers.begun:
             while end == len(self.text):

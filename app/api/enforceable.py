@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import Any
 from urllib.parse import unquote
 
-from app.api.one_of import Prover
+from app.api.one_of import OneOfProver
 from app.api.patterns import loosened
 from engine.errors import RequestError
 
@@ -68,7 +68,7 @@ def has_overlapping_one_of(schema: Mapping[str, Any]) -> bool:
 
 def _overlapping(root: Schema) -> Iterator[Schema]:
     """Yields the nodes whose `oneOf` branches may overlap. A grammar treats `oneOf` as `anyOf`."""
-    prover = Prover(lambda reference: resolved(reference, root))
+    prover = OneOfProver(lambda reference: resolved(reference, root))
     for _, node in _nodes(root):
         if isinstance(node.get("oneOf"), list) and not prover.is_exclusive(node):
             yield node

@@ -8,13 +8,13 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from app.api.backlog import Backlog
-from app.api.chat import Chat
-from app.api.pieces import Arguments, Call, Text, Thought, Unfinished
-from app.api.prompts import Prompts
+from app.api.backlog import OutputBuffer
+from app.api.chat import PreparedChat
+from app.api.pieces import ArgumentsDelta, CallStart, CallUnfinished, ReasoningDelta, TextDelta
+from app.api.prompts import PromptTokenizer
 from app.api.rendering import new_id
 from app.api.requests import CompletionBody, GenerationBody
-from app.api.slices import Later
+from app.api.slices import LazyList
 from engine.messages import Logprobs
 from engine.rounds.detokenizer import Detokenizer
 from engine.rounds.request import Generation
@@ -22,30 +22,32 @@ from engine.rounds.request import Generation
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
 
 
-class Choice:
+class ChoiceRenderer:
     """Renders one generation's outputs in order: once for a whole response, or once per streamed chunk."""
 
     whole_object: str
     chunk_object: str
 
-    def __init__(self, index: int, generation: Generation, body: GenerationBody, prompts: Prompts) -> None:
+    def __init__(
+        self, index: int, generation: Generation, body: GenerationBody, prompts: PromptTokenizer
+    ) -> None:
         self._index, self._generation, self._body, self._prompts = index, generation, body, prompts
         self._started = False
 
-    def render(self, output: Backlog) -> dict[str, Any] | None:
+    def render(self, output: OutputBuffer) -> dict[str, Any] | None:
         """Returns the choice's JSON, or None for a streamed chunk that would be empty."""
         ending, content = output.ending, self._content(output)
         if (
             not (ending or self._body.return_token_ids)
-            and self._body.alternatives is None
-            and (self._started or self._body.prompt_alternatives is None)
+            and self._body.num_logprobs is None
+            and (self._started or self._body.num_prompt_logprobs is None)
             and self._is_empty(content)
         ):
             return None
         eos = self._prompts.spec.eos_token_ids
         choice: dict[str, Any] = {
             "index": self._index,
-            "logprobs": None if self._body.alternatives is None else self._logprobs(output),
+            "logprobs": None if self._body.num_logprobs is None else self._logprobs(output),
             "finish_reason": ending and ending.reason,
             "stop_reason": ending.stop if ending and ending.stop not in eos else None,
         }
@@ -56,18 +58,18 @@ class Choice:
         self._started = True
         return choice
 
-    def beside_choices(self, output: Backlog) -> dict[str, Any]:
+    def beside_choices(self, output: OutputBuffer) -> dict[str, Any]:
         """The fields that this choice adds to the response's top level. Call it before rendering `output`."""
         return {}
 
-    def prompt_logprobs(self, output: Backlog) -> dict[str, Any]:
+    def prompt_logprobs(self, output: OutputBuffer) -> dict[str, Any]:
         """vLLM's `prompt_logprobs` field, if the request asks for it and `output` is this choice's first."""
         count = self._body.prompt_logprobs
         if count is None or self._started:
             return {}
         scored = zip(self._generation.prompt[1:], output.prompt_logprobs, strict=True)
         ranked = (self._ranked(token, entry, count) for token, entry in scored)
-        return {"prompt_logprobs": Later(chain([None], ranked))}  # Nothing predicts the first token.
+        return {"prompt_logprobs": LazyList(chain([None], ranked))}  # Nothing predicts the first token.
 
     def _ranked(self, token: int, entry: Logprobs, count: int) -> dict[int, dict[str, Any]]:
         found: dict[int, tuple[float, int | None]] = {token: (entry.chosen, None)}
@@ -82,13 +84,13 @@ class Choice:
             return f"token_id:{token}"
         return self._prompts.token_text(token)
 
-    def _content(self, output: Backlog) -> dict[str, Any]:
+    def _content(self, output: OutputBuffer) -> dict[str, Any]:
         raise NotImplementedError
 
     def _is_empty(self, content: dict[str, Any]) -> bool:
         raise NotImplementedError
 
-    def _logprobs(self, output: Backlog) -> dict[str, Any]:
+    def _logprobs(self, output: OutputBuffer) -> dict[str, Any]:
         raise NotImplementedError
 
 
@@ -120,11 +122,16 @@ def _prompt_offsets(prompt: str | list[int], add_special_tokens: bool, tokenizer
     return offsets
 
 
-class CompletionChoice(Choice):
+class CompletionChoice(ChoiceRenderer):
     whole_object = chunk_object = "text_completion"
 
     def __init__(
-        self, index: int, generation: Generation, body: GenerationBody, prompts: Prompts, echo: Echo | None
+        self,
+        index: int,
+        generation: Generation,
+        body: GenerationBody,
+        prompts: PromptTokenizer,
+        echo: Echo | None,
     ) -> None:
         super().__init__(index, generation, body, prompts)
         self._echo, self._shown = echo, 0
@@ -136,7 +143,7 @@ class CompletionChoice(Choice):
         generation = self._generation
         return Detokenizer(self._prompts.tokenizer, generation.prompt, generation.skip_special_tokens)
 
-    def _content(self, output: Backlog) -> dict[str, Any]:
+    def _content(self, output: OutputBuffer) -> dict[str, Any]:
         text = (self._echo.text if self._echo and not self._started else "") + output.text
         self._shown += len(text)
         return {"text": text} | self.prompt_logprobs(output)
@@ -144,7 +151,7 @@ class CompletionChoice(Choice):
     def _is_empty(self, content: dict[str, Any]) -> bool:
         return not content["text"]
 
-    def _logprobs(self, output: Backlog) -> dict[str, Any]:
+    def _logprobs(self, output: OutputBuffer) -> dict[str, Any]:
         echo = None if self._started else self._echo
 
         def scored() -> Iterator[tuple[int, Logprobs | None]]:
@@ -154,49 +161,56 @@ class CompletionChoice(Choice):
 
         tokens = chain(self._generation.prompt if echo else (), output.tokens)
         return {
-            "tokens": Later(map(self._text, tokens)),
-            "token_logprobs": Later(entry and max(entry.chosen, _LOWEST_LOGPROB) for _, entry in scored()),
-            "top_logprobs": Later(entry and self._top(token, entry) for token, entry in scored()),
-            "text_offset": Later(chain(echo.offsets if echo else (), self._offsets(output))),
+            "tokens": LazyList(map(self._text, tokens)),
+            "token_logprobs": LazyList(entry and max(entry.chosen, _LOWEST_LOGPROB) for _, entry in scored()),
+            "top_logprobs": LazyList(entry and self._top(token, entry) for token, entry in scored()),
+            "text_offset": LazyList(chain(echo.offsets if echo else (), self._offsets(output))),
         }
 
     def _top(self, token: int, entry: Logprobs) -> dict[str, float]:
-        pairs = (*entry.top[: self._body.alternatives], (token, entry.chosen))
+        pairs = (*entry.top[: self._body.num_logprobs], (token, entry.chosen))
         return {self._text(each): max(logprob, _LOWEST_LOGPROB) for each, logprob in pairs}
 
-    def _offsets(self, output: Backlog) -> Iterator[int]:
+    def _offsets(self, output: OutputBuffer) -> Iterator[int]:
         for token in output.tokens:  # A stop string may have cut off the last tokens' text.
             yield min(self._offset, self._shown) if output.ending else self._offset
             self._offset += len(self._detokenizer.add(token))
 
 
-class ChatChoice(Choice):
+class ChatChoice(ChoiceRenderer):
     """Runs the output parser on the text, and shows its deltas as content, reasoning and `tool_calls`."""
 
     whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
 
     def __init__(
-        self, index: int, generation: Generation, body: GenerationBody, prompts: Prompts, chat: Chat
+        self,
+        index: int,
+        generation: Generation,
+        body: GenerationBody,
+        prompts: PromptTokenizer,
+        chat: PreparedChat,
     ) -> None:
         super().__init__(index, generation, body, prompts)
         self._parser, self._calls, self._unfinished = chat.reader(), 0, False
 
-    def beside_choices(self, output: Backlog) -> dict[str, Any]:
+    def beside_choices(self, output: OutputBuffer) -> dict[str, Any]:
         return {} if self._index else self.prompt_logprobs(output)
 
-    def _content(self, output: Backlog) -> dict[str, Any]:
+    def _content(self, output: OutputBuffer) -> dict[str, Any]:
         deltas = self._parser.add(output.text, output.ending is not None, output.cut_off)
         calls: list[dict[str, Any]] = []
-        thought, text = ("".join(p.text for p in deltas if isinstance(p, kind)) for kind in (Thought, Text))
+        thought, text = (
+            "".join(p.text for p in deltas if isinstance(p, kind)) for kind in (ReasoningDelta, TextDelta)
+        )
         for delta in deltas:
-            if isinstance(delta, Call):
+            if isinstance(delta, CallStart):
                 call = {"index": self._calls, "id": new_id("call"), "type": "function"}
                 calls.append(call | {"function": {"name": delta.name, "arguments": ""}})
                 self._calls += 1
-            elif isinstance(delta, Arguments):
+            elif isinstance(delta, ArgumentsDelta):
                 calls = calls or [{"index": self._calls - 1, "function": {"arguments": ""}}]
                 calls[-1]["function"]["arguments"] += delta.text
-            self._unfinished |= isinstance(delta, Unfinished)
+            self._unfinished |= isinstance(delta, CallUnfinished)
         message: dict[str, Any] = {} if self._started else {"role": "assistant"}
         message["content"] = text or (None if calls or thought else "")
         if thought:  # Clients know one name or the other.
@@ -214,12 +228,12 @@ class ChatChoice(Choice):
     def _is_empty(self, content: dict[str, Any]) -> bool:
         return bool(content["delta"]["content"] == "")
 
-    def _logprobs(self, output: Backlog) -> dict[str, Any]:
+    def _logprobs(self, output: OutputBuffer) -> dict[str, Any]:
         content = (
             self._entry(token, entry.chosen) | {"top_logprobs": [self._entry(*pair) for pair in entry.top]}
             for token, entry in zip(output.tokens, output.logprobs, strict=True)
         )
-        return {"content": Later(content)}
+        return {"content": LazyList(content)}
 
     def _entry(self, token: int, logprob: float) -> dict[str, Any]:
         raw = list(self._prompts.token_bytes(token))

@@ -8,7 +8,7 @@ from typing import Any
 from app.api import effort, past_calls, turns
 from app.api.chat_format import ChatFormat
 from app.api.requests import ChatBody
-from app.api.template import Abilities, Template, Turn
+from app.api.template import Capabilities, ChatTemplate, MessageDict
 from app.api.tools import EXAMPLE_CALL
 from app.api.tools.harmony_prompt import renderable, with_response_format
 from engine.errors import RequestError
@@ -34,17 +34,17 @@ def as_text(body: ChatBody, chat_format: ChatFormat, write: past_calls.Write, wa
     # A template that is given no tools does not say how to call one, so if none is `listed`, all are shown.
     listed = [tool for tool in body.tools if tool.function.listed] or body.tools
     tools = [tool.model_dump(exclude_none=True) for tool in listed]
-    harmony = chat_format.tools and chat_format.tools.in_headers
+    harmony = chat_format.tools and chat_format.tools.is_harmony
     if harmony:
         tools = list(map(renderable, tools))
-    template = Template.choose(chat_format.templates, chat_format.special_tokens, bool(tools))
+    template = ChatTemplate.choose(chat_format.templates, chat_format.special_tokens, bool(tools))
     try:
         text = _render(body, tools, template, template.can, write, warnings)
     except RequestError:
         if not (tools and template.can.tools):
             raise
         # A template that formats schemas itself can fail on one. The tools then go in the system message.
-        template = Template.choose(chat_format.templates, chat_format.special_tokens, with_tools=False)
+        template = ChatTemplate.choose(chat_format.templates, chat_format.special_tokens, with_tools=False)
         text = _render(body, tools, template, replace(template.can, tools=False), write, warnings)
     structure = body.structure if harmony else None
     return with_response_format(text, structure.json_schema) if structure and structure.json_schema else text
@@ -53,8 +53,8 @@ def as_text(body: ChatBody, chat_format: ChatFormat, write: past_calls.Write, wa
 def _render(
     body: ChatBody,
     tools: list[dict[str, Any]],
-    template: Template,
-    can: Abilities,
+    template: ChatTemplate,
+    can: Capabilities,
     write: past_calls.Write,
     warnings: list[str],
 ) -> str:
@@ -79,17 +79,17 @@ def _with_defaults(function: dict[str, Any]) -> dict[str, Any]:
     return function | {"parameters": function["parameters"] or _BARE_FUNCTION["parameters"]}
 
 
-def _continued(messages: list[Turn], template: Template, variables: dict[str, Any]) -> str:
+def _continued(messages: list[MessageDict], template: ChatTemplate, variables: dict[str, Any]) -> str:
     """Renders `continue_final_message`. Templates mangle open reasoning, so it is appended to the prompt."""
     text = messages[-1]["content"] or ""
-    thinks = turns.only_speaks(messages[-1]) and text.lstrip().startswith("<think>")
+    thinks = turns.is_plain_answer(messages[-1]) and text.lstrip().startswith("<think>")
     if not (thinks and "</think>" not in text and "think>" in template.source):
         try:
             return template.render(
                 messages, variables | {"add_generation_prompt": False, "continue_final_message": True}
             )
         except RequestError:
-            if not turns.only_speaks(messages[-1]):
+            if not turns.is_plain_answer(messages[-1]):
                 raise
     prompt = template.render(
         messages[:-1], variables | {"add_generation_prompt": True, "continue_final_message": False}
@@ -98,7 +98,9 @@ def _continued(messages: list[Turn], template: Template, variables: dict[str, An
     return (prompt[: tags.start()] if tags else prompt) + text
 
 
-def _tools_as_text(messages: list[Turn], tools: list[dict[str, Any]], write: past_calls.Write) -> list[Turn]:
+def _tools_as_text(
+    messages: list[MessageDict], tools: list[dict[str, Any]], write: past_calls.Write
+) -> list[MessageDict]:
     """Describes the tools and the call format in the system message, for a template with no tool support."""
     listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
     system = f"You can call these functions:\n<tools>\n{listed}\n</tools>\n"

@@ -20,7 +20,7 @@ _THREADS = {4 << 10: 2, 32 << 10: 2, 512 << 10: 2, MAX_BODY_BYTES: 1}
 _WATCH_SECONDS = 0.25
 
 
-class Lanes:
+class PreprocessPools:
     """One thread pool for each range of body sizes, so that a small request never waits behind large ones."""
 
     def __init__(self) -> None:

@@ -32,7 +32,7 @@ def without(markers: Collection[str]) -> str:
     return f"({ANY} & ~({ANY} {either(map(literal, markers))} {ANY}))"
 
 
-class Lark:
+class LarkBuilder:
     """Collects one grammar's rules, within limits on size and time. Its methods return Lark expressions.
 
     A marker such as `<tool_call>` is matched by its token id if it is in `tokens`, and as text otherwise.

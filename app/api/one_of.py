@@ -14,7 +14,7 @@ _KINDS = {"null", "boolean", "integer", "fraction", "string", "array", "object"}
 _KIND_OF = {type(None): "null", bool: "boolean", str: "string", list: "array", dict: "object"}
 
 
-class Prover:
+class OneOfProver:
     """Checks the `oneOf`s in one schema, whose `$ref`s `resolve` follows. Any doubt counts as overlap."""
 
     def __init__(self, resolve: Callable[[str], Any]) -> None:

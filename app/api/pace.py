@@ -10,7 +10,7 @@ _LONGEST_GAP_SECONDS = 0.2
 _SLICE_REST_SECONDS = 0.001
 
 
-class Pace:
+class StreamThrottle:
     """Shares one ingress's budget of chunks per second among its open streams.
 
     Each chunk, however small, costs Ray Serve CPU time that decoding needs. Tokens that arrive during a

@@ -5,7 +5,7 @@ from typing import TypeVar
 from pydantic import ValidationError
 from pydantic_core import from_json
 
-from app.api.body import Allowance, Body
+from app.api.body import Body, JsonBudget
 from app.api.errors import invalid_field
 from engine.errors import RequestError
 
@@ -14,7 +14,7 @@ B = TypeVar("B", bound=Body)
 
 def read_body(raw: bytes, kind: type[B]) -> B:
     """pydantic's parser refuses deep nesting, NaN and lone surrogates, all of which `json` accepts."""
-    Allowance("The body", kind.spare_numbers).spend(raw)
+    JsonBudget("The body", kind.extra_values).spend(raw)
     # Strings are not cached: a cached key would outlive the body, and pin a 1 MiB arena of Python's heap.
     try:
         parsed = from_json(raw.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False, cache_strings=False)

@@ -11,10 +11,10 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from app.api.body import Allowance
-from app.api.conversation import REASONING_NAMES, Message
-from app.api.template import Abilities, Turn
-from app.api.turns import joined, only_speaks
+from app.api.body import JsonBudget
+from app.api.conversation import REASONING_NAMES, ChatMessage
+from app.api.template import Capabilities, MessageDict
+from app.api.turns import is_plain_answer, joined
 from engine.errors import RequestError
 
 Write = Callable[[str, dict[str, Any]], str]  # formats a function's name and arguments as the model would
@@ -24,13 +24,13 @@ Write = Callable[[str, dict[str, Any]], str]  # formats a function's name and ar
 class _Exchange:
     """A message, and the results of its tool calls, keyed by the index of the call."""
 
-    message: Turn
-    results: dict[int, Turn] = field(default_factory=dict)
+    message: MessageDict
+    results: dict[int, MessageDict] = field(default_factory=dict)
 
 
-def check_arguments(messages: Sequence[Message]) -> None:
+def check_arguments(messages: Sequence[ChatMessage]) -> None:
     """Applies the body's JSON limits to calls' arguments, which are JSON in a string, even twice over."""
-    allowance = Allowance("The arguments of a history's tool calls")
+    allowance = JsonBudget("The arguments of a history's tool calls")
     for call in (call for message in messages for call in message.tool_calls or ()):
         given: Any = call.function.arguments
         for _ in range(2):
@@ -47,10 +47,10 @@ def check_arguments(messages: Sequence[Message]) -> None:
                 break
 
 
-def fit(messages: list[Turn], can: Abilities, write: Write) -> list[Turn]:
+def fit(messages: list[MessageDict], can: Capabilities, write: Write) -> list[MessageDict]:
     exchanges = _paired(messages, can)
-    last_answer = max((at for at, each in enumerate(exchanges) if only_speaks(each.message)), default=0)
-    fitted: list[Turn] = []
+    last_answer = max((at for at, each in enumerate(exchanges) if is_plain_answer(each.message)), default=0)
+    fitted: list[MessageDict] = []
     for at, exchange in enumerate(exchanges):
         message = exchange.message
         if not can.shows_ids:  # Only its position then tells which call a result answers.
@@ -63,13 +63,13 @@ def fit(messages: list[Turn], can: Abilities, write: Write) -> list[Turn]:
             results = exchange.results.values()
             fitted += results if can.results else map(_result_as_text, results)
         else:
-            if not can.text_before_calls and fitted and only_speaks(fitted[-1]):
+            if not can.text_before_calls and fitted and is_plain_answer(fitted[-1]):
                 message["content"] = joined(fitted.pop()["content"], message["content"])
             fitted += _as_calls(exchange, can, past=at < last_answer)
     return fitted
 
 
-def _paired(messages: list[Turn], can: Abilities) -> list[_Exchange]:
+def _paired(messages: list[MessageDict], can: Capabilities) -> list[_Exchange]:
     """Pairs each result with the latest call that has its id or, with no id, the next unanswered call."""
     exchanges: list[_Exchange] = []
     by_id: dict[str, deque[tuple[_Exchange, int]]] = {}  # Some clients give all their calls one id.
@@ -98,14 +98,14 @@ def _paired(messages: list[Turn], can: Abilities) -> list[_Exchange]:
     return exchanges
 
 
-def _fitting_id(given: str, can: Abilities) -> str:
+def _fitting_id(given: str, can: Capabilities) -> str:
     """An id that the template accepts. It depends on `given` alone, so that the prefix stays cached."""
     if can.any_id or re.fullmatch("[A-Za-z0-9]{9}", given):
         return given
     return hashlib.sha256(given.encode(errors="replace")).hexdigest()[:9]
 
 
-def _as_calls(exchange: _Exchange, can: Abilities, past: bool) -> Iterator[Turn]:
+def _as_calls(exchange: _Exchange, can: Capabilities, past: bool) -> Iterator[MessageDict]:
     message, calls = exchange.message, exchange.message["tool_calls"]
     for call in calls:
         call["function"]["arguments"] = _arguments(call["function"]["arguments"], can)
@@ -126,7 +126,7 @@ def _as_calls(exchange: _Exchange, can: Abilities, past: bool) -> Iterator[Turn]
             yield exchange.results[index]
 
 
-def _arguments(given: str | dict[str, Any], can: Abilities) -> str | dict[str, Any]:
+def _arguments(given: str | dict[str, Any], can: Capabilities) -> str | dict[str, Any]:
     whole = _whole_object(given)
     # The brace that a template writes after the arguments would seem to close unfinished ones.
     if whole is None and can.raw_arguments and not _is_unfinished(given):
@@ -153,7 +153,7 @@ def _wrapped(given: Any) -> dict[str, Any]:
     return {"unfinished_arguments" if _is_unfinished(given) else "input": given}
 
 
-def _calls_as_text(message: Turn, write: Write) -> Turn:
+def _calls_as_text(message: MessageDict, write: Write) -> MessageDict:
     parts = [message["content"]]
     for function in [call["function"] for call in message.pop("tool_calls")]:
         whole = _whole_object(function["arguments"])
@@ -161,5 +161,5 @@ def _calls_as_text(message: Turn, write: Write) -> Turn:
     return message | {"content": "\n".join(filter(None, parts))}
 
 
-def _result_as_text(result: Turn) -> Turn:
+def _result_as_text(result: MessageDict) -> MessageDict:
     return {"role": "user", "content": f"<tool_response>\n{result['content']}\n</tool_response>"}

@@ -4,32 +4,32 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True, slots=True)
-class Thought:
+class ReasoningDelta:
     text: str
 
 
 @dataclass(frozen=True, slots=True)
-class Text:
+class TextDelta:
     text: str
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
+class CallStart:
     """Starts a tool call. All of its argument deltas come before any other delta."""
 
     name: str
 
 
 @dataclass(frozen=True, slots=True)
-class Arguments:
+class ArgumentsDelta:
     """The next part of the JSON arguments of the latest tool call."""
 
     text: str
 
 
 @dataclass(frozen=True, slots=True)
-class Unfinished:
+class CallUnfinished:
     """Ends the latest tool call, which was cut off or malformed. Its arguments stay unterminated JSON."""
 
 
-Piece = Thought | Text | Call | Arguments | Unfinished
+Delta = ReasoningDelta | TextDelta | CallStart | ArgumentsDelta | CallUnfinished

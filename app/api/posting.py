@@ -12,10 +12,10 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
 from app.api.lanes import MAX_BODY_BYTES
-from app.api.pace import Pace
+from app.api.pace import StreamThrottle
 from app.api.parsing import read_body
-from app.api.reply import MAX_HELD_LOGPROBS, Generator, Reply
-from app.api.service import Service
+from app.api.reply import MAX_HELD_LOGPROBS, EngineClient, Reply
+from app.api.service import ApiService
 from app.http.exchange import too_large
 from app.http.flow import note_backlog
 from engine.errors import RequestError
@@ -47,10 +47,10 @@ class BodyRoute(APIRoute):
             try:
                 unread = [await _received(request)]  # It is popped, so that the response does not keep it.
             except ClientDisconnect:
-                state.tidier.request_ended(0)
+                state.trimmer.request_ended(0)
                 return Response(status_code=_CLIENT_LEFT)
             size = len(unread[0])
-            return _CancelOnDisconnect(prepare, lambda: state.tidier.request_ended(size))
+            return _CancelOnDisconnect(prepare, lambda: state.trimmer.request_ended(size))
 
         return handle
 
@@ -99,11 +99,11 @@ class _CancelOnDisconnect(Response):
 class _MeteredEngine:
     """Wraps the engine client for one reply, to estimate the most memory that its outputs can be holding."""
 
-    def __init__(self, generator: Generator) -> None:
-        self._generator, self._tokens, self._logprobs = generator, 0, 0
+    def __init__(self, engine: EngineClient) -> None:
+        self._engine, self._tokens, self._logprobs = engine, 0, 0
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._generator, name)
+        return getattr(self._engine, name)
 
     def start(self, generation: Generation, sink: Callable[[Output | RequestError], None]) -> None:
         def metered(item: Output | RequestError) -> None:
@@ -113,24 +113,24 @@ class _MeteredEngine:
                 self._logprobs += item.prompt_logprobs.numbers if item.prompt_logprobs else 0
             sink(item)
 
-        self._generator.start(generation, metered)
+        self._engine.start(generation, metered)
 
     def held_bytes(self) -> int:
         return _TOKEN_BYTES * self._tokens + _LOGPROB_BYTES * min(self._logprobs, MAX_HELD_LOGPROBS)
 
 
-class Generated(Response):
+class GeneratingResponse(Response):
     """Checks a reply's grammar, runs its generations and sends the result. No generation outlives it."""
 
-    def __init__(self, reply: Reply, stream: bool, service: Service, pace: Pace) -> None:
+    def __init__(self, reply: Reply, stream: bool, service: ApiService, pace: StreamThrottle) -> None:
         super().__init__()
         self._reply, self._stream, self._service, self._pace = reply, stream, service, pace
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        reply, generator = self._reply, _MeteredEngine(self._service.generator)
-        note_backlog(scope, generator.held_bytes)
+        reply, engine = self._reply, _MeteredEngine(self._service.engine)
+        note_backlog(scope, engine.held_bytes)
         await self._service.trial.check(reply.grammar)
-        async with reply.generating(generator):
+        async with reply.generating(engine):
             if self._stream:
                 async with aclosing(reply.events(self._pace)) as events:
                     headers = {"Cache-Control": "no-cache"}

@@ -22,7 +22,7 @@ _BYTE_OF = {chr(b): b for b in _PRINTED} | {
 }
 
 
-class Prompts:
+class PromptTokenizer:
     """Bundles the tokenizer with the model's chat format and spec. Its encoding releases the GIL."""
 
     def __init__(self, tokenizer: Tokenizer, chat_format: ChatFormat, spec: ModelSpec) -> None:
@@ -34,7 +34,7 @@ class Prompts:
         self.special_markers = {token.content for token in added.values() if token.special}
         self.token_bytes = functools.cache(self._token_bytes)
 
-    def from_text(self, prompt: str | list[int], add_special_tokens: bool = True) -> tuple[int, ...]:
+    def encode(self, prompt: str | list[int], add_special_tokens: bool = True) -> tuple[int, ...]:
         limit = self.spec.max_model_len
         if len(prompt) > limit * self._longest_token or (
             isinstance(prompt, str) and self._chars_for(prompt, max(MAX_TOKENS, 2 * limit)) < len(prompt)
@@ -51,17 +51,17 @@ class Prompts:
         self.check_ids(prompt, "prompt")
         return tuple(prompt)
 
-    def beginning(self, text: str) -> tuple[int, ...]:
+    def encode_truncated(self, text: str) -> tuple[int, ...]:
         """Tokenises as much of the text as the context length holds."""
         limit = self.spec.max_model_len
         tokens = self._encoded(text[: self._chars_for(text, limit) + _COUNTED_AT_ONCE]).ids
         return tuple(token for token in tokens[:limit] if token < self.spec.vocab_size)
 
-    def fragment(self, text: str) -> tuple[int, ...]:
+    def encode_fragment(self, text: str) -> tuple[int, ...]:
         """Tokenises a part of an output, such as a marker or a bad word, adding no special tokens."""
         return tuple(token for token in self._encoded(text).ids if token < self.spec.vocab_size)
 
-    def check_spelling(self, ids: Iterable[int], param: str) -> None:
+    def check_decoded_length(self, ids: Iterable[int], param: str) -> None:
         if sum(self._lengths.get(token, 0) for token in ids) > MAX_SPELLED:
             raise RequestError(
                 f"The ids in {param} stand for more than {MAX_SPELLED} characters.", param=param

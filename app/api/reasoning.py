@@ -12,7 +12,7 @@ Phase = Literal["undecided", "thinking", "answering"]
 
 
 @dataclass(frozen=True, slots=True)
-class Thinking:
+class ReasoningFormat:
     """One family's reasoning markers. The output parser, the grammar and the thinking budget all use them."""
 
     opening: str
@@ -36,10 +36,10 @@ class Thinking:
         return "answering" if ending.endswith(self.closing) else "undecided"
 
 
-THINK = Thinking("<think>", "</think>", anywhere=False)
-MISTRAL = Thinking("[THINK]", "[/THINK]")
-GEMMA = Thinking("<|channel>thought", "<channel|>")
-HARMONY = Thinking(
+THINK = ReasoningFormat("<think>", "</think>", anywhere=False)
+MISTRAL = ReasoningFormat("[THINK]", "[/THINK]")
+GEMMA = ReasoningFormat("<|channel>thought", "<channel|>")
+HARMONY = ReasoningFormat(
     "<|channel|>analysis<|message|>",
     "<|end|>",
     layout=(
@@ -62,7 +62,7 @@ PARSERS = {
 }
 
 
-def recognise(template: str, parser: str = "auto") -> Thinking | None:
+def recognise(template: str, parser: str = "auto") -> ReasoningFormat | None:
     if parser != "auto":
         return PARSERS.get(parser)
     signs = {"<|channel|>": HARMONY, "<channel|>": GEMMA, "[THINK]": MISTRAL, "</think>": THINK}
@@ -70,7 +70,7 @@ def recognise(template: str, parser: str = "auto") -> Thinking | None:
 
 
 def count_reasoning_tokens(
-    tokens: Sequence[int], token_bytes: Callable[[int], bytes], thinking: Thinking | None, phase: Phase
+    tokens: Sequence[int], token_bytes: Callable[[int], bytes], thinking: ReasoningFormat | None, phase: Phase
 ) -> int:
     """Counts the tokens that start between the reasoning markers. The output starts in `phase`."""
     if not thinking or (phase == "answering" and not thinking.anywhere):

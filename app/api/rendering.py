@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from app.api.backlog import Backlog
+from app.api.backlog import OutputBuffer
 from app.api.slices import json_pieces
 from engine.errors import RequestError
 
@@ -20,11 +20,11 @@ class Renderer(Protocol):
     before it reads the next.
     """
 
-    def whole(self, outputs: Mapping[int, Backlog]) -> Json: ...
+    def whole(self, outputs: Mapping[int, OutputBuffer]) -> Json: ...
 
     def opening(self) -> Iterator[str]: ...
 
-    def events(self, outputs: Mapping[int, Backlog]) -> Iterator[str]: ...
+    def events(self, outputs: Mapping[int, OutputBuffer]) -> Iterator[str]: ...
 
     def keep_alive(self) -> Iterator[str]:
         """What an idle stream sends, so that no client or proxy times it out."""
@@ -33,7 +33,7 @@ class Renderer(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
-class Head:
+class ResponseInfo:
     """What is known of a response before its first token."""
 
     id: str

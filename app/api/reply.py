@@ -7,8 +7,8 @@ from functools import partial
 from itertools import chain
 from typing import Protocol
 
-from app.api.backlog import Backlog
-from app.api.pace import Pace
+from app.api.backlog import OutputBuffer
+from app.api.pace import StreamThrottle
 from app.api.rendering import Renderer
 from app.api.slices import json_pieces, next_slice
 from engine.errors import RequestError
@@ -19,7 +19,7 @@ KEEP_ALIVE_SECONDS = 5.0
 _STARTED_AT_ONCE = 1 << 15  # tokens and characters submitted before the event loop gets a turn
 
 
-class Generator(Protocol):
+class EngineClient(Protocol):
     """What the API needs of the engine. `RouterClient` implements it."""
 
     @property
@@ -42,7 +42,7 @@ class Reply:
         self._generations, self._renderer = generations, renderer
         self._unadmitted = set(range(len(generations)))
         self._running = len(generations)
-        self._unsent: dict[int, Backlog] = {}
+        self._unsent: dict[int, OutputBuffer] = {}
         self._held_logprobs = 0
         self._error: RequestError | None = None
         self._wakeup = asyncio.Event()
@@ -54,14 +54,14 @@ class Reply:
         return self._generations[0].sampling.grammar
 
     @asynccontextmanager
-    async def generating(self, generator: Generator) -> AsyncIterator[None]:
+    async def generating(self, engine: EngineClient) -> AsyncIterator[None]:
         """Submits the generations and waits for their admission. All are cancelled when the block ends.
 
         A refusal raises RequestError here, while an HTTP status can still report it.
         """
-        self._cancel = generator.cancel
+        self._cancel = engine.cancel
         try:
-            await self._start(generator)
+            await self._start(engine)
             await self._wait_until(lambda: not self._unadmitted)
             if self._error:
                 raise self._error
@@ -69,7 +69,7 @@ class Reply:
         finally:
             self._stop()
 
-    async def whole(self, pace: Pace) -> str | AsyncGenerator[str, None]:
+    async def whole(self, pace: StreamThrottle) -> str | AsyncGenerator[str, None]:
         """The body of a response that is not streamed. One that is slow to serialise comes in slices."""
         await self._wait_until(lambda: not self._running)
         if self._error:
@@ -78,7 +78,7 @@ class Reply:
         first, more = next_slice(pieces)
         return _sliced(chain([first], pieces), pace) if more else first
 
-    async def events(self, pace: Pace) -> AsyncGenerator[str, None]:
+    async def events(self, pace: StreamThrottle) -> AsyncGenerator[str, None]:
         with pace.stream():
             async for chunk in _sliced(self._renderer.opening(), pace):
                 yield chunk
@@ -106,7 +106,7 @@ class Reply:
         async for chunk in _sliced(chain(events, self._renderer.closing(self._error)), pace):
             yield chunk
 
-    async def _start(self, generator: Generator) -> None:
+    async def _start(self, engine: EngineClient) -> None:
         size = 0
         for index, each in enumerate(self._generations):
             if size > _STARTED_AT_ONCE:
@@ -114,7 +114,7 @@ class Reply:
                 await asyncio.sleep(0)
             if self._error:
                 return
-            generator.start(each, partial(self._receive, index))
+            engine.start(each, partial(self._receive, index))
             texts = (each.prompt, each.prediction, each.sampling.grammar or "", *each.stop)
             size += sum(map(len, (*texts, each.allowed_token_ids, *each.bad_words)))
 
@@ -141,7 +141,7 @@ class Reply:
             self._unadmitted.discard(index)
         else:
             if index not in self._unsent:
-                self._unsent[index] = Backlog()
+                self._unsent[index] = OutputBuffer()
             self._held_logprobs += self._unsent[index].add(item)
             self._running -= item.ending is not None
             if self._held_logprobs > MAX_HELD_LOGPROBS:
@@ -163,12 +163,12 @@ class Reply:
             await self._wakeup.wait()
             timer.cancel()
 
-    def _take(self) -> dict[int, Backlog]:
+    def _take(self) -> dict[int, OutputBuffer]:
         outputs, self._unsent, self._held_logprobs = self._unsent, {}, 0
         return outputs
 
 
-async def _sliced(pieces: Iterator[str], pace: Pace) -> AsyncGenerator[str, None]:
+async def _sliced(pieces: Iterator[str], pace: StreamThrottle) -> AsyncGenerator[str, None]:
     while True:
         chunk, more = next_slice(pieces)
         if chunk:

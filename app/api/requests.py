@@ -7,10 +7,10 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import ConfigDict, Field, PrivateAttr, StrictInt, model_validator
 
 from app.api.attachments import attachment_warnings, refuse_attachments
-from app.api.body import Allowance, Body, Many, field_names, most_keys
-from app.api.conversation import HostedTool, Message, NamedTool, OfferedTool, TextPart, Tool
+from app.api.body import Body, JsonBudget, Many, field_names, most_keys
+from app.api.conversation import ChatMessage, HostedTool, NamedTool, OfferedTool, TextPart, Tool
 from app.api.fields import ALIASES, NO_EFFECT, UNSUPPORTED
-from app.api.structure import ResponseFormat, Schema, Structure
+from app.api.structure import ResponseFormat, Schema, StructuredOutputs
 from proposers.options import Depth
 
 MAX_CHOICES = 128  # n, times the number of prompts
@@ -31,7 +31,7 @@ Bias = Annotated[float, Field(ge=-100, le=100)]
 Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 
 
-class SpeculationWish(Body):
+class SpeculationParams(Body):
     model_config = ConfigDict(extra="forbid")
 
     num_speculative_tokens: Depth | None = None
@@ -41,7 +41,7 @@ class SpeculationWish(Body):
 
 
 class StreamOptions(Body):
-    no_effect = frozenset({"include_obfuscation"})
+    ignored_keys = frozenset({"include_obfuscation"})
 
     include_usage: bool | None = False
     continuous_usage_stats: bool | None = False
@@ -59,7 +59,7 @@ class Prediction(Body):
 class GenerationBody(Body):
     """The fields that all generating routes share. An unknown field gets a warning, and is ignored."""
 
-    no_effect = NO_EFFECT.union(UNSUPPORTED, ALIASES)
+    ignored_keys = NO_EFFECT.union(UNSUPPORTED, ALIASES)
 
     model: str | None = None
     n: int = Field(1, ge=1, le=MAX_CHOICES)
@@ -90,10 +90,10 @@ class GenerationBody(Body):
     cache_salt: str = Field("", max_length=256)
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
-    speculation: SpeculationWish = SpeculationWish()
+    speculation: SpeculationParams = SpeculationParams()
     prediction: Prediction | None = None
     response_format: ResponseFormat = ResponseFormat(type="text")
-    structured_outputs: Structure | None = None
+    structured_outputs: StructuredOutputs | None = None
     guided_json: Schema | None = None
     guided_regex: str | None = None
     guided_choice: Many[str] | None = Field(None, min_length=1)
@@ -122,7 +122,7 @@ class GenerationBody(Body):
         inner = structure.get("json") if isinstance(structure, dict) else None
         for schema in (values.get("guided_json"), values.get("json_schema"), inner):
             if isinstance(schema, str):
-                Allowance("A schema").spend(schema.encode(errors="replace"))
+                JsonBudget("A schema").spend(schema.encode(errors="replace"))
         format = values.get("response_format")  # llama-server takes a schema directly in this object.
         if isinstance(format, dict) and format.get("schema") and format.get("type") != "text":
             values = values | {"response_format": {"json_schema": format, **format, "type": "json_schema"}}
@@ -165,7 +165,7 @@ class GenerationBody(Body):
             raise ValueError("repeat_last_n must be -1: the penalty applies to the whole context")
         return self
 
-    def _structures(self) -> list[Structure]:
+    def _structures(self) -> list[StructuredOutputs]:
         format = self.response_format
         asked: list[tuple[str, Any]] = [
             ("json", self.guided_json),
@@ -179,13 +179,13 @@ class GenerationBody(Body):
         ]
         if format.type == "json_object":
             asked.append(("json_object", True))
-        given = [Structure.model_validate({key: value}) for key, value in asked if value is not None]
+        given = [StructuredOutputs.model_validate({key: value}) for key, value in asked if value is not None]
         if format.type == "json_schema" and (named := format.json_schema):
-            given.append(Structure(json=named.json_schema, strict=bool(named.strict)))
+            given.append(StructuredOutputs(json=named.json_schema, strict=bool(named.strict)))
         return [*given, self.structured_outputs] if self.structured_outputs else given
 
     @property
-    def structure(self) -> Structure | None:
+    def structure(self) -> StructuredOutputs | None:
         return next(iter(self._structures()), None)
 
     @property
@@ -193,18 +193,18 @@ class GenerationBody(Body):
         return self.max_tokens
 
     @property
-    def alternatives(self) -> int | None:
+    def num_logprobs(self) -> int | None:
         """How many top log-probabilities to report beside each token's own, or None to report nothing."""
         raise NotImplementedError
 
     @property
-    def prompt_alternatives(self) -> int | None:
+    def num_prompt_logprobs(self) -> int | None:
         """Like `num_logprobs`, for the prompt's tokens."""
         return self.prompt_logprobs
 
 
 class CompletionBody(GenerationBody):
-    spare_numbers: ClassVar[int] = MAX_PROMPT_TOKENS
+    extra_values: ClassVar[int] = MAX_PROMPT_TOKENS
 
     prompt: str | Many[StrictInt] | Many[str] | Many[Many[StrictInt]]
     max_tokens: int | None = Field(16, ge=0)
@@ -224,17 +224,17 @@ class CompletionBody(GenerationBody):
         return list(self.prompt) if several else [self.prompt]
 
     @property
-    def alternatives(self) -> int | None:
+    def num_logprobs(self) -> int | None:
         return self.logprobs
 
     @property
-    def prompt_alternatives(self) -> int | None:
+    def num_prompt_logprobs(self) -> int | None:
         asked = (self.prompt_logprobs, self.logprobs if self.echo else None)
         return max((count for count in asked if count is not None), default=None)
 
 
 class ChatBody(GenerationBody):
-    messages: Many[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
+    messages: Many[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
@@ -274,5 +274,5 @@ class ChatBody(GenerationBody):
         return self.max_completion_tokens or self.max_tokens
 
     @property
-    def alternatives(self) -> int | None:
+    def num_logprobs(self) -> int | None:
         return self.top_logprobs if self.logprobs else None

@@ -14,16 +14,16 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from app.api.errors import handle_errors
 from app.api.guards import RequireKey
-from app.api.lanes import Lanes
+from app.api.lanes import PreprocessPools
 from app.api.messages.request import CountBody, MessagesBody
-from app.api.pace import Pace
-from app.api.posting import JSON, BodyRoute, Generated
+from app.api.pace import StreamThrottle
+from app.api.posting import JSON, BodyRoute, GeneratingResponse
 from app.api.requests import ChatBody, CompletionBody
 from app.api.responses.request import ResponsesBody
-from app.api.service import Service
+from app.api.service import ApiService
 from app.api.slices import json_pieces
 from app.api.tokenizing import DetokenizeBody, TokenizeBody, describe_tokenizer
-from app.api.upkeep import Tidier
+from app.api.upkeep import MemoryTrimmer
 from app.dashboard.page import load_page
 from app.doctor.diagnosis import Period
 from app.doctor.server import diagnose_server
@@ -43,15 +43,17 @@ def _version() -> str:
         return "unknown"
 
 
-def create_api(service: Service, statistics: MetricsSource, api_key: str | Sequence[str] | None) -> FastAPI:
+def create_api(
+    service: ApiService, statistics: MetricsSource, api_key: str | Sequence[str] | None
+) -> FastAPI:
     api = FastAPI(title="Outrider", docs_url=None, redoc_url=None)
     api.router.route_class = BodyRoute
-    api.state.lanes, api.state.tidier = Lanes(), Tidier()
+    api.state.lanes, api.state.trimmer = PreprocessPools(), MemoryTrimmer()
     handle_errors(api, service.prompts.spec.length_reason)
     # An empty key would match a request that offers none.
     if keys := [key for key in ([api_key] if isinstance(api_key, str) else api_key or ()) if key]:
         api.add_middleware(RequireKey, keys=keys)
-    started, page, pace = int(time.time()), load_page(), Pace()
+    started, page, pace = int(time.time()), load_page(), StreamThrottle()
 
     @functools.cache
     def tokenizer_description() -> bytes:
@@ -65,19 +67,19 @@ def create_api(service: Service, statistics: MetricsSource, api_key: str | Seque
 
     @api.post("/v1/completions")
     def completions(body: CompletionBody) -> Response:
-        return Generated(service.complete(body), body.stream, service, pace)
+        return GeneratingResponse(service.complete(body), body.stream, service, pace)
 
     @api.post("/v1/chat/completions")
     def chat_completions(body: ChatBody) -> Response:
-        return Generated(service.chat(body), body.stream, service, pace)
+        return GeneratingResponse(service.chat(body), body.stream, service, pace)
 
     @api.post("/v1/responses")
     def responses(body: ResponsesBody) -> Response:
-        return Generated(service.respond(body), body.stream, service, pace)
+        return GeneratingResponse(service.respond(body), body.stream, service, pace)
 
     @api.post("/v1/messages")
     def messages(body: MessagesBody) -> Response:
-        return Generated(service.message(body), body.stream, service, pace)
+        return GeneratingResponse(service.message(body), body.stream, service, pace)
 
     @api.post("/v1/messages/count_tokens")
     def count_tokens(body: CountBody) -> Response:
@@ -112,7 +114,7 @@ def create_api(service: Service, statistics: MetricsSource, api_key: str | Seque
 
     @api.get("/health")
     async def health() -> dict[str, str]:
-        if not await service.generator.ready():
+        if not await service.engine.ready():
             raise RequestError("No target is ready.", 503)
         return {"status": "ok"}
 

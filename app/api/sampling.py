@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from app.api.prompts import Prompts
+from app.api.prompts import PromptTokenizer
 from app.api.requests import MAX_TOKEN_IDS, GenerationBody
 from engine.errors import RequestError
 from engine.messages import Sampling
@@ -11,7 +11,7 @@ _DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repeti
 _SUPPRESSING_BIAS = -1e9  # No temperature, penalty or noise makes up for it.
 
 
-def sampling_of(body: GenerationBody, prompts: Prompts, grammar: str | None) -> Sampling:
+def sampling_of(body: GenerationBody, prompts: PromptTokenizer, grammar: str | None) -> Sampling:
     """Merges the request's parameters over the model's defaults. The caller sets the seed."""
     spec, given = prompts.spec, body.model_dump(include=set(_DEFAULTS), exclude_none=True)
     chosen: dict[str, Any] = _DEFAULTS | dict(prompts.format.sampling_defaults) | given
@@ -32,19 +32,19 @@ def sampling_of(body: GenerationBody, prompts: Prompts, grammar: str | None) -> 
         logit_bias=tuple(bias.items()),
         min_tokens=body.min_tokens,
         stop_token_ids=frozenset(body.stop_token_ids).union(ends),
-        logprobs=body.alternatives,
-        prompt_logprobs=body.prompt_alternatives,
+        logprobs=body.num_logprobs,
+        prompt_logprobs=body.num_prompt_logprobs,
         cache_salt=body.cache_salt,
         grammar=grammar,
     )
 
 
-def bad_word_tokens(body: GenerationBody, prompts: Prompts) -> tuple[tuple[int, ...], ...]:
+def bad_word_tokens(body: GenerationBody, prompts: PromptTokenizer) -> tuple[tuple[int, ...], ...]:
     """Tokenises each bad word twice: as at the start of a text, and after a space."""
     if not all(map(str.strip, body.bad_words)):
         raise RequestError("bad_words has a word that is blank.", param="bad_words")
     spellings = (space + word.lstrip() for word in body.bad_words for space in ("", " "))
-    return tuple(dict.fromkeys(filter(None, map(prompts.fragment, spellings))))
+    return tuple(dict.fromkeys(filter(None, map(prompts.encode_fragment, spellings))))
 
 
 def check_constraints(

@@ -7,7 +7,7 @@ from typing import Any
 from llguidance import regex_to_lark
 
 from app.api.enforceable import enforceable
-from app.api.structure import Structure
+from app.api.structure import StructuredOutputs
 from engine.errors import RequestError
 from engine.grammar import nested
 
@@ -32,7 +32,7 @@ def check_schema_size(schema: Mapping[str, Any]) -> None:
     check_size(len(json.dumps(schema, ensure_ascii=False, separators=(",", ":"))) // 2)
 
 
-def structure_rules(structure: Structure, warnings: list[str]) -> Rules:
+def structure_rules(structure: StructuredOutputs, warnings: list[str]) -> Rules:
     check_size(sum(map(len, [structure.regex or "", structure.grammar or "", *(structure.choice or ())])))
     if structure.regex is not None:
         return [f"answer: /{regex_to_lark(structure.regex, '')}/"]

@@ -6,21 +6,21 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from app.api import chat, constraints, schemas, tokenizing
-from app.api.chat import Chat
+from app.api.chat import PreparedChat
 from app.api.completions import CompletionRenderer
 from app.api.errors import PROMPT_TOO_LONG
 from app.api.formats import ChatChoice, CompletionChoice, Echo, echo
 from app.api.messages.renderer import MessageRenderer
 from app.api.messages.request import CountBody, MessagesBody
-from app.api.prompts import Prompts
-from app.api.rendering import Head, Json, new_id
-from app.api.reply import MAX_HELD_LOGPROBS, Generator, Reply
+from app.api.prompts import PromptTokenizer
+from app.api.rendering import Json, ResponseInfo, new_id
+from app.api.reply import MAX_HELD_LOGPROBS, EngineClient, Reply
 from app.api.requests import MAX_CHOICES, MAX_PROMPT_TOKENS, ChatBody, CompletionBody, GenerationBody
 from app.api.responses.renderer import ResponseRenderer
 from app.api.responses.request import ResponsesBody
 from app.api.sampling import bad_word_tokens, check_constraints, sampling_of
 from app.api.translated import TranslatedBody
-from app.api.trial import Trial
+from app.api.trial import GrammarSandbox
 from app.api.usage import Usage
 from engine.errors import TOO_LONG, RequestError
 from engine.messages import Sampling
@@ -30,7 +30,7 @@ _RANDOM_SEED = -1  # As in llama.cpp and vLLM.
 MAX_SCORED = 1 << 20  # log-probabilities of one prompt, which reach the router and the ingress as one message
 
 
-class Service:
+class ApiService:
     """The logic behind the routes: it checks a request, builds its prompt, and makes its generations.
 
     Its methods can take seconds, so they run in `PreprocessPools`, never on the event loop.
@@ -39,21 +39,21 @@ class Service:
     def __init__(
         self,
         model: str,
-        prompts: Prompts,
-        generator: Generator,
+        prompts: PromptTokenizer,
+        engine: EngineClient,
         aliases: Sequence[str] = (),
         seed: int | None = None,
     ) -> None:
         """`aliases` are further names of the model. `seed` decides the seeds of requests that give none."""
-        self.model, self.prompts, self.generator = model, prompts, generator
+        self.model, self.prompts, self.engine = model, prompts, engine
         self.names = list(dict.fromkeys([model, *aliases]))
         self._seeds = random.SystemRandom() if seed is None else random.Random(seed)
-        self.trial = Trial(prompts.tokenizer, prompts.spec)
+        self.trial = GrammarSandbox(prompts.tokenizer, prompts.spec)
 
     @property
     def max_model_len(self) -> int:
         """The served context length, which is less than was planned if a target's KV cache is smaller."""
-        return self.generator.max_model_len or self.prompts.spec.max_model_len
+        return self.engine.max_model_len or self.prompts.spec.max_model_len
 
     def complete(self, body: CompletionBody) -> Reply:
         self._check(body, len(body.prompts))
@@ -61,7 +61,7 @@ class Service:
         rules = schemas.structure_rules(body.structure, warnings) if body.structure else None
         prompts: list[tuple[int, ...]] = []
         for prompt in body.prompts:
-            prompts.append(self.prompts.from_text(prompt, body.add_special_tokens))
+            prompts.append(self.prompts.encode(prompt, body.add_special_tokens))
             self._check_total_tokens(prompts, body.n)
         grammar = constraints.grammar(rules) if rules else None
         generations = self._generations(reply_id, body, prompts, grammar)
@@ -72,15 +72,15 @@ class Service:
             CompletionChoice(index, each, body, self.prompts, echoes[index // body.n] if echoes else None)
             for index, each in enumerate(generations)
         ]
-        head = Head(reply_id, self.model, warnings)
-        return Reply(generations, CompletionRenderer(head, body, choices, Usage(generations, body.n)))
+        info = ResponseInfo(reply_id, self.model, warnings)
+        return Reply(generations, CompletionRenderer(info, body, choices, Usage(generations, body.n)))
 
     def chat(self, body: ChatBody) -> Reply:
-        head, prepared, generations = self._chat(f"chatcmpl-{uuid.uuid4().hex}", body)
+        info, prepared, generations = self._chat(f"chatcmpl-{uuid.uuid4().hex}", body)
         if body.from_agent and (fitted := list(map(self._within_context, generations))) != generations:
             room = self.max_model_len - len(prepared.prompt)
             warning = f"The token limit was lowered to {room}, which is what the context has left."
-            head, generations = replace(head, warnings=[*head.warnings, warning]), fitted
+            info, generations = replace(info, warnings=[*info.warnings, warning]), fitted
         # The reply keeps the body while it streams, so the body's large fields are dropped.
         emptied: Json = {"messages": [], "offered_tools": [], "chat_template_kwargs": {}}
         body = body.model_copy(update=emptied)
@@ -88,18 +88,18 @@ class Service:
             ChatChoice(index, each, body, self.prompts, prepared) for index, each in enumerate(generations)
         ]
         usage = Usage(generations, body.n, prepared.count_reasoning)
-        return Reply(generations, CompletionRenderer(head, body, choices, usage))
+        return Reply(generations, CompletionRenderer(info, body, choices, usage))
 
     def respond(self, body: ResponsesBody) -> Reply:
-        head, prepared, generation = self._translated(new_id("resp"), body)
-        return Reply([generation], ResponseRenderer(head, prepared, generation, body))
+        info, prepared, generation = self._translated(new_id("resp"), body)
+        return Reply([generation], ResponseRenderer(info, prepared, generation, body))
 
     def message(self, body: MessagesBody) -> Reply:
-        head, prepared, generation = self._translated(new_id("msg"), body)
+        info, prepared, generation = self._translated(new_id("msg"), body)
         length, most = len(prepared.prompt), self.max_model_len - 1
         if length > most:  # Agents parse the two numbers in this message.
             raise RequestError(f"{PROMPT_TOO_LONG}: {length} tokens > {most} maximum.", code=TOO_LONG)
-        return Reply([generation], MessageRenderer(head, prepared, generation))
+        return Reply([generation], MessageRenderer(info, prepared, generation))
 
     def count_tokens(self, body: CountBody) -> Json:
         self.check_model(body.model)
@@ -120,17 +120,19 @@ class Service:
                 f"The model {model!r} does not exist; this server has {self.model!r}.", 404, "model"
             )
 
-    def _chat(self, reply_id: str, body: ChatBody) -> tuple[Head, Chat, list[Generation]]:
+    def _chat(self, reply_id: str, body: ChatBody) -> tuple[ResponseInfo, PreparedChat, list[Generation]]:
         self._check(body, 1)
         prepared = chat.prepare(body, self.prompts)
         generations = self._generations(reply_id, body, [prepared.prompt], prepared.grammar)
-        head = Head(reply_id, self.model, [*body.warnings(), *prepared.warnings])
-        return head, prepared, list(map(prepared.fit, generations))
+        info = ResponseInfo(reply_id, self.model, [*body.warnings(), *prepared.warnings])
+        return info, prepared, list(map(prepared.apply_to, generations))
 
-    def _translated(self, reply_id: str, body: TranslatedBody) -> tuple[Head, Chat, Generation]:
-        head, prepared, (generation,) = self._chat(reply_id, body.as_chat())
-        head = replace(head, warnings=[*body.warnings(), *head.warnings])
-        return head, prepared, self._within_context(generation)
+    def _translated(
+        self, reply_id: str, body: TranslatedBody
+    ) -> tuple[ResponseInfo, PreparedChat, Generation]:
+        info, prepared, (generation,) = self._chat(reply_id, body.as_chat())
+        info = replace(info, warnings=[*body.warnings(), *info.warnings])
+        return info, prepared, self._within_context(generation)
 
     def _within_context(self, generation: Generation) -> Generation:
         """Drops a `max_tokens` that overruns the context. Agents ask for their own vendor's maximum."""
@@ -163,7 +165,7 @@ class Service:
     ) -> list[Generation]:
         sampling, bad_words = sampling_of(body, self.prompts, grammar), bad_word_tokens(body, self.prompts)
         check_constraints(body, sampling, bad_words)
-        prediction = self.prompts.beginning(body.prediction.text) if body.prediction else ()
+        prediction = self.prompts.encode_truncated(body.prediction.text) if body.prediction else ()
         allowed = tuple(body.allowed_token_ids or ())
         self._check_total_tokens(prompts, body.n, sum(map(len, (prediction, allowed, *bad_words))))
         self._check_prompt_logprobs(prompts, body)
@@ -216,7 +218,7 @@ class Service:
             )
 
     def _check_prompt_logprobs(self, prompts: Sequence[tuple[int, ...]], body: GenerationBody) -> None:
-        if (count := body.prompt_alternatives) is None:
+        if (count := body.num_prompt_logprobs) is None:
             return
         self._check_lengths(prompts)
         scored = [len(prompt) * (count + 1) for prompt in prompts]
@@ -229,7 +231,7 @@ class Service:
 
     def _echoes(self, body: CompletionBody, prompts: Sequence[tuple[int, ...]]) -> list[Echo]:
         self._check_lengths(prompts)
-        self.prompts.check_spelling((token for prompt in prompts for token in prompt), "prompt")
+        self.prompts.check_decoded_length((token for prompt in prompts for token in prompt), "prompt")
         return [echo(prompt, body, self.prompts.tokenizer) for prompt in body.prompts]
 
 

@@ -13,14 +13,14 @@ _PLACEHOLDER = uuid.uuid4().hex  # the placeholder of a postponed value, which i
 
 
 @dataclass(frozen=True, slots=True)
-class Later:
+class LazyList:
     """A JSON list whose items are computed only as they are serialised, `at_once` at a time."""
 
     items: Iterable[Any]
     at_once: int = 32
 
 
-class Written:
+class EncodedJson:
     """A value that is serialised once, on construction, however often it is sent."""
 
     def __init__(self, value: Any) -> None:
@@ -33,16 +33,16 @@ def json_pieces(value: Any, before: str = "", after: str = "", ascii_only: bool 
 
 
 def _items(values: list[Any], before: str, after: str, ascii_only: bool) -> Iterator[str]:
-    postponed: list[Later | Written] = []
+    postponed: list[LazyList | EncodedJson] = []
 
-    def postpone(later: Later | Written) -> str:
+    def postpone(later: LazyList | EncodedJson) -> str:
         postponed.append(later)
         return _PLACEHOLDER
 
     text = json.dumps(values, default=postpone, ensure_ascii=ascii_only, separators=(",", ":"))
     *leading, last = f"{before}{text[1:-1]}{after}".split(f'"{_PLACEHOLDER}"')
     for lead, later in zip(leading, postponed, strict=True):
-        if isinstance(later, Written):
+        if isinstance(later, EncodedJson):
             yield lead + later.text
             continue
         yield f"{lead}["

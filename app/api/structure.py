@@ -9,7 +9,7 @@ from app.api.body import Body, Many
 Schema = dict[str, Any] | Json[dict[str, Any]]
 
 
-class Structure(Body):
+class StructuredOutputs(Body):
     """vLLM's `structured_outputs`. Every other way to ask for structured output is converted to this one."""
 
     model_config = ConfigDict(extra="forbid")
@@ -29,14 +29,14 @@ class Structure(Body):
 
 
 class JsonSchema(Body):
-    no_effect = frozenset({"name", "description", "type", "json_schema"})
+    ignored_keys = frozenset({"name", "description", "type", "json_schema"})
 
     json_schema: dict[str, Any] = Field(default={}, alias="schema")
     strict: bool | None = None
 
 
 class ResponseFormat(Body):
-    no_effect = frozenset({"schema", "strict", "name"})  # These are llama-server's keys.
+    ignored_keys = frozenset({"schema", "strict", "name"})  # These are llama-server's keys.
 
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None

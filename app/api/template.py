@@ -10,13 +10,13 @@ from typing import Any, Literal
 from app.api import effort, template_runner
 from engine.errors import RequestError
 
-Turn = dict[str, Any]  # a chat message, as templates read it
+MessageDict = dict[str, Any]  # a chat message, as templates read it
 
 _LONGEST_CAUSE = 1000  # characters of a template's error, which may quote the whole chat
 
 
 @dataclass(frozen=True, slots=True)
-class Abilities:
+class Capabilities:
     """What a chat template can render without raising an error or dropping part of the history."""
 
     tools: bool = True
@@ -48,7 +48,7 @@ class Abilities:
     efforts: tuple[str, ...] = ()  # the known values of `reasoning_effort`, from the lowest
 
 
-class Template:
+class ChatTemplate:
     """A chat template with its probed capabilities, `can`. `choose` returns a cached instance."""
 
     def __init__(self, source: str, special_tokens: Mapping[str, Any], with_tools: bool) -> None:
@@ -56,7 +56,9 @@ class Template:
         self.can = _Probe(self, with_tools).abilities()
 
     @staticmethod
-    def choose(sources: Mapping[str, str], special_tokens: Mapping[str, Any], with_tools: bool) -> "Template":
+    def choose(
+        sources: Mapping[str, str], special_tokens: Mapping[str, Any], with_tools: bool
+    ) -> "ChatTemplate":
         source = sources.get("tool_use" if with_tools else "") or sources.get("default")
         if not source:
             raise RequestError(
@@ -65,7 +67,7 @@ class Template:
             )
         return _probed(source, json.dumps(dict(special_tokens), default=str), with_tools)
 
-    def render(self, messages: list[Turn], variables: Mapping[str, Any]) -> str:
+    def render(self, messages: list[MessageDict], variables: Mapping[str, Any]) -> str:
         try:
             return template_runner.render(self.source, messages, {**self._special_tokens, **variables})
         except Exception as error:  # A template can raise anything for a history that it does not expect.
@@ -75,8 +77,8 @@ class Template:
 
 
 @functools.lru_cache(16)
-def _probed(source: str, special_tokens: str, with_tools: bool) -> Template:
-    return Template(source, json.loads(special_tokens), with_tools)
+def _probed(source: str, special_tokens: str, with_tools: bool) -> ChatTemplate:
+    return ChatTemplate(source, json.loads(special_tokens), with_tools)
 
 
 _ROLES = {"S": "system", "U": "user", "A": "assistant", "C": "assistant", "R": "tool"}
@@ -88,16 +90,16 @@ _TOOL = _BARE_TOOL | {"function": {"name": "probe_tool", "description": "Probe."
 class _Probe:
     """Renders test histories, spelled with a letter per message: System, User, Assistant, Calls, Result."""
 
-    def __init__(self, template: Template, with_tools: bool) -> None:
+    def __init__(self, template: ChatTemplate, with_tools: bool) -> None:
         self._template, self._tools = template, [_TOOL] if with_tools else None
-        self._can = Abilities()
+        self._can = Capabilities()
 
-    def abilities(self) -> Abilities:
+    def abilities(self) -> Capabilities:
         shows = self._shows
         if not shows("U"):  # The template needs more than a history, so probing can learn nothing.
             return self._can
         tools = "probe_tool" in self._text("U", tools=[_TOOL])
-        self._can = next(self._ways_to_call(), None) or Abilities(calls=None)
+        self._can = next(self._ways_to_call(), None) or Capabilities(calls=None)
         if self._can.calls:
             self._can = self._about_calls()
         # A template with no tool support may print the "tool" role, but its model was not trained on it.
@@ -134,20 +136,20 @@ class _Probe:
             ),
         )
 
-    def _ways_to_call(self) -> Iterator[Abilities]:
+    def _ways_to_call(self) -> Iterator[Capabilities]:
         for any_id in (True, False):
             for no_text in ("", None):
                 for form in ("object", "string"):
-                    self._can = Abilities(calls=form, any_id=any_id, no_text=no_text)
+                    self._can = Capabilities(calls=form, any_id=any_id, no_text=no_text)
                     text = self._text("UCR")
                     if self._shows("UCR") and "{'key'" not in text and '\\"key' not in text:
                         yield self._can
 
-    def _about_calls(self) -> Abilities:
+    def _about_calls(self) -> Capabilities:
         can, shows = self._can, self._shows
         with_text, text_before = shows("UCRCR", content="mark_text"), shows("UACR")
         if not with_text and not text_before:
-            return Abilities(calls=None)
+            return Capabilities(calls=None)
         raw = self._history("UCR")
         raw[1]["tool_calls"][0]["function"]["arguments"] = '{"key": "cut'
         return replace(
@@ -172,10 +174,10 @@ class _Probe:
     def _id(self, index: int) -> str:
         return f"call_{index:024}" if self._can.any_id else f"call{index:05}"
 
-    def _history(self, spelling: str, **beside_calls: str) -> list[Turn]:
-        history: list[Turn] = []
+    def _history(self, spelling: str, **beside_calls: str) -> list[MessageDict]:
+        history: list[MessageDict] = []
         for index, letter in enumerate(spelling):
-            message: Turn = {"role": _ROLES[letter], "content": f"mark_{index}"}
+            message: MessageDict = {"role": _ROLES[letter], "content": f"mark_{index}"}
             if letter == "R":
                 message |= {"tool_call_id": self._id(index), "name": "probe_tool"}
             if letter == "C":
@@ -191,7 +193,7 @@ class _Probe:
         function = {"name": "probe_tool", "arguments": given}
         return {"id": self._id(index), "type": "function", "function": function}
 
-    def _text(self, history: str | list[Turn], **variables: Any) -> str:
+    def _text(self, history: str | list[MessageDict], **variables: Any) -> str:
         """The rendered prompt, or "" if the template raises an error."""
         messages = self._history(history) if isinstance(history, str) else history
         try:

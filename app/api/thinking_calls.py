@@ -1,35 +1,35 @@
 """Finds tool calls inside a model's reasoning. Most are only drafts, and must not become real calls."""
 
-from app.api.cursor import Cursor, Reading, markers_of
-from app.api.pieces import Piece, Unfinished
-from app.api.tools.call_reader import CallReader
-from app.api.tools.format import Calls, ToolFormat
-from app.api.transcript import Transcript
+from app.api.cursor import Parsing, StreamCursor, markers_of
+from app.api.pieces import CallUnfinished, Delta
+from app.api.tools.call_reader import ToolCallParser
+from app.api.tools.format import CallSink, ToolFormat
+from app.api.transcript import DeltaCollector
 
 
-class ThinkingCalls(Calls):
+class CallsInReasoning(CallSink):
     """Forwards one block of reasoning, and keeps its latest tool calls until `OutputParser` decides on them.
 
     The text of those calls is held back for as long as only white space follows them.
     """
 
-    def __init__(self, format: ToolFormat, collector: Transcript) -> None:
+    def __init__(self, format: ToolFormat, collector: DeltaCollector) -> None:
         self.parameters = collector.parameters
-        self._format, self._collector, self._cursor = format, collector, Cursor()
+        self._format, self._collector, self._cursor = format, collector, StreamCursor()
         self._held: list[str] = []
-        self._deltas: list[Piece] = []
+        self._deltas: list[Delta] = []
         self._parsing = self._parse()
 
     @property
     def are_last(self) -> bool:
         """Whether the reasoning so far ends with complete tool calls."""
-        return bool(self._held) and Unfinished() not in self._deltas
+        return bool(self._held) and CallUnfinished() not in self._deltas
 
     def add(self, text: str, last: bool = False) -> None:
         self._cursor.add(text, last)
         next(self._parsing, None)
 
-    def make(self) -> None:
+    def emit_calls(self) -> None:
         """Emits the latest calls as real tool calls."""
         if not self.are_last:  # A malformed call may have swallowed reasoning, which must not be lost.
             self.release()
@@ -38,17 +38,17 @@ class ThinkingCalls(Calls):
 
     def release(self) -> None:
         """Emits the text that was held back as ordinary reasoning."""
-        self._collector.say("".join(self._held))
+        self._collector.add_text("".join(self._held))
         self._held = []
 
-    def add_delta(self, delta: Piece) -> None:
+    def add_delta(self, delta: Delta) -> None:
         self._deltas.append(delta)
 
-    def _parse(self) -> Reading[None]:
-        cursor, calls = self._cursor, CallReader(self._format, self._cursor, self)
+    def _parse(self) -> Parsing[None]:
+        cursor, calls = self._cursor, ToolCallParser(self._format, self._cursor, self)
         while marker := (yield from cursor.until(markers_of(*self._format.openings), self._think)):
             start, earlier = cursor.at - len(marker), len(self._deltas)
-            if (yield from calls.read()):
+            if (yield from calls.parse()):
                 if not self._held:
                     del self._deltas[:earlier]
                 self._held.append(cursor.text[start : cursor.at])
@@ -60,4 +60,4 @@ class ThinkingCalls(Calls):
             self._held.append(text)
         else:
             self.release()
-            self._collector.say(text)
+            self._collector.add_text(text)

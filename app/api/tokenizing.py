@@ -6,17 +6,17 @@ from pydantic import Field, StrictInt, model_validator
 
 from app.api import chat
 from app.api.body import Body, Many
-from app.api.conversation import Message
-from app.api.prompts import MAX_TOKENS, Prompts
+from app.api.conversation import ChatMessage
+from app.api.prompts import MAX_TOKENS, PromptTokenizer
 from app.api.rendering import Json
 from app.api.requests import MAX_MESSAGES, ChatBody
-from app.api.slices import Later
+from app.api.slices import LazyList
 
 _AT_ONCE = 4096
 
 
 class TokenizeBody(ChatBody):
-    messages: Many[Message] = Field([], max_length=MAX_MESSAGES)
+    messages: Many[ChatMessage] = Field([], max_length=MAX_MESSAGES)
     prompt: str | None = None
     add_special_tokens: bool = True  # This applies to `prompt`. A chat template writes its own.
     return_token_strs: bool = False
@@ -29,38 +29,38 @@ class TokenizeBody(ChatBody):
 
 
 class DetokenizeBody(Body):
-    spare_numbers: ClassVar[int] = MAX_TOKENS
+    extra_values: ClassVar[int] = MAX_TOKENS
 
     model: str | None = None
     tokens: Many[StrictInt] = Field(max_length=MAX_TOKENS)
     return_token_texts: bool = False
 
 
-def tokenize(body: TokenizeBody, prompts: Prompts) -> Json:
+def tokenize(body: TokenizeBody, prompts: PromptTokenizer) -> Json:
     if body.prompt is None:
         tokens = chat.prepare(body, prompts).prompt
     elif body.prompt:
-        tokens = prompts.from_text(body.prompt, body.add_special_tokens)
+        tokens = prompts.encode(body.prompt, body.add_special_tokens)
     else:  # An empty prompt is refused elsewhere, but here it has a token count.
         tokens = tuple(prompts.tokenizer.encode("", add_special_tokens=body.add_special_tokens).ids)
     names = map(prompts.tokenizer.id_to_token, tokens)
     return {
         "count": len(tokens),
-        "tokens": Later(tokens, _AT_ONCE),
-        "token_strs": Later(names, _AT_ONCE) if body.return_token_strs else None,
+        "tokens": LazyList(tokens, _AT_ONCE),
+        "token_strs": LazyList(names, _AT_ONCE) if body.return_token_strs else None,
     }
 
 
-def detokenize(body: DetokenizeBody, prompts: Prompts) -> Json:
+def detokenize(body: DetokenizeBody, prompts: PromptTokenizer) -> Json:
     prompts.check_ids(body.tokens, "tokens")
-    prompts.check_spelling(body.tokens, "tokens")
+    prompts.check_decoded_length(body.tokens, "tokens")
     result: Json = {"prompt": prompts.tokenizer.decode_batch([body.tokens], skip_special_tokens=False)[0]}
     if body.return_token_texts:
-        result["token_texts"] = Later(map(prompts.token_text, body.tokens), _AT_ONCE)
+        result["token_texts"] = LazyList(map(prompts.token_text, body.tokens), _AT_ONCE)
     return result
 
 
-def describe_tokenizer(prompts: Prompts) -> Json:
+def describe_tokenizer(prompts: PromptTokenizer) -> Json:
     """All that a client needs to build the tokenizer that the server uses."""
     variables = prompts.format.special_tokens
     return {

@@ -3,14 +3,14 @@
 import itertools
 from collections.abc import Mapping
 
-from app.api.pieces import Call, Piece, Text, Thought, Unfinished
-from app.api.tools.format import Calls
+from app.api.pieces import CallStart, CallUnfinished, Delta, ReasoningDelta, TextDelta
+from app.api.tools.format import CallSink
 from app.api.tools.parameters import Schema
 
 _SPACE = " \t\r\n"
 
 
-class Transcript(Calls):
+class DeltaCollector(CallSink):
     """Holds deltas until they are taken. It labels text as reasoning or answer, and limits the tool calls."""
 
     def __init__(
@@ -18,22 +18,24 @@ class Transcript(Calls):
     ) -> None:
         self.parameters, self.thinks = parameters, thinks
         self._most_calls, self._calls = most_calls, 0
-        self._deltas: list[Piece] = []
+        self._deltas: list[Delta] = []
         self._space = ""  # Trailing white space is held back, since it is dropped if a marker follows.
         self._skipped = "\n" if thinks and not continues else ""  # what to strip after a marker
 
-    def take(self) -> list[Piece]:
+    def take(self) -> list[Delta]:
         """Returns the deltas since the last call, with neighbours of the same type merged."""
-        deltas: list[Piece] = []
+        deltas: list[Delta] = []
         for kind, run in itertools.groupby(self._deltas, type):
-            if kind is Call or kind is Unfinished:
+            if kind is CallStart or kind is CallUnfinished:
                 deltas += run
             else:
-                deltas.append(kind("".join(p.text for p in run if not isinstance(p, Call | Unfinished))))
+                deltas.append(
+                    kind("".join(p.text for p in run if not isinstance(p, CallStart | CallUnfinished)))
+                )
         self._deltas = []
         return deltas
 
-    def say(self, text: str) -> None:
+    def add_text(self, text: str) -> None:
         """Adds to the reasoning or to the answer's text, whichever is open."""
         if text := text.lstrip(self._skipped):
             self._skipped = ""
@@ -41,7 +43,7 @@ class Transcript(Calls):
                 self._flush(self._space + sure)
             self._space += text[len(sure) :]
 
-    def switch(self, thinks: bool) -> None:
+    def set_thinking(self, thinks: bool) -> None:
         """Notes that a marker has opened or closed the reasoning."""
         self._flush(self._space.rstrip("\n"))
         self.thinks, self._skipped = thinks, "\n"
@@ -49,9 +51,9 @@ class Transcript(Calls):
     def end(self) -> None:
         self._flush(self._space)
 
-    def add_delta(self, delta: Piece) -> None:
+    def add_delta(self, delta: Delta) -> None:
         """Adds a delta of a tool call, unless the call is beyond the request's limit."""
-        if isinstance(delta, Call):
+        if isinstance(delta, CallStart):
             self._calls += 1
             self._space, self._skipped = "", _SPACE
         if self._calls <= (self._most_calls or self._calls):
@@ -60,4 +62,4 @@ class Transcript(Calls):
     def _flush(self, text: str) -> None:
         self._space = ""
         if text:
-            self._deltas.append(Thought(text) if self.thinks else Text(text))
+            self._deltas.append(ReasoningDelta(text) if self.thinks else TextDelta(text))

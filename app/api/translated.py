@@ -33,11 +33,11 @@ class TranslatedBody(GenerationBody):
         raise NotImplementedError
 
 
-class Worded(Body):
+class TextContent(Body):
     text: str
 
 
-def text_of(content: str | Sequence[Worded | Attachment] | None) -> str:
+def text_of(content: str | Sequence[TextContent | Attachment] | None) -> str:
     return content if isinstance(content, str) else "\n".join(part.text for part in content or ())
 
 

@@ -16,9 +16,9 @@ import psutil
 from tokenizers import Tokenizer
 
 from app.api import trial_process
-from app.api.trial_process import Outcome
+from app.api.trial_process import SandboxResult
 from engine.errors import RequestError
-from engine.grammar import unowned
+from engine.grammar import without_request_tag
 from engine.model.spec import ModelSpec
 
 COMPILE_SECONDS = 3.0  # of CPU time, as are the next two
@@ -30,7 +30,7 @@ _QUEUE_SECONDS = 15.0
 _CACHE_SIZE = 4096
 
 
-class Trial:
+class GrammarSandbox:
     """Keeps dangerous grammars from the routers. One that is slow to compile moves to a second process.
 
     Only successes are cached, so a grammar that was refused on a busy machine is tried again.
@@ -44,7 +44,7 @@ class Trial:
     async def check(self, grammar: str | None) -> None:
         if grammar is None:
             return
-        grammar = unowned(grammar)
+        grammar = without_request_tag(grammar)
         digest = hashlib.sha256(grammar.encode()).digest()
         if digest in self._passed:  # A cached grammar does not wait in the queue.
             return
@@ -87,7 +87,7 @@ class _SandboxProcess:
         self._tokenizer, self._spec = tokenizer, spec
         self._process: subprocess.Popen[str] | None = None
 
-    def run(self, grammar: str, seconds: float) -> Outcome:
+    def run(self, grammar: str, seconds: float) -> SandboxResult:
         lines = [json.dumps([grammar, seconds])]
         if self._process is None or self._process.poll() is not None:
             self._process = subprocess.Popen(
@@ -105,14 +105,14 @@ class _SandboxProcess:
         threading.Thread(target=_kill_if_stalled, args=(process.pid, done), daemon=True).start()
         try:
             print(*lines, sep="\n", file=process.stdin, flush=True)
-            return Outcome(*json.loads(process.stdout.readline()))
+            return SandboxResult(*json.loads(process.stdout.readline()))
         except (OSError, ValueError):
             _kill(process.pid)
             with contextlib.suppress(OSError):
                 process.stdin.close()
             process.stdout.close()
             process.wait()
-            return Outcome(signal.SIGKILL)
+            return SandboxResult(signal.SIGKILL)
         finally:
             done.set()
 

@@ -14,46 +14,46 @@ from typing import NamedTuple, NoReturn
 from tokenizers import Tokenizer
 
 from engine.errors import RequestError
-from engine.grammar import Grammars, Guide
+from engine.grammar import GrammarCompiler, GrammarMatcher
 
 _STACK_BYTES = 1 << 20  # far less than the stacks of the threads that will use the grammar
 _WALKED_TOKENS, _WALK_SECONDS = 12, 0.25
 
 
-class Outcome(NamedTuple):
+class SandboxResult(NamedTuple):
     signal: int  # the signal that killed the child, or 0
     refusal: str = ""
     seconds: float = 0.0  # of CPU time
 
 
-def _refusal(grammars: Grammars, grammar: str) -> str:
+def _refusal(grammars: GrammarCompiler, grammar: str) -> str:
     try:
-        guide = grammars.guide(grammar)
+        matcher = grammars.matcher(grammar)
     except RequestError as error:
         return str(error)
-    guide.forced()
-    if guide.error:
-        return f"The schema or pattern cannot be used: {guide.error}"
-    _walk(guide)
+    matcher.forced()
+    if matcher.error:
+        return f"The schema or pattern cannot be used: {matcher.error}"
+    _walk(matcher)
     # Only the parser's item limit counts here, since random text strains the lexer more than a model's.
-    if "items" in (guide.error or ""):
-        return f"The schema or grammar has too many alternatives at one place: {guide.error}"
+    if "items" in (matcher.error or ""):
+        return f"The schema or grammar has too many alternatives at one place: {matcher.error}"
     return ""
 
 
-def _walk(guide: Guide) -> None:
+def _walk(matcher: GrammarMatcher) -> None:
     """Samples a few random tokens under the grammar, to reach limits that only masks run into."""
     answer, draws, deadline = list[int](), random.Random(0), time.thread_time() + _WALK_SECONDS
     while len(answer) < _WALKED_TOKENS and time.thread_time() < deadline:
-        if not (allowed := int.from_bytes(guide.mask() or b"", "little")):
+        if not (allowed := int.from_bytes(matcher.mask() or b"", "little")):
             return
         skipped = draws.randrange(allowed.bit_length())
         allowed >>= skipped
         answer.append(skipped + (allowed & -allowed).bit_length() - 1)
-        guide.follow(answer)
+        matcher.follow(answer)
 
 
-def _as_child(grammars: Grammars, grammar: str, seconds: float, pipe: int) -> NoReturn:
+def _as_child(grammars: GrammarCompiler, grammar: str, seconds: float, pipe: int) -> NoReturn:
     try:
         os.close(sys.stdout.fileno())  # Otherwise the ingress would not notice this child's parent die.
         os.close(sys.stdin.fileno())
@@ -67,7 +67,7 @@ def _as_child(grammars: Grammars, grammar: str, seconds: float, pipe: int) -> No
         os._exit(0)
 
 
-def _try(grammars: Grammars, grammar: str, seconds: float) -> Outcome:
+def _try(grammars: GrammarCompiler, grammar: str, seconds: float) -> SandboxResult:
     reading, writing = os.pipe()
     if not (child := os.fork()):
         _as_child(grammars, grammar, seconds, writing)
@@ -75,7 +75,7 @@ def _try(grammars: Grammars, grammar: str, seconds: float) -> Outcome:
     with open(reading, encoding="utf-8", errors="replace") as pipe:
         refusal = pipe.read()
     _, status, usage = os.wait4(child, 0)
-    return Outcome(-os.waitstatus_to_exitcode(status), refusal, usage.ru_utime + usage.ru_stime)
+    return SandboxResult(-os.waitstatus_to_exitcode(status), refusal, usage.ru_utime + usage.ru_stime)
 
 
 def _serve() -> None:
@@ -83,7 +83,7 @@ def _serve() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     threading.stack_size(_STACK_BYTES)
     tokenizer, vocab_size, ends = json.loads(sys.stdin.readline())
-    grammars = Grammars(Tokenizer.from_str(tokenizer), vocab_size, ends)
+    grammars = GrammarCompiler(Tokenizer.from_str(tokenizer), vocab_size, ends)
     for line in sys.stdin:
         print(json.dumps(_try(grammars, *json.loads(line))), flush=True)
 

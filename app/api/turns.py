@@ -3,10 +3,10 @@
 import itertools
 from collections.abc import Iterator
 
-from app.api.template import Abilities, Turn
+from app.api.template import Capabilities, MessageDict
 
 
-def fit(messages: list[Turn], can: Abilities, has_user: bool) -> list[Turn]:
+def fit(messages: list[MessageDict], can: Capabilities, has_user: bool) -> list[MessageDict]:
     """`has_user` says whether the client sent a user message. Results shown as user text do not count."""
     messages = _systems_placed(messages, can)
     start = next((at for at, message in enumerate(messages) if message["role"] != "system"), len(messages))
@@ -33,17 +33,17 @@ def joined(*texts: str) -> str:
     return "\n\n".join(filter(None, texts))
 
 
-def only_speaks(message: Turn) -> bool:
+def is_plain_answer(message: MessageDict) -> bool:
     return message["role"] == "assistant" and "tool_calls" not in message
 
 
-def _systems_placed(messages: list[Turn], can: Abilities) -> list[Turn]:
+def _systems_placed(messages: list[MessageDict], can: Capabilities) -> list[MessageDict]:
     """Appends a system message that the template cannot show in place to the message before it.
 
     Moving it to the start would invalidate the cached prefix. Nor does it become a user message after a tool
     result, since templates drop the reasoning that precedes a user message.
     """
-    placed: list[tuple[Turn, list[str]]] = []  # Each message is paired with the texts to append to it.
+    placed: list[tuple[MessageDict, list[str]]] = []  # Each message is paired with the texts to append to it.
     for message in messages:
         before = placed[-1][0]["role"] if placed else None
         if message["role"] != "system" or before is None or before in can.system_after:
@@ -57,9 +57,9 @@ def _systems_placed(messages: list[Turn], can: Abilities) -> list[Turn]:
     return [each | {"content": joined(each["content"], *texts)} if texts else each for each, texts in placed]
 
 
-def _answered(messages: list[Turn], can: Abilities) -> list[Turn]:
+def _answered(messages: list[MessageDict], can: Capabilities) -> list[MessageDict]:
     """Adapts to templates that need exactly one assistant text between two user messages, calls aside."""
-    turns: list[Turn | None] = []
+    turns: list[MessageDict | None] = []
     spoken: list[int] = []  # the indices of the assistant's texts since the last user message
 
     def gather() -> None:
@@ -76,14 +76,14 @@ def _answered(messages: list[Turn], can: Abilities) -> list[Turn]:
                 spoken.append(len(turns))
                 turns.append({"role": "assistant", "content": ""})
             gather()
-        if only_speaks(message):
+        if is_plain_answer(message):
             spoken.append(len(turns))
         turns.append(message)
     gather()
     return [turn for turn in turns if turn]
 
 
-def _merged(messages: list[Turn], can: Abilities) -> Iterator[Turn]:
+def _merged(messages: list[MessageDict], can: Capabilities) -> Iterator[MessageDict]:
     for role, group in itertools.groupby(messages, lambda each: "tool_calls" not in each and each["role"]):
         if role in {"user", "assistant"} - can.repeated:
             run = list(group)

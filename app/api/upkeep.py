@@ -23,7 +23,7 @@ def favour_event_loop() -> None:
     gc.freeze()  # A large body causes several full collections, which would walk every imported object.
 
 
-class Tidier:
+class MemoryTrimmer:
     """Collects garbage and trims the heap soon after large requests, which Python and glibc would not."""
 
     def __init__(self) -> None:

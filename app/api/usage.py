@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from app.api.backlog import Backlog
+from app.api.backlog import OutputBuffer
 from engine.rounds.request import Ending, Generation
 from engine.stats.counts import Acceptance
 from engine.stats.summary import response_json
@@ -25,7 +25,7 @@ class Usage:
         self._answers: defaultdict[int, list[int]] = defaultdict(list)
         self._endings: list[Ending] = []
 
-    def add(self, index: int, output: Backlog) -> None:
+    def add(self, index: int, output: OutputBuffer) -> None:
         if index not in self._answers and not index % self._n:
             self.cached_tokens += output.cached_tokens
         self._answers[index] += output.tokens

@@ -15,7 +15,7 @@ from app.prompt_files.prompt import Prompt
 from app.remote import base_url, key_headers
 
 
-class Settings(BaseModel):
+class BenchSettings(BaseModel):
     max_tokens: int = 128
     temperature: float = 0.0
     concurrency: int = 1
@@ -24,7 +24,7 @@ class Settings(BaseModel):
     completions: bool = False
 
 
-class Sample(BaseModel):
+class RequestMeasurement(BaseModel):
     """The timing and token counts of one request, as a report stores them."""
 
     arm: str
@@ -69,7 +69,7 @@ async def connect(name: str, url: str, model: str | None, api_key: str | None) -
         raise BenchError(f"{base}/models lists no model. Is it an OpenAI-compatible server?") from None
 
 
-def _body(arm: Arm, prompt: Prompt, settings: Settings) -> dict[str, Any]:
+def _body(arm: Arm, prompt: Prompt, settings: BenchSettings) -> dict[str, Any]:
     body: dict[str, Any] = {
         "model": arm.model,
         "max_tokens": settings.max_tokens,
@@ -93,7 +93,9 @@ def _body(arm: Arm, prompt: Prompt, settings: Settings) -> dict[str, Any]:
     return body
 
 
-async def measure(http: httpx.AsyncClient, arm: Arm, prompt: Prompt, settings: Settings) -> Sample:
+async def measure(
+    http: httpx.AsyncClient, arm: Arm, prompt: Prompt, settings: BenchSettings
+) -> RequestMeasurement:
     try:
         return await _measure(http, arm, prompt, settings)
     except httpx.HTTPError as error:
@@ -110,7 +112,9 @@ def _chunk_text(choice: dict[str, Any]) -> str:
     return choice.get("text") or delta.get("content") or thought or called
 
 
-async def _measure(http: httpx.AsyncClient, arm: Arm, prompt: Prompt, settings: Settings) -> Sample:
+async def _measure(
+    http: httpx.AsyncClient, arm: Arm, prompt: Prompt, settings: BenchSettings
+) -> RequestMeasurement:
     body = _body(arm, prompt, settings)
     url = arm.url + ("/completions" if "prompt" in body else "/chat/completions")
     pieces, times = [], []
@@ -134,7 +138,7 @@ async def _measure(http: httpx.AsyncClient, arm: Arm, prompt: Prompt, settings: 
     if not times:
         raise BenchError(f"{arm.name} streamed nothing.")
     usage, speculation = last.get("usage", {}), last.get("metrics", {}).get("speculative_decoding") or {}
-    return Sample(
+    return RequestMeasurement(
         arm=arm.name,
         category=prompt.category,
         prompt=prompt.key,

@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from app.bench.errors import BenchError
-from app.bench.report import PLAIN, Report
+from app.bench.report import PLAIN, BenchReport
 from app.bench.saving import save_figure
 
 
@@ -21,7 +21,7 @@ def printable(text: str) -> str:
     return "".join(character if character.isprintable() else "?" for character in text)
 
 
-def show(report: Report, console: Console) -> None:
+def show(report: BenchReport, console: Console) -> None:
     table = Table("category", "arm", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for heading in ("n", "first\ntoken", "tokens/s", "speedup", "range", "accept.\nlength"):
         table.add_column(heading, justify="right", no_wrap=True)
@@ -59,7 +59,7 @@ def check_plot(path: Path) -> None:
         raise BenchError(f"The plot cannot be saved to {path}: {error.strerror}.") from None
 
 
-def plot(report: Report, path: Path) -> None:
+def plot(report: BenchReport, path: Path) -> None:
     from matplotlib.figure import Figure
 
     summary = report.summary()

@@ -9,7 +9,7 @@ import httpx
 
 from app.bench.client import Arm, connect, measure
 from app.bench.errors import BenchError
-from app.bench.report import PLAIN, SPECULATIVE, Report, Turn
+from app.bench.report import PLAIN, SPECULATIVE, BenchReport, TimedBatch
 from app.prompt_files.prompt import Prompt
 
 _WARM_UP = Prompt("warm-up", "Count from one to twenty.")
@@ -41,11 +41,11 @@ def _variant(server: Arm, name: str) -> Arm:
 
 
 async def run(
-    arms: list[Arm], prompts: Sequence[Prompt], report: Report, advance: Callable[[], None]
+    arms: list[Arm], prompts: Sequence[Prompt], report: BenchReport, advance: Callable[[], None]
 ) -> None:
     settings = report.settings
 
-    async def client(http: httpx.AsyncClient, arm: Arm, queue: Iterator[Prompt], turn: Turn) -> None:
+    async def client(http: httpx.AsyncClient, arm: Arm, queue: Iterator[Prompt], turn: TimedBatch) -> None:
         for prompt in queue:
             try:
                 report.samples.append(sample := await measure(http, arm, prompt, settings))
@@ -61,7 +61,7 @@ async def run(
         size = 1 if settings.concurrency == 1 else settings.concurrency * _WAVES
         for number, start in enumerate(range(0, len(prompts), size)):
             for arm in arms[number % len(arms) :] + arms[: number % len(arms)]:
-                queue, turn = iter(prompts[start : start + size]), Turn(arm=arm.name)
+                queue, turn = iter(prompts[start : start + size]), TimedBatch(arm=arm.name)
                 began = time.perf_counter()
                 await asyncio.gather(*(client(http, arm, queue, turn) for _ in range(settings.concurrency)))
                 turn.seconds = time.perf_counter() - began

@@ -9,10 +9,10 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from app.bench import prompts as prompt_files
-from app.bench.client import Settings
+from app.bench.client import BenchSettings
 from app.bench.display import check_plot, plot, printable, show
 from app.bench.errors import BenchError
-from app.bench.report import PLAIN, SPECULATIVE, Report
+from app.bench.report import PLAIN, SPECULATIVE, BenchReport
 from app.bench.run import find_arms, run
 from app.cli.numbers import FiniteRange
 from app.cli.results import print_result
@@ -77,7 +77,7 @@ def bench(
     if not (url or peers or earlier):
         raise click.UsageError("Give --url, --peer or --merge.")
 
-    async def measure(report: Report) -> None:
+    async def measure(report: BenchReport) -> None:
         prompts = read_prompts(prompt_file) if prompt_file else prompt_files.BUILT_IN
         prompts = prompt_files.select(prompts, num_prompts, skip)
         if report.settings.completions:
@@ -105,8 +105,10 @@ def bench(
     try:
         if picture:
             check_plot(picture)
-        saved = [Report.load(path) for path in earlier]
-        report = Report(settings=Settings.model_validate(settings)) if url or peers else saved.pop(0)
+        saved = [BenchReport.load(path) for path in earlier]
+        report = (
+            BenchReport(settings=BenchSettings.model_validate(settings)) if url or peers else saved.pop(0)
+        )
         for other in saved:
             report.merge(other)
         if url or peers:
@@ -133,7 +135,7 @@ def bench(
         )
 
 
-def _print(report: Report, as_json: bool) -> None:
+def _print(report: BenchReport, as_json: bool) -> None:
     if as_json:
         click.echo(json.dumps(report.to_json(), indent=1))
     else:

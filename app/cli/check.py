@@ -11,10 +11,10 @@ from click.core import ParameterSource
 
 from app.bench import prompts as prompt_files
 from app.bench.errors import BenchError
-from app.check import Check, Comparison
+from app.check import AnswerComparison, SpeculationCheck
 from app.prompt_files.reading import read_prompts
 from app.quantization import NATIVE
-from app.remote import Remote, RemoteError
+from app.remote import RemoteError, ServerClient
 from app.text_files import read_text
 from engine.errors import ConfigError
 from engine.model.spec import Runtime
@@ -87,7 +87,7 @@ def check(
         if model:
             _check_quality(model, prompts, max_tokens or 96, as_json, **options)
         elif url:
-            _check_server(Remote(url, api_key), prompts, max_tokens or 32, as_json)
+            _check_server(ServerClient(url, api_key), prompts, max_tokens or 32, as_json)
     except (BenchError, ConfigError, RemoteError) as error:
         raise click.ClickException(str(error)) from None
 
@@ -127,8 +127,8 @@ def _check_quality(
     )
 
 
-def _check_server(remote: Remote, prompts: list[str], max_tokens: int, as_json: bool) -> None:
-    checking, comparisons = Check(remote, max_tokens), []
+def _check_server(remote: ServerClient, prompts: list[str], max_tokens: int, as_json: bool) -> None:
+    checking, comparisons = SpeculationCheck(remote, max_tokens), []
     for comparison in checking.run(prompts):
         comparisons.append(comparison)
         click.echo(_describe(comparison), err=as_json)
@@ -155,7 +155,7 @@ def _check_server(remote: Remote, prompts: list[str], max_tokens: int, as_json: 
     )
 
 
-def _describe(each: Comparison) -> str:
+def _describe(each: AnswerComparison) -> str:
     where = "" if each.position is None else f" at token {each.position + 1}"
     gap = "" if each.gap is None else f", scores {each.gap:.4f} apart"
     return (

@@ -16,7 +16,7 @@ from app.doctor.diagnosis import Diagnosis, DoctorError, Finding, Period
 from app.doctor.log import TOKEN_COST, diagnose_log
 from app.doctor.log_lines import read_lines
 from app.doctor.server import diagnose_server
-from app.remote import Remote, RemoteError
+from app.remote import RemoteError, ServerClient
 
 
 @click.command(context_settings={"show_default": True})
@@ -57,7 +57,7 @@ def doctor(
         raise click.UsageError("Give --watch or --period, not both.")
     try:
         if re.match(r"\w+://|([\w.-]+|\[[\da-f:]+\]):\d+(/|$)", source) and not os.path.exists(source):
-            remote = Remote(source, api_key)
+            remote = ServerClient(source, api_key)
             earlier = remote.stats() if watch else None
             if watch:
                 click.echo(f"Watching for {watch} seconds.", err=True)

@@ -12,9 +12,9 @@ import ray
 from ray import serve
 from ray.serve.schema import ServeDeploySchema
 
-from app.cli.progress import Progress, say, shortage, worth_showing
-from app.plan import Plan
-from app.resolve import hand_over
+from app.cli.progress import StartupProgress, say, shortage, worth_showing
+from app.plan import DeploymentPlan
+from app.resolve import store_plan
 from deployments import internals, placement
 from engine.errors import ConfigError
 from proposers.options import Hardware
@@ -23,7 +23,9 @@ _POLL_SECONDS = 0.25
 _WATCH_SECONDS = 2.0
 
 
-def launch(schema: ServeDeploySchema, address: str, plans: Sequence[Plan], folders: Sequence[str]) -> None:
+def launch(
+    schema: ServeDeploySchema, address: str, plans: Sequence[DeploymentPlan], folders: Sequence[str]
+) -> None:
     """`folders` are where the workers look for modules first."""
     run = _Launcher(schema, shared=address != "local")
     try:
@@ -81,7 +83,7 @@ class _Launcher:
         self._names = [application.name for application in schema.applications]
         self._started_serve = self._added = self._stopping = self.ready = False
 
-    def start(self, plans: Sequence[Plan]) -> None:
+    def start(self, plans: Sequence[DeploymentPlan]) -> None:
         schema = self._schema
         if not (schema.logging_config and "log_level" in schema.logging_config.model_fields_set):
             internals.filter_console(self._should_show)
@@ -92,7 +94,7 @@ class _Launcher:
             self._started_serve = True
             internals.start_serve(schema)
         for plan in plans:
-            hand_over(plan)
+            store_plan(plan)
         self._added = True  # Set before the call, since an interrupt may come before it returns.
         if clash := internals.add_applications(schema):
             self._added = False
@@ -143,7 +145,7 @@ class _Launcher:
 
     def _wait_until_running(self) -> None:
         drafting = {each.name for each in self._schema.applications if each.args.get("speculative_config")}
-        progress = {name: Progress(f"{name}: " * (len(self._names) > 1)) for name in self._names}
+        progress = {name: StartupProgress(f"{name}: " * (len(self._names) > 1)) for name in self._names}
         while True:
             statuses, lacking = serve.status().applications, _missing_resources()
             self._check_present()

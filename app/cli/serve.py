@@ -10,10 +10,16 @@ import click
 
 from app.cli.flags import SHORT, VllmStyleCommand
 from app.cli.keys import key_environment
-from app.cli.serve_config import IMPORT_PATH, checked_schema, is_file, ours, serve_config
+from app.cli.serve_config import (
+    IMPORT_PATH,
+    checked_schema,
+    is_config_file,
+    outrider_applications,
+    serve_config,
+)
 from app.cli.start import start
 from app.config import ServerConfig
-from app.vllm_arguments import RefusedError, flag_of, translate
+from app.vllm_arguments import RefusedArgumentsError, flag_of, translate
 from engine.errors import ConfigError
 
 _OWN_FLAGS = {
@@ -95,23 +101,23 @@ def serve(
             translate(flags)  # an unknown flag may have taken MODEL for its value
             raise click.UsageError("Missing argument 'MODEL'. Give it before the flags.")
         config = serve_config(model, flags, host, port, **naming)
-        environment = key_environment(keys, address, ours(config))
+        environment = key_environment(keys, address, outrider_applications(config))
         if dry_run:
             _print_plans(model, config)
         else:
             os.environ.update(environment)
             start(config, address)
-    except RefusedError as error:
-        raise click.ClickException(str(error) if is_file(model) else error.as_flags()) from None
+    except RefusedArgumentsError as error:
+        raise click.ClickException(str(error) if is_config_file(model) else error.as_flags()) from None
 
 
 def _print_plans(model: str, config: dict[str, Any]) -> None:
     from app.plan import make_plan
 
-    if is_file(model):
+    if is_config_file(model):
         checked_schema(config)
     with redirect_stdout(sys.stderr):  # vLLM logs to stdout, and a model's own code may print.
-        plans = [make_plan(ServerConfig.parse(each["args"])).json() for each in ours(config)]
+        plans = [make_plan(ServerConfig.parse(each["args"])).json() for each in outrider_applications(config)]
     if not plans:
         raise ConfigError(f"{model} has no application with import_path: {IMPORT_PATH}.")
     click.echo(json.dumps(plans if len(plans) > 1 else plans[0], indent=2))

@@ -28,11 +28,11 @@ CONTROLLER_OPTIONS = {
 }
 
 
-def ours(config: dict[str, Any]) -> list[dict[str, Any]]:
+def outrider_applications(config: dict[str, Any]) -> list[dict[str, Any]]:
     return [each for each in config["applications"] if each.get("import_path") == IMPORT_PATH]
 
 
-def is_file(model: str) -> bool:
+def is_config_file(model: str) -> bool:
     from engine.model.gguf_files.naming import is_gguf_file
 
     return model.endswith((".yaml", ".yml")) or (Path(model).is_file() and not is_gguf_file(model))
@@ -46,7 +46,7 @@ def serve_config(
     name: str | None = None,
     route_prefix: str | None = None,
 ) -> dict[str, Any]:
-    if is_file(model):
+    if is_config_file(model):
         config = _read(model)
     else:
         path = Path(os.path.expanduser(model))
@@ -56,9 +56,9 @@ def serve_config(
         named = {"model": str(whole), "served_model_name": model} if path.exists() else {"model": model}
         config = {"applications": [{"name": "outrider", "import_path": IMPORT_PATH, "args": named}]}
     naming = _without_none(name=name, route_prefix=route_prefix)
-    if naming and len(ours(config)) != 1:
+    if naming and len(outrider_applications(config)) != 1:
         raise ConfigError("--name and --route-prefix need a file with exactly one Outrider application.")
-    for application in ours(config):
+    for application in outrider_applications(config):
         stated = overlay(application.get("args") or {}, args)
         ServerConfig.parse(stated)
         application |= naming | {"args": _with_absolute_paths(translate(stated))}

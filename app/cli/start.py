@@ -13,7 +13,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from app.cli.progress import say
-from app.cli.serve_config import PROXY_CALLBACK, PROXY_CHECKS, checked_schema, ours
+from app.cli.serve_config import PROXY_CALLBACK, PROXY_CHECKS, checked_schema, outrider_applications
 from app.config import ServerConfig
 from engine.errors import ConfigError
 
@@ -49,7 +49,9 @@ def start(config: dict[str, Any], address: str) -> None:
     else:
         check_reachable(address)
     # Another cluster, or a runtime_env, may have files and packages that are not here.
-    here = [each for each in ours(config) if address == "local" and not each.get("runtime_env")]
+    here = [
+        each for each in outrider_applications(config) if address == "local" and not each.get("runtime_env")
+    ]
     for application in here:
         say(f"Reading the config and tokenizer of {application['args']['model']}.")
     from app.plan import plan_to_start
@@ -77,7 +79,7 @@ def _own_cluster_environment(config: dict[str, Any]) -> dict[str, str]:
 
 
 def _has_other_applications(config: dict[str, Any]) -> bool:
-    return len(ours(config)) < len(config["applications"])
+    return len(outrider_applications(config)) < len(config["applications"])
 
 
 @contextmanager

@@ -22,7 +22,7 @@ from app.prompt_files.reading import read_prompts
 from engine.errors import ConfigError, RequestError
 
 if TYPE_CHECKING:
-    from proposers.training.run import Outcome, Show
+    from proposers.training.run import Show, TrainingResult
 
 _LINE_SECONDS = 15.0  # the interval between progress lines when there is no terminal
 _RESUMES = "Once that is mended, the same command resumes from what was saved."
@@ -112,14 +112,14 @@ def _train(
     completions: bool,
     show: "Show",
     began: float,
-) -> "Outcome":
+) -> "TrainingResult":
     import torch
 
     from engine.model import describe
     from engine.model.spec import Runtime
     from engine.model.tokenizer import load_tokenizer
     from proposers.training.folder import WriteError, default_work_folder
-    from proposers.training.run import Run
+    from proposers.training.run import TrainingRun
 
     tokenizer = load_tokenizer(model)
     spec = describe.describe(model, tokenizer)
@@ -127,7 +127,7 @@ def _train(
     device = ("cuda" if torch.cuda.is_available() else "cpu") if device == "auto" else device
     work = work or default_work_folder(out)
     try:
-        run = Run(spec, Runtime(device=device, kv_cache_tokens=20480), tokens, out, work, show, began)
+        run = TrainingRun(spec, Runtime(device=device, kv_cache_tokens=20480), tokens, out, work, show, began)
         click.echo(f"Your prompts and their answers are kept in {work}, for resuming.", err=True)
         return run.complete(budget)
     except WriteError as error:
@@ -152,7 +152,7 @@ def _tokens(prompt: Prompt, tokenizer: Any, completions: bool) -> list[int]:
     return list(tokenizer(text, add_special_tokens=not chat, verbose=False)["input_ids"])
 
 
-def _report(outcome: "Outcome", out: Path, as_json: bool) -> None:
+def _report(outcome: "TrainingResult", out: Path, as_json: bool) -> None:
     from engine.stats.counts import ratio
     from proposers.training.run import DEPTH
 

@@ -10,11 +10,11 @@ from urllib.parse import urlsplit
 import click
 
 from app.cli.flags import VllmStyleCommand
-from app.cli.serve_config import is_file, ours, serve_config
+from app.cli.serve_config import is_config_file, outrider_applications, serve_config
 from app.cli.start import check_reachable
 from app.update.difference import Entry, differing_keys, proposers_of
 from app.update.discovery import choose, local_servers
-from app.vllm_arguments import RefusedError, flag_of
+from app.vllm_arguments import RefusedArgumentsError, flag_of
 from engine.errors import ConfigError
 from proposers.registry import parse_live_config
 
@@ -45,7 +45,7 @@ def update(address: str, name: str | None, flags: dict[str, Any]) -> None:
     """
     config = str(flags.pop("model", None) or "")
     entry = _read_entry(config, flags, name)
-    name = name or (entry.get("name") if config and is_file(config) else None)
+    name = name or (entry.get("name") if config and is_config_file(config) else None)
     proposers = (
         entry["args"].get("speculative_config") if flags.keys() & _PROPOSER_FLAGS else proposers_of(entry)
     )
@@ -81,9 +81,11 @@ def _read_entry(config: str, flags: dict[str, Any], name: str | None) -> Entry:
     args = {key: value for key, value in flags.items() if key not in ("host", "port", "api_key")}
     prefix = args.pop("route_prefix", None)
     try:
-        entries = ours(serve_config(config or _ANY_MODEL, args, None, None, route_prefix=prefix))
-    except RefusedError as error:
-        raise ConfigError(str(error) if config and is_file(config) else error.as_flags()) from None
+        entries = outrider_applications(
+            serve_config(config or _ANY_MODEL, args, None, None, route_prefix=prefix)
+        )
+    except RefusedArgumentsError as error:
+        raise ConfigError(str(error) if config and is_config_file(config) else error.as_flags()) from None
     chosen = [each for each in entries if each.get("name") == name] or entries
     if len(chosen) != 1:
         raise ConfigError(f"{config} has {len(chosen)} Outrider applications. It needs one, or --name.")

@@ -11,7 +11,7 @@ from engine.stats.counts import BETWEEN_PASSES
 
 
 @dataclass(frozen=True, slots=True)
-class Costs:
+class RoundCosts:
     """Predicts the time of a round with one proposer, for any batch size and draft depth."""
 
     target: Json  # Seconds of a target pass, by the number of tokens in it.
@@ -22,7 +22,7 @@ class Costs:
     one_pass: bool
 
     @classmethod
-    def of(cls, view: Json, replica: Json, proposer: Json, alone: bool) -> "Costs":
+    def of(cls, view: Json, replica: Json, proposer: Json, alone: bool) -> "RoundCosts":
         """`view` is one period of /stats. `alone` means that no other proposer ran in that period."""
         time, drafts = view["time"], view["speculation"]["num_drafts"]
         draft, overhead, scale = proposer["pass_seconds"], replica["overhead_seconds"], 1.0

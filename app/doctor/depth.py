@@ -62,7 +62,7 @@ def depth_finding(
             f"Depth {depth}{whose} is too small: the last drafted token is accepted in "
             f"{rates[depth - 1]:.0%} of rounds.{ran}"
         )
-        return Finding("depth_too_small", message, f"Go deeper. {advice}", setting).gaining(gain, share)
+        return Finding("depth_too_small", message, f"Go deeper. {advice}", setting).with_gain(gain, share)
     last = f" and the last in {rates[depth - 1]:.0%}" if best + 1 < depth else ""
     why = (
         f"{last}, which does not repay drafting and verifying so many. That also lowers the acceptance rate."
@@ -71,4 +71,4 @@ def depth_finding(
     )
     message = f"Depth {depth}{whose} is too large: token {best + 1} is accepted in "
     message += f"{rates[best]:.0%} of rounds{why}{ran}"
-    return Finding("depth_too_large", message, advice, setting).gaining(gain, share)
+    return Finding("depth_too_large", message, advice, setting).with_gain(gain, share)

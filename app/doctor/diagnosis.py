@@ -25,7 +25,7 @@ class Finding:
     time_share: float | None = None  # The affected requests' fraction of all speculative decoding time.
     overall_gain: float | None = None  # Like `predicted_gain`, but for all requests that speculate.
 
-    def gaining(self, gain: float, share: float = 1.0) -> "Finding":
+    def with_gain(self, gain: float, share: float = 1.0) -> "Finding":
         """Returns a copy that states the speedup `gain`, for requests that take `share` of the time."""
         share = min(1.0, share)
         overall = 1 / (1 - share + share / gain)
@@ -74,7 +74,7 @@ def too_little_data(what: str) -> Finding:
     return Finding("too_little_data", f"There is too little data to judge: {what}.", advice, severity="info")
 
 
-def verdict(speedup: float, measured: bool, when: str = "") -> tuple[str, bool]:
+def summarize_speedup(speedup: float, measured: bool, when: str = "") -> tuple[str, bool]:
     """Returns the summary sentence and whether speculation pays, both from the rounded speedup."""
     shown = round(speedup, 2)
     pays = shown >= PAYS_FROM

@@ -6,8 +6,8 @@ from itertools import accumulate
 
 from app.doctor import depth
 from app.doctor.diagnosis import PAYS_FROM, Finding
-from app.doctor.sample import Json, Sample
-from app.doctor.served import FEWEST_GUESSES, LEAST_GAIN, USUAL_RATE, Served
+from app.doctor.sample import Json, TrafficSlice
+from app.doctor.served import FEWEST_GUESSES, LEAST_GAIN, USUAL_RATE, ProposerTraffic
 from engine.rounds.prediction import PREDICTION
 
 MISMATCH_BELOW = 0.35
@@ -17,7 +17,7 @@ _ENOUGH_DRAFTS, _ENOUGH_DRAFT_TOKENS = 20, 200  # Either suffices, since a few d
 _LEAST_DEPTH_GAIN = 1.1
 
 
-def depth_findings(served: Served, rest: Sample) -> Iterator[tuple[int, Finding]]:
+def depth_findings(served: ProposerTraffic, rest: TrafficSlice) -> Iterator[tuple[int, Finding]]:
     """Yields (depth, finding) for each fixed depth that another depth would beat.
 
     `rest` is the traffic that `traffic_findings` left unexplained.
@@ -37,7 +37,7 @@ def depth_findings(served: Served, rest: Sample) -> Iterator[tuple[int, Finding]
             yield fixed, finding
 
 
-def _rates_and_cost(served: Served, own: Sample, fixed: int) -> tuple[list[float], depth.Cost]:
+def _rates_and_cost(served: ProposerTraffic, own: TrafficSlice, fixed: int) -> tuple[list[float], depth.Cost]:
     """Acceptance by position and costs, over all rounds, since a lookup often drafts few tokens or none."""
     total, unreached = own.total, [0.0] * (fixed - own.total.depth)
     rates = depth.extended(([n / total.rounds for n in total.accepted_per_position] + unreached)[:fixed])
@@ -51,7 +51,7 @@ def _rates_and_cost(served: Served, own: Sample, fixed: int) -> tuple[list[float
     return rates, lambda chain: 1 + scale * (modelled(levels[chain]) - 1)
 
 
-def mismatch(served: Served, rest: Sample, configured: Sequence[Json]) -> Iterator[Finding]:
+def mismatch(served: ProposerTraffic, rest: TrafficSlice, configured: Sequence[Json]) -> Iterator[Finding]:
     explained = rest.guesses < FEWEST_GUESSES and rest.rounds < served.sample.rounds
     rate, pays = served.rate(rest), served.speedup(served.sample) >= PAYS_FROM
     if explained or rate >= MISMATCH_BELOW or (pays and not served.costs.draft):
@@ -70,10 +70,10 @@ def mismatch(served: Served, rest: Sample, configured: Sequence[Json]) -> Iterat
     before = served.rate(served.sample)
     after = USUAL_RATE * min(1.0, before / rate) if rate else USUAL_RATE
     finding = Finding("draft_mismatch", message, advice)
-    yield served.weighed(finding, served.sample, served.better_guesses(before, after))
+    yield served.with_predicted_gain(finding, served.sample, served.better_guesses(before, after))
 
 
-def _lookup_advice(served: Served, configured: Sequence[Json]) -> str:
+def _lookup_advice(served: ProposerTraffic, configured: Sequence[Json]) -> str:
     if served.name == PREDICTION:
         return "A prediction helps only where the answer repeats long stretches of it. Send a closer one."
     model = next((each["name"] for each in configured if each["pass_seconds"]), None)
@@ -81,9 +81,9 @@ def _lookup_advice(served: Served, configured: Sequence[Json]) -> str:
     return f"A lookup helps only where answers repeat earlier text. {change}"
 
 
-def _cost_bound_traffic(served: Served, rate: float) -> Sample:
+def _cost_bound_traffic(served: ProposerTraffic, rate: float) -> TrafficSlice:
     """The traffic whose acceptance is good, but for which no depth gives a worthwhile speedup."""
-    return Sample.join(
+    return TrafficSlice.join(
         own
         for own in served.sample.by("depth").values()
         if rate >= MISMATCH_BELOW and (own.speedup or 0) < _WORTHWHILE_FROM
@@ -91,7 +91,7 @@ def _cost_bound_traffic(served: Served, rate: float) -> Sample:
     )
 
 
-def slow_draft(served: Served, rate: float) -> Iterator[Finding]:
+def slow_draft(served: ProposerTraffic, rate: float) -> Iterator[Finding]:
     costs, stuck = served.costs, _cost_bound_traffic(served, rate)
     if not stuck.rounds:
         return
@@ -102,7 +102,7 @@ def slow_draft(served: Served, rate: float) -> Iterator[Finding]:
         )
         moving = "" if served.proposer.get("inside_target") else ", or give it a device of its own"
         advice = f"Choose a smaller draft or a head{moving}, so that a pass takes about {_QUICK_DRAFT:.0%}."
-        yield served.weighed(
+        yield served.with_predicted_gain(
             Finding("draft_too_slow", message, advice),
             stuck,
             lambda setting, own: (
@@ -111,7 +111,7 @@ def slow_draft(served: Served, rate: float) -> Iterator[Finding]:
         )
 
 
-def high_load(rated: Sequence[tuple[Served, float]], replicas: int) -> Iterator[Finding]:
+def high_load(rated: Sequence[tuple[ProposerTraffic, float]], replicas: int) -> Iterator[Finding]:
     """Yields at most one finding, since all proposers share the replicas. `rated` has their hit rates."""
     crowded = [
         (served, rate, stuck)
@@ -121,7 +121,7 @@ def high_load(rated: Sequence[tuple[Served, float]], replicas: int) -> Iterator[
     ]
     if not crowded:
         return
-    whole = Sample.join(stuck for _, _, stuck in crowded)
+    whole = TrafficSlice.join(stuck for _, _, stuck in crowded)
     served, rate, stuck = max(crowded, key=lambda each: each[2].seconds)
     sizes = range(2, math.ceil(min(whole.batch, stuck.batch)))
     limit = next((n for n in reversed(sizes) if served.costs.speed("auto", rate, n) >= _PAYS_WELL_FROM), 1)
@@ -134,10 +134,10 @@ def high_load(rated: Sequence[tuple[Served, float]], replicas: int) -> Iterator[
     advice = f"For quicker answers raise num_replicas to {wanted}, each on devices of its own."
     if gain >= LEAST_GAIN:
         finding = Finding("load_too_high", message, advice, {"num_replicas": wanted})
-        yield finding.gaining(gain, whole.seconds / served.whole.seconds)
+        yield finding.with_gain(gain, whole.seconds / served.whole.seconds)
 
 
-def _seconds_at_load(served: Served, rate: float, part: Sample, shrink: float) -> float:
+def _seconds_at_load(served: ProposerTraffic, rate: float, part: TrafficSlice, shrink: float) -> float:
     """The time that `part` would take if every batch size were multiplied by `shrink`."""
 
     def pace(setting: str, batch: float) -> float:
@@ -148,7 +148,7 @@ def _seconds_at_load(served: Served, rate: float, part: Sample, shrink: float) -
     )
 
 
-def unexplained(served: Served, configured: Sequence[Json]) -> Finding:
+def unexplained(served: ProposerTraffic, configured: Sequence[Json]) -> Finding:
     sample, costs = served.sample, served.costs
     if sample.total.drafts < 0.3 * sample.rounds and not costs.draft:
         message = (

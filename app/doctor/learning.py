@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from app.doctor.diagnosis import PAYS_FROM, Finding
-from app.doctor.sample import Json, Sample
-from app.doctor.served import Served
+from app.doctor.sample import Json, TrafficSlice
+from app.doctor.served import ProposerTraffic
 
 _LEARNING_METHODS = ("draft_model", "mtp")
 _HOPELESS_BELOW, _ROOM_BELOW, _LEARNED_RATE = 0.1, 0.65, 0.8  # hit rates
@@ -30,7 +30,9 @@ def _wants_another_drafter(finding: Finding) -> bool:
     return finding.cause in _CHOICE_OF_DRAFTER or finding.setting.get("num_speculative_tokens") == 0
 
 
-def with_learning(own: list[Finding], served: Served, rest: Sample, tokens: Json) -> list[Finding]:
+def with_learning(
+    own: list[Finding], served: ProposerTraffic, rest: TrafficSlice, tokens: Json
+) -> list[Finding]:
     """Adds at most one suggestion of online learning to a proposer's findings, with no predicted gain.
 
     `rest` is the traffic that `traffic_findings` left unexplained.

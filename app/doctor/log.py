@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 from app.doctor import depth
-from app.doctor.diagnosis import Diagnosis, DoctorError, Finding, too_little_data, verdict
-from app.doctor.log_lines import LLAMA_CPP, Line
-from app.doctor.log_sums import ENOUGH_DRAFTS, MISMATCH_ADVICE, SHORT_ROUND, Sums, judge_sums
+from app.doctor.diagnosis import Diagnosis, DoctorError, Finding, summarize_speedup, too_little_data
+from app.doctor.log_lines import LLAMA_CPP, MetricsLine
+from app.doctor.log_sums import ENOUGH_DRAFTS, MISMATCH_ADVICE, SHORT_ROUND, LogSums, judge_sums
 
 TOKEN_COST = 0.08  # The cost of drafting and verifying one token, in rounds without speculation.
 _LINES_NAMED = 8
@@ -24,12 +24,12 @@ class _PositionTotals:
     plain_rounds_taken: float = 0.0
     reached: Counter[int] = field(default_factory=Counter)  # by position, in thousandths of a draft
     hits: Counter[int] = field(default_factory=Counter)
-    weak: list[Line] = field(default_factory=list)
+    weak: list[MetricsLine] = field(default_factory=list)
     weak_count: int = 0
     engine: str = ""
     depth: int = 0  # The number of positions in the last line.
 
-    def add(self, line: Line) -> None:
+    def add(self, line: MetricsLine) -> None:
         self.drafts += line.drafts
         self.emitted += line.drafts * line.length
         self.fixed_drafts += line.drafts * line.fixed_depth
@@ -55,8 +55,8 @@ class _PositionTotals:
         return [self.hits[p] / max(1, self.reached[p if fixed else 0]) for p in range(len(self.reached))]
 
 
-def diagnose_log(lines: Iterable[Line | None], name: str, token_cost: float = TOKEN_COST) -> Diagnosis:
-    totals, sums, found = _PositionTotals(), Sums(), False
+def diagnose_log(lines: Iterable[MetricsLine | None], name: str, token_cost: float = TOKEN_COST) -> Diagnosis:
+    totals, sums, found = _PositionTotals(), LogSums(), False
     for line in _counted_once(lines):
         found = True
         if line:
@@ -87,7 +87,7 @@ def diagnose_log(lines: Iterable[Line | None], name: str, token_cost: float = TO
     return result
 
 
-def _counted_once(lines: Iterable[Line | None]) -> Iterator[Line | None]:
+def _counted_once(lines: Iterable[MetricsLine | None]) -> Iterator[MetricsLine | None]:
     """Avoids double counting: of cumulative lines, keeps only the last before each server restart."""
     latest = None
     for line in lines:
@@ -108,7 +108,7 @@ def _judge(result: Diagnosis, totals: _PositionTotals, cost: depth.Cost) -> None
         result.speedup = totals.timed_tokens / totals.plain_rounds_taken
     else:
         result.speedup = depth.speedup(rates, cost, totals.depth)
-    result.summary, result.pays = verdict(result.speedup, result.speedup_is_measured)
+    result.summary, result.pays = summarize_speedup(result.speedup, result.speedup_is_measured)
     result.num_speculative_tokens = totals.depth if fixed else "auto"
     result.recommended_num_speculative_tokens = result.num_speculative_tokens
 

@@ -24,7 +24,7 @@ SGLANG, LLAMA_CPP = "SGLang", "llama.cpp"
 
 
 @dataclass(frozen=True, slots=True)
-class Line:
+class MetricsLine:
     """One log line's acceptance metrics. A missing count is 0, and missing `rates` are empty."""
 
     number: int
@@ -41,9 +41,9 @@ class Line:
     engine: str = ""  # Set only for engines whose flags the advice must name.
 
 
-def read_lines(stream: IO[bytes]) -> Iterator[Line | None]:
+def read_lines(stream: IO[bytes]) -> Iterator[MetricsLine | None]:
     """Yields each metrics line, or None for one that counts no drafts or is truncated."""
-    held: Line | None = None  # llama.cpp may give its positions on the next line
+    held: MetricsLine | None = None  # llama.cpp may give its positions on the next line
     size = 0.0
     for number, text in _wanted_lines(stream):
         size = _field(text, f"{_SGLANG_SIZE}'?") or size
@@ -87,7 +87,7 @@ def _rates(text: str, name: str) -> tuple[float, ...]:
     return tuple(min(1.0, float(rate)) for rate in re.findall(_NUMBER, found[1])) if found else ()
 
 
-def _vllm(number: int, text: str) -> Line | None:
+def _vllm(number: int, text: str) -> MetricsLine | None:
     accepted, drafted = _field(text, "Accepted"), _field(text, "Drafted")
     rates = _rates(text, "Per-position acceptance rate")
     length = _field(text, "Mean acceptance length")
@@ -101,47 +101,47 @@ def _vllm(number: int, text: str) -> Line | None:
     if drafts and efficiency:  # This is Outrider's line, whose depth may vary with the controller.
         depth = (accepted + drafts) / efficiency / drafts - 1
         fixed = depth >= 0.75 * len(rates) and drafted / drafts <= 1.02 * depth + 0.02
-        return Line(
+        return MetricsLine(
             number, drafts, drafted, accepted, 1 + accepted / drafts, rates, fixed, _field(text, "Speedup")
         )
     drafts = drafted / len(rates)
     # A lookup's drafts may be shorter than the depth, and then the rates tell the number of drafts.
     if sum(rates) and abs(accepted / drafts - sum(rates)) > 0.001 * len(rates):
         drafts = max(1, round(accepted / sum(rates)))
-    return Line(number, drafts, drafted, accepted, 1 + accepted / drafts, rates)
+    return MetricsLine(number, drafts, drafted, accepted, 1 + accepted / drafts, rates)
 
 
-def _without_positions(number: int, text: str, length: float | None) -> Line | None:
+def _without_positions(number: int, text: str, length: float | None) -> MetricsLine | None:
     accepted, drafted = _field(text, "Accepted"), re.search(rf"Drafted: ({_NUMBER}) tokens", text)
     if accepted is not None and drafted:
         return _from_counts(number, accepted, float(drafted[1]), length)
     if (percent := re.search(rf"Draft acceptance rate: ({_NUMBER})%", text)) and float(percent[1]) <= 100:
         drafts, length = (_UNCOUNTED_DRAFTS, length) if length and length >= 1 else (0, 0.0)
-        return Line(number, drafts, 0, 0, length, (), counted=False, rate=float(percent[1]) / 100)
+        return MetricsLine(number, drafts, 0, 0, length, (), counted=False, rate=float(percent[1]) / 100)
     return None
 
 
-def _from_counts(number: int, accepted: float, drafted: float, length: float | None) -> Line | None:
+def _from_counts(number: int, accepted: float, drafted: float, length: float | None) -> MetricsLine | None:
     if not drafted or accepted > drafted:
         return None
     if length and length > 1 and accepted:
-        return Line(number, max(1, round(accepted / (length - 1))), drafted, accepted, length, ())
-    return Line(number, 0, drafted, accepted, 0.0, (), counted=False)
+        return MetricsLine(number, max(1, round(accepted / (length - 1))), drafted, accepted, length, ())
+    return MetricsLine(number, 0, drafted, accepted, 0.0, (), counted=False)
 
 
-def _llama_cpp(number: int, text: str) -> Line | None:
+def _llama_cpp(number: int, text: str) -> MetricsLine | None:
     counts = re.search(rf"({_NUMBER}) accepted /\s*({_NUMBER}) generated", text)
     length = _field(text, "mean (?:len|acceptance length)")
     line = counts and _from_counts(number, float(counts[1]), float(counts[2]), length)
     return _with_positions(replace(line, engine=LLAMA_CPP), text) if line else None
 
 
-def _with_positions(line: Line, text: str) -> Line:
+def _with_positions(line: MetricsLine, text: str) -> MetricsLine:
     rates = _rates(text, _LLAMA_POSITIONS)
     return replace(line, rates=rates) if rates and abs(1 + sum(rates) - line.length) <= 0.05 else line
 
 
-def _sglang(number: int, text: str, size: float) -> Line | None:
+def _sglang(number: int, text: str, size: float) -> MetricsLine | None:
     """SGLang logs no draft count, but each running request took part in each pass since the last line."""
     length, rate = _field(text, "accept len"), _field(text, "accept rate")
     if not length or length < 1:
@@ -149,10 +149,10 @@ def _sglang(number: int, text: str, size: float) -> Line | None:
     drafts = _SGLANG_INTERVAL * (_field(text, "#running-req") or 1)
     drafted = drafts * (size - 1) if size >= length else 0
     accepted, rate = drafts * (length - 1), rate if rate is None else min(1.0, rate)
-    return Line(number, drafts, drafted, accepted, length, (), counted=False, rate=rate, engine=SGLANG)
+    return MetricsLine(number, drafts, drafted, accepted, length, (), counted=False, rate=rate, engine=SGLANG)
 
 
-def _old_vllm(number: int, text: str) -> Line | None:
+def _old_vllm(number: int, text: str) -> MetricsLine | None:
     """Old vLLM's acceptance rate counts tokens after a rejection, so the length comes from the efficiency."""
     rate, efficiency = _field(text, "Draft acceptance rate"), _field(text, "System efficiency")
     depth = int(_field(text, "Number of speculative tokens") or 0)
@@ -166,17 +166,17 @@ def _old_vllm(number: int, text: str) -> Line | None:
         low, high = (middle, high) if sum(middle**n for n in range(depth + 1)) < length else (low, middle)
     rates = tuple(low**n for n in range(1, depth + 1))
     drafts, accepted, counted = drafted / depth, rate * drafted, bool(stated)
-    return Line(number, drafts, drafted, accepted, length, rates, cumulative=counted, counted=counted)
+    return MetricsLine(number, drafts, drafted, accepted, length, rates, cumulative=counted, counted=counted)
 
 
-def _lmdeploy(number: int, text: str) -> Line | None:
+def _lmdeploy(number: int, text: str) -> MetricsLine | None:
     drafts, drafted, accepted = (
         _field(text, f"num_{n}") for n in ("drafts", "draft_tokens", "accepted_tokens")
     )
     rates = _rates(text, "per_position_acceptance_rate")
     if not drafts or not drafted or accepted is None or not rates:
         return None
-    return Line(number, drafts, drafted, accepted, 1 + accepted / drafts, rates)
+    return MetricsLine(number, drafts, drafted, accepted, 1 + accepted / drafts, rates)
 
 
 _FORMATS = {

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from app.doctor.diagnosis import Diagnosis, Finding, too_little_data, verdict
-from app.doctor.log_lines import LLAMA_CPP, SGLANG, Line
+from app.doctor.diagnosis import Diagnosis, Finding, summarize_speedup, too_little_data
+from app.doctor.log_lines import LLAMA_CPP, SGLANG, MetricsLine
 
 ENOUGH_DRAFTS = 20
 SHORT_ROUND = 1.45  # A mean acceptance length below this suggests that the drafter barely works.
@@ -21,7 +21,7 @@ _FOR_MORE = {
 
 
 @dataclass(slots=True)
-class Sums:
+class LogSums:
     """Totals over a log's metrics lines. Each field sums only the lines that give that figure."""
 
     drafts: float = 0.0
@@ -34,7 +34,7 @@ class Sums:
     counted: bool = True
     engine: str = ""
 
-    def add(self, line: Line) -> None:
+    def add(self, line: MetricsLine) -> None:
         self.drafts += line.drafts
         self.emitted += line.drafts * line.length
         self.drafted += line.drafted
@@ -57,7 +57,7 @@ class Sums:
         return self.rate_sum / self.rate_weight if self.rate_weight else None
 
 
-def judge_sums(result: Diagnosis, sums: Sums, token_cost: float) -> None:
+def judge_sums(result: Diagnosis, sums: LogSums, token_cost: float) -> None:
     if sums.drafts < ENOUGH_DRAFTS and 0 < sums.drafted < _ENOUGH_TOKENS:
         lack = f"{sums.drafted:.0f} drafted tokens, where {_ENOUGH_TOKENS} are needed"
         result.findings.append(too_little_data(lack))
@@ -66,7 +66,7 @@ def judge_sums(result: Diagnosis, sums: Sums, token_cost: float) -> None:
     result.summary = "This log does not tell whether speculation pays."
     if length and sums.sized_drafts:
         result.speedup = length / (1 + token_cost * sums.sized_tokens / sums.sized_drafts)
-        result.summary, result.pays = verdict(result.speedup, False)
+        result.summary, result.pays = summarize_speedup(result.speedup, False)
     elif length:
         result.summary = f"Speculation pays if a round takes less time than {length:.2f} plain steps."
         unknown = f"how many tokens a round drafts, nor {unknown}"

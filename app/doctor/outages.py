@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from app.doctor.diagnosis import Finding
 from app.doctor.sample import Json
-from app.doctor.served import LEAST_GAIN, Served
+from app.doctor.served import LEAST_GAIN, ProposerTraffic
 from engine.contracts import DRAFT_CONTEXT, DRAFT_LOST, DRAFT_MEMORY
 
 _LEAST_SHARE = {DRAFT_LOST: 0.1, DRAFT_MEMORY: 0.1, DRAFT_CONTEXT: 0.15}  # of the draft's rounds
@@ -41,7 +41,7 @@ def _on(where: Sequence[Json], replicas: Sequence[Json]) -> str:
     return f" on replica{'s' * (len(where) > 1)} " + ", ".join(str(each["replica"]) for each in where)
 
 
-def absences(served: Served, fallbacks: Json, replica: Json) -> Iterator[Finding]:
+def absences(served: ProposerTraffic, fallbacks: Json, replica: Json) -> Iterator[Finding]:
     """Reports the rounds that a draft missed because it was down, out of KV cache or out of context."""
     name, sample, longest = served.name, served.sample, replica["max_model_len"]
     texts = {
@@ -67,7 +67,7 @@ def absences(served: Served, fallbacks: Json, replica: Json) -> Iterator[Finding
             change = {"max_model_len": longest} if cause == DRAFT_CONTEXT else {}
             finding = Finding(named, message, advice, change)
             seconds = min(sample.seconds, rounds * served.costs.plain(sample.batch))
-            yield finding.gaining(gain, seconds / served.whole.seconds)
+            yield finding.with_gain(gain, seconds / served.whole.seconds)
         elif cause == DRAFT_LOST:
             yield Finding(named, message, advice)
         else:

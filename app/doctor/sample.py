@@ -7,16 +7,16 @@ from itertools import pairwise
 from typing import Any
 
 from engine.stats.counts import Acceptance, ratio
-from engine.stats.kinds import Kind
+from engine.stats.kinds import TrafficKind
 
 Json = Mapping[str, Any]
 _UNTIMED_SECONDS = 1e-9  # Added per round, so that untimed traffic is weighted by its number of rounds.
 
 
-class Sample:
+class TrafficSlice:
     """Acceptance counts for some kinds of request. A guess is a round's first draft token."""
 
-    def __init__(self, kinds: Mapping[Kind, Acceptance]) -> None:
+    def __init__(self, kinds: Mapping[TrafficKind, Acceptance]) -> None:
         self.kinds = {kind: part for kind, part in kinds.items() if part.rounds > 0}
         parts = self.kinds.values()
         self.rounds = sum(part.rounds for part in parts)
@@ -25,15 +25,15 @@ class Sample:
         self.seconds = sum(part.seconds for part in parts) + _UNTIMED_SECONDS * self.rounds
 
     @classmethod
-    def of(cls, view: Json, earlier: Json | None = None) -> "Sample":
-        kinds = defaultdict[Kind, Acceptance](Acceptance)
+    def of(cls, view: Json, earlier: Json | None = None) -> "TrafficSlice":
+        kinds = defaultdict[TrafficKind, Acceptance](Acceptance)
         for source, sign in ((view, 1), (earlier or {}, -1)):
             for row in source.get("kinds", ()):
-                kinds[Kind(*(row[name] for name in Kind._fields))].add(acceptance_of(row), sign)
+                kinds[TrafficKind(*(row[name] for name in TrafficKind._fields))].add(acceptance_of(row), sign)
         return cls(kinds)
 
     @classmethod
-    def join(cls, samples: Iterable["Sample"]) -> "Sample":
+    def join(cls, samples: Iterable["TrafficSlice"]) -> "TrafficSlice":
         return cls({kind: part for sample in samples for kind, part in sample.kinds.items()})
 
     @cached_property
@@ -50,25 +50,25 @@ class Sample:
     @property
     def batch(self) -> float:
         """The mean size of the batches that these requests were in."""
-        return max(1.0, self.total.seats / max(1, self.rounds))
+        return max(1.0, self.total.batch_sizes / max(1, self.rounds))
 
     @property
     def speedup(self) -> float | None:
         """The measured speedup over plain decoding, including the rounds that had no draft."""
         return ratio(self.total.plain_seconds, self.total.seconds) if self.total.seconds > 1e-9 else None
 
-    def where(self, wanted: Callable[[Kind], bool]) -> "Sample":
-        return Sample({kind: part for kind, part in self.kinds.items() if wanted(kind)})
+    def where(self, wanted: Callable[[TrafficKind], bool]) -> "TrafficSlice":
+        return TrafficSlice({kind: part for kind, part in self.kinds.items() if wanted(kind)})
 
-    def without(self, other: "Sample") -> "Sample":
+    def without(self, other: "TrafficSlice") -> "TrafficSlice":
         return self.where(lambda kind: kind not in other.kinds)
 
-    def by(self, name: str) -> dict[str, "Sample"]:
+    def by(self, name: str) -> dict[str, "TrafficSlice"]:
         """Groups the traffic by one field of its kinds, such as `depth`, leaving out unknown values."""
-        groups = defaultdict[str, dict[Kind, Acceptance]](dict)
+        groups = defaultdict[str, dict[TrafficKind, Acceptance]](dict)
         for kind, part in self.kinds.items():
             groups[getattr(kind, name)][kind] = part
-        return {value: Sample(kinds) for value, kinds in groups.items() if value}
+        return {value: TrafficSlice(kinds) for value, kinds in groups.items() if value}
 
 
 def acceptance_of(row: Json) -> Acceptance:
@@ -84,7 +84,7 @@ def acceptance_of(row: Json) -> Acceptance:
         plain_seconds=row["plain_equivalent_seconds"],
         proposed=_lengths(row["num_drafts"], row["num_drafts_per_pos"]),
         accepted=_lengths(row["num_drafts"], row["num_accepted_tokens_per_pos"]),
-        seats=row.get("num_seats", 0),
+        batch_sizes=row.get("num_seats", 0),
     )
 
 

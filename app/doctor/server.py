@@ -5,12 +5,20 @@ from itertools import zip_longest
 from typing import Any
 
 from app.doctor import drafter
-from app.doctor.costs import Costs
-from app.doctor.diagnosis import LOSES_BELOW, PAYS_FROM, Diagnosis, Finding, Period, too_little_data, verdict
+from app.doctor.costs import RoundCosts
+from app.doctor.diagnosis import (
+    LOSES_BELOW,
+    PAYS_FROM,
+    Diagnosis,
+    Finding,
+    Period,
+    summarize_speedup,
+    too_little_data,
+)
 from app.doctor.learning import trainer_faults, with_learning, with_tuning
 from app.doctor.outages import absences, faults
-from app.doctor.sample import Json, Sample
-from app.doctor.served import FEWEST_GUESSES, USUAL_RATE, Served
+from app.doctor.sample import Json, TrafficSlice
+from app.doctor.served import FEWEST_GUESSES, USUAL_RATE, ProposerTraffic
 from app.doctor.traffic import traffic_findings
 from engine.rounds.prediction import PREDICTION
 from engine.stats.counts import ratio
@@ -31,12 +39,12 @@ def diagnose_server(stats: Json, earlier: Json | None = None, period: Period | N
     if earlier:
         view, sample = (
             {key: _subtract(stats[key], earlier[key]) for key in _COUNTED},
-            Sample.of(stats, earlier),
+            TrafficSlice.of(stats, earlier),
         )
     else:
-        period = period or ("10m" if _enough(Sample.of(stats["recent"]["10m"])) else "all")
+        period = period or ("10m" if _enough(TrafficSlice.of(stats["recent"]["10m"])) else "all")
         view = stats["recent"].get(period, stats)
-        sample = Sample.of(view)
+        sample = TrafficSlice.of(view)
     total, replicas = sample.total, stats["replicas"]
     result = Diagnosis(
         "It is too early to say whether speculation pays.",
@@ -86,11 +94,11 @@ def _subtract(later: Any, earlier: Any) -> Any:
     return later if later is None else later - (earlier or 0)
 
 
-def _enough(sample: Sample) -> bool:
+def _enough(sample: TrafficSlice) -> bool:
     return sample.guesses >= _ENOUGH_GUESSES or sample.rounds >= _ENOUGH_ROUNDS
 
 
-def _by_proposer(sample: Sample, view: Json, stats: Json) -> Iterator[Served]:
+def _by_proposer(sample: TrafficSlice, view: Json, stats: Json) -> Iterator[ProposerTraffic]:
     """Splits the traffic by proposer, leaving out proposers that have since been removed."""
     described = {
         p["name"]: (r, p) for r in reversed(stats["replicas"]) for p in (_PREDICTIONS, *r["proposers"])
@@ -101,12 +109,17 @@ def _by_proposer(sample: Sample, view: Json, stats: Json) -> Iterator[Served]:
             replica, proposer = described[name]
             ever = stats["proposers"].get(name, {})
             rate = ever["hit_rate"] if ever.get("guesses", 0) >= FEWEST_GUESSES else USUAL_RATE
-            costs = Costs.of(view, replica, proposer, len(parts) == 1)
-            yield Served(proposer, part, costs, rate, sample, name in _learners(stats))
+            costs = RoundCosts.of(view, replica, proposer, len(parts) == 1)
+            yield ProposerTraffic(proposer, part, costs, rate, sample, name in _learners(stats))
 
 
 def _judge(
-    result: Diagnosis, everyone: list[Served], sample: Sample, view: Json, replicas: Sequence[Json], when: str
+    result: Diagnosis,
+    everyone: list[ProposerTraffic],
+    sample: TrafficSlice,
+    view: Json,
+    replicas: Sequence[Json],
+    when: str,
 ) -> None:
     result.speedup = sample.speedup
     if result.speedup is None and everyone:
@@ -117,7 +130,7 @@ def _judge(
         result.findings.append(too_little_data(f"no round without prefill ran {when}"))
         return
     result.speedup_is_measured = sample.speedup is not None
-    result.summary, result.pays = verdict(result.speedup, result.speedup_is_measured, when)
+    result.summary, result.pays = summarize_speedup(result.speedup, result.speedup_is_measured, when)
 
     judged = [each for each in everyone if each.enough]
     found, chains = _causes(judged, view, replicas)
@@ -138,13 +151,13 @@ def _judge(
 
 
 def _causes(
-    judged: list[Served], view: Json, replicas: Sequence[Json]
+    judged: list[ProposerTraffic], view: Json, replicas: Sequence[Json]
 ) -> tuple[list[Finding], list[tuple[int, Finding]]]:
     """Returns all findings, and separately a (depth, finding) pair for each finding about a fixed depth."""
     # Fallbacks are not counted by proposer, so they are blamed on the draft with the most empty rounds.
     models = [each for each in judged if each.costs.draft]
     absent = max(models, key=lambda each: each.sample.rounds - each.sample.total.drafts, default=None)
-    found, chains, rated = list[Finding](), list[tuple[int, Finding]](), list[tuple[Served, float]]()
+    found, chains, rated = list[Finding](), list[tuple[int, Finding]](), list[tuple[ProposerTraffic, float]]()
     for served in judged:
         missed = list(absences(served, view["fallbacks"], replicas[0])) if served is absent else []
         in_requests, rest = traffic_findings(served, all(each.cause != "long_context" for each in missed))

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from app.doctor.diagnosis import LOSES_BELOW, Finding, percent
-from app.doctor.sample import Sample
-from app.doctor.served import USUAL_RATE, Served
+from app.doctor.sample import TrafficSlice
+from app.doctor.served import USUAL_RATE, ProposerTraffic
 from engine.stats.counts import TEMPERATURE_BOUNDS, band
 from engine.stats.prompts import RANDOM
 
@@ -18,13 +18,13 @@ _COOLER = {1.0: 0.7, 0.5: 0.3}  # Maps a temperature to the one recommended for 
 @dataclass(frozen=True, slots=True)
 class _Suspect:
     cause: str
-    weak: Sample
+    weak: TrafficSlice
     evidence: float  # in standard errors
     bound: float = 0.0
     tag: str = ""
 
 
-def traffic_findings(served: Served, judge_context: bool) -> tuple[list[Finding], Sample]:
+def traffic_findings(served: ProposerTraffic, judge_context: bool) -> tuple[list[Finding], TrafficSlice]:
     """Returns the findings, and the traffic that they leave unexplained.
 
     The clearest cause is found first and its requests are set aside, so no request counts for two causes.
@@ -38,7 +38,7 @@ def traffic_findings(served: Served, judge_context: bool) -> tuple[list[Finding]
     return [_finding(served, suspect, rest) for suspect in named], rest
 
 
-def _suspects(sample: Sample) -> Iterator[_Suspect]:
+def _suspects(sample: TrafficSlice) -> Iterator[_Suspect]:
     if random := sample.by("prompt").get(RANDOM):
         common = random.rounds >= 0.3 * sample.rounds
         yield _Suspect("random_prompts", random, math.inf if common else _evidence(random, sample, 0.65))
@@ -54,15 +54,15 @@ def _suspects(sample: Sample) -> Iterator[_Suspect]:
         yield _Suspect("weak_category", weak, _TAG_DISCOUNT * _evidence(weak, sample, 0.65), tag=tag)
 
 
-def _above(sample: Sample, name: str, bound: float) -> Sample:
-    return Sample.join(part for label, part in sample.by(name).items() if _bound(label) > bound)
+def _above(sample: TrafficSlice, name: str, bound: float) -> TrafficSlice:
+    return TrafficSlice.join(part for label, part in sample.by(name).items() if _bound(label) > bound)
 
 
 def _bound(label: str) -> float:
     return math.inf if label.startswith(">") else float(label.removeprefix("<="))
 
 
-def _evidence(weak: Sample, whole: Sample, factor: float) -> float:
+def _evidence(weak: TrafficSlice, whole: TrafficSlice, factor: float) -> float:
     """The z-score by which `weak` has a lower hit rate than the rest, or 0 if the gap is small or chance."""
     others = whole.guesses - weak.guesses
     if min(weak.guesses, others) < _FEWEST_GUESSES:
@@ -74,7 +74,7 @@ def _evidence(weak: Sample, whole: Sample, factor: float) -> float:
     return errors if errors > 3 else 0.0
 
 
-def _finding(served: Served, suspect: _Suspect, rest: Sample) -> Finding:
+def _finding(served: ProposerTraffic, suspect: _Suspect, rest: TrafficSlice) -> Finding:
     weak, cause, bound = suspect.weak, suspect.cause, suspect.bound
     compared, usual = f"the first guess of {served.name} is right {weak.rate:.0%} of the time", USUAL_RATE
     if rest.guesses >= _FEWEST_GUESSES:
@@ -88,7 +88,7 @@ def _finding(served: Served, suspect: _Suspect, rest: Sample) -> Finding:
         if weak.guesses < _FEWEST_GUESSES:
             return Finding(cause, f"{message}.", advice)
         finding = Finding(cause, f"{message}: {compared}.", advice)
-        return served.weighed(finding, weak, served.better_guesses(weak.rate, usual))
+        return served.with_predicted_gain(finding, weak, served.better_guesses(weak.rate, usual))
     if cause == "high_temperature":
         cooler = _COOLER[bound]
         known = rest.by("temperature").get(band(cooler, TEMPERATURE_BOUNDS))
@@ -107,7 +107,7 @@ def _finding(served: Served, suspect: _Suspect, rest: Sample) -> Finding:
         )
         finding = Finding(cause, message, advice)
 
-    finding = served.weighed(finding, weak, served.better_guesses(weak.rate, usual))
+    finding = served.with_predicted_gain(finding, weak, served.better_guesses(weak.rate, usual))
     if finding.predicted_gain is None:
         advice = "That costs no time now: here, better guesses would make those requests no quicker."
         return Finding(cause, message, advice, severity="info")

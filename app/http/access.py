@@ -13,14 +13,14 @@ from app.api.errors import route_of
 from app.http.ids import request_id
 from app.http_config import HttpConfig
 from engine.logs import logger
-from engine.stats.http import HttpCounts, Series
+from engine.stats.http import HttpCounts, HttpSeries
 
 _CLIENT_LEFT = 499
 _UNCOUNTED = ("/health", "/metrics")  # as in vLLM, so that probes do not dilute an error rate
 _LONGEST_FIELD = 200
 
 
-class Access:
+class AccessLog:
     def __init__(
         self, app: ASGIApp, routes: Sequence[BaseRoute], config: HttpConfig, counts: HttpCounts
     ) -> None:
@@ -54,7 +54,7 @@ class Access:
             # The route is matched here, since a CORS preflight or a 401 never reaches FastAPI's router.
             handler = next((each.path_format for each in self._routes if each.path_regex.match(path)), "none")
             known = method if method in HTTPMethod.__members__ else "other"
-            self._counts.observe(Series(handler, known, status), seconds)
+            self._counts.observe(HttpSeries(handler, known, status), seconds)
         if self._config.access_log and path not in self._config.disable_access_log_for_endpoints:
             client = "{}:{}".format(*scope["client"]) if scope.get("client") else "-"
             logger.info(

@@ -14,7 +14,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from app.http.exchange import UPLOAD_PATIENCE_SECONDS, WINDOW_BYTES
 from app.http.flow import MAX_UNREAD_BYTES, READER_GRACE_SECONDS
-from app.http.ledger import Hold, Ledger
+from app.http.ledger import BufferBudget, ClientBuffer
 
 MAX_HEAD_BYTES = 64 << 10
 _MAX_ALL_HEADS_BYTES = 64 << 20
@@ -32,14 +32,16 @@ def bound_connections() -> None:
 class BoundedConnection(HttpToolsProtocol):
     """uvicorn's HTTP connection, which aborts a client that sends headers or reads output too slowly."""
 
-    heads: ClassVar[Ledger] = Ledger(_MAX_ALL_HEADS_BYTES, UPLOAD_PATIENCE_SECONDS)
-    unread: ClassVar[Ledger] = Ledger(MAX_UNREAD_BYTES, READER_PATIENCE_SECONDS, READER_GRACE_SECONDS)
+    heads: ClassVar[BufferBudget] = BufferBudget(_MAX_ALL_HEADS_BYTES, UPLOAD_PATIENCE_SECONDS)
+    unread: ClassVar[BufferBudget] = BufferBudget(
+        MAX_UNREAD_BYTES, READER_PATIENCE_SECONDS, READER_GRACE_SECONDS
+    )
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
         self._unanswered: list[Any] = []
-        self._head, self._head_bytes = Hold(lambda _: self._abort()), 0
-        self._output = Hold(lambda _: self._abort(), self._measure_output)
+        self._head, self._head_bytes = ClientBuffer(lambda _: self._abort()), 0
+        self._output = ClientBuffer(lambda _: self._abort(), self._measure_output)
         transport.set_write_buffer_limits(0)  # so that `pause_writing` is called for any byte that waits
         with contextlib.suppress(AttributeError, OSError):  # Not every system has this option.
             self._socket().setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _KERNEL_UNSENT_BYTES)

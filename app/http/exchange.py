@@ -8,7 +8,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from app.api.errors import error_response
 from app.api.lanes import MAX_BODY_BYTES
-from app.http.ledger import Eviction, Hold, Ledger
+from app.http.ledger import BufferBudget, ClientBuffer, Eviction
 from engine.errors import RequestError
 
 MAX_UPLOADING_BYTES = 128 << 20  # The total for all request bodies that are still arriving.
@@ -20,11 +20,11 @@ UPLOAD_PATIENCE_SECONDS = 60
 # key is also the type of the acknowledgements, which Serve carries like messages from the client.
 FLOW_CONTROL = "outrider.flow_control"
 WINDOW_BYTES = 128 << 10
-PIECE_BYTES = 32 << 10  # The most bytes in one message, and the fewest in one acknowledgement.
+CHUNK_BYTES = 32 << 10  # The most bytes in one message, and the fewest in one acknowledgement.
 
 
-def upload_ledger() -> Ledger:
-    return Ledger(MAX_UPLOADING_BYTES, UPLOAD_PATIENCE_SECONDS)
+def upload_budget() -> BufferBudget:
+    return BufferBudget(MAX_UPLOADING_BYTES, UPLOAD_PATIENCE_SECONDS)
 
 
 class Exchange:
@@ -34,9 +34,9 @@ class Exchange:
     sent in the application's place, unless the response has begun.
     """
 
-    def __init__(self, scope: Scope, receive: Receive, send: Send, uploads: Ledger | None) -> None:
+    def __init__(self, scope: Scope, receive: Receive, send: Send, uploads: BufferBudget | None) -> None:
         self._scope, self._receive, self._send, self._uploads = scope, receive, send, uploads
-        self._upload, self._body_bytes = Hold(self._evict_upload), 0
+        self._upload, self._body_bytes = ClientBuffer(self._evict_upload), 0
         self._inserted: deque[Message] = deque()
         self._waits: set[asyncio.Timeout] = set()
         self.started = False  # whether the response has begun

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from app.http.exchange import FLOW_CONTROL, PIECE_BYTES, WINDOW_BYTES, Exchange, upload_ledger
-from app.http.ledger import Hold, Ledger
+from app.http.exchange import CHUNK_BYTES, FLOW_CONTROL, WINDOW_BYTES, Exchange, upload_budget
+from app.http.ledger import BufferBudget, ClientBuffer
 from engine.errors import RequestError
 from engine.logs import logger
 
@@ -27,8 +27,8 @@ class ClientFlow:
     """The ingress's middleware that runs each request as an `Exchange`, and tracks those in flight."""
 
     def __init__(self) -> None:
-        self.uploads = upload_ledger()
-        self.unread = Ledger(MAX_UNREAD_BYTES, _READER_PATIENCE_SECONDS, READER_GRACE_SECONDS)
+        self.uploads = upload_budget()
+        self.unread = BufferBudget(MAX_UNREAD_BYTES, _READER_PATIENCE_SECONDS, READER_GRACE_SECONDS)
         self._exchanges: set[Exchange] = set()
         self._warned = False
 
@@ -66,7 +66,9 @@ class ClientFlow:
 class _WindowedExchange(Exchange):
     """Pauses the response while the proxy has yet to acknowledge a whole window of it."""
 
-    def __init__(self, scope: Scope, receive: Receive, send: Send, uploads: Ledger, unread: Ledger) -> None:
+    def __init__(
+        self, scope: Scope, receive: Receive, send: Send, uploads: BufferBudget, unread: BufferBudget
+    ) -> None:
         super().__init__(scope, receive, send, uploads)
         self._unread, self._in_flight = unread, 0
         self._backlogs: list[Callable[[], int]] = []
@@ -83,19 +85,19 @@ class _WindowedExchange(Exchange):
         if message["type"] == "http.response.start":
             return await super().send({**message, FLOW_CONTROL: True})
         body = message.get("body", b"")
-        for start in range(0, len(body) or 1, PIECE_BYTES):
+        for start in range(0, len(body) or 1, CHUNK_BYTES):
             if self._in_flight >= WINDOW_BYTES:
                 await self._wait_for_room(len(body))
-            piece = body[start : start + PIECE_BYTES]
+            piece = body[start : start + CHUNK_BYTES]
             self._in_flight += len(piece)
-            more = message.get("more_body", False) or start + PIECE_BYTES < len(body)
+            more = message.get("more_body", False) or start + CHUNK_BYTES < len(body)
             await super().send({**message, "body": piece, "more_body": more})
 
     async def _wait_for_room(self, sending: int) -> None:
         def measure() -> None:
             self._unread.hold(hold, sending + sum(size() for size in self._backlogs))
 
-        hold = Hold(lambda _: self.end(RequestError("The client has stopped reading.", 408)), measure)
+        hold = ClientBuffer(lambda _: self.end(RequestError("The client has stopped reading.", 408)), measure)
         measure()
         try:
             await self._read_until(lambda: self._in_flight < WINDOW_BYTES)

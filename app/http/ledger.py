@@ -17,7 +17,7 @@ class Eviction(Enum):
 
 
 @dataclass(slots=True, eq=False)
-class Hold:
+class ClientBuffer:
     """The bytes that are buffered for one client, and how long that client has stalled."""
 
     evict: Callable[[Eviction], None]
@@ -29,7 +29,7 @@ class Hold:
         self.stalled_ticks = max(0.0, self.stalled_ticks - _TURNOVER_SECONDS * moved / max(1, self.size))
 
 
-class Ledger:
+class BufferBudget:
     """Evicts a buffer after `patience` seconds without progress, and the worst ones when over `capacity`.
 
     The worst buffer has the largest product of size and stall time. A buffer that has stalled for less than
@@ -39,11 +39,11 @@ class Ledger:
 
     def __init__(self, capacity: int, patience: int, grace: int = 0) -> None:
         self._capacity, self._patience, self._grace = capacity, patience, grace
-        self._holds: set[Hold] = set()
+        self._holds: set[ClientBuffer] = set()
         self._timer: asyncio.TimerHandle | None = None
         self.total = 0
 
-    def hold(self, hold: Hold, size: int) -> None:
+    def hold(self, hold: ClientBuffer, size: int) -> None:
         """Starts to track a buffer, or changes its size. The buffer may be evicted at once."""
         self._holds.add(hold)
         self.total, hold.size = self.total + size - hold.size, size
@@ -51,7 +51,7 @@ class Ledger:
         if not self._grace:
             self._make_room()
 
-    def release(self, hold: Hold) -> None:
+    def release(self, hold: ClientBuffer) -> None:
         self._holds.discard(hold)
         self.total -= hold.size
         hold.size, hold.stalled_ticks = 0, 0.0
@@ -75,6 +75,6 @@ class Ledger:
             while candidates and self.total > self._capacity:
                 self._evict(candidates.pop(), Eviction.NO_ROOM)
 
-    def _evict(self, hold: Hold, reason: Eviction) -> None:
+    def _evict(self, hold: ClientBuffer, reason: Eviction) -> None:
         self.release(hold)
         hold.evict(reason)

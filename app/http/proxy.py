@@ -7,9 +7,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from app.api.errors import error_response
 from app.http.connections import bound_connections
-from app.http.exchange import FLOW_CONTROL, PIECE_BYTES, Exchange, upload_ledger
+from app.http.exchange import CHUNK_BYTES, FLOW_CONTROL, Exchange, upload_budget
 from app.http.ids import proxy_middleware
-from app.http.ledger import Ledger
+from app.http.ledger import BufferBudget
 from deployments import stalls
 from engine.errors import RequestError
 
@@ -52,7 +52,7 @@ class ProxyFlow:
 
     def __init__(self, app: ASGIApp, bound_bodies: bool) -> None:
         self._app = app
-        self.uploads = upload_ledger() if bound_bodies else None
+        self.uploads = upload_budget() if bound_bodies else None
         self.unanswered = Counter[bool]()  # bytes, by whether the bodies are small
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -68,7 +68,12 @@ class _ProxiedExchange(Exchange):
     """One request in the proxy. Its body counts in `unanswered` until the response begins."""
 
     def __init__(
-        self, scope: Scope, receive: Receive, send: Send, uploads: Ledger | None, unanswered: Counter[bool]
+        self,
+        scope: Scope,
+        receive: Receive,
+        send: Send,
+        uploads: BufferBudget | None,
+        unanswered: Counter[bool],
     ) -> None:
         super().__init__(scope, receive, send, uploads)
         self._unanswered, self._charged = unanswered, 0
@@ -91,7 +96,7 @@ class _ProxiedExchange(Exchange):
             self._discharge()
         await super().send(message)
         self._unreported += len(message.get("body", b""))
-        if self._reporting and self._unreported >= PIECE_BYTES:
+        if self._reporting and self._unreported >= CHUNK_BYTES:
             self._insert({"type": FLOW_CONTROL, "bytes": self._unreported})
             self._unreported = 0
 
@@ -123,6 +128,6 @@ def shared_middleware() -> list[Middleware]:
 
 
 def _install(bound_bodies: bool) -> list[Middleware]:
-    stalls.keep_pulse(for_watchdog=True)
+    stalls.start_heartbeat(for_watchdog=True)
     bound_connections()
     return [Middleware(ProxyFlow, bound_bodies), *proxy_middleware(), Middleware(UnavailableWithoutRoute)]

@@ -9,17 +9,17 @@ from rich.text import Text
 
 from app.bench.display import printable
 from app.bench.saving import save_figure
-from app.tune.report import Report
+from app.tune.report import TuneReport
 
 
-def _conditions(report: Report) -> str:
+def _conditions(report: TuneReport) -> str:
     return (
         "One request at a time, on {hardware}: {prompts} prompts, {answer_tokens:,} tokens of answers, "
         "temperature {temperature:g}."
     ).format(**report.facts)
 
 
-def show(report: Report, console: Console) -> None:
+def show(report: TuneReport, console: Console) -> None:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     table.add_column("")
     table.add_column("candidate", overflow="fold")
@@ -44,7 +44,7 @@ def show(report: Report, console: Console) -> None:
         console.print(Text(printable(line)), soft_wrap=True)
 
 
-def plot(report: Report, path: Path) -> None:
+def plot(report: TuneReport, path: Path) -> None:
     from matplotlib.figure import Figure
 
     ranked = report.ranked

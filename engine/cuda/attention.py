@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from engine.cuda.layout import TILE_FIELDS, Indices, Layout
+from engine.cuda.layout import TILE_FIELDS, AttentionMetadata, BatchLayout
 from engine.model.blocks import BLOCK_TOKENS
 from engine.model.cache import KVCache
 from engine.model.kinds import Attention
@@ -42,7 +42,7 @@ def _attend(
     tile, kv_head, split = tiles + tl.program_id(0) * FIELDS, tl.program_id(1), tl.program_id(2)
     height = tl.load(tile + 1)
     if height > 0:
-        table, trunk, end = tables + tl.load(tile + 2), tl.load(tile + 3), tl.load(tile + 4)
+        table, committed_len, end = tables + tl.load(tile + 2), tl.load(tile + 3), tl.load(tile + 4)
         own, col, offset = tl.arange(0, QUERIES), tl.arange(0, PADDED_DIM), tl.arange(0, BLOCK)
         live, real = own // GROUP < height, col < DIM
         row = tl.load(tile) + own // GROUP
@@ -69,8 +69,8 @@ def _attend(
             where = start + offset[:, None] * DIM + col[None, :]
             filled = (slot < end)[:, None] & real[None, :]
             k, v = tl.load(keys + where, filled, other=0.0), tl.load(values + where, filled, other=0.0)
-            node = tl.maximum(slot - trunk, 0)
-            in_tree = live[:, None] & ((slot >= trunk) & (slot < end))[None, :]
+            node = tl.maximum(slot - committed_len, 0)
+            in_tree = live[:, None] & ((slot >= committed_len) & (slot < end))[None, :]
             word = tl.load(ancestors + row[:, None] * WORDS + (node // 32)[None, :], in_tree, other=0)
             in_trunk = (slot[None, :] < limit[:, None]) & (slot[None, :] >= oldest[:, None])
             seen = in_trunk | (((word >> (node % 32)[None, :]) & 1) != 0)
@@ -107,7 +107,11 @@ def _join(
 
 
 def attend(
-    queries: torch.Tensor, layer: AttentionLayer, cache: KVCache, layout: Layout, indices: Indices
+    queries: torch.Tensor,
+    layer: AttentionLayer,
+    cache: KVCache,
+    layout: BatchLayout,
+    indices: AttentionMetadata,
 ) -> torch.Tensor:
     """Takes and returns [rows, heads, dim]. The result for a padding row is undefined."""
     (rows, heads, dim), window, group = queries.shape, layer.spec.window, layer.heads // layer.kv_heads
@@ -129,8 +133,8 @@ def attend(
     return out
 
 
-def layout_of(spec: ModelSpec, ranks: int, rows: int, nodes: int) -> Layout:
+def layout_of(spec: ModelSpec, ranks: int, rows: int, nodes: int) -> BatchLayout:
     kinds = [kind for kind in spec.kinds if isinstance(kind, Attention)]
     group = max((kind.heads // ranks // kind.own_kv_heads(ranks) for kind in kinds), default=1)
     windows = tuple(sorted({kind.window for kind in kinds}))
-    return Layout(rows, nodes, group, windows, max((kind.head_dim for kind in kinds), default=0))
+    return BatchLayout(rows, nodes, group, windows, max((kind.head_dim for kind in kinds), default=0))

@@ -9,14 +9,14 @@ import torch
 import triton
 
 from engine.cuda.attention import layout_of
-from engine.cuda.layout import BUCKETS, GRAPH_NODES, Layout, bucket
+from engine.cuda.layout import BUCKETS, GRAPH_NODES, BatchLayout, bucket
 from engine.cuda.operations import TritonPass
 from engine.model.batch import Span
 from engine.model.cache import KVCache
-from engine.model.decoder import Decoder, Result
+from engine.model.decoder import Decoder, DecoderOutput
 from engine.model.kinds import LayerEmbedding
 from engine.model.memory import to_device
-from engine.model.operations import Pass
+from engine.model.operations import ForwardPass
 from engine.model.parallel import Shard
 from engine.model.spec import ModelSpec, Runtime
 from engine.model.weights import Weights
@@ -26,7 +26,7 @@ _GRAPH_BLOCKS = 1 << 16  # the most KV cache blocks that a graph's block tables 
 
 @dataclass(slots=True)
 class _Bucket:
-    layout: Layout
+    layout: BatchLayout
     graph: "torch.cuda.CUDAGraph | None" = None
     outputs: Sequence[torch.Tensor] = ()  # the tensors that a replay of the graph writes
 
@@ -34,7 +34,7 @@ class _Bucket:
 def cuda_decoder(
     spec: ModelSpec, weights: Weights, cache: KVCache, shard: Shard, runtime: Runtime
 ) -> Decoder:
-    if not all(sublayer.inner.replayable for sublayer in weights.sublayers):
+    if not all(sublayer.inner.graph_safe for sublayer in weights.sublayers):
         return TritonDecoder(spec, weights, cache, shard)
     decoder = GraphDecoder(spec, weights, cache, shard, runtime.max_num_batched_tokens)
     # A head whose first layer takes a wider input (`first` in `run`) would never replay a graph.
@@ -62,7 +62,7 @@ class TritonDecoder(Decoder):
         super().__init__(spec, weights, cache, shard)
         self._layout = layout_of(spec, shard.size, 1, GRAPH_NODES)
 
-    def _pass(self, spans: Sequence[Span], x: torch.Tensor, tokens: torch.Tensor | None) -> Pass:
+    def _pass(self, spans: Sequence[Span], x: torch.Tensor, tokens: torch.Tensor | None) -> ForwardPass:
         # The tree size is rounded up, since Triton compiles a kernel for each width of tree mask.
         nodes = triton.next_power_of_2(max(GRAPH_NODES, *(len(span.parents) for span in spans)))
         layout = replace(self._layout, rows=len(x), nodes=nodes)
@@ -108,7 +108,7 @@ class GraphDecoder(TritonDecoder):
         spans: Sequence[Span],
         first: torch.Tensor | None = None,
         tokens: torch.Tensor | None = None,
-    ) -> Result:
+    ) -> DecoderOutput:
         rows = bucket(len(x), list(self._buckets))
         fits = (
             max(len(s.parents) for s in spans) <= GRAPH_NODES
@@ -124,14 +124,14 @@ class GraphDecoder(TritonDecoder):
         if chosen.graph:
             chosen.graph.replay()
         outputs = chosen.outputs if chosen.graph else self._run_buffers(chosen.layout)
-        *tapped, stream = (output[: len(x)] for output in outputs)
-        return Result(self._head(stream, spans), stream, tapped)
+        *aux_states, stream = (output[: len(x)] for output in outputs)
+        return DecoderOutput(self._head(stream, spans), stream, aux_states)
 
-    def _fill(self, layout: Layout, spans: Sequence[Span]) -> None:
+    def _fill(self, layout: BatchLayout, spans: Sequence[Span]) -> None:
         packed = to_device(layout.pack(spans), self.device, torch.int32)
         self._packed[: len(packed)] = packed
 
-    def _run_buffers(self, layout: Layout) -> Sequence[torch.Tensor]:
+    def _run_buffers(self, layout: BatchLayout) -> Sequence[torch.Tensor]:
         x, tokens = self._input[: layout.rows], self._input_tokens
         tokens = None if tokens is None else tokens[: layout.rows]
         return self._layers(TritonPass(self, (), x, tokens, layout, layout.view(self._packed)))

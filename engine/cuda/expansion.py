@@ -74,7 +74,7 @@ def _multiply_add(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def expand(
+def dequantize(
     matrix: tl.tensor,
     step: tl.tensor,
     column: tl.tensor,
@@ -136,6 +136,6 @@ def product(
     for step in range(first, end):
         k = step * STEP - LEAD + tl.arange(0, STEP)
         x = tl.load(rows[:, None] + k[None, :], live[:, None] & ((k >= 0) & (k < INPUTS))[None, :], other=0.0)
-        weights = expand(matrix, origin + step, column, outputs, CODING, x.dtype)
+        weights = dequantize(matrix, origin + step, column, outputs, CODING, x.dtype)
         total = tl.dot(weights, tl.trans(x), total, input_precision="ieee")
     return total

@@ -11,7 +11,7 @@ from engine.cuda.expansion import STEP, product
 from engine.cuda.planes import Planes
 from engine.cuda.quantised import Section, Tile, TritonLinear
 from engine.errors import ConfigError
-from engine.model.linear import Linear
+from engine.model.linear import LinearLayer
 
 _COLUMNS, _CHUNK = 64, 64
 
@@ -92,7 +92,7 @@ def _multiply_expert_blocks(
 class LinearStack:
     """One projection of every expert, stacked. Each expert's own layer is repointed into the stack."""
 
-    def __init__(self, layers: Sequence[Linear]) -> None:
+    def __init__(self, layers: Sequence[LinearLayer]) -> None:
         self.count, self.outputs, self.inputs = len(layers), layers[0].outputs, layers[0].inputs
         biases = [layer.bias for layer in layers if layer.bias is not None]
         self.biases = torch.stack(biases) if biases else None
@@ -116,7 +116,7 @@ def _joined(sections: Sequence[Section]) -> Section:
     return replace(sections[0], planes=Planes(*(plane.flatten(0, 1) for plane in stacked)))
 
 
-class Choices:
+class ExpertRouting:
     """The (token, expert) pairs that the routing chose, sorted by expert on the device."""
 
     def __init__(self, chosen: torch.Tensor, count: int) -> None:

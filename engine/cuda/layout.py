@@ -25,7 +25,7 @@ def bucket(rows: int, buckets: Sequence[int] = BUCKETS) -> int | None:
 
 
 @dataclass(frozen=True, slots=True)
-class Indices:
+class AttentionMetadata:
     """Views of the packed array on the device. A padding row has the slot -1, and is in no tile."""
 
     positions: torch.Tensor  # [rows]
@@ -39,7 +39,7 @@ class Indices:
 
 
 @dataclass(frozen=True, slots=True)
-class Layout:
+class BatchLayout:
     """The sizes that fix the packed array's shape and the attention kernel's tiling."""
 
     rows: int
@@ -71,22 +71,24 @@ class Layout:
         positions, slots, limits, tiles, tables = (list[int]() for _ in range(5))
         height, words = self.tile_queries // self.group, self.words
         for span in spans:
-            start, end, trunk = span.start, span.end, span.trunk
+            start, end, committed_len = span.start, span.end, span.committed_len
             for top in range(start, end, height):
                 bottom = top + height if top + height < end else end
                 read = bottom if span.causal else end
-                tiles += (len(slots) + top - start, bottom - top, len(tables), trunk, read)
-            if span.causal and start < trunk:
-                limits += range(start + 1, (end if end < trunk else trunk) + 1)
+                tiles += (len(slots) + top - start, bottom - top, len(tables), committed_len, read)
+            if span.causal and start < committed_len:
+                limits += range(start + 1, (end if end < committed_len else committed_len) + 1)
             positions += span.positions()
             slots += span.slots()
-            limits += [end if end < trunk else trunk] * (len(slots) - len(limits))
+            limits += [end if end < committed_len else committed_len] * (len(slots) - len(limits))
             tables += span.blocks[: blocks_for(end)]
         slots += [-1] * (self.rows - len(slots))
         masks = [
             b"".join(
                 [
-                    _ancestors(tuple(s.parents), s.start - s.trunk, s.end - s.trunk, window, words)
+                    _ancestors(
+                        tuple(s.parents), s.start - s.committed_len, s.end - s.committed_len, window, words
+                    )
                     for s in spans
                 ]
             )
@@ -96,10 +98,10 @@ class Layout:
         padded = [part.ljust(4 * size, b"\0") for part, size in zip(parts, self._sizes(), strict=True)]
         return np.frombuffer(bytearray().join([*padded, array("i", tables)]), np.int32)
 
-    def view(self, packed: torch.Tensor) -> Indices:
+    def view(self, packed: torch.Tensor) -> AttentionMetadata:
         positions, slots, limits, tiles, *masks = packed[: self.fixed_size].split(self._sizes())
         ancestors = dict(zip(self.windows, masks, strict=True))
-        return Indices(positions, slots, limits, tiles, ancestors, packed[self.fixed_size :])
+        return AttentionMetadata(positions, slots, limits, tiles, ancestors, packed[self.fixed_size :])
 
     def _sizes(self) -> list[int]:
         # Every size is a multiple of 16 bytes, since Triton recompiles a kernel for each pointer alignment.

@@ -6,18 +6,18 @@ import torch
 
 from engine.cuda import pointwise
 from engine.cuda.attention import attend
-from engine.cuda.experts import Choices
-from engine.cuda.layout import Indices, Layout
+from engine.cuda.experts import ExpertRouting
+from engine.cuda.layout import AttentionMetadata, BatchLayout
 from engine.model.batch import Span
 from engine.model.decoder import Decoder
 from engine.model.layers.attention import AttentionLayer
 from engine.model.layers.experts import ExpertsLayer
 from engine.model.layers.mlp import MlpLayer
 from engine.model.layers.norm import Norm
-from engine.model.operations import Pass
+from engine.model.operations import ForwardPass
 
 
-class TritonPass(Pass):
+class TritonPass(ForwardPass):
     """The operations of one pass on a GPU. No operation mixes padding rows into real rows."""
 
     def __init__(
@@ -26,18 +26,18 @@ class TritonPass(Pass):
         spans: Sequence[Span],
         embedded: torch.Tensor,
         tokens: torch.Tensor | None,
-        layout: Layout,
-        indices: Indices,
+        layout: BatchLayout,
+        indices: AttentionMetadata,
     ) -> None:
         super().__init__(spans, decoder.cache, decoder.shard, embedded.contiguous(), tokens)
         self._epsilon, self._layout, self._indices = decoder.spec.norms.epsilon, layout, indices
 
     def add_and_norm(
-        self, stream: torch.Tensor, delta: torch.Tensor | None, norm: Norm | None
+        self, residual: torch.Tensor, delta: torch.Tensor | None, norm: Norm | None
     ) -> tuple[torch.Tensor, torch.Tensor]:
         if norm is None or norm.weight is None or norm.bias is not None:
-            return super().add_and_norm(stream, delta, norm)
-        return pointwise.add_and_norm(stream, delta, norm.weight, norm.epsilon)
+            return super().add_and_norm(residual, delta, norm)
+        return pointwise.add_and_norm(residual, delta, norm.weight, norm.epsilon)
 
     def activate(self, layer: MlpLayer, projected: torch.Tensor) -> torch.Tensor:
         if not layer.spec.gated or layer.spec.activation == "clamped":
@@ -48,9 +48,9 @@ class TritonPass(Pass):
         queries = pointwise.rotate_and_store(projected, layer, self.cache, self._epsilon, self._indices)
         return attend(queries, layer, self.cache, self._layout, self._indices)
 
-    def mix(
+    def fused_moe(
         self, layer: ExpertsLayer, x: torch.Tensor, shares: torch.Tensor, chosen: torch.Tensor
     ) -> torch.Tensor:
-        choices, (up, down) = Choices(chosen, len(layer.experts)), layer.stacks
+        choices, (up, down) = ExpertRouting(chosen, len(layer.experts)), layer.stacks
         results = choices.multiply(self.activate(layer.experts[0], choices.multiply(x, up)), down)
         return (shares[:, None] @ results.view(*shares.shape, -1))[:, 0]

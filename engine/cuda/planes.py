@@ -9,13 +9,13 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from engine.model.quantised.matrix import Q4_0, Q4_K, Q5_K, Q6_K, Q8_0, BlockType, Quantised
+from engine.model.quantised.matrix import Q4_0, Q4_K, Q5_K, Q6_K, Q8_0, BlockType, QuantMatrix
 
 STEP = 128
 _LAID_OUT_AT_ONCE = 1 << 24  # weights, which bounds the temporary memory of repacking
 
 
-class Coding(NamedTuple):
+class QuantScheme(NamedTuple):
     """A weight is `scale * (number - zero) - offset`, with a scale and an offset for each group."""
 
     low_bits: int
@@ -25,12 +25,12 @@ class Coding(NamedTuple):
     factored: bool  # whether a group's scale is a byte times its block's float16 factor, and not a float16
 
 
-CODINGS = {
-    Q8_0: Coding(8, 0, 128, 32, False),
-    Q4_0: Coding(4, 0, 8, 32, False),
-    Q4_K: Coding(4, 0, 0, 32, True),
-    Q5_K: Coding(4, 1, 0, 32, True),
-    Q6_K: Coding(4, 2, 32, 16, True),
+QUANT_SCHEMES = {
+    Q8_0: QuantScheme(8, 0, 128, 32, False),
+    Q4_0: QuantScheme(4, 0, 8, 32, False),
+    Q4_K: QuantScheme(4, 0, 0, 32, True),
+    Q5_K: QuantScheme(4, 1, 0, 32, True),
+    Q6_K: QuantScheme(4, 2, 32, 16, True),
 }
 
 
@@ -48,10 +48,10 @@ class Planes(NamedTuple):
     factors: torch.Tensor  # one word for two steps, with the float16 factors of scales and offsets; or empty
 
     @classmethod
-    def of(cls, parts: Sequence[Quantised], device: torch.device) -> "Planes":
+    def of(cls, parts: Sequence[QuantMatrix], device: torch.device) -> "Planes":
         """Repacks matrices of one block type, concatenated along their outputs."""
         type, blocks = parts[0].type, parts[0].data.shape[1]
-        coding, steps, outputs = CODINGS[type], -(-blocks * type.size // STEP), sum(map(len, parts))
+        coding, steps, outputs = QUANT_SCHEMES[type], -(-blocks * type.size // STEP), sum(map(len, parts))
         words = [(steps, 4 * coding.low_bits), (steps * coding.high_bits // 2, 8), (steps, 2)]
         words.append((steps // 2 * coding.factored, 1))
         planes = cls(*(torch.empty(s, outputs, n, dtype=torch.int32, device=device) for s, n in words))

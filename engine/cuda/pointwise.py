@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from engine.cuda.layout import Indices
+from engine.cuda.layout import AttentionMetadata
 from engine.model.blocks import BLOCK_TOKENS
 from engine.model.cache import KVCache
 from engine.model.layers.attention import AttentionLayer
@@ -128,7 +128,7 @@ def _rotate_and_store(
 
 
 def rotate_and_store(
-    qkv: torch.Tensor, layer: AttentionLayer, cache: KVCache, epsilon: float, indices: Indices
+    qkv: torch.Tensor, layer: AttentionLayer, cache: KVCache, epsilon: float, indices: AttentionMetadata
 ) -> torch.Tensor:
     """Writes the keys and values of all but padding rows. Returns the queries: [rows, heads, dim]."""
     spec, dim, rotary = layer.spec, layer.spec.head_dim, layer.spec.rotary

@@ -9,11 +9,11 @@ import torch
 import triton
 import triton.language as tl
 
-from engine.cuda.expansion import STEP, expand, product
-from engine.cuda.planes import CODINGS, Coding, Planes
+from engine.cuda.expansion import STEP, dequantize, product
+from engine.cuda.planes import QUANT_SCHEMES, Planes, QuantScheme
 from engine.model.formats import WeightFormat
-from engine.model.linear import Linear, Table
-from engine.model.quantised.matrix import Quantised
+from engine.model.linear import EmbeddingTable, LinearLayer
+from engine.model.quantised.matrix import QuantMatrix
 
 _PROGRAMS = 528  # the number of programs that an H100 runs at once: four on each multiprocessor
 _LEAST_STEPS = 4  # A split has at least this many steps, so that its loads overlap its arithmetic.
@@ -99,7 +99,9 @@ def _look_up(
 ) -> None:
     row, step = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
     token, k = tl.load(tokens + row, row < count, other=0), step * STEP - LEAD + tl.arange(0, STEP)
-    weights = expand(matrix, step, tl.minimum(tl.maximum(token, 0), outputs - 1), outputs, CODING, tl.float32)
+    weights = dequantize(
+        matrix, step, tl.minimum(tl.maximum(token, 0), outputs - 1), outputs, CODING, tl.float32
+    )
     wanted = (row < count)[:, None] & ((k >= 0) & (k < INPUTS))[None, :]
     tl.store(out + row[:, None] * INPUTS + k[None, :], weights.to(out.dtype.element_ty), wanted)
 
@@ -109,13 +111,13 @@ class Section:
     """Consecutive outputs of a layer that have the same block type."""
 
     planes: Planes
-    coding: Coding
+    coding: QuantScheme
     lead: int
     start: int
     outputs: int
 
 
-class TritonLinear(Linear):
+class TritonLinear(LinearLayer):
     """A quantised linear layer, which dequantises its weights inside the matmul kernel.
 
     A narrow matrix has too few tiles to keep a GPU's memory busy, so its inputs are split as well (split-K).
@@ -123,14 +125,20 @@ class TritonLinear(Linear):
     """
 
     def __init__(
-        self, parts: Sequence[Quantised], bias: torch.Tensor | None, device: torch.device, dtype: torch.dtype
+        self,
+        parts: Sequence[QuantMatrix],
+        bias: torch.Tensor | None,
+        device: torch.device,
+        dtype: torch.dtype,
     ) -> None:
         self.outputs, self.inputs, self._dtype = 0, parts[0].inputs, dtype
         self.bias = None if bias is None else bias.to(device)
         self.sections: list[Section] = []
         for (type, lead), alike in groupby(parts, lambda part: (part.type, part.lead)):
             planes = Planes.of(list(alike), device)
-            self.sections.append(Section(planes, CODINGS[type], lead, self.outputs, planes.low.shape[1]))
+            self.sections.append(
+                Section(planes, QUANT_SCHEMES[type], lead, self.outputs, planes.low.shape[1])
+            )
             self.outputs += self.sections[-1].outputs
         self.nbytes = sum(plane.nbytes for section in self.sections for plane in section.planes)
         self._steps = max(triton.cdiv(section.lead + self.inputs, STEP.value) for section in self.sections)
@@ -152,7 +160,7 @@ class TritonLinear(Linear):
             _sum_splits[(triton.cdiv(out.numel(), _SUMMED),)](partial, out, out.numel(), splits, _SUMMED)
         return out.view(*x.shape[:-1], self.outputs)
 
-    def table(self) -> Table | None:
+    def table(self) -> EmbeddingTable | None:
         return TritonTable(self.sections[0], self.inputs, self._dtype) if len(self.sections) == 1 else None
 
     def _split_steps(self, tile: Tile) -> int:
@@ -178,5 +186,5 @@ class TritonTable:
 
 
 class TritonFormat(WeightFormat):
-    def _blocks(self, parts: Sequence[Quantised], bias: torch.Tensor | None) -> Linear:
+    def _blocks(self, parts: Sequence[QuantMatrix], bias: torch.Tensor | None) -> LinearLayer:
         return TritonLinear(parts, bias, self.device, self.dtype)

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from engine.model.sampling import Rules, Sampler
+from engine.model.sampling import Sampler, SamplingMetadata
 
 _CHUNK = 2048
 
@@ -49,6 +49,6 @@ class TritonSampler(Sampler):
         rows, vocab = logits.shape
         scores = logits.new_empty(rows, vocab)
         _score[rows, triton.cdiv(vocab, _CHUNK)](
-            logits.contiguous(), top, table, scores, vocab, Rules.FIELDS, _CHUNK
+            logits.contiguous(), top, table, scores, vocab, SamplingMetadata.FIELDS, _CHUNK
         )
         return scores

@@ -15,10 +15,10 @@ from dataclasses import dataclass, field
 from engine.gbnf.syntax import (
     Alternatives,
     Characters,
+    Concatenation,
     Expression,
     Reference,
     Repetition,
-    Series,
     parts_of,
 )
 
@@ -31,40 +31,42 @@ class TooIntricateError(Exception):
 
 
 @dataclass(eq=False, slots=True)
-class Place:
+class Occurrence:
     """One use of an expression. A regular rule is written out wherever it is used."""
 
     expression: Expression
-    parent: "Place | None"
-    parts: list["Place"] = field(default_factory=list)
+    parent: "Occurrence | None"
+    parts: list["Occurrence"] = field(default_factory=list)
     is_lexical: bool = True  # whether it lies within one lexeme
     # These are the leaves that its text can begin and end with, and whether it can be empty.
-    first: list["Place"] = field(default_factory=list)
-    last: list["Place"] = field(default_factory=list)
+    first: list["Occurrence"] = field(default_factory=list)
+    last: list["Occurrence"] = field(default_factory=list)
     nullable: bool = False
     first_bytes: int = _TOKEN  # A leaf has a bit here for each byte that it can begin with.
 
-    def split(self) -> Iterator["Place"]:
+    def split(self) -> Iterator["Occurrence"]:
         """Makes the parts separate lexemes. Yields this occurrence and the ancestors that this splits too."""
-        place: Place | None = self
+        place: Occurrence | None = self
         while place and place.is_lexical:
             place.is_lexical = False
             yield place
             place = place.parent
 
 
-class Lexemes:
+class LexemeSplitter:
     """Analyses one grammar. `places` has a tree of occurrences for each non-regular rule."""
 
     def __init__(self, rules: Mapping[str, Expression], regular: Collection[str]) -> None:
         self._rules, self._regular, self._steps = rules, regular, 0
         # The leaves that can follow a leaf, each with the concatenation or repetition that links the two.
-        self._next: dict[Place, list[tuple[list[Place], Place]]] = defaultdict(list)
-        self._callers: dict[str, list[Place]] = defaultdict(list)
+        self._next: dict[Occurrence, list[tuple[list[Occurrence], Occurrence]]] = defaultdict(list)
+        self._callers: dict[str, list[Occurrence]] = defaultdict(list)
         self.places = {name: self._place(rules[name], None) for name in rules if name not in regular}
         self._ends = {leaf: name for name, place in self.places.items() for leaf in place.last}
-        self._between = Place(Series(()), None, is_lexical=False)  # It stands for entering or leaving a rule.
-        self._moves: dict[Place, list[tuple[Place, Place]]] = {}
+        self._between = Occurrence(
+            Concatenation(()), None, is_lexical=False
+        )  # It stands for entering or leaving a rule.
+        self._moves: dict[Occurrence, list[tuple[Occurrence, Occurrence]]] = {}
         self._split_conflicts(self._rivals())
 
     def _spend(self, steps: int) -> None:
@@ -72,12 +74,12 @@ class Lexemes:
         if self._steps > _MOST_STEPS:
             raise TooIntricateError
 
-    def _place(self, expression: Expression, parent: Place | None) -> Place:
-        place = Place(expression, parent)
+    def _place(self, expression: Expression, parent: Occurrence | None) -> Occurrence:
+        place = Occurrence(expression, parent)
         is_inlined = isinstance(expression, Reference) and expression.name in self._regular
         inner = [self._rules[expression.name]] if isinstance(expression, Reference) and is_inlined else []
         parts = place.parts = [self._place(part, place) for part in inner or parts_of(expression)]
-        if isinstance(expression, Series):
+        if isinstance(expression, Concatenation):
             place.nullable = True
             for part in parts:
                 self._link(place.last, part.first, place)
@@ -103,7 +105,7 @@ class Lexemes:
         self._spend(3 + (len(place.first) + len(place.last)) // 8)
         return place
 
-    def _loop(self, place: Place, repetition: Repetition) -> None:
+    def _loop(self, place: Occurrence, repetition: Repetition) -> None:
         """Links a repetition's end to its start, but leaves out the steps that no text needs.
 
         In `([a-z]+ | tag)*`, two runs of letters in a row are also one run, so the run can stay a lexeme.
@@ -122,25 +124,27 @@ class Lexemes:
         if repetition.most != 1:
             self._link([leaf for leaf in place.last if leaf not in linked], place.first, place)
 
-    def _link(self, leaves: list[Place], following: list[Place], owner: Place) -> None:
+    def _link(self, leaves: list[Occurrence], following: list[Occurrence], owner: Occurrence) -> None:
         self._spend(len(leaves))
         for leaf in leaves:
             self._next[leaf].append((following, owner))
 
-    def _moves_from(self, leaf: Place) -> list[tuple[Place, Place]]:
+    def _moves_from(self, leaf: Occurrence) -> list[tuple[Occurrence, Occurrence]]:
         """Returns the characters and tokens that can follow a leaf, each with the owner of that step."""
         if leaf not in self._moves:
             self._moves[leaf] = self._reached(list(self._steps_from(leaf)))
         return self._moves[leaf]
 
-    def _steps_from(self, leaf: Place) -> Iterator[tuple[Place | str, Place]]:
+    def _steps_from(self, leaf: Occurrence) -> Iterator[tuple[Occurrence | str, Occurrence]]:
         """Yields (next leaf, owner) pairs. A rule's name in place of a leaf means the end of that rule."""
         for following, owner in self._next[leaf]:
             yield from ((each, owner) for each in following)
         if leaf in self._ends:
             yield self._ends[leaf], self._between
 
-    def _reached(self, pending: list[tuple[Place | str, Place]]) -> list[tuple[Place, Place]]:
+    def _reached(
+        self, pending: list[tuple[Occurrence | str, Occurrence]]
+    ) -> list[tuple[Occurrence, Occurrence]]:
         """Follows the steps into rules and out of them, until each reaches a character or a token."""
         moves, seen = [], set()
         while pending:
@@ -159,10 +163,10 @@ class Lexemes:
                 moves.append((target, owner))
         return moves
 
-    def _rivals(self) -> set[frozenset[Place]]:
+    def _rivals(self) -> set[frozenset[Occurrence]]:
         """Returns sets of rivals: the owners of all the steps that one character can take after some text."""
-        rivals: set[frozenset[Place]] = set()
-        seen: set[frozenset[Place]] = set()
+        rivals: set[frozenset[Occurrence]] = set()
+        seen: set[frozenset[Occurrence]] = set()
         pending = [self._reached([(leaf, self._between) for leaf in self.places["root"].first])]
         while pending:
             for moves in self._by_character(pending.pop()):
@@ -173,9 +177,11 @@ class Lexemes:
                     self._spend(len(pending[-1]))
         return rivals
 
-    def _by_character(self, moves: list[tuple[Place, Place]]) -> Iterator[list[tuple[Place, Place]]]:
+    def _by_character(
+        self, moves: list[tuple[Occurrence, Occurrence]]
+    ) -> Iterator[list[tuple[Occurrence, Occurrence]]]:
         """Groups the moves that the lexer cannot tell apart by their first byte."""
-        alike: dict[int, list[tuple[Place, Place]]] = defaultdict(list)
+        alike: dict[int, list[tuple[Occurrence, Occurrence]]] = defaultdict(list)
         for move in moves:
             alike[move[0].first_bytes].append(move)
         classes = {_TOKEN * 2 - 1}
@@ -187,9 +193,9 @@ class Lexemes:
                 self._spend(len(together))
                 yield together
 
-    def _split_conflicts(self, rivals: set[frozenset[Place]]) -> None:
+    def _split_conflicts(self, rivals: set[frozenset[Occurrence]]) -> None:
         """If one step on a character begins a new lexeme, then all of its rivals must do so too."""
-        among: dict[Place, list[frozenset[Place]]] = defaultdict(list)
+        among: dict[Occurrence, list[frozenset[Occurrence]]] = defaultdict(list)
         for owners in rivals:
             for owner in owners:
                 among[owner].append(owners)

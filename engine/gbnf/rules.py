@@ -5,9 +5,9 @@ import graphlib
 from collections.abc import Mapping
 from dataclasses import replace
 
-from engine.gbnf.syntax import Alternatives, Expression, Reference, Repetition, Series, TokenId, leaves
+from engine.gbnf.syntax import Alternatives, Concatenation, Expression, Reference, Repetition, TokenId, leaves
 
-_EMPTY = Series(())
+_EMPTY = Concatenation(())
 
 
 def simplified(rules: Mapping[str, Expression]) -> dict[str, Expression]:
@@ -53,8 +53,8 @@ def _as_loop(name: str, rule: Expression) -> Expression:
             case Alternatives(parts):
                 halves = list(map(parted, parts))
                 return [e for loops, _ in halves for e in loops], [e for _, exits in halves for e in exits]
-            case Series(parts) if parts and (ending := parted(parts[-1]))[0]:
-                loop, *exits = (Series((*parts[:-1], _either(half))) for half in ending if half)
+            case Concatenation(parts) if parts and (ending := parted(parts[-1]))[0]:
+                loop, *exits = (Concatenation((*parts[:-1], _either(half))) for half in ending if half)
                 return [loop], [*exits]
         return [], [expression]
 
@@ -63,7 +63,7 @@ def _as_loop(name: str, rule: Expression) -> Expression:
     loops, exits = parted(rule)
     if not (loops and exits) or any(name in _references(each) for each in (*loops, *exits)):
         return rule
-    return Series((Repetition(_either(loops), 0, None), _either(exits)))
+    return Concatenation((Repetition(_either(loops), 0, None), _either(exits)))
 
 
 def _either(parts: list[Expression]) -> Expression:
@@ -90,7 +90,7 @@ def _with_runs_lifted(rules: Mapping[str, Expression]) -> dict[str, Expression]:
                 return lifted.get(name, expression)
             case Repetition(part):
                 return replace(expression, part=substituted(part))
-            case Series(parts) | Alternatives(parts):
+            case Concatenation(parts) | Alternatives(parts):
                 return replace(expression, parts=tuple(map(substituted, parts)))
         return expression
 

@@ -39,7 +39,7 @@ class Reference:
 
 
 @dataclass(frozen=True, slots=True)
-class Series:
+class Concatenation:
     parts: tuple["Expression", ...]
 
 
@@ -55,13 +55,13 @@ class Repetition:
     most: int | None
 
 
-Expression = Characters | TokenId | Reference | Series | Alternatives | Repetition
+Expression = Characters | TokenId | Reference | Concatenation | Alternatives | Repetition
 
 
 def parts_of(expression: Expression) -> tuple[Expression, ...]:
     if isinstance(expression, Repetition):
         return (expression.part,)
-    return expression.parts if isinstance(expression, Series | Alternatives) else ()
+    return expression.parts if isinstance(expression, Concatenation | Alternatives) else ()
 
 
 def leaves(expression: Expression) -> Iterator[Expression]:
@@ -105,12 +105,12 @@ class _Parser:
         parts: list[Expression] = []
         while self._take(space):
             if parts and (counts := self._counts(space)):
-                parts[-1] = Repetition(parts[-1], *counts) if counts[1] != 0 else Series(())
+                parts[-1] = Repetition(parts[-1], *counts) if counts[1] != 0 else Concatenation(())
             elif item := self._item():
                 parts.append(item)
             else:
                 break
-        return parts[0] if len(parts) == 1 else Series(tuple(parts))
+        return parts[0] if len(parts) == 1 else Concatenation(tuple(parts))
 
     def _counts(self, space: str) -> tuple[int, int | None] | None:
         if sign := self._take("[*+?]"):
@@ -129,7 +129,7 @@ class _Parser:
             while not self._take('"'):
                 point = self._character()
                 characters.append(Characters(((point, point),)))
-            return characters[0] if len(characters) == 1 else Series(tuple(characters))
+            return characters[0] if len(characters) == 1 else Concatenation(tuple(characters))
         if opening := self._take(r"\[\^?"):
             return self._set(negated="^" in opening[0])
         if self._take(r"\("):
@@ -150,7 +150,7 @@ class _Parser:
             first = self._character(in_set=True)
             ranges.append((first, self._character(in_set=True) if self._take(r"-(?!\])") else first))
         if not ranges:  # To llama.cpp, [] and [^] are the empty text.
-            return Series(())
+            return Concatenation(())
         return Characters(_others(ranges) if negated else _others(_others(ranges)))
 
     def _character(self, in_set: bool = False) -> int:

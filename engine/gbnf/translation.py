@@ -4,16 +4,16 @@ import contextlib
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 
-from engine.gbnf.lexemes import Lexemes, Place, TooIntricateError
+from engine.gbnf.lexemes import LexemeSplitter, Occurrence, TooIntricateError
 from engine.gbnf.rules import regular_rules, simplified
 from engine.gbnf.syntax import (
     FIRST_RULE,
     Alternatives,
     Characters,
+    Concatenation,
     Expression,
     Reference,
     Repetition,
-    Series,
     TokenId,
     parse,
     parts_of,
@@ -34,7 +34,7 @@ def to_lark(grammar: str, token_id: Callable[[str], int | None], ends: Collectio
     if "root" in regular:  # The whole answer is one lexeme, so no lexemes can conflict.
         return writer.grammar({"root": writer.lexeme(rules["root"])}, regular)
     with contextlib.suppress(TooIntricateError, RecursionError):
-        places = Lexemes(rules, regular).places
+        places = LexemeSplitter(rules, regular).places
         return writer.grammar({name: writer.in_lexemes(place) for name, place in places.items()}, regular)
     writer = _Writer(rules, ends)
     return writer.grammar({name: writer.in_characters(rule) for name, rule in rules.items()}, ())
@@ -58,7 +58,7 @@ class _Writer:
     def lexeme(self, expression: Expression) -> str:
         return self._lexemes.setdefault(self._terminal(expression), f"LEXEME_{len(self._lexemes)}")
 
-    def in_lexemes(self, place: Place) -> str:
+    def in_lexemes(self, place: Occurrence) -> str:
         if place.is_lexical:
             return self.lexeme(place.expression)
         if isinstance(place.expression, Reference) and place.parts:
@@ -72,7 +72,11 @@ class _Writer:
         if isinstance(expression, Reference):
             return f"RULE_{self._numbers[expression.name]}"
         parts = parts_of(expression)
-        if isinstance(expression, Series) and parts and all(isinstance(part, Characters) for part in parts):
+        if (
+            isinstance(expression, Concatenation)
+            and parts
+            and all(isinstance(part, Characters) for part in parts)
+        ):
             return f"/{''.join(_pattern(part) for part in parts if isinstance(part, Characters))}/"
         return self._joined(expression, map(self._terminal, parts))
 

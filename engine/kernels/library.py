@@ -31,7 +31,7 @@ _NO_COMPILER = "The CPU kernels need a C compiler with OpenMP; using slower torc
 _REMEDY = "XDG_CACHE_HOME chooses another folder."
 
 
-class Kernels:
+class CpuKernels:
     """The compiled kernels for one dtype, in which unquantised weights and the KV cache are stored.
 
     `lib` has the functions and constants of `api.h`, and releases the GIL during a call. A C structure does
@@ -53,7 +53,7 @@ def address(tensor: torch.Tensor | None) -> int:
 
 
 @functools.cache
-def load_kernels(numbers: str, extra_flags: tuple[str, ...] = ()) -> Kernels | None:
+def load_kernels(numbers: str, extra_flags: tuple[str, ...] = ()) -> CpuKernels | None:
     """Warns and returns None if the kernels cannot be built. Callers then use torch."""
     native = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"
     command = [
@@ -73,18 +73,18 @@ def load_kernels(numbers: str, extra_flags: tuple[str, ...] = ()) -> Kernels | N
     return None
 
 
-def _load(command: list[str]) -> Kernels | None:
+def _load(command: list[str]) -> CpuKernels | None:
     """Uses the user's cache folder, or else builds in a temporary folder for this process alone."""
     stem, failures = _stem(command), []
     try:
-        return Kernels(_compile(command, stem, user_cache()))
+        return CpuKernels(_compile(command, stem, user_cache()))
     except OSError as error:
         failures.append(_failure(error, user_cache() / f"{stem}.so"))
     for parent in dict.fromkeys([os.environ.get("TMPDIR") or "/tmp", *_SPARE_FOLDERS]):
         try:
             # A loaded library keeps working after its file is deleted.
             with tempfile.TemporaryDirectory(prefix="outrider-", dir=parent) as folder:
-                kernels = Kernels(_compile(command, stem, Path(folder)))
+                kernels = CpuKernels(_compile(command, stem, Path(folder)))
         except OSError as error:
             failures.append(_failure(error, Path(parent)))
         else:

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 
 import torch
 
-from engine.kernels.library import Kernels, address
+from engine.kernels.library import CpuKernels, address
 from engine.model.batch import Span
 from engine.model.decoder import Decoder
-from engine.model.layers.linear_attention import LinearAttentionLayer, Solved, Unsolved
-from engine.model.operations import Pass
-from engine.model.recurrent import Stretch
+from engine.model.layers.linear_attention import DeltaRuleInput, DeltaRuleOutput, LinearAttentionLayer
+from engine.model.operations import ForwardPass
+from engine.model.recurrent import Chunk
 
 
-class KernelPass(Pass):
+class CpuPass(ForwardPass):
     """The operations for the sublayers that `FusedDecoder` leaves to torch."""
 
     def __init__(
@@ -21,20 +21,22 @@ class KernelPass(Pass):
         spans: Sequence[Span],
         embedded: torch.Tensor,
         tokens: torch.Tensor | None,
-        kernels: Kernels,
+        kernels: CpuKernels,
     ) -> None:
         super().__init__(spans, decoder.cache, decoder.shard, embedded, tokens)
         self._kernels = kernels
 
-    def solve(self, layer: LinearAttentionLayer, given: Unsolved, stretch: Stretch) -> Solved:
+    def gated_delta_rule(
+        self, layer: LinearAttentionLayer, given: DeltaRuleInput, chunk: Chunk
+    ) -> DeltaRuleOutput:
         spec, kernels, lanes = layer.spec, self._kernels, self._kernels.panel_width // 2
         if spec.key_dim % lanes or spec.value_dim % lanes or spec.conv_width < 2:
-            return super().solve(layer, given, stretch)
+            return super().gated_delta_rule(layer, given, chunk)
         mixed, gates, state = (each.contiguous() for each in given)
-        (sequences, slots), heads = stretch.rows.shape, state.shape[1]
+        (sequences, slots), heads = chunk.rows.shape, state.shape[1]
         out = torch.empty(sequences, heads, slots, spec.value_dim)
-        closing = None if stretch.closing is None else torch.empty_like(state)
-        tensors = mixed, gates, stretch.earlier, layer.conv, layer.rates, layer.decay_bias, state, out
+        closing = None if chunk.closing is None else torch.empty_like(state)
+        tensors = mixed, gates, chunk.earlier, layer.conv, layer.rates, layer.decay_bias, state, out
         key_heads = heads * spec.key_heads // spec.value_heads
         sizes = sequences, slots, spec.conv_width - 1, key_heads, heads, spec.key_dim, spec.value_dim
         fields = [*map(address, (*tensors, closing)), *sizes]

@@ -19,23 +19,23 @@ class Span(Struct):
     tokens: Sequence[int]
     blocks: Sequence[int]  # the sequence's block table
     start: int
-    trunk: int
+    committed_len: int
     parents: Sequence[int] = ()
-    wanted: int = 0  # how many of the last rows need logits
+    num_logits: int = 0  # how many of the last rows need logits
     causal: bool = True  # False lets every row attend to all of the committed text.
     end: int = 0  # the slot after the last row, set by `__post_init__`
 
     def __post_init__(self) -> None:
         self.end = end = self.start + len(self.tokens)
-        assert end <= self.trunk + len(self.parents) and end <= len(self.blocks) * BLOCK_TOKENS
-        assert 0 <= self.wanted <= end - self.start
+        assert end <= self.committed_len + len(self.parents) and end <= len(self.blocks) * BLOCK_TOKENS
+        assert 0 <= self.num_logits <= end - self.start
 
     def positions(self) -> Sequence[int]:
-        start, end, trunk = self.start, self.end, self.trunk
-        if end <= trunk:
+        start, end, committed_len = self.start, self.end, self.committed_len
+        if end <= committed_len:
             return range(start, end)
-        nodes = depths(tuple(self.parents))[max(0, start - trunk) : end - trunk]
-        return [*range(start, trunk), *[trunk - 1 + depth for depth in nodes]]
+        nodes = depths(tuple(self.parents))[max(0, start - committed_len) : end - committed_len]
+        return [*range(start, committed_len), *[committed_len - 1 + depth for depth in nodes]]
 
     def slots(self) -> Sequence[int]:
         """The slot mapping: each row's slot in the whole KV cache."""
@@ -51,7 +51,7 @@ def wanted_rows(spans: Sequence[Span]) -> list[int]:
     end = 0
     for span in spans:
         end += len(span.tokens)
-        rows += range(end - span.wanted, end)
+        rows += range(end - span.num_logits, end)
     return rows
 
 
@@ -64,10 +64,12 @@ def new_slots(spans: Sequence[Span]) -> list[int]:
     return [slot for span in spans for slot in span.slots()]
 
 
-def moves_into_place(blocks: Sequence[int], trunk: int, nodes: Sequence[int]) -> list[tuple[int, int]]:
+def moves_into_place(
+    blocks: Sequence[int], committed_len: int, nodes: Sequence[int]
+) -> list[tuple[int, int]]:
     """The (from, to) cache slots that move accepted tree nodes to just after the committed text."""
     return [
-        (cache_slot(blocks, trunk + node), cache_slot(blocks, trunk + place))
+        (cache_slot(blocks, committed_len + node), cache_slot(blocks, committed_len + place))
         for place, node in enumerate(nodes)
         if node != place
     ]

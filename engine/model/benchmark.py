@@ -18,8 +18,8 @@ from engine.model.decoder import Decoder
 from engine.model.families import parts
 from engine.model.formats import ALL
 from engine.model.kinds import Attention, Mlp, Rotary
-from engine.model.loading import Loader
-from engine.model.penalties import Place
+from engine.model.loading import ModelLoader
+from engine.model.penalties import SamplingRow
 from engine.model.quantised.matrix import BLOCK_TYPES, BlockType, Matrix
 from engine.model.quantised.random import random_blocks
 from engine.model.quantised.rounding import block_type
@@ -50,7 +50,7 @@ class Load:
 
 
 @dataclass(frozen=True, slots=True)
-class Timing:
+class PassTiming:
     rows: int  # for each request
     seconds: float
     floor_seconds: float
@@ -109,22 +109,22 @@ def dense_shape(
 
 def random_decoder(spec: ModelSpec, runtime: Runtime) -> Decoder:
     """Here the runtime's `quantization` may also name a block type."""
-    loader = Loader(spec, replace(runtime, quantization=None))
+    loader = ModelLoader(spec, replace(runtime, quantization=None))
     tensors = RandomTensors(spec.vocab_size, loader.dtype, loader.device, runtime.quantization)
     return loader.decoder(loader.reading(spec, tensors).load())
 
 
 def measure(
     spec: ModelSpec, runtime: Runtime, sizes: Sequence[int], batch: int, context: int
-) -> tuple[float, list[Timing]]:
+) -> tuple[float, list[PassTiming]]:
     """Returns the memory bandwidth in bytes per second, and the time to verify a chain of each size."""
-    bandwidth = measure_bandwidth(Loader(spec, replace(runtime, quantization=None)).device)
+    bandwidth = measure_bandwidth(ModelLoader(spec, replace(runtime, quantization=None)).device)
     return bandwidth, list(time_loads(spec, runtime, [Load(batch, n, context) for n in sizes], bandwidth))
 
 
 def time_loads(
     spec: ModelSpec, runtime: Runtime, loads: Sequence[Load], bandwidth: float, seconds: float = _SECONDS_EACH
-) -> Iterator[Timing]:
+) -> Iterator[PassTiming]:
     """Times each batch shape's forward pass and sampling for about `seconds`, all on one model."""
     runtime = replace(
         runtime,
@@ -138,12 +138,12 @@ def time_loads(
 
     def run(spans: Sequence[Span]) -> None:
         logits = decoder.forward(spans)
-        sampler.fetch(sampler.best(logits, [Place(Sampling(), (), 0)] * len(logits), 1))
+        sampler.fetch(sampler.best(logits, [SamplingRow(Sampling(), (), 0)] * len(logits), 1))
 
     for load in loads:
         cached = load.batch * load.context * cache.nbytes / (cache.blocks * BLOCK_TOKENS)
         floor = (weights.layer_bytes + weights.head.nbytes + cached) / bandwidth
-        yield Timing(load.rows, statistics.median(_repeat(partial(run, load.spans()), seconds)), floor)
+        yield PassTiming(load.rows, statistics.median(_repeat(partial(run, load.spans()), seconds)), floor)
 
 
 def measure_bandwidth(device: torch.device, seconds: float = _SECONDS_EACH) -> float:

@@ -40,7 +40,7 @@ class BlockTable:
 class RecurrentStates(Protocol):
     """The part of `RecurrentCache` that the block pool uses. The pool must not import torch."""
 
-    openings: dict[int, Any]  # by block
+    initial_states: dict[int, Any]  # by block
     sequences: int  # how many running sequences fit, and also how many snapshots are kept
 
     def state_entering(self, block: int) -> Any | None: ...
@@ -92,7 +92,7 @@ class BlockPool:
             table.last_prompt_block = (len(tokens) - 1) // BLOCK_TOKENS
             if resumed:
                 self._snapshots.move_to_end(digest := table.digests[resumed - 1])
-                self._recurrent.openings[table.blocks[resumed]] = self._snapshots[digest]
+                self._recurrent.initial_states[table.blocks[resumed]] = self._snapshots[digest]
         return True
 
     def fits(
@@ -116,7 +116,7 @@ class BlockPool:
         prefix = self._resumable(table, self._cached_prefix(table, tokens))
         return sum(self._ref_counts[block] > given_up[block] for block in prefix) >= lacking
 
-    def pause(self, table: BlockTable, end: int) -> int:
+    def chunk_end(self, table: BlockTable, end: int) -> int:
         """Shortens a prefill chunk that would run to `end`, if a snapshot is due at the table's `fork`."""
         fork = table.fork * BLOCK_TOKENS
         return fork + 1 if fork and table.computed <= fork < end - BLOCK_TOKENS else end

@@ -6,22 +6,22 @@ from collections.abc import Sequence
 import torch
 
 from engine.model.blocks import BLOCK_TOKENS
-from engine.model.kinds import Pages, Recurrence
+from engine.model.kinds import PagedCacheSpec, RecurrentSpec
 from engine.model.memory import to_device, zeros
 from engine.model.parallel import Shard
 from engine.model.recurrent import RecurrentCache
 from engine.model.spec import ModelSpec
-from engine.model.states import StateCache
+from engine.model.states import HiddenStateCache
 
 
-def paged_layers(spec: ModelSpec, ranks: int) -> dict[int, Pages]:
+def paged_layers(spec: ModelSpec, ranks: int) -> dict[int, PagedCacheSpec]:
     cached = (layer[0].kind.cached(ranks) for layer in spec.layers)
-    return {index: each for index, each in enumerate(cached) if isinstance(each, Pages)}
+    return {index: each for index, each in enumerate(cached) if isinstance(each, PagedCacheSpec)}
 
 
-def recurrent_layers(spec: ModelSpec, ranks: int) -> dict[int, Recurrence]:
+def recurrent_layers(spec: ModelSpec, ranks: int) -> dict[int, RecurrentSpec]:
     cached = (layer[0].kind.cached(ranks) for layer in spec.layers)
-    return {index: each for index, each in enumerate(cached) if isinstance(each, Recurrence)}
+    return {index: each for index, each in enumerate(cached) if isinstance(each, RecurrentSpec)}
 
 
 class KVCache:
@@ -34,11 +34,11 @@ class KVCache:
         blocks: int,
         dtype: torch.dtype,
         device: torch.device,
-        taps: Sequence[int] = (),
+        aux_layers: Sequence[int] = (),
         transposed: bool = False,
         sequences: int = 64,  # how many the recurrent layers have room for
     ) -> None:
-        self.blocks, self.taps, self.device = blocks, tuple(taps), device
+        self.blocks, self.aux_layers, self.device = blocks, tuple(aux_layers), device
         self.keys: dict[int, torch.Tensor] = {}
         self.values: dict[int, torch.Tensor] = {}
         self.paged: list[torch.Tensor] = []  # Layers of one shape share a tensor, for `move`.
@@ -57,12 +57,14 @@ class KVCache:
         recurrent = recurrent_layers(spec, shard.size)
         self.recurrent = RecurrentCache(recurrent, sequences, dtype, device) if recurrent else None
         self.states = None
-        if taps and shard.rank == 0:  # All ranks compute the same hidden states, and heads ask rank 0.
-            self.states = StateCache(taps, blocks * BLOCK_TOKENS, spec.width, dtype, device)
+        if aux_layers and shard.rank == 0:  # All ranks compute the same hidden states, and heads ask rank 0.
+            self.states = HiddenStateCache(aux_layers, blocks * BLOCK_TOKENS, spec.width, dtype, device)
 
     @staticmethod
-    def numbers_per_token(spec: ModelSpec, ranks: int, taps: Sequence[int]) -> int:
-        return sum(pages.numbers for pages in paged_layers(spec, ranks).values()) + len(taps) * spec.width
+    def numbers_per_token(spec: ModelSpec, ranks: int, aux_layers: Sequence[int]) -> int:
+        return (
+            sum(pages.numbers for pages in paged_layers(spec, ranks).values()) + len(aux_layers) * spec.width
+        )
 
     @property
     def nbytes(self) -> int:

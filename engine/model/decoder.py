@@ -9,7 +9,7 @@ from engine.model.batch import Span, new_slots, wanted_rows
 from engine.model.cache import KVCache
 from engine.model.layers.attention import AttentionLayer
 from engine.model.memory import to_device, tokens_on_device
-from engine.model.operations import Pass
+from engine.model.operations import ForwardPass
 from engine.model.packed import PackedLinear
 from engine.model.parallel import Shard
 from engine.model.sampling import Sampler
@@ -18,11 +18,11 @@ from engine.model.weights import Weights
 
 
 @dataclass(frozen=True, slots=True)
-class Result:
+class DecoderOutput:
     logits: torch.Tensor  # [rows that need logits, this rank's part of the vocabulary]
     # [rows, width] before the final norm. Without aux layers, only the rows that need logits are valid.
-    stream: torch.Tensor
-    tapped: Sequence[torch.Tensor] = ()  # [rows, width]: the input of each aux layer
+    residual: torch.Tensor
+    aux_states: Sequence[torch.Tensor] = ()  # [rows, width]: the input of each aux layer
 
 
 def all_packed(weights: Weights) -> bool:
@@ -34,7 +34,7 @@ class Decoder:
 
     def __init__(self, spec: ModelSpec, weights: Weights, cache: KVCache, shard: Shard) -> None:
         self.spec, self.weights, self.cache, self.shard = spec, weights, cache, shard
-        self.device, self._taps = weights.embedding.device, cache.taps
+        self.device, self._aux_layers = weights.embedding.device, cache.aux_layers
         self.sampler = Sampler(self.device)
         # The CPU kernels compute in float32 whatever the weights are stored in.
         self.dtype = torch.float32 if all_packed(weights) else weights.embedding.dtype
@@ -47,9 +47,9 @@ class Decoder:
         tokens = self._tokens(spans, guessed)
         result = self.run(self._embed(tokens, spans), spans, tokens=tokens)
         if self.cache.states:
-            ends = [result.stream] * (self.spec.layer_count in self._taps)
-            ends += [self.weights.norm(result.stream)] if FINAL in self._taps else []
-            self.cache.states.write(to_device(new_slots(spans), self.device), [*result.tapped, *ends])
+            ends = [result.residual] * (self.spec.layer_count in self._aux_layers)
+            ends += [self.weights.norm(result.residual)] if FINAL in self._aux_layers else []
+            self.cache.states.write(to_device(new_slots(spans), self.device), [*result.aux_states, *ends])
         logits = result.logits.float()
         if cap := self.spec.logit_cap:
             logits = logits.div_(cap).tanh_().mul_(cap)
@@ -64,32 +64,32 @@ class Decoder:
         spans: Sequence[Span],
         first: torch.Tensor | None = None,
         tokens: torch.Tensor | None = None,
-    ) -> Result:
+    ) -> DecoderOutput:
         """Runs the layers, which may overwrite the embeddings `x`. `first` is layer 0's attention input."""
-        *tapped, stream = self._layers(self._pass(spans, x, tokens), first)
-        return Result(self._head(stream, spans), stream, tapped)
+        *aux_states, residual = self._layers(self._pass(spans, x, tokens), first)
+        return DecoderOutput(self._head(residual, spans), residual, aux_states)
 
-    def remember(self, x: torch.Tensor, spans: Sequence[Span]) -> None:
+    def write_kv(self, x: torch.Tensor, spans: Sequence[Span]) -> None:
         """Writes the keys and values that every layer would have if `x` were its attention's input."""
         batch = self._pass(spans, x, None)
         for first, *_ in self.weights.layers:
             assert isinstance(first.inner, AttentionLayer)
             first.inner.store(first.inner.qkv(x), batch)
 
-    def _pass(self, spans: Sequence[Span], x: torch.Tensor, tokens: torch.Tensor | None) -> Pass:
-        return Pass(spans, self.cache, self.shard, x, tokens)
+    def _pass(self, spans: Sequence[Span], x: torch.Tensor, tokens: torch.Tensor | None) -> ForwardPass:
+        return ForwardPass(spans, self.cache, self.shard, x, tokens)
 
-    def _layers(self, batch: Pass, first: torch.Tensor | None = None) -> list[torch.Tensor]:
+    def _layers(self, batch: ForwardPass, first: torch.Tensor | None = None) -> list[torch.Tensor]:
         """Returns the residual stream at each aux layer, and then after the last layer."""
-        x, delta, tapped = batch.embedded, None, []
+        x, delta, aux_states = batch.embedded, None, []
         for index, layer in enumerate(self.weights.layers):
             for sublayer in layer:
                 x, normed = batch.add_and_norm(x, delta, sublayer.norm)
-                tapped += [x] * (sublayer is layer[0] and index in self._taps)
+                aux_states += [x] * (sublayer is layer[0] and index in self._aux_layers)
                 delta, first = sublayer(normed if first is None else first, batch), None
                 if sublayer.scale != 1:
                     x, delta = (x + delta) * sublayer.scale, None
-        return [*tapped, x if delta is None else x + delta]
+        return [*aux_states, x if delta is None else x + delta]
 
     def _tokens(self, spans: Sequence[Span], guessed: torch.Tensor | None) -> torch.Tensor:
         return tokens_on_device([token for span in spans for token in span.tokens], self.device, guessed)

@@ -37,9 +37,9 @@ def predictions(decoder: Decoder, passages: Iterable[Passage]) -> Iterator[torch
         blocks, first = range(blocks_for(len(tokens))), len(tokens) - passage.scored
         for start in range(0, len(tokens), _ROWS):
             end = min(start + _ROWS, len(tokens))
-            span = Span(tokens[start:end], blocks, start, end, wanted=max(0, end - max(start, first)))
+            span = Span(tokens[start:end], blocks, start, end, num_logits=max(0, end - max(start, first)))
             logits = decoder.forward([span])
-            if span.wanted:
+            if span.num_logits:
                 yield logits.cpu()
         if recurrent := decoder.cache.recurrent:
             for block in blocks:

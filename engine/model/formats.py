@@ -6,14 +6,14 @@ from typing import NamedTuple
 import torch
 
 from engine.model.checkpoint import Shape, Tensors, read_matrix
-from engine.model.linear import Linear, OneDnnLinear, Table
-from engine.model.quantised.matrix import Matrix, Quantised, expanded
-from engine.model.quantised.rounding import rounded
+from engine.model.linear import EmbeddingTable, LinearLayer, OneDnnLinear
+from engine.model.quantised.matrix import Matrix, QuantMatrix, dequantize
+from engine.model.quantised.rounding import quantize
 
 ALL = slice(None)
 
 
-class Piece(NamedTuple):
+class WeightSlice(NamedTuple):
     """The rows and columns of a stored matrix that one rank needs."""
 
     key: str
@@ -53,7 +53,7 @@ class WeightFormat:
         """Whether one kernel multiplies by all of a layer's experts."""
         return self.device.type == "cuda"
 
-    def load(self, tensors: Tensors, pieces: Sequence[Piece]) -> Linear:
+    def load(self, tensors: Tensors, pieces: Sequence[WeightSlice]) -> LinearLayer:
         """One linear layer whose outputs are those of all the slices, in order."""
         parts, bias = [piece.read(tensors) for piece in pieces], None
         biases = [piece.read_bias(tensors) for piece in pieces]
@@ -62,31 +62,31 @@ class WeightFormat:
             bias = torch.cat([torch.zeros(len(p), dtype=self.dtype) if b is None else b for p, b in sized])
         return self._stack(parts, bias)
 
-    def convert(self, weight: Matrix, bias: torch.Tensor | None) -> Linear:
+    def convert(self, weight: Matrix, bias: torch.Tensor | None) -> LinearLayer:
         return self._stack([weight], bias)
 
-    def table(self, rows: Matrix) -> Table:
-        if isinstance(rows, Quantised) and (table := self._blocks([rows], None).table()) is not None:
+    def table(self, rows: Matrix) -> EmbeddingTable:
+        if isinstance(rows, QuantMatrix) and (table := self._blocks([rows], None).table()) is not None:
             return table
-        return expanded(rows, self.dtype).to(self.device)
+        return dequantize(rows, self.dtype).to(self.device)
 
-    def _stack(self, parts: Sequence[Matrix], bias: torch.Tensor | None) -> Linear:
+    def _stack(self, parts: Sequence[Matrix], bias: torch.Tensor | None) -> LinearLayer:
         # A fused layer has one kernel, so if most of its rows are quantised the rest are quantised too.
-        in_blocks = sum(len(part) for part in parts if isinstance(part, Quantised))
+        in_blocks = sum(len(part) for part in parts if isinstance(part, QuantMatrix))
         if how := self._quantization or ("int8" if 2 * in_blocks > sum(map(len, parts)) else None):
-            parts = [part if isinstance(part, Quantised) else rounded(part, how) for part in parts]
-        blocks = [part for part in parts if isinstance(part, Quantised)]
+            parts = [part if isinstance(part, QuantMatrix) else quantize(part, how) for part in parts]
+        blocks = [part for part in parts if isinstance(part, QuantMatrix)]
         return self._blocks(blocks, bias) if len(blocks) == len(parts) else self._expand(parts, bias)
 
-    def _blocks(self, parts: Sequence[Quantised], bias: torch.Tensor | None) -> Linear:
+    def _blocks(self, parts: Sequence[QuantMatrix], bias: torch.Tensor | None) -> LinearLayer:
         """Subclasses override this to keep the blocks. The parts share inputs, but may differ in type."""
         return self._expand(parts, bias)
 
-    def _expand(self, parts: Sequence[Matrix], bias: torch.Tensor | None) -> Linear:
-        plain = [expanded(part, self.dtype) for part in parts]
+    def _expand(self, parts: Sequence[Matrix], bias: torch.Tensor | None) -> LinearLayer:
+        plain = [dequantize(part, self.dtype) for part in parts]
         return self._plain(plain[0].contiguous() if len(plain) == 1 else torch.cat(plain), bias)
 
-    def _plain(self, weight: torch.Tensor, bias: torch.Tensor | None) -> Linear:
+    def _plain(self, weight: torch.Tensor, bias: torch.Tensor | None) -> LinearLayer:
         if self.device.type == "cpu" and weight.dtype == torch.bfloat16 and OneDnnLinear.available():
             return OneDnnLinear(weight, bias)
-        return Linear(weight.to(self.device), None if bias is None else bias.to(self.device))
+        return LinearLayer(weight.to(self.device), None if bias is None else bias.to(self.device))

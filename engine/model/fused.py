@@ -7,17 +7,17 @@ from typing import Any
 
 import torch
 
-from engine.kernels.library import Kernels, address
-from engine.kernels.operations import KernelPass
+from engine.kernels.library import CpuKernels, address
+from engine.kernels.operations import CpuPass
 from engine.model.batch import Span, wanted_rows
 from engine.model.blocks import BLOCK_TOKENS, blocks_for
 from engine.model.cache import KVCache
-from engine.model.decoder import Decoder, Result, all_packed
+from engine.model.decoder import Decoder, DecoderOutput, all_packed
 from engine.model.layers.attention import AttentionLayer
 from engine.model.layers.mlp import MlpLayer
 from engine.model.layers.norm import normed
-from engine.model.layers.residual import Residual
-from engine.model.linear import Linear
+from engine.model.layers.residual import ResidualBlock
+from engine.model.linear import LinearLayer
 from engine.model.operations import frequencies
 from engine.model.packed import PackedLinear
 from engine.model.parallel import Shard
@@ -25,12 +25,12 @@ from engine.model.spec import ModelSpec
 from engine.model.weights import Weights
 
 
-def can_fuse(spec: ModelSpec, weights: Weights, kernels: Kernels) -> bool:
+def can_fuse(spec: ModelSpec, weights: Weights, kernels: CpuKernels) -> bool:
     fits = all_packed(weights) and not spec.norms.centred and spec.width % kernels.panel_width == 0
     return fits and any(_in_kernels(sublayer, kernels) for sublayer in weights.sublayers)
 
 
-def _in_kernels(sublayer: Residual, kernels: Kernels) -> bool:
+def _in_kernels(sublayer: ResidualBlock, kernels: CpuKernels) -> bool:
     """The kernels run pre-norm attention and gated MLPs whose widths are a whole number of panels."""
     inner = sublayer.inner if sublayer.norm else None
     if isinstance(inner, AttentionLayer):
@@ -40,7 +40,7 @@ def _in_kernels(sublayer: Residual, kernels: Kernels) -> bool:
     return False
 
 
-def _structure(linear: Linear) -> Any:
+def _structure(linear: LinearLayer) -> Any:
     assert isinstance(linear, PackedLinear)
     return linear.structure[0]
 
@@ -49,14 +49,16 @@ class FusedDecoder(Decoder):
     """Describes the model to the C kernels once and runs passes there. Torch runs any other sublayers."""
 
     def __init__(
-        self, spec: ModelSpec, weights: Weights, cache: KVCache, shard: Shard, kernels: Kernels
+        self, spec: ModelSpec, weights: Weights, cache: KVCache, shard: Shard, kernels: CpuKernels
     ) -> None:
         super().__init__(spec, weights, cache, shard)
         self._kernels, self._sublayers = kernels, weights.sublayers
         self._scratch: dict[str, torch.Tensor] = {}
         self._failure: Exception | None = None
-        tapped = [weights.layers[tap][0] for tap in self._taps if tap < spec.layer_count]
-        self._aux_index = {sublayer: place for place, sublayer in enumerate(tapped)}
+        aux_states = [
+            weights.layers[aux_layer][0] for aux_layer in self._aux_layers if aux_layer < spec.layer_count
+        ]
+        self._aux_index = {sublayer: place for place, sublayer in enumerate(aux_states)}
         known = [_in_kernels(sublayer, kernels) for sublayer in self._sublayers]
         self.runs = [(fused, list(run)) for fused, run in groupby(range(len(known)), known.__getitem__)]
         described = [self._describe(s) if k else {} for s, k in zip(self._sublayers, known, strict=True)]
@@ -65,7 +67,7 @@ class FusedDecoder(Decoder):
         self._widest_head = max(each.dim for each in self._table)
         # After the last keys and values are stored, only the rows that need logits matter.
         attending = [index for index in self.runs[-1][1] if self._table[index].dim]
-        needs_all = not attending or max(self._taps, default=0) >= spec.layer_count
+        needs_all = not attending or max(self._aux_layers, default=0) >= spec.layer_count
         ffi = kernels.ffi
         self._callback = ffi.callback("void(int)", self._all_reduce) if shard.size > 1 else ffi.NULL
         model = {
@@ -81,7 +83,7 @@ class FusedDecoder(Decoder):
         }
         self._model = ffi.new("Model *", model)
 
-    def _describe(self, sublayer: Residual) -> dict[str, Any]:
+    def _describe(self, sublayer: ResidualBlock) -> dict[str, Any]:
         """Returns the fields of the sublayer's C structure."""
         inner, lib = sublayer.inner, self._kernels.lib
         up, down = map(_structure, inner.linears())
@@ -109,12 +111,12 @@ class FusedDecoder(Decoder):
         spans: Sequence[Span],
         first: torch.Tensor | None = None,
         tokens: torch.Tensor | None = None,
-    ) -> Result:
+    ) -> DecoderOutput:
         if first is not None or not all(span.causal for span in spans):
             return super().run(x, spans, first, tokens)
         x, arrays = x.contiguous(), _index_arrays(spans)
-        batch = KernelPass(self, spans, x.clone(), tokens, self._kernels) if len(self.runs) > 1 else None
-        tapped = torch.empty(len(self._aux_index), *x.shape)
+        batch = CpuPass(self, spans, x.clone(), tokens, self._kernels) if len(self.runs) > 1 else None
+        aux_states = torch.empty(len(self._aux_index), *x.shape)
         rows, wanted = len(x), len(arrays["logit_rows"])
         logits = torch.empty(wanted, self._model.head.outputs)
         # One extra cache line per row keeps the rows of attention scores in different CPU cache sets.
@@ -129,7 +131,7 @@ class FusedDecoder(Decoder):
             "rotations": self._reserve("rotations", rows * self._widest_head),
             "scores": self._reserve("scores", self._model.threads * kernels.tile_rows * stride),
             "logits": logits.data_ptr(),
-            "aux_states": tapped.data_ptr(),
+            "aux_states": aux_states.data_ptr(),
             "staged": self._reserve("staged", rows * (self._widest + kernels.staging_slack)),
             "span_count": len(spans),
             "rows": rows,
@@ -146,10 +148,10 @@ class FusedDecoder(Decoder):
             assert batch
             for sublayer in self._sublayers[run[0] : run[-1] + 1]:
                 if sublayer in self._aux_index:
-                    tapped[self._aux_index[sublayer]] = x
+                    aux_states[self._aux_index[sublayer]] = x
                 x.add_(sublayer(normed(x, sublayer.norm), batch)).mul_(sublayer.scale)
         logits = logits[:, : self.weights.head.outputs] if self.runs[-1][0] else self._head(x, spans)
-        return Result(logits, x, tapped.unbind())
+        return DecoderOutput(logits, x, aux_states.unbind())
 
     def _reserve(self, name: str, floats: int) -> int:
         if name not in self._scratch or self._scratch[name].numel() < floats:
@@ -169,7 +171,7 @@ def _index_arrays(spans: Sequence[Span]) -> dict[str, "array[int]"]:
     described, tables, positions, span_of = (array("i") for _ in range(4))
     for index, span in enumerate(spans):
         offsets = len(tables), len(tables) + len(span.blocks)
-        described.extend((len(positions), len(span.tokens), span.start, span.trunk, *offsets))
+        described.extend((len(positions), len(span.tokens), span.start, span.committed_len, *offsets))
         tables.extend(span.blocks)
         tables.extend(span.parents)
         positions.extend(span.positions())

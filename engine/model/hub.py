@@ -32,7 +32,7 @@ _FILES_AT_ONCE = 8
 _CACHE: ContextVar[str | None] = ContextVar("cache", default=None)
 
 
-class Listed(NamedTuple):
+class HubFile(NamedTuple):
     """A file as the hub lists it."""
 
     size: int
@@ -60,7 +60,7 @@ def at_commit(repository: str, commit: str | None) -> str:
 
 
 @contextmanager
-def kept_in(folder: str | None) -> Iterator[None]:
+def download_to(folder: str | None) -> Iterator[None]:
     """Sets the download folder in a running process. A new process is given `cache_environment` instead."""
     token = _CACHE.set(cache_environment(folder).get("HF_HUB_CACHE"))
     try:
@@ -135,12 +135,12 @@ def among_weights(files: Iterable[str]) -> list[str]:
 
 
 @functools.cache
-def listing(name: str) -> dict[str, Listed] | None:
+def listing(name: str) -> dict[str, HubFile] | None:
     """A repository's files, or None if the hub cannot be reached."""
     try:
         repository, revision = split_revision(name)
         return {
-            each.path: Listed(each.size, each.lfs.sha256 if each.lfs else each.blob_id)
+            each.path: HubFile(each.size, each.lfs.sha256 if each.lfs else each.blob_id)
             for each in HfApi().list_repo_tree(repository, recursive=True, revision=revision)
             if isinstance(each, RepoFile)
         }

@@ -12,7 +12,7 @@ from pathlib import Path
 from engine.errors import ConfigError
 from engine.model import hub
 from engine.model.digests import DigestMethod, digest_of
-from engine.model.gguf_files.naming import Part, find_parts
+from engine.model.gguf_files.naming import ModelFile, find_parts
 from engine.model.spec import FileIdentity, ModelSpec, WeightIdentity
 
 _HASHED_WHOLE_BYTES = 1 << 30  # A larger checkpoint is only sampled, unless the hub has hashed it.
@@ -38,7 +38,7 @@ def identify_weights(name: str, backend: str = "native") -> WeightIdentity:
 
 
 @contextmanager
-def same_weights(spec: ModelSpec) -> Iterator[str]:
+def verified_weights(spec: ModelSpec) -> Iterator[str]:
     """Yields the name to load the model by, and checks its files against `spec.weights` before and after."""
     if not (identity := spec.weights):
         yield spec.name
@@ -53,7 +53,7 @@ def same_weights(spec: ModelSpec) -> Iterator[str]:
     _check(spec.name, source, identity, before)
 
 
-def _parts(name: str, backend: str) -> list[Part]:
+def _parts(name: str, backend: str) -> list[ModelFile]:
     """The files that a backend reads. vLLM chooses among the formats itself, and reads the config again."""
     if parts := find_parts(name):
         return parts
@@ -66,7 +66,7 @@ def _parts(name: str, backend: str) -> list[Part]:
         files = [hub.INDEX, *sorted({*map(str, shards.values())} if isinstance(shards, dict) else ())]
     else:
         files = sorted(file for file in present if any(fnmatch(file, own) for own in hub.WEIGHTS))
-    return [Part(str(folder / file)) if folder.is_dir() else Part(file, name) for file in files]
+    return [ModelFile(str(folder / file)) if folder.is_dir() else ModelFile(file, name) for file in files]
 
 
 def _commit(repository: str, file: str) -> str | None:
@@ -77,7 +77,7 @@ def _commit(repository: str, file: str) -> str | None:
     return snapshot.name if snapshot else hub.head_commit(repository)
 
 
-def _identify(part: Part, path: Path | None, method: DigestMethod) -> FileIdentity:
+def _identify(part: ModelFile, path: Path | None, method: DigestMethod) -> FileIdentity:
     if path is None:
         if not (listed := (hub.listing(str(part.repository)) or {}).get(part.file)):
             raise ConfigError(f"The file {part} is not in the cache, and the hub does not list it.")

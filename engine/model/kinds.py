@@ -11,7 +11,7 @@ class Rotary:
 
 
 @dataclass(frozen=True, slots=True)
-class Norms:
+class NormSpec:
     """The settings that all of a model's norms share."""
 
     epsilon: float = 1e-6
@@ -20,7 +20,7 @@ class Norms:
 
 
 @dataclass(frozen=True, slots=True)
-class Pages:
+class PagedCacheSpec:
     """The shape of a layer's paged KV cache, which has a slot for each token."""
 
     heads: int
@@ -33,7 +33,7 @@ class Pages:
 
 
 @dataclass(frozen=True, slots=True)
-class Recurrence:
+class RecurrentSpec:
     """The shape of a recurrent layer's cache, which `RecurrentCache` holds."""
 
     state: int  # float32 elements in one sequence's state
@@ -41,12 +41,12 @@ class Recurrence:
     history: int  # how many earlier tokens the convolution reads
 
 
-class Kind:
+class LayerKind:
     """The base of the descriptions of a sublayer's computation, such as attention or an MLP."""
 
     __slots__ = ()
 
-    def cached(self, ranks: int) -> Pages | Recurrence | None:
+    def cached(self, ranks: int) -> PagedCacheSpec | RecurrentSpec | None:
         """The shape of the cache that one of `ranks` tensor-parallel ranks keeps for this sublayer."""
         return None
 
@@ -65,7 +65,7 @@ class Kind:
 
 
 @dataclass(frozen=True, slots=True)
-class Attention(Kind):
+class Attention(LayerKind):
     heads: int
     kv_heads: int
     head_dim: int
@@ -83,8 +83,8 @@ class Attention(Kind):
         """Ranks that outnumber the KV heads each hold a copy of one."""
         return max(1, self.kv_heads // ranks)
 
-    def cached(self, ranks: int) -> Pages | None:
-        return Pages(self.own_kv_heads(ranks), self.head_dim) if self.source is None else None
+    def cached(self, ranks: int) -> PagedCacheSpec | None:
+        return PagedCacheSpec(self.own_kv_heads(ranks), self.head_dim) if self.source is None else None
 
     def splits_over(self, ranks: int) -> bool:
         return self.heads % ranks == 0 and (self.kv_heads % ranks == 0 or ranks % self.kv_heads == 0)
@@ -99,7 +99,7 @@ class Attention(Kind):
 
 
 @dataclass(frozen=True, slots=True)
-class LatentAttention(Kind):
+class LatentAttention(LayerKind):
     """Multi-head latent attention (MLA). A token caches one vector of `rank + rotary_dim` for all heads."""
 
     heads: int
@@ -112,8 +112,8 @@ class LatentAttention(Kind):
     rotary: Rotary
     scale: float
 
-    def cached(self, ranks: int) -> Pages:
-        return Pages(1, self.rank + self.rotary_dim, values=False)
+    def cached(self, ranks: int) -> PagedCacheSpec:
+        return PagedCacheSpec(1, self.rank + self.rotary_dim, values=False)
 
     def splits_over(self, ranks: int) -> bool:
         return self.heads % ranks == 0
@@ -128,7 +128,7 @@ class LatentAttention(Kind):
 
 
 @dataclass(frozen=True, slots=True)
-class LinearAttention(Kind):
+class LinearAttention(LayerKind):
     """Gated DeltaNet: a short convolution, and then the gated delta rule."""
 
     key_heads: int
@@ -138,10 +138,10 @@ class LinearAttention(Kind):
     conv_width: int
     grouped: bool = False  # whether the checkpoint groups the projections' rows by key head
 
-    def cached(self, ranks: int) -> Recurrence:
+    def cached(self, ranks: int) -> RecurrentSpec:
         keys, values = self.key_heads // ranks, self.value_heads // ranks
         row = 2 * keys * self.key_dim + values * (self.value_dim + 2)
-        return Recurrence(values * self.key_dim * self.value_dim, row, self.conv_width - 1)
+        return RecurrentSpec(values * self.key_dim * self.value_dim, row, self.conv_width - 1)
 
     def splits_over(self, ranks: int) -> bool:
         return self.key_heads % ranks == 0
@@ -156,7 +156,7 @@ class LinearAttention(Kind):
 
 
 @dataclass(frozen=True, slots=True)
-class Mlp(Kind):
+class Mlp(LayerKind):
     width: int
     activation: Literal["silu", "gelu_tanh", "clamped"] = "silu"
     gated: bool = True
@@ -168,7 +168,7 @@ class Mlp(Kind):
 
 
 @dataclass(frozen=True, slots=True)
-class Experts(Kind):
+class Experts(LayerKind):
     count: int
     per_token: int
     mlp: Mlp
@@ -188,7 +188,7 @@ class Experts(Kind):
 
 
 @dataclass(frozen=True, slots=True)
-class LayerEmbedding(Kind):
+class LayerEmbedding(LayerKind):
     """Gemma 4's per-layer token embedding, which the residual stream gates."""
 
     width: int
@@ -199,10 +199,10 @@ class LayerEmbedding(Kind):
 
 
 @dataclass(frozen=True, slots=True)
-class Sublayer:
+class SublayerSpec:
     """`residual = (residual + post_norm(kind(norm(residual)))) * scale`. The strings are weight names."""
 
-    kind: Kind
+    kind: LayerKind
     name: str
     norm: str | None
     post_norm: str | None = None
@@ -210,14 +210,14 @@ class Sublayer:
 
 
 @dataclass(frozen=True, slots=True)
-class Branches(Kind):
+class Branches(LayerKind):
     """The sum of parallel sublayers that read the same input. None of them may keep a cache."""
 
-    branches: tuple[Sublayer, ...]
+    branches: tuple[SublayerSpec, ...]
 
     @property
     def inner_width(self) -> int:
         return max(branch.kind.inner_width for branch in self.branches)
 
 
-LayerSpec = tuple[Sublayer, ...]  # Only a layer's first sublayer may keep a cache.
+LayerSpec = tuple[SublayerSpec, ...]  # Only a layer's first sublayer may keep a cache.

@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from engine.lessons import IMPOSSIBLE, LIKELIEST, TOP_TOKENS
+from engine.lessons import IMPOSSIBLE, TOP_TOKENS, TOPK_LOGPROBS
 
 _TIMED_ROWS = 16
 
 
 def pack(tokens: NDArray[Any], logprobs: NDArray[Any], vocab_size: int) -> NDArray[np.void]:
     """One record for each row. Unused entries and padding ids get the log-probability `IMPOSSIBLE`."""
-    packed, count = np.zeros(len(tokens), LIKELIEST), tokens.shape[1]
+    packed, count = np.zeros(len(tokens), TOPK_LOGPROBS), tokens.shape[1]
     known = tokens < vocab_size
     packed["logprobs"] = IMPOSSIBLE
     packed["tokens"][:, :count] = tokens * known

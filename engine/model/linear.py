@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 
-class Table(Protocol):
+class EmbeddingTable(Protocol):
     """An embedding table: a plain tensor, or a quantised matrix that is indexed like one."""
 
     @property
@@ -19,7 +19,7 @@ class Table(Protocol):
     def __getitem__(self, tokens: torch.Tensor, /) -> torch.Tensor: ...
 
 
-class Linear:
+class LinearLayer:
     """A linear layer in plain torch. Each weight format with kernels has a subclass."""
 
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
@@ -30,12 +30,12 @@ class Linear:
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         return F.linear(x, self.weight, self.bias)
 
-    def table(self) -> Table | None:
+    def table(self) -> EmbeddingTable | None:
         """The weights as a tied embedding table in the same memory, if their layout allows that."""
         return None
 
 
-class OneDnnLinear(Linear):
+class OneDnnLinear(LinearLayer):
     """bfloat16 weights pre-packed by oneDNN, through private operators of torch."""
 
     @staticmethod

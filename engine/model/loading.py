@@ -19,19 +19,19 @@ from engine.model.decoder import Decoder
 from engine.model.footprint import machine_memory
 from engine.model.formats import WeightFormat
 from engine.model.fused import FusedDecoder, can_fuse
-from engine.model.identity import same_weights
+from engine.model.identity import verified_weights
 from engine.model.kinds import Experts
 from engine.model.linear import OneDnnLinear
 from engine.model.overlay import OverlaidTensors
 from engine.model.packed import PackedFormat
 from engine.model.parallel import Shard
-from engine.model.penalties import Place
-from engine.model.quantised.checkpoint import RoundedTensors, is_quantised_gguf
+from engine.model.penalties import SamplingRow
+from engine.model.quantised.checkpoint import QuantisedOnLoad, is_quantised_gguf
 from engine.model.recurrent import sequence_bytes
-from engine.model.sampling import KernelSampler, Sampler
+from engine.model.sampling import CpuSampler, Sampler
 from engine.model.spec import CPU_CACHE_TOKENS, ModelSpec, Runtime
 from engine.model.weights import WeightLoader, Weights
-from engine.native.scheduler import most_logit_rows
+from engine.native.scheduler import max_logit_rows
 
 _TIMED_ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 64, 256)
 _TIMING_SECONDS = 2.5
@@ -40,7 +40,7 @@ _LEAST_CACHE_SHARE = 0.25  # of the memory that the weights leave
 _MOST_RECURRENT_SHARE = 0.4  # of the same memory
 
 
-class Loader:
+class ModelLoader:
     """Chooses the dtype, weight format and kernels for one model on one device, and builds its decoder."""
 
     def __init__(self, spec: ModelSpec, runtime: Runtime, shard: Shard | None = None) -> None:
@@ -91,7 +91,7 @@ class Loader:
                 "nor time.",
                 *(how, spec.name),
             )
-        rounded = RoundedTensors(tensors, spec, how, self.device, source)
+        rounded = QuantisedOnLoad(tensors, spec, how, self.device, source)
         return self.reading(replace(spec, transposed=False), rounded)
 
     def overlaid(self, spec: ModelSpec, own: Tensors) -> Tensors:
@@ -106,8 +106,8 @@ class Loader:
         heap.trim()  # glibc would keep the hundreds of megabytes that loading has freed.
         spec, shard, kernels = self.spec, self.shard, self._kernels
         fused, sequences = kernels is not None and can_fuse(spec, weights, kernels), self._sequences()
-        blocks, taps = self._blocks(sequences), self.runtime.taps
-        cache = KVCache(spec, shard, blocks, self.dtype, self.device, taps, fused, sequences)
+        blocks, aux_layers = self._blocks(sequences), self.runtime.aux_layers
+        cache = KVCache(spec, shard, blocks, self.dtype, self.device, aux_layers, fused, sequences)
         decoder: Decoder
         if kernels and fused:
             decoder = FusedDecoder(spec, weights, cache, shard, kernels)
@@ -125,7 +125,7 @@ class Loader:
             from engine.cuda.sampling import TritonSampler
 
             return TritonSampler(self.device)
-        return KernelSampler(self._kernels) if self._kernels else Sampler(self.device)
+        return CpuSampler(self._kernels) if self._kernels else Sampler(self.device)
 
     def _room(self) -> float:
         """The bytes of the GPU that this model may still take."""
@@ -167,7 +167,7 @@ class Loader:
                 *(spec.name, largest / 1e9, most / 1e9),
             )
         room -= min(largest, most)
-        token_bytes = KVCache.numbers_per_token(spec, shard.size, runtime.taps) * self.dtype.itemsize
+        token_bytes = KVCache.numbers_per_token(spec, shard.size, runtime.aux_layers) * self.dtype.itemsize
         blocks = self._agreed(int(room) // max(1, token_bytes * BLOCK_TOKENS))
         if blocks < 1:
             raise ConfigError(f"The weights of {spec.name!r} leave no GPU memory for the KV cache.")
@@ -179,21 +179,21 @@ class Loader:
         inner = max(sum(sublayer.kind.inner_width for sublayer in layer) for layer in spec.layers)
         split = 4 * inner // self.shard.size
         choices = max((kind.per_token for kind in spec.kinds if isinstance(kind, Experts)), default=0)
-        row_bytes = (split + (8 + choices + 2 * len(runtime.taps)) * spec.width) * self.dtype.itemsize
-        logit_rows = most_logit_rows(runtime.max_num_batched_tokens, runtime.max_num_seqs)
+        row_bytes = (split + (8 + choices + 2 * len(runtime.aux_layers)) * spec.width) * self.dtype.itemsize
+        logit_rows = max_logit_rows(runtime.max_num_batched_tokens, runtime.max_num_seqs)
         logit_bytes = _LOGIT_COPIES * spec.vocab_size * torch.float32.itemsize
         return runtime.max_num_batched_tokens * row_bytes + logit_rows * logit_bytes
 
 
 def load_decoder(spec: ModelSpec, runtime: Runtime, shard: Shard | None = None) -> Decoder:
-    loader = Loader(spec, runtime, shard)
+    loader = ModelLoader(spec, runtime, shard)
     download_weights(spec.name)
     return loader.decoder(loader.open(spec).load())
 
 
 def load_target(spec: ModelSpec, runtime: Runtime, shard: Shard | None = None) -> Decoder:
-    loader = Loader(spec, runtime, shard)
-    with same_weights(spec) as source:
+    loader = ModelLoader(spec, runtime, shard)
+    with verified_weights(spec) as source:
         download_weights(source)
         weights = loader.open(spec, target=True, source=source).load()
     decoder = loader.decoder(weights)
@@ -219,9 +219,9 @@ def time_passes(
 
     def time_pass(rows: int, sampling: Sampling, count: int) -> float:
         tokens = [row % decoder.spec.vocab_size for row in range(rows)]
-        span, began = Span(tokens, range(blocks_for(rows)), 0, rows, wanted=rows), time.perf_counter()
+        span, began = Span(tokens, range(blocks_for(rows)), 0, rows, num_logits=rows), time.perf_counter()
         logits, sampler = run(span) if run else decoder.forward([span]), decoder.sampler
-        sampler.fetch(sampler.best(logits, [Place(sampling, (), 0)] * len(logits), count))
+        sampler.fetch(sampler.best(logits, [SamplingRow(sampling, (), 0)] * len(logits), count))
         seconds = torch.tensor([time.perf_counter() - began], device=decoder.device)
         # All ranks use the mean time, so that they agree on which pass to time next.
         return float(decoder.shard.all_reduce(seconds)) / decoder.shard.size

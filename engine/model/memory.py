@@ -9,8 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from engine.heap import trim as return_freed_memory  # noqa: F401
-
 _SLAB_BYTES = 256 << 20
 _NUMPY_TYPES = {getattr(torch, name): name for name in ("int64", "int32", "uint8", "float32", "bool")}
 

@@ -15,33 +15,33 @@ from engine.model.kinds import Rotary
 from engine.model.layers.norm import Norm, normed
 from engine.model.memory import to_device
 from engine.model.parallel import Shard
-from engine.model.recurrent import Plan, Stretch
+from engine.model.recurrent import Chunk, RecurrentPlan
 from engine.tree import ROOT, depths
 
 if TYPE_CHECKING:
     from engine.model.layers.attention import AttentionLayer
     from engine.model.layers.experts import ExpertsLayer
-    from engine.model.layers.linear_attention import LinearAttentionLayer, Solved, Unsolved
+    from engine.model.layers.linear_attention import DeltaRuleInput, DeltaRuleOutput, LinearAttentionLayer
     from engine.model.layers.mlp import MlpLayer
 
 Rotation = tuple[torch.Tensor, torch.Tensor]  # cosines and sines: [rows, 1, pairs]
 
 
-def visible(span: Span, window: int) -> torch.Tensor:
+def attention_mask(span: Span, window: int) -> torch.Tensor:
     """The attention mask [rows, slots]: which of the sequence's slots each new row attends to."""
     slots = torch.arange(span.end)
-    mask = ((slots <= slots[span.start :, None]) | (not span.causal)) & (slots < span.trunk)
+    mask = ((slots <= slots[span.start :, None]) | (not span.causal)) & (slots < span.committed_len)
     rows, columns = [], []
-    for slot in range(max(span.start, span.trunk), span.end):
-        node = slot - span.trunk
+    for slot in range(max(span.start, span.committed_len), span.end):
+        node = slot - span.committed_len
         while node != ROOT:
             rows.append(slot - span.start)
-            columns.append(span.trunk + node)
+            columns.append(span.committed_len + node)
             node = span.parents[node]
     mask[rows, columns] = True
     if window:
-        nodes = torch.tensor(depths(tuple(span.parents)), dtype=torch.long) + span.trunk - 1
-        positions = torch.cat([slots[: span.trunk], nodes])[: span.end]
+        nodes = torch.tensor(depths(tuple(span.parents)), dtype=torch.long) + span.committed_len - 1
+        positions = torch.cat([slots[: span.committed_len], nodes])[: span.end]
         mask &= positions > positions[span.start :, None] - window
     return mask
 
@@ -77,7 +77,7 @@ def frequencies(rotary: Rotary, device: torch.device) -> torch.Tensor:
     return torch.tensor(rotary.frequencies, device=device)
 
 
-class Pass:
+class ForwardPass:
     """One forward pass in torch: its batch, cache, masks and rotary tables, each computed on first use.
 
     Layers call attention, MoE and the like through this object, so that subclasses can use kernels.
@@ -97,10 +97,10 @@ class Pass:
         self._masks: dict[int, list[torch.Tensor]] = {}
 
     def add_and_norm(
-        self, stream: torch.Tensor, delta: torch.Tensor | None, norm: Norm | None
+        self, residual: torch.Tensor, delta: torch.Tensor | None, norm: Norm | None
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        stream = stream if delta is None else stream + delta
-        return stream, normed(stream, norm)
+        residual = residual if delta is None else residual + delta
+        return residual, normed(residual, norm)
 
     def activate(self, layer: "MlpLayer", projected: torch.Tensor) -> torch.Tensor:
         return layer.activate(projected)
@@ -108,13 +108,15 @@ class Pass:
     def attend(self, layer: "AttentionLayer", projected: torch.Tensor) -> torch.Tensor:
         return layer.attend(projected, self)
 
-    def mix(
+    def fused_moe(
         self, layer: "ExpertsLayer", x: torch.Tensor, shares: torch.Tensor, chosen: torch.Tensor
     ) -> torch.Tensor:
-        return layer.mix(x, shares, chosen, self)
+        return layer.fused_moe(x, shares, chosen, self)
 
-    def solve(self, layer: "LinearAttentionLayer", given: "Unsolved", stretch: Stretch) -> "Solved":
-        return layer.solve(given, stretch)
+    def gated_delta_rule(
+        self, layer: "LinearAttentionLayer", given: "DeltaRuleInput", chunk: Chunk
+    ) -> "DeltaRuleOutput":
+        return layer.gated_delta_rule(given, chunk)
 
     def sum_ranks(self, partial: torch.Tensor) -> torch.Tensor:
         return self._shard.all_reduce(partial.contiguous())
@@ -146,7 +148,7 @@ class Pass:
         """Computes paged attention over a layer's KV cache. Queries and the result are [rows, heads, dim]."""
         if window not in self._masks:
             self._masks[window] = [
-                to_device(visible(s, window), self._device, torch.bool) for s in self.spans
+                to_device(attention_mask(s, window), self._device, torch.bool) for s in self.spans
             ]
         outputs, split = [], queries.split([len(span.tokens) for span in self.spans])
         for own, table, mask in zip(split, self._tables, self._masks[window], strict=True):
@@ -158,9 +160,9 @@ class Pass:
         return torch.cat(outputs)
 
     @functools.cached_property
-    def recurrence(self) -> Plan:
+    def recurrence(self) -> RecurrentPlan:
         assert self.cache.recurrent
-        return Plan(self.spans, self.cache.recurrent)
+        return RecurrentPlan(self.spans, self.cache.recurrent)
 
     @functools.cached_property
     def _positions(self) -> torch.Tensor:

@@ -8,17 +8,17 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from engine.kernels.library import Kernels, address
+from engine.kernels.library import CpuKernels, address
 from engine.model.formats import WeightFormat
-from engine.model.linear import Linear, Table
+from engine.model.linear import EmbeddingTable, LinearLayer
 from engine.model.memory import Arena
-from engine.model.quantised.matrix import Quantised
+from engine.model.quantised.matrix import QuantMatrix
 
 
-class PackedLinear(Linear):
+class PackedLinear(LinearLayer):
     """A linear layer that the CPU kernels run. Its outputs are padded to a whole number of panels."""
 
-    def __init__(self, outputs: int, inputs: int, bias: torch.Tensor | None, kernels: Kernels) -> None:
+    def __init__(self, outputs: int, inputs: int, bias: torch.Tensor | None, kernels: CpuKernels) -> None:
         self.outputs, self.inputs, self._kernels = outputs, inputs, kernels
         padding = -outputs % kernels.panel_width
         self.bias = None if bias is None else F.pad(bias.float(), (0, padding))
@@ -36,7 +36,7 @@ class PackedLinear(Linear):
 
 class _PlainLinear(PackedLinear):
     def __init__(
-        self, weight: torch.Tensor, bias: torch.Tensor | None, kernels: Kernels, arena: Arena
+        self, weight: torch.Tensor, bias: torch.Tensor | None, kernels: CpuKernels, arena: Arena
     ) -> None:
         super().__init__(len(weight), weight.shape[1], bias, kernels)
         source, threads = weight.contiguous(), torch.get_num_threads()
@@ -50,9 +50,9 @@ class _QuantisedLinear(PackedLinear):
 
     def __init__(
         self,
-        parts: Sequence[Quantised],
+        parts: Sequence[QuantMatrix],
         bias: torch.Tensor | None,
-        kernels: Kernels,
+        kernels: CpuKernels,
         arena: Arena,
         dtype: torch.dtype,
     ) -> None:
@@ -66,7 +66,7 @@ class _QuantisedLinear(PackedLinear):
         self.structure.types = sum({1 << part.type for part in self._parts})
         self.structure.lead, self.structure.groups = first.lead, _block_inputs(first) // kernels.lib.GROUP
 
-    def _pack(self, part: Quantised, arena: Arena) -> dict[str, Any]:
+    def _pack(self, part: QuantMatrix, arena: Arena) -> dict[str, Any]:
         kernels, source = self._kernels, part.data.cpu().contiguous()
         kind, (outputs, blocks, nbytes) = getattr(kernels.lib, part.type.name), source.shape
         panels = arena.zeros((outputs + -outputs % kernels.panel_width, blocks, nbytes), torch.uint8)
@@ -75,7 +75,7 @@ class _QuantisedLinear(PackedLinear):
         self._panels.append(panels)
         return {"panels": packed, "type": kind, "outputs": len(panels)}
 
-    def table(self) -> Table | None:
+    def table(self) -> EmbeddingTable | None:
         whole = len(self._parts) == 1 and self.structure.groups * self._kernels.lib.GROUP == self.inputs
         return self if whole else None
 
@@ -91,16 +91,16 @@ class _QuantisedLinear(PackedLinear):
 class PackedFormat(WeightFormat):
     """Builds a `PackedLinear` from each matrix whose shape the CPU kernels support."""
 
-    def __init__(self, kernels: Kernels, dtype: torch.dtype, quantization: str | None = None) -> None:
+    def __init__(self, kernels: CpuKernels, dtype: torch.dtype, quantization: str | None = None) -> None:
         super().__init__(torch.device("cpu"), dtype, quantization)
         self._kernels, self._arena = kernels, Arena()
 
-    def _plain(self, weight: torch.Tensor, bias: torch.Tensor | None) -> Linear:
+    def _plain(self, weight: torch.Tensor, bias: torch.Tensor | None) -> LinearLayer:
         if weight.shape[1] % 8:  # The kernel takes up to eight inputs at a time.
             return super()._plain(weight, bias)
         return _PlainLinear(weight, bias, self._kernels, self._arena)
 
-    def _blocks(self, parts: Sequence[Quantised], bias: torch.Tensor | None) -> Linear:
+    def _blocks(self, parts: Sequence[QuantMatrix], bias: torch.Tensor | None) -> LinearLayer:
         runs = [_joined(list(run)) for _, run in groupby(parts, lambda part: part.type)]
         ragged = any(len(run) % self._kernels.panel_width for run in runs[:-1])
         if ragged or len({(run.lead, _block_inputs(run)) for run in runs}) > 1:
@@ -108,9 +108,9 @@ class PackedFormat(WeightFormat):
         return _QuantisedLinear(runs, bias, self._kernels, self._arena, self.dtype)
 
 
-def _joined(parts: Sequence[Quantised]) -> Quantised:
+def _joined(parts: Sequence[QuantMatrix]) -> QuantMatrix:
     return parts[0] if len(parts) == 1 else replace(parts[0], data=torch.cat([part.data for part in parts]))
 
 
-def _block_inputs(part: Quantised) -> int:
+def _block_inputs(part: QuantMatrix) -> int:
     return part.data.shape[1] * part.type.size

@@ -12,7 +12,7 @@ from engine.messages import Sampling
 from engine.model.memory import to_device, tokens_on_device
 
 
-class Place(Struct, frozen=True):
+class SamplingRow(Struct, frozen=True):
     """What is needed to sample one row of logits: the token that follows `text` and then `path`."""
 
     sampling: Sampling
@@ -27,8 +27,8 @@ class Place(Struct, frozen=True):
         return len(self.text) + len(self.path) + self.skipped
 
 
-def adjust(
-    logits: torch.Tensor, places: Sequence[Place], guessed: torch.Tensor | None = None
+def adjust_logits(
+    logits: torch.Tensor, places: Sequence[SamplingRow], guessed: torch.Tensor | None = None
 ) -> torch.Tensor:
     """Returns the adjusted logits [rows, vocab], and leaves `logits` unchanged."""
     adjusting = [(row, place) for row, place in enumerate(places) if place.sampling.adjusts_logits]
@@ -80,7 +80,9 @@ class _Entries:
         return to_device(starts, device) + tokens, amounts
 
 
-def _penalise(logits: torch.Tensor, places: list[tuple[int, Place]], guessed: torch.Tensor | None) -> None:
+def _penalise(
+    logits: torch.Tensor, places: list[tuple[int, SamplingRow]], guessed: torch.Tensor | None
+) -> None:
     flat, vocab = logits.view(-1), logits.shape[1]
     bias, repetition, presence, frequency = (_Entries(logits, guessed) for _ in range(4))
     text, committed = None, _array(())

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import torch
 
 from engine.model.checkpoint import Tensors
-from engine.model.formats import ALL, Piece, WeightFormat
+from engine.model.formats import ALL, WeightFormat, WeightSlice
 from engine.model.layers.norm import Norm
-from engine.model.linear import Linear
+from engine.model.linear import LinearLayer
 from engine.model.parallel import Shard
 from engine.model.spec import ModelSpec
 
@@ -40,14 +40,14 @@ class WeightReader:
         weight = self.checkpoint.read(f"{name}.weight", shape).to(self.device, torch.float32) + norms.offset
         return Norm(weight, norms.epsilon, self.exact(f"{name}.bias", shape) if norms.centred else None)
 
-    def linear(self, name: str, outputs: int, inputs: int) -> Linear:
+    def linear(self, name: str, outputs: int, inputs: int) -> LinearLayer:
         """A layer that is not split over the ranks."""
         return self.stacked([(name, outputs, ALL)], inputs)
 
-    def stacked(self, parts: Sequence[Rows], inputs: int) -> Linear:
+    def stacked(self, parts: Sequence[Rows], inputs: int) -> LinearLayer:
         """Fuses rows of several projections of one input into a single layer, as for QKV."""
         pieces = [
-            Piece(
+            WeightSlice(
                 f"{name}.weight", (size, inputs), rows, transposed=self.spec.transposed, bias=f"{name}.bias"
             )
             for name, size, rows in parts
@@ -64,11 +64,13 @@ class WeightReader:
             offset += size
         return found
 
-    def by_input(self, name: str, inputs: int) -> Linear:
+    def by_input(self, name: str, inputs: int) -> LinearLayer:
         shape, transposed = (self.spec.width, inputs), self.spec.transposed
-        return self.summed(Piece(f"{name}.weight", shape, transposed=transposed, bias=f"{name}.bias"), inputs)
+        return self.summed(
+            WeightSlice(f"{name}.weight", shape, transposed=transposed, bias=f"{name}.bias"), inputs
+        )
 
-    def summed(self, whole: Piece, inputs: int) -> Linear:
+    def summed(self, whole: WeightSlice, inputs: int) -> LinearLayer:
         """A row-parallel layer: this rank's share of a matrix's inputs. Only rank 0 adds the bias."""
         own = whole._replace(inputs=self.shard.part(inputs), bias=None if self.shard.rank else whole.bias)
         return self.format.load(self.checkpoint, [own])

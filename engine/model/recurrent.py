@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from engine.model.batch import Span, cache_slot
 from engine.model.blocks import BLOCK_TOKENS
-from engine.model.kinds import Recurrence
+from engine.model.kinds import RecurrentSpec
 from engine.model.memory import to_device, zeros
 
 # By layer: the recurrent state and the convolution's history. It is empty at the start of a text.
@@ -26,7 +26,7 @@ _FOLD_SLOTS = 2 * BLOCK_TOKENS  # slots folded into the state at a time, at a qu
 _MAX_CHUNK_SEQUENCES = 64  # in one chunk, which bounds the chunk's memory
 
 
-def sequence_bytes(layers: Mapping[int, Recurrence], dtype: torch.dtype) -> int:
+def sequence_bytes(layers: Mapping[int, RecurrentSpec], dtype: torch.dtype) -> int:
     """A sequence needs a state, the state that replaces it, a snapshot, and two blocks of rows."""
     return sum(3 * 4 * each.state + 2 * BLOCK_TOKENS * each.row * dtype.itemsize for each in layers.values())
 
@@ -35,11 +35,11 @@ class RecurrentCache:
     """Holds each sequence's recurrent state, and the rows of its tokens that are not yet in the state."""
 
     def __init__(
-        self, layers: Mapping[int, Recurrence], sequences: int, dtype: torch.dtype, device: torch.device
+        self, layers: Mapping[int, RecurrentSpec], sequences: int, dtype: torch.dtype, device: torch.device
     ) -> None:
         (shape,) = set(layers.values())
         self.history, self.sequences = shape.history, sequences
-        self.openings: dict[int, InitialState] = {}
+        self.initial_states: dict[int, InitialState] = {}
         # The state at the start of a prompt's last block but one, kept for a snapshot until the next pass.
         self.passed: dict[int, InitialState] = {}
         self.layer_places = {layer: place for place, layer in enumerate(layers)}
@@ -49,11 +49,11 @@ class RecurrentCache:
         self._forgotten: list[int] = []
 
     def state_entering(self, block: int) -> InitialState | None:
-        return self.openings.get(block, self.passed.get(block))
+        return self.initial_states.get(block, self.passed.get(block))
 
     def forget(self, block: int) -> None:
         """Drops a block's state. Its rows stay until the next pass, as accepted rows may yet be moved out."""
-        self.openings.pop(block, None)
+        self.initial_states.pop(block, None)
         self.passed.pop(block, None)
         if block in self._pages:
             self._forgotten.append(block)
@@ -79,10 +79,10 @@ class RecurrentCache:
 
 
 @dataclass(frozen=True, slots=True)
-class Stretch:
+class Chunk:
     """Consecutive slots of some sequences, padded to one length, with each sequence's initial state."""
 
-    openings: Sequence[InitialState]
+    initial_states: Sequence[InitialState]
     rows: torch.Tensor  # [sequences, slots]: indices into what `RecurrentPlan.exchange` returns
     sees: torch.Tensor  # [sequences, slots, slots]: True for a slot itself and its ancestors
     # [history, sequences, slots]: each slot's nearest ancestors, farthest first, for the convolution.
@@ -97,28 +97,28 @@ class Stretch:
 class _SequenceRows:
     initial: InitialState
     rows: list[int]  # a row of the pass, or `~i` for the cached row `RecurrentPlan._old[i]`
-    trunk: int
+    committed_len: int
     parents: tuple[int, ...] = ()
 
 
-class Plan:
+class RecurrentPlan:
     """The chunks that every recurrent layer computes in one pass. Creating a plan advances the cache."""
 
     def __init__(self, spans: Sequence[Span], cache: RecurrentCache) -> None:
         self._cache, self._device = cache, cache.rows.device
         self._count = sum(len(span.tokens) for span in spans)
         self._old: list[int] = []
-        self.stretches: list[Stretch] = []
+        self.chunks: list[Chunk] = []
         cache.sweep()
         cache.passed.clear()
         by_length: defaultdict[int, list[_SequenceRows]] = defaultdict(list)
         kept: list[tuple[int, int]] = []
         first_row = 0
         for span in spans:
-            start = (min(span.end, span.trunk) - 1) // BLOCK_TOKENS * BLOCK_TOKENS
+            start = (min(span.end, span.committed_len) - 1) // BLOCK_TOKENS * BLOCK_TOKENS
             initial = self._fold_blocks(span, first_row, start)
             rows = self._rows(span, first_row, start, span.end)
-            parents = tuple(span.parents[: max(0, span.end - span.trunk)])
+            parents = tuple(span.parents[: max(0, span.end - span.committed_len)])
             by_length[len(rows) // BLOCK_TOKENS].append(
                 _SequenceRows(initial, rows, len(rows) - len(parents), parents)
             )
@@ -141,17 +141,17 @@ class Plan:
     def _fold_blocks(self, span: Span, first_row: int, end: int) -> InitialState:
         """Plans folding the sequence's slots before `end` into its state, and returns that state."""
         cache, place = self._cache, min(span.start, end) // BLOCK_TOKENS
-        while place and span.blocks[place] not in cache.openings:
+        while place and span.blocks[place] not in cache.initial_states:
             place -= 1
-        initial = cache.openings[span.blocks[place]] if place else {}
+        initial = cache.initial_states[span.blocks[place]] if place else {}
         for block in span.blocks[place : end // BLOCK_TOKENS]:
             cache.forget(block)
         start, before_last = place * BLOCK_TOKENS, end - BLOCK_TOKENS
-        if start < before_last and span.trunk <= end + BLOCK_TOKENS:
+        if start < before_last and span.committed_len <= end + BLOCK_TOKENS:
             initial = self._fold_slots(span, first_row, initial, start, before_last)
             cache.passed[span.blocks[before_last // BLOCK_TOKENS]], start = initial, before_last
         initial = self._fold_slots(span, first_row, initial, start, end)
-        cache.openings[span.blocks[end // BLOCK_TOKENS]] = initial
+        cache.initial_states[span.blocks[end // BLOCK_TOKENS]] = initial
         return initial
 
     def _fold_slots(
@@ -179,11 +179,11 @@ class Plan:
         real = np.arange(length) < np.array([len(run.rows) for run in runs])[:, None]
         new = np.stack((real & (rows >= 0)).nonzero())
         sees, earlier = zip(
-            *(_ancestry(run.trunk, run.parents, length, history) for run in runs), strict=True
+            *(_ancestry(run.committed_len, run.parents, length, history) for run in runs), strict=True
         )
         starts = np.arange(len(runs))[:, None] * (history + length)
-        self.stretches.append(
-            Stretch(
+        self.chunks.append(
+            Chunk(
                 [run.initial for run in runs],
                 to_device(np.where(rows < 0, self._count + ~rows, rows), device),
                 to_device(np.stack(sees), device, torch.bool),
@@ -197,12 +197,12 @@ class Plan:
 
 @functools.lru_cache(1024)
 def _ancestry(
-    trunk: int, parents: tuple[int, ...], length: int, history: int
+    committed_len: int, parents: tuple[int, ...], length: int, history: int
 ) -> tuple[NDArray[np.bool_], NDArray[np.int64]]:
     """One sequence's `Chunk.sees` and `Chunk.earlier`."""
     sees, above = np.tri(length, dtype=bool), np.arange(-1, history + length - 1)
-    for slot, parent in enumerate(parents, trunk):
-        sees[slot], above[history + slot] = sees[trunk + parent], history + trunk + parent
+    for slot, parent in enumerate(parents, committed_len):
+        sees[slot], above[history + slot] = sees[committed_len + parent], history + committed_len + parent
         sees[slot, slot] = True
     earlier, rows = np.empty((history, length), np.int64), np.arange(history, history + length)
     for distance in reversed(range(history)):

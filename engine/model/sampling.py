@@ -14,10 +14,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from engine.kernels.library import Kernels
+from engine.kernels.library import CpuKernels
 from engine.model.memory import to_device
 from engine.model.noise import keyed_noise, noise_key
-from engine.model.penalties import Place, adjust
+from engine.model.penalties import SamplingRow, adjust_logits
 
 GREEDY_BELOW = 1e-5
 _SORTED_ROWS = 128  # Rows are sorted this many at a time, since a sort takes six times their memory.
@@ -25,14 +25,14 @@ _SORTED_ROWS = 128  # Rows are sorted this many at a time, since a sort takes si
 Best = tuple[torch.Tensor, torch.Tensor]  # [rows, count] tokens and their scores, highest first
 
 
-class Rules:
+class SamplingMetadata:
     """The sampling parameters of every row in a batch, each packed as a `SamplingRule` of `sampling.h`."""
 
     _ROW = struct.Struct("<ffff8s")  # temperature, floor, top_k, top_p and the noise's key
     _GREEDY = bytes(_ROW.size)
     FIELDS = _ROW.size // 4
 
-    def __init__(self, places: Sequence[Place], vocab_size: int) -> None:
+    def __init__(self, places: Sequence[SamplingRow], vocab_size: int) -> None:
         self.greedy, self.truncated = True, []
         rows, pack = [], self._ROW.pack
         for place in places:
@@ -63,11 +63,17 @@ class Sampler:
         self.asynchronous = device.type != "cpu"  # whether the host can work on while the device does
 
     def best(
-        self, logits: torch.Tensor, places: Sequence[Place], count: int, guessed: torch.Tensor | None = None
+        self,
+        logits: torch.Tensor,
+        places: Sequence[SamplingRow],
+        count: int,
+        guessed: torch.Tensor | None = None,
     ) -> Best:
         """Returns each row's `count` best tokens, the sampled token first, with scores in logit units."""
         vocab = logits.shape[1]
-        return self._best(adjust(logits, places, guessed), Rules(places, vocab), min(count, vocab))
+        return self._best(
+            adjust_logits(logits, places, guessed), SamplingMetadata(places, vocab), min(count, vocab)
+        )
 
     def fetch(self, tensors: Sequence[torch.Tensor]) -> list[NDArray[Any]]:
         return self.start_fetch(tensors)()
@@ -85,12 +91,12 @@ class Sampler:
 
         return wait
 
-    def _best(self, logits: torch.Tensor, rules: Rules, count: int) -> Best:
+    def _best(self, logits: torch.Tensor, metadata: SamplingMetadata, count: int) -> Best:
         scores = logits
-        if not rules.greedy:
-            table, top = rules.on_device(logits.device), logits.amax(1)
-            if rules.truncated:
-                for rows in to_device(rules.truncated, logits.device).split(_SORTED_ROWS):
+        if not metadata.greedy:
+            table, top = metadata.on_device(logits.device), logits.amax(1)
+            if metadata.truncated:
+                for rows in to_device(metadata.truncated, logits.device).split(_SORTED_ROWS):
                     floors = _floors(logits[rows], top[rows], table[rows])
                     table[:, 1].index_copy_(0, rows, floors.view(torch.int32))
             scores = self._scores(logits, top, table)
@@ -116,19 +122,19 @@ def _floors(logits: torch.Tensor, top: torch.Tensor, table: torch.Tensor) -> tor
     return torch.maximum(floor, ranked.gather(1, (kept - 1).clamp_min(0)))[:, 0]
 
 
-class KernelSampler(Sampler):
+class CpuSampler(Sampler):
     """Samples the whole batch in one call to the CPU kernels."""
 
-    def __init__(self, kernels: Kernels) -> None:
+    def __init__(self, kernels: CpuKernels) -> None:
         super().__init__(torch.device("cpu"))
         self._kernels = kernels
 
-    def _best(self, logits: torch.Tensor, rules: Rules, count: int) -> Best:
+    def _best(self, logits: torch.Tensor, metadata: SamplingMetadata, count: int) -> Best:
         assert logits.dtype == torch.float32 and logits.stride(1) == 1
         rows, vocab = logits.shape
         tokens, scores = torch.empty(rows, count, dtype=torch.long), torch.empty(rows, count)
         self._kernels.lib.sample_rows(
-            logits.data_ptr(), logits.stride(0), rows, vocab, rules.packed,
+            logits.data_ptr(), logits.stride(0), rows, vocab, metadata.packed,
             count, tokens.data_ptr(), scores.data_ptr(), torch.get_num_threads(),
         )  # fmt: skip
         return tokens, scores

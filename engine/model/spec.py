@@ -5,7 +5,7 @@ from dataclasses import MISSING, dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from engine.errors import ConfigError
-from engine.model.kinds import Kind, LayerSpec, Norms
+from engine.model.kinds import LayerKind, LayerSpec, NormSpec
 
 if TYPE_CHECKING:
     from engine.model.footprint import Footprint
@@ -55,7 +55,7 @@ class ModelSpec:
     weights: WeightIdentity | None = None  # None loads whatever files are there
     # The remaining fields are set only for a model that the native backend can run.
     layers: tuple[LayerSpec, ...] = ()
-    norms: Norms = Norms()
+    norms: NormSpec = NormSpec()
     embedding_scale: float = 1.0
     learned_positions: bool = False  # whether each position has an embedding too
     logit_cap: float = 0.0
@@ -69,7 +69,7 @@ class ModelSpec:
         return replace(ModelSpec(*required), suppress_token_ids=self.suppress_token_ids)
 
     @property
-    def kinds(self) -> list[Kind]:
+    def kinds(self) -> list[LayerKind]:
         return [sublayer.kind for layer in self.layers for sublayer in layer]
 
     def splits_over(self, ranks: int) -> bool:
@@ -90,7 +90,7 @@ class DraftSpec:
 
     model: ModelSpec
     target: ModelSpec
-    taps: tuple[int, ...] = ()  # the target's hidden states that the proposer reads, in its order
+    aux_layers: tuple[int, ...] = ()  # the target's hidden states that the proposer reads, in its order
     settings: Mapping[str, Any] = field(default_factory=dict)
 
 
@@ -111,7 +111,7 @@ class Runtime:
     max_num_batched_tokens: int = 512
     max_num_seqs: int = 64
     cuda_graphs: bool = True
-    taps: tuple[int, ...] = ()  # ascending
+    aux_layers: tuple[int, ...] = ()  # ascending
     overlay: str | None = None  # a learned version's folder, whose tensors replace the model's own
 
     def share_for(self, gpu_fraction: float) -> float:

@@ -8,30 +8,32 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from engine.messages import States
+from engine.messages import HiddenStates
 from engine.model.memory import to_device, zeros
 
 
-class StateCache:
+class HiddenStateCache:
     def __init__(
-        self, taps: Sequence[int], slots: int, width: int, dtype: torch.dtype, device: torch.device
+        self, aux_layers: Sequence[int], slots: int, width: int, dtype: torch.dtype, device: torch.device
     ) -> None:
-        assert list(taps) == sorted(set(taps))
-        self.taps = tuple(taps)
-        self.rows = zeros((slots, len(taps), width), dtype, device)
+        assert list(aux_layers) == sorted(set(aux_layers))
+        self.aux_layers = tuple(aux_layers)
+        self.rows = zeros((slots, len(aux_layers), width), dtype, device)
 
-    def write(self, slots: torch.Tensor, tapped: Sequence[torch.Tensor]) -> None:
-        self.rows[slots] = torch.stack(list(tapped), dim=1).to(self.rows)
+    def write(self, slots: torch.Tensor, aux_states: Sequence[torch.Tensor]) -> None:
+        self.rows[slots] = torch.stack(list(aux_states), dim=1).to(self.rows)
 
-    def read(self, slots: Mapping[str, Sequence[int]], taps: Sequence[int]) -> States:
+    def read(self, slots: Mapping[str, Sequence[int]], aux_layers: Sequence[int]) -> HiddenStates:
         index = to_device([slot for own in slots.values() for slot in own], self.rows.device)
-        columns = to_device([self.taps.index(tap) for tap in taps], self.rows.device)
+        columns = to_device([self.aux_layers.index(aux_layer) for aux_layer in aux_layers], self.rows.device)
         rows = self.rows[index[:, None], columns].flatten(1)
         lengths = {request_id: len(own) for request_id, own in slots.items()}
-        return States(lengths, str(rows.dtype).removeprefix("torch."), rows.cpu().view(torch.uint8).numpy())
+        return HiddenStates(
+            lengths, str(rows.dtype).removeprefix("torch."), rows.cpu().view(torch.uint8).numpy()
+        )
 
 
-def unpack(states: States, device: torch.device, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+def unpack(states: HiddenStates, device: torch.device, dtype: torch.dtype) -> dict[str, torch.Tensor]:
     """Each request's hidden states, as [rows, aux layers * width]."""
     if not states.lengths:
         return {}

@@ -10,29 +10,29 @@ from engine.model.checkpoint import read_matrix
 from engine.model.formats import ALL
 from engine.model.layers.base import Location
 from engine.model.layers.norm import Norm
-from engine.model.layers.residual import Residual
-from engine.model.linear import Linear, Table
-from engine.model.quantised.matrix import Matrix, expanded
+from engine.model.layers.residual import ResidualBlock
+from engine.model.linear import EmbeddingTable, LinearLayer
+from engine.model.quantised.matrix import Matrix, dequantize
 from engine.model.reading import WeightReader
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
-Layer = list[Residual]
+Layer = list[ResidualBlock]
 
 
 @dataclass(frozen=True, slots=True)
 class Weights:
-    embedding: Table
+    embedding: EmbeddingTable
     layers: list[Layer]
     norm: Norm
-    head: Linear
+    head: LinearLayer
     positions: torch.Tensor | None = None
 
     @property
-    def sublayers(self) -> list[Residual]:
+    def sublayers(self) -> list[ResidualBlock]:
         return [sublayer for layer in self.layers for sublayer in layer]
 
-    def layer_linears(self) -> Iterator[Linear]:
+    def layer_linears(self) -> Iterator[LinearLayer]:
         for sublayer in self.sublayers:
             yield from sublayer.inner.linears()
 
@@ -64,7 +64,7 @@ class WeightLoader(WeightReader):
 
     def embedding(self, key: str = _EMBEDDING) -> torch.Tensor:
         rows = self._by_token(key, slice(0, self.spec.vocab_size))
-        return expanded(rows, self.format.dtype).to(self.device)
+        return dequantize(rows, self.format.dtype).to(self.device)
 
     def head_rows(self, key: str = _HEAD) -> Matrix:
         tied = key == _HEAD and self._tied
@@ -78,8 +78,8 @@ class WeightLoader(WeightReader):
         """Loads the spec's layer `index`. `inputs` is its input width, if that is not the model's width."""
         (first, *rest), width = self.spec.layers[index], self.spec.width
         return [
-            Residual(first, self, Location(prefix, first.name, index, inputs or width)),
-            *(Residual(each, self, Location(prefix, each.name, index, width)) for each in rest),
+            ResidualBlock(first, self, Location(prefix, first.name, index, inputs or width)),
+            *(ResidualBlock(each, self, Location(prefix, each.name, index, width)) for each in rest),
         ]
 
     def _by_token(self, key: str, rows: slice) -> Matrix:

@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 
 from engine.messages import Logprobs
 from engine.model.memory import to_device, tokens_on_device
-from engine.model.penalties import Place
+from engine.model.penalties import SamplingRow
 from engine.model.sampling import Sampler
-from engine.native.scheduler import Work
+from engine.native.scheduler import ScheduledRequest
 
 
-class Judgement(Struct):
+class VerifyOutput(Struct):
     """One request's result from a pass. A prefill chunk that does not finish its prompt has no tokens."""
 
     tokens: Sequence[int] = ()  # the accepted tokens, then the bonus token
@@ -24,20 +24,23 @@ class Judgement(Struct):
     finite: bool = True
     logprobs: Sequence[Logprobs] = ()
     prompt_logprobs: Sequence[Logprobs] = ()
-    likeliest: bytes = b""
+    topk_logprobs: bytes = b""
 
 
-def judge(
-    works: Sequence[Work], logits: torch.Tensor, sampler: Sampler, meanwhile: Callable[[torch.Tensor], None]
-) -> list[Judgement]:
+def verify(
+    works: Sequence[ScheduledRequest],
+    logits: torch.Tensor,
+    sampler: Sampler,
+    meanwhile: Callable[[torch.Tensor], None],
+) -> list[VerifyOutput]:
     """Returns an output for each scheduled request.
 
     Everything before `wait()` overlaps the GPU's forward pass. `meanwhile` is called just before that wait,
     with the sampled tokens still on the device.
     """
-    judgements = [Judgement() for _ in works]
+    outputs = [VerifyOutput() for _ in works]
     if not len(logits):
-        return judgements
+        return outputs
     rows = _LogitRows(works)
     sampled = logits if len(rows.places) == len(logits) else logits[to_device(rows.sampled, logits.device)]
     best = sampler.best(sampled, rows.places, 1)
@@ -47,16 +50,16 @@ def judge(
     picks, scores, *logprobs = wait()
 
     for index, tokens, path, finite in zip(rows.verified, *walk(picks[:, 0], scores[:, 0]), strict=True):
-        judgement = judgements[index]
-        judgement.tokens, judgement.path, judgement.finite = tokens, path, finite
+        output = outputs[index]
+        output.tokens, output.path, output.finite = tokens, path, finite
     for index, first in rows.answer_logprobs.items():
-        own_rows = [first, *(first + 1 + node for node in judgements[index].path)]
-        count = works[index].entry.sampling.logprobs
-        judgements[index].logprobs = list(_logprobs_at(logprobs, own_rows, count))
+        own_rows = [first, *(first + 1 + node for node in outputs[index].path)]
+        count = works[index].request.sampling.logprobs
+        outputs[index].logprobs = list(_logprobs_at(logprobs, own_rows, count))
     for index, prompt_rows in rows.prompt_logprobs.items():
-        count = works[index].entry.sampling.prompt_logprobs
-        judgements[index].prompt_logprobs = list(_logprobs_at(logprobs, list(prompt_rows), count))
-    return judgements
+        count = works[index].request.sampling.prompt_logprobs
+        outputs[index].prompt_logprobs = list(_logprobs_at(logprobs, list(prompt_rows), count))
+    return outputs
 
 
 class _TreeWalk:
@@ -93,11 +96,11 @@ class _TreeWalk:
 class _LogitRows:
     """Sorts the rows of the logits into those to sample (trees' roots and nodes) and those for logprobs."""
 
-    def __init__(self, works: Sequence[Work]) -> None:
+    def __init__(self, works: Sequence[ScheduledRequest]) -> None:
         self.verified: list[int] = []  # the batch indices of the requests that get a verdict
         self.roots: list[int] = []
         self.sampled: list[int] = []
-        self.places: list[Place] = []
+        self.places: list[SamplingRow] = []
         self.parents: list[int] = []
         self.draft_tokens: list[int] = []
         # These map a request's index in the batch to its rows among the rows that get logprobs.
@@ -108,13 +111,13 @@ class _LogitRows:
         self._alternatives = 0
         end = 0
         for index, work in enumerate(works):
-            first, end = end, end + work.span.wanted
-            if work.entry.scores_prompt:
-                following = work.entry.tokens[work.span.start + 1 : work.span.end + 1]
+            first, end = end, end + work.span.num_logits
+            if work.request.wants_prompt_logprobs:
+                following = work.request.tokens[work.span.start + 1 : work.span.end + 1]
                 self.prompt_logprobs[index] = self._score(
-                    first, following, work.entry.sampling.prompt_logprobs
+                    first, following, work.request.sampling.prompt_logprobs
                 )
-            if work.concludes:
+            if work.gives_verdict:
                 self._add_tree(index, work, end - 1 - len(work.tree.tokens))
 
     def logprobs(self, logits: torch.Tensor, picks: torch.Tensor) -> list[torch.Tensor]:
@@ -126,14 +129,14 @@ class _LogitRows:
         top = values.topk(min(self._alternatives, values.shape[1]))
         return [values.gather(1, chosen[:, None])[:, 0], top.indices, top.values]
 
-    def _add_tree(self, index: int, work: Work, first: int) -> None:
-        entry, tree, root = work.entry, work.tree, len(self.places)
+    def _add_tree(self, index: int, work: ScheduledRequest, first: int) -> None:
+        request, tree, root = work.request, work.tree, len(self.places)
         paths: list[tuple[int, ...]] = [()]
         for token, parent in zip(tree.tokens, tree.parents, strict=True):
             paths.append((*paths[parent + 1], token))
-        masks: Sequence[bytes | None] = entry.masks or (None,) * len(paths)
+        masks: Sequence[bytes | None] = request.masks or (None,) * len(paths)
         self.places += [
-            Place(entry.sampling, entry.tokens, entry.prompt_length, path, mask)
+            SamplingRow(request.sampling, request.tokens, request.prompt_length, path, mask)
             for path, mask in zip(paths, masks, strict=False)
         ]
         self.verified.append(index)
@@ -141,9 +144,9 @@ class _LogitRows:
         self.sampled += range(first, first + len(paths))
         self.parents += [root, *[root + 1 + parent for parent in tree.parents]]
         self.draft_tokens += (0, *tree.tokens)
-        if entry.sampling.logprobs is not None:
+        if request.sampling.logprobs is not None:
             picked = [~row for row in range(root, len(self.places))]
-            self.answer_logprobs[index] = self._score(first, picked, entry.sampling.logprobs).start
+            self.answer_logprobs[index] = self._score(first, picked, request.sampling.logprobs).start
 
     def _score(self, first: int, chosen: list[int], alternatives: int | None) -> range:
         self._scored += range(first, first + len(chosen))

@@ -12,39 +12,39 @@ from engine.lessons import TOP_TOKENS
 from engine.messages import Sampling
 from engine.model.likeliest import estimated_seconds, pack
 from engine.model.memory import to_device
-from engine.model.penalties import Place
+from engine.model.penalties import SamplingRow
 from engine.model.sampling import Sampler
-from engine.native.judging import Judgement
-from engine.native.scheduler import Work
+from engine.native.judging import VerifyOutput
+from engine.native.scheduler import ScheduledRequest
 
-_PLAIN = Place(Sampling(), (), 0)
+_PLAIN = SamplingRow(Sampling(), (), 0)
 
 
-class Recording:
+class TopkRecorder:
     """Takes one pass's top-k logprobs: of accepted rows on a CPU, of whole trees on a GPU to avoid a sync."""
 
-    def __init__(self, works: Sequence[Work], logits: torch.Tensor, sampler: Sampler) -> None:
+    def __init__(self, works: Sequence[ScheduledRequest], logits: torch.Tensor, sampler: Sampler) -> None:
         self._logits, self._sampler = logits, sampler
-        ends = accumulate(work.span.wanted for work in works)
+        ends = accumulate(work.span.num_logits for work in works)
         self._trees = {  # by index in the batch, the logit rows of a request's root and nodes
             index: range(end - 1 - len(work.tree.tokens), end)
             for index, (work, end) in enumerate(zip(works, ends, strict=True))
-            if work.entry.recorded and work.concludes
+            if work.request.recorded and work.gives_verdict
         }
         self._rows = [row for own in self._trees.values() for row in own]
         self._wait = self._start(self._rows) if self._rows and sampler.asynchronous else None
 
-    def finish(self, judgements: Sequence[Judgement]) -> float:
+    def finish(self, outputs: Sequence[VerifyOutput]) -> float:
         """Adds the top-k logprobs to the outputs, and returns the seconds that recording has cost."""
         if not self._trees:
             return 0.0
         began, vocab_size = time.perf_counter(), self._logits.shape[1]
-        paths = {i: [own[0], *(own[1 + n] for n in judgements[i].path)] for i, own in self._trees.items()}
+        paths = {i: [own[0], *(own[1 + n] for n in outputs[i].path)] for i, own in self._trees.items()}
         scored = self._rows if self._wait else [row for path in paths.values() for row in path]
         tokens, logprobs = (self._wait or self._start(scored))()
         packed, places = pack(tokens, logprobs, vocab_size), {row: place for place, row in enumerate(scored)}
         for index, path in paths.items():
-            judgements[index].likeliest = packed.take([places[row] for row in path]).tobytes()
+            outputs[index].topk_logprobs = packed.take([places[row] for row in path]).tobytes()
         seconds = time.perf_counter() - began
         if self._wait:
             seconds += estimated_seconds(len(scored), vocab_size, self._logits.device)

@@ -17,7 +17,7 @@ from operator import attrgetter
 
 from msgspec import Struct
 
-from engine.messages import Addition, Occupancy, PackedLogprobs, Sampling
+from engine.messages import NewRequest, Occupancy, PackedLogprobs, Sampling
 from engine.model.batch import Span, moves_into_place
 from engine.model.blocks import BLOCK_TOKENS, BlockPool, BlockTable
 from engine.tree import EMPTY, Tree
@@ -31,12 +31,12 @@ GRACE_PASSES = 16  # how long later arrivals may keep memory that an earlier arr
 _ARRIVAL = attrgetter("arrival")
 
 
-def most_logit_rows(max_rows: int, max_running: int) -> int:
+def max_logit_rows(max_rows: int, max_running: int) -> int:
     return min(max_rows, max(TREE_ROWS, max_running) + SCORED_ROWS)
 
 
 @dataclass(slots=True)
-class Entry:
+class RequestState:
     """The scheduler's state for one request, from its arrival until it is dropped."""
 
     id: str
@@ -52,26 +52,26 @@ class Entry:
     prompt_logprobs: PackedLogprobs = field(default_factory=PackedLogprobs)
 
     @property
-    def unread(self) -> int:
+    def num_uncomputed(self) -> int:
         return len(self.tokens) - self.table.computed
 
     @property
-    def scores_prompt(self) -> bool:
+    def wants_prompt_logprobs(self) -> bool:
         """Whether the request wants prompt logprobs, so that its prefill cannot use the prefix cache."""
         return self.sampling.prompt_logprobs is not None and len(self.tokens) == self.prompt_length
 
 
-class Work(Struct, frozen=True):
+class ScheduledRequest(Struct, frozen=True):
     """One request's part of a pass: a prefill chunk, or its last token and a tree to verify."""
 
-    entry: Entry
+    request: RequestState
     span: Span
     tree: Tree
 
     @property
-    def concludes(self) -> bool:
+    def gives_verdict(self) -> bool:
         """Whether the span reaches the request's last token, so that the pass gives a verdict."""
-        return self.span.end >= self.span.trunk
+        return self.span.end >= self.span.committed_len
 
 
 class Scheduler:
@@ -81,42 +81,44 @@ class Scheduler:
         # No more requests run than a pass has rows, so that a request in prefill always gets a row.
         self.max_running = min(max_running, max_rows)
         self.pool, self._max_rows, self._max_model_len = pool, max_rows, max_model_len
-        self.waiting: dict[str, Entry] = {}  # in order of arrival
-        self.running: dict[str, Entry] = {}  # in order of admission
+        self.waiting: dict[str, RequestState] = {}  # in order of arrival
+        self.running: dict[str, RequestState] = {}  # in order of admission
         self._arrivals, self._passes = count(), 0
         # Trying to admit a request walks its cached prefix, which is too slow for every pass. So a refusal
         # stands until a request ends, or until a prefill has cached blocks that others might share.
         self._overtaking_tried = -1  # the last arrival that has had its chance to overtake
-        self._refused: tuple[Entry, int] | None = None  # the first waiting request, and the blocks then free
+        self._refused: tuple[RequestState, int] | None = (
+            None  # the first waiting request, and the blocks then free
+        )
         # The first waiting request, if only later arrivals keep it out, and the pass that preempts them.
-        self._reserved: tuple[Entry, int] | None = None
+        self._reserved: tuple[RequestState, int] | None = None
 
     @property
     def occupancy(self) -> Occupancy:
         return Occupancy(len(self.running), len(self.waiting), self.pool.held)
 
-    def add(self, added: Addition) -> None:
+    def add(self, added: NewRequest) -> None:
         self.drop(added.id)
         table, arrival = BlockTable(added.sampling.cache_salt), next(self._arrivals)
-        self.waiting[added.id] = Entry(
+        self.waiting[added.id] = RequestState(
             added.id, list(added.tokens), added.prompt_length, added.sampling, table, arrival, added.recorded
         )
 
-    def find(self, request_id: str) -> Entry | None:
+    def find(self, request_id: str) -> RequestState | None:
         return self.running.get(request_id) or self.waiting.get(request_id)
 
     def drop(self, request_id: str) -> None:
-        if entry := self.running.pop(request_id, None) or self.waiting.pop(request_id, None):
-            self.pool.release(entry.table)
+        if request := self.running.pop(request_id, None) or self.waiting.pop(request_id, None):
+            self.pool.release(request.table)
             self._refused, self._overtaking_tried = None, -1
 
-    def schedule(self, trees: Mapping[str, Tree]) -> tuple[list[Work], list[str]]:
+    def schedule(self, trees: Mapping[str, Tree]) -> tuple[list[ScheduledRequest], list[str]]:
         """Returns the next pass's batch, and the ids of the requests that were preempted to make room."""
         self._passes += 1
         preempted = self._make_room() + self._reclaim()
-        decoding = [entry for entry in self.running.values() if entry.decoding and entry.id in trees]
+        decoding = [request for request in self.running.values() if request.decoding and request.id in trees]
         rows = self._max_rows - len(decoding)
-        wanted = [len(trees[entry.id].tokens) for entry in decoding]
+        wanted = [len(trees[request.id].tokens) for request in decoding]
         nodes = max(0, min(sum(wanted), TREE_ROWS - len(decoding)))
         # Prefill and trees can each use at least half of the rows, and either may use what the other leaves.
         prefill = self._prefill(rows - min(nodes, rows // 2), admit=not preempted)
@@ -125,35 +127,39 @@ class Scheduler:
         verify = [self._schedule_tree(e, trees[e.id], n) for e, n in zip(decoding, allowed, strict=True)]
         return verify + prefill, preempted
 
-    def following(self, works: Sequence[Work]) -> list[Span]:
+    def following(self, works: Sequence[ScheduledRequest]) -> list[Span]:
         """Returns the next plain decode pass, with placeholder tokens, or nothing if memory is short."""
         spans = []
         for row, work in enumerate(works):
-            table, length = work.entry.table, work.span.end + 1
+            table, length = work.request.table, work.span.end + 1
             if not self.pool.grow(table, length):
                 return []
-            spans.append(Span((~row,), table.blocks, length - 1, length, wanted=1))
+            spans.append(Span((~row,), table.blocks, length - 1, length, num_logits=1))
         return spans
 
-    def commit(self, work: Work, path: Sequence[int]) -> list[tuple[int, int]]:
+    def commit(self, work: ScheduledRequest, path: Sequence[int]) -> list[tuple[int, int]]:
         """Keeps the accepted nodes, whose tokens the caller has appended. Returns the KV slots to move."""
-        entry, span = work.entry, work.span
-        if not entry.decoding:  # Waiting requests may share the blocks that were just prefilled.
+        request, span = work.request, work.span
+        if not request.decoding:  # Waiting requests may share the blocks that were just prefilled.
             self._refused = None
-            if work.concludes:
+            if work.gives_verdict:
                 self._overtaking_tried = -1
-        entry.decoding = work.concludes
-        kept = span.trunk + len(path)
+        request.decoding = work.gives_verdict
+        kept = span.committed_len + len(path)
         # Nodes come after their parents, so the path 0, 1, 2, ... is known by its end and needs no move.
-        moves = moves_into_place(span.blocks, span.trunk, path) if path and path[-1] >= len(path) else []
-        self.pool.advance(entry.table, entry.tokens, kept if entry.decoding else span.end)
-        self.pool.shrink(entry.table, kept + entry.decoding)  # A pass may be writing the bonus token's slot.
+        moves = (
+            moves_into_place(span.blocks, span.committed_len, path) if path and path[-1] >= len(path) else []
+        )
+        self.pool.advance(request.table, request.tokens, kept if request.decoding else span.end)
+        self.pool.shrink(
+            request.table, kept + request.decoding
+        )  # A pass may be writing the bonus token's slot.
         return moves
 
     def _make_room(self) -> list[str]:
         preempted = []
-        for entry in list(self.running.values()):
-            while entry.id in self.running and not self.pool.grow(entry.table, len(entry.tokens)):
+        for request in list(self.running.values()):
+            while request.id in self.running and not self.pool.grow(request.table, len(request.tokens)):
                 preempted.append(self._preempt_youngest())
         return preempted
 
@@ -176,33 +182,35 @@ class Scheduler:
         youngest = self.running.pop(max(self.running.values(), key=_ARRIVAL).id)
         self.pool.release(youngest.table)
         youngest.decoding = False
-        self.waiting = {entry.id: entry for entry in sorted([youngest, *self.waiting.values()], key=_ARRIVAL)}
+        self.waiting = {
+            request.id: request for request in sorted([youngest, *self.waiting.values()], key=_ARRIVAL)
+        }
         return youngest.id
 
-    def _first_waiting(self) -> Entry | None:
+    def _first_waiting(self) -> RequestState | None:
         return next(iter(self.waiting.values()), None)
 
-    def _fits_without_later_arrivals(self, entry: Entry) -> bool:
-        later = [each.table for each in self.running.values() if each.arrival > entry.arrival]
+    def _fits_without_later_arrivals(self, request: RequestState) -> bool:
+        later = [each.table for each in self.running.values() if each.arrival > request.arrival]
         spare = min(1, len(self.running) - len(later))
         return bool(later) and self.pool.fits(
-            entry.table, entry.tokens, spare, not entry.scores_prompt, later
+            request.table, request.tokens, spare, not request.wants_prompt_logprobs, later
         )
 
-    def _prefill(self, rows: int, admit: bool) -> list[Work]:
-        unfinished = [entry for entry in self.running.values() if not entry.decoding]
-        beside: list[Work] = []
-        if unfinished and unfinished[0].unread > rows:
+    def _prefill(self, rows: int, admit: bool) -> list[ScheduledRequest]:
+        unfinished = [request for request in self.running.values() if not request.decoding]
+        beside: list[ScheduledRequest] = []
+        if unfinished and unfinished[0].num_uncomputed > rows:
             beside = self._prefill_chunks(self._shorter(unfinished, admit), rows // 2, SCORED_ROWS // 2)
-        served = {work.entry.id for work in beside}
+        served = {work.request.id for work in beside}
         works = self._prefill_chunks(
-            self._in_order([entry for entry in unfinished if entry.id not in served], admit),
+            self._in_order([request for request in unfinished if request.id not in served], admit),
             rows - sum(len(work.span.tokens) for work in beside),
-            SCORED_ROWS - sum(work.span.wanted for work in beside if work.entry.scores_prompt),
+            SCORED_ROWS - sum(work.span.num_logits for work in beside if work.request.wants_prompt_logprobs),
         )
         return works + beside
 
-    def _in_order(self, unfinished: Sequence[Entry], admit: bool) -> Iterator[Entry]:
+    def _in_order(self, unfinished: Sequence[RequestState], admit: bool) -> Iterator[RequestState]:
         yield from unfinished
         while admit and self._has_free_slot and (first := self._first_waiting()):
             if not self._admit_first(first):
@@ -210,7 +218,7 @@ class Scheduler:
                 return
             yield first
 
-    def _admit_first(self, first: Entry) -> bool:
+    def _admit_first(self, first: RequestState) -> bool:
         if self._refused and self._refused[0] is first and self.pool.free <= self._refused[1]:
             return False
         # One block stays free, or another request's next token would preempt the new request.
@@ -222,74 +230,80 @@ class Scheduler:
             self._reserved = first, self._passes + GRACE_PASSES
         return False
 
-    def _overtaking(self, first: Entry) -> Iterator[Entry]:
+    def _overtaking(self, first: RequestState) -> Iterator[RequestState]:
         """Admits the waiting requests that fit in memory, past `first`, which does not."""
         if self._reserved or next(reversed(self.waiting.values())).arrival <= self._overtaking_tried:
             return
         tried = max(first.arrival, self._overtaking_tried)
-        for entry in [entry for entry in self.waiting.values() if entry.arrival > tried]:
+        for request in [request for request in self.waiting.values() if request.arrival > tried]:
             # An overtaker would be preempted first, so every running request keeps a block to grow into.
             spare = len(self.running)
             if not self._has_free_slot or self.pool.free <= spare:
                 return
-            self._overtaking_tried = entry.arrival
-            if self._admit(entry, spare):
-                yield entry
+            self._overtaking_tried = request.arrival
+            if self._admit(request, spare):
+                yield request
 
-    def _shorter(self, unfinished: Sequence[Entry], admit: bool) -> Iterator[Entry]:
+    def _shorter(self, unfinished: Sequence[RequestState], admit: bool) -> Iterator[RequestState]:
         """Yields prompts far shorter than the first unfinished one, unless they can share its next block."""
         first, *others = unfinished
-        most, block = first.unread // SHORTER, first.table.computed // BLOCK_TOKENS
-        yield from (entry for entry in others if entry.unread <= most)
+        most, block = first.num_uncomputed // SHORTER, first.table.computed // BLOCK_TOKENS
+        yield from (request for request in others if request.num_uncomputed <= most)
         if self._reserved or not admit:
             return
-        for entry in [entry for entry in self.waiting.values() if entry.unread <= most]:
-            reaches = len(entry.tokens) > (block + 1) * BLOCK_TOKENS
-            if reaches and entry.table.digest(block, entry.tokens) == first.table.digest(block, first.tokens):
+        for request in [request for request in self.waiting.values() if request.num_uncomputed <= most]:
+            reaches = len(request.tokens) > (block + 1) * BLOCK_TOKENS
+            if reaches and request.table.digest(block, request.tokens) == first.table.digest(
+                block, first.tokens
+            ):
                 continue
             if not self._has_free_slot or self.pool.free <= 1:
                 return
-            if self._admit(entry, spare=1):
-                yield entry
+            if self._admit(request, spare=1):
+                yield request
 
-    def _prefill_chunks(self, entries: Iterator[Entry], rows: int, scored: int) -> list[Work]:
+    def _prefill_chunks(
+        self, requests: Iterator[RequestState], rows: int, scored: int
+    ) -> list[ScheduledRequest]:
         """Schedules prefill chunks. Advancing the iterator may admit a request, so it needs a free row."""
         works = []
-        while rows > 0 and (entry := next(entries, None)):
-            start, length = entry.table.computed, len(entry.tokens)
-            end = min(length, start + (min(rows, scored) if entry.scores_prompt else rows))
-            chunk = entry.tokens[start : self.pool.pause(entry.table, end)]
+        while rows > 0 and (request := next(requests, None)):
+            start, length = request.table.computed, len(request.tokens)
+            end = min(length, start + (min(rows, scored) if request.wants_prompt_logprobs else rows))
+            chunk = request.tokens[start : self.pool.chunk_end(request.table, end)]
             if not chunk:  # This request needs rows with logits, but the prompts behind it may not.
                 continue
-            wanted = len(chunk) if entry.scores_prompt else int(start + len(chunk) == length)
-            span = Span(chunk, entry.table.blocks, start, length, wanted=wanted)
-            works.append(Work(entry, span, EMPTY))
+            wanted = len(chunk) if request.wants_prompt_logprobs else int(start + len(chunk) == length)
+            span = Span(chunk, request.table.blocks, start, length, num_logits=wanted)
+            works.append(ScheduledRequest(request, span, EMPTY))
             rows -= len(chunk)
-            scored -= len(chunk) * entry.scores_prompt
+            scored -= len(chunk) * request.wants_prompt_logprobs
         return works
 
     @property
     def _has_free_slot(self) -> bool:
         return len(self.running) < self.max_running
 
-    def _admit(self, entry: Entry, spare: int) -> bool:
+    def _admit(self, request: RequestState, spare: int) -> bool:
         """Moves the request from waiting to running, if that leaves `spare` blocks free."""
-        if not self.pool.admit(entry.table, entry.tokens, spare, not entry.scores_prompt):
+        if not self.pool.admit(request.table, request.tokens, spare, not request.wants_prompt_logprobs):
             return False
-        entry.cached_tokens = min(entry.table.computed, entry.prompt_length)
-        self.running[entry.id] = self.waiting.pop(entry.id)
+        request.cached_tokens = min(request.table.computed, request.prompt_length)
+        self.running[request.id] = self.waiting.pop(request.id)
         return True
 
-    def _schedule_tree(self, entry: Entry, tree: Tree, allowed: int) -> Work:
-        length, table = len(entry.tokens), entry.table
+    def _schedule_tree(self, request: RequestState, tree: Tree, allowed: int) -> ScheduledRequest:
+        length, table = len(request.tokens), request.table
         if allowed and not self.pool.grow(table, length + allowed):
             allowed = self.pool.capacity(table) - length  # Draft tokens never cause a preemption.
             self.pool.grow(table, length + allowed)
         tree = tree.first(allowed)
         if length + allowed > self._max_model_len and length + tree.depth > self._max_model_len:
             tree = tree.first(max(0, self._max_model_len - length))
-        tokens = (entry.tokens[-1], *tree.tokens)
-        return Work(entry, Span(tokens, table.blocks, length - 1, length, tree.parents, len(tokens)), tree)
+        tokens = (request.tokens[-1], *tree.tokens)
+        return ScheduledRequest(
+            request, Span(tokens, table.blocks, length - 1, length, tree.parents, len(tokens)), tree
+        )
 
 
 def _share_out(wanted: Sequence[int], total: int) -> list[int]:

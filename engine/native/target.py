@@ -6,16 +6,16 @@ from operator import is_
 
 import torch
 
-from engine.messages import PackedLogprobs, States, Step, StepResult, TargetInfo, Verdict
+from engine.messages import HiddenStates, PackedLogprobs, Step, StepResult, TargetInfo, Verdict
 from engine.model.batch import cache_slot
 from engine.model.blocks import BLOCK_TOKENS, BlockPool, BlockTable
 from engine.model.decoder import Decoder
 from engine.model.loading import time_passes
 from engine.model.spec import FINAL, Runtime
-from engine.native.judging import Judgement, judge
-from engine.native.recording import Recording
-from engine.native.scheduler import TREE_ROWS, Scheduler, Work
-from engine.soundness import sound_step
+from engine.native.judging import VerifyOutput, verify
+from engine.native.recording import TopkRecorder
+from engine.native.scheduler import TREE_ROWS, ScheduledRequest, Scheduler
+from engine.soundness import valid_step
 
 
 class NativeTarget:
@@ -47,7 +47,7 @@ class NativeTarget:
     @torch.inference_mode()
     def step(self, step: Step) -> StepResult:
         began = time.perf_counter()
-        if not sound_step(step, self.decoder.spec.vocab_size):
+        if not valid_step(step, self.decoder.spec.vocab_size):
             raise ValueError("A step has a token or a setting that is out of range.")
         states = self._last_states(step.last_states) if step.last_states else None
         states_seconds = time.perf_counter() - began if states else 0.0
@@ -56,10 +56,10 @@ class NativeTarget:
         for added in step.added:
             self.scheduler.add(added)
         for request_id, masks in step.masks.items():
-            if entry := self.scheduler.find(request_id):
-                entry.masks = masks
+            if request := self.scheduler.find(request_id):
+                request.masks = masks
         works, preempted = self.scheduler.schedule(step.trees)
-        prefill_rows = sum(len(work.span.tokens) for work in works if not work.entry.decoding)
+        prefill_rows = sum(len(work.span.tokens) for work in works if not work.request.decoding)
         plain = not prefill_rows and not any(work.tree.tokens for work in works)
         prelaunched = self._take_prelaunched(works) if plain else None
         self._prelaunched, scheduled = None, time.perf_counter()
@@ -67,20 +67,20 @@ class NativeTarget:
             began = scheduled = self._ended
 
         verdicts, failed, moves = {}, {}, []
-        judgements, recording = self._run_and_verify(works, prelaunched, plain and step.run_on > 0)
-        for work, judgement in zip(works, judgements, strict=True):
-            entry = work.entry
-            if not judgement.finite:
-                failed[entry.id] = "The model's logits are not finite. Try another dtype."
-                self.scheduler.drop(entry.id)
+        outputs, recording = self._run_and_verify(works, prelaunched, plain and step.multi_step > 0)
+        for work, output in zip(works, outputs, strict=True):
+            request = work.request
+            if not output.finite:
+                failed[request.id] = "The model's logits are not finite. Try another dtype."
+                self.scheduler.drop(request.id)
                 continue
-            if entry.scores_prompt:
+            if request.wants_prompt_logprobs:
                 if not work.span.start:  # After a preemption the prefill starts again.
-                    entry.prompt_logprobs = PackedLogprobs()
-                entry.prompt_logprobs.extend(judgement.prompt_logprobs)
-            if judgement.tokens:
-                verdicts[entry.id] = _make_verdict(work, judgement)
-            moves += self.scheduler.commit(work, judgement.path)
+                    request.prompt_logprobs = PackedLogprobs()
+                request.prompt_logprobs.extend(output.prompt_logprobs)
+            if output.tokens:
+                verdicts[request.id] = _make_verdict(work, output)
+            moves += self.scheduler.commit(work, output.path)
         self.decoder.cache.move(moves)
         self._ended = time.perf_counter()
         return StepResult(
@@ -91,28 +91,28 @@ class NativeTarget:
             prefill_rows=prefill_rows,
             model_seconds=self._ended - scheduled,
             scheduling_seconds=scheduled - began,
-            running_on=self._prelaunched is not None,
+            next_started=self._prelaunched is not None,
             recording_seconds=states_seconds + recording,
             states=states,
         )
 
     @torch.inference_mode()
-    def states(self, positions: Mapping[str, range], taps: Sequence[int]) -> States:
+    def states(self, positions: Mapping[str, range], aux_layers: Sequence[int]) -> HiddenStates:
         assert self.decoder.cache.states
         slots = {
-            request_id: [cache_slot(entry.table.blocks, position) for position in own]
+            request_id: [cache_slot(request.table.blocks, position) for position in own]
             for request_id, own in positions.items()
-            if (entry := self.scheduler.running.get(request_id)) and own.stop <= entry.table.computed
+            if (request := self.scheduler.running.get(request_id)) and own.stop <= request.table.computed
         }
-        return self.decoder.cache.states.read(slots, taps)
+        return self.decoder.cache.states.read(slots, aux_layers)
 
-    def _last_states(self, positions: Mapping[str, range]) -> States:
+    def _last_states(self, positions: Mapping[str, range]) -> HiddenStates:
         kept = self.decoder.cache.states
-        return self.states(positions, [FINAL]) if kept and FINAL in kept.taps else States({})
+        return self.states(positions, [FINAL]) if kept and FINAL in kept.aux_layers else HiddenStates({})
 
     def _run_and_verify(
-        self, works: Sequence[Work], logits: torch.Tensor | None, runs_on: bool
-    ) -> tuple[list[Judgement], float]:
+        self, works: Sequence[ScheduledRequest], logits: torch.Tensor | None, multi_step: bool
+    ) -> tuple[list[VerifyOutput], float]:
         """Runs the forward pass, unless `logits` is given. Returns the outputs and the time spent recording.
 
         In multi-step decoding, a GPU gets its next pass before this pass ends, so that it never idles.
@@ -120,24 +120,24 @@ class NativeTarget:
         decoder = self.decoder
 
         def queue_next(picks: torch.Tensor) -> None:
-            if runs_on and decoder.sampler.asynchronous and (spans := self.scheduler.following(works)):
-                self._prelaunched = [work.entry.table for work in works], decoder.forward(spans, picks)
+            if multi_step and decoder.sampler.asynchronous and (spans := self.scheduler.following(works)):
+                self._prelaunched = [work.request.table for work in works], decoder.forward(spans, picks)
 
         if not works:
             return [], 0.0
         if logits is None:
             logits = decoder.forward([work.span for work in works])
-        recorded = any(work.entry.recorded for work in works)
-        recording = Recording(works, logits, decoder.sampler) if recorded else None
-        judgements = judge(works, logits, decoder.sampler, queue_next)
-        return judgements, recording.finish(judgements) if recording else 0.0
+        recorded = any(work.request.recorded for work in works)
+        recording = TopkRecorder(works, logits, decoder.sampler) if recorded else None
+        outputs = verify(works, logits, decoder.sampler, queue_next)
+        return outputs, recording.finish(outputs) if recording else 0.0
 
-    def _take_prelaunched(self, works: Sequence[Work]) -> torch.Tensor | None:
+    def _take_prelaunched(self, works: Sequence[ScheduledRequest]) -> torch.Tensor | None:
         """Returns the logits of the prelaunched pass, if that pass has the same requests as this batch."""
         if self._prelaunched is None or len(works) != len(self._prelaunched[0]):
             return None
         tables, logits = self._prelaunched
-        return logits if all(map(is_, [work.entry.table for work in works], tables)) else None
+        return logits if all(map(is_, [work.request.table for work in works], tables)) else None
 
     def _empty_scheduler(self) -> Scheduler:
         runtime, cache = self._runtime, self.decoder.cache
@@ -148,12 +148,14 @@ class NativeTarget:
         return Scheduler(pool, runtime.max_num_batched_tokens, max_running, self._max_model_len)
 
 
-def _make_verdict(work: Work, judgement: Judgement) -> Verdict:
-    entry = work.entry
+def _make_verdict(work: ScheduledRequest, output: VerifyOutput) -> Verdict:
+    request = work.request
     prompt_logprobs = None
-    if entry.scores_prompt:
-        prompt_logprobs, entry.prompt_logprobs = entry.prompt_logprobs, PackedLogprobs()
-    entry.tokens += judgement.tokens
-    tokens, logprobs = tuple(judgement.tokens), tuple(judgement.logprobs)
-    verified, likeliest = len(work.tree.tokens), judgement.likeliest
-    return Verdict(tokens, verified, entry.cached_tokens, logprobs, prompt_logprobs, likeliest=likeliest)
+    if request.wants_prompt_logprobs:
+        prompt_logprobs, request.prompt_logprobs = request.prompt_logprobs, PackedLogprobs()
+    request.tokens += output.tokens
+    tokens, logprobs = tuple(output.tokens), tuple(output.logprobs)
+    verified, topk_logprobs = len(work.tree.tokens), output.topk_logprobs
+    return Verdict(
+        tokens, verified, request.cached_tokens, logprobs, prompt_logprobs, topk_logprobs=topk_logprobs
+    )

@@ -12,7 +12,7 @@ _TOKENS_PER_REQUEST = 128  # a request under way weighs as much as a prefill of 
 _REMEMBERED_BLOCKS = 1 << 16
 
 
-class Affinity(Generic[Replica]):
+class PrefixAffinity(Generic[Replica]):
     """Prefix-aware routing in the ingress. It remembers which prompt blocks it sent to which replica."""
 
     def __init__(self) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from engine.grammar import Guide
+from engine.grammar import GrammarMatcher
 from engine.rounds.acceptance import Calibration, Opinions
 from engine.tree import EMPTY, ROOT, Tree
 
@@ -53,12 +53,12 @@ class Candidates:
         if fixed:
             self._fixed.update(nodes)
 
-    def constrain(self, guide: Guide, depth: int) -> None:
+    def constrain(self, matcher: GrammarMatcher, depth: int) -> None:
         """Drops the nodes that a grammar forbids, and adds the tokens that it forces, down to `depth`."""
         offer = self.offers[GRAMMAR] = Offer(1.0)
         kept: list[tuple[int, list[int]]] = [(ROOT, [])]
         for parent, path in kept:
-            forced = guide.forced(path) if len(path) < depth else None
+            forced = matcher.forced(path) if len(path) < depth else None
             if forced:
                 node = self._nodes.setdefault((parent, forced[0]), len(self._nodes))
                 offer.confidences[node] = 1.0
@@ -66,7 +66,7 @@ class Candidates:
                 kept.append((node, [*path, forced[0]]))
             elif forced is not None:
                 children = self._children(parent)
-                kept += [(node, [*path, token]) for token, node in children if guide.allows([*path, token])]
+                kept += [(node, [*path, token]) for token, node in children if matcher.allows([*path, token])]
         self._dropped = set(self._nodes.values()) - {node for node, _ in kept}
 
     def weigh(self, calibration: Calibration, chain: bool) -> list[float]:

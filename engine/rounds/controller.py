@@ -16,9 +16,9 @@ from engine.messages import Budget, Proposal, TargetInfo
 from engine.rounds.acceptance import Calibration
 from engine.rounds.candidates import FIXED, Candidates
 from engine.rounds.costs import rising_steps
-from engine.rounds.link import Link
+from engine.rounds.link import ProposerHandle
 from engine.rounds.request import Request
-from engine.rounds.timing import RoundTime, Timing
+from engine.rounds.timing import RoundCostModel, RoundTime
 from engine.tree import EMPTY, Tree
 
 MAX_AUTO_DEPTH = 16
@@ -35,13 +35,15 @@ _LOOKUP_SAVINGS_ROUNDS = 2  # how much of the time saved by lookups may be kept,
 
 
 @dataclass(slots=True)
-class Plan:
+class RoundPlan:
     """The controller's decisions for one round: the proposers' budgets, and then the trees to verify."""
 
     requests: Sequence[Request]
-    late: bool = False  # The target has started this pass itself, so it takes no trees.
+    already_started: bool = False  # The target has started this pass itself, so it takes no trees.
     token_rate: float = 0.0
-    budgets: defaultdict[Link, dict[Request, Budget]] = field(default_factory=lambda: defaultdict(dict))
+    budgets: defaultdict[ProposerHandle, dict[Request, Budget]] = field(
+        default_factory=lambda: defaultdict(dict)
+    )
     fallbacks: list[str] = field(default_factory=list)
     speculating: set[str] = field(default_factory=set)
     candidates: dict[str, Candidates] = field(default_factory=dict)
@@ -54,7 +56,7 @@ class Controller:
     """Gives each proposer a budget, picks the proposed nodes to verify, and learns from the results."""
 
     def __init__(self, target: TargetInfo) -> None:
-        self.timing = Timing(target)
+        self.timing = RoundCostModel(target)
         self._target, self._max_rows = target, target.max_tree_rows or target.max_rows
         self._calibration = Calibration()
         self._probe_seconds = 0.0
@@ -62,45 +64,49 @@ class Controller:
         self._rounds = 0
 
     def allot(
-        self, decoding: Sequence[Request], prefilling: Sequence[Request], links: Sequence[Link], late: bool
-    ) -> Plan:
-        plan = Plan(decoding, late)
+        self,
+        decoding: Sequence[Request],
+        prefilling: Sequence[Request],
+        handles: Sequence[ProposerHandle],
+        already_started: bool,
+    ) -> RoundPlan:
+        plan = RoundPlan(decoding, already_started)
         if decoding:
             self._rounds += 1
             plan.token_rate = self.timing.token_rate(len(decoding))
-        for link in links:
-            self._allot_trees(plan, link)
-            if prefilling and link.info.reads_prompts_early and not link.options.ahead:
-                self._allot_prompts(plan, link, prefilling)
-            if link.info.inside_target:
-                self._allot_inside_target(plan, link, prefilling)
-            elif late and link.runs_model and plan.budgets.get(link):
-                del plan.budgets[link]
+        for handle in handles:
+            self._allot_trees(plan, handle)
+            if prefilling and handle.info.reads_prompts_early and not handle.options.ahead:
+                self._allot_prompts(plan, handle, prefilling)
+            if handle.info.inside_target:
+                self._allot_inside_target(plan, handle, prefilling)
+            elif already_started and handle.runs_model and plan.budgets.get(handle):
+                del plan.budgets[handle]
                 plan.drafts_next = True  # Lookups are still called, since that costs the target nothing.
         return plan
 
-    def _allot_trees(self, plan: Plan, link: Link) -> None:
+    def _allot_trees(self, plan: RoundPlan, handle: ProposerHandle) -> None:
         automatic, fixed = [], {}
         for request in plan.requests:
-            if not (depth := link.depth_for(request)):
+            if not (depth := handle.depth_for(request)):
                 continue
             plan.speculating.add(request.id)
             if request.remaining == 1:
                 continue
-            if obstacle := link.obstacle(request):
-                plan.fallbacks.append(obstacle)
+            if fallback_cause := handle.fallback_cause(request):
+                plan.fallbacks.append(fallback_cause)
             elif depth == "auto":
                 automatic.append(request)
             else:
                 fixed[request] = Budget(min(depth, self._deepest(request)))
         if fixed:
-            plan.budgets[link], plan.drafts_next = fixed, True
-        if automatic and (plan.late or self._rounds % _PLAIN_EVERY):
-            self._allot_automatic(plan, link, automatic)
+            plan.budgets[handle], plan.drafts_next = fixed, True
+        if automatic and (plan.already_started or self._rounds % _PLAIN_EVERY):
+            self._allot_automatic(plan, handle, automatic)
         elif automatic:
             plan.drafts_next = True
 
-    def _allot_prompts(self, plan: Plan, link: Link, prefilling: Sequence[Request]) -> None:
+    def _allot_prompts(self, plan: RoundPlan, handle: ProposerHandle, prefilling: Sequence[Request]) -> None:
         """Lets a draft model prefill a prompt in chunks while the target does, if it will be used.
 
         Otherwise the stream would pause after its first token until the draft had prefilled.
@@ -108,86 +114,97 @@ class Controller:
         lagging = [
             request
             for request in prefilling
-            if link.depth_for(request) and request.remaining > 2
-            if not link.obstacle(request) and link.unread(request)
+            if handle.depth_for(request) and request.remaining > 2
+            if not handle.fallback_cause(request) and handle.num_uncomputed(request)
         ]
         if not lagging:
             return
         batch = [*plan.requests, *prefilling]
-        later = Plan(batch, token_rate=self.timing.token_rate(len(batch)))
-        paying = self._paying(later, link, lagging, self._prices(later, len(batch)), len(batch))
+        later = RoundPlan(batch, token_rate=self.timing.token_rate(len(batch)))
+        paying = self._paying(later, handle, lagging, self._prices(later, len(batch)), len(batch))
         for request in lagging:
-            if request in paying or link.depth_for(request) != "auto":
-                plan.budgets[link][request] = Budget(depth=0)
+            if request in paying or handle.depth_for(request) != "auto":
+                plan.budgets[handle][request] = Budget(depth=0)
 
-    def _allot_inside_target(self, plan: Plan, link: Link, prefilling: Sequence[Request]) -> None:
+    def _allot_inside_target(
+        self, plan: RoundPlan, handle: ProposerHandle, prefilling: Sequence[Request]
+    ) -> None:
         """Sets the depth of the next drafts of a drafter inside the target, and uses every draft at hand."""
-        budgets, most = plan.budgets[link], self._target.max_depth
+        budgets, most = plan.budgets[handle], self._target.max_depth
         usual = 0 if plan.requests else most  # A new prompt must not make a whole batch draft.
-        depths = [usual if (d := link.depth_for(r)) == "auto" else min(d, most) for r in prefilling]
+        depths = [usual if (d := handle.depth_for(r)) == "auto" else min(d, most) for r in prefilling]
         for budget in budgets.values():
-            depths.append(budget.depth if link.info.one_pass or not budget.prices else _paying_depth(budget))
-        if plan.late:
+            depths.append(
+                budget.depth if handle.info.one_pass or not budget.prices else _paying_depth(budget)
+            )
+        if plan.already_started:
             plan.drafts_next |= bool(budgets)
         else:
             plan.draft_depth = max(depths, default=0)
         for request in plan.requests:
-            if request.target_draft and request not in budgets and link.depth_for(request) == "auto":
-                trust = link.estimate(request)[1]
+            if request.target_draft and request not in budgets and handle.depth_for(request) == "auto":
+                trust = handle.estimate(request)[1]
                 budgets[request] = Budget(self._deepest(request), (_HOPEFUL_RATE,), trust=trust)
         if not budgets:
-            del plan.budgets[link]
+            del plan.budgets[handle]
 
     def _deepest(self, request: Request) -> int:
         return min(self._target.max_depth, request.remaining - 1)
 
-    def _step_price(self, plan: Plan, link: Link, sharing: int) -> float:
-        return plan.token_rate * link.costs(sharing) / sharing
+    def _step_price(self, plan: RoundPlan, handle: ProposerHandle, sharing: int) -> float:
+        return plan.token_rate * handle.costs(sharing) / sharing
 
-    def _allot_automatic(self, plan: Plan, link: Link, requests: list[Request]) -> None:
+    def _allot_automatic(self, plan: RoundPlan, handle: ProposerHandle, requests: list[Request]) -> None:
         prices = self._prices(plan, len(requests))
         if not prices:
             plan.fallbacks += [LOAD] * len(requests)
             return
-        paying, sharing = self._paying(plan, link, requests, prices, len(requests)), len(requests)
+        paying, sharing = self._paying(plan, handle, requests, prices, len(requests)), len(requests)
         while 0 < 2 * len(paying) <= sharing:  # With fewer requests, each bears more of a draft pass.
             sharing = len(paying)
-            paying = self._paying(plan, link, paying, prices, sharing)
-        step, branches = self._step_price(plan, link, len(paying) or len(requests)), self._target.trees
+            paying = self._paying(plan, handle, paying, prices, sharing)
+        step, branches = self._step_price(plan, handle, len(paying) or len(requests)), self._target.trees
         shared: dict[tuple[int, float, float], Budget] = {}
         for request, (rate, trust) in paying.items():
             key = depth, _, _ = min(MAX_AUTO_DEPTH, self._deepest(request)), rate, trust
             if key not in shared:
                 shared[key] = Budget(depth, prices, step, trust, branches, rate)
-            plan.budgets[link][request] = shared[key]
-        plan.drafts_next |= bool(paying and link.runs_model)
+            plan.budgets[handle][request] = shared[key]
+        plan.drafts_next |= bool(paying and handle.runs_model)
         if len(paying) < len(requests):
             cause = DRAFT_TOO_SLOW if prices[0] + step >= _HOPEFUL_RATE else NOT_PAYING
             plan.fallbacks += [cause] * (len(requests) - len(paying))
             if self._probe_seconds >= 0:
-                self._probe(plan, link, [r for r in requests if r not in paying], prices[0], step)
+                self._probe(plan, handle, [r for r in requests if r not in paying], prices[0], step)
 
-    def _probe(self, plan: Plan, link: Link, declined: list[Request], price: float, step: float) -> None:
+    def _probe(
+        self, plan: RoundPlan, handle: ProposerHandle, declined: list[Request], price: float, step: float
+    ) -> None:
         """Asks for one draft token, which times the proposer and is scored even if it is not verified."""
         most = self._probe_seconds + _PROBE_DEBT_ROUNDS * self.timing.plain_seconds(len(plan.requests))
-        for request in sorted(declined, key=lambda r: link.progress(r).asked_at - len(r.tokens)):
-            cost = link.costs(link.unread(request)) + link.overhead(1) + self.timing.trip(1)
+        for request in sorted(declined, key=lambda r: handle.progress(r).asked_at - len(r.tokens)):
+            cost = handle.costs(handle.num_uncomputed(request)) + handle.overhead(1) + self.timing.trip(1)
             if cost <= most:
-                plan.budgets[link][request] = Budget(1, (price,), step, link.estimate(request)[1])
-                self._probe_seconds -= 0 if plan.late else cost
+                plan.budgets[handle][request] = Budget(1, (price,), step, handle.estimate(request)[1])
+                self._probe_seconds -= 0 if plan.already_started else cost
                 return
 
     def _paying(
-        self, plan: Plan, link: Link, requests: Iterable[Request], prices: Sequence[float], sharing: int
+        self,
+        plan: RoundPlan,
+        handle: ProposerHandle,
+        requests: Iterable[Request],
+        prices: Sequence[float],
+        sharing: int,
     ) -> dict[Request, tuple[float, float]]:
         """Returns the requests for which drafting saves more than its prefill costs, with estimates."""
-        estimates = {request: link.estimate(request) for request in requests}
-        if not link.runs_model:
+        estimates = {request: handle.estimate(request) for request in requests}
+        if not handle.runs_model:
             return estimates  # A lookup costs almost nothing, and is sometimes nearly certain.
-        step, row_seconds = self._step_price(plan, link, sharing), link.costs(64) / 64
+        step, row_seconds = self._step_price(plan, handle, sharing), handle.costs(64) / 64
         plain = self.timing.plain_seconds(len(plan.requests)) / len(plan.requests)
-        undrafted = plain + (link.overhead(sharing) + self.timing.trip(sharing)) / sharing
-        once, step = (step, 0.0) if link.info.one_pass else (0.0, step)
+        undrafted = plain + (handle.overhead(sharing) + self.timing.trip(sharing)) / sharing
+        once, step = (step, 0.0) if handle.info.one_pass else (0.0, step)
         saved = {}  # the seconds saved per token, by acceptance rate
         for rate in {rate for rate, _ in estimates.values()}:
             tokens, spent, chance = 1.0, once, rate
@@ -200,10 +217,10 @@ class Controller:
             request: own
             for request, own in estimates.items()
             if saved[own[0]] * min(request.remaining, _LIKELY_ANSWER_TOKENS)
-            > link.unread(request) * row_seconds
+            > handle.num_uncomputed(request) * row_seconds
         }
 
-    def _prices(self, plan: Plan, sharing: int) -> tuple[float, ...]:
+    def _prices(self, plan: RoundPlan, sharing: int) -> tuple[float, ...]:
         """Returns the price of each further node of a request, if `sharing` requests each add one."""
         batch = len(plan.requests)
         most = min(_MAX_NODES, max(0, self._max_rows - batch) // sharing)
@@ -213,40 +230,40 @@ class Controller:
             [price if price > _LEAST_PRICE else _LEAST_PRICE for price in prices if price < _HOPEFUL_RATE]
         )
 
-    def choose(self, plan: Plan, proposals: Mapping[Link, Proposal]) -> None:
+    def choose(self, plan: RoundPlan, proposals: Mapping[ProposerHandle, Proposal]) -> None:
         """Fills in `plan.trees`. Fixed-depth trees are verified whole, and other nodes compete for rows."""
         waiting = self._gather(plan, proposals)
         plan.trees = {request.id: EMPTY for request in plan.requests if request.id not in waiting}
         weighed = [each.weigh(self._calibration, not self._target.trees) for each in plan.candidates.values()]
         taken, gain = self._best_nodes(plan, [chance for own in weighed for chance in own])
-        flags = iter(() if plan.late else taken)
+        flags = iter(() if plan.already_started else taken)
         for (request_id, each), own in zip(plan.candidates.items(), weighed, strict=True):
             plan.trees[request_id] = each.tree(list(compress(range(len(own)), flags)), own)
-        if plan.requests and not plan.drafts_next and not all(link.runs_model for link in plan.budgets):
+        if plan.requests and not plan.drafts_next and not all(handle.runs_model for handle in plan.budgets):
             # The target waits for lookups, instead of running multi-step, while their savings cover the wait.
             saved = self._lookup_seconds + gain / plan.token_rate - self.timing.trip(len(plan.candidates))
             most = _LOOKUP_SAVINGS_ROUNDS * self.timing.plain_seconds(len(plan.requests))
             self._lookup_seconds = min(max(0.0, saved), most)
             plan.drafts_next = saved > 0
 
-    def _gather(self, plan: Plan, proposals: Mapping[Link, Proposal]) -> set[str]:
+    def _gather(self, plan: RoundPlan, proposals: Mapping[ProposerHandle, Proposal]) -> set[str]:
         """Merges the proposals by request. Returns the requests that must wait for their draft's prefill."""
         waiting, candidates = set(), plan.candidates
-        for link, proposal in proposals.items():
+        for handle, proposal in proposals.items():
             plan.fallbacks += proposal.fallbacks.values()
-            for request, budget in plan.budgets[link].items():
+            for request, budget in plan.budgets[handle].items():
                 if (tree := proposal.trees.get(request.id, EMPTY)).tokens:
                     each = candidates.get(request.id) or candidates.setdefault(request.id, Candidates())
-                    each.add(link.name, tree, budget.trust, fixed=not budget.prices)
+                    each.add(handle.name, tree, budget.trust, fixed=not budget.prices)
                 elif request.id in proposal.behind and not budget.prices:
                     waiting.add(request.id)  # A request with a fixed depth never decodes without its draft.
         for request in plan.requests:
-            guide = request.guide and request.current_guide()
-            if guide and request.id in plan.speculating and request.id not in waiting:
-                candidates.setdefault(request.id, Candidates()).constrain(guide, self._deepest(request))
+            matcher = request.matcher and request.current_matcher()
+            if matcher and request.id in plan.speculating and request.id not in waiting:
+                candidates.setdefault(request.id, Candidates()).constrain(matcher, self._deepest(request))
         return waiting
 
-    def _best_nodes(self, plan: Plan, chances: list[float]) -> tuple[list[bool], float]:
+    def _best_nodes(self, plan: RoundPlan, chances: list[float]) -> tuple[list[bool], float]:
         """Returns whether to verify each node, and the optional nodes' expected gain in tokens, less cost."""
         if not chances or min(chances) >= FIXED:
             return [True] * len(chances), 0.0
@@ -268,7 +285,7 @@ class Controller:
         return taken, losses[0] - losses[best]
 
     def score(
-        self, plan: Plan, request: Request, emitted: Sequence[int], links: Sequence[Link]
+        self, plan: RoundPlan, request: Request, emitted: Sequence[int], handles: Sequence[ProposerHandle]
     ) -> dict[str, list[bool]]:
         """Scores the drafts against the output. Returns whether each proposer's top guesses were right."""
         if (candidates := plan.candidates.get(request.id)) is None:
@@ -277,13 +294,13 @@ class Controller:
         for parent, following in path:
             for node in candidates.guessed_below(parent):
                 self._calibration.record(candidates.opinions(node, parent), node == following)
-        for link in links:
-            if offer := candidates.offers.get(link.name):
+        for handle in handles:
+            if offer := candidates.offers.get(handle.name):
                 firsts = [(offer.firsts[parent], node) for parent, node in path if parent in offer.firsts]
-                results[link.name] = rights = [first == following for first, following in firsts]
+                results[handle.name] = rights = [first == following for first, following in firsts]
                 claimed = sum([offer.confidences[first] for first, _ in firsts])
                 if firsts:
-                    link.record(request, len(rights), sum(rights), claimed)
+                    handle.record(request, len(rights), sum(rights), claimed)
         return results
 
     def time_round(self, time: RoundTime) -> None:

@@ -73,7 +73,7 @@ class PassCosts:
             seconds[i] = min(max(seconds[i], least), seconds[i + 1])
 
 
-def follow(usual: float, seconds: float) -> float:
+def running_mean(usual: float, seconds: float) -> float:
     """Updates a running mean of a call's overhead. An outlier is clipped first."""
     return usual + 0.1 * (min(max(0.0, seconds), 2 * usual + 0.002) - usual)
 
@@ -89,7 +89,7 @@ class Overheads:
 
     def observe(self, requests: int, seconds: float) -> None:
         own, known = min(15, requests.bit_length()), self._seconds
-        known[own] = least = follow(known[own], seconds)
+        known[own] = least = running_mean(known[own], seconds)
         # Larger calls cost no less. Their estimates decay towards this one, so that they are tried again.
         known[own + 1 :] = [max(least, each + _FADING * (least - each)) for each in known[own + 1 :]]
         known[:own] = [min(least, each) if each else least for each in known[:own]]

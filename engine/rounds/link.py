@@ -46,7 +46,7 @@ class LocalChannel:
 
 
 @dataclass(frozen=True, slots=True)
-class LinkOptions:
+class HandleOptions:
     name: str
     method: str
     depth: Depth = "auto"
@@ -57,7 +57,7 @@ class LinkOptions:
 
 
 @dataclass(slots=True)
-class Progress:
+class ProposerProgress:
     """What a handle tracks for one request."""
 
     acceptance: AcceptanceEstimate
@@ -69,12 +69,12 @@ class Progress:
     refused: tuple[str, int] | None = None  # a fallback's cause, and the request length at which to retry
 
 
-class Link:
+class ProposerHandle:
     """Calls one proposer with each request's new tokens, handles its failures and tracks its acceptance."""
 
-    def __init__(self, options: LinkOptions, channel: ProposerChannel) -> None:
+    def __init__(self, options: HandleOptions, channel: ProposerChannel) -> None:
         self.options, self.name = options, options.name
-        self._progress: dict[str, Progress] = {}
+        self._progress: dict[str, ProposerProgress] = {}
         self._suspects: set[str] = set()
         overall = AcceptanceEstimate(memory=500)
         self._by_context: defaultdict[str, AcceptanceEstimate] = defaultdict(
@@ -101,7 +101,7 @@ class Link:
                 len(proposal.trees) + len(proposal.behind), seconds - sum(own for _, own in proposal.passes)
             )
 
-    def reading_seconds(self, proposal: Proposal) -> float:
+    def prefill_seconds(self, proposal: Proposal) -> float:
         """Returns the time that a call spent on prefill, which says nothing about the next round's cost."""
         asked = len(proposal.trees) + len(proposal.behind)
         if not (self.runs_model and proposal.passes) or proposal.passes[0][0] <= _PREFILL_ROWS * asked:
@@ -116,14 +116,14 @@ class Link:
         if asked.method is not None:
             serves = asked.method in (options.method, self.name)
         else:
-            serves = options.share[0] <= request.lot < options.share[1]
+            serves = options.share[0] <= request.share_draw < options.share[1]
         return 0 if not serves else options.depth if asked.depth is None else asked.depth
 
-    def progress(self, request: Request) -> Progress:
+    def progress(self, request: Request) -> ProposerProgress:
         progress = self._progress.get(request.id)
         if progress is None:
             sampling = replace(request.sampling, temperature=0.0) if self.options.greedy else request.sampling
-            progress = self._progress[request.id] = Progress(
+            progress = self._progress[request.id] = ProposerProgress(
                 AcceptanceEstimate(40, self._wider(request)), sampling
             )
         return progress
@@ -147,11 +147,11 @@ class Link:
     def _wider(self, request: Request) -> AcceptanceEstimate:
         return self._by_context[band(len(request.tokens), CONTEXT_BOUNDS)]
 
-    def unread(self, request: Request) -> int:
+    def num_uncomputed(self, request: Request) -> int:
         progress = self.progress(request)
         return len(request.tokens) - progress.sent + progress.behind if self.info.reads_text else 1
 
-    def obstacle(self, request: Request) -> str | None:
+    def fallback_cause(self, request: Request) -> str | None:
         """Returns why the proposer cannot draft for this request now, or None if it can."""
         limit, progress = self.info.max_model_len, self.progress(request)
         if not self.channel.available:
@@ -237,7 +237,7 @@ class Link:
         asks = [
             self._ask(r, _PREFILL_ONLY)
             for r in prefilling
-            if not (self.progress(r).sent or self.obstacle(r) or r.id in self._suspects)
+            if not (self.progress(r).sent or self.fallback_cause(r) or r.id in self._suspects)
         ]
         if self.channel.available and (asks or trees):
             self.channel.expect(asks, trees)

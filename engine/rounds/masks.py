@@ -9,7 +9,7 @@ from engine.tree import ROOT, Tree
 
 def unmasked_tokens(request: Request) -> int:
     """Returns how many more tokens the target may sample for a request without a mask from the router."""
-    if request.guide or request.token_filter:
+    if request.matcher or request.token_filter:
         return 0
     if not request.thinking:
         return UNLIMITED
@@ -25,10 +25,10 @@ def masks_for(request: Request, tree: Tree, vocab_size: int) -> list[bytes]:
     if unmasked_tokens(request) > len(tree):
         return []
     paths = [tree.path(node) for node in range(ROOT, len(tree))]
-    if guide := request.current_guide():
-        first, *rest = map(guide.mask, paths)
-        if first is None or guide.error:
-            raise RequestError(f"The schema or pattern cannot be followed: {guide.error}")
+    if matcher := request.current_matcher():
+        first, *rest = map(matcher.mask, paths)
+        if first is None or matcher.error:
+            raise RequestError(f"The schema or pattern cannot be followed: {matcher.error}")
         masks = [first, *(mask or first for mask in rest)]  # Any mask will do after the answer's end.
     elif token_filter := request.token_filter:
         masks = [token_filter.mask(request.tokens, request.prompt_length, path) for path in paths]

@@ -20,7 +20,7 @@ PAGE_TOKENS = 2048  # A search covers the pages near the current position, and t
 FAR_PAGES = 16  # far pages searched per round, shared among its requests; each gets at least one
 
 
-class Place:
+class PredictionCursor:
     """Tracks which position in a request's prediction its answer has reached."""
 
     def __init__(self, prediction: Sequence[int]) -> None:
@@ -78,16 +78,16 @@ def _confidence(run: int) -> float:
     return min(0.985, (run + 0.25) / (run + 1.25))
 
 
-class Predictions(Proposer):
+class PredictionProposer(Proposer):
     """The proposer, built into the router, that drafts from each request's `prediction`."""
 
     def __init__(self, requests: Mapping[str, Request]) -> None:
-        self._requests, self._cursors = requests, dict[str, Place]()
+        self._requests, self._cursors = requests, dict[str, PredictionCursor]()
 
     def propose(self, asks: Sequence[Ask]) -> Proposal:
         for ask in asks:
             if not ask.start:
-                self._cursors[ask.id] = Place(self._requests[ask.id].prediction)
+                self._cursors[ask.id] = PredictionCursor(self._requests[ask.id].prediction)
             answered = ask.tokens[max(0, ask.prompt_length - ask.start) :]
             self._cursors[ask.id].follow(answered, max(1, FAR_PAGES // len(asks)))
         return Proposal({ask.id: self._cursors[ask.id].guess(ask.budget.depth) for ask in asks})

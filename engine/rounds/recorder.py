@@ -10,9 +10,9 @@ from weakref import WeakKeyDictionary
 from engine.contracts import DRAFT_TOO_SLOW, FALLBACKS, LOAD, NOT_PAYING
 from engine.messages import Proposal, StepResult, Verdict
 from engine.rounds.candidates import GRAMMAR
-from engine.rounds.controller import Plan
+from engine.rounds.controller import RoundPlan
 from engine.rounds.credit import RoundCost, contributions
-from engine.rounds.link import Link, LinkOptions
+from engine.rounds.link import HandleOptions, ProposerHandle
 from engine.rounds.prediction import PREDICTION
 from engine.rounds.request import Request
 from engine.rounds.timing import Phases
@@ -26,7 +26,7 @@ from engine.stats.counts import (
     Counts,
     band,
 )
-from engine.stats.kinds import Kind, KindLimit
+from engine.stats.kinds import KindLimit, TrafficKind
 from engine.tree import EMPTY, depths
 
 _DECLINING = frozenset((LOAD, NOT_PAYING, DRAFT_TOO_SLOW))  # the fallbacks that the controller chooses
@@ -38,23 +38,23 @@ _NO_NODES = (0, 0, 0)
 class _Service:
     """Which proposers serve a request. It is cached until the proposers change."""
 
-    kind: Kind  # without the context length, which grows
+    kind: TrafficKind  # without the context length, which grows
     proposers: list[str]
     leading: list[str]  # the proposers whose hit rate counts as the request's: the models, if there are any
-    optional: list[Link]  # the models that the controller may do without
+    optional: list[ProposerHandle]  # the models that the controller may do without
 
 
-class Recorder:
+class StatsRecorder:
     """Accumulates one router's `Counts`, which the router's actor reports to the metrics actor."""
 
     def __init__(self) -> None:
         self._counts = Counts()
         self._tags: set[str] = set()
         # A round is counted once, under its traffic kind. Reading `counts` adds it to each breakdown.
-        self._unshared: dict[tuple[Kind, str], Acceptance] = {}  # by kind and context length
+        self._unshared: dict[tuple[TrafficKind, str], Acceptance] = {}  # by kind and context length
         self._kinds = KindLimit()
-        self._links: Sequence[Link] = ()
-        self._options: list[LinkOptions] = []
+        self._handles: Sequence[ProposerHandle] = ()
+        self._options: list[HandleOptions] = []
         self._services: WeakKeyDictionary[Request, _Service] = WeakKeyDictionary()
         for cause in FALLBACKS:  # Prometheus sees no increase in a series' first sample
             self.count("fallbacks", 0, cause)
@@ -99,15 +99,15 @@ class Recorder:
             if request.first_token_at and later_tokens:
                 counts.observe("request_time_per_output_token", (now - request.first_token_at) / later_tokens)
 
-    def use(self, links: Sequence[Link]) -> None:
+    def use(self, handles: Sequence[ProposerHandle]) -> None:
         """Notes the current proposers. It is called before a round's requests are recorded."""
-        if (options := [link.options for link in links]) != self._options or links != self._links:
-            self._links, self._options = links, options
+        if (options := [handle.options for handle in handles]) != self._options or handles != self._handles:
+            self._handles, self._options = handles, options
             self._services.clear()
 
     def decode(
         self,
-        plan: Plan,
+        plan: RoundPlan,
         request: Request,
         verdict: Verdict,
         emitted: int,
@@ -124,7 +124,7 @@ class Recorder:
             part.record(len(levels), max(levels, default=0), len(verdict.tokens) - 1, emitted)
             part.guesses += len(rights)
             part.right_guesses += sum(rights)
-            part.seats += len(plan.requests)
+            part.batch_sizes += len(plan.requests)
             if cost and service.proposers:
                 part.seconds += cost.whole
                 part.plain_seconds += cost.plain * emitted
@@ -134,7 +134,7 @@ class Recorder:
             nodes, depth, accepted = given.get(name, _NO_NODES)
             part, own_tokens = self._counts.slices["proposer", name], min(emitted, 1 + accepted)
             part.record(nodes, depth, accepted, own_tokens)
-            part.seats += len(plan.requests)
+            part.batch_sizes += len(plan.requests)
             if own := guesses.get(name):
                 part.guesses += len(own)
                 part.right_guesses += sum(own)
@@ -145,34 +145,44 @@ class Recorder:
                 part.plain_seconds += cost.plain * own_tokens
         if PREDICTION in given:
             request.predicted.record(*given[PREDICTION], emitted)
-        for link in service.optional:
+        for handle in service.optional:
             if (
-                link.name not in given
-                and link.channel.available
+                handle.name not in given
+                and handle.channel.available
                 and not _DECLINING.isdisjoint(plan.fallbacks)
             ):
-                self.count("declined", label=link.name)
+                self.count("declined", label=handle.name)
 
     def _service(self, request: Request) -> _Service:
-        asked, serving = request.speculation, [link for link in self._links if link.depth_for(request)]
-        names = [link.name for link in serving]
-        models = [link for link in serving if link.runs_model]
+        asked, serving = (
+            request.speculation,
+            [handle for handle in self._handles if handle.depth_for(request)],
+        )
+        names = [handle.name for handle in serving]
+        models = [handle for handle in serving if handle.runs_model]
         if request.prediction and asked.depth != 0 and asked.method in (None, PREDICTION):
             names.insert(0, PREDICTION)
-        leading = [link.name for link in models] or names
-        depth = max([d for link in serving if (d := link.depth_for(request)) != "auto"], default=asked.depth)
-        kind = Kind(
+        leading = [handle.name for handle in models] or names
+        depth = max(
+            [d for handle in serving if (d := handle.depth_for(request)) != "auto"], default=asked.depth
+        )
+        kind = TrafficKind(
             proposer=leading[0] if leading else "",
             depth=str(depth or "auto") if names else "0",
             temperature=band(request.sampling.temperature, TEMPERATURE_BOUNDS),
             prompt=request.prompt_kind,
             tag=self._bounded(asked.tag) if asked.tag else "",
         )
-        proposers = [*names, GRAMMAR] if names and request.guide else names
+        proposers = [*names, GRAMMAR] if names and request.matcher else names
         return _Service(kind, proposers, leading, [m for m in models if m.depth_for(request) == "auto"])
 
     def round(
-        self, plan: Plan, proposals: list[Proposal], result: StepResult, phases: Phases, draft_passes: int
+        self,
+        plan: RoundPlan,
+        proposals: list[Proposal],
+        result: StepResult,
+        phases: Phases,
+        draft_passes: int,
     ) -> None:
         self.count("preemptions", len(result.preempted))
         for cause, count in Counter(plan.fallbacks).items() if plan.fallbacks else ():

@@ -9,8 +9,8 @@ from typing import Literal
 from msgspec import Struct
 from tokenizers import Tokenizer
 
-from engine.grammar import Guide
-from engine.messages import Addition, Logprobs, PackedLogprobs, Sampling, Verdict
+from engine.grammar import GrammarMatcher
+from engine.messages import Logprobs, NewRequest, PackedLogprobs, Sampling, Verdict
 from engine.rounds.detokenizer import Detokenizer, StopStrings
 from engine.rounds.thinking_budget import ThinkingBudget, ThinkingTracker
 from engine.rounds.token_filter import TokenFilter
@@ -56,7 +56,7 @@ class Generation:
 
 
 @dataclass(frozen=True, slots=True)
-class Timing:
+class RequestTiming:
     """Seconds from a request's arrival at the router."""
 
     scheduled: float = 0.0  # The router first gave the request to the target.
@@ -73,7 +73,7 @@ class Ending:
     acceptance: Acceptance
     fixed_depth: int
     predicted: Acceptance  # the part of `acceptance` that the request's prediction proposed
-    timing: Timing = field(default=Timing(), compare=False)
+    timing: RequestTiming = field(default=RequestTiming(), compare=False)
 
 
 class Output(Struct, frozen=True, array_like=True):
@@ -108,19 +108,19 @@ class Request:
         generation: Generation,
         max_tokens: int,
         tokenizer: Tokenizer,
-        guide: Guide | None = None,
+        matcher: GrammarMatcher | None = None,
         token_filter: TokenFilter | None = None,
     ) -> None:
         self.id, self.sampling, self.speculation = generation.id, generation.sampling, generation.speculation
         self.group = generation.group or generation.id
         self.tokens = list(generation.prompt)
         self.prompt_length = len(self.tokens)
-        self.guide, self.token_filter = guide, token_filter
+        self.matcher, self.token_filter = matcher, token_filter
         budget = generation.thinking_budget
         self.thinking = ThinkingTracker(budget, tokenizer) if budget else None
-        self.constrained = bool(guide or token_filter or budget)
+        self.constrained = bool(matcher or token_filter or budget)
         self.masked = False  # True while the target holds masks for this request.
-        self.lot = zlib.crc32(self.id.encode()) / 2**32  # in [0, 1); picks a proposer by traffic share
+        self.share_draw = zlib.crc32(self.id.encode()) / 2**32  # in [0, 1); picks a proposer by traffic share
         self.prompt_kind = prompt_kind(generation.prompt, tokenizer.get_vocab_size(with_added_tokens=False))
         self.prediction = generation.prediction
         self.acceptance, self.predicted = Acceptance(), Acceptance()
@@ -151,15 +151,15 @@ class Request:
     def remaining(self) -> int:
         return self._limit - len(self.tokens)
 
-    def as_addition(self, recorded: bool = False) -> Addition:
+    def as_new_request(self, recorded: bool = False) -> NewRequest:
         self._scheduled_after = self._scheduled_after or self._age()
         sampling = replace(self.sampling, grammar=None)
-        return Addition(self.id, tuple(self.tokens), self.prompt_length, sampling, recorded)
+        return NewRequest(self.id, tuple(self.tokens), self.prompt_length, sampling, recorded)
 
-    def current_guide(self) -> Guide | None:
-        if self.guide:
-            self.guide.follow(self.tokens[self.prompt_length :])
-        return self.guide
+    def current_matcher(self) -> GrammarMatcher | None:
+        if self.matcher:
+            self.matcher.follow(self.tokens[self.prompt_length :])
+        return self.matcher
 
     def commit(self, verdict: Verdict) -> int:
         """Appends the verdict's tokens, up to the request's end, and returns how many it kept.
@@ -211,7 +211,7 @@ class Request:
             if stop is not None or self._detokenized == self._limit:
                 reason: Literal["stop", "length"] = "length" if stop is None else "stop"
                 counts = self.acceptance, self.fixed_depth, self.predicted
-                timing = Timing(self._scheduled_after, self._first_token_after, self._age())
+                timing = RequestTiming(self._scheduled_after, self._first_token_after, self._age())
                 self.ending = Ending(reason, stop, *counts, timing)
                 self._text.append(self._stops.held)
                 del self.tokens[self._detokenized :]

@@ -8,20 +8,20 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from engine.contracts import LessonChannel, Target
+from engine.contracts import Target, TrainerChannel
 from engine.errors import TOO_LONG, RequestError, TargetLostError
-from engine.grammar import Grammars, Guide
+from engine.grammar import GrammarCompiler, GrammarMatcher
 from engine.logs import logger
 from engine.messages import Masks, Occupancy, Proposal, Step, StepResult
-from engine.rounds.controller import Controller, Plan
-from engine.rounds.link import Link, LinkOptions, LocalChannel
+from engine.rounds.controller import Controller, RoundPlan
+from engine.rounds.link import HandleOptions, LocalChannel, ProposerHandle
 from engine.rounds.masks import masks_for, unmasked_tokens
-from engine.rounds.prediction import PREDICTION, Predictions
-from engine.rounds.recorder import Recorder
+from engine.rounds.prediction import PREDICTION, PredictionProposer
+from engine.rounds.recorder import StatsRecorder
 from engine.rounds.request import Generation, Output, Request
-from engine.rounds.seating import ALONE_AFTER_CRASHES, Seating
-from engine.rounds.settling import Round, settle
-from engine.rounds.teaching import Teaching
+from engine.rounds.seating import ALONE_AFTER_CRASHES, FairAdmission
+from engine.rounds.settling import Round, process_outputs
+from engine.rounds.teaching import SampleRecorder
 from engine.rounds.token_filter import TokenFilter
 from engine.tree import EMPTY, Tree
 
@@ -29,7 +29,7 @@ _DESCRIBED_ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 64, 128, 256, 512)
 _MAX_MULTI_STEP = 64  # passes; this bounds how far the target can get ahead of the router
 _SLOW_DRAFT_SECONDS = 0.01  # The last round's text is sent before waiting for a draft that is slower.
 
-News = Sequence[tuple[str, Output | RequestError]]  # by request id; an error ends its request
+RoundOutputs = Sequence[tuple[str, Output | RequestError]]  # by request id; an error ends its request
 
 
 class Router:
@@ -41,27 +41,27 @@ class Router:
     def __init__(
         self,
         target: Target,
-        links: list[Link],
+        handles: list[ProposerHandle],
         tokenizer: Tokenizer,
         max_waiting: int = 1024,
         clock: Callable[[], float] = perf_counter,
-        grammars: Grammars | None = None,
+        grammars: GrammarCompiler | None = None,
     ) -> None:
-        self.target, self.links, self._grammars = target, links, grammars
-        self.controller, self.recorder = Controller(target.info), Recorder()
+        self.target, self.handles, self._grammars = target, handles, grammars
+        self.controller, self.recorder = Controller(target.info), StatsRecorder()
         self.requests: dict[str, Request] = {}
-        self._predictions = Link(
-            LinkOptions(PREDICTION, PREDICTION, needs_prediction=True),
-            LocalChannel(Predictions(self.requests)),
+        self._predictions = ProposerHandle(
+            HandleOptions(PREDICTION, PREDICTION, needs_prediction=True),
+            LocalChannel(PredictionProposer(self.requests)),
         )
         self._predicted: set[str] = set()  # the requests that have a prediction
-        self.deliver: Callable[[News], None] = lambda outputs: None  # called once a round
+        self.deliver: Callable[[RoundOutputs], None] = lambda outputs: None  # called once a round
         self._tokenizer, self._max_waiting, self._clock = tokenizer, max_waiting, clock
-        self._admission = Seating()
-        self._teaching = Teaching(target.info.shared_noise, clock)
+        self._admission = FairAdmission()
+        self._sample_recorder = SampleRecorder(target.info.shared_noise, clock)
         self._decoding: dict[str, Request] = {}
         self._last = StepResult({})
-        self._running_on = False  # True if the target has started the next pass of a multi-step run
+        self._next_started = False  # True if the target has started the next pass of a multi-step run
         self._in_multi_step = False  # True while the target may run further steps without the router
         self._unprocessed: Round | None = None  # the last round, until its outputs are processed
         self._work = asyncio.Event()
@@ -73,17 +73,17 @@ class Router:
 
     @property
     def busy(self) -> bool:
-        return bool(self.requests or self._admission.dropped or self._running_on)
+        return bool(self.requests or self._admission.dropped or self._next_started)
 
     @property
-    def teachers(self) -> Mapping[str, LessonChannel]:
+    def trainers(self) -> Mapping[str, TrainerChannel]:
         """The trainers' channels, by proposer label. The caller closes any channel that it replaces."""
-        return self._teaching.teachers
+        return self._sample_recorder.trainers
 
-    @teachers.setter
-    def teachers(self, teachers: Mapping[str, LessonChannel]) -> None:
-        self._teaching.teachers = dict(teachers)
-        self._teaching.set_busy(bool(self.requests))
+    @trainers.setter
+    def trainers(self, trainers: Mapping[str, TrainerChannel]) -> None:
+        self._sample_recorder.trainers = dict(trainers)
+        self._sample_recorder.set_busy(bool(self.requests))
 
     async def prepare(self, generation: Generation) -> None:
         """Compiles a request's grammar in the background, so that `submit` does not block on it."""
@@ -93,8 +93,8 @@ class Router:
     def submit(self, generation: Generation) -> Request:
         max_tokens = self._max_tokens(generation)
         method = generation.speculation.method
-        links = [*self.links, self._predictions] if generation.prediction else self.links
-        known = {name for link in links for name in (link.options.method, link.name)}
+        handles = [*self.handles, self._predictions] if generation.prediction else self.handles
+        known = {name for handle in handles for name in (handle.options.method, handle.name)}
         if method is not None and method not in known and not generation.resumed:
             choices = ", ".join(sorted(known)) or "none"
             raise RequestError(
@@ -106,15 +106,15 @@ class Router:
             raise RequestError(
                 f"The server is busy: max_waiting_requests ({self._max_waiting}) is reached.", 429
             )
-        constraints = self._guide(generation), self._token_filter(generation)
+        constraints = self._matcher(generation), self._token_filter(generation)
         request = Request(generation, max_tokens, self._tokenizer, *constraints)
         request.fixed_depth = max(
-            (d for link in links if (d := link.depth_for(request)) != "auto"), default=0
+            (d for handle in handles if (d := handle.depth_for(request)) != "auto"), default=0
         )
         assert request.id not in self.requests
         self.requests[request.id] = request
         self._admission.add(request)
-        self._teaching.set_busy(True)
+        self._sample_recorder.set_busy(True)
         if request.prediction:
             self._predicted.add(request.id)
         self._halt()
@@ -128,11 +128,11 @@ class Router:
         if self._unprocessed:  # The id may be submitted again, and must not get the cancelled request's text.
             self._unprocessed.cancelled.add(request_id)
 
-    def relink(self, links: list[Link]) -> None:
-        for link in self.links:
-            if link not in links:
-                link.release(list(self.requests))
-        self.links = links
+    def set_handles(self, handles: list[ProposerHandle]) -> None:
+        for handle in self.handles:
+            if handle not in handles:
+                handle.release(list(self.requests))
+        self.handles = handles
 
     def describe(self) -> dict[str, Any]:
         """The settings in force and the costs learned, for `/stats`."""
@@ -145,17 +145,17 @@ class Router:
             "overhead_seconds": timing.overhead,
             "proposers": [
                 {
-                    "name": link.name,
-                    "method": link.options.method,
-                    "num_speculative_tokens": link.options.depth,
-                    "share": link.options.share[1] - link.options.share[0],
-                    "draft_ahead": link.options.ahead,
-                    "one_pass": link.info.one_pass,
-                    "inside_target": link.info.inside_target,
-                    "available": link.channel.available,
-                    "pass_seconds": {str(n): link.costs(n) for n in rows} if link.runs_model else None,
+                    "name": handle.name,
+                    "method": handle.options.method,
+                    "num_speculative_tokens": handle.options.depth,
+                    "share": handle.options.share[1] - handle.options.share[0],
+                    "draft_ahead": handle.options.ahead,
+                    "one_pass": handle.info.one_pass,
+                    "inside_target": handle.info.inside_target,
+                    "available": handle.channel.available,
+                    "pass_seconds": {str(n): handle.costs(n) for n in rows} if handle.runs_model else None,
                 }
-                for link in self.links
+                for handle in self.handles
             ],
         }
 
@@ -191,32 +191,32 @@ class Router:
             self._halt()
         decoding = list(self._decoding.values())
         prefilling = self._prefilling() if len(decoding) < len(self.requests) else []
-        links = [*self.links, self._predictions] if self._predicted else self.links
-        return Round(began, self.controller.allot(decoding, prefilling, links, self._running_on))
+        handles = [*self.handles, self._predictions] if self._predicted else self.handles
+        return Round(began, self.controller.allot(decoding, prefilling, handles, self._next_started))
 
     async def _propose(self, current: Round) -> None:
         """Calls the draft models first, so that the lookup proposers run while the models work."""
         began, budgets = self._clock(), current.plan.budgets
-        calls = {link: link.propose(own) for link, own in budgets.items() if link.runs_model}
+        calls = {handle: handle.propose(own) for handle, own in budgets.items() if handle.runs_model}
         # A lookup never yields to the event loop, so no request can leave between planning and this call.
-        for link in [link for link in budgets if link not in calls]:
-            current.proposals[link] = await link.propose(budgets[link])
-        if any(link.expected_seconds > _SLOW_DRAFT_SECONDS for link in calls):
+        for handle in [handle for handle in budgets if handle not in calls]:
+            current.proposals[handle] = await handle.propose(budgets[handle])
+        if any(handle.expected_seconds > _SLOW_DRAFT_SECONDS for handle in calls):
             self._flush_outputs()
-        for link, call in calls.items():
-            current.proposals[link] = await call
-            link.time_call(self._clock() - began, current.proposals[link])
+        for handle, call in calls.items():
+            current.proposals[handle] = await call
+            handle.time_call(self._clock() - began, current.proposals[handle])
         current.drafting = self._clock() - began
 
     async def _verify(self, current: Round) -> StepResult:
         """Runs this round's forward pass, and processes the last round's outputs while waiting for it."""
-        if current.plan.late:
+        if current.plan.already_started:
             began = self._clock()
             if current.plan.drafts_next:
                 self._halt()
         else:
             step, began = self._step(current.plan), self._clock()
-            self._in_multi_step = step.run_on > 0
+            self._in_multi_step = step.multi_step > 0
             self.target.send(step)
             self._draft_ahead(current.proposals, step.trees)
         self._flush_outputs()
@@ -224,15 +224,15 @@ class Router:
         current.verifying = self._clock() - began
         return result
 
-    def _step(self, plan: Plan) -> Step:
+    def _step(self, plan: RoundPlan) -> Step:
         requests = self.requests
         trees = {i: tree for i, tree in plan.trees.items() if self._on_target(i)}
         added = self._admission.take()
         constrained = [r for r in (*added, *plan.requests) if r.constrained and requests.get(r.id) is r]
         masks = self._masks(constrained, trees)
-        new = tuple([r.as_addition(self._teaching.records(r)) for r in added if r.id in requests])
+        new = tuple([r.as_new_request(self._sample_recorder.records(r)) for r in added if r.id in requests])
         dropped, self._admission.dropped = tuple(self._admission.dropped), []
-        states = self._teaching.wanted_states()
+        states = self._sample_recorder.wanted_states()
         # These rule out multi-step: a mask holds for one pass, and a failed request still has its tree.
         single_step = masks.indices or any(r.id not in requests for r in constrained)
         if plan.drafts_next or single_step or not trees or self._admission.unsent:
@@ -240,20 +240,20 @@ class Router:
         room = min([requests[i].remaining - len(tree.tokens) for i, tree in trees.items()])
         room = min([room, *(unmasked_tokens(r) - len(trees[r.id]) for r in constrained if r.id in trees)])
         stops = frozenset[int]().union(*{requests[i].sampling.stop_token_ids for i in trees})
-        run_on = max(0, min(_MAX_MULTI_STEP, room - 1))
-        return Step(new, dropped, trees, masks, run_on, stops, plan.draft_depth, states)
+        multi_step = max(0, min(_MAX_MULTI_STEP, room - 1))
+        return Step(new, dropped, trees, masks, multi_step, stops, plan.draft_depth, states)
 
-    def _draft_ahead(self, proposals: Mapping[Link, Proposal], trees: Mapping[str, Tree]) -> None:
-        for link in self.links:
-            if link.options.ahead:
-                asked = proposals[link].trees if link in proposals else {}
-                prefilling = [request for request in self._prefilling() if link.depth_for(request)]
-                link.expect(prefilling, {i: trees[i] for i in asked if i in trees})
+    def _draft_ahead(self, proposals: Mapping[ProposerHandle, Proposal], trees: Mapping[str, Tree]) -> None:
+        for handle in self.handles:
+            if handle.options.ahead:
+                asked = proposals[handle].trees if handle in proposals else {}
+                prefilling = [request for request in self._prefilling() if handle.depth_for(request)]
+                handle.expect(prefilling, {i: trees[i] for i in asked if i in trees})
 
     def _commit(self, current: Round, result: StepResult) -> None:
         """Appends the verdicts' tokens to their requests. Text and statistics wait for `_flush_outputs`."""
-        self._last, self._running_on = result, result.running_on
-        self._in_multi_step &= result.running_on
+        self._last, self._next_started = result, result.next_started
+        self._in_multi_step &= result.next_started
         for request_id, reason in result.failed.items():
             if self._on_target(request_id):
                 self._fail(request_id, reason)
@@ -271,19 +271,19 @@ class Router:
     def _flush_outputs(self) -> None:
         done, self._unprocessed = self._unprocessed, None
         if done:
-            if outputs := settle(done, self.controller, self.recorder, self.links, self._clock):
+            if outputs := process_outputs(done, self.controller, self.recorder, self.handles, self._clock):
                 self.deliver(outputs)
-            self._teaching.record_round(done)
+            self._sample_recorder.record_round(done)
 
     def _halt(self) -> None:
         if self._in_multi_step:
             self._in_multi_step = False
             self.target.halt()
 
-    def _guide(self, generation: Generation) -> Guide | None:
+    def _matcher(self, generation: Generation) -> GrammarMatcher | None:
         grammar = generation.sampling.grammar
         assert self._grammars or not grammar
-        return self._grammars.guide(grammar) if self._grammars and grammar else None
+        return self._grammars.matcher(grammar) if self._grammars and grammar else None
 
     def _token_filter(self, generation: Generation) -> TokenFilter | None:
         if not (generation.allowed_token_ids or generation.bad_words):
@@ -328,10 +328,10 @@ class Router:
             request.crashes += 1
         if len(held) == 1 and held[0].crashes > ALONE_AFTER_CRASHES:
             self._fail(held[0].id, "This request crashed the target each time that it was tried.")
-        self._admission.start_over()
-        self._teaching.start_over()
+        self._admission.reset()
+        self._sample_recorder.reset()
         self._decoding, self._last = {}, StepResult({})
-        self._running_on = self._in_multi_step = False
+        self._next_started = self._in_multi_step = False
         await self.target.recover()
 
     def _max_tokens(self, generation: Generation) -> int:
@@ -354,8 +354,8 @@ class Router:
     def _remove(self, request_id: str) -> None:
         request = self.requests.pop(request_id)
         self._admission.remove(request)
-        self._teaching.leave(request)
-        self._teaching.set_busy(bool(self.requests))
+        self._sample_recorder.leave(request)
+        self._sample_recorder.set_busy(bool(self.requests))
         self._decoding.pop(request_id, None)
         self._predicted.discard(request_id)
         if self._admission.dropped:
@@ -363,5 +363,5 @@ class Router:
         self._release([request_id])
 
     def _release(self, ids: list[str]) -> None:
-        for link in (*self.links, self._predictions):
-            link.release(ids)
+        for handle in (*self.handles, self._predictions):
+            handle.release(ids)

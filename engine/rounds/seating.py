@@ -32,7 +32,7 @@ class _Group:
         return len(self.admitted) + len(self.deferred)
 
 
-class Seating:
+class FairAdmission:
     """The queue in front of the target. It admits, defers and preempts choices by their rank."""
 
     def __init__(self) -> None:
@@ -98,7 +98,7 @@ class Seating:
             self.sent[request.id] = self.unsent.pop(request.id)
         return taken
 
-    def start_over(self) -> None:
+    def reset(self) -> None:
         """Queues every admitted request to be sent again, after the target was lost."""
         self.sent, self.unsent, self.dropped = {}, self.sent | self.unsent, []
         everyone = chain(self.unsent.values(), *(group.deferred for group in self._multi_choice.values()))

@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from engine.messages import Proposal, StepResult, Verdict
-from engine.rounds.controller import Controller, Plan
+from engine.rounds.controller import Controller, RoundPlan
 from engine.rounds.credit import RoundCost
-from engine.rounds.link import Link
-from engine.rounds.recorder import Recorder
+from engine.rounds.link import ProposerHandle
+from engine.rounds.recorder import StatsRecorder
 from engine.rounds.request import Output, Request
 from engine.rounds.timing import Phases, RoundTime
 
@@ -17,8 +17,8 @@ class Round:
     """The plan, proposals, result and timings of one round, which the router fills in as the round goes."""
 
     began: float
-    plan: Plan
-    proposals: dict[Link, Proposal] = field(default_factory=dict)
+    plan: RoundPlan
+    proposals: dict[ProposerHandle, Proposal] = field(default_factory=dict)
     drafting: float = 0.0  # seconds from the first call to a proposer to the last answer
     verifying: float = 0.0  # seconds from sending the step to getting its result
     whole: float = 0.0
@@ -27,8 +27,12 @@ class Round:
     cancelled: set[str] = field(default_factory=set)  # the requests cancelled since their verdicts
 
 
-def settle(
-    done: Round, controller: Controller, recorder: Recorder, links: Sequence[Link], clock: Callable[[], float]
+def process_outputs(
+    done: Round,
+    controller: Controller,
+    recorder: StatsRecorder,
+    handles: Sequence[ProposerHandle],
+    clock: Callable[[], float],
 ) -> list[tuple[str, Output]]:
     """Returns the outputs that are due. A request's statistics are recorded before its last output leaves."""
     plan, result, phases, began = done.plan, done.result, _phases(done), clock()
@@ -36,7 +40,7 @@ def settle(
     phases.detokenising = clock() - began
 
     passes = max([len(proposal.passes) for proposal in done.proposals.values()], default=0)
-    inside = next((link for link in links if link.info.inside_target), None)
+    inside = next((handle for handle in handles if handle.info.inside_target), None)
     if inside and plan.draft_depth and result.verdicts and not result.prefill_rows:
         own_passes = inside.info.passes(plan.draft_depth)
         inside.costs.observe(len(result.verdicts), result.draft_seconds / own_passes)
@@ -51,7 +55,7 @@ def settle(
         controller.score(plan, r, verdict.tokens[:count], asked) for r, verdict, count in done.advanced
     ]
     with recorder.own_cost():
-        recorder.use(links)
+        recorder.use(handles)
         for (request, verdict, count), own in zip(done.advanced, guesses, strict=True):
             recorder.tokens(request, count)
             if request.id in plan.trees:
@@ -62,9 +66,11 @@ def settle(
 
 def _phases(done: Round) -> Phases:
     result = done.result
-    if done.plan.late:  # The router's work overlapped the pass.
+    if done.plan.already_started:  # The router's work overlapped the pass.
         return Phases(result.draft_seconds, result.model_seconds, scheduling=result.scheduling_seconds)
-    draft = max([p.seconds for link, p in done.proposals.items() if link.runs_model], default=done.drafting)
+    draft = max(
+        [p.seconds for handle, p in done.proposals.items() if handle.runs_model], default=done.drafting
+    )
     on_target = result.model_seconds + result.scheduling_seconds + result.draft_seconds
     transport = max(0.0, done.drafting - draft) + max(0.0, done.verifying - on_target)
     draft += result.draft_seconds
@@ -72,10 +78,12 @@ def _phases(done: Round) -> Phases:
     return Phases(draft, result.model_seconds, transport, scheduling)
 
 
-def _cost(done: Round, time: RoundTime, plain: float, inside: Link | None) -> RoundCost:
+def _cost(done: Round, time: RoundTime, plain: float, inside: ProposerHandle | None) -> RoundCost:
     waited_for = {inside.name: done.result.draft_seconds} if inside else {}
     drafts = {
-        link.name: p.seconds for link, p in done.proposals.items() if link.runs_model and link is not inside
+        handle.name: p.seconds
+        for handle, p in done.proposals.items()
+        if handle.runs_model and handle is not inside
     }
     for name, seconds in drafts.items():  # The whole wait is charged to the slowest, and less to the others.
         waited_for[name] = max(0.0, done.drafting - max(drafts.values()) + seconds)
@@ -88,11 +96,11 @@ def _time(done: Round) -> RoundTime:
     rows = len(verdicts) + sum([verdict.verified for verdict in verdicts])
     tokens = sum([len(verdict.tokens) for verdict in verdicts])
     model, scheduling = result.model_seconds, result.scheduling_seconds
-    if done.plan.late:
+    if done.plan.already_started:
         whole = model + scheduling + result.draft_seconds
-        return RoundTime(len(verdicts), rows, tokens, whole, model, scheduling, ran_on=True)
+        return RoundTime(len(verdicts), rows, tokens, whole, model, scheduling, already_started=True)
     prefills = [
-        link.reading_seconds(proposal) for link, proposal in done.proposals.items() if link.runs_model
+        handle.prefill_seconds(proposal) for handle, proposal in done.proposals.items() if handle.runs_model
     ]
     drafting = result.draft_seconds + (done.drafting if prefills else 0.0)
     drafted, prefill = len(done.plan.candidates), max(prefills, default=0)

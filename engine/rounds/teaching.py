@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from engine.contracts import LessonChannel
-from engine.lessons import HEAD_LESSON_TOKENS, LESSON_TOKENS, LIKELIEST, Lesson
-from engine.messages import States
+from engine.contracts import TrainerChannel
+from engine.lessons import HEAD_SAMPLE_TOKENS, SAMPLE_TOKENS, TOPK_LOGPROBS, TrainingSample
+from engine.messages import HiddenStates
 from engine.rounds.request import Request
 from engine.rounds.settling import Round
 
@@ -21,11 +21,11 @@ _LEAST_ANSWER = 2  # tokens; the first token of an answer is never drafted
 Recording = tuple[Request, bytearray]  # a request, and a `TOPK_LOGPROBS` for each of its latest tokens
 
 
-class Teaching:
+class SampleRecorder:
     """Keeps the target's top-k logprobs for some requests, and makes a sample of each when it finishes."""
 
     def __init__(self, shared_noise: bool, clock: Callable[[], float]) -> None:
-        self.teachers: dict[str, LessonChannel] = {}
+        self.trainers: dict[str, TrainerChannel] = {}
         self._shared_noise, self._clock = shared_noise, clock
         self._recordings: dict[Request, bytearray] = {}
         self._finished: dict[str, Recording] = {}  # finished requests whose hidden states the next step reads
@@ -33,17 +33,17 @@ class Teaching:
         self._credit = _SAVED_SECONDS
 
     def set_busy(self, busy: bool) -> None:
-        for trainer in self.teachers.values():
+        for trainer in self.trainers.values():
             trainer.set_busy(busy)
 
     def records(self, request: Request) -> bool:
         """Decides whether to record a request that is being added to the target."""
         if (
-            self.teachers
+            self.trainers
             and self._credit >= 0
             and len(self._recordings) < MOST_RECORDED
             and _may_record(request)
-            and any(trainer.ready for trainer in self.teachers.values())
+            and any(trainer.ready for trainer in self.trainers.values())
         ):
             self._recordings.setdefault(request, bytearray())
         return request in self._recordings
@@ -62,23 +62,23 @@ class Teaching:
         asked, self._finished = self._finished, {}
         self._asked.append(asked)
         lengths = {i: len(request.tokens) for i, (request, _) in asked.items()}
-        return {i: range(max(0, length - HEAD_LESSON_TOKENS), length - 1) for i, length in lengths.items()}
+        return {i: range(max(0, length - HEAD_SAMPLE_TOKENS), length - 1) for i, length in lengths.items()}
 
-    def start_over(self) -> None:
+    def reset(self) -> None:
         """Gives up on the hidden states that are still to come, after the target was lost."""
         self._finished.clear()
         self._asked.clear()
 
     def record_round(self, done: Round) -> None:
-        if not (self.teachers or self._recordings or self._asked):
+        if not (self.trainers or self._recordings or self._asked):
             return
         began, result = self._clock(), done.result
         for request, verdict, count in done.advanced:
             if (rows := self._recordings.get(request)) is not None:
-                if not verdict.likeliest:  # The backend gave no logprobs.
+                if not verdict.topk_logprobs:  # The backend gave no logprobs.
                     rows.clear()
-                rows += verdict.likeliest[: count * LIKELIEST.itemsize]
-                del rows[: -LESSON_TOKENS * LIKELIEST.itemsize]
+                rows += verdict.topk_logprobs[: count * TOPK_LOGPROBS.itemsize]
+                del rows[: -SAMPLE_TOKENS * TOPK_LOGPROBS.itemsize]
                 if request.ending:
                     self._send(request, self._recordings.pop(request), None)
         if result.states:
@@ -89,14 +89,14 @@ class Teaching:
         spent = result.recording_seconds + self._clock() - began
         self._credit = min(_SAVED_SECONDS, self._credit + TIME_SHARE * done.whole - spent)
 
-    def _ready(self, with_states: bool) -> list[LessonChannel]:
-        return [each for each in self.teachers.values() if each.with_states == with_states and each.ready]
+    def _ready(self, with_states: bool) -> list[TrainerChannel]:
+        return [each for each in self.trainers.values() if each.with_states == with_states and each.ready]
 
-    def _send(self, request: Request, rows: bytearray, states: States | None) -> None:
-        teachers = self._ready(states is not None)
-        if teachers and (lesson := _to_sample(request, bytes(rows), states, self._shared_noise)):
-            for trainer in teachers:
-                trainer.teach(lesson)
+    def _send(self, request: Request, rows: bytearray, states: HiddenStates | None) -> None:
+        trainers = self._ready(states is not None)
+        if trainers and (sample := _to_sample(request, bytes(rows), states, self._shared_noise)):
+            for trainer in trainers:
+                trainer.send_sample(sample)
 
 
 def _may_record(request: Request) -> bool:
@@ -106,13 +106,15 @@ def _may_record(request: Request) -> bool:
     return not (private or request.constrained) and request.remaining >= _LEAST_ANSWER
 
 
-def _to_sample(request: Request, rows: bytes, states: States | None, shared_noise: bool) -> Lesson | None:
+def _to_sample(
+    request: Request, rows: bytes, states: HiddenStates | None, shared_noise: bool
+) -> TrainingSample | None:
     """Returns None if a penalty depends on tokens that the sample lacks, since a replay would then differ."""
     sampling, length = request.sampling, len(request.tokens)
-    most = HEAD_LESSON_TOKENS if states else LESSON_TOKENS
+    most = HEAD_SAMPLE_TOKENS if states else SAMPLE_TOKENS
     cut = max(0, length - most)
     # The first tokens after a cut follow from text that the drafter is not shown, so they are only context.
-    answer = min(len(rows) // LIKELIEST.itemsize, most - most // 4 if cut else most)
+    answer = min(len(rows) // TOPK_LOGPROBS.itemsize, most - most // 4 if cut else most)
     skipped = length - answer - request.prompt_length
     if (
         answer < _LEAST_ANSWER
@@ -128,15 +130,15 @@ def _to_sample(request: Request, rows: bytes, states: States | None, shared_nois
         prompt_logprobs=None,
         cut_tokens=cut,
     )
-    likeliest, tokens = np.frombuffer(rows, LIKELIEST)[-answer:], tuple(request.tokens[cut:])
-    packed = likeliest["tokens"].tobytes(), likeliest["logprobs"].tobytes()
-    return Lesson(tokens, len(tokens) - answer, sampling, *packed, states)
+    topk_logprobs, tokens = np.frombuffer(rows, TOPK_LOGPROBS)[-answer:], tuple(request.tokens[cut:])
+    packed = topk_logprobs["tokens"].tobytes(), topk_logprobs["logprobs"].tobytes()
+    return TrainingSample(tokens, len(tokens) - answer, sampling, *packed, states)
 
 
-def _by_request(states: States) -> Iterator[tuple[str, States]]:
+def _by_request(states: HiddenStates) -> Iterator[tuple[str, HiddenStates]]:
     """Splits hidden states by request. The parts are keyed by an empty id, so trainers see no request ids."""
     end = 0
     for request_id, length in states.lengths.items():
         assert states.data is not None
         end += length
-        yield request_id, States({"": length}, states.dtype, states.data[end - length : end])
+        yield request_id, HiddenStates({"": length}, states.dtype, states.data[end - length : end])

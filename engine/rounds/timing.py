@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from engine.messages import TargetInfo
-from engine.rounds.costs import Overheads, PassCosts, follow
+from engine.rounds.costs import Overheads, PassCosts, running_mean
 
 _FADING = 0.97
 
@@ -30,12 +30,12 @@ class RoundTime:
     model: float  # the target's pass
     scheduling: float  # on the target
     drafting: float = 0.0  # the calls to drafts
-    reading: float = 0.0  # the part of `drafting` that was the drafts' prefill
+    draft_prefill: float = 0.0  # the part of `drafting` that was the drafts' prefill
     drafted: int = 0  # requests that had a tree
-    ran_on: bool = False  # whether the target started the pass itself, in a multi-step run
+    already_started: bool = False  # whether the target started the pass itself, in a multi-step run
 
 
-class Timing:
+class RoundCostModel:
     """Learns the cost of the target's passes, the overhead between passes, and the recent token rate."""
 
     def __init__(self, target: TargetInfo) -> None:
@@ -54,12 +54,12 @@ class Timing:
 
     def observe(self, time: RoundTime) -> None:
         self.costs.observe(time.rows, time.model)
-        self.overhead = follow(self.overhead, time.scheduling)
-        if not time.ran_on:
+        self.overhead = running_mean(self.overhead, time.scheduling)
+        if not time.already_started:
             self.trip.observe(time.drafted, time.whole - time.model - time.scheduling - time.drafting)
         plain = self.plain_seconds(time.batch)
         earned, spent = self._gains.get(time.batch.bit_length(), (2 * plain, 2 * plain))
         # One hiccup must not count for much, so a round is held to a few times the usual one.
-        seconds = min(time.whole - time.reading, 4 * max(plain, (1 - _FADING) * spent, time.model))
+        seconds = min(time.whole - time.draft_prefill, 4 * max(plain, (1 - _FADING) * spent, time.model))
         earned = _FADING * earned + time.tokens / time.batch * plain
         self._gains[time.batch.bit_length()] = (earned, _FADING * spent + seconds)

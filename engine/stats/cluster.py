@@ -5,18 +5,18 @@ from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from engine.lessons import Learning
+from engine.lessons import LearningStatus
 from engine.messages import Occupancy
 from engine.stats.counts import MAX_TAGS, OTHER_TAGS, Acceptance, Counts
 from engine.stats.kinds import KindLimit
-from engine.stats.ledger import Ledger
+from engine.stats.ledger import CountsLedger
 
 WINDOWS = {"1m": 60.0, "10m": 600.0}
 LIVE_SECONDS = 6.0  # A router that has been silent for longer is taken to have no requests.
 
 
 @dataclass(frozen=True, slots=True)
-class Report:
+class RouterReport:
     """One router's counts since it started."""
 
     router: str
@@ -28,20 +28,20 @@ class Report:
     details: Mapping[str, Any] = field(default_factory=dict)  # settings and costs, as JSON
 
 
-class Cluster:
+class ClusterStats:
     """The metrics actor's view of all replicas. No count is lost or doubled when a router is replaced."""
 
     def __init__(self, store: MutableMapping[str, bytes] | None = None) -> None:
-        self.learning: dict[str, Learning] = {}  # of the proposers that learn, by label
+        self.learning: dict[str, LearningStatus] = {}  # of the proposers that learn, by label
         self._giving_way: dict[str, float] = {}  # by label, since when a trainer has been paused for serving
-        self._ledger = Ledger(Counts.sum, store)
-        self._heard: dict[int, tuple[float, Report]] = {}  # the last report of each replica
+        self._ledger = CountsLedger(Counts.sum, store)
+        self._heard: dict[int, tuple[float, RouterReport]] = {}  # the last report of each replica
         self._history: deque[tuple[float, Counts]] = deque()
         self._tags = set(self.total().by("tag")) - {OTHER_TAGS}
         self._kinds = KindLimit()
         self.total().bound_kinds(self._kinds)  # This registers the stored kinds with the limit.
 
-    def receive(self, report: Report, now: float) -> None:
+    def receive(self, report: RouterReport, now: float) -> None:
         self._bound_tags(report.counts)
         report.counts.bound_kinds(self._kinds)
         known = self._ledger.latest(report.router)
@@ -50,7 +50,7 @@ class Cluster:
             others = {k: own for k, own in self._heard.items() if own[1].router != report.router}
             self._heard = others | {report.replica: (now, report)}
 
-    def live(self, now: float) -> list[Report]:
+    def live(self, now: float) -> list[RouterReport]:
         """Returns each replica's latest report, if it is recent."""
         return [report for _, (at, report) in sorted(self._heard.items()) if now - at < LIVE_SECONDS]
 

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 
-from engine.stats.kinds import Kind, KindLimit
+from engine.stats.kinds import KindLimit, TrafficKind
 
 LATENCY_BOUNDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
 BUCKETS = (*map(str, LATENCY_BOUNDS), "+Inf")
@@ -47,7 +47,7 @@ class Acceptance:
     plain_seconds: float = 0.0
     proposed: Counter[int] = field(default_factory=Counter)  # drafts, by the depth of their tree
     accepted: Counter[int] = field(default_factory=Counter)  # drafts, by their accepted tokens
-    seats: int = 0  # the sum of the rounds' batch sizes
+    batch_sizes: int = 0  # the sum of the rounds' batch sizes
 
     def record(self, nodes: int, depth: int, accepted: int, emitted: int) -> None:
         self.rounds += 1
@@ -113,7 +113,7 @@ class Counts:
     # Keyed by name and label; the label is empty where a name has none.
     sums: defaultdict[tuple[str, str], float] = field(default_factory=lambda: defaultdict(int))
     # Keyed by traffic kind. Only requests with speculation on are counted here.
-    kinds: defaultdict[Kind, Acceptance] = field(default_factory=lambda: defaultdict(Acceptance))
+    kinds: defaultdict[TrafficKind, Acceptance] = field(default_factory=lambda: defaultdict(Acceptance))
 
     @classmethod
     def sum(cls, parts: Iterable["Counts"]) -> "Counts":

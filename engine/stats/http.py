@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from engine.stats.counts import LATENCY_BOUNDS
-from engine.stats.ledger import Ledger
+from engine.stats.ledger import CountsLedger
 
 
-class Series(NamedTuple):
+class HttpSeries(NamedTuple):
     handler: str  # the route's path template
     method: str
     status: int
@@ -24,7 +24,7 @@ class Durations:
 
 @dataclass(slots=True)
 class HttpCounts:
-    series: defaultdict[Series, Durations] = field(default_factory=lambda: defaultdict(Durations))
+    series: defaultdict[HttpSeries, Durations] = field(default_factory=lambda: defaultdict(Durations))
     requests: int = 0
 
     @classmethod
@@ -37,18 +37,18 @@ class HttpCounts:
                 result.series[series].seconds += durations.seconds
         return result
 
-    def observe(self, series: Series, seconds: float) -> None:
+    def observe(self, series: HttpSeries, seconds: float) -> None:
         durations = self.series[series]
         durations.buckets[bisect_left(LATENCY_BOUNDS, seconds)] += 1
         durations.seconds += seconds
         self.requests += 1
 
 
-class Ingresses:
+class IngressStats:
     """Sums the HTTP counts that the ingresses report, including those of ingresses that have died."""
 
     def __init__(self, store: MutableMapping[str, bytes] | None = None) -> None:
-        self._ledger = Ledger(HttpCounts.sum, store)
+        self._ledger = CountsLedger(HttpCounts.sum, store)
 
     def receive(self, ingress: str, position: int, counts: HttpCounts) -> None:
         self._ledger.record(ingress, position, counts.requests, counts)

@@ -7,7 +7,7 @@ _LIMITS = (256, 384, 448)
 MAX_KINDS = _LIMITS[-1] + 1
 
 
-class Kind(NamedTuple):
+class TrafficKind(NamedTuple):
     """One combination of the breakdowns' values. A field is empty where it is not known."""
 
     proposer: str = ""  # the main proposer, which is a model if any model serves the request
@@ -22,13 +22,13 @@ class KindLimit:
     """Bounds the number of traffic kinds, since clients choose the tags and depths."""
 
     def __init__(self) -> None:
-        self._known: set[Kind] = set()
+        self._known: set[TrafficKind] = set()
 
-    def admit(self, kind: Kind) -> Kind:
+    def admit(self, kind: TrafficKind) -> TrafficKind:
         """Returns the kind to count under. It never changes for a kind, so totals can be subtracted."""
-        coarser = (kind, kind._replace(tag=""), Kind(kind.proposer, kind.depth))
+        coarser = (kind, kind._replace(tag=""), TrafficKind(kind.proposer, kind.depth))
         for each, limit in zip(coarser, _LIMITS, strict=True):
             if each in self._known or len(self._known) < limit:
                 self._known.add(each)
                 return each
-        return Kind()
+        return TrafficKind()

@@ -11,7 +11,7 @@ _KEPT_APART = 4  # unmerged sources per position; only the last is alive, but a 
 
 
 @dataclass(frozen=True, slots=True)
-class _Entry(Generic[C]):
+class _LedgerEntry(Generic[C]):
     position: int
     sequence: int
     counts: C
@@ -19,7 +19,7 @@ class _Entry(Generic[C]):
     absorbed: str | None = None  # in a position's merged entry, the source that was merged last
 
 
-class Ledger(Generic[C]):
+class CountsLedger(Generic[C]):
     """Keeps each source's latest cumulative counts, so a repeated, late or lost report does no harm.
 
     A source is a process. A position, such as a replica's number, has one live source at a time, and its
@@ -31,7 +31,9 @@ class Ledger(Generic[C]):
     ) -> None:
         """`store` outlives this object, so that a restarted metrics actor continues from the same counts."""
         self._total, self._store = total, {} if store is None else store
-        self._entries: dict[str, _Entry[C]] = {key: pickle.loads(own) for key, own in self._store.items()}
+        self._entries: dict[str, _LedgerEntry[C]] = {
+            key: pickle.loads(own) for key, own in self._store.items()
+        }
         self._turn = max((entry.turn for entry in self._entries.values()), default=0)
         for source in [entry.absorbed for entry in self._entries.values() if entry.absorbed]:
             self._forget(source)  # The last writer may have died halfway through a merge.
@@ -45,7 +47,7 @@ class Ledger(Generic[C]):
         if known and known.sequence > sequence:
             return False
         self._turn += 1
-        self._entries[source] = entry = _Entry(position, sequence, counts, self._turn)
+        self._entries[source] = entry = _LedgerEntry(position, sequence, counts, self._turn)
         if known is None or known.position != position or keep:
             self._store[source] = pickle.dumps(entry)
         self._merge(position)
@@ -64,7 +66,7 @@ class Ledger(Generic[C]):
         if len(apart) > _KEPT_APART:
             oldest = min(apart, key=lambda source: entries[source].turn)
             counts = self._total(entries[source].counts for source in (merged, oldest) if source in entries)
-            entries[merged] = _Entry(position, 0, counts, 0, oldest)
+            entries[merged] = _LedgerEntry(position, 0, counts, 0, oldest)
             self._store[merged] = pickle.dumps(entries[merged])
             self._forget(oldest)
 

@@ -8,8 +8,8 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from engine.lessons import Learning
-from engine.stats.cluster import Cluster, Report
+from engine.lessons import LearningStatus
+from engine.stats.cluster import ClusterStats, RouterReport
 from engine.stats.counts import BUCKETS, LATENCY_BOUNDS, Acceptance, Counts
 from engine.stats.http import HttpCounts
 
@@ -61,7 +61,7 @@ _HISTOGRAMS = {
     "request_time_per_output_token": "A request's mean time per token after the first.",
     "e2e_request_latency": "Time from arrival to the last token.",
 }
-_GAUGES: dict[str, tuple[Callable[[Report], float], str]] = {
+_GAUGES: dict[str, tuple[Callable[[RouterReport], float], str]] = {
     "vllm:num_requests_running": (lambda r: r.occupancy.running, "Requests that the target is serving."),
     "vllm:num_requests_waiting": (lambda r: r.occupancy.waiting, "Requests in the queue."),
     "vllm:kv_cache_usage_perc": (
@@ -69,11 +69,11 @@ _GAUGES: dict[str, tuple[Callable[[Report], float], str]] = {
         "The target's KV cache in use; 1 is full.",
     ),
 }
-_TRAINER_COUNTERS: dict[str, tuple[Callable[[Learning], float], str]] = {
+_TRAINER_COUNTERS: dict[str, tuple[Callable[[LearningStatus], float], str]] = {
     "promotions": (lambda each: each.promotions, "Learned versions that have taken over."),
     "rollbacks": (lambda each: each.rollbacks, "Versions that did worse, and were taken back."),
 }
-_TRAINER_GAUGES: dict[str, tuple[Callable[[Learning], float], str]] = {
+_TRAINER_GAUGES: dict[str, tuple[Callable[[LearningStatus], float], str]] = {
     "version": (lambda each: each.version, "The version that is serving; 0 is the model as it came."),
     "buffered_requests": (lambda each: each.buffered, "Requests in the trainer's buffer."),
     "trainer_failing": (
@@ -87,7 +87,7 @@ _TRAINER_GAUGES: dict[str, tuple[Callable[[Learning], float], str]] = {
 class _Snapshot(Collector):
     model: str
     replicas: Mapping[int, Counts]
-    live: list[Report]
+    live: list[RouterReport]
 
     def collect(self) -> Iterator[Metric]:
         for name, (key, label, text) in _SUMS.items():
@@ -171,7 +171,7 @@ class _HttpSnapshot(Collector):
 @dataclass(frozen=True, eq=False)
 class _LearningSnapshot(Collector):
     model: str
-    learning: Mapping[str, Learning]
+    learning: Mapping[str, LearningStatus]
 
     def collect(self) -> Iterator[Metric]:
         labels = ["model_name", "proposer"]  # One trainer serves all replicas, so there is no `engine` label.
@@ -193,7 +193,7 @@ class _LearningSnapshot(Collector):
         yield trials
 
 
-def prometheus_text(model: str, cluster: Cluster, now: float, http: HttpCounts | None = None) -> bytes:
+def prometheus_text(model: str, cluster: ClusterStats, now: float, http: HttpCounts | None = None) -> bytes:
     registry = CollectorRegistry()
     registry.register(_Snapshot(model, cluster.by_replica(), cluster.live(now)))
     registry.register(_HttpSnapshot(model, http or HttpCounts()))

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
-from engine.stats.cluster import WINDOWS, Cluster
+from engine.stats.cluster import WINDOWS, ClusterStats
 from engine.stats.counts import BETWEEN_PASSES, PHASES, Acceptance, Counts, ratio
 
 DIMENSIONS = ("proposer", "tag", "temperature", "context_length", "prompt", "depth", "replica")
@@ -32,7 +32,7 @@ def acceptance_json(part: Acceptance) -> dict[str, Any]:
         "system_efficiency": part.system_efficiency,
         "tokens_per_round": ratio(part.tokens, part.rounds),
         "speedup": part.speedup,
-        "num_seats": part.seats,
+        "num_seats": part.batch_sizes,
     }
 
 
@@ -123,7 +123,7 @@ def _proposer_json(counts: Counts, proposer: str, part: Acceptance) -> dict[str,
     }
 
 
-def _learning_json(cluster: Cluster, now: float) -> dict[str, Any]:
+def _learning_json(cluster: ClusterStats, now: float) -> dict[str, Any]:
     learning = cluster.learning
     return {
         "promotions": sum(each.promotions for each in learning.values()),
@@ -135,7 +135,7 @@ def _learning_json(cluster: Cluster, now: float) -> dict[str, Any]:
     }
 
 
-def cluster_json(cluster: Cluster, now: float) -> dict[str, Any]:
+def cluster_json(cluster: ClusterStats, now: float) -> dict[str, Any]:
     total, live = cluster.total(), cluster.live(now)
     return {
         **counts_json(total),

@@ -15,18 +15,18 @@ from engine.errors import ConfigError
 from engine.lessons import TOP_TOKENS
 from engine.logs import logger
 from engine.messages import (
-    Addition,
+    HiddenStates,
     Logprobs,
+    NewRequest,
     PackedLogprobs,
     ProposerInfo,
     Sampling,
-    States,
     Step,
     StepResult,
     TargetInfo,
     Verdict,
 )
-from engine.model.identity import same_weights
+from engine.model.identity import verified_weights
 from engine.model.likeliest import estimated_seconds, pack
 from engine.model.parallel import Shard
 from engine.model.sampling import GREEDY_BELOW
@@ -59,20 +59,20 @@ class VllmTarget:
         os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
         from vllm import EngineArgs
 
-        from engine.vllm.internals.engine import Engine
+        from engine.vllm.internals.engine import InProcessEngine
 
         if unknown := given.keys() - {field.name for field in fields(EngineArgs)}:
             raise ConfigError(f"Invalid config: unknown key {min(unknown)} in engine_args")
         arguments = engine_arguments(spec, runtime, shard.size, torch.cuda.device_count(), depth, given)
         try:
             # Every rank has the same hidden states, and heads read them only from the first rank.
-            with same_weights(spec):
-                self._engine = Engine(arguments, runtime, keeps_states=shard.rank == 0)
+            with verified_weights(spec):
+                self._engine = InProcessEngine(arguments, runtime, keeps_states=shard.rank == 0)
         except (ValueError, RuntimeError, OSError) as error:
             raise ConfigError(f"vLLM cannot serve {spec.name!r}: {' '.join(str(error).split())}") from error
         self._depth, self._vocab_size, self._numbers = depth, spec.vocab_size, count()
         self._device = torch.device(runtime.device)
-        self._likeliest = min(TOP_TOKENS, spec.vocab_size, self._engine.raw_logprobs)
+        self._num_topk = min(TOP_TOKENS, spec.vocab_size, self._engine.raw_logprobs)
         self._entries: dict[str, _VllmRequest] = {}
         self._pass_seconds: dict[int, float] = {}
         self._drafter: ProposerInfo | None = None
@@ -117,29 +117,29 @@ class VllmTarget:
         if speculator := self._engine.speculator:
             speculator.ask(step.draft_depth)
         outcome = self._engine.step(chains, paused, {e.key: e.masks for e in entries.values() if e.masks})
-        advanced = [each.id for each in outcome.advances if each.tokens]
+        advanced = [each.id for each in outcome.request_outputs if each.tokens]
         drafts = speculator.collect(advanced) if speculator and step.draft_depth else {}
         drafting = speculator.seconds if speculator else 0.0
         ids, verdicts = {entry.key: request_id for request_id, entry in entries.items()}, {}
         for key in outcome.preempted:
             entries[ids[key]].decoding = False
-        for advance in (each for each in outcome.advances if each.id in ids):
-            entry = entries[ids[advance.id]]
-            entry.prompt_logprobs = advance.prompt_logprobs or entry.prompt_logprobs
-            if advance.error:
-                failed[ids[advance.id]] = advance.error
-            elif advance.tokens:
-                logprobs = _trim_logprobs(advance.logprobs, entry.sampling.logprobs)
+        for output in (each for each in outcome.request_outputs if each.id in ids):
+            entry = entries[ids[output.id]]
+            entry.prompt_logprobs = output.prompt_logprobs or entry.prompt_logprobs
+            if output.error:
+                failed[ids[output.id]] = output.error
+            elif output.tokens:
+                logprobs = _trim_logprobs(output.logprobs, entry.sampling.logprobs)
                 scored = _trim_logprobs(entry.prompt_logprobs, entry.sampling.prompt_logprobs)
                 packed = PackedLogprobs.of(scored) if scored else None
-                draft = takewhile(range(self._vocab_size).__contains__, drafts.get(advance.id, ()))
-                likeliest, packing = self._pack(advance.logprobs) if entry.recorded else (b"", 0.0)
-                counts = advance.verified, advance.cached_tokens
-                verdicts[ids[advance.id]] = Verdict(
-                    advance.tokens, *counts, logprobs, packed, tuple(draft), likeliest
+                draft = takewhile(range(self._vocab_size).__contains__, drafts.get(output.id, ()))
+                topk_logprobs, packing = self._pack(output.logprobs) if entry.recorded else (b"", 0.0)
+                counts = output.verified, output.cached_tokens
+                verdicts[ids[output.id]] = Verdict(
+                    output.tokens, *counts, logprobs, packed, tuple(draft), topk_logprobs
                 )
                 entry.decoding, entry.prompt_logprobs, recording = True, (), recording + packing
-        if any(verdict.likeliest for verdict in verdicts.values()):  # vLLM scores the whole batch.
+        if any(verdict.topk_logprobs for verdict in verdicts.values()):  # vLLM scores the whole batch.
             scored_rows = sum(1 + verdict.verified for verdict in verdicts.values())
             recording += estimated_seconds(scored_rows, self._vocab_size, self._device)
         return StepResult(
@@ -156,7 +156,7 @@ class VllmTarget:
         )
 
     @torch.inference_mode()
-    def states(self, positions: Mapping[str, range], taps: Sequence[int]) -> States:
+    def states(self, positions: Mapping[str, range], aux_layers: Sequence[int]) -> HiddenStates:
         assert self._engine.states
         slots = {
             request_id: found
@@ -164,25 +164,27 @@ class VllmTarget:
             if request_id in self._entries
             and (found := self._engine.states.slots(self._entries[request_id].key, own))
         }
-        return self._engine.states.cache.read(slots, taps)
+        return self._engine.states.cache.read(slots, aux_layers)
 
-    def _last_states(self, positions: Mapping[str, range]) -> States:
+    def _last_states(self, positions: Mapping[str, range]) -> HiddenStates:
         kept = self._engine.states
-        return self.states(positions, [FINAL]) if kept and FINAL in kept.cache.taps else States({})
+        return (
+            self.states(positions, [FINAL]) if kept and FINAL in kept.cache.aux_layers else HiddenStates({})
+        )
 
     def _pack(self, entries: Sequence[Logprobs]) -> tuple[bytes, float]:
         """Returns the packed top-k logprobs, and the seconds that packing took."""
         began = time.perf_counter()
-        top = np.array([entry.top[: self._likeliest] for entry in entries])  # [tokens, k, 2]
+        top = np.array([entry.top[: self._num_topk] for entry in entries])  # [tokens, k, 2]
         return pack(top[..., 0], top[..., 1], self._vocab_size).tobytes(), time.perf_counter() - began
 
-    def _add(self, added: Addition) -> None:
+    def _add(self, added: NewRequest) -> None:
         from vllm import SamplingParams
 
         s, length = added.sampling, added.prompt_length
         prompt, answer = added.tokens[:length], added.tokens[length:]
         room = self._engine.max_model_len - len(prompt)
-        recorded = added.recorded and self._likeliest > 0
+        recorded = added.recorded and self._num_topk > 0
         if added.recorded and not recorded:
             _warn_once()
         params = SamplingParams(
@@ -200,7 +202,7 @@ class VllmTarget:
             stop_token_ids=sorted(s.stop_token_ids) if s.min_tokens else None,
             ignore_eos=True,
             max_tokens=room,
-            logprobs=max(s.logprobs or 0, self._likeliest) if recorded else s.logprobs,
+            logprobs=max(s.logprobs or 0, self._num_topk) if recorded else s.logprobs,
             prompt_logprobs=None if answer else s.prompt_logprobs,
             detokenize=False,
         )
@@ -213,7 +215,7 @@ class VllmTarget:
         most = min(self._depth + 1, self._engine.max_rows, self._engine.max_model_len - 2)
         best: dict[int, float] = {}
         for rows in sorted({1, min(2, most), (most + 1) // 2, most}) * 2:
-            self.step(Step(added=(Addition("timing", (0,), 1, Sampling()),)))
+            self.step(Step(added=(NewRequest("timing", (0,), 1, Sampling()),)))
             seconds = self.step(Step(trees={"timing": Tree.chain([0] * (rows - 1))})).model_seconds
             best[rows] = min(seconds, best.get(rows, seconds))
         self.step(Step(dropped=("timing",)))
@@ -222,7 +224,7 @@ class VllmTarget:
     def _time_drafter(self) -> ProposerInfo | None:
         if not (speculator := self._engine.speculator):
             return None
-        added = (Addition("timing", (0,), 1, Sampling()),)
+        added = (NewRequest("timing", (0,), 1, Sampling()),)
         seconds = min(self.step(Step(added=added, draft_depth=1)).draft_seconds for _ in range(2))
         self.step(Step(dropped=("timing",)))
         return ProposerInfo(

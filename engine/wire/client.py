@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from engine.errors import RequestError
-from engine.rounds.affinity import Affinity
+from engine.rounds.affinity import PrefixAffinity
 from engine.rounds.request import Generation, Output
 from engine.wire.codec import UNWRITABLE
-from engine.wire.protocol import Cancel, FromRouter, Greet, Status, Submit, from_router
+from engine.wire.protocol import Cancel, FromRouter, Status, Submit, WatchStatus, from_router
 from engine.wire.sockets import Address, Connection
 
 Sink = Callable[[Output | RequestError], None]
@@ -52,7 +52,7 @@ class RouterClient:
         self._listed: set[Address] = set()
         self._drained: set[Address] = set()
         self._replicas: dict[Address, _Replica] = {}
-        self._affinity: Affinity[str] = Affinity()
+        self._affinity: PrefixAffinity[str] = PrefixAffinity()
         self._flights: dict[str, _Flight] = {}
         self._waiting: dict[str, _Flight] = {}
         self._heard = asyncio.Event()
@@ -168,7 +168,7 @@ class RouterClient:
             connection = Connection(address, self._node, from_router)
             replica = self._replicas[address] = _Replica(address, connection)
             connection.listen(partial(self._receive, replica), partial(self._on_disconnect, replica))
-            connection.send(Greet())
+            connection.send(WatchStatus())
 
     def _receive(self, replica: _Replica, message: FromRouter) -> None:
         if isinstance(message, Status):

@@ -11,28 +11,28 @@ from engine.errors import RequestError
 from engine.logs import logger
 from engine.messages import TargetInfo
 from engine.rounds.request import Generation, Output
-from engine.rounds.router import News, Router
-from engine.soundness import sound_sampling, sound_tokens
+from engine.rounds.router import RoundOutputs, Router
+from engine.soundness import valid_sampling, valid_tokens
 from engine.tree import MAX_DEPTH
 from engine.wire.protocol import (
     Cancel,
     Outputs,
-    Refusal,
+    RequestRefusal,
     Status,
     Submit,
     ToRouter,
     UnreadableSubmit,
     to_router,
 )
-from engine.wire.sockets import Listener, Node, Peer
+from engine.wire.sockets import Listener, Peer, WireNode
 
 _SWEEP_SECONDS = 0.5
 
 
-class Front:
+class RouterServer:
     """Submits each ingress's requests to the `Router`, and sends every output to the ingress that owns it."""
 
-    def __init__(self, router: Router, node: Node) -> None:
+    def __init__(self, router: Router, node: WireNode) -> None:
         self._router, self._listener = router, Listener(node, to_router)
         self.address = self._listener.address
         self._status = Status(ready=True, draining=False, max_model_len=router.target.info.max_model_len)
@@ -118,7 +118,7 @@ class Front:
             preparing.cancel()
         self._router.cancel(request_id)
 
-    def _deliver(self, items: News) -> None:
+    def _deliver(self, items: RoundOutputs) -> None:
         outputs: defaultdict[Peer, list[tuple[str, Output]]] = defaultdict(list)
         for request_id, item in items:
             if (peer := self._owners.get(request_id)) is None:
@@ -133,7 +133,7 @@ class Front:
             self._listener.send(peer, Outputs(own))
 
     def _refuse(self, peer: Peer, request_id: str, error: RequestError) -> None:
-        refusal = Refusal(error.message, error.status, error.param, error.code)
+        refusal = RequestRefusal(error.message, error.status, error.param, error.code)
         self._listener.send(peer, Outputs(refusals=[(request_id, refusal)]))
 
 
@@ -145,10 +145,10 @@ def _check(generation: Generation, target: TargetInfo) -> None:
     room = target.max_model_len - len(generation.prompt)
     if not (
         generation.prompt
-        and all(sound_tokens(tokens, target.vocab_size) for tokens in (*texts, *constraints))
+        and all(valid_tokens(tokens, target.vocab_size) for tokens in (*texts, *constraints))
         and all(generation.bad_words)
         and (not budget or (budget.tokens >= 0 and budget.forced))
-        and sound_sampling(generation.sampling)
+        and valid_sampling(generation.sampling)
         and len(generation.resumed) < (generation.max_tokens or max(1, room))
         and (not isinstance(depth, int) or 0 <= depth <= MAX_DEPTH)
     ):

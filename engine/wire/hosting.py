@@ -10,18 +10,18 @@ from typing import Any
 
 from engine.contracts import DRAFT_LOST, Proposer, StateSource
 from engine.logs import logger
-from engine.messages import Ask, Proposal, States
+from engine.messages import Ask, HiddenStates, Proposal
 from engine.wire.protocol import (
-    Asks,
     Attach,
     Attached,
     Expect,
     FromWorker,
+    PackedAsks,
     Propose,
     Proposed,
     ReadStates,
-    Rows,
     Settings,
+    StatesReply,
     ToProposer,
     from_worker,
 )
@@ -40,15 +40,15 @@ class RemoteStates:
         self._address, self._node = address, node
         self._connection: Connection[FromWorker] = Connection(address, node, from_worker)
 
-    def __call__(self, positions: Mapping[str, range], taps: Sequence[int]) -> States:
+    def __call__(self, positions: Mapping[str, range], aux_layers: Sequence[int]) -> HiddenStates:
         if self._connection.closed:
             self._connection = Connection(self._address, self._node, from_worker)
-        self._connection.send(ReadStates(positions, taps))
+        self._connection.send(ReadStates(positions, aux_layers))
         answer = self._connection.receive(_STATES_SECONDS)
-        if isinstance(answer, Rows):
+        if isinstance(answer, StatesReply):
             return answer.states
         self.close()  # A late reply must not be taken for the reply to the next call.
-        return States({})
+        return HiddenStates({})
 
     def close(self) -> None:
         self._connection.close()
@@ -60,7 +60,7 @@ class _Attachment:
     states: RemoteStates | None
 
 
-class Hosting:
+class ProposerServer:
     """Runs routers' calls on a worker's proposers, and frees a router's requests when it disconnects."""
 
     def __init__(self, listener: Listener[Any], node: str) -> None:
@@ -87,7 +87,7 @@ class Hosting:
         attachment = self._attachments.get(peer)
         if attachment is None or (proposer := self.proposers.get(attachment.key)) is None:
             self._listener.dismiss(peer)
-        elif isinstance(message, Propose | Expect) and not message.asks.sound():
+        elif isinstance(message, Propose | Expect) and not message.asks.valid():
             logger.warning("A peer asked for a proposal with values out of range, and was dismissed.")
             self._listener.dismiss(peer)
         elif isinstance(message, Propose):
@@ -151,7 +151,7 @@ class Hosting:
         gc.freeze()
         del self._failures[key]
 
-    def _claim(self, peer: Peer, key: str, asks: Asks) -> tuple[list[Ask], dict[str, str]]:
+    def _claim(self, peer: Peer, key: str, asks: PackedAsks) -> tuple[list[Ask], dict[str, str]]:
         """Unpacks the asks. Only the connection that last sent a request from its start may continue it."""
         self._owners |= {(key, request_id): (peer, own) for request_id, own in asks.settings.items()}
         known, lost = [], {}

@@ -4,16 +4,26 @@ from collections.abc import Callable, Mapping, Sequence
 
 from msgspec import Struct
 
-from engine.lessons import Lesson
-from engine.messages import Ask, Budget, Message, Proposal, Sampling, States, Step, StepResult, TargetInfo
+from engine.lessons import TrainingSample
+from engine.messages import (
+    Ask,
+    Budget,
+    HiddenStates,
+    Proposal,
+    Sampling,
+    Step,
+    StepResult,
+    TargetInfo,
+    WireMessage,
+)
 from engine.rounds.request import Generation, Output
-from engine.soundness import sound_budget, sound_sampling, sound_tokens
+from engine.soundness import valid_budget, valid_sampling, valid_tokens
 from engine.tree import Tree
 from engine.wire.codec import UNREADABLE, decoder
 from engine.wire.sockets import Address
 
 
-class Failure(Message, frozen=True):
+class Failure(WireMessage, frozen=True):
     """A worker's reply when handling a message raised an exception."""
 
     reason: str
@@ -22,28 +32,28 @@ class Failure(Message, frozen=True):
 # Between a router and its first rank, which passes `Reset` and each step on to the others.
 
 
-class Reset(Message, frozen=True):
+class Reset(WireMessage, frozen=True):
     """Makes the target drop all requests, and take the sender as its only router. It replies `Ready`."""
 
 
-class Ready(Message, frozen=True):
+class Ready(WireMessage, frozen=True):
     info: TargetInfo
 
 
-class Halt(Message, frozen=True):
+class Halt(WireMessage, frozen=True):
     """Ends a multi-step run after the current pass."""
 
 
 # Between a draft head and the first rank, which holds the target's hidden states.
 
 
-class ReadStates(Message, frozen=True):
+class ReadStates(WireMessage, frozen=True):
     positions: Mapping[str, range]
-    taps: Sequence[int]
+    aux_layers: Sequence[int]
 
 
-class Rows(Message, frozen=True):
-    states: States
+class StatesReply(WireMessage, frozen=True):
+    states: HiddenStates
 
 
 # Between a router and a proposer.
@@ -51,18 +61,18 @@ class Rows(Message, frozen=True):
 Settings = tuple[int, Sampling]  # a request's prompt length and sampling parameters
 
 
-class Attach(Message, frozen=True):
+class Attach(WireMessage, frozen=True):
     """A router's first message to a draft worker, which selects the proposer for this connection."""
 
     proposer: str  # the proposer's key in that worker
     states: Address | None = None  # the rank from which a head reads this router's hidden states
 
 
-class Attached(Message, frozen=True):
+class Attached(WireMessage, frozen=True):
     """The worker's reply to `Attach`."""
 
 
-class Asks(Struct, frozen=True, array_like=True):
+class PackedAsks(Struct, frozen=True, array_like=True):
     """A compact batch of `Ask`s. Each budget is sent once, and a request's settings with its first tokens."""
 
     budgets: Sequence[Budget]
@@ -70,7 +80,7 @@ class Asks(Struct, frozen=True, array_like=True):
     settings: Mapping[str, Settings]
 
     @classmethod
-    def of(cls, asks: Sequence[Ask]) -> "Asks":
+    def of(cls, asks: Sequence[Ask]) -> "PackedAsks":
         budgets = {id(ask.budget): ask.budget for ask in asks}
         indices = {key: index for index, key in enumerate(budgets)}
         return cls(
@@ -79,47 +89,47 @@ class Asks(Struct, frozen=True, array_like=True):
             {ask.id: (ask.prompt_length, ask.sampling) for ask in asks if not ask.start},
         )
 
-    def sound(self) -> bool:
+    def valid(self) -> bool:
         return (
-            all(map(sound_budget, self.budgets))
-            and all(length >= 0 and sound_sampling(sampling) for length, sampling in self.settings.values())
+            all(map(valid_budget, self.budgets))
+            and all(length >= 0 and valid_sampling(sampling) for length, sampling in self.settings.values())
             and all(0 <= budget < len(self.budgets) and (start or own) for _, start, own, budget in self.rows)
-            and sound_tokens([token for row in self.rows for token in row[2]])
+            and valid_tokens([token for row in self.rows for token in row[2]])
             and len({row[0] for row in self.rows}) == len(self.rows)
         )
 
 
-class Propose(Message, frozen=True):
-    asks: Asks
+class Propose(WireMessage, frozen=True):
+    asks: PackedAsks
 
 
-class Proposed(Message, frozen=True):
+class Proposed(WireMessage, frozen=True):
     proposal: Proposal
 
 
-class Expect(Message, frozen=True):
-    asks: Asks
+class Expect(WireMessage, frozen=True):
+    asks: PackedAsks
     trees: Mapping[str, Tree]
 
 
-class Release(Message, frozen=True):
+class Release(WireMessage, frozen=True):
     ids: Sequence[str]
 
 
 # Between an ingress and a router.
 
 
-class Greet(Message, frozen=True):
+class WatchStatus(WireMessage, frozen=True):
     """An ingress's first message. It asks for the router's status now, and after every change."""
 
 
-class Status(Message, frozen=True):
+class Status(WireMessage, frozen=True):
     ready: bool  # whether the router has a live target
     draining: bool  # whether the router is stopping, and takes no new requests
     max_model_len: int  # of its target
 
 
-class Submit(Message, frozen=True):
+class Submit(WireMessage, frozen=True):
     generation: Generation
 
 
@@ -127,54 +137,54 @@ class _GenerationId(Struct, frozen=True):
     id: str
 
 
-class _SubmitEnvelope(Message, frozen=True, tag=Submit.__name__):
+class _SubmitEnvelope(WireMessage, frozen=True, tag=Submit.__name__):
     generation: _GenerationId
 
 
-class UnreadableSubmit(Message, frozen=True):
+class UnreadableSubmit(WireMessage, frozen=True):
     """What a router gets in place of a `Submit` of which it can read only the id. It is never sent."""
 
     id: str
     reason: str
 
 
-class Cancel(Message, frozen=True):
+class Cancel(WireMessage, frozen=True):
     id: str
 
 
-class Refusal(Struct, frozen=True, array_like=True):
+class RequestRefusal(Struct, frozen=True, array_like=True):
     message: str
     status: int
     param: str | None
     code: str | None
 
 
-class Outputs(Message, frozen=True):
+class Outputs(WireMessage, frozen=True):
     """A router's outputs for one ingress. An empty first output admits a request, and a refusal ends it."""
 
     outputs: Sequence[tuple[str, Output]] = ()
-    refusals: Sequence[tuple[str, Refusal]] = ()
+    refusals: Sequence[tuple[str, RequestRefusal]] = ()
 
 
 # Between a router and a trainer, besides training samples.
 
 
-class Activity(Message, frozen=True):
+class Activity(WireMessage, frozen=True):
     """Tells a trainer whether the router is serving, so that training can give way. Each change is sent."""
 
     busy: bool
 
 
-class Received(Message, frozen=True):
+class Received(WireMessage, frozen=True):
     """A trainer's acknowledgement of each message."""
 
 
 ToProposer = Attach | Propose | Expect | Release
 ToWorker = ToProposer | Reset | Step | Halt | ReadStates
-FromWorker = Attached | Proposed | Ready | StepResult | Rows | Failure
-ToRouter = Greet | Submit | Cancel
+FromWorker = Attached | Proposed | Ready | StepResult | StatesReply | Failure
+ToRouter = WatchStatus | Submit | Cancel
 FromRouter = Status | Outputs
-ToTrainer = Activity | Lesson
+ToTrainer = Activity | TrainingSample
 
 to_worker: Callable[[bytes], ToWorker] = decoder(ToWorker)
 from_worker: Callable[[bytes], FromWorker] = decoder(FromWorker)

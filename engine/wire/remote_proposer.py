@@ -8,12 +8,12 @@ from engine.logs import logger
 from engine.messages import Ask, Proposal, ProposerInfo
 from engine.tree import Tree
 from engine.wire.protocol import (
-    Asks,
     Attach,
     Attached,
     Expect,
     Failure,
     FromWorker,
+    PackedAsks,
     Propose,
     Proposed,
     Release,
@@ -39,13 +39,13 @@ class RemoteProposer:
         self._connect()
 
     def propose(self, asks: Sequence[Ask], deadline: float) -> Awaitable[Proposal]:
-        self._connection.send(Propose(Asks.of(asks)))
+        self._connection.send(Propose(PackedAsks.of(asks)))
         self._call = self._loop.create_future()
         self._timer = self._loop.call_later(deadline, self._give_up)
         return self._await(self._call)
 
     def expect(self, asks: Sequence[Ask], trees: Mapping[str, Tree]) -> None:
-        self._connection.send(Expect(Asks.of(asks), trees))
+        self._connection.send(Expect(PackedAsks.of(asks), trees))
 
     def release(self, ids: Sequence[str]) -> None:
         self._connection.send(Release(ids))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from engine.errors import TargetLostError
 from engine.messages import Step, StepResult, TargetInfo
-from engine.own_time import TICK_SECONDS, OwnClock
+from engine.own_time import TICK_SECONDS, ProcessClock
 from engine.wire.protocol import Failure, FromWorker, Halt, Ready, Reset, from_worker
 from engine.wire.sockets import Address, Connection
 
@@ -19,7 +19,7 @@ class _RankDeadline:
 
     def __init__(self, pids: Sequence[int], seconds: float, expire: Callable[[], None]) -> None:
         self._pids, self._left, self._expire = pids, seconds - _UNWATCHED_SECONDS, expire
-        self._clocks: list[OwnClock] = []
+        self._clocks: list[ProcessClock] = []
         self._timer = asyncio.get_running_loop().call_later(_UNWATCHED_SECONDS, self._tick)
 
     def cancel(self) -> None:
@@ -27,7 +27,7 @@ class _RankDeadline:
 
     def _tick(self) -> None:
         self._left -= min((clock.lap().seconds for clock in self._clocks), default=TICK_SECONDS)
-        self._clocks = self._clocks or [OwnClock(pid) for pid in self._pids]
+        self._clocks = self._clocks or [ProcessClock(pid) for pid in self._pids]
         if self._left > 0:
             self._timer = asyncio.get_running_loop().call_later(TICK_SECONDS, self._tick)
         else:

@@ -21,7 +21,7 @@ from zmq.auth.thread import ThreadAuthenticator
 
 from engine.errors import ConfigError
 from engine.logs import logger
-from engine.messages import Message
+from engine.messages import WireMessage
 from engine.wire.codec import UNREADABLE, encode
 
 T = TypeVar("T")
@@ -40,7 +40,7 @@ _ENDINGS = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
 
 
 @dataclass(frozen=True, slots=True)
-class Node:
+class WireNode:
     id: str
     host: str
     folder: str  # where the node's IPC sockets are created
@@ -130,7 +130,7 @@ class _Socket:
 class Listener(_Socket, Generic[T]):
     """A server socket. It receives messages from any number of peers, and replies to each by its id."""
 
-    def __init__(self, node: Node, decode: Callable[[bytes], T]) -> None:
+    def __init__(self, node: WireNode, decode: Callable[[bytes], T]) -> None:
         super().__init__(zmq.ROUTER)
         socket, (public, secret) = self._socket, zmq.curve_keypair()
         socket.router_mandatory = True
@@ -177,7 +177,7 @@ class Listener(_Socket, Generic[T]):
 
         self._watch(drain)
 
-    def send(self, peer: Peer, message: Message) -> bool:
+    def send(self, peer: Peer, message: WireMessage) -> bool:
         """Returns False if the peer is gone."""
         return peer not in self._dismissed and self._send(peer, encode(message))
 
@@ -217,7 +217,7 @@ class Connection(_Socket, Generic[T]):
             socket.ipv6 = "[" in address.remote
         socket.connect(address.local if address.node == node else address.remote)
 
-    def send(self, message: Message) -> None:
+    def send(self, message: WireMessage) -> None:
         """Never blocks. A message on a broken connection is lost, and `on_close` reports the break."""
         if not self.closed:
             try:

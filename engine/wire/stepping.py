@@ -7,11 +7,11 @@ from msgspec.structs import replace
 
 from engine.contracts import Rank
 from engine.messages import Step, StepResult
-from engine.wire.protocol import FromWorker, Halt, ReadStates, Ready, Reset, Rows, from_worker
+from engine.wire.protocol import FromWorker, Halt, ReadStates, Ready, Reset, StatesReply, from_worker
 from engine.wire.sockets import Address, Connection, Listener, Peer
 
 
-class Stepping:
+class RankServer:
     """Runs steps on one `Rank`. Only the first rank talks to the router, and it leads the other ranks.
 
     It forwards each step before running it, so all ranks run the same passes even if the router halts or
@@ -39,7 +39,7 @@ class Stepping:
 
     def handle(self, peer: Peer, message: Reset | Step | Halt | ReadStates) -> None:
         if isinstance(message, ReadStates):
-            self._listener.send(peer, Rows(self._rank.states(message.positions, message.taps)))
+            self._listener.send(peer, StatesReply(self._rank.states(message.positions, message.aux_layers)))
         elif isinstance(message, Reset):
             self.router, self._unsent, self._next = peer, None, None
             self._forward(message)
@@ -53,11 +53,11 @@ class Stepping:
         elif self._unsent and self._next:
             self._next = self._next.after(self._unsent, halted=True)
 
-    def go_on(self) -> None:
+    def send_and_continue(self) -> None:
         """Sends the held result to the router, and runs the next step of a multi-step run if there is one."""
         result, step, self._unsent, self._next = self._unsent, self._next, None, None
         assert result and self.router
-        if self._listener.send(self.router, replace(result, running_on=step is not None)) and step:
+        if self._listener.send(self.router, replace(result, next_started=step is not None)) and step:
             self._run(step)
 
     def _run(self, step: Step) -> None:
@@ -66,7 +66,7 @@ class Stepping:
         if self._leads:
             self._unsent, self._next = result, step.after(result)
             if self._next is None:
-                self.go_on()
+                self.send_and_continue()
 
     def _forward(self, message: Reset | Step) -> None:
         for follower in self._followers:

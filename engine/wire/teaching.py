@@ -5,11 +5,11 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from engine.lessons import Lesson
+from engine.lessons import TrainingSample
 from engine.logs import logger
-from engine.soundness import sound_lesson
+from engine.soundness import valid_sample
 from engine.wire.protocol import Activity, Received, ToTrainer, from_trainer, to_trainer
-from engine.wire.sockets import Address, Connection, Listener, Node, Peer
+from engine.wire.sockets import Address, Connection, Listener, Peer, WireNode
 
 # The limits on what a trainer has not yet acknowledged. Beyond either limit, samples are dropped.
 MOST_MESSAGES, MOST_BYTES = 128, 32 << 20
@@ -17,7 +17,7 @@ _RETRY_SECONDS = 1.0
 _SWEEP_SECONDS = 0.5
 
 
-class Teacher:
+class RemoteTrainer:
     """The router's `TrainerChannel`. It lives on the event loop, never blocks, and reconnects by itself."""
 
     def __init__(self, address: Address, node: str, with_states: bool) -> None:
@@ -33,10 +33,10 @@ class Teacher:
         """True if the trainer is connected and is keeping up."""
         return self._heard and len(self._in_flight) < MOST_MESSAGES and sum(self._in_flight) < MOST_BYTES
 
-    def teach(self, lesson: Lesson) -> None:
+    def send_sample(self, sample: TrainingSample) -> None:
         if self.ready:
-            states = lesson.states.data if lesson.states else None
-            self._send(lesson, 2 * len(lesson.packed_tokens) + (0 if states is None else states.nbytes))
+            states = sample.states.data if sample.states else None
+            self._send(sample, 2 * len(sample.packed_tokens) + (0 if states is None else states.nbytes))
 
     def set_busy(self, busy: bool) -> None:
         """Tells the trainer whether the router is busy. A stalled trainer gets the latest state later."""
@@ -74,7 +74,7 @@ class Teacher:
         self._retry = self._loop.call_later(_RETRY_SECONDS, self._connect)
 
 
-class Classroom:
+class TrainerServer:
     """The trainer's server for any number of routers. It calls `on_sample` on its event loop.
 
     Samples are validated against the target's `vocab_size`. If `width` is given, they must have hidden
@@ -83,8 +83,8 @@ class Classroom:
 
     def __init__(
         self,
-        node: Node,
-        on_sample: Callable[[Lesson], None],
+        node: WireNode,
+        on_sample: Callable[[TrainingSample], None],
         vocab_size: int = 1 << 31,
         width: int | None = None,
     ) -> None:
@@ -109,7 +109,7 @@ class Classroom:
         self._listener.send(peer, Received())
         if isinstance(message, Activity):
             self._set_busy(self._busy | {peer} if message.busy else self._busy - {peer})
-        elif sound_lesson(message, self._vocab_size, self._width):
+        elif valid_sample(message, self._vocab_size, self._width):
             self._on_sample(message)
         else:
             logger.warning("A lesson has a wrong shape or a value that is out of range, and was dropped.")

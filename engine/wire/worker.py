@@ -10,11 +10,11 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from engine.logs import logger
-from engine.own_time import TICK_SECONDS, OwnClock
-from engine.wire.hosting import Hosting
+from engine.own_time import TICK_SECONDS, ProcessClock
+from engine.wire.hosting import ProposerServer
 from engine.wire.protocol import Failure, ReadStates, ToProposer, ToWorker, to_worker
-from engine.wire.sockets import Listener, Node, Peer
-from engine.wire.stepping import Stepping
+from engine.wire.sockets import Listener, Peer, WireNode
+from engine.wire.stepping import RankServer
 
 T = TypeVar("T")
 
@@ -26,13 +26,13 @@ class WorkerLoop:
     """Serves a target rank, proposers, or both. Between messages it runs multi-step or drafts ahead."""
 
     def __init__(
-        self, node: Node, on_failure: Callable[[], None] = lambda: None, has_rank: bool = True
+        self, node: WireNode, on_failure: Callable[[], None] = lambda: None, has_rank: bool = True
     ) -> None:
         self._has_rank = has_rank
         self._listener, self._on_failure = Listener(node, to_worker), on_failure
         self.address = self._listener.address
-        self.hosting = Hosting(self._listener, node.id)
-        self.stepping = Stepping(self._listener, node.id)
+        self.proposer_server = ProposerServer(self._listener, node.id)
+        self.rank_server = RankServer(self._listener, node.id)
         self._calls: SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = SimpleQueue()
         self._chores_at, self._open, self._turns = 0.0, True, 0
         self._thread = threading.Thread(target=self._run, name="models", daemon=True)
@@ -53,7 +53,7 @@ class WorkerLoop:
                 self._thread.join(min(seconds, _UNWATCHED_SECONDS))
                 if self._turns != turns:
                     continue
-                clock, spent = OwnClock(os.getpid()), _UNWATCHED_SECONDS
+                clock, spent = ProcessClock(os.getpid()), _UNWATCHED_SECONDS
                 while self._open and self._turns == turns and spent < seconds:
                     self._thread.join(TICK_SECONDS)
                     spent += clock.lap().seconds
@@ -70,16 +70,16 @@ class WorkerLoop:
     def _run(self) -> None:
         while self._open:
             self._turns += 1
-            busy = self.stepping.busy or self.hosting.busy
+            busy = self.rank_server.busy or self.proposer_server.busy
             peer, message = self._listener.receive(0 if busy else _CHORES_SECONDS) or (None, None)
             try:
                 if peer and message:
                     self._handle(peer, message)
-                elif self.stepping.busy:
-                    peer = self.stepping.router
-                    self.stepping.go_on()
-                elif self.hosting.busy:
-                    self.hosting.work_ahead()
+                elif self.rank_server.busy:
+                    peer = self.rank_server.router
+                    self.rank_server.send_and_continue()
+                elif self.proposer_server.busy:
+                    self.proposer_server.work_ahead()
                 if time.monotonic() > self._chores_at:
                     peer = message = None
                     self._do_chores()
@@ -94,15 +94,15 @@ class WorkerLoop:
 
     def _handle(self, peer: Peer, message: ToWorker) -> None:
         if isinstance(message, ToProposer):
-            self.hosting.handle(peer, message)
+            self.proposer_server.handle(peer, message)
         elif self._has_rank:
-            self.stepping.handle(peer, message)
+            self.rank_server.handle(peer, message)
         else:
             self._listener.dismiss(peer)
 
     def _do_chores(self) -> None:
         self._chores_at = time.monotonic() + _CHORES_SECONDS
-        self.hosting.sweep()
+        self.proposer_server.sweep()
         while not self._calls.empty():
             function, done = self._calls.get()
             try:

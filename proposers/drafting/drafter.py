@@ -19,12 +19,12 @@ from engine.model.decoder import Decoder
 from engine.model.loading import time_passes
 from engine.model.spec import Runtime
 from engine.rounds.costs import PassCosts
-from engine.soundness import sound_tokens
+from engine.soundness import valid_tokens
 from engine.tree import Tree
 from proposers.drafting import growth
-from proposers.drafting.draft import Draft
-from proposers.drafting.growth import Node, RankOdds
-from proposers.drafting.guessing import Guesses
+from proposers.drafting.draft import DraftState
+from proposers.drafting.growth import AcceptanceByRank, DraftNode
+from proposers.drafting.guessing import CandidateBatch
 
 _AHEAD_ENDINGS = 16
 _AHEAD_ROWS = 6  # Passes that draft ahead are short, since the next proposal waits for the current pass.
@@ -32,7 +32,9 @@ _AHEAD_CHUNK = 64  # tokens of a prompt that are prefilled in one pass ahead
 _IDLE_SECONDS = 10.0  # A request that is idle this long may be evicted to make room for another.
 _ABANDONED_SECONDS = 600.0  # A request that is idle this long is dropped, since its router must be dead.
 
-Reading = tuple[Draft, Span, Sequence[Node]]  # a request, its span, and the nodes that get its logits
+DraftInput = tuple[
+    DraftState, Span, Sequence[DraftNode]
+]  # a request, its span, and the nodes that get its logits
 
 
 class Drafter(Proposer):
@@ -44,12 +46,12 @@ class Drafter(Proposer):
         """`vocab_size` is the width of the logits that are sampled, if it differs from the decoder's."""
         self._decoder, self._vocab_size = decoder, vocab_size or decoder.spec.vocab_size
         self._pool = BlockPool(decoder.cache.blocks, runtime.enable_prefix_caching, decoder.cache.recurrent)
-        self._drafts: dict[str, Draft] = {}  # least recently used first
+        self._drafts: dict[str, DraftState] = {}  # least recently used first
         self._max_rows = runtime.max_num_batched_tokens
         self._max_length = min(decoder.spec.max_model_len, decoder.cache.blocks * BLOCK_TOKENS)
-        timed = time_passes(decoder, self._max_rows, self._rehearse)
+        timed = time_passes(decoder, self._max_rows, self._dummy_run)
         self.info = ProposerInfo(self._max_length, self._max_rows, timed, self._is_head)
-        self._costs, self._odds = PassCosts(timed, self._max_rows), RankOdds()
+        self._costs, self._odds = PassCosts(timed, self._max_rows), AcceptanceByRank()
 
     @property
     def held_blocks(self) -> int:
@@ -60,35 +62,35 @@ class Drafter(Proposer):
         began, passes = time.perf_counter(), []
         prepared = [d for ask in asks if (d := self._drafts.get(ask.id)) and d.verifying is not None]
         drafts, fallbacks = self._update_requests(asks)
-        hits = sum(draft.root.guesses is not None for draft in prepared)
+        hits = sum(draft.root.candidates is not None for draft in prepared)
 
-        allowance, readings = self._max_rows, []
-        for unread, draft in sorted([(draft.unread, draft) for draft in drafts], key=itemgetter(0)):
-            if unread > FRESH_ROWS:
-                unread = min(unread, FRESH_ROWS + allowance)
-                allowance -= unread - FRESH_ROWS
-            if unread:
-                readings.append(_prefill_input(draft, unread))
-        for draft in self._unreadable(readings):
+        allowance, inputs = self._max_rows, []
+        for uncomputed, draft in sorted([(draft.uncomputed, draft) for draft in drafts], key=itemgetter(0)):
+            if uncomputed > FRESH_ROWS:
+                uncomputed = min(uncomputed, FRESH_ROWS + allowance)
+                allowance -= uncomputed - FRESH_ROWS
+            if uncomputed:
+                inputs.append(_prefill_input(draft, uncomputed))
+        for draft in self._fetch_states(inputs):
             fallbacks[draft.id] = DRAFT_LOST
             self.release([draft.id])
             drafts.remove(draft)
-        readings = [each for each in readings if each[0].id not in fallbacks]
-        readings += self._node_readings(
-            {d: growth.frontier(d.root, d.budget) for d in drafts if not d.unread}
+        inputs = [each for each in inputs if each[0].id not in fallbacks]
+        inputs += self._node_inputs(
+            {d: growth.frontier(d.root, d.budget) for d in drafts if not d.uncomputed}
         )
-        while readings:
+        while inputs:
             started = time.perf_counter()
-            growing = [draft for draft, _, nodes in readings if nodes]
-            foreseeing = self._can_foresee(growing)
-            passes += self._split_time(self._read(readings, foreseeing), time.perf_counter() - started)
-            readings = self._node_readings(
-                {} if foreseeing else {d: growth.frontier(d.root, d.budget) for d in growing}
+            growing = [draft for draft, _, nodes in inputs if nodes]
+            async_draft = self._can_draft_async(growing)
+            passes += self._split_time(self._run(inputs, async_draft), time.perf_counter() - started)
+            inputs = self._node_inputs(
+                {} if async_draft else {d: growth.frontier(d.root, d.budget) for d in growing}
             )
         return Proposal(
-            trees={d.id: growth.offer(d.root, d.budget) for d in drafts if not d.unread},
+            trees={d.id: growth.to_tree(d.root, d.budget) for d in drafts if not d.uncomputed},
             fallbacks=fallbacks,
-            behind={d.id: d.unread for d in drafts if d.unread},
+            behind={d.id: d.uncomputed for d in drafts if d.uncomputed},
             passes=tuple(passes),
             seconds=time.perf_counter() - began,
             ahead_tries=len(prepared),
@@ -104,26 +106,28 @@ class Drafter(Proposer):
     def expect(self, asks: Sequence[Ask], trees: Mapping[str, Tree]) -> None:
         self._update_requests(asks)
         for request_id, tree in trees.items():
-            known = sound_tokens(tree.tokens, self._vocab_size)  # A lookup may propose unknown ids.
-            if known and (draft := self._drafts.get(request_id)) and not draft.unread:
+            known = valid_tokens(tree.tokens, self._vocab_size)  # A lookup may propose unknown ids.
+            if known and (draft := self._drafts.get(request_id)) and not draft.uncomputed:
                 draft.verifying = tree
 
     @torch.inference_mode()
     def work_ahead(self) -> bool:
         waiting = [draft for draft in self._drafts.values() if draft.verifying is not None]
         picks = [(gain, draft, node) for draft in waiting for node, gain in _ahead(draft, len(waiting))]
-        chosen: dict[Draft, list[tuple[Node, float]]] = {}
+        chosen: dict[DraftState, list[tuple[DraftNode, float]]] = {}
         for gain, draft, node in sorted(picks, key=lambda pick: -pick[0])[: max(_AHEAD_ROWS, len(waiting))]:
             chosen.setdefault(draft, []).append((node, gain))
-        readings = (
-            self._node_readings(chosen)
-            or [_prefill_input(draft, _AHEAD_CHUNK) for draft in self._drafts.values() if draft.unread][:1]
+        inputs = (
+            self._node_inputs(chosen)
+            or [_prefill_input(draft, _AHEAD_CHUNK) for draft in self._drafts.values() if draft.uncomputed][
+                :1
+            ]
         )
-        if readings:
-            self._read(readings)
-        return bool(readings)
+        if inputs:
+            self._run(inputs)
+        return bool(inputs)
 
-    def _update_requests(self, asks: Sequence[Ask]) -> tuple[list[Draft], dict[str, str]]:
+    def _update_requests(self, asks: Sequence[Ask]) -> tuple[list[DraftState], dict[str, str]]:
         """Appends each request's new tokens and allocates KV blocks. Also returns any fallbacks."""
         now, moves, drafts, fallbacks = time.monotonic(), [], [], {}
         last = self._vocab_size - 1
@@ -159,17 +163,17 @@ class Drafter(Proposer):
                 self.release([draft.id])
         return [draft for draft in drafts if draft.id not in fallbacks], fallbacks
 
-    def _start(self, ask: Ask) -> Draft:
-        return Draft(ask, self.grammars, self._pool, self._is_head)
+    def _start(self, ask: Ask) -> DraftState:
+        return DraftState(ask, self.grammars, self._pool, self._is_head)
 
-    def _make_room(self, draft: Draft, now: float) -> bool:
+    def _make_room(self, draft: DraftState, now: float) -> bool:
         table, tokens = draft.table, draft.tokens
         while not (self._pool.grow(table, len(tokens)) if table.blocks else self._admit(draft)):
             if not self._evict(now - _IDLE_SECONDS):
                 return False
         return True
 
-    def _admit(self, draft: Draft) -> bool:
+    def _admit(self, draft: DraftState) -> bool:
         """Allocates a new request's blocks. Recurrent layers also limit the number of requests."""
         recurrent = self._decoder.cache.recurrent
         if (
@@ -186,7 +190,9 @@ class Drafter(Proposer):
         self.release([oldest.id])
         return True
 
-    def _node_readings(self, frontiers: Mapping[Draft, Sequence[tuple[Node, float]]]) -> list[Reading]:
+    def _node_inputs(
+        self, frontiers: Mapping[DraftState, Sequence[tuple[DraftNode, float]]]
+    ) -> list[DraftInput]:
         wanted = (
             (draft, draft.with_forced([node for node, _ in frontier]))
             for draft, frontier in frontiers.items()
@@ -194,36 +200,38 @@ class Drafter(Proposer):
         )
         return [(draft, span, nodes) for draft, nodes in wanted if (span := draft.node_span(nodes))]
 
-    def _can_foresee(self, drafts: Sequence[Draft]) -> bool:
+    def _can_draft_async(self, drafts: Sequence[DraftState]) -> bool:
         """Whether to queue passes without waiting. A grammar's masks need the tokens on the host."""
         chains = not any(draft.budget.prices for draft in drafts)
-        return (chains or self._decoder.sampler.asynchronous) and not any(draft.guide for draft in drafts)
+        return (chains or self._decoder.sampler.asynchronous) and not any(draft.matcher for draft in drafts)
 
-    def _read(self, readings: Sequence[Reading], foreseeing: bool = False) -> list[int]:
+    def _run(self, inputs: Sequence[DraftInput], async_draft: bool = False) -> list[int]:
         """Runs one pass, or with `async_draft` all passes that should pay. Returns each pass's row count."""
-        guesses, rows = Guesses(self._decoder.sampler), list[int]()
-        pass_price = sum(draft.budget.step_price for draft, _, _ in readings)
-        while readings:
-            logits = self._forward(readings, guesses.tokens)
-            nodes = [(draft, node) for draft, _, own in readings for node in own]
-            free = [row for row, (_, node) in enumerate(nodes) if node.guesses is None]
+        candidates, rows = CandidateBatch(self._decoder.sampler), list[int]()
+        pass_price = sum(draft.budget.step_price for draft, _, _ in inputs)
+        while inputs:
+            logits = self._forward(inputs, candidates.tokens)
+            nodes = [(draft, node) for draft, _, own in inputs for node in own]
+            free = [row for row, (_, node) in enumerate(nodes) if node.candidates is None]
             if len(free) < len(nodes):  # A grammar has already forced the other nodes' children.
                 nodes, logits = [nodes[row] for row in free], logits[free]
-            guesses.add(nodes, logits)
+            candidates.add(nodes, logits)
             if not rows:
-                self._advance(readings)
-            rows.append(sum(len(span.tokens) for _, span, _ in readings))
-            readings = self._async_inputs(readings, guesses, pass_price) if foreseeing else []
-        guesses.settle()
+                self._advance(inputs)
+            rows.append(sum(len(span.tokens) for _, span, _ in inputs))
+            inputs = self._async_inputs(inputs, candidates, pass_price) if async_draft else []
+        candidates.synchronize()
         return rows
 
-    def _async_inputs(self, last: Sequence[Reading], guesses: Guesses, price: float) -> list[Reading]:
+    def _async_inputs(
+        self, last: Sequence[DraftInput], candidates: CandidateBatch, price: float
+    ) -> list[DraftInput]:
         """The inputs of the next queued pass, if a fixed depth needs it or the batch's gain repays it."""
         picks = {
             draft: own
             for draft, _, nodes in last
             if (
-                own := growth.unseen_frontier(
+                own := growth.async_frontier(
                     nodes, draft.budget, self._odds.of(draft.budget), draft.held_nodes
                 )
             )
@@ -232,7 +240,7 @@ class Drafter(Proposer):
         if optional and sum(pick[0] for own in picks.values() for pick in own) <= price:
             return []
         wanted = (
-            (draft, [guesses.stand_in(parent, rank, chance) for _, chance, parent, rank in own])
+            (draft, [candidates.placeholder(parent, rank, chance) for _, chance, parent, rank in own])
             for draft, own in picks.items()
         )
         return [(draft, span, nodes) for draft, nodes in wanted if (span := draft.node_span(nodes))]
@@ -242,35 +250,35 @@ class Drafter(Proposer):
         costs = list(map(self._costs, rows))
         return [(own, seconds * cost / sum(costs)) for own, cost in zip(rows, costs, strict=True)]
 
-    def _advance(self, readings: Sequence[Reading]) -> None:
-        for draft, span, _ in readings:
-            self._pool.advance(draft.table, draft.tokens, min(span.end, span.trunk))
+    def _advance(self, inputs: Sequence[DraftInput]) -> None:
+        for draft, span, _ in inputs:
+            self._pool.advance(draft.table, draft.tokens, min(span.end, span.committed_len))
 
-    def _unreadable(self, readings: Sequence[Reading]) -> list[Draft]:
+    def _fetch_states(self, inputs: Sequence[DraftInput]) -> list[DraftState]:
         """A hook for heads to fetch hidden states. Returns the requests whose states are unavailable."""
         return []
 
-    def _forward(self, readings: Sequence[Reading], guessed: torch.Tensor | None) -> torch.Tensor:
-        return self._decoder.forward([span for _, span, _ in readings], guessed)
+    def _forward(self, inputs: Sequence[DraftInput], guessed: torch.Tensor | None) -> torch.Tensor:
+        return self._decoder.forward([span for _, span, _ in inputs], guessed)
 
-    def _rehearse(self, span: Span) -> torch.Tensor:
+    def _dummy_run(self, span: Span) -> torch.Tensor:
         """Runs a pass like a real one, for profiling."""
         return self._decoder.forward([span])
 
 
-def _prefill_input(draft: Draft, rows: int) -> Reading:
-    span = draft.text_span(rows)
-    return draft, span, [draft.root] * span.wanted
+def _prefill_input(draft: DraftState, rows: int) -> DraftInput:
+    span = draft.prefill_span(rows)
+    return draft, span, [draft.root] * span.num_logits
 
 
-def _ahead(draft: Draft, sharing: int) -> list[tuple[Node, float]]:
+def _ahead(draft: DraftState, sharing: int) -> list[tuple[DraftNode, float]]:
     """Nodes to expand while the target verifies, each with its expected gain in accepted tokens."""
     assert draft.verifying is not None
     verified = growth.graft(draft.root, draft.verifying)
-    picks = [(node, 1.0) for node in verified if node.guesses is None]
+    picks = [(node, 1.0) for node in verified if node.candidates is None]
     # Passes are cheaper now, so the next proposal should find nothing left that is worth a pass.
     budget = replace(draft.budget, step_price=draft.budget.step_price / 2)
-    for ending, chance in growth.likely_endings(
+    for ending, chance in growth.likely_bonus_tokens(
         draft.root, verified, budget.trust, max(2, _AHEAD_ENDINGS // sharing)
     ):
         picks += [(node, chance * (0.5 + gain)) for node, gain in growth.frontier(ending, budget)]

@@ -18,31 +18,31 @@ _CERTAIN = 0.995  # The chances of siblings never sum to more than this.
 _WIDEST_LEVEL = 8
 
 
-class Node(Struct, eq=False):
+class DraftNode(Struct, eq=False):
     """A token in a draft tree. Its candidates become child nodes only when something needs them."""
 
     token: int
-    parent: "Node | None" = None
+    parent: "DraftNode | None" = None
     rank: int = 0  # among its parent's candidates
-    guesses: list[int] | None = None  # the top-k next tokens, or None until the node is expanded
+    candidates: list[int] | None = None  # the top-k next tokens, or None until the node is expanded
     confidences: list[float] = []
-    children: dict[int, "Node"] = {}  # by rank
+    children: dict[int, "DraftNode"] = {}  # by rank
     chance: float = 1.0  # the chance of acceptance, as last ranked
     depth: int = 0
     slot: int = ROOT  # its last KV slot, counted from the end of the committed tokens
     state: Any = None  # a head's hidden state at this node, which is its children's input
 
-    def at(self, rank: int) -> "Node":
+    def at(self, rank: int) -> "DraftNode":
         child = self.children.get(rank)
         if child is None:
-            assert self.guesses
-            child = self.children[rank] = Node(self.guesses[rank], self, rank)
+            assert self.candidates
+            child = self.children[rank] = DraftNode(self.candidates[rank], self, rank)
         return child
 
-    def child(self, token: int) -> "Node | None":
-        return self.at(self.guesses.index(token)) if self.guesses and token in self.guesses else None
+    def child(self, token: int) -> "DraftNode | None":
+        return self.at(self.candidates.index(token)) if self.candidates and token in self.candidates else None
 
-    def odds(self, trust: float) -> Iterator[tuple["Node", float]]:
+    def odds(self, trust: float) -> Iterator[tuple["DraftNode", float]]:
         """Yields each child with its chance of acceptance, given that this node is accepted."""
         left = _CERTAIN
         for rank, confidence in enumerate(self.confidences):
@@ -59,10 +59,10 @@ class Node(Struct, eq=False):
         return tokens[::-1]
 
 
-Ranked = tuple[float, Node, int, int]  # a candidate's chance, parent, rank, and its parent's list index
+Ranked = tuple[float, DraftNode, int, int]  # a candidate's chance, parent, rank, and its parent's list index
 
 
-def _profitable(root: Node, budget: Budget, extra: int = 0) -> list[Ranked]:
+def _profitable(root: DraftNode, budget: Budget, extra: int = 0) -> list[Ranked]:
     """The candidates whose chance exceeds their price, best first, and up to `extra` runners-up."""
     root.chance, root.depth = 1.0, 0
     prices, trust, branching, deepest = budget.prices, budget.trust, budget.branching, budget.depth
@@ -93,21 +93,25 @@ def _profitable(root: Node, budget: Budget, extra: int = 0) -> list[Ranked]:
     return ranked
 
 
-def frontier(root: Node, budget: Budget) -> list[tuple[Node, float]]:
+def frontier(root: DraftNode, budget: Budget) -> list[tuple[DraftNode, float]]:
     """The unexpanded nodes that repay one more pass, each with its expected gain in accepted tokens."""
-    if root.guesses is None:
+    if root.candidates is None:
         root.chance, root.depth = 1.0, 0
         return [(root, 1.0)] if budget.depth else []
     nodes = []
     for chance, parent, rank, _ in _profitable(root, budget):
         nodes.append(node := parent.at(rank))
         node.chance, node.depth = chance, parent.depth + 1
-    unread = [(node, node.chance) for node in nodes if node.guesses is None and node.depth < budget.depth]
-    if not budget.prices or not unread:
-        return unread
+    unexpanded = [
+        (node, node.chance) for node in nodes if node.candidates is None and node.depth < budget.depth
+    ]
+    if not budget.prices or not unexpanded:
+        return unexpanded
     # A new node either adds a row to the verify pass or displaces the weakest node.
     threshold = min((nodes[-1].chance, *budget.prices[len(nodes) : len(nodes) + 1]))
-    gains = [(node, _expected_gain(chance * min(1.0, budget.trust), threshold)) for node, chance in unread]
+    gains = [
+        (node, _expected_gain(chance * min(1.0, budget.trust), threshold)) for node, chance in unexpanded
+    ]
     gains = [(node, gain) for node, gain in gains if gain > budget.step_price / 8]
     return gains if sum(gain for _, gain in gains) > budget.step_price else []
 
@@ -116,21 +120,21 @@ def _expected_gain(chance: float, threshold: float) -> float:
     return sum(max(0.0, chance * c - threshold) for c in _CHILD_WORTHS) / len(_CHILD_WORTHS)
 
 
-class RankOdds:
+class AcceptanceByRank:
     """Tracks how often a drafter's second, third and fourth choices are right when its first is wrong."""
 
     def __init__(self) -> None:
         self._hits, self._misses = [8.0, 3.0, 2.0], 20.0
 
-    def learn(self, root: Node, tokens: Sequence[int]) -> None:
-        node: Node | None = root
+    def learn(self, root: DraftNode, tokens: Sequence[int]) -> None:
+        node: DraftNode | None = root
         for token in tokens:
-            if node is None or not node.guesses:
+            if node is None or not node.candidates:
                 return
-            if token != node.guesses[0]:
+            if token != node.candidates[0]:
                 self._hits, self._misses = [0.998 * hits for hits in self._hits], 0.998 * self._misses + 1
-                if token in node.guesses[1:4]:
-                    self._hits[node.guesses.index(token) - 1] += 1
+                if token in node.candidates[1:4]:
+                    self._hits[node.candidates.index(token) - 1] += 1
                 return
             node = node.children.get(0)
 
@@ -140,10 +144,12 @@ class RankOdds:
         return [budget.rate, missed * second, missed * third, missed * fourth][: 4 if budget.branching else 1]
 
 
-Wish = tuple[float, float, Node, int]  # a candidate's expected gain, chance, parent and rank
+Expansion = tuple[float, float, DraftNode, int]  # a candidate's expected gain, chance, parent and rank
 
 
-def unseen_frontier(expanded: Sequence[Node], budget: Budget, odds: Sequence[float], held: int) -> list[Wish]:
+def async_frontier(
+    expanded: Sequence[DraftNode], budget: Budget, odds: Sequence[float], held: int
+) -> list[Expansion]:
     """Like `frontier`, for candidates that are still on the device and so are judged by rank alone.
 
     `expanded` are the nodes of the last pass, and `held` is the number of nodes in the tree.
@@ -167,35 +173,37 @@ def unseen_frontier(expanded: Sequence[Node], budget: Budget, odds: Sequence[flo
     return picks
 
 
-def offer(root: Node, budget: Budget) -> Tree:
+def to_tree(root: DraftNode, budget: Budget) -> Tree:
     tokens, parents, confidences = [], [], []
     for _, parent, rank, parent_index in _profitable(root, budget, _RUNNERS_UP):
-        assert parent.guesses
-        tokens.append(parent.guesses[rank])
+        assert parent.candidates
+        tokens.append(parent.candidates[rank])
         parents.append(parent_index)
         confidences.append(parent.confidences[rank])
     return Tree(tuple(tokens), tuple(parents), tuple(confidences))
 
 
-def graft(root: Node, tree: Tree) -> list[Node]:
+def graft(root: DraftNode, tree: Tree) -> list[DraftNode]:
     """Maps a tree that is being verified onto this drafter's nodes, as far as their parents are expanded.
 
     Tokens from other proposers are added as candidates.
     """
-    nodes: list[Node | None] = []
+    nodes: list[DraftNode | None] = []
     for token, index in zip(tree.tokens, tree.parents, strict=True):
         parent = root if index == ROOT else nodes[index]
-        if parent is None or parent.guesses is None:
+        if parent is None or parent.candidates is None:
             nodes.append(None)
             continue
-        if token not in parent.guesses:
-            parent.guesses = [*parent.guesses, token]
+        if token not in parent.candidates:
+            parent.candidates = [*parent.candidates, token]
             parent.confidences = [*parent.confidences, parent.confidences[-1]]
         nodes.append(parent.child(token))
     return [node for node in nodes if node]
 
 
-def likely_endings(root: Node, verified: list[Node], trust: float, most: int) -> list[tuple[Node, float]]:
+def likely_bonus_tokens(
+    root: DraftNode, verified: list[DraftNode], trust: float, most: int
+) -> list[tuple[DraftNode, float]]:
     """The most likely verdicts, each as the node of its bonus token, with its chance."""
     chances = {root: 1.0}
     for node in (root, *verified):

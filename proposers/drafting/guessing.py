@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from engine.grammar import Grammars, Guide
+from engine.grammar import GrammarCompiler, GrammarMatcher
 from engine.messages import Ask, Budget
-from engine.model.penalties import Place
+from engine.model.penalties import SamplingRow
 from engine.model.sampling import Sampler
 from proposers.drafting import growth
-from proposers.drafting.growth import Node
+from proposers.drafting.growth import DraftNode
 
 _CHILDREN = 8
 # A draft's top token matches the target's more often than its own softmax says.
@@ -21,44 +21,46 @@ _CONFIDENCE_TEMPERATURE = 0.8
 _COMPILE_SECONDS = 0.02  # Drafting starts without a grammar that takes longer than this to compile.
 
 
-class Text:
+class DraftRequest:
     """A request's committed tokens, sampling parameters and grammar, and the root of its draft tree."""
 
-    def __init__(self, ask: Ask, grammars: Grammars | None) -> None:
+    def __init__(self, ask: Ask, grammars: GrammarCompiler | None) -> None:
         self.id, self.sampling, self.prompt_length = ask.id, ask.sampling, ask.prompt_length
         self.text = list(ask.tokens)
-        self.root = Node(self.text[-1])
+        self.root = DraftNode(self.text[-1])
         self.budget = Budget(depth=0)
         self._compiling = None
-        self._guide: Guide | None = None
+        self._guide: GrammarMatcher | None = None
         if grammars and ask.sampling.grammar:
             begun = grammars.is_compiling(ask.sampling.grammar)  # If so, another choice has already waited.
             self._compiling = grammars.compiled(ask.sampling.grammar)
             wait([self._compiling], 0 if begun else _COMPILE_SECONDS)
 
     @property
-    def guide(self) -> Guide | None:
+    def matcher(self) -> GrammarMatcher | None:
         if not (self._compiling and self._compiling.done()) or self._compiling.exception():
             return None
-        guide = self._guide = self._guide or Guide(self._compiling.result())
-        guide.follow(self.text[self.prompt_length :])
-        return guide
+        matcher = self._guide = self._guide or GrammarMatcher(self._compiling.result())
+        matcher.follow(self.text[self.prompt_length :])
+        return matcher
 
-    def place(self, node: Node) -> Place:
-        path, guide = node.path(), self._compiling and self.guide
-        return Place(self.sampling, self.text, self.prompt_length, path, guide.mask(path) if guide else None)
+    def place(self, node: DraftNode) -> SamplingRow:
+        path, matcher = node.path(), self._compiling and self.matcher
+        return SamplingRow(
+            self.sampling, self.text, self.prompt_length, path, matcher.mask(path) if matcher else None
+        )
 
 
-class Guesses:
+class CandidateBatch:
     """Collects the top-k candidates of expanded nodes, which stay on the device until `synchronize`."""
 
     def __init__(self, sampler: Sampler) -> None:
         self.tokens: torch.Tensor | None = None  # every candidate so far, [nodes * k]
         self._sampler = sampler
-        self._rows: dict[Node, int] = {}
+        self._rows: dict[DraftNode, int] = {}
         self._scores: list[torch.Tensor] = []
 
-    def add(self, nodes: Sequence[tuple[Text, Node]], logits: torch.Tensor) -> None:
+    def add(self, nodes: Sequence[tuple[DraftRequest, DraftNode]], logits: torch.Tensor) -> None:
         """Picks the candidates of `nodes` from `logits`, [nodes, vocab]."""
         if not nodes:
             return
@@ -69,22 +71,22 @@ class Guesses:
         for _, node in nodes:
             self._rows[node] = len(self._rows)
 
-    def stand_in(self, parent: Node, rank: int, chance: float) -> Node:
+    def placeholder(self, parent: DraftNode, rank: int, chance: float) -> DraftNode:
         """A child whose token is the complement of an index into `tokens`, for the device to look up."""
-        node = parent.children[rank] = Node(~(self._rows[parent] * _CHILDREN + rank), parent, rank)
+        node = parent.children[rank] = DraftNode(~(self._rows[parent] * _CHILDREN + rank), parent, rank)
         node.chance, node.depth = chance, parent.depth + 1
         return node
 
-    def settle(self) -> None:
+    def synchronize(self) -> None:
         """Waits for the device, then gives every node its candidates and every placeholder its token."""
         if self.tokens is None:
             return
         tokens, *scores = self._sampler.fetch([self.tokens, *self._scores])
         rows = tokens.reshape(len(self._rows), -1).tolist(), _confidences(np.concatenate(scores)).tolist()
-        for node, guesses, confidences in zip(self._rows, *rows, strict=True):
-            node.guesses, node.confidences = guesses, confidences
+        for node, candidates, confidences in zip(self._rows, *rows, strict=True):
+            node.candidates, node.confidences = candidates, confidences
             for rank, child in node.children.items():
-                child.token = guesses[rank]
+                child.token = candidates[rank]
 
 
 def _confidences(scores: NDArray[np.float32]) -> NDArray[np.float32]:
@@ -95,22 +97,24 @@ def _confidences(scores: NDArray[np.float32]) -> NDArray[np.float32]:
     return confidences
 
 
-def guess_by_depth(requests: Sequence[Text], logits: torch.Tensor, sampler: Sampler) -> None:
+def grow_from_logits(requests: Sequence[DraftRequest], logits: torch.Tensor, sampler: Sampler) -> None:
     """Grows whole trees from [requests, depth, vocab] logits, which do not depend on the path."""
     depth = logits.shape[1]
     for request in requests:
         request.budget = replace(request.budget, depth=min(request.budget.depth, depth), step_price=0.0)
-    if any(request.guide for request in requests):  # A grammar's mask does depend on the path.
+    if any(request.matcher for request in requests):  # A grammar's mask does depend on the path.
         first = {request: index * depth for index, request in enumerate(requests)}
         while nodes := [(r, node) for r in requests for node, _ in growth.frontier(r.root, r.budget)]:
-            guesses = Guesses(sampler)
-            guesses.add(nodes, logits.flatten(0, 1)[[first[r] + node.depth for r, node in nodes]])
-            guesses.settle()
+            candidates = CandidateBatch(sampler)
+            candidates.add(nodes, logits.flatten(0, 1)[[first[r] + node.depth for r, node in nodes]])
+            candidates.synchronize()
         return
-    places = [Place(r.sampling, r.text, r.prompt_length, skipped=n) for r in requests for n in range(depth)]
+    places = [
+        SamplingRow(r.sampling, r.text, r.prompt_length, skipped=n) for r in requests for n in range(depth)
+    ]
     tokens, scores = sampler.fetch(sampler.best(logits.flatten(0, 1), places, _CHILDREN))
     levels = list(zip(tokens.tolist(), _confidences(scores).tolist(), strict=True))
     for index, request in enumerate(requests):
-        while unread := growth.frontier(request.root, request.budget):
-            for node, _ in unread:
-                node.guesses, node.confidences = levels[index * depth + node.depth]
+        while unexpanded := growth.frontier(request.root, request.budget):
+            for node, _ in unexpanded:
+                node.candidates, node.confidences = levels[index * depth + node.depth]

@@ -11,11 +11,11 @@ from engine.errors import ConfigError
 from engine.model import hub
 from engine.model.batch import Span
 from engine.model.decoder import Decoder
-from engine.model.loading import Loader
+from engine.model.loading import ModelLoader
 from engine.model.spec import DraftSpec, ModelSpec, Runtime
 from engine.model.weights import Layer, Weights
 from proposers.heads.files import open_head, open_target
-from proposers.heads.vocabulary import Vocabulary, embedding
+from proposers.heads.vocabulary import DraftLMHead, embedding
 
 _MASK_FILE = "mask_embedding.pt"
 
@@ -26,14 +26,14 @@ class DFlashHead:
     def __init__(self, spec: DraftSpec, runtime: Runtime) -> None:
         settings, causal = spec.settings, spec.settings["causal"]
         mixed = len(set(causal)) > 1
-        loader = Loader(spec.model, replace(runtime, cuda_graphs=False) if mixed else runtime)
+        loader = ModelLoader(spec.model, replace(runtime, cuda_graphs=False) if mixed else runtime)
         own, target = open_head(loader, spec.model), open_target(loader, spec.target)
         self.block_size: int = settings["block_size"]
         self._mask: int = settings["mask"]
         self._depth = self.block_size - (not settings["from_anchor"])
-        self._fc = own.linear("fc", spec.model.width, len(spec.taps) * spec.target.width)
+        self._fc = own.linear("fc", spec.model.width, len(spec.aux_layers) * spec.target.width)
         self._norm = own.norm("hidden_norm")
-        self._vocabulary = Vocabulary.load(own, target, settings["reduced"], settings["logit_scale"])
+        self._vocabulary = DraftLMHead.load(own, target, settings["reduced"], settings["logit_scale"])
         table = embedding(own, target, "embed_tokens.weight", self._mask + 1)
         if (learned := _mask_embedding(spec.model)) is not None:
             table[self._mask] = learned
@@ -45,8 +45,8 @@ class DFlashHead:
             for kind, run in groupby(zip(causal, layers, strict=True), lambda pair: pair[0])
         ]
 
-    def remember(self, spans: Sequence[Span], states: torch.Tensor) -> None:
-        self.decoder.remember(self._norm(self._fc(states)), spans)
+    def write_kv(self, spans: Sequence[Span], states: torch.Tensor) -> None:
+        self.decoder.write_kv(self._norm(self._fc(states)), spans)
 
     def forward(self, requests: Sequence[tuple[int, Sequence[int], int]]) -> torch.Tensor:
         """Takes each request's last token, KV blocks and context length. Returns [requests, depth, vocab]."""
@@ -58,8 +58,8 @@ class DFlashHead:
                 for last, blocks, start in requests
             ]
             result = stage.run(self.decoder.embed(spans) if x is None else x, spans)
-            x = result.stream
-        return self._vocabulary.widen(result.logits).reshape(len(requests), self._depth, -1)
+            x = result.residual
+        return self._vocabulary.to_target_vocab(result.logits).reshape(len(requests), self._depth, -1)
 
 
 def _stage(whole: Decoder, layers: list[Layer], runtime: Runtime) -> Decoder:

@@ -11,30 +11,30 @@ from engine.model.batch import Span
 from engine.model.decoder import Decoder
 from engine.model.spec import DraftSpec, Runtime
 from engine.model.states import unpack
-from proposers.drafting.draft import Draft
-from proposers.drafting.drafter import Drafter, Reading
-from proposers.drafting.growth import Node
-from proposers.drafting.guessing import guess_by_depth
+from proposers.drafting.draft import DraftState
+from proposers.drafting.drafter import Drafter, DraftInput
+from proposers.drafting.growth import DraftNode
+from proposers.drafting.guessing import grow_from_logits
 from proposers.heads.dflash import DFlashHead
 
 
-def fetch(
+def fetch_states(
     head: Proposer,
     positions: Mapping[str, range],
-    taps: Sequence[int],
+    aux_layers: Sequence[int],
     device: torch.device,
     dtype: torch.dtype,
 ) -> dict[str, torch.Tensor]:
     assert head.states
-    return unpack(head.states(positions, taps), device, dtype) if positions else {}
+    return unpack(head.states(positions, aux_layers), device, dtype) if positions else {}
 
 
-class RecurrentHead(Protocol):
+class AutoregressiveHead(Protocol):
     """A head such as EAGLE-3 or MTP: a token and a hidden state give logits and the next hidden state."""
 
     decoder: Decoder
 
-    def absorb(self, states: torch.Tensor) -> torch.Tensor:
+    def combine_states(self, states: torch.Tensor) -> torch.Tensor:
         """Maps the target's [rows, aux_layers * width] to the head's own [rows, width]."""
 
     def forward(
@@ -47,43 +47,45 @@ class _HeadDrafter(Drafter):
     _is_head = True
 
     def __init__(self, decoder: Decoder, spec: DraftSpec, runtime: Runtime) -> None:
-        self._aux_layers, self._width = spec.taps, len(spec.taps) * spec.target.width
+        self._aux_layers, self._width = spec.aux_layers, len(spec.aux_layers) * spec.target.width
         self._fetched: dict[str, torch.Tensor] = {}
         super().__init__(decoder, runtime)
 
-    def _unreadable(self, readings: Sequence[Reading]) -> list[Draft]:
-        positions = {draft.id: range(span.start, span.end) for draft, span, _ in readings}
-        self._fetched = fetch(self, positions, self._aux_layers, self._decoder.device, self._decoder.dtype)
-        return [draft for draft, _, _ in readings if draft.id not in self._fetched]
+    def _fetch_states(self, inputs: Sequence[DraftInput]) -> list[DraftState]:
+        positions = {draft.id: range(span.start, span.end) for draft, span, _ in inputs}
+        self._fetched = fetch_states(
+            self, positions, self._aux_layers, self._decoder.device, self._decoder.dtype
+        )
+        return [draft for draft, _, _ in inputs if draft.id not in self._fetched]
 
     def _zeros(self, span: Span) -> torch.Tensor:
         decoder = self._decoder
         return torch.zeros(len(span.tokens), self._width, dtype=decoder.dtype, device=decoder.device)
 
 
-class RecurrentDrafter(_HeadDrafter):
+class AutoregressiveDrafter(_HeadDrafter):
     """Drafts level by level, and feeds each node the hidden state that the head gave its parent."""
 
-    def __init__(self, head: RecurrentHead, spec: DraftSpec, runtime: Runtime) -> None:
+    def __init__(self, head: AutoregressiveHead, spec: DraftSpec, runtime: Runtime) -> None:
         self._head = head
         super().__init__(head.decoder, spec, runtime)
 
-    def _forward(self, readings: Sequence[Reading], guessed: torch.Tensor | None) -> torch.Tensor:
+    def _forward(self, inputs: Sequence[DraftInput], guessed: torch.Tensor | None) -> torch.Tensor:
         hidden = [
-            self._head.absorb(self._fetched.pop(draft.id))
-            if span.start < span.trunk
+            self._head.combine_states(self._fetched.pop(draft.id))
+            if span.start < span.committed_len
             else torch.stack([node.parent.state for node in nodes if node.parent])
-            for draft, span, nodes in readings
+            for draft, span, nodes in inputs
         ]
-        spans = [span for _, span, _ in readings]
+        spans = [span for _, span, _ in inputs]
         logits, states = self._head.forward(spans, self._decoder.embed(spans, guessed), torch.cat(hidden))
-        for node, state in zip((node for _, _, own in readings for node in own), states, strict=True):
+        for node, state in zip((node for _, _, own in inputs for node in own), states, strict=True):
             node.state = state
         return logits
 
     @torch.inference_mode()
-    def _rehearse(self, span: Span) -> torch.Tensor:
-        states = self._head.absorb(self._zeros(span))
+    def _dummy_run(self, span: Span) -> torch.Tensor:
+        states = self._head.combine_states(self._zeros(span))
         return self._head.forward([span], self._decoder.embed([span]), states)[0]
 
 
@@ -95,22 +97,22 @@ class BlockDrafter(_HeadDrafter):
         super().__init__(head.decoder, spec, runtime)
         self.info = replace(self.info, one_pass=True)
 
-    def _read(self, readings: Sequence[Reading], foreseeing: bool = False) -> list[int]:
-        states = torch.cat([self._fetched.pop(draft.id) for draft, _, _ in readings])
-        self._head.remember([span for _, span, _ in readings], states)
-        self._advance(readings)
+    def _run(self, inputs: Sequence[DraftInput], async_draft: bool = False) -> list[int]:
+        states = torch.cat([self._fetched.pop(draft.id) for draft, _, _ in inputs])
+        self._head.write_kv([span for _, span, _ in inputs], states)
+        self._advance(inputs)
         size = self._head.block_size
-        if ready := [
-            d for d, _, nodes in readings if nodes and self._pool.grow(d.table, len(d.tokens) + size)
-        ]:
+        if ready := [d for d, _, nodes in inputs if nodes and self._pool.grow(d.table, len(d.tokens) + size)]:
             logits = self._head.forward([(d.tokens[-1], d.table.blocks, len(d.tokens)) for d in ready])
-            guess_by_depth(ready, logits, self._decoder.sampler)
+            grow_from_logits(ready, logits, self._decoder.sampler)
         return [len(states)]
 
-    def _node_readings(self, frontiers: Mapping[Draft, Sequence[tuple[Node, float]]]) -> list[Reading]:
+    def _node_inputs(
+        self, frontiers: Mapping[DraftState, Sequence[tuple[DraftNode, float]]]
+    ) -> list[DraftInput]:
         return []
 
     @torch.inference_mode()
-    def _rehearse(self, span: Span) -> torch.Tensor:
-        self._head.remember([span], self._zeros(span))
+    def _dummy_run(self, span: Span) -> torch.Tensor:
+        self._head.write_kv([span], self._zeros(span))
         return self._head.forward([(0, range(self._decoder.cache.blocks), 0)])[0]

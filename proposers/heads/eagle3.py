@@ -6,19 +6,19 @@ import torch
 
 from engine.model.batch import Span, wanted_rows
 from engine.model.layers.norm import normed
-from engine.model.loading import Loader
+from engine.model.loading import ModelLoader
 from engine.model.memory import to_device
 from engine.model.spec import DraftSpec, Runtime
 from engine.model.weights import Weights
 from proposers.heads.files import open_head, open_target
-from proposers.heads.vocabulary import Vocabulary, embedding
+from proposers.heads.vocabulary import DraftLMHead, embedding
 
 
 class Eagle3Head:
     """A small decoder whose first attention takes a token's embedding joined with a hidden state."""
 
     def __init__(self, spec: DraftSpec, runtime: Runtime) -> None:
-        loader, settings, count = Loader(spec.model, runtime), spec.settings, len(spec.taps)
+        loader, settings, count = ModelLoader(spec.model, runtime), spec.settings, len(spec.aux_layers)
         own, target = open_head(loader, spec.model, ("pytorch_model.bin",)), open_target(loader, spec.target)
         self._settings, width, read = settings, spec.model.width, spec.target.width
         self._fc = own.linear("fc", width, count * read)
@@ -26,7 +26,7 @@ class Eagle3Head:
         self._aux_norms = [own.norm(f"fc_norm.{i}", read) for i in range(count if settings["fc_norm"] else 0)]
         first = "midlayer" if "midlayer.hidden_norm.weight" in own.checkpoint else "layers.0"
         self._state_norm = own.norm(f"{first}.hidden_norm")
-        self._vocabulary = Vocabulary.load(own, target, settings["reduced"], settings["logit_scale"])
+        self._vocabulary = DraftLMHead.load(own, target, settings["reduced"], settings["logit_scale"])
         later = (own.layer(f"layers.{index}", index) for index in range(1, spec.model.layer_count))
         weights = Weights(
             embedding(own, target, "embed_tokens.weight"),
@@ -36,7 +36,7 @@ class Eagle3Head:
         )
         self.decoder = loader.decoder(weights)
 
-    def absorb(self, states: torch.Tensor) -> torch.Tensor:
+    def combine_states(self, states: torch.Tensor) -> torch.Tensor:
         states = normed(states, self._joint_norm)
         if self._aux_norms:
             parts = states.chunk(len(self._aux_norms), dim=1)
@@ -50,6 +50,6 @@ class Eagle3Head:
         scaled = self._state_norm(states)
         both = torch.cat([normed(embedded, decoder.weights.layers[0][0].norm), scaled], dim=1)
         result = decoder.run(scaled if self._settings["norm_before_residual"] else states, spans, both)
-        wanted = result.stream[to_device(wanted_rows(spans), decoder.device)]
+        wanted = result.residual[to_device(wanted_rows(spans), decoder.device)]
         norm = decoder.weights.norm if self._settings["norm_output"] else None
-        return self._vocabulary.widen(result.logits), normed(wanted, norm)
+        return self._vocabulary.to_target_vocab(result.logits), normed(wanted, norm)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from engine.model.gguf_files.model import find_gguf
-from engine.model.loading import Loader
+from engine.model.loading import ModelLoader
 from engine.model.spec import ModelSpec
 from engine.model.weights import WeightLoader
 from proposers.heads.fp8 import Fp8Checkpoint
@@ -15,12 +15,12 @@ _RENAMES = (
 )
 
 
-def open_head(loader: Loader, spec: ModelSpec, other_files: tuple[str, ...] = ()) -> WeightLoader:
+def open_head(loader: ModelLoader, spec: ModelSpec, other_files: tuple[str, ...] = ()) -> WeightLoader:
     own = Fp8Checkpoint(spec.name, loader.dtype, other_files, spec.renames)
     return loader.reading(spec, loader.overlaid(spec, own))
 
 
-def open_target(loader: Loader, spec: ModelSpec) -> WeightLoader:
+def open_target(loader: ModelLoader, spec: ModelSpec) -> WeightLoader:
     if find_gguf(spec.name):
         return loader.open(spec)
     return open_head(loader, replace(spec, renames=_RENAMES), ("consolidated.safetensors",))

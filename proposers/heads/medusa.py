@@ -10,12 +10,12 @@ import torch.nn.functional as F
 from engine.contracts import DRAFT_LOST, Proposer
 from engine.errors import ConfigError
 from engine.messages import Ask, Proposal, ProposerInfo
-from engine.model.loading import Loader
+from engine.model.loading import ModelLoader
 from engine.model.spec import FINAL, DraftSpec, Runtime
 from proposers.drafting import growth
-from proposers.drafting.growth import Node
-from proposers.drafting.guessing import Text, guess_by_depth
-from proposers.heads.drafter import fetch
+from proposers.drafting.growth import DraftNode
+from proposers.drafting.guessing import DraftRequest, grow_from_logits
+from proposers.heads.drafter import fetch_states
 from proposers.heads.files import open_head
 
 _FILES = ("medusa_lm_head.safetensors", "medusa_lm_head.pt")
@@ -26,7 +26,7 @@ class MedusaHeads:
     """Residual MLPs with an LM head each. Head i predicts the token i + 1 positions after the last token."""
 
     def __init__(self, spec: DraftSpec, runtime: Runtime) -> None:
-        loader, blocks = Loader(spec.model, runtime), spec.settings["blocks"]
+        loader, blocks = ModelLoader(spec.model, runtime), spec.settings["blocks"]
         own = open_head(loader, spec.model, _FILES)
         self.spec, self.device, self.dtype = spec.model, loader.device, loader.dtype
         self.sampler = loader.sampler()
@@ -63,7 +63,7 @@ class MedusaProposer(Proposer):
 
     def __init__(self, heads: MedusaHeads) -> None:
         self._heads = heads
-        self._requests: dict[str, Text] = {}
+        self._requests: dict[str, DraftRequest] = {}
         timed = {rows: min(self._time(rows) for _ in range(3)) for rows in _TIMED_ROWS}
         self.info = ProposerInfo(
             heads.spec.max_model_len, max(timed), timed, reads_states=True, reads_text=False, one_pass=True
@@ -74,15 +74,15 @@ class MedusaProposer(Proposer):
         began, heads = time.perf_counter(), self._heads
         requests = [request for ask in asks if (request := self._update_request(ask))]
         last = {request.id: range(len(request.text) - 2, len(request.text) - 1) for request in requests}
-        states = fetch(self, last, [FINAL], heads.device, heads.dtype)
+        states = fetch_states(self, last, [FINAL], heads.device, heads.dtype)
         requests, started = [request for request in requests if request.id in states], time.perf_counter()
         if requests:
             depth = max(request.budget.depth for request in requests)
             logits = heads.forward(torch.cat([states[request.id] for request in requests]), depth)
-            guess_by_depth(requests, logits, heads.sampler)
+            grow_from_logits(requests, logits, heads.sampler)
         lost = {ask.id: DRAFT_LOST for ask in asks if ask.id not in states}
         self.release(list(lost))
-        trees = {request.id: growth.offer(request.root, request.budget) for request in requests}
+        trees = {request.id: growth.to_tree(request.root, request.budget) for request in requests}
         ended = time.perf_counter()
         passes = ((len(requests), ended - started),) if requests else ()
         return Proposal(trees, lost, passes=passes, seconds=ended - began)
@@ -91,15 +91,15 @@ class MedusaProposer(Proposer):
         for request_id in ids:
             self._requests.pop(request_id, None)
 
-    def _update_request(self, ask: Ask) -> Text | None:
+    def _update_request(self, ask: Ask) -> DraftRequest | None:
         request = self._requests.get(ask.id)
         if not ask.start:
-            request = self._requests[ask.id] = Text(ask, self.grammars)
+            request = self._requests[ask.id] = DraftRequest(ask, self.grammars)
         elif request is None or len(request.text) != ask.start:
             return None
         else:
             request.text += ask.tokens
-        request.root, request.budget = Node(request.text[-1]), ask.budget
+        request.root, request.budget = DraftNode(request.text[-1]), ask.budget
         return request
 
     def _time(self, rows: int) -> float:

@@ -7,19 +7,19 @@ import torch
 from engine.errors import ConfigError
 from engine.model.batch import Span, wanted_rows
 from engine.model.families.mtp import MtpNames
-from engine.model.loading import Loader
+from engine.model.loading import ModelLoader
 from engine.model.memory import to_device
 from engine.model.spec import DraftSpec, Runtime
 from engine.model.weights import Weights
 from proposers.heads.files import open_head, open_target
-from proposers.heads.vocabulary import Vocabulary, embedding, output_rows
+from proposers.heads.vocabulary import DraftLMHead, embedding, output_rows
 
 
 class MtpHead:
     """One decoder layer that runs again on its own hidden state for each further draft token."""
 
-    def __init__(self, spec: DraftSpec, runtime: Runtime, loader: Loader | None = None) -> None:
-        loader, width = loader or Loader(spec.model, runtime), spec.model.width
+    def __init__(self, spec: DraftSpec, runtime: Runtime, loader: ModelLoader | None = None) -> None:
+        loader, width = loader or ModelLoader(spec.model, runtime), spec.model.width
         own, target = open_head(loader, spec.model), open_target(loader, spec.target)
         names: MtpNames = spec.settings["names"]
         if f"{names.embedding_norm}.weight" not in own.checkpoint:
@@ -33,7 +33,7 @@ class MtpHead:
         if (reduced := f"{names.layer}.vocabulary") in own.checkpoint:
             tokens = own.checkpoint.read(reduced, (None,), dtype=torch.long)
             rows = rows[tokens.clamp(0, len(rows) - 1)]
-        self.vocabulary = Vocabulary(rows, tokens, own)
+        self.vocabulary = DraftLMHead(rows, tokens, own)
         weights = Weights(
             embedding(own, target, f"{names.embedding}.weight"),
             [own.layer(names.layer)],
@@ -42,7 +42,7 @@ class MtpHead:
         )
         self.decoder = loader.decoder(weights)
 
-    def absorb(self, states: torch.Tensor) -> torch.Tensor:
+    def combine_states(self, states: torch.Tensor) -> torch.Tensor:
         return states
 
     def mixed(self, embedded: torch.Tensor, states: torch.Tensor) -> torch.Tensor:
@@ -54,5 +54,5 @@ class MtpHead:
     ) -> tuple[torch.Tensor, torch.Tensor]:
         decoder = self.decoder
         result = decoder.run(self.mixed(embedded, states), spans)
-        wanted = result.stream[to_device(wanted_rows(spans), decoder.device)]
-        return self.vocabulary.widen(result.logits), decoder.weights.norm(wanted)
+        wanted = result.residual[to_device(wanted_rows(spans), decoder.device)]
+        return self.vocabulary.to_target_vocab(result.logits), decoder.weights.norm(wanted)

@@ -43,9 +43,11 @@ class HeadOptions(WorkerOptions):
             return replace(runtime, kv_cache_tokens=_COLOCATED_CACHE_TOKENS)
         return runtime
 
-    def fitted(self, model: ModelSpec, target: ModelSpec, taps: Sequence[int], **settings: Any) -> DraftSpec:
+    def draft_spec(
+        self, model: ModelSpec, target: ModelSpec, aux_layers: Sequence[int], **settings: Any
+    ) -> DraftSpec:
         length = min(target.max_model_len, self.max_model_len or target.max_model_len)
-        return DraftSpec(replace(model, max_model_len=length), target, tuple(taps), settings)
+        return DraftSpec(replace(model, max_model_len=length), target, tuple(aux_layers), settings)
 
     def read_config(self) -> dict[str, Any]:
         from engine.model.config import read_config
@@ -58,10 +60,10 @@ class HeadOptions(WorkerOptions):
             )
         return config
 
-    def faulty(self, what: str) -> ConfigError:
+    def error(self, what: str) -> ConfigError:
         return ConfigError(f"The {self.method} head {self.model!r} {what}.")
 
-    def misfit(self, target: ModelSpec, what: str) -> ConfigError:
+    def mismatch(self, target: ModelSpec, what: str) -> ConfigError:
         return ConfigError(
             f"The {self.method} head {self.model!r} does not fit the target {target.name!r}: {what}."
         )
@@ -70,35 +72,35 @@ class HeadOptions(WorkerOptions):
         """Raises ConfigError if a size differs from the target's. None means that the config omits it."""
         padded = padded_vocab_size(target)
         if width not in (None, target.width):
-            raise self.misfit(
+            raise self.mismatch(
                 target, f"it reads states of width {width}, and the target's are {target.width}"
             )
         if vocab_size not in (None, *range(target.vocab_size, padded + 1)):
-            raise self.misfit(target, f"its vocabulary has {vocab_size} tokens, and the target's {padded}")
+            raise self.mismatch(target, f"its vocabulary has {vocab_size} tokens, and the target's {padded}")
         if layers not in (None, target.layer_count):
-            raise self.misfit(
+            raise self.mismatch(
                 target, f"it was made for {layers} layers, and the target has {target.layer_count}"
             )
 
-    def taps(self, target: ModelSpec, ids: Any, key: str, outputs: bool) -> list[int]:
+    def aux_layers(self, target: ModelSpec, ids: Any, key: str, outputs: bool) -> list[int]:
         """Validates the layer `ids` under the config's `key`. `outputs` means their outputs, not inputs."""
         if not ids:
             raise ConfigError(f"The config of the {self.method} head {self.model!r} lacks {key}.")
         if not isinstance(ids, list) or any(type(layer) is not int for layer in ids):
-            raise self.faulty(f"has {ids!r} as its {key}, which is not a list of layers")
-        taps = sorted(layer + outputs for layer in ids)
-        if outside := [layer for layer in taps if not 0 <= layer <= target.layer_count]:
-            raise self.misfit(
+            raise self.error(f"has {ids!r} as its {key}, which is not a list of layers")
+        aux_layers = sorted(layer + outputs for layer in ids)
+        if outside := [layer for layer in aux_layers if not 0 <= layer <= target.layer_count]:
+            raise self.mismatch(
                 target,
                 f"it reads the state after {outside[0]} layers, and the target has {target.layer_count}",
             )
-        return taps
+        return aux_layers
 
     def refuse_variants(self, config: Mapping[str, Any], supported: Mapping[str, Any]) -> None:
         """Refuses an unsupported variant, which would otherwise run with poor acceptance and no error."""
         for key, value in supported.items():
             if config.get(key) not in (None, value):
-                raise self.faulty(f"sets {key} to {config[key]!r}, which is not supported")
+                raise self.error(f"sets {key} to {config[key]!r}, which is not supported")
 
 
 def _run_by_vllm(config: Mapping[str, Any]) -> tuple[str, str] | None:

@@ -6,12 +6,12 @@ from dataclasses import replace
 import torch
 
 from engine.errors import ConfigError
-from engine.model.linear import Linear
+from engine.model.linear import LinearLayer
 from engine.model.quantised.matrix import Matrix
 from engine.model.weights import WeightLoader
 
 
-class Vocabulary:
+class DraftLMHead:
     """A head's output layer, which may cover only a reduced draft vocabulary."""
 
     def __init__(
@@ -25,12 +25,12 @@ class Vocabulary:
                 raise ConfigError(f"The reduced vocabulary of {weights.spec.name!r} is not valid.")
             known = tokens < self._size  # Larger ids are padding.
             rows, self._tokens = rows[known], tokens[known].to(weights.device)
-        self.head: Linear = weights.format.convert(rows, None)
+        self.head: LinearLayer = weights.format.convert(rows, None)
 
     @classmethod
     def load(
         cls, own: WeightLoader, target: WeightLoader, reduced_size: int | None, scale: float
-    ) -> "Vocabulary":
+    ) -> "DraftLMHead":
         """Loads EAGLE-3's and DFlash's layout, in which row i is for the target's token `i + d2t[i]`."""
         if "d2t" not in own.checkpoint and not reduced_size:
             return cls(output_rows(own, target, "lm_head.weight"), None, own, scale)
@@ -38,15 +38,15 @@ class Vocabulary:
         rows = own.checkpoint.read("lm_head.weight", (len(offsets), own.spec.width))
         return cls(rows, offsets + torch.arange(len(offsets)), own, scale)
 
-    def widen(self, logits: torch.Tensor) -> torch.Tensor:
+    def to_target_vocab(self, logits: torch.Tensor) -> torch.Tensor:
         """Returns float32 [rows, vocab] indexed by the target's ids, so tokens get the target's noise."""
-        logits = capped(logits.float() if self._scale == 1 else logits.float() * self._scale, self._cap)
+        logits = soft_cap(logits.float() if self._scale == 1 else logits.float() * self._scale, self._cap)
         if self._tokens is None:
             return logits
         return logits.new_full((len(logits), self._size), -math.inf).index_copy_(1, self._tokens, logits)
 
 
-def capped(logits: torch.Tensor, cap: float) -> torch.Tensor:
+def soft_cap(logits: torch.Tensor, cap: float) -> torch.Tensor:
     return (logits / cap).tanh() * cap if cap else logits
 
 

@@ -4,80 +4,80 @@ import threading
 from collections import Counter
 from dataclasses import dataclass, field
 
-from engine.lessons import Lesson
+from engine.lessons import TrainingSample
 from engine.stats.counts import Acceptance
-from proposers.learning.split import Prompt
+from proposers.learning.split import PromptSignature
 
-MOST_LESSONS, MOST_BYTES = 1024, 512 << 20
-MOST_REPEATS, MOST_NEAR_DUPLICATES = 4, 8
+MAX_SAMPLES, MAX_BYTES = 1024, 512 << 20
+MAX_REPEATS, MAX_NEAR_DUPLICATES = 4, 8
 _NUMBER_BYTES = 40  # the size of a Python int and of its slot in a tuple
 
 
 @dataclass(slots=True, eq=False)
-class Held:
+class BufferedSample:
     """A sample in the buffer, with what the learner has recorded about it."""
 
     number: int  # Samples are numbered in order of arrival.
-    lesson: Lesson = field(repr=False)
-    prompt: Prompt | None = None  # None until the sample is assigned to training or set aside
-    studied: bool = False
+    sample: TrainingSample = field(repr=False)
+    prompt: PromptSignature | None = None  # None until the sample is assigned to training or set aside
+    trained: bool = False
     score: tuple[int, Acceptance] | None = None  # a version's number, and its acceptance on this sample
 
 
-class Buffer:
+class SampleBuffer:
     """A thread-safe buffer that evicts its oldest samples, and keeps only a few samples of any one prompt."""
 
-    def __init__(self, most_lessons: int = MOST_LESSONS, most_bytes: int = MOST_BYTES) -> None:
-        self._most_lessons, self._most_bytes = most_lessons, most_bytes
+    def __init__(self, max_samples: int = MAX_SAMPLES, max_bytes: int = MAX_BYTES) -> None:
+        self._max_samples, self._max_bytes = max_samples, max_bytes
         self._lock = threading.Lock()
-        self._held: dict[Held, int] = {}  # the hash of each sample's prompt
-        self._repeats: dict[int, list[Held]] = {}  # the samples of each prompt, by that hash
+        self._buffered: dict[BufferedSample, int] = {}  # the hash of each sample's prompt
+        self._repeats: dict[int, list[BufferedSample]] = {}  # the samples of each prompt, by that hash
         self.bytes = self.arrived = 0
 
-    def add(self, lesson: Lesson) -> None:
-        if (size := _size(lesson)) > self._most_bytes:
+    def add(self, sample: TrainingSample) -> None:
+        if (size := _size(sample)) > self._max_bytes:
             return
-        key = hash(Prompt.tokens_of(lesson))
+        key = hash(PromptSignature.tokens_of(sample))
         with self._lock:
             self.arrived += 1
-            held = Held(self.arrived, lesson)
-            self._held[held], self.bytes = key, self.bytes + size
+            buffered = BufferedSample(self.arrived, sample)
+            self._buffered[buffered], self.bytes = key, self.bytes + size
             repeats = self._repeats.setdefault(key, [])
-            repeats.append(held)
-            if len(repeats) > MOST_REPEATS:
+            repeats.append(buffered)
+            if len(repeats) > MAX_REPEATS:
                 self._remove(repeats[0])
-            while len(self._held) > self._most_lessons or self.bytes > self._most_bytes:
-                self._remove(next(iter(self._held)))
+            while len(self._buffered) > self._max_samples or self.bytes > self._max_bytes:
+                self._remove(next(iter(self._buffered)))
 
-    def held(self) -> list[Held]:
+    def buffered(self) -> list[BufferedSample]:
         """Returns the samples, oldest first."""
         with self._lock:
-            return list(self._held)
+            return list(self._buffered)
 
-    def thin(self) -> None:
+    def drop_near_duplicates(self) -> None:
         """Keeps only the latest few samples of each group of near-duplicates."""
         counts: Counter[object] = Counter()
         with self._lock:
-            for held in list(reversed(self._held)):
-                if held.prompt:
-                    counts[held.prompt.group] += 1
-                    if counts[held.prompt.group] > MOST_NEAR_DUPLICATES:
-                        self._remove(held)
+            for buffered in list(reversed(self._buffered)):
+                if buffered.prompt:
+                    counts[buffered.prompt.group] += 1
+                    if counts[buffered.prompt.group] > MAX_NEAR_DUPLICATES:
+                        self._remove(buffered)
 
-    def _remove(self, held: Held) -> None:
-        key = self._held.pop(held)
-        self.bytes -= _size(held.lesson)
-        self._repeats[key].remove(held)
+    def _remove(self, buffered: BufferedSample) -> None:
+        key = self._buffered.pop(buffered)
+        self.bytes -= _size(buffered.sample)
+        self._repeats[key].remove(buffered)
         if not self._repeats[key]:
             del self._repeats[key]
 
 
-def _size(lesson: Lesson) -> int:
-    sampling, states = lesson.sampling, lesson.states
-    numbers = len(lesson.tokens) + 3 * len(sampling.logit_bias) + 2 * len(sampling.stop_token_ids)
+def _size(sample: TrainingSample) -> int:
+    sampling, states = sample.sampling, sample.states
+    numbers = len(sample.tokens) + 3 * len(sampling.logit_bias) + 2 * len(sampling.stop_token_ids)
     return (
         _NUMBER_BYTES * numbers
-        + len(lesson.packed_tokens)
-        + len(lesson.packed_logprobs)
+        + len(sample.packed_tokens)
+        + len(sample.packed_logprobs)
         + (states.data.nbytes if states and states.data is not None else 0)
     )

@@ -9,36 +9,36 @@ from numpy.typing import NDArray
 
 from engine.stats.counts import Acceptance
 
-RISK = 0.02  # the probability of promoting a version that is no better, summed over all attempts
-LEAST_GAIN = 0.02  # the smallest relative gain that is worth a swap
+SIGNIFICANCE = 0.02  # the probability of promoting a version that is no better, summed over all attempts
+MIN_GAIN = 0.02  # the smallest relative gain that is worth a swap
 
 
 @dataclass(frozen=True, slots=True)
-class Comparison:
+class PairedComparison:
     """The result of the test. `serving` and `candidate` are each version's tokens per round."""
 
     serving: float
     candidate: float
     noise: float  # the standard error of their difference
-    chance: float  # the probability of so clear a gain if the two versions were equally good
+    p_value: float  # the probability of so clear a gain if the two versions were equally good
 
     @property
     def gain(self) -> float:
         return self.candidate - self.serving
 
-    def wins(self, risk: float) -> bool:
+    def wins(self, significance: float) -> bool:
         """True if the candidate's gain is both statistically significant and worth a swap."""
-        return self.gain >= LEAST_GAIN * self.serving and self.chance < risk
+        return self.gain >= MIN_GAIN * self.serving and self.p_value < significance
 
 
-def risk_after(tries: int) -> float:
-    """Returns the significance level for the next attempt. All these levels sum to `RISK`."""
-    return RISK / ((tries + 1) * (tries + 2))
+def significance_after(tries: int) -> float:
+    """Returns the significance level for the next attempt. All these levels sum to `SIGNIFICANCE`."""
+    return SIGNIFICANCE / ((tries + 1) * (tries + 2))
 
 
 def compare(
     serving: Sequence[Acceptance], candidate: Sequence[Acceptance], groups: Sequence[Hashable]
-) -> Comparison:
+) -> PairedComparison:
     """Requests in one group of near-duplicates are averaged, and count once. It needs two groups or more."""
     grouped: dict[Hashable, list[list[list[int]]]] = {}
     for group, *pair in zip(groups, serving, candidate, strict=True):
@@ -50,8 +50,10 @@ def compare(
     # Under the null hypothesis both versions have the pooled rate, so the test is on the tokens beyond it.
     excess = tokens - tokens.sum() / rounds.sum() * rounds
     leads = excess[1] - excess[0]
-    chance = upper_tail(leads.mean() / max(_standard_error(leads), 1e-12), len(grouped) - 1)
-    return Comparison(float(rates[0]), float(rates[1]), _standard_error(influence[1] - influence[0]), chance)
+    p_value = upper_tail(leads.mean() / max(_standard_error(leads), 1e-12), len(grouped) - 1)
+    return PairedComparison(
+        float(rates[0]), float(rates[1]), _standard_error(influence[1] - influence[0]), p_value
+    )
 
 
 def _standard_error(values: NDArray[np.float64]) -> float:

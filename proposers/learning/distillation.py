@@ -34,18 +34,18 @@ def state_error(states: torch.Tensor, target_states: torch.Tensor, typical: torc
     return (states - target_states).square().mean(1).sum() / typical.var(0).mean().clamp_min(1e-12)
 
 
-class Teaching(NamedTuple):
+class TargetTopK(NamedTuple):
     """The target's top-k logprobs at each position."""
 
     tokens: torch.Tensor  # [positions, TOP_TOKENS]
     logprobs: torch.Tensor  # [positions, TOP_TOKENS], before temperature
     temperature: torch.Tensor  # [positions, 1]: the request's temperature
 
-    def part(self, rows: slice) -> "Teaching":
-        return Teaching(*(each[rows] for each in self))
+    def part(self, rows: slice) -> "TargetTopK":
+        return TargetTopK(*(each[rows] for each in self))
 
 
-class Chances(NamedTuple):
+class Distributions(NamedTuple):
     """Two distributions, [positions, TOP_TOKENS + 1]. The last column is all tokens outside the top k."""
 
     target: torch.Tensor  # the target's probabilities, with 0 for a token that either model lacks
@@ -56,16 +56,16 @@ class Chances(NamedTuple):
         return self.target / self.target.sum(1, keepdim=True).clamp_min(_MIN_REMAINDER)
 
 
-def topk_loss(logits: torch.Tensor, top: Teaching) -> torch.Tensor:
+def topk_loss(logits: torch.Tensor, top: TargetTopK) -> torch.Tensor:
     """Returns the expected number of rejected draft tokens, plus a little KL divergence.
 
     Rejections are what costs speed, but their gradient vanishes where the two distributions are far apart.
     """
-    both = chances(logits, top)
-    return _MISS_WEIGHT * misses(both) + _DIVERGENCE_WEIGHT * divergence(both)
+    both = distributions(logits, top)
+    return _MISS_WEIGHT * expected_rejections(both) + _DIVERGENCE_WEIGHT * kl_divergence(both)
 
 
-def chances(logits: torch.Tensor, top: Teaching) -> Chances:
+def distributions(logits: torch.Tensor, top: TargetTopK) -> Distributions:
     """Returns both distributions at the request's temperature, which is where sampling compares them.
 
     For a nearly greedy request only the first choice matters, so only the target's distribution is sharpened.
@@ -84,17 +84,17 @@ def chances(logits: torch.Tensor, top: Teaching) -> Chances:
     known = listed & (inside == tokens) & ~draft.isneginf()
     draft = draft.where(known, IMPOSSIBLE)
     others = (1 - draft.exp().sum(1, keepdim=True)).clamp_min(_MIN_REMAINDER).log()
-    return Chances(
+    return Distributions(
         torch.cat([target[:, :-1] * known, target[:, -1:]], dim=1), torch.cat([draft, others], dim=1)
     )
 
 
-def divergence(both: Chances) -> torch.Tensor:
+def kl_divergence(both: Distributions) -> torch.Tensor:
     """Returns KL(target || drafter), summed over the positions."""
     return (both.target.xlogy(both.normalised_target) - both.target * both.draft).sum()
 
 
-def misses(both: Chances) -> torch.Tensor:
+def expected_rejections(both: Distributions) -> torch.Tensor:
     """Returns the expected number of positions where the target samples a top-k token that the draft misses.
 
     With shared Gumbel noise, both sample token i with probability 1 / (sum over j of max(p_j/p_i, q_j/q_i)).

@@ -13,7 +13,7 @@ from engine.model.batch import Span
 from engine.model.blocks import blocks_for
 from engine.model.cache import KVCache
 from engine.model.decoder import Decoder
-from engine.model.operations import Pass, attention
+from engine.model.operations import ForwardPass, attention
 from engine.model.parallel import Shard
 from engine.model.spec import ModelSpec
 from engine.model.weights import Weights
@@ -25,18 +25,18 @@ def tree_span(tokens: Sequence[int], parents: Sequence[int]) -> Span:
     return Span(tokens, range(blocks_for(len(tokens))), 0, 0, parents)
 
 
-class ForestDecoder(Decoder):
+class CachelessDecoder(Decoder):
     """A decoder whose `run` is differentiable. It takes `tree_span`s that all have the same parents."""
 
     def __init__(self, spec: ModelSpec, weights: Weights, cache: KVCache, shard: Shard) -> None:
         super().__init__(spec, weights, cache, shard)
         self.dtype = torch.float32
 
-    def _pass(self, spans: Sequence[Span], x: torch.Tensor, tokens: torch.Tensor | None) -> Pass:
+    def _pass(self, spans: Sequence[Span], x: torch.Tensor, tokens: torch.Tensor | None) -> ForwardPass:
         return _CachelessPass(spans, self.cache, self.shard, x, tokens)
 
 
-class _CachelessPass(Pass):
+class _CachelessPass(ForwardPass):
     """Each token attends to itself and to its ancestors in its own span."""
 
     def store(self, layer: int, keys: torch.Tensor, values: torch.Tensor | None) -> None:

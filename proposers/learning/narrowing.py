@@ -11,7 +11,7 @@ from engine.model.quantised.matrix import Q8_0
 _INT8_STEPS = 127
 
 
-def narrowed(weights: torch.Tensor, dtype: torch.dtype, generator: torch.Generator) -> torch.Tensor:
+def round_to_dtype(weights: torch.Tensor, dtype: torch.dtype, generator: torch.Generator) -> torch.Tensor:
     near = weights.to(dtype)
     if dtype == weights.dtype:
         return near
@@ -21,7 +21,7 @@ def narrowed(weights: torch.Tensor, dtype: torch.dtype, generator: torch.Generat
     return far.where(draws * (far - near).abs() < error.abs(), near)
 
 
-def on_int8_steps(matrix: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+def round_to_int8_grid(matrix: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
     """Returns float weights that lie on the Q8_0 grid, so that quantising them later changes nothing."""
     if matrix.dim() != 2 or matrix.shape[1] % Q8_0.size:
         return matrix

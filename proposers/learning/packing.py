@@ -6,14 +6,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from engine.lessons import LESSON_TOKENS, Lesson
+from engine.lessons import SAMPLE_TOKENS, TrainingSample
 from engine.model.batch import Span
 from engine.model.states import unpack
 from engine.tree import ROOT
-from proposers.learning.distillation import Teaching
+from proposers.learning.distillation import TargetTopK
 from proposers.learning.forest import tree_span
 
-MOST_ROWS = LESSON_TOKENS  # This bounds the activations that a micro-batch keeps for the backward pass.
+MAX_ROWS = SAMPLE_TOKENS  # This bounds the activations that a micro-batch keeps for the backward pass.
 
 
 class PrefixTree:
@@ -46,12 +46,12 @@ class PrefixTree:
 
 
 class _PackedSample(NamedTuple):
-    lesson: Lesson
+    sample: TrainingSample
     rows: list[int]
     num_labels: int  # This many of the last rows each predict a token of the answer.
 
 
-class Pack:
+class MicroBatch:
     """The samples of one forward and backward pass.
 
     A head takes each token with the hidden state before it, so a head has no row for a sample's first token.
@@ -61,17 +61,17 @@ class Pack:
         self.tree, self._head, self._last_token, self._device = PrefixTree(), head, vocab_size - 1, device
         self._packed: list[_PackedSample] = []
 
-    def add(self, lesson: Lesson) -> bool:
+    def add(self, sample: TrainingSample) -> bool:
         """Returns False if the micro-batch has no room for the sample."""
         # As in serving, a token beyond the drafter's vocabulary is replaced by its last token.
-        tokens = [min(token, self._last_token) for token in lesson.tokens[self._head : -1]]
+        tokens = [min(token, self._last_token) for token in sample.tokens[self._head : -1]]
         prefix_key: Hashable = None
         if self._head:  # The hidden states also depend on the first token, and on any truncated tokens.
-            prefix_key = object() if lesson.sampling.cut_tokens else lesson.tokens[0]
-        if self._packed and len(self.tree) + self.tree.num_new_rows(tokens, prefix_key) > MOST_ROWS:
+            prefix_key = object() if sample.sampling.cut_tokens else sample.tokens[0]
+        if self._packed and len(self.tree) + self.tree.num_new_rows(tokens, prefix_key) > MAX_ROWS:
             return False
         self._packed.append(
-            _PackedSample(lesson, self.tree.add(tokens, prefix_key), places(lesson, self._head))
+            _PackedSample(sample, self.tree.add(tokens, prefix_key), num_labels(sample, self._head))
         )
         return True
 
@@ -80,42 +80,44 @@ class Pack:
         rows = [row for each in self._packed for row in each.rows[-each.num_labels :]]
         return torch.tensor(rows, device=self._device)
 
-    def teaching(self) -> Teaching:
+    def target_topk(self) -> TargetTopK:
         """Returns the target's top-k logprobs for the answer rows."""
         columns = (
             (
-                lesson.top_tokens[-count:].astype(np.int64),
-                lesson.top_logprobs[-count:],
-                np.full((count, 1), lesson.sampling.temperature, np.float32),
+                sample.top_tokens[-count:].astype(np.int64),
+                sample.top_logprobs[-count:],
+                np.full((count, 1), sample.sampling.temperature, np.float32),
             )
-            for lesson, _, count in self._packed
+            for sample, _, count in self._packed
         )
-        return Teaching(
+        return TargetTopK(
             *(torch.from_numpy(np.concatenate(c)).to(self._device) for c in zip(*columns, strict=True))
         )
 
     def states(self, width: int) -> tuple[torch.Tensor, torch.Tensor]:
         """Returns the target's hidden states: each row's input, and each answer row's expected output."""
         inputs, expected = torch.empty(len(self.tree), width, device=self._device), []
-        for lesson, rows, count in self._packed:
-            assert lesson.states
-            (own,) = unpack(lesson.states, self._device, torch.float32).values()
+        for sample, rows, count in self._packed:
+            assert sample.states
+            (own,) = unpack(sample.states, self._device, torch.float32).values()
             inputs[rows] = own[:-1]
             expected.append(own[-count:])
         return inputs, torch.cat(expected)
 
 
-def places(lesson: Lesson, head: bool) -> int:
+def num_labels(sample: TrainingSample, head: bool) -> int:
     """Returns how many of the sample's answer tokens the drafter is trained to predict."""
-    if head and not (lesson.states and lesson.states.lengths):
+    if head and not (sample.states and sample.states.lengths):
         return 0
-    return max(0, len(lesson.tokens) - max(lesson.prompt_length, 1 + head))
+    return max(0, len(sample.tokens) - max(sample.prompt_length, 1 + head))
 
 
-def packed(lessons: Sequence[Lesson], head: bool, vocab_size: int, device: torch.device) -> list[Pack]:
-    packs: list[Pack] = []
-    for lesson in sorted(lessons, key=lambda each: each.tokens):  # Sorting puts shared prefixes together.
-        if places(lesson, head) and not (packs and packs[-1].add(lesson)):
-            packs.append(Pack(head, vocab_size, device))
-            packs[-1].add(lesson)
-    return packs
+def micro_batches(
+    samples: Sequence[TrainingSample], head: bool, vocab_size: int, device: torch.device
+) -> list[MicroBatch]:
+    batches: list[MicroBatch] = []
+    for sample in sorted(samples, key=lambda each: each.tokens):  # Sorting puts shared prefixes together.
+        if num_labels(sample, head) and not (batches and batches[-1].add(sample)):
+            batches.append(MicroBatch(head, vocab_size, device))
+            batches[-1].add(sample)
+    return batches

@@ -6,20 +6,20 @@ from typing import Any
 
 from torch.overrides import TorchFunctionMode
 
-from engine.lessons import Lesson
+from engine import heap
+from engine.lessons import TrainingSample
 from engine.model.blocks import BLOCK_TOKENS
-from engine.model.memory import return_freed_memory
 from engine.model.spec import DraftSpec, Runtime
 from engine.stats.counts import Acceptance
 from proposers.options import LearningOptions
-from proposers.training.replay import Transcript, replay
+from proposers.training.replay import RecordedRequest, replay
 
 DEPTH = 4
 _MOST_BATCH, _CACHE_TOKENS = 16, 4096
 _PASS_ROWS = 128  # Scoring can pause only between forward passes, so they are kept short.
 
 
-class Scorer:
+class VersionScorer:
     """Loads a version as a draft worker would, with the same quantisation, and frees it after the replay."""
 
     def __init__(
@@ -27,11 +27,11 @@ class Scorer:
     ) -> None:
         self._options, self._spec, self._runtime, self._give_way = options, spec, runtime, give_way
 
-    def score(self, overlay: str | None, lessons: Sequence[Lesson]) -> Sequence[Acceptance]:
+    def score(self, overlay: str | None, samples: Sequence[TrainingSample]) -> Sequence[Acceptance]:
         """Returns the acceptance on each sample. With no `overlay`, the original weights are scored."""
-        if not lessons:
+        if not samples:
             return ()
-        room = max(len(lesson.tokens) for lesson in lessons) + 2 * BLOCK_TOKENS
+        room = max(len(sample.tokens) for sample in samples) + 2 * BLOCK_TOKENS
         batch = max(1, min(_MOST_BATCH, _CACHE_TOKENS // room))
         runtime = replace(
             self._runtime,
@@ -41,12 +41,12 @@ class Scorer:
             max_num_batched_tokens=_PASS_ROWS,
             cuda_graphs=False,  # Capturing the graphs would take longer than they save.
         )
-        transcripts = [_transcript(index, lesson) for index, lesson in enumerate(lessons)]
+        recordings = [_recorded_request(index, sample) for index, sample in enumerate(samples)]
         with _GivingWay(self._give_way):
             drafter = self._options.build(self._spec, runtime)
-        scores = replay(drafter, transcripts, DEPTH, batch, self._give_way).each
+        scores = replay(drafter, recordings, DEPTH, batch, self._give_way).each
         del drafter
-        return_freed_memory()
+        heap.trim()
         return scores
 
 
@@ -61,9 +61,9 @@ class _GivingWay(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _transcript(index: int, lesson: Lesson) -> Transcript:
-    sampling = lesson.sampling
+def _recorded_request(index: int, sample: TrainingSample) -> RecordedRequest:
+    sampling = sample.sampling
     # Truncated samples with equal tokens can have different hidden states, so they must not share a prefix.
-    if sampling.cut_tokens and lesson.states:
+    if sampling.cut_tokens and sample.states:
         sampling = replace(sampling, cache_salt=str(index))
-    return Transcript(lesson.tokens, lesson.prompt_length, sampling, lesson.states)
+    return RecordedRequest(sample.tokens, sample.prompt_length, sampling, sample.states)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.lessons import Lesson
+from engine.lessons import TrainingSample
 
 MIN_GROUPS = 8  # An evaluation needs this many held-out groups. Until then, half of all are set aside.
 _SET_ASIDE = 0.2
@@ -20,7 +20,7 @@ _SHINGLE_TOKENS = 3
 _COMMON = 8  # A shingle is common if this many distinct prompts have it.
 _ALIKE = 0.6  # the Jaccard similarity of near-duplicates, not counting the common shingles that they share
 _ONE_EDIT = 16  # Prompts with the same answer are near-duplicates if at most this many shingles differ.
-_MOST_PROMPTS = 2048  # This many signatures are remembered, at up to 3 KiB each.
+_MAX_PROMPTS = 2048  # This many signatures are remembered, at up to 3 KiB each.
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -33,7 +33,7 @@ class DuplicateGroup:
 
 
 @dataclass(slots=True, eq=False)
-class Prompt:
+class PromptSignature:
     """The signature of one distinct prompt. It outlives its samples, and is never written to disk."""
 
     shingles: NDArray[np.uint32] = field(repr=False)
@@ -42,33 +42,35 @@ class Prompt:
     leaked: bool = False  # True if the prompt is held out but resembles a prompt of the training set.
 
     @staticmethod
-    def tokens_of(lesson: Lesson) -> tuple[int, ...]:
+    def tokens_of(sample: TrainingSample) -> tuple[int, ...]:
         """Returns the sample's prompt, or all of its tokens if truncation has cut the prompt off."""
-        lost = lesson.sampling.cut_tokens and lesson.prompt_length < _SHINGLE_TOKENS
-        return lesson.tokens if lost else lesson.tokens[: lesson.prompt_length]
+        lost = sample.sampling.cut_tokens and sample.prompt_length < _SHINGLE_TOKENS
+        return sample.tokens if lost else sample.tokens[: sample.prompt_length]
 
     @property
     def unseen(self) -> bool:
         return not (self.leaked or self.group.trained_on)
 
 
-class Split:
+class HeldOutSplit:
     """Puts each new prompt into a group of near-duplicates, and decides which groups are held out."""
 
-    def __init__(self, most_prompts: int = _MOST_PROMPTS) -> None:
-        self._most_prompts = most_prompts
-        self._prompts: dict[int, Prompt] = {}  # by the hash of their tokens, least recently used first
+    def __init__(self, max_prompts: int = _MAX_PROMPTS) -> None:
+        self._max_prompts = max_prompts
+        self._prompts: dict[
+            int, PromptSignature
+        ] = {}  # by the hash of their tokens, least recently used first
         self._groups = self._set_aside = 0
         self._random = random.Random(0)
 
-    def place(self, lessons: Sequence[Lesson]) -> list[Prompt]:
+    def assign(self, samples: Sequence[TrainingSample]) -> list[PromptSignature]:
         """Assigns each sample to a side permanently. A larger batch makes templates easier to recognise."""
         placed, new = [], []
-        for lesson in lessons:
-            tokens = Prompt.tokens_of(lesson)
+        for sample in samples:
+            tokens = PromptSignature.tokens_of(sample)
             if not (prompt := self._prompts.pop(hash(tokens), None)):
-                prompt = Prompt(
-                    _shingles(tokens), hash(lesson.tokens[lesson.prompt_length :]), DuplicateGroup(False)
+                prompt = PromptSignature(
+                    _shingles(tokens), hash(sample.tokens[sample.prompt_length :]), DuplicateGroup(False)
                 )
                 new.append(prompt)
             self._prompts[hash(tokens)] = prompt
@@ -78,11 +80,11 @@ class Split:
             for prompt in new:
                 self._join(prompt, index.resembling(prompt, waiting))
                 waiting.remove(prompt)
-        for key in list(self._prompts)[: -self._most_prompts]:
+        for key in list(self._prompts)[: -self._max_prompts]:
             del self._prompts[key]
         return placed
 
-    def _join(self, prompt: Prompt, alike: list[Prompt]) -> None:
+    def _join(self, prompt: PromptSignature, alike: list[PromptSignature]) -> None:
         if not alike:
             self._groups += 1
             due = max(_SET_ASIDE * self._groups, min(self._groups / 2, MIN_GROUPS))
@@ -104,16 +106,16 @@ class Split:
 class _ShingleIndex:
     """An inverted index from shingles to prompts, for finding near-duplicates."""
 
-    def __init__(self, prompts: list[Prompt]) -> None:
+    def __init__(self, prompts: list[PromptSignature]) -> None:
         shingles = np.concatenate([prompt.shingles for prompt in prompts])
         owners = np.repeat(np.arange(len(prompts), dtype=np.int32), [len(each.shingles) for each in prompts])
         order = shingles.argsort()
         self._prompts, self._shingles, self._owners = prompts, shingles[order], owners[order]
-        self._by_answer: dict[int, list[Prompt]] = {}
+        self._by_answer: dict[int, list[PromptSignature]] = {}
         for prompt in prompts:
             self._by_answer.setdefault(prompt.answer, []).append(prompt)
 
-    def resembling(self, prompt: Prompt, excluded: set[Prompt]) -> list[Prompt]:
+    def resembling(self, prompt: PromptSignature, excluded: set[PromptSignature]) -> list[PromptSignature]:
         starts = self._shingles.searchsorted(prompt.shingles)
         ends = self._shingles.searchsorted(prompt.shingles, "right")
         rare = ends - starts < _COMMON
@@ -131,7 +133,7 @@ class _ShingleIndex:
         return alike + [other for other in same if _differing(prompt, other) <= _ONE_EDIT]
 
 
-def _differing(one: Prompt, other: Prompt) -> int:
+def _differing(one: PromptSignature, other: PromptSignature) -> int:
     return len(np.setxor1d(one.shingles, other.shingles, assume_unique=True))
 
 

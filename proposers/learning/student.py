@@ -5,17 +5,17 @@ from collections.abc import Sequence
 
 import torch
 
-from engine.lessons import Lesson
+from engine import heap
+from engine.lessons import TrainingSample
 from engine.model.checkpoint import Tensors
-from engine.model.memory import return_freed_memory
 from engine.model.overlay import ORIGINAL, OverlaidTensors
 from engine.model.quantised.checkpoint import is_quantised_gguf
 from engine.model.spec import DraftSpec, Runtime
 from proposers.learning.distillation import STATE_WEIGHT, state_error, topk_loss
 from proposers.learning.learnable import check_learnable
-from proposers.learning.narrowing import narrowed, on_int8_steps
+from proposers.learning.narrowing import round_to_dtype, round_to_int8_grid
 from proposers.learning.optimiser import Optimiser
-from proposers.learning.packing import Pack, packed, places
+from proposers.learning.packing import MicroBatch, micro_batches, num_labels
 from proposers.learning.trainable import GiveWay
 from proposers.mtp import TRAINED_PREFIX
 from proposers.training.model import TrainableModel
@@ -42,24 +42,24 @@ class Student:
         self._optimiser = self._new_optimiser()
         if runtime.overlay:
             self.reset(runtime.overlay)
-        return_freed_memory()
+        heap.trim()
 
-    def step(self, lessons: Sequence[Lesson]) -> float:
+    def step(self, samples: Sequence[TrainingSample]) -> float:
         """Takes one optimiser step. Returns the loss per answer token, or NaN if no weight was changed."""
-        if not (count := sum(places(lesson, self._is_head) for lesson in lessons)):
+        if not (count := sum(num_labels(sample, self._is_head) for sample in samples)):
             return math.nan
         rate = self._rate * min(1.0, (self._optimiser.steps + 1) / _WARM_UP_STEPS)
         try:
-            loss = sum(self._backward(batch, 1 / count) for batch in self._batches(lessons))
+            loss = sum(self._backward(batch, 1 / count) for batch in self._batches(samples))
             return loss if math.isfinite(loss) and self._optimiser.step(rate) else math.nan
         finally:
             self._optimiser.zero_grad()
 
     @torch.no_grad()
-    def logits(self, lessons: Sequence[Lesson]) -> torch.Tensor:
+    def logits(self, samples: Sequence[TrainingSample]) -> torch.Tensor:
         """Returns the averaged weights' logits, [answer tokens, vocab], with the samples sorted by tokens."""
         with self._optimiser.averaged():
-            return torch.cat([self._model.logits(self._forward(each)[0]) for each in self._batches(lessons)])
+            return torch.cat([self._model.logits(self._forward(each)[0]) for each in self._batches(samples)])
 
     def tensors(self) -> dict[str, torch.Tensor]:
         """Returns the averaged weights as an overlay, in 16 bits if the drafter is stored or served in 16."""
@@ -71,8 +71,8 @@ class Student:
             for key, parameter in self._model.parameters.items():
                 self._give_way()
                 stored = parameter.detach().cpu() - self._model.offsets[key]
-                result[key] = narrowed(
-                    on_int8_steps(stored, generator) if served_in_int8 else stored, dtype, generator
+                result[key] = round_to_dtype(
+                    round_to_int8_grid(stored, generator) if served_in_int8 else stored, dtype, generator
                 )
         # One row of an original matrix identifies the model that the overlay belongs to.
         key = next(key for key, tensor in result.items() if tensor.dim() == 2)
@@ -102,10 +102,10 @@ class Student:
         norm = math.hypot(*(float(each.norm()) for each in matrices))
         return max(_MIN_DRAFT_RATE, _DRAFT_RATE * norm / sum(each.numel() for each in matrices))
 
-    def _batches(self, lessons: Sequence[Lesson]) -> list[Pack]:
-        return packed(lessons, self._is_head, self._spec.model.vocab_size, self._model.device)
+    def _batches(self, samples: Sequence[TrainingSample]) -> list[MicroBatch]:
+        return micro_batches(samples, self._is_head, self._spec.model.vocab_size, self._model.device)
 
-    def _forward(self, batch: Pack) -> tuple[torch.Tensor, torch.Tensor]:
+    def _forward(self, batch: MicroBatch) -> tuple[torch.Tensor, torch.Tensor]:
         """Returns the final hidden states at the answer positions, and a head's loss on those states."""
         spans = [batch.tree.span()]
         if not self._is_head:
@@ -117,9 +117,9 @@ class Student:
         weight = STATE_WEIGHT if trained_offline else _CHECKPOINT_STATE_WEIGHT
         return states, weight * state_error(states, expected, torch.cat([inputs, expected]))
 
-    def _backward(self, batch: Pack, weight: float) -> float:
+    def _backward(self, batch: MicroBatch, weight: float) -> float:
         """Accumulates the gradients of one micro-batch, and returns its loss times `weight`."""
-        (states, state_loss), top = self._forward(batch), batch.teaching()
+        (states, state_loss), top = self._forward(batch), batch.target_topk()
         # The logits' gradients are gathered chunk by chunk, and then go through the layers once.
         detached = states.detach().requires_grad_()
         total = 0.0

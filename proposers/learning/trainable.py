@@ -12,13 +12,13 @@ import torch.nn.functional as F
 
 from engine.model.cache import KVCache
 from engine.model.checkpoint import Shape, Tensors
-from engine.model.formats import Piece, WeightFormat
+from engine.model.formats import WeightFormat, WeightSlice
 from engine.model.layers.norm import Norm
-from engine.model.linear import Linear, Table
-from engine.model.loading import Loader
+from engine.model.linear import EmbeddingTable, LinearLayer
+from engine.model.loading import ModelLoader
 from engine.model.spec import ModelSpec, Runtime
 from engine.model.weights import WeightLoader, Weights
-from proposers.learning.forest import ForestDecoder
+from proposers.learning.forest import CachelessDecoder
 
 GiveWay = Callable[[], None]  # It blocks while the server has requests, which pauses training.
 
@@ -43,7 +43,7 @@ class TrainableFormat(WeightFormat):
             self.offsets[key] = offset
         return self.parameters[key]
 
-    def load(self, tensors: Tensors, pieces: Sequence[Piece]) -> Linear:
+    def load(self, tensors: Tensors, pieces: Sequence[WeightSlice]) -> LinearLayer:
         if not _are_trained(pieces):
             return super().load(tensors, pieces)
         matrices = {}
@@ -55,14 +55,14 @@ class TrainableFormat(WeightFormat):
             matrices[piece.key] = weight, bias
         return _TrainedLinear(pieces, matrices, self._give_way)
 
-    def _plain(self, weight: torch.Tensor, bias: torch.Tensor | None) -> Linear:
+    def _plain(self, weight: torch.Tensor, bias: torch.Tensor | None) -> LinearLayer:
         self._give_way()
         dtype = torch.bfloat16 if self.device.type == "cuda" else torch.float32
         bias = None if bias is None else bias.to(self.device, dtype)
         return _FrozenLinear(weight.to(self.device, dtype), bias, self._give_way)
 
 
-class TrainableLoader(Loader):
+class TrainableLoader(ModelLoader):
     """Loads the original weights in float32, with no overlay and no quantisation."""
 
     format: TrainableFormat
@@ -84,9 +84,9 @@ class TrainableLoader(Loader):
             self.own = tensors
         return _TrainableReader(spec, tensors, self.shard, self.format, self._dropout)
 
-    def decoder(self, weights: Weights) -> ForestDecoder:
+    def decoder(self, weights: Weights) -> CachelessDecoder:
         unused = KVCache(replace(self.spec, layers=()), self.shard, 0, self.dtype, self.device)
-        return ForestDecoder(self.spec, weights, unused, self.shard)
+        return CachelessDecoder(self.spec, weights, unused, self.shard)
 
 
 @dataclass(frozen=True)
@@ -109,12 +109,12 @@ class _TrainedNorm(Norm):
         return F.dropout(super().__call__(x), self.dropout)
 
 
-class _TrainedLinear(Linear):
+class _TrainedLinear(LinearLayer):
     """A fused projection such as QKV. It joins the outputs and not the weights, so no matrix is copied."""
 
     def __init__(
         self,
-        pieces: Sequence[Piece],
+        pieces: Sequence[WeightSlice],
         matrices: dict[str, tuple[torch.Tensor, torch.Tensor | None]],
         give_way: GiveWay,
     ) -> None:
@@ -132,7 +132,7 @@ class _TrainedLinear(Linear):
         return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
 
 
-class _FrozenLinear(Linear):
+class _FrozenLinear(LinearLayer):
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None, give_way: GiveWay) -> None:
         super().__init__(weight, bias)
         self._give_way = give_way
@@ -140,7 +140,7 @@ class _FrozenLinear(Linear):
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         return _product(x.to(self.weight.dtype), self.weight, self.bias, self._give_way).to(x.dtype)
 
-    def table(self) -> Table:
+    def table(self) -> EmbeddingTable:
         return self.weight
 
 
@@ -157,11 +157,11 @@ def _product(
     return y
 
 
-def _outputs(piece: Piece) -> int:
+def _outputs(piece: WeightSlice) -> int:
     return len(range(piece.shape[-2] or 0)[piece.outputs])
 
 
-def _are_trained(pieces: Sequence[Piece]) -> bool:
+def _are_trained(pieces: Sequence[WeightSlice]) -> bool:
     """False for experts, which are large and see few tokens, and for a matrix that several layers slice."""
     first = pieces[0]
     return ".experts." not in first.key and sum(map(_outputs, pieces)) >= (first.shape[-2] or 0)

@@ -19,7 +19,7 @@ import msgspec
 from msgspec import UNSET, Struct, UnsetType, structs
 
 from engine.errors import ConfigError
-from engine.lessons import Learning, Trial
+from engine.lessons import LearningStatus, LearningTrial
 from engine.logs import logger
 from engine.model.spec import DraftSpec, ModelSpec
 from engine.private_files import make_private
@@ -37,7 +37,7 @@ class DamagedRecordError(ConfigError):
     """The folder's record is lost or unreadable, so none of its versions can be trusted."""
 
 
-class Identity(Struct, frozen=True):
+class ModelSummary(Struct, frozen=True):
     """Identifies the drafter or the target that a folder was made for."""
 
     name: str
@@ -45,7 +45,7 @@ class Identity(Struct, frozen=True):
     layers: int
 
     @classmethod
-    def of(cls, spec: ModelSpec) -> "Identity":
+    def of(cls, spec: ModelSpec) -> "ModelSummary":
         path = Path(spec.name).expanduser()
         return cls(str(path.resolve()) if path.exists() else spec.name, spec.width, spec.layer_count)
 
@@ -53,7 +53,7 @@ class Identity(Struct, frozen=True):
         return f"{self.name!r} ({self.layers} layers of width {self.width})"
 
 
-class Version(Struct, frozen=True):
+class SavedVersion(Struct, frozen=True):
     number: int
     checksums: dict[str, int]  # CRC-32, by file
 
@@ -63,51 +63,53 @@ class _Format(Struct, frozen=True):
     format_version: int
 
 
-class Record(_Format, frozen=True):
+class LearningRecord(_Format, frozen=True):
     """The content of `learning.json`. Version 0 is the original model, which has no folder."""
 
     method: str
-    model: Identity
-    target: Identity
-    kept: tuple[Version, ...] = ()  # in order of promotion, so the last version is the best
+    model: ModelSummary
+    target: ModelSummary
+    kept: tuple[SavedVersion, ...] = ()  # in order of promotion, so the last version is the best
     confirmed: int = 0  # the latest version that passed the check on requests from after its promotion
     latest: int = 0  # the highest version number that has been used
     promotions: int = 0
     rollbacks: int = 0
     tries: int = 0  # the number of evaluations since the last promotion
-    curve: tuple[Trial, ...] = ()
-    deferred: Version | UnsetType = UNSET  # a winning version whose promotion waits for the remaining epochs
+    curve: tuple[LearningTrial, ...] = ()
+    deferred: SavedVersion | UnsetType = (
+        UNSET  # a winning version whose promotion waits for the remaining epochs
+    )
 
     @property
     def best(self) -> int:
         return self.kept[-1].number if self.kept else 0
 
-    def with_promoted(self, version: Version) -> "Record":
+    def with_promoted(self, version: SavedVersion) -> "LearningRecord":
         kept = [*self.kept, version]
         if len(kept) > _KEPT_VERSIONS:
             del kept[kept[0].number == self.confirmed]
         counts = {"latest": version.number, "promotions": self.promotions + 1, "tries": 0}
         return structs.replace(self, kept=tuple(kept), deferred=UNSET, **counts)
 
-    def with_deferred_promoted(self) -> "Record":
+    def with_deferred_promoted(self) -> "LearningRecord":
         if self.deferred is UNSET:
             return self
         won = [replace(each, outcome="promoted") for each in self.curve if each.outcome == "deferred"][-1:]
         return structs.replace(self.with_promoted(self.deferred), curve=(*self.curve, *won))
 
-    def standing(self) -> Learning:
-        return Learning(
+    def learning_status(self) -> LearningStatus:
+        return LearningStatus(
             version=self.best, promotions=self.promotions, rollbacks=self.rollbacks, curve=self.curve
         )
 
 
-class Versions:
+class VersionStore:
     """Reads and writes a learning folder. Any process may read it, but a writer must first call `claim`."""
 
     def __init__(self, folder: str | Path, options: LearningOptions, spec: DraftSpec) -> None:
         self.folder = Path(folder).expanduser().absolute()
-        model, target = Identity.of(spec.model), Identity.of(spec.target)
-        self._blank = Record(FORMAT, FORMAT_VERSION, options.method, model, target)
+        model, target = ModelSummary.of(spec.model), ModelSummary.of(spec.target)
+        self._blank = LearningRecord(FORMAT, FORMAT_VERSION, options.method, model, target)
         self._lock: BinaryIO | None = None
         self._verified: dict[int, object] = {}  # by version, its files' metadata at the last checksum
         try:
@@ -135,16 +137,16 @@ class Versions:
         kept = [each.number for each in self._resumed().kept]
         return self.path(max((number for number in kept if before is None or number < before), default=0))
 
-    def standing(self) -> Learning:
-        return self._resumed().standing()
+    def learning_status(self) -> LearningStatus:
+        return self._resumed().learning_status()
 
-    def claim(self) -> Record:
+    def claim(self) -> LearningRecord:
         """Locks the folder for writing, until `close` or the end of the process, and returns its record."""
         self._take_lock()
-        self.tidy(self._read())
+        self.prune(self._read())
         return self._resumed()
 
-    def mend(self, record: Record) -> Record:
+    def repair(self, record: LearningRecord) -> LearningRecord:
         """Returns `record` without its lost versions, and locks again if the lock file was deleted."""
         assert self._lock
         try:
@@ -158,7 +160,7 @@ class Versions:
             self._take_lock()
         return self._without_damaged(record)
 
-    def holds(self, record: Record) -> bool:
+    def holds(self, record: LearningRecord) -> bool:
         """True if the record on disk equals `record`."""
         with suppress(ConfigError):
             return self._read() == record
@@ -197,19 +199,19 @@ class Versions:
     def discard(self) -> None:
         shutil.rmtree(self.folder / _STAGED, ignore_errors=True)
 
-    def keep(self, number: int) -> Version:
+    def keep(self, number: int) -> SavedVersion:
         """Turns the staged folder into a version."""
         staged, final = self.folder / _STAGED, self.path(number)
         assert self._lock and final
         for path in (*staged.iterdir(), staged):
             _sync(path)
-        version = Version(number, {file.name: _checksum(file) for file in staged.iterdir()})
+        version = SavedVersion(number, {file.name: _checksum(file) for file in staged.iterdir()})
         shutil.rmtree(final, ignore_errors=True)  # An earlier attempt may have failed after its rename.
         os.rename(staged, final)
         _sync(self.folder)
         return version
 
-    def save(self, record: Record) -> None:
+    def save(self, record: LearningRecord) -> None:
         assert self._lock
         scratch = self.folder / _NEXT_RECORD
         scratch.touch(0o600)
@@ -218,7 +220,7 @@ class Versions:
         os.replace(scratch, self.folder / RECORD)
         _sync(self.folder)
 
-    def tidy(self, saved: Record) -> None:
+    def prune(self, saved: LearningRecord) -> None:
         """Removes the versions that the record does not name, and what a killed write has left."""
         assert self._lock
         kept = {self.path(each.number) for each in (*saved.kept, saved.deferred) if each is not UNSET}
@@ -229,11 +231,11 @@ class Versions:
                 if _VERSION.fullmatch(path.name) and str(path) not in kept:
                     shutil.rmtree(path, ignore_errors=True)
 
-    def _resumed(self) -> Record:
+    def _resumed(self) -> LearningRecord:
         """Returns the record for a restart. A deferred version is promoted, as its epochs will never run."""
         return self._without_damaged(self._read()).with_deferred_promoted()
 
-    def _without_damaged(self, record: Record) -> Record:
+    def _without_damaged(self, record: LearningRecord) -> LearningRecord:
         if record.deferred is not UNSET and not self._intact(record.deferred):
             record = structs.replace(record, deferred=UNSET)
         if (kept := tuple(filter(self._intact, record.kept))) == record.kept:
@@ -241,7 +243,7 @@ class Versions:
         confirmed = max((each.number for each in kept if each.number <= record.confirmed), default=0)
         return structs.replace(record, kept=kept, confirmed=confirmed)
 
-    def _read(self) -> Record:
+    def _read(self) -> LearningRecord:
         try:
             text = (self.folder / RECORD).read_bytes()
             stated = msgspec.json.decode(text, type=_Format)
@@ -252,7 +254,7 @@ class Versions:
                     f"has format version {stated.format_version}, "
                     f"and this release reads version {FORMAT_VERSION}"
                 )
-            record = msgspec.json.decode(text, type=Record)
+            record = msgspec.json.decode(text, type=LearningRecord)
         except FileNotFoundError:
             return self._blank
         except (OSError, ValueError, msgspec.DecodeError) as error:
@@ -264,7 +266,7 @@ class Versions:
                 raise self._error(f"is for the {key} {theirs}, and not for {ours}. Use another folder")
         return record
 
-    def _intact(self, version: Version) -> bool:
+    def _intact(self, version: SavedVersion) -> bool:
         """Verifies the version's checksums, unless its files' metadata is unchanged since the last time."""
         folder = Path(self.path(version.number) or "")
         try:

@@ -18,42 +18,44 @@ from proposers.training.generate import OfflineGenerator, OfflineOutput
 
 _BATCH = 32
 MIN_KEPT_TOKENS = 16  # Every stored answer keeps at least this many of its prompt's last tokens.
-Task = tuple[tuple[int, ...], Sampling, int]  # a prompt, its sampling, and how many prompt tokens to keep
+AnswerTask = tuple[
+    tuple[int, ...], Sampling, int
+]  # a prompt, its sampling, and how many prompt tokens to keep
 
 
 @dataclass(frozen=True, slots=True)
-class Answer:
+class TrainingAnswer:
     tokens: torch.Tensor  # [length]: the end of the prompt, then the answer
     states: torch.Tensor  # [length - 1, width]: row i is the final hidden state that predicted token i + 1
     prompt_length: int
     prompt_id: int  # All answers to one prompt have the same id.
 
 
-class Answerer:
+class AnswerCollector:
     """Loads the target in this process, has it answer prompts, and collects its final hidden states."""
 
     def __init__(self, spec: ModelSpec, runtime: Runtime, max_tokens: int) -> None:
-        runtime = replace(runtime, taps=(FINAL,), max_num_seqs=_BATCH)
+        runtime = replace(runtime, aux_layers=(FINAL,), max_num_seqs=_BATCH)
         self._target = NativeTarget(load_decoder(spec, runtime), runtime)
         self._generator = OfflineGenerator(self._target, _BATCH, spec.eos_token_ids)
         self._max_tokens = max_tokens
         self._first_kept: dict[str, int] = {}  # by request id, the position of the first token to store
 
-    def answer(self, tasks: Iterable[Task]) -> Iterator[list[Answer]]:
+    def answer(self, tasks: Iterable[AnswerTask]) -> Iterator[list[TrainingAnswer]]:
         """Yields, after each forward pass, the answers that the pass finished."""
         for _, finished in self._generator.generate(self._requests(tasks)):
             yield self._with_states(finished)
 
-    def interrupt(self) -> list[Answer]:
+    def interrupt(self) -> list[TrainingAnswer]:
         """Ends the running requests, and returns their unfinished answers."""
         return self._with_states(self._generator.interrupt())
 
-    def _requests(self, tasks: Iterable[Task]) -> Iterator[Generation]:
+    def _requests(self, tasks: Iterable[AnswerTask]) -> Iterator[Generation]:
         for number, (prompt, sampling, kept) in enumerate(tasks):
             self._first_kept[str(number)] = max(0, len(prompt) - kept)
             yield Generation(str(number), prompt, sampling, self._max_tokens)
 
-    def _with_states(self, outputs: list[OfflineOutput]) -> list[Answer]:
+    def _with_states(self, outputs: list[OfflineOutput]) -> list[TrainingAnswer]:
         """Leaves out answers of fewer than two tokens, and requests that the target has preempted."""
         answers = []
         for output in outputs:
@@ -64,7 +66,7 @@ class Answerer:
             packed = self._target.states({key: range(first, len(output.tokens) - 1)}, [FINAL])
             for states in unpack(packed, torch.device("cpu"), torch.bfloat16).values():
                 tokens = torch.tensor(output.tokens[first:])
-                answers.append(Answer(tokens, states, len(prompt) - first, _prompt_id(prompt)))
+                answers.append(TrainingAnswer(tokens, states, len(prompt) - first, _prompt_id(prompt)))
         return answers
 
 
@@ -72,7 +74,7 @@ def _prompt_id(tokens: Sequence[int]) -> int:
     return zlib.crc32(repr(list(tokens)).encode())
 
 
-def encode(answers: Sequence[Answer]) -> bytes:
+def encode(answers: Sequence[TrainingAnswer]) -> bytes:
     tensors = {
         "tokens": torch.cat([answer.tokens for answer in answers]),
         "states": torch.cat([answer.states for answer in answers]),
@@ -82,7 +84,7 @@ def encode(answers: Sequence[Answer]) -> bytes:
     return save(tensors)
 
 
-def load(path: Path) -> list[Answer]:
+def load(path: Path) -> list[TrainingAnswer]:
     tensors = load_file(path)
     lengths, prompt_lengths = tensors["lengths"].T.tolist()
     texts, states = tensors["tokens"].split(lengths), tensors["states"].split([n - 1 for n in lengths])
@@ -91,4 +93,4 @@ def load(path: Path) -> list[Answer]:
     else:  # The ids are optional in this format. Without them, prompts that end alike count as one.
         ends = (text[:length][-MIN_KEPT_TOKENS:] for text, length in zip(texts, prompt_lengths, strict=True))
         ids = [_prompt_id(end.tolist()) for end in ends]
-    return list(map(Answer, texts, states, prompt_lengths, ids))
+    return list(map(TrainingAnswer, texts, states, prompt_lengths, ids))

@@ -11,7 +11,7 @@ from proposers.learning.distillation import STATE_WEIGHT, soft_cross_entropy, st
 from proposers.learning.forest import tree_span
 from proposers.learning.optimiser import Optimiser
 from proposers.mtp import TRAINED_PREFIX
-from proposers.training.answers import Answer
+from proposers.training.answers import TrainingAnswer
 from proposers.training.model import TrainableModel
 from proposers.training.new_head import WINDOW
 
@@ -22,14 +22,14 @@ _BETAS, _WEIGHT_DECAY, _STATE_DROPOUT = (0.9, 0.95), 0.1, 0.1
 class AnswerDataset:
     """All answers end to end. Row i has a token, and the target's hidden state after that token."""
 
-    def __init__(self, answers: Sequence[Answer]) -> None:
+    def __init__(self, answers: Sequence[TrainingAnswer]) -> None:
         self.tokens = torch.cat([answer.tokens[:-1] for answer in answers])
         self.states = torch.cat([answer.states for answer in answers])
         # The first row of each answer has no loss, because the row before it belongs to another answer.
         self.loss_mask = torch.cat([torch.arange(len(answer.states)) > 0 for answer in answers])
 
 
-class Fitter:
+class HeadTrainer:
     """Trains an MTP head on random windows of the target's answers."""
 
     def __init__(self, spec: DraftSpec, runtime: Runtime, data: AnswerDataset) -> None:

@@ -22,7 +22,7 @@ from engine.model.spec import ModelSpec
 from engine.private_files import make_private, private_folder, write_private
 from proposers.mtp import TRAINED_FORMAT, TRAINED_PREFIX, TRAINED_VERSION
 from proposers.training import answers as answer_files
-from proposers.training.answers import Answer
+from proposers.training.answers import TrainingAnswer
 from proposers.training.new_head import layer_config
 
 _PROGRESS, _FITTING = "progress.json", "fitting.pt"
@@ -33,7 +33,7 @@ class WriteError(ConfigError):
 
 
 @dataclass(slots=True)
-class Progress:
+class RunProgress:
     """How far a run has got. Its fields are format version 1 of the work folder's `progress.json`."""
 
     target: str
@@ -57,12 +57,12 @@ def default_work_folder(head: Path) -> Path:
     return user_cache() / f"train-{hashlib.sha256(os.fsencode(head)).hexdigest()[:16]}"
 
 
-class Folder:
+class RunFolders:
     """Reads and writes a run's two folders. Only the head goes into `path`, and all else into `work`."""
 
     def __init__(self, path: Path, work: Path, target: ModelSpec, prompts: str) -> None:
         self.path, self.work, self._target = path, work, target
-        self.progress = Progress(Path(target.name).name, prompts)
+        self.progress = RunProgress(Path(target.name).name, prompts)
         if work.resolve().is_relative_to(path.resolve()):
             raise ConfigError(f"The work folder holds your prompts, so it cannot be inside {path}.")
         try:
@@ -75,16 +75,16 @@ class Folder:
     def save_progress(self) -> None:
         self._save(_PROGRESS, json.dumps(asdict(self.progress)).encode())
 
-    def add_answers(self, answers: Sequence[Answer]) -> None:
+    def add_answers(self, answers: Sequence[TrainingAnswer]) -> None:
         if answers:
             self.save_answers(f"answers-{self.progress.shards}", answers)
             self.progress.shards += 1
         self.save_progress()
 
-    def save_answers(self, name: str, answers: Sequence[Answer]) -> None:
+    def save_answers(self, name: str, answers: Sequence[TrainingAnswer]) -> None:
         self._save(f"{name}.safetensors", answer_files.encode(answers))
 
-    def answers(self, name: str | None = None) -> list[Answer]:
+    def answers(self, name: str | None = None) -> list[TrainingAnswer]:
         names = [name] if name else [f"answers-{shard}" for shard in range(self.progress.shards)]
         paths = [path for each in names if (path := self.work / f"{each}.safetensors").exists()]
         try:
@@ -156,7 +156,7 @@ class Folder:
 
     def _resume(self) -> None:
         try:
-            earlier = Progress(**json.loads((self.work / _PROGRESS).read_bytes()))
+            earlier = RunProgress(**json.loads((self.work / _PROGRESS).read_bytes()))
         except (ValueError, TypeError) as error:
             raise self._damaged(error) from None
         for what in ("version", "target", "prompts"):

@@ -9,7 +9,7 @@ from itertools import islice
 
 from engine.contracts import Rank
 from engine.errors import ConfigError
-from engine.messages import Addition, Step
+from engine.messages import NewRequest, Step
 from engine.rounds.request import Generation
 from engine.tree import EMPTY
 
@@ -45,7 +45,7 @@ class OfflineGenerator:
         while True:
             new = list(islice(waiting, self._batch_size - len(self._running)))
             self._running |= {each.id: OfflineOutput(each, list(each.prompt)) for each in new}
-            added = tuple(Addition(each.id, each.prompt, len(each.prompt), each.sampling) for each in new)
+            added = tuple(NewRequest(each.id, each.prompt, len(each.prompt), each.sampling) for each in new)
             dropped, self._finished = tuple(self._finished), []
             result = self._target.step(Step(added, dropped, dict.fromkeys(self._running, EMPTY)))
             if result.failed:

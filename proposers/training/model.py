@@ -9,7 +9,7 @@ from engine.model.checkpoint import download_weights
 from engine.model.memory import to_device
 from engine.model.spec import DraftSpec, Runtime
 from proposers.heads.mtp import MtpHead
-from proposers.heads.vocabulary import capped
+from proposers.heads.vocabulary import soft_cap
 from proposers.learning.trainable import GiveWay, TrainableLoader
 
 
@@ -25,7 +25,7 @@ class TrainableModel:
         """`state_dropout` applies to the target's hidden states, after the head has normalised them."""
         dropout = {spec.settings["names"].state_norm: state_dropout} if state_dropout else {}
         loader = TrainableLoader(spec.model, runtime, give_way, dropout)
-        self.head = MtpHead(spec, runtime, loader) if spec.taps else None
+        self.head = MtpHead(spec, runtime, loader) if spec.aux_layers else None
         if self.head:
             self._decoder = self.head.decoder
         else:
@@ -45,14 +45,14 @@ class TrainableModel:
             assert target_states is not None
             x = self.head.mixed(x, target_states)
         tokens = to_device([token for span in spans for token in span.tokens], self.device)
-        return decoder.weights.norm(decoder.run(x, spans, tokens=tokens).stream)
+        return decoder.weights.norm(decoder.run(x, spans, tokens=tokens).residual)
 
     def logits(self, states: torch.Tensor) -> torch.Tensor:
         """Returns [rows, vocab]. A token outside a head's reduced vocabulary gets -inf."""
         if self.head:
-            return self.head.vocabulary.widen(self._decoder.weights.head(states))
+            return self.head.vocabulary.to_target_vocab(self._decoder.weights.head(states))
         return self.reduced_logits(states)
 
     def reduced_logits(self, states: torch.Tensor) -> torch.Tensor:
         """Returns logits only for the tokens that the model's LM head has rows for."""
-        return capped(self._decoder.weights.head(states).float(), self._decoder.spec.logit_cap)
+        return soft_cap(self._decoder.weights.head(states).float(), self._decoder.spec.logit_cap)

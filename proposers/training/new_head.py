@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from engine.model.spec import ModelSpec
-from proposers.training.answers import Answer
+from proposers.training.answers import TrainingAnswer
 
 # The sliding window equals the length of a training sequence, so a long context is nothing new to the head.
 WINDOW = 128
@@ -58,7 +58,7 @@ def initial_weights(config: dict[str, Any], states: torch.Tensor) -> dict[str, t
     return {f"{name}.weight": weight for name, weight in weights.items()}
 
 
-def frequent_tokens(answers: Sequence[Answer], vocab_size: int) -> torch.Tensor:
+def frequent_tokens(answers: Sequence[TrainingAnswer], vocab_size: int) -> torch.Tensor:
     """Returns the head's reduced vocabulary. A full LM head would cost more than the head's layer.
 
     The list is published with the head, so a name or a number from only a few prompts must not get into it.

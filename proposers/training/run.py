@@ -18,18 +18,18 @@ import torch
 
 from engine.contracts import Proposer
 from engine.errors import ConfigError
-from engine.messages import Sampling, States
+from engine.messages import HiddenStates, Sampling
 from engine.model.loading import load_decoder, time_passes
 from engine.model.spec import ModelSpec, Runtime
 from engine.stats.counts import Acceptance
 from proposers.mtp import MtpOptions
 from proposers.ngram import NgramOptions
-from proposers.training.answers import MIN_KEPT_TOKENS, Answer, Answerer, Task
-from proposers.training.fitting import AnswerDataset, Fitter
-from proposers.training.folder import Folder, WriteError
+from proposers.training.answers import MIN_KEPT_TOKENS, AnswerCollector, AnswerTask, TrainingAnswer
+from proposers.training.fitting import AnswerDataset, HeadTrainer
+from proposers.training.folder import RunFolders, WriteError
 from proposers.training.new_head import WINDOW, frequent_tokens, initial_weights, layer_config
-from proposers.training.replay import Transcript, replay
-from proposers.training.worth import Worth, weigh
+from proposers.training.replay import RecordedRequest, replay
+from proposers.training.worth import SpeedupEstimate, estimate_speedup
 
 DEPTH = 3  # The head is scored on chains of this many draft tokens.
 _LOOKUP_DEPTH = 7
@@ -44,18 +44,18 @@ Show = Callable[[float, str], None]  # It reports the seconds used, and the curr
 
 
 @dataclass(frozen=True, slots=True)
-class Outcome:
+class TrainingResult:
     seconds: float
     tokens: int
     steps: int
     set_aside: int  # the number of held-out prompts
     acceptance: Acceptance
     without_states: Acceptance  # with the target's hidden states zeroed, as an ablation
-    worth: Worth
+    worth: SpeedupEstimate
     write_error: str | None  # why the head, or the state of its run, could not be saved
 
 
-class Run:
+class TrainingRun:
     """One run of `outrider train`. It resumes from the work folder if that holds an earlier run."""
 
     def __init__(
@@ -80,11 +80,11 @@ class Run:
         aside = max(1, min(_MAX_SET_ASIDE, len(ordered) // 10))
         self._set_aside, self._prompts = ordered[:aside], ordered[aside:]
         self._target, self._runtime, self._show = target, runtime, show
-        self._folder = Folder(out, work, target, hashlib.sha256(repr(ordered).encode()).hexdigest())
+        self._folder = RunFolders(out, work, target, hashlib.sha256(repr(ordered).encode()).hexdigest())
         self._progress = self._folder.progress
         self._origin = began - self._progress.seconds
 
-    def complete(self, budget: float) -> Outcome:
+    def complete(self, budget: float) -> TrainingResult:
         """`budget` is in seconds, and includes those of earlier runs in the same folder."""
         set_aside = self._generate_answers(budget)
         answers = self._folder.answers()
@@ -104,22 +104,22 @@ class Run:
         )
         self._show(self._now(), "timing the target")
         pass_seconds = time_passes(load_decoder(self._target, self._runtime), _LOOKUP_DEPTH + 1)
-        worth, steps = weigh(scored, lookup, pass_seconds), self._progress.steps
+        worth, steps = estimate_speedup(scored, lookup, pass_seconds), self._progress.steps
         acceptances = scored.acceptance, ablated.acceptance
-        return Outcome(self._now(), tokens, steps, len(set_aside), *acceptances, worth, write_error)
+        return TrainingResult(self._now(), tokens, steps, len(set_aside), *acceptances, worth, write_error)
 
-    def _trained_head(self, answers: list[Answer], budget: float) -> tuple[Proposer, str | None]:
+    def _trained_head(self, answers: list[TrainingAnswer], budget: float) -> tuple[Proposer, str | None]:
         """Returns the trained head and any error in saving it. An unsaved head is still loaded and scored."""
         vocabulary = frequent_tokens(answers, self._target.vocab_size)
-        fitter = self._new_trainer(answers, vocabulary)
+        trainer = self._new_trainer(answers, vocabulary)
         try:
-            self._train(fitter, vocabulary, budget)
+            self._train(trainer, vocabulary, budget)
         except WriteError as error:
             with suppress(OSError, WriteError), tempfile.TemporaryDirectory() as spare:
-                self._folder.save_head(fitter.weights(), vocabulary, Path(spare))
+                self._folder.save_head(trainer.weights(), vocabulary, Path(spare))
                 return self._load_head(Path(spare)), str(error)
             raise
-        del fitter  # On a GPU, the loaded head may need the trainer's memory.
+        del trainer  # On a GPU, the loaded head may need the trainer's memory.
         return self._load_head(self._folder.path), None
 
     def _load_head(self, folder: Path) -> Proposer:
@@ -127,38 +127,38 @@ class Run:
         options = MtpOptions.parse({"model": str(folder)})
         return options.build(options.describe(self._target, None), options.runtime(self._runtime))
 
-    def _with_prompt(self, answer: Answer) -> Transcript:
+    def _with_prompt(self, answer: TrainingAnswer) -> RecordedRequest:
         """Restores the whole prompt for the n-gram lookup. A stored answer has only the prompt's end."""
         end = tuple(answer.tokens[: answer.prompt_length].tolist())
         prompt = next(prompt for prompt in self._set_aside if prompt[-len(end) :] == end)
-        return Transcript((*prompt, *answer.tokens[len(end) :].tolist()), len(prompt))
+        return RecordedRequest((*prompt, *answer.tokens[len(end) :].tolist()), len(prompt))
 
     def _now(self) -> float:
         self._progress.seconds = time.monotonic() - self._origin
         return self._progress.seconds
 
-    def _generate_answers(self, budget: float) -> list[Answer]:
+    def _generate_answers(self, budget: float) -> list[TrainingAnswer]:
         """Generates training answers into the work folder, and returns the held-out answers."""
         progress, folder = self._progress, self._folder
         set_aside = folder.answers(_SET_ASIDE)
         if set_aside and progress.budget >= budget:
             return set_aside
         self._show(self._now(), "loading the target")
-        answerer = Answerer(self._target, self._runtime, self._answer_tokens)
+        collector = AnswerCollector(self._target, self._runtime, self._answer_tokens)
         if not set_aside:
-            set_aside = self._answer_set_aside(answerer, self._now() + 0.15 * (budget - self._now()))
+            set_aside = self._answer_set_aside(collector, self._now() + 0.15 * (budget - self._now()))
         began, earlier = self._now(), progress.answering_seconds
         until = began + _ANSWERING_SHARE * (budget - began + earlier) - earlier
         kept = sum(len(answer.states) for answer in folder.answers())
         most, saved, new = psutil.virtual_memory().available // (8 * self._target.width), began, []
         try:
-            for answers in answerer.answer(self._tasks()):
+            for answers in collector.answer(self._tasks()):
                 new += answers
                 kept += sum(len(answer.states) for answer in answers)
                 progress.answering_seconds = earlier + self._now() - began
                 self._show(progress.seconds, f"answering prompts: {kept:,} tokens")
                 if progress.seconds >= until or kept >= most:
-                    new += answerer.interrupt()
+                    new += collector.interrupt()
                     break
                 if progress.seconds > saved + _SAVE_SECONDS:
                     folder.add_answers(new)
@@ -167,19 +167,19 @@ class Run:
             folder.add_answers(new)
         return set_aside
 
-    def _answer_set_aside(self, answerer: Answerer, until: float) -> list[Answer]:
-        answers: list[Answer] = []
+    def _answer_set_aside(self, collector: AnswerCollector, until: float) -> list[TrainingAnswer]:
+        answers: list[TrainingAnswer] = []
         tasks = [(prompt, Sampling(), WINDOW) for prompt in self._set_aside]
-        for passes, ended in enumerate(answerer.answer(tasks)):
+        for passes, ended in enumerate(collector.answer(tasks)):
             answers += ended
             self._show(self._now(), "answering the prompts that are set aside")
             if self._now() > until or passes > _SET_ASIDE_TOKENS + len(tasks):
                 break
-        if answers := answers + answerer.interrupt():
+        if answers := answers + collector.interrupt():
             self._folder.save_answers(_SET_ASIDE, answers)
         return answers
 
-    def _tasks(self) -> Iterator[Task]:
+    def _tasks(self) -> Iterator[AnswerTask]:
         """Yields each prompt twice in a row, to share its prefill. Only its first answer stores it whole."""
         for number in count(self._progress.answers):
             self._progress.answers = number + 1
@@ -189,7 +189,7 @@ class Run:
             kept = _PROMPT_TOKENS if first else MIN_KEPT_TOKENS
             yield self._prompts[visit % len(self._prompts)], sampling, kept
 
-    def _new_trainer(self, answers: list[Answer], vocabulary: torch.Tensor) -> Fitter:
+    def _new_trainer(self, answers: list[TrainingAnswer], vocabulary: torch.Tensor) -> HeadTrainer:
         """The starting weights are written as a head's folder, and loaded as a server would load them."""
         data, stored = AnswerDataset(answers), self._folder.load_training_state()
         answers.clear()  # The dataset has its own copy.
@@ -197,21 +197,21 @@ class Run:
         weights = stored["student"] if stored else initial_weights(layer_config(self._target), data.states)
         with self._folder.scratch() as start:
             self._folder.save_head(weights, vocabulary, Path(start))
-            fitter = Fitter(
+            trainer = HeadTrainer(
                 MtpOptions.parse({"model": start}).describe(self._target, None), self._runtime, data
             )
         if stored:
-            fitter.restore_optimiser(stored)
-        return fitter
+            trainer.restore_optimiser(stored)
+        return trainer
 
-    def _train(self, fitter: Fitter, vocabulary: torch.Tensor, budget: float) -> None:
+    def _train(self, trainer: HeadTrainer, vocabulary: torch.Tensor, budget: float) -> None:
         progress = self._progress
         if progress.budget < budget:
             progress.budget, progress.fitting_from = budget, self._now()
         until, saved, accuracy = budget - min(_SCORING_SHARE * budget, _SCORING_SECONDS), self._now(), None
         try:
             while self._now() < until or not progress.steps:
-                rate = fitter.step(
+                rate = trainer.step(
                     (progress.seconds - progress.fitting_from) / max(1e-3, until - progress.fitting_from)
                 )
                 accuracy = rate if accuracy is None else accuracy + 0.03 * (rate - accuracy)
@@ -220,21 +220,21 @@ class Run:
                     progress.seconds, f"fitting: step {progress.steps:,}, first guess right {accuracy:.0%}"
                 )
                 if progress.seconds > saved + _SAVE_SECONDS:
-                    self._save(fitter, vocabulary)
+                    self._save(trainer, vocabulary)
                     saved = progress.seconds
         finally:
-            self._save(fitter, vocabulary)
+            self._save(trainer, vocabulary)
 
-    def _save(self, fitter: Fitter, vocabulary: torch.Tensor) -> None:
+    def _save(self, trainer: HeadTrainer, vocabulary: torch.Tensor) -> None:
         """Saves the head even if the training state cannot be saved."""
         try:
-            self._folder.save_training_state(fitter.state_dict())
+            self._folder.save_training_state(trainer.state_dict())
         finally:
-            self._folder.save_head(fitter.weights(), vocabulary, self._folder.path)
+            self._folder.save_head(trainer.weights(), vocabulary, self._folder.path)
 
 
-def _with_states(answer: Answer, zeroed: bool) -> Transcript:
+def _with_states(answer: TrainingAnswer, zeroed: bool) -> RecordedRequest:
     rows = torch.zeros_like(answer.states) if zeroed else answer.states
-    states = States({}, "bfloat16", rows.view(torch.uint8).numpy())
+    states = HiddenStates({}, "bfloat16", rows.view(torch.uint8).numpy())
     sampling = Sampling(cache_salt=str(zeroed))
-    return Transcript(tuple(answer.tokens.tolist()), answer.prompt_length, sampling, states)
+    return RecordedRequest(tuple(answer.tokens.tolist()), answer.prompt_length, sampling, states)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from engine.rounds.costs import PassCosts
-from proposers.training.replay import Replay
+from proposers.training.replay import ReplayResult
 
 _MIN_SPEEDUP = 1.1  # Serving adds costs that are not timed here, so a smaller gain may vanish.
 _MIN_LEAD = 1.05  # A head must beat the n-gram lookup by this factor, since a lookup needs no worker.
@@ -13,7 +13,7 @@ _GOOD_RATE = 0.7  # the acceptance rate of a well-trained head at each position
 
 
 @dataclass(frozen=True, slots=True)
-class Worth:
+class SpeedupEstimate:
     """Whether a head is worth serving. The fields are keys of `outrider train --json`."""
 
     worth_serving: bool | None  # None if too few rounds were scored to tell
@@ -24,7 +24,9 @@ class Worth:
     advice: str
 
 
-def weigh(head: Replay, lookup: Replay, pass_seconds: Mapping[int, float]) -> Worth:
+def estimate_speedup(
+    head: ReplayResult, lookup: ReplayResult, pass_seconds: Mapping[int, float]
+) -> SpeedupEstimate:
     costs = PassCosts(pass_seconds, max(head.depth, lookup.depth) + 1)
     (speedup, depth), (ngram, _) = (_best(each, _rates(each), costs) for each in (head, lookup))
     rounds = head.acceptance.rounds
@@ -40,10 +42,10 @@ def weigh(head: Replay, lookup: Replay, pass_seconds: Mapping[int, float]) -> Wo
     else:
         verdict = f"This head is not worth serving: on this device it gives one request {figures}."
         advice = _advice(head, ngram, costs)
-    return Worth(worth, speedup, depth, ngram, verdict, advice)
+    return SpeedupEstimate(worth, speedup, depth, ngram, verdict, advice)
 
 
-def _advice(head: Replay, ngram: float, costs: PassCosts) -> str:
+def _advice(head: ReplayResult, ngram: float, costs: PassCosts) -> str:
     lookup = """Serve with --speculative-config '{"method": "ngram"}' instead."""
     now = lookup if ngram >= _MIN_SPEEDUP else "Serve without it."
     good, _ = _best(head, [_GOOD_RATE**n for n in range(1, head.depth + 1)], costs)
@@ -58,11 +60,11 @@ def _advice(head: Replay, ngram: float, costs: PassCosts) -> str:
     )
 
 
-def _rates(scored: Replay) -> list[float]:
+def _rates(scored: ReplayResult) -> list[float]:
     return [count / scored.acceptance.rounds for count in scored.acceptance.accepted_per_position]
 
 
-def _best(scored: Replay, rates: Sequence[float], costs: PassCosts) -> tuple[float, int]:
+def _best(scored: ReplayResult, rates: Sequence[float], costs: PassCosts) -> tuple[float, int]:
     """Returns the highest speedup of any depth, and that depth. A round with no draft costs a plain pass."""
     drafting = scored.acceptance.drafts / max(1, scored.acceptance.rounds)
 

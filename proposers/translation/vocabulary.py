@@ -23,7 +23,7 @@ def same_tokenizer(target: Any, draft: Any) -> bool:
 
 
 @dataclass(frozen=True, slots=True)
-class Pairing:
+class TokenizerPair:
     """The mapping between two tokenizers, as plain data for a worker that has neither's files."""
 
     pieces: Sequence[bytes]  # the text of each of the target's tokens
@@ -36,7 +36,7 @@ class Pairing:
     packed_tokenizer: bytes  # the draft's tokenizer, compressed
 
     @classmethod
-    def of(cls, target: ModelSpec, theirs: Any, draft: ModelSpec, ours: Any) -> "Pairing":
+    def of(cls, target: ModelSpec, theirs: Any, draft: ModelSpec, ours: Any) -> "TokenizerPair":
         definition = _for_fragments(ours.backend_tokenizer)
         pieces = _pieces(target, theirs.backend_tokenizer.to_str())
         # SentencePiece lists a letter as a byte and later as the token really used, so the last id wins.
@@ -87,7 +87,7 @@ def _pieces(model: ModelSpec, definition: str) -> list[bytes]:
 class Translator:
     """Turns the target's token ids into the draft's, for a prompt and for each output token."""
 
-    def __init__(self, pairing: Pairing) -> None:
+    def __init__(self, pairing: TokenizerPair) -> None:
         self._pairing = pairing
         self._tokenizer = LLTokenizer(zlib.decompress(pairing.packed_tokenizer).decode(), slices=[])
         decode = self._tokenizer.decode_bytes
@@ -96,7 +96,7 @@ class Translator:
         groups = [b"(?P<g%d>%s)" % (index, pattern) for index, (pattern, _) in enumerate(rewrites)]
         self._markup = re.compile(b"|".join(groups) or b"(?!)")
         self._replacements = {f"g{index}": text for index, (_, text) in enumerate(rewrites)}
-        self.spell = functools.cache(self._spell)
+        self.translate = functools.cache(self._translate)
 
     def prompt(self, tokens: Sequence[int]) -> list[int]:
         """Rewrites the target's prompt in the draft's own chat template and tokenisation."""
@@ -105,7 +105,7 @@ class Translator:
         own = self._encode(self._markup.sub(lambda match: self._replacements[str(match.lastgroup)], text))
         return own if pairing.draft_start in (None, own[0]) else [pairing.draft_start, *own]
 
-    def _spell(self, token: int) -> Sequence[int]:
+    def _translate(self, token: int) -> Sequence[int]:
         """Translates one output token regardless of its neighbours, so that cached KV stays valid."""
         own = self._pairing.shared.get(token, self._pairing.ends.get(token))
         return self._encode(self._pairing.pieces[token]) if own is None else [own]

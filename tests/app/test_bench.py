@@ -8,7 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 from app.bench import prompts, run
-from app.bench.report import Report
+from app.bench.report import BenchReport
 from app.cli.main import main
 from app.prompt_files.reading import read_prompts
 from tests.support.engine import Engine
@@ -59,7 +59,7 @@ VERSION_1 = {
 
 def test_a_version_1_report_opens_and_pools_tokens_before_dividing(tmp_path):
     (tmp_path / "report.json").write_text(json.dumps(VERSION_1))
-    report = Report.load(tmp_path / "report.json")
+    report = BenchReport.load(tmp_path / "report.json")
     figures = report.summary()["overall"]["speculative"]
     assert (figures["tokens_per_second"], figures["speedup"], figures["mean_acceptance_length"]) == (10, 2, 3)
     assert figures["speedup_range"] == pytest.approx([6 / 3.5, 4])

@@ -5,9 +5,9 @@ import json
 import pytest
 from click.testing import CliRunner
 
-from app.check import Answer, Check
+from app.check import CheckedAnswer, SpeculationCheck
 from app.cli.main import main
-from app.remote import Remote
+from app.remote import ServerClient
 from tests.support.engine import Engine
 from tests.support.local import LocalServer
 
@@ -62,8 +62,10 @@ def test_a_verifier_that_leaves_a_branchs_keys_out_of_place_fails(server):
 
 def test_a_near_tie_is_told_from_a_fault(server):
     def outcome(tokens, logprobs):
-        plain = Answer(3, [5, 6, 7], [-1.0, -0.7, -2.0], 0)
-        return Check(Remote(server.url, None), 3)._compare(plain, Answer(3, tokens, logprobs, 1), 0.0, 0)[:2]
+        plain = CheckedAnswer(3, [5, 6, 7], [-1.0, -0.7, -2.0], 0)
+        return SpeculationCheck(ServerClient(server.url, None), 3)._compare(
+            plain, CheckedAnswer(3, tokens, logprobs, 1), 0.0, 0
+        )[:2]
 
     assert outcome([5, 9, 1], [-1.0, -0.7001, -5.0]) == ("near_tie", 1)
     assert outcome([5, 9, 1], [-1.0, -0.9, -5.0]) == ("fault", 1)

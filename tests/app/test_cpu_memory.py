@@ -40,8 +40,8 @@ def container(tmp_path, monkeypatch):
     return lambda gib: (tmp_path / "cgroup/pod/memory.max").write_text(f"{int(gib * GIB)}\n")
 
 
-def blueprint_of(name, **settings):
-    return make_plan(ServerConfig.parse({"model": name, **settings})).blueprint
+def resolved_of(name, **settings):
+    return make_plan(ServerConfig.parse({"model": name, **settings})).resolved
 
 
 def test_the_limit_of_either_version_of_cgroups_counts(container, tmp_path):
@@ -61,10 +61,10 @@ def test_a_long_context_is_whole_where_it_fits_and_else_is_cut_with_the_reason(c
     plan = dry_run(name, backend=backend)
     assert plan["max_model_len"] == 65536 and "max_model_len_reason" not in plan
     container(12)
-    plan, blueprint = dry_run(name, backend=backend), blueprint_of(name, backend=backend)
+    plan, resolved = dry_run(name, backend=backend), resolved_of(name, backend=backend)
     assert 16384 < plan["max_model_len"] < 65536 and "Set max_model_len" in plan["max_model_len_reason"]
-    assert plan["max_model_len"] == blueprint.spec.max_model_len == blueprint.runtime.kv_cache_tokens
-    assert blueprint_of(name, max_model_len=65536).runtime.kv_cache_tokens == 65536
+    assert plan["max_model_len"] == resolved.spec.max_model_len == resolved.runtime.kv_cache_tokens
+    assert resolved_of(name, max_model_len=65536).runtime.kv_cache_tokens == 65536
     assert dry_run(name, backend=backend, device="cuda")["max_model_len"] == 65536
 
 
@@ -72,7 +72,7 @@ def test_everything_that_shares_the_machine_shortens_the_context(container, tmp_
     name, draft = shaped(tmp_path / "model", SMOLLM3), shaped(tmp_path / "draft", SMALL)
 
     def length(**settings):
-        return blueprint_of(name, **settings).spec.max_model_len
+        return resolved_of(name, **settings).spec.max_model_len
 
     container(16)
     alone, drafted = length(), length(speculative_config={"model": draft})
@@ -90,7 +90,7 @@ def test_the_default_pair_keeps_its_cache_from_8_gb_on(container, tmp_path):
     sizes = {}
     for gib in (4, 6.5, 7.6, 512):
         container(gib)
-        sizes[gib] = blueprint_of(name, speculative_config=draft).runtime.kv_cache_tokens
+        sizes[gib] = resolved_of(name, speculative_config=draft).runtime.kv_cache_tokens
     assert 2048 == sizes[4] < sizes[6.5] < sizes[7.6] == sizes[512] == 8192
 
 
@@ -99,11 +99,11 @@ def test_on_a_cluster_a_rank_goes_by_its_own_node_says_so_and_takes_memory_only_
 ):
     container(512)
     plan = make_plan(ServerConfig(model=tiny(max_position_embeddings=1 << 22)))
-    blueprint = plan.sizing.on_nodes(plan.blueprint, replicas=1)
+    resolved = plan.sizing.on_nodes(plan.resolved, replicas=1)
     container(4)
     before = psutil.Process().memory_info().rss
     with captured(caplog):
-        target = NativeTarget(load_target(blueprint.spec, blueprint.runtime), blueprint.runtime)
+        target = NativeTarget(load_target(resolved.spec, resolved.runtime), resolved.runtime)
     length = target.reset().max_model_len
     assert GIB / 2 < target.decoder.cache.nbytes < 2 * GIB and length < 1 << 22
     assert psutil.Process().memory_info().rss - before < GIB / 4

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from engine.lessons import Learning
+from engine.lessons import LearningStatus
 from tests.support.curves import CURVE, LEARNED
 from tests.support.dashboard import Dashboard, Gateway, ScriptedServer
 from tests.support.server import wait_for
@@ -170,24 +170,24 @@ def test_a_proposer_that_was_switched_off_keeps_its_row_and_says_why(browser, se
 
 def test_a_dead_draft_is_shown_until_it_is_back(browser, server):
     server.send(2)
-    page, (link,) = Dashboard(browser, server.url), server.engine.router.links
-    link.channel.available = False
+    page, (handle,) = Dashboard(browser, server.url), server.engine.router.handles
+    handle.channel.available = False
     server.send(2)
     page.wait(2)
     assert page.proposers()["scripted"]["marks"] == ["✕ down now"]
     assert re.search(r"missed \d+ rounds: it was dead, restarting or late.", page.text("#fallbacks"))
     assert "scripted is down" in page.text("#findings")
-    link.channel.available = True
+    handle.channel.available = True
     page.wait(2)
     assert page.proposers()["scripted"]["marks"] == []
-    server.engine.router.relink([])
+    server.engine.router.set_handles([])
     page.wait(2)
     assert page.proposers()["scripted"]["marks"] == ["removed"]
 
 
 def test_a_draft_that_is_down_on_some_replicas_and_a_server_with_none(browser, server):
     server.other_replicas = [server.engine.router.describe()] * 2
-    server.engine.router.links[0].channel.available = False
+    server.engine.router.handles[0].channel.available = False
     page = Dashboard(browser, server.url)
     assert (page.proposers()["scripted"]["marks"], page.text("#trouble")) == (["✕ down now on 1 of 3"], "")
     server.reporting = False
@@ -221,8 +221,8 @@ def test_the_learning_panel_is_there_only_while_a_proposer_learns(browser, serve
     page = Dashboard(browser, server.url)
     panel = browser.find_element("id", "learning")
     assert not panel.is_displayed()
-    server.learning[MARKUP] = Learning("down", error=MARKUP + 5 * LONG_TAG)
-    server.learning["flat"] = Learning(
+    server.learning[MARKUP] = LearningStatus("down", error=MARKUP + 5 * LONG_TAG)
+    server.learning["flat"] = LearningStatus(
         curve=(replace(CURVE[0], trained_on=0, serving=1, candidate=1, noise=0),)
     )
     page.wait(2)

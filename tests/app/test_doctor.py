@@ -9,9 +9,9 @@ import pytest
 from click.testing import CliRunner
 
 from app.cli.main import main
-from app.doctor.diagnosis import verdict
+from app.doctor.diagnosis import summarize_speedup
 from app.doctor.server import diagnose_server
-from engine.lessons import Learning
+from engine.lessons import LearningStatus
 from tests.support.curves import LEARNED
 from tests.support.engine import Engine
 from tests.support.local import LocalServer
@@ -75,7 +75,7 @@ def test_advice_gives_the_value_and_who_gains_how_much():
     [(0.94, "does not pay", False), (1.04, "makes little difference", False), (1.046, "pays", True)],
 )
 def test_the_headline_agrees_with_its_figure(speedup, words, pays):
-    assert verdict(speedup, True) == (
+    assert summarize_speedup(speedup, True) == (
         f"Speculation {words}: it runs at {speedup:.2f}x the speed of plain decoding.",
         pays,
     )
@@ -158,11 +158,11 @@ def test_a_failed_swap_and_a_draft_that_is_down_are_named_with_or_without_traffi
     failed = diagnose(deployment, *waves).findings[0]
     assert failed.cause == "proposer_error" and "/no/such/draft has no config.json" in failed.message
     assert failed.advice.endswith("served with suffix, draft.")
-    deployment.router.links[1].channel.available = False
+    deployment.router.handles[1].channel.available = False
     diagnosis = diagnose(deployment, *waves)
     assert causes(diagnosis)[:2] == ["proposer_error", "draft_lost"]
     assert causes(diagnosis).count("draft_lost") == 1
-    deployment.router.relink([])
+    deployment.router.set_handles([])
     assert "no_proposer" not in causes(diagnosis := diagnose(deployment))
     assert causes(diagnosis)[0] == "proposer_error"
 
@@ -235,7 +235,7 @@ def test_a_trainer_that_is_down_or_failing_is_named_with_or_without_traffic(wave
     deployment, full = default(), "No space left on device"
     deployment.cluster.learning |= {
         "draft": replace(LEARNED, error=full),
-        "b": Learning("down", error="Killed"),
+        "b": LearningStatus("down", error="Killed"),
     }
     failing, down, *_ = diagnose(deployment, *waves).findings
     assert (failing.cause, down.cause) == ("trainer_error", "trainer_down")
@@ -247,7 +247,7 @@ def test_a_trainer_is_starved_only_if_it_gives_way_for_minutes_on_end():
     deployment, found = default(), []
     deployment.serve(Wave(times=3))
     for state in ("giving_way", "training", "giving_way", "giving_way", "scoring"):
-        deployment.cluster.learning["draft"] = Learning(state)
+        deployment.cluster.learning["draft"] = LearningStatus(state)
         deployment.idle(200)
         found.append(naming(diagnose(deployment), "a device of its own"))
     assert found == [[], [], [], ["trainer_starved"], []]

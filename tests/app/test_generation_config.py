@@ -54,14 +54,14 @@ def test_a_gguf_files_default_that_is_nonsense_is_refused(tiny, tmp_path):
 @pytest.mark.parametrize("backend", ["native", "vllm"])
 def test_token_ids_are_whole_numbers_within_the_vocabulary(tmp_path, backend):
     stated = {"suppress_tokens": [5, 7.0, 9999, -1], "eos_token_id": [3.0, -1]}
-    spec = plan_of(folder_of(tmp_path, LLAMA, generation_config=stated), backend=backend).blueprint.spec
+    spec = plan_of(folder_of(tmp_path, LLAMA, generation_config=stated), backend=backend).resolved.spec
     assert repr((sorted(spec.suppress_token_ids), sorted(spec.eos_token_ids))) == "([5, 7], [3, 257])"
     assert spec.outline.suppress_token_ids == {5, 7}
 
 
 def test_a_gguf_file_has_suppressed_tokens_too(tiny, tmp_path):
     name = write_gguf(tmp_path / "a.gguf", tiny(), None, {"tokenizer.ggml.suppress_tokens": [5, 7, 9999]})
-    assert plan_of(name).blueprint.spec.suppress_token_ids == {5, 7}
+    assert plan_of(name).resolved.spec.suppress_token_ids == {5, 7}
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from app.config import ServerConfig
 from app.plan import plan_to_start
 from engine.model import hub
 from engine.model.checkpoint import download_weights, open_tensors
-from engine.model.gguf_files.naming import Part, find_parts
+from engine.model.gguf_files.naming import ModelFile, find_parts
 from tests.support.folders import dry_run, refusal
 from tests.support.gguf_files import write_gguf
 from tests.support.hub import Hub
@@ -126,7 +126,7 @@ def test_companion_files_never_make_a_quant_ambiguous(tmp_path, own):
     for name in (own, *files, f"MTP/{own}", "imatrix.gguf", "dspark-m-Q4_K_M.gguf"):
         (tmp_path / name).touch()
     for quant, chosen in [(":Q8_0", own), ("", own), (f":dspark-{own}", f"dspark-{own}")]:
-        assert find_parts(f"{tmp_path}{quant}") == [Part(str(tmp_path / chosen))]
+        assert find_parts(f"{tmp_path}{quant}") == [ModelFile(str(tmp_path / chosen))]
     assert "has no Q4_K_M file" in refusal(f"{tmp_path}:Q4_K_M")
     (tmp_path / own.replace("Q8", "v2-Q8")).touch()
     assert "has several Q8_0 files" in refusal(f"{tmp_path}:Q8_0")

@@ -13,13 +13,13 @@ from fastapi import FastAPI
 from prometheus_client.parser import text_string_to_metric_families
 
 from app.config import ServerConfig
-from app.http.layers import with_layers
+from app.http.layers import with_middleware
 from app.http_config import HttpConfig
 from app.ingress import split_keys
 from engine.errors import ConfigError
 from engine.logs import logger
-from engine.stats.cluster import Cluster
-from engine.stats.http import HttpCounts, Ingresses, Series
+from engine.stats.cluster import ClusterStats
+from engine.stats.http import HttpCounts, HttpSeries, IngressStats
 from engine.stats.prometheus import prometheus_text
 from tests.support.engine import Engine
 from tests.support.local import LocalServer
@@ -276,7 +276,7 @@ def test_a_cancelled_request_stays_cancelled_and_counts_as_499():
 
     scope = {"type": "http", "method": "GET", "path": "/wait", "headers": [], "query_string": b""}
     with pytest.raises(asyncio.CancelledError):
-        asyncio.run(with_layers(api, HttpConfig(), counts, behind_serve=True)(scope, None, None))
+        asyncio.run(with_middleware(api, HttpConfig(), counts, behind_serve=True)(scope, None, None))
     assert list(counts.series) == [("/wait", "GET", 499)]
 
 
@@ -284,14 +284,14 @@ def test_ingresses_are_summed_whatever_the_order_of_their_reports():
     def report(*durations):
         counts = HttpCounts()
         for seconds in durations:
-            counts.observe(Series("/a", "GET", 200), seconds)
+            counts.observe(HttpSeries("/a", "GET", 200), seconds)
         return counts
 
-    ingresses = Ingresses()
+    ingresses = IngressStats()
     reports = [("a", report(0.1, 1)), ("b", report(1000)), ("a", report(0.1)), ("b", report(1000))]
     for ingress, counts in reports:
         ingresses.receive(ingress, "ab".index(ingress), counts)
-    text = prometheus_text("m", Cluster(), 0, ingresses.total()).decode()
+    text = prometheus_text("m", ClusterStats(), 0, ingresses.total()).decode()
     buckets = {s.labels["le"]: s.value for s in samples(text, "http_request_duration_seconds_bucket")}
     assert [buckets[bound] for bound in ("0.05", "0.1", "0.5", "1.0", "640.0", "+Inf")] == [0, 1, 1, 2, 2, 3]
     assert samples(text, "http_request_duration_seconds_sum")[0].value == pytest.approx(1001.1)

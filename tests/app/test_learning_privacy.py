@@ -25,32 +25,32 @@ def served(tiny):
         server.ask("Hello", max_tokens=1)  # which starts its router
         loop, trainer = server._loops[0].get_loop(), Trainer()
         asyncio.run_coroutine_threadsafe(trainer.__aenter__(), loop).result()
-        loop.call_soon_threadsafe(setattr, server.engine.router, "teachers", {"drafter": trainer.teacher})
-        yield server, trainer.lessons
+        loop.call_soon_threadsafe(setattr, server.engine.router, "trainers", {"drafter": trainer.teacher})
+        yield server, trainer.samples
         asyncio.run_coroutine_threadsafe(trainer.__aexit__(), loop).result()
 
 
 @pytest.mark.parametrize("route", BODIES)
 def test_learn_false_and_a_salt_keep_a_request_from_the_trainer(served, route):
-    server, lessons = served
-    lessons.clear()
+    server, samples = served
+    samples.clear()
     wishes = [{"speculation": {"learn": False}}, {"cache_salt": "a"}, {"speculation": {"learn": True}}, {}]
     for seed, wish in enumerate(wishes):
         server.http.post(route, json=BODIES[route] | SHARED | wish | {"seed": seed}).raise_for_status()
-    wait_for(lambda: len(lessons) >= 2)
-    assert [lesson.sampling.seed for lesson in lessons] == [2, 3]
+    wait_for(lambda: len(samples) >= 2)
+    assert [sample.sampling.seed for sample in samples] == [2, 3]
 
 
 @pytest.mark.parametrize("logprobs", [None, 0, 2])
 def test_a_recorded_request_gets_the_same_reply(served, logprobs):
-    server, lessons = served
-    lessons.clear()
+    server, samples = served
+    samples.clear()
     body = BODIES["/v1/completions"] | SHARED | {"seed": 1, "logprobs": logprobs}
     private, recorded = (
         server.http.post("/v1/completions", json=body | {"speculation": {"learn": learn}}).json()
         for learn in (False, True)
     )
-    wait_for(lambda: lessons)
+    wait_for(lambda: samples)
     assert (recorded["choices"], recorded["usage"]) == (private["choices"], private["usage"])
 
 

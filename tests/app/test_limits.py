@@ -13,11 +13,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from app.api import body as bodies
-from app.api.lanes import MAX_BODY_BYTES, Lanes
+from app.api.lanes import MAX_BODY_BYTES, PreprocessPools
 from app.api.parsing import read_body
 from app.api.requests import ChatBody, CompletionBody
-from app.api.slices import Later, json_pieces, next_slice
-from app.api.upkeep import Tidier
+from app.api.slices import LazyList, json_pieces, next_slice
+from app.api.upkeep import MemoryTrimmer
 from engine.errors import RequestError
 from tests.support.engine import Engine
 from tests.support.local import LocalServer
@@ -123,7 +123,7 @@ def test_only_real_objects_and_lists_are_counted(value):
         inner = list(value.values()) if isinstance(value, dict) else value
         return 1 + sum(map(containers, inner)) if isinstance(inner, list) else 0
 
-    allowance = bodies.Allowance("It")
+    allowance = bodies.JsonBudget("It")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(bodies, "MAX_CONTAINERS", containers(value))
         allowance.spend(json.dumps(value).encode())
@@ -136,7 +136,7 @@ def test_json_in_pieces_is_the_same_json(value, at_once):
     def postponed(value):
         if isinstance(value, dict):
             return {key: postponed(each) for key, each in value.items()}
-        return Later(map(postponed, value), at_once) if isinstance(value, list) else value
+        return LazyList(map(postponed, value), at_once) if isinstance(value, list) else value
 
     assert "".join(json_pieces(postponed(value), ascii_only=True)) == json.dumps(value, separators=(",", ":"))
 
@@ -208,7 +208,7 @@ def test_large_bodies_take_one_thread_and_hold_up_no_small_one(server, monkeypat
 
 def test_a_short_body_does_not_wait_behind_a_crowd_of_chats():
     async def main():
-        lanes, release = Lanes(), threading.Event()
+        lanes, release = PreprocessPools(), threading.Event()
         size = len(worst_bodies(1024)["1,000 messages, 64 at once"].content())
         crowd = [asyncio.create_task(lanes.run(size, lambda: release.wait(10))) for _ in range(64)]
         await asyncio.sleep(0)
@@ -222,7 +222,7 @@ def test_a_short_body_does_not_wait_behind_a_crowd_of_chats():
 
 def test_a_full_lane_refuses_and_a_client_that_left_costs_nothing():
     async def main():
-        lanes, release, done = Lanes(), threading.Event(), []
+        lanes, release, done = PreprocessPools(), threading.Event(), []
         works = [lambda: release.wait(60), *[lambda: done.append(1)] * 31]
         first, *waiting = (asyncio.create_task(lanes.run(MAX_BODY_BYTES, work)) for work in works)
         await asyncio.sleep(0)
@@ -250,7 +250,7 @@ def test_no_key_of_a_body_outlives_it():
 
 def test_what_a_large_body_leaves_in_cycles_is_freed(monkeypatch):
     async def main():
-        Tidier().request_ended(MAX_BODY_BYTES)
+        MemoryTrimmer().request_ended(MAX_BODY_BYTES)
         await asyncio.sleep(0.01)
 
     monkeypatch.setattr("app.api.upkeep._TIDY_SECONDS", 0)

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from app.api.pieces import Arguments, Unfinished
+from app.api.pieces import ArgumentsDelta, CallUnfinished
 from app.api.tools import PARSERS
 from tests.support.chats import QUESTION, Chats, Cut, read, read_at_every_size
 from tests.support.templates import template
@@ -127,8 +127,8 @@ def test_a_long_value_streams_as_it_is_written(format, schema, before):
     call, begun = reader.add(PARSERS[format][0].write("note", arguments).partition("@")[0], False)
     assert (call.name, begun.text) == ("note", json.dumps(arguments).partition("@")[0])
     for _ in range(1000):
-        assert reader.add(" and more", False) == [Arguments(" and more")]
-    assert reader.add("", True) == [Unfinished()]
+        assert reader.add(" and more", False) == [ArgumentsDelta(" and more")]
+    assert reader.add("", True) == [CallUnfinished()]
 
 
 def test_one_call_can_be_the_limit():

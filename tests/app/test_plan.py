@@ -121,7 +121,7 @@ def test_vllm_is_told_of_the_positions_that_yarn_adds_to_a_text_model(tmp_path):
     llava = {"model_type": "llava", "architectures": ["LlavaForConditionalGeneration"]}
     name = folder_of(tmp_path, llava | {"text_config": text})
     plan = make_plan(ServerConfig(model=name, backend="vllm", max_model_len=8192))
-    overrides = plan.blueprint.vllm.arguments["hf_overrides"]["text_config"]
+    overrides = plan.resolved.vllm.arguments["hf_overrides"]["text_config"]
     assert overrides["max_position_embeddings"] == 8192
     assert overrides["rope_parameters"]["original_max_position_embeddings"] == 2048
 

@@ -12,7 +12,7 @@ from tests.support.hub import Hub
 def test_each_stage_is_said_once_and_a_long_one_again(monkeypatch, capsys):
     clock = SimpleNamespace(now=0)
     monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    stages = progress.Progress()
+    stages = progress.StartupProgress()
     for clock.now, ready, lacking in [
         (0, None, ""),
         (1, [], ""),

@@ -13,7 +13,7 @@ from app.cli.main import main
 from app.config import ServerConfig
 from app.plan import make_plan
 from engine.model.config import read_config
-from engine.model.loading import Loader
+from engine.model.loading import ModelLoader
 from tests.support.folders import LLAMA, dry_run, folder_of, refusal
 from tests.support.gguf_files import write_gguf
 from tests.support.models import byte_tokenizer, stock_logits
@@ -35,13 +35,13 @@ def test_the_value_chooses_the_backend(tmp_path, value, shown, backend):
     name = folder_of(tmp_path, LLAMA)
     plan = json.loads(CliRunner().invoke(main, ["serve", name, "--dry-run", "-q", value]).stdout)
     assert (plan["quantization"], plan["backend"]) == (shown, backend)
-    blueprint = make_plan(ServerConfig(model=name, quantization=value)).blueprint
+    resolved = make_plan(ServerConfig(model=name, quantization=value)).resolved
     if backend == "vllm":
-        assert (blueprint.vllm.arguments["quantization"], blueprint.runtime.quantization) == (value, None)
+        assert (resolved.vllm.arguments["quantization"], resolved.runtime.quantization) == (value, None)
         assert "quantization: fp8" in plan["reason"]
         assert dry_run(name, quantization=value, engine_args={"quantization": value})["backend"] == "vllm"
     else:
-        assert blueprint.runtime.quantization == shown
+        assert resolved.runtime.quantization == shown
 
 
 @pytest.mark.parametrize(
@@ -72,16 +72,16 @@ def test_a_value_that_cannot_apply_is_refused(tmp_path, config, flags, cause):
 def test_a_draft_has_its_own_value(tiny, draft, expected):
     args = {"model": tiny(), "quantization": "int4", "speculative_config": {"model": tiny()} | draft}
     plan = make_plan(ServerConfig.parse(args))
-    runtime = plan.proposers[0].runtime(plan.blueprint.runtime)
-    assert Loader(plan.blueprint.spec, runtime).runtime.quantization == expected
+    runtime = plan.proposers[0].runtime(plan.resolved.runtime)
+    assert ModelLoader(plan.resolved.spec, runtime).runtime.quantization == expected
 
 
 def test_by_default_only_the_cpu_kernels_quantise_a_draft(tiny):
     plan = make_plan(
         ServerConfig.parse({"model": tiny(), "cpu_kernels": False, "speculative_config": {"model": tiny()}})
     )
-    runtime = plan.proposers[0].runtime(plan.blueprint.runtime)
-    assert Loader(plan.blueprint.spec, runtime).runtime.quantization is None
+    runtime = plan.proposers[0].runtime(plan.resolved.runtime)
+    assert ModelLoader(plan.resolved.spec, runtime).runtime.quantization is None
 
 
 def check(*arguments):

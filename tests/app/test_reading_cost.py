@@ -13,7 +13,7 @@ FORMATS = list({formats[0]: name for name, formats in PARSERS.items()}.values())
 @pytest.fixture
 def scanned(monkeypatch):
     """The characters that the cursor has passed, again or not, and those that it has shown to patterns."""
-    counts, emit, compiled = [], cursor.Cursor._emit, cursor._compiled
+    counts, emit, compiled = [], cursor.StreamCursor._emit, cursor._compiled
 
     class Pattern:
         def __init__(self, pattern):
@@ -28,7 +28,7 @@ def scanned(monkeypatch):
         counts.append(end - self.at)
         emit(self, end, to)
 
-    monkeypatch.setattr(cursor.Cursor, "_emit", counting)
+    monkeypatch.setattr(cursor.StreamCursor, "_emit", counting)
     monkeypatch.setattr(cursor, "_compiled", Pattern)
     monkeypatch.setattr(cursor, "_LONGEST_MATCH", 128)
     return counts
@@ -60,7 +60,7 @@ def test_twice_the_answer_is_about_twice_the_work(format, scanned):
 def test_a_call_is_read_after_many_false_starts_and_before_much_space(format):
     chat = Chats(PLAIN, tool_call_parser=format).prepare(tools=[{"function": {"name": "f"}}])
     false_starts = "".join(f"{opening}<?\n" for opening in chat.expected.format.openings[:1]) * 100
-    false_starts += "<|end|><|start|>assistant" * chat.expected.format.in_headers
+    false_starts += "<|end|><|start|>assistant" * chat.expected.format.is_harmony
     answer = false_starts + chat.expected.format.write("f", {"key": "x" * 9000}) + " " * 9000 + "."
     whole = read(chat, answer, len(answer))
     assert whole[2] == [("f", '{"key": "' + "x" * 9000 + '"}')]

@@ -59,10 +59,10 @@ def repository(tiny, tmp_path, monkeypatch):
 def test_a_revision_is_planned_and_loaded_in_the_download_dir(repository, tiny, tmp_path):
     assert "was not found" in refusal("maker/model", download_dir=str(tmp_path / "other"))
     args = {"model": "maker/model", "revision": BRANCH, "download_dir": str(tmp_path / "kept")}
-    blueprint = plan_to_start(ServerConfig.parse(args)).blueprint
-    assert blueprint.served_model_name == "maker/model"
-    with hub.kept_in(args["download_dir"]):
-        load_decoder(blueprint.spec, Runtime(cpu_kernels=False))
+    resolved = plan_to_start(ServerConfig.parse(args)).resolved
+    assert resolved.served_model_name == "maker/model"
+    with hub.download_to(args["download_dir"]):
+        load_decoder(resolved.spec, Runtime(cpu_kernels=False))
     assert not (tmp_path / "usual").exists()
 
     # A worker has only the spec and its supervisor's environment, and here not even the hub.
@@ -72,14 +72,14 @@ def test_a_revision_is_planned_and_loaded_in_the_download_dir(repository, tiny, 
     assert router.init_args[-1]._bound_deployment.ray_actor_options["runtime_env"] == environment
     find = "import sys; from engine.model import hub; print(hub.cached(sys.argv[1], 'model.safetensors'))"
     found = subprocess.check_output(
-        [sys.executable, "-c", find, blueprint.spec.name],
+        [sys.executable, "-c", find, resolved.spec.name],
         env=os.environ | environment["env_vars"] | {"HF_HUB_OFFLINE": "1"},
         cwd=ROOT,
         text=True,
     )
     assert Path(found.strip()).read_bytes() == Path(tiny(), "model.safetensors").read_bytes()
 
-    vllm = make_plan(ServerConfig.parse(args | {"backend": "vllm"})).blueprint
+    vllm = make_plan(ServerConfig.parse(args | {"backend": "vllm"})).resolved
     given = engine_arguments(vllm.spec, vllm.runtime, 1, 0, 4, {"speculative_config": {"method": "mtp"}})
     assert (given["model"], given["revision"]) == ("maker/model", BRANCH)
     assert given["speculative_config"]["revision"] == BRANCH
@@ -88,7 +88,7 @@ def test_a_revision_is_planned_and_loaded_in_the_download_dir(repository, tiny, 
 def test_a_gguf_file_at_a_revision(repository, tiny, tmp_path, monkeypatch):
     repository.files = {"m-Q8_0.gguf": Path(write_gguf(tmp_path / "m.gguf", tiny())).read_bytes()}
     config = ServerConfig(model="maker/model:Q8_0", revision=BRANCH, download_dir=str(tmp_path / "kept"))
-    spec = make_plan(config).blueprint.spec
+    spec = make_plan(config).resolved.spec
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", config.download_dir)  # as in a worker
     load_decoder(spec, Runtime(cpu_kernels=False))
     assert [file.name for file in (tmp_path / "kept").rglob("*.gguf")] == ["m-Q8_0.gguf"]
@@ -98,7 +98,7 @@ def test_a_gguf_file_at_a_revision(repository, tiny, tmp_path, monkeypatch):
 def test_a_folder_has_no_revisions_but_may_have_an_at_sign(tmp_path):
     name = folder_of(tmp_path / "model@v2", LLAMA)
     assert "A revision is for a name on the hub" in refusal(name, revision="v2")
-    vllm = make_plan(ServerConfig(model=name, backend="vllm")).blueprint
+    vllm = make_plan(ServerConfig(model=name, backend="vllm")).resolved
     assert engine_arguments(vllm.spec, vllm.runtime, 1, 0, 4, {})["model"] == name
 
 
@@ -113,10 +113,10 @@ def words(folder, count):
 def test_another_tokenizer_for_a_model_that_has_none(tmp_path, backend):
     name = folder_of(tmp_path / "model", LLAMA | {"vocab_size": 64}, tokenizer=False)
     config = ServerConfig(model=name, backend=backend, tokenizer=words(tmp_path / "words", 50))
-    blueprint = make_plan(config).blueprint
-    assert blueprint.tokenizer().encode("w7").ids == [7]
-    assert (blueprint.spec.vocab_size, blueprint.spec.eos_token_ids) == (50, {1})
-    assert len(load_tokenizer(blueprint.spec.name, False, blueprint.spec.tokenizer)) == 50
+    resolved = make_plan(config).resolved
+    assert resolved.tokenizer().encode("w7").ids == [7]
+    assert (resolved.spec.vocab_size, resolved.spec.eos_token_ids) == (50, {1})
+    assert len(load_tokenizer(resolved.spec.name, False, resolved.spec.tokenizer)) == 50
     with pytest.raises(ConfigError, match=r"has 99 tokens, but .* has only 64"):
         make_plan(config.model_copy(update={"tokenizer": words(tmp_path / "more", 99)}))
 
@@ -124,7 +124,7 @@ def test_another_tokenizer_for_a_model_that_has_none(tmp_path, backend):
 def test_a_tokenizer_at_a_revision_of_its_own(repository, tmp_path):
     name = folder_of(tmp_path / "model", LLAMA, tokenizer=False)
     config = ServerConfig(model=name, tokenizer="maker/model", tokenizer_revision=BRANCH)
-    assert make_plan(config).blueprint.spec.tokenizer == f"maker/model@{BRANCH}"
+    assert make_plan(config).resolved.spec.tokenizer == f"maker/model@{BRANCH}"
 
 
 def test_a_mirror_that_cannot_list_the_commit_that_it_names_still_supplies_the_files(monkeypatch, tmp_path):

@@ -15,9 +15,9 @@ from pydantic import BaseModel, Field, TypeAdapter
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from app.api import schemas
-from app.api.structure import Structure
+from app.api.structure import StructuredOutputs
 from engine.errors import RequestError
-from engine.grammar import Grammars
+from engine.grammar import GrammarCompiler
 from tests.app.test_chat import CHAT, TOOLS, calls, script_answer
 from tests.support.engine import Engine
 from tests.support.local import LocalServer
@@ -120,13 +120,13 @@ def allows():
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(["</s>"])
-    grammars = Grammars(tokenizer, 257, [256])
+    grammars = GrammarCompiler(tokenizer, 257, [256])
 
     def check(rules, answer):
-        guide, tokens = grammars.guide("\n".join(["start: answer", *rules])), tokenizer.encode(answer).ids
-        guide.mask(tokens[:-1])  # a guess, which has to be taken back
-        assert not guide.error
-        return guide.allows([*tokens, 256])
+        matcher, tokens = grammars.matcher("\n".join(["start: answer", *rules])), tokenizer.encode(answer).ids
+        matcher.mask(tokens[:-1])  # a guess, which has to be taken back
+        assert not matcher.error
+        return matcher.allows([*tokens, 256])
 
     return check
 
@@ -148,7 +148,7 @@ def test_an_ordinary_schema_is_enforced_or_its_losses_are_named(allows, name):
 
 
 def test_a_decimal_is_a_number_or_a_string(allows):
-    rules = schemas.structure_rules(Structure(json=of(decimal.Decimal)), [])
+    rules = schemas.structure_rules(StructuredOutputs(json=of(decimal.Decimal)), [])
     assert [allows(rules, answer) for answer in ("1.5", '"1.5"', "[]")] == [True, True, False]
 
 
@@ -169,7 +169,7 @@ def test_the_warnings_of_a_large_schema_are_few_and_short():
     ids=["GBNF", "Lark"],
 )
 def test_a_grammar_is_one_rule_among_others(allows, grammar):
-    (rule,) = schemas.structure_rules(Structure(grammar=grammar), [])
+    (rule,) = schemas.structure_rules(StructuredOutputs(grammar=grammar), [])
     rules = ['answer: "call" | "so " other', rule.replace("answer", "other", 1)]
     answers = ["call", "so {{12}}", "so {12", "{12}"]
     assert [allows(rules, answer) for answer in answers] == [True, True, False, False]
@@ -192,7 +192,7 @@ def test_a_grammar_is_one_rule_among_others(allows, grammar):
 )
 def test_a_bad_grammar_is_refused_with_its_cause(allows, grammar, cause):
     with pytest.raises(RequestError, match=cause):
-        allows(schemas.structure_rules(Structure.model_construct(grammar=grammar), []), "aab")
+        allows(schemas.structure_rules(StructuredOutputs.model_construct(grammar=grammar), []), "aab")
 
 
 def test_keys_that_many_objects_share_are_listed_once():

@@ -17,9 +17,9 @@ from starlette.requests import ClientDisconnect
 from app.api.lanes import MAX_BODY_BYTES
 from app.http import connections, exchange, proxy
 from app.http.connections import BoundedConnection
-from app.http.exchange import PIECE_BYTES, UPLOAD_PATIENCE_SECONDS, WINDOW_BYTES
+from app.http.exchange import CHUNK_BYTES, UPLOAD_PATIENCE_SECONDS, WINDOW_BYTES
 from app.http.flow import READER_GRACE_SECONDS, ClientFlow, note_backlog
-from app.http.ledger import Eviction, Hold, Ledger
+from app.http.ledger import BufferBudget, ClientBuffer, Eviction
 from engine.errors import RequestError
 from tests.support.wire import until
 
@@ -185,7 +185,7 @@ def test_a_slow_reader_gets_every_byte(run, path):
 
     async def scenario(stack):
         reader, received = await stack.get(path), b""
-        while piece := await reader.read(PIECE_BYTES // 2):
+        while piece := await reader.read(CHUNK_BYTES // 2):
             received += piece
             await asyncio.sleep(0.002)
             stack.pass_seconds(len(piece) >> 10)
@@ -315,9 +315,9 @@ def test_a_request_whose_ingress_dies_or_stops_gets_its_apis_error(run):
 
 def test_the_hold_with_the_most_bytes_for_the_longest_silence_goes_first():
     async def main():
-        ledger, evicted = Ledger(capacity=1000, patience=60), []
+        ledger, evicted = BufferBudget(capacity=1000, patience=60), []
         for name, size in (("small and old", 10), ("large", 600), ("newer", 300), ("newest", 300)):
-            ledger.hold(Hold(lambda reason, name=name: evicted.append((name, reason))), size)
+            ledger.hold(ClientBuffer(lambda reason, name=name: evicted.append((name, reason))), size)
             ledger.tick()
         assert (evicted, ledger.total) == ([("large", Eviction.NO_ROOM)], 610)
 

@@ -6,10 +6,10 @@ import pytest
 from fastapi.testclient import TestClient
 
 from app.api.chat_format import ChatFormat
-from app.api.prompts import Prompts
+from app.api.prompts import PromptTokenizer
 from app.api.requests import CompletionBody
 from app.api.routes import create_api
-from app.api.service import Service
+from app.api.service import ApiService
 from app.config import ServerConfig
 from tests.support.engine import Engine
 from tests.support.local import LocalServer
@@ -28,13 +28,15 @@ def server(tiny):
 def prompts(server):
     tokenizer = server.engine.tokenizer
     chat_format = ChatFormat.of(tokenizer, ServerConfig(model="tiny"), {})
-    return Prompts(tokenizer.backend_tokenizer, chat_format, server.engine.spec)
+    return PromptTokenizer(tokenizer.backend_tokenizer, chat_format, server.engine.spec)
 
 
 @pytest.fixture(scope="module")
 def guarded(server, prompts):
     """Only for the routes that generate nothing."""
-    return TestClient(create_api(Service("org/tiny", prompts, server, ["small"]), None, ["one", "", "two"]))
+    return TestClient(
+        create_api(ApiService("org/tiny", prompts, server, ["small"]), None, ["one", "", "two"])
+    )
 
 
 def test_tokenize_gives_the_tokens_that_a_request_would_have(server):
@@ -100,7 +102,7 @@ def test_tokens_can_be_named_by_their_ids(server):
 
 def test_a_seeded_server_repeats_its_draws_and_no_two_requests_share_one(server, prompts):
     def seeds(seed):
-        service, found = Service("tiny", prompts, server, seed=seed), []
+        service, found = ApiService("tiny", prompts, server, seed=seed), []
         for _ in range(2):
             (generation,) = service._generations("id", CompletionBody(prompt="a"), [(1,)], None)
             found.append(generation.sampling.seed)

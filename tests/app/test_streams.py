@@ -6,10 +6,10 @@ import json
 import pytest
 
 from app.api.chat_format import ChatFormat
-from app.api.pace import Pace
-from app.api.prompts import Prompts
+from app.api.pace import StreamThrottle
+from app.api.prompts import PromptTokenizer
 from app.api.requests import CompletionBody
-from app.api.service import Service
+from app.api.service import ApiService
 from app.config import ServerConfig
 from tests.support.engine import Engine, generation
 from tests.support.local import LocalServer
@@ -22,7 +22,7 @@ def engine(tiny):
     return Engine(tiny(), {"model": tiny(noise=0.1), "num_speculative_tokens": 3})
 
 
-class NoTurn(Pace):
+class NoTurn(StreamThrottle):
     def gap(self):
         return 3600
 
@@ -33,18 +33,18 @@ def test_waiting_tokens_are_joined_and_the_last_chunk_waits_for_nothing(engine, 
         prompt=[1], max_tokens=200, ignore_eos=True, stream=True, return_token_ids=True, temperature=0
     )
     chat_format = ChatFormat.of(engine.tokenizer, ServerConfig(model="tiny"), {})
-    prompts = Prompts(engine.tokenizer.backend_tokenizer, chat_format, engine.spec)
+    prompts = PromptTokenizer(engine.tokenizer.backend_tokenizer, chat_format, engine.spec)
 
     async def main():
         async with Replica(engine) as replica:
-            service = Service("tiny", prompts, await replica.ingress())
+            service = ApiService("tiny", prompts, await replica.ingress())
             reply = service.complete(body)
-            async with reply.generating(service.generator):
-                events = reply.events(NoTurn() if slow == "pace" else Pace())
+            async with reply.generating(service.engine):
+                events = reply.events(NoTurn() if slow == "pace" else StreamThrottle())
                 first = await anext(events)
                 if slow == "reader":
                     await replica.idle()
-                    await Answer(service.generator, generation([2], 1)).whole()  # it comes after the rest
+                    await Answer(service.engine, generation([2], 1)).whole()  # it comes after the rest
                 rest = [piece async for piece in events]
                 await replica.idle()
                 return [first, *rest]

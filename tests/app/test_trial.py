@@ -11,11 +11,11 @@ import pytest
 from llguidance import LLParserLimits
 
 from app.api import constraints, schemas
-from app.api.structure import Structure
-from app.api.trial import Trial
+from app.api.structure import StructuredOutputs
+from app.api.trial import GrammarSandbox
 from app.api.trial_process import _refusal
 from engine.errors import RequestError
-from engine.grammar import Grammars
+from engine.grammar import GrammarCompiler
 from tests.support.chats import Chats
 from tests.support.engine import Engine
 from tests.support.local import LocalServer
@@ -28,12 +28,12 @@ LEVELS = {str(n): {"allOf": [{"anyOf": [{"$ref": f"#/$defs/{n + 1}"}] * 2}] * 2}
 
 @pytest.fixture(scope="module")
 def trial():
-    return Trial(byte_tokenizer(), SimpleNamespace(vocab_size=258, eos_token_ids=[257]))
+    return GrammarSandbox(byte_tokenizer(), SimpleNamespace(vocab_size=258, eos_token_ids=[257]))
 
 
 async def verdict(trial, **structure):
     try:
-        await trial.check(constraints.grammar(schemas.structure_rules(Structure(**structure), [])))
+        await trial.check(constraints.grammar(schemas.structure_rules(StructuredOutputs(**structure), [])))
     except RequestError as error:
         return error.status, error.message
     return 200, ""
@@ -124,9 +124,9 @@ def test_a_huge_schema_is_served_or_refused_with_the_cause(trial, structure, cau
 
 def test_a_grammar_that_would_fail_after_a_few_tokens_is_refused(monkeypatch):
     monkeypatch.setattr("engine.grammar._LIMITS", LLParserLimits(max_items_in_row=100))
-    grammars = Grammars(byte_tokenizer(), 258, [257])
+    grammars = GrammarCompiler(byte_tokenizer(), 258, [257])
     late = "start: /[ab]/ /[cd]/ wide\nwide: " + " | ".join(f'"{n}" wide?' for n in range(200))
-    assert grammars.guide(late).mask()
+    assert grammars.matcher(late).mask()
     assert "too many alternatives" in _refusal(grammars, late)
 
 
@@ -144,8 +144,10 @@ def test_references_cannot_make_a_tools_grammar_vast(format, monkeypatch):
 
 def test_a_request_with_many_choices_compiles_once_and_spoils_nothing(tiny, monkeypatch):
     """The lexer is given few states, so that a short answer over a small vocabulary exhausts it."""
-    threads, compile = [], Grammars._compile
-    monkeypatch.setattr(Grammars, "_compile", lambda *a: threads.append(current_thread().name) or compile(*a))
+    threads, compile = [], GrammarCompiler._compile
+    monkeypatch.setattr(
+        GrammarCompiler, "_compile", lambda *a: threads.append(current_thread().name) or compile(*a)
+    )
     monkeypatch.setattr("engine.grammar._LIMITS", LLParserLimits(max_lexer_states=400))
     fields = {"guided_regex": ".*[aeiou].{30}", "temperature": 1, "seed": 1}
     with LocalServer(Engine(tiny(), {"method": "ngram"})) as server:

@@ -8,7 +8,7 @@ import yaml
 from click.testing import CliRunner
 
 from app.cli.main import main
-from app.cli.serve_config import ours, serve_config
+from app.cli.serve_config import outrider_applications, serve_config
 from app.update.difference import differing_keys, proposers_of
 from app.update.discovery import choose, local_servers
 from engine.errors import ConfigError
@@ -99,7 +99,7 @@ def test_the_address_of_the_http_api_is_not_taken_for_the_clusters(tiny):
 
 def test_spellings_and_proposers_are_no_difference_and_all_else_is(tmp_path):
     (tmp_path / "model").mkdir()
-    (running,) = ours(
+    (running,) = outrider_applications(
         serve_config("model", {"dtype": "float16", "max_model_len": 8192}, None, None, None, "/llm")
     )
     args = {"model": "model", "dtype": "half", "max-model-len": "8K", "enforce_eager": False}

@@ -16,7 +16,7 @@ from app.cli.serve_config import serve_config
 from app.config import ServerConfig
 from app.plan import make_plan
 from app.vllm_arguments import KNOWN, flag_of, translate
-from app.vllm_names import ANYWAY, ENGINE, ON_UNLESS_GIVEN, REFUSED
+from app.vllm_names import FORWARDED_TO_ENGINE, NO_OP_VALUES, ON_UNLESS_GIVEN, REFUSED
 from engine.errors import ConfigError
 from engine.vllm.arguments import check_arguments, engine_arguments
 from tests.support.folders import LLAMA, folder_of
@@ -163,10 +163,10 @@ def test_a_flag_of_vllms_engine_chooses_it_or_is_refused(model):
 
 def test_memory_graphs_and_length_reach_both_backends(model):
     line = f"{model} --gpu-memory-utilization 0.5 --enforce-eager --max-model-len auto"
-    native = plan_of(f"{line} -sc.model {model} -sc.gpu_fraction 0.2").blueprint
+    native = plan_of(f"{line} -sc.model {model} -sc.gpu_fraction 0.2").resolved
     assert (native.runtime.cuda_graphs, native.runtime.share_for(0.8)) == (False, 0.4)
     assert native.drafts[0][0].runtime(native.runtime).gpu_memory_share == 0.1
-    vllm = plan_of(f"{line} --backend vllm --engine-args.gpu_memory_utilization 0.7").blueprint
+    vllm = plan_of(f"{line} --backend vllm --engine-args.gpu_memory_utilization 0.7").resolved
     runtime = replace(vllm.runtime, gpu_memory_share=vllm.runtime.share_for(1))
     given = engine_arguments(vllm.spec, runtime, 1, 0, 4, vllm.vllm.arguments)
     assert [given[key] for key in ("gpu_memory_utilization", "enforce_eager", "max_model_len")] == [
@@ -291,10 +291,10 @@ def test_a_key_is_never_lost_or_shown(tmp_path):
 
 def test_each_of_vllms_names_has_one_fate():
     ours = ServerConfig.model_fields.keys()
-    assert not (ENGINE & REFUSED.keys() or ours & (ENGINE | REFUSED.keys()))
-    assert ANYWAY.keys() | ON_UNLESS_GIVEN <= ENGINE | REFUSED.keys()
+    assert not (FORWARDED_TO_ENGINE & REFUSED.keys() or ours & (FORWARDED_TO_ENGINE | REFUSED.keys()))
+    assert NO_OP_VALUES.keys() | ON_UNLESS_GIVEN <= FORWARDED_TO_ENGINE | REFUSED.keys()
     assert set(SHORT.values()) - KNOWN == {"help"}
-    check_arguments(dict.fromkeys(ENGINE))
+    check_arguments(dict.fromkeys(FORWARDED_TO_ENGINE))
 
 
 @pytest.mark.parametrize("name", main.list_commands(None))

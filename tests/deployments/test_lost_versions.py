@@ -7,11 +7,11 @@ from dataclasses import asdict
 import pytest
 
 from app.doctor.learning import trainer_faults
-from deployments.training import Training
+from deployments.training import TrainerSupervisor
 from engine.errors import ConfigError
-from engine.lessons import Trial
-from proposers.learning.succession import Succession
-from proposers.learning.versions import RECORD, Versions
+from engine.lessons import LearningTrial
+from proposers.learning.succession import VersionManager
+from proposers.learning.versions import RECORD, VersionStore
 from tests.support.studying import described, learning_pair
 
 
@@ -25,14 +25,14 @@ def open_training(tiny, folder):
     """Its folder has two versions."""
     target, draft = learning_pair(tiny)
     options, spec = described(target, folder, model=draft)
-    succession = Succession(versions := Versions(folder, options, spec))
+    succession = VersionManager(versions := VersionStore(folder, options, spec))
     for number in (1, 2):
         versions.stage(lambda staged: (staged / "weights").write_text("learned"))
-        succession.promote(Trial(1.0, 40, 10, 2.0, 2.5, 0.1, "promoted"))
+        succession.promote(LearningTrial(1.0, 40, 10, 2.0, 2.5, 0.1, "promoted"))
         succession.end_swap(versions.path(number), succeeded=True)
         succession.save()
     versions.close()
-    return lambda resumed=False: Training(options, spec, None, resumed)
+    return lambda resumed=False: TrainerSupervisor(options, spec, None, resumed)
 
 
 def replace_by_a_file(folder):

@@ -6,14 +6,14 @@ import pytest
 
 from app.config import ServerConfig
 from app.plan import make_plan
-from deployments.lineup import Lineup
+from deployments.lineup import ProposerSet
 from engine.errors import ConfigError
 from proposers.registry import parse_live_config
 
 
 @pytest.mark.parametrize("backend", ["native", "vllm"])
 def test_one_that_the_target_has_not_loaded_is_refused(tiny, backend):
-    lineup = Lineup(make_plan(ServerConfig(model=tiny(), backend=backend)).blueprint, None, None)
+    lineup = ProposerSet(make_plan(ServerConfig(model=tiny(), backend=backend)).resolved, None, None)
     proposers = parse_live_config({"speculative_config": {"method": "dspark", "model": "head"}})
     with pytest.raises(ConfigError, match=r"dspark:head runs inside vLLM.* Put it in args"):
         asyncio.run(lineup.change(proposers, {}))

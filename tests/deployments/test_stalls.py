@@ -8,8 +8,8 @@ import threading
 
 import pytest
 
-from deployments.pulse import Observation, Pulse, read_pulse
-from deployments.stalls import LOADING_SECONDS, STALL_SECONDS, Patience
+from deployments.heartbeat import Heartbeat, Observation, read_heartbeat
+from deployments.stalls import LOADING_SECONDS, STALL_SECONDS, StallDetector
 from engine.own_time import Lap, ThreadUsage, lap_between, read_threads
 from engine.wire import remote_target
 from tests.support.server import Process, wait_for
@@ -20,7 +20,7 @@ STARVED, NEVER_SCHEDULED, PAGING = ("R", 0.01, 0.99, 0), ("R", 0, 0, 0), ("D", 0
 STARVED_BETWEEN_NAPS, STUCK_ON_DISK = ("S", 0.01, 0.98, 0), ("D", 0, 0, 0)
 
 
-def ended_after(threads, pulse, seconds=STALL_SECONDS):
+def ended_after(threads, heartbeat, seconds=STALL_SECONDS):
     """How many seconds a silent process is observed before it is ended. None if 300 are not enough."""
 
     def usage(now):
@@ -29,9 +29,9 @@ def ended_after(threads, pulse, seconds=STALL_SECONDS):
             for index, (state, *rates) in enumerate(threads)
         }
 
-    patience = Patience(seconds)
+    patience = StallDetector(seconds)
     for now in range(1, 300):
-        if patience.exhausted_by(Observation(lap_between(usage(now - 1), usage(now), 1.0), pulse(now))):
+        if patience.is_stalled(Observation(lap_between(usage(now - 1), usage(now), 1.0), heartbeat(now))):
             return now
     return None
 
@@ -43,8 +43,8 @@ def test_a_process_whose_loop_stands_still_is_ended(thread):
 
 @pytest.mark.parametrize("thread", [STARVED, NEVER_SCHEDULED, PAGING, STARVED_BETWEEN_NAPS])
 @pytest.mark.parametrize("pulse", [7, None])
-def test_time_spent_waiting_for_the_machine_does_not_count(thread, pulse):
-    assert (ended_after([ASLEEP, thread], lambda now: pulse) or 300) > 250
+def test_time_spent_waiting_for_the_machine_does_not_count(thread, heartbeat):
+    assert (ended_after([ASLEEP, thread], lambda now: heartbeat) or 300) > 250
 
 
 @pytest.mark.parametrize("thread", [SPINNING, STOPPED])
@@ -78,20 +78,20 @@ def test_the_kernels_counts_are_read():
 def test_a_pulse_follows_the_tasks_within_one_turn_and_stops_when_one_hangs(tmp_path):
     path, beats = tmp_path / "pulse", []
 
-    async def task(pulse, checks):
+    async def task(heartbeat, checks):
         """It blocks the loop while another thread looks at it."""
         for _ in range(checks):
             os.utime(path, ns=(0, 0))
-            checking = threading.Thread(target=pulse.check)
+            checking = threading.Thread(target=heartbeat.check)
             checking.start()
             checking.join()
-            beats.append(read_pulse(path) != 0)
+            beats.append(read_heartbeat(path) != 0)
 
     async def main():
-        pulse = Pulse(path)
-        await asyncio.gather(task(pulse, 1), task(pulse, 1), task(pulse, 3))
+        heartbeat = Heartbeat(path)
+        await asyncio.gather(task(heartbeat, 1), task(heartbeat, 1), task(heartbeat, 3))
         for _ in range(2):
-            await task(pulse, 2)
+            await task(heartbeat, 2)
             await asyncio.sleep(0)
 
     asyncio.run(main())
@@ -100,7 +100,7 @@ def test_a_pulse_follows_the_tasks_within_one_turn_and_stops_when_one_hangs(tmp_
 
 @pytest.mark.parametrize(("own_seconds", "expired"), [(1.0, True), (0.01, False)])
 def test_a_pass_is_given_its_time_by_the_clock_of_its_ranks(monkeypatch, own_seconds, expired):
-    monkeypatch.setattr(remote_target.OwnClock, "lap", lambda clock: Lap(own_seconds))
+    monkeypatch.setattr(remote_target.ProcessClock, "lap", lambda clock: Lap(own_seconds))
 
     async def main():
         expiries = []

@@ -164,15 +164,15 @@ from engine.errors import ConfigError
 model, gpus, ranks = sys.argv[1], *map(int, sys.argv[2:])
 ray.init("local", num_gpus=gpus, include_dashboard=False, log_to_driver=False)
 args = {"model": model, "tensor_parallel_size": ranks, "speculative_config": {"model": model}}
-blueprint = resolve(ServerConfig.parse(args)).blueprint
-_, ranks = place_ranks(blueprint)
-resources = placement.bundle(blueprint.drafts[0][0])
+resolved = resolve(ServerConfig.parse(args)).resolved
+_, ranks = place_ranks(resolved)
+resources = placement.bundle(resolved.drafts[0][0])
 draft = ray.remote(DraftWorker).options(**placement.actor_options(resources))
 places = ray.get([actor.locate.remote(None) for actor in [*ranks, draft.remote()]])
 try:
     resolve(ServerConfig.parse(args | {"num_replicas": 2}))
 except ConfigError as error:
-    shares = blueprint.hardware.gpu_fraction, resources["GPU"]
+    shares = resolved.hardware.gpu_fraction, resources["GPU"]
     print(json.dumps([[p.gpus for p in places], shares, places[0].contends_with(places[-1]), str(error)]))
 """
 
@@ -209,16 +209,16 @@ ray.init("local", num_gpus=2, include_dashboard=False, log_to_driver=False)
 for target, draft in json.loads(sys.argv[2]):
     args = {"model": model, "tensor_parallel_size": 2, "speculative_config": {"model": model} | draft}
     try:
-        blueprint = resolve(ServerConfig.parse(args | target)).blueprint
+        resolved = resolve(ServerConfig.parse(args | target)).resolved
     except ConfigError as error:
         results.append(str(error))
         continue
-    group, ranks = place_ranks(blueprint)
+    group, ranks = place_ranks(resolved)
     gpus = [place.gpus[0] for place in ray.get([rank.locate.remote(None) for rank in ranks])]
-    options = placement.actor_options(placement.bundle(blueprint.drafts[0][0]))
+    options = placement.actor_options(placement.bundle(resolved.drafts[0][0]))
     worker = ray.remote(DraftWorker).options(**options).remote()
     ray.get(worker.locate.remote(None), timeout=100)
-    results.append([sorted(gpus), blueprint.hardware.gpu_fraction])
+    results.append([sorted(gpus), resolved.hardware.gpu_fraction])
     ray.kill(worker)
     ray.util.remove_placement_group(group)
 print(json.dumps(results))

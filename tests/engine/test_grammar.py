@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from app.api import constraints, schemas
-from app.api.requests import Structure
+from app.api.requests import StructuredOutputs
 from engine.errors import RequestError
 from tests.support.engine import Engine, Inbox, generation, run_all, run_rounds
 from tests.support.models import random_prompts, stock_logits
@@ -28,7 +28,7 @@ SHAPE = r'\{"name": "[a-z]{2,9}", "kind": "(cat|dog)", "legs": \[(\d\d?(, )?){0,
 
 
 def grammar(**structure):
-    return constraints.grammar(schemas.structure_rules(Structure(**structure), []))
+    return constraints.grammar(schemas.structure_rules(StructuredOutputs(**structure), []))
 
 
 def constrained(engine, prompt, depth, method=None, **options):
@@ -42,7 +42,7 @@ def test_a_schema_beside_free_requests_gives_valid_and_unchanged_text(tiny, draf
     roomy = {"model": tiny(noise=0.1), "kv_cache_tokens": 4096, "draft_ahead": temperature > 0}
     engine = Engine(tiny(), [roomy, {"method": "suffix"}], kv_cache_tokens=384).favour_speculation()
     if not draft_knows_grammar:
-        engine.router.links[0].channel.proposer.grammars = None
+        engine.router.handles[0].channel.proposer.grammars = None
 
     def run(depth):
         prompts, options = random_prompts(8), {"temperature": temperature, "seed": 1}
@@ -65,7 +65,7 @@ def test_a_schema_beside_free_requests_gives_valid_and_unchanged_text(tiny, draf
 def test_a_draft_that_follows_the_grammar_is_never_wrong_about_itself(tiny):
     engine = Engine(tiny(), {"model": tiny()})
     (output,) = run_all(engine.router, [constrained(engine, [1, 2], 5, temperature=1.0)])
-    assert engine.counts.get("guesses", engine.router.links[0].name) > 20
+    assert engine.counts.get("guesses", engine.router.handles[0].name) > 20
     assert engine.counts.total.right_guesses == engine.counts.total.guesses
     assert output.ending.acceptance.mean_acceptance_length > 5
     # Forced tokens ride along with the token before them.
@@ -98,9 +98,9 @@ def test_a_grammar_that_cannot_be_used_is_refused(tiny, structure, cause):
 
 def test_any_json_may_be_indented_but_not_without_end(tiny):
     engine = Engine(tiny())
-    guide = engine.grammars.guide(grammar(json_object=True))
+    matcher = engine.grammars.matcher(grammar(json_object=True))
     texts = ['{\n  "a": [\n    1\n  ]\n}', '{"a":1}', "{" + " " * 80, "{" + "\n" * 80]
-    assert [guide.allows(engine.tokenizer.encode(text)) for text in texts] == [True, True, False, False]
+    assert [matcher.allows(engine.tokenizer.encode(text)) for text in texts] == [True, True, False, False]
 
 
 def test_a_grammar_that_becomes_too_slow_fails_its_own_request(tiny, monkeypatch):

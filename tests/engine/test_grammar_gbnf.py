@@ -7,13 +7,13 @@ import pytest
 
 from engine import gbnf
 from engine.errors import RequestError
-from engine.grammar import Grammars, nested
+from engine.grammar import GrammarCompiler, nested
 from tests.support.models import byte_tokenizer
 
 TOKENIZER = byte_tokenizer()
 TOKENIZER.add_special_tokens(["<think>"])
 END, THINK = map(TOKENIZER.token_to_id, ["</s>", "<think>"])
-GRAMMARS = Grammars(TOKENIZER, TOKENIZER.get_vocab_size(), [END])
+GRAMMARS = GrammarCompiler(TOKENIZER, TOKENIZER.get_vocab_size(), [END])
 
 JSON = r"""
 root ::= object
@@ -24,14 +24,14 @@ text ::= "\"" ([^"\\] | "\\" ["\\n])* "\"" ws
 """
 
 
-def guide(grammar):
-    return GRAMMARS.guide(f"start: answer\nanswer: {nested(grammar)}")
+def matcher(grammar):
+    return GRAMMARS.matcher(f"start: answer\nanswer: {nested(grammar)}")
 
 
-def allows(guide, text):
+def allows(matcher, text):
     """Token by token, through the masks that the target would get."""
     tokens = [*TOKENIZER.encode(text).ids, END]
-    masks = ((guide.mask(tokens[:at]), token) for at, token in enumerate(tokens))
+    masks = ((matcher.mask(tokens[:at]), token) for at, token in enumerate(tokens))
     return all(mask and mask[token // 8] >> token % 8 & 1 for mask, token in masks)
 
 
@@ -56,7 +56,7 @@ def allows(guide, text):
     ],
 )
 def test_a_grammar_means_what_it_does_in_llama_cpp(grammar, good, bad):
-    compiled = guide(grammar)
+    compiled = matcher(grammar)
     assert [text for text in good + bad if allows(compiled, text)] == good
 
 
@@ -72,7 +72,7 @@ def test_a_grammar_means_what_it_does_in_llama_cpp(grammar, good, bad):
 )
 def test_a_mistake_is_named(grammar, cause):
     with pytest.raises(RequestError, match=cause):
-        guide(grammar)
+        matcher(grammar)
 
 
 LETTERS, LONGEST = "abc", 5
@@ -124,7 +124,7 @@ def check_random_grammars(seeds):
         texts, before = {name: set() for name in names}, None
         while texts != before:
             before, texts = texts, {name: of(texts) | others for name, (of, others) in meanings.items()}
-        compiled = guide("\n".join(lines))
+        compiled = matcher("\n".join(lines))
         allowed = {text for text in TEXTS if compiled._matcher.validate_tokens(IDS[text]) == len(IDS[text])}
         assert allowed == texts["root"], lines
 
@@ -157,4 +157,4 @@ def test_free_text_in_a_usual_grammar_stays_one_lexeme(grammar):
     lark = gbnf.to_lark(grammar, TOKENIZER.token_to_id, [END])
     wide = [line for line in lark.splitlines() if "10ffff" in line]
     assert {(line[0].isupper(), ",})" in line.partition("10ffff")[2]) for line in wide} == {(True, True)}
-    assert allows(guide(grammar), '{"a": {"b c": [1.5 , null]}}')
+    assert allows(matcher(grammar), '{"a": {"b c": [1.5 , null]}}')

@@ -13,9 +13,9 @@ import pytest
 from llguidance import LLMatcher, LLParserLimits
 
 from app.api import constraints, schemas
-from app.api.structure import Structure
+from app.api.structure import StructuredOutputs
 from engine.errors import RequestError
-from engine.grammar import Grammars
+from engine.grammar import GrammarCompiler
 from tests.support.models import byte_tokenizer
 
 VOWEL = ".*[aeiou].{30}"  # its lexer has a state for each arrangement of vowels
@@ -23,7 +23,7 @@ TOKENIZER = byte_tokenizer()
 
 
 def grammar(**structure):
-    return constraints.grammar(schemas.structure_rules(Structure(**structure), []))
+    return constraints.grammar(schemas.structure_rules(StructuredOutputs(**structure), []))
 
 
 def tokens(text):
@@ -34,17 +34,17 @@ def letters(count, seed=0):
     return tokens("".join(random.Random(seed).choices("ab", k=count)))
 
 
-def writes(guide, answer):
+def writes(matcher, answer):
     for at, token in enumerate(answer):
-        guide.follow(answer[:at])
-        if not ((mask := guide.mask()) and mask[token // 8] >> token % 8 & 1):
+        matcher.follow(answer[:at])
+        if not ((mask := matcher.mask()) and mask[token // 8] >> token % 8 & 1):
             return False
     return True
 
 
 @pytest.fixture
 def grammars():
-    return Grammars(TOKENIZER, TOKENIZER.get_vocab_size(), [TOKENIZER.token_to_id("</s>")])
+    return GrammarCompiler(TOKENIZER, TOKENIZER.get_vocab_size(), [TOKENIZER.token_to_id("</s>")])
 
 
 @pytest.fixture
@@ -56,8 +56,8 @@ def compilations(monkeypatch):
         threads.append(threading.current_thread())
         return compile(*arguments, **options)
 
-    compile = Grammars._compile
-    monkeypatch.setattr(Grammars, "_compile", counting)
+    compile = GrammarCompiler._compile
+    monkeypatch.setattr(GrammarCompiler, "_compile", counting)
     return threads
 
 
@@ -85,32 +85,32 @@ def cost(monkeypatch):
     return lambda seconds: each.__setitem__(0, seconds)
 
 
-def rounds(guides, count):
+def rounds(matchers, count):
     for length in range(count):
-        for guide in guides:
-            guide.follow(tokens("a" * length))
-            guide.mask()
+        for matcher in matchers:
+            matcher.follow(tokens("a" * length))
+            matcher.mask()
 
 
 def test_a_request_that_exhausts_its_lexer_spoils_no_other(grammars, few_states):
-    bystander, spoiler = (grammars.guide(grammar(regex=VOWEL)) for _ in range(2))
+    bystander, spoiler = (grammars.matcher(grammar(regex=VOWEL)) for _ in range(2))
     assert not writes(spoiler, letters(2000))
     assert "too many states" in spoiler.error
     assert writes(bystander, letters(20))
-    assert writes(grammars.guide(grammar(regex=VOWEL)), letters(20))
+    assert writes(grammars.matcher(grammar(regex=VOWEL)), letters(20))
 
 
 def test_choices_that_exhaust_their_lexer_together_all_go_on(grammars, few_states, cost, compilations):
     text = grammar(regex=VOWEL)
-    choices = [grammars.guide(text) for _ in range(60)]
-    assert all(writes(guide, letters(25, seed)) for seed, guide in enumerate(choices))
+    choices = [grammars.matcher(text) for _ in range(60)]
+    assert all(writes(matcher, letters(25, seed)) for seed, matcher in enumerate(choices))
     assert 1 < len(compilations) < 30
 
 
 def test_a_guess_that_exhausts_the_lexer_does_not_end_its_request(grammars, few_states):
-    guide = grammars.guide(grammar(regex=VOWEL))
-    assert guide.mask(letters(5000)) is None
-    assert writes(guide, letters(20))
+    matcher = grammars.matcher(grammar(regex=VOWEL))
+    assert matcher.mask(letters(5000)) is None
+    assert writes(matcher, letters(20))
 
 
 def test_choices_wait_for_one_compilation_beside_the_loop(grammars, compilations):
@@ -118,7 +118,7 @@ def test_choices_wait_for_one_compilation_beside_the_loop(grammars, compilations
 
     async def admit():
         await grammars.prepare(text)
-        return grammars.guide(text)
+        return grammars.matcher(text)
 
     async def admit_all():
         tasks = [asyncio.create_task(admit()) for _ in range(128)]
@@ -126,64 +126,64 @@ def test_choices_wait_for_one_compilation_beside_the_loop(grammars, compilations
         tasks.pop(0).cancel()
         return await asyncio.gather(*tasks)
 
-    assert all(writes(guide, tokens("aa")) for guide in asyncio.run(admit_all()))
+    assert all(writes(matcher, tokens("aa")) for matcher in asyncio.run(admit_all()))
     assert [thread is threading.current_thread() for thread in compilations] == [False]
 
 
 def test_nothing_is_kept_after_a_request(grammars):
     text = grammar(regex="a+")
-    guide = grammars.guide(text)
+    matcher = grammars.matcher(text)
     compiled = weakref.ref(grammars.compiled(text).result())
     grammars._compilers.shutdown()
     assert compiled()
-    del guide
+    del matcher
     gc.collect()
     assert compiled() is None
 
 
 def test_one_slow_mask_ends_nothing(grammars, cost):
-    guide = grammars.guide(grammar(regex="a+"))
+    matcher = grammars.matcher(grammar(regex="a+"))
     for length, seconds in enumerate([0.4, 0, 0, 0.4, 0.2, 0.2, 0]):
         cost(seconds)
-        guide.follow(tokens("a" * length))
-        assert guide.mask()
+        matcher.follow(tokens("a" * length))
+        assert matcher.mask()
 
 
 @pytest.mark.parametrize(("seconds", "served"), [(0.002, True), (0.1, False)])
 def test_the_choices_of_a_request_share_one_allowance(grammars, cost, seconds, served):
     text = grammar(regex="a+")
-    choices, other = [grammars.guide(text) for _ in range(128)], grammars.guide(grammar(regex="a+"))
+    choices, other = [grammars.matcher(text) for _ in range(128)], grammars.matcher(grammar(regex="a+"))
     cost(seconds)
     rounds([*choices, other], 8)
-    assert {guide.error for guide in choices} == {None if served else "its tokens take too long to check"}
+    assert {matcher.error for matcher in choices} == {None if served else "its tokens take too long to check"}
     assert other.error is None
 
 
 def test_costly_masks_are_cut_off_within_a_second(grammars, cost):
     text = grammar(regex="a+")
-    choices = [grammars.guide(text) for _ in range(128)]
+    choices = [grammars.matcher(text) for _ in range(128)]
     cost(0.1)
-    assert 0 < sum(guide.mask() is not None for guide in choices) < 10
+    assert 0 < sum(matcher.mask() is not None for matcher in choices) < 10
 
 
 def test_costly_requests_share_a_round_and_leave_cheap_ones_alone(grammars, cost):
-    cheap, *costly = [grammars.guide(grammar(regex="a+")) for _ in range(21)]
+    cheap, *costly = [grammars.matcher(grammar(regex="a+")) for _ in range(21)]
     for length in range(8):
-        for guide in (*costly, cheap):
-            cost(0.001 if guide is cheap else 0.1)
-            guide.follow(tokens("a" * length))
-            guide.mask()
-    assert sum(guide.error is None for guide in costly) <= 5
+        for matcher in (*costly, cheap):
+            cost(0.001 if matcher is cheap else 0.1)
+            matcher.follow(tokens("a" * length))
+            matcher.mask()
+    assert sum(matcher.error is None for matcher in costly) <= 5
     assert cheap.error is None
 
 
 def test_a_costly_grammar_gets_no_guesses_until_it_is_cheap_again(grammars, cost):
-    guide, allowed = grammars.guide(grammar(regex="a+")), []
+    matcher, allowed = grammars.matcher(grammar(regex="a+")), []
     for length, seconds in enumerate([0, 0.1, 0.1, 0]):
         cost(seconds)
-        guide.follow(tokens("a" * length))
-        guide.mask()
-        allowed.append(guide.allows(tokens("a")))
+        matcher.follow(tokens("a" * length))
+        matcher.mask()
+        allowed.append(matcher.allows(tokens("a")))
     assert allowed == [True, True, False, True]
 
 
@@ -196,16 +196,16 @@ def wide(count, required):
 def test_a_wide_object_is_served(grammars, cost, count, required):
     schema, names = wide(count, required)
     answer = json.dumps(dict.fromkeys(names if required else [*names[:2], names[-1]], 1))
-    assert writes(grammars.guide(grammar(json=schema)), tokens(answer))
+    assert writes(grammars.matcher(grammar(json=schema)), tokens(answer))
 
 
 @pytest.mark.parametrize("count", [100, 256, 520])
 def test_a_wide_object_may_be_indented_with_a_vocabulary_full_of_white_space(cost, count):
     tokenizer = byte_tokenizer()
     tokenizer.add_tokens([f"\n{space * length}" for space in " \t" for length in range(1, 33)])
-    grammars = Grammars(tokenizer, tokenizer.get_vocab_size(), [tokenizer.token_to_id("</s>")])
+    grammars = GrammarCompiler(tokenizer, tokenizer.get_vocab_size(), [tokenizer.token_to_id("</s>")])
     answer = json.dumps({"aaa": 1, "aac": 2}, indent=2)
-    assert writes(grammars.guide(grammar(json=wide(count, False)[0])), tokenizer.encode(answer).ids)
+    assert writes(grammars.matcher(grammar(json=wide(count, False)[0])), tokenizer.encode(answer).ids)
 
 
 def test_a_wider_one_is_refused_wherever_it_is():

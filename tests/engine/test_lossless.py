@@ -142,7 +142,7 @@ def test_the_second_and_third_sampled_tokens_have_the_exact_distribution(tiny):
     model, (prompt,), seeds = tiny(), random_prompts(1, 5, 5), 3000
     engine = Engine(model, {"model": tiny(noise=0.1), "num_speculative_tokens": 2})
     engine.router = type(engine.router)(
-        engine.target, engine.router.links, engine.tokenizer.backend_tokenizer, seeds
+        engine.target, engine.router.handles, engine.tokenizer.backend_tokenizer, seeds
     )
     outputs = run_all(
         engine.router, [generation(prompt, 4, temperature=1, top_k=3, seed=s) for s in range(seeds)]
@@ -269,7 +269,7 @@ def test_auto_verifies_real_trees(tiny):
 def test_on_a_gpu_a_whole_batch_of_trees_costs_each_model_one_wait(tiny, options):
     engine, prompts = Engine(tiny(), [{"model": tiny(noise=0.1)}]).favour_speculation(), random_prompts(5)
     plain = engine.tokens(prompts, 80, depth=0, **options)
-    drafter, rank = engine.router.links[0].channel.proposer, engine.target.rank
+    drafter, rank = engine.router.handles[0].channel.proposer, engine.target.rank
     drafter._decoder.sampler.asynchronous = True
     with (
         patch.object(drafter, "propose", wraps=drafter.propose) as proposals,

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import yaml
 
-from engine.stats.cluster import Cluster
+from engine.stats.cluster import ClusterStats
 from engine.stats.prometheus import prometheus_text
 from tests.support.curves import LEARNED
 from tests.support.manifests import by_kind, serve_config
@@ -47,7 +47,7 @@ def test_an_outage_fires_the_one_alert_that_names_it(tmp_path, up, running, firi
     ("change", "failing"), [({}, False), ({"state": "down"}, True), ({"error": "The disk is full."}, True)]
 )
 def test_the_queries_on_learning_read_what_the_server_gives(tmp_path, change, failing):
-    cluster = Cluster()
+    cluster = ClusterStats()
     cluster.learning["draft"] = replace(LEARNED, **change)
     text = prometheus_text("m", cluster, 0.0).decode()
     subprocess.run([program("promtool"), "check", "metrics"], input=text, text=True, check=True)

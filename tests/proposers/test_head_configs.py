@@ -59,10 +59,10 @@ HEADS = {
 
 @pytest.mark.parametrize("head", HEADS)
 def test_a_published_head(described, head):
-    (target, taps, windows, sizes, theta), dflash = HEADS[head], "dflash" in head
+    (target, aux_layers, windows, sizes, theta), dflash = HEADS[head], "dflash" in head
     spec = described(target, "dflash" if dflash else "eagle3", head)
     attentions = [layer[0].kind for layer in spec.model.layers]
-    assert (spec.taps, [each.window for each in attentions]) == (taps, windows)
+    assert (spec.aux_layers, [each.window for each in attentions]) == (aux_layers, windows)
     assert (spec.model.width, spec.model.max_model_len) == (spec.target.width, spec.target.max_model_len)
     assert (spec.model.norms.offset, spec.model.embedding_scale) == (0, 1)
     for each in attentions:
@@ -79,7 +79,11 @@ def test_a_published_head(described, head):
 def test_qwens_mtp_layer(described, target, experts):
     spec = described(target, "mtp")
     attention, feed_forward = spec.model.kinds
-    assert (spec.taps, spec.settings["names"].layer, spec.model.norms.offset) == ((FINAL,), "mtp.layers.0", 1)
+    assert (spec.aux_layers, spec.settings["names"].layer, spec.model.norms.offset) == (
+        (FINAL,),
+        "mtp.layers.0",
+        1,
+    )
     assert attention.gated and not attention.window
     assert_rotary(attention, 1e7, 64)
     assert feed_forward.count == experts if experts else feed_forward == Mlp(17408)

@@ -16,7 +16,7 @@ from tests.support.models import random_prompts, stock
 (PROMPT,) = random_prompts(1, 45, 45)
 _TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
 _HYBRID = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
-_TAPS = "eagle_aux_hidden_state_layer_ids"
+_AUX_LAYERS_KEY = "eagle_aux_hidden_state_layer_ids"
 
 
 def assert_close(logits, expected):
@@ -109,11 +109,11 @@ def test_an_mtp_layer_in_fp8_computes_with_the_numbers_that_it_stands_for(
     assert 1e-3 < (ours - unrounded)[0].abs().max() < 0.5
 
 
-def check_eagle3(target, head, monkeypatch, taps=(1, 2, 4), **meaning):
+def check_eagle3(target, head, monkeypatch, aux_layers=(1, 2, 4), **meaning):
     for text, chain, logits in heads.rounds_beside_stock(
         target, {"method": "eagle3", "model": head}, PROMPT, monkeypatch
     ):
-        states = heads.stock_states(target, text[:-1], taps)
+        states = heads.stock_states(target, text[:-1], aux_layers)
         assert_close(logits, head_references.eagle3(head, stock(target), states, text, chain, **meaning))
 
 
@@ -125,8 +125,11 @@ _IMAGES = {
     "partial_rotary_factor": 0.25,
 }
 EAGLE3 = {
-    "the authors'": ({_TAPS: None}, {"taps": (2, 3, 3)}),
-    "SpecForge's": ({_TAPS: None, "eagle_config": {_TAPS: [0, 2, 4]}}, {"taps": (1, 3, 5)}),
+    "the authors'": ({_AUX_LAYERS_KEY: None}, {"aux_layers": (2, 3, 3)}),
+    "SpecForge's": (
+        {_AUX_LAYERS_KEY: None, "eagle_config": {_AUX_LAYERS_KEY: [0, 2, 4]}},
+        {"aux_layers": (1, 3, 5)},
+    ),
     "3.1": ({"fc_norm": True, "norm_output": True}, {"feeds_normed": True}),
     "partly rotated": ({"partial_rotary_factor": 0.5}, {"turned": 16}),
     "for images": ({"rope_scaling": {"type": "mrope", "mrope_section": [6, 5, 5]}}, {}),

@@ -27,7 +27,7 @@ def family(tiny, tmp_path_factory):
 @pytest.mark.parametrize("method", heads.METHODS)
 def test_a_head_leaves_the_text_unchanged(family, monkeypatch, method, temperature, as_on_a_gpu):
     if as_on_a_gpu:
-        monkeypatch.setattr(Drafter, "_can_foresee", lambda *_: True)
+        monkeypatch.setattr(Drafter, "_can_draft_async", lambda *_: True)
     target, proposers, bias = family
     engine, prompts = Engine(target, proposers).favour_speculation(), random_prompts(6)
     options = {"logit_bias": bias, "temperature": temperature, "frequency_penalty": 0.5, "seed": 2}
@@ -53,14 +53,14 @@ def test_heads_get_the_right_states_through_chunks_prefix_hits_and_preemption(
     engine.favour_speculation()
     fetched = []
 
-    def states(positions, taps):
-        result = engine.target.rank.states(positions, taps)
+    def states(positions, aux_layers):
+        result = engine.target.rank.states(positions, aux_layers)
         for key, rows in unpack(result, torch.device("cpu"), torch.float32).items():
-            fetched.append((engine.router.requests[key].tokens, positions[key], tuple(taps), rows))
+            fetched.append((engine.router.requests[key].tokens, positions[key], tuple(aux_layers), rows))
         return result
 
-    for link in engine.router.links:
-        link.channel.proposer.states = states
+    for handle in engine.router.handles:
+        handle.channel.proposer.states = states
     prompts = [(*PROMPT, *PROMPT[:25], token) for token in range(4)]
     outputs = run_all(engine.router, [generation(p, 50, "auto", logit_bias=bias) for p in prompts])
     assert engine.counts.get("preemptions") > 0
@@ -68,11 +68,11 @@ def test_heads_get_the_right_states_through_chunks_prefix_hits_and_preemption(
     assert engine.counts.total.accepted_tokens > 0
     assert not engine.counts.get("fallbacks", "draft_lost")
     expected = {}
-    for tokens, positions, taps, rows in fetched:
-        if (id(tokens), taps) not in expected:
-            expected[id(tokens), taps] = heads.stock_states(target, tokens, taps)
+    for tokens, positions, aux_layers, rows in fetched:
+        if (id(tokens), aux_layers) not in expected:
+            expected[id(tokens), aux_layers] = heads.stock_states(target, tokens, aux_layers)
         torch.testing.assert_close(
-            rows, expected[id(tokens), taps][positions.start : positions.stop], atol=5e-4, rtol=0
+            rows, expected[id(tokens), aux_layers][positions.start : positions.stop], atol=5e-4, rtol=0
         )
     assert len(expected) == 4 * 3
 
@@ -80,11 +80,11 @@ def test_heads_get_the_right_states_through_chunks_prefix_hits_and_preemption(
 def test_only_new_rows_are_fetched_and_a_head_without_states_falls_back(family):
     target, proposers, _ = family
     engine, asked = Engine(target, proposers[:1]), []
-    proposer = engine.router.links[0].channel.proposer
+    proposer = engine.router.handles[0].channel.proposer
 
-    def states(positions, taps):
+    def states(positions, aux_layers):
         asked.extend(position for own in positions.values() for position in own)
-        return engine.target.rank.states(positions if len(asked) < 60 else {}, taps)
+        return engine.target.rank.states(positions if len(asked) < 60 else {}, aux_layers)
 
     proposer.states = states
     assert engine.tokens([PROMPT], 20, depth=2) == stock_greedy(target, (PROMPT,), 20)
@@ -118,13 +118,13 @@ def test_heads_draft_for_hybrid_and_sliding_targets(tiny, tmp_path, monkeypatch,
     )
     states = engine.target.rank.states
 
-    def checked(positions, taps):
-        result = states(positions, taps)
+    def checked(positions, aux_layers):
+        result = states(positions, aux_layers)
         for key, rows in unpack(result, torch.device("cpu"), torch.float32).items():
-            fetched.append((engine.router.requests[key].tokens, positions[key], taps, rows))
+            fetched.append((engine.router.requests[key].tokens, positions[key], aux_layers, rows))
         return result
 
-    fetched, engine.router.links[0].channel.proposer.states = [], checked
+    fetched, engine.router.handles[0].channel.proposer.states = [], checked
     options = {"logit_bias": tuple(bias.items()), "temperature": 0.9, "seed": 2}
     plain = engine.tokens(prompts, 20, depth=0, **options)
     for depth in (3, "auto"):
@@ -133,8 +133,8 @@ def test_heads_draft_for_hybrid_and_sliding_targets(tiny, tmp_path, monkeypatch,
         assert all(
             0 < o.ending.acceptance.accepted_tokens < o.ending.acceptance.draft_tokens for o in outputs
         )
-    for tokens, positions, taps, rows in fetched[-3:]:
-        expected = heads.stock_states(target, tokens, taps)[positions.start : positions.stop]
+    for tokens, positions, aux_layers, rows in fetched[-3:]:
+        expected = heads.stock_states(target, tokens, aux_layers)[positions.start : positions.stop]
         torch.testing.assert_close(rows, expected, atol=1e-3, rtol=0)
 
 

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from app.api import constraints, schemas
-from app.api.requests import Structure
+from app.api.requests import StructuredOutputs
 from engine.messages import Ask, Budget, Sampling
 from proposers.drafting.drafter import Drafter
 from tests.support.drafts import WORDY_VOCAB, Audit, piece_ids, run_unchanged, with_pieces, with_words
@@ -71,7 +71,7 @@ def test_a_guess_that_the_device_could_not_spell_is_read_again(target, draft):
     engine = Engine(target, {"model": draft})
     (prompt,), word = random_prompts(1), VOCAB + 5
     sampling = Sampling(logit_bias=((word, 2e4),), presence_penalty=2e4)
-    drafter = engine.router.links[0].channel.proposer
+    drafter = engine.router.handles[0].channel.proposer
 
     def guesses(name, start, tokens):
         return (
@@ -86,8 +86,8 @@ def test_a_guess_that_the_device_could_not_spell_is_read_again(target, draft):
 def test_it_guesses_on_past_what_a_grammar_forces_in_tokens_that_it_lacks(target, draft, ahead):
     engine, audit = audited(target, draft, draft_ahead=ahead)
     shape = r'\{"name": "[a-z]{6}", "kind": "[0-9]{6}"\}'
-    grammar = constraints.grammar(schemas.structure_rules(Structure(regex=shape), []))
-    engine.grammars.guide(grammar)  # compiled in time for the draft's first guess
+    grammar = constraints.grammar(schemas.structure_rules(StructuredOutputs(regex=shape), []))
+    engine.grammars.matcher(grammar)  # compiled in time for the draft's first guess
     options = {"grammar": grammar, "stop_token_ids": engine.spec.eos_token_ids, "temperature": 0.7}
     for depth in (6, "auto"):
         outputs = run_unchanged(engine, random_prompts(2), 60, depth, **options)
@@ -139,7 +139,7 @@ def test_a_draft_may_have_tokens_that_the_target_lacks(target, draft):
 
 
 def test_a_draft_with_the_same_tokenizer_is_not_translated(tiny):
-    assert type(Engine(tiny(), {"model": tiny(noise=0.1)}).router.links[0].channel.proposer) is Drafter
+    assert type(Engine(tiny(), {"model": tiny(noise=0.1)}).router.handles[0].channel.proposer) is Drafter
 
 
 def test_distilgpt2_drafts_for_smollm2():

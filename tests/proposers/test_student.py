@@ -13,8 +13,8 @@ from msgspec.structs import replace as changed
 from safetensors.torch import save_file
 
 from engine.errors import ConfigError
-from engine.lessons import IMPOSSIBLE, TOP_TOKENS, Lesson
-from engine.messages import Sampling, States
+from engine.lessons import IMPOSSIBLE, TOP_TOKENS, TrainingSample
+from engine.messages import HiddenStates, Sampling
 from engine.model import overlay
 from engine.model.batch import Span
 from engine.model.loading import load_decoder, load_target
@@ -23,9 +23,15 @@ from engine.model.spec import FINAL, DraftSpec, Runtime
 from engine.model.tokenizer import load_tokenizer
 from proposers.heads.mtp import MtpHead
 from proposers.learning import packing
-from proposers.learning.distillation import Teaching, chances, divergence, misses, topk_loss
+from proposers.learning.distillation import (
+    TargetTopK,
+    distributions,
+    expected_rejections,
+    kl_divergence,
+    topk_loss,
+)
 from proposers.learning.learnable import check_learnable
-from proposers.learning.narrowing import narrowed
+from proposers.learning.narrowing import round_to_dtype
 from proposers.learning.optimiser import Optimiser
 from proposers.learning.student import Student
 from proposers.mtp import TRAINED_FORMAT, TRAINED_VERSION
@@ -45,21 +51,21 @@ PROMPTS = tuple(
 ANSWER = 12
 
 
-def lessons_of(target):
-    lessons = []
+def samples_of(target):
+    samples = []
     for prompt, answer in zip(PROMPTS, stock_greedy(target, PROMPTS, ANSWER), strict=True):
         tokens = prompt + answer
         top = stock_logits(target, tokens)[len(prompt) - 1 : -1].log_softmax(1).topk(TOP_TOKENS)
         rows = heads.stock_states(target, tokens[:-1], [FINAL])
-        states = States({"": len(rows)}, "float32", rows.view(torch.uint8).numpy())
+        states = HiddenStates({"": len(rows)}, "float32", rows.view(torch.uint8).numpy())
         packed = top.indices.int().numpy().tobytes(), top.values.numpy().tobytes()
-        lessons.append(Lesson(tokens, len(prompt), Sampling(), *packed, states))
-    return lessons
+        samples.append(TrainingSample(tokens, len(prompt), Sampling(), *packed, states))
+    return samples
 
 
 @pytest.fixture(scope="module")
-def lessons(tiny):
-    return lessons_of(tiny(seed=1))
+def samples(tiny):
+    return samples_of(tiny(seed=1))
 
 
 def opened(target, config, runtime=EXACT, give_way=lambda: None):
@@ -73,26 +79,26 @@ def draft(tiny, model, *args, **options):
 
 
 @torch.inference_mode()
-def served(spec, lessons, runtime):
+def served(spec, samples, runtime):
     """The logits of the drafter that serves, for each lesson by itself."""
-    rows, head = [], MtpHead(spec, runtime) if spec.taps else None
+    rows, head = [], MtpHead(spec, runtime) if spec.aux_layers else None
     decoder = head.decoder if head else load_decoder(spec.model, runtime)
-    for lesson in lessons:
-        tokens = lesson.tokens[bool(head) : -1]
-        spans = [Span(tokens, range(4), 0, len(tokens), wanted=ANSWER)]
-        states = torch.tensor(lesson.states.data).view(torch.float32)[:-1]
+    for sample in samples:
+        tokens = sample.tokens[bool(head) : -1]
+        spans = [Span(tokens, range(4), 0, len(tokens), num_logits=ANSWER)]
+        states = torch.tensor(sample.states.data).view(torch.float32)[:-1]
         rows.append(head.forward(spans, decoder.embed(spans), states)[0] if head else decoder.forward(spans))
     return torch.cat(rows)
 
 
-def check_serves_as_it_learns(student, spec, lessons, folder):
-    before = student.logits(lessons)
-    torch.testing.assert_close(before, served(spec, lessons, EXACT), atol=2e-4, rtol=0)
-    losses = [student.step(lessons) for _ in range(3)]
+def check_serves_as_it_learns(student, spec, samples, folder):
+    before = student.logits(samples)
+    torch.testing.assert_close(before, served(spec, samples, EXACT), atol=2e-4, rtol=0)
+    losses = [student.step(samples) for _ in range(3)]
     assert losses[2] < losses[1] < losses[0]
     save_overlay(student.tensors(), folder)
-    after = served(spec, lessons, replace(EXACT, overlay=str(folder)))
-    torch.testing.assert_close(student.logits(lessons), after, atol=2e-4, rtol=0)
+    after = served(spec, samples, replace(EXACT, overlay=str(folder)))
+    torch.testing.assert_close(student.logits(samples), after, atol=2e-4, rtol=0)
     assert not torch.allclose(before, after, atol=0.01)
 
 
@@ -107,9 +113,9 @@ def check_serves_as_it_learns(student, spec, lessons, folder):
         ("gemma4_text", SMALL_GEMMA4),
     ],
 )
-def test_a_draft_and_its_copy_agree_before_and_after_learning(tiny, lessons, tmp_path, architecture, changes):
+def test_a_draft_and_its_copy_agree_before_and_after_learning(tiny, samples, tmp_path, architecture, changes):
     student, spec = draft(tiny, tiny(architecture, **changes))
-    check_serves_as_it_learns(student, spec, lessons, tmp_path)
+    check_serves_as_it_learns(student, spec, samples, tmp_path)
     assert not any(
         part in key for key in student.tensors() for part in ("embed_tokens", "lm_head", ".experts.")
     )
@@ -129,7 +135,7 @@ def trained_head(target, folder):
 
 
 @pytest.mark.parametrize("kind", ["own", "fp8", "qwen", "trained"])
-def test_a_head_and_its_copy_agree_before_and_after_learning(tiny, lessons, tmp_path, kind):
+def test_a_head_and_its_copy_agree_before_and_after_learning(tiny, samples, tmp_path, kind):
     target, config = tiny(seed=1), {"method": "mtp"}
     if kind == "trained":
         config["model"] = trained_head(target, tmp_path / "head")
@@ -141,19 +147,19 @@ def test_a_head_and_its_copy_agree_before_and_after_learning(tiny, lessons, tmp_
     if kind == "fp8":
         config["model"], _ = heads.in_fp8(target, tmp_path, (32, 32))
     student, spec = opened(target, config)
-    check_serves_as_it_learns(student, spec, lessons, tmp_path / "version")
+    check_serves_as_it_learns(student, spec, samples, tmp_path / "version")
     assert all(("mtp." in key or "layers.2." in key) for key in student.tensors())
-    assert math.isnan(student.step([changed(lessons[0], states=None)]))
+    assert math.isnan(student.step([changed(samples[0], states=None)]))
 
 
 @pytest.mark.parametrize("method", ["draft_model", "mtp"])
-def test_a_learned_version_is_accepted_more_often_and_changes_no_text(tiny, lessons, tmp_path, method):
+def test_a_learned_version_is_accepted_more_often_and_changes_no_text(tiny, samples, tmp_path, method):
     target = tiny(seed=1)
     model = heads.with_mtp(target, tmp_path / "head") if method == "mtp" else tiny()
     config = {"method": method, "model": model}
     student, _ = opened(target, config)
     for _ in range(40):
-        student.step(lessons)
+        student.step(samples)
     save_overlay(student.tensors(), tmp_path / "version")
     before = Engine(target, config).run(PROMPTS, 2 * ANSWER, depth=3)
     after = run_unchanged(
@@ -164,44 +170,44 @@ def test_a_learned_version_is_accepted_more_often_and_changes_no_text(tiny, less
 
 
 @pytest.fixture(scope="module")
-def version(tiny, lessons, tmp_path_factory):
+def version(tiny, samples, tmp_path_factory):
     """A learned version of `tiny()`, and its logits."""
     student, _ = draft(tiny, tiny())
     for _ in range(10):
-        student.step(lessons)
+        student.step(samples)
     save_overlay(student.tensors(), folder := tmp_path_factory.mktemp("version"))
-    return str(folder), student.logits(lessons)
+    return str(folder), student.logits(samples)
 
 
 @pytest.mark.parametrize("quantization", ["int8", "int4"])
-def test_rounded_drafts_take_the_overlay_and_keep_it_out_of_their_cache(tiny, lessons, version, quantization):
+def test_rounded_drafts_take_the_overlay_and_keep_it_out_of_their_cache(tiny, samples, version, quantization):
     spec, (folder, learned) = DraftSpec(spec_of(tiny()), spec_of(tiny())), version
     runtime = Runtime(quantization=quantization, kv_cache_tokens=128)
     first, plain, again, plain_again = (
-        served(spec, lessons, replace(runtime, overlay=each)) for each in (folder, None, folder, None)
+        served(spec, samples, replace(runtime, overlay=each)) for each in (folder, None, folder, None)
     )
     assert torch.equal(first, again) and torch.equal(plain, plain_again)
     assert (first - learned).norm() < 0.5 * (plain - learned).norm()
-    assert (plain - served(spec, lessons, EXACT)).norm() < 0.5 * (plain - learned).norm()
+    assert (plain - served(spec, samples, EXACT)).norm() < 0.5 * (plain - learned).norm()
 
 
-def test_small_changes_to_a_gguf_draft_survive_its_return_to_blocks(tiny, lessons, tmp_path):
+def test_small_changes_to_a_gguf_draft_survive_its_return_to_blocks(tiny, samples, tmp_path):
     write_gguf(path := tmp_path / "draft.gguf", tiny(), {"_proj": "Q8_0"})
     runtime = Runtime(quantization="auto", kv_cache_tokens=128)
     student, spec = draft(tiny, path, runtime)
-    before = student.logits(lessons)
-    torch.testing.assert_close(before, served(spec, lessons, EXACT), atol=2e-4, rtol=0)
-    student.step(lessons)  # it moves a weight by far less than half a step of int8
+    before = student.logits(samples)
+    torch.testing.assert_close(before, served(spec, samples, EXACT), atol=2e-4, rtol=0)
+    student.step(samples)  # it moves a weight by far less than half a step of int8
     save_overlay(student.tensors(), tmp_path)
-    meant = (student.logits(lessons) - before).flatten()
-    got = served(spec, lessons, replace(runtime, overlay=str(tmp_path))) - served(spec, lessons, runtime)
+    meant = (student.logits(samples) - before).flatten()
+    got = served(spec, samples, replace(runtime, overlay=str(tmp_path))) - served(spec, samples, runtime)
     assert 0.8 < got.flatten() @ meant / (meant @ meant) < 1.2
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("change", [0.0, 1e-4, -1e-4])
 def test_narrowing_keeps_a_small_change_on_average(dtype, change):
-    narrow = narrowed(torch.full((100_000,), 0.75 + change), dtype, torch.Generator().manual_seed(0))
+    narrow = round_to_dtype(torch.full((100_000,), 0.75 + change), dtype, torch.Generator().manual_seed(0))
     assert narrow.dtype == dtype and len(narrow.unique()) == 1 + bool(change)
     assert narrow.double().mean() - 0.75 == pytest.approx(change, rel=0.1)
 
@@ -211,15 +217,15 @@ def test_a_version_is_no_wider_than_the_drafter_that_serves(tiny):
     assert {each.dtype for key, each in tensors.items() if key.startswith("model.")} == {torch.bfloat16}
 
 
-def test_a_copy_starts_from_a_version_and_can_be_reset(tiny, lessons, version, tmp_path):
+def test_a_copy_starts_from_a_version_and_can_be_reset(tiny, samples, version, tmp_path):
     student, spec = draft(tiny, tiny(), replace(EXACT, overlay=version[0]))
     with pytest.raises(ConfigError, match="cannot be read"):
         student.reset(str(tmp_path))
-    assert torch.equal(student.logits(lessons), version[1])
-    student.step(lessons)
+    assert torch.equal(student.logits(samples), version[1])
+    student.step(samples)
     student.reset(None)
     fresh, _ = draft(tiny, tiny())
-    assert [student.step(lessons) for _ in range(2)] == [fresh.step(lessons) for _ in range(2)]
+    assert [student.step(samples) for _ in range(2)] == [fresh.step(samples) for _ in range(2)]
     as_target = load_target(spec.model, replace(EXACT, overlay=version[0]))
     assert torch.equal(as_target.weights.norm.weight, load_target(spec.model, EXACT).weights.norm.weight)
 
@@ -241,41 +247,43 @@ def test_a_damaged_or_foreign_overlay_is_refused(tiny, version, tmp_path, model,
         load_decoder(spec_of(tiny(**model)), replace(EXACT, overlay=str(tmp_path)))
 
 
-def test_a_shared_prefix_is_read_once_and_several_passes_teach_what_one_does(tiny, lessons, monkeypatch):
+def test_a_shared_prefix_is_read_once_and_several_passes_teach_what_one_does(tiny, samples, monkeypatch):
     def rows():
-        return [len(pack.tree) for pack in packing.packed(lessons, False, VOCAB, torch.device("cpu"))]
+        return [len(pack.tree) for pack in packing.micro_batches(samples, False, VOCAB, torch.device("cpu"))]
 
     def losses():
         student, _ = draft(tiny, tiny())
-        return [student.step(lessons) for _ in range(3)]
+        return [student.step(samples) for _ in range(3)]
 
-    assert rows() == [sum(len(lesson.tokens) - 1 for lesson in lessons) - len(SHARED)]
+    assert rows() == [sum(len(sample.tokens) - 1 for sample in samples) - len(SHARED)]
     together = losses()
-    monkeypatch.setattr(packing, "MOST_ROWS", 40)
+    monkeypatch.setattr(packing, "MAX_ROWS", 40)
     assert len(rows()) == 3
     assert losses() == pytest.approx(together, rel=1e-4)
 
 
-def test_a_head_shares_no_rows_between_lessons_that_were_cut(lessons):
-    cut = [changed(lesson, sampling=Sampling(cut_tokens=3)) for lesson in lessons]
-    (whole,), (apart,) = (packing.packed(each, True, VOCAB, torch.device("cpu")) for each in (lessons, cut))
+def test_a_head_shares_no_rows_between_lessons_that_were_cut(samples):
+    cut = [changed(sample, sampling=Sampling(cut_tokens=3)) for sample in samples]
+    (whole,), (apart,) = (
+        packing.micro_batches(each, True, VOCAB, torch.device("cpu")) for each in (samples, cut)
+    )
     assert len(apart.tree) - len(whole.tree) == len(SHARED) - 1
 
 
-def test_a_step_that_is_not_finite_changes_nothing(tiny, lessons):
+def test_a_step_that_is_not_finite_changes_nothing(tiny, samples):
     student, _ = draft(tiny, tiny())
-    before = student.logits(lessons)
-    broken = changed(lessons[0], packed_logprobs=torch.full((ANSWER, TOP_TOKENS), math.nan).numpy().tobytes())
-    assert math.isnan(student.step([broken, *lessons])) and math.isnan(student.step([]))
-    assert torch.equal(student.logits(lessons), before)
-    assert student.step(lessons) > student.step(lessons)
+    before = student.logits(samples)
+    broken = changed(samples[0], packed_logprobs=torch.full((ANSWER, TOP_TOKENS), math.nan).numpy().tobytes())
+    assert math.isnan(student.step([broken, *samples])) and math.isnan(student.step([]))
+    assert torch.equal(student.logits(samples), before)
+    assert student.step(samples) > student.step(samples)
 
 
-def test_it_gives_way_at_every_product_in_both_directions(tiny, lessons):
+def test_it_gives_way_at_every_product_in_both_directions(tiny, samples):
     calls = []
     student, _ = draft(tiny, tiny(), give_way=lambda: calls.append(torch.is_grad_enabled()))
     calls.clear()
-    student.step(lessons)
+    student.step(samples)
     forward, backward, optimiser = [True] * 2 * 7, [False] * 2 * 7, [True] * 2
     assert calls == forward + [True, False] * 2 + backward + optimiser  # the logits come in two parts
 
@@ -284,9 +292,9 @@ def test_it_gives_way_at_every_product_in_both_directions(tiny, lessons):
 def test_the_loss_is_least_for_the_targets_own_logits(temperature):
     logits = 4 * torch.randn(6, 300, generator=torch.Generator().manual_seed(0))
     logprobs, tokens = logits.log_softmax(1).topk(TOP_TOKENS)
-    teaching = Teaching(tokens, logprobs, torch.full((6, 1), temperature))
-    assert abs(topk_loss(logits, teaching)) < 0.02
-    assert min(topk_loss(logits * scale, teaching) for scale in (0.7, 1.4)) > 0.1
+    target_topk = TargetTopK(tokens, logprobs, torch.full((6, 1), temperature))
+    assert abs(topk_loss(logits, target_topk)) < 0.02
+    assert min(topk_loss(logits * scale, target_topk) for scale in (0.7, 1.4)) > 0.1
 
 
 @pytest.mark.parametrize("filling", [-math.inf, IMPOSSIBLE])
@@ -296,12 +304,12 @@ def test_tokens_that_either_side_lacks_are_left_out_of_the_loss(filling):
         torch.tensor([[0, 1, 9, 0], [1, 9, 0, 0]]),
         torch.tensor([[0.5, 0.25, 0.25, 0], [0.5, 0.5, 0, 0]]),
     )
-    both = chances(logits, Teaching(tokens, wanted.log().clamp_min(filling), torch.ones(2, 1)))
-    for part, value, slope in ((divergence, 0.5 * math.log(2), 0.25), (misses, 0.25, 0.125)):
+    both = distributions(logits, TargetTopK(tokens, wanted.log().clamp_min(filling), torch.ones(2, 1)))
+    for part, value, slope in ((kl_divergence, 0.5 * math.log(2), 0.25), (expected_rejections, 0.25, 0.125)):
         assert part(both).item() == pytest.approx(value)
         (gradient,) = torch.autograd.grad(part(both), logits, retain_graph=True)
         torch.testing.assert_close(gradient, torch.tensor([[-slope, 0, slope], [0, 0, 0]]))
-    short = Teaching(tokens[:1], torch.tensor([[math.log(0.5), *[filling] * 3]]), torch.ones(1, 1))
+    short = TargetTopK(tokens[:1], torch.tensor([[math.log(0.5), *[filling] * 3]]), torch.ones(1, 1))
     assert abs(topk_loss(logits[:1], short)) < 1e-6
 
 
@@ -311,7 +319,9 @@ def test_the_expected_misses_are_those_of_sampling_with_shared_noise(temperature
     target, error = 2 * torch.randn(2, 3, TOP_TOKENS, generator=generator)
     own = target + 0.7 * error
     logprobs, tokens = target.log_softmax(1).topk(TOP_TOKENS)
-    expected = misses(chances(own, Teaching(tokens, logprobs, torch.full((3, 1), temperature))))
+    expected = expected_rejections(
+        distributions(own, TargetTopK(tokens, logprobs, torch.full((3, 1), temperature)))
+    )
     noise = -torch.empty(50_000, *target.shape).exponential_(generator=generator).log()
     wanted, guessed = ((logits / temperature + noise).argmax(2) for logits in (target, own))
     assert 0.5 < expected.item() == pytest.approx((wanted != guessed).sum().item() / len(noise), abs=0.015)

@@ -14,8 +14,8 @@ from engine.errors import ConfigError
 from engine.model.spec import FINAL, Runtime
 from proposers.learning.forest import tree_span
 from proposers.mtp import MtpOptions
-from proposers.training.answers import Answer
-from proposers.training.fitting import AnswerDataset, Fitter
+from proposers.training.answers import TrainingAnswer
+from proposers.training.fitting import AnswerDataset, HeadTrainer
 from proposers.training.model import TrainableModel
 from proposers.training.new_head import frequent_tokens
 from tests.support import heads
@@ -60,7 +60,7 @@ def prompts(tmp_path_factory):
 @pytest.fixture(scope="module")
 def trained(tiny, prompts, tmp_path_factory):
     """A run that is interrupted at its fifth step, and resumed."""
-    out, step, steps = tmp_path_factory.mktemp("runs") / "head", Fitter.step, []
+    out, step, steps = tmp_path_factory.mktemp("runs") / "head", HeadTrainer.step, []
 
     def counted(self, progress):
         steps.append(progress)
@@ -69,7 +69,7 @@ def trained(tiny, prompts, tmp_path_factory):
         return step(self, progress)
 
     with pytest.MonkeyPatch.context() as patch, umask(0):
-        patch.setattr(Fitter, "step", counted)
+        patch.setattr(HeadTrainer, "step", counted)
         interrupted = train(tiny(), prompts, out, 0.3)
         before = json.loads((work_of(out) / "progress.json").read_text())
         resumed = train(tiny(), prompts, out, 0.3)
@@ -121,7 +121,7 @@ def test_a_run_of_the_first_layout_is_moved_out_of_the_heads_folder_and_resumed(
 
 def test_the_heads_tokens_show_nothing_that_only_a_few_prompts_led_to():
     def answer(prompt, *tokens):
-        return Answer(torch.tensor([1, *tokens]), torch.empty(0), 1, prompt)
+        return TrainingAnswer(torch.tensor([1, *tokens]), torch.empty(0), 1, prompt)
 
     common, name = 40_000, 45_000
     usual = [answer(prompt, common, 7) for prompt in range(20)]
@@ -137,7 +137,7 @@ def test_a_head_that_cannot_be_written_is_named_and_scored_and_its_run_is_kept(
     (out / "model.safetensors").unlink()
     (out / ".model.safetensors.partial").symlink_to("/dev/full")  # The failed write removes the link.
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Fitter, "step", None)  # No step is taken again.
+        patch.setattr(HeadTrainer, "step", None)  # No step is taken again.
         failed, resumed = train(tiny(), prompts, out, 0.25), train(tiny(), prompts, out, 0.25)
     assert f"{out / 'model.safetensors'} cannot be written: No space left on device." in failed.stderr
     assert (failed.exit_code, resumed.exit_code) == (1, 0)
@@ -181,10 +181,10 @@ def test_a_stored_optimiser_state_returns_to_its_own_weights(tiny, trained):
     for weight in weights.values():
         weight.grad = torch.randn_like(weight)
     adamw.step()
-    data = AnswerDataset([Answer(torch.arange(9), torch.randn(8, heads.WIDTH), 1, 0)])
-    fitter = Fitter(head_spec(tiny(), trained[0]), Runtime(), data)
-    fitter.restore_optimiser({"student": weights, "optimiser": adamw.state_dict()})
-    again = fitter.state_dict()
+    data = AnswerDataset([TrainingAnswer(torch.arange(9), torch.randn(8, heads.WIDTH), 1, 0)])
+    trainer = HeadTrainer(head_spec(tiny(), trained[0]), Runtime(), data)
+    trainer.restore_optimiser({"student": weights, "optimiser": adamw.state_dict()})
+    again = trainer.state_dict()
     names = [name for n in (2, 1) for name, weight in again["student"].items() if weight.dim() == n]
     for name, state in zip(names, again["optimiser"]["state"].values(), strict=True):
         torch.testing.assert_close(state, adamw.state[weights[name]])

@@ -14,7 +14,7 @@ from tokenizers.models import WordPiece
 from engine.errors import ConfigError
 from engine.model.spec import ModelSpec
 from engine.model.tokenizer import load_tokenizer
-from proposers.translation.vocabulary import Pairing, Translator
+from proposers.translation.vocabulary import TokenizerPair, Translator
 from tests.support.models import SMOL, byte_tokenizer
 
 # A system message that is always there and has the date in it, and a switch for thinking.
@@ -38,7 +38,7 @@ def paired(target, draft, target_ends=()):
         ends = frozenset({tokenizer.eos_token_id, *tokenizer.convert_tokens_to_ids(list(ends))})
         return ModelSpec(name, "float32", len(tokenizer), 8, 1, 64, False, ends)
 
-    pairing = Pairing.of(spec("large", target, target_ends), target, spec("small", draft, ()), draft)
+    pairing = TokenizerPair.of(spec("large", target, target_ends), target, spec("small", draft, ()), draft)
     return pairing, Translator(pickle.loads(pickle.dumps(pairing)))
 
 
@@ -102,7 +102,7 @@ def test_tokens_are_compared_as_bytes(smol, pieces, smol_to_pieces):
 
 
 def test_a_token_that_the_draft_lacks_is_spelled_with_no_space_added(smol, pieces, smol_to_pieces):
-    spelled = smol_to_pieces[1].spell(smol.convert_tokens_to_ids("cat"))
+    spelled = smol_to_pieces[1].translate(smol.convert_tokens_to_ids("cat"))
     assert pieces.convert_ids_to_tokens(spelled) == ["<0x63>", "at"]
 
 
@@ -110,7 +110,7 @@ def test_a_target_guesses_a_letter_as_its_token_and_not_as_its_byte(smol, pieces
     pairing, translator = paired(pieces, smol)
     letter, byte = pieces.convert_tokens_to_ids(["a", "<0x61>"])
     assert letter in pairing.shared and byte not in pairing.shared
-    assert translator.spell(byte) == translator.spell(letter) == smol.encode("a")
+    assert translator.translate(byte) == translator.translate(letter) == smol.encode("a")
 
 
 def test_a_tekken_vocabulary_drafts_and_is_drafted_for(smol, tiny, tmp_path):
@@ -141,13 +141,13 @@ def test_no_byte_of_any_tokens_is_lost(smol_to_pieces, pieces, tokens):
 
     expected = b"".join(pairing.pieces[token] for token in tokens)
     assert text(translator.prompt(tokens)[1:]) == expected
-    assert text([own for token in tokens for own in translator.spell(token)]) == expected
+    assert text([own for token in tokens for own in translator.translate(token)]) == expected
 
 
 def test_every_token_gives_the_draft_something_to_read(headers, headers_to_smol):
     """SmolLM2 has no token for some bytes."""
     translator = headers_to_smol[1]
-    assert all(translator.spell(token) and translator.prompt([token]) for token in range(len(headers)))
+    assert all(translator.translate(token) and translator.prompt([token]) for token in range(len(headers)))
 
 
 @pytest.mark.parametrize("variables", [{}, {"enable_thinking": False}])
@@ -187,7 +187,7 @@ def test_the_drafts_end_is_a_guess_at_the_end_of_the_targets_turn(headers, smol,
     (pairing, translator), end = headers_to_smol, smol.eos_token_id
     turn, text = headers.convert_tokens_to_ids(["<done>", "</s>"])
     assert [token for token, own in pairing.shared.items() if own == end] == [turn]
-    assert translator.spell(turn) == translator.spell(text) == [end]
+    assert translator.translate(turn) == translator.translate(text) == [end]
 
 
 def test_a_tokenizer_that_does_not_keep_bytes_is_refused_by_name(smol):

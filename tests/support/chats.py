@@ -8,11 +8,11 @@ from types import SimpleNamespace
 
 from app.api.chat import prepare
 from app.api.chat_format import ChatFormat
-from app.api.pieces import Arguments, Call, Text, Thought, Unfinished
-from app.api.prompts import Prompts
+from app.api.pieces import ArgumentsDelta, CallStart, CallUnfinished, ReasoningDelta, TextDelta
+from app.api.prompts import PromptTokenizer
 from app.api.requests import ChatBody
 from app.config import ServerConfig
-from engine.grammar import Grammars
+from engine.grammar import GrammarCompiler
 from tests.support.models import byte_tokenizer
 
 QUESTION = [{"role": "user", "content": "?"}]
@@ -44,23 +44,26 @@ class Chats:
             add(markers(self.format))
         self._size, self._end = self.tokenizer.get_vocab_size(), self.tokenizer.token_to_id("</s>")
         spec = SimpleNamespace(max_model_len=1 << 16, vocab_size=self._size, eos_token_ids={self._end})
-        self.prompts = Prompts(self.tokenizer, self.format, spec)
+        self.prompts = PromptTokenizer(self.tokenizer, self.format, spec)
 
     def prepare(self, messages=QUESTION, **fields):
         return prepare(ChatBody(messages=messages, **fields), self.prompts)
 
     def allows(self, chat, answer):
         """Token by token, through the masks that the target would get."""
-        guide, tokens = self._grammars.guide(chat.grammar), [*self.tokenizer.encode(answer).ids, self._end]
+        matcher, tokens = (
+            self._grammars.matcher(chat.grammar),
+            [*self.tokenizer.encode(answer).ids, self._end],
+        )
         for at, token in enumerate(tokens):
-            guide.follow(tokens[:at])
-            if not guide.mask()[token // 8] >> token % 8 & 1:
+            matcher.follow(tokens[:at])
+            if not matcher.mask()[token // 8] >> token % 8 & 1:
                 return False
         return True
 
     @functools.cached_property
     def _grammars(self):
-        return Grammars(self.tokenizer, self._size, [self._end])
+        return GrammarCompiler(self.tokenizer, self._size, [self._end])
 
 
 class Cut(str):
@@ -91,22 +94,22 @@ def read(chat, answer, size, cut_off=False):
 
     It also checks the reader's contract: a call's arguments are whole JSON exactly if it is not unfinished.
     """
-    reader, said, calls, previous = chat.reader(), {Thought: "", Text: ""}, [], None
+    reader, said, calls, previous = chat.reader(), {ReasoningDelta: "", TextDelta: ""}, [], None
     sizes, at = iter(size, None) if callable(size) else itertools.repeat(size), 0
     while at < len(answer):
         start, at = at, at + next(sizes)
         for piece in reader.add(answer[start:at], at >= len(answer), cut_off and at >= len(answer)):
-            if isinstance(piece, Call):
+            if isinstance(piece, CallStart):
                 calls.append((piece.name, ""))
-            elif isinstance(piece, Arguments | Unfinished):
-                assert isinstance(previous, Call | Arguments)
+            elif isinstance(piece, ArgumentsDelta | CallUnfinished):
+                assert isinstance(previous, CallStart | ArgumentsDelta)
                 name, arguments = calls.pop()
-                calls.append((name, Cut(arguments) if piece == Unfinished() else arguments + piece.text))
+                calls.append((name, Cut(arguments) if piece == CallUnfinished() else arguments + piece.text))
             else:
                 said[type(piece)] += piece.text
             previous = piece
     assert all(is_json(arguments) != isinstance(arguments, Cut) for _, arguments in calls), calls
-    return said[Thought], said[Text], calls
+    return said[ReasoningDelta], said[TextDelta], calls
 
 
 def read_at_every_size(chat, answer):

@@ -1,6 +1,6 @@
 """What a trainer reports after a while, with every outcome of a trial."""
 
-from engine.lessons import Learning, Trial
+from engine.lessons import LearningStatus, LearningTrial
 
 _TRIALS = [
     (20, 2.24, 2.30, 0.09, "declined"),
@@ -11,5 +11,5 @@ _TRIALS = [
     (120, 2.65, 2.95, 0.07, "deferred"),
     (160, 2.62, 3.25, 0.05, "promoted"),
 ]
-CURVE = tuple(Trial(1.7e9 + 60 * trained, trained, 16, *rest) for trained, *rest in _TRIALS)
-LEARNED = Learning("training", 4, 3, 1, 200, 40, CURVE)
+CURVE = tuple(LearningTrial(1.7e9 + 60 * trained, trained, 16, *rest) for trained, *rest in _TRIALS)
+LEARNED = LearningStatus("training", 4, 3, 1, 200, 40, CURVE)

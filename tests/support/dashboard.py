@@ -6,8 +6,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import httpx
 from selenium.webdriver.support.select import Select
 
-from engine.rounds.link import Link, LinkOptions, LocalChannel
-from engine.stats.cluster import Cluster, Report
+from engine.rounds.link import HandleOptions, LocalChannel, ProposerHandle
+from engine.stats.cluster import ClusterStats, RouterReport
 from engine.stats.counts import Counts
 from engine.stats.summary import cluster_json
 from tests.support.engine import Engine
@@ -44,14 +44,16 @@ class ScriptedServer(LocalServer):
     def __init__(self, model, **options):
         engine, self.accuracy, self.proposer_error = Engine(model), 0.75, None
         engine.router, self._clock = scripted_router(lambda position: self.accuracy)
-        self._cluster, self._now = Cluster(), 0.0
+        self._cluster, self._now = ClusterStats(), 0.0
         self._cluster.mark(self._now)
         self.learning, self.other_replicas, self.reporting = self._cluster.learning, [], True
         super().__init__(engine, **options)
 
     def add_proposer(self, name, accuracy):
         proposer = ScriptedProposer(self._clock, lambda position: accuracy)
-        self.engine.router.links.append(Link(LinkOptions(name, "scripted"), LocalChannel(proposer)))
+        self.engine.router.handles.append(
+            ProposerHandle(HandleOptions(name, "scripted"), LocalChannel(proposer))
+        )
 
     def send(self, requests, tokens=60, depth=None, tag=None, **fields):
         speculation = {"num_speculative_tokens": depth, "tag": tag}
@@ -65,9 +67,10 @@ class ScriptedServer(LocalServer):
 
     async def call(self, method):
         details = self.engine.router.describe() | {"proposer_error": self.proposer_error}
-        report = Report("local", 0, 0, Counts.sum([self.engine.counts]), details=details)
+        report = RouterReport("local", 0, 0, Counts.sum([self.engine.counts]), details=details)
         others = [
-            Report(f"other-{n}", 0, n, Counts(), details=own) for n, own in enumerate(self.other_replicas, 1)
+            RouterReport(f"other-{n}", 0, n, Counts(), details=own)
+            for n, own in enumerate(self.other_replicas, 1)
         ]
         for each in [report, *others] if self.reporting else []:
             self._cluster.receive(each, self._now)

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, pre_tokenizers
 from tokenizers.models import BPE
 
-from engine.model.penalties import Place
+from engine.model.penalties import SamplingRow
 from engine.model.sampling import Sampler
 from engine.tree import ROOT
 from tests.support.models import VOCAB, byte_tokenizer, stock_logits
@@ -92,7 +92,7 @@ class Audit:
         self._engine, self._model, self._spell, self._texts = engine, model, spell, {}
         spellings = {token: spell(token) for token in range(engine.spec.vocab_size)}
         self._shared = {token: own[0] for token, own in spellings.items() if len(own) == 1}
-        self.drafter = drafter = engine.router.links[0].channel.proposer
+        self.drafter = drafter = engine.router.handles[0].channel.proposer
         self._propose, self._expect = drafter.propose, drafter.expect
         drafter.propose, drafter.expect = self.propose, self.expect
 
@@ -113,10 +113,10 @@ class Audit:
             self._texts[ask.id] = [*self._texts.get(ask.id, [])[: ask.start], *ask.tokens]
 
     def _check(self, ask, tree):
-        text, guide = self._texts[ask.id], None
+        text, matcher = self._texts[ask.id], None
         if ask.sampling.grammar:
-            guide = self._engine.grammars.guide(ask.sampling.grammar)
-            guide.follow(text[ask.prompt_length :])
+            matcher = self._engine.grammars.matcher(ask.sampling.grammar)
+            matcher.follow(text[ask.prompt_length :])
         sampling, parent = self.drafter._drafts[ask.id].sampling, max(tree.parents)
         spelled = [self._spell(token) for token in text + tree.path(parent)]
         rows = stock_logits(self._model, [own for each in spelled for own in each])
@@ -125,7 +125,7 @@ class Audit:
             row = rows[sum(map(len, spelled[: len(text) + len(path)])) - 1]
             logits = torch.full((1, self._engine.spec.vocab_size), -1e4)
             logits[0, list(self._shared)] = row[list(self._shared.values())]
-            place = Place(sampling, text, ask.prompt_length, path, guide and guide.mask(path))
+            place = SamplingRow(sampling, text, ask.prompt_length, path, matcher and matcher.mask(path))
             tokens, scores = Sampler(logits.device).best(logits, [place], logits.shape[1])
             score = scores[0, tokens[0].tolist().index(guess)]
             assert abs(score - scores[0, 0]) < 1e-3, (ask.id, len(text), path)

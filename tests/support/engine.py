@@ -9,14 +9,14 @@ import torch
 from msgspec import structs
 
 from engine.errors import RequestError
-from engine.grammar import Grammars
+from engine.grammar import GrammarCompiler
 from engine.messages import Sampling
 from engine.model.loading import load_target
 from engine.model.parallel import Shard
 from engine.model.spec import Runtime
 from engine.model.tokenizer import load_tokenizer
 from engine.native.target import NativeTarget
-from engine.rounds.link import Link, LinkOptions, LocalChannel
+from engine.rounds.link import HandleOptions, LocalChannel, ProposerHandle
 from engine.rounds.request import Generation, Output, Speculation
 from engine.rounds.router import Router
 from engine.rounds.target_drafts import TargetDrafts
@@ -39,14 +39,14 @@ class InProcess:
         self._next = step
 
     def halt(self):
-        self._next = self._next and structs.replace(self._next, run_on=0)
+        self._next = self._next and structs.replace(self._next, multi_step=0)
 
     async def result(self):
         await asyncio.sleep(0)
         step, self._next = self._next, None
         result = self.verify(step)
         self._next = step.after(result)
-        return structs.replace(result, running_on=self._next is not None)
+        return structs.replace(result, next_started=self._next is not None)
 
 
 class LocalTarget(InProcess):
@@ -130,15 +130,17 @@ class Engine:
             **{"dtype": "float32", "kv_cache_tokens": 8192, "max_num_batched_tokens": 1024} | runtime
         )
         self.tokenizer = load_tokenizer(model)
-        self.grammars = Grammars(
+        self.grammars = GrammarCompiler(
             self.tokenizer.backend_tokenizer, self.spec.vocab_size, self.spec.eos_token_ids
         )
         configured = parse_live_config({"speculative_config": proposers})
         specs = [isinstance(o, WorkerOptions) and o.describe(self.spec, self.tokenizer) for o in configured]
-        self.runtime = replace(self.runtime, taps=tuple(sorted({t for s in specs if s for t in s.taps})))
+        self.runtime = replace(
+            self.runtime, aux_layers=tuple(sorted({t for s in specs if s for t in s.aux_layers}))
+        )
         self.target = LocalTarget(self.spec, self.runtime, second_rank, load)
-        links = list(map(self._link, configured, specs))
-        self.router = Router(self.target, links, self.tokenizer.backend_tokenizer, grammars=self.grammars)
+        handles = list(map(self._link, configured, specs))
+        self.router = Router(self.target, handles, self.tokenizer.backend_tokenizer, grammars=self.grammars)
 
     @property
     def counts(self):
@@ -146,7 +148,7 @@ class Engine:
 
     @property
     def held_blocks(self):
-        drafts = sum(link.channel.proposer.held_blocks for link in self.router.links)
+        drafts = sum(handle.channel.proposer.held_blocks for handle in self.router.handles)
         return self.target.rank.scheduler.pool.held + drafts
 
     def run(self, prompts, max_tokens, **options):
@@ -162,14 +164,14 @@ class Engine:
             proposer = options.build(spec, options.runtime(self.runtime)) if spec else options.build()
         proposer.states, proposer.grammars = self.target.rank.states, self.grammars
         ahead = getattr(options, "draft_ahead", False) is True
-        settings = LinkOptions(
+        settings = HandleOptions(
             options.label,
             options.method,
             options.num_speculative_tokens,
             ahead=ahead,
             greedy=not self.target.info.shared_noise,
         )
-        return Link(settings, LocalChannel(proposer))
+        return ProposerHandle(settings, LocalChannel(proposer))
 
     def favour_speculation(self):
         """Gives the controller a large model's costs, under which `auto` grows real trees.
@@ -181,9 +183,9 @@ class Engine:
         controller.time_round = lambda time: time_round(
             RoundTime(time.batch, time.rows, time.tokens, cost(time.rows), cost(time.rows), 0.0)
         )
-        for link in self.router.links:
-            if link.runs_model:
-                link.costs = FixedCosts(0.01, 0.0001)
+        for handle in self.router.handles:
+            if handle.runs_model:
+                handle.costs = FixedCosts(0.01, 0.0001)
         return self
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from engine.messages import Addition, Ask, Budget, Sampling, States, Step
+from engine.messages import Ask, Budget, HiddenStates, NewRequest, Sampling, Step
 from engine.model.config import outline
 from engine.model.sampling import Sampler
 from engine.model.spec import FINAL, Runtime
@@ -173,7 +173,7 @@ def eagle3(folder, speculators=False, layer=(), **changes):
     shapes = _layer("layers.0" if speculators else "midlayer", 2 * WIDTH, norms)
     shapes |= {"fc.weight": (WIDTH, 3 * WIDTH), "norm.weight": (WIDTH,), "lm_head.weight": (200, WIDTH)}
     shapes |= {"embed_tokens.weight": (VOCAB, WIDTH)} if speculators else {}
-    shapes |= {f"fc_norm.{tap}.weight": (WIDTH,) for tap in range(3) if changes.get("fc_norm")}
+    shapes |= {f"fc_norm.{aux_layer}.weight": (WIDTH,) for aux_layer in range(3) if changes.get("fc_norm")}
     shapes |= {"input_norm.weight": (3 * WIDTH,)} if changes.get("norm_before_fc") else {}
     weights = _random(shapes) | _reduced_vocabulary()
     config = _speculators("eagle3", layer) if speculators else layer | {"architectures": ["LlamaForCausalLM"]}
@@ -231,9 +231,9 @@ def few_tokens(folder):
 
 
 @torch.inference_mode()
-def stock_states(target, tokens, taps):
+def stock_states(target, tokens, aux_layers):
     states = stock(target)(torch.tensor([list(tokens)]), output_hidden_states=True).hidden_states
-    return torch.cat([states[-1 if tap == FINAL else tap][0] for tap in taps], dim=1)
+    return torch.cat([states[-1 if aux_layer == FINAL else aux_layer][0] for aux_layer in aux_layers], dim=1)
 
 
 def _chain(proposer, text, sent, monkeypatch, depth):
@@ -250,11 +250,11 @@ def beside_stock(target, config, text, **runtime):
     tokenizer = load_tokenizer(target)
     spec = options.describe(outline(target, tokenizer, None), tokenizer)
     head = options.build(spec, Runtime(**{"dtype": "float32", "kv_cache_tokens": 256} | runtime))
-    rows = stock_states(target, text, spec.taps)
+    rows = stock_states(target, text, spec.aux_layers)
 
     def states(positions, _):
         data = torch.cat([rows[own.start : own.stop] for own in positions.values()]).view(torch.uint8)
-        return States({key: len(own) for key, own in positions.items()}, "float32", data.numpy())
+        return HiddenStates({key: len(own) for key, own in positions.items()}, "float32", data.numpy())
 
     head.states = states
     return head
@@ -279,10 +279,12 @@ def rounds_of(engine, prompt, monkeypatch, depth=4, count=3):
 
     The chains are random, so they are rejected, and each round follows a rejection.
     """
-    target, proposer = engine.target.rank, engine.router.links[0].channel.proposer
+    target, proposer = engine.target.rank, engine.router.handles[0].channel.proposer
     text, sent, rounds = [*prompt], 0, []
     text += (
-        target.step(Step(added=(Addition("r", tuple(prompt), len(prompt), Sampling()),))).verdicts["r"].tokens
+        target.step(Step(added=(NewRequest("r", tuple(prompt), len(prompt), Sampling()),)))
+        .verdicts["r"]
+        .tokens
     )
     for _ in range(count):
         tree, logits = _chain(proposer, text, sent, monkeypatch, depth)

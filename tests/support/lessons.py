@@ -19,29 +19,29 @@ def taught(router, generations, with_states=False, share=1e3):
 
     async def main():
         async with Trainer(with_states) as trainer:
-            router.teachers = {"drafter": trainer.teacher}
+            router.trainers = {"drafter": trainer.teacher}
             inbox, requests = Inbox(router), [router.submit(each) for each in generations]
             while router.busy:
                 await router.run_round()
             await trainer.caught_up()
-            router.teachers = {}
-            return list(map(inbox.whole, requests)), {each.sampling.seed: each for each in trainer.lessons}
+            router.trainers = {}
+            return list(map(inbox.whole, requests)), {each.sampling.seed: each for each in trainer.samples}
 
     with mock.patch.object(teaching, "TIME_SHARE", share):
         return asyncio.run(main())
 
 
-def assert_is_the_targets(lesson, model, text, known=20):
+def assert_is_the_targets(sample, model, text, known=20):
     """`text` is the whole request, and `known` is how many top-k logprobs the target could give."""
-    cut = lesson.sampling.cut_tokens
-    assert lesson.tokens == tuple(text[cut:])
-    expected = stock_logits(model, text[:-1])[cut + lesson.prompt_length - 1 :].log_softmax(1)
-    tokens, logprobs = (torch.tensor(each[:, :known]) for each in (lesson.top_tokens, lesson.top_logprobs))
+    cut = sample.sampling.cut_tokens
+    assert sample.tokens == tuple(text[cut:])
+    expected = stock_logits(model, text[:-1])[cut + sample.prompt_length - 1 :].log_softmax(1)
+    tokens, logprobs = (torch.tensor(each[:, :known]) for each in (sample.top_tokens, sample.top_logprobs))
     torch.testing.assert_close(logprobs, expected.topk(known).values, atol=1e-3, rtol=0)
     torch.testing.assert_close(logprobs, expected.gather(1, tokens.long()), atol=1e-3, rtol=0)
-    assert not torch.tensor(lesson.top_logprobs[:, known:]).exp().any()
-    if lesson.states:
-        (states,) = unpack(lesson.states, torch.device("cpu"), torch.float32).values()
+    assert not torch.tensor(sample.top_logprobs[:, known:]).exp().any()
+    if sample.states:
+        (states,) = unpack(sample.states, torch.device("cpu"), torch.float32).values()
         torch.testing.assert_close(
             states, heads.stock_states(model, text[:-1], [FINAL])[cut:], atol=1e-3, rtol=0
         )

@@ -10,18 +10,18 @@ import httpx
 import uvicorn
 
 from app.api.chat_format import ChatFormat
-from app.api.prompts import Prompts
+from app.api.prompts import PromptTokenizer
 from app.api.routes import create_api
-from app.api.service import Service
+from app.api.service import ApiService
 from app.config import ServerConfig
-from app.http.layers import with_layers
-from engine.stats.cluster import Cluster, Report
+from app.http.layers import with_middleware
+from engine.stats.cluster import ClusterStats, RouterReport
 from engine.stats.http import HttpCounts
 from engine.stats.prometheus import prometheus_text
 from engine.stats.summary import cluster_json
 from engine.wire.client import RouterClient
-from engine.wire.front import Front
-from engine.wire.sockets import Node
+from engine.wire.front import RouterServer
+from engine.wire.sockets import WireNode
 from outrider import LLM
 from tests.support.server import Client, wait_for
 
@@ -31,9 +31,9 @@ class LocalServer(Client):
         self.engine, self._client, self._folder = engine, None, tempfile.TemporaryDirectory()
         config, self._counts = ServerConfig(model="tiny", **config), HttpCounts()
         chat_format = ChatFormat.of(engine.tokenizer, config, {})
-        prompts = Prompts(engine.tokenizer.backend_tokenizer, chat_format, engine.spec)
-        service = Service("tiny", prompts, self, config.served_model_aliases, config.seed)
-        app = with_layers(create_api(service, self, api_key), config, self._counts, behind_serve=False)
+        prompts = PromptTokenizer(engine.tokenizer.backend_tokenizer, chat_format, engine.spec)
+        service = ApiService("tiny", prompts, self, config.served_model_aliases, config.seed)
+        app = with_middleware(create_api(service, self, api_key), config, self._counts, behind_serve=False)
         self._server = uvicorn.Server(uvicorn.Config(app, log_level="error"))
         listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
@@ -59,7 +59,7 @@ class LocalServer(Client):
 
     def start(self, generation, sink):
         if self._client is None:  # on the server's own event loop
-            front = Front(self.engine.router, Node("here", "127.0.0.1", self._folder.name))
+            front = RouterServer(self.engine.router, WireNode("here", "127.0.0.1", self._folder.name))
             self._client = RouterClient("here")
             self._client.use([front.address])
             self._loops = [asyncio.create_task(each.run()) for each in (self.engine.router, front)]
@@ -70,10 +70,10 @@ class LocalServer(Client):
 
     async def call(self, method):
         cluster, details = (
-            Cluster(),
+            ClusterStats(),
             self.engine.router.describe() | {"backend": "native", "dtype": "float32"},
         )
-        cluster.receive(Report("local", 0, 0, self.engine.counts, details=details), 0.0)
+        cluster.receive(RouterReport("local", 0, 0, self.engine.counts, details=details), 0.0)
         if method == "prometheus":
             return prometheus_text("tiny", cluster, 0.0, self._counts)
         return {"model": "tiny", **cluster_json(cluster, 0.0)}

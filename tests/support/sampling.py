@@ -5,7 +5,7 @@ from itertools import product
 import torch
 
 from engine.messages import Sampling
-from engine.model.penalties import Place
+from engine.model.penalties import SamplingRow
 from engine.model.sampling import Sampler
 
 
@@ -16,7 +16,8 @@ def assert_samples_as_torch_does(sampler, vocab, device="cpu"):
     ]
     mask = bytes([0b10110101] * vocab)
     places = [
-        Place(rule, [1, 2, 2], 1, [3] * (n % 3), mask if n % 5 else None) for n, rule in enumerate(rules)
+        SamplingRow(rule, [1, 2, 2], 1, [3] * (n % 3), mask if n % 5 else None)
+        for n, rule in enumerate(rules)
     ]
     logits = 3 * torch.randn(len(places), vocab, generator=torch.Generator().manual_seed(0))
     tokens, scores = map(torch.tensor, sampler.fetch(sampler.best(logits.to(device), places, 4)))

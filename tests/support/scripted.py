@@ -7,7 +7,7 @@ from engine.errors import TargetLostError
 from engine.messages import Proposal, ProposerInfo, StepResult, TargetInfo, Verdict
 from engine.model.blocks import BlockPool
 from engine.native.scheduler import Scheduler
-from engine.rounds.link import Link, LinkOptions, LocalChannel
+from engine.rounds.link import HandleOptions, LocalChannel, ProposerHandle
 from engine.rounds.router import Router
 from engine.tree import ROOT, Tree
 from tests.support.engine import InProcess
@@ -72,17 +72,17 @@ class ScriptedTarget(InProcess):
         works, preempted = self.scheduler.schedule(step.trees)
         if self._crashes(works):
             raise TargetLostError("scripted")
-        prefill = sum(len(work.span.tokens) for work in works if not work.entry.decoding)
+        prefill = sum(len(work.span.tokens) for work in works if not work.request.decoding)
         verdicts = {}
         for work in works:
-            tokens, children, path, node = work.entry.tokens, work.tree.children(), [], ROOT
+            tokens, children, path, node = work.request.tokens, work.tree.children(), [], ROOT
             before = len(tokens)
-            while work.span.wanted and node is not None:
+            while work.span.num_logits and node is not None:
                 tokens.append(truth(tokens[0], len(tokens)))
                 node = children.get((node, tokens[-1]))
                 path += [] if node is None else [node]
-            if work.span.wanted:
-                verdicts[work.entry.id] = Verdict(tuple(tokens[before:]), len(work.tree))
+            if work.span.num_logits:
+                verdicts[work.request.id] = Verdict(tuple(tokens[before:]), len(work.tree))
             self.scheduler.commit(work, path)
         seconds = self._cost(sum(len(work.span.tokens) for work in works)) if works else 0.0
         self._clock.now += seconds
@@ -135,5 +135,5 @@ def scripted_router(accuracy=lambda position: 0.75, slowness=0.05, max_waiting=1
     """A pass of the draft takes `slowness` times as long as one of the target."""
     clock, cost = Clock(), target.get("cost", memory_bound)
     proposer = ScriptedProposer(clock, accuracy, lambda rows: slowness * cost(rows), target.get("trip", 0.0))
-    link = Link(LinkOptions("scripted", "scripted"), LocalChannel(proposer))
-    return Router(ScriptedTarget(clock, **target), [link], byte_tokenizer(), max_waiting, clock), clock
+    handle = ProposerHandle(HandleOptions("scripted", "scripted"), LocalChannel(proposer))
+    return Router(ScriptedTarget(clock, **target), [handle], byte_tokenizer(), max_waiting, clock), clock

@@ -6,8 +6,8 @@ import random
 import numpy as np
 from msgspec import structs
 
-from engine.lessons import TOP_TOKENS, Lesson
-from engine.messages import Addition, Sampling, States, Step
+from engine.lessons import TOP_TOKENS, TrainingSample
+from engine.messages import HiddenStates, NewRequest, Sampling, Step
 from engine.model.loading import load_target
 from engine.model.spec import FINAL, Runtime
 from engine.model.tokenizer import load_tokenizer
@@ -38,16 +38,16 @@ def favouring(tokens):
 
 @functools.cache
 def _target(name):
-    runtime = Runtime(dtype="float32", kv_cache_tokens=8192, taps=(FINAL,))
+    runtime = Runtime(dtype="float32", kv_cache_tokens=8192, aux_layers=(FINAL,))
     return NativeTarget(load_target(spec_of(name), runtime), runtime)
 
 
-def lessons_of(target, prompts, count=24, with_states=False, **sampling):
+def samples_of(target, prompts, count=24, with_states=False, **sampling):
     """The target's answers of `count` tokens. Each request has its own seed."""
-    rank, lessons = _target(target), []
+    rank, samples = _target(target), []
     for first in range(0, len(prompts), 32):
         asked = {
-            str(index): Addition(
+            str(index): NewRequest(
                 str(index), tuple(prompt), len(prompt), Sampling(seed=index, logprobs=TOP_TOKENS, **sampling)
             )
             for index, prompt in enumerate(prompts[first : first + 32], first)
@@ -62,40 +62,40 @@ def lessons_of(target, prompts, count=24, with_states=False, **sampling):
             top = np.array([verdict.logprobs[0].top for verdict in verdicts[key]])
             packed = top[..., 0].astype(np.int32).tobytes(), top[..., 1].astype(np.float32).tobytes()
             states = rank.states({key: range(len(tokens) - 1)}, [FINAL]) if with_states else None
-            lessons.append(Lesson(tokens, request.prompt_length, request.sampling, *packed, states))
+            samples.append(TrainingSample(tokens, request.prompt_length, request.sampling, *packed, states))
             rank.scheduler.drop(key)
-    return lessons
+    return samples
 
 
-def as_noise(lessons, seed):
+def as_noise(samples, seed):
     """The same requests, where the target's top-k tokens are replaced by random ones."""
     generator = np.random.default_rng(seed)
 
     def tokens(rows):
         return generator.random((rows, 256)).argsort()[:, :TOP_TOKENS].astype(np.int32).tobytes()
 
-    return [structs.replace(each, packed_tokens=tokens(len(each.top_tokens))) for each in lessons]
+    return [structs.replace(each, packed_tokens=tokens(len(each.top_tokens))) for each in samples]
 
 
-def as_told_by(model, lessons):
+def as_told_by(model, samples):
     """The same requests, with this model's top-k logprobs in place of the target's."""
 
-    def retold(lesson):
+    def retold(sample):
         top = (
-            stock_logits(model, lesson.tokens)[lesson.prompt_length - 1 : -1].log_softmax(1).topk(TOP_TOKENS)
+            stock_logits(model, sample.tokens)[sample.prompt_length - 1 : -1].log_softmax(1).topk(TOP_TOKENS)
         )
         tokens, logprobs = top.indices.int().numpy().tobytes(), top.values.numpy().tobytes()
-        return structs.replace(lesson, packed_tokens=tokens, packed_logprobs=logprobs)
+        return structs.replace(sample, packed_tokens=tokens, packed_logprobs=logprobs)
 
-    return list(map(retold, lessons))
+    return list(map(retold, samples))
 
 
-def plain_lesson(prompt, answer=None, states=0, **sampling):
+def plain_sample(prompt, answer=None, states=0, **sampling):
     """For tests that run no model. `states` is a number of bytes."""
     answer = answer or random.Random(repr((prompt, sampling))).choices(range(50_000), k=8)
     packed = bytes(4 * TOP_TOKENS * len(answer))
-    own = States({}, "float32", np.zeros((1, states), np.uint8)) if states else None
-    return Lesson((*prompt, *answer), len(prompt), Sampling(**sampling), packed, packed, own)
+    own = HiddenStates({}, "float32", np.zeros((1, states), np.uint8)) if states else None
+    return TrainingSample((*prompt, *answer), len(prompt), Sampling(**sampling), packed, packed, own)
 
 
 def described(target, folder, **proposer):
@@ -108,10 +108,10 @@ def learner_of(target, folder, give_way=lambda: None, **proposer):
     return Learner(options, spec, options.runtime(RUNTIME), give_way)
 
 
-def study(learner, lessons=(), until=lambda status: False):
+def study(learner, samples=(), until=lambda status: False):
     """Runs the learner until it has nothing to do, and lets every swap succeed."""
-    for lesson in lessons:
-        learner.add(lesson)
+    for sample in samples:
+        learner.add(sample)
     while not until(learner.status()):
         serving = learner.wanted
         if not learner.work():

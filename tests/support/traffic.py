@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 from engine.contracts import Proposer
 from engine.messages import Proposal, ProposerInfo
-from engine.rounds.link import Link, LinkOptions, LocalChannel
+from engine.rounds.link import HandleOptions, LocalChannel, ProposerHandle
 from engine.rounds.router import Router
-from engine.stats.cluster import Cluster, Report
+from engine.stats.cluster import ClusterStats, RouterReport
 from engine.stats.summary import cluster_json
 from engine.tree import Tree
 from tests.support.engine import generation, run_all
@@ -73,16 +73,16 @@ class Deployment:
     def __init__(self):
         self.clock, self._rates, self._sent = Clock(), {}, 0
         self.router = Router(ScriptedTarget(self.clock), [], byte_tokenizer(), clock=self.clock)
-        self.cluster, self.details = Cluster(), {}
+        self.cluster, self.details = ClusterStats(), {}
         self.cluster.mark(0.0)
 
     def draft(self, name="draft", slowness=0.05, skill=1.0, context=None, **options):
         draft = Draft(self.clock, self._rates, slowness, skill)
         draft.info = ProposerInfo(context, draft.info.max_rows, draft.info.pass_seconds)
-        return self._add(LinkOptions(name, "draft_model", **options), draft)
+        return self._add(HandleOptions(name, "draft_model", **options), draft)
 
     def lookup(self, name="suffix", every=5):
-        return self._add(LinkOptions(name, "suffix"), Lookup(every))
+        return self._add(HandleOptions(name, "suffix"), Lookup(every))
 
     def serve(self, *waves):
         """Returns the seconds that it took."""
@@ -99,11 +99,11 @@ class Deployment:
 
     def stats(self):
         counts, details = self.router.recorder.counts, self.router.describe() | self.details
-        self.cluster.receive(Report("router", 0, 0, counts, details=details), self.clock.now)
+        self.cluster.receive(RouterReport("router", 0, 0, counts, details=details), self.clock.now)
         return json.loads(json.dumps(cluster_json(self.cluster, self.clock.now), allow_nan=False))
 
     def _add(self, options, proposer):
-        self.router.relink([*self.router.links, Link(options, LocalChannel(proposer))])
+        self.router.set_handles([*self.router.handles, ProposerHandle(options, LocalChannel(proposer))])
         return self
 
     def _generation(self, wave):

@@ -5,16 +5,16 @@ import contextlib
 import tempfile
 
 from engine.errors import RequestError
-from engine.rounds.link import Link, LinkOptions
+from engine.rounds.link import HandleOptions, ProposerHandle
 from engine.rounds.request import Output
 from engine.rounds.router import Router
 from engine.wire.client import RouterClient
-from engine.wire.front import Front
+from engine.wire.front import RouterServer
 from engine.wire.protocol import Attach
 from engine.wire.remote_proposer import RemoteProposer
 from engine.wire.remote_target import RemoteTarget
-from engine.wire.sockets import Node
-from engine.wire.teaching import Classroom, Teacher
+from engine.wire.sockets import WireNode
+from engine.wire.teaching import RemoteTrainer, TrainerServer
 from engine.wire.worker import WorkerLoop
 
 
@@ -27,7 +27,7 @@ async def until(condition):
 @contextlib.contextmanager
 def node(name="here"):
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # a socket's path must be short
-        yield Node(name, "127.0.0.1", folder)
+        yield WireNode(name, "127.0.0.1", folder)
 
 
 class Answer:
@@ -55,12 +55,12 @@ class Trainer:
 
     def __init__(self, with_states=False, apart=False, **checks):
         self._with_states, self._apart, self._checks = with_states, apart, checks
-        self.lessons, self._closing = [], contextlib.ExitStack()
+        self.samples, self._closing = [], contextlib.ExitStack()
 
     async def __aenter__(self):
         there = self._closing.enter_context(node("there" if self._apart else "here"))
-        self.classroom = Classroom(there, self.lessons.append, **self._checks)
-        self.teacher = Teacher(self.classroom.address, "here", self._with_states)
+        self.classroom = TrainerServer(there, self.samples.append, **self._checks)
+        self.teacher = RemoteTrainer(self.classroom.address, "here", self._with_states)
         for each in (self.classroom, self.teacher):
             self._closing.callback(each.close)
         await until(lambda: self.teacher.ready)
@@ -81,18 +81,18 @@ class Replica:
 
     async def __aenter__(self):
         engine, here = self._engine, self._node("router")
-        (local,) = engine.router.links
+        (local,) = engine.router.handles
         self.rank, self.draft_failures = WorkerLoop(self._node("rank")), []
         self.draft = WorkerLoop(self._node("draft"), lambda: self.draft_failures.append(1), has_rank=False)
-        self.rank.stepping.lead(engine.target.rank)
-        self.draft.hosting.proposers["draft"] = local.channel.proposer
+        self.rank.rank_server.lead(engine.target.rank)
+        self.draft.proposer_server.proposers["draft"] = local.channel.proposer
         target = RemoteTarget(here.id)
         await target.connect([self.rank.address])
         target.offer()
         channel = RemoteProposer(self.draft.address, here.id, local.channel.info, Attach("draft"))
-        links = [Link(LinkOptions("draft", "draft_model", 3), channel)]
-        self.router = Router(target, links, engine.tokenizer.backend_tokenizer, grammars=engine.grammars)
-        self.front = Front(self.router, here)
+        handles = [ProposerHandle(HandleOptions("draft", "draft_model", 3), channel)]
+        self.router = Router(target, handles, engine.tokenizer.backend_tokenizer, grammars=engine.grammars)
+        self.front = RouterServer(self.router, here)
         loops = [asyncio.create_task(each.run()) for each in (self.router, self.front)]
         self._closing.callback(self._release_drafts)
         for end in (self.rank.close, self.draft.close, channel.close, *(loop.cancel for loop in loops)):
@@ -115,9 +115,9 @@ class Replica:
 
     def _release_drafts(self):
         """Its worker may have closed before it read the last release, and the next test shares the model."""
-        hosting = self.draft.hosting
-        for peer in list(hosting._attachments):
-            hosting._detach(peer)
+        proposer_server = self.draft.proposer_server
+        for peer in list(proposer_server._attachments):
+            proposer_server._detach(peer)
 
     def _node(self, role):
         return self._closing.enter_context(node(role if self._apart else "here"))

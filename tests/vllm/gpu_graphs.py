@@ -18,7 +18,7 @@ def gpu_arguments(spec, runtime, depth, given=None):
 
 
 def graph_manager(arguments, mode=CUDAGraphMode.FULL_AND_PIECEWISE):
-    engine.register_speculative_method(METHOD, engine.OutsideConfig)
+    engine.register_speculative_method(METHOD, engine.ExternalDraftConfig)
     as_a_gpu = mock.patch.multiple(
         type(current_platform),
         support_static_graph_mode=lambda *_: True,

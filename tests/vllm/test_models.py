@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from engine.contracts import Proposer
-from engine.messages import Addition, Proposal, Sampling, Step
+from engine.messages import NewRequest, Proposal, Sampling, Step
 from engine.model.spec import FINAL
 from engine.model.states import unpack
-from engine.rounds.link import Link, LinkOptions, LocalChannel
+from engine.rounds.link import HandleOptions, LocalChannel, ProposerHandle
 from engine.tree import Tree
 from tests.support import heads
 from tests.support.engine import generation, run_all
@@ -39,9 +39,11 @@ class Copier(Proposer):
 def case(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     model = getattr(checkpoints, request.param)(folder / "target")
-    taps = {} if request.param == "mixture" else {"eagle_aux_hidden_state_layer_ids": [1, 2, 4]}
+    aux_layers = {} if request.param == "mixture" else {"eagle_aux_hidden_state_layer_ids": [1, 2, 4]}
     proposers = [{"method": "medusa", "model": heads.medusa(folder / "medusa")}]
-    proposers += [{"method": "eagle3", "model": heads.eagle3(folder / "eagle3", True, **taps)}] * bool(taps)
+    proposers += [{"method": "eagle3", "model": heads.eagle3(folder / "eagle3", True, **aux_layers)}] * bool(
+        aux_layers
+    )
     proposers += [{"method": "mtp"}] * (request.param == "hybrid")
     engine = checkpoints.served(model, proposers)
     yield model, engine
@@ -54,7 +56,7 @@ def test_speculation_gives_plain_decodings_text(case):
     plain = engine.tokens(prompts, 12, depth=0)
     wanted = [generation(prompt, 12, DEPTH, "copier", logprobs=0) for prompt in prompts]
     copier = Copier({each.id: (*each.prompt, *answer) for each, answer in zip(wanted, plain, strict=True)})
-    engine.router.links.append(Link(LinkOptions("copier", "copier", 0), LocalChannel(copier)))
+    engine.router.handles.append(ProposerHandle(HandleOptions("copier", "copier", 0), LocalChannel(copier)))
     for prompt, answer, output in zip(prompts, plain, run_all(engine.router, wanted), strict=True):
         assert output.tokens == answer
         assert_greedy(model, prompt, output)
@@ -64,7 +66,7 @@ def test_speculation_gives_plain_decodings_text(case):
 def test_heads_draft_for_it(case):
     _, engine = case
     (prompt,), options = random_prompts(1, 20, 20, seed=2), {"logit_bias": ((5, 50.0), (50, 50.0))}
-    methods = [link.options.method for link in engine.router.links if link.info.reads_states]
+    methods = [handle.options.method for handle in engine.router.handles if handle.info.reads_states]
     wanted = [generation(prompt, 10, 2, method, frequency_penalty=0.3, **options) for method in methods]
     plain, *outputs = run_all(
         engine.router, [generation(prompt, 10, 0, frequency_penalty=0.3, **options), *wanted]
@@ -77,10 +79,14 @@ def test_heads_draft_for_it(case):
 
 def test_hidden_states_are_transformers_through_chunks_a_prefix_hit_and_a_rejection(case):
     model, engine = case
-    target, taps, (prompt,) = engine.target.rank, engine.runtime.taps, random_prompts(1, 140, 140, seed=3)
+    target, aux_layers, (prompt,) = (
+        engine.target.rank,
+        engine.runtime.aux_layers,
+        random_prompts(1, 140, 140, seed=3),
+    )
     for last in (1, 2):
         text = [*prompt, last]
-        result = target.step(Step(added=(Addition("r", tuple(text), len(text), Sampling()),)))
+        result = target.step(Step(added=(NewRequest("r", tuple(text), len(text), Sampling()),)))
         while not result.verdicts:
             result = target.step(Step())
         assert (result.verdicts["r"].cached_tokens > 0) == (last == 2)
@@ -90,8 +96,12 @@ def test_hidden_states_are_transformers_through_chunks_a_prefix_hit_and_a_reject
             verdict = target.step(Step(trees={"r": Tree.chain(chain)})).verdicts["r"]
             assert len(verdict.tokens) == count
             text += verdict.tokens
-        rows = unpack(target.states({"r": range(len(text) - 1)}, taps), torch.device("cpu"), torch.float32)
+        rows = unpack(
+            target.states({"r": range(len(text) - 1)}, aux_layers), torch.device("cpu"), torch.float32
+        )
         _, states = reference(model, text[:-1])
-        expected = torch.cat([states[-1 if tap == FINAL else tap] for tap in taps], dim=1)
+        expected = torch.cat(
+            [states[-1 if aux_layer == FINAL else aux_layer] for aux_layer in aux_layers], dim=1
+        )
         torch.testing.assert_close(rows["r"], expected, atol=2e-3, rtol=0)
     assert target.step(Step(dropped=("r",))).occupancy.held_blocks == 0

@@ -8,7 +8,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from app.cli.flags import SHORT
 from app.vllm_arguments import COMMAND_ONLY, KNOWN, is_switch
-from app.vllm_names import ENGINE
+from app.vllm_names import FORWARDED_TO_ENGINE
 
 
 def test_every_flag_is_known_and_takes_a_value_if_vllms_does():
@@ -20,4 +20,4 @@ def test_every_flag_is_known_and_takes_a_value_if_vllms_does():
 
 
 def test_the_engine_has_all_that_is_passed_to_it():
-    assert ENGINE - {field.name for field in fields(EngineArgs)} == set()
+    assert FORWARDED_TO_ENGINE - {field.name for field in fields(EngineArgs)} == set()

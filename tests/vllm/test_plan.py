@@ -37,6 +37,6 @@ def test_it_is_asked_about_an_architecture_that_transformers_lacks(tmp_path):
 def test_it_takes_the_positions_that_yarn_adds(tmp_path):
     name = folder_of(tmp_path, LLAMA | YARN)
     plan = make_plan(ServerConfig(model=name, backend="vllm", max_model_len=1024))
-    theirs = ModelConfig(name, max_model_len=1024, hf_overrides=plan.blueprint.vllm.arguments["hf_overrides"])
+    theirs = ModelConfig(name, max_model_len=1024, hf_overrides=plan.resolved.vllm.arguments["hf_overrides"])
     rope = theirs.hf_text_config.rope_parameters
     assert (theirs.max_model_len, rope["factor"], rope["original_max_position_embeddings"]) == (1024, 4, 256)

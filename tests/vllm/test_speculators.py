@@ -3,7 +3,7 @@
 import pytest
 
 from app.doctor.server import diagnose_server
-from engine.messages import Addition, Sampling, Step
+from engine.messages import NewRequest, Sampling, Step
 from engine.tree import Tree
 from tests.support.engine import generation, run_all
 from tests.support.local import LocalServer
@@ -50,7 +50,7 @@ def test_its_draft_is_the_same_after_rejections_and_steps_that_draft_nothing(cas
     target, text = case[1].target.rank, list(PROMPTS[1])
 
     def add(salt, draft_depth):
-        added = Addition("r", tuple(text), len(text), Sampling(cache_salt=salt))
+        added = NewRequest("r", tuple(text), len(text), Sampling(cache_salt=salt))
         return target.step(Step(added=(added,), draft_depth=draft_depth)).verdicts["r"]
 
     verdict = add("stepwise", 0)

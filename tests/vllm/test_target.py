@@ -12,9 +12,9 @@ from vllm.config import CUDAGraphMode
 from vllm.v1.worker.gpu import model_runner
 
 from app.api import constraints, schemas
-from app.api.requests import Structure
+from app.api.requests import StructuredOutputs
 from engine.errors import ConfigError
-from engine.messages import Addition, Sampling, Step
+from engine.messages import NewRequest, Sampling, Step
 from engine.model.parallel import Shard
 from engine.model.states import unpack
 from engine.rounds.thinking_budget import ThinkingBudget
@@ -64,7 +64,7 @@ def passes(engine, monkeypatch):
 def start(target, prompts, samplings):
     """Prefills them, and gives each one's first token."""
     added = tuple(
-        Addition(str(i), prompt, len(prompt), sampling)
+        NewRequest(str(i), prompt, len(prompt), sampling)
         for i, (prompt, sampling) in enumerate(zip(prompts, samplings, strict=True))
     )
     verdicts = target.step(Step(added=added)).verdicts
@@ -100,13 +100,15 @@ def test_even_and_padded_passes_get_full_graphs_and_the_same_answers(engine, fam
             best = logits.log_softmax(1).amax(1).tolist()
             assert [each.chosen for each in verdict.logprobs] == pytest.approx(best, abs=1e-3)
 
-    text, taps = [*prompts[2], *answers[2][:-1]], engine.runtime.taps
-    states = unpack(target.states({"2": range(len(text))}, taps), torch.device("cpu"), torch.float32)
-    torch.testing.assert_close(states["2"], heads.stock_states(family[0], text, taps), atol=5e-4, rtol=0)
+    text, aux_layers = [*prompts[2], *answers[2][:-1]], engine.runtime.aux_layers
+    states = unpack(target.states({"2": range(len(text))}, aux_layers), torch.device("cpu"), torch.float32)
+    torch.testing.assert_close(
+        states["2"], heads.stock_states(family[0], text, aux_layers), atol=5e-4, rtol=0
+    )
 
     # No padding would bring a pass with a prompt onto a full graph.
     trees = {"0": Tree.chain([1, 2]), "1": Tree.chain([])}
-    target.step(Step(added=(Addition("3", (9, 8, 7), 3, Sampling()),), trees=trees))
+    target.step(Step(added=(NewRequest("3", (9, 8, 7), 3, Sampling()),), trees=trees))
     assert passes[-1] == (7, "PIECEWISE")
     target.step(Step(dropped=tuple("0123")))
 
@@ -132,7 +134,7 @@ def test_a_token_sampled_before_a_placeholder_has_the_targets_distribution(engin
 
 def test_the_spare_seats_stay_empty(engine):
     target = engine.target.rank
-    added = tuple(Addition(str(i), (i,), 1, Sampling()) for i in range(9))
+    added = tuple(NewRequest(str(i), (i,), 1, Sampling()) for i in range(9))
     result = target.step(Step(added=added))
     assert (engine.target.info.max_running, result.occupancy.running, result.occupancy.waiting) == (8, 8, 1)
     assert not any(verdict.verified for verdict in result.verdicts.values())
@@ -150,15 +152,15 @@ def test_only_the_first_rank_keeps_states(engine, monkeypatch):
     monkeypatch.setattr(LLMEngine, "from_vllm_config", lambda *_, **__: ours._engine)
     second = VllmTarget(engine.spec, engine.runtime, Shard(1, 2), 3, ENGINE_ARGS)
     assert second._engine.states is None and ours._runner.speculator.states is None
-    assert second.step(Step(added=(Addition("r", (1, 2), 2, Sampling()),))).verdicts
+    assert second.step(Step(added=(NewRequest("r", (1, 2), 2, Sampling()),))).verdicts
     second.step(Step(dropped=("r",)))
 
 
 def test_hidden_states_are_transformers_through_chunks_a_prefix_hit_and_rejections(engine, family):
-    target, taps = engine.target.rank, engine.runtime.taps
+    target, aux_layers = engine.target.rank, engine.runtime.aux_layers
     for last, cached in ((1, 0), (2, 32)):
         text = [*PROMPT, last]
-        result = target.step(Step(added=(Addition("r", tuple(text), len(text), Sampling()),)))
+        result = target.step(Step(added=(NewRequest("r", tuple(text), len(text), Sampling()),)))
         while not result.verdicts:
             result = target.step(Step())
         assert result.verdicts["r"].cached_tokens == cached
@@ -168,11 +170,13 @@ def test_hidden_states_are_transformers_through_chunks_a_prefix_hit_and_rejectio
         verdict = target.step(Step(trees={"r": Tree.chain([expected[1], expected[2] + 1, 0])})).verdicts["r"]
         assert (verdict.tokens, verdict.verified) == (expected[1:3], 3)
         text += verdict.tokens
-        rows = unpack(target.states({"r": range(len(text) - 1)}, taps), torch.device("cpu"), torch.float32)[
-            "r"
-        ]
-        torch.testing.assert_close(rows, heads.stock_states(family[0], text[:-1], taps), atol=5e-4, rtol=0)
-        assert not target.states({"r": range(len(text))}, taps).lengths
+        rows = unpack(
+            target.states({"r": range(len(text) - 1)}, aux_layers), torch.device("cpu"), torch.float32
+        )["r"]
+        torch.testing.assert_close(
+            rows, heads.stock_states(family[0], text[:-1], aux_layers), atol=5e-4, rtol=0
+        )
+        assert not target.states({"r": range(len(text))}, aux_layers).lengths
     assert target.step(Step(dropped=("r",))).occupancy.held_blocks == 0
 
 
@@ -188,7 +192,9 @@ def test_every_head_drafts_for_it(engine, native, family):
 def test_options_give_the_native_backends_answers(engine, native):
     engine.favour_speculation()
     (plain,) = native.tokens([PROMPT], 4)
-    grammar = constraints.grammar(schemas.structure_rules(Structure(regex="[a-f]{3}-fixed-[0-9]"), []))
+    grammar = constraints.grammar(
+        schemas.structure_rules(StructuredOutputs(regex="[a-f]{3}-fixed-[0-9]"), [])
+    )
     wishes = [
         {"logprobs": 2, "prompt_logprobs": 1},
         {"logprobs": 0, "repetition_penalty": 1.5, "presence_penalty": 1.0},
@@ -254,20 +260,20 @@ def test_lessons_have_what_max_logprobs_allows_and_answers_do_not_change(engine,
     rank = engine.target.rank
     assert rank._engine.raw_logprobs == 20
     monkeypatch.setattr(rank._engine._engine.vllm_config.model_config, "max_logprobs", known)
-    monkeypatch.setattr(rank, "_likeliest", known)
+    monkeypatch.setattr(rank, "_num_topk", known)
     prompts = random_prompts(2, 5, 5, seed=3)
     generations = [
         generation(prompts[0], 6, 2, "self", seed=0),
         generation(prompts[1], 6, 2, "mtp", seed=1, logprobs=min(2, known)),
     ]
-    outputs, lessons = taught(engine.router, generations, with_states=True)
+    outputs, samples = taught(engine.router, generations, with_states=True)
     assert [output.tokens for output in outputs] == stock_greedy(family[0], prompts, 6)
     assert speculated(outputs)
     assert not outputs[0].logprobs and [len(each.top) for each in outputs[1].logprobs] == [min(2, known)] * 6
-    assert len(lessons) == (2 if known else 0)
-    for seed, lesson in lessons.items():
-        assert lesson.states
-        assert_is_the_targets(lesson, family[0], prompts[seed] + outputs[seed].tokens, known)
+    assert len(samples) == (2 if known else 0)
+    for seed, sample in samples.items():
+        assert sample.states
+        assert_is_the_targets(sample, family[0], prompts[seed] + outputs[seed].tokens, known)
 
 
 def test_bad_words_and_a_thinking_budget_give_the_native_runners_text(engine, native):

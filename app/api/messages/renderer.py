@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from app.api.blocks import Block, BlockRenderer, whole_arguments
-from app.api.chat import Chat
+from app.api.blocks import BlockRenderer, ContentBlock, whole_arguments
+from app.api.chat import PreparedChat
 from app.api.errors import anthropic_error_body
-from app.api.rendering import Head, Json, new_id
+from app.api.rendering import Json, ResponseInfo, new_id
 from engine.errors import RequestError
 from engine.rounds.request import Generation
 
@@ -18,48 +18,48 @@ _DELTAS = {
 
 
 class MessageRenderer(BlockRenderer):
-    def __init__(self, head: Head, chat: Chat, generation: Generation) -> None:
-        super().__init__(head, chat, generation)
+    def __init__(self, info: ResponseInfo, chat: PreparedChat, generation: Generation) -> None:
+        super().__init__(info, chat, generation)
         self._fills_context = generation.max_tokens is None
         self._started = False
 
     def body(self) -> Json:
         return {
-            "id": self.head.id,
+            "id": self.info.id,
             "type": "message",
             "role": "assistant",
-            "model": self.head.model,
+            "model": self.info.model,
             "content": [_content(block) for block in self.blocks],
             **self._stop(),
             "usage": self._counts(),
-            **self.head.shown_warnings(),
+            **self.info.shown_warnings(),
             **(self.usage.metrics() if self.ending else {}),
         }
 
-    def heard(self) -> Iterator[Json]:
+    def on_output(self) -> Iterator[Json]:
         """`message_start` reports the cached tokens, so it waits for the first output."""
         if not self._started:
             self._started = True
             yield {"type": "message_start", "message": self.body()}
 
-    def waiting(self) -> Json:
+    def keep_alive_event(self) -> Json:
         return {"type": "ping"}
 
-    def begun(self, block: Block) -> Iterator[Json]:
+    def on_block_start(self, block: ContentBlock) -> Iterator[Json]:
         content = _content(block) | ({"signature": ""} if block.kind == "thought" else {})
         yield {"type": "content_block_start", "index": block.index, "content_block": content}
 
-    def grown(self, block: Block, text: str) -> Iterator[Json]:
+    def on_block_delta(self, block: ContentBlock, text: str) -> Iterator[Json]:
         kind, key = _DELTAS[block.kind]
         yield {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: text}}
 
-    def ended(self, block: Block) -> Iterator[Json]:
+    def on_block_end(self, block: ContentBlock) -> Iterator[Json]:
         if block.kind == "thought":
             delta = {"type": "signature_delta", "signature": _SIGNATURE}
             yield {"type": "content_block_delta", "index": block.index, "delta": delta}
         yield {"type": "content_block_stop", "index": block.index}
 
-    def finished(self) -> Iterator[Json]:
+    def on_finish(self) -> Iterator[Json]:
         yield {
             "type": "message_delta",
             "delta": self._stop(),
@@ -68,7 +68,7 @@ class MessageRenderer(BlockRenderer):
         }
         yield {"type": "message_stop"}
 
-    def failed(self, error: RequestError) -> Iterator[Json]:
+    def on_error(self, error: RequestError) -> Iterator[Json]:
         yield anthropic_error_body(error)
 
     def _stop(self) -> Json:
@@ -94,7 +94,7 @@ class MessageRenderer(BlockRenderer):
         }
 
 
-def _content(block: Block) -> Json:
+def _content(block: ContentBlock) -> Json:
     if block.kind == "thought":
         return {"type": "thinking", "thinking": block.text, "signature": _SIGNATURE}
     if block.kind == "text":

@@ -9,7 +9,7 @@ from app.api.attachments import attachment_warnings, refuse_attachments
 from app.api.body import Body, Many
 from app.api.conversation import HostedTool
 from app.api.messages.tools import Tool, ToolChange, first_tools
-from app.api.messages.turns import Effort, Texts, ToolResult, ToolUse, Turn
+from app.api.messages.turns import Effort, MessagesTurn, Texts, ToolResult, ToolUse
 from app.api.rendering import Json
 from app.api.requests import MAX_STOPS, MAX_TOOLS, Stop
 from app.api.tool_set import ToolSet
@@ -37,7 +37,7 @@ class ToolChoice(Body):
 
 
 class OutputFormat(Body):
-    no_effect = frozenset({"name"})
+    ignored_keys = frozenset({"name"})
 
     type: Literal["json_schema"]
     json_schema: dict[str, Any] = Field(alias="schema")
@@ -48,7 +48,7 @@ class OutputConfig(Effort):
 
 
 class ThinkingConfig(Body):
-    no_effect = frozenset({"display"})
+    ignored_keys = frozenset({"display"})
 
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
     budget_tokens: int | None = Field(None, ge=0, lt=2**31)
@@ -57,7 +57,7 @@ class ThinkingConfig(Body):
 class CountBody(TranslatedBody):
     """The body of /v1/messages/count_tokens, which is that of /v1/messages with `max_tokens` optional."""
 
-    messages: Many[Turn] = Field(min_length=1, max_length=MAX_ITEMS)
+    messages: Many[MessagesTurn] = Field(min_length=1, max_length=MAX_ITEMS)
     system: str | Texts = ""
     stop_sequences: Many[Stop] = Field([], max_length=MAX_STOPS)
     tools: Many[Tool] = Field([], max_length=MAX_TOOLS)

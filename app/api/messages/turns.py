@@ -7,13 +7,13 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from app.api.attachments import Attachment
-from app.api.body import Body, Kind, Many, by_type
+from app.api.body import Body, BodyValidator, Many, by_type
 from app.api.messages.tools import ToolChange, ToolReference
 from app.api.rendering import Json
 from app.api.tool_set import ToolSet
-from app.api.translated import Worded, assistant_message, text_of, tool_call
+from app.api.translated import TextContent, assistant_message, text_of, tool_call
 
-Texts = Many[Annotated[Worded | Attachment, by_type({"text": Worded}, Attachment)]]
+Texts = Many[Annotated[TextContent | Attachment, by_type({"text": TextContent}, Attachment)]]
 
 
 class SearchResult(Body):
@@ -26,14 +26,14 @@ class SearchResult(Body):
         return "\n".join(filter(None, [self.title, self.source, text_of(self.content)]))
 
 
-class Source(Body):
+class DocumentSource(Body):
     data: str = ""
     content: str | Texts = ""
 
 
 class TextDocument(Body):
     title: str | None = None
-    source: Source
+    source: DocumentSource
 
     @property
     def text(self) -> str:
@@ -55,9 +55,9 @@ class Compaction(Body):
         return self.content or ""
 
 
-Content = Worded | TextDocument | SearchResult | Compaction | ToolReference | ToolChange | Attachment
-_CONTENT: dict[str | None, Kind] = {
-    "text": Worded,
+Content = TextContent | TextDocument | SearchResult | Compaction | ToolReference | ToolChange | Attachment
+_CONTENT: dict[str | None, BodyValidator] = {
+    "text": TextContent,
     "document": _document,
     "search_result": SearchResult,
     "compaction": Compaction,
@@ -75,7 +75,7 @@ def _text(blocks: Sequence[object], tools: ToolSet) -> str:
     return "\n".join(texts)
 
 
-class Thinking(Body):
+class ThinkingBlock(Body):
     thinking: str = ""  # A redacted block has no text.
 
 
@@ -98,8 +98,8 @@ class ToolResult(Body):
 
 
 _BLOCKS = _CONTENT | {
-    "thinking": Thinking,
-    "redacted_thinking": Thinking,
+    "thinking": ThinkingBlock,
+    "redacted_thinking": ThinkingBlock,
     "tool_use": ToolUse,
     "tool_result": ToolResult,
 }
@@ -109,10 +109,10 @@ class Effort(Body):
     effort: str | None = Field(default=None, max_length=32)
 
 
-class Turn(Body):
+class MessagesTurn(Body):
     role: Literal["user", "assistant", "system"]
     content: (
-        str | Many[Annotated[Content | Thinking | ToolUse | ToolResult, by_type(_BLOCKS, Attachment)]]
+        str | Many[Annotated[Content | ThinkingBlock | ToolUse | ToolResult, by_type(_BLOCKS, Attachment)]]
     ) = []
     output_config: Effort | None = None
     clear_at: str | None = None
@@ -134,7 +134,7 @@ class Turn(Body):
         results = [block.as_message(tools) for block in self.blocks(ToolResult)]
         text = self.content if isinstance(self.content, str) else _text(self.content, tools)
         if self.role == "assistant":
-            thoughts = [block.thinking for block in self.blocks(Thinking)]
+            thoughts = [block.thinking for block in self.blocks(ThinkingBlock)]
             uses = self.blocks(ToolUse)
             calls = [tool_call(use.id, use.name, json.dumps(use.input, ensure_ascii=False)) for use in uses]
             yield assistant_message(thoughts, [text], calls)

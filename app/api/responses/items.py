@@ -13,16 +13,16 @@ from app.api.rendering import Json
 from app.api.responses.settings import ReasoningOptions, TextOptions
 from app.api.responses.tools import Reference, Tool, full_name, functions, referred
 from app.api.tool_set import ToolSet
-from app.api.translated import Worded, assistant_message, text_of, tool_call
+from app.api.translated import TextContent, assistant_message, text_of, tool_call
 
 
-class Refusal(Worded):
+class RefusalPart(TextContent):
     text: str = Field(alias="refusal")
 
 
-_PARTS: dict[str | None, type[Body]] = {"refusal": Refusal}
-_PARTS |= dict.fromkeys(["input_text", "output_text", "text", "reasoning_text", "summary_text"], Worded)
-Parts = Many[Annotated[Worded | Attachment, by_type(_PARTS, Attachment)]]
+_PARTS: dict[str | None, type[Body]] = {"refusal": RefusalPart}
+_PARTS |= dict.fromkeys(["input_text", "output_text", "text", "reasoning_text", "summary_text"], TextContent)
+Parts = Many[Annotated[TextContent | Attachment, by_type(_PARTS, Attachment)]]
 
 
 class MessageItem(Body):

@@ -4,13 +4,13 @@ import time
 from collections.abc import Iterator
 from itertools import count
 
-from app.api.blocks import Block, BlockRenderer, whole_arguments
-from app.api.chat import Chat
+from app.api.blocks import BlockRenderer, ContentBlock, whole_arguments
+from app.api.chat import PreparedChat
 from app.api.errors import error_body
-from app.api.rendering import Head, Json, new_id
+from app.api.rendering import Json, ResponseInfo, new_id
 from app.api.responses.request import ResponsesBody
 from app.api.responses.tools import CustomTool
-from app.api.slices import Written
+from app.api.slices import EncodedJson
 from engine.errors import RequestError
 from engine.rounds.request import Generation
 
@@ -25,8 +25,10 @@ _EVENTS = {
 
 
 class ResponseRenderer(BlockRenderer):
-    def __init__(self, head: Head, chat: Chat, generation: Generation, request: ResponsesBody) -> None:
-        super().__init__(head, chat, generation)
+    def __init__(
+        self, info: ResponseInfo, chat: PreparedChat, generation: Generation, request: ResponsesBody
+    ) -> None:
+        super().__init__(info, chat, generation)
         self._callees, self._numbers = request.callees, count()
         self._items: list[Json] = []
         repeated = request.model_dump(mode="json", include=_REPEATED, by_alias=True, exclude_unset=True)
@@ -37,7 +39,7 @@ class ResponseRenderer(BlockRenderer):
             "temperature": generation.sampling.temperature,
             "top_p": generation.sampling.top_p,
             "store": False,
-        } | {name: Written(value) for name, value in repeated.items()}
+        } | {name: EncodedJson(value) for name, value in repeated.items()}
 
     def body(self) -> Json:
         if self.ending and self.ending.reason == "length":
@@ -46,26 +48,26 @@ class ResponseRenderer(BlockRenderer):
             outcome = {"status": "completed", "completed_at": int(time.time())}
         return self._response() | outcome | {"usage": self._counts()} | self.usage.metrics()
 
-    def started(self) -> Iterator[Json]:
+    def on_start(self) -> Iterator[Json]:
         yield self._event("created", response=self._response())
         yield self._event("in_progress", response=self._response())
 
-    def waiting(self) -> Json:
+    def keep_alive_event(self) -> Json:
         """Repeats `in_progress`, because Codex times the gaps between events and ignores SSE comments."""
         return self._event("in_progress", response=self._response())
 
-    def begun(self, block: Block) -> Iterator[Json]:
+    def on_block_start(self, block: ContentBlock) -> Iterator[Json]:
         self._items.append(item := self._new_item(block) | {"status": "in_progress"})
         yield self._event("output_item.added", output_index=block.index, item=item)
         if block.kind != "call":
             yield self._item_event(block, "content_part.added", part=_part(block))
 
-    def grown(self, block: Block, text: str) -> Iterator[Json]:
+    def on_block_delta(self, block: ContentBlock, text: str) -> Iterator[Json]:
         kind = self._items[block.index]["type"]
         if kind != "custom_tool_call":  # A custom tool's input is inside JSON, which is parsed at the end.
             yield self._item_event(block, f"{_EVENTS[kind]}.delta", delta=text)
 
-    def ended(self, block: Block) -> Iterator[Json]:
+    def on_block_end(self, block: ContentBlock) -> Iterator[Json]:
         item = self._items[block.index] | {"status": "incomplete" if block.cut_off else "completed"}
         name = _EVENTS[item["type"]]
         if item["type"] == "custom_tool_call":
@@ -83,18 +85,18 @@ class ResponseRenderer(BlockRenderer):
         self._items[block.index] = item
         yield self._event("output_item.done", output_index=block.index, item=item)
 
-    def finished(self) -> Iterator[Json]:
+    def on_finish(self) -> Iterator[Json]:
         response = self.body()
         yield self._event(response["status"], response=response)
 
-    def failed(self, error: RequestError) -> Iterator[Json]:
+    def on_error(self, error: RequestError) -> Iterator[Json]:
         # The documented event is flat, but OpenAI's client raises only for one that has `error`.
         body = error_body(error)
         yield body["error"] | body | {"type": "error", "sequence_number": next(self._numbers)}
         failure = {"code": "server_error", "message": body["error"]["message"]}
         yield self._event("failed", response=self._response() | {"status": "failed", "error": failure})
 
-    def _new_item(self, block: Block) -> Json:
+    def _new_item(self, block: ContentBlock) -> Json:
         if block.kind == "thought":
             return {"id": new_id("rs"), "type": "reasoning", "summary": [], "content": []}
         if block.kind == "text":
@@ -109,24 +111,24 @@ class ResponseRenderer(BlockRenderer):
     def _event(self, name: str, /, **fields: object) -> Json:
         return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
 
-    def _item_event(self, block: Block, name: str, /, **fields: object) -> Json:
+    def _item_event(self, block: ContentBlock, name: str, /, **fields: object) -> Json:
         fields |= {} if block.kind == "call" else {"content_index": 0}
         fields |= {"logprobs": []} if name.startswith("output_text") else {}
         return self._event(name, item_id=self._items[block.index]["id"], output_index=block.index, **fields)
 
     def _response(self) -> Json:
         return {
-            "id": self.head.id,
+            "id": self.info.id,
             "object": "response",
-            "created_at": self.head.created,
-            "model": self.head.model,
+            "created_at": self.info.created,
+            "model": self.info.model,
             "status": "in_progress",
             "error": None,
             "incomplete_details": None,
             "output": self._items,
             "usage": None,
             **self._settings,
-            **self.head.shown_warnings(),
+            **self.info.shown_warnings(),
         }
 
     def _counts(self) -> Json:
@@ -140,7 +142,7 @@ class ResponseRenderer(BlockRenderer):
         }
 
 
-def _part(block: Block) -> Json:
+def _part(block: ContentBlock) -> Json:
     if block.kind == "thought":
         return {"type": "reasoning_text", "text": block.text}
     return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}

@@ -9,7 +9,7 @@ from app.api.body import Body
 
 class TextFormat(Body):
     model_config = ConfigDict(extra="allow")
-    no_effect = frozenset({"name", "description"})
+    ignored_keys = frozenset({"name", "description"})
 
     type: Literal["text", "json_object", "json_schema"]
     json_schema: dict[str, Any] | None = Field(default=None, alias="schema")
@@ -17,7 +17,7 @@ class TextFormat(Body):
 
 
 class TextOptions(Body):
-    no_effect = frozenset({"verbosity"})
+    ignored_keys = frozenset({"verbosity"})
 
     format: TextFormat | None = None
 
@@ -29,6 +29,6 @@ class TextOptions(Body):
 
 
 class ReasoningOptions(Body):
-    no_effect = frozenset({"summary"})
+    ignored_keys = frozenset({"summary"})
 
     effort: str | None = Field(default=None, max_length=32)

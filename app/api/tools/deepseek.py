@@ -9,7 +9,7 @@ _BEGIN, _SEPARATOR, _END, _BEGIN_ALL, _END_ALL = (
 )
 
 V3_1 = JsonFormat(
-    signs=(_BEGIN_ALL,),
+    template_patterns=(_BEGIN_ALL,),
     openings=(_BEGIN_ALL, _BEGIN),
     lead=_BEGIN,
     heads=(f"NAME{_SEPARATOR}",),
@@ -23,7 +23,7 @@ V3_1 = JsonFormat(
 )
 V3 = replace(
     V3_1,
-    signs=(_BEGIN_ALL, "```json"),
+    template_patterns=(_BEGIN_ALL, "```json"),
     heads=(f"function{_SEPARATOR}NAME\n```json\n",),
     tail=f"\n```{_END}",
     between=f"\n{_BEGIN}",

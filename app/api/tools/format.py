@@ -8,32 +8,32 @@ from typing import Any
 
 from regex import escape
 
-from app.api.cursor import Cursor, Reading, markers_of
-from app.api.lark import Lark
-from app.api.pieces import Arguments, Call, Piece, Unfinished
+from app.api.cursor import Parsing, StreamCursor, markers_of
+from app.api.lark import LarkBuilder
+from app.api.pieces import ArgumentsDelta, CallStart, CallUnfinished, Delta
 from app.api.tools.parameters import Schema
 
 EXAMPLE_CALL = "NAME", {"ARGUMENT": "VALUE"}  # shown to a model whose template has no tool support
 _INNER_OBJECT = re.compile(r"\}[\s\]]*,")
 
 
-class Calls(ABC):
+class CallSink(ABC):
     """Receives the tool calls that a format parses, and turns them into deltas."""
 
     parameters: Mapping[str, Schema]  # the schema of each callable function, by name
 
     @abstractmethod
-    def add_delta(self, delta: Piece) -> None: ...
+    def add_delta(self, delta: Delta) -> None: ...
 
     def call(self, name: str) -> None:
-        self.add_delta(Call(name))
+        self.add_delta(CallStart(name))
 
     def arguments(self, text: str) -> None:
         if text:
-            self.add_delta(Arguments(text))
+            self.add_delta(ArgumentsDelta(text))
 
     def unfinished(self) -> None:
-        self.add_delta(Unfinished())
+        self.add_delta(CallUnfinished())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +43,7 @@ class ToolFormat(ABC):
     The syntax is `openings[0]`, `lead`, the calls' bodies separated by `between`, and then `after`.
     """
 
-    signs: tuple[str, ...]  # regexes that all match a chat template of this format
+    template_patterns: tuple[str, ...]  # regexes that all match a chat template of this format
     openings: tuple[str, ...]  # Any but the first includes `lead`. With none, calls replace the whole text.
     lead: str = ""
     between: str  # empty if a turn can have only one call
@@ -52,7 +52,7 @@ class ToolFormat(ABC):
     ends: tuple[str, ...] = ()  # stop tokens with which the model waits for the tools' results
 
     closing: str = ""  # the marker that ends a call, if the format has one
-    in_headers: bool = False  # True for gpt-oss, where a message's header makes it a call.
+    is_harmony: bool = False  # True for gpt-oss, where a message's header makes it a call.
 
     # Parsing uses these patterns, which accept more than the exact syntax above.
     lead_pattern: str = r"\s*"
@@ -60,7 +60,7 @@ class ToolFormat(ABC):
     next_pattern: str | None = None  # before a further call that has no opening of its own
 
     def is_in(self, template: str) -> bool:
-        return all(re.search(sign, template) for sign in self.signs)
+        return all(re.search(sign, template) for sign in self.template_patterns)
 
     def write(self, name: str, arguments: Any) -> str:
         """A tool call as the model would write it."""
@@ -75,14 +75,14 @@ class ToolFormat(ABC):
         """The text of one call, without the opening, `lead` and `after`."""
 
     @abstractmethod
-    def rule(self, name: str, schema: Schema, lark: Lark) -> str:
+    def rule(self, name: str, schema: Schema, lark: LarkBuilder) -> str:
         """A Lark expression for the body of a call to this function."""
 
     @abstractmethod
-    def read(self, cursor: Cursor, calls: Calls) -> Reading[bool]:
+    def parse(self, cursor: StreamCursor, calls: CallSink) -> Parsing[bool]:
         """Parses one body. If that is no call, it returns False, emits nothing, and may move the cursor."""
 
-    def finish(self, cursor: Cursor, calls: Calls, end: str | None) -> Reading[None]:
+    def finish(self, cursor: StreamCursor, calls: CallSink, end: str | None) -> Parsing[None]:
         """Ends a call that has started. `end` is the rest of its JSON arguments, or None if malformed."""
         if end is not None:
             calls.arguments(end)
@@ -91,7 +91,7 @@ class ToolFormat(ABC):
         if not (yield from cursor.sees(rf"\s*{any_of(self.openings)}")):
             yield from self._skip_rest(cursor)
 
-    def stops_here(self, cursor: Cursor, start: int) -> Reading[bool]:
+    def stops_here(self, cursor: StreamCursor, start: int) -> Parsing[bool]:
         """Whether a call really ends at the brace just parsed, which a stray quote or brace can bring early.
 
         A marker must follow, or a line that is not more of the call. The call's JSON began at `start`.
@@ -104,7 +104,7 @@ class ToolFormat(ABC):
         further = rf"|{self.closing_pattern}{self.next_pattern}\{{" if self.next_pattern else ""
         return (yield from cursor.sees(rf'[^\n"}}]*(?:\n|{following}){further}'))
 
-    def _skip_rest(self, cursor: Cursor) -> Reading[None]:
+    def _skip_rest(self, cursor: StreamCursor) -> Parsing[None]:
         """Skips the rest of a malformed call, so that a call quoted in one of its values is not emitted."""
         ends = [self.closing] if self.closing else [f"}}{opening}" for opening in self.openings]
         markers, quoting = markers_of(*ends, *self.openings, *self.ends), False

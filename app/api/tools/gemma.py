@@ -6,17 +6,17 @@ from typing import Any
 
 from regex import escape
 
-from app.api.cursor import Cursor, Reading
+from app.api.cursor import Parsing, StreamCursor
 from app.api.enforceable import has_overlapping_one_of
-from app.api.lark import Lark, either, without
+from app.api.lark import LarkBuilder, either, without
 from app.api.tools import parameters
-from app.api.tools.format import EXAMPLE_CALL, Calls, ToolFormat
+from app.api.tools.format import EXAMPLE_CALL, CallSink, ToolFormat
 from app.api.tools.parameters import Schema
-from app.api.tools.values import Dialect, read_value
+from app.api.tools.values import JsonDialect, parse_value
 
 _OPENING, _CLOSING, _QUOTE = "<|tool_call>", "<tool_call|>", '<|"|>'
 _BARE_KEY = r"""[^{}\[\],:<"'\s][^{}\[\],:<"\n]*"""
-_DIALECT = Dialect(breaks=(_CLOSING + _OPENING,), raw_quote=_QUOTE, bare_key=_BARE_KEY)
+_DIALECT = JsonDialect(breaks=(_CLOSING + _OPENING,), raw_quote=_QUOTE, bare_key=_BARE_KEY)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,11 +25,11 @@ class GemmaFormat(ToolFormat):
         written = _written(arguments if isinstance(arguments, dict) else {"arguments": arguments})
         return f"call:{name}{written}{_CLOSING}"
 
-    def rule(self, name: str, schema: Schema, lark: Lark) -> str:
+    def rule(self, name: str, schema: Schema, lark: LarkBuilder) -> str:
         lark.unenforced(["oneOf"] * has_overlapping_one_of(schema))
         return f"{lark.text(f'call:{name}')} {_Values(schema, lark).rule(schema)} {lark.text(_CLOSING)}"
 
-    def read(self, cursor: Cursor, calls: Calls) -> Reading[bool]:
+    def parse(self, cursor: StreamCursor, calls: CallSink) -> Parsing[bool]:
         head = yield from cursor.take(r"call:([^{<\n]{1,256})")
         if not head or (name := head[1].strip()) not in calls.parameters:
             return False
@@ -37,7 +37,7 @@ class GemmaFormat(ToolFormat):
             return False
         calls.call(name)
         start = cursor.at
-        end = yield from read_value(cursor, calls.arguments, _DIALECT)
+        end = yield from parse_value(cursor, calls.arguments, _DIALECT)
         is_whole = end and (yield from self.stops_here(cursor, start))
         yield from self.finish(cursor, calls, end if is_whole else None)
         return True
@@ -54,7 +54,7 @@ def _written(value: Any) -> str:
 class _Values:
     """Builds the Lark rules for the values of one function's schema, in Gemma's syntax."""
 
-    def __init__(self, root: Schema, lark: Lark) -> None:
+    def __init__(self, root: Schema, lark: LarkBuilder) -> None:
         self._root, self._lark = root, lark
         self._names: dict[str, str] = {}
 
@@ -74,7 +74,7 @@ class _Values:
             return lark.text(_written(branch["const"]))
         if kind not in ("string", "array", "object"):
             return lark.json(parameters.standing_alone(branch, self._root))
-        lark.unenforced(parameters.beyond(branch))
+        lark.unenforced(parameters.json_only_keywords(branch))
         if kind == "string":
             text = f"{parameters.string_terminal(branch)} & {without([_QUOTE, *_DIALECT.breaks])}"
             return f"{lark.text(_QUOTE)} {lark.closed(text, _QUOTE)}"
@@ -101,7 +101,7 @@ class _Values:
 
 
 GEMMA_4 = GemmaFormat(
-    signs=(escape(_OPENING),),
+    template_patterns=(escape(_OPENING),),
     openings=(_OPENING,),
     between=_OPENING,
     ends=("<|tool_response>",),

@@ -5,7 +5,7 @@ from dataclasses import replace
 from app.api.tools.tagged_calls import TaggedFormat
 
 GLM_4_7 = TaggedFormat(
-    signs=("<tool_call>", "<arg_key>"),
+    template_patterns=("<tool_call>", "<arg_key>"),
     openings=("<tool_call>",),
     head="NAME",
     before_key="<arg_key>",
@@ -23,7 +23,7 @@ GLM_4_7 = TaggedFormat(
 )
 GLM_4_5 = replace(
     GLM_4_7,
-    signs=("<tool_call>", r"</arg_key>(\n|\\n)"),
+    template_patterns=("<tool_call>", r"</arg_key>(\n|\\n)"),
     preludes=("", "\n"),
     head="NAME\n",
     before_value="</arg_key>\n<arg_value>",

@@ -3,7 +3,7 @@
 from app.api.tools.json_calls import JsonFormat
 
 HARMONY = JsonFormat(
-    signs=(r"<\|channel\|>", r"<\|call\|>"),
+    template_patterns=(r"<\|channel\|>", r"<\|call\|>"),
     openings=(" to=functions.",),
     preludes=("", "<|channel|>commentary"),
     heads=(
@@ -14,5 +14,5 @@ HARMONY = JsonFormat(
     between="",
     ends=("<|call|>",),
     closing="<|end|>",
-    in_headers=True,
+    is_harmony=True,
 )

@@ -3,7 +3,7 @@
 from app.api.tools.json_calls import JsonFormat
 
 HERMES = JsonFormat(
-    signs=("<tool_call>",),
+    template_patterns=("<tool_call>",),
     openings=("<tool_call>",),
     heads=('\n{"name": "NAME", "arguments": ',),
     tail="}\n</tool_call>",

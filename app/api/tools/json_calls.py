@@ -7,11 +7,11 @@ from typing import Any
 
 from regex import escape
 
-from app.api.cursor import Cursor, Reading
-from app.api.lark import Lark, either
-from app.api.tools.format import EXAMPLE_CALL, Calls, ToolFormat
+from app.api.cursor import Parsing, StreamCursor
+from app.api.lark import LarkBuilder, either
+from app.api.tools.format import EXAMPLE_CALL, CallSink, ToolFormat
 from app.api.tools.parameters import Schema, declared
-from app.api.tools.values import INVALID, Dialect, parsed, read_value, read_whole
+from app.api.tools.values import INVALID, JsonDialect, parse_value, parse_whole, parsed
 
 _KEY = r"""\s*(?:,\s*)?["'](\w+)["']\s*:\s*"""
 _WRAPPED_HEAD = '{"name": "NAME", "arguments": '
@@ -31,21 +31,23 @@ class JsonFormat(ToolFormat):
     def body(self, name: str, arguments: Any) -> str:
         return _named(self.heads[0], name) + json.dumps(arguments, ensure_ascii=False) + self.tail
 
-    def rule(self, name: str, schema: Schema, lark: Lark) -> str:
+    def rule(self, name: str, schema: Schema, lark: LarkBuilder) -> str:
         head = either(lark.text(_named(head, name)) for head in self.heads)
         return f"{head} {lark.json(schema)} {lark.text(self.tail)}"
 
-    def read(self, cursor: Cursor, calls: Calls) -> Reading[bool]:
+    def parse(self, cursor: StreamCursor, calls: CallSink) -> Parsing[bool]:
         start = cursor.at
         if self.head_pattern and (head := (yield from cursor.take(self.head_pattern))):
             # A name at the very end of the text may be the prefix of another function's name.
             is_whole = head[0] != head[1] or not (yield from cursor.sees(r"\Z"))
-            called = is_whole and (yield from self.read_arguments(head[1].strip(), cursor, calls))
+            called = is_whole and (yield from self.parse_arguments(head[1].strip(), cursor, calls))
         else:
             called = self.wrapped and (yield from self._parse_wrapped(cursor, calls))
         return called or (yield from self._parse_cut_head(start, cursor, calls))
 
-    def read_arguments(self, name: Any, cursor: Cursor, calls: Calls, wrapped: bool = False) -> Reading[bool]:
+    def parse_arguments(
+        self, name: Any, cursor: StreamCursor, calls: CallSink, wrapped: bool = False
+    ) -> Parsing[bool]:
         """Streams the arguments that follow a function's name. It returns False if they make no call."""
         if not (isinstance(name, str) and name in calls.parameters):
             return False
@@ -53,7 +55,7 @@ class JsonFormat(ToolFormat):
             return False
         calls.call(name)
         start = cursor.at
-        end = yield from read_value(cursor, calls.arguments, self._dialect)
+        end = yield from parse_value(cursor, calls.arguments, self._dialect)
         if end and wrapped and not (yield from self._wrapper_ends(cursor, calls.parameters[name], end)):
             end = None
         is_whole = end and (yield from self.stops_here(cursor, start))
@@ -61,11 +63,11 @@ class JsonFormat(ToolFormat):
         return True
 
     @property
-    def _dialect(self) -> Dialect:
+    def _dialect(self) -> JsonDialect:
         breaks = [f"\n{self.closing}", f"\n```{self.closing}", self.closing + (self.between or "\n")]
-        return Dialect(breaks=tuple(breaks) if self.closing else ())
+        return JsonDialect(breaks=tuple(breaks) if self.closing else ())
 
-    def _parse_wrapped(self, cursor: Cursor, calls: Calls) -> Reading[bool]:
+    def _parse_wrapped(self, cursor: StreamCursor, calls: CallSink) -> Parsing[bool]:
         """Parses {"name": ..., "arguments": ...}. Arguments stream only as an object after the name."""
         if not (yield from cursor.take(r"\{")):
             return False
@@ -74,9 +76,9 @@ class JsonFormat(ToolFormat):
             if key[1] in _ARGUMENTS and "name" in members and (yield from cursor.sees(r"\{")):
                 name = members.pop("name")
                 return _is_call(name, members, calls) and (
-                    yield from self.read_arguments(name, cursor, calls, wrapped=True)
+                    yield from self.parse_arguments(name, cursor, calls, wrapped=True)
                 )
-            if key[1] in members or (value := (yield from read_whole(cursor, self._dialect))) is INVALID:
+            if key[1] in members or (value := (yield from parse_whole(cursor, self._dialect))) is INVALID:
                 return False
             members[key[1]] = value
         closed, name = (yield from cursor.take(r"\s*\}")), members.pop("name", None)
@@ -95,12 +97,12 @@ class JsonFormat(ToolFormat):
         calls.arguments(json.dumps(arguments, ensure_ascii=False))
         return True
 
-    def _wrapper_ends(self, cursor: Cursor, schema: Schema, end: str) -> Reading[bool]:
+    def _wrapper_ends(self, cursor: StreamCursor, schema: Schema, end: str) -> Parsing[bool]:
         """Parses the rest of the object around the arguments. False means that a brace may be misplaced."""
         keys = []
         while key := (yield from cursor.take(_KEY)):
             keys.append(key[1])
-            if (yield from read_whole(cursor, self._dialect)) is INVALID:
+            if (yield from parse_whole(cursor, self._dialect)) is INVALID:
                 return False
         closed = yield from cursor.take(r"\s*\}")
         if keys:
@@ -108,7 +110,7 @@ class JsonFormat(ToolFormat):
         # If the last argument is an object, the missing brace may be its own, and it swallowed the rest.
         return bool(closed) or not end.endswith("}}")
 
-    def _parse_cut_head(self, start: int, cursor: Cursor, calls: Calls) -> Reading[bool]:
+    def _parse_cut_head(self, start: int, cursor: StreamCursor, calls: CallSink) -> Parsing[bool]:
         """Reports an unfinished call if the text ends between a complete name and its arguments."""
         furthest, heads = cursor.at, [self.heads[0], *[_WRAPPED_HEAD] * self.wrapped]
         for written in heads if self.openings else ():
@@ -124,7 +126,7 @@ class JsonFormat(ToolFormat):
         return False
 
 
-def _is_call(name: Any, others: Collection[str], calls: Calls) -> bool:
+def _is_call(name: Any, others: Collection[str], calls: CallSink) -> bool:
     return isinstance(name, str) and name in calls.parameters and _ignorable(others, calls.parameters[name])
 
 

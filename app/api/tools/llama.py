@@ -3,7 +3,7 @@
 from app.api.tools.json_calls import JsonFormat
 
 LLAMA_3 = JsonFormat(
-    signs=("ipython",),
+    template_patterns=("ipython",),
     openings=(),
     preludes=("", "<|python_tag|>"),
     heads=('{"name": "NAME", "parameters": ',),

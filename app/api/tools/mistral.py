@@ -6,7 +6,7 @@ from app.api.tools.json_calls import JsonFormat
 
 # Both formats parse both styles. They differ in what they write, and in their grammars.
 NAMED = JsonFormat(
-    signs=(r"\[TOOL_CALLS\]", r"\[ARGS\]"),
+    template_patterns=(r"\[TOOL_CALLS\]", r"\[ARGS\]"),
     openings=("[TOOL_CALLS]",),
     heads=("NAME[ARGS]",),
     between="[TOOL_CALLS]",
@@ -18,7 +18,7 @@ NAMED = JsonFormat(
 )
 LISTED = replace(
     NAMED,
-    signs=(r"\[TOOL_CALLS\]",),
+    template_patterns=(r"\[TOOL_CALLS\]",),
     lead="[",
     heads=('{"name": "NAME", "arguments": ',),
     tail="}",

@@ -96,7 +96,7 @@ def members(schema: Schema) -> list[tuple[str, Any, bool]]:
     return [(key, properties.get(key), key in required) for key in dict.fromkeys([*properties, *required])]
 
 
-def beyond(branch: Schema) -> set[str]:
+def json_only_keywords(branch: Schema) -> set[str]:
     """The keywords of a branch that only llguidance's JSON grammar could enforce."""
     return (_COMBINING | _BEYOND.get(branch["type"], set())) & branch.keys()
 

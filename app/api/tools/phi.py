@@ -3,7 +3,7 @@
 from app.api.tools.json_calls import JsonFormat
 
 PHI_4_MINI = JsonFormat(
-    signs=(r"<\|/tool\|>|functools\[",),
+    template_patterns=(r"<\|/tool\|>|functools\[",),
     openings=("<|tool_call|>", "functools["),
     lead="[",
     heads=('{"name": "NAME", "arguments": ',),

@@ -3,7 +3,7 @@
 from app.api.tools.tagged_calls import TaggedFormat
 
 XML = TaggedFormat(
-    signs=("<tool_call>", "<function="),
+    template_patterns=("<tool_call>", "<function="),
     openings=("<tool_call>", "<function="),  # These models often leave out <tool_call>.
     lead="\n<function=",
     head="NAME>\n",

@@ -7,11 +7,11 @@ from typing import Any
 
 from regex import escape
 
-from app.api.cursor import Cursor, Reading, markers_of
+from app.api.cursor import Parsing, StreamCursor, markers_of
 from app.api.enforceable import has_overlapping_one_of
-from app.api.lark import Lark, either, without
+from app.api.lark import LarkBuilder, either, without
 from app.api.tools import parameters
-from app.api.tools.format import EXAMPLE_CALL, Calls, ToolFormat, any_of
+from app.api.tools.format import EXAMPLE_CALL, CallSink, ToolFormat, any_of
 from app.api.tools.parameters import Schema
 from app.api.tools.tagged_values import TaggedValue
 from app.api.tools.values import Emit, escaped
@@ -40,13 +40,13 @@ class TaggedFormat(ToolFormat):
         ]
         return "".join([self.head.replace("NAME", name), *written, self.tail])
 
-    def rule(self, name: str, schema: Schema, lark: Lark) -> str:
+    def rule(self, name: str, schema: Schema, lark: LarkBuilder) -> str:
         lark.unenforced(["oneOf"] * has_overlapping_one_of(schema))
         objects = [each for each in parameters.branches(schema, schema) if each["type"] == "object"]
         arguments = either(self._arguments(each, schema, lark) for each in objects)
         return f"{lark.text(self.head.replace('NAME', name))} {arguments} {lark.text(self.tail)}"
 
-    def read(self, cursor: Cursor, calls: Calls) -> Reading[bool]:
+    def parse(self, cursor: StreamCursor, calls: CallSink) -> Parsing[bool]:
         head = yield from cursor.take(self.head_pattern)
         if not head or (name := head[1].strip()) not in calls.parameters:
             return False
@@ -64,12 +64,12 @@ class TaggedFormat(ToolFormat):
         yield from self.finish(cursor, calls, end)
         return True
 
-    def _goes_on(self, cursor: Cursor) -> Reading[bool]:
+    def _goes_on(self, cursor: StreamCursor) -> Parsing[bool]:
         """Whether a key or the end of the call follows, even one that the end of the text cuts short."""
         pattern = f"{self.key_pattern}|{self.tail_pattern}"
         return (yield from cursor.sees(pattern)) or (yield from cursor.ends_within(pattern))
 
-    def _parse_arguments(self, cursor: Cursor, schema: Schema, emit: Emit) -> Reading[str | None]:
+    def _parse_arguments(self, cursor: StreamCursor, schema: Schema, emit: Emit) -> Parsing[str | None]:
         """Emits the arguments as JSON, but for its end, which it returns. None means they are malformed."""
         declared, texts = parameters.declared(schema), dict[str, str]()
         held = comma = ""
@@ -93,8 +93,8 @@ class TaggedFormat(ToolFormat):
         return held + "}" if (yield from cursor.sees(self.tail_pattern)) else None
 
     def _parse_value(
-        self, cursor: Cursor, emit: Emit, may_follow: Callable[[str], bool], inline: bool
-    ) -> Reading[bool]:
+        self, cursor: StreamCursor, emit: Emit, may_follow: Callable[[str], bool], inline: bool
+    ) -> Parsing[bool]:
         """Parses to the value's closing tag, or to the next key if that is missing. False means a bad value.
 
         Values have no escapes, so a tag inside one may be plain text: a file may even quote a whole call.
@@ -138,8 +138,8 @@ class TaggedFormat(ToolFormat):
             emit(marker)
         return False
 
-    def _arguments(self, schema: Schema, root: Schema, lark: Lark) -> str:
-        lark.unenforced(parameters.beyond(schema))
+    def _arguments(self, schema: Schema, root: Schema, lark: LarkBuilder) -> str:
+        lark.unenforced(parameters.json_only_keywords(schema))
         members, others = parameters.members(schema), schema.get("additionalProperties")
         if not members and others is not False:
             key = lark.closed(r"/[^<>\n]+/", self.before_value)
@@ -150,14 +150,14 @@ class TaggedFormat(ToolFormat):
             for key, value, required in members
         )
 
-    def _value(self, schema: Any, root: Schema, lark: Lark) -> str:
+    def _value(self, schema: Any, root: Schema, lark: LarkBuilder) -> str:
         choices, free = [], without([self.after_value.strip(), self.before_key, self.closing + self.between])
         for branch in parameters.branches(schema, root):
             if values := [branch["const"]] if "const" in branch else _WORDS.get(branch["type"]):
                 words = [word for value in values for word in _spellings(value)]
                 choices += [lark.text(word + self.after_value) for word in words]
             elif branch["type"] == "string":
-                lark.unenforced(parameters.beyond(branch))
+                lark.unenforced(parameters.json_only_keywords(branch))
                 text = f"{parameters.string_terminal(branch)} & {free}"
                 choices.append(lark.closed(text, self.after_value))
                 if branch.keys().isdisjoint({"pattern", "minLength", "maxLength"}) and not lark.strict:

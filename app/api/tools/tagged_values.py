@@ -4,9 +4,9 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from app.api.cursor import Cursor, Reading, markers_of
+from app.api.cursor import Parsing, StreamCursor, markers_of
 from app.api.tools.parameters import TYPES, Schema
-from app.api.tools.values import INVALID, Dialect, Emit, escaped, parsed, read_value
+from app.api.tools.values import INVALID, Emit, JsonDialect, escaped, parse_value, parsed
 
 _ONE_WORD = r"\s*+[-+.\w]{0,400}+\s*+\Z"  # Such text may still be a number, a boolean or null.
 _OPENERS = {"object": r"\s*\{", "array": r"\s*\["}
@@ -18,7 +18,7 @@ class TaggedValue:
     def __init__(self, key: str, allowed: Sequence[Schema], emit: Emit) -> None:
         self.is_left_out = True  # It stays True until a part of the value has been emitted.
         self._key, self._allowed, self._sink = key, allowed, emit
-        self._cursor, self._end = Cursor(), list[str]()
+        self._cursor, self._end = StreamCursor(), list[str]()
         self._parsing = self._parse()
 
     @property
@@ -39,7 +39,7 @@ class TaggedValue:
         self._sink(self._key + text if self.is_left_out else text)
         self.is_left_out = False
 
-    def _parse(self) -> Reading[None]:
+    def _parse(self) -> Parsing[None]:
         cursor, kinds = self._cursor, {branch["type"] for branch in self._allowed}
         takes_empty = any(each["type"] == "string" and not each.get("const") for each in self._allowed)
         if not takes_empty and (yield from cursor.sees(r"\s*\Z")):
@@ -51,7 +51,7 @@ class TaggedValue:
         openers = "|".join(opener for kind, opener in _OPENERS.items() if kind in kinds)
         nested = bool(openers) and (yield from cursor.sees(openers))
         if nested and "string" not in kinds:
-            end = yield from read_value(cursor, self._emit, Dialect())
+            end = yield from parse_value(cursor, self._emit, JsonDialect())
             yield from cursor.skip_space()
             if end is not None and cursor.at == len(cursor.text):
                 self._end.append(end)

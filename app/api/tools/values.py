@@ -11,7 +11,7 @@ from typing import Any
 
 from regex import escape
 
-from app.api.cursor import Cursor, Reading, markers_of
+from app.api.cursor import Parsing, StreamCursor, markers_of
 
 Emit = Callable[[str], None]
 
@@ -25,7 +25,7 @@ _PYTHON_ESCAPES = "'01234567NUauvx\n"  # After a backslash, these may or may not
 
 
 @dataclass(frozen=True, slots=True)
-class Dialect:
+class JsonDialect:
     """How a format's values differ from JSON's."""
 
     breaks: tuple[str, ...] = ()  # Inside a string, these show that its closing quote is missing.
@@ -33,7 +33,7 @@ class Dialect:
     bare_key: str = ""  # This is the pattern of a key with no quotes.
 
 
-def read_value(cursor: Cursor, emit: Emit, dialect: Dialect) -> Reading[str | None]:
+def parse_value(cursor: StreamCursor, emit: Emit, dialect: JsonDialect) -> Parsing[str | None]:
     """Emits a value as JSON, but for its end, which the caller emits once it trusts the value.
 
     It returns that end, or None for a malformed value. Numbers and closing quotes and brackets are held back
@@ -66,19 +66,19 @@ def read_value(cursor: Cursor, emit: Emit, dialect: Dialect) -> Reading[str | No
             return None
 
 
-def read_whole(cursor: Cursor, dialect: Dialect) -> Reading[Any]:
+def parse_whole(cursor: StreamCursor, dialect: JsonDialect) -> Parsing[Any]:
     """Parses a value without streaming it, and returns the Python object or INVALID."""
     parts: list[str] = []
-    end = yield from read_value(cursor, parts.append, dialect)
+    end = yield from parse_value(cursor, parts.append, dialect)
     return INVALID if end is None else _loaded("".join(parts) + end)
 
 
 def parsed(text: str) -> Any:
     """Parses a complete text as one value, and returns the Python object or INVALID."""
-    cursor = Cursor()
+    cursor = StreamCursor()
     cursor.add(text.strip(), last=True)
     try:
-        next(read_whole(cursor, Dialect()))
+        next(parse_whole(cursor, JsonDialect()))
     except StopIteration as stop:
         if cursor.at == len(cursor.text):
             return stop.value
@@ -100,7 +100,7 @@ def _loaded(text: str) -> Any:
     return value
 
 
-def _parse_key(cursor: Cursor, emit: Emit, dialect: Dialect) -> Reading[bool]:
+def _parse_key(cursor: StreamCursor, emit: Emit, dialect: JsonDialect) -> Parsing[bool]:
     if dialect.bare_key and (key := (yield from cursor.take(f"({dialect.bare_key}):"))):
         emit(f'"{escaped(key[1].strip())}": ')
         return True
@@ -110,7 +110,7 @@ def _parse_key(cursor: Cursor, emit: Emit, dialect: Dialect) -> Reading[bool]:
     return False
 
 
-def _parse_scalar(cursor: Cursor, emit: Emit, dialect: Dialect) -> Reading[str | None]:
+def _parse_scalar(cursor: StreamCursor, emit: Emit, dialect: JsonDialect) -> Parsing[str | None]:
     """Returns what is still to be emitted: a whole number or word, or a string's closing quote."""
     if match := (yield from cursor.take(r"[-+.\w]+")):
         word = _PYTHON_WORDS.get(match[0], match[0])
@@ -118,7 +118,7 @@ def _parse_scalar(cursor: Cursor, emit: Emit, dialect: Dialect) -> Reading[str |
     return '"' if (yield from _parse_string(cursor, emit, dialect)) else None
 
 
-def _parse_string(cursor: Cursor, emit: Emit, dialect: Dialect) -> Reading[bool]:
+def _parse_string(cursor: StreamCursor, emit: Emit, dialect: JsonDialect) -> Parsing[bool]:
     """Emits all of a string but its closing quote."""
     raw_quotes = [dialect.raw_quote] if dialect.raw_quote else []
     if not (opening := (yield from cursor.take("|".join([*map(escape, raw_quotes), "[\"']"])))):

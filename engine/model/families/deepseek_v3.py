@@ -5,7 +5,7 @@ from typing import Any
 
 from engine.model.families import parts
 from engine.model.families.mtp import Mtp, MtpNames
-from engine.model.kinds import Experts, Kind, LatentAttention
+from engine.model.kinds import Experts, LatentAttention, LayerKind
 from engine.model.spec import ModelSpec
 
 MODEL_TYPES = ("deepseek_v3",)
@@ -30,7 +30,7 @@ def build(config: Any, outline: ModelSpec) -> ModelSpec:
     return with_experts(config, outline, attention)
 
 
-def with_experts(config: Any, outline: ModelSpec, attention: Kind) -> ModelSpec:
+def with_experts(config: Any, outline: ModelSpec, attention: LayerKind) -> ModelSpec:
     width, shared = config.moe_intermediate_size, config.n_shared_experts
     experts = Experts(
         count=config.n_routed_experts,

@@ -5,7 +5,7 @@ from typing import Any
 
 from engine.errors import ConfigError
 from engine.model.families import parts
-from engine.model.kinds import Attention, Mlp, Sublayer
+from engine.model.kinds import Attention, Mlp, SublayerSpec
 from engine.model.spec import ModelSpec
 
 MODEL_TYPES = ("gemma3_text",)
@@ -20,18 +20,21 @@ def build(config: Any, outline: ModelSpec) -> ModelSpec:
     options = {"query_key_norm": True, "scale": config.query_pre_attn_scalar**-0.5}
     mlp = parts.mlp(config, outline, activation=config.hidden_activation)
     layers = (
-        (attending(parts.attention(config, outline, kind, window=window, **options)), feeding(mlp))
+        (
+            attention_sublayer(parts.attention(config, outline, kind, window=window, **options)),
+            mlp_sublayer(mlp),
+        )
         for kind, window in zip(config.layer_types, parts.windows(config), strict=True)
     )
     return with_scaled_ends(config, parts.decoder(config, outline, layers, offset=1.0))
 
 
-def attending(attention: Attention) -> Sublayer:
-    return Sublayer(attention, "self_attn", "input_layernorm", "post_attention_layernorm")
+def attention_sublayer(attention: Attention) -> SublayerSpec:
+    return SublayerSpec(attention, "self_attn", "input_layernorm", "post_attention_layernorm")
 
 
-def feeding(mlp: Mlp) -> Sublayer:
-    return Sublayer(mlp, "mlp", "pre_feedforward_layernorm", "post_feedforward_layernorm")
+def mlp_sublayer(mlp: Mlp) -> SublayerSpec:
+    return SublayerSpec(mlp, "mlp", "pre_feedforward_layernorm", "post_feedforward_layernorm")
 
 
 def with_scaled_ends(config: Any, spec: ModelSpec) -> ModelSpec:

@@ -5,7 +5,7 @@ from typing import Any
 
 from engine.errors import ConfigError
 from engine.model.families import gemma3, parts
-from engine.model.kinds import Branches, Experts, LayerEmbedding, LayerSpec, Mlp, Sublayer
+from engine.model.kinds import Branches, Experts, LayerEmbedding, LayerSpec, Mlp, SublayerSpec
 from engine.model.spec import ModelSpec
 
 MODEL_TYPES = ("gemma4_text",)
@@ -37,19 +37,19 @@ def _layer(config: Any, outline: ModelSpec, index: int) -> LayerSpec:
     width = config.intermediate_size * (2 if shares and config.use_double_wide_mlp else 1)
     mlp = parts.mlp(config, outline, width, config.hidden_activation)
     sublayers = [
-        gemma3.attending(attention),
-        _mixture(config, mlp) if config.enable_moe_block else gemma3.feeding(mlp),
+        gemma3.attention_sublayer(attention),
+        _mixture(config, mlp) if config.enable_moe_block else gemma3.mlp_sublayer(mlp),
     ]
     if own := config.hidden_size_per_layer_input:
-        sublayers.append(Sublayer(LayerEmbedding(own), "per_layer", None, "post_per_layer_input_norm"))
+        sublayers.append(SublayerSpec(LayerEmbedding(own), "per_layer", None, "post_per_layer_input_norm"))
     return *sublayers[:-1], replace(sublayers[-1], scale="layer_scalar")
 
 
-def _mixture(config: Any, mlp: Mlp) -> Sublayer:
+def _mixture(config: Any, mlp: Mlp) -> SublayerSpec:
     expert = replace(mlp, width=config.moe_intermediate_size)
     experts = Experts(config.num_experts, config.top_k_experts, expert, norm="pre_feedforward_layernorm_2")
     branches = (
-        replace(gemma3.feeding(mlp), post_norm="post_feedforward_layernorm_1"),
-        Sublayer(experts, "moe", None, "post_feedforward_layernorm_2"),
+        replace(gemma3.mlp_sublayer(mlp), post_norm="post_feedforward_layernorm_1"),
+        SublayerSpec(experts, "moe", None, "post_feedforward_layernorm_2"),
     )
-    return Sublayer(Branches(branches), "", None, "post_feedforward_layernorm")
+    return SublayerSpec(Branches(branches), "", None, "post_feedforward_layernorm")

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from engine.model.families import parts
-from engine.model.kinds import Attention, Norms, Sublayer
+from engine.model.kinds import Attention, NormSpec, SublayerSpec
 from engine.model.spec import ModelSpec
 
 MODEL_TYPES = ("gpt2",)
@@ -29,13 +29,14 @@ def build(config: Any, outline: ModelSpec) -> ModelSpec:
         scale / (index + 1 if config.scale_attn_by_inverse_layer_idx else 1)
         for index in range(config.n_layer)
     ]
-    feed_forward = Sublayer(replace(mlp, gated=False), "mlp", "ln_2")
+    feed_forward = SublayerSpec(replace(mlp, gated=False), "mlp", "ln_2")
     return replace(
         outline,
         layers=tuple(
-            (Sublayer(Attention(heads, heads, dim, None, s), "attn", "ln_1"), feed_forward) for s in scales
+            (SublayerSpec(Attention(heads, heads, dim, None, s), "attn", "ln_1"), feed_forward)
+            for s in scales
         ),
-        norms=Norms(config.layer_norm_epsilon, centred=True),
+        norms=NormSpec(config.layer_norm_epsilon, centred=True),
         learned_positions=True,
         renames=_RENAMES,
         transposed=True,

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from engine.errors import ConfigError
 from engine.model import yarn
-from engine.model.kinds import Attention, Kind, LayerSpec, Mlp, Norms, Rotary, Sublayer
+from engine.model.kinds import Attention, LayerKind, LayerSpec, Mlp, NormSpec, Rotary, SublayerSpec
 from engine.model.spec import ModelSpec
 
 _ACTIVATIONS: dict[str, Literal["silu", "gelu_tanh"]] = {
@@ -18,11 +18,13 @@ _ACTIVATIONS: dict[str, Literal["silu", "gelu_tanh"]] = {
 
 
 def decoder(config: Any, outline: ModelSpec, layers: Iterable[LayerSpec], offset: float = 0.0) -> ModelSpec:
-    return replace(outline, layers=tuple(layers), norms=Norms(config.rms_norm_eps, offset))
+    return replace(outline, layers=tuple(layers), norms=NormSpec(config.rms_norm_eps, offset))
 
 
-def layer(mixer: Kind, feed_forward: Kind, name: str = "self_attn") -> LayerSpec:
-    return Sublayer(mixer, name, "input_layernorm"), Sublayer(feed_forward, "mlp", "post_attention_layernorm")
+def layer(mixer: LayerKind, feed_forward: LayerKind, name: str = "self_attn") -> LayerSpec:
+    return SublayerSpec(mixer, name, "input_layernorm"), SublayerSpec(
+        feed_forward, "mlp", "post_attention_layernorm"
+    )
 
 
 def attention(

@@ -3,7 +3,7 @@
 from typing import Any
 
 from engine.model.families import parts, qwen3_next
-from engine.model.kinds import Experts, Kind
+from engine.model.kinds import Experts, LayerKind
 from engine.model.spec import ModelSpec
 
 MODEL_TYPES = ("qwen3_5_text", "qwen3_5_moe_text")
@@ -17,7 +17,7 @@ mtp = qwen3_next.mtp
 
 
 def build(config: Any, outline: ModelSpec) -> ModelSpec:
-    feed_forward: Kind
+    feed_forward: LayerKind
     if config.model_type == "qwen3_5_text":
         feed_forward = parts.mlp(config, outline)
     else:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from engine.model.families import parts
-from engine.model.kinds import Experts, Kind
+from engine.model.kinds import Experts, LayerKind
 from engine.model.spec import ModelSpec
 
 MODEL_TYPES = ("qwen3_moe",)
@@ -19,7 +19,7 @@ def build(config: Any, outline: ModelSpec) -> ModelSpec:
     return parts.decoder(config, outline, layers)
 
 
-def feed_forward(config: Any, outline: ModelSpec, index: int, **options: Any) -> Kind:
+def feed_forward(config: Any, outline: ModelSpec, index: int, **options: Any) -> LayerKind:
     dense = (index + 1) % config.decoder_sparse_step or index in (config.mlp_only_layers or ())
     if dense or not config.num_experts:
         return parts.mlp(config, outline)

@@ -6,7 +6,7 @@ from typing import Any
 
 from engine.model.families import parts, qwen3_moe
 from engine.model.families.mtp import Mtp, MtpNames
-from engine.model.kinds import Kind, LinearAttention
+from engine.model.kinds import LayerKind, LinearAttention
 from engine.model.spec import ModelSpec
 
 MODEL_TYPES = ("qwen3_next",)
@@ -34,7 +34,7 @@ def shared_expert(config: Any, outline: ModelSpec) -> dict[str, Any]:
     return {"shared": parts.mlp(config, outline, config.shared_expert_intermediate_size), "shared_gate": True}
 
 
-def hybrid(config: Any, outline: ModelSpec, feed_forwards: Sequence[Kind], grouped: bool) -> ModelSpec:
+def hybrid(config: Any, outline: ModelSpec, feed_forwards: Sequence[LayerKind], grouped: bool) -> ModelSpec:
     full = _full(config, outline)
     linear = LinearAttention(
         key_heads=config.linear_num_key_heads,
@@ -57,5 +57,5 @@ def mtp(config: Any, spec: ModelSpec) -> Mtp:
     return Mtp(parts.layer(_full(config, spec), spec.layers[0][1].kind), _MTP_NAMES, implied=True)
 
 
-def _full(config: Any, outline: ModelSpec) -> Kind:
+def _full(config: Any, outline: ModelSpec) -> LayerKind:
     return parts.attention(config, outline, partial=True, query_key_norm=True, gated=True)

@@ -10,7 +10,7 @@ from typing import Any
 
 from engine.errors import ConfigError
 from engine.model.gguf_files import changes, settings
-from engine.model.gguf_files.changes import Change
+from engine.model.gguf_files.changes import Transform
 from engine.model.gguf_files.model import GgufModel
 from engine.model.gguf_files.validation import check_settings
 
@@ -90,7 +90,7 @@ class Architecture:
 
     config: Callable[[GgufModel], Config]  # config keys, on top of `settings.usual`
     names: Mapping[str, str] = field(default_factory=dict)  # on top of `_USUAL_NAMES`; may be whole names
-    change: Callable[[GgufModel, str, tuple[int, ...]], Change] = changes.none
+    change: Callable[[GgufModel, str, tuple[int, ...]], Transform] = changes.none
     # Matrices that some converters fuse: the two names, and the metadata key with the second one's rows.
     joined: Mapping[str, tuple[str, str, str]] = field(default_factory=dict)
     swallows_space: bool = False  # whether added tokens strip the white space after them, which GGUF omits

@@ -11,17 +11,17 @@ from engine.model.gguf_files.model import GgufModel
 
 
 @dataclass(frozen=True, slots=True)
-class Change:
+class Transform:
     order: Any = None  # for each index on the original's first axis, the stored index
     values: Callable[[Any], Any] | None = None  # maps stored float32 rows to the original values
     shape: tuple[int, ...] | None = None  # the original shape, if that has axes of size 1
 
 
-def none(model: GgufModel, key: str, shape: tuple[int, ...]) -> Change:
-    return Change()
+def none(model: GgufModel, key: str, shape: tuple[int, ...]) -> Transform:
+    return Transform()
 
 
-def paired_rotation(model: GgufModel, key: str, shape: tuple[int, ...]) -> Change:
+def paired_rotation(model: GgufModel, key: str, shape: tuple[int, ...]) -> Transform:
     """llama.cpp rotates neighbours, so it interleaves the two halves of each head of queries and keys."""
     if ".attn_q." in key or ".attn_k." in key:
         rows = shape[0]
@@ -29,19 +29,19 @@ def paired_rotation(model: GgufModel, key: str, shape: tuple[int, ...]) -> Chang
         heads = model.get("attention.head_count")
         rows = (heads + model.get("attention.head_count_kv", heads)) * settings.head_dim(model)
     else:
-        return Change()
+        return Transform()
     places = np.arange(shape[0])
     if rows <= len(places) and rows % settings.head_dim(model) == 0:  # Otherwise the shape check refuses it.
         places[:rows] = places[:rows].reshape(-1, settings.head_dim(model) // 2, 2).swapaxes(1, 2).flatten()
-    return Change(places)
+    return Transform(places)
 
 
-def raised_norms(model: GgufModel, key: str, shape: tuple[int, ...]) -> Change:
+def raised_norms(model: GgufModel, key: str, shape: tuple[int, ...]) -> Transform:
     """These models add 1 to a norm's weight at run time, and the converter stores the sum."""
-    return Change(values=lambda weight: weight - 1) if key.endswith("norm.weight") else Change()
+    return Transform(values=lambda weight: weight - 1) if key.endswith("norm.weight") else Transform()
 
 
-def tiled_value_heads(model: GgufModel, key: str, shape: tuple[int, ...]) -> Change:
+def tiled_value_heads(model: GgufModel, key: str, shape: tuple[int, ...]) -> Transform:
     """Qwen3.5 groups value heads by key head. llama.cpp stores every group's first head, then the second."""
     stem = key.removesuffix(".weight").split(".", 2)[-1]
     heads, values = model.get("ssm.time_step_rank"), model.get("ssm.inner_size")
@@ -56,15 +56,15 @@ def tiled_value_heads(model: GgufModel, key: str, shape: tuple[int, ...]) -> Cha
 
     match stem:
         case "attn_qkv" | "attn_gate":
-            return Change(order(shape[0], values))
+            return Transform(order(shape[0], values))
         case "ssm_conv1d":
-            return Change(order(shape[0], values), shape=(shape[0], 1, shape[-1]))
+            return Transform(order(shape[0], values), shape=(shape[0], 1, shape[-1]))
         case "ssm_alpha" | "ssm_beta" | "ssm_dt.bias":
-            return Change(order(shape[0], heads))
+            return Transform(order(shape[0], heads))
         case "ssm_a":
-            return Change(order(shape[0], heads), lambda rates: (-rates).log())
+            return Transform(order(shape[0], heads), lambda rates: (-rates).log())
         case "ssm_out" if heads != key_heads:
-            return Change(values=lambda rows: rows[:, order(shape[-1], values)])
+            return Transform(values=lambda rows: rows[:, order(shape[-1], values)])
         case "ffn_gate_inp_shexp":
-            return Change(shape=(1, shape[-1]))
-    return Change() if stem == "ssm_norm" else raised_norms(model, key, shape)
+            return Transform(shape=(1, shape[-1]))
+    return Transform() if stem == "ssm_norm" else raised_norms(model, key, shape)

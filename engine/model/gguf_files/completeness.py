@@ -7,10 +7,10 @@ import torch
 
 from engine.errors import ConfigError
 from engine.model.checkpoint import Shape, Tensors
-from engine.model.formats import Piece, WeightFormat
+from engine.model.formats import WeightFormat, WeightSlice
 from engine.model.gguf_files.model import GgufModel
 from engine.model.gguf_files.tensors import GgufTensors
-from engine.model.linear import Linear, Table
+from engine.model.linear import EmbeddingTable, LinearLayer
 from engine.model.parallel import Shard
 from engine.model.quantised.matrix import Matrix
 from engine.model.spec import ModelSpec
@@ -36,16 +36,16 @@ class _Shapes(GgufTensors):
 
 
 class _NoFormat(WeightFormat):
-    def load(self, tensors: Tensors, pieces: Sequence[Piece]) -> Linear:
+    def load(self, tensors: Tensors, pieces: Sequence[WeightSlice]) -> LinearLayer:
         for piece in pieces:
             piece.read_bias(tensors)
         first, *_ = [piece.read(tensors) for piece in pieces]
         return self.convert(first, None)
 
-    def convert(self, weight: Matrix, bias: torch.Tensor | None) -> Linear:
-        return Linear(torch.zeros(()).expand(weight.shape), None)
+    def convert(self, weight: Matrix, bias: torch.Tensor | None) -> LinearLayer:
+        return LinearLayer(torch.zeros(()).expand(weight.shape), None)
 
-    def table(self, rows: Matrix) -> Table:
+    def table(self, rows: Matrix) -> EmbeddingTable:
         return torch.zeros(()).expand(rows.shape)
 
 

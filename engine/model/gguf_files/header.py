@@ -28,7 +28,7 @@ _NUMBERS = {kind: np.dtype(own).newbyteorder("<") for kind, own in gguf.GGUFRead
 
 
 @dataclass(frozen=True, slots=True)
-class Stored:
+class TensorInfo:
     """The type, shape and position of one tensor in a GGUF file."""
 
     type: GGMLQuantizationType
@@ -44,19 +44,19 @@ class Stored:
     def nbytes(self) -> int:
         return math.prod(self.shape[:-1]) * self.row_bytes
 
-    def cut(self, start: int, stop: int) -> "Stored":
+    def cut(self, start: int, stop: int) -> "TensorInfo":
         """A slice along the first axis of a tensor that has two or more axes."""
         step = math.prod(self.shape[1:-1]) * self.row_bytes
-        return Stored(self.type, (stop - start, *self.shape[1:]), self.start + start * step)
+        return TensorInfo(self.type, (stop - start, *self.shape[1:]), self.start + start * step)
 
 
 @dataclass(frozen=True, slots=True)
-class Header:
+class GgufHeader:
     metadata: dict[str, Any]
-    tensors: dict[str, Stored]
+    tensors: dict[str, TensorInfo]
 
 
-def read_header(name: str, file: BinaryIO, vocabulary: bool = False) -> Header:
+def read_header(name: str, file: BinaryIO, vocabulary: bool = False) -> GgufHeader:
     """The tokenizer's long lists are left out unless `vocabulary` asks for them."""
     stream = _Stream(name, file)
     stream.check_format()
@@ -72,12 +72,12 @@ def read_header(name: str, file: BinaryIO, vocabulary: bool = False) -> Header:
     if not isinstance(alignment, int) or alignment < 1:
         raise stream.refusal(f"is damaged: its alignment is {alignment!r}")
     data = -(-stream.position // alignment) * alignment
-    tensors = {key: Stored(kind, shape, data + offset) for key, kind, shape, offset in listed}
+    tensors = {key: TensorInfo(kind, shape, data + offset) for key, kind, shape, offset in listed}
     if (needed := max((each.start + each.nbytes for each in tensors.values()), default=0)) > stream.size:
         raise stream.refusal(
             f"is cut short: it has {stream.size:,} bytes, and its tensors need {needed:,}. Download it again"
         )
-    return Header(metadata, tensors)
+    return GgufHeader(metadata, tensors)
 
 
 @functools.cache

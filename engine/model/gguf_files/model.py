@@ -10,8 +10,8 @@ import numpy as np
 
 from engine.errors import ConfigError
 from engine.model import hub
-from engine.model.gguf_files.header import Header, read_header
-from engine.model.gguf_files.naming import Part, find_parts
+from engine.model.gguf_files.header import GgufHeader, read_header
+from engine.model.gguf_files.naming import ModelFile, find_parts
 
 _REQUIRED: Any = object()
 
@@ -19,7 +19,7 @@ _REQUIRED: Any = object()
 class GgufModel:
     """The metadata and the tensor index of a GGUF model, which may be split over several files."""
 
-    def __init__(self, name: str, parts: Sequence[Part]) -> None:
+    def __init__(self, name: str, parts: Sequence[ModelFile]) -> None:
         self.name, self.parts = name, parts
         headers = [self._header(part) for part in parts]
         self.metadata = headers[0].metadata
@@ -69,7 +69,7 @@ class GgufModel:
         return {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
 
     @staticmethod
-    def _header(part: Part, vocabulary: bool = False) -> Header:
+    def _header(part: ModelFile, vocabulary: bool = False) -> GgufHeader:
         with _opened(part) as file:
             return read_header(str(part), file, vocabulary)
 
@@ -82,12 +82,12 @@ def find_gguf(name: str) -> GgufModel | None:
 
 
 @functools.lru_cache(8)
-def _read(name: str, parts: tuple[Part, ...], _versions: object) -> GgufModel:
+def _read(name: str, parts: tuple[ModelFile, ...], _versions: object) -> GgufModel:
     return GgufModel(name, parts)
 
 
 @contextmanager
-def _opened(part: Part) -> Iterator[BinaryIO]:
+def _opened(part: ModelFile) -> Iterator[BinaryIO]:
     try:
         with part.open() as file:
             yield file

@@ -20,7 +20,7 @@ _COMPANION_WORD = re.compile(rf"(?<![a-z]){_COMPANION}(?![a-z])", re.I)
 
 
 @dataclass(frozen=True, slots=True)
-class Part:
+class ModelFile:
     """One file of a model, on disk or on the hub."""
 
     file: str  # a local path, or a path in the repository
@@ -51,12 +51,14 @@ def is_gguf_file(name: str) -> bool:
         return False
 
 
-def find_parts(name: str) -> list[Part]:
+def find_parts(name: str) -> list[ModelFile]:
     """The model's GGUF files in order, or an empty list if the model is in another format."""
     path = Path(name).expanduser()
     if path.is_file():
         siblings = [str(each) for each in path.parent.iterdir()] if _PART.search(name) else []
-        return [Part(file) for file in _all_parts(name, str(path), siblings)] if is_gguf_file(name) else []
+        return (
+            [ModelFile(file) for file in _all_parts(name, str(path), siblings)] if is_gguf_file(name) else []
+        )
     place, colon, quant = name.rpartition(":")
     if path.is_dir() or not colon:
         place, quant = name, ""
@@ -71,7 +73,7 @@ def find_parts(name: str) -> list[Part]:
     if not models or (not quant and hub.among_weights(files or ())):
         return []
     chosen = _all_parts(name, _choose(place, models, quant), models)
-    return [Part(str(folder / file)) if folder.is_dir() else Part(file, place) for file in chosen]
+    return [ModelFile(str(folder / file)) if folder.is_dir() else ModelFile(file, place) for file in chosen]
 
 
 def _has_suffix(file: str) -> bool:

@@ -14,11 +14,11 @@ from engine.errors import ConfigError
 from engine.logs import logger
 from engine.model.gguf_files import settings
 from engine.model.gguf_files.architectures import architecture_of
-from engine.model.gguf_files.changes import Change
-from engine.model.gguf_files.header import Stored
+from engine.model.gguf_files.changes import Transform
+from engine.model.gguf_files.header import TensorInfo
 from engine.model.gguf_files.model import GgufModel
-from engine.model.quantised.matrix import BLOCK_TYPES, Q8_0, Matrix, Quantised, expanded
-from engine.model.quantised.rounding import rounded
+from engine.model.quantised.matrix import BLOCK_TYPES, Q8_0, Matrix, QuantMatrix, dequantize
+from engine.model.quantised.rounding import quantize
 
 _PLAIN = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _ENDS = {
@@ -35,8 +35,8 @@ class _View:
     """A stored tensor, or one expert of it."""
 
     key: str  # in the file
-    stored: Stored
-    change: Change
+    stored: TensorInfo
+    change: Transform
 
 
 class GgufTensors:
@@ -63,7 +63,7 @@ class GgufTensors:
         if isinstance(first, int):
             return self.read(key, shape, slice(first, first + 1 or None), *rest, dtype=dtype)[0]
         if view.stored.type.name in BLOCK_TYPES and not view.change.values and _are_columns(view, rest):
-            return expanded(self.matrix(key, shape, *index), dtype)  # Only the wanted columns are expanded.
+            return dequantize(self.matrix(key, shape, *index), dtype)  # Only the wanted columns are expanded.
         rows, within = self._rows(view, first), (_ALL, *rest)
         sizes = np.broadcast_to(0, (len(rows), *view.stored.shape[1:]))[within].shape
         result = torch.empty(sizes, dtype=dtype)
@@ -82,11 +82,11 @@ class GgufTensors:
         if name not in BLOCK_TYPES:
             self._report_expansion()
         no_rows = torch.empty(0, view.stored.shape[1] // kind.size, kind.nbytes, dtype=torch.uint8)
-        own = Quantised(kind, no_rows, view.stored.shape[1]).columns(inputs)
+        own = QuantMatrix(kind, no_rows, view.stored.shape[1]).columns(inputs)
         result = torch.empty(len(rows), *own.data.shape[1:], dtype=torch.uint8)
         for place, data in self._pieces(view, rows):
-            whole = Quantised.of(kind, data) if kept else rounded(self._numbers(view, data), "int8")
-            assert isinstance(whole, Quantised)  # every type's blocks are a whole number of Q8_0's
+            whole = QuantMatrix.of(kind, data) if kept else quantize(self._numbers(view, data), "int8")
+            assert isinstance(whole, QuantMatrix)  # every type's blocks are a whole number of Q8_0's
             result[place] = whole.columns(inputs).data
         return replace(own, data=result)
 
@@ -186,7 +186,7 @@ def _views(model: GgufModel) -> Iterator[tuple[str, _View]]:
             yield name.format(expert), _View(key, own, change)
 
 
-def _separated(model: GgufModel) -> Iterator[tuple[str, str, Stored]]:
+def _separated(model: GgufModel) -> Iterator[tuple[str, str, TensorInfo]]:
     """Splits fused tensors. Yields the name in the file, the name when stored unfused, and the tensor."""
     joined = architecture_of(model).joined
     for key, stored in model.tensors.items():

@@ -5,17 +5,17 @@ from collections.abc import Iterable
 import torch
 
 from engine.model.kinds import Attention
-from engine.model.layers.base import Inner, Location
+from engine.model.layers.base import Location, SublayerOp
 from engine.model.layers.norm import Norm, normed
-from engine.model.linear import Linear
-from engine.model.operations import Pass
+from engine.model.linear import LinearLayer
+from engine.model.operations import ForwardPass
 from engine.model.reading import Rows, WeightReader
 
 
-class AttentionLayer(Inner):
+class AttentionLayer(SublayerOp):
     """Grouped-query attention. `qkv` outputs the queries, then any keys and values, then any gates."""
 
-    replayable = True
+    graph_safe = True
 
     def __init__(self, spec: Attention, reader: WeightReader, at: Location) -> None:
         shard, dim, prefix = reader.shard, spec.head_dim, at.prefix
@@ -44,19 +44,19 @@ class AttentionLayer(Inner):
         ]
         return [*halves[::2], *cached, *halves[1::2]]
 
-    def __call__(self, x: torch.Tensor, batch: Pass) -> torch.Tensor:
+    def __call__(self, x: torch.Tensor, batch: ForwardPass) -> torch.Tensor:
         projected = self.qkv(x)
         attended = batch.attend(self, projected).flatten(1)
         if self.spec.gated:
             attended = attended * projected[:, -attended.shape[1] :].sigmoid()
         return batch.sum_ranks(self.out(attended))
 
-    def store(self, projected: torch.Tensor, batch: Pass) -> None:
+    def store(self, projected: torch.Tensor, batch: ForwardPass) -> None:
         keys, values = self._by_head(projected)[:, self.heads :].split(self.kv_heads, dim=1)[:2]
         keys = batch.rotate(normed(keys, self.key_norm), self.spec.rotary)
         batch.store(self.index, keys, normed(values, self.value_norm))
 
-    def attend(self, projected: torch.Tensor, batch: Pass) -> torch.Tensor:
+    def attend(self, projected: torch.Tensor, batch: ForwardPass) -> torch.Tensor:
         """Stores the new keys and values, if this layer has its own, and returns [rows, heads, dim]."""
         if self.stores:
             self.store(projected, batch)
@@ -64,7 +64,7 @@ class AttentionLayer(Inner):
         queries = batch.rotate(normed(queries, self.query_norm), spec.rotary)
         return batch.read(self.index, queries, spec.scale, spec.window, self.sinks)
 
-    def linears(self) -> Iterable[Linear]:
+    def linears(self) -> Iterable[LinearLayer]:
         return self.qkv, self.out
 
     def _by_head(self, projected: torch.Tensor) -> torch.Tensor:

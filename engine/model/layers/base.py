@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from engine.model.linear import Linear
+from engine.model.linear import LinearLayer
 
 if TYPE_CHECKING:
-    from engine.model.operations import Pass
+    from engine.model.operations import ForwardPass
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,14 +25,14 @@ class Location:
         return f"{self.layer}.{self.name}"
 
 
-class Inner(ABC):
+class SublayerOp(ABC):
     """The computation between a sublayer's norms. It is built from its kind, a reader and a location."""
 
-    replayable = False  # True if its shapes depend only on the number of rows, as a CUDA graph needs.
+    graph_safe = False  # True if its shapes depend only on the number of rows, as a CUDA graph needs.
 
     @abstractmethod
-    def __call__(self, x: torch.Tensor, batch: "Pass") -> torch.Tensor:
+    def __call__(self, x: torch.Tensor, batch: "ForwardPass") -> torch.Tensor:
         """Returns [rows, width], already all-reduced over the ranks."""
 
     @abstractmethod
-    def linears(self) -> Iterable[Linear]: ...
+    def linears(self) -> Iterable[LinearLayer]: ...

@@ -6,14 +6,14 @@ import torch
 import torch.nn.functional as F
 
 from engine.model.kinds import LayerEmbedding
-from engine.model.layers.base import Inner, Location
-from engine.model.linear import Linear
-from engine.model.operations import Pass
+from engine.model.layers.base import Location, SublayerOp
+from engine.model.linear import LinearLayer
+from engine.model.operations import ForwardPass
 from engine.model.reading import WeightReader
 
 
-class EmbeddingLayer(Inner):
-    replayable = True
+class EmbeddingLayer(SublayerOp):
+    graph_safe = True
 
     def __init__(self, spec: LayerEmbedding, reader: WeightReader, at: Location) -> None:
         width, own = at.inputs, slice(at.index * spec.width, (at.index + 1) * spec.width)
@@ -25,11 +25,11 @@ class EmbeddingLayer(Inner):
         self._gate = reader.linear(f"{at.prefix}_input_gate", spec.width, width)
         self._out = reader.linear(f"{at.prefix}_projection", width, spec.width)
 
-    def __call__(self, x: torch.Tensor, batch: Pass) -> torch.Tensor:
+    def __call__(self, x: torch.Tensor, batch: ForwardPass) -> torch.Tensor:
         assert batch.tokens is not None
         mixed = self._norm(self._mix(batch.embedded) * x.shape[1] ** -0.5)
         own = (mixed + self._table.index_select(0, batch.tokens).to(x.dtype)) * 0.5**0.5
         return self._out(F.gelu(self._gate(x), approximate="tanh") * own)
 
-    def linears(self) -> Iterable[Linear]:
+    def linears(self) -> Iterable[LinearLayer]:
         return self._mix, self._gate, self._out

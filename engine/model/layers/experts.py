@@ -9,22 +9,22 @@ from typing import TYPE_CHECKING
 import torch
 import torch.nn.functional as F
 
-from engine.model.formats import Piece
+from engine.model.formats import WeightSlice
 from engine.model.kinds import Experts
-from engine.model.layers.base import Inner, Location
+from engine.model.layers.base import Location, SublayerOp
 from engine.model.layers.mlp import MlpLayer
 from engine.model.layers.norm import Norm, normed
-from engine.model.linear import Linear
-from engine.model.operations import Pass
-from engine.model.quantised.checkpoint import RoundedTensors
+from engine.model.linear import LinearLayer
+from engine.model.operations import ForwardPass
+from engine.model.quantised.checkpoint import QuantisedOnLoad
 from engine.model.reading import WeightReader
 
 if TYPE_CHECKING:
     from engine.cuda.experts import LinearStack
 
 
-class ExpertsLayer(Inner):
-    replayable = True
+class ExpertsLayer(SublayerOp):
+    graph_safe = True
 
     def __init__(self, spec: Experts, reader: WeightReader, at: Location) -> None:
         self._router = _Router(spec, reader, f"{at.prefix}.gate")
@@ -38,9 +38,9 @@ class ExpertsLayer(Inner):
         if reader.format.stacks_experts:
             _ = self.stacks  # Stacking needs memory for a copy, so it is done while loading.
 
-    def __call__(self, x: torch.Tensor, batch: Pass) -> torch.Tensor:
+    def __call__(self, x: torch.Tensor, batch: ForwardPass) -> torch.Tensor:
         (shares, chosen), x = self._router(x), normed(x, self._norm)
-        total = batch.mix(self, x, shares.to(x.dtype), chosen)
+        total = batch.fused_moe(self, x, shares.to(x.dtype), chosen)
         if self._shared:
             shared = self._shared.partial(x, batch)
             if self._shared_gate is not None:
@@ -48,7 +48,9 @@ class ExpertsLayer(Inner):
             total += shared
         return batch.sum_ranks(total)
 
-    def mix(self, x: torch.Tensor, shares: torch.Tensor, chosen: torch.Tensor, batch: Pass) -> torch.Tensor:
+    def fused_moe(
+        self, x: torch.Tensor, shares: torch.Tensor, chosen: torch.Tensor, batch: ForwardPass
+    ) -> torch.Tensor:
         """This rank's partial sum of the chosen experts' outputs, weighted by `shares`."""
         total, order = torch.zeros_like(x), chosen.flatten().argsort(stable=True)
         counts = chosen.flatten().bincount(minlength=len(self.experts)).tolist()
@@ -66,7 +68,7 @@ class ExpertsLayer(Inner):
         ups, downs = [each.up for each in self.experts], [each.down for each in self.experts]
         return LinearStack(ups), LinearStack(downs)
 
-    def linears(self) -> Iterable[Linear]:
+    def linears(self) -> Iterable[LinearLayer]:
         mlps = [*self.experts, *([self._shared] if self._shared else [])]
         return [linear for mlp in mlps for linear in mlp.linears()]
 
@@ -114,8 +116,8 @@ def _expert(spec: Experts, reader: WeightReader, at: Location, index: int) -> Ml
         else reader.shard.part(width, half * width)
         for half in (0, 1)
     ]
-    turned = spec.interleaved and not isinstance(tensors, RoundedTensors)
-    both = Piece(up, (count, 2 * width, at.inputs), expert=index, transposed=turned, bias=f"{up}_bias")
+    turned = spec.interleaved and not isinstance(tensors, QuantisedOnLoad)
+    both = WeightSlice(up, (count, 2 * width, at.inputs), expert=index, transposed=turned, bias=f"{up}_bias")
     return MlpLayer(
         spec.mlp,
         reader.format.load(tensors, [both._replace(outputs=half) for half in halves]),

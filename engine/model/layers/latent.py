@@ -7,15 +7,15 @@ import torch
 
 from engine.model.formats import ALL
 from engine.model.kinds import LatentAttention
-from engine.model.layers.base import Inner, Location
-from engine.model.linear import Linear
-from engine.model.operations import Pass
+from engine.model.layers.base import Location, SublayerOp
+from engine.model.linear import LinearLayer
+from engine.model.operations import ForwardPass
 from engine.model.reading import WeightReader
 
 _EPSILON = 1e-6  # The latent norms use this, whatever the config says.
 
 
-class LatentLayer(Inner):
+class LatentLayer(SublayerOp):
     """MLA in its absorbed form: queries are projected into the cached latent space, and outputs out of it."""
 
     def __init__(self, spec: LatentAttention, reader: WeightReader, at: Location) -> None:
@@ -37,7 +37,7 @@ class LatentLayer(Inner):
         self._keys, self._values = (x.contiguous().to(reader.device) for x in own.split(sizes, 1))
         self._out = reader.by_input(f"{prefix}.o_proj", spec.heads * spec.value_dim)
 
-    def __call__(self, x: torch.Tensor, batch: Pass) -> torch.Tensor:
+    def __call__(self, x: torch.Tensor, batch: ForwardPass) -> torch.Tensor:
         spec = self._spec
         queries, keys = self._down(x).tensor_split([-self._cached], dim=1)
         if self._query:
@@ -56,5 +56,5 @@ class LatentLayer(Inner):
         attended = torch.einsum("rhc,hvc->rhv", attended, self._values.to(x.dtype))
         return batch.sum_ranks(self._out(attended.flatten(1)))
 
-    def linears(self) -> Iterable[Linear]:
+    def linears(self) -> Iterable[LinearLayer]:
         return [self._down, self._out, *([self._query] if self._query else [])]

@@ -13,27 +13,27 @@ import torch
 import torch.nn.functional as F
 
 from engine.model.kinds import LinearAttention
-from engine.model.layers.base import Inner, Location
+from engine.model.layers.base import Location, SublayerOp
 from engine.model.layers.norm import Norm
-from engine.model.linear import Linear
-from engine.model.operations import Pass
+from engine.model.linear import LinearLayer
+from engine.model.operations import ForwardPass
 from engine.model.reading import Rows, WeightReader
-from engine.model.recurrent import Stretch
+from engine.model.recurrent import Chunk
 
 _FORGOTTEN = -60.0  # the log of a decay that counts as 0, so that no slow subnormal number arises
 
 
-class Unsolved(NamedTuple):
+class DeltaRuleInput(NamedTuple):
     mixed: torch.Tensor  # [sequences, history + slots, channels]: queries, keys and values
     gates: torch.Tensor  # [sequences, slots, 2 * heads]: strengths and decays
     state: torch.Tensor  # [sequences, heads, key_dim, value_dim]
 
 
 # The outputs [sequences, heads, slots, value_dim], and the final state if `Chunk.closing` is set.
-Solved = tuple[torch.Tensor, torch.Tensor | None]
+DeltaRuleOutput = tuple[torch.Tensor, torch.Tensor | None]
 
 
-class LinearAttentionLayer(Inner):
+class LinearAttentionLayer(SublayerOp):
     """Gated DeltaNet. A projected row has queries, keys, values, strengths, decays, and uncached gates."""
 
     def __init__(self, spec: LinearAttention, reader: WeightReader, at: Location) -> None:
@@ -52,29 +52,29 @@ class LinearAttentionLayer(Inner):
         self.decay_bias = reader.exact(f"{prefix}.dt_bias", *each)
         self._norm = Norm(reader.exact(f"{prefix}.norm.weight", (spec.value_dim,)), reader.spec.norms.epsilon)
 
-    def __call__(self, x: torch.Tensor, batch: Pass) -> torch.Tensor:
+    def __call__(self, x: torch.Tensor, batch: ForwardPass) -> torch.Tensor:
         new, gates = self._in(x).tensor_split([-self._sizes[2]], dim=1)
         plan, results = batch.recurrence, x.new_empty(len(x), self._heads, self.spec.value_dim)
         rows = plan.exchange(self._index, new)
-        for stretch in plan.stretches:
-            given = self._gather(rows[stretch.rows].float(), stretch)
-            solved, state = batch.solve(self, given, stretch)
-            if stretch.closing is not None and state is not None:
-                stretch.closing[self._index] = state[0], given.mixed[0, stretch.rows.shape[1] :].clone()
-            results[stretch.destinations] = solved[stretch.new[0], :, stretch.new[1]].to(x.dtype)
+        for chunk in plan.chunks:
+            given = self._gather(rows[chunk.rows].float(), chunk)
+            solved, state = batch.gated_delta_rule(self, given, chunk)
+            if chunk.closing is not None and state is not None:
+                chunk.closing[self._index] = state[0], given.mixed[0, chunk.rows.shape[1] :].clone()
+            results[chunk.destinations] = solved[chunk.new[0], :, chunk.new[1]].to(x.dtype)
         return batch.sum_ranks(self._out(self._norm(results).flatten(1) * F.silu(gates)))
 
-    def solve(self, given: Unsolved, stretch: Stretch) -> Solved:
+    def gated_delta_rule(self, given: DeltaRuleInput, chunk: Chunk) -> DeltaRuleOutput:
         spec, heads, (mixed, gates, state) = self.spec, self._heads, given
         strength, decay = gates.chunk(2, dim=2)
         convolved = mixed[:, spec.conv_width - 1 :] * self.conv[-1]
-        for weights, sources in zip(self.conv, stretch.earlier, strict=False):
+        for weights, sources in zip(self.conv, chunk.earlier, strict=False):
             convolved.addcmul_(mixed.flatten(0, 1)[sources], weights)
         q, k, v = F.silu(convolved).split(self._sizes, dim=2)
         q, k = (self._unit_heads(each) for each in (q, k))
         v = v.unflatten(2, (heads, -1)).transpose(1, 2)
 
-        strength, sees = strength.sigmoid().mT[..., None], stretch.sees
+        strength, sees = strength.sigmoid().mT[..., None], chunk.sees
         total = (sees.float() @ (self.rates * F.softplus(decay + self.decay_bias))).mT[..., None]
         kept = _exp(total)  # how much of the initial state remains at each row
         between = _exp((total - total.mT).masked_fill(~sees[:, None], -math.inf))
@@ -85,27 +85,27 @@ class LinearAttentionLayer(Inner):
             unitriangular=True,
         )
         solved = (kept * (q @ state) + (q @ k.mT * between) @ changes) / math.sqrt(spec.key_dim)
-        if stretch.closing is None:
+        if chunk.closing is None:
             return solved, None
         return solved, kept[:, :, -1:] * state + (k * between[:, :, -1, :, None]).mT @ changes
 
-    def _gather(self, rows: torch.Tensor, stretch: Stretch) -> Unsolved:
+    def _gather(self, rows: torch.Tensor, chunk: Chunk) -> DeltaRuleInput:
         """Joins each sequence's rows to its initial state and to its convolution's history."""
         spec, zero, (mixed, gates) = self.spec, rows.new_zeros(()), rows.tensor_split([sum(self._sizes)], 2)
         blank = (
             zero.expand(self._heads, spec.key_dim, spec.value_dim),
             zero.expand(spec.conv_width - 1, mixed.shape[2]),
         )
-        states, before = zip(*(each.get(self._index, blank) for each in stretch.openings), strict=True)
+        states, before = zip(*(each.get(self._index, blank) for each in chunk.initial_states), strict=True)
         state = states[0][None] if len(states) == 1 else torch.stack(states)
-        return Unsolved(torch.cat([torch.stack(before), mixed], dim=1), gates, state)
+        return DeltaRuleInput(torch.cat([torch.stack(before), mixed], dim=1), gates, state)
 
     def _unit_heads(self, x: torch.Tensor) -> torch.Tensor:
         x = x.unflatten(2, (-1, self.spec.key_dim)).transpose(1, 2)
         x = x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
         return x.repeat_interleave(self._heads // x.shape[1], dim=1)
 
-    def linears(self) -> Iterable[Linear]:
+    def linears(self) -> Iterable[LinearLayer]:
         return self._in, self._out
 
 

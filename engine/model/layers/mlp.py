@@ -6,20 +6,20 @@ import torch
 import torch.nn.functional as F
 
 from engine.model.kinds import Mlp
-from engine.model.layers.base import Inner, Location
-from engine.model.linear import Linear
-from engine.model.operations import Pass
+from engine.model.layers.base import Location, SublayerOp
+from engine.model.linear import LinearLayer
+from engine.model.operations import ForwardPass
 from engine.model.reading import WeightReader
 
 _CLAMPED_SLOPE = 1.702
 
 
-class MlpLayer(Inner):
+class MlpLayer(SublayerOp):
     """An MLP. If it is gated, `up` is the fused gate and up projection, with the gate first."""
 
-    replayable = True
+    graph_safe = True
 
-    def __init__(self, spec: Mlp, up: Linear, down: Linear) -> None:
+    def __init__(self, spec: Mlp, up: LinearLayer, down: LinearLayer) -> None:
         self.spec, self.up, self.down = spec, up, down
 
     @classmethod
@@ -29,10 +29,10 @@ class MlpLayer(Inner):
         up = reader.stacked(reader.unfused(f"{at.prefix}.gate_up_proj", parts), at.inputs)
         return cls(spec, up, reader.by_input(f"{at.prefix}.down_proj", spec.width))
 
-    def __call__(self, x: torch.Tensor, batch: Pass) -> torch.Tensor:
+    def __call__(self, x: torch.Tensor, batch: ForwardPass) -> torch.Tensor:
         return batch.sum_ranks(self.partial(x, batch))
 
-    def partial(self, x: torch.Tensor, batch: Pass) -> torch.Tensor:
+    def partial(self, x: torch.Tensor, batch: ForwardPass) -> torch.Tensor:
         """This rank's partial sum of the output, before the all-reduce."""
         return self.down(batch.activate(self, self.up(x)))
 
@@ -46,5 +46,5 @@ class MlpLayer(Inner):
         gate = F.silu(gate) if spec.activation == "silu" else F.gelu(gate, approximate="tanh")
         return gate if up is None else gate * up
 
-    def linears(self) -> Iterable[Linear]:
+    def linears(self) -> Iterable[LinearLayer]:
         return self.up, self.down

@@ -7,49 +7,49 @@ import torch
 
 from engine.model import kinds
 from engine.model.layers.attention import AttentionLayer
-from engine.model.layers.base import Inner, Location
+from engine.model.layers.base import Location, SublayerOp
 from engine.model.layers.embedding import EmbeddingLayer
 from engine.model.layers.experts import ExpertsLayer
 from engine.model.layers.latent import LatentLayer
 from engine.model.layers.linear_attention import LinearAttentionLayer
 from engine.model.layers.mlp import MlpLayer
 from engine.model.layers.norm import normed
-from engine.model.linear import Linear
-from engine.model.operations import Pass
+from engine.model.linear import LinearLayer
+from engine.model.operations import ForwardPass
 from engine.model.reading import WeightReader
 
 
-class Residual:
+class ResidualBlock:
     """One sublayer with its weights. The decoder applies `norm` before the call, and `scale` after it."""
 
-    def __init__(self, spec: kinds.Sublayer, reader: WeightReader, at: Location) -> None:
+    def __init__(self, spec: kinds.SublayerSpec, reader: WeightReader, at: Location) -> None:
         self.inner = _LAYERS[type(spec.kind)](spec.kind, reader, at)
         self.norm = reader.norm(f"{at.layer}.{spec.norm}") if spec.norm else None
         self.post_norm = reader.norm(f"{at.layer}.{spec.post_norm}") if spec.post_norm else None
         self.scale = float(reader.exact(f"{at.layer}.{spec.scale}", (1,))) if spec.scale else 1.0
 
-    def __call__(self, x: torch.Tensor, batch: Pass) -> torch.Tensor:
+    def __call__(self, x: torch.Tensor, batch: ForwardPass) -> torch.Tensor:
         """Returns the term to add to the residual stream. `x` has already been through `norm`."""
         return normed(self.inner(x, batch), self.post_norm)
 
 
-class BranchesLayer(Inner):
+class BranchesLayer(SublayerOp):
     def __init__(self, spec: kinds.Branches, reader: WeightReader, at: Location) -> None:
         self._branches = [
-            Residual(each, reader, Location(at.layer, each.name, at.index, at.inputs))
+            ResidualBlock(each, reader, Location(at.layer, each.name, at.index, at.inputs))
             for each in spec.branches
         ]
-        self.replayable = all(branch.inner.replayable for branch in self._branches)
+        self.graph_safe = all(branch.inner.graph_safe for branch in self._branches)
 
-    def __call__(self, x: torch.Tensor, batch: Pass) -> torch.Tensor:
+    def __call__(self, x: torch.Tensor, batch: ForwardPass) -> torch.Tensor:
         first, *rest = (branch(normed(x, branch.norm), batch) for branch in self._branches)
         return sum(rest, first)
 
-    def linears(self) -> Iterable[Linear]:
+    def linears(self) -> Iterable[LinearLayer]:
         return [linear for branch in self._branches for linear in branch.inner.linears()]
 
 
-_LAYERS: dict[type[kinds.Kind], Callable[[Any, WeightReader, Location], Inner]] = {
+_LAYERS: dict[type[kinds.LayerKind], Callable[[Any, WeightReader, Location], SublayerOp]] = {
     kinds.Attention: AttentionLayer,
     kinds.LatentAttention: LatentLayer,
     kinds.LinearAttention: LinearAttentionLayer,

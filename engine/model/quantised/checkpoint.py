@@ -12,9 +12,9 @@ from engine.model.checkpoint import Shape, Tensors
 from engine.model.gguf_files.model import find_gguf
 from engine.model.kinds import Experts
 from engine.model.overlay import OverlaidTensors
-from engine.model.quantised.matrix import BlockType, Matrix, Quantised
-from engine.model.quantised.rounding import block_type, rounded_to
-from engine.model.quantised.store import Store
+from engine.model.quantised.matrix import BlockType, Matrix, QuantMatrix
+from engine.model.quantised.rounding import block_type, quantize_to
+from engine.model.quantised.store import QuantisedDiskCache
 from engine.model.spec import ModelSpec
 
 _READ_AT_ONCE = 1 << 22  # elements
@@ -26,7 +26,7 @@ def is_quantised_gguf(name: str) -> bool:
     return any(each.type.name not in ("F32", "F16", "BF16") for each in tensors)
 
 
-class RoundedTensors:
+class QuantisedOnLoad:
     """Presents a plain checkpoint as a quantised one.
 
     Whole matrices are quantised, so any tensor-parallel size gets the same weights from the same cache.
@@ -37,9 +37,9 @@ class RoundedTensors:
         self, plain: Tensors, spec: ModelSpec, quantization: str, device: torch.device, source: str
     ) -> None:
         self._plain, self._spec, self._quantization, self._device = plain, spec, quantization, device
-        self._store = Store(spec.name, quantization, source)
+        self._store = QuantisedDiskCache(spec.name, quantization, source)
         self._stacks_turned = any(isinstance(kind, Experts) and kind.interleaved for kind in spec.kinds)
-        self._last: tuple[str, Quantised] | None = None  # Fused matrices are read once per part.
+        self._last: tuple[str, QuantMatrix] | None = None  # Fused matrices are read once per part.
         self._announced: set[str] = set()
 
     def __contains__(self, key: str) -> bool:
@@ -59,7 +59,7 @@ class RoundedTensors:
         name = ".".join(map(str, (key, *stack)))
         if self._last is None or self._last[0] != name:
             self._last = None
-            whole: Quantised | None
+            whole: QuantMatrix | None
             if isinstance(self._plain, OverlaidTensors) and key in self._plain.learned:
                 whole = self._round(key, shape, stack, type)  # The disk cache is for original weights.
             elif (whole := self._store.read(name, type, shape[-2], shape[-1])) is None:
@@ -79,16 +79,16 @@ class RoundedTensors:
         chosen = not layers // 8 <= index < 7 * layers // 8 or (index - layers // 8) % 3 == 2
         return chosen and bool(re.search(r"\.(v|down)_proj", key))
 
-    def _round(self, key: str, shape: Shape, stack: Sequence[slice | int], type: BlockType) -> Quantised:
+    def _round(self, key: str, shape: Shape, stack: Sequence[slice | int], type: BlockType) -> QuantMatrix:
         """Quantises a few rows at a time, so that a large matrix is never in memory as float32."""
         assert shape[-1]
         step, parts = max(1, _READ_AT_ONCE // shape[-1]), []
         for start in count(0, step):
             rows = self._part(key, shape, stack, slice(start, start + step), _ALL, torch.float32)
-            parts.append(rounded_to(rows.to(self._device), type).data.cpu())
+            parts.append(quantize_to(rows.to(self._device), type).data.cpu())
             if len(rows) < step or start + step == shape[-2]:
                 break
-        return Quantised(type, torch.cat(parts), shape[-1])
+        return QuantMatrix(type, torch.cat(parts), shape[-1])
 
     def _part(
         self,

@@ -21,7 +21,7 @@ BLOCK_TYPES = {each.name: each for each in (Q8_0, Q4_0, Q4_K, Q5_K, Q6_K)}  # th
 
 
 @dataclass(frozen=True, slots=True)
-class Quantised:
+class QuantMatrix:
     """A block-quantised matrix. If a rank's inputs begin or end inside a block, it keeps the whole block."""
 
     type: BlockType
@@ -30,7 +30,7 @@ class Quantised:
     lead: int = 0  # how many inputs of the first block belong to an earlier slice
 
     @classmethod
-    def of(cls, type: BlockType, data: torch.Tensor) -> "Quantised":
+    def of(cls, type: BlockType, data: torch.Tensor) -> "QuantMatrix":
         """From uint8 [outputs, the bytes of a whole row]."""
         blocks = data.unflatten(1, (-1, type.nbytes))
         return cls(type, blocks, blocks.shape[1] * type.size)
@@ -42,13 +42,13 @@ class Quantised:
     def __len__(self) -> int:
         return len(self.data)
 
-    def __getitem__(self, rows: slice | torch.Tensor) -> "Quantised":
+    def __getitem__(self, rows: slice | torch.Tensor) -> "QuantMatrix":
         return replace(self, data=self.data[rows])
 
-    def columns(self, inputs: slice) -> "Quantised":
+    def columns(self, inputs: slice) -> "QuantMatrix":
         own, size = range(self.lead, self.lead + self.inputs)[inputs], self.type.size
         blocks = self.data[:, own.start // size : -(-own.stop // size)]
-        return Quantised(self.type, blocks, len(own), own.start % size)
+        return QuantMatrix(self.type, blocks, len(own), own.start % size)
 
     def expand(self, dtype: torch.dtype) -> torch.Tensor:
         kind, plain = gguf.GGMLQuantizationType[self.type.name], torch.empty(self.shape, dtype=dtype)
@@ -59,8 +59,8 @@ class Quantised:
         return plain
 
 
-Matrix = torch.Tensor | Quantised  # [outputs, inputs]
+Matrix = torch.Tensor | QuantMatrix  # [outputs, inputs]
 
 
-def expanded(matrix: Matrix, dtype: torch.dtype) -> torch.Tensor:
-    return matrix.expand(dtype) if isinstance(matrix, Quantised) else matrix
+def dequantize(matrix: Matrix, dtype: torch.dtype) -> torch.Tensor:
+    return matrix.expand(dtype) if isinstance(matrix, QuantMatrix) else matrix

@@ -3,14 +3,16 @@
 import numpy as np
 import torch
 
-from engine.model.quantised.matrix import Q4_0, Q4_K, Q5_K, Q6_K, Q8_0, BlockType, Quantised
+from engine.model.quantised.matrix import Q4_0, Q4_K, Q5_K, Q6_K, Q8_0, BlockType, QuantMatrix
 
 # The byte at which a block has its float16 scale, and the weights' deviation when that scale is one.
 _SCALES = {Q8_0: (0, 74), Q4_0: (0, 4.6), Q4_K: (0, 258), Q5_K: (0, 527), Q6_K: (208, 1366)}
 _CENTRES = {Q4_K: 7.5, Q5_K: 15.5}  # The offsets' scale is this multiple of the scale, for a mean of 0.
 
 
-def random_blocks(type: BlockType, outputs: int, inputs: int, seed: int = 0, scale: float = 1.0) -> Quantised:
+def random_blocks(
+    type: BlockType, outputs: int, inputs: int, seed: int = 0, scale: float = 1.0
+) -> QuantMatrix:
     """Weights with a mean of zero and a deviation of about `scale`. The inputs may end inside a block."""
     random, blocks, (place, deviation) = np.random.default_rng(seed), -(-inputs // type.size), _SCALES[type]
     size = outputs * blocks * type.nbytes
@@ -22,4 +24,4 @@ def random_blocks(type: BlockType, outputs: int, inputs: int, seed: int = 0, sca
     halves[..., place // 2] = scales
     if type in _CENTRES:
         halves[..., place // 2 + 1] = scales * _CENTRES[type]
-    return Quantised(type, data, inputs)
+    return QuantMatrix(type, data, inputs)

@@ -7,7 +7,7 @@ every group adds whole vectors.
 import torch
 from torch import Tensor
 
-from engine.model.quantised.matrix import Q4_0, Q4_K, Q5_K, Q6_K, Q8_0, BlockType, Matrix, Quantised
+from engine.model.quantised.matrix import Q4_0, Q4_K, Q5_K, Q6_K, Q8_0, BlockType, Matrix, QuantMatrix
 
 _ON_CPU, _ON_GPU = 1 << 18, 1 << 24  # elements quantised at once; a CPU keeps that many in its cache
 _TINY = 1e-30
@@ -22,20 +22,20 @@ def block_type(inputs: int, quantization: str, sensitive: bool = False) -> Block
     return next((each for each in choices if inputs % each.size == 0), None)
 
 
-def rounded(weight: Tensor, quantization: str, sensitive: bool = False) -> Matrix:
+def quantize(weight: Tensor, quantization: str, sensitive: bool = False) -> Matrix:
     """Returns `weight` unchanged if its row length is not a multiple of a block's size."""
     type = block_type(weight.shape[1], quantization, sensitive)
-    return weight if type is None else rounded_to(weight, type)
+    return weight if type is None else quantize_to(weight, type)
 
 
-def rounded_to(weight: Tensor, type: BlockType) -> Quantised:
+def quantize_to(weight: Tensor, type: BlockType) -> QuantMatrix:
     outputs, inputs = weight.shape
     data = torch.empty(outputs, inputs // type.size, type.nbytes, dtype=torch.uint8, device=weight.device)
     rows = max(1, (_ON_CPU if weight.is_cpu else _ON_GPU) // inputs)
     for source, result in zip(weight.detach().split(rows), data.split(rows), strict=True):
         fields = _ENCODERS[type](source.reshape(-1, type.size))
         torch.cat([field.view(torch.uint8) for field in fields], 1, out=result.view(-1, type.nbytes))
-    return Quantised(type, data, inputs)
+    return QuantMatrix(type, data, inputs)
 
 
 def _q8_0(blocks: Tensor) -> list[Tensor]:

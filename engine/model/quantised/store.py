@@ -18,14 +18,14 @@ from engine.logs import logger
 from engine.model import hub
 from engine.model.digests import checksum
 from engine.model.gguf_files.naming import find_parts
-from engine.model.quantised.matrix import BlockType, Quantised
+from engine.model.quantised.matrix import BlockType, QuantMatrix
 
 _VERSION = 1  # Raise this if the files' layout or the quantisation algorithm changes.
 _SAMPLES, _SAMPLE_BYTES = 64, 1024
 _CHECKSUM_BYTES = 4
 
 
-class Store:
+class QuantisedDiskCache:
     """The cache folder of one checkpoint and quantisation. `source` is the name to read the model by."""
 
     def __init__(self, name: str, quantization: str, source: str) -> None:
@@ -42,7 +42,7 @@ class Store:
             for stale in set(self.folder.parent.iterdir()) - {self.folder}:
                 shutil.rmtree(stale, ignore_errors=True)
 
-    def read(self, key: str, type: BlockType, outputs: int | None, inputs: int) -> Quantised | None:
+    def read(self, key: str, type: BlockType, outputs: int | None, inputs: int) -> QuantMatrix | None:
         """Returns None if the matrix is missing or damaged."""
         path, row_bytes = self._path(key, type, inputs), inputs // type.size * type.nbytes
         try:
@@ -54,9 +54,9 @@ class Store:
             return None
         if not intact:
             logger.warning("%s is damaged, and is made again.", path)
-        return Quantised.of(type, data) if intact and outputs in (None, rows) else None
+        return QuantMatrix.of(type, data) if intact and outputs in (None, rows) else None
 
-    def write(self, key: str, matrix: Quantised) -> None:
+    def write(self, key: str, matrix: QuantMatrix) -> None:
         # If the checkpoint has changed meanwhile, the matrix must not be cached under the old fingerprint.
         if not self._writable or _versions(self._files) != self._versions:
             return

@@ -9,11 +9,11 @@ from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, Mamb
 from vllm.v1.engine import core
 
 from engine.model.spec import FINAL
-from engine.model.states import StateCache
+from engine.model.states import HiddenStateCache
 
 
 @contextmanager
-def sized_for(tokens: int | None) -> Iterator[None]:
+def kv_cache_size(tokens: int | None) -> Iterator[None]:
     """Gives an engine started in this context a KV cache of `tokens`. Block sizes are unknown until then."""
     plan = core.get_kv_cache_configs
 
@@ -41,15 +41,15 @@ def token_group(scheduler: Any) -> int:
     return max(attending, key=lambda index: issubclass(kinds[index], FullAttentionManager))
 
 
-class HiddenStates:
+class HiddenStateStore:
     """The target's hidden states, indexed by one KV cache group's slots so that prefix hits reuse them."""
 
-    def __init__(self, scheduler: Any, model: Any, taps: Sequence[int]) -> None:
+    def __init__(self, scheduler: Any, model: Any, aux_layers: Sequence[int]) -> None:
         self._scheduler, self._group, cache = scheduler, token_group(scheduler), scheduler.kv_cache_config
         self._size: int = cache.kv_cache_groups[self._group].block_size
         # The hidden states stay on the host, since vLLM has planned for all of the GPU's memory.
         slots, host = cache.num_blocks * self._size, torch.device("cpu")
-        self.cache = StateCache(taps, slots, model.get_hidden_size(), model.dtype, host)
+        self.cache = HiddenStateCache(aux_layers, slots, model.get_hidden_size(), model.dtype, host)
 
     def slots(self, key: str, positions: range) -> list[int] | None:
         request = self._scheduler.requests.get(key)
@@ -64,8 +64,8 @@ class HiddenStates:
             for key, start, rows in zip(*spans, strict=True)
             for slot in self._slots(key, range(start, start + rows))
         ]
-        tapped = [*inner, *[last] * (FINAL in self.cache.taps)]
-        self.cache.write(torch.tensor(slots), [each[: len(slots)] for each in tapped])
+        aux_states = [*inner, *[last] * (FINAL in self.cache.aux_layers)]
+        self.cache.write(torch.tensor(slots), [each[: len(slots)] for each in aux_states])
 
     def follow_copies(self, scheduled: Any) -> None:
         """After a prefix hit that ends inside a block, vLLM gives the request a copy of that block."""

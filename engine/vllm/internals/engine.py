@@ -17,17 +17,17 @@ from engine.messages import Logprobs, Occupancy
 from engine.model.spec import FINAL, Runtime
 from engine.vllm.arguments import METHOD
 from engine.vllm.graphs import cheap_to_pad
-from engine.vllm.internals.cache import HiddenStates, sized_for
+from engine.vllm.internals.cache import HiddenStateStore, kv_cache_size
 from engine.vllm.internals.speculators import (
+    AUX_LAYERS_KEY,
     PLACEHOLDER,
-    TAPS,
-    OutsideConfig,
-    OwnSpeculator,
-    raise_nested_keys,
+    BuiltinSpeculator,
+    ExternalDraftConfig,
+    hoist_nested_keys,
 )
 
 
-class Placeholders:
+class DraftPadding:
     """Hides the padding in draft chains from the model, which cannot embed it, but not from the sampler."""
 
     def __init__(self, runner: Any) -> None:
@@ -48,7 +48,7 @@ class Placeholders:
 
 
 @dataclass(frozen=True, slots=True)
-class Advance:
+class VllmRequestOutput:
     """What one vLLM step produced for one request."""
 
     id: str
@@ -61,25 +61,27 @@ class Advance:
 
 
 @dataclass(frozen=True, slots=True)
-class Outcome:
-    advances: Sequence[Advance] = ()
+class VllmStepOutput:
+    request_outputs: Sequence[VllmRequestOutput] = ()
     preempted: Sequence[str] = ()
     rows: Mapping[str, int] | None = None  # the tokens scheduled for each request
 
 
-class Engine:
+class InProcessEngine:
     """Wraps vLLM's engine core, in this process so that the caller can step it. Each rank has its own."""
 
     def __init__(self, arguments: dict[str, Any], runtime: Runtime, keeps_states: bool) -> None:
-        register_speculative_method(METHOD, OutsideConfig)
-        if inner := [tap for tap in runtime.taps if tap != FINAL]:
-            arguments = arguments | {"hf_overrides": arguments.get("hf_overrides", {}) | {TAPS: inner}}
+        register_speculative_method(METHOD, ExternalDraftConfig)
+        if inner := [aux_layer for aux_layer in runtime.aux_layers if aux_layer != FINAL]:
+            arguments = arguments | {
+                "hf_overrides": arguments.get("hf_overrides", {}) | {AUX_LAYERS_KEY: inner}
+            }
         self._engine = _start(EngineArgs(**arguments), runtime.kv_cache_tokens)
         self._core = self._engine.engine_core.engine_core
         self._scheduler, config = self._core.scheduler, self._engine.vllm_config
         self._runner = self._core.model_executor.driver_worker.worker.model_runner
         self._scheduler.get_grammar_bitmask = self._mask_pass
-        self._placeholders = Placeholders(self._runner)
+        self._placeholders = DraftPadding(self._runner)
         self._depth: int = config.num_speculative_tokens
         self._words = -(-config.model_config.get_vocab_size() // 32)
         self._masks: Mapping[str, Sequence[bytes]] = {}
@@ -92,12 +94,12 @@ class Engine:
         allowed = model.get_vocab_size() if model.max_logprobs == -1 else model.max_logprobs
         # The most raw logprobs that a request can ask for. Another `logprobs_mode` gives none.
         self.raw_logprobs: int = allowed if model.logprobs_mode == "raw_logprobs" else 0
-        self.states: HiddenStates | None = None
-        self.speculator: OwnSpeculator | None = None
+        self.states: HiddenStateStore | None = None
+        self.speculator: BuiltinSpeculator | None = None
         if arguments["speculative_config"]["method"] != METHOD:
-            self.speculator = OwnSpeculator(self._runner, self._scheduler)
-        elif runtime.taps and keeps_states:
-            self.states = HiddenStates(self._scheduler, config.model_config, runtime.taps)
+            self.speculator = BuiltinSpeculator(self._runner, self._scheduler)
+        elif runtime.aux_layers and keeps_states:
+            self.states = HiddenStateStore(self._scheduler, config.model_config, runtime.aux_layers)
             self._runner.speculator.states = self.states
 
     @property
@@ -126,7 +128,7 @@ class Engine:
         chains: Mapping[str, Sequence[int]],
         paused: Sequence[str],
         masks: Mapping[str, Sequence[bytes]],
-    ) -> Outcome:
+    ) -> VllmStepOutput:
         scheduler = self._scheduler
         for request in filter(None, map(scheduler.requests.get, paused)):
             request.next_decode_eligible_step = scheduler.current_step + 2
@@ -134,10 +136,10 @@ class Engine:
         self._masks, self._scheduled = masks, None
         outputs, _ = self._core.step()
         if (scheduled := self._scheduled) is None:
-            return Outcome()
+            return VllmStepOutput()
         drafts = scheduled.scheduled_spec_decode_tokens
-        advances = [
-            Advance(
+        request_outputs = [
+            VllmRequestOutput(
                 each.request_id,
                 tuple(each.new_token_ids),
                 sum(token != PLACEHOLDER for token in drafts.get(each.request_id, ())),
@@ -151,7 +153,9 @@ class Engine:
             for client in outputs.values()
             for each in client.outputs
         ]
-        return Outcome(advances, sorted(scheduled.preempted_req_ids or ()), scheduled.num_scheduled_tokens)
+        return VllmStepOutput(
+            request_outputs, sorted(scheduled.preempted_req_ids or ()), scheduled.num_scheduled_tokens
+        )
 
     def _set_draft_tokens(self, chains: Mapping[str, Sequence[int]]) -> None:
         """Gives the draft chains to vLLM: their lengths to the scheduler, and their tokens to the runner."""
@@ -197,8 +201,8 @@ class Engine:
 
 def _start(arguments: EngineArgs, cache_tokens: int | None) -> LLMEngine:
     config = arguments.create_engine_config()
-    raise_nested_keys(config.speculative_config.draft_model_config.hf_config)
-    with sized_for(cache_tokens):
+    hoist_nested_keys(config.speculative_config.draft_model_config.hf_config)
+    with kv_cache_size(cache_tokens):
         return LLMEngine.from_vllm_config(config, disable_log_stats=arguments.disable_log_stats)
 
 

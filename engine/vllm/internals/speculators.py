@@ -9,13 +9,13 @@ from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 from vllm.v1.worker.gpu.spec_decode.speculator_config import SpeculatorConfig
 
 from engine.vllm.arguments import METHOD
-from engine.vllm.internals.cache import HiddenStates
+from engine.vllm.internals.cache import HiddenStateStore
 
-TAPS = "eagle_aux_hidden_state_layer_ids"
+AUX_LAYERS_KEY = "eagle_aux_hidden_state_layer_ids"
 PLACEHOLDER = -1  # a draft token that vLLM never accepts
 
 
-class OutsideConfig(SpeculatorConfig):  # type: ignore[misc]
+class ExternalDraftConfig(SpeculatorConfig):  # type: ignore[misc]
     speculator_class = f"{__name__}.ExternalDraftSpeculator"
 
     @classmethod
@@ -24,13 +24,13 @@ class OutsideConfig(SpeculatorConfig):  # type: ignore[misc]
 
     @property
     def uses_aux_hidden_states(self) -> bool:
-        return bool(getattr(self.spec_config.target_model_config.hf_config, TAPS, None))
+        return bool(getattr(self.spec_config.target_model_config.hf_config, AUX_LAYERS_KEY, None))
 
 
 class ExternalDraftSpeculator(BaseSpeculator):  # type: ignore[misc]
     """A speculator that proposes nothing. It only saves the hidden states that vLLM passes to `propose`."""
 
-    states: HiddenStates | None = None
+    states: HiddenStateStore | None = None
 
     def __init__(self, vllm_config: Any, device: torch.device) -> None:
         self._depth, self._device = vllm_config.speculative_config.num_speculative_tokens, device
@@ -58,7 +58,7 @@ class ExternalDraftSpeculator(BaseSpeculator):  # type: ignore[misc]
         return torch.full(shape, PLACEHOLDER, dtype=torch.int64, device=self._device)
 
 
-class OwnSpeculator:
+class BuiltinSpeculator:
     """Sets the depth of one of vLLM's own speculators, which drafts at the end of a step, and times it."""
 
     def __init__(self, runner: Any, scheduler: Any) -> None:
@@ -102,7 +102,7 @@ class OwnSpeculator:
         return drafts
 
 
-def raise_nested_keys(draft: Any) -> None:
+def hoist_nested_keys(draft: Any) -> None:
     """SpecForge writes a DSpark head's sizes under `dflash_config`, and vLLM reads them at the top."""
     for key, value in (getattr(draft, "dflash_config", None) or {}).items():
         if ("markov" in key or "confidence" in key) and not hasattr(draft, key):

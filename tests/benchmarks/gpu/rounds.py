@@ -8,13 +8,13 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
 from engine.contracts import DRAFT_LOST
-from engine.rounds.link import Link, LinkOptions
+from engine.rounds.link import HandleOptions, ProposerHandle
 from engine.rounds.router import Router
 from engine.stats.counts import PHASES, Counts
 from engine.wire.protocol import Attach
 from engine.wire.remote_proposer import RemoteProposer
 from engine.wire.remote_target import RemoteTarget
-from engine.wire.sockets import Node
+from engine.wire.sockets import WireNode
 from tests.benchmarks.gpu.scales import DEVICE
 from tests.benchmarks.gpu.waves import wave
 from tests.benchmarks.gpu.workers import DRAFT, worker
@@ -27,7 +27,7 @@ COLUMNS = ("requests", "mode", "tokens/s", "x plain", "ms/round", *PHASES, "toke
 
 def report(scale):
     with tempfile.TemporaryDirectory() as folder:
-        node = Node("here", "127.0.0.1", folder)
+        node = WireNode("here", "127.0.0.1", folder)
         # One after the other, so that neither is loading while the other times its passes.
         with worker("target", scale.target, node) as (rank, _), worker(DRAFT, scale.draft, node) as draft:
             problems = asyncio.run(_serve(scale, node, rank, *draft))
@@ -41,7 +41,7 @@ async def _serve(scale, node, rank, draft, draft_info):
     target.offer()
     channel = RemoteProposer(draft, node.id, draft_info, Attach(DRAFT))
     tokenizer = Tokenizer(WordLevel({f"w{n}": n for n in range(scale.target.vocab_size)}, "w0"))
-    router = Router(target, [Link(LinkOptions(DRAFT, "draft_model"), channel)], tokenizer)
+    router = Router(target, [ProposerHandle(HandleOptions(DRAFT, "draft_model"), channel)], tokenizer)
     gc.freeze()
     tasks = [
         asyncio.create_task(each) for each in (_compare(router, scale), router.run(), target.lost.wait())

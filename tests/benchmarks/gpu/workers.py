@@ -53,7 +53,7 @@ def _load(role, spec, loop):
     weights, cache = decoder.weights.layer_bytes + decoder.weights.head.nbytes, decoder.cache.nbytes
     print(f"The {role} reads {weights / 1e9:.3g} GB of weights, and has {cache / 1e9:.3g} GB of cache.")
     if role == DRAFT:
-        drafter = loop.hosting.proposers[DRAFT] = Drafter(decoder, runtime)
+        drafter = loop.proposer_server.proposers[DRAFT] = Drafter(decoder, runtime)
         return drafter.info
-    loop.stepping.lead(NativeTarget(decoder, runtime))
+    loop.rank_server.lead(NativeTarget(decoder, runtime))
     return None

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from engine.cuda.layout import GRAPH_NODES, Layout, bucket
+from engine.cuda.layout import GRAPH_NODES, BatchLayout, bucket
 from engine.model.batch import wanted_rows
 from engine.model.blocks import blocks_for
 from engine.model.memory import tokens_on_device
@@ -47,7 +47,7 @@ class SimulatedDecoder(Sampler):
     def forward(self, spans, guessed=None):
         tokens = tokens_on_device([token for span in spans for token in span.tokens], CPU, guessed).numpy()
         rows = len(tokens)
-        positions = Layout(bucket(rows) or rows, GRAPH_NODES, 4, (0,)).pack(spans)[:rows]
+        positions = BatchLayout(bucket(rows) or rows, GRAPH_NODES, 4, (0,)).pack(spans)[:rows]
         self._busy_until = (
             max(self._busy_until, time.perf_counter()) + self._seconds + self._row_seconds * rows
         )

@@ -10,7 +10,7 @@ from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
 from engine.cuda.decoder import GraphDecoder
-from engine.cuda.experts import Choices, LinearStack
+from engine.cuda.experts import ExpertRouting, LinearStack
 from engine.cuda.quantised import TritonLinear
 from engine.cuda.sampling import TritonSampler
 from engine.messages import Sampling
@@ -20,9 +20,9 @@ from engine.model.cache import KVCache
 from engine.model.families import parts
 from engine.model.formats import WeightFormat
 from engine.model.kinds import Experts
-from engine.model.linear import Linear
+from engine.model.linear import LinearLayer
 from engine.model.parallel import Shard
-from engine.model.penalties import Place
+from engine.model.penalties import SamplingRow
 from engine.model.quantised.matrix import BLOCK_TYPES, Q4_K, Q6_K, Q8_0
 from engine.model.quantised.random import random_blocks
 from engine.model.weights import WeightLoader
@@ -62,7 +62,7 @@ def quantised(device, dtype):
         layer(type)(x[:1])
     layer(Q8_0)(x)
     layer(Q6_K).table()[torch.arange(3)]
-    Choices(torch.tensor([[0, 1]]), 2).multiply(x[:1], LinearStack([layer(Q4_K), layer(Q4_K)]))
+    ExpertRouting(torch.tensor([[0, 1]]), 2).multiply(x[:1], LinearStack([layer(Q4_K), layer(Q4_K)]))
 
 
 def main():
@@ -80,12 +80,12 @@ def main():
     cpu, dtype = torch.device("cpu"), torch.bfloat16
     spec = replace(spec, layers=tuple(map(parts.layer, attentions, mlps)))
     as_on_a_gpu = WeightFormat(cpu, torch.bfloat16)
-    as_on_a_gpu._plain = Linear
+    as_on_a_gpu._plain = LinearLayer
     weights = WeightLoader(spec, RandomTensors(100, dtype, cpu), Shard(), as_on_a_gpu).load()
     decoder = GraphDecoder(spec, weights, KVCache(spec, Shard(), 4, dtype, cpu), Shard(), 128)
     for rows in (1, 100):
         decoder.forward([Span([1] * rows, range(4), 0, rows)])
-    TritonSampler(cpu).best(torch.zeros(1, 100), [Place(Sampling(temperature=1), (), 0)], 1)
+    TritonSampler(cpu).best(torch.zeros(1, 100), [SamplingRow(Sampling(temperature=1), (), 0)], 1)
     quantised(cpu, dtype)
 
 

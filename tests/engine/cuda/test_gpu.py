@@ -9,13 +9,13 @@ import torch
 from click.testing import CliRunner
 
 from app.cli.bench_engine import bench_engine
-from engine.messages import Addition, Ask, Budget, Sampling, Step
+from engine.messages import Ask, Budget, NewRequest, Sampling, Step
 from engine.model.batch import Span
 from engine.model.benchmark import dense_shape, random_decoder
 from engine.model.cache import KVCache
 from engine.model.decoder import Decoder
-from engine.model.loading import Loader, load_decoder
-from engine.model.penalties import Place
+from engine.model.loading import ModelLoader, load_decoder
+from engine.model.penalties import SamplingRow
 from engine.model.sampling import Sampler
 from engine.model.spec import Runtime
 from engine.native.target import NativeTarget
@@ -79,7 +79,7 @@ def test_heads_draft(tiny, tmp_path):
 def test_a_step_waits_for_the_device_once(tiny):
     target = Engine(tiny(), device="cuda").target.rank
     assert type(target.decoder.sampler).__name__ == "TritonSampler"
-    target.step(Step(added=tuple(Addition(key, (1, 2, 3), 3, SAMPLING) for key in "ab")))
+    target.step(Step(added=tuple(NewRequest(key, (1, 2, 3), 3, SAMPLING) for key in "ab")))
     result, waits = counting_waits(target.step, Step(trees=dict.fromkeys("ab", Tree((4, 5, 6), (-1, -1, 1)))))
     assert len(result.verdicts) == 2 and waits == 1
 
@@ -100,9 +100,9 @@ def test_a_draft_queues_its_passes_and_guesses_as_the_cpu_does(tiny, budget):
 
 
 def test_the_sampler_over_a_real_vocabulary():
-    sampler = Loader(WIDE, Runtime("cuda")).sampler()
+    sampler = ModelLoader(WIDE, Runtime("cuda")).sampler()
     logits = torch.randn(64, WIDE.vocab_size, generator=torch.Generator().manual_seed(0))
-    places = [Place(Sampling(temperature=1.0, seed=seed), (), 0) for seed in range(len(logits))]
+    places = [SamplingRow(Sampling(temperature=1.0, seed=seed), (), 0) for seed in range(len(logits))]
     tokens, scores = sampler.fetch(sampler.best(logits.to("cuda"), places, 1))
     expected_tokens, expected_scores = Sampler(torch.device("cpu")).best(logits, places, 1)
     assert tokens.tolist() == expected_tokens.tolist()
@@ -118,7 +118,7 @@ def test_graphs_at_a_real_width_in_bfloat16_outlive_another_decoders():
     cache = KVCache(WIDE, ours.shard, ours.cache.blocks, ours.weights.embedding.dtype, ours.device)
     portable, start = Decoder(WIDE, ours.weights, cache, ours.shard), 0
     for rows in (600, 100, 20, 4, 1):  # past every bucket, and then each way of sharing out the keys
-        spans = [Span(range(start, start + rows), range(cache.blocks), start, start + rows, wanted=rows)]
+        spans = [Span(range(start, start + rows), range(cache.blocks), start, start + rows, num_logits=rows)]
         logits, expected = ours.forward(spans), portable.forward(spans)
         assert (logits - expected).norm(dim=1).max() < 0.05 * expected.norm(dim=1).min()
         start += rows
@@ -127,14 +127,14 @@ def test_graphs_at_a_real_width_in_bfloat16_outlive_another_decoders():
 def test_the_largest_pass_fits_the_memory_that_is_kept_for_it():
     runtime = Runtime("cuda", kv_cache_tokens=16384, max_num_batched_tokens=8192, max_num_seqs=128)
     target, ids = NativeTarget(random_decoder(WIDE, runtime), runtime), list(map(str, range(100)))
-    target.step(Step(added=tuple(Addition(key, (1, 2, 3), 3, SAMPLING) for key in ids)))
-    scored = Addition("scored", (4,) * 600, 600, Sampling(prompt_logprobs=1))
-    added = scored, Addition("long", (5,) * 8000, 8000, SAMPLING)
+    target.step(Step(added=tuple(NewRequest(key, (1, 2, 3), 3, SAMPLING) for key in ids)))
+    scored = NewRequest("scored", (4,) * 600, 600, Sampling(prompt_logprobs=1))
+    added = scored, NewRequest("long", (5,) * 8000, 8000, SAMPLING)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     result = target.step(Step(added=added, trees=dict.fromkeys(ids, Tree.chain([6] * 30))))
     assert result.prefill_rows > 6000 and sum(verdict.verified for verdict in result.verdicts.values()) > 1900
-    assert torch.cuda.max_memory_allocated() - before < Loader(WIDE, runtime)._largest_pass_bytes()
+    assert torch.cuda.max_memory_allocated() - before < ModelLoader(WIDE, runtime)._largest_pass_bytes()
 
 
 def test_the_cache_is_sized_from_free_memory(tiny):

@@ -17,7 +17,7 @@ from engine.cuda.layout import BUCKETS, bucket
 from engine.cuda.sampling import TritonSampler
 from engine.model.batch import Span
 from engine.model.decoder import Decoder
-from engine.model.loading import Loader
+from engine.model.loading import ModelLoader
 from engine.model.spec import FINAL, Runtime
 from engine.tree import ROOT
 from tests.support.models import SMALL_GEMMA4, random_prompts, spec_of
@@ -33,7 +33,7 @@ BLOCKS = [5, 2, 7, 0]
 PARENTS = (ROOT, ROOT, 1, 0, 2, 2, 5, *range(6, 20), *range(3, 17))
 NODES = tuple(range(10, 10 + len(PARENTS)))
 PASSES = [
-    [Span(PROMPT[:3], [1], 0, 3, wanted=1), Span(PROMPT[67:69], BLOCKS, 67, 70)],
+    [Span(PROMPT[:3], [1], 0, 3, num_logits=1), Span(PROMPT[67:69], BLOCKS, 67, 70)],
     # More rows than any bucket.
     [Span((PROMPT[-1], *NODES[:30]), BLOCKS, 69, 70, PARENTS[:30], 31), Span([9, 8], [1], 3, 4, (ROOT,), 2)],
     [Span(NODES[30:], BLOCKS, 100, 70, PARENTS, 5)],  # a tree that grows
@@ -44,11 +44,11 @@ def decoders(name, kind, dtype="float32"):
     """Ours, and the portable one that `test_decoder.py` holds to transformers."""
     spec, runtime = (
         spec_of(name),
-        Runtime(dtype=dtype, cpu_kernels=False, kv_cache_tokens=256, taps=(0, FINAL)),
+        Runtime(dtype=dtype, cpu_kernels=False, kv_cache_tokens=256, aux_layers=(0, FINAL)),
     )
     made = []
     for device in (DEVICE, "cpu"):
-        loader = Loader(spec, replace(runtime, device=device, cuda_graphs=False))
+        loader = ModelLoader(spec, replace(runtime, device=device, cuda_graphs=False))
         made.append(loader.decoder(loader.open(spec).load()))
     parts = spec, made[0].weights, made[0].cache, made[0].shard
     return GraphDecoder(*parts, 8) if kind is GraphDecoder else TritonDecoder(*parts), made[1]
@@ -117,7 +117,7 @@ def test_the_kernels_of_a_mixture_in_sixteen_bits(tiny):
 def test_the_other_kinds_of_layer(tiny, architecture, config, kind):
     model = tiny(architecture, **{"num_attention_heads": 2, "num_key_value_heads": 1} | config)
     ours, portable = decoders(model, kind)
-    assert all(sublayer.inner.replayable for sublayer in ours.weights.sublayers) == (kind is GraphDecoder)
+    assert all(sublayer.inner.graph_safe for sublayer in ours.weights.sublayers) == (kind is GraphDecoder)
     if DEVICE == "cuda" and kind is GraphDecoder:
         ours.capture()
     assert_alike(ours, portable, PASSES[:1], 5e-4)
@@ -125,7 +125,7 @@ def test_the_other_kinds_of_layer(tiny, architecture, config, kind):
 
 def test_a_block_that_sees_all_of_itself(tiny):
     passes = [
-        [Span(PROMPT[30:35], BLOCKS, 30, 35, wanted=4, causal=False)],
+        [Span(PROMPT[30:35], BLOCKS, 30, 35, num_logits=4, causal=False)],
     ]
     assert_alike(*decoders(tiny(), GraphDecoder), passes, 5e-4)
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 pytest.importorskip("triton")
 
 from engine.cuda.decoder import GraphDecoder
-from engine.cuda.experts import Choices, LinearStack
+from engine.cuda.experts import ExpertRouting, LinearStack
 from engine.cuda.quantised import TritonFormat, TritonLinear
 from engine.errors import ConfigError
 from engine.model.batch import Span
@@ -22,7 +22,7 @@ from engine.model.kinds import Experts
 from engine.model.parallel import Shard
 from engine.model.quantised.matrix import BLOCK_TYPES, Q4_0, Q4_K, Q5_K, Q6_K, Q8_0
 from engine.model.quantised.random import random_blocks
-from engine.model.quantised.rounding import rounded
+from engine.model.quantised.rounding import quantize
 from engine.model.weights import WeightLoader
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # from what padding rows hold
@@ -89,7 +89,7 @@ def test_plain_weights_are_rounded_if_that_is_asked_for():
     weight, x = normal(16, 96).cpu(), normal(2, 96)
     layer = TritonFormat(DEVICE, x.dtype, "int8").convert(weight, None)
     assert isinstance(layer, TritonLinear)
-    assert_product(layer(x), x, [rounded(weight, "int8")])
+    assert_product(layer(x), x, [quantize(weight, "int8")])
     assert torch.equal(TritonFormat(DEVICE, x.dtype).convert(weight, None).weight.cpu(), weight)
 
 
@@ -103,7 +103,7 @@ def test_experts_of_two_types_with_biases_on_a_later_rank(rows):
     layers = [TritonLinear(own, bias, DEVICE, x.dtype) for own, bias in zip(matrices, biases, strict=True)]
     chosen = torch.tensor([[3, 2 * (row % 2)] for row in range(rows)], device=DEVICE)
     stack = LinearStack(layers)
-    y = Choices(chosen, 4).multiply(x, stack).view(rows, 2, -1)
+    y = ExpertRouting(chosen, 4).multiply(x, stack).view(rows, 2, -1)
     for expert in (0, 2, 3):
         assert_product(y[chosen == expert], x[(chosen == expert).any(1)], matrices[expert], biases[expert])
     assert_product(layers[2](x), x, matrices[2], biases[2])
@@ -139,7 +139,7 @@ def test_a_whole_decoder(quantization, mixture):
     assert not isinstance(ours.weights.embedding, torch.Tensor)
     if DEVICE != CPU:
         ours.capture()
-    for span in (Span([3, 49, 0, 8, 21], [1], 0, 5, wanted=5), Span([4, 5, 6], [1], 5, 6, (-1, -1), 3)):
+    for span in (Span([3, 49, 0, 8, 21], [1], 0, 5, num_logits=5), Span([4, 5, 6], [1], 5, 6, (-1, -1), 3)):
         torch.testing.assert_close(ours.forward([span]).cpu(), portable.forward([span]), atol=1e-4, rtol=0)
 
 

@@ -29,7 +29,7 @@ def verify_tree(decoder):
     """Reads the prompt in two chunks, then verifies the tree. Returns the logits of root and nodes."""
     length = len(PROMPT)
     decoder.forward([Span(PROMPT[:35], BLOCKS, 0, length)])
-    decoder.forward([Span(PROMPT[:9], [1], 0, 9, wanted=1), Span(PROMPT[35:-1], BLOCKS, 35, length)])
+    decoder.forward([Span(PROMPT[:9], [1], 0, 9, num_logits=1), Span(PROMPT[35:-1], BLOCKS, 35, length)])
     rows = (PROMPT[-1], *TREE.tokens)
     return decoder.forward([Span(rows, BLOCKS, length - 1, length, TREE.parents, len(rows))])
 
@@ -44,7 +44,7 @@ def assert_matches_stock(name, runtime, tolerance=2e-4, max_model_len=None):
     path = path_to(18)
     decoder.cache.move(moves_into_place(BLOCKS, len(PROMPT), path))
     tokens = [*PROMPT, *(TREE.tokens[i] for i in path), 99]
-    after = decoder.forward([Span([99], BLOCKS, len(tokens) - 1, len(tokens), wanted=1)])
+    after = decoder.forward([Span([99], BLOCKS, len(tokens) - 1, len(tokens), num_logits=1)])
     torch.testing.assert_close(after[0].cpu(), stock_logits(name, tokens)[-1], atol=tolerance, rtol=0)
     return decoder
 
@@ -155,7 +155,7 @@ def test_the_kernels_give_a_tree_the_very_bits_of_plain_decoding(tiny, architect
     decoder = load_decoder(spec_of(tiny(architecture)), Runtime(dtype="bfloat16"))
     together = verify_tree(decoder)
     tokens = [*PROMPT, *(TREE.tokens[i] for i in path_to(18))]
-    alone = [decoder.forward([Span([t], [9, 8, 4], i, i + 1, wanted=1)])[0] for i, t in enumerate(tokens)]
+    alone = [decoder.forward([Span([t], [9, 8, 4], i, i + 1, num_logits=1)])[0] for i, t in enumerate(tokens)]
     assert torch.equal(torch.stack(alone[len(PROMPT) :]), together[[i + 1 for i in path_to(18)]])
 
 

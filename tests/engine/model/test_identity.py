@@ -27,11 +27,11 @@ WEIGHTS = "model.safetensors"
 
 
 def planned(name):
-    return plan_to_start(ServerConfig(model=str(name))).blueprint.spec
+    return plan_to_start(ServerConfig(model=str(name))).resolved.spec
 
 
 def logits_of(decoder):
-    return decoder.forward([Span([5, 6, 7], range(1), 0, 3, wanted=3)])
+    return decoder.forward([Span([5, 6, 7], range(1), 0, 3, num_logits=3)])
 
 
 def logits(spec, **runtime):
@@ -192,10 +192,10 @@ def test_every_node_gets_the_same_weights_after_the_branch_has_moved(repository,
     server.push(later)
     hub.fetch_at("maker/model", server.commit, list(later))  # Another program updates the cache.
     assert torch.equal(logits(spec), expected)
-    with hub.kept_in(str(tmp_path / "new node")):
+    with hub.download_to(str(tmp_path / "new node")):
         assert torch.equal(logits(spec), expected)
     server.history.clear()
-    with hub.kept_in(str(tmp_path / "after the history was rewritten")):
+    with hub.download_to(str(tmp_path / "after the history was rewritten")):
         assert_refused(spec, r"(model\.safetensors|m-F32\.gguf)")
 
 
@@ -222,13 +222,11 @@ def test_vllm_is_given_the_commit_and_its_config_is_checked_too(tiny, tmp_path, 
     monkeypatch.setattr("app.plan.check_version", lambda: None)
     files = {file.name: file.read_bytes() for file in Path(tiny()).iterdir()}
     with Hub(files).in_use(monkeypatch, tmp_path / "cache") as server:
-        blueprint = plan_to_start(ServerConfig(model="maker/model", backend="vllm")).blueprint
-        with identity.same_weights(blueprint.spec):
-            assert (
-                engine_arguments(blueprint.spec, blueprint.runtime, 1, 0, 4, {})["revision"] == server.commit
-            )
+        resolved = plan_to_start(ServerConfig(model="maker/model", backend="vllm")).resolved
+        with identity.verified_weights(resolved.spec):
+            assert engine_arguments(resolved.spec, resolved.runtime, 1, 0, 4, {})["revision"] == server.commit
     folder = Path(shutil.copytree(tiny(), tmp_path / "model"))
-    spec = plan_to_start(ServerConfig(model=str(folder), backend="vllm")).blueprint.spec
+    spec = plan_to_start(ServerConfig(model=str(folder), backend="vllm")).resolved.spec
     shutil.copy(Path(tiny(rms_norm_eps=0.1), "config.json"), folder)
-    with pytest.raises(ConfigError, match=r"config\.json has changed"), identity.same_weights(spec):
+    with pytest.raises(ConfigError, match=r"config\.json has changed"), identity.verified_weights(spec):
         pass

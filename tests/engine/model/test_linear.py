@@ -8,7 +8,7 @@ from engine.model.decoder import Decoder
 from engine.model.fused import FusedDecoder
 from engine.model.linear import OneDnnLinear
 from engine.model.packed import PackedFormat, PackedLinear
-from engine.model.quantised.matrix import BLOCK_TYPES, Q4_K, Q6_K, Q8_0, Quantised
+from engine.model.quantised.matrix import BLOCK_TYPES, Q4_K, Q6_K, Q8_0, QuantMatrix
 from engine.model.quantised.random import random_blocks
 from engine.model.spec import Runtime
 from tests.engine.model.test_decoder import assert_matches_stock
@@ -80,7 +80,7 @@ def test_the_largest_products_do_not_overflow(kind, flags, byte):
     data[..., {"Q6_K": [208, 209], "Q4_K": [0, 1, 2, 3], "Q5_K": [0, 1, 2, 3]}.get(kind.name, [0, 1])] = 0x03
     # Without VNNI, 8-bit weights take pairs of inputs that reach 127 together.
     pairs = torch.tensor([[127.0, 0], [0, 127]] if kind == Q8_0 else [[127.0, 127]])
-    weight, x = Quantised(kind, data, 256), torch.cat([pairs, -pairs]).repeat(1, 128)
+    weight, x = QuantMatrix(kind, data, 256), torch.cat([pairs, -pairs]).repeat(1, 128)
     found = packed("bfloat16", flags).convert(weight, None)(x)
     torch.testing.assert_close(found, F.linear(x, weight.expand(torch.float32)), rtol=1e-5, atol=0)
 

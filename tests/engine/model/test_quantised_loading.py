@@ -13,10 +13,10 @@ from safetensors.torch import load_file, save_file
 from engine.logs import logger
 from engine.model.batch import Span
 from engine.model.checkpoint import Checkpoint
-from engine.model.loading import Loader, load_decoder, load_target
+from engine.model.loading import ModelLoader, load_decoder, load_target
 from engine.model.quantised import checkpoint
 from engine.model.quantised.matrix import Q4_0, Q4_K, Q6_K
-from engine.model.quantised.rounding import rounded_to
+from engine.model.quantised.rounding import quantize_to
 from engine.model.spec import Runtime
 from tests.support.disks import small_disk
 from tests.support.engine import Engine
@@ -36,7 +36,7 @@ def log(caplog):
 
 def logits(model, quantization="int4", load=load_target, **runtime):
     runtime = Runtime(dtype="float32", quantization=quantization, kv_cache_tokens=64, **runtime)
-    span = Span(TOKENS, range(4), 0, len(TOKENS), wanted=len(TOKENS))
+    span = Span(TOKENS, range(4), 0, len(TOKENS), num_logits=len(TOKENS))
     return load(spec_of(model), runtime).forward([span])
 
 
@@ -62,7 +62,7 @@ def test_whole_matrices_are_rounded_a_few_rows_at_a_time(tiny, monkeypatch):
     monkeypatch.setattr(checkpoint, "_READ_AT_ONCE", 129 * 256)  # the vocabulary is twice that many rows
     model = tiny(hidden_size=256, intermediate_size=96)
     spec, stored = spec_of(model), load_file(Path(model, "model.safetensors"))
-    tensors = Loader(spec, Runtime(quantization="int4")).open(spec).checkpoint
+    tensors = ModelLoader(spec, Runtime(quantization="int4")).open(spec).checkpoint
     for key, shape, type in [
         ("lm_head.weight", (None, 256), Q6_K),
         ("model.layers.0.mlp.up_proj.weight", (96, 256), Q4_K),
@@ -70,7 +70,7 @@ def test_whole_matrices_are_rounded_a_few_rows_at_a_time(tiny, monkeypatch):
         ("model.layers.0.self_attn.o_proj.weight", (256, 128), Q4_0),
     ]:
         part = tensors.matrix(key, shape, slice(5, VOCAB), slice(40, 90))
-        whole = rounded_to(stored[key], type).expand(torch.float32)
+        whole = quantize_to(stored[key], type).expand(torch.float32)
         assert part.type == type and torch.equal(part.expand(torch.float32), whole[5:, 40:90])
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from engine.model.quantised.matrix import BLOCK_TYPES, Q4_0, Q4_K, Q6_K, Q8_0
-from engine.model.quantised.rounding import rounded, rounded_to
+from engine.model.quantised.rounding import quantize, quantize_to
 
 # The relative squared error of llama.cpp's own rounding, on normally distributed numbers.
 PEER_ERRORS = {"Q8_0": 2.86e-5, "Q4_0": 7.41e-3, "Q4_K": 5.11e-3, "Q5_K": 1.31e-3, "Q6_K": 3.15e-4}
@@ -13,7 +13,7 @@ PEER_ERRORS = {"Q8_0": 2.86e-5, "Q4_0": 7.41e-3, "Q4_K": 5.11e-3, "Q5_K": 1.31e-
 
 def error(weight, type):
     return float(
-        (rounded_to(weight, type).expand(torch.float32) - weight).square().sum() / weight.square().sum()
+        (quantize_to(weight, type).expand(torch.float32) - weight).square().sum() / weight.square().sum()
     )
 
 
@@ -29,7 +29,7 @@ def test_rows_that_are_flat_or_lopsided_survive(name):
     for row in (torch.ones(256), -torch.ones(256), ramp, -ramp, torch.eye(256)[7], 1e3 * ramp.mul(99).sin()):
         assert error(row[None], type) < 0.01
     for tiny in (0.0, 1e-12, 1e-38):
-        assert rounded_to(tiny * ramp[None], type).expand(torch.float32).abs().max() < 1e-6
+        assert quantize_to(tiny * ramp[None], type).expand(torch.float32).abs().max() < 1e-6
 
 
 def test_the_search_beats_plain_rounding():
@@ -43,7 +43,7 @@ def test_the_search_beats_plain_rounding():
 
 def test_the_type_suits_the_width():
     def types(*how):
-        results = [rounded(torch.ones(2, n).bfloat16(), *how) for n in (512, 96, 48)]
+        results = [quantize(torch.ones(2, n).bfloat16(), *how) for n in (512, 96, 48)]
         return [None if torch.is_tensor(each) else each.type for each in results]
 
     assert types("int8") == [Q8_0, Q8_0, None]

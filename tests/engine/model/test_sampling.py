@@ -8,8 +8,8 @@ from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 from engine.kernels.library import load_kernels
 from engine.messages import Sampling
 from engine.model.noise import noise
-from engine.model.penalties import Place, adjust
-from engine.model.sampling import KernelSampler, Sampler
+from engine.model.penalties import SamplingRow, adjust_logits
+from engine.model.sampling import CpuSampler, Sampler
 from tests.support.sampling import assert_samples_as_torch_does
 
 CPU = torch.device("cpu")
@@ -17,7 +17,7 @@ CPU = torch.device("cpu")
 
 @pytest.fixture(params=["torch", "kernel"])
 def sampler(request):
-    return Sampler(CPU) if request.param == "torch" else KernelSampler(load_kernels("float32"))
+    return Sampler(CPU) if request.param == "torch" else CpuSampler(load_kernels("float32"))
 
 
 def test_noise_is_gumbel_and_independent_across_seeds_positions_and_tokens():
@@ -44,7 +44,7 @@ def test_picks_have_the_distribution_that_transformers_samples_from(sampler, opt
     for warper in warpers:
         warped = warper(None, warped)
     expected = warped[0].double().softmax(0) * 3000
-    places = [Place(Sampling(0.7, seed=seed, **options), [0] * 3, 3) for seed in range(3000)]
+    places = [SamplingRow(Sampling(0.7, seed=seed, **options), [0] * 3, 3) for seed in range(3000)]
     counts = torch.bincount(sampler.best(logits.repeat(3000, 1), places, 1)[0][:, 0], minlength=12)
     assert counts[expected == 0].sum() == 0
     assert stats.chisquare(counts[expected > 0], expected[expected > 0]).pvalue > 0.001
@@ -61,11 +61,11 @@ def test_penalties_bias_and_min_tokens():
     )
     logits = torch.tensor([[-1.0, 4, 1, 1, 1]] * 3)
     places = [
-        Place(options, [0, 1], 1, [1]),
-        Place(Sampling(), [0, 1], 1, mask=bytes([0b00101])),
-        Place(options, [0, 1], 1, [~1, ~0]),  # placeholders for 1 and 2
+        SamplingRow(options, [0, 1], 1, [1]),
+        SamplingRow(Sampling(), [0, 1], 1, mask=bytes([0b00101])),
+        SamplingRow(options, [0, 1], 1, [~1, ~0]),  # placeholders for 1 and 2
     ]
-    assert adjust(logits, places, torch.tensor([2, 1])).tolist() == [
+    assert adjust_logits(logits, places, torch.tensor([2, 1])).tolist() == [
         [-2, 1, 1, 2, -math.inf],
         [-1, -math.inf, 1, -math.inf, -math.inf],
         [-2, 1, -0.25, 2, 1],
@@ -74,7 +74,7 @@ def test_penalties_bias_and_min_tokens():
 
 def test_a_pick_is_the_highest_logit_plus_the_seeds_noise(sampler):
     logits = torch.randn(40, 1000, generator=torch.Generator().manual_seed(0))
-    places = [Place(Sampling(0.8, seed=row), [0] * 5, 2, [1] * (row % 3)) for row in range(40)]
+    places = [SamplingRow(Sampling(0.8, seed=row), [0] * 5, 2, [1] * (row % 3)) for row in range(40)]
     noisy = [logits[row] / 0.8 + noise(row, 5 + row % 3, 1000, CPU) for row in range(40)]
     assert torch.equal(sampler.best(logits, places, 3)[0], torch.stack(noisy).topk(3).indices)
 
@@ -82,7 +82,7 @@ def test_a_pick_is_the_highest_logit_plus_the_seeds_noise(sampler):
 @pytest.mark.parametrize("flags", [(), ("-DLANES=4",)], ids=["native", "portable"])
 @pytest.mark.parametrize("vocab", [5, 258, 49152])
 def test_the_kernel_samples_as_torch_does(vocab, flags):
-    assert_samples_as_torch_does(KernelSampler(load_kernels("float32", flags)), vocab)
+    assert_samples_as_torch_does(CpuSampler(load_kernels("float32", flags)), vocab)
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
@@ -90,5 +90,5 @@ def test_the_kernel_samples_as_torch_does(vocab, flags):
 def test_logits_that_are_not_finite_show_in_their_own_rows_score(sampler, temperature, broken):
     logits = torch.zeros(2, 100)
     logits[0, 37] = broken
-    _, scores = sampler.best(logits, [Place(Sampling(temperature, top_p=0.9), [0], 1)] * 2, 1)
+    _, scores = sampler.best(logits, [SamplingRow(Sampling(temperature, top_p=0.9), [0], 1)] * 2, 1)
     assert scores[:, 0].isfinite().tolist() == [False, True]

@@ -9,13 +9,13 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_stat
 
 from engine.errors import ConfigError
 from engine.logs import logger
-from engine.messages import Addition, Sampling
+from engine.messages import NewRequest, Sampling
 from engine.model.batch import cache_slot
 from engine.model.benchmark import dense_shape
 from engine.model.blocks import BLOCK_TOKENS, BlockPool
-from engine.model.loading import Loader
+from engine.model.loading import ModelLoader
 from engine.model.spec import Runtime
-from engine.native.scheduler import GRACE_PASSES, SCORED_ROWS, TREE_ROWS, Scheduler, most_logit_rows
+from engine.native.scheduler import GRACE_PASSES, SCORED_ROWS, TREE_ROWS, Scheduler, max_logit_rows
 from engine.tree import EMPTY, ROOT, Tree
 
 BLOCKS, ROWS, LONGEST = 7, 48, 5 * BLOCK_TOKENS
@@ -38,7 +38,7 @@ class Serving(RuleBasedStateMachine):
     )
     def add(self, family, length, last):
         self.added += 1
-        self.scheduler.add(Addition(str(self.added), (*[family] * (length - 1), last), length, Sampling()))
+        self.scheduler.add(NewRequest(str(self.added), (*[family] * (length - 1), last), length, Sampling()))
 
     @rule(random=st.randoms(use_true_random=True))
     def drop(self, random):
@@ -52,57 +52,61 @@ class Serving(RuleBasedStateMachine):
 
     def round(self, random):
         trees, everyone = {}, [*self.scheduler.running, *self.scheduler.waiting]
-        for entry in self.scheduler.running.values():
+        for request in self.scheduler.running.values():
             parents = tuple(
                 random.randrange(max(ROOT, node - 3), node) for node in range(random.randrange(20))
             )
-            trees[entry.id] = Tree(tuple(random.randrange(2) for _ in parents), parents)
+            trees[request.id] = Tree(tuple(random.randrange(2) for _ in parents), parents)
         works, preempted = self.scheduler.schedule(trees)
         assert bool(works) == bool(everyone)
         assert sum(len(work.span.tokens) for work in works) <= ROWS
         assert not everyone or min(everyone, key=int) not in preempted
-        self.seen.update(preemptions=len(preempted), hits=sum(work.entry.cached_tokens > 0 for work in works))
+        self.seen.update(
+            preemptions=len(preempted), hits=sum(work.request.cached_tokens > 0 for work in works)
+        )
         for work in works:
             self.write(work)
         moves = [move for work in works for move in self.judge(work, random)]
         self.cache |= {to: self.cache[source] for source, to in moves}
         self.seen.update(moves=len(moves))
-        for entry in list(self.scheduler.running.values()):
-            if len(entry.tokens) >= LONGEST:
-                self.scheduler.drop(entry.id)
+        for request in list(self.scheduler.running.values()):
+            if len(request.tokens) >= LONGEST:
+                self.scheduler.drop(request.id)
 
     def write(self, work):
-        span, text = work.span, tuple(work.entry.tokens)
-        assert span.start == work.entry.table.computed  # nothing is computed twice
+        span, text = work.span, tuple(work.request.tokens)
+        assert span.start == work.request.table.computed  # nothing is computed twice
         for slot, token in enumerate(span.tokens, span.start):
-            if slot < span.trunk:
+            if slot < span.committed_len:
                 seen = (*text[:slot], token)
             else:
                 seen = (
-                    *self.cache[cache_slot(span.blocks, span.trunk + span.parents[slot - span.trunk])],
+                    *self.cache[
+                        cache_slot(span.blocks, span.committed_len + span.parents[slot - span.committed_len])
+                    ],
                     token,
                 )
             self.cache[cache_slot(span.blocks, slot)] = seen
 
     def judge(self, work, random):
         path, node, children = [], ROOT, work.tree.children()
-        while work.span.wanted and node is not None:
-            work.entry.tokens.append(random.randrange(2))
-            node = children.get((node, work.entry.tokens[-1]))
+        while work.span.num_logits and node is not None:
+            work.request.tokens.append(random.randrange(2))
+            node = children.get((node, work.request.tokens[-1]))
             path += [] if node is None else [node]
         return self.scheduler.commit(work, path)
 
     @invariant()
     def no_block_is_overwritten(self):
-        for entry in self.scheduler.running.values():
-            for slot in range(entry.table.computed):
-                assert self.cache[cache_slot(entry.table.blocks, slot)] == tuple(entry.tokens[: slot + 1])
+        for request in self.scheduler.running.values():
+            for slot in range(request.table.computed):
+                assert self.cache[cache_slot(request.table.blocks, slot)] == tuple(request.tokens[: slot + 1])
 
     @invariant()
     def no_block_is_leaked(self):
-        held = {block for entry in self.scheduler.running.values() for block in entry.table.blocks}
+        held = {block for request in self.scheduler.running.values() for block in request.table.blocks}
         assert self.scheduler.pool.held == len(held)
-        assert not any(entry.table.blocks for entry in self.scheduler.waiting.values())
+        assert not any(request.table.blocks for request in self.scheduler.waiting.values())
 
 
 def test_no_block_is_leaked_or_overwritten():
@@ -112,18 +116,18 @@ def test_no_block_is_leaked_or_overwritten():
 
 def finish_prefill(scheduler):
     for work in scheduler.schedule({})[0]:
-        work.entry.tokens.append(0)
+        work.request.tokens.append(0)
         scheduler.commit(work, [])
 
 
 def test_drafts_shrink_to_fit_and_leave_rows_for_a_prompt():
     scheduler = Scheduler(BlockPool(64, True), 32, 8, 1024)
     for name in "ab":
-        scheduler.add(Addition(name, (1, 2), 2, Sampling()))
+        scheduler.add(NewRequest(name, (1, 2), 2, Sampling()))
     finish_prefill(scheduler)
-    scheduler.add(Addition("long", (3,) * 500, 500, Sampling()))
+    scheduler.add(NewRequest("long", (3,) * 500, 500, Sampling()))
     works, _ = scheduler.schedule({"a": Tree.chain([0] * 60), "b": Tree.chain([0] * 2)})
-    assert [(work.entry.id, len(work.span.tokens)) for work in works] == [("a", 14), ("b", 3), ("long", 15)]
+    assert [(work.request.id, len(work.span.tokens)) for work in works] == [("a", 14), ("b", 3), ("long", 15)]
 
 
 def serve(arrivals, passes, cache_tokens=8192, max_running=64):
@@ -133,16 +137,16 @@ def serve(arrivals, passes, cache_tokens=8192, max_running=64):
     emitted, lengths, preempted = defaultdict(list), {}, []
     for number in range(passes):
         for name, prompt, lengths[name] in arrivals(number):
-            scheduler.add(Addition(name, prompt, len(prompt), Sampling()))
+            scheduler.add(NewRequest(name, prompt, len(prompt), Sampling()))
         works, losers = scheduler.schedule(dict.fromkeys(scheduler.running, EMPTY))
         preempted += losers
         assert len(scheduler.running) <= max_running
         for work in works:
-            work.entry.tokens += [0] * work.concludes
+            work.request.tokens += [0] * work.gives_verdict
             scheduler.commit(work, [])
-            emitted[work.entry.id] += [number] * work.concludes
-            if len(emitted[work.entry.id]) == lengths[work.entry.id]:
-                scheduler.drop(work.entry.id)
+            emitted[work.request.id] += [number] * work.gives_verdict
+            if len(emitted[work.request.id]) == lengths[work.request.id]:
+                scheduler.drop(work.request.id)
     return emitted, preempted
 
 
@@ -206,13 +210,13 @@ def read_prompts(scheduler, arrivals):
     read, rows = {}, Counter()
     for number in range(1, 200):
         for name, tokens, sampling in arrivals(number):
-            scheduler.add(Addition(name, tokens, len(tokens), sampling))
+            scheduler.add(NewRequest(name, tokens, len(tokens), sampling))
         for work in scheduler.schedule({})[0]:
-            name = work.entry.id
+            name = work.request.id
             rows[name] += len(work.span.tokens)
             scheduler.commit(work, [])
-            if work.concludes:
-                read[name] = number, work.entry.cached_tokens, rows[name]
+            if work.gives_verdict:
+                read[name] = number, work.request.cached_tokens, rows[name]
                 scheduler.drop(name)
     return read
 
@@ -244,35 +248,35 @@ def test_a_prompt_that_is_read_beside_a_long_one_still_shares_its_prefix():
 def test_a_salt_keeps_prefixes_apart():
     scheduler = Scheduler(BlockPool(16, True), 512, 8, 512)
     for name, salt in [("first", "a"), ("same", "a"), ("other", "b")]:
-        scheduler.add(Addition(name, (1,) * 70, 70, Sampling(cache_salt=salt)))
+        scheduler.add(NewRequest(name, (1,) * 70, 70, Sampling(cache_salt=salt)))
         finish_prefill(scheduler)
-    assert [entry.cached_tokens for entry in scheduler.running.values()] == [0, 64, 0]
+    assert [request.cached_tokens for request in scheduler.running.values()] == [0, 64, 0]
 
 
 @pytest.mark.parametrize("running", [100, TREE_ROWS + 50])
 def test_trees_are_cut_to_the_rows_that_may_have_logits(running):
     scheduler = Scheduler(BlockPool(8192, False), 16384, running + 2, 8192)
     for name in range(running):
-        scheduler.add(Addition(str(name), (1, 2), 2, Sampling()))
+        scheduler.add(NewRequest(str(name), (1, 2), 2, Sampling()))
     finish_prefill(scheduler)
     trees = dict.fromkeys(scheduler.running, Tree.chain([0] * 60))
-    scheduler.add(Addition("scored", (3,) * 900, 900, Sampling(prompt_logprobs=0)))
-    scheduler.add(Addition("plain", (4,) * 8000, 8000, Sampling()))
+    scheduler.add(NewRequest("scored", (3,) * 900, 900, Sampling(prompt_logprobs=0)))
+    scheduler.add(NewRequest("plain", (4,) * 8000, 8000, Sampling()))
     *verified, scored, plain = (work.span for work in scheduler.schedule(trees)[0])
-    assert len(verified) == running and all(span.wanted for span in verified)
-    assert sum(span.wanted for span in verified) == max(running, TREE_ROWS - 2)
-    assert (scored.wanted, len(plain.tokens)) == (SCORED_ROWS, 8000)
-    assert sum(span.wanted for span in (*verified, scored, plain)) <= most_logit_rows(16384, running + 2)
+    assert len(verified) == running and all(span.num_logits for span in verified)
+    assert sum(span.num_logits for span in verified) == max(running, TREE_ROWS - 2)
+    assert (scored.num_logits, len(plain.tokens)) == (SCORED_ROWS, 8000)
+    assert sum(span.num_logits for span in (*verified, scored, plain)) <= max_logit_rows(16384, running + 2)
 
 
 def test_scored_prompts_take_turns_and_hold_up_no_other():
     scheduler, passes = Scheduler(BlockPool(256, True), 8192, 8, 8192), []
     for name, logprobs in [("a", 0), ("b", 0), ("plain", None)]:
-        scheduler.add(Addition(name, (1,) * 700, 700, Sampling(prompt_logprobs=logprobs)))
+        scheduler.add(NewRequest(name, (1,) * 700, 700, Sampling(prompt_logprobs=logprobs)))
     while works := scheduler.schedule({})[0]:
-        passes.append({work.entry.id: work.span.wanted for work in works})
+        passes.append({work.request.id: work.span.num_logits for work in works})
         for work in works:
-            work.entry.tokens += [0] * work.concludes
+            work.request.tokens += [0] * work.gives_verdict
             scheduler.commit(work, [])
     assert passes == [{"a": 512, "plain": 1}, {"a": 188, "b": 324}, {"b": 376}]
 
@@ -286,9 +290,11 @@ def test_a_gpus_cache_leaves_room_for_the_largest_pass(monkeypatch, caplog):
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (total - weights, total))
         monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: weights)
         runtime = Runtime(device="cuda", max_num_batched_tokens=rows, max_num_seqs=1024)
-        return Loader(spec, runtime)._blocks(runtime.max_num_seqs) * BLOCK_TOKENS * (32 * 2 * 8 * 128 * 2)
+        return (
+            ModelLoader(spec, runtime)._blocks(runtime.max_num_seqs) * BLOCK_TOKENS * (32 * 2 * 8 * 128 * 2)
+        )
 
-    logits, activations = most_logit_rows(16384, 1024) * 128256 * 4, 16384 * 3 * 14336 * 2
+    logits, activations = max_logit_rows(16384, 1024) * 128256 * 4, 16384 * 3 * 14336 * 2
     spare = 0.9 * 80e9 - weights - cache_bytes(80e9, 16384)
     assert 4 * logits + activations < spare < 10e9
     assert cache_bytes(80e9, 512) > cache_bytes(80e9, 16384) and not caplog.text

@@ -49,7 +49,7 @@ def test_a_short_pass_is_learned_apart_from_the_trip_to_it():
     throughput(router, clock, 1, 3, tokens=500)
     timing = router.controller.timing
     assert (timing.costs(4), timing.trip(1)) == pytest.approx((gpu_pass(4), 0.003), rel=0.02)
-    assert router.links[0].overhead(1) == pytest.approx(0.003, rel=0.02)
+    assert router.handles[0].overhead(1) == pytest.approx(0.003, rel=0.02)
 
 
 def test_only_requests_whose_context_is_long_back_off():
@@ -86,7 +86,7 @@ def test_a_request_does_not_pay_for_the_probes_that_others_went_without():
 
 def test_a_quick_draft_that_is_slow_to_reach_is_not_used():
     router, clock = scripted_router(lambda _: 0.4)
-    proposer = router.links[0].channel.proposer
+    proposer = router.handles[0].channel.proposer
     propose = proposer.propose
 
     def far_away(asks):
@@ -106,7 +106,7 @@ def test_a_few_unlucky_guesses_at_the_start_do_not_switch_a_good_draft_off():
 
 def test_a_draft_whose_calls_grow_with_the_batch_serves_one_request_and_not_many():
     router, clock = scripted_router(**GPU)
-    proposer = router.links[0].channel.proposer
+    proposer = router.handles[0].channel.proposer
     propose = proposer.propose
 
     def slow_host(asks):
@@ -131,7 +131,7 @@ def test_probing_finds_a_draft_that_has_become_good():
 
 def test_a_draft_that_was_timed_on_a_busy_machine_comes_into_use():
     router, clock = scripted_router()
-    router.links[0].costs = PassCosts({1: 0.15, 8: 0.2}, 512)
+    router.handles[0].costs = PassCosts({1: 0.15, 8: 0.2}, 512)
     throughput(router, clock, 1, tokens=100)
     assert throughput(router, clock, 1) > 2 * throughput(router, clock, 1, depth=0)
 
@@ -149,7 +149,7 @@ def test_a_stream_does_not_wait_after_its_first_token_for_the_draft_to_read_the_
     request = router.submit(generation([7] * 1100, 200))
     while not request.decoding:
         asyncio.run(router.run_round())
-    assert router.links[0].unread(request) == 1
+    assert router.handles[0].num_uncomputed(request) == 1
 
 
 def test_the_reported_speedup_is_the_real_one():

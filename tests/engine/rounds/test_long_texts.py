@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from engine.messages import Ask, Budget, Sampling
 from engine.rounds import ngrams, prediction
-from engine.rounds.link import LOOKUP_TOKENS, Link, LinkOptions, LocalChannel
+from engine.rounds.link import LOOKUP_TOKENS, HandleOptions, LocalChannel, ProposerHandle
 from engine.rounds.ngrams import NgramIndex
-from engine.rounds.prediction import Place, Predictions
+from engine.rounds.prediction import PredictionCursor, PredictionProposer
 from engine.rounds.request import Request
 from proposers.ngram import NgramOptions
 from proposers.suffix import HISTORY_TOKENS, SuffixOptions, SuffixProposer
@@ -31,13 +31,18 @@ def test_long_prompts_are_read_in_slices_while_a_short_one_has_its_guesses(metho
         Request(replace(generation(prompt, 9), prediction=guess), 9, tokenizer) for prompt in prompts
     ]
     options = {"ngram": NgramOptions(), "suffix": SuffixOptions()}.get(method)
-    proposer = options.build() if options else Predictions({request.id: request for request in requests})
+    proposer = (
+        options.build() if options else PredictionProposer({request.id: request for request in requests})
+    )
     read, propose = [], proposer.propose
     proposer.propose = lambda asks: (read.append(sum(len(ask.tokens) for ask in asks)), propose(asks))[1]
-    link, before = Link(LinkOptions(method, method), LocalChannel(proposer)), len(ngrams._shared)
+    handle, before = (
+        ProposerHandle(HandleOptions(method, method), LocalChannel(proposer)),
+        len(ngrams._shared),
+    )
 
     async def main():
-        return [(await link.propose(dict.fromkeys(requests, Budget(4)))).trees for _ in range(64)]
+        return [(await handle.propose(dict.fromkeys(requests, Budget(4)))).trees for _ in range(64)]
 
     trees = asyncio.run(main())
     assert max(read) < 2 * LOOKUP_TOKENS
@@ -45,14 +50,16 @@ def test_long_prompts_are_read_in_slices_while_a_short_one_has_its_guesses(metho
     assert all(trees[-1][request.id].tokens == guess for request in crowd)
     assert {own[crowd[-1].id].tokens for own in trees if crowd[-1].id in own} == {(), guess}
     assert len(ngrams._shared) - before == (16 if options else 0)  # one index serves the four
-    link.release([request.id for request in requests])
+    handle.release([request.id for request in requests])
     assert len(ngrams._shared) == before
 
 
 def test_a_request_decodes_while_its_prompt_is_indexed(monkeypatch):
     monkeypatch.setattr("engine.rounds.link.LOOKUP_TOKENS", 300)
     router, _ = scripted_router()
-    router.links = [Link(LinkOptions("ngram", "ngram", 4), LocalChannel(NgramOptions().build()))]
+    router.handles = [
+        ProposerHandle(HandleOptions("ngram", "ngram", 4), LocalChannel(NgramOptions().build()))
+    ]
     answer = [truth(1, 3000 + place) for place in range(60)]
     (output,) = run_all(router, [generation([1, *answer[:38], *[95] * 2961], 60)])
     counts = output.ending.acceptance
@@ -92,9 +99,11 @@ def test_the_cache_of_responses_is_filled_and_emptied_bit_by_bit():
 
 
 def test_a_long_prediction_is_searched_a_few_pages_at_a_time_and_a_far_place_is_found(monkeypatch):
-    pages, ends = [], Place._ends
-    monkeypatch.setattr(Place, "_ends", lambda self, page: (pages.append(page), ends(self, page))[1])
-    place = Place(TEXT)
+    pages, ends = [], PredictionCursor._ends
+    monkeypatch.setattr(
+        PredictionCursor, "_ends", lambda self, page: (pages.append(page), ends(self, page))[1]
+    )
+    place = PredictionCursor(TEXT)
     place.follow(TEXT[:20])
     for token in TEXT[120_000:120_006]:
         pages.clear()

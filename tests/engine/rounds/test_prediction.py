@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engine.errors import RequestError
-from engine.rounds.prediction import Place
+from engine.rounds.prediction import PredictionCursor
 from tests.support.engine import Engine, generation, run_all
 
 TEXT = random.Random(0).choices(range(1000, 1400), k=300)
@@ -17,7 +17,7 @@ LINE = [1, 2, 3, 4, 5, 6]
 
 def rounds(prediction, answer, depth=16):
     """The passes that the answer takes after its first token, if every guess is verified."""
-    place, done, count = Place(prediction), 1, 0
+    place, done, count = PredictionCursor(prediction), 1, 0
     place.follow(answer[:1])
     while done < len(answer):
         guessed = zip(place.guess(depth).tokens, answer[done:], strict=False)
@@ -45,13 +45,13 @@ def test_a_departure_costs_little_more_than_its_own_tokens(answer, more):
 
 def test_of_alike_lines_it_takes_the_next_one():
     prediction = [token for n in range(20) for token in (*LINE, *TEXT[15 * n : 15 * n + 15])]
-    place = Place(prediction)
+    place = PredictionCursor(prediction)
     place.follow([*prediction[: 21 * 8], 9, 9, 9, *LINE])
     assert list(place.guess(4).tokens) == TEXT[15 * 8 : 15 * 8 + 4]
 
 
 def test_it_is_sure_only_while_in_step():
-    place = Place(TEXT)
+    place = PredictionCursor(TEXT)
     place.follow(TEXT[:40])
     assert min(place.guess(8).confidences) > 0.95
     place.follow([7, 8, 9])
@@ -60,7 +60,7 @@ def test_it_is_sure_only_while_in_step():
 
 @given(st.lists(st.integers(0, 3), min_size=1), st.lists(st.lists(st.integers(0, 4))))
 def test_it_guesses_only_stretches_of_the_prediction(prediction, pieces):
-    place = Place(prediction)
+    place = PredictionCursor(prediction)
     for piece in pieces:
         place.follow(piece)
         assert bytes(place.guess(5).tokens) in bytes(prediction)

@@ -3,7 +3,7 @@
 import pytest
 
 from engine.stats.counts import Counts
-from engine.stats.kinds import MAX_KINDS, Kind, KindLimit
+from engine.stats.kinds import MAX_KINDS, KindLimit, TrafficKind
 from tests.support.traffic import Deployment, Wave
 
 
@@ -86,6 +86,6 @@ def test_kinds_are_bounded_and_lose_no_round():
     stats = deployment.stats()
     assert 256 < len(stats["kinds"]) <= MAX_KINDS
     assert sum(kind["num_rounds"] for kind in stats["kinds"]) == stats["speculation"]["num_rounds"]
-    limit, kinds = KindLimit(), [Kind(str(n), "1", tag="a") for n in range(1000)]
+    limit, kinds = KindLimit(), [TrafficKind(str(n), "1", tag="a") for n in range(1000)]
     admitted = list(map(limit.admit, kinds))
     assert (len(set(admitted)), list(map(limit.admit, kinds))) == (MAX_KINDS, admitted)

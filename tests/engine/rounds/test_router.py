@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from engine.errors import DraftLostError, RequestError
-from engine.rounds.affinity import Affinity
+from engine.rounds.affinity import PrefixAffinity
 from engine.rounds.link import LocalChannel
 from tests.support.engine import FixedCosts, Inbox, generation, run_all, run_rounds, speculated
 from tests.support.scripted import Clock, ScriptedProposer, memory_bound, scripted_router, truth
@@ -89,7 +89,7 @@ def test_text_leaves_once_a_round_and_after_the_next_step():
     router, _ = scripted_router()
     events = steps_sent(router)
     router.deliver = lambda news: events.append(len(news))
-    router.links[0].costs = FixedCosts(0.001, 0)
+    router.handles[0].costs = FixedCosts(0.001, 0)
     requests = [router.submit(generation([first], 200, 2)) for first in range(4)]
     for _ in range(4):
         asyncio.run(router.run_round())
@@ -113,7 +113,7 @@ def test_a_request_can_leave_at_any_point_of_a_round(turns):
         await turns_until(lambda: not (router.busy or router.occupancy.held_blocks))
         assert [len(request.tokens) for request in leaving] == lengths
         assert router.target.scheduler.pool.held == 0
-        assert not router.links[0].channel.proposer._first
+        assert not router.handles[0].channel.proposer._first
         rounds.cancel()
 
     asyncio.run(main())
@@ -121,7 +121,7 @@ def test_a_request_can_leave_at_any_point_of_a_round(turns):
 
 def test_a_request_that_crashes_the_target_fails_alone():
     def crashes(works):
-        return any(work.entry.tokens[0] == 13 and len(work.entry.tokens) > 9 for work in works)
+        return any(work.request.tokens[0] == 13 and len(work.request.tokens) > 9 for work in works)
 
     async def main():
         router, _ = scripted_router(crashes=crashes)
@@ -152,7 +152,7 @@ def test_an_unknown_method_is_named():
 
 
 def test_replicas_are_chosen_by_prefix_until_load_outweighs_it():
-    affinity, prompt = Affinity(), list(range(400))
+    affinity, prompt = PrefixAffinity(), list(range(400))
     assert affinity.rank(prompt, {"a": 1, "b": 0})[0] == "b"
     assert affinity.rank([*prompt[:350], 0, 0], {"a": 0, "b": 2})[0] == "b"
     assert affinity.rank(prompt[::-1], {"a": 0, "b": 1})[0] == "a"
@@ -161,16 +161,16 @@ def test_replicas_are_chosen_by_prefix_until_load_outweighs_it():
 
 def test_a_request_that_keeps_crashing_the_draft_goes_on_without_it():
     router, _ = scripted_router()
-    link, crashes = router.links[0], []
+    handle, crashes = router.handles[0], []
 
     class Fragile(LocalChannel):
         async def propose(self, asks, deadline):
             if any(ask.id == poison.id for ask in asks):
-                crashes.append(link.connect(Fragile(ScriptedProposer(Clock(), lambda _: 0.75))))
+                crashes.append(handle.connect(Fragile(ScriptedProposer(Clock(), lambda _: 0.75))))
                 raise DraftLostError
             return await super().propose(asks, deadline)
 
-    link.connect(Fragile(link.channel.proposer))
+    handle.connect(Fragile(handle.channel.proposer))
     poison = generation([13], 60, 3)
     (output,) = run_all(router, [poison])
     assert (len(output.tokens), len(crashes), output.ending.acceptance.drafts) == (60, 3, 0)

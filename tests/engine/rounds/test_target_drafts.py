@@ -7,7 +7,7 @@ import pytest
 from msgspec import structs
 
 from engine.messages import ProposerInfo
-from engine.rounds.link import Link, LinkOptions, LocalChannel
+from engine.rounds.link import HandleOptions, LocalChannel, ProposerHandle
 from engine.rounds.router import Router
 from engine.rounds.target_drafts import TargetDrafts
 from tests.support.engine import generation, run_all
@@ -43,8 +43,8 @@ def serve(accuracy, tokens, depth=None, one_pass=True):
     """A request's counts, its speed against plain decoding's, and the router."""
     clock = Clock()
     target = DraftingTarget(clock, accuracy, one_pass)
-    link = Link(LinkOptions("own", "dspark"), LocalChannel(TargetDrafts(target.info)))
-    router = Router(target, [link], byte_tokenizer(), clock=clock)
+    handle = ProposerHandle(HandleOptions("own", "dspark"), LocalChannel(TargetDrafts(target.info)))
+    router = Router(target, [handle], byte_tokenizer(), clock=clock)
     (output,) = run_all(router, [generation([1], tokens, depth)])
     assert output.tokens == tuple(truth(1, place) for place in range(1, tokens + 1))
     return output.ending.acceptance, tokens * PASS_SECONDS / clock.now, router

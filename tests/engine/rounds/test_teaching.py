@@ -8,7 +8,7 @@ import pytest
 from msgspec import structs
 
 from engine.errors import TargetLostError
-from engine.lessons import HEAD_LESSON_TOKENS, IMPOSSIBLE, LESSON_TOKENS, LIKELIEST
+from engine.lessons import HEAD_SAMPLE_TOKENS, IMPOSSIBLE, SAMPLE_TOKENS, TOPK_LOGPROBS
 from engine.messages import Ask, Budget
 from engine.model.likeliest import pack
 from engine.rounds import teaching
@@ -59,21 +59,21 @@ def test_lessons_are_the_targets_and_answers_do_not_change(engine, tiny, monkeyp
         for each, own in zip(seeded(prompts, 30, depth, min_tokens=2), asked, strict=True)
     ]
     plain = run_all(engine.router, generations)
-    outputs, lessons = taught(engine.router, generations)
+    outputs, samples = taught(engine.router, generations)
     assert list(map(seen, outputs)) == list(map(seen, plain))
     assert speculated(outputs) == bool(depth)
     assert {output.ending.reason for output in outputs} == {"stop", "length"}
-    assert lessons.keys() == {1, 2, 3, 4}
-    for seed, lesson in lessons.items():
-        assert (lesson.prompt_length, lesson.states) == (len(prompts[seed]), None)
-        assert_is_the_targets(lesson, tiny(), prompts[seed] + outputs[seed].tokens)
+    assert samples.keys() == {1, 2, 3, 4}
+    for seed, sample in samples.items():
+        assert (sample.prompt_length, sample.states) == (len(prompts[seed]), None)
+        assert_is_the_targets(sample, tiny(), prompts[seed] + outputs[seed].tokens)
 
 
 def test_two_ranks_record_alike(tiny, second_rank):
     engine, prompts = Engine(tiny(), {"model": tiny(noise=0.1)}, second_rank), random_prompts(1)
-    outputs, lessons = taught(engine.router, seeded(prompts, 20, 3))
+    outputs, samples = taught(engine.router, seeded(prompts, 20, 3))
     assert speculated(outputs)
-    assert_is_the_targets(lessons[0], tiny(), prompts[0] + outputs[0].tokens)
+    assert_is_the_targets(samples[0], tiny(), prompts[0] + outputs[0].tokens)
 
 
 @pytest.mark.parametrize("depth", [0, 2])
@@ -81,19 +81,19 @@ def test_a_head_gets_states_through_preemption_whether_or_not_it_was_asked(heade
     target, engine = headed
     prompts, before = [LONG[:260], *random_prompts(3, 25, 30)], engine.counts.get("preemptions")
     generations = seeded(prompts, 45, depth, logit_bias=((5, 50.0), (50, 50.0)))
-    outputs, lessons = taught(engine.router, generations, with_states=True)
+    outputs, samples = taught(engine.router, generations, with_states=True)
     assert engine.counts.get("preemptions") > before
     assert speculated(outputs) == bool(depth)
-    assert len(lessons) == 4 and len(lessons[0].tokens) == HEAD_LESSON_TOKENS
-    for seed, lesson in lessons.items():
-        assert lesson.states and len(lesson.top_tokens) == 45
-        assert_is_the_targets(lesson, target, prompts[seed] + outputs[seed].tokens)
+    assert len(samples) == 4 and len(samples[0].tokens) == HEAD_SAMPLE_TOKENS
+    for seed, sample in samples.items():
+        assert sample.states and len(sample.top_tokens) == 45
+        assert_is_the_targets(sample, target, prompts[seed] + outputs[seed].tokens)
     assert engine.held_blocks == 0
 
 
 def test_a_target_that_keeps_no_states_gives_a_head_no_lesson(engine):
-    outputs, lessons = taught(engine.router, seeded(random_prompts(1), 5, 0), with_states=True)
-    assert len(outputs[0].tokens) == 5 and not lessons
+    outputs, samples = taught(engine.router, seeded(random_prompts(1), 5, 0), with_states=True)
+    assert len(outputs[0].tokens) == 5 and not samples
 
 
 @pytest.mark.parametrize("lost_at", ["the middle", "the reading of states"])
@@ -116,18 +116,18 @@ def test_a_lost_target_leaves_right_lessons_or_none(headed, monkeypatch, lost_at
     monkeypatch.setattr(engine.target, "verify", losing)
     monkeypatch.setattr(router, "run_round", run_round)
     generations = [generation(prompts[seed], count, 0, seed=seed) for seed, count in enumerate((10, 20))]
-    outputs, lessons = taught(router, generations, with_states=True)
-    assert any(steps) and lessons.keys() == ({0, 1} if lost_at == "the middle" else {1})
-    for seed, lesson in lessons.items():
-        assert_is_the_targets(lesson, target, prompts[seed] + outputs[seed].tokens)
+    outputs, samples = taught(router, generations, with_states=True)
+    assert any(steps) and samples.keys() == ({0, 1} if lost_at == "the middle" else {1})
+    for seed, sample in samples.items():
+        assert_is_the_targets(sample, target, prompts[seed] + outputs[seed].tokens)
 
 
 def test_a_resumed_request_teaches_what_was_made_here(engine, tiny):
     (whole,) = seeded(random_prompts(1), 20, 3, min_tokens=12)
     tokens = run_all(engine.router, [whole])[0].tokens
-    _, lessons = taught(engine.router, [replace(whole, resumed=tokens[:8])])
-    assert (lessons[0].prompt_length, lessons[0].sampling.min_tokens) == (len(whole.prompt) + 8, 4)
-    assert_is_the_targets(lessons[0], tiny(), whole.prompt + tokens)
+    _, samples = taught(engine.router, [replace(whole, resumed=tokens[:8])])
+    assert (samples[0].prompt_length, samples[0].sampling.min_tokens) == (len(whole.prompt) + 8, 4)
+    assert_is_the_targets(samples[0], tiny(), whole.prompt + tokens)
 
 
 @pytest.mark.parametrize(("prompt", "answer"), [(800, 40), (5, 800)])
@@ -135,16 +135,16 @@ def test_the_target_as_its_own_drafter_replays_a_cut_lesson_exactly(tiny, prompt
     """This model sees only the last few tokens, so a cut changes nothing but positions."""
     model = tiny("mistral")
     engine = Engine(model, {"model": model})
-    outputs, lessons = taught(engine.router, seeded([LONG[:prompt]], answer, 0))
-    lesson, drafter = lessons[0], engine.router.links[0].channel.proposer
-    assert len(lesson.tokens) == LESSON_TOKENS and lesson.prompt_length > 2 * WINDOW
-    assert_is_the_targets(lesson, model, LONG[:prompt] + outputs[0].tokens)
+    outputs, samples = taught(engine.router, seeded([LONG[:prompt]], answer, 0))
+    sample, drafter = samples[0], engine.router.handles[0].channel.proposer
+    assert len(sample.tokens) == SAMPLE_TOKENS and sample.prompt_length > 2 * WINDOW
+    assert_is_the_targets(sample, model, LONG[:prompt] + outputs[0].tokens)
 
     def replayed(sampling):
-        ask = Ask(str(sampling), 0, lesson.tokens[:-8], lesson.prompt_length, sampling, Budget(8))
+        ask = Ask(str(sampling), 0, sample.tokens[:-8], sample.prompt_length, sampling, Budget(8))
         return tuple(drafter.propose([ask]).trees[ask.id].tokens)
 
-    assert replayed(lesson.sampling) == lesson.tokens[-8:] != replayed(replace(lesson.sampling, cut_tokens=0))
+    assert replayed(sample.sampling) == sample.tokens[-8:] != replayed(replace(sample.sampling, cut_tokens=0))
 
 
 def test_private_requests_and_those_that_no_replay_could_judge_are_left_out(engine):
@@ -167,7 +167,7 @@ def test_few_are_recorded_at_a_time_and_a_cancelled_one_frees_its_place(engine, 
 
     async def cancel_one():
         async with Trainer() as trainer:
-            engine.router.teachers = {"drafter": trainer.teacher}
+            engine.router.trainers = {"drafter": trainer.teacher}
             request = engine.router.submit(generation([1], 99))
             await engine.router.run_round()
             assert engine.target.rank.scheduler.find(request.id).recorded
@@ -179,8 +179,8 @@ def test_few_are_recorded_at_a_time_and_a_cancelled_one_frees_its_place(engine, 
 
 def test_a_small_vocabulary_is_recorded_as_far_as_it_goes(tiny):
     model = tiny(vocab_size=16, bos_token_id=0, eos_token_id=1, pad_token_id=1)
-    outputs, lessons = taught(Engine(model).router, seeded([(1, 2, 3)], 6, 0))
-    assert_is_the_targets(lessons[0], model, (1, 2, 3, *outputs[0].tokens), known=16)
+    outputs, samples = taught(Engine(model).router, seeded([(1, 2, 3)], 6, 0))
+    assert_is_the_targets(samples[0], model, (1, 2, 3, *outputs[0].tokens), known=16)
 
 
 def test_padding_ids_and_tokens_without_any_chance_are_packed_as_impossible():
@@ -197,7 +197,7 @@ def test_recording_keeps_to_its_share_of_simulated_passes(monkeypatch, seconds, 
     def recording(step, verify=router.target.verify):
         result = verify(step)
         verdicts = {
-            i: structs.replace(verdict, likeliest=np.zeros(len(verdict.tokens), LIKELIEST).tobytes())
+            i: structs.replace(verdict, topk_logprobs=np.zeros(len(verdict.tokens), TOPK_LOGPROBS).tobytes())
             for i, verdict in result.verdicts.items()
             if router.target.scheduler.find(i).recorded
         }
@@ -207,13 +207,13 @@ def test_recording_keeps_to_its_share_of_simulated_passes(monkeypatch, seconds, 
 
     async def main():
         async with Trainer() as trainer:
-            router.teachers = {"scripted": trainer.teacher}
+            router.trainers = {"scripted": trainer.teacher}
             for first in range(80):
                 router.submit(generation([first], 30, 0))
                 while router.busy:
                     await router.run_round()
             await trainer.caught_up()
-            return len(trainer.lessons)
+            return len(trainer.samples)
 
     router.target.verify = recording
     count = asyncio.run(main())

@@ -4,8 +4,8 @@ from itertools import pairwise
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from engine.lessons import Learning
-from engine.stats.cluster import Cluster, Report
+from engine.lessons import LearningStatus
+from engine.stats.cluster import ClusterStats, RouterReport
 from engine.stats.counts import MAX_TAGS, Acceptance, Counts
 from engine.stats.prometheus import prometheus_text
 from engine.stats.summary import acceptance_json, cluster_json, log_line
@@ -49,11 +49,11 @@ def test_the_definitions():
 
 
 def report(router, sequence, replica, drafts, accepted):
-    return Report(router, sequence, replica, Counts(from_positions(drafts, [accepted], 1)))
+    return RouterReport(router, sequence, replica, Counts(from_positions(drafts, [accepted], 1)))
 
 
 def test_counts_are_summed_before_dividing_and_never_twice():
-    cluster = Cluster()
+    cluster = ClusterStats()
     for each in [
         ("a", 1, 0, 90, 90),
         ("b", 0, 1, 9, 0),
@@ -68,7 +68,7 @@ def test_counts_are_summed_before_dividing_and_never_twice():
 
 
 def test_windows_hold_only_recent_counts():
-    cluster = Cluster()
+    cluster = ClusterStats()
     cluster.mark(0.0)
     cluster.receive(report("a", 0, 0, 10, 10), 1.0)
     assert cluster.mark(5.0).total.drafts == 10
@@ -78,19 +78,19 @@ def test_windows_hold_only_recent_counts():
 
 
 def test_an_idle_cluster_has_nulls_and_no_nan():
-    cluster = Cluster()
-    cluster.receive(Report("a", 0, 0, Counts()), 0.0)
+    cluster = ClusterStats()
+    cluster.receive(RouterReport("a", 0, 0, Counts()), 0.0)
     stats = json.loads(json.dumps(cluster_json(cluster, 0.0), allow_nan=False))
     assert stats["speculation"]["mean_acceptance_length"] is stats["speculation"]["speedup"] is None
     assert b"NaN" not in prometheus_text("m", cluster, 0.0)
 
 
 def test_tags_stay_text_and_bounded_however_many_routers_come():
-    cluster, nasty = Cluster(), '<b>"\\\n'
+    cluster, nasty = ClusterStats(), '<b>"\\\n'
     for router in range(100):
         counts = Counts()
         counts.slices["tag", f"{nasty}{router}"].record(1, 1, 1, 2)
-        cluster.receive(Report(str(router), 0, 0, counts), 0.0)
+        cluster.receive(RouterReport(str(router), 0, 0, counts), 0.0)
     families = {
         f.name: f for f in text_string_to_metric_families(prometheus_text("m", cluster, 0.0).decode())
     }
@@ -101,9 +101,9 @@ def test_tags_stay_text_and_bounded_however_many_routers_come():
 
 
 def test_learning_is_summed_and_given_by_proposer():
-    cluster, nasty = Cluster(), '<b>"\\\n'
+    cluster, nasty = ClusterStats(), '<b>"\\\n'
     assert cluster_json(cluster, 0.0)["learning"] == {"promotions": 0, "rollbacks": 0, "proposers": {}}
-    cluster.learning |= {nasty: LEARNED, "new": Learning(promotions=2)}
+    cluster.learning |= {nasty: LEARNED, "new": LearningStatus(promotions=2)}
     learning = json.loads(json.dumps(cluster_json(cluster, 0.0)))["learning"]
     assert (learning["promotions"], learning["rollbacks"]) == (5, 1)
     assert [trial["trained_on"] for trial in learning["proposers"][nasty]["curve"]][-2:] == [120, 160]

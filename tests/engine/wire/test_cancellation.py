@@ -10,10 +10,10 @@ import pytest
 
 from app.api import constraints, schemas
 from app.api.chat_format import ChatFormat
-from app.api.prompts import Prompts
-from app.api.requests import Structure
+from app.api.prompts import PromptTokenizer
+from app.api.requests import StructuredOutputs
 from app.api.routes import create_api
-from app.api.service import Service
+from app.api.service import ApiService
 from app.config import ServerConfig
 from tests.support.engine import Engine, generation
 from tests.support.wire import Answer, Replica, until
@@ -55,12 +55,12 @@ MOMENTS = {
     "before the target has it": lambda r: (r.router.target, "send", lambda step: step.added),
     "in prefill": lambda r: (r.router.target, "send", lambda step: not (step.added or step.trees)),
     "while it is drafted for": lambda r: (
-        r.router.links[0],
+        r.router.handles[0],
         "propose",
         lambda own: r.router.occupancy.running,
     ),
     "while it is verified": lambda r: (r.router.target, "send", lambda step: any(step.trees.values())),
-    "while the target runs on": lambda r: (r.router.target, "send", lambda step: step.run_on),
+    "while the target runs on": lambda r: (r.router.target, "send", lambda step: step.multi_step),
     "between a verdict and its text": lambda r: (r.router, "deliver"),
 }
 
@@ -100,7 +100,7 @@ def test_admissions_and_cancellations_in_any_order(engine, order):
 
 
 def test_a_request_is_cancelled_while_its_grammar_compiles(engine):
-    grammar = constraints.grammar(schemas.structure_rules(Structure(regex="a+"), []))
+    grammar = constraints.grammar(schemas.structure_rules(StructuredOutputs(regex="a+"), []))
 
     async def main():
         async with Replica(engine) as replica:
@@ -145,13 +145,13 @@ def test_an_http_client_that_leaves_takes_all_of_its_choices_with_it(engine, mom
     body = {"prompt": [1], "max_tokens": ENDLESS, "ignore_eos": True, "stream": stream, "n": 3}
     scope = {"type": "http", "method": "POST", "path": "/v1/completions", "query_string": b"", "headers": []}
     chat_format = ChatFormat.of(engine.tokenizer, ServerConfig(model="tiny"), {})
-    prompts = Prompts(engine.tokenizer.backend_tokenizer, chat_format, engine.spec)
+    prompts = PromptTokenizer(engine.tokenizer.backend_tokenizer, chat_format, engine.spec)
 
     async def main():
         async with Replica(engine) as replica:
             client, received, sent = await replica.ingress(), asyncio.Queue(), asyncio.Queue()
             received.put_nowait({"type": "http.request", "body": json.dumps(body).encode()})
-            api = create_api(Service("tiny", prompts, client), None, None)
+            api = create_api(ApiService("tiny", prompts, client), None, None)
             call = asyncio.create_task(api(scope, received.get, sent.put))
             leave = (
                 call.cancel

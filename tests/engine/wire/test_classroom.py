@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 from msgspec import structs
 
-from engine.lessons import TOP_TOKENS, Lesson
-from engine.messages import Sampling, States
+from engine.lessons import TOP_TOKENS, TrainingSample
+from engine.messages import HiddenStates, Sampling
 from engine.model.spec import FINAL
 from engine.wire import teaching
 from engine.wire.protocol import Activity, Received, to_trainer
 from engine.wire.sockets import Listener
-from engine.wire.teaching import MOST_BYTES, MOST_MESSAGES, Teacher
+from engine.wire.teaching import MOST_BYTES, MOST_MESSAGES, RemoteTrainer
 from tests.support.engine import Engine, generation, speculated
 from tests.support.lessons import assert_is_the_targets
 from tests.support.wire import Answer, Replica, Trainer, node, until
@@ -26,16 +26,16 @@ def row(value, dtype):
 
 
 def states(rows=2, size=16, dtype="float32"):
-    return States({"": rows}, dtype, np.zeros((rows, size), np.uint8))
+    return HiddenStates({"": rows}, dtype, np.zeros((rows, size), np.uint8))
 
 
-LESSON = Lesson((1, 2, 3), 2, Sampling(), row(1, np.int32), row(-3, np.float32), states())
+SAMPLE = TrainingSample((1, 2, 3), 2, Sampling(), row(1, np.int32), row(-3, np.float32), states())
 
 
 @pytest.fixture(scope="module")
 def engine(tiny):
     engine = Engine(tiny(), {"model": tiny(noise=0.1)})
-    runtime = replace(engine.runtime, taps=(FINAL,))
+    runtime = replace(engine.runtime, aux_layers=(FINAL,))
     engine.target = type(engine.target)(engine.spec, runtime)
     return engine
 
@@ -59,27 +59,27 @@ def test_a_replica_teaches_a_draft_and_a_head_on_other_nodes(engine, expected, t
             Trainer(apart=True, vocab_size=258) as draft,
             Trainer(with_states=True, apart=True, width=64) as head,
         ):
-            replica.router.teachers = {"draft": draft.teacher, "head": head.teacher}
+            replica.router.trainers = {"draft": draft.teacher, "head": head.teacher}
             output = await Answer(await replica.ingress(), generation([1], 60, depth, **SAMPLING)).whole()
             assert output.tokens == expected and speculated([output]) == bool(depth)
-            await until(lambda: draft.lessons and head.lessons)
+            await until(lambda: draft.samples and head.samples)
             await replica.idle()
-            return *draft.lessons, *head.lessons
+            return *draft.samples, *head.samples
 
     plain, with_states = asyncio.run(main())
     assert with_states.states and not plain.states
-    for lesson in (plain, with_states):
-        assert_is_the_targets(lesson, tiny(), (1, *expected))
+    for sample in (plain, with_states):
+        assert_is_the_targets(sample, tiny(), (1, *expected))
 
 
 def test_a_trainer_is_idle_only_while_no_connected_router_has_a_request(engine):
     async def main():
         async with Replica(engine) as replica, Trainer() as trainer:
             router, idle_seconds = replica.router, trainer.classroom.idle_seconds
-            other = Teacher(trainer.classroom.address, "here", False)
+            other = RemoteTrainer(trainer.classroom.address, "here", False)
             assert idle_seconds() > 0
             private = router.submit(generation([1], 1000, cache_salt="private"))
-            router.teachers = {"draft": trainer.teacher}
+            router.trainers = {"draft": trainer.teacher}
             await until(lambda: idle_seconds() == 0)
             router.cancel(private.id)
             await until(lambda: idle_seconds() > 0)
@@ -94,7 +94,7 @@ def test_a_trainer_is_idle_only_while_no_connected_router_has_a_request(engine):
             await until(lambda: idle_seconds() == 0)
             router.cancel(*router.requests)
             await replica.idle()
-            assert not trainer.lessons
+            assert not trainer.samples
 
     asyncio.run(main())
 
@@ -102,11 +102,11 @@ def test_a_trainer_is_idle_only_while_no_connected_router_has_a_request(engine):
 def test_a_dead_trainer_harms_no_request_and_nothing_is_recorded_for_it(engine, expected):
     async def main():
         async with Replica(engine) as replica, Trainer(with_states=True) as trainer:
-            client, replica.router.teachers = await replica.ingress(), {"draft": trainer.teacher}
+            client, replica.router.trainers = await replica.ingress(), {"draft": trainer.teacher}
             for recorded in (True, False):
                 answer = Answer(client, generation([1], 60, **SAMPLING))
                 await until(lambda answer=answer: answer.tokens)
-                assert bool(replica.router._teaching._recordings) == recorded
+                assert bool(replica.router._sample_recorder._recordings) == recorded
                 trainer.classroom.close()
                 await until(lambda: not trainer.teacher.ready)
                 output = await answer.whole()
@@ -120,16 +120,16 @@ def test_a_dead_trainer_harms_no_request_and_nothing_is_recorded_for_it(engine, 
 def test_a_stalled_trainer_is_sent_little_and_is_taught_again_when_it_answers(engine, expected, size, most):
     async def main(here):
         stalled, heard = Listener(here, to_trainer), []
-        teacher = Teacher(stalled.address, here.id, True)
+        teacher = RemoteTrainer(stalled.address, here.id, True)
         peer, _ = stalled.receive(10)
         stalled.send(peer, Received())
         await until(lambda: teacher.ready)
         for _ in range(1000):
-            teacher.teach(structs.replace(LESSON, states=states(size=size)))
+            teacher.send_sample(structs.replace(SAMPLE, states=states(size=size)))
         for turn in range(1000):
             teacher.set_busy(turn % 2 == 0)
         async with Replica(engine) as replica:
-            replica.router.teachers = {"draft": teacher}
+            replica.router.trainers = {"draft": teacher}
             output = await Answer(await replica.ingress(), generation([1], 60, **SAMPLING)).whole()
             assert output.tokens == expected and speculated([output])
             await replica.idle()
@@ -138,7 +138,7 @@ def test_a_stalled_trainer_is_sent_little_and_is_taught_again_when_it_answers(en
         stalled.listen(lambda peer, message: (heard.append(message), stalled.send(peer, Received())))
         await until(lambda: not teacher._in_flight)
         assert teacher.ready and heard[-1] == Activity(True) and len(heard) <= 2 * MOST_MESSAGES + 1
-        assert sum(isinstance(message, Lesson) for message in heard) == most
+        assert sum(isinstance(message, TrainingSample) for message in heard) == most
         teacher.close()
         stalled.close()
 
@@ -150,12 +150,12 @@ def test_a_broken_connection_is_made_again():
     async def main():
         async with Trainer() as trainer:
             trainer.teacher.set_busy(True)
-            trainer.teacher.teach(structs.replace(LESSON, tokens="which the trainer cannot read"))
+            trainer.teacher.send_sample(structs.replace(SAMPLE, tokens="which the trainer cannot read"))
             await until(lambda: not trainer.teacher.ready)
             await until(lambda: trainer.teacher.ready)
-            trainer.teacher.teach(LESSON)
+            trainer.teacher.send_sample(SAMPLE)
             await trainer.caught_up()
-            assert len(trainer.lessons) == 1 and trainer.classroom.idle_seconds() == 0
+            assert len(trainer.samples) == 1 and trainer.classroom.idle_seconds() == 0
 
     asyncio.run(main())
 
@@ -169,15 +169,15 @@ def test_a_bad_lesson_is_dropped():
         *({"sampling": Sampling(**each)} for each in ({"cut_tokens": -1}, {"min_p": -1.0}, {"grammar": "a"})),
         *(
             {"states": each}
-            for each in (None, States({"": 2}), states(3), states(size=8), states(dtype="Tensor"))
+            for each in (None, HiddenStates({"": 2}), states(3), states(size=8), states(dtype="Tensor"))
         ),
     ]
 
     async def main():
         async with Trainer(vocab_size=9, width=4) as trainer:
             for fault in (*faults, {"sampling": Sampling(seed=7)}):
-                trainer.teacher.teach(structs.replace(LESSON, **fault))
+                trainer.teacher.send_sample(structs.replace(SAMPLE, **fault))
             await trainer.caught_up()
-            assert [lesson.sampling.seed for lesson in trainer.lessons] == [7]
+            assert [sample.sampling.seed for sample in trainer.samples] == [7]
 
     asyncio.run(main())

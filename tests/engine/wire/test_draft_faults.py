@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from engine.rounds.link import Link, LinkOptions, LocalChannel
+from engine.rounds.link import HandleOptions, LocalChannel, ProposerHandle
 from engine.wire import remote_proposer
 from engine.wire.protocol import Attach
 from engine.wire.remote_proposer import RemoteProposer
@@ -41,7 +41,11 @@ def serve(head, waves, build=Faulty):
     async def main(worker):
         router, _ = scripted_router()
         channel = RemoteProposer(worker.address, "here", head.info, Attach("head"))
-        router.links, inbox, requests = [Link(LinkOptions("head", "mtp", 3), channel)], Inbox(router), []
+        router.handles, inbox, requests = (
+            [ProposerHandle(HandleOptions("head", "mtp", 3), channel)],
+            Inbox(router),
+            [],
+        )
         for wave in waves:
             requests += map(router.submit, wave)
             while router.busy:
@@ -55,7 +59,7 @@ def serve(head, waves, build=Faulty):
 
     with node() as here:
         worker = WorkerLoop(here)
-        worker.hosting.proposers["head"], worker.hosting.builders["head"] = head, build
+        worker.proposer_server.proposers["head"], worker.proposer_server.builders["head"] = head, build
         try:
             return asyncio.run(main(worker))
         finally:
@@ -120,7 +124,7 @@ def test_an_error_in_a_lookup_ends_neither_the_rounds_nor_its_guesses():
             return super()._read(ask)
 
     router, _ = scripted_router()
-    router.links = [Link(LinkOptions("ngram", "ngram", 3), LocalChannel(Lookup(range(2, 4))))]
+    router.handles = [ProposerHandle(HandleOptions("ngram", "ngram", 3), LocalChannel(Lookup(range(2, 4))))]
     answer = [truth(1, 91 + place) for place in range(100)]
     poison, other = run_all(router, [generation([13], 100), generation([1, *answer[:90]], 100)])
     assert (len(poison.tokens), list(other.tokens)) == (100, answer)

@@ -10,7 +10,17 @@ import zmq
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from engine.messages import Addition, Ask, Budget, Proposal, Sampling, States, Step, StepResult, Verdict
+from engine.messages import (
+    Ask,
+    Budget,
+    HiddenStates,
+    NewRequest,
+    Proposal,
+    Sampling,
+    Step,
+    StepResult,
+    Verdict,
+)
 from engine.rounds.request import Output
 from engine.tree import Tree
 from engine.wire import protocol as p
@@ -21,18 +31,18 @@ from tests.support.wire import Answer, Replica, node, until
 
 SETTINGS = {"temperature": 0.9, "top_k": 9, "logit_bias": ((3, 1.0),), "min_tokens": 1, "logprobs": 1}
 SAMPLING, TREE = Sampling(**SETTINGS, repetition_penalty=1.1), Tree((7, 8), (-1, 0))
-ASKS = p.Asks.of([Ask("a", 0, (1, 2), 1, SAMPLING, Budget(2, (0.1, 0.2)))])
+ASKS = p.PackedAsks.of([Ask("a", 0, (1, 2), 1, SAMPLING, Budget(2, (0.1, 0.2)))])
 SUBMIT = p.Submit(replace(generation([1, 2], 4, 2, **SETTINGS), resumed=(3,), prediction=(3, 4), stop=("x",)))
-STEP = Step((Addition("b", (1, 2), 2, SAMPLING),), ("c",), {"a": TREE})
+STEP = Step((NewRequest("b", (1, 2), 2, SAMPLING),), ("c",), {"a": TREE})
 # No message here holds an address, so no mutation can make a worker connect anywhere.
 MESSAGES = {
-    "front": [SUBMIT, p.Cancel("a"), p.Greet()],
+    "front": [SUBMIT, p.Cancel("a"), p.WatchStatus()],
     "draft": [p.Propose(ASKS), p.Expect(ASKS, {"a": TREE}), p.Release(["a"]), p.Attach("draft"), p.Reset()],
     "rank": [STEP, p.Halt(), p.ReadStates({"a": range(2)}, [0]), p.Propose(ASKS)],
     "answers": [
         StepResult({"a": Verdict((1,))}),
         p.Proposed(Proposal({"a": TREE})),
-        p.Rows(States({"a": 1})),
+        p.StatesReply(HiddenStates({"a": 1})),
         p.Outputs([("a", Output((1,), "é"))]),
     ],
 }
@@ -70,12 +80,12 @@ class Peer:
     """It speaks properly before and after a frame, and the last answer shows that the frame is done."""
 
     def __init__(self, role):
-        started = [p.Reset(), Step((Addition("a", (1, 2), 2, SAMPLING),))]
+        started = [p.Reset(), Step((NewRequest("a", (1, 2), 2, SAMPLING),))]
         self._before, self._after, self._answer = {
-            "front": ([], p.Greet(), p.Status),
+            "front": ([], p.WatchStatus(), p.Status),
             "draft": (
                 [p.Attach("draft")],
-                p.Propose(p.Asks([Budget(0)], [("end", 1, (1,), 0)], {})),
+                p.Propose(p.PackedAsks([Budget(0)], [("end", 1, (1,), 0)], {})),
                 p.Proposed,
             ),
             "rank": (started, p.Reset(), p.Ready),
@@ -154,7 +164,7 @@ def test_any_frame_is_served_or_its_peer_is_disconnected(engine, role):
 def test_a_reader_raises_only_what_its_socket_catches(frame):
     for reader in (p.to_worker, p.from_worker, p.to_router, p.from_router):
         with contextlib.suppress(*UNREADABLE):
-            assert isinstance(reader(frame), p.Message)
+            assert isinstance(reader(frame), p.WireMessage)
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ async def under_way(client):
 def test_a_draft_whose_connection_breaks_is_left_out_and_then_used_again(engines, expected):
     async def main():
         async with Replica(engines[0]) as replica:
-            client, channel = await replica.ingress(), replica.router.links[0].channel
+            client, channel = await replica.ingress(), replica.router.handles[0].channel
             answer = await under_way(client)
             channel.release([7])  # which its worker cannot read
             assert (await answer.whole()).tokens == expected

@@ -12,16 +12,16 @@ import numpy as np
 import pytest
 import zmq
 
-from engine.messages import Ask, Budget, Sampling, States, Step
+from engine.messages import Ask, Budget, HiddenStates, Sampling, Step
 from engine.tree import Tree
 from engine.wire.codec import UNREADABLE, encode
 from engine.wire.protocol import (
-    Asks,
-    Greet,
+    PackedAsks,
     Propose,
     Reset,
-    Rows,
+    StatesReply,
     Submit,
+    WatchStatus,
     from_router,
     from_worker,
     to_worker,
@@ -34,7 +34,7 @@ SAMPLING = {"temperature": 0.9, "seed": 1}
 # Each of these would disturb the stream that is under way, if its listener acted on it.
 HARMFUL = {
     "rank": Reset(),
-    "draft": Propose(Asks.of([Ask("stream", 0, (2,), 1, Sampling(), Budget(0))])),
+    "draft": Propose(PackedAsks.of([Ask("stream", 0, (2,), 1, Sampling(), Budget(0))])),
     "front": Submit(replace(generation([2], 5), id="stream")),
 }
 
@@ -126,7 +126,7 @@ def test_a_bad_peer_is_refused_by_every_role_and_the_rounds_go_on(engine, intrud
                 assert 0 < counts.accepted_tokens < counts.draft_tokens
             sums = replica.router.recorder.counts
             assert sums.get("target_restarts") == sums.get("fallbacks", "draft_lost") == 0
-            assert not await hung_up_on(Connection(replica.front.address, "far", from_router), Greet())
+            assert not await hung_up_on(Connection(replica.front.address, "far", from_router), WatchStatus())
             await replica.idle()
 
     asyncio.run(main())
@@ -139,7 +139,7 @@ def test_a_message_of_any_length_arrives_whole(peer, size):
     with node() as here:
         listener = Listener(here, from_worker)
         connection = Connection(listener.address, peer, from_worker)
-        connection.send(Rows(States({"a": 1}, "bfloat16", data)))
+        connection.send(StatesReply(HiddenStates({"a": 1}, "bfloat16", data)))
         assert listener.send(*listener.receive(30))
         assert np.array_equal(connection.receive(30).states.data, data)
         connection.close()

@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 from engine.stats.counts import Acceptance
-from proposers.learning.comparison import RISK, compare, risk_after, upper_tail
+from proposers.learning.comparison import SIGNIFICANCE, compare, significance_after, upper_tail
 
 
 def scored(rounds):
@@ -19,7 +19,7 @@ def test_the_tail_is_that_of_students_t(freedom):
 def test_the_chance_is_that_of_a_paired_test_of_the_rounds():
     serving, candidate = [40, 31, 22, 36, 45, 28, 33, 39], [21, 30, 23, 20, 35, 14, 31, 30]
     expected = stats.ttest_rel(serving, candidate, alternative="greater").pvalue
-    assert compare(scored(serving), scored(candidate), range(8)).chance == pytest.approx(expected, rel=1e-3)
+    assert compare(scored(serving), scored(candidate), range(8)).p_value == pytest.approx(expected, rel=1e-3)
 
 
 def test_the_noise_is_the_spread_of_the_gain():
@@ -37,19 +37,19 @@ def test_an_equally_good_copy_rarely_wins_however_often_it_is_tried():
         results = [
             compare(*map(scored, rounds + generator.integers(-5, 6, (2, 10))), range(10)) for _ in range(40)
         ]
-        patient += any(result.wins(risk_after(tries)) for tries, result in enumerate(results))
-        careless += any(result.wins(RISK) for result in results)
+        patient += any(result.wins(significance_after(tries)) for tries, result in enumerate(results))
+        careless += any(result.wins(SIGNIFICANCE) for result in results)
     assert patient <= 3 and careless >= 20
-    assert sum(map(risk_after, range(10_000))) < RISK
+    assert sum(map(significance_after, range(10_000))) < SIGNIFICANCE
 
 
 def test_near_duplicates_add_no_certainty():
     serving, candidate = scored([24] * 8), scored([20, 25, 21, 26, 22, 23, 25, 20])
     once = compare(serving, candidate, range(8))
-    assert compare(serving * 8, candidate * 8, [*range(8)] * 8) == once and not once.wins(RISK)
-    assert compare(serving * 8, candidate * 8, range(64)).wins(RISK)
+    assert compare(serving * 8, candidate * 8, [*range(8)] * 8) == once and not once.wins(SIGNIFICANCE)
+    assert compare(serving * 8, candidate * 8, range(64)).wins(SIGNIFICANCE)
 
 
 def test_a_sure_gain_must_also_be_worth_a_swap():
-    assert not compare(scored([100] * 30), scored([99] * 30), range(30)).wins(RISK)
-    assert compare(scored([100] * 30), scored([97] * 30), range(30)).wins(RISK)
+    assert not compare(scored([100] * 30), scored([99] * 30), range(30)).wins(SIGNIFICANCE)
+    assert compare(scored([100] * 30), scored([97] * 30), range(30)).wins(SIGNIFICANCE)

@@ -1,23 +1,23 @@
 import pytest
 
-from proposers.learning.buffer import Held
-from proposers.learning.schedule import Schedule
+from proposers.learning.buffer import BufferedSample
+from proposers.learning.schedule import TrainingSchedule
 
 
 class Course:
-    def __init__(self, lesson_seconds=0.0, trial_seconds=0.0):
-        self.now, self.lessons, self._seconds = 0.0, [], (lesson_seconds, trial_seconds)
-        self._schedule = Schedule(lambda: self.now)
+    def __init__(self, sample_seconds=0.0, trial_seconds=0.0):
+        self.now, self.samples, self._seconds = 0.0, [], (sample_seconds, trial_seconds)
+        self._schedule = TrainingSchedule(lambda: self.now)
 
     def run(self, new, gains):
-        self.lessons += [Held(len(self.lessons) + i, None) for i in range(new)]
+        self.samples += [BufferedSample(len(self.samples) + i, None) for i in range(new)]
         stretches = []
-        while stretch := self._schedule.next_pass(self.lessons) or self._schedule.next_stretch(self.lessons):
-            for held in stretch:
-                held.studied = True
+        while stretch := self._schedule.next_epoch(self.samples) or self._schedule.next_segment(self.samples):
+            for buffered in stretch:
+                buffered.trained = True
             self.now += len(stretch) * self._seconds[0] + self._seconds[1]
-            self._schedule.gaining |= len(stretches) < gains
-            stretches.append([held.number for held in stretch])
+            self._schedule.improving |= len(stretches) < gains
+            stretches.append([buffered.number for buffered in stretch])
         return stretches
 
 

@@ -13,23 +13,23 @@ from pathlib import Path
 import pytest
 
 from engine.errors import ConfigError
-from engine.lessons import Trial
+from engine.lessons import LearningTrial
 from engine.model.spec import DraftSpec, ModelSpec
 from proposers.draft_model import DraftModelOptions
-from proposers.learning.succession import Succession
-from proposers.learning.versions import RECORD, Versions
+from proposers.learning.succession import VersionManager
+from proposers.learning.versions import RECORD, VersionStore
 from tests.support.files import open_to_others, umask
 
 OPTIONS = DraftModelOptions(model="org/small")
 SMALL = ModelSpec("org/small", "float32", 100, 64, 2, 512, False, frozenset())
 SPEC = DraftSpec(SMALL, replace(SMALL, name="org/large", width=128))
-TRIAL = Trial(1.0, 40, 10, 2.0, 2.5, 0.1, "promoted")
+TRIAL = LearningTrial(1.0, 40, 10, 2.0, 2.5, 0.1, "promoted")
 
 
 class Trainer:
     def __init__(self, folder):
-        self.versions = Versions(folder, OPTIONS, SPEC)
-        self.manager = Succession(self.versions)
+        self.versions = VersionStore(folder, OPTIONS, SPEC)
+        self.manager = VersionManager(self.versions)
 
     def promote(self, succeeded=True):
         number = self.manager.record.latest + 1
@@ -48,7 +48,7 @@ def trained(folder, promotions):
 
 
 def best(folder):
-    path = Versions(folder, OPTIONS, SPEC).best()
+    path = VersionStore(folder, OPTIONS, SPEC).best()
     return path and Path(path, "weights").read_text()
 
 
@@ -62,7 +62,7 @@ def test_a_few_versions_are_kept_with_the_last_that_held_up(tmp_path):
     trainer.manager.confirm(TRIAL)
     for _ in range(5):
         trainer.promote()
-    assert names(tmp_path) == ["v000001", "v000005", "v000006"] and trainer.manager.rivals == [1, 5]
+    assert names(tmp_path) == ["v000001", "v000005", "v000006"] and trainer.manager.baselines == [1, 5]
     record = json.loads((tmp_path / RECORD).read_text())
     assert (record["format"], record["format_version"], record["promotions"]) == ("outrider-learning", 1, 6)
 
@@ -209,7 +209,7 @@ def test_a_backup_that_is_put_back_under_a_trainer_is_not_overwritten(tmp_path):
     shutil.rmtree(tmp_path / "live")
     (tmp_path / "backup").rename(tmp_path / "live")
     with pytest.raises(ConfigError, match="replaced"):
-        trainer.manager.mend()
+        trainer.manager.repair()
     assert best(tmp_path / "live") == "2" * 1000
 
 
@@ -223,11 +223,11 @@ def test_a_new_volume_counts_as_empty(tmp_path):
 def test_a_place_that_cannot_be_written_is_refused(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(ConfigError, match="cannot be used"):
-        Versions(tmp_path / "file" / "folder", OPTIONS, SPEC)
+        VersionStore(tmp_path / "file" / "folder", OPTIONS, SPEC)
     if os.geteuid():
         (tmp_path / "closed").mkdir(0o500)
         with pytest.raises(ConfigError, match="cannot be written"):
-            Versions(tmp_path / "closed", OPTIONS, SPEC)
+            VersionStore(tmp_path / "closed", OPTIONS, SPEC)
 
 
 def test_a_folder_is_checked_without_torch():

@@ -51,7 +51,7 @@ _AS_PUBLISHED = {
 
 def assert_logits(name, original, tolerance=2e-4):
     decoder = load_decoder(spec_of(name), Runtime(dtype="float32", cpu_kernels=False, kv_cache_tokens=256))
-    logits = decoder.forward([Span(PROMPT, range(3), 0, len(PROMPT), wanted=len(PROMPT))])
+    logits = decoder.forward([Span(PROMPT, range(3), 0, len(PROMPT), num_logits=len(PROMPT))])
     torch.testing.assert_close(logits, stock_logits(original, PROMPT), atol=tolerance, rtol=0)
 
 
@@ -82,7 +82,7 @@ def test_yarn_has_the_makers_scale_from_either_format(tiny, tmp_path, stated, sc
     assert_logits(original, reference)
     assert_logits(write_gguf(tmp_path / "model.gguf", original), reference)
     plan = make_plan(ServerConfig(model=original, backend="vllm"))
-    given = plan.blueprint.vllm.arguments.get("hf_overrides", {"rope_parameters": stated})
+    given = plan.resolved.vllm.arguments.get("hf_overrides", {"rope_parameters": stated})
     assert given["rope_parameters"]["attention_factor"] == pytest.approx(scale)
 
 

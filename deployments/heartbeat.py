@@ -11,10 +11,10 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from engine.own_time import TICK_SECONDS, Lap, OwnClock
+from engine.own_time import TICK_SECONDS, Lap, ProcessClock
 
 
-class Pulse:
+class Heartbeat:
     """Touches a file as long as the running event loop completes iterations or switches between tasks."""
 
     def __init__(self, path: Path) -> None:
@@ -51,10 +51,10 @@ class Pulse:
 @dataclass(frozen=True, slots=True)
 class Observation:
     lap: Lap
-    pulse: int | None = None  # the heartbeat file's modification time, if the actor has one
+    heartbeat: int | None = None  # the heartbeat file's modification time, if the actor has one
 
 
-def read_pulse(path: Path) -> int | None:
+def read_heartbeat(path: Path) -> int | None:
     try:
         return path.stat().st_mtime_ns
     except OSError:
@@ -63,6 +63,6 @@ def read_pulse(path: Path) -> int | None:
 
 async def observe(pid: int, path: Path) -> Observation:
     """Watches a process of this machine for one tick."""
-    clock = OwnClock(pid)
+    clock = ProcessClock(pid)
     await asyncio.sleep(TICK_SECONDS)
-    return Observation(clock.lap(), read_pulse(path))
+    return Observation(clock.lap(), read_heartbeat(path))

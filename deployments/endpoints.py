@@ -2,37 +2,37 @@
 
 from dataclasses import dataclass
 
-from deployments.blueprint import Described
-from deployments.placement import Member
+from deployments.placement import ActorInfo
+from deployments.resolved import DraftEntry
 from engine.messages import ProposerInfo
 from proposers.options import ProposerOptions
 
 
 @dataclass(frozen=True, slots=True)
-class Worker:
+class WorkerEndpoint:
     """A draft worker, or the target's first rank if that rank holds a colocated head."""
 
-    member: Member
+    member: ActorInfo
     info: ProposerInfo
 
 
 @dataclass(frozen=True, slots=True)
-class Trainer:
+class TrainerEndpoint:
     proposer: str
-    member: Member
+    member: ActorInfo
     reads_states: bool
 
 
-Proposers = tuple[tuple[ProposerOptions, tuple[Worker, ...]], ...]
+ProposerWorkers = tuple[tuple[ProposerOptions, tuple[WorkerEndpoint, ...]], ...]
 
 
 @dataclass(frozen=True, slots=True)
-class Roster:
+class ProposerEndpoints:
     """The active proposers, each with its live workers."""
 
     version: str
-    proposers: Proposers
-    colocated: tuple[Described, ...]  # heads that each router loads into its own target
-    trainers: tuple[Trainer, ...]
+    proposers: ProposerWorkers
+    colocated: tuple[DraftEntry, ...]  # heads that each router loads into its own target
+    trainers: tuple[TrainerEndpoint, ...]
     change: int  # how many times the proposers have been changed
     error: str | None  # why the latest change was rejected

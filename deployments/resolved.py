@@ -7,12 +7,12 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from engine.grammar import Grammars
+from engine.grammar import GrammarCompiler
 from engine.model.spec import DraftSpec, ModelSpec, Runtime
 from proposers.options import Hardware, LearningOptions, WorkerOptions
 
-Described = tuple[WorkerOptions, DraftSpec]
-Wish = tuple[str, int, Hardware]  # a role, its number of workers, and what each worker needs
+DraftEntry = tuple[WorkerOptions, DraftSpec]
+Demand = tuple[str, int, Hardware]  # a role, its number of workers, and what each worker needs
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +23,7 @@ class VllmSettings:
 
 
 @dataclass(frozen=True, slots=True)
-class Blueprint:
+class ResolvedConfig:
     """The server's config after validation, with the model, tokenizer and backend already looked up."""
 
     instance: str  # separates this application's statistics and stored state from other applications'
@@ -35,36 +35,36 @@ class Blueprint:
     num_replicas: int
     max_waiting_requests: int
     packed_tokenizer: bytes
-    drafts: tuple[Described, ...]  # the model-based proposers that the server started with
+    drafts: tuple[DraftEntry, ...]  # the model-based proposers that the server started with
     vllm: VllmSettings | None = None  # None for the native backend
     wait_for_nodes: bool = False
     max_num_seqs: int | None = None  # For this limit and the next, None takes the device's default.
     max_num_batched_tokens: int | None = None
     spare_gpu: float = 0.0  # the share of each rank's GPU that is left for drafts with no GPU of their own
 
-    def limited(self, runtime: Runtime, limits: tuple[int, int]) -> Runtime:
+    def with_limits(self, runtime: Runtime, limits: tuple[int, int]) -> Runtime:
         seqs, tokens = self.max_num_seqs or limits[0], self.max_num_batched_tokens or limits[1]
         return replace(runtime, max_num_seqs=seqs, max_num_batched_tokens=tokens)
 
-    def wishes(self, drafts: Iterable[WorkerOptions]) -> list[Wish]:
+    def demands(self, drafts: Iterable[WorkerOptions]) -> list[Demand]:
         """The cluster resources that the target, these drafts and their trainers need."""
-        wishes: list[Wish] = [("the target", self.num_replicas * self.tensor_parallel_size, self.hardware)]
+        demands: list[Demand] = [("the target", self.num_replicas * self.tensor_parallel_size, self.hardware)]
         for options in drafts:
-            wishes.append((options.label, options.actors, options))
+            demands.append((options.label, options.actors, options))
             if isinstance(options, LearningOptions) and options.learn:
-                wishes.append((f"the trainer of {options.label}", 1, options.learn))
-        return wishes
+                demands.append((f"the trainer of {options.label}", 1, options.learn))
+        return demands
 
     @property
-    def colocated(self) -> list[Described]:
+    def colocated(self) -> list[DraftEntry]:
         return [(options, spec) for options, spec in self.drafts if options.colocated]
 
     @property
     def dtype(self) -> str:
         return self.spec.dtype if self.runtime.dtype == "auto" else self.runtime.dtype
 
-    def grammars(self, tokenizer: Tokenizer | None = None) -> Grammars:
-        return Grammars(tokenizer or self.tokenizer(), self.spec.vocab_size, self.spec.eos_token_ids)
+    def grammars(self, tokenizer: Tokenizer | None = None) -> GrammarCompiler:
+        return GrammarCompiler(tokenizer or self.tokenizer(), self.spec.vocab_size, self.spec.eos_token_ids)
 
     def tokenizer(self) -> Tokenizer:
         tokenizer = Tokenizer.from_str(zlib.decompress(self.packed_tokenizer).decode())
