@@ -6,8 +6,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from app.chat_config import ChatConfig
 from app.http_config import HttpConfig
-from app.quantization import parse_quantization
-from engine.errors import ConfigError
+from app.quantization_methods import parse_quantization
 from engine.model import hub
 from proposers.options import Count, Dtype, Hardware, Settings
 from proposers.registry import SpeculativeConfig
@@ -97,29 +96,6 @@ class ServerConfig(HttpConfig, ChatConfig, Hardware):
         SamplingDefaults.parse({}), description="Sampling defaults, such as temperature, over the model's."
     )
     speculative_config: SpeculativeConfig = Field([], description="One proposer, a list of them, or null.")
-
-    @classmethod
-    def parse(cls, values: Any) -> Self:
-        """Accepts vLLM's argument names too, and reports all problems in one error."""
-        from app.vllm_arguments import (  # That module imports this class.
-            RefusedArgumentsError,
-            translate_with_problems,
-        )
-
-        if not isinstance(values, dict):
-            return super().parse(values)
-        ours, problems = translate_with_problems(values)
-        folder = ours.get("download_dir")
-        try:
-            with hub.download_to(
-                folder if isinstance(folder, str) else None
-            ):  # Parsing reads drafts' configs.
-                config = super().parse(ours)
-        except ConfigError as error:
-            raise RefusedArgumentsError(*problems, str(error).removeprefix("Invalid config: ")) from None
-        if problems:
-            raise RefusedArgumentsError(*problems)
-        return config
 
     @property
     def source(self) -> str:

@@ -6,10 +6,10 @@ from fnmatch import fnmatch
 from app.config import ServerConfig
 from deployments.resolved import DraftEntry, ResolvedConfig
 from engine.model import hub
-from engine.model.footprint import Footprint, machine_memory
+from engine.model.footprint import cache_tokens, length_reason, machine_memory
 from engine.model.kinds import PagedCacheSpec, RecurrentSpec
 from engine.model.limits import CPU
-from engine.model.spec import CPU_CACHE_TOKENS, ModelSpec, Runtime
+from engine.model.spec import CPU_CACHE_TOKENS, Footprint, ModelSpec, Runtime
 from proposers.heads.options import HeadOptions
 from proposers.options import LearningOptions
 
@@ -61,8 +61,8 @@ class CpuSizing:
             return self._with_cache(resolved, config.kv_cache_tokens)
         replicas = max(resolved.num_replicas, (config.autoscaling_config or {}).get("max_replicas", 1))
         footprint, memory = self.shared + self.replica * replicas, machine_memory()
-        tokens = max(footprint.cache_tokens(memory, context), config.max_model_len or 0)
-        return self._with_cache(resolved, tokens, footprint.length_reason(memory, context))
+        tokens = max(cache_tokens(footprint, memory, context), config.max_model_len or 0)
+        return self._with_cache(resolved, tokens, length_reason(footprint, memory, context))
 
     def on_nodes(self, resolved: ResolvedConfig, replicas: int) -> ResolvedConfig:
         """Each rank sizes its KV cache by the memory of its own node, which hosts `replicas` replicas."""

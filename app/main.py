@@ -10,6 +10,7 @@ from app.config import ServerConfig
 from app.ingress import DRAIN_SECONDS, Ingress
 from app.resolve import resolve
 from app.scaling import scaling_options
+from app.vllm_arguments import parse_server_config
 from deployments.draft import DraftSupervisor
 from deployments.internals import ON_HEAD_NODE
 from deployments.router import RouterSupervisor
@@ -28,7 +29,7 @@ _HEALTH_CHECKS: dict[str, Any] = {"health_check_period_s": 2, "health_check_time
 
 def build(args: dict[str, Any]) -> serve.Application:
     try:
-        return _build(ServerConfig.parse(args))
+        return _build(parse_server_config(args))
     except ConfigError as error:
         # Serve retries a failing builder, four runs in all, but tries a failing deployment only once. That
         # deployment would replace a running application, so it reports the error only at the first start.

@@ -9,7 +9,8 @@ from typing import Any
 from app.api.chat_format import ChatFormat
 from app.config import SamplingDefaults, ServerConfig
 from app.cpu_memory import CpuSizing, runs_on_this_cpu
-from app.quantization import NATIVE, check_chosen, check_unquantised
+from app.quantization import check_chosen, check_unquantised
+from app.quantization_methods import NATIVE
 from app.scaling import scaling_options
 from app.vllm_settings import vllm_settings
 from deployments.resolved import ResolvedConfig, pack_tokenizer

@@ -8,6 +8,7 @@ from typing import Any
 from app.config import ServerConfig
 from app.vllm_names import FORWARDED_TO_ENGINE, NO_OP_VALUES, ON_UNLESS_GIVEN, REFUSED, SWITCHES
 from engine.errors import ConfigError
+from engine.model import hub
 
 _RENAMED = {"data_parallel_size": "num_replicas"}
 _OPPOSITES = {"enforce_eager": "cuda_graphs", "disable_uvicorn_access_log": "access_log"}
@@ -37,6 +38,22 @@ class RefusedArgumentsError(ConfigError):
         lines = [re.sub(r"`(\w+)`", lambda key: flag_of(key[1]), problem) for problem in self.args]
         listed = "".join(f"\n  {line.replace('unknown key --', 'unknown flag --')}" for line in lines)
         return "Invalid config:" + (listed if len(lines) > 1 else " " + listed.lstrip())
+
+
+def parse_server_config(values: Any) -> ServerConfig:
+    """Accepts vLLM's argument names as well as ours, and reports all problems in one error."""
+    if not isinstance(values, dict):
+        return ServerConfig.parse(values)
+    ours, problems = translate_with_problems(values)
+    folder = ours.get("download_dir")
+    try:
+        with hub.download_to(folder if isinstance(folder, str) else None):  # Parsing reads drafts' configs.
+            config = ServerConfig.parse(ours)
+    except ConfigError as error:
+        raise RefusedArgumentsError(*problems, str(error).removeprefix("Invalid config: ")) from None
+    if problems:
+        raise RefusedArgumentsError(*problems)
+    return config
 
 
 def translate(args: dict[str, Any]) -> dict[str, Any]:

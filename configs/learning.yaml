@@ -1,4 +1,4 @@
-# The draft goes on learning from this server's traffic, in idle time. See docs/learning.md.
+# The draft goes on learning from this server's traffic, in idle time. See docs/tuning.md.
 http_options: {host: 127.0.0.1, port: 8000}
 applications:
   - name: outrider

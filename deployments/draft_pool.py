@@ -80,9 +80,7 @@ class DraftPool:
             place = await asyncio.wait_for(actor.locate.remote(options.cpu_cores), timeout)
         except TimeoutError:
             raise ConfigError(f"The cluster had no room for {options.label} in {timeout:.0f} s.") from None
-        threads = options.num_threads or max(
-            1, place.core_count // max(options.num_workers, resolved.num_replicas)
-        )
+        threads = place.num_threads(options, max(options.num_workers, resolved.num_replicas))
         runtime = options.runtime(resolved.runtime, -(-resolved.num_replicas // options.num_workers))
         loading = actor.load.remote((options, self.spec), runtime, threads, resolved)
         address, info = await stalls.await_long_call([actor], loading, stalls.LOADING_SECONDS)

@@ -224,10 +224,7 @@ class TargetSupervisor:
         rendezvous = (places[0].address, await ranks[0].listen.remote()) if len(ranks) > 1 else None
         neighbours = Counter(place.node for place in places)
         groups_per_node = math.ceil(resolved.num_replicas / sum(node["Alive"] for node in ray.nodes()))
-        threads = [
-            hardware.num_threads or max(1, p.core_count // (neighbours[p.node] * groups_per_node))
-            for p in places
-        ]
+        threads = [p.num_threads(hardware, neighbours[p.node] * groups_per_node) for p in places]
         group = RankGroup(addresses, rendezvous, min(limits))  # All ranks must schedule with equal limits.
         await asyncio.gather(
             *(r.load.remote(resolved, n, group) for r, n in zip(ranks, threads, strict=True))

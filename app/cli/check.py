@@ -13,7 +13,7 @@ from app.bench import prompts as prompt_files
 from app.bench.errors import BenchError
 from app.check import AnswerComparison, SpeculationCheck
 from app.prompt_files.reading import read_prompts
-from app.quantization import NATIVE
+from app.quantization_methods import NATIVE
 from app.remote import RemoteError, ServerClient
 from app.text_files import read_text
 from engine.errors import ConfigError

@@ -19,7 +19,7 @@ from app.cli.serve_config import (
 )
 from app.cli.start import start
 from app.config import ServerConfig
-from app.vllm_arguments import RefusedArgumentsError, flag_of, translate
+from app.vllm_arguments import RefusedArgumentsError, flag_of, parse_server_config, translate
 from engine.errors import ConfigError
 
 _OWN_FLAGS = {
@@ -117,7 +117,9 @@ def _print_plans(model: str, config: dict[str, Any]) -> None:
     if is_config_file(model):
         checked_schema(config)
     with redirect_stdout(sys.stderr):  # vLLM logs to stdout, and a model's own code may print.
-        plans = [make_plan(ServerConfig.parse(each["args"])).json() for each in outrider_applications(config)]
+        plans = [
+            make_plan(parse_server_config(each["args"])).json() for each in outrider_applications(config)
+        ]
     if not plans:
         raise ConfigError(f"{model} has no application with import_path: {IMPORT_PATH}.")
     click.echo(json.dumps(plans if len(plans) > 1 else plans[0], indent=2))

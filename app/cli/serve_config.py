@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic import ValidationError
 
 from app.cli.flags import read_yaml
-from app.config import ServerConfig
-from app.vllm_arguments import overlay, translate
+from app.vllm_arguments import overlay, parse_server_config, translate
 from engine.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -60,7 +59,7 @@ def serve_config(
         raise ConfigError("--name and --route-prefix need a file with exactly one Outrider application.")
     for application in outrider_applications(config):
         stated = overlay(application.get("args") or {}, args)
-        ServerConfig.parse(stated)
+        parse_server_config(stated)
         application |= naming | {"args": _with_absolute_paths(translate(stated))}
         _check_naming(application.get("name", "default"), application.get("route_prefix", "/"))
     in_file = config.get("http_options") or {}

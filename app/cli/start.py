@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 
 from app.cli.progress import say
 from app.cli.serve_config import PROXY_CALLBACK, PROXY_CHECKS, checked_schema, outrider_applications
-from app.config import ServerConfig
+from app.vllm_arguments import parse_server_config
 from engine.errors import ConfigError
 
 _ROOT = Path(__file__).resolve().parents[2]
@@ -59,7 +59,7 @@ def start(config: dict[str, Any], address: str) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # Planning runs in a child process, which frees transformers' memory at exit and overlaps Ray's import.
     with _planner() as planner:
-        planning = [planner.submit(plan_to_start, ServerConfig.parse(each["args"])) for each in here]
+        planning = [planner.submit(plan_to_start, parse_server_config(each["args"])) for each in here]
         from app.cli.launch import launch  # Ray reads its environment variables when it is imported.
 
         schema = checked_schema(config)

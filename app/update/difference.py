@@ -3,8 +3,7 @@
 import os
 from typing import Any
 
-from app.config import ServerConfig
-from app.vllm_arguments import translate
+from app.vllm_arguments import parse_server_config, translate
 
 Entry = dict[str, Any]
 _PATHS = ("model", "tokenizer", "download_dir")
@@ -28,7 +27,7 @@ def differing_keys(wanted: Entry, running: Entry) -> list[str]:
 
 def _settings(entry: Entry) -> dict[str, Any]:
     args = translate(entry.get("args") or {}) | {"speculative_config": None}
-    settings = ServerConfig.parse(args).model_dump()
+    settings = parse_server_config(args).model_dump()
     settings["served_model_name"] = settings["served_model_name"] or settings["model"]
     # `outrider serve` makes paths absolute, and `serve run` leaves them as they are.
     settings |= {key: os.path.abspath(settings[key]) for key in _PATHS if settings[key]}

@@ -109,6 +109,11 @@ class LinearStack:
                 layer.weight = weight
 
 
+def stack_experts(experts: Sequence[tuple[LinearLayer, LinearLayer]]) -> list[LinearStack]:
+    """Returns one stack of the experts' up projections, and one of their down projections."""
+    return [LinearStack(projections) for projections in zip(*experts, strict=True)]
+
+
 def _joined(sections: Sequence[Section]) -> Section:
     stacked = [torch.stack(alike) for alike in zip(*(each.planes for each in sections), strict=True)]
     for index, section in enumerate(sections):

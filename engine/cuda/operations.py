@@ -6,7 +6,7 @@ import torch
 
 from engine.cuda import pointwise
 from engine.cuda.attention import attend
-from engine.cuda.experts import ExpertRouting
+from engine.cuda.experts import ExpertRouting, stack_experts
 from engine.cuda.layout import AttentionMetadata, BatchLayout
 from engine.model.batch import Span
 from engine.model.decoder import Decoder
@@ -51,6 +51,7 @@ class TritonPass(ForwardPass):
     def fused_moe(
         self, layer: ExpertsLayer, x: torch.Tensor, shares: torch.Tensor, chosen: torch.Tensor
     ) -> torch.Tensor:
+        layer.stacks = layer.stacks or stack_experts([(each.up, each.down) for each in layer.experts])
         choices, (up, down) = ExpertRouting(chosen, len(layer.experts)), layer.stacks
         results = choices.multiply(self.activate(layer.experts[0], choices.multiply(x, up)), down)
         return (shares[:, None] @ results.view(*shares.shape, -1))[:, 0]

@@ -11,7 +11,6 @@ import triton.language as tl
 
 from engine.cuda.expansion import STEP, dequantize, product
 from engine.cuda.planes import QUANT_SCHEMES, Planes, QuantScheme
-from engine.model.formats import WeightFormat
 from engine.model.linear import EmbeddingTable, LinearLayer
 from engine.model.quantised.matrix import QuantMatrix
 
@@ -183,8 +182,3 @@ class TritonTable:
             self._inputs, section.lead, section.coding, _LOOKED_UP,
         )  # fmt: skip
         return out
-
-
-class TritonFormat(WeightFormat):
-    def _blocks(self, parts: Sequence[QuantMatrix], bias: torch.Tensor | None) -> LinearLayer:
-        return TritonLinear(parts, bias, self.device, self.dtype)

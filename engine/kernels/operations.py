@@ -7,8 +7,8 @@ import torch
 from engine.kernels.library import CpuKernels, address
 from engine.model.batch import Span
 from engine.model.decoder import Decoder
-from engine.model.layers.linear_attention import DeltaRuleInput, DeltaRuleOutput, LinearAttentionLayer
-from engine.model.operations import ForwardPass
+from engine.model.layers.linear_attention import DeltaRuleInput, LinearAttentionLayer
+from engine.model.operations import DeltaRuleOutput, ForwardPass
 from engine.model.recurrent import Chunk
 
 

@@ -10,7 +10,6 @@ from engine.model.cache import KVCache
 from engine.model.layers.attention import AttentionLayer
 from engine.model.memory import to_device, tokens_on_device
 from engine.model.operations import ForwardPass
-from engine.model.packed import PackedLinear
 from engine.model.parallel import Shard
 from engine.model.sampling import Sampler
 from engine.model.spec import FINAL, ModelSpec
@@ -25,10 +24,6 @@ class DecoderOutput:
     aux_states: Sequence[torch.Tensor] = ()  # [rows, width]: the input of each aux layer
 
 
-def all_packed(weights: Weights) -> bool:
-    return all(isinstance(linear, PackedLinear) for linear in (*weights.layer_linears(), weights.head))
-
-
 class Decoder:
     """Runs one rank's model over a batch of spans. The CPU and CUDA decoders are faster subclasses."""
 
@@ -36,8 +31,8 @@ class Decoder:
         self.spec, self.weights, self.cache, self.shard = spec, weights, cache, shard
         self.device, self._aux_layers = weights.embedding.device, cache.aux_layers
         self.sampler = Sampler(self.device)
-        # The CPU kernels compute in float32 whatever the weights are stored in.
-        self.dtype = torch.float32 if all_packed(weights) else weights.embedding.dtype
+        in_float32 = all(linear.computes_in_float32 for linear in (*weights.layer_linears(), weights.head))
+        self.dtype = torch.float32 if in_float32 else weights.embedding.dtype
         # Models were trained with the scale rounded to the weights' dtype.
         self._embedding_scale = float(torch.tensor(spec.embedding_scale, dtype=weights.embedding.dtype))
 

@@ -1,13 +1,12 @@
 """Sizes the KV cache of a CPU server from the memory of its machine or container."""
 
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
 from engine.model.blocks import BLOCK_TOKENS
-from engine.model.spec import CPU_CACHE_TOKENS
+from engine.model.spec import CPU_CACHE_TOKENS, Footprint
 
 _LEAST_CACHE_TOKENS = 2048
 # Past CPU_CACHE_TOKENS, the caches leave the rest of the free memory to other programs and to later drafts.
@@ -15,33 +14,21 @@ _LONG_CONTEXT_SHARE = 0.5
 _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
-@dataclass(frozen=True, slots=True)
-class Footprint:
-    """The memory that some of a server's processes use on one machine."""
+def cache_tokens(footprint: Footprint, memory: int, context: int) -> int:
+    """The cache size in tokens: enough for one request of the full context, as far as memory allows."""
+    fitting = (memory - footprint.fixed_bytes) // max(1, footprint.token_bytes)
+    allowed = max(_LEAST_CACHE_TOKENS, min(fitting, CPU_CACHE_TOKENS), int(_LONG_CONTEXT_SHARE * fitting))
+    return min(allowed // BLOCK_TOKENS * BLOCK_TOKENS, max(CPU_CACHE_TOKENS, context))
 
-    fixed_bytes: int = 0
-    token_bytes: int = 0  # for each token that the target's cache holds
 
-    def __add__(self, other: "Footprint") -> "Footprint":
-        return Footprint(self.fixed_bytes + other.fixed_bytes, self.token_bytes + other.token_bytes)
-
-    def __mul__(self, copies: int) -> "Footprint":
-        return Footprint(self.fixed_bytes * copies, self.token_bytes * copies)
-
-    def cache_tokens(self, memory: int, context: int) -> int:
-        """The cache size in tokens: enough for one request of the full context, as far as memory allows."""
-        fitting = (memory - self.fixed_bytes) // max(1, self.token_bytes)
-        allowed = max(_LEAST_CACHE_TOKENS, min(fitting, CPU_CACHE_TOKENS), int(_LONG_CONTEXT_SHARE * fitting))
-        return min(allowed // BLOCK_TOKENS * BLOCK_TOKENS, max(CPU_CACHE_TOKENS, context))
-
-    def length_reason(self, memory: int, context: int) -> str:
-        """Tells the user why the served context is shorter than the model's `context`."""
-        return (
-            f"The model has {context} positions, but on this machine's CPU the context follows its "
-            f"{memory / 1e9:.1f} GB of memory: the server takes about {self.fixed_bytes / 1e9:.1f} GB, and "
-            f"caches for all positions would take {context * self.token_bytes / 1e9:.1f} GB more. "
-            "Set max_model_len to choose another length."
-        )
+def length_reason(footprint: Footprint, memory: int, context: int) -> str:
+    """Tells the user why the served context is shorter than the model's `context`."""
+    return (
+        f"The model has {context} positions, but on this machine's CPU the context follows its "
+        f"{memory / 1e9:.1f} GB of memory: the server takes about {footprint.fixed_bytes / 1e9:.1f} GB, and "
+        f"caches for all positions would take {context * footprint.token_bytes / 1e9:.1f} GB more. "
+        "Set max_model_len to choose another length."
+    )
 
 
 def machine_memory() -> int:

@@ -1,7 +1,7 @@
 """The base weight format, which turns slices of stored matrices into linear layers for a device."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -48,10 +48,8 @@ class WeightFormat:
     def __init__(self, device: torch.device, dtype: torch.dtype, quantization: str | None = None) -> None:
         self.device, self.dtype, self._quantization = device, dtype, quantization
 
-    @property
-    def stacks_experts(self) -> bool:
-        """Whether one kernel multiplies by all of a layer's experts."""
-        return self.device.type == "cuda"
+    def stack_experts(self, experts: Sequence[tuple[LinearLayer, LinearLayer]]) -> Any:
+        """Joins the experts' up and down projections, if one kernel multiplies by all of them. Else None."""
 
     def load(self, tensors: Tensors, pieces: Sequence[WeightSlice]) -> LinearLayer:
         """One linear layer whose outputs are those of all the slices, in order."""

@@ -12,7 +12,7 @@ from engine.kernels.operations import CpuPass
 from engine.model.batch import Span, wanted_rows
 from engine.model.blocks import BLOCK_TOKENS, blocks_for
 from engine.model.cache import KVCache
-from engine.model.decoder import Decoder, DecoderOutput, all_packed
+from engine.model.decoder import Decoder, DecoderOutput
 from engine.model.layers.attention import AttentionLayer
 from engine.model.layers.mlp import MlpLayer
 from engine.model.layers.norm import normed
@@ -26,7 +26,8 @@ from engine.model.weights import Weights
 
 
 def can_fuse(spec: ModelSpec, weights: Weights, kernels: CpuKernels) -> bool:
-    fits = all_packed(weights) and not spec.norms.centred and spec.width % kernels.panel_width == 0
+    packed = all(isinstance(linear, PackedLinear) for linear in (*weights.layer_linears(), weights.head))
+    fits = packed and not spec.norms.centred and spec.width % kernels.panel_width == 0
     return fits and any(_in_kernels(sublayer, kernels) for sublayer in weights.sublayers)
 
 

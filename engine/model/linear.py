@@ -22,6 +22,8 @@ class EmbeddingTable(Protocol):
 class LinearLayer:
     """A linear layer in plain torch. Each weight format with kernels has a subclass."""
 
+    computes_in_float32 = False  # True if inputs and outputs are float32, whatever the weights' dtype.
+
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
         self.outputs, self.inputs = weight.shape
         self.nbytes = weight.nbytes
@@ -49,7 +51,3 @@ class OneDnnLinear(LinearLayer):
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         y: torch.Tensor = torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
         return y
-
-
-def address(tensor: torch.Tensor | None) -> int | None:
-    return None if tensor is None else tensor.data_ptr()

@@ -9,6 +9,7 @@ import torch
 from engine import heap
 from engine.errors import ConfigError
 from engine.kernels.library import load_kernels
+from engine.kernels.sampler import CpuSampler
 from engine.logs import logger
 from engine.messages import Sampling
 from engine.model.batch import Span
@@ -16,7 +17,7 @@ from engine.model.blocks import BLOCK_TOKENS, blocks_for
 from engine.model.cache import KVCache, recurrent_layers
 from engine.model.checkpoint import Tensors, download_weights, open_tensors
 from engine.model.decoder import Decoder
-from engine.model.footprint import machine_memory
+from engine.model.footprint import cache_tokens, length_reason, machine_memory
 from engine.model.formats import WeightFormat
 from engine.model.fused import FusedDecoder, can_fuse
 from engine.model.identity import verified_weights
@@ -28,7 +29,7 @@ from engine.model.parallel import Shard
 from engine.model.penalties import SamplingRow
 from engine.model.quantised.checkpoint import QuantisedOnLoad, is_quantised_gguf
 from engine.model.recurrent import sequence_bytes
-from engine.model.sampling import CpuSampler, Sampler
+from engine.model.sampling import Sampler
 from engine.model.spec import CPU_CACHE_TOKENS, ModelSpec, Runtime
 from engine.model.weights import WeightLoader, Weights
 from engine.native.scheduler import max_logit_rows
@@ -68,7 +69,7 @@ class ModelLoader:
         if self._kernels:
             return PackedFormat(self._kernels, self.dtype, self.runtime.quantization)
         if self.device.type == "cuda":
-            from engine.cuda.quantised import TritonFormat
+            from engine.cuda.weight_format import TritonFormat
 
             return TritonFormat(self.device, self.dtype, self.runtime.quantization)
         return WeightFormat(self.device, self.dtype)
@@ -154,7 +155,7 @@ class ModelLoader:
     def _blocks(self, sequences: int) -> int:
         spec, runtime, shard = self.spec, self.runtime, self.shard
         if runtime.footprint and runtime.device == "cpu" and not runtime.kv_cache_tokens:
-            tokens = runtime.footprint.cache_tokens(machine_memory(), spec.max_model_len)
+            tokens = cache_tokens(runtime.footprint, machine_memory(), spec.max_model_len)
             return self._agreed(blocks_for(tokens))
         if runtime.kv_cache_tokens or runtime.device == "cpu":
             return blocks_for(runtime.kv_cache_tokens or CPU_CACHE_TOKENS)
@@ -207,7 +208,7 @@ def _log_context(spec: ModelSpec, runtime: Runtime, cache_tokens: int) -> None:
     if cache_tokens < context:
         reason = f"The model has {context} positions, but the cache holds no more."
         if runtime.footprint:
-            reason = runtime.footprint.length_reason(machine_memory(), context)
+            reason = length_reason(runtime.footprint, machine_memory(), context)
     served = f"The context is {min(context, cache_tokens)} tokens, and the KV cache holds {cache_tokens}."
     logger.info("%s", f"{served} {reason}" if reason else served)
 

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -18,12 +18,8 @@ from engine.model.parallel import Shard
 from engine.model.recurrent import Chunk, RecurrentPlan
 from engine.tree import ROOT, depths
 
-if TYPE_CHECKING:
-    from engine.model.layers.attention import AttentionLayer
-    from engine.model.layers.experts import ExpertsLayer
-    from engine.model.layers.linear_attention import DeltaRuleInput, DeltaRuleOutput, LinearAttentionLayer
-    from engine.model.layers.mlp import MlpLayer
-
+# The outputs [sequences, heads, slots, value_dim], and the final state if `Chunk.closing` is set.
+DeltaRuleOutput = tuple[torch.Tensor, torch.Tensor | None]
 Rotation = tuple[torch.Tensor, torch.Tensor]  # cosines and sines: [rows, 1, pairs]
 
 
@@ -102,21 +98,21 @@ class ForwardPass:
         residual = residual if delta is None else residual + delta
         return residual, normed(residual, norm)
 
-    def activate(self, layer: "MlpLayer", projected: torch.Tensor) -> torch.Tensor:
-        return layer.activate(projected)
+    # A layer calls these four, which call the layer's own torch code. A subclass runs a kernel instead.
 
-    def attend(self, layer: "AttentionLayer", projected: torch.Tensor) -> torch.Tensor:
-        return layer.attend(projected, self)
+    def activate(self, layer: Any, projected: torch.Tensor) -> torch.Tensor:
+        return cast(torch.Tensor, layer.activate(projected))
+
+    def attend(self, layer: Any, projected: torch.Tensor) -> torch.Tensor:
+        return cast(torch.Tensor, layer.attend(projected, self))
 
     def fused_moe(
-        self, layer: "ExpertsLayer", x: torch.Tensor, shares: torch.Tensor, chosen: torch.Tensor
+        self, layer: Any, x: torch.Tensor, shares: torch.Tensor, chosen: torch.Tensor
     ) -> torch.Tensor:
-        return layer.fused_moe(x, shares, chosen, self)
+        return cast(torch.Tensor, layer.fused_moe(x, shares, chosen, self))
 
-    def gated_delta_rule(
-        self, layer: "LinearAttentionLayer", given: "DeltaRuleInput", chunk: Chunk
-    ) -> "DeltaRuleOutput":
-        return layer.gated_delta_rule(given, chunk)
+    def gated_delta_rule(self, layer: Any, given: Any, chunk: Chunk) -> DeltaRuleOutput:
+        return cast(DeltaRuleOutput, layer.gated_delta_rule(given, chunk))
 
     def sum_ranks(self, partial: torch.Tensor) -> torch.Tensor:
         return self._shard.all_reduce(partial.contiguous())

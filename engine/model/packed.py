@@ -18,6 +18,8 @@ from engine.model.quantised.matrix import QuantMatrix
 class PackedLinear(LinearLayer):
     """A linear layer that the CPU kernels run. Its outputs are padded to a whole number of panels."""
 
+    computes_in_float32 = True
+
     def __init__(self, outputs: int, inputs: int, bias: torch.Tensor | None, kernels: CpuKernels) -> None:
         self.outputs, self.inputs, self._kernels = outputs, inputs, kernels
         padding = -outputs % kernels.panel_width

@@ -14,7 +14,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from engine.kernels.library import CpuKernels
 from engine.model.memory import to_device
 from engine.model.noise import keyed_noise, noise_key
 from engine.model.penalties import SamplingRow, adjust_logits
@@ -120,21 +119,3 @@ def _floors(logits: torch.Tensor, top: torch.Tensor, table: torch.Tensor) -> tor
     probabilities = ranked.masked_fill(ranked < floor, -math.inf).softmax(1)
     kept = ((probabilities.cumsum(1) - probabilities < top_p) | (top_p == 1)).sum(1, keepdim=True)
     return torch.maximum(floor, ranked.gather(1, (kept - 1).clamp_min(0)))[:, 0]
-
-
-class CpuSampler(Sampler):
-    """Samples the whole batch in one call to the CPU kernels."""
-
-    def __init__(self, kernels: CpuKernels) -> None:
-        super().__init__(torch.device("cpu"))
-        self._kernels = kernels
-
-    def _best(self, logits: torch.Tensor, metadata: SamplingMetadata, count: int) -> Best:
-        assert logits.dtype == torch.float32 and logits.stride(1) == 1
-        rows, vocab = logits.shape
-        tokens, scores = torch.empty(rows, count, dtype=torch.long), torch.empty(rows, count)
-        self._kernels.lib.sample_rows(
-            logits.data_ptr(), logits.stride(0), rows, vocab, metadata.packed,
-            count, tokens.data_ptr(), scores.data_ptr(), torch.get_num_threads(),
-        )  # fmt: skip
-        return tokens, scores

@@ -2,13 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, field, fields, replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from engine.errors import ConfigError
 from engine.model.kinds import LayerKind, LayerSpec, NormSpec
-
-if TYPE_CHECKING:
-    from engine.model.footprint import Footprint
 
 # The default KV cache on a CPU. A model with a shorter context gets it too, to serve several requests.
 CPU_CACHE_TOKENS = 8192
@@ -95,6 +92,20 @@ class DraftSpec:
 
 
 @dataclass(frozen=True, slots=True)
+class Footprint:
+    """The memory that some of a server's processes use on one machine."""
+
+    fixed_bytes: int = 0
+    token_bytes: int = 0  # for each token that the target's cache holds
+
+    def __add__(self, other: "Footprint") -> "Footprint":
+        return Footprint(self.fixed_bytes + other.fixed_bytes, self.token_bytes + other.token_bytes)
+
+    def __mul__(self, copies: int) -> "Footprint":
+        return Footprint(self.fixed_bytes * copies, self.token_bytes * copies)
+
+
+@dataclass(frozen=True, slots=True)
 class Runtime:
     """How to run a model."""
 
@@ -104,7 +115,7 @@ class Runtime:
     quantization: str | None = None
     cpu_kernels: bool = True
     kv_cache_tokens: int | None = None  # None sizes the cache by free GPU memory, or by `footprint`.
-    footprint: "Footprint | None" = None  # the memory of all the workers on this worker's node
+    footprint: Footprint | None = None  # the memory of all the workers on this worker's node
     gpu_memory_utilization: float | None = None  # of a worker's part of its GPU, if the user set it
     gpu_memory_share: float = 0.9
     enable_prefix_caching: bool = True

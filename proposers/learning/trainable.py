@@ -32,10 +32,6 @@ class TrainableFormat(WeightFormat):
         self.offsets: dict[str, float] = {}  # what is added on loading, such as 1 for Gemma's norms
         self._give_way = give_way
 
-    @property
-    def stacks_experts(self) -> bool:
-        return False
-
     def parameter(self, tensors: Tensors, key: str, shape: Shape, offset: float = 0.0) -> torch.Tensor:
         if key not in self.parameters:
             self._give_way()

@@ -5,8 +5,8 @@ from ray.serve.schema import ServeDeploySchema
 
 from app.cli.main import main
 from app.cli.serve_config import serve_config
-from app.config import ServerConfig
 from app.main import build
+from app.vllm_arguments import parse_server_config
 from engine.errors import ConfigError
 from tests.support.server import ROOT
 
@@ -54,7 +54,7 @@ def test_a_bad_config_gets_one_line_that_names_the_cause(tiny, args, cause):
 def test_the_ready_configs_are_valid_and_bind_loopback(path):
     config = ServeDeploySchema.model_validate(yaml.safe_load(path.read_text()))
     assert config.http_options.host == "127.0.0.1"
-    assert ServerConfig.parse(config.applications[0].args).speculative_config
+    assert parse_server_config(config.applications[0].args).speculative_config
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -86,5 +86,5 @@ def test_a_proposers_folders_are_whole_paths_for_workers_that_start_elsewhere(tm
     proposers = [{"method": "draft_model", "model": "draft", "learn": {"folder": "learned"}}]
     args = serve_config("a/b", {"speculative_config": proposers}, None, None)["applications"][0]["args"]
     monkeypatch.chdir("/")
-    (draft,) = ServerConfig.parse(args).speculative_config
+    (draft,) = parse_server_config(args).speculative_config
     assert (draft.model, draft.learn.folder) == (str(tmp_path / "draft"), str(tmp_path / "learned"))

@@ -5,6 +5,7 @@ import pytest
 
 from app.config import ServerConfig
 from app.plan import make_plan
+from app.vllm_arguments import parse_server_config
 from engine.model import footprint
 from engine.model.loading import load_target
 from engine.native.target import NativeTarget
@@ -41,7 +42,7 @@ def container(tmp_path, monkeypatch):
 
 
 def resolved_of(name, **settings):
-    return make_plan(ServerConfig.parse({"model": name, **settings})).resolved
+    return make_plan(parse_server_config({"model": name, **settings})).resolved
 
 
 def test_the_limit_of_either_version_of_cgroups_counts(container, tmp_path):

@@ -4,14 +4,14 @@ import math
 
 import pytest
 
-from app.config import ServerConfig
 from app.plan import make_plan
+from app.vllm_arguments import parse_server_config
 from tests.support.folders import LLAMA, dry_run, folder_of, refusal
 from tests.support.gguf_files import write_gguf
 
 
 def plan_of(model, **settings):
-    return make_plan(ServerConfig.parse({"model": model, **settings}))
+    return make_plan(parse_server_config({"model": model, **settings}))
 
 
 def test_defaults_get_their_types_from_any_source(tiny, tmp_path):

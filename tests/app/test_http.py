@@ -12,10 +12,10 @@ import pytest
 from fastapi import FastAPI
 from prometheus_client.parser import text_string_to_metric_families
 
-from app.config import ServerConfig
 from app.http.layers import with_middleware
 from app.http_config import HttpConfig
 from app.ingress import split_keys
+from app.vllm_arguments import parse_server_config
 from engine.errors import ConfigError
 from engine.logs import logger
 from engine.stats.cluster import ClusterStats
@@ -311,7 +311,7 @@ def test_ingresses_are_summed_whatever_the_order_of_their_reports():
 )
 def test_a_setting_that_could_match_nothing_is_refused(key, value):
     with pytest.raises(ConfigError, match=f"{key}: .* is n"):
-        ServerConfig.parse({"model": "m", key: value})
+        parse_server_config({"model": "m", key: value})
 
 
 def test_origins_are_spelled_as_a_browser_sends_them():

@@ -2,14 +2,14 @@
 
 import pytest
 
-from app.config import ServerConfig
+from app.vllm_arguments import parse_server_config
 from engine.errors import ConfigError
 from proposers.registry import parse_live_config
 from tests.support.folders import LLAMA, dry_run, folder_of
 
 
 def parsed(entry):
-    (options,) = ServerConfig.parse({"model": "m", "speculative_config": entry}).speculative_config
+    (options,) = parse_server_config({"model": "m", "speculative_config": entry}).speculative_config
     assert parse_live_config({"speculative_config": entry}) == [options]  # A live change reads it alike.
     return options
 

@@ -12,6 +12,7 @@ from click.testing import CliRunner
 from app.cli.main import main
 from app.config import ServerConfig
 from app.plan import make_plan
+from app.vllm_arguments import parse_server_config
 from engine.model.config import read_config
 from engine.model.loading import ModelLoader
 from tests.support.folders import LLAMA, dry_run, folder_of, refusal
@@ -71,14 +72,14 @@ def test_a_value_that_cannot_apply_is_refused(tmp_path, config, flags, cause):
 )
 def test_a_draft_has_its_own_value(tiny, draft, expected):
     args = {"model": tiny(), "quantization": "int4", "speculative_config": {"model": tiny()} | draft}
-    plan = make_plan(ServerConfig.parse(args))
+    plan = make_plan(parse_server_config(args))
     runtime = plan.proposers[0].runtime(plan.resolved.runtime)
     assert ModelLoader(plan.resolved.spec, runtime).runtime.quantization == expected
 
 
 def test_by_default_only_the_cpu_kernels_quantise_a_draft(tiny):
     plan = make_plan(
-        ServerConfig.parse({"model": tiny(), "cpu_kernels": False, "speculative_config": {"model": tiny()}})
+        parse_server_config({"model": tiny(), "cpu_kernels": False, "speculative_config": {"model": tiny()}})
     )
     runtime = plan.proposers[0].runtime(plan.resolved.runtime)
     assert ModelLoader(plan.resolved.spec, runtime).runtime.quantization is None

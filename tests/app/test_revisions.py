@@ -15,6 +15,7 @@ from tokenizers import Tokenizer, models
 from app.config import ServerConfig
 from app.main import build
 from app.plan import make_plan, plan_to_start
+from app.vllm_arguments import parse_server_config
 from engine.errors import ConfigError
 from engine.model import hub
 from engine.model.loading import load_decoder
@@ -59,7 +60,7 @@ def repository(tiny, tmp_path, monkeypatch):
 def test_a_revision_is_planned_and_loaded_in_the_download_dir(repository, tiny, tmp_path):
     assert "was not found" in refusal("maker/model", download_dir=str(tmp_path / "other"))
     args = {"model": "maker/model", "revision": BRANCH, "download_dir": str(tmp_path / "kept")}
-    resolved = plan_to_start(ServerConfig.parse(args)).resolved
+    resolved = plan_to_start(parse_server_config(args)).resolved
     assert resolved.served_model_name == "maker/model"
     with hub.download_to(args["download_dir"]):
         load_decoder(resolved.spec, Runtime(cpu_kernels=False))
@@ -79,7 +80,7 @@ def test_a_revision_is_planned_and_loaded_in_the_download_dir(repository, tiny, 
     )
     assert Path(found.strip()).read_bytes() == Path(tiny(), "model.safetensors").read_bytes()
 
-    vllm = make_plan(ServerConfig.parse(args | {"backend": "vllm"})).resolved
+    vllm = make_plan(parse_server_config(args | {"backend": "vllm"})).resolved
     given = engine_arguments(vllm.spec, vllm.runtime, 1, 0, 4, {"speculative_config": {"method": "mtp"}})
     assert (given["model"], given["revision"]) == ("maker/model", BRANCH)
     assert given["speculative_config"]["revision"] == BRANCH

@@ -15,7 +15,7 @@ from app.cli.main import main
 from app.cli.serve_config import serve_config
 from app.config import ServerConfig
 from app.plan import make_plan
-from app.vllm_arguments import KNOWN, flag_of, translate
+from app.vllm_arguments import KNOWN, flag_of, parse_server_config, translate
 from app.vllm_names import FORWARDED_TO_ENGINE, NO_OP_VALUES, ON_UNLESS_GIVEN, REFUSED
 from engine.errors import ConfigError
 from engine.vllm.arguments import check_arguments, engine_arguments
@@ -44,7 +44,7 @@ def args_of(line):
 
 
 def plan_of(line):
-    return make_plan(ServerConfig.parse(args_of(line)))
+    return make_plan(parse_server_config(args_of(line)))
 
 
 def error_of(line):
@@ -254,7 +254,7 @@ def serve_file(folder, args, **more):
 def test_the_same_names_are_config_keys(tmp_path):
     stated = {"model": "m", "enforce_eager": True, "dtype": "half", "kv-cache-dtype": "fp8"}
     ours = {"model": "m", "cuda_graphs": False, "dtype": "float16", "engine_args": {"kv_cache_dtype": "fp8"}}
-    assert ServerConfig.parse(stated) == ServerConfig(**ours)
+    assert parse_server_config(stated) == ServerConfig(**ours)
     assert args_of(str(serve_file(tmp_path, stated))) == ours
     assert args_of(f"{serve_file(tmp_path, ours)} --no-enforce-eager --kv-cache-dtype auto") == ours | {
         "cuda_graphs": True,

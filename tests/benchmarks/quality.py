@@ -17,7 +17,7 @@ import click
 import numpy as np
 import torch
 
-from app.quantization import NATIVE
+from app.quantization_methods import NATIVE
 from engine.model.divergence import Passage, divergence, predictions
 from engine.model.loading import load_target
 from engine.model.spec import Runtime

@@ -154,7 +154,7 @@ def test_outrider_serve_exits_without_the_gpus_that_it_needs(tiny):
 
 _PLACE = """
 import json, sys, ray
-from app.config import ServerConfig
+from app.vllm_arguments import parse_server_config
 from app.resolve import resolve
 from deployments import placement
 from deployments.draft_worker import DraftWorker
@@ -164,13 +164,13 @@ from engine.errors import ConfigError
 model, gpus, ranks = sys.argv[1], *map(int, sys.argv[2:])
 ray.init("local", num_gpus=gpus, include_dashboard=False, log_to_driver=False)
 args = {"model": model, "tensor_parallel_size": ranks, "speculative_config": {"model": model}}
-resolved = resolve(ServerConfig.parse(args)).resolved
+resolved = resolve(parse_server_config(args)).resolved
 _, ranks = place_ranks(resolved)
 resources = placement.bundle(resolved.drafts[0][0])
 draft = ray.remote(DraftWorker).options(**placement.actor_options(resources))
 places = ray.get([actor.locate.remote(None) for actor in [*ranks, draft.remote()]])
 try:
-    resolve(ServerConfig.parse(args | {"num_replicas": 2}))
+    resolve(parse_server_config(args | {"num_replicas": 2}))
 except ConfigError as error:
     shares = resolved.hardware.gpu_fraction, resources["GPU"]
     print(json.dumps([[p.gpus for p in places], shares, places[0].contends_with(places[-1]), str(error)]))
@@ -197,7 +197,7 @@ def test_on_a_machine_with_one_gpu_the_draft_shares_it(tiny):
 
 _PLACE_FRACTIONS = """
 import json, sys, ray
-from app.config import ServerConfig
+from app.vllm_arguments import parse_server_config
 from app.resolve import resolve
 from deployments import placement
 from deployments.draft_worker import DraftWorker
@@ -209,7 +209,7 @@ ray.init("local", num_gpus=2, include_dashboard=False, log_to_driver=False)
 for target, draft in json.loads(sys.argv[2]):
     args = {"model": model, "tensor_parallel_size": 2, "speculative_config": {"model": model} | draft}
     try:
-        resolved = resolve(ServerConfig.parse(args | target)).resolved
+        resolved = resolve(parse_server_config(args | target)).resolved
     except ConfigError as error:
         results.append(str(error))
         continue

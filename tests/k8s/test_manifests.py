@@ -17,8 +17,8 @@ from ray import serve
 from ray.serve.schema import ServeDeploySchema
 
 from app import plan
-from app.config import ServerConfig
 from app.main import build
+from app.vllm_arguments import parse_server_config
 from deployments import placement
 from engine.wire.sockets import PORTS
 from tests.support import heads
@@ -148,7 +148,7 @@ def test_rays_version_agrees_across_image_manifest_and_package():
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_the_placement_fits_the_worker_groups(variant):
-    config = ServerConfig.parse(serve_config(variant)["applications"][0]["args"])
+    config = parse_server_config(serve_config(variant)["applications"][0]["args"])
     groups = {
         group["groupName"]: group for group in ray_service(variant)["rayClusterConfig"]["workerGroupSpecs"]
     }
@@ -181,7 +181,7 @@ def test_every_config_parses_and_builds(tiny, tmp_path, monkeypatch, source):
         "app.main:build",
         source in FILES,
     )
-    args = ServerConfig.parse(application.args).model_dump(mode="json", exclude_unset=True)
+    args = parse_server_config(application.args).model_dump(mode="json", exclude_unset=True)
     model = tiny(**heads.TARGET, num_key_value_heads=4, max_position_embeddings=131072)
     args["model"] = heads.with_mtp(model, tmp_path / "target")
     for proposer in (each for each in args["speculative_config"] if "model" in each):

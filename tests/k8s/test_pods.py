@@ -5,7 +5,7 @@ from ray._private import ray_constants
 from ray.dashboard.http_server_agent import PUBLIC_EXACT_PATHS
 from ray.serve._private import constants as serve_constants
 
-from app.cli.start import _PROXY_CALLBACK, _PROXY_CHECKS
+from app.cli.serve_config import PROXY_CALLBACK, PROXY_CHECKS
 from app.ingress import DRAIN_SECONDS
 from app.main import _LAST_WORDS_SECONDS
 from tests.support.manifests import STORAGE, VARIANTS, by_kind, groups_of, pods, ray_service, serve_config
@@ -40,8 +40,8 @@ def test_only_pods_with_a_gpu_tolerate_the_taints_of_gpu_nodes(variant):
 
 @each_variant
 def test_the_proxy_is_set_up_as_on_a_cluster_of_our_own(variant):
-    wanted = _PROXY_CHECKS | {_PROXY_CALLBACK: "app.http.proxy:middleware"}
-    assert all(hasattr(serve_constants, name.removeprefix("RAY_SERVE_")) for name in _PROXY_CHECKS)
+    wanted = PROXY_CHECKS | {PROXY_CALLBACK: "app.http.proxy:middleware"}
+    assert all(hasattr(serve_constants, name.removeprefix("RAY_SERVE_")) for name in PROXY_CHECKS)
     for pod in pods(variant):
         assert wanted.items() <= environment(pod).items()
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from app.config import ServerConfig
+from app.vllm_arguments import parse_server_config
 from app.vllm_settings import vllm_settings
 from engine.errors import ConfigError
 from proposers.registry import parse_live_config, share_ranges
@@ -24,7 +24,7 @@ def settings(tmp_path):
         keys |= {"model": folder_of(tmp_path / "own", own, tokenizer=False)} if own else {}
         model = folder_of(tmp_path / "target", target, tokenizer=False)
         args = {"model": model, "backend": "vllm", "speculative_config": [keys, *others]}
-        return vllm_settings(ServerConfig.parse(args))
+        return vllm_settings(parse_server_config(args))
 
     return of
 

@@ -6,6 +6,7 @@ from vllm.config import ModelConfig, SpeculativeConfig
 
 from app.config import ServerConfig
 from app.plan import make_plan
+from app.vllm_arguments import parse_server_config
 from engine.errors import ConfigError
 from tests.support.folders import LLAMA, dry_run, folder_of, refusal
 
@@ -19,7 +20,7 @@ def test_every_key_of_its_speculative_config_is_known():
     assert len(keys) > 30
     for key in keys - {"method"}:
         try:
-            ServerConfig.parse({"model": "m", "speculative_config": {"method": "mtp", key: 7}})
+            parse_server_config({"model": "m", "speculative_config": {"method": "mtp", key: 7}})
         except ConfigError as error:
             assert key in str(error) and "unknown key" not in str(error)
 

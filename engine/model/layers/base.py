@@ -3,14 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 
 from engine.model.linear import LinearLayer
-
-if TYPE_CHECKING:
-    from engine.model.operations import ForwardPass
+from engine.model.operations import ForwardPass
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +28,7 @@ class SublayerOp(ABC):
     graph_safe = False  # True if its shapes depend only on the number of rows, as a CUDA graph needs.
 
     @abstractmethod
-    def __call__(self, x: torch.Tensor, batch: "ForwardPass") -> torch.Tensor:
+    def __call__(self, x: torch.Tensor, batch: ForwardPass) -> torch.Tensor:
         """Returns [rows, width], already all-reduced over the ranks."""
 
     @abstractmethod

@@ -3,8 +3,6 @@
 import math
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import cached_property
-from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
@@ -19,9 +17,6 @@ from engine.model.operations import ForwardPass
 from engine.model.quantised.checkpoint import QuantisedOnLoad
 from engine.model.reading import WeightReader
 
-if TYPE_CHECKING:
-    from engine.cuda.experts import LinearStack
-
 
 class ExpertsLayer(SublayerOp):
     graph_safe = True
@@ -35,8 +30,8 @@ class ExpertsLayer(SublayerOp):
             self._shared = MlpLayer.load(spec.shared, reader, replace(at, name=f"{at.name}.shared_experts"))
         if spec.shared_gate:
             self._shared_gate = reader.exact(f"{at.prefix}.shared_expert_gate.weight", (1, at.inputs))
-        if reader.format.stacks_experts:
-            _ = self.stacks  # Stacking needs memory for a copy, so it is done while loading.
+        # Stacking needs memory for a copy, so a format that stacks experts does it while loading.
+        self.stacks = reader.format.stack_experts([(each.up, each.down) for each in self.experts])
 
     def __call__(self, x: torch.Tensor, batch: ForwardPass) -> torch.Tensor:
         (shares, chosen), x = self._router(x), normed(x, self._norm)
@@ -60,13 +55,6 @@ class ExpertsLayer(SublayerOp):
                 own, start = slice(start, start + count), start + count
                 total.index_add_(0, rows[own], expert.partial(x[rows[own]], batch) * shares[own])
         return total
-
-    @cached_property
-    def stacks(self) -> tuple["LinearStack", "LinearStack"]:
-        from engine.cuda.experts import LinearStack  # imports Triton
-
-        ups, downs = [each.up for each in self.experts], [each.down for each in self.experts]
-        return LinearStack(ups), LinearStack(downs)
 
     def linears(self) -> Iterable[LinearLayer]:
         mlps = [*self.experts, *([self._shared] if self._shared else [])]

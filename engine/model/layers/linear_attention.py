@@ -16,7 +16,7 @@ from engine.model.kinds import LinearAttention
 from engine.model.layers.base import Location, SublayerOp
 from engine.model.layers.norm import Norm
 from engine.model.linear import LinearLayer
-from engine.model.operations import ForwardPass
+from engine.model.operations import DeltaRuleOutput, ForwardPass
 from engine.model.reading import Rows, WeightReader
 from engine.model.recurrent import Chunk
 
@@ -27,10 +27,6 @@ class DeltaRuleInput(NamedTuple):
     mixed: torch.Tensor  # [sequences, history + slots, channels]: queries, keys and values
     gates: torch.Tensor  # [sequences, slots, 2 * heads]: strengths and decays
     state: torch.Tensor  # [sequences, heads, key_dim, value_dim]
-
-
-# The outputs [sequences, heads, slots, value_dim], and the final state if `Chunk.closing` is set.
-DeltaRuleOutput = tuple[torch.Tensor, torch.Tensor | None]
 
 
 class LinearAttentionLayer(SublayerOp):

@@ -10,7 +10,8 @@ pytest.importorskip("triton")
 
 from engine.cuda.decoder import GraphDecoder
 from engine.cuda.experts import ExpertRouting, LinearStack
-from engine.cuda.quantised import TritonFormat, TritonLinear
+from engine.cuda.quantised import TritonLinear
+from engine.cuda.weight_format import TritonFormat
 from engine.errors import ConfigError
 from engine.model.batch import Span
 from engine.model.benchmark import RandomTensors, dense_shape

@@ -6,10 +6,11 @@ from scipy import stats
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from engine.kernels.library import load_kernels
+from engine.kernels.sampler import CpuSampler
 from engine.messages import Sampling
 from engine.model.noise import noise
 from engine.model.penalties import SamplingRow, adjust_logits
-from engine.model.sampling import CpuSampler, Sampler
+from engine.model.sampling import Sampler
 from tests.support.sampling import assert_samples_as_torch_does
 
 CPU = torch.device("cpu")
