@@ -9,21 +9,21 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 
-from app.api.chat_format import ChatFormat
-from app.api.prompts import PromptTokenizer
-from app.api.routes import create_api
 from app.api.service import ApiService
-from app.api.upkeep import favour_event_loop
-from app.http.flow import ClientFlow
-from app.http.layers import with_middleware
-from app.http_config import HttpConfig
+from app.chat.chat_format import ChatFormat
+from app.chat.prompt_tokenizer import PromptTokenizer
+from app.config.http import HttpConfig
+from app.http.backpressure import ClientFlow
+from app.http.gc_tuning import favour_event_loop
+from app.http.middleware import with_middleware
+from app.http.routes import create_api
 from deployments import internals
-from deployments.metrics_client import IngressMetrics, MetricsClient
+from deployments.metrics.client import IngressMetrics, MetricsClient
 from deployments.placement import this_node
-from deployments.polling import follow
 from deployments.resolved import ResolvedConfig
+from deployments.supervision.long_poll import follow
 from engine.errors import RequestError
-from engine.wire.client import STOPPING, RouterClient
+from engine.wire.router_client import STOPPING, RouterClient
 
 DRAIN_SECONDS = 30.0
 _STOP_POLL_SECONDS = 1.0

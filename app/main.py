@@ -6,18 +6,18 @@ from typing import Any
 import ray
 from ray import serve
 
-from app.config import ServerConfig
+from app.config.server import ServerConfig
+from app.config.vllm_arguments import parse_server_config
 from app.ingress import DRAIN_SECONDS, Ingress
-from app.resolve import resolve
-from app.scaling import scaling_options
-from app.vllm_arguments import parse_server_config
-from deployments.draft import DraftSupervisor
+from app.plan.cluster_fit import resolve
+from app.plan.scaling import scaling_options
+from deployments.draft.supervisor import DraftSupervisor
+from deployments.gpu_sharing import sets_gpu_fraction
 from deployments.internals import ON_HEAD_NODE
-from deployments.router import RouterSupervisor
-from deployments.sharing import sets_gpu_fraction
-from deployments.target import TargetSupervisor
+from deployments.router.supervisor import RouterSupervisor
+from deployments.target.supervisor import TargetSupervisor
 from engine.errors import ConfigError
-from engine.model import hub
+from engine.loader import hub
 
 # Requests must queue only in the router, so Serve's own limit is set out of reach.
 _UNLIMITED = 100_000

@@ -1,1 +1,1 @@
-"""The Ray shells around the engine, with placement and supervision."""
+"""The Ray actors around the engine, with a folder for each role. Read `router/supervisor.py` first."""

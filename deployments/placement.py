@@ -11,7 +11,7 @@ import ray
 
 from deployments import internals
 from engine.errors import ConfigError
-from engine.threads import THREAD_ENVIRONMENT
+from engine.host.threads import THREAD_ENVIRONMENT
 from engine.wire.sockets import Address, WireNode
 from proposers.options import Hardware
 

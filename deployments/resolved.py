@@ -7,7 +7,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from engine.grammar import GrammarCompiler
+from engine.grammar.matcher import GrammarCompiler
 from engine.model.spec import DraftSpec, ModelSpec, Runtime
 from proposers.options import Hardware, LearningOptions, WorkerOptions
 

@@ -1,1 +1,1 @@
-"""The engine, free of Ray: rounds, statistics and the native model runner."""
+"""The engine, which knows nothing of Ray. Read `contracts.py` first, and then `rounds/router.py`."""

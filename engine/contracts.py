@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Protocol
 
-from engine.grammar import GrammarCompiler
-from engine.lessons import TrainingSample
+from engine.grammar.matcher import GrammarCompiler
 from engine.messages import Ask, HiddenStates, Proposal, ProposerInfo, Step, StepResult, TargetInfo
+from engine.samples import TrainingSample
 from engine.tree import Tree
 
 # The reasons that a proposer gives for returning no tree. It then holds no state for that request.

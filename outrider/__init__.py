@@ -1,4 +1,4 @@
-"""Outrider from Python, for batch work.
+"""Outrider from Python, for batch work. Read `llm.py` first.
 
 It imports none of the server's packages, whose names a user's own modules may have.
 """

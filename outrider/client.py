@@ -7,8 +7,8 @@ from typing import Any
 
 import aiohttp
 
+from outrider.builtin_types import to_builtin
 from outrider.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput, RequestStateStats
-from outrider.plain import to_builtin
 
 _AS_IDS = {"return_token_ids": True, "return_tokens_as_token_ids": True}
 

@@ -9,10 +9,10 @@ from typing import Any, Self
 import httpx
 
 from outrider.batch import run_batch
+from outrider.builtin_types import to_builtin
 from outrider.client import Fields
 from outrider.metrics import Metric, parse_metrics
 from outrider.outputs import RequestOutput
-from outrider.plain import to_builtin
 from outrider.process import ServerProcess
 from outrider.sampling_params import SamplingParams
 

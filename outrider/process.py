@@ -14,7 +14,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import IO, Any
 
-from outrider.plain import to_builtin
+from outrider.builtin_types import to_builtin
 
 _READY = "Outrider is ready at"
 _ERROR = "Error: "
@@ -36,7 +36,7 @@ class ServerProcess:
         self.url, self.key = f"http://127.0.0.1:{port}", secrets.token_urlsafe()
         settings = json.dumps([to_builtin(args), port])
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "app.cli.private"],
+            [sys.executable, "-P", "-m", "app.launch.private"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

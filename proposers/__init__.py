@@ -1,1 +1,1 @@
-"""One file for each way of guessing tokens."""
+"""One file for each speculation method. Read `ngram.py` first, which is the shortest."""

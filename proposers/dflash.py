@@ -29,7 +29,7 @@ class DFlashOptions(HeadOptions):
     method: Literal["dflash"] = "dflash"
 
     def describe(self, target: ModelSpec, tokenizer: "PreTrainedTokenizerBase") -> DraftSpec:
-        from engine.model import describe
+        from engine.native import describe
 
         config = self.read_config()
         layers = config.get("transformer_layer_config") or config

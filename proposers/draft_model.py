@@ -15,8 +15,8 @@ class DraftModelOptions(LearningOptions):
     method: Literal["draft_model"] = "draft_model"
 
     def describe(self, target: ModelSpec, tokenizer: "PreTrainedTokenizerBase") -> DraftSpec:
-        from engine.model import describe
-        from engine.model.tokenizer import load_tokenizer
+        from engine.loader.tokenizer import load_tokenizer
+        from engine.native import describe
         from proposers.translation.vocabulary import TokenizerPair, same_tokenizer
 
         own = load_tokenizer(self.model)
@@ -33,7 +33,7 @@ class DraftModelOptions(LearningOptions):
         return DraftSpec(spec, target)
 
     def build(self, spec: DraftSpec, runtime: Runtime) -> Proposer:
-        from engine.model.loading import load_decoder
+        from engine.native.loading import load_decoder
         from proposers.drafting.drafter import Drafter
         from proposers.translation.drafter import TranslatingDrafter
 

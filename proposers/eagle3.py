@@ -18,7 +18,7 @@ class Eagle3Options(HeadOptions):
     method: Literal["eagle3"] = "eagle3"
 
     def describe(self, target: ModelSpec, tokenizer: "PreTrainedTokenizerBase") -> DraftSpec:
-        from engine.model import describe
+        from engine.native import describe
 
         config = self.read_config()
         layers = config.get("transformer_layer_config") or config

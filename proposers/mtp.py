@@ -24,7 +24,7 @@ class MtpOptions(HeadOptions, LearningOptions):
         return super().label.removesuffix(":")
 
     def describe(self, target: ModelSpec, tokenizer: "PreTrainedTokenizerBase") -> DraftSpec:
-        from engine.model import describe
+        from engine.native import describe
 
         if self.model and (config := self.read_config()).get("format") == TRAINED_FORMAT:
             return self._describe_trained(config, target)
@@ -34,8 +34,8 @@ class MtpOptions(HeadOptions, LearningOptions):
         return self.draft_spec(model, target, [FINAL], names=mtp.names)
 
     def _describe_trained(self, config: dict[str, Any], target: ModelSpec) -> DraftSpec:
-        from engine.model import describe
         from engine.model.families.deepseek_v3 import mtp_names
+        from engine.native import describe
 
         if config.get("version") != TRAINED_VERSION:
             raise ConfigError(

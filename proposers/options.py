@@ -20,7 +20,7 @@ from engine.contracts import Proposer
 from engine.errors import ConfigError
 from engine.model.spec import DraftSpec, ModelSpec, Runtime
 from engine.tree import MAX_DEPTH
-from proposers.pasted import translate_vllm_keys
+from proposers.vllm_compat import translate_vllm_keys
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -10,8 +10,8 @@ from engine.logs import logger
 from proposers.dflash import DFlashOptions
 from proposers.draft_model import DraftModelOptions
 from proposers.eagle3 import Eagle3Options
+from proposers.infer_method import with_method
 from proposers.medusa import MedusaOptions
-from proposers.methods import with_method
 from proposers.mtp import MtpOptions
 from proposers.ngram import NgramOptions
 from proposers.options import LearningOptions, ProposerOptions, Settings, WorkerOptions

@@ -50,7 +50,7 @@ class SpeculatorOptions(ProposerOptions):
 
     def for_vllm(self, target: str, ranks: int) -> dict[str, Any]:
         """Builds vLLM's `speculative_config`. Raises ConfigError if the speculator does not fit."""
-        from engine.model.config import read_config
+        from engine.loader.config import read_config
 
         if self.draft_tensor_parallel_size not in (None, 1, ranks):
             raise ConfigError(

@@ -8,7 +8,7 @@ from hypothesis import settings
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
 
-from engine.model.quantised import store
+from engine.loader import quantised_cache
 from tests.support import models
 from tests.support.ranks import SecondRank
 
@@ -34,7 +34,7 @@ def second_rank():
 def weight_cache(tmp_path_factory, monkeypatch):
     """Where this test's quantised weights are kept. The compiled kernels stay in the user's cache."""
     folder = tmp_path_factory.getbasetemp() / f"weights-{uuid.uuid4().hex}"
-    monkeypatch.setattr(store, "user_cache", lambda: folder)
+    monkeypatch.setattr(quantised_cache, "user_cache", lambda: folder)
     return folder
 
 

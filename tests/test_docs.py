@@ -10,8 +10,8 @@ import pytest
 from markdown_it import MarkdownIt
 from pydantic import BaseModel
 
-from app.api.requests import SpeculationParams
-from app.config import ServerConfig
+from app.config.server import ServerConfig
+from app.protocol.requests import SpeculationParams
 
 ROOT = Path(__file__).resolve().parents[1]
 README = ROOT / "README.md"

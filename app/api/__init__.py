@@ -1,1 +1,1 @@
-"""The OpenAI-compatible HTTP API."""
+"""Turns a validated request into generations, and their outputs into a response. Read `service.py` first."""

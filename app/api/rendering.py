@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from app.api.backlog import OutputBuffer
-from app.api.slices import json_pieces
+from app.api.lazy_json import json_pieces
+from app.api.output_buffer import OutputBuffer
 from engine.errors import RequestError
 
 Json = dict[str, Any]

@@ -7,12 +7,12 @@ from functools import partial
 from itertools import chain
 from typing import Protocol
 
-from app.api.backlog import OutputBuffer
-from app.api.pace import StreamThrottle
+from app.api.lazy_json import json_pieces, next_slice
+from app.api.output_buffer import OutputBuffer
 from app.api.rendering import Renderer
-from app.api.slices import json_pieces, next_slice
+from app.api.stream_throttle import StreamThrottle
 from engine.errors import RequestError
-from engine.rounds.request import Generation, Output
+from engine.requests.request import Generation, Output
 
 MAX_HELD_LOGPROBS = 1 << 23
 KEEP_ALIVE_SECONDS = 5.0

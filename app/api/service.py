@@ -5,26 +5,28 @@ import uuid
 from collections.abc import Sequence
 from dataclasses import replace
 
-from app.api import chat, constraints, schemas, tokenizing
-from app.api.chat import PreparedChat
-from app.api.completions import CompletionRenderer
-from app.api.errors import PROMPT_TOO_LONG
-from app.api.formats import ChatChoice, CompletionChoice, Echo, echo
+from app.api import tokenizing
+from app.api.completions.choices import ChatChoice, CompletionChoice, Echo, echo
+from app.api.completions.renderer import CompletionRenderer
 from app.api.messages.renderer import MessageRenderer
 from app.api.messages.request import CountBody, MessagesBody
-from app.api.prompts import PromptTokenizer
 from app.api.rendering import Json, ResponseInfo, new_id
 from app.api.reply import MAX_HELD_LOGPROBS, EngineClient, Reply
-from app.api.requests import MAX_CHOICES, MAX_PROMPT_TOKENS, ChatBody, CompletionBody, GenerationBody
 from app.api.responses.renderer import ResponseRenderer
 from app.api.responses.request import ResponsesBody
-from app.api.sampling import bad_word_tokens, check_constraints, sampling_of
-from app.api.translated import TranslatedBody
-from app.api.trial import GrammarSandbox
+from app.api.sampling_params import bad_word_tokens, check_constraints, sampling_of
+from app.api.translated_body import TranslatedBody
 from app.api.usage import Usage
+from app.chat import output_grammar, prepared_chat
+from app.chat.prepared_chat import PreparedChat
+from app.chat.prompt_tokenizer import PromptTokenizer
+from app.grammar import schema_rules
+from app.grammar.sandbox import GrammarSandbox
+from app.protocol.errors import PROMPT_TOO_LONG
+from app.protocol.requests import MAX_CHOICES, MAX_PROMPT_TOKENS, ChatBody, CompletionBody, GenerationBody
 from engine.errors import TOO_LONG, RequestError
 from engine.messages import Sampling
-from engine.rounds.request import Generation, Speculation
+from engine.requests.request import Generation, Speculation
 
 _RANDOM_SEED = -1  # As in llama.cpp and vLLM.
 MAX_SCORED = 1 << 20  # log-probabilities of one prompt, which reach the router and the ingress as one message
@@ -58,12 +60,12 @@ class ApiService:
     def complete(self, body: CompletionBody) -> Reply:
         self._check(body, len(body.prompts))
         reply_id, warnings = f"cmpl-{uuid.uuid4().hex}", list(body.warnings())
-        rules = schemas.structure_rules(body.structure, warnings) if body.structure else None
+        rules = schema_rules.structure_rules(body.structure, warnings) if body.structure else None
         prompts: list[tuple[int, ...]] = []
         for prompt in body.prompts:
             prompts.append(self.prompts.encode(prompt, body.add_special_tokens))
             self._check_total_tokens(prompts, body.n)
-        grammar = constraints.grammar(rules) if rules else None
+        grammar = output_grammar.grammar(rules) if rules else None
         generations = self._generations(reply_id, body, prompts, grammar)
         echoes = self._echoes(body, prompts) if body.echo else []
         if body.thinking_token_budget >= 0:
@@ -103,7 +105,7 @@ class ApiService:
 
     def count_tokens(self, body: CountBody) -> Json:
         self.check_model(body.model)
-        prepared = chat.prepare(body.as_chat(), self.prompts)
+        prepared = prepared_chat.prepare(body.as_chat(), self.prompts)
         return {"input_tokens": len(prepared.prompt)}
 
     def tokenize(self, body: tokenizing.TokenizeBody) -> Json:
@@ -122,7 +124,7 @@ class ApiService:
 
     def _chat(self, reply_id: str, body: ChatBody) -> tuple[ResponseInfo, PreparedChat, list[Generation]]:
         self._check(body, 1)
-        prepared = chat.prepare(body, self.prompts)
+        prepared = prepared_chat.prepare(body, self.prompts)
         generations = self._generations(reply_id, body, [prepared.prompt], prepared.grammar)
         info = ResponseInfo(reply_id, self.model, [*body.warnings(), *prepared.warnings])
         return info, prepared, list(map(prepared.apply_to, generations))
@@ -140,8 +142,8 @@ class ApiService:
         return generation if fits else replace(generation, max_tokens=None)
 
     def _with_thinking_budget(self, generation: Generation, body: CompletionBody) -> Generation:
-        phase = chat.phase_after(generation.prompt, self.prompts)
-        budget = chat.thinking_budget(body.thinking_token_budget, self.prompts, phase, may_call=True)
+        phase = prepared_chat.phase_after(generation.prompt, self.prompts)
+        budget = prepared_chat.thinking_budget(body.thinking_token_budget, self.prompts, phase, may_call=True)
         return replace(generation, thinking_budget=budget)
 
     def _check(self, body: GenerationBody, prompts: int) -> None:

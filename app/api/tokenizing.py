@@ -4,13 +4,13 @@ from typing import ClassVar, Self
 
 from pydantic import Field, StrictInt, model_validator
 
-from app.api import chat
-from app.api.body import Body, Many
-from app.api.conversation import ChatMessage
-from app.api.prompts import MAX_TOKENS, PromptTokenizer
+from app.api.lazy_json import LazyList
 from app.api.rendering import Json
-from app.api.requests import MAX_MESSAGES, ChatBody
-from app.api.slices import LazyList
+from app.chat import prepared_chat
+from app.chat.prompt_tokenizer import MAX_TOKENS, PromptTokenizer
+from app.protocol.body import Body, Many
+from app.protocol.chat_messages import ChatMessage
+from app.protocol.requests import MAX_MESSAGES, ChatBody
 
 _AT_ONCE = 4096
 
@@ -38,7 +38,7 @@ class DetokenizeBody(Body):
 
 def tokenize(body: TokenizeBody, prompts: PromptTokenizer) -> Json:
     if body.prompt is None:
-        tokens = chat.prepare(body, prompts).prompt
+        tokens = prepared_chat.prepare(body, prompts).prompt
     elif body.prompt:
         tokens = prompts.encode(body.prompt, body.add_special_tokens)
     else:  # An empty prompt is refused elsewhere, but here it has a token count.

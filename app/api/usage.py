@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from app.api.backlog import OutputBuffer
-from engine.rounds.request import Ending, Generation
+from app.api.output_buffer import OutputBuffer
+from engine.requests.request import Ending, Generation
 from engine.stats.counts import Acceptance
 from engine.stats.summary import response_json
 

@@ -1,1 +1,1 @@
-"""A benchmark client for any OpenAI-compatible server."""
+"""A benchmark client for any OpenAI-compatible server. Read `run.py` first."""

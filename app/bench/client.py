@@ -11,8 +11,8 @@ from httpx_sse import aconnect_sse
 from pydantic import BaseModel
 
 from app.bench.errors import BenchError
-from app.prompt_files.prompt import Prompt
-from app.remote import base_url, key_headers
+from app.files.prompt import Prompt
+from app.server_client import base_url, key_headers
 
 
 class BenchSettings(BaseModel):

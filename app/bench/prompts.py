@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import zip_longest
 
 from app.bench.errors import BenchError
-from app.prompt_files.prompt import Prompt
+from app.files.prompt import Prompt
 
 _NOTICE = (
     "The town library will close for six weeks from the first of March while its roof is replaced. Books "

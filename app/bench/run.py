@@ -10,7 +10,7 @@ import httpx
 from app.bench.client import Arm, connect, measure
 from app.bench.errors import BenchError
 from app.bench.report import PLAIN, SPECULATIVE, BenchReport, TimedBatch
-from app.prompt_files.prompt import Prompt
+from app.files.prompt import Prompt
 
 _WARM_UP = Prompt("warm-up", "Count from one to twenty.")
 _WAVES = 2  # With concurrent clients, each sends this many requests before the next arm's turn.

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from app.bench.errors import BenchError
-from engine.folders import write_whole
+from engine.host.folders import write_whole
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

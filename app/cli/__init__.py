@@ -1,1 +1,1 @@
-"""The outrider command."""
+"""The `outrider` command, with one file for each subcommand. Read `main.py` first."""

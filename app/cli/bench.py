@@ -14,10 +14,10 @@ from app.bench.display import check_plot, plot, printable, show
 from app.bench.errors import BenchError
 from app.bench.report import PLAIN, SPECULATIVE, BenchReport
 from app.bench.run import find_arms, run
-from app.cli.numbers import FiniteRange
+from app.cli.finite_range import FiniteRange
 from app.cli.results import print_result
-from app.prompt_files.reading import read_prompts
-from app.remote import RemoteError
+from app.files.reading import read_prompts
+from app.server_client import RemoteError
 from engine.errors import ConfigError
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)

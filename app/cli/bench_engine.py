@@ -32,7 +32,7 @@ def _sizes(shape: str) -> list[int]:
 
 
 def _check_blocks(sizes: list[int], quantization: str | None) -> None:
-    from engine.model.quantised.matrix import BLOCK_TYPES
+    from engine.quant.matrix import BLOCK_TYPES
 
     if (kind := BLOCK_TYPES.get(quantization or "")) and (sizes[1] % kind.size or sizes[2] % kind.size):
         raise click.UsageError(f"{quantization} needs a WIDTH and an MLP_WIDTH that {kind.size} divides.")
@@ -107,8 +107,8 @@ def bench_engine(
         raise click.UsageError(f"--int8 contradicts --quantization {quantization}.")
     import torch
 
-    from engine.model.benchmark import dense_shape, measure
     from engine.model.spec import Runtime
+    from engine.native.benchmark import dense_shape, measure
 
     device = ("cuda" if torch.cuda.is_available() else "cpu") if device == "auto" else device
     quantization = "int8" if int8 else quantization

@@ -11,11 +11,11 @@ from click.core import ParameterSource
 
 from app.bench import prompts as prompt_files
 from app.bench.errors import BenchError
-from app.check import AnswerComparison, SpeculationCheck
-from app.prompt_files.reading import read_prompts
-from app.quantization_methods import NATIVE
-from app.remote import RemoteError, ServerClient
-from app.text_files import read_text
+from app.check.speculation_check import AnswerComparison, SpeculationCheck
+from app.config.quantization import NATIVE
+from app.files.reading import read_prompts
+from app.files.text import read_text
+from app.server_client import RemoteError, ServerClient
 from engine.errors import ConfigError
 from engine.model.spec import Runtime
 from proposers.options import Dtype
@@ -108,7 +108,7 @@ def _check_quality(
     text = read_text(text_file) if text_file else None
     import torch
 
-    from app.quality import QualityCheck
+    from app.check.quality import QualityCheck
 
     device = ("cuda" if torch.cuda.is_available() else "cpu") if device == "auto" else device
     checking = QualityCheck(model, original, Runtime(device, dtype, quantization, cuda_graphs=False))

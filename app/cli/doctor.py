@@ -11,12 +11,12 @@ from typing import get_args
 import click
 
 from app.bench.display import printable
-from app.cli.numbers import FiniteRange
+from app.cli.finite_range import FiniteRange
 from app.doctor.diagnosis import Diagnosis, DoctorError, Finding, Period
 from app.doctor.log import TOKEN_COST, diagnose_log
 from app.doctor.log_lines import read_lines
 from app.doctor.server import diagnose_server
-from app.remote import RemoteError, ServerClient
+from app.server_client import RemoteError, ServerClient
 
 
 @click.command(context_settings={"show_default": True})

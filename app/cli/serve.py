@@ -8,18 +8,18 @@ from typing import Any
 
 import click
 
-from app.cli.flags import SHORT, VllmStyleCommand
-from app.cli.keys import key_environment
-from app.cli.serve_config import (
+from app.config.flags import SHORT, VllmStyleCommand
+from app.config.server import ServerConfig
+from app.config.vllm_arguments import RefusedArgumentsError, flag_of, parse_server_config, translate
+from app.launch.api_keys import key_environment
+from app.launch.serve_config import (
     IMPORT_PATH,
     checked_schema,
     is_config_file,
     outrider_applications,
     serve_config,
 )
-from app.cli.start import start
-from app.config import ServerConfig
-from app.vllm_arguments import RefusedArgumentsError, flag_of, parse_server_config, translate
+from app.launch.start import start
 from engine.errors import ConfigError
 
 _OWN_FLAGS = {
@@ -112,7 +112,7 @@ def serve(
 
 
 def _print_plans(model: str, config: dict[str, Any]) -> None:
-    from app.plan import make_plan
+    from app.plan.plan import make_plan
 
     if is_config_file(model):
         checked_schema(config)

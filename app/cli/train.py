@@ -15,14 +15,14 @@ import click
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-from app.cli.numbers import FiniteRange
+from app.cli.finite_range import FiniteRange
 from app.cli.results import print_result
-from app.prompt_files.prompt import Prompt, PromptError
-from app.prompt_files.reading import read_prompts
+from app.files.prompt import Prompt, PromptError
+from app.files.reading import read_prompts
 from engine.errors import ConfigError, RequestError
 
 if TYPE_CHECKING:
-    from proposers.training.run import Show, TrainingResult
+    from proposers.training.offline.run import Show, TrainingResult
 
 _LINE_SECONDS = 15.0  # the interval between progress lines when there is no terminal
 _RESUMES = "Once that is mended, the same command resumes from what was saved."
@@ -115,11 +115,11 @@ def _train(
 ) -> "TrainingResult":
     import torch
 
-    from engine.model import describe
+    from engine.loader.tokenizer import load_tokenizer
     from engine.model.spec import Runtime
-    from engine.model.tokenizer import load_tokenizer
-    from proposers.training.folder import WriteError, default_work_folder
-    from proposers.training.run import TrainingRun
+    from engine.native import describe
+    from proposers.training.offline.run import TrainingRun
+    from proposers.training.offline.run_folders import WriteError, default_work_folder
 
     tokenizer = load_tokenizer(model)
     spec = describe.describe(model, tokenizer)
@@ -154,7 +154,7 @@ def _tokens(prompt: Prompt, tokenizer: Any, completions: bool) -> list[int]:
 
 def _report(outcome: "TrainingResult", out: Path, as_json: bool) -> None:
     from engine.stats.counts import ratio
-    from proposers.training.run import DEPTH
+    from proposers.training.offline.run import DEPTH
 
     scored, blind = outcome.acceptance, outcome.without_states
     figures: dict[str, Any] = {

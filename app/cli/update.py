@@ -9,12 +9,12 @@ from urllib.parse import urlsplit
 
 import click
 
-from app.cli.flags import VllmStyleCommand
-from app.cli.serve_config import is_config_file, outrider_applications, serve_config
-from app.cli.start import check_reachable
+from app.config.flags import VllmStyleCommand
+from app.config.vllm_arguments import RefusedArgumentsError, flag_of
+from app.launch.serve_config import is_config_file, outrider_applications, serve_config
+from app.launch.start import check_reachable
 from app.update.difference import Entry, differing_keys, proposers_of
 from app.update.discovery import choose, local_servers
-from app.vllm_arguments import RefusedArgumentsError, flag_of
 from engine.errors import ConfigError
 from proposers.registry import parse_live_config
 

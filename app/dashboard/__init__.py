@@ -1,1 +1,1 @@
-"""The live page at /dashboard."""
+"""The live page at /dashboard. Read `page.js` first."""

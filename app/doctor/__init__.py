@@ -1,1 +1,1 @@
-"""Says whether speculation pays, why not, and what to change."""
+"""Says whether speculation pays, why not, and what to change. Read `server.py` first."""

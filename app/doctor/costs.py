@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from app.doctor import depth
-from app.doctor.sample import Json
+from app.doctor.traffic_slice import Json
 from engine.stats.counts import BETWEEN_PASSES
 
 

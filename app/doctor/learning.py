@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from app.doctor.diagnosis import PAYS_FROM, Finding
-from app.doctor.sample import Json, TrafficSlice
-from app.doctor.served import ProposerTraffic
+from app.doctor.proposer_traffic import ProposerTraffic
+from app.doctor.traffic_slice import Json, TrafficSlice
 
 _LEARNING_METHODS = ("draft_model", "mtp")
 _HOPELESS_BELOW, _ROOM_BELOW, _LEARNED_RATE = 0.1, 0.65, 0.8  # hit rates

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import IO, Any
 
-from app.text_files import text_stream
+from app.files.text import text_stream
 
 _GZIP = b"\x1f\x8b"
 _LONGEST_LINE = 1 << 16

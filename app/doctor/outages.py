@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from app.doctor.diagnosis import Finding
-from app.doctor.sample import Json
-from app.doctor.served import LEAST_GAIN, ProposerTraffic
+from app.doctor.proposer_traffic import LEAST_GAIN, ProposerTraffic
+from app.doctor.traffic_slice import Json
 from engine.contracts import DRAFT_CONTEXT, DRAFT_LOST, DRAFT_MEMORY
 
 _LEAST_SHARE = {DRAFT_LOST: 0.1, DRAFT_MEMORY: 0.1, DRAFT_CONTEXT: 0.15}  # of the draft's rounds

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from typing import Any
 
-from app.doctor import drafter
+from app.doctor import proposer_findings
 from app.doctor.costs import RoundCosts
 from app.doctor.diagnosis import (
     LOSES_BELOW,
@@ -17,9 +17,9 @@ from app.doctor.diagnosis import (
 )
 from app.doctor.learning import trainer_faults, with_learning, with_tuning
 from app.doctor.outages import absences, faults
-from app.doctor.sample import Json, TrafficSlice
-from app.doctor.served import FEWEST_GUESSES, USUAL_RATE, ProposerTraffic
-from app.doctor.traffic import traffic_findings
+from app.doctor.proposer_traffic import FEWEST_GUESSES, USUAL_RATE, ProposerTraffic
+from app.doctor.request_findings import traffic_findings
+from app.doctor.traffic_slice import Json, TrafficSlice
 from engine.rounds.prediction import PREDICTION
 from engine.stats.counts import ratio
 
@@ -138,7 +138,7 @@ def _judge(
         least = LOSES_BELOW if result.pays else PAYS_FROM
         lagging = [each for each in judged if each.speedup(each.sample) < least]
         lagging.sort(key=lambda each: each.sample.seconds, reverse=True)
-        found += [drafter.unexplained(each, replicas[0]["proposers"]) for each in lagging]
+        found += [proposer_findings.unexplained(each, replicas[0]["proposers"]) for each in lagging]
     result.findings += sorted(found, key=lambda f: (f.severity == "info", -(f.overall_gain or 1)))
 
     if chains:
@@ -161,8 +161,14 @@ def _causes(
     for served in judged:
         missed = list(absences(served, view["fallbacks"], replicas[0])) if served is absent else []
         in_requests, rest = traffic_findings(served, all(each.cause != "long_context" for each in missed))
-        own = [*missed, *in_requests, *drafter.mismatch(served, rest, replicas[0]["proposers"])]
-        chains += drafter.depth_findings(served, rest)
+        own = [*missed, *in_requests, *proposer_findings.mismatch(served, rest, replicas[0]["proposers"])]
+        chains += proposer_findings.depth_findings(served, rest)
         rated.append((served, rate := served.rate(rest if rest.guesses >= FEWEST_GUESSES else served.sample)))
-        found += with_learning([*own, *drafter.slow_draft(served, rate)], served, rest, view["tokens"])
-    return [*found, *(finding for _, finding in chains), *drafter.high_load(rated, len(replicas))], chains
+        found += with_learning(
+            [*own, *proposer_findings.slow_draft(served, rate)], served, rest, view["tokens"]
+        )
+    return [
+        *found,
+        *(finding for _, finding in chains),
+        *proposer_findings.high_load(rated, len(replicas)),
+    ], chains

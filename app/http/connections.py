@@ -12,9 +12,9 @@ from typing import Any, ClassVar
 import uvicorn.config
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from app.http.backpressure import MAX_UNREAD_BYTES, READER_GRACE_SECONDS
+from app.http.buffer_budget import BufferBudget, ClientBuffer
 from app.http.exchange import UPLOAD_PATIENCE_SECONDS, WINDOW_BYTES
-from app.http.flow import MAX_UNREAD_BYTES, READER_GRACE_SECONDS
-from app.http.ledger import BufferBudget, ClientBuffer
 
 MAX_HEAD_BYTES = 64 << 10
 _MAX_ALL_HEADS_BYTES = 64 << 20

@@ -6,9 +6,9 @@ from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from app.api.errors import error_response
+from app.config.http import HttpConfig
 from app.http.ids import ID_HEADERS
-from app.http_config import HttpConfig
+from app.protocol.errors import error_response
 from engine.errors import RequestError
 
 # These origins are pages on the user's own machine and desktop apps. No remote site can have one.

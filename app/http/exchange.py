@@ -6,9 +6,9 @@ from collections import deque
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from app.api.errors import error_response
-from app.api.lanes import MAX_BODY_BYTES
-from app.http.ledger import BufferBudget, ClientBuffer, Eviction
+from app.http.buffer_budget import BufferBudget, ClientBuffer, Eviction
+from app.http.preprocess_pools import MAX_BODY_BYTES
+from app.protocol.errors import error_response
 from engine.errors import RequestError
 
 MAX_UPLOADING_BYTES = 128 << 20  # The total for all request bodies that are still arriving.

@@ -5,12 +5,12 @@ from collections import Counter
 from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from app.api.errors import error_response
+from app.http.buffer_budget import BufferBudget
 from app.http.connections import bound_connections
 from app.http.exchange import CHUNK_BYTES, FLOW_CONTROL, Exchange, upload_budget
 from app.http.ids import proxy_middleware
-from app.http.ledger import BufferBudget
-from deployments import stalls
+from app.protocol.errors import error_response
+from deployments.supervision import stalls
 from engine.errors import RequestError
 
 _NO_ROUTE = b"/-/routes for available routes."  # The end of the proxy's own 404 response.

@@ -1,1 +1,1 @@
-"""Changes the proposers of a running server."""
+"""Changes the proposers of a running server. Read `cluster.py` first."""

@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from app.vllm_arguments import parse_server_config, translate
+from app.config.vllm_arguments import parse_server_config, translate
 
 Entry = dict[str, Any]
 _PATHS = ("model", "tokenizer", "download_dir")

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from app.cli.flags import read_flags
+from app.config.flags import read_flags
 from engine.errors import ConfigError
 
 # A client must agree with its cluster on the token, and on whether Ray binds loopback.

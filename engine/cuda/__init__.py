@@ -1,1 +1,1 @@
-"""The native runner on a GPU: Triton kernels and CUDA graphs."""
+"""Runs the decoder with Triton kernels and CUDA graphs. Read `decoder.py` first."""

@@ -4,12 +4,12 @@ import torch
 import triton
 import triton.language as tl
 
-from engine.cuda.layout import TILE_FIELDS, AttentionMetadata, BatchLayout
-from engine.model.blocks import BLOCK_TOKENS
-from engine.model.cache import KVCache
+from engine.cache.block_pool import BLOCK_TOKENS
+from engine.cache.kv_cache import KVCache
+from engine.cuda.batch_layout import TILE_FIELDS, AttentionMetadata, BatchLayout
 from engine.model.kinds import Attention
-from engine.model.layers.attention import AttentionLayer
 from engine.model.spec import ModelSpec
+from engine.nn.layers.attention import AttentionLayer
 
 
 @triton.jit

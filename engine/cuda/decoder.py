@@ -8,18 +8,18 @@ from dataclasses import dataclass, replace
 import torch
 import triton
 
+from engine.cache.batch import Span
+from engine.cache.kv_cache import KVCache
 from engine.cuda.attention import layout_of
-from engine.cuda.layout import BUCKETS, GRAPH_NODES, BatchLayout, bucket
-from engine.cuda.operations import TritonPass
-from engine.model.batch import Span
-from engine.model.cache import KVCache
-from engine.model.decoder import Decoder, DecoderOutput
+from engine.cuda.batch_layout import BUCKETS, GRAPH_NODES, BatchLayout, bucket
+from engine.cuda.forward_pass import TritonPass
+from engine.device.memory import to_device
+from engine.device.parallel import Shard
 from engine.model.kinds import LayerEmbedding
-from engine.model.memory import to_device
-from engine.model.operations import ForwardPass
-from engine.model.parallel import Shard
 from engine.model.spec import ModelSpec, Runtime
-from engine.model.weights import Weights
+from engine.nn.decoder import Decoder, DecoderOutput
+from engine.nn.forward_pass import ForwardPass
+from engine.nn.weights import Weights
 
 _GRAPH_BLOCKS = 1 << 16  # the most KV cache blocks that a graph's block tables hold, over all requests
 

@@ -7,11 +7,11 @@ import torch
 import triton
 import triton.language as tl
 
-from engine.cuda.expansion import STEP, product
-from engine.cuda.planes import Planes
+from engine.cuda.dequantize import STEP, product
 from engine.cuda.quantised import Section, Tile, TritonLinear
+from engine.cuda.repacking import Planes
 from engine.errors import ConfigError
-from engine.model.linear import LinearLayer
+from engine.nn.linear import LinearLayer
 
 _COLUMNS, _CHUNK = 64, 64
 

@@ -4,11 +4,11 @@ import torch
 import triton
 import triton.language as tl
 
-from engine.cuda.layout import AttentionMetadata
-from engine.model.blocks import BLOCK_TOKENS
-from engine.model.cache import KVCache
-from engine.model.layers.attention import AttentionLayer
-from engine.model.operations import frequencies
+from engine.cache.block_pool import BLOCK_TOKENS
+from engine.cache.kv_cache import KVCache
+from engine.cuda.batch_layout import AttentionMetadata
+from engine.nn.forward_pass import frequencies
+from engine.nn.layers.attention import AttentionLayer
 
 _CHUNK = 1024
 

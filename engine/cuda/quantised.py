@@ -9,10 +9,10 @@ import torch
 import triton
 import triton.language as tl
 
-from engine.cuda.expansion import STEP, dequantize, product
-from engine.cuda.planes import QUANT_SCHEMES, Planes, QuantScheme
-from engine.model.linear import EmbeddingTable, LinearLayer
-from engine.model.quantised.matrix import QuantMatrix
+from engine.cuda.dequantize import STEP, dequantize, product
+from engine.cuda.repacking import QUANT_SCHEMES, Planes, QuantScheme
+from engine.nn.linear import EmbeddingTable, LinearLayer
+from engine.quant.matrix import QuantMatrix
 
 _PROGRAMS = 528  # the number of programs that an H100 runs at once: four on each multiprocessor
 _LEAST_STEPS = 4  # A split has at least this many steps, so that its loads overlap its arithmetic.

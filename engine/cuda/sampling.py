@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from engine.model.sampling import Sampler, SamplingMetadata
+from engine.sampling.sampler import Sampler, SamplingMetadata
 
 _CHUNK = 2048
 

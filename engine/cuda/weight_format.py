@@ -6,9 +6,9 @@ import torch
 
 from engine.cuda.experts import LinearStack, stack_experts
 from engine.cuda.quantised import TritonLinear
-from engine.model.formats import WeightFormat
-from engine.model.linear import LinearLayer
-from engine.model.quantised.matrix import QuantMatrix
+from engine.nn.linear import LinearLayer
+from engine.nn.weight_format import WeightFormat
+from engine.quant.matrix import QuantMatrix
 
 
 class TritonFormat(WeightFormat):

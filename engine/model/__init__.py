@@ -1,1 +1,1 @@
-"""The model runner that the target and draft models share."""
+"""Describes a model as plain data. `engine/nn` runs it. Read `spec.py` first."""

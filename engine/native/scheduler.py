@@ -17,9 +17,9 @@ from operator import attrgetter
 
 from msgspec import Struct
 
+from engine.cache.batch import Span, moves_into_place
+from engine.cache.block_pool import BLOCK_TOKENS, BlockPool, BlockTable
 from engine.messages import NewRequest, Occupancy, PackedLogprobs, Sampling
-from engine.model.batch import Span, moves_into_place
-from engine.model.blocks import BLOCK_TOKENS, BlockPool, BlockTable
 from engine.tree import EMPTY, Tree
 
 # A row's logits take far more memory than the rest of its pass, so fewer rows may have them.

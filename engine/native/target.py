@@ -6,16 +6,16 @@ from operator import is_
 
 import torch
 
+from engine.cache.batch import cache_slot
+from engine.cache.block_pool import BLOCK_TOKENS, BlockPool, BlockTable
 from engine.messages import HiddenStates, PackedLogprobs, Step, StepResult, TargetInfo, Verdict
-from engine.model.batch import cache_slot
-from engine.model.blocks import BLOCK_TOKENS, BlockPool, BlockTable
-from engine.model.decoder import Decoder
-from engine.model.loading import time_passes
 from engine.model.spec import FINAL, Runtime
-from engine.native.judging import VerifyOutput, verify
-from engine.native.recording import TopkRecorder
+from engine.native.loading import time_passes
 from engine.native.scheduler import TREE_ROWS, ScheduledRequest, Scheduler
-from engine.soundness import valid_step
+from engine.native.topk_recorder import TopkRecorder
+from engine.native.verification import VerifyOutput, verify
+from engine.nn.decoder import Decoder
+from engine.validation import valid_step
 
 
 class NativeTarget:

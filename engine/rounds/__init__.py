@@ -1,1 +1,1 @@
-"""The router's work: requests, rounds and the controller. No torch."""
+"""The engine loop, without torch: admit, propose, verify and commit. Read `router.py` first."""

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from engine.contracts import Proposer
 from engine.messages import Ask, Proposal
-from engine.rounds.request import Request
+from engine.requests.request import Request
 from engine.tree import EMPTY, Tree
 
 PREDICTION = "prediction"

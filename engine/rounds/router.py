@@ -9,20 +9,20 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from engine.contracts import Target, TrainerChannel
+from engine.controller.controller import Controller, RoundPlan
+from engine.controller.proposer_handle import HandleOptions, LocalChannel, ProposerHandle
 from engine.errors import TOO_LONG, RequestError, TargetLostError
-from engine.grammar import GrammarCompiler, GrammarMatcher
+from engine.grammar.matcher import GrammarCompiler, GrammarMatcher
 from engine.logs import logger
 from engine.messages import Masks, Occupancy, Proposal, Step, StepResult
-from engine.rounds.controller import Controller, RoundPlan
-from engine.rounds.link import HandleOptions, LocalChannel, ProposerHandle
-from engine.rounds.masks import masks_for, unmasked_tokens
+from engine.requests.masks import masks_for, unmasked_tokens
+from engine.requests.request import Generation, Output, Request
+from engine.requests.token_filter import TokenFilter
+from engine.rounds.admission import ALONE_AFTER_CRASHES, FairAdmission
+from engine.rounds.output_processing import Round, process_outputs
 from engine.rounds.prediction import PREDICTION, PredictionProposer
-from engine.rounds.recorder import StatsRecorder
-from engine.rounds.request import Generation, Output, Request
-from engine.rounds.seating import ALONE_AFTER_CRASHES, FairAdmission
-from engine.rounds.settling import Round, process_outputs
-from engine.rounds.teaching import SampleRecorder
-from engine.rounds.token_filter import TokenFilter
+from engine.rounds.sample_recorder import SampleRecorder
+from engine.rounds.stats_recorder import StatsRecorder
 from engine.tree import EMPTY, Tree
 
 _DESCRIBED_ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 64, 128, 256, 512)

@@ -1,1 +1,1 @@
-"""Counting, and reporting the counts. No torch."""
+"""Counts that sum over replicas, and their reports, without torch. Read `counts.py` first."""

@@ -5,8 +5,8 @@ from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from engine.lessons import LearningStatus
 from engine.messages import Occupancy
+from engine.samples import LearningStatus
 from engine.stats.counts import MAX_TAGS, OTHER_TAGS, Acceptance, Counts
 from engine.stats.kinds import KindLimit
 from engine.stats.ledger import CountsLedger

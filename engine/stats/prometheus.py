@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from engine.lessons import LearningStatus
+from engine.samples import LearningStatus
 from engine.stats.cluster import ClusterStats, RouterReport
 from engine.stats.counts import BUCKETS, LATENCY_BOUNDS, Acceptance, Counts
 from engine.stats.http import HttpCounts

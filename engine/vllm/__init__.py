@@ -1,1 +1,1 @@
-"""vLLM as the target."""
+"""An in-process vLLM engine as the target. Read `target.py` first."""

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from engine.cache.block_pool import BLOCK_TOKENS
 from engine.errors import ConfigError
-from engine.model import hub
-from engine.model.blocks import BLOCK_TOKENS
+from engine.loader import hub
 from engine.model.spec import ModelSpec, Runtime
 from engine.vllm.graphs import capture_limits, depth_schedule
 

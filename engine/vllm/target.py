@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from engine.device.parallel import Shard
 from engine.errors import ConfigError
-from engine.lessons import TOP_TOKENS
+from engine.loader.identity import verified_weights
 from engine.logs import logger
 from engine.messages import (
     HiddenStates,
@@ -26,11 +27,10 @@ from engine.messages import (
     TargetInfo,
     Verdict,
 )
-from engine.model.identity import verified_weights
-from engine.model.likeliest import estimated_seconds, pack
-from engine.model.parallel import Shard
-from engine.model.sampling import GREEDY_BELOW
 from engine.model.spec import FINAL, ModelSpec, Runtime
+from engine.samples import TOP_TOKENS
+from engine.sampling.sampler import GREEDY_BELOW
+from engine.sampling.topk_logprobs import estimated_seconds, pack
 from engine.tree import Tree
 from engine.vllm.arguments import engine_arguments
 from engine.vllm.version import check_version

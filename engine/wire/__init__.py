@@ -1,1 +1,1 @@
-"""The sockets that rounds travel on, and each role's two ends of them. No Ray, and no torch."""
+"""The ZeroMQ transport between the roles, without Ray or torch. Read `protocol.py` first."""

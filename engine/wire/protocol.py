@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 
 from msgspec import Struct
 
-from engine.lessons import TrainingSample
 from engine.messages import (
     Ask,
     Budget,
@@ -16,9 +15,10 @@ from engine.messages import (
     TargetInfo,
     WireMessage,
 )
-from engine.rounds.request import Generation, Output
-from engine.soundness import valid_budget, valid_sampling, valid_tokens
+from engine.requests.request import Generation, Output
+from engine.samples import TrainingSample
 from engine.tree import Tree
+from engine.validation import valid_budget, valid_sampling, valid_tokens
 from engine.wire.codec import UNREADABLE, decoder
 from engine.wire.sockets import Address
 

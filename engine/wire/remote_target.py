@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import Callable, Sequence
 
 from engine.errors import TargetLostError
+from engine.host.process_clock import TICK_SECONDS, ProcessClock
 from engine.messages import Step, StepResult, TargetInfo
-from engine.own_time import TICK_SECONDS, ProcessClock
 from engine.wire.protocol import Failure, FromWorker, Halt, Ready, Reset, from_worker
 from engine.wire.sockets import Address, Connection
 

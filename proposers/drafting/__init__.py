@@ -1,1 +1,1 @@
-"""How a model grows trees, and keeps their keys and values from round to round."""
+"""Grows token trees with a draft model or a head. Read `drafter.py` first."""

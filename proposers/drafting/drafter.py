@@ -11,20 +11,20 @@ from operator import itemgetter
 
 import torch
 
+from engine.cache.batch import Span
+from engine.cache.block_pool import BLOCK_TOKENS, BlockPool
 from engine.contracts import DRAFT_CONTEXT, DRAFT_LOST, DRAFT_MEMORY, Proposer
+from engine.controller.costs import PassCosts
 from engine.messages import FRESH_ROWS, Ask, Proposal, ProposerInfo
-from engine.model.batch import Span
-from engine.model.blocks import BLOCK_TOKENS, BlockPool
-from engine.model.decoder import Decoder
-from engine.model.loading import time_passes
 from engine.model.spec import Runtime
-from engine.rounds.costs import PassCosts
-from engine.soundness import valid_tokens
+from engine.native.loading import time_passes
+from engine.nn.decoder import Decoder
 from engine.tree import Tree
+from engine.validation import valid_tokens
 from proposers.drafting import growth
-from proposers.drafting.draft import DraftState
+from proposers.drafting.candidates import CandidateBatch
 from proposers.drafting.growth import AcceptanceByRank, DraftNode
-from proposers.drafting.guessing import CandidateBatch
+from proposers.drafting.state import DraftState
 
 _AHEAD_ENDINGS = 16
 _AHEAD_ROWS = 6  # Passes that draft ahead are short, since the next proposal waits for the current pass.

@@ -1,1 +1,1 @@
-"""Models that draft from the target's hidden states."""
+"""Models that draft from the target's hidden states. Read `drafter.py` first."""

@@ -7,14 +7,14 @@ from itertools import groupby
 
 import torch
 
+from engine.cache.batch import Span
 from engine.errors import ConfigError
-from engine.model import hub
-from engine.model.batch import Span
-from engine.model.decoder import Decoder
-from engine.model.loading import ModelLoader
+from engine.loader import hub
 from engine.model.spec import DraftSpec, ModelSpec, Runtime
-from engine.model.weights import Layer, Weights
-from proposers.heads.files import open_head, open_target
+from engine.native.loading import ModelLoader
+from engine.nn.decoder import Decoder
+from engine.nn.weights import Layer, Weights
+from proposers.heads.checkpoints import open_head, open_target
 from proposers.heads.vocabulary import DraftLMHead, embedding
 
 _MASK_FILE = "mask_embedding.pt"

@@ -6,15 +6,15 @@ from typing import Protocol
 
 import torch
 
+from engine.cache.batch import Span
+from engine.cache.hidden_states import unpack
 from engine.contracts import Proposer
-from engine.model.batch import Span
-from engine.model.decoder import Decoder
 from engine.model.spec import DraftSpec, Runtime
-from engine.model.states import unpack
-from proposers.drafting.draft import DraftState
+from engine.nn.decoder import Decoder
+from proposers.drafting.candidates import grow_from_logits
 from proposers.drafting.drafter import Drafter, DraftInput
 from proposers.drafting.growth import DraftNode
-from proposers.drafting.guessing import grow_from_logits
+from proposers.drafting.state import DraftState
 from proposers.heads.dflash import DFlashHead
 
 

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import torch
 
-from engine.model.batch import Span, wanted_rows
-from engine.model.layers.norm import normed
-from engine.model.loading import ModelLoader
-from engine.model.memory import to_device
+from engine.cache.batch import Span, wanted_rows
+from engine.device.memory import to_device
 from engine.model.spec import DraftSpec, Runtime
-from engine.model.weights import Weights
-from proposers.heads.files import open_head, open_target
+from engine.native.loading import ModelLoader
+from engine.nn.norm import normed
+from engine.nn.weights import Weights
+from proposers.heads.checkpoints import open_head, open_target
 from proposers.heads.vocabulary import DraftLMHead, embedding
 
 

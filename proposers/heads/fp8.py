@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from engine.errors import ConfigError
-from engine.model.checkpoint import Checkpoint, Shape
-from engine.model.config import read_config
+from engine.loader.checkpoint import Checkpoint, Shape
+from engine.loader.config import read_config
 
 # These multiply the weight. DeepSeek and Qwen use the first, compressed-tensors and ModelOpt the second.
 _SCALES = ("_scale_inv", "_scale")

@@ -10,13 +10,13 @@ import torch.nn.functional as F
 from engine.contracts import DRAFT_LOST, Proposer
 from engine.errors import ConfigError
 from engine.messages import Ask, Proposal, ProposerInfo
-from engine.model.loading import ModelLoader
 from engine.model.spec import FINAL, DraftSpec, Runtime
+from engine.native.loading import ModelLoader
 from proposers.drafting import growth
+from proposers.drafting.candidates import DraftRequest, grow_from_logits
 from proposers.drafting.growth import DraftNode
-from proposers.drafting.guessing import DraftRequest, grow_from_logits
+from proposers.heads.checkpoints import open_head
 from proposers.heads.drafter import fetch_states
-from proposers.heads.files import open_head
 
 _FILES = ("medusa_lm_head.safetensors", "medusa_lm_head.pt")
 _TIMED_ROWS = (1, 2, 4, 8)

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 import torch
 
+from engine.cache.batch import Span, wanted_rows
+from engine.device.memory import to_device
 from engine.errors import ConfigError
-from engine.model.batch import Span, wanted_rows
-from engine.model.families.mtp import MtpNames
-from engine.model.loading import ModelLoader
-from engine.model.memory import to_device
+from engine.model.mtp import MtpNames
 from engine.model.spec import DraftSpec, Runtime
-from engine.model.weights import Weights
-from proposers.heads.files import open_head, open_target
+from engine.native.loading import ModelLoader
+from engine.nn.weights import Weights
+from proposers.heads.checkpoints import open_head, open_target
 from proposers.heads.vocabulary import DraftLMHead, embedding, output_rows
 
 

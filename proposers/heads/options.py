@@ -13,7 +13,7 @@ _COLOCATED_CACHE_TOKENS = 65536  # The default is fixed, since the GPU's free me
 
 
 def padded_vocab_size(target: ModelSpec) -> int:
-    from engine.model.config import load_config, text_config
+    from engine.loader.config import load_config, text_config
 
     return int(getattr(text_config(load_config(target.name)), "vocab_size", target.vocab_size))
 
@@ -50,7 +50,7 @@ class HeadOptions(WorkerOptions):
         return DraftSpec(replace(model, max_model_len=length), target, tuple(aux_layers), settings)
 
     def read_config(self) -> dict[str, Any]:
-        from engine.model.config import read_config
+        from engine.loader.config import read_config
 
         config = read_config(self.model)
         if other := _run_by_vllm(config):

@@ -6,9 +6,9 @@ from dataclasses import replace
 import torch
 
 from engine.errors import ConfigError
-from engine.model.linear import LinearLayer
-from engine.model.quantised.matrix import Matrix
-from engine.model.weights import WeightLoader
+from engine.nn.linear import LinearLayer
+from engine.nn.weights import WeightLoader
+from engine.quant.matrix import Matrix
 
 
 class DraftLMHead:

@@ -1,1 +1,1 @@
-"""Fits an MTP head to a target, from the target's own answers."""
+"""The model, losses and optimiser that offline and online training share. Read `model.py` first."""

@@ -10,7 +10,7 @@ from itertools import islice
 from engine.contracts import Rank
 from engine.errors import ConfigError
 from engine.messages import NewRequest, Step
-from engine.rounds.request import Generation
+from engine.requests.request import Generation
 from engine.tree import EMPTY
 
 

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import torch
 
-from engine.model.batch import Span
-from engine.model.checkpoint import download_weights
-from engine.model.memory import to_device
+from engine.cache.batch import Span
+from engine.device.memory import to_device
+from engine.loader.checkpoint import download_weights
 from engine.model.spec import DraftSpec, Runtime
 from proposers.heads.mtp import MtpHead
 from proposers.heads.vocabulary import soft_cap
-from proposers.learning.trainable import GiveWay, TrainableLoader
+from proposers.training.trainable_loader import GiveWay, TrainableLoader
 
 
 class TrainableModel:

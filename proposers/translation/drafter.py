@@ -9,17 +9,17 @@ from dataclasses import replace
 
 import torch
 
-from engine.grammar import GrammarCompiler
+from engine.cache.batch import Span
+from engine.cache.block_pool import BlockPool
+from engine.device.memory import to_device
+from engine.grammar.matcher import GrammarCompiler
+from engine.loader.checkpoint import download_weights
 from engine.messages import Ask, Sampling
-from engine.model.batch import Span
-from engine.model.blocks import BlockPool
-from engine.model.checkpoint import download_weights
-from engine.model.loading import ModelLoader
-from engine.model.memory import to_device
 from engine.model.spec import ModelSpec, Runtime
-from proposers.drafting.draft import DraftState
+from engine.native.loading import ModelLoader
 from proposers.drafting.drafter import Drafter, DraftInput
 from proposers.drafting.growth import DraftNode
+from proposers.drafting.state import DraftState
 from proposers.translation.vocabulary import TokenizerPair, Translator
 
 # The logit of a token that the draft lacks is finite, so it can win where a grammar allows no other token.

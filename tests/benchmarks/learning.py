@@ -14,7 +14,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from app.prompt_files.reading import read_prompts
+from app.files.reading import read_prompts
 from tests.benchmarks.tickets import tickets
 from tests.benchmarks.worst_bodies import Remote
 from tests.support.server import speculation, wait_for

@@ -17,11 +17,11 @@ import click
 import numpy as np
 import torch
 
-from app.quantization_methods import NATIVE
-from engine.model.divergence import Passage, divergence, predictions
-from engine.model.loading import load_target
+from app.config.quantization import NATIVE
+from engine.loader.tokenizer import load_tokenizer
 from engine.model.spec import Runtime
-from engine.model.tokenizer import load_tokenizer
+from engine.native.loading import load_target
+from engine.nn.kl_divergence import Passage, divergence, predictions
 from tests.support.models import spec_of
 
 CONTEXT = 512

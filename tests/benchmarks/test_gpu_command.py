@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from engine.model.quantised.matrix import BLOCK_TYPES
+from engine.quant.matrix import BLOCK_TYPES
 from tests.benchmarks.gpu import packages
 
 pytest.importorskip("triton")

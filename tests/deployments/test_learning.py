@@ -10,8 +10,8 @@ import pytest
 import yaml
 
 from tests.support.files import open_to_others
+from tests.support.learning import learning_pair, narrow_prompts
 from tests.support.server import Server, speculation, wait_for
-from tests.support.studying import learning_pair, narrow_prompts
 
 FIELDS = {"max_tokens": 24, "ignore_eos": True, "return_token_ids": True}
 UNSEEN = narrow_prompts(16, seed=1000)

@@ -7,12 +7,12 @@ from dataclasses import asdict
 import pytest
 
 from app.doctor.learning import trainer_faults
-from deployments.training import TrainerSupervisor
+from deployments.draft.trainer_supervisor import TrainerSupervisor
 from engine.errors import ConfigError
-from engine.lessons import LearningTrial
-from proposers.learning.succession import VersionManager
-from proposers.learning.versions import RECORD, VersionStore
-from tests.support.studying import described, learning_pair
+from engine.samples import LearningTrial
+from proposers.training.online.version_manager import VersionManager
+from proposers.training.online.version_store import RECORD, VersionStore
+from tests.support.learning import described, learning_pair
 
 
 @pytest.fixture

@@ -4,9 +4,9 @@ import asyncio
 
 import pytest
 
-from app.config import ServerConfig
-from app.plan import make_plan
-from deployments.lineup import ProposerSet
+from app.config.server import ServerConfig
+from app.plan.plan import make_plan
+from deployments.draft.proposer_set import ProposerSet
 from engine.errors import ConfigError
 from proposers.registry import parse_live_config
 

@@ -8,9 +8,9 @@ import threading
 
 import pytest
 
-from deployments.heartbeat import Heartbeat, Observation, read_heartbeat
-from deployments.stalls import LOADING_SECONDS, STALL_SECONDS, StallDetector
-from engine.own_time import Lap, ThreadUsage, lap_between, read_threads
+from deployments.supervision.heartbeat import Heartbeat, Observation, read_heartbeat
+from deployments.supervision.stalls import LOADING_SECONDS, STALL_SECONDS, StallDetector
+from engine.host.process_clock import Lap, ThreadUsage, lap_between, read_threads
 from engine.wire import remote_target
 from tests.support.server import Process, wait_for
 

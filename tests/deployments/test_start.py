@@ -16,8 +16,8 @@ import pytest
 
 from app.http.exchange import WINDOW_BYTES
 from deployments.placement import Placement
-from deployments.rank import local_gpus
-from engine.model.limits import gpu_limits
+from deployments.target.rank import local_gpus
+from engine.device.batch_limits import gpu_limits
 from tests.support import network_guard
 from tests.support.server import BIN, Process, Server, free_port, wait_for
 
@@ -154,11 +154,11 @@ def test_outrider_serve_exits_without_the_gpus_that_it_needs(tiny):
 
 _PLACE = """
 import json, sys, ray
-from app.vllm_arguments import parse_server_config
-from app.resolve import resolve
+from app.config.vllm_arguments import parse_server_config
+from app.plan.cluster_fit import resolve
 from deployments import placement
-from deployments.draft_worker import DraftWorker
-from deployments.target import place_ranks
+from deployments.draft.worker import DraftWorker
+from deployments.target.supervisor import place_ranks
 from engine.errors import ConfigError
 
 model, gpus, ranks = sys.argv[1], *map(int, sys.argv[2:])
@@ -197,11 +197,11 @@ def test_on_a_machine_with_one_gpu_the_draft_shares_it(tiny):
 
 _PLACE_FRACTIONS = """
 import json, sys, ray
-from app.vllm_arguments import parse_server_config
-from app.resolve import resolve
+from app.config.vllm_arguments import parse_server_config
+from app.plan.cluster_fit import resolve
 from deployments import placement
-from deployments.draft_worker import DraftWorker
-from deployments.target import place_ranks
+from deployments.draft.worker import DraftWorker
+from deployments.target.supervisor import place_ranks
 from engine.errors import ConfigError
 
 model, results = sys.argv[1], []

@@ -16,9 +16,9 @@ import yaml
 from ray import serve
 from ray.serve.schema import ServeDeploySchema
 
-from app import plan
+from app.config.vllm_arguments import parse_server_config
 from app.main import build
-from app.vllm_arguments import parse_server_config
+from app.plan import plan
 from deployments import placement
 from engine.wire.sockets import PORTS
 from tests.support import heads

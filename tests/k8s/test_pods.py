@@ -5,8 +5,8 @@ from ray._private import ray_constants
 from ray.dashboard.http_server_agent import PUBLIC_EXACT_PATHS
 from ray.serve._private import constants as serve_constants
 
-from app.cli.serve_config import PROXY_CALLBACK, PROXY_CHECKS
 from app.ingress import DRAIN_SECONDS
+from app.launch.serve_config import PROXY_CALLBACK, PROXY_CHECKS
 from app.main import _LAST_WORDS_SECONDS
 from tests.support.manifests import STORAGE, VARIANTS, by_kind, groups_of, pods, ray_service, serve_config
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from app.vllm_arguments import parse_server_config
-from app.vllm_settings import vllm_settings
+from app.config.vllm_arguments import parse_server_config
+from app.plan.vllm_settings import vllm_settings
 from engine.errors import ConfigError
 from proposers.registry import parse_live_config, share_ranges
 from proposers.vllm_speculators import SpeculatorOptions

@@ -6,13 +6,13 @@ import json
 import re
 from types import SimpleNamespace
 
-from app.api.chat import prepare
-from app.api.chat_format import ChatFormat
-from app.api.pieces import ArgumentsDelta, CallStart, CallUnfinished, ReasoningDelta, TextDelta
-from app.api.prompts import PromptTokenizer
-from app.api.requests import ChatBody
-from app.config import ServerConfig
-from engine.grammar import GrammarCompiler
+from app.chat.chat_format import ChatFormat
+from app.chat.prepared_chat import prepare
+from app.chat.prompt_tokenizer import PromptTokenizer
+from app.config.server import ServerConfig
+from app.parsers.deltas import ArgumentsDelta, CallStart, CallUnfinished, ReasoningDelta, TextDelta
+from app.protocol.requests import ChatBody
+from engine.grammar.matcher import GrammarCompiler
 from tests.support.models import byte_tokenizer
 
 QUESTION = [{"role": "user", "content": "?"}]

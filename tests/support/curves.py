@@ -1,6 +1,6 @@
 """What a trainer reports after a while, with every outcome of a trial."""
 
-from engine.lessons import LearningStatus, LearningTrial
+from engine.samples import LearningStatus, LearningTrial
 
 _TRIALS = [
     (20, 2.24, 2.30, 0.09, "declined"),

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from pydantic_core import from_json
 
-from app.api.tools import PARSERS, ToolFormat
+from app.parsers.tools import PARSERS, ToolFormat
 
 # Every format once, under the `tool_call_parser` that reads it.
 FORMATS = {format: name for name, formats in reversed(PARSERS.items()) for format in formats}

@@ -6,7 +6,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import httpx
 from selenium.webdriver.support.select import Select
 
-from engine.rounds.link import HandleOptions, LocalChannel, ProposerHandle
+from engine.controller.proposer_handle import HandleOptions, LocalChannel, ProposerHandle
 from engine.stats.cluster import ClusterStats, RouterReport
 from engine.stats.counts import Counts
 from engine.stats.summary import cluster_json

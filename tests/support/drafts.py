@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, pre_tokenizers
 from tokenizers.models import BPE
 
-from engine.model.penalties import SamplingRow
-from engine.model.sampling import Sampler
+from engine.sampling.logits_processors import SamplingRow
+from engine.sampling.sampler import Sampler
 from engine.tree import ROOT
 from tests.support.models import VOCAB, byte_tokenizer, stock_logits
 

@@ -8,19 +8,19 @@ from itertools import count
 import torch
 from msgspec import structs
 
+from engine.controller.proposer_handle import HandleOptions, LocalChannel, ProposerHandle
+from engine.controller.timing import RoundTime
+from engine.device.parallel import Shard
 from engine.errors import RequestError
-from engine.grammar import GrammarCompiler
+from engine.grammar.matcher import GrammarCompiler
+from engine.loader.tokenizer import load_tokenizer
 from engine.messages import Sampling
-from engine.model.loading import load_target
-from engine.model.parallel import Shard
 from engine.model.spec import Runtime
-from engine.model.tokenizer import load_tokenizer
+from engine.native.loading import load_target
 from engine.native.target import NativeTarget
-from engine.rounds.link import HandleOptions, LocalChannel, ProposerHandle
-from engine.rounds.request import Generation, Output, Speculation
+from engine.requests.request import Generation, Output, Speculation
 from engine.rounds.router import Router
 from engine.rounds.target_drafts import TargetDrafts
-from engine.rounds.timing import RoundTime
 from proposers.options import WorkerOptions
 from proposers.registry import parse_live_config
 from proposers.vllm_speculators import SpeculatorOptions

@@ -12,8 +12,8 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from engine.model.quantised.matrix import BLOCK_TYPES
-from engine.model.quantised.random import random_blocks
+from engine.quant.matrix import BLOCK_TYPES
+from engine.quant.random_blocks import random_blocks
 from tests.support.models import byte_tokenizer
 
 NAMES = {"llama": "llama", "mixtral": "llama", "smollm3": "smollm3", "qwen2": "qwen2", "qwen3": "qwen3"}

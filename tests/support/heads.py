@@ -10,11 +10,11 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
+from engine.loader.config import outline
+from engine.loader.tokenizer import load_tokenizer
 from engine.messages import Ask, Budget, HiddenStates, NewRequest, Sampling, Step
-from engine.model.config import outline
-from engine.model.sampling import Sampler
 from engine.model.spec import FINAL, Runtime
-from engine.model.tokenizer import load_tokenizer
+from engine.sampling.sampler import Sampler
 from engine.tree import Tree
 from proposers.registry import parse_live_config
 from tests.support.head_references import weights_of

@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import huggingface_hub
 
-from engine.model import hub
+from engine.loader import hub
 
 _COMMIT, _LOST_COMMIT = "c" * 40, "d" * 40
 

@@ -9,18 +9,18 @@ from types import SimpleNamespace
 import httpx
 import uvicorn
 
-from app.api.chat_format import ChatFormat
-from app.api.prompts import PromptTokenizer
-from app.api.routes import create_api
 from app.api.service import ApiService
-from app.config import ServerConfig
-from app.http.layers import with_middleware
+from app.chat.chat_format import ChatFormat
+from app.chat.prompt_tokenizer import PromptTokenizer
+from app.config.server import ServerConfig
+from app.http.middleware import with_middleware
+from app.http.routes import create_api
 from engine.stats.cluster import ClusterStats, RouterReport
 from engine.stats.http import HttpCounts
 from engine.stats.prometheus import prometheus_text
 from engine.stats.summary import cluster_json
-from engine.wire.client import RouterClient
-from engine.wire.front import RouterServer
+from engine.wire.router_client import RouterClient
+from engine.wire.router_server import RouterServer
 from engine.wire.sockets import WireNode
 from outrider import LLM
 from tests.support.server import Client, wait_for

@@ -10,9 +10,10 @@ import transformers
 from tokenizers import Tokenizer, decoders, pre_tokenizers
 from tokenizers.models import BPE
 
-from engine.model import describe, hub
-from engine.model.config import read_config
-from engine.model.tokenizer import load_tokenizer
+from engine.loader import hub
+from engine.loader.config import read_config
+from engine.loader.tokenizer import load_tokenizer
+from engine.native import describe
 
 transformers.logging.disable_progress_bar()
 

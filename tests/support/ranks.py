@@ -6,9 +6,9 @@ import socket
 
 import torch
 
-from engine.model.loading import load_target
-from engine.model.parallel import Shard
-from engine.model.quantised import store
+from engine.device.parallel import Shard
+from engine.loader import quantised_cache
+from engine.native.loading import load_target
 from engine.native.target import NativeTarget
 
 
@@ -19,7 +19,7 @@ def _follow(pipe, port):
     while message := pipe.recv():
         method, args, cache = message
         if method == "load":
-            store.user_cache = lambda folder=cache: folder
+            quantised_cache.user_cache = lambda folder=cache: folder
             target = NativeTarget(load_target(*args, shard), args[1])
             pipe.send((target.decoder.weights.layer_bytes, target.decoder.cache.nbytes))
         else:
@@ -38,7 +38,7 @@ class SecondRank:
 
     def mirror(self, method, args, own):
         """Runs `own` here while the other rank runs `method`. Returns both results."""
-        self.pipe.send((method, args, store.user_cache()))
+        self.pipe.send((method, args, quantised_cache.user_cache()))
         return own(), self.pipe.recv()
 
     def close(self):

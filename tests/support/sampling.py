@@ -5,8 +5,8 @@ from itertools import product
 import torch
 
 from engine.messages import Sampling
-from engine.model.penalties import SamplingRow
-from engine.model.sampling import Sampler
+from engine.sampling.logits_processors import SamplingRow
+from engine.sampling.sampler import Sampler
 
 
 def assert_samples_as_torch_does(sampler, vocab, device="cpu"):

@@ -2,12 +2,12 @@
 
 import numpy as np
 
+from engine.cache.block_pool import BlockPool
 from engine.contracts import Proposer
+from engine.controller.proposer_handle import HandleOptions, LocalChannel, ProposerHandle
 from engine.errors import TargetLostError
 from engine.messages import Proposal, ProposerInfo, StepResult, TargetInfo, Verdict
-from engine.model.blocks import BlockPool
 from engine.native.scheduler import Scheduler
-from engine.rounds.link import HandleOptions, LocalChannel, ProposerHandle
 from engine.rounds.router import Router
 from engine.tree import ROOT, Tree
 from tests.support.engine import InProcess

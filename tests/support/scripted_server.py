@@ -7,7 +7,7 @@ from functools import partial
 
 from pydantic import TypeAdapter
 
-from engine.rounds.request import Speculation
+from engine.requests.request import Speculation
 from tests.support.local import LocalServer
 
 TEMPLATE = (

@@ -5,8 +5,8 @@ import random
 from dataclasses import dataclass, replace
 
 from engine.contracts import Proposer
+from engine.controller.proposer_handle import HandleOptions, LocalChannel, ProposerHandle
 from engine.messages import Proposal, ProposerInfo
-from engine.rounds.link import HandleOptions, LocalChannel, ProposerHandle
 from engine.rounds.router import Router
 from engine.stats.cluster import ClusterStats, RouterReport
 from engine.stats.summary import cluster_json

@@ -4,18 +4,18 @@ import asyncio
 import contextlib
 import tempfile
 
+from engine.controller.proposer_handle import HandleOptions, ProposerHandle
 from engine.errors import RequestError
-from engine.rounds.link import HandleOptions, ProposerHandle
-from engine.rounds.request import Output
+from engine.requests.request import Output
 from engine.rounds.router import Router
-from engine.wire.client import RouterClient
-from engine.wire.front import RouterServer
 from engine.wire.protocol import Attach
 from engine.wire.remote_proposer import RemoteProposer
 from engine.wire.remote_target import RemoteTarget
+from engine.wire.router_client import RouterClient
+from engine.wire.router_server import RouterServer
 from engine.wire.sockets import WireNode
-from engine.wire.teaching import RemoteTrainer, TrainerServer
-from engine.wire.worker import WorkerLoop
+from engine.wire.trainer_connection import RemoteTrainer, TrainerServer
+from engine.wire.worker_loop import WorkerLoop
 
 
 async def until(condition):

@@ -5,10 +5,11 @@ import random
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from app.api.body import MAX_CONTAINERS, MAX_FRACTIONS, MAX_VALUES
-from app.api.lanes import MAX_BODY_BYTES
-from app.api.prompts import MAX_TOKENS
-from app.api.requests import (
+from app.api.translated_body import MAX_ITEMS
+from app.chat.prompt_tokenizer import MAX_TOKENS
+from app.http.preprocess_pools import MAX_BODY_BYTES
+from app.protocol.body import MAX_CONTAINERS, MAX_FRACTIONS, MAX_VALUES
+from app.protocol.requests import (
     MAX_CHOICES,
     MAX_MESSAGES,
     MAX_PROMPT_TOKENS,
@@ -16,7 +17,6 @@ from app.api.requests import (
     MAX_STOPS,
     MAX_TOOLS,
 )
-from app.api.translated import MAX_ITEMS
 
 COMPLETE, CHAT, RESPOND, MESSAGE = "/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages"
 COUNT = f"{MESSAGE}/count_tokens"

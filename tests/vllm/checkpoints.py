@@ -9,11 +9,11 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from app.config import ServerConfig
-from app.vllm_settings import vllm_settings
-from engine.model.config import outline
-from engine.model.parallel import Shard
-from engine.model.tokenizer import load_tokenizer
+from app.config.server import ServerConfig
+from app.plan.vllm_settings import vllm_settings
+from engine.device.parallel import Shard
+from engine.loader.config import outline
+from engine.loader.tokenizer import load_tokenizer
 from engine.vllm.target import VllmTarget
 from tests.support import heads
 from tests.support.engine import Engine

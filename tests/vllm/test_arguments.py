@@ -9,7 +9,7 @@ from vllm.distributed.device_communicators import custom_all_reduce
 from vllm.platforms.interface import Platform
 from vllm.v1.executor.uniproc_executor import ExecutorWithExternalLauncher
 
-from deployments.rank import local_gpus
+from deployments.target.rank import local_gpus
 from engine.errors import ConfigError
 from engine.model.spec import Runtime
 from engine.vllm.arguments import check_arguments, engine_arguments

@@ -3,11 +3,11 @@
 import pytest
 import torch
 
+from engine.cache.hidden_states import unpack
 from engine.contracts import Proposer
+from engine.controller.proposer_handle import HandleOptions, LocalChannel, ProposerHandle
 from engine.messages import NewRequest, Proposal, Sampling, Step
 from engine.model.spec import FINAL
-from engine.model.states import unpack
-from engine.rounds.link import HandleOptions, LocalChannel, ProposerHandle
 from engine.tree import Tree
 from tests.support import heads
 from tests.support.engine import generation, run_all

@@ -6,9 +6,9 @@ from vllm import EngineArgs
 from vllm.entrypoints.common.cli_args import make_arg_parser
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from app.cli.flags import SHORT
-from app.vllm_arguments import COMMAND_ONLY, KNOWN, is_switch
-from app.vllm_names import FORWARDED_TO_ENGINE
+from app.config.flags import SHORT
+from app.config.vllm_argument_tables import FORWARDED_TO_ENGINE
+from app.config.vllm_arguments import COMMAND_ONLY, KNOWN, is_switch
 
 
 def test_every_flag_is_known_and_takes_a_value_if_vllms_does():

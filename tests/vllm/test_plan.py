@@ -4,9 +4,9 @@ import dataclasses
 
 from vllm.config import ModelConfig, SpeculativeConfig
 
-from app.config import ServerConfig
-from app.plan import make_plan
-from app.vllm_arguments import parse_server_config
+from app.config.server import ServerConfig
+from app.config.vllm_arguments import parse_server_config
+from app.plan.plan import make_plan
 from engine.errors import ConfigError
 from tests.support.folders import LLAMA, dry_run, folder_of, refusal
 

@@ -11,19 +11,20 @@ from vllm import LLMEngine
 from vllm.config import CUDAGraphMode
 from vllm.v1.worker.gpu import model_runner
 
-from app.api import constraints, schemas
-from app.api.requests import StructuredOutputs
+from app.chat import output_grammar as constraints
+from app.grammar import schema_rules
+from app.protocol.requests import StructuredOutputs
+from engine.cache.hidden_states import unpack
+from engine.device.parallel import Shard
 from engine.errors import ConfigError
 from engine.messages import NewRequest, Sampling, Step
-from engine.model.parallel import Shard
-from engine.model.states import unpack
-from engine.rounds.thinking_budget import ThinkingBudget
+from engine.requests.thinking_budget import ThinkingBudget
 from engine.tree import Tree
 from engine.vllm.target import VllmTarget
 from tests.support import heads
 from tests.support.engine import Engine, generation, run_all, speculated
-from tests.support.lessons import assert_is_the_targets, taught
 from tests.support.models import random_prompts, spec_of, stock_greedy, stock_logits
+from tests.support.samples import assert_is_the_targets, taught
 from tests.vllm.gpu_graphs import gpu_arguments, graph_manager
 from tests.vllm.settings import ENGINE_ARGS
 
@@ -193,7 +194,7 @@ def test_options_give_the_native_backends_answers(engine, native):
     engine.favour_speculation()
     (plain,) = native.tokens([PROMPT], 4)
     grammar = constraints.grammar(
-        schemas.structure_rules(StructuredOutputs(regex="[a-f]{3}-fixed-[0-9]"), [])
+        schema_rules.structure_rules(StructuredOutputs(regex="[a-f]{3}-fixed-[0-9]"), [])
     )
     wishes = [
         {"logprobs": 2, "prompt_logprobs": 1},

@@ -1,1 +1,1 @@
-"""Anthropic's Messages API."""
+"""Translates Anthropic's Messages API to a chat. Read `request.py` first."""

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from app.api.blocks import BlockRenderer, ContentBlock, whole_arguments
-from app.api.chat import PreparedChat
-from app.api.errors import anthropic_error_body
+from app.api.content_blocks import BlockRenderer, ContentBlock, whole_arguments
 from app.api.rendering import Json, ResponseInfo, new_id
+from app.chat.prepared_chat import PreparedChat
+from app.protocol.errors import anthropic_error_body
 from engine.errors import RequestError
-from engine.rounds.request import Generation
+from engine.requests.request import Generation
 
 _SIGNATURE = "unsigned"  # Clients drop a thinking block that has no signature. This server checks none.
 _DELTAS = {

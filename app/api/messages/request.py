@@ -5,15 +5,15 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from app.api.attachments import attachment_warnings, refuse_attachments
-from app.api.body import Body, Many
-from app.api.conversation import HostedTool
 from app.api.messages.tools import Tool, ToolChange, first_tools
 from app.api.messages.turns import Effort, MessagesTurn, Texts, ToolResult, ToolUse
 from app.api.rendering import Json
-from app.api.requests import MAX_STOPS, MAX_TOOLS, Stop
 from app.api.tool_set import ToolSet
-from app.api.translated import MAX_ITEMS, TranslatedBody, text_of
+from app.api.translated_body import MAX_ITEMS, TranslatedBody, text_of
+from app.protocol.attachments import attachment_warnings, refuse_attachments
+from app.protocol.body import Body, Many
+from app.protocol.chat_messages import HostedTool
+from app.protocol.requests import MAX_STOPS, MAX_TOOLS, Stop
 
 # Claude Code begins its system prompt with this line. It differs between requests, and would spoil the cache.
 _BILLING_LINE = "x-anthropic-billing-header:"

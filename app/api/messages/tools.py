@@ -4,10 +4,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from app.api.body import Body, by_type
-from app.api.conversation import HostedTool
 from app.api.rendering import Json
 from app.api.tool_set import ToolSet
+from app.protocol.body import Body, by_type
+from app.protocol.chat_messages import HostedTool
 
 
 class ClientTool(Body):

@@ -6,12 +6,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from app.api.attachments import Attachment
-from app.api.body import Body, BodyValidator, Many, by_type
 from app.api.messages.tools import ToolChange, ToolReference
 from app.api.rendering import Json
 from app.api.tool_set import ToolSet
-from app.api.translated import TextContent, assistant_message, text_of, tool_call
+from app.api.translated_body import TextContent, assistant_message, text_of, tool_call
+from app.protocol.attachments import Attachment
+from app.protocol.body import Body, BodyValidator, Many, by_type
 
 Texts = Many[Annotated[TextContent | Attachment, by_type({"text": TextContent}, Attachment)]]
 

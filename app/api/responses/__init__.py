@@ -1,1 +1,1 @@
-"""OpenAI's Responses API."""
+"""Translates OpenAI's Responses API to a chat. Read `request.py` first."""

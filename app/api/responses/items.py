@@ -7,13 +7,13 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from app.api.attachments import Attachment
-from app.api.body import Body, Many, by_type
 from app.api.rendering import Json
-from app.api.responses.settings import ReasoningOptions, TextOptions
+from app.api.responses.options import ReasoningOptions, TextOptions
 from app.api.responses.tools import Reference, Tool, full_name, functions, referred
 from app.api.tool_set import ToolSet
-from app.api.translated import TextContent, assistant_message, text_of, tool_call
+from app.api.translated_body import TextContent, assistant_message, text_of, tool_call
+from app.protocol.attachments import Attachment
+from app.protocol.body import Body, Many, by_type
 
 
 class RefusalPart(TextContent):

@@ -4,15 +4,15 @@ import time
 from collections.abc import Iterator
 from itertools import count
 
-from app.api.blocks import BlockRenderer, ContentBlock, whole_arguments
-from app.api.chat import PreparedChat
-from app.api.errors import error_body
+from app.api.content_blocks import BlockRenderer, ContentBlock, whole_arguments
+from app.api.lazy_json import EncodedJson
 from app.api.rendering import Json, ResponseInfo, new_id
 from app.api.responses.request import ResponsesBody
 from app.api.responses.tools import CustomTool
-from app.api.slices import EncodedJson
+from app.chat.prepared_chat import PreparedChat
+from app.protocol.errors import error_body
 from engine.errors import RequestError
-from engine.rounds.request import Generation
+from engine.requests.request import Generation
 
 _REPEATED = {"instructions", "max_output_tokens", "metadata", "reasoning", "text", "tools", "tool_choice"}
 # This maps an item's type to the name of the events that carry its text.

@@ -7,11 +7,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from app.api.attachments import attachment_warnings, refuse_attachments
-from app.api.body import Many
-from app.api.conversation import HostedTool
 from app.api.rendering import Json
-from app.api.requests import MAX_TOOLS
 from app.api.responses import tools as offered
 from app.api.responses.items import (
     CallItem,
@@ -23,10 +19,14 @@ from app.api.responses.items import (
     UpdateItem,
     as_messages,
 )
-from app.api.responses.settings import ReasoningOptions, TextOptions
+from app.api.responses.options import ReasoningOptions, TextOptions
 from app.api.responses.tools import AllowedTools, Callees, CustomTool, NamedChoice, Tool, ToolChoice
 from app.api.tool_set import ToolSet
-from app.api.translated import MAX_ITEMS, TranslatedBody
+from app.api.translated_body import MAX_ITEMS, TranslatedBody
+from app.protocol.attachments import attachment_warnings, refuse_attachments
+from app.protocol.body import Many
+from app.protocol.chat_messages import HostedTool
+from app.protocol.requests import MAX_TOOLS
 
 
 class ResponsesBody(TranslatedBody):

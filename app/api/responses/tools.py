@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field
 
-from app.api.body import Body, Many, by_type
-from app.api.conversation import HostedTool
 from app.api.rendering import Json
+from app.protocol.body import Body, Many, by_type
+from app.protocol.chat_messages import HostedTool
 
 _HOSTED = "this server runs no tools, and offers the model only function, custom and namespace tools"
 _ONE_TEXT = {

@@ -1,4 +1,4 @@
-"""One file for each family of models. No other file depends on a `model_type`.
+"""One file for each family of models. No other file depends on a `model_type`. Read `llama.py` first.
 
 A family's file has `MODEL_TYPES` (of the text model), `ARCHITECTURES`, and `build(config, outline)`, which
 adds the layers to a model's outline. Each is tested against transformers: others can look right and be wrong.

@@ -3,9 +3,9 @@
 import math
 from typing import Any
 
-from engine.model.families import parts
-from engine.model.families.mtp import Mtp, MtpNames
+from engine.model import parts
 from engine.model.kinds import Experts, LatentAttention, LayerKind
+from engine.model.mtp import Mtp, MtpNames
 from engine.model.spec import ModelSpec
 
 MODEL_TYPES = ("deepseek_v3",)

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from engine.errors import ConfigError
-from engine.model.families import parts
+from engine.model import parts
 from engine.model.kinds import Attention, Mlp, SublayerSpec
 from engine.model.spec import ModelSpec
 

@@ -4,7 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from engine.errors import ConfigError
-from engine.model.families import gemma3, parts
+from engine.model import parts
+from engine.model.families import gemma3
 from engine.model.kinds import Branches, Experts, LayerEmbedding, LayerSpec, Mlp, SublayerSpec
 from engine.model.spec import ModelSpec
 

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from engine.model.families import deepseek_v3, parts
+from engine.model import parts
+from engine.model.families import deepseek_v3
 from engine.model.spec import ModelSpec
 
 MODEL_TYPES = ("glm4_moe",)

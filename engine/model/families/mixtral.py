@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from engine.model.families import parts
+from engine.model import parts
 from engine.model.kinds import Experts
 from engine.model.spec import ModelSpec
 

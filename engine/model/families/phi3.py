@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from engine.model.families import parts
+from engine.model import parts
 from engine.model.spec import ModelSpec
 
 MODEL_TYPES = ("phi3",)

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from engine.model.families import parts, qwen3_next
+from engine.model import parts
+from engine.model.families import qwen3_next
 from engine.model.kinds import Experts, LayerKind
 from engine.model.spec import ModelSpec
 

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from engine.model.families import parts, qwen3_moe
-from engine.model.families.mtp import Mtp, MtpNames
+from engine.model import parts
+from engine.model.families import qwen3_moe
 from engine.model.kinds import LayerKind, LinearAttention
+from engine.model.mtp import Mtp, MtpNames
 from engine.model.spec import ModelSpec
 
 MODEL_TYPES = ("qwen3_next",)

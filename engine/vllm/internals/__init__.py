@@ -1,1 +1,1 @@
-"""Every use of a private or experimental part of vLLM."""
+"""Every use of a private or experimental part of vLLM. Read `engine.py` first."""

@@ -8,8 +8,8 @@ import torch
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, MambaManager
 from vllm.v1.engine import core
 
+from engine.cache.hidden_states import HiddenStateCache
 from engine.model.spec import FINAL
-from engine.model.states import HiddenStateCache
 
 
 @contextmanager

@@ -9,7 +9,7 @@ import openai
 import pydantic
 import pytest
 
-from engine.model.tokenizer import load_tokenizer
+from engine.loader.tokenizer import load_tokenizer
 from tests.support.models import SMOL, downloaded, stock_logits
 from tests.support.server import ROOT, private_environment
 

@@ -3,9 +3,9 @@
 import torch
 import triton
 
-from engine.model.benchmark import Load, measure_bandwidth, time_loads
-from engine.model.quantised.matrix import BLOCK_TYPES
 from engine.model.spec import Runtime
+from engine.native.benchmark import Load, measure_bandwidth, time_loads
+from engine.quant.matrix import BLOCK_TYPES
 from tests.benchmarks.gpu.scales import DEVICE
 
 # Requests, and the rows of each.

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
 from engine.contracts import DRAFT_LOST
-from engine.rounds.link import HandleOptions, ProposerHandle
+from engine.controller.proposer_handle import HandleOptions, ProposerHandle
 from engine.rounds.router import Router
 from engine.stats.counts import PHASES, Counts
 from engine.wire.protocol import Attach

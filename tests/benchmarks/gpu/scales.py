@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
-from engine.model.benchmark import dense_shape
 from engine.model.spec import ModelSpec
+from engine.native.benchmark import dense_shape
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

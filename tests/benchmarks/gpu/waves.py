@@ -7,7 +7,7 @@ from collections import Counter
 
 from engine.errors import RequestError
 from engine.messages import Sampling
-from engine.rounds.request import Generation, Speculation
+from engine.requests.request import Generation, Speculation
 from engine.stats.counts import Counts
 
 _OUTPUTS_BEFORE = 2  # of each request; by then the draft has read its prompt too

@@ -6,11 +6,11 @@ import os
 
 import torch
 
-from engine.model.benchmark import random_decoder
-from engine.model.limits import device_limits
+from engine.device.batch_limits import device_limits
 from engine.model.spec import Runtime
+from engine.native.benchmark import random_decoder
 from engine.native.target import NativeTarget
-from engine.wire.worker import WorkerLoop
+from engine.wire.worker_loop import WorkerLoop
 from proposers.drafting.drafter import Drafter
 from tests.benchmarks.gpu.scales import DEVICE
 

@@ -13,12 +13,12 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from engine.cuda.layout import GRAPH_NODES, BatchLayout, bucket
-from engine.model.batch import wanted_rows
-from engine.model.blocks import blocks_for
-from engine.model.memory import tokens_on_device
-from engine.model.parallel import Shard
-from engine.model.sampling import Sampler
+from engine.cache.batch import wanted_rows
+from engine.cache.block_pool import blocks_for
+from engine.cuda.batch_layout import GRAPH_NODES, BatchLayout, bucket
+from engine.device.memory import tokens_on_device
+from engine.device.parallel import Shard
+from engine.sampling.sampler import Sampler
 
 CPU = torch.device("cpu")
 CLAIMED = 0.75  # a draft's confidence in its first guess, however often that is right

@@ -9,7 +9,7 @@ class _Simulating(importlib.machinery.PathFinder):
 
     @classmethod
     def find_spec(cls, name, path=None, target=None):
-        if name != "engine.model.loading":
+        if name != "engine.native.loading":
             return None
         spec = super().find_spec(name, path, target)
         execute = spec.loader.exec_module

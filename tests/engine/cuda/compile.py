@@ -9,23 +9,23 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
+from engine.cache.batch import Span
+from engine.cache.kv_cache import KVCache
 from engine.cuda.decoder import GraphDecoder
 from engine.cuda.experts import ExpertRouting, LinearStack
 from engine.cuda.quantised import TritonLinear
 from engine.cuda.sampling import TritonSampler
+from engine.device.parallel import Shard
 from engine.messages import Sampling
-from engine.model.batch import Span
-from engine.model.benchmark import RandomTensors, dense_shape
-from engine.model.cache import KVCache
-from engine.model.families import parts
-from engine.model.formats import WeightFormat
+from engine.model import parts
 from engine.model.kinds import Experts
-from engine.model.linear import LinearLayer
-from engine.model.parallel import Shard
-from engine.model.penalties import SamplingRow
-from engine.model.quantised.matrix import BLOCK_TYPES, Q4_K, Q6_K, Q8_0
-from engine.model.quantised.random import random_blocks
-from engine.model.weights import WeightLoader
+from engine.native.benchmark import RandomTensors, dense_shape
+from engine.nn.linear import LinearLayer
+from engine.nn.weight_format import WeightFormat
+from engine.nn.weights import WeightLoader
+from engine.quant.matrix import BLOCK_TYPES, Q4_K, Q6_K, Q8_0
+from engine.quant.random_blocks import random_blocks
+from engine.sampling.logits_processors import SamplingRow
 
 SHARED_MEMORY = 99 << 10  # the least that a recent GPU gives one program
 DRIVER = SimpleNamespace(

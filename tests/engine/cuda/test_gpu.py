@@ -9,16 +9,16 @@ import torch
 from click.testing import CliRunner
 
 from app.cli.bench_engine import bench_engine
+from engine.cache.batch import Span
+from engine.cache.kv_cache import KVCache
 from engine.messages import Ask, Budget, NewRequest, Sampling, Step
-from engine.model.batch import Span
-from engine.model.benchmark import dense_shape, random_decoder
-from engine.model.cache import KVCache
-from engine.model.decoder import Decoder
-from engine.model.loading import ModelLoader, load_decoder
-from engine.model.penalties import SamplingRow
-from engine.model.sampling import Sampler
 from engine.model.spec import Runtime
+from engine.native.benchmark import dense_shape, random_decoder
+from engine.native.loading import ModelLoader, load_decoder
 from engine.native.target import NativeTarget
+from engine.nn.decoder import Decoder
+from engine.sampling.logits_processors import SamplingRow
+from engine.sampling.sampler import Sampler
 from engine.tree import Tree
 from proposers.drafting.drafter import Drafter
 from tests.support import heads

@@ -11,14 +11,14 @@ import torch
 
 pytest.importorskip("triton")
 
+from engine.cache.batch import Span
 from engine.cuda.attention import layout_of
+from engine.cuda.batch_layout import BUCKETS, bucket
 from engine.cuda.decoder import GraphDecoder, TritonDecoder
-from engine.cuda.layout import BUCKETS, bucket
 from engine.cuda.sampling import TritonSampler
-from engine.model.batch import Span
-from engine.model.decoder import Decoder
-from engine.model.loading import ModelLoader
 from engine.model.spec import FINAL, Runtime
+from engine.native.loading import ModelLoader
+from engine.nn.decoder import Decoder
 from engine.tree import ROOT
 from tests.support.models import SMALL_GEMMA4, random_prompts, spec_of
 from tests.support.sampling import assert_samples_as_torch_does

@@ -8,23 +8,23 @@ import torch.nn.functional as F
 
 pytest.importorskip("triton")
 
+from engine.cache.batch import Span
+from engine.cache.kv_cache import KVCache
 from engine.cuda.decoder import GraphDecoder
 from engine.cuda.experts import ExpertRouting, LinearStack
 from engine.cuda.quantised import TritonLinear
 from engine.cuda.weight_format import TritonFormat
+from engine.device.parallel import Shard
 from engine.errors import ConfigError
-from engine.model.batch import Span
-from engine.model.benchmark import RandomTensors, dense_shape
-from engine.model.cache import KVCache
-from engine.model.decoder import Decoder
-from engine.model.families import parts
-from engine.model.formats import WeightFormat
+from engine.model import parts
 from engine.model.kinds import Experts
-from engine.model.parallel import Shard
-from engine.model.quantised.matrix import BLOCK_TYPES, Q4_0, Q4_K, Q5_K, Q6_K, Q8_0
-from engine.model.quantised.random import random_blocks
-from engine.model.quantised.rounding import quantize
-from engine.model.weights import WeightLoader
+from engine.native.benchmark import RandomTensors, dense_shape
+from engine.nn.decoder import Decoder
+from engine.nn.weight_format import WeightFormat
+from engine.nn.weights import WeightLoader
+from engine.quant.matrix import BLOCK_TYPES, Q4_0, Q4_K, Q5_K, Q6_K, Q8_0
+from engine.quant.quantize import quantize
+from engine.quant.random_blocks import random_blocks
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # from what padding rows hold
 

@@ -7,14 +7,14 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
+from engine.cache.batch import cache_slot
+from engine.cache.block_pool import BLOCK_TOKENS, BlockPool
 from engine.errors import ConfigError
 from engine.logs import logger
 from engine.messages import NewRequest, Sampling
-from engine.model.batch import cache_slot
-from engine.model.benchmark import dense_shape
-from engine.model.blocks import BLOCK_TOKENS, BlockPool
-from engine.model.loading import ModelLoader
 from engine.model.spec import Runtime
+from engine.native.benchmark import dense_shape
+from engine.native.loading import ModelLoader
 from engine.native.scheduler import GRACE_PASSES, SCORED_ROWS, TREE_ROWS, Scheduler, max_logit_rows
 from engine.tree import EMPTY, ROOT, Tree
 

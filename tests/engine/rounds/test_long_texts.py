@@ -8,12 +8,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from engine.controller.proposer_handle import LOOKUP_TOKENS, HandleOptions, LocalChannel, ProposerHandle
 from engine.messages import Ask, Budget, Sampling
+from engine.requests.request import Request
 from engine.rounds import ngrams, prediction
-from engine.rounds.link import LOOKUP_TOKENS, HandleOptions, LocalChannel, ProposerHandle
 from engine.rounds.ngrams import NgramIndex
 from engine.rounds.prediction import PredictionCursor, PredictionProposer
-from engine.rounds.request import Request
 from proposers.ngram import NgramOptions
 from proposers.suffix import HISTORY_TOKENS, SuffixOptions, SuffixProposer
 from tests.support.engine import generation, run_all
@@ -55,7 +55,7 @@ def test_long_prompts_are_read_in_slices_while_a_short_one_has_its_guesses(metho
 
 
 def test_a_request_decodes_while_its_prompt_is_indexed(monkeypatch):
-    monkeypatch.setattr("engine.rounds.link.LOOKUP_TOKENS", 300)
+    monkeypatch.setattr("engine.controller.proposer_handle.LOOKUP_TOKENS", 300)
     router, _ = scripted_router()
     router.handles = [
         ProposerHandle(HandleOptions("ngram", "ngram", 4), LocalChannel(NgramOptions().build()))

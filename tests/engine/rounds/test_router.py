@@ -3,9 +3,9 @@ from dataclasses import replace
 
 import pytest
 
+from engine.controller.proposer_handle import LocalChannel
 from engine.errors import DraftLostError, RequestError
 from engine.rounds.affinity import PrefixAffinity
-from engine.rounds.link import LocalChannel
 from tests.support.engine import FixedCosts, Inbox, generation, run_all, run_rounds, speculated
 from tests.support.scripted import Clock, ScriptedProposer, memory_bound, scripted_router, truth
 

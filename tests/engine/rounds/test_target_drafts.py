@@ -6,8 +6,8 @@ from random import Random
 import pytest
 from msgspec import structs
 
+from engine.controller.proposer_handle import HandleOptions, LocalChannel, ProposerHandle
 from engine.messages import ProposerInfo
-from engine.rounds.link import HandleOptions, LocalChannel, ProposerHandle
 from engine.rounds.router import Router
 from engine.rounds.target_drafts import TargetDrafts
 from tests.support.engine import generation, run_all

@@ -4,7 +4,7 @@ from itertools import pairwise
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from engine.lessons import LearningStatus
+from engine.samples import LearningStatus
 from engine.stats.cluster import ClusterStats, RouterReport
 from engine.stats.counts import MAX_TAGS, Acceptance, Counts
 from engine.stats.prometheus import prometheus_text

@@ -8,13 +8,14 @@ from dataclasses import replace
 
 import pytest
 
-from app.api import constraints, schemas
-from app.api.chat_format import ChatFormat
-from app.api.prompts import PromptTokenizer
-from app.api.requests import StructuredOutputs
-from app.api.routes import create_api
 from app.api.service import ApiService
-from app.config import ServerConfig
+from app.chat import output_grammar
+from app.chat.chat_format import ChatFormat
+from app.chat.prompt_tokenizer import PromptTokenizer
+from app.config.server import ServerConfig
+from app.grammar import schema_rules
+from app.http.routes import create_api
+from app.protocol.requests import StructuredOutputs
 from tests.support.engine import Engine, generation
 from tests.support.wire import Answer, Replica, until
 
@@ -100,7 +101,7 @@ def test_admissions_and_cancellations_in_any_order(engine, order):
 
 
 def test_a_request_is_cancelled_while_its_grammar_compiles(engine):
-    grammar = constraints.grammar(schemas.structure_rules(StructuredOutputs(regex="a+"), []))
+    grammar = output_grammar.grammar(schema_rules.structure_rules(StructuredOutputs(regex="a+"), []))
 
     async def main():
         async with Replica(engine) as replica:

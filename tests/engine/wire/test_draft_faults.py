@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import pytest
 
-from engine.rounds.link import HandleOptions, LocalChannel, ProposerHandle
+from engine.controller.proposer_handle import HandleOptions, LocalChannel, ProposerHandle
 from engine.wire import remote_proposer
 from engine.wire.protocol import Attach
 from engine.wire.remote_proposer import RemoteProposer
-from engine.wire.worker import WorkerLoop
+from engine.wire.worker_loop import WorkerLoop
 from proposers.ngram import NgramProposer
 from tests.support.engine import Inbox, generation, run_all
 from tests.support.scripted import Clock, ScriptedProposer, scripted_router, truth
@@ -32,7 +32,7 @@ class Faulty(ScriptedProposer):
 @pytest.fixture(autouse=True)
 def no_pauses(monkeypatch):
     monkeypatch.setattr(remote_proposer, "_RETRY_SECONDS", 0.001)
-    monkeypatch.setattr("engine.wire.hosting._REBUILD_SECONDS", 0.0)
+    monkeypatch.setattr("engine.wire.proposer_server._REBUILD_SECONDS", 0.0)
 
 
 def serve(head, waves, build=Faulty):

@@ -21,7 +21,7 @@ from engine.messages import (
     StepResult,
     Verdict,
 )
-from engine.rounds.request import Output
+from engine.requests.request import Output
 from engine.tree import Tree
 from engine.wire import protocol as p
 from engine.wire.codec import UNREADABLE, encode

@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 from engine.errors import RequestError
-from engine.wire.client import RouterClient
 from engine.wire.remote_target import RemoteTarget
+from engine.wire.router_client import RouterClient
 from tests.support.engine import Engine, generation
 from tests.support.wire import Answer, Replica, until
 

@@ -1,7 +1,7 @@
 import gc
 
 from engine.messages import Logprobs, PackedLogprobs
-from engine.rounds.request import Output
+from engine.requests.request import Output
 from engine.wire.codec import encode
 from engine.wire.protocol import Outputs, from_router
 

@@ -1,0 +1,1 @@
+"""Renders OpenAI's completions and chat completions. Read `renderer.py` first."""

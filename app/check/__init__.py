@@ -1,0 +1,1 @@
+"""The measurements of `outrider check`. Read `speculation_check.py` first."""

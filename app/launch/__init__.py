@@ -1,0 +1,1 @@
+"""Starts Ray and Serve for `outrider serve` and `LLM`. Read `start.py` first."""

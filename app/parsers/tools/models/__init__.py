@@ -1,0 +1,1 @@
+"""One file for each model family's tool call syntax. Read `hermes.py` first."""

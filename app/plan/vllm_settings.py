@@ -1,0 +1,37 @@
+"""Builds the vLLM backend's engine arguments from a config, without importing vLLM."""
+
+from app.config.server import ServerConfig
+from deployments.resolved import VllmSettings
+from engine.errors import ConfigError
+from engine.vllm.arguments import FITTED, check_arguments
+from proposers.heads.options import HeadOptions
+from proposers.vllm_speculators import SpeculatorOptions
+
+_VLLM_DEPTH = 8  # vLLM sizes its buffers at start, so this bounds the depth of any later draft.
+
+
+def vllm_settings(config: ServerConfig) -> VllmSettings:
+    check_arguments(config.engine_args)
+    arguments = config.engine_args | {"trust_remote_code": config.trust_remote_code}
+    if config.quantization:
+        arguments["quantization"] = config.quantization
+    if not config.cuda_graphs:
+        arguments["enforce_eager"] = True
+    if config.gpu_memory_utilization:  # Each rank computes its own share of this fraction.
+        arguments.pop("gpu_memory_utilization", None)
+    if config.fit_model_len and not (config.max_model_len or config.kv_cache_tokens):
+        arguments["max_model_len"] = FITTED
+    proposers = config.speculative_config
+    speculator = next((options for options in proposers if isinstance(options, SpeculatorOptions)), None)
+    if speculator is None:
+        fixed = [d for options in proposers if (d := options.num_speculative_tokens) != "auto"]
+        return VllmSettings(max([_VLLM_DEPTH, *fixed]), arguments)
+    if head := next((options for options in proposers if isinstance(options, HeadOptions)), None):
+        raise ConfigError(
+            f"Invalid config: {head.label} cannot run beside {speculator.label}, "
+            "since vLLM gives the target's hidden states to its own speculator alone"
+        )
+    own = speculator.for_vllm(config.source, config.tensor_parallel_size)
+    return VllmSettings(
+        own["num_speculative_tokens"], arguments | {"speculative_config": own}, speculator.workers_key
+    )

@@ -1,1 +1,0 @@
-"""Reads the files that `--prompts` takes, for any command."""

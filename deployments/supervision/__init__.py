@@ -1,0 +1,1 @@
+"""How actors watch each other for stalls and changes. Read `stalls.py` first."""

@@ -1,0 +1,1 @@
+"""The Target deployment, and its tensor-parallel ranks. Read `supervisor.py` first."""

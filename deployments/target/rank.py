@@ -1,0 +1,140 @@
+"""The Ray actor for one tensor-parallel rank of the target."""
+
+import asyncio
+import os
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import psutil
+
+from deployments.placement import Placement, pin, this_node
+from deployments.resolved import DraftEntry, ResolvedConfig
+from engine.contracts import Proposer, Rank
+from engine.device.batch_limits import device_limits
+from engine.messages import ProposerInfo
+from engine.wire.sockets import Address
+from engine.wire.worker_loop import WorkerLoop
+
+_HEAD_MEMORY_SHARE = 0.1  # the share of vLLM's GPU memory that is left for colocated heads
+
+
+@dataclass(frozen=True, slots=True)
+class RankGroup:
+    """What the ranks of one target must know of each other."""
+
+    addresses: tuple[Address, ...]
+    rendezvous: tuple[str, int] | None  # the host and port at which the ranks set up their collectives
+    limits: tuple[int, int]  # max_num_seqs and max_num_batched_tokens
+
+
+def local_gpus(places: Sequence[Placement], rank: int) -> tuple[list[str], int]:
+    """The group's GPUs on this rank's node, in rank order, and the index of this rank's GPU."""
+    gpus = list(
+        dict.fromkeys(gpu for place in places if place.node == places[rank].node for gpu in place.gpus)
+    )
+    return gpus, gpus.index(places[rank].gpus[0])
+
+
+class TargetRank:
+    """Holds a shard of the target and, on rank 0, any colocated heads. Steps arrive over ZeroMQ."""
+
+    def __init__(self, rank: int, size: int) -> None:
+        self._rank, self._size = rank, size
+        self._listener: socket.socket | None = None
+
+    async def locate(self, cores: list[int] | None) -> Placement:
+        pin(cores)
+        self._placement = Placement.here()
+        return self._placement
+
+    async def open(self, places: Sequence[Placement]) -> tuple[Address, tuple[int, int]]:
+        """Starts the model thread. Returns the rank's address and its device's default batch limits."""
+        # Only rank 0 can report an error to the router, so any other rank exits on an error.
+        self._loop = WorkerLoop(this_node(), on_failure=lambda: os._exit(1) if self._rank else None)
+        limits = await asyncio.wrap_future(self._loop.call(lambda: self._init_device(places)))
+        return self._loop.address, limits
+
+    async def listen(self) -> int:
+        """Opens the ranks' rendezvous port, bound only to this node's address."""
+        self._listener = socket.create_server((self._placement.address, 0))
+        return int(self._listener.getsockname()[1])
+
+    async def load(self, resolved: ResolvedConfig, threads: int, group: RankGroup) -> None:
+        share = resolved.runtime.share_for(resolved.hardware.gpu_fraction)
+        runtime = replace(resolved.runtime, device=self._placement.device, gpu_memory_share=share)
+        self._resolved, self._runtime = resolved, resolved.with_limits(runtime, group.limits)
+
+        def load() -> None:
+            target = self._load(threads, group.rendezvous)
+            if self._rank:
+                self._loop.rank_server.follow(target)
+            else:
+                self._loop.rank_server.lead(target, group.addresses[1:])
+                self._loop.proposer_server.local_states = target.states
+
+        await asyncio.wrap_future(self._loop.call(load))
+
+    async def host_heads(self, heads: Sequence[DraftEntry]) -> dict[str, ProposerInfo]:
+        """Loads these colocated heads, and drops any others."""
+        return await asyncio.wrap_future(self._loop.call(lambda: self._host(heads)))
+
+    def _init_device(self, places: Sequence[Placement]) -> tuple[int, int]:
+        """Ray shows a rank only its own GPU, but a fast all-reduce writes into its neighbours' memory."""
+        if self._placement.gpus:
+            gpus, own = local_gpus(places, self._rank)
+            os.environ |= {"CUDA_VISIBLE_DEVICES": ",".join(gpus), "LOCAL_RANK": str(own)}
+            import torch  # This import is late because CUDA reads CUDA_VISIBLE_DEVICES only once.
+
+            if torch.cuda.is_available():
+                torch.cuda.set_device(own)
+        else:
+            os.environ["LOCAL_RANK"] = "0"
+        return device_limits(self._placement.device)
+
+    def _load(self, threads: int, rendezvous: tuple[str, int] | None) -> Rank:
+        import torch
+
+        from engine.device.parallel import Shard
+        from engine.native.loading import load_target
+        from engine.native.target import NativeTarget
+        from engine.vllm.target import VllmTarget
+
+        torch.set_num_threads(threads)
+        resolved, runtime, shard = self._resolved, self._runtime, Shard(self._rank, self._size)
+        if rendezvous and (runtime.device == "cpu" or torch.cuda.is_available()):  # Otherwise loading fails.
+            self._choose_interface()
+            shard.join(*rendezvous, runtime.device, self._listener.detach() if self._listener else None)
+        if self._rank == 0:
+            self._host(resolved.colocated)  # Heads load first, since the target's KV cache takes the rest.
+        if resolved.vllm is None:
+            return NativeTarget(load_target(resolved.spec, runtime, shard), runtime)
+        os.environ.setdefault("VLLM_HOST_IP", self._placement.address)
+        share = runtime.gpu_memory_share * (1 - _HEAD_MEMORY_SHARE * bool(resolved.colocated))
+        return VllmTarget(
+            resolved.spec,
+            replace(runtime, gpu_memory_share=share),
+            shard,
+            resolved.vllm.depth,
+            resolved.vllm.arguments,
+        )
+
+    def _host(self, heads: Sequence[DraftEntry]) -> dict[str, ProposerInfo]:
+        proposer_server = self._loop.proposer_server
+        builders = {options.workers_key: partial(self._build, (options, spec)) for options, spec in heads}
+        hosted = {key: proposer_server.proposers.get(key) or build() for key, build in builders.items()}
+        proposer_server.proposers, proposer_server.builders = hosted, dict(builders)
+        return {key: head.info for key, head in hosted.items()}
+
+    def _build(self, draft: DraftEntry) -> Proposer:
+        options, spec = draft
+        head = options.build(spec, options.runtime(self._runtime))
+        head.grammars = self._resolved.grammars()
+        return head
+
+    def _choose_interface(self) -> None:
+        # By default gloo resolves the host name, which may not give the address that Ray uses.
+        for name, addresses in psutil.net_if_addrs().items():
+            if any(address.address == self._placement.address for address in addresses):
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", name)

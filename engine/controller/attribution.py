@@ -1,0 +1,36 @@
+"""Attributes a round's accepted tokens and time to each proposer, as if it had been the only proposer."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from engine.controller.candidates import Candidates
+
+
+@dataclass(frozen=True, slots=True)
+class RoundCost:
+    """The seconds of a round without prefill."""
+
+    whole: float
+    plain: float  # of a round without speculation at this batch size
+    drafting: float  # the part of `whole` that was spent waiting for drafts
+    waited_for: Mapping[str, float]  # by proposer; draft models run in parallel
+    mean_nodes: float  # the mean number of verified nodes per request with speculation on
+
+    def own(self, proposer: str, nodes: int) -> float:
+        """Returns a proposer's cost: a plain round, its drafting, and its nodes' share of the extra time."""
+        beyond = self.whole - self.drafting - self.plain
+        if beyond > 0 and self.mean_nodes:
+            beyond *= nodes / self.mean_nodes
+        return max(0.0, self.plain + self.waited_for.get(proposer, 0.0) + beyond)
+
+
+def contributions(
+    candidates: Candidates, tokens: Sequence[int], levels: Sequence[int]
+) -> dict[str, tuple[int, int, int]]:
+    """Returns each proposer's (verified nodes, depth, accepted nodes). A shared node counts for each."""
+    accepted, result = [node for node, _ in candidates.along(tokens)][1:], {}
+    for name, offer in candidates.offers.items():
+        offered = offer.confidences
+        if own := [level for level, node in zip(levels, candidates.chosen, strict=False) if node in offered]:
+            result[name] = len(own), max(own), sum([node in offered for node in accepted])
+    return result

@@ -1,0 +1,65 @@
+"""The controller's cost model: how long a replica's rounds take, and how many tokens a second is worth."""
+
+from dataclasses import dataclass
+
+from engine.controller.costs import Overheads, PassCosts, running_mean
+from engine.messages import TargetInfo
+
+_FADING = 0.97
+
+
+@dataclass(slots=True)
+class Phases:
+    """Where one round's seconds went."""
+
+    draft: float = 0.0
+    verify: float = 0.0
+    transport: float = 0.0
+    scheduling: float = 0.0
+    detokenising: float = 0.0  # This overlaps the next round, so it is not part of this round's time.
+
+
+@dataclass(frozen=True, slots=True)
+class RoundTime:
+    """The measured size and time of one round in which the target did no prefill."""
+
+    batch: int
+    rows: int
+    tokens: int
+    whole: float  # seconds, as are the rest
+    model: float  # the target's pass
+    scheduling: float  # on the target
+    drafting: float = 0.0  # the calls to drafts
+    draft_prefill: float = 0.0  # the part of `drafting` that was the drafts' prefill
+    drafted: int = 0  # requests that had a tree
+    already_started: bool = False  # whether the target started the pass itself, in a multi-step run
+
+
+class RoundCostModel:
+    """Learns the cost of the target's passes, the overhead between passes, and the recent token rate."""
+
+    def __init__(self, target: TargetInfo) -> None:
+        self.costs = PassCosts(target.pass_seconds, target.max_rows)
+        self.overhead = 0.0  # seconds between two passes of a multi-step run
+        self.trip = Overheads()  # the further seconds between passes when the target waits for the router
+        self._gains: dict[int, tuple[float, float]] = {}  # by batch size: plain and real seconds
+
+    def plain_seconds(self, batch: int) -> float:
+        return self.costs(batch) + self.overhead
+
+    def token_rate(self, batch: int) -> float:
+        """Returns the recent tokens per second at about this batch size."""
+        plain, real = self._gains.get(batch.bit_length(), (1.0, 1.0))
+        return max(1.0, plain / real) * batch / self.plain_seconds(batch)
+
+    def observe(self, time: RoundTime) -> None:
+        self.costs.observe(time.rows, time.model)
+        self.overhead = running_mean(self.overhead, time.scheduling)
+        if not time.already_started:
+            self.trip.observe(time.drafted, time.whole - time.model - time.scheduling - time.drafting)
+        plain = self.plain_seconds(time.batch)
+        earned, spent = self._gains.get(time.batch.bit_length(), (2 * plain, 2 * plain))
+        # One hiccup must not count for much, so a round is held to a few times the usual one.
+        seconds = min(time.whole - time.draft_prefill, 4 * max(plain, (1 - _FADING) * spent, time.model))
+        earned = _FADING * earned + time.tokens / time.batch * plain
+        self._gains[time.batch.bit_length()] = (earned, _FADING * spent + seconds)

@@ -1,0 +1,141 @@
+"""Dequantises `Planes` in a Triton kernel's registers, and multiplies by the weights.
+
+The weights are computed from loads and constants only. If they also depended on a range or a scalar, Triton
+would dequantise them in one layout and then move them between threads into the tensor cores' layout.
+"""
+
+import triton
+import triton.language as tl
+
+from engine.cuda import repacking
+
+STEP = tl.constexpr(repacking.STEP)
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+@triton.jit
+def _addresses(
+    plane: tl.tensor, step: tl.tensor, column: tl.tensor, outputs: int, COUNT: tl.constexpr
+) -> tl.tensor:
+    return (
+        plane
+        + tl.cast(step, tl.int64) * outputs * COUNT
+        + (column[:, None] * COUNT + tl.arange(0, COUNT)[None, :])
+    )
+
+
+@triton.jit
+def _fields(words: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """Unpacks words into [columns, STEP / 2] pairs of integers, the lowest field of every word first."""
+    for level in tl.static_range(4):
+        if 1 << level >= BITS and words.shape[1] < STEP // 2:
+            both = tl.permute(tl.join(words, words >> (1 << level)), 0, 2, 1)
+            words = tl.reshape(both, [words.shape[0], 2 * words.shape[1]])
+    return words & ((1 << BITS) - 1) * 0x10001
+
+
+@triton.jit
+def _halves(pairs: tl.tensor) -> tl.tensor:
+    both = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16))
+    return tl.reshape(both, [pairs.shape[0], 2 * pairs.shape[1]])
+
+
+@triton.jit
+def _float16(bits: tl.tensor) -> tl.tensor:
+    return bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+
+
+@triton.jit
+def _centred(pairs: tl.tensor, ZERO: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """Returns `number - ZERO` exactly. Conversion is slow, so each integer is set into a float's mantissa."""
+    if tl.float16 == DTYPE:
+        centred = _halves(pairs | 0x64006400).to(DTYPE, bitcast=True) - (1024 + ZERO)
+    elif tl.float32 == DTYPE:
+        centred = (_halves(pairs) - ZERO).to(DTYPE)
+    elif ZERO < 128:
+        centred = _halves(pairs | 0x43004300).to(DTYPE, bitcast=True) - (128 + ZERO)
+    else:  # bfloat16 has room for seven bits, and the eighth says whether to subtract 128 or 256
+        rest = _halves(pairs & 0x007F007F | 0x43004300).to(DTYPE, bitcast=True)
+        centred = rest - _halves(pairs & 0x00800080 ^ 0x43804380).to(DTYPE, bitcast=True)
+    return centred
+
+
+@triton.jit
+def _multiply_add(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    """Uses packed PTX, since the assembler's own pairing of 16-bit numbers adds two needless swaps."""
+    if _INTERPRETED or a.dtype == tl.float32:
+        result = a * b + c
+    else:
+        CODE: tl.constexpr = (
+            "fma.rn.f16x2 $0, $1, $2, $3;" if a.dtype == tl.float16 else "fma.rn.bf16x2 $0, $1, $2, $3;"
+        )
+        result = tl.inline_asm_elementwise(CODE, "=r,r,r,r", [a, b, c], a.dtype, True, 2)
+    return result
+
+
+@triton.jit
+def dequantize(
+    matrix: tl.tensor,
+    step: tl.tensor,
+    column: tl.tensor,
+    outputs: int,
+    CODING: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> tl.tensor:
+    """Dequantises one step into [columns, STEP] weights. Loads are unmasked, so every column must exist."""
+    low, high, scales, factors = matrix
+    COLUMNS: tl.constexpr = column.shape[0]
+    GROUPS: tl.constexpr = STEP // CODING.group
+    pairs = _fields(tl.load(_addresses(low, step, column, outputs, 4 * CODING.low_bits)), CODING.low_bits)
+    if CODING.high_bits == 1:
+        shared = _addresses(high, step // 2, column, outputs, 8)
+        parity = tl.full(shared.shape, step % 2, tl.int32)
+        even, odd = tl.load(shared, parity == 0, other=0), tl.load(shared, parity == 1, other=0)
+        pairs |= _fields(even | odd >> 8, 1) << 4
+    elif CODING.high_bits == 2:
+        pairs |= _fields(tl.load(_addresses(high, step, column, outputs, 8)), 2) << 4
+    numbers = tl.reshape(_centred(pairs, CODING.zero, DTYPE), [COLUMNS, GROUPS, CODING.group])
+    words = tl.load(_addresses(scales, step, column, outputs, 2))
+    own = tl.join(words, words >> 16)
+    if GROUPS == 8:
+        own = tl.join(own, own >> 8)
+    own = tl.reshape(own, [COLUMNS, GROUPS])
+    if CODING.factored:
+        factor = tl.load(_addresses(factors, step // 2, column, outputs, 1))
+        scale = (own << 24 >> 24).to(tl.float32) * _float16(factor)
+    else:
+        scale = _float16(own)
+    if CODING.zero == 0:
+        offset = (own >> 8 & 255).to(tl.float32) * -_float16(factor >> 16)
+        weights = _multiply_add(numbers, scale.to(DTYPE)[:, :, None], offset.to(DTYPE)[:, :, None])
+    else:
+        weights = numbers * scale.to(DTYPE)[:, :, None]
+    return tl.reshape(weights, [COLUMNS, STEP])
+
+
+@triton.jit
+def product(
+    rows: tl.tensor,
+    live: tl.tensor,
+    matrix: tl.tensor,
+    origin: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    column: tl.tensor,
+    outputs: int,
+    INPUTS: tl.constexpr,
+    LEAD: tl.constexpr,
+    CODING: tl.constexpr,
+) -> tl.tensor:
+    """Returns [columns, rows], summed over the steps [first, end) of a matrix that begins at step `origin`.
+
+    `rows` holds pointers to the input rows. The weights are the left operand, because tensor cores take that
+    operand from registers and in the taller tile.
+    """
+    total = tl.zeros([column.shape[0], rows.shape[0]], tl.float32)
+    for step in range(first, end):
+        k = step * STEP - LEAD + tl.arange(0, STEP)
+        x = tl.load(rows[:, None] + k[None, :], live[:, None] & ((k >= 0) & (k < INPUTS))[None, :], other=0.0)
+        weights = dequantize(matrix, origin + step, column, outputs, CODING, x.dtype)
+        total = tl.dot(weights, tl.trans(x), total, input_precision="ieee")
+    return total

@@ -1,0 +1,107 @@
+"""Repacks GGUF's quantised blocks for a GPU, into aligned words that a tile reads contiguously.
+
+A step is 128 inputs. Each tensor here is int32 [steps, outputs, words].
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from engine.quant.matrix import Q4_0, Q4_K, Q5_K, Q6_K, Q8_0, BlockType, QuantMatrix
+
+STEP = 128
+_LAID_OUT_AT_ONCE = 1 << 24  # weights, which bounds the temporary memory of repacking
+
+
+class QuantScheme(NamedTuple):
+    """A weight is `scale * (number - zero) - offset`, with a scale and an offset for each group."""
+
+    low_bits: int
+    high_bits: int
+    zero: int
+    group: int  # the number of inputs that share a scale
+    factored: bool  # whether a group's scale is a byte times its block's float16 factor, and not a float16
+
+
+QUANT_SCHEMES = {
+    Q8_0: QuantScheme(8, 0, 128, 32, False),
+    Q4_0: QuantScheme(4, 0, 8, 32, False),
+    Q4_K: QuantScheme(4, 0, 0, 32, True),
+    Q5_K: QuantScheme(4, 1, 0, 32, True),
+    Q6_K: QuantScheme(4, 2, 32, 16, True),
+}
+
+
+class Planes(NamedTuple):
+    """A quantised matrix on a GPU, with a separate tensor for low bits, high bits, scales and factors.
+
+    The words of `low` and `high` hold the weights of pairs of neighbouring inputs, one in each half.
+    With `n` words to a step, pair `p` is field `p // n` of word `p % n`. One shift and one mask then give
+    two 16-bit numbers, in the thread from which a tensor core takes them.
+    """
+
+    low: torch.Tensor
+    high: torch.Tensor  # eight words per step, or per two steps if a weight has one high bit; or empty
+    scales: torch.Tensor  # two words: four float16, or four scales each beside its offset, or eight scales
+    factors: torch.Tensor  # one word for two steps, with the float16 factors of scales and offsets; or empty
+
+    @classmethod
+    def of(cls, parts: Sequence[QuantMatrix], device: torch.device) -> "Planes":
+        """Repacks matrices of one block type, concatenated along their outputs."""
+        type, blocks = parts[0].type, parts[0].data.shape[1]
+        coding, steps, outputs = QUANT_SCHEMES[type], -(-blocks * type.size // STEP), sum(map(len, parts))
+        words = [(steps, 4 * coding.low_bits), (steps * coding.high_bits // 2, 8), (steps, 2)]
+        words.append((steps // 2 * coding.factored, 1))
+        planes = cls(*(torch.empty(s, outputs, n, dtype=torch.int32, device=device) for s, n in words))
+        top, padding = 0, steps * STEP // type.size - blocks
+        for part in parts:
+            for data in part.data.split(max(1, _LAID_OUT_AT_ONCE // (steps * STEP))):
+                numbers, scales, factors = _fields(type, F.pad(data.to(device), (0, 0, 0, padding)))
+                own = slice(top, top + len(data))
+                planes.low[:, own] = _paired(numbers, coding.low_bits, 4 * coding.low_bits)
+                if coding.high_bits:
+                    planes.high[:, own] = _paired(numbers >> coding.low_bits, coding.high_bits, 8)
+                planes.scales[:, own] = _words(scales, 2)
+                if factors is not None:
+                    planes.factors[:, own] = _words(factors, 1)
+                top += len(data)
+        return planes
+
+
+def _fields(type: BlockType, data: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+    """Returns the bytes of each block's integer weights, scales and factors, in the order of the inputs."""
+    if type == Q8_0:
+        return data[..., 2:] ^ 128, data[..., :2], None
+    if type == Q4_0:
+        return _unpacked(data[..., 2:], 4, 16), data[..., :2], None
+    if type == Q6_K:
+        numbers = _unpacked(data[..., :128], 4, 64) | _unpacked(data[..., 128:192], 2, 32) << 4
+        return numbers, data[..., 192:208], F.pad(data[..., 208:], (0, 2))
+    numbers = _unpacked(data[..., -128:], 4, 32)
+    if type == Q5_K:
+        numbers |= _unpacked(data[..., 16:48], 1, 32) << 4
+    # Scales and offsets have six bits each.
+    # The last four groups keep their top bits in the bytes of the first four.
+    first, nibbles = data[..., 4:12].unflatten(2, (2, 4)), _unpacked(data[..., 12:16], 4, 4)
+    both = torch.cat([first & 63, nibbles.unflatten(2, (2, 4)) | first >> 6 << 4], 3)
+    return numbers, both.transpose(2, 3), data[..., :4]
+
+
+def _unpacked(data: torch.Tensor, bits: int, run: int) -> torch.Tensor:
+    """Splits bytes into bit fields. In each run of bytes, the lowest field of every byte comes first."""
+    shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=data.device)[:, None]
+    fields: torch.Tensor = data.unflatten(2, (-1, 1, run)) >> shifts & (1 << bits) - 1
+    return fields.flatten(2)
+
+
+def _paired(numbers: torch.Tensor, bits: int, words: int) -> torch.Tensor:
+    fields = (numbers & (1 << bits) - 1).reshape(len(numbers), -1, 16 // bits, 2 * words).short()
+    shifts = torch.arange(0, 16, bits, dtype=torch.int16, device=numbers.device)[:, None]
+    return (fields << shifts).sum(2, dtype=torch.int16).view(torch.int32).transpose(0, 1)
+
+
+def _words(data: torch.Tensor, count: int) -> torch.Tensor:
+    words = data.clone(memory_format=torch.contiguous_format).view(-1).view(torch.int32)
+    return words.view(len(data), -1, count).transpose(0, 1)

@@ -1,0 +1,1 @@
+"""Computes the token masks of structured output, without torch. Read `matcher.py` first."""

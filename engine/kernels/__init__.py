@@ -1,1 +1,0 @@
-"""CPU kernels in C, compiled at run time."""

@@ -1,0 +1,1 @@
+"""Finds, downloads and reads configs, tokenizers and weights. Read `checkpoint.py` first."""

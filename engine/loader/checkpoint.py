@@ -1,0 +1,145 @@
+"""Reads slices of tensors from a checkpoint, in safetensors, torch or GGUF files."""
+
+import json
+import pickle
+import re
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Protocol, runtime_checkable
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from engine.errors import ConfigError
+from engine.loader import hub
+from engine.loader.gguf.model import find_gguf
+from engine.loader.gguf.tensors import GgufTensors
+from engine.quant.matrix import Matrix
+
+_INDEX, _SINGLE = hub.INDEX, "model.safetensors"
+_UNQUANTISED = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+_PARSE_ERRORS = (pickle.UnpicklingError, RuntimeError, ValueError, EOFError, TypeError)
+# Where multimodal checkpoints keep their text model.
+_TEXT_MODEL = ((r"^model\.(language_model\.(model\.)?|text_model\.)", "model."), (r"^language_model\.", ""))
+Shape = tuple[int | None, ...]  # None matches any size.
+
+
+class Tensors(Protocol):
+    """A source of weights by name: a checkpoint, a GGUF file, or a wrapper around either."""
+
+    def __contains__(self, key: str) -> bool: ...
+
+    def read(
+        self, key: str, shape: Shape, *index: slice | int, dtype: torch.dtype | None = None
+    ) -> torch.Tensor:
+        """A copy of `tensor[index]`. The whole tensor must have `shape`."""
+
+
+@runtime_checkable
+class QuantisedTensors(Tensors, Protocol):
+    def matrix(self, key: str, shape: Shape, *index: slice | int) -> Matrix:
+        """Like `read` for a matrix, except that a quantised matrix is not dequantised."""
+
+
+def read_matrix(tensors: Tensors, key: str, shape: Shape, *index: slice | int) -> Matrix:
+    if isinstance(tensors, QuantisedTensors):
+        return tensors.matrix(key, shape, *index)
+    return tensors.read(key, shape, *index)
+
+
+def open_tensors(
+    name: str, dtype: torch.dtype, others: tuple[str, ...] = (), renames: Sequence[tuple[str, str]] = ()
+) -> Tensors:
+    """Opens a model's weights in any file format. `others` and `renames` are passed to `Checkpoint`."""
+    gguf = find_gguf(name)
+    return GgufTensors(gguf, dtype) if gguf else Checkpoint(name, dtype, others, renames)
+
+
+def download_weights(name: str) -> None:
+    """Downloads all of a model's weight files in parallel. Loading alone would fetch them one by one."""
+    if gguf := find_gguf(name):
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(lambda part: part.fetch(), gguf.parts))
+    else:
+        hub.locate(name, hub.WEIGHTS)
+
+
+class Checkpoint:
+    """A Hugging Face checkpoint. A file is downloaded only when a tensor in it is read.
+
+    `others` names files to try if there is no `model.safetensors`. Files in torch's format are loaded
+    with `weights_only`, so no code in them runs. `renames` map stored tensor names to the engine's names.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        dtype: torch.dtype,
+        others: tuple[str, ...] = (),
+        renames: Sequence[tuple[str, str]] = (),
+    ) -> None:
+        self._name, self._dtype = name, dtype
+        self._unpickled: dict[str, torch.Tensor] = {}
+        self._paths: dict[str, Path] = {}
+        index = hub.locate(name, [_INDEX, "config.json"]) / _INDEX  # the hub warns if nothing matches
+        single = (file for file in (_SINGLE, *others) if self._path(file).exists())
+        file = _INDEX if index.exists() else next(single, _SINGLE)
+        try:
+            if file == _INDEX:
+                self._file_of: dict[str, str] = json.loads(index.read_bytes())["weight_map"]
+            elif file.endswith(".safetensors"):
+                with safe_open(self._path(file), "pt") as tensors:
+                    self._file_of = dict.fromkeys(tensors.keys(), file)
+            else:
+                self._unpickled = dict(torch.load(self._path(file), "cpu", weights_only=True))
+                self._file_of = dict.fromkeys(self._unpickled, file)
+        except (OSError, SafetensorError, KeyError, *_PARSE_ERRORS) as error:
+            raise self._unreadable(file, error) from None
+        ours = list(self._file_of)
+        for pattern, replacement in (*_TEXT_MODEL, *renames):
+            ours = [re.sub(pattern, replacement, key) for key in ours]
+        self._stored_as = dict(zip(ours, self._file_of, strict=True))
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._stored_as
+
+    def read(
+        self, key: str, shape: Shape, *index: slice | int, dtype: torch.dtype | None = None
+    ) -> torch.Tensor:
+        if key not in self:
+            raise ConfigError(f"The weights of {self._name!r} lack {key}.")
+        key = self._stored_as[key]
+        file, dtype = self._file_of[key], dtype or self._dtype
+        if key in self._unpickled:
+            return self._cut(key, self._unpickled[key], self._unpickled[key].shape, shape, index, dtype)
+        try:
+            # The file is opened for each read, so that its mapped pages do not pile up in this process.
+            with safe_open(self._path(file), "pt") as tensors:
+                stored = tensors.get_slice(key)
+                return self._cut(key, stored, stored.get_shape(), shape, index, dtype)
+        except (OSError, SafetensorError) as error:
+            raise self._unreadable(file, error) from None
+
+    def _cut(
+        self, key: str, stored: Any, found: Any, shape: Shape, index: Any, dtype: torch.dtype
+    ) -> torch.Tensor:
+        if len(found) != len(shape) or any(a not in (None, b) for a, b in zip(shape, found, strict=True)):
+            raise ConfigError(
+                f"In {self._name!r}, {key} has the shape {tuple(found)}, but the config implies {shape}."
+            )
+        part: torch.Tensor = stored[index or slice(None)]
+        if dtype.is_floating_point and part.dtype not in _UNQUANTISED:
+            raise ConfigError(
+                f"In {self._name!r}, {key} is quantised ({part.dtype}), which is not supported."
+            )
+        return part.to(dtype, copy=True, memory_format=torch.contiguous_format)
+
+    def _path(self, file: str) -> Path:
+        if file not in self._paths:
+            self._paths[file] = hub.locate(self._name, [file]) / file
+        return self._paths[file]
+
+    def _unreadable(self, file: str, error: Exception) -> ConfigError:
+        cause = str(error).strip().partition("\n")[0]
+        return ConfigError(f"The weights of {self._name!r} ({file}) cannot be read: {cause}")

@@ -1,1 +1,0 @@
-"""Each kind of sublayer in torch. These are the definitions, which the faster paths are tested against."""

@@ -1,0 +1,248 @@
+"""Loads a model into the fastest decoder that the device can run, sizes its KV cache, and times it."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from engine.cache.batch import Span
+from engine.cache.block_pool import BLOCK_TOKENS, blocks_for
+from engine.cache.footprint import cache_tokens, length_reason, machine_memory
+from engine.cache.kv_cache import KVCache, recurrent_layers
+from engine.cache.recurrent import sequence_bytes
+from engine.cpu.decoder import FusedDecoder, can_fuse
+from engine.cpu.library import load_kernels
+from engine.cpu.packed_linear import PackedFormat
+from engine.cpu.sampler import CpuSampler
+from engine.device.parallel import Shard
+from engine.errors import ConfigError
+from engine.host import heap
+from engine.loader.checkpoint import Tensors, download_weights, open_tensors
+from engine.loader.identity import verified_weights
+from engine.loader.overlay import OverlaidTensors
+from engine.loader.quantised_checkpoint import QuantisedOnLoad, is_quantised_gguf
+from engine.logs import logger
+from engine.messages import Sampling
+from engine.model.kinds import Experts
+from engine.model.spec import CPU_CACHE_TOKENS, ModelSpec, Runtime
+from engine.native.scheduler import max_logit_rows
+from engine.nn.decoder import Decoder
+from engine.nn.linear import OneDnnLinear
+from engine.nn.weight_format import WeightFormat
+from engine.nn.weights import WeightLoader, Weights
+from engine.sampling.logits_processors import SamplingRow
+from engine.sampling.sampler import Sampler
+
+_TIMED_ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 64, 256)
+_TIMING_SECONDS = 2.5
+_LOGIT_COPIES = 4  # as the pass returns them, as selected for verifying, after penalties, and with noise
+_LEAST_CACHE_SHARE = 0.25  # of the memory that the weights leave
+_MOST_RECURRENT_SHARE = 0.4  # of the same memory
+
+
+class ModelLoader:
+    """Chooses the dtype, weight format and kernels for one model on one device, and builds its decoder."""
+
+    def __init__(self, spec: ModelSpec, runtime: Runtime, shard: Shard | None = None) -> None:
+        self.spec, self.runtime, self.shard = spec, runtime, shard or Shard()
+        self.device = torch.device(runtime.device)
+        if self.device.type == "cuda" and not torch.cuda.is_available():
+            raise ConfigError(
+                f"{spec.name!r} was given a GPU, but torch cannot use it. Install its CUDA build."
+            )
+        name = spec.dtype if runtime.dtype == "auto" else runtime.dtype
+        if name not in ("bfloat16", "float16"):
+            name = "float32"
+        self._kernels = None
+        if self.device.type == "cpu" and runtime.cpu_kernels:
+            self._kernels = load_kernels(name)
+        if self.device.type == "cpu" and not self._kernels and runtime.dtype == "auto":
+            # Without hardware for 16-bit arithmetic torch emulates it, several times slower.
+            name = name if name == "bfloat16" and OneDnnLinear.available() else "float32"
+        self.dtype: torch.dtype = getattr(torch, name)
+        if runtime.quantization == "auto":  # On a GPU, kernel launches bound a small draft, not bandwidth.
+            self.runtime = replace(runtime, quantization="int8" if self._kernels else None)
+        self.format = self._format()
+
+    def _format(self) -> WeightFormat:
+        if self._kernels:
+            return PackedFormat(self._kernels, self.dtype, self.runtime.quantization)
+        if self.device.type == "cuda":
+            from engine.cuda.weight_format import TritonFormat
+
+            return TritonFormat(self.device, self.dtype, self.runtime.quantization)
+        return WeightFormat(self.device, self.dtype)
+
+    def open(
+        self, spec: ModelSpec, other_files: tuple[str, ...] = (), target: bool = False, source: str = ""
+    ) -> WeightLoader:
+        """Opens a model's weights. Quantised weights are cached on disk, except a draft's quick int8.
+
+        `source` is the name to read the files by, if that is not `spec.name`.
+        """
+        source = source or spec.name
+        own, how = open_tensors(source, self.dtype, other_files, spec.renames), self.runtime.quantization
+        tensors = own if target else self.overlaid(spec, own)
+        if not how or (how == "int8" and not target) or is_quantised_gguf(source):
+            return self.reading(spec, tensors)
+        if self.device.type == "cpu" and not self._kernels:
+            logger.warning(
+                "Without the CPU kernels the %s weights of %r are expanded again, which saves neither memory "
+                "nor time.",
+                *(how, spec.name),
+            )
+        rounded = QuantisedOnLoad(tensors, spec, how, self.device, source)
+        return self.reading(replace(spec, transposed=False), rounded)
+
+    def overlaid(self, spec: ModelSpec, own: Tensors) -> Tensors:
+        """Applies `runtime.overlay` to this loader's model, never to a target that a head borrows from."""
+        overlay = self.runtime.overlay
+        return OverlaidTensors(own, overlay, spec.name, self.dtype) if overlay and spec is self.spec else own
+
+    def reading(self, spec: ModelSpec, tensors: Tensors) -> WeightLoader:
+        return WeightLoader(spec, tensors, self.shard, self.format)
+
+    def decoder(self, weights: Weights) -> Decoder:
+        heap.trim()  # glibc would keep the hundreds of megabytes that loading has freed.
+        spec, shard, kernels = self.spec, self.shard, self._kernels
+        fused, sequences = kernels is not None and can_fuse(spec, weights, kernels), self._sequences()
+        blocks, aux_layers = self._blocks(sequences), self.runtime.aux_layers
+        cache = KVCache(spec, shard, blocks, self.dtype, self.device, aux_layers, fused, sequences)
+        decoder: Decoder
+        if kernels and fused:
+            decoder = FusedDecoder(spec, weights, cache, shard, kernels)
+        elif self.device.type == "cuda":
+            from engine.cuda.decoder import cuda_decoder  # imports Triton
+
+            decoder = cuda_decoder(spec, weights, cache, shard, self.runtime)
+        else:
+            decoder = Decoder(spec, weights, cache, shard)
+        decoder.sampler = self.sampler()
+        return decoder
+
+    def sampler(self) -> Sampler:
+        if self.device.type == "cuda":
+            from engine.cuda.sampling import TritonSampler
+
+            return TritonSampler(self.device)
+        return CpuSampler(self._kernels) if self._kernels else Sampler(self.device)
+
+    def _room(self) -> float:
+        """The bytes of the GPU that this model may still take."""
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info()
+        return min(free - 0.05 * total, self.runtime.gpu_memory_share * total - torch.cuda.memory_reserved())
+
+    def _sequence_bytes(self) -> int:
+        return sequence_bytes(recurrent_layers(self.spec, self.shard.size), self.dtype)
+
+    def _sequences(self) -> int:
+        """How many sequences can run at once. A recurrent state is as large as thousands of tokens' KV."""
+        if self.device.type == "cpu" or not (each := self._sequence_bytes()):
+            return self.runtime.max_num_seqs
+        fitting = int(_MOST_RECURRENT_SHARE * self._room()) // each
+        return self._agreed(max(1, min(self.runtime.max_num_seqs, fitting)))
+
+    def _agreed(self, count: int) -> int:
+        """The minimum of `count` over the ranks, whose schedulers must all have the same limits."""
+        if self.shard.size == 1:
+            return count
+        agreed = torch.tensor([count], device=self.device)
+        torch.distributed.all_reduce(agreed, torch.distributed.ReduceOp.MIN)
+        return int(agreed)
+
+    def _blocks(self, sequences: int) -> int:
+        spec, runtime, shard = self.spec, self.runtime, self.shard
+        if runtime.footprint and runtime.device == "cpu" and not runtime.kv_cache_tokens:
+            tokens = cache_tokens(runtime.footprint, machine_memory(), spec.max_model_len)
+            return self._agreed(blocks_for(tokens))
+        if runtime.kv_cache_tokens or runtime.device == "cpu":
+            return blocks_for(runtime.kv_cache_tokens or CPU_CACHE_TOKENS)
+        room = self._room() - sequences * self._sequence_bytes()
+        largest, most = self._largest_pass_bytes(), (1 - _LEAST_CACHE_SHARE) * room
+        if 0 < most < largest:  # Only a full batch needs `largest`, so a small GPU may still start.
+            logger.warning(
+                "The largest pass of %r may take %.1f GB of GPU memory, and only %.1f GB can be kept for it. "
+                "Lower max_num_batched_tokens.",
+                *(spec.name, largest / 1e9, most / 1e9),
+            )
+        room -= min(largest, most)
+        token_bytes = KVCache.numbers_per_token(spec, shard.size, runtime.aux_layers) * self.dtype.itemsize
+        blocks = self._agreed(int(room) // max(1, token_bytes * BLOCK_TOKENS))
+        if blocks < 1:
+            raise ConfigError(f"The weights of {spec.name!r} leave no GPU memory for the KV cache.")
+        return min(blocks, sequences * blocks_for(spec.max_model_len))
+
+    def _largest_pass_bytes(self) -> int:
+        """Activations and logits are added, since the allocator keeps the memory that either has used."""
+        spec, runtime = self.spec, self.runtime
+        inner = max(sum(sublayer.kind.inner_width for sublayer in layer) for layer in spec.layers)
+        split = 4 * inner // self.shard.size
+        choices = max((kind.per_token for kind in spec.kinds if isinstance(kind, Experts)), default=0)
+        row_bytes = (split + (8 + choices + 2 * len(runtime.aux_layers)) * spec.width) * self.dtype.itemsize
+        logit_rows = max_logit_rows(runtime.max_num_batched_tokens, runtime.max_num_seqs)
+        logit_bytes = _LOGIT_COPIES * spec.vocab_size * torch.float32.itemsize
+        return runtime.max_num_batched_tokens * row_bytes + logit_rows * logit_bytes
+
+
+def load_decoder(spec: ModelSpec, runtime: Runtime, shard: Shard | None = None) -> Decoder:
+    loader = ModelLoader(spec, runtime, shard)
+    download_weights(spec.name)
+    return loader.decoder(loader.open(spec).load())
+
+
+def load_target(spec: ModelSpec, runtime: Runtime, shard: Shard | None = None) -> Decoder:
+    loader = ModelLoader(spec, runtime, shard)
+    with verified_weights(spec) as source:
+        download_weights(source)
+        weights = loader.open(spec, target=True, source=source).load()
+    decoder = loader.decoder(weights)
+    if loader.shard.rank == 0:
+        _log_context(spec, runtime, decoder.cache.blocks * BLOCK_TOKENS)
+    return decoder
+
+
+def _log_context(spec: ModelSpec, runtime: Runtime, cache_tokens: int) -> None:
+    context, reason = spec.max_model_len, spec.length_reason
+    if cache_tokens < context:
+        reason = f"The model has {context} positions, but the cache holds no more."
+        if runtime.footprint:
+            reason = length_reason(runtime.footprint, machine_memory(), context)
+    served = f"The context is {min(context, cache_tokens)} tokens, and the KV cache holds {cache_tokens}."
+    logger.info("%s", f"{served} {reason}" if reason else served)
+
+
+def time_passes(
+    decoder: Decoder, max_rows: int, run: Callable[[Span], torch.Tensor] | None = None
+) -> dict[int, float]:
+    """Briefly measures the seconds of a forward pass by its token count. Overwrites the cache's start."""
+
+    def time_pass(rows: int, sampling: Sampling, count: int) -> float:
+        tokens = [row % decoder.spec.vocab_size for row in range(rows)]
+        span, began = Span(tokens, range(blocks_for(rows)), 0, rows, num_logits=rows), time.perf_counter()
+        logits, sampler = run(span) if run else decoder.forward([span]), decoder.sampler
+        sampler.fetch(sampler.best(logits, [SamplingRow(sampling, (), 0)] * len(logits), count))
+        seconds = torch.tensor([time.perf_counter() - began], device=decoder.device)
+        # All ranks use the mean time, so that they agree on which pass to time next.
+        return float(decoder.shard.all_reduce(seconds)) / decoder.shard.size
+
+    limit = min(max_rows, decoder.cache.blocks * BLOCK_TOKENS, decoder.spec.max_model_len)
+    sizes = [rows for rows in _TIMED_ROWS if rows <= limit]
+    # A GPU compiles and loads the sampler's kernels on first use, which can outlast a draft's deadline.
+    time_pass(1, Sampling(temperature=1.0, top_p=0.5), 2)
+    best: dict[int, float] = {}
+    spent = 0.0
+    for _ in range(3):
+        for rows in sizes:
+            if rows > 8 and rows not in best and best[max(best)] * rows / max(best) > _TIMING_SECONDS / 8:
+                break
+            seconds = time_pass(rows, Sampling(), 1)
+            best[rows] = min(seconds, best.get(rows, seconds))
+            spent += seconds
+        if spent > _TIMING_SECONDS:
+            break
+    if recurrent := decoder.cache.recurrent:
+        for block in range(blocks_for(sizes[-1])):
+            recurrent.forget(block)
+    return best

@@ -1,0 +1,106 @@
+"""The forward pass of any list of layers, in torch, on any device."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from engine.cache.batch import Span, new_slots, wanted_rows
+from engine.cache.kv_cache import KVCache
+from engine.device.memory import to_device, tokens_on_device
+from engine.device.parallel import Shard
+from engine.model.spec import FINAL, ModelSpec
+from engine.nn.forward_pass import ForwardPass
+from engine.nn.layers.attention import AttentionLayer
+from engine.nn.weights import Weights
+from engine.sampling.sampler import Sampler
+
+
+@dataclass(frozen=True, slots=True)
+class DecoderOutput:
+    logits: torch.Tensor  # [rows that need logits, this rank's part of the vocabulary]
+    # [rows, width] before the final norm. Without aux layers, only the rows that need logits are valid.
+    residual: torch.Tensor
+    aux_states: Sequence[torch.Tensor] = ()  # [rows, width]: the input of each aux layer
+
+
+class Decoder:
+    """Runs one rank's model over a batch of spans. The CPU and CUDA decoders are faster subclasses."""
+
+    def __init__(self, spec: ModelSpec, weights: Weights, cache: KVCache, shard: Shard) -> None:
+        self.spec, self.weights, self.cache, self.shard = spec, weights, cache, shard
+        self.device, self._aux_layers = weights.embedding.device, cache.aux_layers
+        self.sampler = Sampler(self.device)
+        in_float32 = all(linear.computes_in_float32 for linear in (*weights.layer_linears(), weights.head))
+        self.dtype = torch.float32 if in_float32 else weights.embedding.dtype
+        # Models were trained with the scale rounded to the weights' dtype.
+        self._embedding_scale = float(torch.tensor(spec.embedding_scale, dtype=weights.embedding.dtype))
+
+    @torch.inference_mode()
+    def forward(self, spans: Sequence[Span], guessed: torch.Tensor | None = None) -> torch.Tensor:
+        """Writes the spans' KV and aux hidden states to the cache. Returns float32 logits [rows, vocab]."""
+        tokens = self._tokens(spans, guessed)
+        result = self.run(self._embed(tokens, spans), spans, tokens=tokens)
+        if self.cache.states:
+            ends = [result.residual] * (self.spec.layer_count in self._aux_layers)
+            ends += [self.weights.norm(result.residual)] if FINAL in self._aux_layers else []
+            self.cache.states.write(to_device(new_slots(spans), self.device), [*result.aux_states, *ends])
+        logits = result.logits.float()
+        if cap := self.spec.logit_cap:
+            logits = logits.div_(cap).tanh_().mul_(cap)
+        return self.shard.gather_columns(logits, self.spec.vocab_size)
+
+    def embed(self, spans: Sequence[Span], guessed: torch.Tensor | None = None) -> torch.Tensor:
+        return self._embed(self._tokens(spans, guessed), spans)
+
+    def run(
+        self,
+        x: torch.Tensor,
+        spans: Sequence[Span],
+        first: torch.Tensor | None = None,
+        tokens: torch.Tensor | None = None,
+    ) -> DecoderOutput:
+        """Runs the layers, which may overwrite the embeddings `x`. `first` is layer 0's attention input."""
+        *aux_states, residual = self._layers(self._pass(spans, x, tokens), first)
+        return DecoderOutput(self._head(residual, spans), residual, aux_states)
+
+    def write_kv(self, x: torch.Tensor, spans: Sequence[Span]) -> None:
+        """Writes the keys and values that every layer would have if `x` were its attention's input."""
+        batch = self._pass(spans, x, None)
+        for first, *_ in self.weights.layers:
+            assert isinstance(first.inner, AttentionLayer)
+            first.inner.store(first.inner.qkv(x), batch)
+
+    def _pass(self, spans: Sequence[Span], x: torch.Tensor, tokens: torch.Tensor | None) -> ForwardPass:
+        return ForwardPass(spans, self.cache, self.shard, x, tokens)
+
+    def _layers(self, batch: ForwardPass, first: torch.Tensor | None = None) -> list[torch.Tensor]:
+        """Returns the residual stream at each aux layer, and then after the last layer."""
+        x, delta, aux_states = batch.embedded, None, []
+        for index, layer in enumerate(self.weights.layers):
+            for sublayer in layer:
+                x, normed = batch.add_and_norm(x, delta, sublayer.norm)
+                aux_states += [x] * (sublayer is layer[0] and index in self._aux_layers)
+                delta, first = sublayer(normed if first is None else first, batch), None
+                if sublayer.scale != 1:
+                    x, delta = (x + delta) * sublayer.scale, None
+        return [*aux_states, x if delta is None else x + delta]
+
+    def _tokens(self, spans: Sequence[Span], guessed: torch.Tensor | None) -> torch.Tensor:
+        return tokens_on_device([token for span in spans for token in span.tokens], self.device, guessed)
+
+    def _embed(self, tokens: torch.Tensor, spans: Sequence[Span]) -> torch.Tensor:
+        x = self.weights.embedding[tokens].to(self.dtype)
+        if self._embedding_scale != 1:
+            x *= self._embedding_scale
+        if (table := self.weights.positions) is not None:
+            positions = to_device([p for span in spans for p in span.positions()], self.device)
+            x += table[positions.clamp_max(len(table) - 1)]  # Draft tokens may pass the last position.
+        return x
+
+    def _head(self, x: torch.Tensor, spans: Sequence[Span]) -> torch.Tensor:
+        wanted = wanted_rows(spans)
+        if not wanted:
+            return x.new_empty(0, self.weights.head.outputs)
+        rows = x if len(wanted) == len(x) else x[to_device(wanted, self.device)]
+        return self.weights.head(self.weights.norm(rows))

@@ -1,0 +1,1 @@
+"""One file for each kind of sublayer. Read `base.py` first."""

@@ -1,0 +1,60 @@
+"""Multi-head latent attention. The compressed vectors are on every rank, and the heads are split."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import torch
+
+from engine.model.kinds import LatentAttention
+from engine.nn.forward_pass import ForwardPass
+from engine.nn.layers.base import Location, SublayerOp
+from engine.nn.linear import LinearLayer
+from engine.nn.weight_format import ALL
+from engine.nn.weight_reader import WeightReader
+
+_EPSILON = 1e-6  # The latent norms use this, whatever the config says.
+
+
+class LatentLayer(SublayerOp):
+    """MLA in its absorbed form: queries are projected into the cached latent space, and outputs out of it."""
+
+    def __init__(self, spec: LatentAttention, reader: WeightReader, at: Location) -> None:
+        self._spec, self._index, prefix, shard = spec, at.index, at.prefix, reader.shard
+        queries = spec.heads * (spec.plain_dim + spec.rotary_dim)
+        self._query, first = None, (f"{prefix}.q_proj", queries, shard.part(queries))
+        if spec.query_rank:
+            self._query = reader.stacked([(f"{prefix}.q_b_proj", *first[1:])], spec.query_rank)
+            norm = reader.norm(f"{prefix}.q_a_layernorm", spec.query_rank)
+            self._query_norm = replace(norm, epsilon=_EPSILON)
+            first = (f"{prefix}.q_a_proj", spec.query_rank, ALL)
+        self._cached = spec.rank + spec.rotary_dim
+        self._down = reader.stacked([first, (f"{prefix}.kv_a_proj_with_mqa", self._cached, ALL)], at.inputs)
+        self._key_norm = replace(reader.norm(f"{prefix}.kv_a_layernorm", spec.rank), epsilon=_EPSILON)
+        sizes = [spec.plain_dim, spec.value_dim]
+        up = reader.checkpoint.read(f"{prefix}.kv_b_proj.weight", (spec.heads * sum(sizes), spec.rank))
+        own = up.unflatten(0, (spec.heads, -1))[shard.part(spec.heads)]
+        # [heads, plain_dim, rank] and [heads, value_dim, rank]
+        self._keys, self._values = (x.contiguous().to(reader.device) for x in own.split(sizes, 1))
+        self._out = reader.by_input(f"{prefix}.o_proj", spec.heads * spec.value_dim)
+
+    def __call__(self, x: torch.Tensor, batch: ForwardPass) -> torch.Tensor:
+        spec = self._spec
+        queries, keys = self._down(x).tensor_split([-self._cached], dim=1)
+        if self._query:
+            queries = self._query(self._query_norm(queries))
+        queries, query_turns = queries.unflatten(1, (len(self._keys), -1)).tensor_split([spec.plain_dim], 2)
+        compressed, key_turns = keys[:, None].tensor_split([spec.rank], dim=2)
+        if spec.interleaved:
+            query_turns, key_turns = (
+                torch.cat([t[..., ::2], t[..., 1::2]], 2) for t in (query_turns, key_turns)
+            )
+        keys = torch.cat([self._key_norm(compressed), batch.rotate(key_turns, spec.rotary)], 2)
+        batch.store(self._index, keys, None)
+        queries = torch.einsum("rhp,hpc->rhc", queries, self._keys.to(x.dtype))
+        queries = torch.cat([queries, batch.rotate(query_turns, spec.rotary)], 2)
+        attended = batch.read(self._index, queries, spec.scale)[..., : spec.rank]
+        attended = torch.einsum("rhc,hvc->rhv", attended, self._values.to(x.dtype))
+        return batch.sum_ranks(self._out(attended.flatten(1)))
+
+    def linears(self) -> Iterable[LinearLayer]:
+        return [self._down, self._out, *([self._query] if self._query else [])]

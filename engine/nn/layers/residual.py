@@ -1,0 +1,60 @@
+"""Builds each sublayer from its spec: the module for its kind, and the norms around that module."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from engine.model import kinds
+from engine.nn.forward_pass import ForwardPass
+from engine.nn.layers.attention import AttentionLayer
+from engine.nn.layers.base import Location, SublayerOp
+from engine.nn.layers.experts import ExpertsLayer
+from engine.nn.layers.latent_attention import LatentLayer
+from engine.nn.layers.linear_attention import LinearAttentionLayer
+from engine.nn.layers.mlp import MlpLayer
+from engine.nn.layers.per_layer_embedding import EmbeddingLayer
+from engine.nn.linear import LinearLayer
+from engine.nn.norm import normed
+from engine.nn.weight_reader import WeightReader
+
+
+class ResidualBlock:
+    """One sublayer with its weights. The decoder applies `norm` before the call, and `scale` after it."""
+
+    def __init__(self, spec: kinds.SublayerSpec, reader: WeightReader, at: Location) -> None:
+        self.inner = _LAYERS[type(spec.kind)](spec.kind, reader, at)
+        self.norm = reader.norm(f"{at.layer}.{spec.norm}") if spec.norm else None
+        self.post_norm = reader.norm(f"{at.layer}.{spec.post_norm}") if spec.post_norm else None
+        self.scale = float(reader.exact(f"{at.layer}.{spec.scale}", (1,))) if spec.scale else 1.0
+
+    def __call__(self, x: torch.Tensor, batch: ForwardPass) -> torch.Tensor:
+        """Returns the term to add to the residual stream. `x` has already been through `norm`."""
+        return normed(self.inner(x, batch), self.post_norm)
+
+
+class BranchesLayer(SublayerOp):
+    def __init__(self, spec: kinds.Branches, reader: WeightReader, at: Location) -> None:
+        self._branches = [
+            ResidualBlock(each, reader, Location(at.layer, each.name, at.index, at.inputs))
+            for each in spec.branches
+        ]
+        self.graph_safe = all(branch.inner.graph_safe for branch in self._branches)
+
+    def __call__(self, x: torch.Tensor, batch: ForwardPass) -> torch.Tensor:
+        first, *rest = (branch(normed(x, branch.norm), batch) for branch in self._branches)
+        return sum(rest, first)
+
+    def linears(self) -> Iterable[LinearLayer]:
+        return [linear for branch in self._branches for linear in branch.inner.linears()]
+
+
+_LAYERS: dict[type[kinds.LayerKind], Callable[[Any, WeightReader, Location], SublayerOp]] = {
+    kinds.Attention: AttentionLayer,
+    kinds.LatentAttention: LatentLayer,
+    kinds.LinearAttention: LinearAttentionLayer,
+    kinds.Mlp: MlpLayer.load,
+    kinds.Experts: ExpertsLayer,
+    kinds.LayerEmbedding: EmbeddingLayer,
+    kinds.Branches: BranchesLayer,
+}

@@ -1,0 +1,90 @@
+"""The base weight format, which turns slices of stored matrices into linear layers for a device."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from engine.loader.checkpoint import Shape, Tensors, read_matrix
+from engine.nn.linear import EmbeddingTable, LinearLayer, OneDnnLinear
+from engine.quant.matrix import Matrix, QuantMatrix, dequantize
+from engine.quant.quantize import quantize
+
+ALL = slice(None)
+
+
+class WeightSlice(NamedTuple):
+    """The rows and columns of a stored matrix that one rank needs."""
+
+    key: str
+    shape: Shape  # of the whole tensor, ending in (outputs, inputs)
+    outputs: slice = ALL
+    inputs: slice = ALL
+    expert: int | None = None  # the index in a tensor of stacked experts
+    transposed: bool = False
+    bias: str | None = None  # the bias's key, if the checkpoint may have a bias
+
+    def read(self, tensors: Tensors) -> Matrix:
+        stack = () if self.expert is None else (self.expert,)
+        if not self.transposed:
+            return read_matrix(tensors, self.key, self.shape, *stack, self.outputs, self.inputs)
+        shape = (*self.shape[:-2], self.shape[-1], self.shape[-2])
+        return tensors.read(self.key, shape, *stack, self.inputs)[:, self.outputs].T
+
+    def read_bias(self, tensors: Tensors) -> torch.Tensor | None:
+        if self.bias is None or self.bias not in tensors:
+            return None
+        stack = () if self.expert is None else (self.expert,)
+        return tensors.read(self.bias, self.shape[:-1], *stack)[self.outputs]
+
+
+class WeightFormat:
+    """Loads 16- or 32-bit linear layers that torch multiplies on any device, dequantising if need be.
+
+    The CPU and CUDA subclasses have kernels for quantised blocks. With `quantization`, they also quantise
+    the plain matrices that they are given.
+    """
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, quantization: str | None = None) -> None:
+        self.device, self.dtype, self._quantization = device, dtype, quantization
+
+    def stack_experts(self, experts: Sequence[tuple[LinearLayer, LinearLayer]]) -> Any:
+        """Joins the experts' up and down projections, if one kernel multiplies by all of them. Else None."""
+
+    def load(self, tensors: Tensors, pieces: Sequence[WeightSlice]) -> LinearLayer:
+        """One linear layer whose outputs are those of all the slices, in order."""
+        parts, bias = [piece.read(tensors) for piece in pieces], None
+        biases = [piece.read_bias(tensors) for piece in pieces]
+        if any(own is not None for own in biases):
+            sized = zip(parts, biases, strict=True)
+            bias = torch.cat([torch.zeros(len(p), dtype=self.dtype) if b is None else b for p, b in sized])
+        return self._stack(parts, bias)
+
+    def convert(self, weight: Matrix, bias: torch.Tensor | None) -> LinearLayer:
+        return self._stack([weight], bias)
+
+    def table(self, rows: Matrix) -> EmbeddingTable:
+        if isinstance(rows, QuantMatrix) and (table := self._blocks([rows], None).table()) is not None:
+            return table
+        return dequantize(rows, self.dtype).to(self.device)
+
+    def _stack(self, parts: Sequence[Matrix], bias: torch.Tensor | None) -> LinearLayer:
+        # A fused layer has one kernel, so if most of its rows are quantised the rest are quantised too.
+        in_blocks = sum(len(part) for part in parts if isinstance(part, QuantMatrix))
+        if how := self._quantization or ("int8" if 2 * in_blocks > sum(map(len, parts)) else None):
+            parts = [part if isinstance(part, QuantMatrix) else quantize(part, how) for part in parts]
+        blocks = [part for part in parts if isinstance(part, QuantMatrix)]
+        return self._blocks(blocks, bias) if len(blocks) == len(parts) else self._expand(parts, bias)
+
+    def _blocks(self, parts: Sequence[QuantMatrix], bias: torch.Tensor | None) -> LinearLayer:
+        """Subclasses override this to keep the blocks. The parts share inputs, but may differ in type."""
+        return self._expand(parts, bias)
+
+    def _expand(self, parts: Sequence[Matrix], bias: torch.Tensor | None) -> LinearLayer:
+        plain = [dequantize(part, self.dtype) for part in parts]
+        return self._plain(plain[0].contiguous() if len(plain) == 1 else torch.cat(plain), bias)
+
+    def _plain(self, weight: torch.Tensor, bias: torch.Tensor | None) -> LinearLayer:
+        if self.device.type == "cpu" and weight.dtype == torch.bfloat16 and OneDnnLinear.available():
+            return OneDnnLinear(weight, bias)
+        return LinearLayer(weight.to(self.device), None if bias is None else bias.to(self.device))

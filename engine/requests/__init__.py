@@ -1,0 +1,1 @@
+"""One request's tokens, text, stop conditions and token masks. Read `request.py` first."""

@@ -1,0 +1,224 @@
+"""Decides which sequences the target gets, so that HTTP requests share its running slots fairly.
+
+A group is the choices of one HTTP request (`n`, or several prompts). Backends schedule in about the order of
+arrival, so a group's first choice is sent at once, and its other choices are deferred until there is room. A
+choice's rank is the number of its group's choices that were admitted before it. A lower rank goes first and,
+if the target is full, preempts a higher rank.
+"""
+
+import heapq
+from collections import Counter, deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import chain, islice
+
+from engine.messages import StepResult, TargetInfo
+from engine.requests.request import Request
+
+STEP_TOKENS = 1 << 17  # A step stops adding requests at this many tokens, which take time to send and hash.
+REST_ROUNDS = 32  # how long a preempted group may not grow, since the next arrival may need the slot too
+ALONE_AFTER_CRASHES = 2  # A request that has seen this many target crashes in a row is retried alone.
+
+
+@dataclass(slots=True, eq=False)
+class _Group:
+    admitted: list[Request] = field(default_factory=list)  # sent to the target, or about to be
+    deferred: deque[Request] = field(default_factory=deque)
+    ceiling: int = 0  # the most choices that may be admitted before round `rests_until`
+    rests_until: int = 0
+
+    @property
+    def size(self) -> int:
+        return len(self.admitted) + len(self.deferred)
+
+
+class FairAdmission:
+    """The queue in front of the target. It admits, defers and preempts choices by their rank."""
+
+    def __init__(self) -> None:
+        self.sent: dict[str, Request] = {}  # in the target's order
+        self.unsent: dict[str, Request] = {}  # admitted, and to be sent in the next steps
+        self.dropped: list[str] = []  # the ids that the next step tells the target to drop
+        self._groups: dict[str, _Group] = {}
+        self._multi_choice: dict[str, _Group] = {}  # the groups with several choices
+        self._suspects: list[Request] = []
+        self._num_deferred = self._round = 0
+        self._freed = 0  # running slots that the next step will free
+        self._stuck: tuple[str, int] = ("", 0)  # the last request that caused preemptions, and how many
+
+    def __iter__(self) -> Iterator[Request]:
+        return chain(self.sent.values(), self.unsent.values())
+
+    def has_room(self, group: str, capacity: int) -> bool:
+        """Checks the queue's limit. A new group is refused only if there are `capacity` groups already.
+
+        For a further choice all choices count, except the further choices of the largest other group.
+        """
+        if group not in self._groups:
+            return len(self._groups) < capacity
+        choices = len(self.sent) + len(self.unsent) + self._num_deferred
+        others = (other.size - 1 for name, other in self._multi_choice.items() if name != group)
+        return choices < capacity or choices - max(others, default=0) < capacity
+
+    def add(self, request: Request) -> None:
+        group = self._groups.get(request.group) or self._groups.setdefault(request.group, _Group())
+        group.deferred.append(request)
+        self._num_deferred += 1
+        if group.admitted:
+            self._multi_choice[request.group] = group
+        else:
+            self._admit(group)
+
+    def remove(self, request: Request) -> None:
+        group = self._groups[request.group]
+        if request.id in self.sent or request.id in self.unsent:
+            self._withdraw(request)
+        else:
+            group.deferred.remove(request)
+            self._num_deferred -= 1
+        if group.deferred and not group.admitted:
+            self._admit(group)
+        if group.size < 2:
+            self._multi_choice.pop(request.group, None)
+        if not group.size:
+            del self._groups[request.group]
+
+    def take(self) -> list[Request]:
+        """Returns the requests for the next step to add. Those suspected of crashing the target go singly."""
+        self._suspects = [r for r in self._suspects if r.crashes and r.group in self._groups]
+        suspect = next((r for r in self._suspects if r is self.sent.get(r.id, self.unsent.get(r.id))), None)
+        due = self.unsent.values() if suspect is None else [suspect] * (suspect.id in self.unsent)
+        taken, tokens, self._freed = [], 0, 0
+        for request in due:
+            if tokens >= STEP_TOKENS:
+                break
+            taken.append(request)
+            tokens += len(request.tokens)
+        for request in taken:
+            self.sent[request.id] = self.unsent.pop(request.id)
+        return taken
+
+    def reset(self) -> None:
+        """Queues every admitted request to be sent again, after the target was lost."""
+        self.sent, self.unsent, self.dropped = {}, self.sent | self.unsent, []
+        everyone = chain(self.unsent.values(), *(group.deferred for group in self._multi_choice.values()))
+        self._suspects = [request for request in everyone if request.crashes >= ALONE_AFTER_CRASHES]
+
+    def share(self, last: StepResult, target: TargetInfo) -> list[Request]:
+        """Rebalances the slots before a round, given the last result. Returns the preempted requests."""
+        self._round += 1
+        running, waiting = last.occupancy.running, last.occupancy.waiting
+        if not (self._num_deferred or (waiting and self._multi_choice)):
+            return []
+        queued = list(islice((r for r in reversed(self.sent.values()) if not r.decoding), waiting))[::-1]
+        queue = self._sort_queue([*queued, *self.unsent.values()])
+        # Prefill may always use half of a pass. If it used less, the queue is waiting for slots or memory.
+        full = running >= target.max_running or 2 * last.prefill_rows < target.max_rows - running
+        evicted = self._evict(queue, for_memory=running < target.max_running) if full and queued else []
+        self._fill(
+            [request for request in queue if request.id in self.sent or request.id in self.unsent], target
+        )
+        return evicted
+
+    def _sort_queue(self, queue: list[Request]) -> dict[Request, int]:
+        """Defers queued choices that are ahead of a lower rank. Returns the others with their ranks."""
+        waiting = self._groups_of(queue)
+        next_ranks = [len(group.admitted) for group in self._growing() if group not in waiting]
+        lowest = min(next_ranks, default=len(self.sent) + len(queue))
+        kept, behind = [], Counter[str]()
+        for request in reversed(queue):
+            rank = len(self._groups[request.group].admitted) - 1 - behind[request.group]
+            if rank > lowest:
+                self._defer(request)
+            else:
+                kept.append((request, lowest := rank))
+                behind[request.group] += 1
+        return dict(reversed(kept))
+
+    def _evict(self, queue: dict[Request, int], for_memory: bool) -> list[Request]:
+        running = {
+            name: [r for r in group.admitted if r not in queue] for name, group in self._multi_choice.items()
+        }
+        order = {request: place for place, request in enumerate(self)}
+
+        def may_evict(claimant: Request, rank: int, own: list[Request]) -> bool:
+            # The target itself preempts choices that overtook the claimant, if their memory would help.
+            return len(own) > rank + 1 and not (for_memory and order[own[rank + 1]] > order[claimant])
+
+        claims = [
+            (request, rank)
+            for request, rank in queue.items()
+            if request.id in self.sent and any(may_evict(request, rank, own) for own in running.values())
+        ][self._freed :]
+        if not claims:
+            return []
+        # The memory that a prompt lacks is unknown, so the preemptions for it double while it still waits.
+        first = claims[0][0].id
+        times = 2 * self._stuck[1] if self._stuck[0] == first else 1
+        evicted = []
+        for claimant, rank in chain([claims[0]] * (times - 1), claims):
+            if not (names := [name for name, own in running.items() if may_evict(claimant, rank, own)]):
+                continue
+            name = max(names, key=lambda name: len(running[name]))
+            group = self._multi_choice[name]
+            evicted.append(running[name].pop())
+            for request in group.admitted[::-1]:
+                if request in queue or request is evicted[-1]:
+                    self._defer(request)
+            group.ceiling, group.rests_until = len(group.admitted), self._round + REST_ROUNDS
+        self._stuck = (first, min(times, len(evicted))) if evicted else ("", 0)
+        return evicted
+
+    def _fill(self, queue: list[Request], target: TargetInfo) -> None:
+        """Admits deferred choices, lowest rank first, while the target has room or holds a higher rank.
+
+        A choice that waits in the target may lack memory that smaller choices do not need, so it blocks only
+        its own group. Any other group may double in each round, until one of its choices has to wait too.
+        """
+        waiting = [request for request in queue if request.id in self.sent]
+        blocked = self._groups_of(waiting)
+        room = target.max_running - len(self.sent) + len(waiting) - len(self.unsent)
+        limits: dict[_Group, int] = {}
+        if waiting and room > 0:
+            limits = {group: 0 if group in blocked else 2 * len(group.admitted) for group in self._growing()}
+        highest = max([len(group.admitted) - 1 for group in self._multi_choice.values()], default=0)
+        heap = [(len(group.admitted), order, group) for order, group in enumerate(self._growing())]
+        heapq.heapify(heap)
+        tokens = sum([len(r.tokens) for r in (self.unsent.values() if limits else queue)])
+        while heap and tokens < STEP_TOKENS and (room > 0 or heap[0][0] < highest):
+            rank, order, group = heapq.heappop(heap)
+            if limits and rank >= limits[group]:
+                continue
+            tokens, room = tokens + len(self._admit(group).tokens), room - 1
+            if self._may_grow(group):
+                heapq.heappush(heap, (rank + 1, order, group))
+
+    def _groups_of(self, requests: list[Request]) -> set[_Group]:
+        return {self._groups[request.group] for request in requests if request.id in self.sent}
+
+    def _growing(self) -> list[_Group]:
+        return [group for group in self._multi_choice.values() if self._may_grow(group)]
+
+    def _may_grow(self, group: _Group) -> bool:
+        return bool(group.deferred) and (
+            self._round >= group.rests_until or len(group.admitted) < group.ceiling
+        )
+
+    def _admit(self, group: _Group) -> Request:
+        request = group.deferred.popleft()
+        group.admitted.append(request)
+        self.unsent[request.id] = request
+        self._num_deferred -= 1
+        return request
+
+    def _defer(self, request: Request) -> None:
+        self._withdraw(request)
+        self._groups[request.group].deferred.appendleft(request)
+        self._num_deferred += 1
+
+    def _withdraw(self, request: Request) -> None:
+        self._groups[request.group].admitted.remove(request)
+        if self.unsent.pop(request.id, None) is None:
+            del self.sent[request.id]
+            self.dropped.append(request.id)
+            self._freed += request.decoding

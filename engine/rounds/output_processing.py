@@ -1,0 +1,107 @@
+"""Processes a round's outputs during the next pass: text, statistics and the controller's estimates."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from engine.controller.attribution import RoundCost
+from engine.controller.controller import Controller, RoundPlan
+from engine.controller.proposer_handle import ProposerHandle
+from engine.controller.timing import Phases, RoundTime
+from engine.messages import Proposal, StepResult, Verdict
+from engine.requests.request import Output, Request
+from engine.rounds.stats_recorder import StatsRecorder
+
+
+@dataclass(slots=True)
+class Round:
+    """The plan, proposals, result and timings of one round, which the router fills in as the round goes."""
+
+    began: float
+    plan: RoundPlan
+    proposals: dict[ProposerHandle, Proposal] = field(default_factory=dict)
+    drafting: float = 0.0  # seconds from the first call to a proposer to the last answer
+    verifying: float = 0.0  # seconds from sending the step to getting its result
+    whole: float = 0.0
+    result: StepResult = StepResult({})
+    advanced: list[tuple[Request, Verdict, int]] = field(default_factory=list)  # with the tokens kept
+    cancelled: set[str] = field(default_factory=set)  # the requests cancelled since their verdicts
+
+
+def process_outputs(
+    done: Round,
+    controller: Controller,
+    recorder: StatsRecorder,
+    handles: Sequence[ProposerHandle],
+    clock: Callable[[], float],
+) -> list[tuple[str, Output]]:
+    """Returns the outputs that are due. A request's statistics are recorded before its last output leaves."""
+    plan, result, phases, began = done.plan, done.result, _phases(done), clock()
+    outputs = [(r.id, o) for r, _, _ in done.advanced if r.id not in done.cancelled and (o := r.output())]
+    phases.detokenising = clock() - began
+
+    passes = max([len(proposal.passes) for proposal in done.proposals.values()], default=0)
+    inside = next((handle for handle in handles if handle.info.inside_target), None)
+    if inside and plan.draft_depth and result.verdicts and not result.prefill_rows:
+        own_passes = inside.info.passes(plan.draft_depth)
+        inside.costs.observe(len(result.verdicts), result.draft_seconds / own_passes)
+        passes += own_passes
+    cost = None
+    if result.verdicts and not result.prefill_rows:
+        time = _time(done)
+        controller.time_round(time)
+        cost = _cost(done, time, controller.timing.plain_seconds(time.batch), inside)
+    asked = list(done.proposals)
+    guesses = [
+        controller.score(plan, r, verdict.tokens[:count], asked) for r, verdict, count in done.advanced
+    ]
+    with recorder.own_cost():
+        recorder.use(handles)
+        for (request, verdict, count), own in zip(done.advanced, guesses, strict=True):
+            recorder.tokens(request, count)
+            if request.id in plan.trees:
+                recorder.decode(plan, request, verdict, count, cost, own)
+        recorder.round(plan, list(done.proposals.values()), result, phases, passes)
+    return outputs
+
+
+def _phases(done: Round) -> Phases:
+    result = done.result
+    if done.plan.already_started:  # The router's work overlapped the pass.
+        return Phases(result.draft_seconds, result.model_seconds, scheduling=result.scheduling_seconds)
+    draft = max(
+        [p.seconds for handle, p in done.proposals.items() if handle.runs_model], default=done.drafting
+    )
+    on_target = result.model_seconds + result.scheduling_seconds + result.draft_seconds
+    transport = max(0.0, done.drafting - draft) + max(0.0, done.verifying - on_target)
+    draft += result.draft_seconds
+    scheduling = max(0.0, done.whole - draft - result.model_seconds - transport)
+    return Phases(draft, result.model_seconds, transport, scheduling)
+
+
+def _cost(done: Round, time: RoundTime, plain: float, inside: ProposerHandle | None) -> RoundCost:
+    waited_for = {inside.name: done.result.draft_seconds} if inside else {}
+    drafts = {
+        handle.name: p.seconds
+        for handle, p in done.proposals.items()
+        if handle.runs_model and handle is not inside
+    }
+    for name, seconds in drafts.items():  # The whole wait is charged to the slowest, and less to the others.
+        waited_for[name] = max(0.0, done.drafting - max(drafts.values()) + seconds)
+    mean_nodes = (time.rows - time.batch) / max(1, len(done.plan.speculating))
+    return RoundCost(time.whole, plain, time.drafting, waited_for, mean_nodes)
+
+
+def _time(done: Round) -> RoundTime:
+    result, verdicts = done.result, done.result.verdicts.values()
+    rows = len(verdicts) + sum([verdict.verified for verdict in verdicts])
+    tokens = sum([len(verdict.tokens) for verdict in verdicts])
+    model, scheduling = result.model_seconds, result.scheduling_seconds
+    if done.plan.already_started:
+        whole = model + scheduling + result.draft_seconds
+        return RoundTime(len(verdicts), rows, tokens, whole, model, scheduling, already_started=True)
+    prefills = [
+        handle.prefill_seconds(proposal) for handle, proposal in done.proposals.items() if handle.runs_model
+    ]
+    drafting = result.draft_seconds + (done.drafting if prefills else 0.0)
+    drafted, prefill = len(done.plan.candidates), max(prefills, default=0)
+    return RoundTime(len(verdicts), rows, tokens, done.whole, model, scheduling, drafting, prefill, drafted)

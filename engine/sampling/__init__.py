@@ -1,0 +1,1 @@
+"""Samples with Gumbel noise that the target and drafts share. Read `sampler.py` first."""

@@ -1,0 +1,123 @@
+"""A drafter's state for one request: its tokens, its KV blocks, and its tree of draft tokens."""
+
+import time
+from collections.abc import Sequence
+
+from engine.cache.batch import Span, moves_into_place
+from engine.cache.block_pool import BlockPool, BlockTable
+from engine.grammar.matcher import GrammarCompiler
+from engine.messages import Ask
+from engine.tree import ROOT, Tree
+from proposers.drafting.candidates import DraftRequest
+from proposers.drafting.growth import DraftNode
+
+_MOST_FORCED = 16
+
+
+class DraftState(DraftRequest):
+    """One request in a `Drafter`. The root is its last token, and has candidates once prefill is done.
+
+    A head pairs each token with the target's hidden state at the previous position, so it skips the first.
+    """
+
+    def __init__(self, ask: Ask, grammars: GrammarCompiler | None, pool: BlockPool, head: bool) -> None:
+        super().__init__(ask, grammars)
+        self.tokens = self.text[head:]  # the model's input, one token for each KV slot
+        self.table = BlockTable(f"{self.text[:head]}{ask.sampling.cache_salt}")
+        self._head = head
+        self.verifying: Tree | None = None
+        self.asked_at = time.monotonic()
+        self._pool = pool
+        self._slot_nodes: list[DraftNode] = []  # the node in each KV slot past the committed tokens
+        self._parents: list[int] = []  # the parent slot of each of those slots
+
+    @property
+    def uncomputed(self) -> int:
+        return len(self.tokens) - self.table.computed
+
+    @property
+    def held_nodes(self) -> int:
+        return len(self._slot_nodes)
+
+    def extend(self, tokens: Sequence[int]) -> list[tuple[int, int]]:
+        """Appends committed tokens and keeps the subtree below them. Returns (from, to) KV slots to copy."""
+        if not tokens:
+            return []
+        committed_len, node, known = len(self.tokens), self.root, 0
+        for token in () if self._head else tokens:  # A head's draft KV came from predicted hidden states.
+            if (child := node.child(token)) is None or child.candidates is None:
+                break
+            node, known = child, known + 1
+        slots = self._slots_down_to(node)
+        self.tokens += self._model_tokens(tokens)
+        self.text += tokens
+        self._pool.advance(self.table, self.tokens, self.table.computed + len(slots))
+        if known < len(tokens):
+            self.root, self._slot_nodes, self._parents = DraftNode(tokens[-1]), [], []
+        else:
+            slots += self._keep_below(node)
+        in_place = slots == list(range(len(slots)))
+        return [] if in_place else moves_into_place(self.table.blocks, committed_len, slots)
+
+    def _model_tokens(self, tokens: Sequence[int]) -> Sequence[int]:
+        """The draft model's input for these target tokens: at least one token for each."""
+        return tokens
+
+    def _slots_down_to(self, node: DraftNode) -> list[int]:
+        slots, slot = [], node.slot
+        while slot != ROOT:
+            slots.append(slot)
+            slot = self._parents[slot]
+        return slots[::-1]
+
+    def _keep_below(self, root: DraftNode) -> list[int]:
+        """Makes this node the root. Returns the slots that its descendants had."""
+        moved, parents = {root.slot: ROOT}, list[int]()
+        for slot, parent in enumerate(self._parents):
+            if parent in moved:
+                moved[slot] = len(parents)
+                parents.append(moved[parent])
+        del moved[root.slot]
+        self.root, self._slot_nodes, self._parents = root, [self._slot_nodes[slot] for slot in moved], parents
+        root.parent, root.slot, root.chance, root.depth = None, ROOT, 1.0, 0
+        for slot, node in enumerate(self._slot_nodes):
+            node.slot = slot
+        return list(moved)
+
+    def trim(self) -> None:
+        self._pool.shrink(self.table, len(self.tokens) + len(self._slot_nodes))
+
+    def prefill_span(self, most: int) -> Span:
+        """A prefill chunk of up to `most` tokens. The block table must have room for all of the tokens."""
+        start = self.table.computed
+        tokens = self.tokens[start : self._pool.chunk_end(self.table, start + min(most, self.uncomputed))]
+        is_last = len(tokens) == self.uncomputed
+        return Span(tokens, self.table.blocks, start, len(self.tokens), num_logits=int(is_last))
+
+    def with_forced(self, nodes: Sequence[DraftNode]) -> list[DraftNode]:
+        """Each node followed by the tokens that a grammar forces after it, to run in the same pass."""
+        matcher, result = None if self._head else self.matcher, []
+        for node in nodes:
+            result.append(node)
+            for token in ((matcher and matcher.forced(node.path())) or [])[:_MOST_FORCED]:
+                result.append(DraftNode(token, result[-1]))
+        return result
+
+    def node_span(self, nodes: Sequence[DraftNode]) -> Span | None:
+        """Gives KV slots to nodes whose parents have slots. Returns their span, or None if out of memory."""
+        committed_len, tokens = len(self.tokens), self._model_tokens([node.token for node in nodes])
+        start = committed_len + len(self._slot_nodes)
+        if not self._pool.grow(self.table, start + len(tokens)):
+            return None
+        for node in nodes if len(tokens) == len(nodes) else self._by_slot(nodes):
+            parent = node.parent
+            assert parent
+            self._parents.append(parent.slot if node.slot == ROOT else node.slot)
+            node.slot = len(self._slot_nodes)
+            self._slot_nodes.append(node)
+            if node.rank not in parent.children:  # A grammar forced this node.
+                parent.candidates, parent.confidences, parent.children = [node.token], [1.0], {0: node}
+        return Span(tokens, self.table.blocks, start, committed_len, tuple(self._parents), len(tokens))
+
+    def _by_slot(self, nodes: Sequence[DraftNode]) -> list[DraftNode]:
+        return [node for node in nodes for _ in self._model_tokens([node.token])]

@@ -1,1 +1,0 @@
-"""Goes on training a drafter on the traffic that it serves."""

@@ -1,0 +1,78 @@
+"""The decoder for training: the serving layers, with attention that keeps no KV cache.
+
+Writes to the paged KV cache are in place and carry no gradients, so keys and values stay plain tensors here.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from engine.cache.batch import Span
+from engine.cache.block_pool import blocks_for
+from engine.cache.kv_cache import KVCache
+from engine.device.parallel import Shard
+from engine.model.spec import ModelSpec
+from engine.nn.decoder import Decoder
+from engine.nn.forward_pass import ForwardPass, attention
+from engine.nn.weights import Weights
+from engine.tree import ROOT
+
+
+def tree_span(tokens: Sequence[int], parents: Sequence[int]) -> Span:
+    """Returns a span that is only a tree, with no committed tokens before it."""
+    return Span(tokens, range(blocks_for(len(tokens))), 0, 0, parents)
+
+
+class CachelessDecoder(Decoder):
+    """A decoder whose `run` is differentiable. It takes `tree_span`s that all have the same parents."""
+
+    def __init__(self, spec: ModelSpec, weights: Weights, cache: KVCache, shard: Shard) -> None:
+        super().__init__(spec, weights, cache, shard)
+        self.dtype = torch.float32
+
+    def _pass(self, spans: Sequence[Span], x: torch.Tensor, tokens: torch.Tensor | None) -> ForwardPass:
+        return _CachelessPass(spans, self.cache, self.shard, x, tokens)
+
+
+class _CachelessPass(ForwardPass):
+    """Each token attends to itself and to its ancestors in its own span."""
+
+    def store(self, layer: int, keys: torch.Tensor, values: torch.Tensor | None) -> None:
+        self._stored[layer] = keys, keys if values is None else values
+
+    def read(
+        self,
+        layer: int,
+        queries: torch.Tensor,
+        scale: float,
+        window: int = 0,
+        sinks: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        mask, count = self._ancestors, len(self.spans)
+        if window:
+            positions = self._positions[: len(mask)]
+            mask = mask & (positions > positions[:, None] - window)
+        # The spans share one mask, so one call attends for all of them: [tokens, spans * heads, dim].
+        q, k, v = (
+            each.unflatten(0, (count, -1)).transpose(0, 1).flatten(1, 2)
+            for each in (queries, *self._stored[layer])
+        )
+        sinks = None if sinks is None else sinks.repeat(count)
+        attended = attention(q, k.transpose(0, 1)[None], v.transpose(0, 1)[None], mask, scale, sinks)
+        return torch.unflatten(attended, 1, (count, -1)).transpose(0, 1).flatten(0, 1)
+
+    @cached_property
+    def _stored(self) -> dict[int, tuple[torch.Tensor, torch.Tensor]]:
+        return {}
+
+    @cached_property
+    def _ancestors(self) -> torch.Tensor:
+        """The attention mask of one span: [tokens, tokens]."""
+        (parents,) = {tuple(span.parents) for span in self.spans}
+        mask = np.eye(len(parents), dtype=bool)
+        for row, parent in enumerate(parents):
+            if parent != ROOT:
+                mask[row] |= mask[parent]
+        return torch.from_numpy(mask).to(self._device)

@@ -1,0 +1,1 @@
+"""Trains a new MTP head on the target's answers, for `outrider train`. Read `run.py` first."""
