@@ -42,7 +42,7 @@ def test_a_process_whose_loop_stands_still_is_ended(thread):
 
 
 @pytest.mark.parametrize("thread", [STARVED, NEVER_SCHEDULED, PAGING, STARVED_BETWEEN_NAPS])
-@pytest.mark.parametrize("pulse", [7, None])
+@pytest.mark.parametrize("heartbeat", [7, None])
 def test_time_spent_waiting_for_the_machine_does_not_count(thread, heartbeat):
     assert (ended_after([ASLEEP, thread], lambda now: heartbeat) or 300) > 250
 
@@ -76,7 +76,7 @@ def test_the_kernels_counts_are_read():
 
 
 def test_a_pulse_follows_the_tasks_within_one_turn_and_stops_when_one_hangs(tmp_path):
-    path, beats = tmp_path / "pulse", []
+    path, beats = tmp_path / "heartbeat", []
 
     async def task(heartbeat, checks):
         """It blocks the loop while another thread looks at it."""

@@ -85,22 +85,32 @@ def test_each_count_is_named(server, route, fields, cause):
 @pytest.mark.parametrize(
     ("limit", "route", "fields", "cause"),
     [
-        ("service.MAX_PROMPT_TOKENS", COMPLETE, {"prompt": [1] * 100, "n": 50}, "4096 tokens together"),
-        ("service.MAX_PROMPT_TOKENS", COMPLETE, {"prediction": {"content": "a" * 99}, "n": 50}, "together"),
+        ("api.service.MAX_PROMPT_TOKENS", COMPLETE, {"prompt": [1] * 100, "n": 50}, "4096 tokens together"),
         (
-            "service.MAX_SCORED",
+            "api.service.MAX_PROMPT_TOKENS",
+            COMPLETE,
+            {"prediction": {"content": "a" * 99}, "n": 50},
+            "together",
+        ),
+        (
+            "api.service.MAX_SCORED",
             COMPLETE,
             {"prompt": [1] * 200, "echo": True, "logprobs": 20},
             "echo and prompt_logprobs may",
         ),
-        ("prompts.MAX_TOKENS", "/tokenize", {"prompt": "😀" * 1500}, "far beyond"),
-        ("prompts.MAX_SPELLED", "/detokenize", {"tokens": [257] * 1025}, "more than 4096 characters"),
+        ("chat.prompt_tokenizer.MAX_TOKENS", "/tokenize", {"prompt": "😀" * 1500}, "far beyond"),
+        (
+            "chat.prompt_tokenizer.MAX_SPELLED",
+            "/detokenize",
+            {"tokens": [257] * 1025},
+            "more than 4096 characters",
+        ),
     ],
 )
 def test_so_is_each_limit_on_tokens(server, monkeypatch, limit, route, fields, cause):
     body = {"prompt": "a", "max_tokens": 1} | fields
     assert server.http.post(route, json=body).status_code == 200
-    monkeypatch.setattr(f"app.api.{limit}", 4096)
+    monkeypatch.setattr(f"app.{limit}", 4096)
     assert cause in refusal(server.http.post(route, json=body))
 
 
