@@ -17,7 +17,7 @@ from app.http.backpressure import ClientFlow
 from app.http.gc_tuning import favour_event_loop
 from app.http.middleware import with_middleware
 from app.http.routes import create_api
-from deployments import internals
+from deployments import serve_internals
 from deployments.metrics.client import IngressMetrics, MetricsClient
 from deployments.placement import this_node
 from deployments.resolved import ResolvedConfig
@@ -69,7 +69,7 @@ class Ingress:
 
     async def _drain(self, client: RouterClient) -> None:
         """At shutdown, fails the requests that outlast the drain in their API's format, before Serve does."""
-        while not internals.replica_is_stopping():
+        while not serve_internals.replica_is_stopping():
             await asyncio.sleep(_STOP_POLL_SECONDS)
         client.begin_stopping()
         await asyncio.sleep(DRAIN_SECONDS)

@@ -39,7 +39,7 @@ class BlockRenderer:
         self.info, self.usage = info, Usage([generation], 1, chat.count_reasoning)
         self.blocks: list[ContentBlock] = []
         self.ending: Ending | None = None
-        self._parser = chat.reader()
+        self._parser = chat.new_parser()
 
     def body(self) -> Json:
         raise NotImplementedError

@@ -35,7 +35,7 @@ MAX_SCORED = 1 << 20  # log-probabilities of one prompt, which reach the router 
 class ApiService:
     """The logic behind the routes: it checks a request, builds its prompt, and makes its generations.
 
-    Its methods can take seconds, so they run in `PreprocessPools`, never on the event loop.
+    The methods that take a body can take seconds, so they run in `PreprocessPools`.
     """
 
     def __init__(
@@ -47,15 +47,15 @@ class ApiService:
         seed: int | None = None,
     ) -> None:
         """`aliases` are further names of the model. `seed` decides the seeds of requests that give none."""
-        self.model, self.prompts, self.engine = model, prompts, engine
+        self.model, self.prompt_tokenizer, self.engine = model, prompts, engine
         self.names = list(dict.fromkeys([model, *aliases]))
         self._seeds = random.SystemRandom() if seed is None else random.Random(seed)
-        self.trial = GrammarSandbox(prompts.tokenizer, prompts.spec)
+        self.grammar_sandbox = GrammarSandbox(prompts.tokenizer, prompts.spec)
 
     @property
     def max_model_len(self) -> int:
         """The served context length, which is less than was planned if a target's KV cache is smaller."""
-        return self.engine.max_model_len or self.prompts.spec.max_model_len
+        return self.engine.max_model_len or self.prompt_tokenizer.spec.max_model_len
 
     def complete(self, body: CompletionBody) -> Reply:
         self._check(body, len(body.prompts))
@@ -63,7 +63,7 @@ class ApiService:
         rules = schema_rules.structure_rules(body.structure, warnings) if body.structure else None
         prompts: list[tuple[int, ...]] = []
         for prompt in body.prompts:
-            prompts.append(self.prompts.encode(prompt, body.add_special_tokens))
+            prompts.append(self.prompt_tokenizer.encode(prompt, body.add_special_tokens))
             self._check_total_tokens(prompts, body.n)
         grammar = output_grammar.grammar(rules) if rules else None
         generations = self._generations(reply_id, body, prompts, grammar)
@@ -71,7 +71,9 @@ class ApiService:
         if body.thinking_token_budget >= 0:
             generations = [self._with_thinking_budget(each, body) for each in generations]
         choices = [
-            CompletionChoice(index, each, body, self.prompts, echoes[index // body.n] if echoes else None)
+            CompletionChoice(
+                index, each, body, self.prompt_tokenizer, echoes[index // body.n] if echoes else None
+            )
             for index, each in enumerate(generations)
         ]
         info = ResponseInfo(reply_id, self.model, warnings)
@@ -87,7 +89,8 @@ class ApiService:
         emptied: Json = {"messages": [], "offered_tools": [], "chat_template_kwargs": {}}
         body = body.model_copy(update=emptied)
         choices = [
-            ChatChoice(index, each, body, self.prompts, prepared) for index, each in enumerate(generations)
+            ChatChoice(index, each, body, self.prompt_tokenizer, prepared)
+            for index, each in enumerate(generations)
         ]
         usage = Usage(generations, body.n, prepared.count_reasoning)
         return Reply(generations, CompletionRenderer(info, body, choices, usage))
@@ -105,16 +108,16 @@ class ApiService:
 
     def count_tokens(self, body: CountBody) -> Json:
         self.check_model(body.model)
-        prepared = prepared_chat.prepare(body.as_chat(), self.prompts)
+        prepared = prepared_chat.prepare(body.as_chat(), self.prompt_tokenizer)
         return {"input_tokens": len(prepared.prompt)}
 
     def tokenize(self, body: tokenizing.TokenizeBody) -> Json:
         self.check_model(body.model)
-        return tokenizing.tokenize(body, self.prompts) | {"max_model_len": self.max_model_len}
+        return tokenizing.tokenize(body, self.prompt_tokenizer) | {"max_model_len": self.max_model_len}
 
     def detokenize(self, body: tokenizing.DetokenizeBody) -> Json:
         self.check_model(body.model)
-        return tokenizing.detokenize(body, self.prompts)
+        return tokenizing.detokenize(body, self.prompt_tokenizer)
 
     def check_model(self, model: str | None) -> None:
         if model and model not in self.names:
@@ -124,7 +127,7 @@ class ApiService:
 
     def _chat(self, reply_id: str, body: ChatBody) -> tuple[ResponseInfo, PreparedChat, list[Generation]]:
         self._check(body, 1)
-        prepared = prepared_chat.prepare(body, self.prompts)
+        prepared = prepared_chat.prepare(body, self.prompt_tokenizer)
         generations = self._generations(reply_id, body, [prepared.prompt], prepared.grammar)
         info = ResponseInfo(reply_id, self.model, [*body.warnings(), *prepared.warnings])
         return info, prepared, list(map(prepared.apply_to, generations))
@@ -142,8 +145,10 @@ class ApiService:
         return generation if fits else replace(generation, max_tokens=None)
 
     def _with_thinking_budget(self, generation: Generation, body: CompletionBody) -> Generation:
-        phase = prepared_chat.phase_after(generation.prompt, self.prompts)
-        budget = prepared_chat.thinking_budget(body.thinking_token_budget, self.prompts, phase, may_call=True)
+        phase = prepared_chat.phase_after(generation.prompt, self.prompt_tokenizer)
+        budget = prepared_chat.thinking_budget(
+            body.thinking_token_budget, self.prompt_tokenizer, phase, may_call=True
+        )
         return replace(generation, thinking_budget=budget)
 
     def _check(self, body: GenerationBody, prompts: int) -> None:
@@ -158,16 +163,19 @@ class ApiService:
                 raise RequestError(
                     f"{param} exceeds this model's maximum context length of {limit}.", param=param
                 )
-        self.prompts.check_ids(body.stop_token_ids, "stop_token_ids")
-        self.prompts.check_ids(body.logit_bias, "logit_bias")
-        self.prompts.check_ids(body.allowed_token_ids or (), "allowed_token_ids")
+        self.prompt_tokenizer.check_ids(body.stop_token_ids, "stop_token_ids")
+        self.prompt_tokenizer.check_ids(body.logit_bias, "logit_bias")
+        self.prompt_tokenizer.check_ids(body.allowed_token_ids or (), "allowed_token_ids")
 
     def _generations(
         self, reply_id: str, body: GenerationBody, prompts: Sequence[tuple[int, ...]], grammar: str | None
     ) -> list[Generation]:
-        sampling, bad_words = sampling_of(body, self.prompts, grammar), bad_word_tokens(body, self.prompts)
+        sampling, bad_words = (
+            sampling_of(body, self.prompt_tokenizer, grammar),
+            bad_word_tokens(body, self.prompt_tokenizer),
+        )
         check_constraints(body, sampling, bad_words)
-        prediction = self.prompts.encode_truncated(body.prediction.text) if body.prediction else ()
+        prediction = self.prompt_tokenizer.encode_truncated(body.prediction.text) if body.prediction else ()
         allowed = tuple(body.allowed_token_ids or ())
         self._check_total_tokens(prompts, body.n, sum(map(len, (prediction, allowed, *bad_words))))
         self._check_prompt_logprobs(prompts, body)
@@ -233,8 +241,10 @@ class ApiService:
 
     def _echoes(self, body: CompletionBody, prompts: Sequence[tuple[int, ...]]) -> list[Echo]:
         self._check_lengths(prompts)
-        self.prompts.check_decoded_length((token for prompt in prompts for token in prompt), "prompt")
-        return [echo(prompt, body, self.prompts.tokenizer) for prompt in body.prompts]
+        self.prompt_tokenizer.check_decoded_length(
+            (token for prompt in prompts for token in prompt), "prompt"
+        )
+        return [echo(prompt, body, self.prompt_tokenizer.tokenizer) for prompt in body.prompts]
 
 
 def _seeded(sampling: Sampling, seed: int) -> Sampling:

@@ -23,7 +23,7 @@ class ChatFormat:
     """How to prompt one model and parse its output. It is made at start-up, from the tokenizer and config."""
 
     templates: Mapping[str, str]  # "default", and perhaps "tool_use"
-    special_tokens: Mapping[str, Any]  # with the default chat_template_kwargs: a template's variables
+    special_tokens: Mapping[str, Any]  # Template variables: these tokens and default_chat_template_kwargs.
     sampling_defaults: Mapping[str, float]
     tools: ToolFormat | None  # None if the model's tool call format is not supported
     thinking: ReasoningFormat | None

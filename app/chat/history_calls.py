@@ -128,7 +128,7 @@ def _as_calls(exchange: _Exchange, can: Capabilities, past: bool) -> Iterator[Me
 
 def _arguments(given: str | dict[str, Any], can: Capabilities) -> str | dict[str, Any]:
     whole = _whole_object(given)
-    # The brace that a template writes after the arguments would seem to close unfinished ones.
+    # Unfinished JSON is never shown raw, since the template's closing brace would make it look complete.
     if whole is None and can.raw_arguments and not _is_unfinished(given):
         return given
     arguments = _wrapped(given) if whole is None else whole

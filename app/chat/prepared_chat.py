@@ -27,19 +27,19 @@ class PreparedChat:
 
     prompt: tuple[int, ...]
     grammar: str | None
-    expected: ParserConfig
+    parser_config: ParserConfig
     ends: frozenset[int]  # the tool format's stop tokens, which a checkpoint may not list as EOS
     needs_special_tokens: bool  # True if a marker that the parser needs is a special token.
     thinking_budget: ThinkingBudget | None
     count_reasoning: Callable[[Sequence[int]], int]  # counts the reasoning tokens of an output
     warnings: tuple[str, ...] = ()  # what the request asks for and does not get
 
-    def reader(self) -> OutputParser:
-        return OutputParser(self.expected)
+    def new_parser(self) -> OutputParser:
+        return OutputParser(self.parser_config)
 
     def apply_to(self, generation: Generation) -> Generation:
         """Returns the generation with this chat's stop tokens, reasoning markers and thinking budget."""
-        sampling, thinking, phase = generation.sampling, self.expected.thinking, self.expected.phase
+        sampling, thinking, phase = generation.sampling, self.parser_config.thinking, self.parser_config.phase
         if thinking and phase != "answering":
             opening = thinking.opening if phase == "undecided" else ""
             generation = replace(generation, thinking=(opening, thinking.closing))
@@ -82,7 +82,7 @@ def prepare(body: ChatBody, prompts: PromptTokenizer) -> PreparedChat:
     markup = _markup(prompts, phase, format if functions else None)
     others = sorted(token for token in prompts.special_markers if token not in markup)
     needs_special_tokens = len(others) < len(prompts.special_markers)
-    expected = ParserConfig(
+    parser_config = ParserConfig(
         thinking=thinking,
         phase=phase,
         continues=continues,
@@ -97,7 +97,7 @@ def prepare(body: ChatBody, prompts: PromptTokenizer) -> PreparedChat:
     budget = thinking_budget(body.thinking_token_budget, prompts, phase, may_call=bool(functions))
     count = partial(count_reasoning_tokens, token_bytes=prompts.token_bytes, thinking=thinking, phase=phase)
     return PreparedChat(
-        prompt, grammar, expected, stops, needs_special_tokens, budget, count, tuple(warnings)
+        prompt, grammar, parser_config, stops, needs_special_tokens, budget, count, tuple(warnings)
     )
 
 

@@ -1,4 +1,4 @@
-"""Translates a schema's regular expressions from JavaScript's or Python's dialect to llguidance's."""
+"""Rewrites a schema's regexes for llguidance, and loosens those with features that it lacks."""
 
 import re
 

@@ -23,7 +23,7 @@ from engine.model.spec import ModelSpec
 
 COMPILE_SECONDS = 3.0  # of CPU time, as are the next two
 _QUICK_SECONDS = 0.1  # the longest that one grammar may occupy the quick process
-# A router compiles a grammar per request. Slower ones are tested every time, so they reach it one by one.
+# Grammars that compile more slowly are tested for every request, so that they queue here and not in a router.
 _CACHED_SECONDS = 0.5
 _STALL_SECONDS = 3.0  # A process that uses no CPU time for this long is taken as stalled, and killed.
 _QUEUE_SECONDS = 15.0

@@ -41,7 +41,7 @@ def structure_rules(structure: StructuredOutputs, warnings: list[str]) -> Rules:
     if structure.choice is not None:
         return ["answer: " + " | ".join(map(literal, structure.choice))]
     schema = {"type": "object"} if structure.json_schema is None else structure.json_schema
-    # On one line more tokens are forced. But a model that is denied a line break writes `{}` if it may.
+    # One-line JSON forces more tokens but tempts the model to write `{}`, so it needs a required property.
     return [f"answer: {json_rule(schema, structure.strict, warnings, bool(schema.get('required')))}"]
 
 

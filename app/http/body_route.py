@@ -41,7 +41,7 @@ class BodyRoute(APIRoute):
 
         async def handle(request: Request) -> Response:
             def prepare() -> Any:
-                return state.lanes.run(size, lambda: self.endpoint(read_body(unread.pop(), kind)))
+                return state.preprocess_pools.run(size, lambda: self.endpoint(read_body(unread.pop(), kind)))
 
             state = request.app.state
             try:
@@ -129,7 +129,7 @@ class GeneratingResponse(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         reply, engine = self._reply, _MeteredEngine(self._service.engine)
         note_backlog(scope, engine.held_bytes)
-        await self._service.trial.check(reply.grammar)
+        await self._service.grammar_sandbox.check(reply.grammar)
         async with reply.generating(engine):
             if self._stream:
                 async with aclosing(reply.events(self._pace)) as events:

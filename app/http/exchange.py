@@ -97,7 +97,7 @@ class Exchange:
             self._waits.pop().reschedule(0)
 
     def _begin_upload(self) -> None:
-        """Runs when the application first reads the body, so that a wrong API key is refused earlier."""
+        """Runs when the application first reads the body, so that a 401 takes precedence over a 413."""
         if self._uploads and not self._body_bytes:
             announced = Headers(scope=self._scope).get("content-length", "")
             if announced.isdecimal() and int(announced) > MAX_BODY_BYTES:

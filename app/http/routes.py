@@ -48,8 +48,8 @@ def create_api(
 ) -> FastAPI:
     api = FastAPI(title="Outrider", docs_url=None, redoc_url=None)
     api.router.route_class = BodyRoute
-    api.state.lanes, api.state.trimmer = PreprocessPools(), MemoryTrimmer()
-    handle_errors(api, service.prompts.spec.length_reason)
+    api.state.preprocess_pools, api.state.trimmer = PreprocessPools(), MemoryTrimmer()
+    handle_errors(api, service.prompt_tokenizer.spec.length_reason)
     # An empty key would match a request that offers none.
     if keys := [key for key in ([api_key] if isinstance(api_key, str) else api_key or ()) if key]:
         api.add_middleware(RequireKey, keys=keys)
@@ -57,7 +57,7 @@ def create_api(
 
     @functools.cache
     def tokenizer_description() -> bytes:
-        return json.dumps(describe_tokenizer(service.prompts)).encode()
+        return json.dumps(describe_tokenizer(service.prompt_tokenizer)).encode()
 
     async def read(method: str) -> Any:
         try:

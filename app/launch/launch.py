@@ -15,7 +15,7 @@ from ray.serve.schema import ServeDeploySchema
 from app.launch.progress import StartupProgress, say, shortage, worth_showing
 from app.plan.cluster_fit import store_plan
 from app.plan.plan import DeploymentPlan
-from deployments import internals, placement
+from deployments import internals, placement, serve_internals
 from engine.errors import ConfigError
 from proposers.options import Hardware
 
@@ -87,20 +87,20 @@ class _Launcher:
         schema = self._schema
         if not (schema.logging_config and "log_level" in schema.logging_config.model_fields_set):
             internals.filter_console(self._should_show)
-        if internals.serve_is_running():
+        if serve_internals.serve_is_running():
             say("Serve is running already, and keeps its own host, port and logging.")
         else:
             say("Starting Serve.")
             self._started_serve = True
-            internals.start_serve(schema)
+            serve_internals.start_serve(schema)
         for plan in plans:
             store_plan(plan)
         self._added = True  # Set before the call, since an interrupt may come before it returns.
-        if clash := internals.add_applications(schema):
+        if clash := serve_internals.add_applications(schema):
             self._added = False
             raise ConfigError(self._refusal(*clash))
         self._wait_until_running()
-        url, self.ready = internals.wait_for_routes(), True
+        url, self.ready = serve_internals.wait_for_routes(), True
         prefixes = [each.route_prefix for each in schema.applications if each.route_prefix]
         places = " and ".join(url + prefix.rstrip("/") for prefix in prefixes) or "no HTTP route"
         say(f"Outrider is ready at {places}")
@@ -116,11 +116,11 @@ class _Launcher:
         if not (self._shared or self.ready):
             return  # The cluster ends with this process, and no request is in flight.
         if self._added:  # Drain the applications first, since stopping Serve cuts the HTTP connections.
-            internals.delete_applications(
-                internals.still_deployed(self._schema) if self._shared else self._names
+            serve_internals.delete_applications(
+                serve_internals.still_deployed(self._schema) if self._shared else self._names
             )
         if self._started_serve and not (self._shared and serve.status().applications):
-            internals.stop_serve()
+            serve_internals.stop_serve()
 
     def _should_show(self, source: str, line: str) -> bool:
         """Hides the Router's log during shutdown, when it would report the other deployments as lost."""
@@ -140,7 +140,7 @@ class _Launcher:
         )
 
     def _check_present(self) -> None:
-        if gone := set(self._names) - set(internals.still_deployed(self._schema)):
+        if gone := set(self._names) - set(serve_internals.still_deployed(self._schema)):
             raise ConfigError(f"Another client of the cluster has deleted or replaced {min(gone)!r}.")
 
     def _wait_until_running(self) -> None:

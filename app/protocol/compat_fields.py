@@ -3,6 +3,7 @@
 from typing import Any
 
 # These fields would change the output, so they are refused unless they have one of the listed neutral values.
+# A route whose body declares one of them accepts it.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "best_of": (1,),
     "use_beam_search": (False,),

@@ -9,7 +9,7 @@ import ray
 from ray import serve
 from ray.serve.exceptions import RayServeException
 
-from deployments import internals
+from deployments import serve_internals
 from engine.errors import ConfigError
 
 _OUR_DEPLOYMENTS = {"Draft", "Router", "Target"}
@@ -47,7 +47,7 @@ def find_application(name: str | None) -> str:
 
 
 def running_entry(name: str) -> dict[str, Any]:
-    if (entry := internals.application_config(name)) is None:
+    if (entry := serve_internals.application_config(name)) is None:
         raise ConfigError(
             f"The application {name!r} was not deployed from a config, so there is none to compare. "
             "Give only --speculative-config."

@@ -11,7 +11,7 @@ import ray
 from ray.serve.handle import DeploymentHandle
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from deployments import internals
+from deployments import serve_internals
 from deployments.endpoints import ProposerEndpoints
 from deployments.metrics.client import MetricsClient
 from deployments.placement import ActorInfo
@@ -54,8 +54,8 @@ class RouterSupervisor:
         """Tells Serve's autoscaler the number of requests, since they reach a router without Serve."""
         with contextlib.suppress(ray.exceptions.RayError):
             if self._worker:
-                return {internals.ONGOING_REQUESTS: await self._worker.num_requests.remote()}
-        return {internals.ONGOING_REQUESTS: 0}
+                return {serve_internals.ONGOING_REQUESTS: await self._worker.num_requests.remote()}
+        return {serve_internals.ONGOING_REQUESTS: 0}
 
     async def check_health(self) -> None:
         for task in self._tasks:
@@ -73,7 +73,7 @@ class RouterSupervisor:
             await asyncio.sleep(pause)
             self._served = False
             failure = await self._serve_until_failure(myself)
-            if internals.replica_is_stopping():  # Serve stops the Target deployment at the same time.
+            if serve_internals.replica_is_stopping():  # Serve stops the Target deployment at the same time.
                 return
             pause, failed_starts = (
                 (0.0, 0) if self._served else (min(max(1.0, 2 * pause), 30), failed_starts + 1)
@@ -109,7 +109,7 @@ class RouterSupervisor:
         except TargetLostError as error:
             failure = FailedStart.of(error)
         except Exception as error:
-            if isinstance(error, ray.exceptions.RayTaskError) and not internals.replica_is_stopping():
+            if isinstance(error, ray.exceptions.RayTaskError) and not serve_internals.replica_is_stopping():
                 logger.warning("The router failed: %s", error)  # The error includes its traceback.
             failure = FailedStart.of(error)
             self._kill_worker()

@@ -6,7 +6,7 @@ import uuid
 from collections.abc import AsyncIterator
 from typing import Any
 
-from deployments import internals
+from deployments import serve_internals
 from engine.logs import logger
 
 _POLL_SECONDS = 20
@@ -28,7 +28,7 @@ class PolledVersion:
         for _ in range(_POLL_SECONDS if known == self.name else 0):
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._changed.wait(), 1)
-            if known != self.name or internals.replica_is_stopping():  # An open call delays shutdown.
+            if known != self.name or serve_internals.replica_is_stopping():  # An open call delays shutdown.
                 return
 
 
@@ -39,7 +39,7 @@ async def follow(method: Any, deployment: str) -> AsyncIterator[Any]:
         try:
             answer = await method.remote(known)
         except Exception as error:
-            if not internals.replica_is_stopping():  # Serve stops all deployments at once.
+            if not serve_internals.replica_is_stopping():  # Serve stops all deployments at once.
                 logger.warning("The %s deployment did not answer: %s", deployment, error)
             await asyncio.sleep(1)
         else:

@@ -127,7 +127,7 @@ class Scheduler:
         verify = [self._schedule_tree(e, trees[e.id], n) for e, n in zip(decoding, allowed, strict=True)]
         return verify + prefill, preempted
 
-    def following(self, works: Sequence[ScheduledRequest]) -> list[Span]:
+    def reserve_next_pass(self, works: Sequence[ScheduledRequest]) -> list[Span]:
         """Returns the next plain decode pass, with placeholder tokens, or nothing if memory is short."""
         spans = []
         for row, work in enumerate(works):
@@ -172,7 +172,9 @@ class Scheduler:
             self._reserved, self._overtaking_tried = None, -1
         elif self._passes >= deadline:
             self._reserved, preempted = None, []
-            if self._fits_without_later_arrivals(first):  # Earlier arrivals have grown meanwhile.
+            if self._fits_without_later_arrivals(
+                first
+            ):  # Earlier arrivals may have grown since the last check.
                 while not self._admit(first, spare=min(1, len(self.running))):
                     preempted.append(self._preempt_youngest())
             return preempted

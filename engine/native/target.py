@@ -120,7 +120,11 @@ class NativeTarget:
         decoder = self.decoder
 
         def queue_next(picks: torch.Tensor) -> None:
-            if multi_step and decoder.sampler.asynchronous and (spans := self.scheduler.following(works)):
+            if (
+                multi_step
+                and decoder.sampler.asynchronous
+                and (spans := self.scheduler.reserve_next_pass(works))
+            ):
                 self._prelaunched = [work.request.table for work in works], decoder.forward(spans, picks)
 
         if not works:

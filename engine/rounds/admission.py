@@ -2,8 +2,8 @@
 
 A group is the choices of one HTTP request (`n`, or several prompts). Backends schedule in about the order of
 arrival, so a group's first choice is sent at once, and its other choices are deferred until there is room. A
-choice's rank is the number of its group's choices that were admitted before it. A lower rank goes first and,
-if the target is full, preempts a higher rank.
+choice's position is the number of its group's choices that were admitted before it. A lower position goes
+first and, if the target is full, preempts a higher position.
 """
 
 import heapq
@@ -33,7 +33,7 @@ class _Group:
 
 
 class FairAdmission:
-    """The queue in front of the target. It admits, defers and preempts choices by their rank."""
+    """The queue in front of the target. It admits, defers and preempts choices by their position."""
 
     def __init__(self) -> None:
         self.sent: dict[str, Request] = {}  # in the target's order
@@ -121,17 +121,17 @@ class FairAdmission:
         return evicted
 
     def _sort_queue(self, queue: list[Request]) -> dict[Request, int]:
-        """Defers queued choices that are ahead of a lower rank. Returns the others with their ranks."""
+        """Defers queued choices that are ahead of a lower position. Returns the others, with positions."""
         waiting = self._groups_of(queue)
         next_ranks = [len(group.admitted) for group in self._growing() if group not in waiting]
         lowest = min(next_ranks, default=len(self.sent) + len(queue))
         kept, behind = [], Counter[str]()
         for request in reversed(queue):
-            rank = len(self._groups[request.group].admitted) - 1 - behind[request.group]
-            if rank > lowest:
+            position = len(self._groups[request.group].admitted) - 1 - behind[request.group]
+            if position > lowest:
                 self._defer(request)
             else:
-                kept.append((request, lowest := rank))
+                kept.append((request, lowest := position))
                 behind[request.group] += 1
         return dict(reversed(kept))
 
@@ -141,14 +141,14 @@ class FairAdmission:
         }
         order = {request: place for place, request in enumerate(self)}
 
-        def may_evict(claimant: Request, rank: int, own: list[Request]) -> bool:
+        def may_evict(claimant: Request, position: int, own: list[Request]) -> bool:
             # The target itself preempts choices that overtook the claimant, if their memory would help.
-            return len(own) > rank + 1 and not (for_memory and order[own[rank + 1]] > order[claimant])
+            return len(own) > position + 1 and not (for_memory and order[own[position + 1]] > order[claimant])
 
         claims = [
-            (request, rank)
-            for request, rank in queue.items()
-            if request.id in self.sent and any(may_evict(request, rank, own) for own in running.values())
+            (request, position)
+            for request, position in queue.items()
+            if request.id in self.sent and any(may_evict(request, position, own) for own in running.values())
         ][self._freed :]
         if not claims:
             return []
@@ -156,8 +156,8 @@ class FairAdmission:
         first = claims[0][0].id
         times = 2 * self._stuck[1] if self._stuck[0] == first else 1
         evicted = []
-        for claimant, rank in chain([claims[0]] * (times - 1), claims):
-            if not (names := [name for name, own in running.items() if may_evict(claimant, rank, own)]):
+        for claimant, position in chain([claims[0]] * (times - 1), claims):
+            if not (names := [name for name, own in running.items() if may_evict(claimant, position, own)]):
                 continue
             name = max(names, key=lambda name: len(running[name]))
             group = self._multi_choice[name]
@@ -170,7 +170,7 @@ class FairAdmission:
         return evicted
 
     def _fill(self, queue: list[Request], target: TargetInfo) -> None:
-        """Admits deferred choices, lowest rank first, while the target has room or holds a higher rank.
+        """Admits deferred choices, lowest position first, while the target has room or holds a higher one.
 
         A choice that waits in the target may lack memory that smaller choices do not need, so it blocks only
         its own group. Any other group may double in each round, until one of its choices has to wait too.
@@ -186,12 +186,12 @@ class FairAdmission:
         heapq.heapify(heap)
         tokens = sum([len(r.tokens) for r in (self.unsent.values() if limits else queue)])
         while heap and tokens < STEP_TOKENS and (room > 0 or heap[0][0] < highest):
-            rank, order, group = heapq.heappop(heap)
-            if limits and rank >= limits[group]:
+            position, order, group = heapq.heappop(heap)
+            if limits and position >= limits[group]:
                 continue
             tokens, room = tokens + len(self._admit(group).tokens), room - 1
             if self._may_grow(group):
-                heapq.heappush(heap, (rank + 1, order, group))
+                heapq.heappush(heap, (position + 1, order, group))
 
     def _groups_of(self, requests: list[Request]) -> set[_Group]:
         return {self._groups[request.group] for request in requests if request.id in self.sent}

@@ -27,7 +27,7 @@ from engine.tree import EMPTY, Tree
 
 _DESCRIBED_ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 64, 128, 256, 512)
 _MAX_MULTI_STEP = 64  # passes; this bounds how far the target can get ahead of the router
-_SLOW_DRAFT_SECONDS = 0.01  # The last round's text is sent before waiting for a draft that is slower.
+_SLOW_DRAFT_SECONDS = 0.01  # If a draft should take longer, the last round's text is sent first.
 
 RoundOutputs = Sequence[tuple[str, Output | RequestError]]  # by request id; an error ends its request
 
@@ -55,7 +55,7 @@ class Router:
             LocalChannel(PredictionProposer(self.requests)),
         )
         self._predicted: set[str] = set()  # the requests that have a prediction
-        self.deliver: Callable[[RoundOutputs], None] = lambda outputs: None  # called once a round
+        self.deliver: Callable[[RoundOutputs], None] = lambda outputs: None  # also called for errors
         self._tokenizer, self._max_waiting, self._clock = tokenizer, max_waiting, clock
         self._admission = FairAdmission()
         self._sample_recorder = SampleRecorder(target.info.shared_noise, clock)
@@ -315,7 +315,7 @@ class Router:
         return self._admission.sent.get(request_id)
 
     def _preempt(self, request: Request) -> None:
-        """Marks a request as preempted. The target has freed its KV cache, and will prefill it again."""
+        """Marks a request as preempted. The target frees its KV cache, and will prefill it again."""
         request.decoding = False
         self._decoding.pop(request.id, None)
         self._release([request.id])

@@ -51,7 +51,7 @@ class StatsRecorder:
         self._counts = Counts()
         self._tags: set[str] = set()
         # A round is counted once, under its traffic kind. Reading `counts` adds it to each breakdown.
-        self._unshared: dict[tuple[TrafficKind, str], Acceptance] = {}  # by kind and context length
+        self._pending: dict[tuple[TrafficKind, str], Acceptance] = {}  # by kind and context length
         self._kinds = KindLimit()
         self._handles: Sequence[ProposerHandle] = ()
         self._options: list[HandleOptions] = []
@@ -61,8 +61,8 @@ class StatsRecorder:
 
     @property
     def counts(self) -> Counts:
-        while self._unshared:
-            (kind, context_length), part = self._unshared.popitem()
+        while self._pending:
+            (kind, context_length), part = self._pending.popitem()
             kind = kind._replace(context_length=context_length)
             self._counts.total.add(part)
             for dimension in _SLICED:
@@ -117,7 +117,7 @@ class StatsRecorder:
         """Records one request's decode round. `guesses` says which of each proposer's guesses were right."""
         service = self._services.get(request) or self._services.setdefault(request, self._service(request))
         key = service.kind, band(len(request.tokens) - emitted, CONTEXT_BOUNDS)
-        shared = self._unshared.get(key) or self._unshared.setdefault(key, Acceptance())
+        shared = self._pending.get(key) or self._pending.setdefault(key, Acceptance())
         levels = depths(plan.trees.get(request.id, EMPTY).parents)[: verdict.verified]
         rights = [right for name in service.leading for right in guesses.get(name, ())]
         for part in (request.acceptance, shared):

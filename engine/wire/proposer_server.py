@@ -23,7 +23,7 @@ from engine.wire.protocol import (
     Settings,
     StatesReply,
     ToProposer,
-    from_worker,
+    decode_from_worker,
 )
 from engine.wire.sockets import Address, Connection, Listener, Peer
 
@@ -38,11 +38,11 @@ class RemoteStates:
 
     def __init__(self, address: Address, node: str) -> None:
         self._address, self._node = address, node
-        self._connection: Connection[FromWorker] = Connection(address, node, from_worker)
+        self._connection: Connection[FromWorker] = Connection(address, node, decode_from_worker)
 
     def __call__(self, positions: Mapping[str, range], aux_layers: Sequence[int]) -> HiddenStates:
         if self._connection.closed:
-            self._connection = Connection(self._address, self._node, from_worker)
+            self._connection = Connection(self._address, self._node, decode_from_worker)
         self._connection.send(ReadStates(positions, aux_layers))
         answer = self._connection.receive(_STATES_SECONDS)
         if isinstance(answer, StatesReply):

@@ -108,6 +108,8 @@ class Proposed(WireMessage, frozen=True):
 
 
 class Expect(WireMessage, frozen=True):
+    """Tells a proposer which trees are being verified, so that it can draft ahead. It has no reply."""
+
     asks: PackedAsks
     trees: Mapping[str, Tree]
 
@@ -186,16 +188,16 @@ ToRouter = WatchStatus | Submit | Cancel
 FromRouter = Status | Outputs
 ToTrainer = Activity | TrainingSample
 
-to_worker: Callable[[bytes], ToWorker] = decoder(ToWorker)
-from_worker: Callable[[bytes], FromWorker] = decoder(FromWorker)
-from_router: Callable[[bytes], FromRouter] = decoder(FromRouter)
-to_trainer: Callable[[bytes], ToTrainer] = decoder(ToTrainer)
-from_trainer: Callable[[bytes], Received] = decoder(Received)
+decode_to_worker: Callable[[bytes], ToWorker] = decoder(ToWorker)
+decode_from_worker: Callable[[bytes], FromWorker] = decoder(FromWorker)
+decode_from_router: Callable[[bytes], FromRouter] = decoder(FromRouter)
+decode_to_trainer: Callable[[bytes], ToTrainer] = decoder(ToTrainer)
+decode_from_trainer: Callable[[bytes], Received] = decoder(Received)
 _whole_to_router: Callable[[bytes], ToRouter] = decoder(ToRouter)
 _submit_envelope: Callable[[bytes], _SubmitEnvelope] = decoder(_SubmitEnvelope)
 
 
-def to_router(data: bytes) -> ToRouter | UnreadableSubmit:
+def decode_to_router(data: bytes) -> ToRouter | UnreadableSubmit:
     """Decodes an ingress's message. One client's bad value must not close the connection that all share."""
     try:
         return _whole_to_router(data)

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from engine.contracts import Rank
 from engine.messages import Step, StepResult
-from engine.wire.protocol import FromWorker, Halt, ReadStates, Ready, Reset, StatesReply, from_worker
+from engine.wire.protocol import FromWorker, Halt, ReadStates, Ready, Reset, StatesReply, decode_from_worker
 from engine.wire.sockets import Address, Connection, Listener, Peer
 
 
@@ -32,7 +32,7 @@ class RankServer:
 
     def lead(self, rank: Rank, followers: Sequence[Address] = ()) -> None:
         self._rank = rank
-        self._followers = [Connection(address, self._node, from_worker) for address in followers]
+        self._followers = [Connection(address, self._node, decode_from_worker) for address in followers]
 
     def follow(self, rank: Rank) -> None:
         self._rank, self._leads = rank, False

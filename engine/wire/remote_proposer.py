@@ -17,7 +17,7 @@ from engine.wire.protocol import (
     Propose,
     Proposed,
     Release,
-    from_worker,
+    decode_from_worker,
 )
 from engine.wire.sockets import Address, Connection
 
@@ -60,7 +60,7 @@ class RemoteProposer:
         return proposal
 
     def _connect(self) -> None:
-        self._connection: Connection[FromWorker] = Connection(self._address, self._node, from_worker)
+        self._connection: Connection[FromWorker] = Connection(self._address, self._node, decode_from_worker)
         self._connection.listen(self._receive, self._reconnect)
         self._connection.send(self._attach)
 

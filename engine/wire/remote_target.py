@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from engine.errors import TargetLostError
 from engine.host.process_clock import TICK_SECONDS, ProcessClock
 from engine.messages import Step, StepResult, TargetInfo
-from engine.wire.protocol import Failure, FromWorker, Halt, Ready, Reset, from_worker
+from engine.wire.protocol import Failure, FromWorker, Halt, Ready, Reset, decode_from_worker
 from engine.wire.sockets import Address, Connection
 
 _RESET_SECONDS = 300.0
@@ -55,7 +55,7 @@ class RemoteTarget:
     async def connect(self, ranks: Sequence[Address]) -> None:
         """Resets the ranks, or raises TargetLostError. The router uses them only after `offer` is called."""
         # Only the first rank gets messages. The connections to the other ranks detect their deaths.
-        self._connections = [Connection(address, self._node, from_worker) for address in ranks]
+        self._connections = [Connection(address, self._node, decode_from_worker) for address in ranks]
         self._pids = [address.pid for address in ranks if address.node == self._node]
         self.lost.clear()
         ready: asyncio.Future[TargetInfo] = asyncio.get_running_loop().create_future()

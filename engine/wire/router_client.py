@@ -10,7 +10,7 @@ from engine.errors import RequestError
 from engine.requests.request import Generation, Output
 from engine.rounds.affinity import PrefixAffinity
 from engine.wire.codec import UNWRITABLE
-from engine.wire.protocol import Cancel, FromRouter, Status, Submit, WatchStatus, from_router
+from engine.wire.protocol import Cancel, FromRouter, Status, Submit, WatchStatus, decode_from_router
 from engine.wire.sockets import Address, Connection
 
 Sink = Callable[[Output | RequestError], None]
@@ -165,7 +165,7 @@ class RouterClient:
 
     def _connect(self, address: Address) -> None:
         if address in self._listed and address not in self._replicas and address not in self._drained:
-            connection = Connection(address, self._node, from_router)
+            connection = Connection(address, self._node, decode_from_router)
             replica = self._replicas[address] = _Replica(address, connection)
             connection.listen(partial(self._receive, replica), partial(self._on_disconnect, replica))
             connection.send(WatchStatus())

@@ -22,7 +22,7 @@ from engine.wire.protocol import (
     Submit,
     ToRouter,
     UnreadableSubmit,
-    to_router,
+    decode_to_router,
 )
 from engine.wire.sockets import Listener, Peer, WireNode
 
@@ -33,7 +33,7 @@ class RouterServer:
     """Submits each ingress's requests to the `Router`, and sends every output to the ingress that owns it."""
 
     def __init__(self, router: Router, node: WireNode) -> None:
-        self._router, self._listener = router, Listener(node, to_router)
+        self._router, self._listener = router, Listener(node, decode_to_router)
         self.address = self._listener.address
         self._status = Status(ready=True, draining=False, max_model_len=router.target.info.max_model_len)
         self._ingresses: set[Peer] = set()

@@ -4,8 +4,8 @@ Within a node they are IPC files in a folder that only this user can enter. Betw
 encrypted with CurveZMQ, and a peer must hold the listener's key. A broken connection never reconnects by
 itself, since messages may be missing. Its owner is told, and both ends start afresh.
 
-A connection breaks only when a process or a machine is gone. The operating system detects that, so a process
-that is short of CPU is never taken for dead.
+Slowness never breaks a connection. A dead peer does, which the operating system detects, and so do a
+dismissal and an unreadable message.
 """
 
 import asyncio

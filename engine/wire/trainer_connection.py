@@ -8,7 +8,7 @@ from collections.abc import Callable
 from engine.logs import logger
 from engine.samples import TrainingSample
 from engine.validation import valid_sample
-from engine.wire.protocol import Activity, Received, ToTrainer, from_trainer, to_trainer
+from engine.wire.protocol import Activity, Received, ToTrainer, decode_from_trainer, decode_to_trainer
 from engine.wire.sockets import Address, Connection, Listener, Peer, WireNode
 
 # The limits on what a trainer has not yet acknowledged. Beyond either limit, samples are dropped.
@@ -55,7 +55,7 @@ class RemoteTrainer:
         self._heard = False
         self._told = None
         self._in_flight: deque[int] = deque()  # each message's size
-        self._connection: Connection[Received] = Connection(self.address, self._node, from_trainer)
+        self._connection: Connection[Received] = Connection(self.address, self._node, decode_from_trainer)
         self._connection.listen(self._receive, self._reconnect)
         self.set_busy(self._busy)
 
@@ -88,7 +88,7 @@ class TrainerServer:
         vocab_size: int = 1 << 31,
         width: int | None = None,
     ) -> None:
-        self._listener, self._on_sample = Listener(node, to_trainer), on_sample
+        self._listener, self._on_sample = Listener(node, decode_to_trainer), on_sample
         self._vocab_size, self._width = vocab_size, width
         self.address = self._listener.address
         self._busy: set[Peer] = set()
@@ -112,7 +112,7 @@ class TrainerServer:
         elif valid_sample(message, self._vocab_size, self._width):
             self._on_sample(message)
         else:
-            logger.warning("A lesson has a wrong shape or a value that is out of range, and was dropped.")
+            logger.warning("A training sample has a wrong shape or a value out of range, and was dropped.")
 
     def _sweep(self) -> None:
         self._set_busy(self._busy.difference(self._listener.departed(self._busy)))

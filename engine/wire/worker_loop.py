@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from engine.host.process_clock import TICK_SECONDS, ProcessClock
 from engine.logs import logger
 from engine.wire.proposer_server import ProposerServer
-from engine.wire.protocol import Failure, ReadStates, ToProposer, ToWorker, to_worker
+from engine.wire.protocol import Failure, ReadStates, ToProposer, ToWorker, decode_to_worker
 from engine.wire.rank_server import RankServer
 from engine.wire.sockets import Listener, Peer, WireNode
 
@@ -29,7 +29,7 @@ class WorkerLoop:
         self, node: WireNode, on_failure: Callable[[], None] = lambda: None, has_rank: bool = True
     ) -> None:
         self._has_rank = has_rank
-        self._listener, self._on_failure = Listener(node, to_worker), on_failure
+        self._listener, self._on_failure = Listener(node, decode_to_worker), on_failure
         self.address = self._listener.address
         self.proposer_server = ProposerServer(self._listener, node.id)
         self.rank_server = RankServer(self._listener, node.id)

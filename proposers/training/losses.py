@@ -68,7 +68,8 @@ def topk_loss(logits: torch.Tensor, top: TargetTopK) -> torch.Tensor:
 def distributions(logits: torch.Tensor, top: TargetTopK) -> Distributions:
     """Returns both distributions at the request's temperature, which is where sampling compares them.
 
-    For a nearly greedy request only the first choice matters, so only the target's distribution is sharpened.
+    The temperature is clamped to [0.5, 1]. Below that only the first choice matters, so the target's
+    distribution is sharpened and the drafter's stays at 1.
     A token that the drafter lacks (its logit is -inf, or is missing) is left out.
     """
     tokens, logprobs, requested = top

@@ -7,7 +7,7 @@ import torch
 
 _SLICE_NUMBERS = 1 << 22
 _MAX_GRADIENT_NORM = 1.0
-_AVERAGED_STEPS = 25  # Early on, the average covers only about the last third of the steps.
+_AVERAGED_STEPS = 25  # The moving average spans this many steps, or early on the last third of them.
 
 
 class Optimiser:

@@ -13,7 +13,7 @@ from tests.support.server import BIN, Client, Process, free_port, wait_for
 _TEAM = """
 import json, os, sys, time, ray
 from ray import serve
-from deployments.internals import ServeDeploySchema, deploy
+from deployments.serve_internals import ServeDeploySchema, deploy
 
 @serve.deployment(ray_actor_options={"num_cpus": 0})
 def pid():

@@ -194,7 +194,7 @@ def test_every_config_parses_and_builds(tiny, tmp_path, monkeypatch, source):
 
 _DEPLOY = """
 import json, sys, time, ray
-from deployments.internals import ServeDeploySchema, deploy
+from deployments.serve_internals import ServeDeploySchema, deploy
 ray.init("local", resources=json.loads(sys.argv[1]), include_dashboard=False)
 deploy(ServeDeploySchema.model_validate_json(sys.argv[2]))
 time.sleep(600)

@@ -94,7 +94,7 @@ def read(chat, answer, size, cut_off=False):
 
     It also checks the reader's contract: a call's arguments are whole JSON exactly if it is not unfinished.
     """
-    reader, said, calls, previous = chat.reader(), {ReasoningDelta: "", TextDelta: ""}, [], None
+    reader, said, calls, previous = chat.new_parser(), {ReasoningDelta: "", TextDelta: ""}, [], None
     sizes, at = iter(size, None) if callable(size) else itertools.repeat(size), 0
     while at < len(answer):
         start, at = at, at + next(sizes)

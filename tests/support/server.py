@@ -242,7 +242,7 @@ class Server(Process, Client):
         override = {"name": "Draft", "user_config": {"speculative_config": proposers}}
         config = serve_config(self.args, self.port, deployments=[override])
         self.run_python(
-            f"from deployments.internals import *; deploy(ServeDeploySchema.model_validate({config}))"
+            f"from deployments.serve_internals import *; deploy(ServeDeploySchema.model_validate({config}))"
         )
 
     def run_python(self, code):

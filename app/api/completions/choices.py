@@ -191,7 +191,7 @@ class ChatChoice(ChoiceRenderer):
         chat: PreparedChat,
     ) -> None:
         super().__init__(index, generation, body, prompts)
-        self._parser, self._calls, self._unfinished = chat.reader(), 0, False
+        self._parser, self._calls, self._unfinished = chat.new_parser(), 0, False
 
     def beside_choices(self, output: OutputBuffer) -> dict[str, Any]:
         return {} if self._index else self.prompt_logprobs(output)

@@ -44,7 +44,8 @@ class ToolFormat(ABC):
     """
 
     template_patterns: tuple[str, ...]  # regexes that all match a chat template of this format
-    openings: tuple[str, ...]  # Any but the first includes `lead`. With none, calls replace the whole text.
+    # The markers that start a call. All but the first include `lead`. With none, a call starts the answer.
+    openings: tuple[str, ...]
     lead: str = ""
     between: str  # empty if a turn can have only one call
     after: str = ""

@@ -36,7 +36,7 @@ def layer_config(target: ModelSpec) -> dict[str, Any]:
 def initial_weights(config: dict[str, Any], states: torch.Tensor) -> dict[str, torch.Tensor]:
     """Returns random weights, under the names of an MTP layer in DeepSeek-V3's checkpoint.
 
-    They start by passing hidden states like `states` through at their own scale, which is slow to learn.
+    They start as a pass-through for hidden states like `states`, since training would take long to find one.
     """
     width, inner = config["hidden_size"], config["intermediate_size"]
     queries, keys = (config[f"num_{kind}_heads"] * _HEAD_DIM for kind in ("attention", "key_value"))

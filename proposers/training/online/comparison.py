@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from engine.stats.counts import Acceptance
 
-SIGNIFICANCE = 0.02  # the probability of promoting a version that is no better, summed over all attempts
+# The probability of promoting a version that is no better, summed over the attempts since the last promotion.
+SIGNIFICANCE = 0.02
 MIN_GAIN = 0.02  # the smallest relative gain that is worth a swap
 
 

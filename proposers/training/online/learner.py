@@ -166,7 +166,7 @@ class Learner:
 
         The promotion is deferred while another epoch is due. One epoch seldom gains enough to pass the t-test
         alone, so after an early promotion the last epochs would never be served. The deferred version is
-        saved, and is promoted if the next evaluation is lost or the trainer restarts.
+        saved, and is promoted if the student does not win the next evaluation or the trainer restarts.
         """
         self._activity, manager = "scoring", self._manager
         try:

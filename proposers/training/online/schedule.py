@@ -14,8 +14,8 @@ from proposers.training.online.buffer import BufferedSample
 _MIN_NEW = 12
 _FIRST_SEGMENT, _LONGEST_SEGMENT = 40, 256
 _OLDER_SHARE = 0.25  # Older samples are mixed in with the new ones, so the student does not forget them.
-_MIN_EPOCHS, _MAX_EPOCHS = 2, 4  # Further epochs run only while the student improves.
-_CYCLE_SECONDS = 480.0  # An epoch beyond `_MIN_EPOCHS` runs only if the cycle should still end in this time.
+# Each epoch after the first needs an improvement. A cycle is slow if it would take over `_CYCLE_SECONDS`.
+_MAX_EPOCHS, _MAX_EPOCHS_IF_SLOW, _CYCLE_SECONDS = 4, 2, 480.0
 
 
 class TrainingSchedule:
@@ -59,7 +59,9 @@ class TrainingSchedule:
 
     def _another_epoch_pays(self) -> bool:
         ends_after = (self._clock() - self._began) * (self._epochs + 1) / self._epochs
-        return self.improving and self._epochs < (_MAX_EPOCHS if ends_after < _CYCLE_SECONDS else _MIN_EPOCHS)
+        return self.improving and self._epochs < (
+            _MAX_EPOCHS if ends_after < _CYCLE_SECONDS else _MAX_EPOCHS_IF_SLOW
+        )
 
     def _random_subset(self, samples: Sequence[BufferedSample], most: int) -> list[BufferedSample]:
         return self._random.sample(samples, min(most, len(samples)))

@@ -32,7 +32,7 @@ def typed(text, key, schema):
     prepared = Chats(PLAIN, tool_call_parser="qwen3_xml").prepare(
         tools=[{"function": {"name": "f", "parameters": schema}}]
     )
-    ((_, arguments),) = read_at_every_size(prepared, prepared.expected.format.write("f", {key: text}))[2]
+    ((_, arguments),) = read_at_every_size(prepared, prepared.parser_config.format.write("f", {key: text}))[2]
     return json.loads(arguments)[key]
 
 
@@ -122,7 +122,7 @@ def test_calls_come_out_whole_and_nothing_else_is_dropped(format, text, content,
 )
 def test_a_long_value_streams_as_it_is_written(format, schema, before):
     tools = [{"function": {"name": "note", "parameters": {"properties": {"text": schema}}}}]
-    reader = Chats(PLAIN, tool_call_parser=format).prepare(tools=tools).reader()
+    reader = Chats(PLAIN, tool_call_parser=format).prepare(tools=tools).new_parser()
     arguments = {"text": [before, "So, word@"] if before else "So, word@"}
     call, begun = reader.add(PARSERS[format][0].write("note", arguments).partition("@")[0], False)
     assert (call.name, begun.text) == ("note", json.dumps(arguments).partition("@")[0])
@@ -193,7 +193,7 @@ def test_a_call_that_begins_before_the_thinking_ends_is_a_call(ending):
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_5_think", "glm4_7", "mistral_medium_3_5", "gemma4"])
 def test_a_call_that_the_model_only_considers_stays_in_its_thinking(family):
     prepared = Chats(template(family)).prepare(tools=TOOLS, chat_template_kwargs={"enable_thinking": True})
-    expected, made = prepared.expected, [("add", '{"n": 2}')]
+    expected, made = prepared.parser_config, [("add", '{"n": 2}')]
     opening, closing = expected.thinking.opening * (expected.phase != "thinking"), expected.thinking.closing
     draft, call = (expected.format.write("add", {"n": n}) for n in (1, 2))
     rejected = f"Maybe {draft}\nNo, ask first.\nThat is safer."
@@ -208,7 +208,7 @@ def test_a_call_that_the_model_only_considers_stays_in_its_thinking(family):
     assert read(prepared, opening + rejected, 3, cut_off=True) == (rejected, "", [])
     assert read(prepared, opening + draft + closing, 3, cut_off=True) == (draft, "", [])
     # The thinking streams on after a call in it.
-    assert "".join(piece.text for piece in prepared.reader().add(opening + rejected, False)) == rejected
+    assert "".join(piece.text for piece in prepared.new_parser().add(opening + rejected, False)) == rejected
 
 
 def test_a_draft_in_the_free_thinking_is_not_the_call_that_a_grammar_forces():

@@ -37,7 +37,10 @@ def scanned(monkeypatch):
 @pytest.mark.parametrize("format", FORMATS)
 def test_twice_the_answer_is_about_twice_the_work(format, scanned):
     chat = Chats(PLAIN, tool_call_parser=format).prepare(tools=[{"function": {"name": "f"}}])
-    call, opening = chat.expected.format.write("f", {"key": "@"}), "".join(chat.expected.format.openings[:1])
+    call, opening = (
+        chat.parser_config.format.write("f", {"key": "@"}),
+        "".join(chat.parser_config.format.openings[:1]),
+    )
     unfinished = call.partition("@")[0]
     for start, repeated in [
         ("", unfinished),
@@ -59,9 +62,9 @@ def test_twice_the_answer_is_about_twice_the_work(format, scanned):
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_call_is_read_after_many_false_starts_and_before_much_space(format):
     chat = Chats(PLAIN, tool_call_parser=format).prepare(tools=[{"function": {"name": "f"}}])
-    false_starts = "".join(f"{opening}<?\n" for opening in chat.expected.format.openings[:1]) * 100
-    false_starts += "<|end|><|start|>assistant" * chat.expected.format.is_harmony
-    answer = false_starts + chat.expected.format.write("f", {"key": "x" * 9000}) + " " * 9000 + "."
+    false_starts = "".join(f"{opening}<?\n" for opening in chat.parser_config.format.openings[:1]) * 100
+    false_starts += "<|end|><|start|>assistant" * chat.parser_config.format.is_harmony
+    answer = false_starts + chat.parser_config.format.write("f", {"key": "x" * 9000}) + " " * 9000 + "."
     whole = read(chat, answer, len(answer))
     assert whole[2] == [("f", '{"key": "' + "x" * 9000 + '"}')]
     assert read(chat, answer, 50) == whole

@@ -145,7 +145,7 @@ def test_what_the_template_renders_is_read_back_at_every_chunk_size(family):
 @pytest.mark.parametrize("family", DISTINCT)
 def test_the_format_writes_what_it_reads_and_the_example_or_a_stranger_is_text(family):
     format, chat = ALL[family][0], prepare(family)
-    closing = "</think>" * (chat.expected.phase == "thinking")
+    closing = "</think>" * (chat.parser_config.phase == "thinking")
     assert loaded(read(chat, format.write(*CALLS[0]), 7)[2]) == json.dumps(CALLS[:1], sort_keys=True)
     for name, arguments in [
         ("NAME", {"ARGUMENT": "VALUE"}),
@@ -254,8 +254,8 @@ def test_the_settings_take_every_parser_and_list_them_for_an_unknown_one():
 
 def test_a_request_overrides_the_default_template_variables():
     quiet = Chats(template("qwen3"), default_chat_template_kwargs={"enable_thinking": False})
-    assert quiet.prepare().expected.phase == "answering"
-    assert quiet.prepare(chat_template_kwargs={"enable_thinking": True}).expected.phase == "undecided"
+    assert quiet.prepare().parser_config.phase == "answering"
+    assert quiet.prepare(chat_template_kwargs={"enable_thinking": True}).parser_config.phase == "undecided"
 
 
 @pytest.mark.parametrize("family", ["qwen3_coder", "glm4moe", "gemma4"])

@@ -91,7 +91,7 @@ class Peer:
             "rank": (started, p.Reset(), p.Ready),
         }[role]
         self._reader, self._answers = (
-            p.from_router if role == "front" else p.from_worker,
+            p.decode_from_router if role == "front" else p.decode_from_worker,
             1 + (role == "rank"),
         )
 
@@ -162,7 +162,7 @@ def test_any_frame_is_served_or_its_peer_is_disconnected(engine, role):
 @settings(max_examples=300)
 @given(st.one_of(*map(frames, MESSAGES)))
 def test_a_reader_raises_only_what_its_socket_catches(frame):
-    for reader in (p.to_worker, p.from_worker, p.to_router, p.from_router):
+    for reader in (p.decode_to_worker, p.decode_from_worker, p.decode_to_router, p.decode_from_router):
         with contextlib.suppress(*UNREADABLE):
             assert isinstance(reader(frame), p.WireMessage)
 
@@ -174,12 +174,12 @@ def test_a_reader_raises_only_what_its_socket_catches(frame):
 )
 def test_these_frames_cannot_be_read(frame):
     with pytest.raises(UNREADABLE):
-        p.to_worker(frame)
+        p.decode_to_worker(frame)
 
 
 def test_a_burst_of_long_messages_lets_the_event_loop_turn():
     async def main(here):
-        listener, heard, turns = Listener(here, p.to_router), [], 0
+        listener, heard, turns = Listener(here, p.decode_to_router), [], 0
         with zmq.Context.instance().socket(zmq.DEALER) as peer:
             peer.connect(listener.address.local)
             for _ in range(12):

@@ -3,7 +3,7 @@ import gc
 from engine.messages import Logprobs, PackedLogprobs
 from engine.requests.request import Output
 from engine.wire.codec import encode
-from engine.wire.protocol import Outputs, from_router
+from engine.wire.protocol import Outputs, decode_from_router
 
 
 def test_a_prompts_scores_cross_the_wire_without_becoming_objects():
@@ -14,7 +14,7 @@ def test_a_prompts_scores_cross_the_wire_without_becoming_objects():
     gc.disable()
     try:
         before = gc.get_count()[0]
-        ((_, output),) = from_router(data).outputs
+        ((_, output),) = decode_from_router(data).outputs
         made = gc.get_count()[0] - before
     finally:
         gc.enable()

@@ -22,9 +22,9 @@ from engine.wire.protocol import (
     StatesReply,
     Submit,
     WatchStatus,
-    from_router,
-    from_worker,
-    to_worker,
+    decode_from_router,
+    decode_from_worker,
+    decode_to_worker,
 )
 from engine.wire.sockets import FRAME_BYTES, PORTS, Connection, Listener
 from tests.support.engine import Engine, generation
@@ -49,7 +49,7 @@ async def hung_up_on(connection, message):
 
 async def wrong_key(address, message):
     assert await hung_up_on(
-        Connection(replace(address, key=zmq.curve_keypair()[1]), "far", from_worker), message
+        Connection(replace(address, key=zmq.curve_keypair()[1]), "far", decode_from_worker), message
     )
 
 
@@ -126,7 +126,9 @@ def test_a_bad_peer_is_refused_by_every_role_and_the_rounds_go_on(engine, intrud
                 assert 0 < counts.accepted_tokens < counts.draft_tokens
             sums = replica.router.recorder.counts
             assert sums.get("target_restarts") == sums.get("fallbacks", "draft_lost") == 0
-            assert not await hung_up_on(Connection(replica.front.address, "far", from_router), WatchStatus())
+            assert not await hung_up_on(
+                Connection(replica.front.address, "far", decode_from_router), WatchStatus()
+            )
             await replica.idle()
 
     asyncio.run(main())
@@ -137,8 +139,8 @@ def test_a_bad_peer_is_refused_by_every_role_and_the_rounds_go_on(engine, intrud
 def test_a_message_of_any_length_arrives_whole(peer, size):
     data = np.random.default_rng(0).integers(0, 256, (1, size), np.uint8)
     with node() as here:
-        listener = Listener(here, from_worker)
-        connection = Connection(listener.address, peer, from_worker)
+        listener = Listener(here, decode_from_worker)
+        connection = Connection(listener.address, peer, decode_from_worker)
         connection.send(StatesReply(HiddenStates({"a": 1}, "bfloat16", data)))
         assert listener.send(*listener.receive(30))
         assert np.array_equal(connection.receive(30).states.data, data)
@@ -148,7 +150,7 @@ def test_a_message_of_any_length_arrives_whole(peer, size):
 
 def test_a_listener_is_private_and_in_the_range_of_ports():
     with node() as here:
-        listener = Listener(here, to_worker)
+        listener = Listener(here, decode_to_worker)
         address = listener.address
         assert stat.S_IMODE(os.stat(Path(address.local.removeprefix("ipc://")).parent).st_mode) == 0o700
         host, port = address.remote.removeprefix("tcp://").split(":")
@@ -160,6 +162,6 @@ def test_a_listener_is_private_and_in_the_range_of_ports():
 
 def test_a_tree_that_is_no_tree_cannot_be_read():
     good = encode(Step(trees={"a": Tree((7, 8), (-1, 0))}))
-    assert to_worker(good).trees["a"].parents == (-1, 0)
+    assert decode_to_worker(good).trees["a"].parents == (-1, 0)
     with pytest.raises(UNREADABLE):
-        to_worker(good.replace(b"\x92\xff\x00", b"\x92\xff\x01"))
+        decode_to_worker(good.replace(b"\x92\xff\x00", b"\x92\xff\x01"))

@@ -11,7 +11,7 @@ from engine.messages import HiddenStates, Sampling
 from engine.model.spec import FINAL
 from engine.samples import TOP_TOKENS, TrainingSample
 from engine.wire import trainer_connection
-from engine.wire.protocol import Activity, Received, to_trainer
+from engine.wire.protocol import Activity, Received, decode_to_trainer
 from engine.wire.sockets import Listener
 from engine.wire.trainer_connection import MOST_BYTES, MOST_MESSAGES, RemoteTrainer
 from tests.support.engine import Engine, generation, speculated
@@ -119,7 +119,7 @@ def test_a_dead_trainer_harms_no_request_and_nothing_is_recorded_for_it(engine, 
 @pytest.mark.parametrize(("size", "most"), [(16, MOST_MESSAGES), (MOST_BYTES // 8, 4)])
 def test_a_stalled_trainer_is_sent_little_and_is_taught_again_when_it_answers(engine, expected, size, most):
     async def main(here):
-        stalled, heard = Listener(here, to_trainer), []
+        stalled, heard = Listener(here, decode_to_trainer), []
         teacher = RemoteTrainer(stalled.address, here.id, True)
         peer, _ = stalled.receive(10)
         stalled.send(peer, Received())
