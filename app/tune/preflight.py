@@ -37,14 +37,15 @@ class TuneSetup:
     @property
     def identity(self) -> str:
         """The key of the work folder: everything that decides the answers and the target's speed."""
-        config = self.plan.config
+        config = self.plan.config.model_copy(update={"allowed_origins": ["*"]})
         asked = [
             (g.prompt, g.max_tokens, replace(g.sampling, stop_token_ids=frozenset()))
             for g in self.generations
         ]
         model = config.model_dump_json(), changed_at(config.model)
-        key = repr((model, self.runtime, asked, platform.node(), self.hardware_name))
-        return key.replace(" aux_layers=", " taps=")  # Version 1 of the folder spells that field so.
+        key = repr((model, replace(self.runtime, footprint=None), asked, platform.node(), self.hardware_name))
+        # Version 1 of the folder has these spellings, and the origins above.
+        return key.replace(" footprint=None,", "").replace(" aux_layers=", " taps=")
 
 
 def prepare(
