@@ -48,7 +48,7 @@ class TrainerWorker:
         self._learner = await asyncio.wrap_future(created)
         return self._server.address
 
-    async def standing(self) -> tuple[str | None, LearningStatus]:
+    async def learning_status(self) -> tuple[str | None, LearningStatus]:
         """The learned version that should serve, and the progress of training."""
         return self._learner.wanted, self._learner.status()
 
