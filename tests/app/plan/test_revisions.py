@@ -71,7 +71,7 @@ def test_a_revision_is_planned_and_loaded_in_the_download_dir(repository, tiny, 
     target, router = (each._bound_deployment for each in ingress.init_args[-2:])
     environment = target.ray_actor_options["runtime_env"]
     assert router.init_args[-1]._bound_deployment.ray_actor_options["runtime_env"] == environment
-    find = "import sys; from engine.model import hub; print(hub.cached(sys.argv[1], 'model.safetensors'))"
+    find = "import sys; from engine.loader import hub; print(hub.cached(sys.argv[1], 'model.safetensors'))"
     found = subprocess.check_output(
         [sys.executable, "-c", find, resolved.spec.name],
         env=os.environ | environment["env_vars"] | {"HF_HUB_OFFLINE": "1"},
