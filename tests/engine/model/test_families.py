@@ -123,7 +123,7 @@ def test_recurrent_states_are_bounded_and_freed(tiny, hybrid):
     rank = engine.target.rank
     recurrent = rank.decoder.cache.recurrent
     recurrent.sweep()
-    assert (len(rank.scheduler.pool._snapshots), recurrent.openings, recurrent._pages) == (1, {}, {})
+    assert (len(rank.scheduler.pool._snapshots), recurrent.initial_states, recurrent._pages) == (1, {}, {})
 
 
 def test_a_pass_that_was_queued_early_and_dropped_leaves_a_recurrent_state_right(hybrid):
