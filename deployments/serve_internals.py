@@ -100,6 +100,14 @@ def still_deployed(config: ServeDeploySchema) -> list[str]:
     return list(_in_controller(find))
 
 
+def application_status(name: str) -> Any:
+    """An application's `app_status` and `deployment_statuses`.
+
+    `serve.status` pickles a class for each deployment, so polling it would take a third of a core.
+    """
+    return _client().get_serve_status(name)
+
+
 def _client() -> Any:
     return _get_global_client()
 

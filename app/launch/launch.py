@@ -147,19 +147,19 @@ class _Launcher:
         drafting = {each.name for each in self._schema.applications if each.args.get("speculative_config")}
         progress = {name: StartupProgress(f"{name}: " * (len(self._names) > 1)) for name in self._names}
         while True:
-            statuses, lacking = serve.status().applications, _missing_resources()
+            statuses = {name: serve_internals.application_status(name) for name in self._names}
+            lacking = _missing_resources()
             self._check_present()
-            for name in self._names:
-                application = statuses[name]
-                deployments = application.deployments
+            for name, status in statuses.items():
+                application, deployments = status.app_status, status.deployment_statuses
                 if application.status == "DEPLOY_FAILED":
-                    failed = [each.message for each in deployments.values() if each.status == "DEPLOY_FAILED"]
+                    failed = [each.message for each in deployments if each.status == "DEPLOY_FAILED"]
                     raise ConfigError(_cause("\n".join([application.message, *failed])))
-                ready = {key: each.status == "HEALTHY" for key, each in deployments.items()}
+                ready = {each.name: each.status == "HEALTHY" for each in deployments}
                 if name not in drafting:
                     ready.pop("Draft", None)
                 progress[name].update(ready, lacking)
-            if all(statuses[name].status == "RUNNING" for name in self._names):
+            if all(status.app_status.status == "RUNNING" for status in statuses.values()):
                 return
             time.sleep(_POLL_SECONDS)
 

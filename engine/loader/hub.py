@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, cast
 from urllib.parse import quote
 
-from huggingface_hub import HfApi, HfFileSystem, RepoFile, constants, hf_hub_download, snapshot_download
-from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+import huggingface_hub as hf  # It imports its slow parts on first use, which most processes never reach.
+from huggingface_hub import constants
 
 from engine.errors import ConfigError
 from engine.loader.download_progress import logged_bars
@@ -90,6 +90,8 @@ def locate(name: str, patterns: list[str]) -> Path:
 
 def explained(error: BaseException, name: str, failure: str) -> ConfigError:
     """An error that says `failure` and its cause, or how to get access to a gated or private repository."""
+    from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+
     repository, causes = split_revision(name)[0], [error]
     while (cause := causes[-1].__cause__) and cause not in causes:
         causes.append(cause)
@@ -141,8 +143,8 @@ def listing(name: str) -> dict[str, HubFile] | None:
         repository, revision = split_revision(name)
         return {
             each.path: HubFile(each.size, each.lfs.sha256 if each.lfs else each.blob_id)
-            for each in HfApi().list_repo_tree(repository, recursive=True, revision=revision)
-            if isinstance(each, RepoFile)
+            for each in hf.HfApi().list_repo_tree(repository, recursive=True, revision=revision)
+            if isinstance(each, hf.RepoFile)
         }
     except Exception:  # Offline, the cached files still serve.
         return None
@@ -152,7 +154,7 @@ def head_commit(name: str) -> str | None:
     """The commit that the name points to on the hub now, or None if the hub cannot be reached."""
     try:
         repository, revision = split_revision(name)
-        return HfApi().model_info(repository, revision=revision).sha
+        return hf.HfApi().model_info(repository, revision=revision).sha
     except Exception:
         return None
 
@@ -207,7 +209,7 @@ def fetch_at(repository: str, commit: str | None, files: Sequence[str]) -> list[
 def stream(repository: str, file: str) -> BinaryIO:
     name, revision = split_revision(repository)
     place = f"{name}@{quote(revision, safe='')}" if revision else name
-    return cast(BinaryIO, HfFileSystem().open(f"{place}/{file}", "rb"))
+    return cast(BinaryIO, hf.HfFileSystem().open(f"{place}/{file}", "rb"))
 
 
 def _cache() -> str:
@@ -222,7 +224,7 @@ def _download(name: str, patterns: tuple[str, ...], cache: str) -> Path:
     with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
         list(pool.map(lambda file: _download_file(name, file, cache), wanted))
     return Path(
-        snapshot_download(
+        hf.snapshot_download(
             repository,
             revision=revision,
             cache_dir=cache,
@@ -235,7 +237,7 @@ def _download(name: str, patterns: tuple[str, ...], cache: str) -> Path:
 def _download_file(name: str, file: str, cache: str) -> Path:
     repository, revision = split_revision(name)
     bars = logged_bars(f"{file} of {name}")
-    return Path(hf_hub_download(repository, file, revision=revision, cache_dir=cache, tqdm_class=bars))
+    return Path(hf.hf_hub_download(repository, file, revision=revision, cache_dir=cache, tqdm_class=bars))
 
 
 @contextmanager
