@@ -23,6 +23,7 @@ from deployments.placement import this_node
 from deployments.resolved import ResolvedConfig
 from deployments.supervision.long_poll import follow
 from engine.errors import RequestError
+from engine.host import heap
 from engine.wire.router_client import STOPPING, RouterClient
 
 DRAIN_SECONDS = 30.0
@@ -48,7 +49,8 @@ class Ingress:
         seed = None if http.seed is None else http.seed + position
         prompts = PromptTokenizer(resolved.tokenizer(), chat_format, resolved.spec)
         client = RouterClient(this_node().id)
-        chat_format.probe()  # The first chat request would otherwise wait for the probes.
+        with heap.importing():
+            chat_format.probe()  # The first chat request would otherwise wait for the probes.
         self._service = ApiService(
             resolved.served_model_name, prompts, client, http.served_model_aliases, seed
         )

@@ -12,7 +12,6 @@ from ray._private import worker
 from ray._private.node import Node
 from ray._private.state import state
 from ray.actor import ActorHandle
-from ray.autoscaler.v2.sdk import get_cluster_resource_state
 from ray.experimental import internal_kv
 from ray.job_config import JobConfig
 
@@ -75,26 +74,25 @@ def actor_id_of(call: "ray.ObjectRef[Any]") -> str:
 
 
 @contextlib.contextmanager
-def without_dashboard_process() -> Iterator[None]:
-    """Keeps `ray.init` from starting the dashboard process, as it does even with `include_dashboard=False`.
+def without_dashboard_and_autoscaler() -> Iterator[None]:
+    """Keeps `ray.init` from starting two processes that a cluster of one node does not need.
 
-    That process then only reports usage. Even with reporting off, it queries the metadata addresses of three
-    clouds to learn where it runs, and no setting stops it.
+    With `include_dashboard=False` the dashboard's process only reports usage. Even with reporting off, it
+    queries the metadata addresses of three clouds to learn where it runs, and no setting stops it.
     """
-    original = Node.start_api_server
+    from unittest import mock
 
     def skip(node: Node, **_: Any) -> None:
         node._webui_url = ""
 
-    Node.start_api_server = skip  # type: ignore[method-assign, assignment]
-    try:
+    with mock.patch.multiple(Node, start_api_server=skip, start_monitor=skip):
         yield
-    finally:
-        Node.start_api_server = original  # type: ignore[method-assign]
 
 
 def unmet_requests() -> list[dict[str, float]]:
     """The resources of each actor and placement group bundle that is waiting to be scheduled."""
+    from ray.autoscaler.v2.sdk import get_cluster_resource_state  # Only the launcher pays for this import.
+
     if not worker.global_worker.node:  # A ray:// client cannot query the cluster's state.
         return []
     now = get_cluster_resource_state(worker.global_worker.gcs_client)  # type: ignore[attr-defined]

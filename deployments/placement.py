@@ -95,6 +95,14 @@ def usable_core_count(cores: Collection[int], quota: float) -> int:
     return max(1, math.floor(min(len(cores), psutil.cpu_count(logical=False) or len(cores), quota)))
 
 
+def prepare_worker(cores: Collection[int] | None) -> Placement:
+    """Sets up a process that is about to import torch and run a model, and says where it runs."""
+    # As a runtime_env, these variables would make Ray start Python twice for each worker.
+    os.environ.update(THREAD_ENVIRONMENT)
+    pin(cores)
+    return Placement.here()
+
+
 def pin(cores: Collection[int] | None) -> None:
     """Sets the CPU affinity of this process's current and future threads, if `cores` are given."""
     if cores:
@@ -126,7 +134,6 @@ def actor_options(resources: dict[str, float]) -> dict[str, Any]:
         "num_cpus": resources["CPU"],
         "num_gpus": resources.get("GPU", 0),
         "resources": custom,
-        "runtime_env": {"env_vars": THREAD_ENVIRONMENT},
         "enable_task_events": False,
     }
 

@@ -5,13 +5,15 @@ import re
 import signal
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from concurrent.futures import Future
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import ray
 from ray import serve
 from ray.serve.schema import ServeDeploySchema
 
+from app.launch.interrupts import deferred_interrupts, on_interrupt
 from app.launch.progress import StartupProgress, say, shortage, worth_showing
 from app.plan.cluster_fit import store_plan
 from app.plan.plan import DeploymentPlan
@@ -24,13 +26,16 @@ _WATCH_SECONDS = 2.0
 
 
 def launch(
-    schema: ServeDeploySchema, address: str, plans: Sequence[DeploymentPlan], folders: Sequence[str]
+    schema: ServeDeploySchema,
+    address: str,
+    planning: Sequence[Future[DeploymentPlan]],
+    folders: Sequence[str],
 ) -> None:
     """`folders` are where the workers look for modules first."""
     run = _Launcher(schema, shared=address != "local")
     try:
         _connect(address, folders)
-        run.start(plans)
+        run.start(planning)
         run.watch()
     except KeyboardInterrupt:
         say("Finishing the requests under way. Another Ctrl-C stops at once." if run.ready else "Stopping.")
@@ -39,7 +44,7 @@ def launch(
     finally:
         with suppress(KeyboardInterrupt, ray.exceptions.RayError, TimeoutError):
             run.stop()
-        _on_interrupt(signal.SIG_IGN)  # An interrupted shutdown would leave Ray's processes behind.
+        on_interrupt(signal.SIG_IGN)  # An interrupted shutdown would leave Ray's processes behind.
         ray.shutdown()
 
 
@@ -47,11 +52,10 @@ def _connect(address: str, folders: Sequence[str]) -> None:
     say("Starting Ray." if address == "local" else f"Joining the Ray cluster at {address}.")
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     job: Any = None if address.startswith("ray://") else internals.job_importing_from(folders)
-    interrupts: list[int] = []
-    if address == "local":  # Ctrl-C would also reach the processes that Ray is forking, so it is deferred.
-        _on_interrupt(lambda number, _: interrupts.append(number))
+    # Ctrl-C would also reach the processes that Ray is forking.
+    interrupts = deferred_interrupts() if address == "local" else nullcontext()
     try:
-        with internals.without_dashboard_process():
+        with interrupts, internals.without_dashboard_and_autoscaler():
             ray.init(
                 address,
                 namespace="serve",
@@ -64,15 +68,7 @@ def _connect(address: str, folders: Sequence[str]) -> None:
             "Ray did not start" if address == "local" else f"The Ray cluster at {address} cannot be reached"
         )
         raise ConfigError(f"{failure}: {error}") from None
-    _on_interrupt(signal.default_int_handler)  # `ray.init` has just installed its own handler.
-    if interrupts:
-        raise KeyboardInterrupt
-
-
-def _on_interrupt(handler: Any) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-            signal.signal(number, handler)
+    on_interrupt(signal.default_int_handler)  # `ray.init` has just installed its own handler.
 
 
 class _Launcher:
@@ -83,8 +79,10 @@ class _Launcher:
         self._names = [application.name for application in schema.applications]
         self._started_serve = self._added = self._stopping = self.ready = False
 
-    def start(self, plans: Sequence[DeploymentPlan]) -> None:
+    def start(self, planning: Sequence[Future[DeploymentPlan]]) -> None:
         schema = self._schema
+        for plan in filter(Future.done, planning):
+            plan.result()  # A refused config need not wait for Serve.
         if not (schema.logging_config and "log_level" in schema.logging_config.model_fields_set):
             internals.filter_console(self._should_show)
         if serve_internals.serve_is_running():
@@ -93,8 +91,8 @@ class _Launcher:
             say("Starting Serve.")
             self._started_serve = True
             serve_internals.start_serve(schema)
-        for plan in plans:
-            store_plan(plan)
+        for plan in planning:
+            store_plan(plan.result())
         self._added = True  # Set before the call, since an interrupt may come before it returns.
         if clash := serve_internals.add_applications(schema):
             self._added = False

@@ -1,5 +1,6 @@
 """Prepares a start: sets Ray's environment, runs the checks that need no cluster, and makes the plans."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -9,13 +10,18 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from app.config.vllm_arguments import parse_server_config
+from app.launch.interrupts import deferred_interrupts
 from app.launch.progress import say
 from app.launch.serve_config import PROXY_CALLBACK, PROXY_CHECKS, checked_schema, outrider_applications
 from engine.errors import ConfigError
+from engine.host import heap
+
+if TYPE_CHECKING:
+    from ray.serve.schema import ServeDeploySchema
 
 _ROOT = Path(__file__).resolve().parents[2]
 _CONNECT_SECONDS = 10.0
@@ -54,19 +60,28 @@ def start(config: dict[str, Any], address: str) -> None:
     ]
     for application in here:
         say(f"Reading the config and tokenizer of {application['args']['model']}.")
-    from app.plan.plan import plan_to_start
+    with deferred_interrupts():  # A compiled module can swallow an interrupt while it is imported.
+        from app.plan.plan import plan_to_start
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    # Planning runs in a child process, which frees transformers' memory at exit and overlaps Ray's import.
+    # Planning runs in a child process, which frees transformers' memory at exit and overlaps Ray's start.
     with _planner() as planner:
         planning = [planner.submit(plan_to_start, parse_server_config(each["args"])) for each in here]
-        from app.launch.launch import launch  # Ray reads its environment variables when it is imported.
+        planner.shutdown(wait=False)
+        with deferred_interrupts(), heap.importing():
+            from app.launch.launch import launch  # Ray reads its environment when it is imported.
 
         schema = checked_schema(config)
         if address == "local":
             _check_free(schema.http_options.host or "127.0.0.1", schema.http_options.port)
-        plans = [each.result() for each in planning]
-    launch(schema, address, plans, _import_folders(config))
+            _drop_inherited_variables(schema)
+        launch(schema, address, planning, _import_folders(config))
+
+
+def _drop_inherited_variables(schema: "ServeDeploySchema") -> None:
+    """Ray starts Python twice for a worker with a runtime_env, and every actor inherits the controller's."""
+    options = schema.controller_options
+    if options and (options.runtime_env or {}).get("env_vars", {}).items() <= os.environ.items():
+        schema.controller_options = None
 
 
 def _own_cluster_environment(config: dict[str, Any]) -> dict[str, str]:
@@ -85,15 +100,19 @@ def _has_other_applications(config: dict[str, Any]) -> bool:
 @contextmanager
 def _planner() -> Iterator[ProcessPoolExecutor]:
     others = set(multiprocessing.active_children())
-    with ProcessPoolExecutor(1, initializer=signal.signal, initargs=(signal.SIGINT, signal.SIG_IGN)) as pool:
+    with ProcessPoolExecutor(1, initializer=_prepare_planner) as pool:
         try:
             yield pool
         except BrokenProcessPool:
             raise ConfigError("The process that reads the model's files was killed.") from None
-        except BaseException:
+        finally:
             for child in set(multiprocessing.active_children()) - others:
                 child.kill()  # The pool would otherwise wait for a whole download.
-            raise
+
+
+def _prepare_planner() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    gc.disable()  # The process is short-lived, and collections take a fifth of the time of its imports.
 
 
 def _import_folders(config: dict[str, Any]) -> list[str]:

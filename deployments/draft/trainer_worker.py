@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from deployments.placement import Placement, pin, this_node
+from deployments.placement import Placement, prepare_worker, this_node
 from deployments.resolved import ResolvedConfig
 from engine.device.batch_limits import device_limits
 from engine.logs import logger
@@ -31,8 +31,7 @@ class TrainerWorker:
     """Trains a copy of one drafter in a background thread, on samples that routers send over ZeroMQ."""
 
     async def locate(self, cores: list[int] | None) -> Placement:
-        pin(cores)
-        self._placement = Placement.here()
+        self._placement = prepare_worker(cores)
         return self._placement
 
     async def start(self, options: LearningOptions, spec: DraftSpec, resolved: ResolvedConfig) -> Address:

@@ -4,9 +4,10 @@ import asyncio
 import os
 from dataclasses import replace
 
-from deployments.placement import Placement, pin, this_node
+from deployments.placement import Placement, prepare_worker, this_node
 from deployments.resolved import DraftEntry, ResolvedConfig
 from engine.device.batch_limits import device_limits
+from engine.host import heap
 from engine.messages import ProposerInfo
 from engine.model.spec import Runtime
 from engine.wire.sockets import Address
@@ -19,8 +20,7 @@ class DraftWorker:
     """Holds one draft model or head. Ray starts and monitors it, and routers call it over ZeroMQ."""
 
     async def locate(self, cores: list[int] | None) -> Placement:
-        pin(cores)
-        self._placement = Placement.here()
+        self._placement = prepare_worker(cores)
         return self._placement
 
     async def load(
@@ -31,7 +31,8 @@ class DraftWorker:
         self._loop = WorkerLoop(this_node(), on_failure=lambda: os._exit(1), has_rank=False)
 
         def build() -> ProposerInfo:
-            import torch
+            with heap.importing():
+                import torch
 
             torch.set_num_threads(threads)
             device = self._placement.device

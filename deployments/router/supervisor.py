@@ -45,6 +45,8 @@ class RouterSupervisor:
     async def reconfigure(self, _: dict[str, Any]) -> None:
         """Serve calls this once at start, and counts the replica as running when it has returned."""
         if not self._tasks:
+            if len(ray.nodes()) == 1:  # The ranks' node is known, so the worker starts while they load.
+                self._place_worker(ray.get_runtime_context().get_node_id())
             self._endpoints: ProposerEndpoints = await self._draft.endpoints.remote("")
             loops = self._supervise(), self._follow_endpoints(), MetricsClient(self._resolved).keep_beating()
             self._tasks = [asyncio.create_task(loop) for loop in loops]
@@ -94,7 +96,7 @@ class RouterSupervisor:
             if isinstance(ranks, FailedStart):
                 return ranks
             self._ranks = ranks
-            new = self._place_worker(ranks[0].placement.node)
+            new = self._place_worker(ranks[0].placement.node) or not self._serving.is_set()
             timeout = stalls.LOADING_SECONDS if new else stalls.STALL_SECONDS
             address = await stalls.await_long_call(
                 [self._worker], self._worker.connect.remote(ranks, self._endpoints), timeout

@@ -39,8 +39,10 @@ class RouterWorker:
         self._id, self._sequence = uuid.uuid4().hex, count()
         self._tasks: list[asyncio.Task[None]] = []
         self._members_sent: list[ActorInfo] = []
-        self._teachers: dict[str, RemoteTrainer] = {}
+        self._trainers: dict[str, RemoteTrainer] = {}
         self._drained = False
+        self._tokenizer = resolved.tokenizer()
+        self._grammars = resolved.grammars(self._tokenizer)
 
     async def connect(self, ranks: list[ActorInfo], endpoints: ProposerEndpoints) -> Address:
         """Connects to these ranks and returns the router's address. Raises TargetLostError if they fail."""
@@ -50,9 +52,9 @@ class RouterWorker:
             self._start()
         await self.set_handles(self._endpoints)
         self._target.offer()
-        self._front.set_ready(self._target.ready)
+        self._server.set_ready(self._target.ready)
         await self._report()
-        return self._front.address
+        return self._server.address
 
     async def serve(self) -> None:
         """Returns when the ranks are lost. Raises if one of the worker's own loops has failed."""
@@ -73,7 +75,7 @@ class RouterWorker:
         return len(self._rounds.requests) if self._tasks else 0
 
     async def drain(self) -> None:
-        await self._front.drain()
+        await self._server.drain()
         self._drained = True
         await self._report()
 
@@ -95,18 +97,17 @@ class RouterWorker:
         return self._ranks[0].replica or 0
 
     def _start(self) -> None:
-        resolved, tokenizer, self._placement = self._resolved, self._resolved.tokenizer(), Placement.here()
-        grammars = resolved.grammars(tokenizer)
-        self._rounds = Router(self._target, [], tokenizer, resolved.max_waiting_requests, grammars=grammars)
-        self._front = RouterServer(self._rounds, self._node)
-        loops = self._rounds.run(), self._front.run(), self._keep_reporting()
+        self._placement, most_waiting = Placement.here(), self._resolved.max_waiting_requests
+        self._rounds = Router(self._target, [], self._tokenizer, most_waiting, grammars=self._grammars)
+        self._server = RouterServer(self._rounds, self._node)
+        loops = self._rounds.run(), self._server.run(), self._keep_reporting()
         self._tasks = [asyncio.create_task(loop) for loop in loops]
         stalls.start_heartbeat()
         heap.limit_kept_memory()
         gc.freeze()  # Otherwise a collection in the middle of a round would walk every imported object.
 
     def _connect_trainers(self, endpoints: ProposerEndpoints) -> None:
-        known = {teacher.address: teacher for teacher in self._teachers.values()}
+        known = {trainer.address: trainer for trainer in self._trainers.values()}
         trainers = {}
         for each in endpoints.trainers:
             address = each.member.address
@@ -116,13 +117,13 @@ class RouterWorker:
                 if address in known
                 else RemoteTrainer(address, self._node.id, each.reads_states)
             )
-        self._rounds.trainers = self._teachers = trainers
-        for teacher in known.values():
-            teacher.close()
+        self._rounds.trainers = self._trainers = trainers
+        for trainer in known.values():
+            trainer.close()
 
     def _note_loss(self) -> None:
         if self._tasks and not self._drained:  # After draining, the ranks are expected to exit.
-            self._front.set_ready(False)
+            self._server.set_ready(False)
             self._rounds.wake()
 
     async def _keep_reporting(self) -> None:

@@ -9,10 +9,11 @@ from functools import partial
 
 import psutil
 
-from deployments.placement import Placement, pin, this_node
+from deployments.placement import Placement, prepare_worker, this_node
 from deployments.resolved import DraftEntry, ResolvedConfig
 from engine.contracts import Proposer, Rank
 from engine.device.batch_limits import device_limits
+from engine.host import heap
 from engine.messages import ProposerInfo
 from engine.wire.sockets import Address
 from engine.wire.worker_loop import WorkerLoop
@@ -45,8 +46,7 @@ class TargetRank:
         self._listener: socket.socket | None = None
 
     async def locate(self, cores: list[int] | None) -> Placement:
-        pin(cores)
-        self._placement = Placement.here()
+        self._placement = prepare_worker(cores)
         return self._placement
 
     async def open(self, places: Sequence[Placement]) -> tuple[Address, tuple[int, int]]:
@@ -94,12 +94,13 @@ class TargetRank:
         return device_limits(self._placement.device)
 
     def _load(self, threads: int, rendezvous: tuple[str, int] | None) -> Rank:
-        import torch
+        with heap.importing():
+            import torch
 
-        from engine.device.parallel import Shard
-        from engine.native.loading import load_target
-        from engine.native.target import NativeTarget
-        from engine.vllm.target import VllmTarget
+            from engine.device.parallel import Shard
+            from engine.native.loading import load_target
+            from engine.native.target import NativeTarget
+            from engine.vllm.target import VllmTarget
 
         torch.set_num_threads(threads)
         resolved, runtime, shard = self._resolved, self._runtime, Shard(self._rank, self._size)

@@ -15,9 +15,11 @@ def gpu_limits(name: str, memory_bytes: int) -> tuple[int, int]:
 
 
 def device_limits(device: str) -> tuple[int, int]:
+    if device == "cpu":
+        return CPU
     import torch
 
-    if device == "cpu" or not torch.cuda.is_available():  # Loading reports a missing GPU.
+    if not torch.cuda.is_available():  # Loading reports a missing GPU.
         return CPU
     properties = torch.cuda.get_device_properties()
     return gpu_limits(properties.name, properties.total_memory)

@@ -1,7 +1,9 @@
-"""Makes glibc return freed memory to the system. With another C library these calls do nothing."""
+"""Controls when memory is freed. With a C library other than glibc, the calls to it do nothing."""
 
 import contextlib
 import ctypes
+import gc
+from collections.abc import Iterator
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
@@ -16,3 +18,14 @@ def limit_kept_memory() -> None:
 def trim() -> None:
     with contextlib.suppress(AttributeError, OSError):
         ctypes.CDLL(None).malloc_trim(0)
+
+
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """Pauses garbage collection, which takes a fifth of a large import, and exempts the imported objects."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import signal
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -18,6 +19,7 @@ from app.http.exchange import WINDOW_BYTES
 from deployments.placement import Placement
 from deployments.target.rank import local_gpus
 from engine.device.batch_limits import gpu_limits
+from engine.host.threads import THREAD_ENVIRONMENT
 from tests.support import network_guard
 from tests.support.server import BIN, Process, Server, free_port, wait_for
 
@@ -55,6 +57,7 @@ def started(tiny, tmp_path_factory):
             (server.home / name).write_text("raise SystemExit('The wrong module was imported.')")
         proxy = wait_for(server.proxies, 120)[0]
         proxy.suspend()
+        wait_for(lambda: not server.planners(), 120)
         (folder / "tokenizer.json").unlink()  # Serve's builder has yet to run, and must not need it
         time.sleep(7)  # Serve's own patience is 5 s
         proxy.resume()
@@ -156,89 +159,79 @@ _PLACE = """
 import json, sys, ray
 from app.config.vllm_arguments import parse_server_config
 from app.plan.cluster_fit import resolve
-from deployments import placement
+from deployments import internals, placement
 from deployments.draft.worker import DraftWorker
 from deployments.target.supervisor import place_ranks
 from engine.errors import ConfigError
 
-model, gpus, ranks = sys.argv[1], *map(int, sys.argv[2:])
-ray.init("local", num_gpus=gpus, include_dashboard=False, log_to_driver=False)
-args = {"model": model, "tensor_parallel_size": ranks, "speculative_config": {"model": model}}
-resolved = resolve(parse_server_config(args)).resolved
-_, ranks = place_ranks(resolved)
-resources = placement.bundle(resolved.drafts[0][0])
-draft = ray.remote(DraftWorker).options(**placement.actor_options(resources))
-places = ray.get([actor.locate.remote(None) for actor in [*ranks, draft.remote()]])
-try:
-    resolve(parse_server_config(args | {"num_replicas": 2}))
-except ConfigError as error:
-    shares = resolved.hardware.gpu_fraction, resources["GPU"]
-    print(json.dumps([[p.gpus for p in places], shares, places[0].contends_with(places[-1]), str(error)]))
-"""
-
-
-def place(model, gpus, ranks):
-    with Process() as run:
-        run.environment.pop("CUDA_VISIBLE_DEVICES", None)
-        assert run.start(sys.executable, "-c", _PLACE, model, gpus, ranks).process.wait(180) == 0
-        return json.loads(next(line for line in run.console.splitlines() if line.startswith("[[")))
-
-
-def test_the_draft_and_each_rank_take_a_gpu_of_their_own(tiny):
-    gpus, shares, contending, error = place(tiny(), gpus=3, ranks=2)
-    assert (sorted(gpus), shares, contending) == ([["0"], ["1"], ["2"]], [1, 1], False)
-    assert "needs 5 GPU (4 for the target, 1 for draft_model:" in error
-
-
-def test_on_a_machine_with_one_gpu_the_draft_shares_it(tiny):
-    gpus, shares, contending, _ = place(tiny(), gpus=1, ranks=1)
-    assert (gpus, shares, contending) == ([["0"], ["0"]], [0.5, 0.5], True)
-
-
-_PLACE_FRACTIONS = """
-import json, sys, ray
-from app.config.vllm_arguments import parse_server_config
-from app.plan.cluster_fit import resolve
-from deployments import placement
-from deployments.draft.worker import DraftWorker
-from deployments.target.supervisor import place_ranks
-from engine.errors import ConfigError
-
-model, results = sys.argv[1], []
-ray.init("local", num_gpus=2, include_dashboard=False, log_to_driver=False)
-for target, draft in json.loads(sys.argv[2]):
-    args = {"model": model, "tensor_parallel_size": 2, "speculative_config": {"model": model} | draft}
+def place(target, draft):
+    model = {"model": sys.argv[1]}
+    config = parse_server_config(model | target | {"speculative_config": model | draft})
     try:
-        resolved = resolve(parse_server_config(args | target)).resolved
+        resolved = resolve(config).resolved
     except ConfigError as error:
-        results.append(str(error))
-        continue
+        return str(error)
     group, ranks = place_ranks(resolved)
-    gpus = [place.gpus[0] for place in ray.get([rank.locate.remote(None) for rank in ranks])]
-    options = placement.actor_options(placement.bundle(resolved.drafts[0][0]))
-    worker = ray.remote(DraftWorker).options(**options).remote()
-    ray.get(worker.locate.remote(None), timeout=100)
-    results.append([sorted(gpus), resolved.hardware.gpu_fraction])
+    places = ray.get([rank.locate.remote(None) for rank in ranks])
+    resources = placement.bundle(resolved.drafts[0][0])
+    worker = ray.remote(DraftWorker).options(**placement.actor_options(resources)).remote()
+    own = ray.get(worker.locate.remote(None), timeout=100)
     ray.kill(worker)
     ray.util.remove_placement_group(group)
+    return {
+        "ranks": sorted(each.gpus[0] for each in places),
+        "draft": own.gpus[0],
+        "shares": [resolved.hardware.gpu_fraction, resources["GPU"]],
+        "contending": own.contends_with(places[0]),
+    }
+
+results = {}
+for gpus, cases in json.loads(sys.argv[2]).items():
+    with internals.without_dashboard_and_autoscaler():
+        ray.init("local", num_gpus=int(gpus), include_dashboard=False, log_to_driver=False)
+    results |= {name: place(*case) for name, case in cases.items()}
+    ray.shutdown()
 print(json.dumps(results))
 """
 
 
-def test_ranks_get_different_gpus_whatever_their_fraction(tiny):
-    half, fifth = {"gpu_fraction": 0.5}, {"gpu_fraction": 0.2}
-    cases = [({}, {}), (half, half), (fifth, {}), (fifth | {"num_replicas": 2}, fifth)]
-    cases.append((fifth, {"gpu_fraction": 0.7}))
+@pytest.fixture(scope="module")
+def placed(tiny):
+    """Where the ranks and the draft go, or the error, for each case on clusters of 1, 2 and 3 GPUs."""
+    two, half, fifth = {"tensor_parallel_size": 2}, {"gpu_fraction": 0.5}, {"gpu_fraction": 0.2}
+    cases = {
+        1: {"one GPU": ({}, {})},
+        2: {
+            "default": (two, {}),
+            "halves": (two | half, half),
+            "fifth": (two | fifth, {}),
+            "replicas of fifths": (two | fifth | {"num_replicas": 2}, fifth),
+            "large draft": (two | fifth, {"gpu_fraction": 0.7}),
+        },
+        3: {"apart": (two, {}), "replicas": (two | {"num_replicas": 2}, {})},
+    }
     with Process() as run:
         run.environment.pop("CUDA_VISIBLE_DEVICES", None)
-        assert (
-            run.start(sys.executable, "-c", _PLACE_FRACTIONS, tiny(), json.dumps(cases)).process.wait(300)
-            == 0
-        )
-        results = json.loads(next(line for line in run.console.splitlines() if line.startswith("[[")))
-    assert results[:3] == [[["0", "1"], fraction] for fraction in (0.501, 0.5, 0.2)]
-    assert "That takes 4 GPUs, but the cluster has 2" in results[3]
-    assert "1 for workers that take more than half of one" in results[4]
+        assert run.start(sys.executable, "-c", _PLACE, tiny(), json.dumps(cases)).process.wait(300) == 0
+        return json.loads(next(line for line in run.console.splitlines() if line.startswith('{"one')))
+
+
+def test_the_draft_and_each_rank_take_a_gpu_of_their_own(placed):
+    apart = placed["apart"]
+    assert sorted([*apart["ranks"], apart["draft"]]) == ["0", "1", "2"]
+    assert (apart["shares"], apart["contending"]) == ([1, 1], False)
+    assert "needs 5 GPU (4 for the target, 1 for draft_model:" in placed["replicas"]
+
+
+def test_on_a_machine_with_one_gpu_the_draft_shares_it(placed):
+    assert placed["one GPU"] == {"ranks": ["0"], "draft": "0", "shares": [0.5, 0.5], "contending": True}
+
+
+def test_ranks_get_different_gpus_whatever_their_fraction(placed):
+    for case, fraction in {"default": 0.501, "halves": 0.5, "fifth": 0.2}.items():
+        assert (placed[case]["ranks"], placed[case]["shares"][0]) == (["0", "1"], fraction)
+    assert "That takes 4 GPUs, but the cluster has 2" in placed["replicas of fifths"]
+    assert "1 for workers that take more than half of one" in placed["large draft"]
 
 
 def test_a_rank_sees_the_gpus_of_its_group_on_its_own_node():
@@ -260,3 +253,18 @@ def test_a_rank_sees_the_gpus_of_its_group_on_its_own_node():
 )
 def test_batch_limits_follow_the_gpu(name, gibibytes, limits):
     assert gpu_limits(name, gibibytes << 30) == limits
+
+
+def test_a_worker_sets_how_long_its_threads_spin_before_it_imports_torch():
+    code = """
+import os, sys
+from unittest import mock
+from deployments import placement
+from deployments.draft import trainer_worker, worker
+from deployments.target import rank
+with mock.patch.object(placement.Placement, "here"):
+    placement.prepare_worker(None)
+print("torch" in sys.modules, os.environ["GOMP_SPINCOUNT"])
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert done.stdout.split() == ["False", THREAD_ENVIRONMENT["GOMP_SPINCOUNT"]]

@@ -59,10 +59,12 @@ def alive(pid):
 
 
 def wait_for(condition, seconds=60):
-    deadline = time.monotonic() + seconds
+    """A costly condition is checked less often, or it would take the cores from what it waits for."""
+    deadline = (began := time.monotonic()) + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition did not come true"
-        time.sleep(0.1)
+        time.sleep(min(max(0.1, 10 * (time.monotonic() - began)), 1))
+        began = time.monotonic()
     return result
 
 
@@ -212,20 +214,25 @@ class Server(Process, Client):
             raise
         return self
 
-    def replicas(self, deployment):
-        """The process ids of one of the application's Serve deployments."""
+    def _processes(self, matches):
         found = []
         for process in self.family():
             with contextlib.suppress(psutil.Error):
-                found += [process.pid] * (f"outrider:{deployment}" in " ".join(process.cmdline()))
+                found += [process] * matches(process)
         return found
 
+    def replicas(self, deployment):
+        """The process ids of one of the application's Serve deployments."""
+        name = f"outrider:{deployment}"
+        return [each.pid for each in self._processes(lambda process: name in " ".join(process.cmdline()))]
+
+    def planners(self):
+        """The forked children of `outrider serve`, which read the model's config and tokenizer."""
+        parent = psutil.Process(self.process.pid)
+        return self._processes(lambda process: process != parent and process.cmdline() == parent.cmdline())
+
     def proxies(self):
-        found = []
-        for process in self.family():
-            with contextlib.suppress(psutil.Error):
-                found += [process] * process.name().startswith("ray::ProxyActor")
-        return found
+        return self._processes(lambda process: process.name().startswith("ray::ProxyActor"))
 
     def change_proposers(self, proposers):
         done = self.update("--speculative-config", json.dumps(proposers))

@@ -1,5 +1,6 @@
 """A user's mistake in `serve`, `check` or `bench-engine` ends in its cause, and never in a traceback."""
 
+import gc
 import os
 import shlex
 import signal
@@ -35,9 +36,11 @@ def error_of(home, monkeypatch):
 
     monkeypatch.chdir(home)
     monkeypatch.setattr(os, "environ", {k: v for k, v in os.environ.items() if k != "RAY_ADDRESS"})
-    handler = signal.getsignal(signal.SIGTERM)
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
     yield run
-    signal.signal(signal.SIGTERM, handler)
+    for each in handlers.items():
+        signal.signal(*each)
+    gc.unfreeze()
 
 
 @pytest.mark.parametrize(

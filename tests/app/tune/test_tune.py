@@ -11,7 +11,6 @@ import yaml
 from click.testing import CliRunner
 
 from app.cli.main import main
-from app.cli.tune import THREAD_ENVIRONMENT
 from app.config.vllm_arguments import parse_server_config
 from app.files.prompt import Prompt
 from app.launch.serve_config import checked_schema
@@ -22,7 +21,6 @@ from app.tune.folder import WorkFolder
 from app.tune.passes import TargetTimings
 from app.tune.replay import LoadedProposer, ReplayStats, ServerReplay
 from app.tune.report import CandidateScore
-from deployments.placement import actor_options
 from engine.errors import ConfigError
 from engine.messages import TargetInfo
 from proposers.ngram import NgramOptions
@@ -304,7 +302,3 @@ def test_a_work_folder_of_version_1_keeps_its_keys(tmp_path):
     folder.write("answer", {"tokens": (1, 2), "taps": (3,), "dtype": "float32", "states": b"four"})
     assert folder.read("answer", RecordedAnswer) == RecordedAnswer((1, 2), (3,), "float32", b"four")
     folder.close()
-
-
-def test_its_threads_wait_as_those_of_a_server_do():
-    assert actor_options({"CPU": 1})["runtime_env"]["env_vars"] == THREAD_ENVIRONMENT
