@@ -29,6 +29,6 @@ def check_chosen(config: ServerConfig, reason: str | None) -> None:
 
 def is_stored_quantised(model: str) -> bool:
     from engine.loader.config import is_quantised, read_config
-    from engine.loader.quantised_checkpoint import is_quantised_gguf
+    from engine.loader.gguf.model import is_quantised_gguf
 
     return is_quantised_gguf(model) or is_quantised(read_config(model))

@@ -12,7 +12,7 @@ from engine.cpu.library import CpuKernels, address
 from engine.device.memory import Arena
 from engine.nn.linear import EmbeddingTable, LinearLayer
 from engine.nn.weight_format import WeightFormat
-from engine.quant.matrix import QuantMatrix
+from engine.quant.matrix import Matrix, QuantMatrix, dequantize
 
 
 class PackedLinear(LinearLayer):
@@ -37,14 +37,19 @@ class PackedLinear(LinearLayer):
 
 
 class _PlainLinear(PackedLinear):
+    """An unquantised layer. Its parts cover the same inputs, and all but the last fill whole panels."""
+
     def __init__(
-        self, weight: torch.Tensor, bias: torch.Tensor | None, kernels: CpuKernels, arena: Arena
+        self, parts: Sequence[torch.Tensor], bias: torch.Tensor | None, kernels: CpuKernels, arena: Arena
     ) -> None:
-        super().__init__(len(weight), weight.shape[1], bias, kernels)
-        source, threads = weight.contiguous(), torch.get_num_threads()
-        self.weight = arena.zeros((self.structure.outputs, self.inputs), weight.dtype)
-        self.structure.weights, self.nbytes = self.weight.data_ptr(), weight.nbytes
-        kernels.lib.pack(source.data_ptr(), self.outputs, self.inputs, self.structure.weights, threads)
+        super().__init__(sum(map(len, parts)), parts[0].shape[1], bias, kernels)
+        self.weight = arena.zeros((self.structure.outputs, self.inputs), parts[0].dtype)
+        self.structure.weights, self.nbytes = self.weight.data_ptr(), self.weight[: self.outputs].nbytes
+        row = 0
+        for part in parts:
+            source, panels = part.contiguous(), self.weight[row:].data_ptr()
+            kernels.lib.pack(source.data_ptr(), len(part), self.inputs, panels, torch.get_num_threads())
+            row += len(part)
 
 
 class _QuantisedLinear(PackedLinear):
@@ -97,10 +102,12 @@ class PackedFormat(WeightFormat):
         super().__init__(torch.device("cpu"), dtype, quantization)
         self._kernels, self._arena = kernels, Arena()
 
-    def _plain(self, weight: torch.Tensor, bias: torch.Tensor | None) -> LinearLayer:
-        if weight.shape[1] % 8:  # The kernel takes up to eight inputs at a time.
-            return super()._plain(weight, bias)
-        return _PlainLinear(weight, bias, self._kernels, self._arena)
+    def _expand(self, parts: Sequence[Matrix], bias: torch.Tensor | None) -> LinearLayer:
+        if parts[0].shape[1] % 8:  # The kernel takes up to eight inputs at a time.
+            return super()._expand(parts, bias)
+        plain = [dequantize(part, self.dtype) for part in parts]
+        ragged = any(len(part) % self._kernels.panel_width for part in plain[:-1])
+        return _PlainLinear([torch.cat(plain)] if ragged else plain, bias, self._kernels, self._arena)
 
     def _blocks(self, parts: Sequence[QuantMatrix], bias: torch.Tensor | None) -> LinearLayer:
         runs = [_joined(list(run)) for _, run in groupby(parts, lambda part: part.type)]

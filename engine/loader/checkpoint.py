@@ -13,8 +13,7 @@ from safetensors import SafetensorError, safe_open
 
 from engine.errors import ConfigError
 from engine.loader import hub
-from engine.loader.gguf.model import find_gguf
-from engine.loader.gguf.tensors import GgufTensors
+from engine.loader.gguf.discovery import find_parts
 from engine.quant.matrix import Matrix
 
 _INDEX, _SINGLE = hub.INDEX, "model.safetensors"
@@ -37,13 +36,16 @@ class Tensors(Protocol):
 
 
 @runtime_checkable
-class QuantisedTensors(Tensors, Protocol):
+class MatrixTensors(Tensors, Protocol):
     def matrix(self, key: str, shape: Shape, *index: slice | int) -> Matrix:
-        """Like `read` for a matrix, except that a quantised matrix is not dequantised."""
+        """Like `read` for a matrix, but it stays quantised, and it may be a view of a mapped file.
+
+        The caller copies what it keeps, since the file may change later.
+        """
 
 
 def read_matrix(tensors: Tensors, key: str, shape: Shape, *index: slice | int) -> Matrix:
-    if isinstance(tensors, QuantisedTensors):
+    if isinstance(tensors, MatrixTensors):
         return tensors.matrix(key, shape, *index)
     return tensors.read(key, shape, *index)
 
@@ -52,15 +54,18 @@ def open_tensors(
     name: str, dtype: torch.dtype, others: tuple[str, ...] = (), renames: Sequence[tuple[str, str]] = ()
 ) -> Tensors:
     """Opens a model's weights in any file format. `others` and `renames` are passed to `Checkpoint`."""
-    gguf = find_gguf(name)
-    return GgufTensors(gguf, dtype) if gguf else Checkpoint(name, dtype, others, renames)
+    if not find_parts(name):
+        return Checkpoint(name, dtype, others, renames)
+    from engine.loader.gguf.tensors import open_gguf  # The gguf package is slow to import.
+
+    return open_gguf(name, dtype)
 
 
 def download_weights(name: str) -> None:
     """Downloads all of a model's weight files in parallel. Loading alone would fetch them one by one."""
-    if gguf := find_gguf(name):
+    if parts := find_parts(name):
         with ThreadPoolExecutor() as pool:
-            list(pool.map(lambda part: part.fetch(), gguf.parts))
+            list(pool.map(lambda part: part.fetch(), parts))
     else:
         hub.locate(name, hub.WEIGHTS)
 
@@ -107,10 +112,19 @@ class Checkpoint:
     def read(
         self, key: str, shape: Shape, *index: slice | int, dtype: torch.dtype | None = None
     ) -> torch.Tensor:
+        dtype = dtype or self._dtype
+        return self._view(key, shape, index, dtype).to(
+            dtype, copy=True, memory_format=torch.contiguous_format
+        )
+
+    def matrix(self, key: str, shape: Shape, *index: slice | int) -> Matrix:
+        return self._view(key, shape, index, self._dtype).to(self._dtype)
+
+    def _view(self, key: str, shape: Shape, index: Any, dtype: torch.dtype) -> torch.Tensor:
         if key not in self:
             raise ConfigError(f"The weights of {self._name!r} lack {key}.")
         key = self._stored_as[key]
-        file, dtype = self._file_of[key], dtype or self._dtype
+        file = self._file_of[key]
         if key in self._unpickled:
             return self._cut(key, self._unpickled[key], self._unpickled[key].shape, shape, index, dtype)
         try:
@@ -133,7 +147,7 @@ class Checkpoint:
             raise ConfigError(
                 f"In {self._name!r}, {key} is quantised ({part.dtype}), which is not supported."
             )
-        return part.to(dtype, copy=True, memory_format=torch.contiguous_format)
+        return part
 
     def _path(self, file: str) -> Path:
         if file not in self._paths:

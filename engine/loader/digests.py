@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import BinaryIO, Literal
 
 from engine.errors import ConfigError
-from engine.loader.gguf.header import read_header
 
 # The hub identifies a large file by its SHA-256, and a small file by its git blob hash.
 DigestMethod = Literal["sha256", "git", "samples"]
@@ -57,6 +56,8 @@ def _tensor_starts(file: BinaryIO, size: int) -> list[int]:
     length = int.from_bytes(opening, "little")
     try:
         if opening.startswith(b"GGUF"):
+            from engine.loader.gguf.header import read_header  # The gguf package is slow to import.
+
             starts = {stored.start for stored in read_header("", file).tensors.values()}
         else:
             listed = json.loads(file.read(length)) if length <= min(size, _MOST_HEADER_BYTES) else {}

@@ -8,7 +8,6 @@ from itertools import count
 import torch
 
 from engine.loader.checkpoint import Shape, Tensors
-from engine.loader.gguf.model import find_gguf
 from engine.loader.overlay import OverlaidTensors
 from engine.loader.quantised_cache import QuantisedDiskCache
 from engine.logs import logger
@@ -19,11 +18,6 @@ from engine.quant.quantize import block_type, quantize_to
 
 _READ_AT_ONCE = 1 << 22  # elements
 _ALL = slice(None)
-
-
-def is_quantised_gguf(name: str) -> bool:
-    tensors = gguf.tensors.values() if (gguf := find_gguf(name)) else ()
-    return any(each.type.name not in ("F32", "F16", "BF16") for each in tensors)
 
 
 class QuantisedOnLoad:

@@ -21,7 +21,7 @@ from engine.host import heap
 from engine.loader.checkpoint import Tensors, download_weights, open_tensors
 from engine.loader.identity import verified_weights
 from engine.loader.overlay import OverlaidTensors
-from engine.loader.quantised_checkpoint import QuantisedOnLoad, is_quantised_gguf
+from engine.loader.quantised_checkpoint import QuantisedOnLoad
 from engine.logs import logger
 from engine.messages import Sampling
 from engine.model.kinds import Experts
@@ -36,6 +36,7 @@ from engine.sampling.sampler import Sampler
 
 _TIMED_ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 64, 256)
 _TIMING_SECONDS = 2.5
+_STEADY_SECONDS = 0.02  # A pass of many rows that takes this long is timed only once.
 _LOGIT_COPIES = 4  # as the pass returns them, as selected for verifying, after penalties, and with noise
 _LEAST_CACHE_SHARE = 0.25  # of the memory that the weights leave
 _MOST_RECURRENT_SHARE = 0.4  # of the same memory
@@ -84,7 +85,11 @@ class ModelLoader:
         source = source or spec.name
         own, how = open_tensors(source, self.dtype, other_files, spec.renames), self.runtime.quantization
         tensors = own if target else self.overlaid(spec, own)
-        if not how or (how == "int8" and not target) or is_quantised_gguf(source):
+        if not how or (how == "int8" and not target):
+            return self.reading(spec, tensors)
+        from engine.loader.gguf.model import is_quantised_gguf  # The gguf package is slow to import.
+
+        if is_quantised_gguf(source):
             return self.reading(spec, tensors)
         if self.device.type == "cpu" and not self._kernels:
             logger.warning(
@@ -233,14 +238,16 @@ def time_passes(
     time_pass(1, Sampling(temperature=1.0, top_p=0.5), 2)
     best: dict[int, float] = {}
     spent = 0.0
-    for _ in range(3):
+    for sweep in (1, 2, 3):
         for rows in sizes:
             if rows > 8 and rows not in best and best[max(best)] * rows / max(best) > _TIMING_SECONDS / 8:
+                break
+            if rows > 8 and best.get(rows, 0) > _STEADY_SECONDS:
                 break
             seconds = time_pass(rows, Sampling(), 1)
             best[rows] = min(seconds, best.get(rows, seconds))
             spent += seconds
-        if spent > _TIMING_SECONDS:
+        if spent + spent / sweep > _TIMING_SECONDS:  # Another sweep would not fit.
             break
     if recurrent := decoder.cache.recurrent:
         for block in range(blocks_for(sizes[-1])):

@@ -66,7 +66,7 @@ class WeightFormat:
     def table(self, rows: Matrix) -> EmbeddingTable:
         if isinstance(rows, QuantMatrix) and (table := self._blocks([rows], None).table()) is not None:
             return table
-        return dequantize(rows, self.dtype).to(self.device)
+        return dequantize(rows, self.dtype).to(self.device, copy=True)
 
     def _stack(self, parts: Sequence[Matrix], bias: torch.Tensor | None) -> LinearLayer:
         # A fused layer has one kernel, so if most of its rows are quantised the rest are quantised too.
@@ -81,8 +81,7 @@ class WeightFormat:
         return self._expand(parts, bias)
 
     def _expand(self, parts: Sequence[Matrix], bias: torch.Tensor | None) -> LinearLayer:
-        plain = [dequantize(part, self.dtype) for part in parts]
-        return self._plain(plain[0].contiguous() if len(plain) == 1 else torch.cat(plain), bias)
+        return self._plain(torch.cat([dequantize(part, self.dtype) for part in parts]), bias)
 
     def _plain(self, weight: torch.Tensor, bias: torch.Tensor | None) -> LinearLayer:
         if self.device.type == "cpu" and weight.dtype == torch.bfloat16 and OneDnnLinear.available():

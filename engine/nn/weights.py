@@ -64,7 +64,7 @@ class WeightLoader(WeightReader):
 
     def embedding(self, key: str = _EMBEDDING) -> torch.Tensor:
         rows = self._by_token(key, slice(0, self.spec.vocab_size))
-        return dequantize(rows, self.format.dtype).to(self.device)
+        return dequantize(rows, self.format.dtype).to(self.device, copy=True)
 
     def head_rows(self, key: str = _HEAD) -> Matrix:
         tied = key == _HEAD and self._tied

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 
-import gguf
 import torch
 
 _EXPANDED_AT_ONCE = 1 << 22  # elements
@@ -51,6 +50,8 @@ class QuantMatrix:
         return QuantMatrix(self.type, blocks, len(own), own.start % size)
 
     def expand(self, dtype: torch.dtype) -> torch.Tensor:
+        import gguf  # It is slow to import, and the kernels need no expanded weights.
+
         kind, plain = gguf.GGMLQuantizationType[self.type.name], torch.empty(self.shape, dtype=dtype)
         rows = max(1, _EXPANDED_AT_ONCE // self.inputs)
         for source, result in zip(self.data.split(rows), plain.split(rows), strict=True):

@@ -81,6 +81,11 @@ def find_gguf(name: str) -> GgufModel | None:
     return _read(name, parts, tuple((each.st_mtime_ns, each.st_size) for each in states)) if parts else None
 
 
+def is_quantised_gguf(name: str) -> bool:
+    tensors = model.tensors.values() if (model := find_gguf(name)) else ()
+    return any(each.type.name not in ("F32", "F16", "BF16") for each in tensors)
+
+
 @functools.lru_cache(8)
 def _read(name: str, parts: tuple[ModelFile, ...], _versions: object) -> GgufModel:
     return GgufModel(name, parts)

@@ -14,7 +14,7 @@ from engine.errors import ConfigError
 from engine.loader.gguf import settings
 from engine.loader.gguf.architectures import architecture_of
 from engine.loader.gguf.header import TensorInfo
-from engine.loader.gguf.model import GgufModel
+from engine.loader.gguf.model import GgufModel, find_gguf
 from engine.loader.gguf.transforms import Transform
 from engine.logs import logger
 from engine.quant.matrix import BLOCK_TYPES, Q8_0, Matrix, QuantMatrix, dequantize
@@ -40,7 +40,7 @@ class _View:
 
 
 class GgufTensors:
-    """A GGUF model as `QuantisedTensors`. Files are read, not mapped, to keep their pages out of RSS."""
+    """A GGUF model as `MatrixTensors`. Files are read, not mapped, to keep their pages out of RSS."""
 
     def __init__(self, model: GgufModel, dtype: torch.dtype) -> None:
         self._model, self._dtype = model, dtype
@@ -197,3 +197,9 @@ def _separated(model: GgufModel) -> Iterator[tuple[str, str, TensorInfo]]:
         border = max(0, rows - model.get(setting))
         yield key, key.replace(stem, first), stored.cut(0, border)
         yield key, key.replace(stem, second), stored.cut(border, rows)
+
+
+def open_gguf(name: str, dtype: torch.dtype) -> GgufTensors:
+    model = find_gguf(name)
+    assert model
+    return GgufTensors(model, dtype)

@@ -7,8 +7,8 @@ import torch
 
 from engine.host import heap
 from engine.loader.checkpoint import Tensors
+from engine.loader.gguf.model import is_quantised_gguf
 from engine.loader.overlay import ORIGINAL, OverlaidTensors
-from engine.loader.quantised_checkpoint import is_quantised_gguf
 from engine.model.spec import DraftSpec, Runtime
 from engine.samples import TrainingSample
 from proposers.mtp import TRAINED_PREFIX
