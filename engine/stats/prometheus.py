@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import accumulate
 
-from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -83,11 +83,13 @@ _TRAINER_GAUGES: dict[str, tuple[Callable[[LearningStatus], float], str]] = {
 }
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class _Snapshot(Collector):
     model: str
     replicas: Mapping[int, Counts]
     live: list[RouterReport]
+    http: HttpCounts
+    learning: Mapping[str, LearningStatus]
 
     def collect(self) -> Iterator[Metric]:
         for name, (key, label, text) in _SUMS.items():
@@ -116,6 +118,8 @@ class _Snapshot(Collector):
             for report in self.live:
                 family.add_metric([self.model, str(report.replica)], gauge(report))
             yield family
+        yield from _http_metrics(self.model, self.http)
+        yield from _learning_metrics(self.model, self.learning)
 
     def _counter(self, name: str, text: str, labels: list[str], read: "Samples") -> Metric:
         family = CounterMetricFamily(name, text, labels=_LABELS + labels)
@@ -147,55 +151,42 @@ def _slices(read: Callable[[Acceptance], float]) -> Samples:
     return lambda counts: {key: read(part) for key, part in counts.slices.items()}
 
 
-@dataclass(frozen=True, eq=False)
-class _HttpSnapshot(Collector):
-    model: str
-    counts: HttpCounts
-
-    def collect(self) -> Iterator[Metric]:
-        # vLLM's `status` is only the class, such as 4xx. `code` tells a 429 from a 400.
-        labels = ["model_name", "handler", "method", "status", "code"]
-        requests = CounterMetricFamily("http_requests", "HTTP requests that have ended.", labels=labels)
-        latency = HistogramMetricFamily(
-            "http_request_duration_seconds", "Time from a request to its response's end.", labels=labels
-        )
-        bounds = [*(str(float(bound)) for bound in LATENCY_BOUNDS), "+Inf"]
-        for (handler, method, status), durations in sorted(self.counts.series.items()):
-            values = [self.model, handler, method, f"{status // 100}xx", str(status)]
-            totals = list(accumulate(durations.buckets[place] for place in range(len(bounds))))
-            requests.add_metric(values, totals[-1])
-            latency.add_metric(values, list(zip(bounds, totals, strict=True)), durations.seconds)
-        yield from (requests, latency)
+def _http_metrics(model: str, counts: HttpCounts) -> Iterator[Metric]:
+    # vLLM's `status` is only the class, such as 4xx. `code` tells a 429 from a 400.
+    labels = ["model_name", "handler", "method", "status", "code"]
+    requests = CounterMetricFamily("http_requests", "HTTP requests that have ended.", labels=labels)
+    latency = HistogramMetricFamily(
+        "http_request_duration_seconds", "Time from a request to its response's end.", labels=labels
+    )
+    bounds = [*(str(float(bound)) for bound in LATENCY_BOUNDS), "+Inf"]
+    for (handler, method, status), durations in sorted(counts.series.items()):
+        values = [model, handler, method, f"{status // 100}xx", str(status)]
+        totals = list(accumulate(durations.buckets[place] for place in range(len(bounds))))
+        requests.add_metric(values, totals[-1])
+        latency.add_metric(values, list(zip(bounds, totals, strict=True)), durations.seconds)
+    yield from (requests, latency)
 
 
-@dataclass(frozen=True, eq=False)
-class _LearningSnapshot(Collector):
-    model: str
-    learning: Mapping[str, LearningStatus]
-
-    def collect(self) -> Iterator[Metric]:
-        labels = ["model_name", "proposer"]  # One trainer serves all replicas, so there is no `engine` label.
-        for kind, fields in ((CounterMetricFamily, _TRAINER_COUNTERS), (GaugeMetricFamily, _TRAINER_GAUGES)):
-            for name, (read, text) in fields.items():
-                family = kind(f"outrider_learning_{name}", text, labels=labels)
-                for label, each in self.learning.items():
-                    family.add_metric([self.model, label], read(each))
-                yield family
-        trials = GaugeMetricFamily(
-            "outrider_learning_tokens_per_round",
-            "In the latest trial, replayed on unseen requests.",
-            labels=[*labels, "version"],
-        )
-        for label, each in self.learning.items():
-            for trial in each.curve[-1:]:
-                trials.add_metric([self.model, label, "serving"], trial.serving)
-                trials.add_metric([self.model, label, "candidate"], trial.candidate)
-        yield trials
+def _learning_metrics(model: str, learning: Mapping[str, LearningStatus]) -> Iterator[Metric]:
+    labels = ["model_name", "proposer"]  # One trainer serves all replicas, so there is no `engine` label.
+    for kind, fields in ((CounterMetricFamily, _TRAINER_COUNTERS), (GaugeMetricFamily, _TRAINER_GAUGES)):
+        for name, (read, text) in fields.items():
+            family = kind(f"outrider_learning_{name}", text, labels=labels)
+            for label, each in learning.items():
+                family.add_metric([model, label], read(each))
+            yield family
+    trials = GaugeMetricFamily(
+        "outrider_learning_tokens_per_round",
+        "In the latest trial, replayed on unseen requests.",
+        labels=[*labels, "version"],
+    )
+    for label, each in learning.items():
+        for trial in each.curve[-1:]:
+            trials.add_metric([model, label, "serving"], trial.serving)
+            trials.add_metric([model, label, "candidate"], trial.candidate)
+    yield trials
 
 
 def prometheus_text(model: str, cluster: ClusterStats, now: float, http: HttpCounts | None = None) -> bytes:
-    registry = CollectorRegistry()
-    registry.register(_Snapshot(model, cluster.by_replica(), cluster.live(now)))
-    registry.register(_HttpSnapshot(model, http or HttpCounts()))
-    registry.register(_LearningSnapshot(model, cluster.learning))
-    return generate_latest(registry)
+    replicas, live = cluster.by_replica(), cluster.live(now)
+    return generate_latest(_Snapshot(model, replicas, live, http or HttpCounts(), cluster.learning))
