@@ -18,12 +18,11 @@ from engine.requests.request import Request
 from engine.rounds.prediction import PREDICTION
 from engine.stats.counts import (
     CONTEXT_BOUNDS,
-    MAX_TAGS,
-    OTHER_TAGS,
     PHASES,
     TEMPERATURE_BOUNDS,
     Acceptance,
     Counts,
+    admit_tag,
     band,
 )
 from engine.stats.kinds import KindLimit, TrafficKind
@@ -171,7 +170,7 @@ class StatsRecorder:
             depth=str(depth or "auto") if names else "0",
             temperature=band(request.sampling.temperature, TEMPERATURE_BOUNDS),
             prompt=request.prompt_kind,
-            tag=self._bounded(asked.tag) if asked.tag else "",
+            tag=admit_tag(self._tags, asked.tag) if asked.tag else "",
         )
         proposers = [*names, GRAMMAR] if names and request.matcher else names
         return _Service(kind, proposers, leading, [m for m in models if m.depth_for(request) == "auto"])
@@ -198,8 +197,3 @@ class StatsRecorder:
             self.count("draft_passes", draft_passes)
             for phase in PHASES:
                 self.count("phase_seconds", getattr(phases, phase), phase)
-
-    def _bounded(self, tag: str) -> str:
-        if len(self._tags) < MAX_TAGS:
-            self._tags.add(tag)
-        return tag if tag in self._tags else OTHER_TAGS

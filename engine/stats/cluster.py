@@ -7,7 +7,7 @@ from typing import Any
 
 from engine.messages import Occupancy
 from engine.samples import LearningStatus
-from engine.stats.counts import MAX_TAGS, OTHER_TAGS, Acceptance, Counts
+from engine.stats.counts import OTHER_TAGS, Acceptance, Counts, admit_tag
 from engine.stats.kinds import KindLimit
 from engine.stats.ledger import CountsLedger
 
@@ -85,9 +85,7 @@ class ClusterStats:
     def _bound_tags(self, counts: Counts) -> None:
         # Each router bounds its own tags, but routers come and go.
         for tag in [value for name, value in counts.slices if name == "tag" and value != OTHER_TAGS]:
-            if len(self._tags) < MAX_TAGS:
-                self._tags.add(tag)
-            if tag not in self._tags:
+            if admit_tag(self._tags, tag) == OTHER_TAGS:
                 counts.slices["tag", OTHER_TAGS].add(counts.slices.pop(("tag", tag), Acceptance()))
 
 

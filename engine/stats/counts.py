@@ -28,6 +28,13 @@ def _labels(bounds: tuple[float, ...]) -> list[str]:
     return [*(f"<={bound}" for bound in bounds), f">{bounds[-1]}"]
 
 
+def admit_tag(known: set[str], tag: str) -> str:
+    """Returns the tag to count under, and adds a new tag to `known` while that has room."""
+    if len(known) < MAX_TAGS:
+        known.add(tag)
+    return tag if tag in known else OTHER_TAGS
+
+
 def ratio(numerator: float, denominator: float) -> float | None:
     return numerator / denominator if denominator > 0 else None
 

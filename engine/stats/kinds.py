@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 # Past these numbers of kinds, a new kind loses its tag, then all but proposer and depth, then every field.
 _LIMITS = (256, 384, 448)
-MAX_KINDS = _LIMITS[-1] + 1
 
 
 class TrafficKind(NamedTuple):

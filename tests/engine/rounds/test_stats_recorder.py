@@ -3,8 +3,10 @@
 import pytest
 
 from engine.stats.counts import Counts
-from engine.stats.kinds import MAX_KINDS, KindLimit, TrafficKind
+from engine.stats.kinds import KindLimit, TrafficKind
 from tests.support.traffic import Deployment, Wave
+
+MAX_KINDS = 449  # the last limit, and the kind with no fields
 
 
 def rows(deployment):
