@@ -1,13 +1,10 @@
 """The attention sublayer, over the whole context or a sliding window."""
 
-from collections.abc import Iterable
-
 import torch
 
 from engine.model.kinds import Attention
 from engine.nn.forward_pass import ForwardPass
 from engine.nn.layers.base import Location, SublayerOp
-from engine.nn.linear import LinearLayer
 from engine.nn.norm import Norm, normed
 from engine.nn.weight_reader import Rows, WeightReader
 
@@ -63,9 +60,6 @@ class AttentionLayer(SublayerOp):
         spec, queries = self.spec, self._by_head(projected)[:, : self.heads]
         queries = batch.rotate(normed(queries, self.query_norm), spec.rotary)
         return batch.read(self.index, queries, spec.scale, spec.window, self.sinks)
-
-    def linears(self) -> Iterable[LinearLayer]:
-        return self.qkv, self.out
 
     def _by_head(self, projected: torch.Tensor) -> torch.Tensor:
         return torch.unflatten(projected, 1, (-1, self.spec.head_dim))

@@ -31,5 +31,6 @@ class SublayerOp(ABC):
     def __call__(self, x: torch.Tensor, batch: ForwardPass) -> torch.Tensor:
         """Returns [rows, width], already all-reduced over the ranks."""
 
-    @abstractmethod
-    def linears(self) -> Iterable[LinearLayer]: ...
+    def linears(self) -> Iterable[LinearLayer]:
+        """The attributes that are linear layers, in the order in which the constructor set them."""
+        return [each for each in vars(self).values() if isinstance(each, LinearLayer)]

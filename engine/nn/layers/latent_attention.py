@@ -1,6 +1,5 @@
 """Multi-head latent attention. The compressed vectors are on every rank, and the heads are split."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
@@ -8,7 +7,6 @@ import torch
 from engine.model.kinds import LatentAttention
 from engine.nn.forward_pass import ForwardPass
 from engine.nn.layers.base import Location, SublayerOp
-from engine.nn.linear import LinearLayer
 from engine.nn.weight_format import ALL
 from engine.nn.weight_reader import WeightReader
 
@@ -55,6 +53,3 @@ class LatentLayer(SublayerOp):
         attended = batch.read(self._index, queries, spec.scale)[..., : spec.rank]
         attended = torch.einsum("rhc,hvc->rhv", attended, self._values.to(x.dtype))
         return batch.sum_ranks(self._out(attended.flatten(1)))
-
-    def linears(self) -> Iterable[LinearLayer]:
-        return [self._down, self._out, *([self._query] if self._query else [])]

@@ -5,7 +5,6 @@ For each token, `state = decay * state + key ⊗ strength * (value - key · deca
 """
 
 import math
-from collections.abc import Iterable
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -16,7 +15,6 @@ from engine.cache.recurrent import Chunk
 from engine.model.kinds import LinearAttention
 from engine.nn.forward_pass import DeltaRuleOutput, ForwardPass
 from engine.nn.layers.base import Location, SublayerOp
-from engine.nn.linear import LinearLayer
 from engine.nn.norm import Norm
 from engine.nn.weight_reader import Rows, WeightReader
 
@@ -100,9 +98,6 @@ class LinearAttentionLayer(SublayerOp):
         x = x.unflatten(2, (-1, self.spec.key_dim)).transpose(1, 2)
         x = x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
         return x.repeat_interleave(self._heads // x.shape[1], dim=1)
-
-    def linears(self) -> Iterable[LinearLayer]:
-        return self._in, self._out
 
 
 def _exp(logs: torch.Tensor) -> torch.Tensor:

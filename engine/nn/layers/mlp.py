@@ -1,7 +1,5 @@
 """A feed-forward sublayer, or one expert."""
 
-from collections.abc import Iterable
-
 import torch
 import torch.nn.functional as F
 
@@ -45,6 +43,3 @@ class MlpLayer(SublayerOp):
             return gate * (_CLAMPED_SLOPE * gate).sigmoid() * (up.clamp(-spec.limit, spec.limit) + 1)
         gate = F.silu(gate) if spec.activation == "silu" else F.gelu(gate, approximate="tanh")
         return gate if up is None else gate * up
-
-    def linears(self) -> Iterable[LinearLayer]:
-        return self.up, self.down

@@ -1,14 +1,11 @@
 """Gemma 4's per-layer embedding. It is small, so it is not split over the ranks."""
 
-from collections.abc import Iterable
-
 import torch
 import torch.nn.functional as F
 
 from engine.model.kinds import LayerEmbedding
 from engine.nn.forward_pass import ForwardPass
 from engine.nn.layers.base import Location, SublayerOp
-from engine.nn.linear import LinearLayer
 from engine.nn.weight_reader import WeightReader
 
 
@@ -30,6 +27,3 @@ class EmbeddingLayer(SublayerOp):
         mixed = self._norm(self._mix(batch.embedded) * x.shape[1] ** -0.5)
         own = (mixed + self._table.index_select(0, batch.tokens).to(x.dtype)) * 0.5**0.5
         return self._out(F.gelu(self._gate(x), approximate="tanh") * own)
-
-    def linears(self) -> Iterable[LinearLayer]:
-        return self._mix, self._gate, self._out
