@@ -116,13 +116,13 @@ class FusedDecoder(Decoder):
         if first is not None or not all(span.causal for span in spans):
             return super().run(x, spans, first, tokens)
         x, arrays = x.contiguous(), _index_arrays(spans)
-        batch = CpuPass(self, spans, x.clone(), tokens, self._kernels) if len(self.runs) > 1 else None
+        kernels, mixed = self._kernels, len(self.runs) > 1
+        batch = CpuPass(spans, self.cache, self.shard, x.clone(), tokens, kernels) if mixed else None
         aux_states = torch.empty(len(self._aux_index), *x.shape)
         rows, wanted = len(x), len(arrays["logit_rows"])
         logits = torch.empty(wanted, self._model.head.outputs)
         # One extra cache line per row keeps the rows of attention scores in different CPU cache sets.
         stride = blocks_for(max(span.end for span in spans)) * BLOCK_TOKENS + 16
-        kernels = self._kernels
         fields = {
             **{name: values.buffer_info()[0] for name, values in arrays.items()},
             "residual": x.data_ptr(),

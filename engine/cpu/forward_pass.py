@@ -1,35 +1,25 @@
 """Runs the gated delta rule of linear attention in the CPU kernels."""
 
-from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 
-from engine.cache.batch import Span
 from engine.cache.recurrent import Chunk
 from engine.cpu.library import CpuKernels, address
-from engine.nn.decoder import Decoder
 from engine.nn.forward_pass import DeltaRuleOutput, ForwardPass
 from engine.nn.layers.linear_attention import DeltaRuleInput, LinearAttentionLayer
 
 
+@dataclass(eq=False)
 class CpuPass(ForwardPass):
     """The operations for the sublayers that `FusedDecoder` leaves to torch."""
 
-    def __init__(
-        self,
-        decoder: Decoder,
-        spans: Sequence[Span],
-        embedded: torch.Tensor,
-        tokens: torch.Tensor | None,
-        kernels: CpuKernels,
-    ) -> None:
-        super().__init__(spans, decoder.cache, decoder.shard, embedded, tokens)
-        self._kernels = kernels
+    kernels: CpuKernels
 
     def gated_delta_rule(
         self, layer: LinearAttentionLayer, given: DeltaRuleInput, chunk: Chunk
     ) -> DeltaRuleOutput:
-        spec, kernels, lanes = layer.spec, self._kernels, self._kernels.panel_width // 2
+        spec, kernels, lanes = layer.spec, self.kernels, self.kernels.panel_width // 2
         if spec.key_dim % lanes or spec.value_dim % lanes or spec.conv_width < 2:
             return super().gated_delta_rule(layer, given, chunk)
         mixed, gates, state = (each.contiguous() for each in given)

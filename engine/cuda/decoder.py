@@ -60,14 +60,16 @@ class TritonDecoder(Decoder):
 
     def __init__(self, spec: ModelSpec, weights: Weights, cache: KVCache, shard: Shard) -> None:
         super().__init__(spec, weights, cache, shard)
-        self._layout = layout_of(spec, shard.size, 1, GRAPH_NODES)
+        self._layout, self._epsilon = layout_of(spec, shard.size, 1, GRAPH_NODES), spec.norms.epsilon
 
     def _pass(self, spans: Sequence[Span], x: torch.Tensor, tokens: torch.Tensor | None) -> ForwardPass:
         # The tree size is rounded up, since Triton compiles a kernel for each width of tree mask.
         nodes = triton.next_power_of_2(max(GRAPH_NODES, *(len(span.parents) for span in spans)))
         layout = replace(self._layout, rows=len(x), nodes=nodes)
         indices = layout.view(to_device(layout.pack(spans), self.device, torch.int32))
-        return TritonPass(self, spans, x, tokens, layout, indices)
+        return TritonPass(
+            spans, self.cache, self.shard, x.contiguous(), tokens, self._epsilon, layout, indices
+        )
 
 
 class GraphDecoder(TritonDecoder):
@@ -134,4 +136,5 @@ class GraphDecoder(TritonDecoder):
     def _run_buffers(self, layout: BatchLayout) -> Sequence[torch.Tensor]:
         x, tokens = self._input[: layout.rows], self._input_tokens
         tokens = None if tokens is None else tokens[: layout.rows]
-        return self._layers(TritonPass(self, (), x, tokens, layout, layout.view(self._packed)))
+        indices = layout.view(self._packed)
+        return self._layers(TritonPass((), self.cache, self.shard, x, tokens, self._epsilon, layout, indices))

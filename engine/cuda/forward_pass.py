@@ -1,15 +1,13 @@
 """Routes a forward pass's attention, experts, norms and activations to the Triton kernels."""
 
-from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 
-from engine.cache.batch import Span
 from engine.cuda import pointwise
 from engine.cuda.attention import attend
 from engine.cuda.batch_layout import AttentionMetadata, BatchLayout
 from engine.cuda.experts import ExpertRouting, stack_experts
-from engine.nn.decoder import Decoder
 from engine.nn.forward_pass import ForwardPass
 from engine.nn.layers.attention import AttentionLayer
 from engine.nn.layers.experts import ExpertsLayer
@@ -17,20 +15,13 @@ from engine.nn.layers.mlp import MlpLayer
 from engine.nn.norm import Norm
 
 
+@dataclass(eq=False)
 class TritonPass(ForwardPass):
     """The operations of one pass on a GPU. No operation mixes padding rows into real rows."""
 
-    def __init__(
-        self,
-        decoder: Decoder,
-        spans: Sequence[Span],
-        embedded: torch.Tensor,
-        tokens: torch.Tensor | None,
-        layout: BatchLayout,
-        indices: AttentionMetadata,
-    ) -> None:
-        super().__init__(spans, decoder.cache, decoder.shard, embedded.contiguous(), tokens)
-        self._epsilon, self._layout, self._indices = decoder.spec.norms.epsilon, layout, indices
+    epsilon: float  # of the query and key norms
+    layout: BatchLayout
+    indices: AttentionMetadata
 
     def add_and_norm(
         self, residual: torch.Tensor, delta: torch.Tensor | None, norm: Norm | None
@@ -45,8 +36,8 @@ class TritonPass(ForwardPass):
         return pointwise.gate(projected, layer.spec.activation == "gelu_tanh")
 
     def attend(self, layer: AttentionLayer, projected: torch.Tensor) -> torch.Tensor:
-        queries = pointwise.rotate_and_store(projected, layer, self.cache, self._epsilon, self._indices)
-        return attend(queries, layer, self.cache, self._layout, self._indices)
+        queries = pointwise.rotate_and_store(projected, layer, self.cache, self.epsilon, self.indices)
+        return attend(queries, layer, self.cache, self.layout, self.indices)
 
     def fused_moe(
         self, layer: ExpertsLayer, x: torch.Tensor, shares: torch.Tensor, chosen: torch.Tensor

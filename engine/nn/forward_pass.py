@@ -3,8 +3,10 @@
 import functools
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, cast
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
@@ -27,14 +29,12 @@ def attention_mask(span: Span, window: int) -> torch.Tensor:
     """The attention mask [rows, slots]: which of the sequence's slots each new row attends to."""
     slots = torch.arange(span.end)
     mask = ((slots <= slots[span.start :, None]) | (not span.causal)) & (slots < span.committed_len)
-    rows, columns = [], []
-    for slot in range(max(span.start, span.committed_len), span.end):
-        node = slot - span.committed_len
-        while node != ROOT:
-            rows.append(slot - span.start)
-            columns.append(span.committed_len + node)
-            node = span.parents[node]
-    mask[rows, columns] = True
+    ancestors = np.eye(max(0, span.end - span.committed_len), dtype=bool)  # [nodes, nodes]
+    for node, parent in enumerate(span.parents[: len(ancestors)]):
+        if parent != ROOT:
+            ancestors[node] |= ancestors[parent]
+    new_nodes = torch.from_numpy(ancestors[max(0, span.start - span.committed_len) :])
+    mask[len(mask) - len(new_nodes) :, span.committed_len :] = new_nodes
     if window:
         nodes = torch.tensor(depths(tuple(span.parents)), dtype=torch.long) + span.committed_len - 1
         positions = torch.cat([slots[: span.committed_len], nodes])[: span.end]
@@ -73,24 +73,20 @@ def frequencies(rotary: Rotary, device: torch.device) -> torch.Tensor:
     return torch.tensor(rotary.frequencies, device=device)
 
 
+@dataclass(eq=False)
 class ForwardPass:
     """One forward pass in torch: its batch, cache, masks and rotary tables, each computed on first use.
 
     Layers call attention, MoE and the like through this object, so that subclasses can use kernels.
     """
 
-    def __init__(
-        self,
-        spans: Sequence[Span],
-        cache: KVCache,
-        shard: Shard,
-        embedded: torch.Tensor,
-        tokens: torch.Tensor | None = None,
-    ) -> None:
-        self.spans, self.cache, self.embedded, self.tokens = spans, cache, embedded, tokens
-        self._shard, self._device = shard, cache.device
-        self._rotations: dict[Rotary, Rotation] = {}
-        self._masks: dict[int, list[torch.Tensor]] = {}
+    spans: Sequence[Span]
+    cache: KVCache
+    shard: Shard
+    embedded: torch.Tensor
+    tokens: torch.Tensor | None
+    _rotations: dict[Rotary, Rotation] = field(default_factory=dict, init=False)
+    _masks: dict[int, list[torch.Tensor]] = field(default_factory=dict, init=False)  # by window
 
     def add_and_norm(
         self, residual: torch.Tensor, delta: torch.Tensor | None, norm: Norm | None
@@ -115,13 +111,13 @@ class ForwardPass:
         return cast(DeltaRuleOutput, layer.gated_delta_rule(given, chunk))
 
     def sum_ranks(self, partial: torch.Tensor) -> torch.Tensor:
-        return self._shard.all_reduce(partial.contiguous())
+        return self.shard.all_reduce(partial.contiguous())
 
     def rotate(self, x: torch.Tensor, rotary: Rotary | None) -> torch.Tensor:
         if rotary is None:
             return x
         if rotary not in self._rotations:
-            angles = (self._positions[:, None] * frequencies(rotary, self._device))[:, None]
+            angles = (self._positions[:, None] * frequencies(rotary, self.cache.device))[:, None]
             cos, sin = ((each * rotary.scale).to(x.dtype) for each in (angles.cos(), angles.sin()))
             self._rotations[rotary] = cos, sin
         return rotate(x, self._rotations[rotary])
@@ -144,7 +140,7 @@ class ForwardPass:
         """Computes paged attention over a layer's KV cache. Queries and the result are [rows, heads, dim]."""
         if window not in self._masks:
             self._masks[window] = [
-                to_device(attention_mask(s, window), self._device, torch.bool) for s in self.spans
+                to_device(attention_mask(s, window), self.cache.device, torch.bool) for s in self.spans
             ]
         outputs, split = [], queries.split([len(span.tokens) for span in self.spans])
         for own, table, mask in zip(split, self._tables, self._masks[window], strict=True):
@@ -162,13 +158,13 @@ class ForwardPass:
 
     @functools.cached_property
     def _positions(self) -> torch.Tensor:
-        return to_device([p for span in self.spans for p in span.positions()], self._device)
+        return to_device([p for span in self.spans for p in span.positions()], self.cache.device)
 
     @functools.cached_property
     def _slots(self) -> tuple[torch.Tensor, torch.Tensor]:
-        slots = to_device(new_slots(self.spans), self._device)
+        slots = to_device(new_slots(self.spans), self.cache.device)
         return slots // BLOCK_TOKENS, slots % BLOCK_TOKENS
 
     @functools.cached_property
     def _tables(self) -> list[torch.Tensor]:
-        return [to_device(span.blocks[: blocks_for(span.end)], self._device) for span in self.spans]
+        return [to_device(span.blocks[: blocks_for(span.end)], self.cache.device) for span in self.spans]

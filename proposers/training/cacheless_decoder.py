@@ -4,9 +4,8 @@ Writes to the paged KV cache are in place and carry no gradients, so keys and va
 """
 
 from collections.abc import Sequence
-from functools import cached_property
+from dataclasses import dataclass, field
 
-import numpy as np
 import torch
 
 from engine.cache.batch import Span
@@ -15,9 +14,8 @@ from engine.cache.kv_cache import KVCache
 from engine.device.parallel import Shard
 from engine.model.spec import ModelSpec
 from engine.nn.decoder import Decoder
-from engine.nn.forward_pass import ForwardPass, attention
+from engine.nn.forward_pass import ForwardPass, attention, attention_mask
 from engine.nn.weights import Weights
-from engine.tree import ROOT
 
 
 def tree_span(tokens: Sequence[int], parents: Sequence[int]) -> Span:
@@ -36,8 +34,11 @@ class CachelessDecoder(Decoder):
         return _CachelessPass(spans, self.cache, self.shard, x, tokens)
 
 
+@dataclass(eq=False)
 class _CachelessPass(ForwardPass):
     """Each token attends to itself and to its ancestors in its own span."""
+
+    _stored: dict[int, tuple[torch.Tensor, torch.Tensor]] = field(default_factory=dict, init=False)
 
     def store(self, layer: int, keys: torch.Tensor, values: torch.Tensor | None) -> None:
         self._stored[layer] = keys, keys if values is None else values
@@ -50,10 +51,9 @@ class _CachelessPass(ForwardPass):
         window: int = 0,
         sinks: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        mask, count = self._ancestors, len(self.spans)
-        if window:
-            positions = self._positions[: len(mask)]
-            mask = mask & (positions > positions[:, None] - window)
+        if window not in self._masks:
+            self._masks[window] = [attention_mask(self.spans[0], window).to(self.cache.device)]
+        (mask,), count = self._masks[window], len(self.spans)
         # The spans share one mask, so one call attends for all of them: [tokens, spans * heads, dim].
         q, k, v = (
             each.unflatten(0, (count, -1)).transpose(0, 1).flatten(1, 2)
@@ -62,17 +62,3 @@ class _CachelessPass(ForwardPass):
         sinks = None if sinks is None else sinks.repeat(count)
         attended = attention(q, k.transpose(0, 1)[None], v.transpose(0, 1)[None], mask, scale, sinks)
         return torch.unflatten(attended, 1, (count, -1)).transpose(0, 1).flatten(0, 1)
-
-    @cached_property
-    def _stored(self) -> dict[int, tuple[torch.Tensor, torch.Tensor]]:
-        return {}
-
-    @cached_property
-    def _ancestors(self) -> torch.Tensor:
-        """The attention mask of one span: [tokens, tokens]."""
-        (parents,) = {tuple(span.parents) for span in self.spans}
-        mask = np.eye(len(parents), dtype=bool)
-        for row, parent in enumerate(parents):
-            if parent != ROOT:
-                mask[row] |= mask[parent]
-        return torch.from_numpy(mask).to(self._device)
