@@ -7,7 +7,7 @@ import torch
 from engine.cuda import pointwise
 from engine.cuda.attention import attend
 from engine.cuda.batch_layout import AttentionMetadata, BatchLayout
-from engine.cuda.experts import ExpertRouting, stack_experts
+from engine.cuda.experts import ExpertRouting
 from engine.nn.forward_pass import ForwardPass
 from engine.nn.layers.attention import AttentionLayer
 from engine.nn.layers.experts import ExpertsLayer
@@ -42,7 +42,6 @@ class TritonPass(ForwardPass):
     def fused_moe(
         self, layer: ExpertsLayer, x: torch.Tensor, shares: torch.Tensor, chosen: torch.Tensor
     ) -> torch.Tensor:
-        layer.stacks = layer.stacks or stack_experts([(each.up, each.down) for each in layer.experts])
         choices, (up, down) = ExpertRouting(chosen, len(layer.experts)), layer.stacks
         results = choices.multiply(self.activate(layer.experts[0], choices.multiply(x, up)), down)
         return (shares[:, None] @ results.view(*shares.shape, -1))[:, 0]

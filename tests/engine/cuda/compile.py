@@ -15,13 +15,13 @@ from engine.cuda.decoder import GraphDecoder
 from engine.cuda.experts import ExpertRouting, LinearStack
 from engine.cuda.quantised import TritonLinear
 from engine.cuda.sampling import TritonSampler
+from engine.cuda.weight_format import TritonFormat
 from engine.device.parallel import Shard
 from engine.messages import Sampling
 from engine.model import parts
 from engine.model.kinds import Experts
 from engine.native.benchmark import RandomTensors, dense_shape
 from engine.nn.linear import LinearLayer
-from engine.nn.weight_format import WeightFormat
 from engine.nn.weights import WeightLoader
 from engine.quant.matrix import BLOCK_TYPES, Q4_K, Q6_K, Q8_0
 from engine.quant.random_blocks import random_blocks
@@ -79,7 +79,7 @@ def main():
     mlps = [mlp, replace(mlp, activation="gelu_tanh"), Experts(4, 2, mlp), mlp]
     cpu, dtype = torch.device("cpu"), torch.bfloat16
     spec = replace(spec, layers=tuple(map(parts.layer, attentions, mlps)))
-    as_on_a_gpu = WeightFormat(cpu, torch.bfloat16)
+    as_on_a_gpu = TritonFormat(cpu, torch.bfloat16)
     as_on_a_gpu._plain = LinearLayer
     weights = WeightLoader(spec, RandomTensors(100, dtype, cpu), Shard(), as_on_a_gpu).load()
     decoder = GraphDecoder(spec, weights, KVCache(spec, Shard(), 4, dtype, cpu), Shard(), 128)

@@ -16,6 +16,7 @@ from engine.cuda.attention import layout_of
 from engine.cuda.batch_layout import BUCKETS, bucket
 from engine.cuda.decoder import GraphDecoder, TritonDecoder
 from engine.cuda.sampling import TritonSampler
+from engine.cuda.weight_format import TritonFormat
 from engine.model.spec import FINAL, Runtime
 from engine.native.loading import ModelLoader
 from engine.nn.decoder import Decoder
@@ -49,6 +50,8 @@ def decoders(name, kind, dtype="float32"):
     made = []
     for device in (DEVICE, "cpu"):
         loader = ModelLoader(spec, replace(runtime, device=device, cuda_graphs=False))
+        if not made:  # Without a GPU, the loader would not stack the experts for the kernel.
+            loader.format = TritonFormat(loader.device, loader.dtype)
         made.append(loader.decoder(loader.open(spec).load()))
     parts = spec, made[0].weights, made[0].cache, made[0].shard
     return GraphDecoder(*parts, 8) if kind is GraphDecoder else TritonDecoder(*parts), made[1]
