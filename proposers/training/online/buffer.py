@@ -31,7 +31,6 @@ class SampleBuffer:
         self._max_samples, self._max_bytes = max_samples, max_bytes
         self._lock = threading.Lock()
         self._buffered: dict[BufferedSample, int] = {}  # the hash of each sample's prompt
-        self._repeats: dict[int, list[BufferedSample]] = {}  # the samples of each prompt, by that hash
         self.bytes = self.arrived = 0
 
     def add(self, sample: TrainingSample) -> None:
@@ -42,8 +41,7 @@ class SampleBuffer:
             self.arrived += 1
             buffered = BufferedSample(self.arrived, sample)
             self._buffered[buffered], self.bytes = key, self.bytes + size
-            repeats = self._repeats.setdefault(key, [])
-            repeats.append(buffered)
+            repeats = [each for each, own in self._buffered.items() if own == key]
             if len(repeats) > MAX_REPEATS:
                 self._remove(repeats[0])
             while len(self._buffered) > self._max_samples or self.bytes > self._max_bytes:
@@ -65,11 +63,8 @@ class SampleBuffer:
                         self._remove(buffered)
 
     def _remove(self, buffered: BufferedSample) -> None:
-        key = self._buffered.pop(buffered)
+        del self._buffered[buffered]
         self.bytes -= _size(buffered.sample)
-        self._repeats[key].remove(buffered)
-        if not self._repeats[key]:
-            del self._repeats[key]
 
 
 def _size(sample: TrainingSample) -> int:

@@ -55,12 +55,6 @@ class Student:
         finally:
             self._optimiser.zero_grad()
 
-    @torch.no_grad()
-    def logits(self, samples: Sequence[TrainingSample]) -> torch.Tensor:
-        """Returns the averaged weights' logits, [answer tokens, vocab], with the samples sorted by tokens."""
-        with self._optimiser.averaged():
-            return torch.cat([self._model.logits(self._forward(each)[0]) for each in self._batches(samples)])
-
     def tensors(self) -> dict[str, torch.Tensor]:
         """Returns the averaged weights as an overlay, in 16 bits if the drafter is stored or served in 16."""
         model, runtime, generator = self._spec.model, self._runtime, torch.Generator().manual_seed(0)

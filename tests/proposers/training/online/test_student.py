@@ -85,14 +85,22 @@ def served(spec, samples, runtime):
     return torch.cat(rows)
 
 
+@torch.no_grad()
+def learned(student, samples):
+    """The logits of the student's averaged weights, with the samples sorted by their tokens."""
+    with student._optimiser.averaged():
+        states = [student._forward(batch)[0] for batch in student._batches(samples)]
+        return torch.cat(list(map(student._model.logits, states)))
+
+
 def check_serves_as_it_learns(student, spec, samples, folder):
-    before = student.logits(samples)
+    before = learned(student, samples)
     torch.testing.assert_close(before, served(spec, samples, EXACT), atol=2e-4, rtol=0)
     losses = [student.step(samples) for _ in range(3)]
     assert losses[2] < losses[1] < losses[0]
     save_overlay(student.tensors(), folder)
     after = served(spec, samples, replace(EXACT, overlay=str(folder)))
-    torch.testing.assert_close(student.logits(samples), after, atol=2e-4, rtol=0)
+    torch.testing.assert_close(learned(student, samples), after, atol=2e-4, rtol=0)
     assert not torch.allclose(before, after, atol=0.01)
 
 
@@ -170,7 +178,7 @@ def version(tiny, samples, tmp_path_factory):
     for _ in range(10):
         student.step(samples)
     save_overlay(student.tensors(), folder := tmp_path_factory.mktemp("version"))
-    return str(folder), student.logits(samples)
+    return str(folder), learned(student, samples)
 
 
 @pytest.mark.parametrize("quantization", ["int8", "int4"])
@@ -189,11 +197,11 @@ def test_small_changes_to_a_gguf_draft_survive_its_return_to_blocks(tiny, sample
     write_gguf(path := tmp_path / "draft.gguf", tiny(), {"_proj": "Q8_0"})
     runtime = Runtime(quantization="auto", kv_cache_tokens=128)
     student, spec = draft(tiny, path, runtime)
-    before = student.logits(samples)
+    before = learned(student, samples)
     torch.testing.assert_close(before, served(spec, samples, EXACT), atol=2e-4, rtol=0)
     student.step(samples)  # it moves a weight by far less than half a step of int8
     save_overlay(student.tensors(), tmp_path)
-    meant = (student.logits(samples) - before).flatten()
+    meant = (learned(student, samples) - before).flatten()
     got = served(spec, samples, replace(runtime, overlay=str(tmp_path))) - served(spec, samples, runtime)
     assert 0.8 < got.flatten() @ meant / (meant @ meant) < 1.2
 
@@ -215,7 +223,7 @@ def test_a_copy_starts_from_a_version_and_can_be_reset(tiny, samples, version, t
     student, spec = draft(tiny, tiny(), replace(EXACT, overlay=version[0]))
     with pytest.raises(ConfigError, match="cannot be read"):
         student.reset(str(tmp_path))
-    assert torch.equal(student.logits(samples), version[1])
+    assert torch.equal(learned(student, samples), version[1])
     student.step(samples)
     student.reset(None)
     fresh, _ = draft(tiny, tiny())
@@ -266,10 +274,10 @@ def test_a_head_shares_no_rows_between_lessons_that_were_cut(samples):
 
 def test_a_step_that_is_not_finite_changes_nothing(tiny, samples):
     student, _ = draft(tiny, tiny())
-    before = student.logits(samples)
+    before = learned(student, samples)
     broken = changed(samples[0], packed_logprobs=torch.full((ANSWER, TOP_TOKENS), math.nan).numpy().tobytes())
     assert math.isnan(student.step([broken, *samples])) and math.isnan(student.step([]))
-    assert torch.equal(student.logits(samples), before)
+    assert torch.equal(learned(student, samples), before)
     assert student.step(samples) > student.step(samples)
 
 
