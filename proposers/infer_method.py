@@ -1,6 +1,5 @@
 """Infers the method of a `speculative_config` entry that omits it or uses one of vLLM's aliases."""
 
-import json
 import re
 from pathlib import Path
 from typing import Any
@@ -58,7 +57,7 @@ def _config_of(model: str) -> dict[str, Any]:
     try:
         if find_parts(model):
             return {"num_hidden_layers": None}  # A GGUF file is always a whole model, whatever its name.
-        return dict(json.loads((hub.locate(model, ["config.json"]) / "config.json").read_bytes()))
+        return hub.read_json(model, hub.locate(model, ["config.json"]) / "config.json")
     except (ConfigError, OSError, ValueError, TypeError):
         return {}  # `describe` reports the error later.
 

@@ -157,7 +157,7 @@ class GrammarCompiler:
         self._costly: WeakSet[MaskTimeBudget] = WeakSet()
         self._as_lark = functools.lru_cache(16)(self._convert)  # Each cached text has a bounded size.
         self._token_id = tokenizer.token_to_id
-        self._vocabulary: LLTokenizer | None = None
+        self._refusal: str | None = None
         try:
             size = max(vocab_size, tokenizer.get_vocab_size())
             self._vocabulary = LLTokenizer(_for_fragments(tokenizer), size, sorted(self._ends) or None)
@@ -188,6 +188,8 @@ class GrammarCompiler:
         return future
 
     def _begin(self, grammar: str) -> CompiledGrammar:
+        if self._refusal:
+            raise RequestError(self._refusal)
         lark = _NESTED.sub(lambda rule: f"{rule[1]}: {self._as_lark(rule[2])}", without_request_tag(grammar))
         compiled = CompiledGrammar(
             functools.partial(self._compile, lark), self._ends, MaskTimeBudget(self._costly)
@@ -196,8 +198,6 @@ class GrammarCompiler:
         return compiled
 
     def _compile(self, lark: str) -> LLMatcher:
-        if self._vocabulary is None:
-            raise RequestError(self._refusal)
         matcher = LLMatcher(self._vocabulary, lark, log_level=0, limits=_LIMITS)
         matcher.compute_bitmask()  # The first mask is the slowest, and reveals an unsatisfiable grammar.
         if matcher.is_error():
@@ -207,8 +207,6 @@ class GrammarCompiler:
         return matcher
 
     def _convert(self, quoted: str) -> str:
-        if self._vocabulary is None:
-            raise RequestError(self._refusal)
         lark = json.loads(quoted)
         try:
             lark = self._from_gbnf(lark) if gbnf.is_gbnf(lark) else lark
@@ -230,7 +228,6 @@ class GrammarCompiler:
 
     def _rollback_error(self, body: str) -> str:
         """Returns an error if the grammar uses a Lark option that forbids rolling back draft tokens."""
-        assert self._vocabulary
         matcher = LLMatcher(self._vocabulary, f"start: <[0]> <[0]> rest\nrest: {body}", log_level=0)
         matcher.consume_token(0)
         matcher.rollback(1)

@@ -187,21 +187,16 @@ def fetch(repository: str, file: str) -> Path:
 
 def fetch_at(repository: str, commit: str | None, files: Sequence[str]) -> list[Path]:
     """Downloads the files at `commit`, or failing that from the branch. The caller must verify them."""
-    pinned, cache = at_commit(repository, commit), _cache()
+    pinned = at_commit(repository, commit)
     here = [path for file in files if (path := cached(pinned, file))]
     if len(here) == len(files):
         return here
-
-    def download(name: str) -> list[Path]:
-        with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
-            return list(pool.map(lambda file: _download_file(name, file, cache), files))
-
     try:
         # Only a download by the branch's name lets a later start find the files without the hub.
         if head_commit(repository) != commit:
             with suppress(Exception):  # A mirror may lack the commit, and a history may be rewritten.
-                return download(pinned)
-        return download(repository)
+                return _download_files(pinned, files, _cache())
+        return _download_files(repository, files, _cache())
     except Exception as error:
         raise explained(error, repository, f"The hub did not supply the weights of {repository!r}") from None
 
@@ -221,8 +216,7 @@ def _download(name: str, patterns: tuple[str, ...], cache: str) -> Path:
     """Files are requested by branch, since a mirror may name a commit that it cannot list."""
     repository, revision = split_revision(name)
     wanted = [file for file in listing(name) or () if any(fnmatch(file, pattern) for pattern in patterns)]
-    with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
-        list(pool.map(lambda file: _download_file(name, file, cache), wanted))
+    _download_files(name, wanted, cache)
     return Path(
         hf.snapshot_download(
             repository,
@@ -232,6 +226,11 @@ def _download(name: str, patterns: tuple[str, ...], cache: str) -> Path:
             local_files_only=bool(wanted),
         )
     )
+
+
+def _download_files(name: str, files: Sequence[str], cache: str) -> list[Path]:
+    with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
+        return list(pool.map(lambda file: _download_file(name, file, cache), files))
 
 
 def _download_file(name: str, file: str, cache: str) -> Path:
