@@ -154,11 +154,7 @@ class Cancel(WireMessage, frozen=True):
     id: str
 
 
-class RequestRefusal(Struct, frozen=True, array_like=True):
-    message: str
-    status: int
-    param: str | None
-    code: str | None
+RequestRefusal = tuple[str, int, str | None, str | None]  # the arguments of a `RequestError`
 
 
 class Outputs(WireMessage, frozen=True):

@@ -189,7 +189,7 @@ class RouterClient:
         for request_id, refusal in message.refusals:
             if flight := replica.requests.get(request_id):
                 self._forget(flight)
-                flight.sink(RequestError(refusal.message, refusal.status, refusal.param, refusal.code))
+                flight.sink(RequestError(*refusal))
 
     def _note_context(self) -> None:
         lengths = [each.status.max_model_len for each in self._open() if each.status]

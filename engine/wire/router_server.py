@@ -14,16 +14,7 @@ from engine.requests.request import Generation, Output
 from engine.rounds.router import RoundOutputs, Router
 from engine.tree import MAX_DEPTH
 from engine.validation import valid_sampling, valid_tokens
-from engine.wire.protocol import (
-    Cancel,
-    Outputs,
-    RequestRefusal,
-    Status,
-    Submit,
-    ToRouter,
-    UnreadableSubmit,
-    decode_to_router,
-)
+from engine.wire.protocol import Cancel, Outputs, Status, Submit, ToRouter, UnreadableSubmit, decode_to_router
 from engine.wire.sockets import Listener, Peer, WireNode
 
 _SWEEP_SECONDS = 0.5
@@ -133,7 +124,7 @@ class RouterServer:
             self._listener.send(peer, Outputs(own))
 
     def _refuse(self, peer: Peer, request_id: str, error: RequestError) -> None:
-        refusal = RequestRefusal(error.message, error.status, error.param, error.code)
+        refusal = error.message, error.status, error.param, error.code
         self._listener.send(peer, Outputs(refusals=[(request_id, refusal)]))
 
 
