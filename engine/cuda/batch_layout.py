@@ -31,9 +31,8 @@ class AttentionMetadata:
     positions: torch.Tensor  # [rows]
     slots: torch.Tensor  # [rows]: the KV cache slot of each row (the slot mapping)
     limits: torch.Tensor  # [rows]: how many committed tokens each row attends to
-    tiles: (
-        torch.Tensor
-    )  # [rows, TILE_FIELDS]: first row, rows, offset in `tables`, committed length, KV length
+    # [rows, TILE_FIELDS]: first row, rows, offset in `tables`, committed length, KV length
+    tiles: torch.Tensor
     ancestors: dict[int, torch.Tensor]  # by window, [rows, words]: a bit for each tree node that a row sees
     tables: torch.Tensor  # the block tables of all requests, concatenated
 

@@ -63,9 +63,8 @@ class LexemeSplitter:
         self._callers: dict[str, list[Occurrence]] = defaultdict(list)
         self.places = {name: self._place(rules[name], None) for name in rules if name not in regular}
         self._ends = {leaf: name for name, place in self.places.items() for leaf in place.last}
-        self._between = Occurrence(
-            Concatenation(()), None, is_lexical=False
-        )  # It stands for entering or leaving a rule.
+        # This occurrence stands for entering or leaving a rule.
+        self._between = Occurrence(Concatenation(()), None, is_lexical=False)
         self._moves: dict[Occurrence, list[tuple[Occurrence, Occurrence]]] = {}
         self._split_conflicts(self._rivals())
 

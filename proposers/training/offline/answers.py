@@ -18,9 +18,8 @@ from proposers.training.generate import OfflineGenerator, OfflineOutput
 
 _BATCH = 32
 MIN_KEPT_TOKENS = 16  # Every stored answer keeps at least this many of its prompt's last tokens.
-AnswerTask = tuple[
-    tuple[int, ...], Sampling, int
-]  # a prompt, its sampling, and how many prompt tokens to keep
+# A task is a prompt, its sampling, and how many prompt tokens to keep.
+AnswerTask = tuple[tuple[int, ...], Sampling, int]
 
 
 @dataclass(frozen=True, slots=True)

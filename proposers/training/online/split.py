@@ -57,9 +57,8 @@ class HeldOutSplit:
 
     def __init__(self, max_prompts: int = _MAX_PROMPTS) -> None:
         self._max_prompts = max_prompts
-        self._prompts: dict[
-            int, PromptSignature
-        ] = {}  # by the hash of their tokens, least recently used first
+        # The prompts are keyed by the hash of their tokens, with the least recently used first.
+        self._prompts: dict[int, PromptSignature] = {}
         self._groups = self._set_aside = 0
         self._random = random.Random(0)
 

@@ -76,9 +76,8 @@ class LearningRecord(_Format, frozen=True):
     rollbacks: int = 0
     tries: int = 0  # the number of evaluations since the last promotion
     curve: tuple[LearningTrial, ...] = ()
-    deferred: SavedVersion | UnsetType = (
-        UNSET  # a winning version whose promotion waits for the remaining epochs
-    )
+    # A deferred version has won, and its promotion waits for the remaining epochs.
+    deferred: SavedVersion | UnsetType = UNSET
 
     @property
     def best(self) -> int:
