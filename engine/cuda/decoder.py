@@ -67,9 +67,8 @@ class TritonDecoder(Decoder):
         nodes = triton.next_power_of_2(max(GRAPH_NODES, *(len(span.parents) for span in spans)))
         layout = replace(self._layout, rows=len(x), nodes=nodes)
         indices = layout.view(to_device(layout.pack(spans), self.device, torch.int32))
-        return TritonPass(
-            spans, self.cache, self.shard, x.contiguous(), tokens, self._epsilon, layout, indices
-        )
+        x = x.contiguous()
+        return TritonPass(spans, self.cache, self.shard, x, tokens, self._epsilon, layout, indices)
 
 
 class GraphDecoder(TritonDecoder):

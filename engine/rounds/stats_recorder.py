@@ -153,10 +153,8 @@ class StatsRecorder:
                 self.count("declined", label=handle.name)
 
     def _service(self, request: Request) -> _Service:
-        asked, serving = (
-            request.speculation,
-            [handle for handle in self._handles if handle.depth_for(request)],
-        )
+        asked = request.speculation
+        serving = [handle for handle in self._handles if handle.depth_for(request)]
         names = [handle.name for handle in serving]
         models = [handle for handle in serving if handle.runs_model]
         if request.prediction and asked.depth != 0 and asked.method in (None, PREDICTION):
