@@ -18,12 +18,11 @@ from engine.requests.request import Request
 from engine.rounds.prediction import PREDICTION
 from engine.stats.counts import (
     CONTEXT_BOUNDS,
-    MAX_TAGS,
-    OTHER_TAGS,
     PHASES,
     TEMPERATURE_BOUNDS,
     Acceptance,
     Counts,
+    admit_tag,
     band,
 )
 from engine.stats.kinds import KindLimit, TrafficKind
@@ -154,10 +153,8 @@ class StatsRecorder:
                 self.count("declined", label=handle.name)
 
     def _service(self, request: Request) -> _Service:
-        asked, serving = (
-            request.speculation,
-            [handle for handle in self._handles if handle.depth_for(request)],
-        )
+        asked = request.speculation
+        serving = [handle for handle in self._handles if handle.depth_for(request)]
         names = [handle.name for handle in serving]
         models = [handle for handle in serving if handle.runs_model]
         if request.prediction and asked.depth != 0 and asked.method in (None, PREDICTION):
@@ -171,7 +168,7 @@ class StatsRecorder:
             depth=str(depth or "auto") if names else "0",
             temperature=band(request.sampling.temperature, TEMPERATURE_BOUNDS),
             prompt=request.prompt_kind,
-            tag=self._bounded(asked.tag) if asked.tag else "",
+            tag=admit_tag(self._tags, asked.tag) if asked.tag else "",
         )
         proposers = [*names, GRAMMAR] if names and request.matcher else names
         return _Service(kind, proposers, leading, [m for m in models if m.depth_for(request) == "auto"])
@@ -198,8 +195,3 @@ class StatsRecorder:
             self.count("draft_passes", draft_passes)
             for phase in PHASES:
                 self.count("phase_seconds", getattr(phases, phase), phase)
-
-    def _bounded(self, tag: str) -> str:
-        if len(self._tags) < MAX_TAGS:
-            self._tags.add(tag)
-        return tag if tag in self._tags else OTHER_TAGS
