@@ -1,13 +1,16 @@
 """The `dflash` method: one pass over the target's hidden states fills in a block of masked tokens."""
 
 from dataclasses import replace
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from engine.contracts import Proposer
 from engine.errors import ConfigError
 from engine.model.spec import DraftSpec, ModelSpec, Runtime
 from engine.tree import MAX_DEPTH
 from proposers.heads.options import HeadOptions, output_settings, padded_vocab_size
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 _ARCHITECTURES = (None, ["DFlashDraftModel"], ["DFlashSpeculator"])
 _SUPPORTED = {
@@ -25,7 +28,7 @@ _SLIDING = "sliding_attention"
 class DFlashOptions(HeadOptions):
     method: Literal["dflash"] = "dflash"
 
-    def describe(self, target: ModelSpec, tokenizer: Any) -> DraftSpec:
+    def describe(self, target: ModelSpec, tokenizer: "PreTrainedTokenizerBase") -> DraftSpec:
         from engine.native import describe
 
         config = self.read_config()

@@ -1,17 +1,20 @@
 """The `draft_model` method: a small language model drafts, with the target's tokenizer or another."""
 
 from dataclasses import replace
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 from engine.contracts import Proposer
 from engine.model.spec import DraftSpec, ModelSpec, Runtime
 from proposers.options import LearningOptions
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 
 class DraftModelOptions(LearningOptions):
     method: Literal["draft_model"] = "draft_model"
 
-    def describe(self, target: ModelSpec, tokenizer: Any) -> DraftSpec:
+    def describe(self, target: ModelSpec, tokenizer: "PreTrainedTokenizerBase") -> DraftSpec:
         from engine.loader.tokenizer import load_tokenizer
         from engine.native import describe
         from proposers.translation.vocabulary import TokenizerPair, same_tokenizer

@@ -1,10 +1,13 @@
 """The `eagle3` method: EAGLE-3 and 3.1 checkpoints from their authors, SpecForge or `speculators`."""
 
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from engine.contracts import Proposer
 from engine.model.spec import DraftSpec, ModelSpec, Runtime
 from proposers.heads.options import HeadOptions, output_settings
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 _SWITCHES = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
 _SUPPORTED = {"speculators_model_type": "eagle3", "use_aux_hidden_state": True, "parallel_drafting": False}
@@ -14,7 +17,7 @@ _AUX_KEY = "eagle_aux_hidden_state_layer_ids"
 class Eagle3Options(HeadOptions):
     method: Literal["eagle3"] = "eagle3"
 
-    def describe(self, target: ModelSpec, tokenizer: Any) -> DraftSpec:
+    def describe(self, target: ModelSpec, tokenizer: "PreTrainedTokenizerBase") -> DraftSpec:
         from engine.native import describe
 
         config = self.read_config()

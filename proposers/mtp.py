@@ -1,13 +1,16 @@
 """The `mtp` method: a multi-token prediction layer from the target's checkpoint or `outrider train`."""
 
 from dataclasses import replace
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from engine.contracts import Proposer
 from engine.errors import ConfigError
 from engine.model.spec import FINAL, DraftSpec, ModelSpec, Runtime
 from proposers.heads.options import HeadOptions, padded_vocab_size
 from proposers.options import LearningOptions
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 TRAINED_FORMAT, TRAINED_VERSION, TRAINED_PREFIX = "outrider-mtp", 1, "mtp"
 
@@ -20,7 +23,7 @@ class MtpOptions(HeadOptions, LearningOptions):
     def label(self) -> str:
         return super().label.removesuffix(":")
 
-    def describe(self, target: ModelSpec, tokenizer: Any) -> DraftSpec:
+    def describe(self, target: ModelSpec, tokenizer: "PreTrainedTokenizerBase") -> DraftSpec:
         from engine.native import describe
 
         if self.model and (config := self.read_config()).get("format") == TRAINED_FORMAT:
