@@ -5,8 +5,10 @@ from typing import Any
 
 import httpx
 
+from engine.errors import ConfigError
 
-class RemoteError(Exception):
+
+class RemoteError(ConfigError):
     """A server cannot be reached, or has refused a call. The message is written for the user."""
 
 

@@ -10,9 +10,8 @@ import httpx
 from httpx_sse import aconnect_sse
 from pydantic import BaseModel
 
-from app.bench.errors import BenchError
 from app.files.prompt import Prompt
-from app.server_client import base_url, key_headers
+from app.server_client import RemoteError, base_url, key_headers
 
 
 class BenchSettings(BaseModel):
@@ -58,15 +57,17 @@ async def connect(name: str, url: str, model: str | None, api_key: str | None) -
         async with httpx.AsyncClient(timeout=20) as http:
             response = await http.get(f"{base}/models", headers=headers)
         if response.status_code == 401:
-            raise BenchError(f"{base} needs the right key. --api-key or OUTRIDER_API_KEY gives one to --url.")
+            raise RemoteError(
+                f"{base} needs the right key. --api-key or OUTRIDER_API_KEY gives one to --url."
+            )
         if response.is_error:
-            raise BenchError(f"{base}/models answered {response.status_code}: {response.text[:200]}")
+            raise RemoteError(f"{base}/models answered {response.status_code}: {response.text[:200]}")
         listed = response.json()["data"][0]
         return Arm(name, base, model or listed["id"], listed.get("owned_by", ""), headers)
     except (httpx.HTTPError, httpx.InvalidURL) as error:
-        raise BenchError(f"Cannot reach {url}: {str(error) or type(error).__name__}") from None
+        raise RemoteError(f"Cannot reach {url}: {str(error) or type(error).__name__}") from None
     except (ValueError, LookupError, TypeError, AttributeError):
-        raise BenchError(f"{base}/models lists no model. Is it an OpenAI-compatible server?") from None
+        raise RemoteError(f"{base}/models lists no model. Is it an OpenAI-compatible server?") from None
 
 
 def _body(arm: Arm, prompt: Prompt, settings: BenchSettings) -> dict[str, Any]:
@@ -99,9 +100,9 @@ async def measure(
     try:
         return await _measure(http, arm, prompt, settings)
     except httpx.HTTPError as error:
-        raise BenchError(f"{arm.name} failed: {str(error) or type(error).__name__}") from None
+        raise RemoteError(f"{arm.name} failed: {str(error) or type(error).__name__}") from None
     except (ValueError, TypeError, AttributeError) as error:
-        raise BenchError(f"{arm.name} did not stream in OpenAI's format: {error}") from None
+        raise RemoteError(f"{arm.name} did not stream in OpenAI's format: {error}") from None
 
 
 def _chunk_text(choice: dict[str, Any]) -> str:
@@ -123,20 +124,20 @@ async def _measure(
     async with aconnect_sse(http, "POST", url, json=body, headers=dict(arm.headers)) as events:
         if (response := events.response).is_error:
             await response.aread()
-            raise BenchError(f"{arm.name} answered {response.status_code}: {response.text[:300]}")
+            raise RemoteError(f"{arm.name} answered {response.status_code}: {response.text[:300]}")
         async for event in events.aiter_sse():
             if event.data.strip() in ("", "[DONE]"):
                 continue
             chunk = event.json()
             if chunk.get("error"):
-                raise BenchError(f"{arm.name} failed: {chunk['error']}")
+                raise RemoteError(f"{arm.name} failed: {chunk['error']}")
             last |= {key: chunk[key] for key in ("usage", "metrics") if chunk.get(key)}
             for choice in chunk.get("choices") or ():
                 if (text := _chunk_text(choice)) or choice.get("finish_reason"):
                     pieces.append(text)
                     times.append(time.perf_counter())
     if not times:
-        raise BenchError(f"{arm.name} streamed nothing.")
+        raise RemoteError(f"{arm.name} streamed nothing.")
     usage, speculation = last.get("usage", {}), last.get("metrics", {}).get("speculative_decoding") or {}
     return RequestMeasurement(
         arm=arm.name,

@@ -8,9 +8,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from app.bench.errors import BenchError
 from app.bench.report import PLAIN, BenchReport
 from app.bench.saving import save_figure
+from engine.errors import ConfigError
 
 
 def _number(value: float | None, digits: int, unit: str = "") -> str:
@@ -50,13 +50,13 @@ def check_plot(path: Path) -> None:
     try:
         from matplotlib.backend_bases import FigureCanvasBase
     except ImportError:
-        raise BenchError("--plot needs matplotlib, which the `plot` extra installs.") from None
+        raise ConfigError("--plot needs matplotlib, which the `plot` extra installs.") from None
     if path.suffix and path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
-        raise BenchError(f"The plot cannot be saved to {path}: name it .png or .svg.")
+        raise ConfigError(f"The plot cannot be saved to {path}: name it .png or .svg.")
     try:
         tempfile.TemporaryFile(dir=path.parent).close()
     except OSError as error:
-        raise BenchError(f"The plot cannot be saved to {path}: {error.strerror}.") from None
+        raise ConfigError(f"The plot cannot be saved to {path}: {error.strerror}.") from None
 
 
 def plot(report: BenchReport, path: Path) -> None:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from itertools import zip_longest
 
-from app.bench.errors import BenchError
 from app.files.prompt import Prompt
+from engine.errors import ConfigError
 
 _NOTICE = (
     "The town library will close for six weeks from the first of March while its roof is replaced. Books "
@@ -46,5 +46,5 @@ def select(prompts: Sequence[Prompt], count: int | None, skip: int = 0) -> list[
         categories.setdefault(prompt.category, []).append(prompt)
     turns = zip_longest(*(own[skip:] for own in categories.values()))
     if not (chosen := [prompt for turn in turns for prompt in turn if prompt][:count]):
-        raise BenchError(f"No prompt is left after skipping {skip} of each category.")
+        raise ConfigError(f"No prompt is left after skipping {skip} of each category.")
     return chosen

@@ -8,9 +8,9 @@ from dataclasses import replace
 import httpx
 
 from app.bench.client import Arm, connect, measure
-from app.bench.errors import BenchError
 from app.bench.report import PLAIN, SPECULATIVE, BenchReport, TimedBatch
 from app.files.prompt import Prompt
+from app.server_client import RemoteError
 
 _WARM_UP = Prompt("warm-up", "Count from one to twenty.")
 _WAVES = 2  # With concurrent clients, each sends this many requests before the next arm's turn.
@@ -50,7 +50,7 @@ async def run(
             try:
                 report.samples.append(sample := await measure(http, arm, prompt, settings))
                 turn.tokens += sample.tokens
-            except BenchError as error:
+            except RemoteError as error:
                 report.failures.append(f"{prompt.origin}: {error}" if prompt.origin else str(error))
             advance()
 

@@ -4,7 +4,7 @@ import io
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from app.bench.errors import BenchError
+from engine.errors import ConfigError
 from engine.host.folders import write_whole
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ def save(content: bytes, path: Path, what: str) -> None:
         else:
             write_whole(path.resolve(), lambda to: to.write_bytes(content))
     except OSError as error:
-        raise BenchError(f"The {what} cannot be saved to {path}: {error.strerror}.") from None
+        raise ConfigError(f"The {what} cannot be saved to {path}: {error.strerror}.") from None
 
 
 def save_figure(figure: "Figure", path: Path) -> None:
@@ -27,5 +27,5 @@ def save_figure(figure: "Figure", path: Path) -> None:
     try:
         figure.savefig(picture, format=path.suffix[1:] or "png", dpi=110)
     except (OSError, ValueError, RuntimeError) as error:
-        raise BenchError(f"The plot cannot be saved to {path}: {error}") from None
+        raise ConfigError(f"The plot cannot be saved to {path}: {error}") from None
     save(picture.getvalue(), path, "plot")

@@ -11,14 +11,11 @@ from rich.progress import MofNCompleteColumn, Progress
 from app.bench import prompts as prompt_files
 from app.bench.client import BenchSettings
 from app.bench.display import check_plot, plot, printable, show
-from app.bench.errors import BenchError
 from app.bench.report import PLAIN, SPECULATIVE, BenchReport
 from app.bench.run import find_arms, run
 from app.cli.finite_range import FiniteRange
 from app.cli.results import print_result
 from app.files.reading import read_prompts
-from app.server_client import RemoteError
-from engine.errors import ConfigError
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _NEW_FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
@@ -102,30 +99,25 @@ def bench(
             await run(arms, prompts, report, advance)
 
     interrupted = False
-    try:
-        if picture:
-            check_plot(picture)
-        saved = [BenchReport.load(path) for path in earlier]
-        report = (
-            BenchReport(settings=BenchSettings.model_validate(settings)) if url or peers else saved.pop(0)
-        )
-        for other in saved:
-            report.merge(other)
-        if url or peers:
-            merged = len(report.samples)
-            try:
-                asyncio.run(measure(report))
-            except KeyboardInterrupt:
-                if len(report.samples) == merged:
-                    raise
-                interrupted = True
+    if picture:
+        check_plot(picture)
+    saved = [BenchReport.load(path) for path in earlier]
+    report = BenchReport(settings=BenchSettings.model_validate(settings)) if url or peers else saved.pop(0)
+    for other in saved:
+        report.merge(other)
+    if url or peers:
+        merged = len(report.samples)
         try:
-            print_result(lambda: _print(report, as_json))
-        finally:
-            if picture:
-                plot(report, picture)
-    except (BenchError, ConfigError, RemoteError) as error:
-        raise click.ClickException(str(error)) from None
+            asyncio.run(measure(report))
+        except KeyboardInterrupt:
+            if len(report.samples) == merged:
+                raise
+            interrupted = True
+    try:
+        print_result(lambda: _print(report, as_json))
+    finally:
+        if picture:
+            plot(report, picture)
     if interrupted:
         raise click.ClickException("Interrupted. The report has the requests that had ended.")
     if report.failures:

@@ -10,13 +10,11 @@ import click
 from click.core import ParameterSource
 
 from app.bench import prompts as prompt_files
-from app.bench.errors import BenchError
 from app.check.speculation_check import AnswerComparison, SpeculationCheck
 from app.config.quantization import NATIVE
 from app.files.reading import read_prompts
 from app.files.text import read_text
-from app.server_client import RemoteError, ServerClient
-from engine.errors import ConfigError
+from app.server_client import ServerClient
 from engine.model.spec import Runtime
 from proposers.options import Dtype
 
@@ -78,18 +76,14 @@ def check(
             raise click.UsageError(f"{each.opts[0]} is for a MODEL, and not for --url.")
         if options["text_file"] and given and each.name in ("prompt_file", "num_prompts", "max_tokens"):
             raise click.UsageError(f"{each.opts[0]} cannot be used with --text.")
-    try:
-        available = read_prompts(prompt_file) if prompt_file else prompt_files.BUILT_IN
-        prompts = [
-            each.bare_text("check")
-            for each in prompt_files.select(available, num_prompts or (6 if url else 12))
-        ]
-        if model:
-            _check_quality(model, prompts, max_tokens or 96, as_json, **options)
-        elif url:
-            _check_server(ServerClient(url, api_key), prompts, max_tokens or 32, as_json)
-    except (BenchError, ConfigError, RemoteError) as error:
-        raise click.ClickException(str(error)) from None
+    available = read_prompts(prompt_file) if prompt_file else prompt_files.BUILT_IN
+    prompts = [
+        each.bare_text("check") for each in prompt_files.select(available, num_prompts or (6 if url else 12))
+    ]
+    if model:
+        _check_quality(model, prompts, max_tokens or 96, as_json, **options)
+    elif url:
+        _check_server(ServerClient(url, api_key), prompts, max_tokens or 32, as_json)
 
 
 def _check_quality(

@@ -12,11 +12,11 @@ import click
 
 from app.bench.display import printable
 from app.cli.finite_range import FiniteRange
-from app.doctor.diagnosis import Diagnosis, DoctorError, Finding, Period
+from app.doctor.diagnosis import Diagnosis, Period
 from app.doctor.log import TOKEN_COST, diagnose_log
 from app.doctor.log_lines import read_lines
 from app.doctor.server import diagnose_server
-from app.server_client import RemoteError, ServerClient
+from app.server_client import ServerClient
 
 
 @click.command(context_settings={"show_default": True})
@@ -55,21 +55,18 @@ def doctor(
     """
     if watch and period:
         raise click.UsageError("Give --watch or --period, not both.")
-    try:
-        if re.match(r"\w+://|([\w.-]+|\[[\da-f:]+\]):\d+(/|$)", source) and not os.path.exists(source):
-            remote = ServerClient(source, api_key)
-            earlier = remote.stats() if watch else None
-            if watch:
-                click.echo(f"Watching for {watch} seconds.", err=True)
-                time.sleep(watch)
-            diagnosis = diagnose_server(remote.stats(), earlier, period)
-        elif watch or period:
-            flag = "--watch" if watch else "--period"
-            raise click.UsageError(f"{flag} is for a server's URL, and not for a log.")
-        else:
-            diagnosis = _from_log(source, token_cost)
-    except RemoteError as error:
-        raise click.ClickException(str(error)) from None
+    if re.match(r"\w+://|([\w.-]+|\[[\da-f:]+\]):\d+(/|$)", source) and not os.path.exists(source):
+        remote = ServerClient(source, api_key)
+        earlier = remote.stats() if watch else None
+        if watch:
+            click.echo(f"Watching for {watch} seconds.", err=True)
+            time.sleep(watch)
+        diagnosis = diagnose_server(remote.stats(), earlier, period)
+    elif watch or period:
+        flag = "--watch" if watch else "--period"
+        raise click.UsageError(f"{flag} is for a server's URL, and not for a log.")
+    else:
+        diagnosis = _from_log(source, token_cost)
     click.echo(json.dumps(diagnosis.to_json(), indent=1) if as_json else _as_text(diagnosis))
 
 
@@ -84,11 +81,6 @@ def _from_log(source: str, token_cost: float) -> Diagnosis:
         raise click.ClickException(
             f"{name} cannot be read: {getattr(error, 'strerror', None) or error}"
         ) from None
-    except DoctorError as error:
-        advice = "Check that speculation and the logging of statistics are on, and that there was traffic."
-        return Diagnosis(
-            "Nothing can be said.", findings=[Finding("no_metrics", str(error), advice, severity="info")]
-        )
 
 
 def _figures(diagnosis: Diagnosis) -> str:

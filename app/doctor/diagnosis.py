@@ -8,10 +8,6 @@ PAYS_FROM, LOSES_BELOW = 1.05, 0.95
 _LEAST_OVERALL_GAIN = 1.01  # A finding that gains less than this is shown as a note, not a warning.
 
 
-class DoctorError(Exception):
-    """A log has nothing to diagnose. The message is written for the user."""
-
-
 @dataclass(frozen=True, slots=True)
 class Finding:
     """One cause of lost speed, with advice and, where known, the config change that would fix it."""

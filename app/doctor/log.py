@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 from app.doctor import depth
-from app.doctor.diagnosis import Diagnosis, DoctorError, Finding, summarize_speedup, too_little_data
+from app.doctor.diagnosis import Diagnosis, Finding, summarize_speedup, too_little_data
 from app.doctor.log_lines import LLAMA_CPP, MetricsLine
 from app.doctor.log_sums import ENOUGH_DRAFTS, MISMATCH_ADVICE, SHORT_ROUND, LogSums, judge_sums
 
@@ -64,10 +64,13 @@ def diagnose_log(lines: Iterable[MetricsLine | None], name: str, token_cost: flo
             if line.rates:
                 totals.add(line)
     if not found:
-        raise DoctorError(
+        message = (
             f"{name} has no speculative-decoding line. Looked for 'SpecDecoding metrics:', "
             "'Speculative metrics:', 'accept len:', 'draft acceptance' and 'SpeculativeDecodingStats('."
         )
+        advice = "Check that speculation and the logging of statistics are on, and that there was traffic."
+        finding = Finding("no_metrics", message, advice, severity="info")
+        return Diagnosis("Nothing can be said.", findings=[finding])
     result = Diagnosis("It is too early to say whether speculation pays.")
     result.num_drafts = round(sums.drafts) if sums.counted else None
     result.mean_acceptance_length, result.draft_acceptance_rate = sums.length, sums.rate
