@@ -13,27 +13,17 @@ from app.bench.client import BenchSettings
 from app.bench.display import check_plot, plot, printable, show
 from app.bench.report import PLAIN, SPECULATIVE, BenchReport
 from app.bench.run import find_arms, run
-from app.cli.finite_range import FiniteRange
+from app.cli.options import FILE, NEW_FILE, FiniteRange, prompts_option, skip_option
 from app.cli.results import print_result
 from app.files.reading import read_prompts
-
-_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
-_NEW_FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
 
 
 @click.command(context_settings={"show_default": True})
 @click.option("--url", help="The server. Outrider is run with and without speculation.")
 @click.option("--peer", "peers", multiple=True, metavar="[NAME=]URL", help="Another server, run as it is.")
-@click.option(
-    "--prompts",
-    "prompt_file",
-    type=_FILE,
-    help="A prompt on each line, CSV, or JSON or JSONL of prompts, chats or batch requests.",
-)
+@prompts_option(help="A prompt on each line, CSV, or JSON or JSONL of prompts, chats or batch requests.")
 @click.option("--num-prompts", type=click.IntRange(1), help="Take this many, evenly from the categories.")
-@click.option(
-    "--skip", type=click.IntRange(0), default=0, help="Leave out the first prompts of each category."
-)
+@skip_option(help="Leave out the first prompts of each category.")
 @click.option("--max-tokens", type=click.IntRange(2), default=128, help="The most tokens of each answer.")
 @click.option("--temperature", type=FiniteRange(0), default=0.0, help="Of every request; 0 is greedy.")
 @click.option("--concurrency", type=click.IntRange(1, 100_000), default=1, help="Requests under way at once.")
@@ -53,8 +43,8 @@ _NEW_FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
 @click.option("--completions", is_flag=True, help="Send prompts as they are, not as chats.")
 @click.option("--model", help="The model to ask for.  [default: the first that a server lists]")
 @click.option("--api-key", envvar="OUTRIDER_API_KEY", help="Sent to --url only.")
-@click.option("--merge", "earlier", type=_FILE, multiple=True, help="Add a report saved from --json.")
-@click.option("--plot", "picture", type=_NEW_FILE, help="Draw the result to this PNG or SVG file.")
+@click.option("--merge", "earlier", type=FILE, multiple=True, help="Add a report saved from --json.")
+@click.option("--plot", "picture", type=NEW_FILE, help="Draw the result to this PNG or SVG file.")
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 def bench(
     url: str | None,

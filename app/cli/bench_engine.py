@@ -6,6 +6,7 @@ from dataclasses import asdict
 import click
 import psutil
 
+from app.cli.options import device_option
 from engine.errors import ConfigError
 
 # Layers, width, MLP width, heads, KV heads and vocabulary: of SmolLM2, and of Llama 3.
@@ -69,12 +70,7 @@ def _check_memory(sizes: list[int], tokens: int, dtype: str, quantization: str |
 @click.option(
     "--context", type=click.IntRange(1, 1_000_000), default=512, help="Tokens that each has in the cache."
 )
-@click.option(
-    "--device",
-    type=click.Choice(["auto", "cpu", "cuda"]),
-    default="auto",
-    help="auto takes a GPU if there is one.",
-)
+@device_option(help="auto takes a GPU if there is one.")
 @click.option(
     "--dtype",
     type=click.Choice(["bfloat16", "float16", "float32"]),

@@ -11,14 +11,13 @@ from click.core import ParameterSource
 
 from app.bench import prompts as prompt_files
 from app.check.speculation_check import AnswerComparison, SpeculationCheck
+from app.cli.options import FILE, device_option, prompts_option
 from app.config.quantization import NATIVE
 from app.files.reading import read_prompts
 from app.files.text import read_text
 from app.server_client import ServerClient
 from engine.model.spec import Runtime
 from proposers.options import Dtype
-
-_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
 @click.command(context_settings={"show_default": True})
@@ -28,7 +27,7 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 @click.option(
     "--original", help="The 16-bit model.  [default: MODEL with -q, or the one that its file names]"
 )
-@click.option("--prompts", "prompt_file", type=_FILE, help="As for `bench`.")
+@prompts_option(help="As for `bench`.")
 @click.option(
     "--num-prompts",
     type=click.IntRange(1),
@@ -39,15 +38,10 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
     type=click.IntRange(4),
     help="The most tokens of each answer.  [default: 32 for a server, 96 for MODEL]",
 )
-@click.option("--text", "text_file", type=_FILE, help="Score this text, and not answers to prompts.")
+@click.option("--text", "text_file", type=FILE, help="Score this text, and not answers to prompts.")
 @click.option("--text-tokens", type=click.IntRange(1), default=1024, help="About how many of it to score.")
 @click.option("--dtype", type=click.Choice(get_args(Dtype)), default="auto", help="Of both models.")
-@click.option(
-    "--device",
-    type=click.Choice(["auto", "cpu", "cuda"]),
-    default="auto",
-    help="Where MODEL runs; auto takes a GPU if there is one.",
-)
+@device_option(help="Where MODEL runs; auto takes a GPU if there is one.")
 @click.option("--api-key", envvar="OUTRIDER_API_KEY", help="The server's key.  [default: OUTRIDER_API_KEY]")
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 def check(

@@ -11,7 +11,7 @@ from typing import get_args
 import click
 
 from app.bench.display import printable
-from app.cli.finite_range import FiniteRange
+from app.cli.options import FiniteRange
 from app.doctor.diagnosis import Diagnosis, Period
 from app.doctor.log import TOKEN_COST, diagnose_log
 from app.doctor.log_lines import read_lines

@@ -15,7 +15,7 @@ import click
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-from app.cli.finite_range import FiniteRange
+from app.cli.options import FOLDER, FiniteRange, device_option, prompts_option
 from app.cli.results import print_result
 from app.files.prompt import Prompt, PromptError
 from app.files.reading import read_prompts
@@ -31,19 +31,11 @@ _RESUMES = "Once that is mended, the same command resumes from what was saved."
 @click.command(context_settings={"show_default": True})
 @click.argument("model")
 @click.option("--method", type=click.Choice(["mtp"]), default="mtp", help="The kind of head to train.")
-@click.option(
-    "--prompts",
-    "prompt_file",
-    required=True,
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    help="Prompts like those that you serve, as for `bench`.",
-)
-@click.option(
-    "--out", required=True, type=click.Path(file_okay=False, path_type=Path), help="The head's folder."
-)
+@prompts_option(required=True, help="Prompts like those that you serve, as for `bench`.")
+@click.option("--out", required=True, type=FOLDER, help="The head's folder.")
 @click.option(
     "--work-dir",
-    type=click.Path(file_okay=False, path_type=Path),
+    type=FOLDER,
     help="Where the prompts and answers are kept, so that a run can resume.  [default: OUT.training]",
 )
 @click.option(
@@ -52,12 +44,7 @@ _RESUMES = "Once that is mended, the same command resumes from what was saved."
     default=30.0,
     help="The time budget, including earlier runs in the same folder.",
 )
-@click.option(
-    "--device",
-    type=click.Choice(["auto", "cpu", "cuda"]),
-    default="auto",
-    help="auto takes a GPU if there is one.",
-)
+@device_option(help="auto takes a GPU if there is one.")
 @click.option("--completions", is_flag=True, help="Take prompts as they are, not as chats.")
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 def train(
