@@ -5,7 +5,6 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, S
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from itertools import chain
-from typing import Protocol
 
 from app.api.lazy_json import json_pieces, next_slice
 from app.api.output_buffer import OutputBuffer
@@ -13,48 +12,36 @@ from app.api.rendering import Renderer
 from app.api.stream_throttle import StreamThrottle
 from engine.errors import RequestError
 from engine.requests.request import Generation, Output
+from engine.wire.router_client import RouterClient
 
 MAX_HELD_LOGPROBS = 1 << 23
 KEEP_ALIVE_SECONDS = 5.0
 _STARTED_AT_ONCE = 1 << 15  # tokens and characters submitted before the event loop gets a turn
-
-
-class EngineClient(Protocol):
-    """What the API needs of the engine. `RouterClient` implements it."""
-
-    @property
-    def max_model_len(self) -> int | None:
-        """The context length that the targets serve, or None while that is not known."""
-
-    async def ready(self) -> bool: ...
-
-    def start(self, generation: Generation, sink: Callable[[Output | RequestError], None]) -> None:
-        """Submits a generation. The sink's first output is empty, and means that the router admitted it."""
-
-    def cancel(self, request_id: str) -> None:
-        """Does nothing if the request has ended."""
+# These are rough sizes in memory of a buffered token with its text, and of a log-probability.
+_TOKEN_BYTES, _LOGPROB_BYTES = 100, 12
 
 
 class Reply:
     """One response in progress. The engine never waits for a slow client: unsent outputs are merged."""
 
     def __init__(self, generations: Sequence[Generation], renderer: Renderer) -> None:
-        self._generations, self._renderer = generations, renderer
+        self.generations, self._renderer = generations, renderer
         self._unadmitted = set(range(len(generations)))
         self._running = len(generations)
         self._unsent: dict[int, OutputBuffer] = {}
-        self._held_logprobs = 0
+        self._held_logprobs = self._received_logprobs = self._received_tokens = 0
         self._error: RequestError | None = None
         self._wakeup = asyncio.Event()
         self._cancel: Callable[[str], None] = lambda _: None
         self._eager = False  # If True, every output wakes the waiting task, and not only the last.
 
-    @property
-    def grammar(self) -> str | None:
-        return self._generations[0].sampling.grammar
+    def held_bytes(self) -> int:
+        """Estimates the most memory that the outputs received so far can be holding."""
+        logprobs = min(self._received_logprobs, MAX_HELD_LOGPROBS)
+        return _TOKEN_BYTES * self._received_tokens + _LOGPROB_BYTES * logprobs
 
     @asynccontextmanager
-    async def generating(self, engine: EngineClient) -> AsyncIterator[None]:
+    async def generating(self, engine: RouterClient) -> AsyncIterator[None]:
         """Submits the generations and waits for their admission. All are cancelled when the block ends.
 
         A refusal raises RequestError here, while an HTTP status can still report it.
@@ -106,9 +93,9 @@ class Reply:
         async for chunk in _sliced(chain(events, self._renderer.closing(self._error)), pace):
             yield chunk
 
-    async def _start(self, engine: EngineClient) -> None:
+    async def _start(self, engine: RouterClient) -> None:
         size = 0
-        for index, each in enumerate(self._generations):
+        for index, each in enumerate(self.generations):
             if size > _STARTED_AT_ONCE:
                 size = 0
                 await asyncio.sleep(0)
@@ -129,7 +116,7 @@ class Reply:
         asyncio.get_running_loop().call_soon(self._stop)
 
     def _stop(self) -> None:
-        for generation in self._generations:
+        for generation in self.generations:
             self._cancel(generation.id)
 
     def _receive(self, index: int, item: Output | RequestError) -> None:
@@ -142,7 +129,10 @@ class Reply:
         else:
             if index not in self._unsent:
                 self._unsent[index] = OutputBuffer()
-            self._held_logprobs += self._unsent[index].add(item)
+            logprobs = self._unsent[index].add(item)
+            self._held_logprobs += logprobs
+            self._received_logprobs += logprobs
+            self._received_tokens += len(item.tokens)
             self._running -= item.ending is not None
             if self._held_logprobs > MAX_HELD_LOGPROBS:
                 self._overflow()

@@ -11,7 +11,7 @@ from app.api.completions.renderer import CompletionRenderer
 from app.api.messages.renderer import MessageRenderer
 from app.api.messages.request import CountBody, MessagesBody
 from app.api.rendering import Json, ResponseInfo, new_id
-from app.api.reply import MAX_HELD_LOGPROBS, EngineClient, Reply
+from app.api.reply import MAX_HELD_LOGPROBS, Reply
 from app.api.responses.renderer import ResponseRenderer
 from app.api.responses.request import ResponsesBody
 from app.api.sampling_params import bad_word_tokens, check_constraints, sampling_of
@@ -27,6 +27,7 @@ from app.protocol.requests import MAX_CHOICES, MAX_PROMPT_TOKENS, ChatBody, Comp
 from engine.errors import TOO_LONG, RequestError
 from engine.messages import Sampling
 from engine.requests.request import Generation, Speculation
+from engine.wire.router_client import RouterClient
 
 _RANDOM_SEED = -1  # As in llama.cpp and vLLM.
 MAX_SCORED = 1 << 20  # log-probabilities of one prompt, which reach the router and the ingress as one message
@@ -42,7 +43,7 @@ class ApiService:
         self,
         model: str,
         prompts: PromptTokenizer,
-        engine: EngineClient,
+        engine: RouterClient,
         aliases: Sequence[str] = (),
         seed: int | None = None,
     ) -> None:

@@ -11,21 +11,17 @@ from fastapi.routing import APIRoute
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
-from app.api.reply import MAX_HELD_LOGPROBS, EngineClient, Reply
+from app.api.reply import Reply
 from app.api.service import ApiService
 from app.api.stream_throttle import StreamThrottle
 from app.http.backpressure import note_backlog
 from app.http.exchange import too_large
 from app.http.preprocess_pools import MAX_BODY_BYTES
 from app.protocol.body_parsing import read_body
-from engine.errors import RequestError
-from engine.requests.request import Generation, Output
 
 JSON = "application/json"
 _EVENTS = "text/event-stream"
 _CLIENT_LEFT = 499
-# These are rough sizes in memory of a buffered token with its text, and of a log-probability.
-_TOKEN_BYTES, _LOGPROB_BYTES = 100, 12
 
 
 class BodyRoute(APIRoute):
@@ -96,29 +92,6 @@ class _CancelOnDisconnect(Response):
             await Response(status_code=_CLIENT_LEFT)(scope, receive, send)
 
 
-class _MeteredEngine:
-    """Wraps the engine client for one reply, to estimate the most memory that its outputs can be holding."""
-
-    def __init__(self, engine: EngineClient) -> None:
-        self._engine, self._tokens, self._logprobs = engine, 0, 0
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._engine, name)
-
-    def start(self, generation: Generation, sink: Callable[[Output | RequestError], None]) -> None:
-        def metered(item: Output | RequestError) -> None:
-            if isinstance(item, Output):
-                self._tokens += len(item.tokens)
-                self._logprobs += sum(1 + len(entry.top) for entry in item.logprobs)
-                self._logprobs += item.prompt_logprobs.numbers if item.prompt_logprobs else 0
-            sink(item)
-
-        self._engine.start(generation, metered)
-
-    def held_bytes(self) -> int:
-        return _TOKEN_BYTES * self._tokens + _LOGPROB_BYTES * min(self._logprobs, MAX_HELD_LOGPROBS)
-
-
 class GeneratingResponse(Response):
     """Checks a reply's grammar, runs its generations and sends the result. No generation outlives it."""
 
@@ -127,9 +100,9 @@ class GeneratingResponse(Response):
         self._reply, self._stream, self._service, self._pace = reply, stream, service, pace
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        reply, engine = self._reply, _MeteredEngine(self._service.engine)
-        note_backlog(scope, engine.held_bytes)
-        await self._service.grammar_sandbox.check(reply.grammar)
+        reply, engine = self._reply, self._service.engine
+        note_backlog(scope, reply.held_bytes)
+        await self._service.grammar_sandbox.check(reply.generations[0].sampling.grammar)
         async with reply.generating(engine):
             if self._stream:
                 async with aclosing(reply.events(self._pace)) as events:
