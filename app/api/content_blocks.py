@@ -8,7 +8,7 @@ from typing import Literal
 from pydantic_core import from_json
 
 from app.api.output_buffer import OutputBuffer
-from app.api.rendering import Json, ResponseInfo, named_events
+from app.api.rendering import Json, Renderer, ResponseInfo, named_events
 from app.api.usage import Usage
 from app.chat.prepared_chat import PreparedChat
 from app.parsers.deltas import ArgumentsDelta, CallStart, CallUnfinished, Delta, ReasoningDelta
@@ -32,7 +32,7 @@ class ContentBlock:
         return "".join(self.parts)
 
 
-class BlockRenderer:
+class BlockRenderer(Renderer):
     """Parses a generation's text into blocks. A subclass's `on_` methods yield its API's stream events."""
 
     def __init__(self, info: ResponseInfo, chat: PreparedChat, generation: Generation) -> None:
@@ -44,16 +44,9 @@ class BlockRenderer:
     def body(self) -> Json:
         raise NotImplementedError
 
-    def on_start(self) -> Iterator[Json]:
-        return iter(())
-
     def on_output(self) -> Iterator[Json]:
         """Runs for each engine output, after its usage is counted and before its text is parsed."""
         return iter(())
-
-    def keep_alive_event(self) -> Json:
-        """The event that an idle stream sends."""
-        raise NotImplementedError
 
     def on_block_start(self, block: ContentBlock) -> Iterator[Json]:
         raise NotImplementedError
@@ -75,14 +68,8 @@ class BlockRenderer:
             pass
         return self.body()
 
-    def opening(self) -> Iterator[str]:
-        return named_events(self.on_start())
-
     def events(self, outputs: Mapping[int, OutputBuffer]) -> Iterator[str]:
         return named_events(each for output in outputs.values() for each in self._parse(output))
-
-    def keep_alive(self) -> Iterator[str]:
-        return named_events(iter([self.keep_alive_event()]))
 
     def closing(self, error: RequestError | None) -> Iterator[str]:
         return named_events(self.on_error(error) if error else self.on_finish())

@@ -2,7 +2,7 @@
 
 import time
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -22,7 +22,8 @@ class Renderer(Protocol):
 
     def whole(self, outputs: Mapping[int, OutputBuffer]) -> Json: ...
 
-    def opening(self) -> Iterator[str]: ...
+    def opening(self) -> Iterator[str]:
+        return iter(())
 
     def events(self, outputs: Mapping[int, OutputBuffer]) -> Iterator[str]: ...
 
@@ -54,6 +55,6 @@ def event(data: Json, heading: str = "") -> Iterator[str]:
     return json_pieces(data, f"{heading}data: ", "\n\n", ascii_only=True)
 
 
-def named_events(events: Iterator[Json]) -> Iterator[str]:
+def named_events(events: Iterable[Json]) -> Iterator[str]:
     for data in events:
         yield from event(data, f"event: {data['type']}\n")

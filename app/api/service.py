@@ -90,7 +90,7 @@ class ApiService:
         emptied: Json = {"messages": [], "offered_tools": [], "chat_template_kwargs": {}}
         body = body.model_copy(update=emptied)
         choices = [
-            ChatChoice(index, each, body, self.prompt_tokenizer, prepared)
+            ChatChoice(index, each, body, self.prompt_tokenizer, prepared.new_parser())
             for index, each in enumerate(generations)
         ]
         usage = Usage(generations, body.n, prepared.count_reasoning)

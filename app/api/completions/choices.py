@@ -1,19 +1,19 @@
 """Renders one entry of `choices` for /v1/completions or /v1/chat/completions, with its log-probabilities."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate, chain
-from typing import Any
+from typing import Any, ClassVar
 
 from tokenizers import Tokenizer
 
 from app.api.lazy_json import LazyList
 from app.api.output_buffer import OutputBuffer
 from app.api.rendering import new_id
-from app.chat.prepared_chat import PreparedChat
 from app.chat.prompt_tokenizer import PromptTokenizer
 from app.parsers.deltas import ArgumentsDelta, CallStart, CallUnfinished, ReasoningDelta, TextDelta
+from app.parsers.output_parser import OutputParser
 from app.protocol.requests import CompletionBody, GenerationBody
 from engine.messages import Logprobs
 from engine.requests.detokenizer import Detokenizer
@@ -22,39 +22,40 @@ from engine.requests.request import Generation
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
 
 
+@dataclass
 class ChoiceRenderer:
     """Renders one generation's outputs in order: once for a whole response, or once per streamed chunk."""
 
-    whole_object: str
-    chunk_object: str
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
 
-    def __init__(
-        self, index: int, generation: Generation, body: GenerationBody, prompts: PromptTokenizer
-    ) -> None:
-        self._index, self._generation, self._body, self._prompts = index, generation, body, prompts
-        self._started = False
+    index: int
+    generation: Generation
+    body: GenerationBody
+    prompts: PromptTokenizer
+    _started: bool = field(default=False, init=False)
 
     def render(self, output: OutputBuffer) -> dict[str, Any] | None:
         """Returns the choice's JSON, or None for a streamed chunk that would be empty."""
         ending, content = output.ending, self._content(output)
         if (
-            not (ending or self._body.return_token_ids)
-            and self._body.num_logprobs is None
-            and (self._started or self._body.num_prompt_logprobs is None)
+            not (ending or self.body.return_token_ids)
+            and self.body.num_logprobs is None
+            and (self._started or self.body.num_prompt_logprobs is None)
             and self._is_empty(content)
         ):
             return None
-        eos = self._prompts.spec.eos_token_ids
+        eos = self.prompts.spec.eos_token_ids
         choice: dict[str, Any] = {
-            "index": self._index,
-            "logprobs": None if self._body.num_logprobs is None else self._logprobs(output),
+            "index": self.index,
+            "logprobs": None if self.body.num_logprobs is None else self._logprobs(output),
             "finish_reason": ending and ending.reason,
             "stop_reason": ending.stop if ending and ending.stop not in eos else None,
         }
         choice |= content
-        if self._body.return_token_ids:
+        if self.body.return_token_ids:
             choice["token_ids"] = output.tokens
-            choice["prompt_token_ids"] = None if self._started else self._generation.prompt
+            choice["prompt_token_ids"] = None if self._started else self.generation.prompt
         self._started = True
         return choice
 
@@ -64,10 +65,10 @@ class ChoiceRenderer:
 
     def prompt_logprobs(self, output: OutputBuffer) -> dict[str, Any]:
         """vLLM's `prompt_logprobs` field, if the request asks for it and `output` is this choice's first."""
-        count = self._body.prompt_logprobs
+        count = self.body.prompt_logprobs
         if count is None or self._started:
             return {}
-        scored = zip(self._generation.prompt[1:], output.prompt_logprobs, strict=True)
+        scored = zip(self.generation.prompt[1:], output.prompt_logprobs, strict=True)
         ranked = (self._ranked(token, entry, count) for token, entry in scored)
         return {"prompt_logprobs": LazyList(chain([None], ranked))}  # Nothing predicts the first token.
 
@@ -80,9 +81,9 @@ class ChoiceRenderer:
         }
 
     def _text(self, token: int) -> str:
-        if self._body.return_tokens_as_token_ids:
+        if self.body.return_tokens_as_token_ids:
             return f"token_id:{token}"
-        return self._prompts.token_text(token)
+        return self.prompts.token_text(token)
 
     def _content(self, output: OutputBuffer) -> dict[str, Any]:
         raise NotImplementedError
@@ -122,29 +123,23 @@ def _prompt_offsets(prompt: str | list[int], add_special_tokens: bool, tokenizer
     return offsets
 
 
+@dataclass
 class CompletionChoice(ChoiceRenderer):
     whole_object = chunk_object = "text_completion"
 
-    def __init__(
-        self,
-        index: int,
-        generation: Generation,
-        body: GenerationBody,
-        prompts: PromptTokenizer,
-        echo: Echo | None,
-    ) -> None:
-        super().__init__(index, generation, body, prompts)
-        self._echo, self._shown = echo, 0
-        self._offset = len(echo.text) if echo else 0
+    echo: Echo | None
+
+    def __post_init__(self) -> None:
+        self._shown, self._offset = 0, len(self.echo.text) if self.echo else 0
 
     @cached_property
     def _detokenizer(self) -> Detokenizer:
         """Detokenises as the router did, to find how many characters of the text each token accounts for."""
-        generation = self._generation
-        return Detokenizer(self._prompts.tokenizer, generation.prompt, generation.skip_special_tokens)
+        generation = self.generation
+        return Detokenizer(self.prompts.tokenizer, generation.prompt, generation.skip_special_tokens)
 
     def _content(self, output: OutputBuffer) -> dict[str, Any]:
-        text = (self._echo.text if self._echo and not self._started else "") + output.text
+        text = (self.echo.text if self.echo and not self._started else "") + output.text
         self._shown += len(text)
         return {"text": text} | self.prompt_logprobs(output)
 
@@ -152,14 +147,14 @@ class CompletionChoice(ChoiceRenderer):
         return not content["text"]
 
     def _logprobs(self, output: OutputBuffer) -> dict[str, Any]:
-        echo = None if self._started else self._echo
+        echo = None if self._started else self.echo
 
         def scored() -> Iterator[tuple[int, Logprobs | None]]:
             if echo:  # Nothing predicts the first token.
-                yield from zip(self._generation.prompt, chain([None], output.prompt_logprobs), strict=True)
+                yield from zip(self.generation.prompt, chain([None], output.prompt_logprobs), strict=True)
             yield from zip(output.tokens, output.logprobs, strict=True)
 
-        tokens = chain(self._generation.prompt if echo else (), output.tokens)
+        tokens = chain(self.generation.prompt if echo else (), output.tokens)
         return {
             "tokens": LazyList(map(self._text, tokens)),
             "token_logprobs": LazyList(entry and max(entry.chosen, _LOWEST_LOGPROB) for _, entry in scored()),
@@ -168,7 +163,7 @@ class CompletionChoice(ChoiceRenderer):
         }
 
     def _top(self, token: int, entry: Logprobs) -> dict[str, float]:
-        pairs = (*entry.top[: self._body.num_logprobs], (token, entry.chosen))
+        pairs = (*entry.top[: self.body.num_logprobs], (token, entry.chosen))
         return {self._text(each): max(logprob, _LOWEST_LOGPROB) for each, logprob in pairs}
 
     def _offsets(self, output: OutputBuffer) -> Iterator[int]:
@@ -177,27 +172,21 @@ class CompletionChoice(ChoiceRenderer):
             self._offset += len(self._detokenizer.add(token))
 
 
+@dataclass
 class ChatChoice(ChoiceRenderer):
     """Runs the output parser on the text, and shows its deltas as content, reasoning and `tool_calls`."""
 
     whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
 
-    def __init__(
-        self,
-        index: int,
-        generation: Generation,
-        body: GenerationBody,
-        prompts: PromptTokenizer,
-        chat: PreparedChat,
-    ) -> None:
-        super().__init__(index, generation, body, prompts)
-        self._parser, self._calls, self._unfinished = chat.new_parser(), 0, False
+    parser: OutputParser
+    _calls: int = 0
+    _unfinished: bool = False
 
     def beside_choices(self, output: OutputBuffer) -> dict[str, Any]:
-        return {} if self._index else self.prompt_logprobs(output)
+        return {} if self.index else self.prompt_logprobs(output)
 
     def _content(self, output: OutputBuffer) -> dict[str, Any]:
-        deltas = self._parser.add(output.text, output.ending is not None, output.cut_off)
+        deltas = self.parser.add(output.text, output.ending is not None, output.cut_off)
         calls: list[dict[str, Any]] = []
         thought, text = (
             "".join(p.text for p in deltas if isinstance(p, kind)) for kind in (ReasoningDelta, TextDelta)
@@ -217,9 +206,9 @@ class ChatChoice(ChoiceRenderer):
             message["reasoning_content"] = message["reasoning"] = thought
         if calls:
             message["tool_calls"] = (
-                calls if self._body.stream else [{k: v for k, v in c.items() if k != "index"} for c in calls]
+                calls if self.body.stream else [{k: v for k, v in c.items() if k != "index"} for c in calls]
             )
-        content: dict[str, Any] = {"delta" if self._body.stream else "message": message}
+        content: dict[str, Any] = {"delta" if self.body.stream else "message": message}
         if self._calls and output.ending and output.ending.reason == "stop":
             # A finish_reason of "length" is this API's only way to say that a tool call is incomplete.
             content["finish_reason"] = "length" if self._unfinished else "tool_calls"
@@ -236,5 +225,5 @@ class ChatChoice(ChoiceRenderer):
         return {"content": LazyList(content)}
 
     def _entry(self, token: int, logprob: float) -> dict[str, Any]:
-        raw = list(self._prompts.token_bytes(token))
+        raw = list(self.prompts.token_bytes(token))
         return {"token": self._text(token), "logprob": max(logprob, _LOWEST_LOGPROB), "bytes": raw}

@@ -6,14 +6,14 @@ from dataclasses import replace
 from app.api.completions.choices import ChoiceRenderer
 from app.api.lazy_json import LazyList
 from app.api.output_buffer import OutputBuffer
-from app.api.rendering import Json, ResponseInfo, event
+from app.api.rendering import Json, Renderer, ResponseInfo, event
 from app.api.usage import Usage
 from app.protocol.errors import error_body
 from app.protocol.requests import GenerationBody
 from engine.errors import RequestError
 
 
-class CompletionRenderer:
+class CompletionRenderer(Renderer):
     """Puts the id, the usage and the warnings around the choices, each of which has a `ChoiceRenderer`."""
 
     def __init__(
@@ -29,9 +29,6 @@ class CompletionRenderer:
         choices = (self._choices[index].render(output) for index, output in counted)
         further = self._choices[0].beside_choices(outputs[0])
         return self._around(LazyList(choices, 1)) | further | self._totals()
-
-    def opening(self) -> Iterator[str]:
-        return iter(())
 
     def events(self, outputs: Mapping[int, OutputBuffer]) -> Iterator[str]:
         counted = self._body.stream_options.continuous_usage_stats

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from app.api.content_blocks import BlockRenderer, ContentBlock, whole_arguments
-from app.api.rendering import Json, ResponseInfo, new_id
+from app.api.rendering import Json, ResponseInfo, named_events, new_id
 from app.chat.prepared_chat import PreparedChat
 from app.protocol.errors import anthropic_error_body
 from engine.errors import RequestError
@@ -42,8 +42,8 @@ class MessageRenderer(BlockRenderer):
             self._started = True
             yield {"type": "message_start", "message": self.body()}
 
-    def keep_alive_event(self) -> Json:
-        return {"type": "ping"}
+    def keep_alive(self) -> Iterator[str]:
+        return named_events([{"type": "ping"}])
 
     def on_block_start(self, block: ContentBlock) -> Iterator[Json]:
         content = _content(block) | ({"signature": ""} if block.kind == "thought" else {})

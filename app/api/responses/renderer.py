@@ -6,7 +6,7 @@ from itertools import count
 
 from app.api.content_blocks import BlockRenderer, ContentBlock, whole_arguments
 from app.api.lazy_json import EncodedJson
-from app.api.rendering import Json, ResponseInfo, new_id
+from app.api.rendering import Json, ResponseInfo, named_events, new_id
 from app.api.responses.request import ResponsesBody
 from app.api.responses.tools import CustomTool
 from app.chat.prepared_chat import PreparedChat
@@ -48,13 +48,13 @@ class ResponseRenderer(BlockRenderer):
             outcome = {"status": "completed", "completed_at": int(time.time())}
         return self._response() | outcome | {"usage": self._counts()} | self.usage.metrics()
 
-    def on_start(self) -> Iterator[Json]:
-        yield self._event("created", response=self._response())
-        yield self._event("in_progress", response=self._response())
+    def opening(self) -> Iterator[str]:
+        names = ("created", "in_progress")
+        return named_events(self._event(name, response=self._response()) for name in names)
 
-    def keep_alive_event(self) -> Json:
+    def keep_alive(self) -> Iterator[str]:
         """Repeats `in_progress`, because Codex times the gaps between events and ignores SSE comments."""
-        return self._event("in_progress", response=self._response())
+        return named_events([self._event("in_progress", response=self._response())])
 
     def on_block_start(self, block: ContentBlock) -> Iterator[Json]:
         self._items.append(item := self._new_item(block) | {"status": "in_progress"})
