@@ -2,20 +2,14 @@
 
 import base64
 import hashlib
-from dataclasses import dataclass
 from importlib.resources import files
 
 # Joined into one script in this order. `page` comes last, since it starts the others.
 _SCRIPTS = "text tables feed figures findings proposers rounds breakdowns curve learning page"
 
 
-@dataclass(frozen=True, slots=True)
-class Page:
-    html: str
-    headers: dict[str, str]
-
-
-def load_page() -> Page:
+def load_page() -> tuple[str, dict[str, str]]:
+    """Returns the HTML, and the headers to send with it."""
     style = _read("page.css")
     script = "\n".join(['"use strict";', *(_read(f"{name}.js") for name in _SCRIPTS.split())])
     html = (
@@ -27,7 +21,7 @@ def load_page() -> Page:
         f"default-src 'none'; connect-src 'self'; img-src data:; style-src {_digest(style)}; "
         f"script-src {_digest(script)}"
     )
-    return Page(html, {"Content-Security-Policy": policy})
+    return html, {"Content-Security-Policy": policy}
 
 
 def _read(name: str) -> str:

@@ -1,7 +1,7 @@
 """Reads the speculation counts of one period from /stats, and slices them by kind of request."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
@@ -57,11 +57,8 @@ class TrafficSlice:
         """The measured speedup over plain decoding, including the rounds that had no draft."""
         return ratio(self.total.plain_seconds, self.total.seconds) if self.total.seconds > 1e-9 else None
 
-    def where(self, wanted: Callable[[TrafficKind], bool]) -> "TrafficSlice":
-        return TrafficSlice({kind: part for kind, part in self.kinds.items() if wanted(kind)})
-
     def without(self, other: "TrafficSlice") -> "TrafficSlice":
-        return self.where(lambda kind: kind not in other.kinds)
+        return TrafficSlice({kind: part for kind, part in self.kinds.items() if kind not in other.kinds})
 
     def by(self, name: str) -> dict[str, "TrafficSlice"]:
         """Groups the traffic by one field of its kinds, such as `depth`, leaving out unknown values."""

@@ -39,12 +39,13 @@ class BoundedConnection(HttpToolsProtocol):
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
+        self._socket: socket.socket = transport.get_extra_info("socket")
         self._unanswered: list[Any] = []
         self._head, self._head_bytes = ClientBuffer(lambda _: self._abort()), 0
         self._output = ClientBuffer(lambda _: self._abort(), self._measure_output)
         transport.set_write_buffer_limits(0)  # so that `pause_writing` is called for any byte that waits
         with contextlib.suppress(AttributeError, OSError):  # Not every system has this option.
-            self._socket().setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _KERNEL_UNSENT_BYTES)
+            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _KERNEL_UNSENT_BYTES)
         self.heads.hold(self._head, 0)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -112,9 +113,5 @@ class BoundedConnection(HttpToolsProtocol):
     def _abort(self) -> None:
         """Resets the connection. A normal close would keep the buffers until the client has read them."""
         with contextlib.suppress(AttributeError, OSError):
-            self._socket().setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         self.transport.abort()
-
-    def _socket(self) -> socket.socket:
-        found: socket.socket = self.transport.get_extra_info("socket")
-        return found

@@ -3,7 +3,6 @@
 import re
 import uuid
 
-from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 # OpenAI's client reads the first, and Anthropic's the second.
@@ -43,8 +42,3 @@ class RequestIds:
             await send(message)
 
         await self._app(scope, receive, send_with_id if self._names else send)
-
-
-def proxy_middleware() -> list[Middleware]:
-    """Validates ids in Serve's proxy, which would otherwise echo any X-Request-Id that a client sends."""
-    return [Middleware(RequestIds, reply_in=())]

@@ -8,7 +8,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from app.http.buffer_budget import BufferBudget
 from app.http.connections import bound_connections
 from app.http.exchange import CHUNK_BYTES, FLOW_CONTROL, Exchange, upload_budget
-from app.http.ids import proxy_middleware
+from app.http.ids import RequestIds
 from app.protocol.errors import error_response
 from deployments.supervision import stalls
 from engine.errors import RequestError
@@ -130,4 +130,5 @@ def shared_middleware() -> list[Middleware]:
 def _install(bound_bodies: bool) -> list[Middleware]:
     stalls.start_heartbeat(for_watchdog=True)
     bound_connections()
-    return [Middleware(ProxyFlow, bound_bodies), *proxy_middleware(), Middleware(UnavailableWithoutRoute)]
+    ids = Middleware(RequestIds, reply_in=())  # The proxy would otherwise echo an invalid X-Request-Id.
+    return [Middleware(ProxyFlow, bound_bodies), ids, Middleware(UnavailableWithoutRoute)]

@@ -53,7 +53,8 @@ def create_api(
     # An empty key would match a request that offers none.
     if keys := [key for key in ([api_key] if isinstance(api_key, str) else api_key or ()) if key]:
         api.add_middleware(RequireKey, keys=keys)
-    started, page, pace = int(time.time()), load_page(), StreamThrottle()
+    started, pace = int(time.time()), StreamThrottle()
+    page, page_headers = load_page()
 
     @functools.cache
     def tokenizer_description() -> bytes:
@@ -129,7 +130,7 @@ def create_api(
 
     @api.get("/dashboard")
     async def dashboard() -> Response:
-        return HTMLResponse(page.html, headers=page.headers)
+        return HTMLResponse(page, headers=page_headers)
 
     @api.get("/metrics")
     async def metrics() -> Response:
