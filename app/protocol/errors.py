@@ -30,6 +30,8 @@ _LENGTH_REMEDY = "Send less, or set a larger max_model_len if the model and the 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 _LONGEST_MESSAGE = 1000
 _LONGEST_NAME = 100
+# pydantic names the member of a union in an error's location, although the body has no such key.
+_UNION_MEMBERS = ("str", "int", "constrained-str", "constrained-int", "NamedTool", "ToolEntry")
 
 
 def error_body(error: RequestError) -> dict[str, Any]:
@@ -67,6 +69,8 @@ def invalid_field(problems: Sequence[Mapping[str, Any]], skipped: int = 0) -> Re
     )
     path = [str(part)[:_LONGEST_NAME] for part in problem["loc"][skipped:] if not _names_a_type(str(part))]
     message, param = problem["msg"].removeprefix("Value error, "), ".".join(path) or None
+    if problem["type"] == "model_type":  # pydantic's message ends with the name of our class.
+        message = "Input should be a valid dictionary"
     return RequestError(f"{param}: {message}" if param else message, param=param)
 
 
@@ -96,4 +100,4 @@ def handle_errors(api: FastAPI, length_reason: str | None) -> None:
 
 
 def _names_a_type(part: str) -> bool:
-    return "[" in part or part in ("str", "int", "constrained-str", "constrained-int")
+    return "[" in part or part in _UNION_MEMBERS

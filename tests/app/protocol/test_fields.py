@@ -55,6 +55,26 @@ def test_what_cannot_be_honoured_is_refused_by_name(server, fields):
         )
 
 
+@pytest.mark.parametrize(
+    ("choice", "param", "cause"),
+    [
+        ({"type": "function"}, "tool_choice.function", "Field required"),
+        ({"function": {"name": 1}}, "tool_choice.function.name", "Input should be a valid string"),
+        ({"function": "weather"}, "tool_choice.function", "Input should be a valid dictionary"),
+        ("any", "tool_choice", "Input should be 'none', 'auto' or 'required'"),
+    ],
+)
+def test_a_bad_tool_choice_is_refused_without_the_name_of_a_class(server, choice, param, cause):
+    error = server.post(CHAT, tool_choice=choice).json()["error"]
+    assert (error["param"], error["message"]) == (param, f"{param}: {cause}")
+
+
+def test_a_bad_tool_in_an_update_is_refused_without_the_name_of_a_class(server):
+    update = {"type": "configuration_update", "tools": {"add": [{"reference": 1}]}}
+    error = server.http.post("/v1/responses", json={"input": [update]}).json()["error"]
+    assert error["param"].startswith("input.0.tools.add.0.") and "ToolEntry" not in error["message"]
+
+
 def test_sglangs_names_are_honoured(server):
     assert re.fullmatch("[0-9]{3}", server.text("Hello", regex="[0-9]{3}", lora_path="", priority=0))
     assert server.text("Hello", ebnf='root ::= "abc"', stop="b", no_stop_trim=True) == "ab"
