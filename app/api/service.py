@@ -171,10 +171,8 @@ class ApiService:
     def _generations(
         self, reply_id: str, body: GenerationBody, prompts: Sequence[tuple[int, ...]], grammar: str | None
     ) -> list[Generation]:
-        sampling, bad_words = (
-            sampling_of(body, self.prompt_tokenizer, grammar),
-            bad_word_tokens(body, self.prompt_tokenizer),
-        )
+        sampling = sampling_of(body, self.prompt_tokenizer, grammar)
+        bad_words = bad_word_tokens(body, self.prompt_tokenizer)
         check_constraints(body, sampling, bad_words)
         prediction = self.prompt_tokenizer.encode_truncated(body.prediction.text) if body.prediction else ()
         allowed = tuple(body.allowed_token_ids or ())

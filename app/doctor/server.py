@@ -37,10 +37,8 @@ _PREDICTIONS = {"name": PREDICTION, "pass_seconds": None}  # No config lists thi
 def diagnose_server(stats: Json, earlier: Json | None = None, period: Period | None = None) -> Diagnosis:
     """Judges the traffic since `earlier`, or of `period`; else the last ten minutes', if that is enough."""
     if earlier:
-        view, sample = (
-            {key: _subtract(stats[key], earlier[key]) for key in _COUNTED},
-            TrafficSlice.of(stats, earlier),
-        )
+        view = {key: _subtract(stats[key], earlier[key]) for key in _COUNTED}
+        sample = TrafficSlice.of(stats, earlier)
     else:
         period = period or ("10m" if _enough(TrafficSlice.of(stats["recent"]["10m"])) else "all")
         view = stats["recent"].get(period, stats)

@@ -104,10 +104,8 @@ class SimulatedTarget:
 
     def _walk(self, work: ScheduledRequest) -> tuple[tuple[int, ...], list[int]]:
         """Returns the verdict's tokens and the accepted nodes. An answer always ends on a bonus token."""
-        rest, children = (
-            self.answers[work.request.id].tokens[len(work.request.tokens) :],
-            work.tree.children(),
-        )
+        rest = self.answers[work.request.id].tokens[len(work.request.tokens) :]
+        children = work.tree.children()
         path: list[int] = []
         for token in rest[:-1]:
             if (node := children.get((path[-1] if path else ROOT, token))) is None:

@@ -122,7 +122,7 @@ class MessagesTurn(Body):
         if self.role != "system" and "content" not in self.model_fields_set:
             raise ValueError("content is missing")
         misplaced = ToolResult if self.role == "assistant" else ToolUse
-        if isinstance(self.content, list) and any(isinstance(block, misplaced) for block in self.content):
+        if self.blocks(misplaced):
             raise ValueError("tool_use belongs in the assistant's turn, and tool_result in the user's")
         return self
 

@@ -9,7 +9,7 @@ from regex import escape
 
 from app.grammar.lark_builder import LarkBuilder, either
 from app.parsers.stream_cursor import Parsing, StreamCursor
-from app.parsers.tools.lenient_json import INVALID, JsonDialect, parse_value, parse_whole, parsed
+from app.parsers.tools.lenient_json import INVALID, JsonDialect, escaped, parse_value, parse_whole, parsed
 from app.parsers.tools.parameter_schema import Schema, declared
 from app.parsers.tools.tool_format import EXAMPLE_CALL, CallSink, ToolFormat
 
@@ -140,5 +140,4 @@ def _ignorable(keys: Collection[str], schema: Schema) -> bool:
 
 
 def _named(head: str, name: str) -> str:
-    quoted = '"NAME"' in head
-    return head.replace("NAME", json.dumps(name, ensure_ascii=False)[1:-1] if quoted else name)
+    return head.replace("NAME", escaped(name) if '"NAME"' in head else name)
