@@ -34,7 +34,7 @@ def _renderable(schema: Any, depth: int) -> dict[str, Any]:
     return kept
 
 
-def with_response_format(prompt: str, schema: Mapping[str, Any]) -> str:
+def with_response_format(prompt: str, schema: Mapping[str, Any], name: str = "response") -> str:
     """The rendered prompt with the schema at the end of its developer message, where gpt-oss expects it."""
     system, end, rest = prompt.partition(_END)
     if not end:
@@ -43,5 +43,5 @@ def with_response_format(prompt: str, schema: Mapping[str, Any]) -> str:
     if rest.startswith(_DEVELOPER):
         instructions, _, rest = rest.removeprefix(_DEVELOPER).partition(_END)
     shown = json.dumps(schema, ensure_ascii=False, separators=(",", ":"))
-    sections = [instructions.rstrip("\n"), "# Response Formats", "## response", shown]
+    sections = [instructions.rstrip("\n"), "# Response Formats", f"## {name}", shown]
     return system + _END + _DEVELOPER + "\n\n".join(filter(None, sections)) + _END + rest
