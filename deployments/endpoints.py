@@ -10,7 +10,7 @@ from proposers.options import ProposerOptions
 
 @dataclass(frozen=True, slots=True)
 class WorkerEndpoint:
-    """A draft worker, or the target's first rank if that rank holds a colocated head."""
+    """A draft worker, or the target's first rank if that rank holds a colocated draft."""
 
     member: ActorInfo
     info: ProposerInfo
@@ -32,7 +32,7 @@ class ProposerEndpoints:
 
     version: str
     proposers: ProposerWorkers
-    colocated: tuple[DraftEntry, ...]  # heads that each router loads into its own target
+    colocated: tuple[DraftEntry, ...]  # the drafts that each router loads into its own target
     trainers: tuple[TrainerEndpoint, ...]
     change: int  # how many times the proposers have been changed
     error: str | None  # why the latest change was rejected

@@ -1,4 +1,7 @@
-"""Lets drafts share the target's GPUs when the cluster has no others, and keeps ranks on separate GPUs."""
+"""Lets drafts share the target's GPUs when the cluster has no others, and keeps ranks on separate GPUs.
+
+Two processes on one GPU can only take turns, so such a draft runs inside the target's first rank if it can.
+"""
 
 import math
 from collections.abc import Sequence
@@ -9,7 +12,7 @@ from deployments import internals, placement
 from deployments.resolved import ResolvedConfig
 from engine.errors import ConfigError
 from engine.model.spec import ModelSpec
-from proposers.options import Hardware, ProposerOptions, WorkerOptions
+from proposers.options import ColocatableOptions, Hardware, ProposerOptions, WorkerOptions
 
 Options = TypeVar("Options", bound=ProposerOptions)
 
@@ -65,16 +68,34 @@ def _divide(resolved: ResolvedConfig, target_is_explicit: bool) -> ResolvedConfi
 
 
 def fit_drafts(proposers: Sequence[Options], resolved: ResolvedConfig) -> list[Options]:
-    """Gives each draft worker that may share a GPU an equal part of what the target has left."""
+    """Gives each draft that may share a GPU an equal part of what the target has left."""
     if _reserves_extra(resolved):  # A draft that asks for half of a GPU must still fit beside a rank.
         half = {"gpu_fraction": _UNDER_HALF}
         proposers = [each.model_copy(update=half) if _takes_half(each) else each for each in proposers]
-    workers = sum(each.actors for each in proposers if isinstance(each, WorkerOptions) and _may_share(each))
-    if not (resolved.spare_gpu and workers):
+    sharing = [each for each in proposers if isinstance(each, WorkerOptions) and _may_share(each)]
+    if not (resolved.spare_gpu and sharing):
         return list(proposers)
+    workers = sum(each.actors for each in sharing if not _moves_inside(each))
     per_gpu = math.ceil(workers / (resolved.num_replicas * resolved.tensor_parallel_size))
-    part = {"gpu_fraction": math.floor(1000 * resolved.spare_gpu / per_gpu) / 1000}
-    return [each.model_copy(update=part) if _may_share(each) else each for each in proposers]
+    parts = per_gpu + sum(map(_moves_inside, sharing))
+    part = {"gpu_fraction": math.floor(1000 * resolved.spare_gpu / parts) / 1000}
+    return [
+        each.model_copy(update=part | {"colocate": True} if _moves_inside(each) else part)
+        if _may_share(each)
+        else each
+        for each in proposers
+    ]
+
+
+def _moves_inside(options: ProposerOptions) -> bool:
+    """Whether `colocate: auto` applies. A setting that only a worker of its own can honour rules it out."""
+    return (
+        isinstance(options, ColocatableOptions)
+        and options.colocate == "auto"
+        and options.num_workers == 1
+        and options.draft_ahead is not True
+        and not (options.resources or options.accelerator_type or options.cpu_cores)
+    )
 
 
 def _reserves_extra(resolved: ResolvedConfig) -> bool:

@@ -1,11 +1,12 @@
-"""The interfaces through which the router reaches the target model, the proposers and the trainers."""
+"""The interfaces between the router, the target model, the proposers and the trainers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 from engine.grammar.matcher import GrammarCompiler
 from engine.messages import Ask, HiddenStates, Proposal, ProposerInfo, Step, StepResult, TargetInfo
+from engine.plans import Drafts, Plan, RoundResult
 from engine.samples import TrainingSample
 from engine.tree import Tree
 
@@ -26,14 +27,17 @@ class Target(Protocol):
 
     info: TargetInfo
 
-    def send(self, step: Step) -> None:
-        """Starts a forward pass. The previous pass, and any multi-step run, must have ended."""
+    def can_draft(self, proposer: str) -> bool:
+        """Whether the first rank can reach this proposer now."""
+
+    def send(self, plan: Plan) -> None:
+        """Starts a run of rounds, for which the first rank must be waiting, or revises the running plan."""
 
     def halt(self) -> None:
-        """Ends a multi-step run after the current pass."""
+        """Ends the run after the current round."""
 
-    async def result(self) -> StepResult:
-        """Waits for the next pass's result. Raises TargetLostError if the target has died or stalled."""
+    async def result(self) -> Drafts | RoundResult:
+        """Waits for the rank's next report. Raises TargetLostError if the target has died or stalled."""
 
     async def recover(self) -> None:
         """Waits until a target is ready again. That target holds no requests."""
@@ -77,19 +81,24 @@ class Proposer(ABC):
 
 
 class ProposerChannel(Protocol):
-    """The router's connection to a local or remote proposer. Calls take effect in the order made."""
+    """The first rank's connection to a colocated or remote proposer. Calls take effect in the order made."""
 
     info: ProposerInfo
 
-    @property
-    def available(self) -> bool: ...
+    def poll(self) -> bool:
+        """Does what is due to recover from a failure, and returns whether the proposer can be called."""
 
-    def propose(self, asks: Sequence[Ask], deadline: float) -> Awaitable[Proposal]:
-        """Sends the call at once. Awaiting the result raises DraftLostError after `deadline` seconds."""
+    def send(self, asks: Sequence[Ask]) -> None:
+        """Starts a call, which `receive` ends."""
+
+    def receive(self, seconds: float) -> Proposal:
+        """Raises DraftLostError if the proposer has failed, or has not answered within `seconds`."""
 
     def expect(self, asks: Sequence[Ask], trees: Mapping[str, Tree]) -> None: ...
 
     def release(self, ids: Sequence[str]) -> None: ...
+
+    def close(self) -> None: ...
 
 
 class TrainerChannel(Protocol):

@@ -11,7 +11,7 @@ import numpy as np
 from msgspec import Struct, msgpack
 from numpy.typing import NDArray
 
-from engine.tree import EMPTY, MAX_DEPTH, Tree
+from engine.tree import MAX_DEPTH, Tree
 
 FRESH_ROWS = 8  # Each request may add this many tokens to a draft's pass. Any more share a token budget.
 _PACKED_AT_ONCE = 256
@@ -91,6 +91,7 @@ class NewRequest(Struct, frozen=True, array_like=True):
     prompt_length: int
     sampling: Sampling
     recorded: bool = False  # whether its verdicts carry `topk_logprobs`, for a training sample
+    max_length: int = 1 << 31  # the number of tokens, with the prompt's, at which the request ends
 
 
 class Masks(Struct, frozen=True, array_like=True):
@@ -112,27 +113,16 @@ class Masks(Struct, frozen=True, array_like=True):
 
 
 class Step(WireMessage, frozen=True):
-    """The router's order for one forward pass: requests to add and drop, and the trees to verify."""
+    """The order for one forward pass: requests to add and drop, and the trees to verify."""
 
     added: tuple[NewRequest, ...] = ()
     dropped: tuple[str, ...] = ()
     # A request that is past its prefill decodes only if it has a tree here. Plain decoding is an empty tree.
     trees: Mapping[str, Tree] = {}
     masks: Masks = Masks()
-    multi_step: int = 0  # how many further decode passes the target may run without waiting for the router
-    stop_tokens: frozenset[int] = frozenset()  # Any of these tokens ends the multi-step run.
+    prelaunch: bool = False  # whether a plain pass of the same requests should follow, and may start early
     draft_depth: int = 0  # how many tokens a drafter inside the target drafts after this pass
     last_states: Mapping[str, range] = {}  # final hidden states to read, before `dropped` is applied
-
-    def after(self, result: "StepResult", halted: bool = False) -> "Step | None":
-        """Returns the next step of a multi-step run, or None. A pass that has started runs even if halted."""
-        changes = halted or result.prefill_rows or result.preempted or result.failed or not result.verdicts
-        stops = not all(self.stop_tokens.isdisjoint(verdict.tokens) for verdict in result.verdicts.values())
-        multi_step = 0 if changes or stops else self.multi_step
-        if not (multi_step or result.next_started):
-            return None
-        trees = dict.fromkeys(result.verdicts, EMPTY)
-        return Step(trees=trees, multi_step=max(0, multi_step - 1), stop_tokens=self.stop_tokens)
 
 
 class Verdict(Struct, frozen=True, array_like=True):
@@ -162,7 +152,7 @@ class Occupancy(Struct, frozen=True, array_like=True):
     held_blocks: int = 0
 
 
-class StepResult(WireMessage, frozen=True):
+class StepResult(Struct, frozen=True, array_like=True):
     """The target's reply for one forward pass, with a verdict for each request that got tokens."""
 
     verdicts: Mapping[str, Verdict]
@@ -172,7 +162,7 @@ class StepResult(WireMessage, frozen=True):
     prefill_rows: int = 0
     model_seconds: float = 0.0  # the pass and its sampling
     scheduling_seconds: float = 0.0
-    next_started: bool = False  # True if the target has started its next pass, whose result will follow
+    next_started: bool = False  # True if the target has prelaunched its next pass
     draft_seconds: float = 0.0  # of a drafter inside the target; not included in `model_seconds`
     recording_seconds: float = 0.0  # the part of the times above that was spent on training samples
     states: HiddenStates | None = None  # if the step had `last_states`

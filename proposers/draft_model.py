@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Literal
 
 from engine.contracts import Proposer
 from engine.model.spec import DraftSpec, ModelSpec, Runtime
-from proposers.options import LearningOptions
+from proposers.options import ColocatableOptions, LearningOptions
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 
-class DraftModelOptions(LearningOptions):
+class DraftModelOptions(ColocatableOptions, LearningOptions):
     method: Literal["draft_model"] = "draft_model"
 
     def describe(self, target: ModelSpec, tokenizer: "PreTrainedTokenizerBase") -> DraftSpec:

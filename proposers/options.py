@@ -25,6 +25,9 @@ from proposers.vllm_compat import translate_vllm_keys
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+# This is the cache of a colocated proposer that has no share of the GPU, whose memory goes to the target.
+_COLOCATED_CACHE_TOKENS = 65536
+
 
 def _check_depth(value: Any) -> Any:
     if value != "auto" and not (type(value) is int and 0 <= value <= MAX_DEPTH):
@@ -156,6 +159,22 @@ class WorkerOptions(ProposerOptions, Hardware):
 
     def build(self, spec: DraftSpec, runtime: Runtime) -> Proposer:
         raise NotImplementedError
+
+
+class ColocatableOptions(WorkerOptions):
+    """The options of a proposer that can also run inside the target's first rank."""
+
+    colocate: bool | Literal["auto"] = "auto"  # `auto` becomes True if it would share the target's GPU.
+
+    @property
+    def colocated(self) -> bool:
+        return self.colocate is True
+
+    def runtime(self, target: Runtime, replicas: int = 1) -> Runtime:
+        runtime = super().runtime(target, replicas)
+        if self.colocated and self.gpu_fraction == 1 and not runtime.kv_cache_tokens:
+            return replace(runtime, kv_cache_tokens=_COLOCATED_CACHE_TOKENS)
+        return runtime
 
 
 class LearnOptions(Hardware):

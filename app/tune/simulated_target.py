@@ -4,13 +4,14 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
-from msgspec import structs
 
 from app.tune.answers import RecordedAnswer
 from app.tune.passes import TargetTimings
 from engine.cache.block_pool import BlockPool
 from engine.messages import HiddenStates, Step, StepResult, Verdict
 from engine.native.scheduler import ScheduledRequest, Scheduler
+from engine.plans import Drafts, NextRound, Plan, RoundResult
+from engine.rounds.local_target import InProcessTarget
 from engine.tree import ROOT
 
 
@@ -30,13 +31,14 @@ class SimulatedClock:
         self._ahead = now - time.perf_counter()
 
 
-class SimulatedTarget:
+class SimulatedTarget(InProcessTarget):
     """A target with the real scheduler and no model. The router's work overlaps a pass, as in a server.
 
     The target's sampled tokens never depend on the draft, so the recorded answer decides every verdict.
     """
 
     def __init__(self, costs: TargetTimings, clock: SimulatedClock) -> None:
+        super().__init__(clock)
         self.info, self._costs, self._clock = costs.info, costs, clock
         self.answers: dict[str, RecordedAnswer] = {}
         # This hook drafts ahead until the given end of a pass, and returns how much that delays the pass.
@@ -44,32 +46,33 @@ class SimulatedTarget:
         self.before_draft: Callable[[], object] = lambda: None  # This hook evicts the CPU caches.
         pool, info = BlockPool(costs.info.total_blocks, prefix_caching=False), costs.info
         self._scheduler = Scheduler(pool, info.max_rows, info.max_running, info.max_model_len)
-        self._next: Step | None = None
-        self._begins, self._next_started = 0.0, False
+        self._free_at, self._follows_pass = 0.0, False
 
-    def send(self, step: Step) -> None:
-        self._next, self._begins = step, self._clock() + self._costs.trip / 2
+    def send(self, plan: Plan) -> None:
+        super().send(plan)
+        if not plan.revises:
+            self._free_at, self._follows_pass = self._clock() + self._costs.trip / 2, False
 
-    def halt(self) -> None:
-        self._next = self._next and structs.replace(self._next, multi_step=0)
+    async def result(self) -> Drafts | RoundResult:
+        """Turns the clock back to when the first rank began this work, and on to the report's arrival."""
+        now = self._clock()
+        self._clock.set(self._free_at)
+        report = await super().result()
+        self._free_at = self._clock()
+        self._follows_pass = isinstance(report, RoundResult) and report.next is NextRound.RUNS
+        self._clock.set(max(now, self._free_at + self._costs.trip / 2))
+        return report
 
-    async def result(self) -> StepResult:
-        step, now = self._next, self._clock()
-        assert step
+    def verify(self, step: Step) -> StepResult:
+        began = self._clock()
         result = self._verify(step)
-        self._clock.set(now)
-        end = self._begins + result.model_seconds
+        self._clock.set(began)
+        end = began + result.model_seconds
         end += self.meanwhile(end)
-        now = max(self._clock(), end + self._costs.trip / 2)
-        self._next, self._begins = step.after(result), end
-        self._next_started = self._next is not None
-        if not self._next_started:
+        if not step.prelaunch:
             self.before_draft()
-        self._clock.set(now)
-        return structs.replace(result, next_started=self._next_started)
-
-    async def recover(self) -> None:
-        """A simulated target never fails."""
+        self._clock.set(end)
+        return result
 
     def states(self, positions: Mapping[str, range], aux_layers: Sequence[int]) -> HiddenStates:
         held = {
@@ -99,7 +102,8 @@ class SimulatedTarget:
                 work.request.tokens += tokens
                 verdicts[work.request.id] = Verdict(tokens, len(work.tree))
             scheduler.commit(work, path)
-        seconds = self._costs.ran_on if self._next_started else self._costs.seconds(rows) if rows else 0.0
+        ran_on = self._follows_pass and rows == 1
+        seconds = self._costs.ran_on if ran_on else self._costs.seconds(rows) if rows else 0.0
         return StepResult(verdicts, (), {}, scheduler.occupancy, prefill_rows, seconds)
 
     def _walk(self, work: ScheduledRequest) -> tuple[tuple[int, ...], list[int]]:

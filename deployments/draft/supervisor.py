@@ -82,7 +82,7 @@ class DraftSupervisor:
         return "Another change came meanwhile." if applying.cancelled() else applying.result()
 
     async def refuse(self, change: int, cause: str) -> None:
-        """Rolls back `change`, because a router's target could not load one of its colocated heads."""
+        """Rolls back `change`, because a router's target could not load one of its colocated drafts."""
         if change != self._change or self._busy:
             return
         learned = [self._active.fall_back(options, cause) for options, _ in self._active.colocated]
@@ -175,9 +175,9 @@ class DraftSupervisor:
         self._store["working"] = json.dumps(setup.config).encode()
 
     async def _update_routers(self) -> None:
-        """Sends the endpoints to every router. Raises ConfigError if a target cannot load a colocated head.
+        """Sends the endpoints to every router. Raises ConfigError if a target cannot load a colocated draft.
 
-        A router that cannot be reached now gets the endpoints by polling, and calls `refuse` if a head fails.
+        A router that cannot be reached now gets the endpoints by polling, and calls `refuse` on failure.
         """
         try:
             routers = await self._metrics.call("routers")

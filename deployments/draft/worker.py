@@ -17,7 +17,7 @@ _HUNG_SECONDS = 60.0  # A slow draft may take many seconds to prefill a prompt.
 
 
 class DraftWorker:
-    """Holds one draft model or head. Ray starts and monitors it, and routers call it over ZeroMQ."""
+    """Holds one draft model or head. Ray starts and monitors it, and first ranks call it over ZeroMQ."""
 
     async def locate(self, cores: list[int] | None) -> Placement:
         self._placement = prepare_worker(cores)

@@ -148,7 +148,7 @@ class RouterSupervisor:
                 self._update_proposers()
 
     def _update_proposers(self) -> None:
-        """Sends the endpoints to the worker, and tells the Draft deployment if a colocated head fails."""
+        """Sends the endpoints to the worker, and tells the Draft deployment if a colocated draft fails."""
 
         async def send(worker: Any, endpoints: ProposerEndpoints) -> None:
             with contextlib.suppress(ray.exceptions.RayError):  # The next worker gets the endpoints again.

@@ -27,14 +27,12 @@ _REPORT_SECONDS = 2.0
 
 
 class RouterWorker:
-    """Runs one replica's rounds, connected to its target ranks, the proposers, trainers and ingresses."""
+    """Plans one replica's rounds. It is connected to its target's ranks, the trainers and the ingresses."""
 
     def __init__(self, resolved: ResolvedConfig) -> None:
         self._resolved, self._node = resolved, this_node()
-        self._target, self._handles = (
-            RemoteTarget(self._node.id, self._note_loss),
-            ProposerHandles(self._node.id),
-        )
+        self._target = RemoteTarget(self._node.id, self._note_loss)
+        self._handles = ProposerHandles(self._target)
         self._metrics = MetricsClient(resolved)
         self._id, self._sequence = uuid.uuid4().hex, count()
         self._tasks: list[asyncio.Task[None]] = []
@@ -64,10 +62,10 @@ class RouterWorker:
             task.result()
 
     async def set_handles(self, endpoints: ProposerEndpoints) -> str | None:
-        """Switches to these proposers and trainers. Returns the error if a colocated head did not load."""
+        """Switches to these proposers and trainers. Returns the error if a colocated draft did not load."""
         if self._tasks:
             self._endpoints = endpoints
-            self._rounds.set_handles(await self._handles.update(endpoints, self._ranks, self._target.info))
+            self._rounds.set_handles(await self._handles.update(endpoints, self._ranks))
             self._connect_trainers(endpoints)
         return self._handles.error
 

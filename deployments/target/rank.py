@@ -15,10 +15,12 @@ from engine.contracts import Proposer, Rank
 from engine.device.batch_limits import device_limits
 from engine.host import heap
 from engine.messages import ProposerInfo
+from engine.model.spec import Runtime
+from engine.rounds.colocated import ColocatedProposer
 from engine.wire.sockets import Address
 from engine.wire.worker_loop import WorkerLoop
 
-_HEAD_MEMORY_SHARE = 0.1  # the share of vLLM's GPU memory that is left for colocated heads
+_HEAD_MEMORY_SHARE = 0.1  # the share of vLLM's GPU memory for colocated proposers with no share of their own
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,8 +40,19 @@ def local_gpus(places: Sequence[Placement], rank: int) -> tuple[list[str], int]:
     return gpus, gpus.index(places[rank].gpus[0])
 
 
+def _beside_the_rest(runtime: Runtime) -> Runtime:
+    """Raises a model's share of the GPU by what the other models in this process have taken."""
+    import torch
+
+    if runtime.device != "cuda" or not torch.cuda.is_available():
+        return runtime
+    torch.cuda.empty_cache()
+    taken = torch.cuda.memory_reserved() / torch.cuda.mem_get_info()[1]
+    return replace(runtime, gpu_memory_share=runtime.gpu_memory_share + taken)
+
+
 class TargetRank:
-    """Holds a shard of the target and, on rank 0, any colocated heads. Steps arrive over ZeroMQ."""
+    """Holds a shard of the target and, on rank 0, any colocated proposers. Plans arrive over ZeroMQ."""
 
     def __init__(self, rank: int, size: int) -> None:
         self._rank, self._size = rank, size
@@ -67,18 +80,17 @@ class TargetRank:
         self._resolved, self._runtime = resolved, resolved.with_limits(runtime, group.limits)
 
         def load() -> None:
-            target = self._load(threads, group.rendezvous)
+            self._target = target = self._load(threads, group.rendezvous)
             if self._rank:
                 self._loop.rank_server.follow(target)
             else:
                 self._loop.rank_server.lead(target, group.addresses[1:])
-                self._loop.proposer_server.local_states = target.states
 
         await asyncio.wrap_future(self._loop.call(load))
 
-    async def host_heads(self, heads: Sequence[DraftEntry]) -> dict[str, ProposerInfo]:
-        """Loads these colocated heads, and drops any others."""
-        return await asyncio.wrap_future(self._loop.call(lambda: self._host(heads)))
+    async def host_drafts(self, drafts: Sequence[DraftEntry]) -> dict[str, ProposerInfo]:
+        """Loads these colocated proposers, and drops any others."""
+        return await asyncio.wrap_future(self._loop.call(lambda: self._host(drafts)))
 
     def _init_device(self, places: Sequence[Placement]) -> tuple[int, int]:
         """Ray shows a rank only its own GPU, but a fast all-reduce writes into its neighbours' memory."""
@@ -108,11 +120,14 @@ class TargetRank:
             self._choose_interface()
             shard.join(*rendezvous, runtime.device, self._listener.detach() if self._listener else None)
         if self._rank == 0:
-            self._host(resolved.colocated)  # Heads load first, since the target's KV cache takes the rest.
+            self._host(resolved.colocated)  # They load first, since the target's KV cache takes the rest.
+        shared = [options.gpu_fraction for options, _ in resolved.colocated if options.gpu_fraction < 1]
         if resolved.vllm is None:
+            if shared:  # Their memory is on top of the target's share, and counts as this process's.
+                runtime = _beside_the_rest(runtime)
             return NativeTarget(load_target(resolved.spec, runtime, shard), runtime)
         os.environ.setdefault("VLLM_HOST_IP", self._placement.address)
-        share = runtime.gpu_memory_share * (1 - _HEAD_MEMORY_SHARE * bool(resolved.colocated))
+        share = runtime.gpu_memory_share * (1 - _HEAD_MEMORY_SHARE * (len(shared) < len(resolved.colocated)))
         return VllmTarget(
             resolved.spec,
             replace(runtime, gpu_memory_share=share),
@@ -121,18 +136,21 @@ class TargetRank:
             resolved.vllm.arguments,
         )
 
-    def _host(self, heads: Sequence[DraftEntry]) -> dict[str, ProposerInfo]:
-        proposer_server = self._loop.proposer_server
-        builders = {options.workers_key: partial(self._build, (options, spec)) for options, spec in heads}
-        hosted = {key: proposer_server.proposers.get(key) or build() for key, build in builders.items()}
-        proposer_server.proposers, proposer_server.builders = hosted, dict(builders)
-        return {key: head.info for key, head in hosted.items()}
+    def _host(self, drafts: Sequence[DraftEntry]) -> dict[str, ProposerInfo]:
+        hosted = self._loop.rank_server.colocated
+        for key in hosted.keys() - {options.workers_key for options, _ in drafts}:
+            hosted.pop(key).unload()  # Its successor needs its memory.
+        for options, spec in drafts:
+            if options.workers_key not in hosted:
+                hosted[options.workers_key] = ColocatedProposer(partial(self._build, (options, spec)))
+        return {key: each.info for key, each in hosted.items()}
 
     def _build(self, draft: DraftEntry) -> Proposer:
         options, spec = draft
-        head = options.build(spec, options.runtime(self._runtime))
-        head.grammars = self._resolved.grammars()
-        return head
+        proposer = options.build(spec, _beside_the_rest(options.runtime(self._runtime)))
+        proposer.grammars = self._resolved.grammars()
+        proposer.states = lambda positions, aux_layers: self._target.states(positions, aux_layers)
+        return proposer
 
     def _choose_interface(self) -> None:
         # By default gloo resolves the host name, which may not give the address that Ray uses.

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 _CONFIDENCE_BOUNDS = (-0.6, 0.0, 0.1, 0.3, 0.6, 0.9)
+CONFIDENCE_LEVELS = len(_CONFIDENCE_BOUNDS) + 1
 _PRIOR_RATE, _PRIOR_TRIES, _FEW_TRIES = 0.7, 4, 8
 _PERSISTENCE_MEMORY, _PERSISTENCE_PRIOR, _PRIOR_SHARE = 4000, 0.5, 0.7
 _TRUST_PRIOR = 16
@@ -67,19 +68,15 @@ class Calibration:
 
     def __init__(self) -> None:
         self._errors: dict[Cell, tuple[float, float]] = {}  # tries, sum
-        self._corrections = defaultdict[str, list[float]](lambda: [0.0] * (len(_CONFIDENCE_BOUNDS) + 1))
+        self._corrections = defaultdict[str, list[float]](lambda: [0.0] * CONFIDENCE_LEVELS)
 
     def chance(self, opinions: Opinions) -> float:
         tries, error = self._errors.get(_cell(opinions), (0.0, 0.0))
         return min(_SUREST, max(0.0, _face_value(opinions) + error / (tries + _CALIBRATION_PRIOR)))
 
-    def chances_alone(self, name: str, opinions: Iterable[float]) -> list[float]:
-        """A faster `chance` for many tokens in the usual case, in which only one proposer has drafted."""
-        corrections, chances = self._corrections[name], []
-        for opinion in opinions:
-            chance = (opinion if opinion < 1 else 1) + corrections[bisect_left(_CONFIDENCE_BOUNDS, opinion)]
-            chances.append(0.0 if chance < 0 else chance if chance < _SUREST else _SUREST)
-        return chances
+    def corrections(self, name: str) -> Sequence[float]:
+        """What `corrected` adds to this proposer's confidences, for tokens that no other has drafted."""
+        return self._corrections[name]
 
     def record(self, opinions: Opinions, right: bool) -> None:
         if len(opinions) > 1:
@@ -93,6 +90,15 @@ class Calibration:
         tries, error = self._errors.get(cell, (0.0, 0.0))
         self._errors[cell] = tries, error = tries * 0.998 + 1, error * 0.998 + surprise
         return error / (tries + _CALIBRATION_PRIOR)
+
+
+def corrected(corrections: Sequence[float], opinions: Iterable[float]) -> list[float]:
+    """A faster `Calibration.chance` for many tokens in the usual case, in which one proposer has drafted."""
+    chances = []
+    for opinion in opinions:
+        chance = (opinion if opinion < 1 else 1) + corrections[bisect_left(_CONFIDENCE_BOUNDS, opinion)]
+        chances.append(0.0 if chance < 0 else chance if chance < _SUREST else _SUREST)
+    return chances
 
 
 def _cell(opinions: Opinions) -> Cell:

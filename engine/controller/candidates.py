@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from engine.controller.acceptance import Calibration, Opinions
+from engine.controller.acceptance import Calibration, Opinions, corrected
 from engine.grammar.matcher import GrammarMatcher
 from engine.tree import EMPTY, ROOT, Tree
 
@@ -40,8 +40,8 @@ class Candidates:
         self._forced: set[int] = set()
         self._dropped: set[int] = set()
 
-    def add(self, proposer: str, tree: Tree, trust: float, fixed: bool) -> None:
-        """Merges a proposer's tree. Among siblings, the tree must list the proposer's top guess first."""
+    def add(self, proposer: str, tree: Tree, trust: float, fixed: bool) -> list[int]:
+        """Merges a proposer's tree, and returns its nodes. Among siblings, the top guess must come first."""
         offer = self.offers[proposer] = Offer(trust)
         known, firsts, nodes = self._nodes, offer.firsts, list[int]()
         for token, above in zip(tree.tokens, tree.parents, strict=True):
@@ -52,6 +52,7 @@ class Candidates:
         offer.confidences.update(zip(nodes, tree.confidences, strict=True))
         if fixed:
             self._fixed.update(nodes)
+        return nodes
 
     def constrain(self, matcher: GrammarMatcher, depth: int) -> None:
         """Drops the nodes that a grammar forbids, and adds the tokens that it forces, down to `depth`."""
@@ -74,7 +75,9 @@ class Candidates:
         chances: list[float] = []
         if len(self.offers) == 1 and not self._forced:
             ((name, offer),) = self.offers.items()
-            alone = calibration.chances_alone(name, [offer.trust * c for c in offer.confidences.values()])
+            alone = corrected(
+                calibration.corrections(name), [offer.trust * c for c in offer.confidences.values()]
+            )
             for (parent, _), own in zip(self._nodes, alone, strict=True):
                 chances.append(own if parent == ROOT else own * chances[parent])
         else:

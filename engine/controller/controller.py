@@ -1,4 +1,4 @@
-"""Decides in each round how much to speculate for each request, to maximise tokens per second.
+"""Decides how much to speculate for each request, to maximise tokens per second.
 
 Time is priced in tokens: a second costs the tokens that the server lately emitted per second at this batch
 size. A tree node is verified if its chance of acceptance exceeds the price of its row in the target's pass. A
@@ -7,7 +7,7 @@ proposer is called if its usual nodes also repay its own forward passes.
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, compress
 
@@ -16,8 +16,10 @@ from engine.controller.acceptance import Calibration
 from engine.controller.candidates import FIXED, Candidates
 from engine.controller.costs import rising_steps
 from engine.controller.proposer_handle import ProposerHandle
+from engine.controller.pruning import explored
 from engine.controller.timing import RoundCostModel, RoundTime
 from engine.messages import Budget, Proposal, TargetInfo
+from engine.plans import DraftOrder
 from engine.requests.request import Request
 from engine.tree import EMPTY, Tree
 
@@ -29,9 +31,11 @@ _PROBE_DEBT_ROUNDS = 4  # how far one probe may overdraw that share
 _PROBE_SAVINGS_ROUNDS = 6  # how much of that share may be saved up; one request would bear it all at once
 _HOPEFUL_RATE = 0.95  # the highest acceptance rate to hope for; a node with a higher price never pays
 _LIKELY_ANSWER_TOKENS = 256  # the most remaining tokens that a draft's prefill is expected to be repaid over
-_PLAIN_EVERY = 200  # rounds between timings of plain decoding, against which the speedup is measured
-_EXPLORE_EVERY = 24  # rounds between tries of a larger pass than the best one known
 _LOOKUP_SAVINGS_ROUNDS = 2  # how much of the time saved by lookups may be kept, to pay for waiting for them
+_FREE_WAIT_SHARE = (
+    0.02  # of a round. Beside a draft model, a wait for lookups that is this short always pays.
+)
+_USUAL_ACCEPTED = 3.0  # the most tokens that a draft model is expected to gain for a request in a round
 
 
 @dataclass(slots=True)
@@ -39,17 +43,55 @@ class RoundPlan:
     """The controller's decisions for one round: the proposers' budgets, and then the trees to verify."""
 
     requests: Sequence[Request]
-    already_started: bool = False  # The target has started this pass itself, so it takes no trees.
+    already_started: bool = False  # The first rank has begun this round by itself.
     token_rate: float = 0.0
     budgets: defaultdict[ProposerHandle, dict[Request, Budget]] = field(
         default_factory=lambda: defaultdict(dict)
     )
+    once: defaultdict[ProposerHandle, set[Request]] = field(default_factory=lambda: defaultdict(set))
     fallbacks: list[str] = field(default_factory=list)
     speculating: set[str] = field(default_factory=set)
     candidates: dict[str, Candidates] = field(default_factory=dict)
     trees: dict[str, Tree] = field(default_factory=dict)
-    drafts_next: bool = False  # True if the next round needs trees, which rules out multi-step
+    needs_router: bool = False  # True if the first rank cannot choose such a round's trees by itself
     draft_depth: int = 0  # for a drafter inside the target, which drafts the next round's chains now
+
+    @property
+    def ordered(self) -> dict[ProposerHandle, dict[Request, Budget]]:
+        """The budgets of the proposers that the first rank calls."""
+        return {handle: own for handle, own in self.budgets.items() if own and not handle.local}
+
+    @property
+    def is_steady(self) -> bool:
+        """True if the first rank drafts for every request that speculates, so that nothing is left to try."""
+        lookups = any(handle.local for handle in self.budgets)
+        return not (self.fallbacks or lookups or any(self.once.values()))
+
+    def differs_from(self, running: "RoundPlan") -> bool:
+        """Whether other requests are to be drafted for than under the `running` plan, probes included."""
+        if self.budgets == running.budgets and not any(self.once.values()):
+            return False
+        ordered, before = self.ordered, running.for_later(with_once=False).ordered
+        return ordered.keys() != before.keys() or any(
+            not own.keys() <= before[handle].keys()
+            or any(request.decoding and not request.ending for request in before[handle].keys() - own.keys())
+            for handle, own in ordered.items()
+        )
+
+    def for_later(self, with_once: bool = True) -> "RoundPlan":
+        """A copy of the budgets, without this round's requests and trees."""
+        later = RoundPlan((), False, self.token_rate, self.budgets.copy(), self.once.copy())
+        later.fallbacks, later.speculating = self.fallbacks.copy(), self.speculating
+        later.needs_router = self.needs_router
+        while later.once and not with_once:
+            handle, once = later.once.popitem()
+            later.budgets[handle] = {r: each for r, each in self.budgets[handle].items() if r not in once}
+        return later
+
+    def keep(self, is_held: Callable[[str], object]) -> None:
+        """Drops the budgets of the requests that have left."""
+        for handle, own in self.ordered.items():
+            self.budgets[handle] = {request: each for request, each in own.items() if is_held(request.id)}
 
 
 class Controller:
@@ -61,18 +103,18 @@ class Controller:
         self._calibration = Calibration()
         self._probe_seconds = 0.0
         self._lookup_seconds = self.timing.plain_seconds(1)
-        self._rounds = 0
+        self._lookups_pay, self._may_probe, self._rounds = True, True, 0
 
     def allot(
         self,
         decoding: Sequence[Request],
         prefilling: Sequence[Request],
         handles: Sequence[ProposerHandle],
-        already_started: bool,
+        already_started: bool = False,
+        may_probe: bool = True,
     ) -> RoundPlan:
-        plan = RoundPlan(decoding, already_started)
+        plan, self._may_probe = RoundPlan(decoding, already_started), may_probe
         if decoding:
-            self._rounds += 1
             plan.token_rate = self.timing.token_rate(len(decoding))
         for handle in handles:
             self._allot_trees(plan, handle)
@@ -80,13 +122,32 @@ class Controller:
                 self._allot_prompts(plan, handle, prefilling)
             if handle.info.inside_target:
                 self._allot_inside_target(plan, handle, prefilling)
-            elif already_started and handle.runs_model and plan.budgets.get(handle):
-                del plan.budgets[handle]
-                plan.drafts_next = True  # Lookups are still called, since that costs the target nothing.
+        if len(ordered := plan.ordered) > 1:
+            drafted = [request for own in ordered.values() for request, each in own.items() if each.depth]
+            plan.needs_router |= len(set(drafted)) < len(drafted)  # Their trees must be merged.
         return plan
 
+    def waits_for_router(self, plan: RoundPlan) -> bool:
+        """Whether the first rank should wait for the router's trees in rounds like this one."""
+        return plan.needs_router or (self._lookups_pay and _has_lookups(plan))
+
+    def orders(
+        self, plan: RoundPlan, handles: Sequence[ProposerHandle], prefilling: Sequence[Request]
+    ) -> dict[str, DraftOrder]:
+        """Tells the first rank what to ask of each proposer that runs in a worker."""
+        return {
+            handle.name: handle.order(
+                plan.budgets.get(handle, {}),
+                plan.once.get(handle, ()),
+                self._calibration.corrections(handle.name),
+                prefilling,
+            )
+            for handle in handles
+            if not handle.local and (plan.budgets.get(handle) or (handle.options.ahead and prefilling))
+        }
+
     def _allot_trees(self, plan: RoundPlan, handle: ProposerHandle) -> None:
-        automatic, fixed = [], {}
+        automatic, fixed, chains = [], {}, dict[int, Budget]()
         for request in plan.requests:
             if not (depth := handle.depth_for(request)):
                 continue
@@ -98,13 +159,13 @@ class Controller:
             elif depth == "auto":
                 automatic.append(request)
             else:
-                fixed[request] = Budget(min(depth, self._deepest(request)))
+                depth = min(depth, self._deepest(request))
+                fixed[request] = chains.get(depth) or chains.setdefault(depth, Budget(depth))
         if fixed:
-            plan.budgets[handle], plan.drafts_next = fixed, True
-        if automatic and (plan.already_started or self._rounds % _PLAIN_EVERY):
+            plan.budgets[handle] = fixed
+            plan.needs_router |= bool(handle.local)
+        if automatic:
             self._allot_automatic(plan, handle, automatic)
-        elif automatic:
-            plan.drafts_next = True
 
     def _allot_prompts(self, plan: RoundPlan, handle: ProposerHandle, prefilling: Sequence[Request]) -> None:
         """Lets a draft model prefill a prompt in chunks while the target does, if it will be used.
@@ -125,6 +186,7 @@ class Controller:
         for request in lagging:
             if request in paying or handle.depth_for(request) != "auto":
                 plan.budgets[handle][request] = Budget(depth=0)
+                plan.once[handle].add(request)
 
     def _allot_inside_target(
         self, plan: RoundPlan, handle: ProposerHandle, prefilling: Sequence[Request]
@@ -138,7 +200,7 @@ class Controller:
                 budget.depth if handle.info.one_pass or not budget.prices else _paying_depth(budget)
             )
         if plan.already_started:
-            plan.drafts_next |= bool(budgets)
+            plan.needs_router |= bool(budgets)
         else:
             plan.draft_depth = max(depths, default=0)
         for request in plan.requests:
@@ -170,11 +232,11 @@ class Controller:
             if key not in shared:
                 shared[key] = Budget(depth, prices, step, trust, branches, rate)
             plan.budgets[handle][request] = shared[key]
-        plan.drafts_next |= bool(paying and handle.runs_model)
+        plan.needs_router |= bool(paying and handle.runs_model and handle.local)
         if len(paying) < len(requests):
             cause = DRAFT_TOO_SLOW if prices[0] + step >= _HOPEFUL_RATE else NOT_PAYING
             plan.fallbacks += [cause] * (len(requests) - len(paying))
-            if self._probe_seconds >= 0:
+            if self._may_probe and self._probe_seconds >= 0:
                 self._probe(plan, handle, [r for r in requests if r not in paying], prices[0], step)
 
     def _probe(
@@ -183,10 +245,12 @@ class Controller:
         """Asks for one draft token, which times the proposer and is scored even if it is not verified."""
         most = self._probe_seconds + _PROBE_DEBT_ROUNDS * self.timing.plain_seconds(len(plan.requests))
         for request in sorted(declined, key=lambda r: handle.progress(r).asked_at - len(r.tokens)):
-            cost = handle.costs(handle.num_uncomputed(request)) + handle.overhead(1) + self.timing.trip(1)
+            cost = handle.costs(handle.num_uncomputed(request)) + handle.overhead(1) + self._trip(handle, 1)
             if cost <= most:
                 plan.budgets[handle][request] = Budget(1, (price,), step, handle.estimate(request)[1])
-                self._probe_seconds -= 0 if plan.already_started else cost
+                plan.once[handle].add(request)
+                # For a drafter inside the target, a probe has to be allotted again once the target waits.
+                self._probe_seconds -= 0 if plan.already_started and handle.local else cost
                 return
 
     def _paying(
@@ -203,7 +267,7 @@ class Controller:
             return estimates  # A lookup costs almost nothing, and is sometimes nearly certain.
         step, row_seconds = self._step_price(plan, handle, sharing), handle.costs(64) / 64
         plain = self.timing.plain_seconds(len(plan.requests)) / len(plan.requests)
-        undrafted = plain + (handle.overhead(sharing) + self.timing.trip(sharing)) / sharing
+        undrafted = plain + (handle.overhead(sharing) + self._trip(handle, sharing)) / sharing
         once, step = (step, 0.0) if handle.info.one_pass else (0.0, step)
         saved = {}  # the seconds saved per token, by acceptance rate
         for rate in {rate for rate, _ in estimates.values()}:
@@ -220,6 +284,10 @@ class Controller:
             > handle.num_uncomputed(request) * row_seconds
         }
 
+    def _trip(self, handle: ProposerHandle, requests: int) -> float:
+        """The seconds that the first rank would wait for the router because of this proposer."""
+        return self.timing.trip(requests) if handle.local else 0.0
+
     def _prices(self, plan: RoundPlan, sharing: int) -> tuple[float, ...]:
         """Returns the price of each further node of a request, if `sharing` requests each add one."""
         batch = len(plan.requests)
@@ -230,21 +298,46 @@ class Controller:
             [price if price > _LEAST_PRICE else _LEAST_PRICE for price in prices if price < _HOPEFUL_RATE]
         )
 
-    def choose(self, plan: RoundPlan, proposals: Mapping[ProposerHandle, Proposal]) -> None:
-        """Fills in `plan.trees`. Fixed-depth trees are verified whole, and other nodes compete for rows."""
+    def choose(
+        self, plan: RoundPlan, proposals: Mapping[ProposerHandle, Proposal], late: bool = False
+    ) -> None:
+        """Fills in `plan.trees`. Fixed-depth trees are verified whole, and other nodes compete for rows.
+
+        Proposals that are `late` for their round are only weighed, to learn whether to wait for the next.
+        """
         waiting = self._gather(plan, proposals)
         plan.trees = {request.id: EMPTY for request in plan.requests if request.id not in waiting}
         weighed = [each.weigh(self._calibration, not self._target.trees) for each in plan.candidates.values()]
         taken, gain = self._best_nodes(plan, [chance for own in weighed for chance in own])
-        flags = iter(() if plan.already_started else taken)
+        flags = iter(() if late else taken)
         for (request_id, each), own in zip(plan.candidates.items(), weighed, strict=True):
             plan.trees[request_id] = each.tree(list(compress(range(len(own)), flags)), own)
-        if plan.requests and not plan.drafts_next and not all(handle.runs_model for handle in plan.budgets):
-            # The target waits for lookups, instead of running multi-step, while their savings cover the wait.
-            saved = self._lookup_seconds + gain / plan.token_rate - self.timing.trip(len(plan.candidates))
-            most = _LOOKUP_SAVINGS_ROUNDS * self.timing.plain_seconds(len(plan.requests))
-            self._lookup_seconds = min(max(0.0, saved), most)
-            plan.drafts_next = saved > 0
+        if plan.requests and not plan.needs_router and _has_lookups(plan):
+            self._weigh_lookups(plan, weighed, gain)
+
+    def follow(self, plan: RoundPlan, handle: ProposerHandle, proposal: Proposal) -> None:
+        """Notes a draft whose first nodes the first rank has verified, so that it can be scored."""
+        plan.fallbacks += proposal.fallbacks.values()
+        for request, budget in plan.budgets[handle].items():
+            if (tree := proposal.trees.get(request.id, EMPTY)).tokens:
+                each = plan.candidates.get(request.id) or plan.candidates.setdefault(request.id, Candidates())
+                each.chosen, plan.trees[request.id] = each.add(handle.name, tree, budget.trust, False), tree
+
+    def _weigh_lookups(self, plan: RoundPlan, weighed: Sequence[Sequence[float]], gain: float) -> None:
+        """The first rank waits for the router's lookups while the time that they save covers the wait."""
+        plain, trip = self.timing.plain_seconds(len(plan.requests)), self.timing.trip(len(plan.candidates))
+        drafted = {r.id: b for own in plan.ordered.values() for r, b in own.items() if b.depth > 1}
+        if drafted:  # Only what the lookups expect beyond a draft model's usual gain counts.
+            lookups, gain = [handle.name for handle in plan.budgets if handle.local], 0.0
+            for (request_id, each), chances in zip(plan.candidates.items(), weighed, strict=True):
+                nodes = {n for name in lookups if name in each.offers for n in each.offers[name].confidences}
+                rate = drafted[request_id].rate if request_id in drafted else 0.0
+                usual = min(_USUAL_ACCEPTED, rate / max(0.01, 1 - rate))
+                gain += max(0.0, sum([chances[node] % FIXED for node in nodes]) - usual)
+            trip -= _FREE_WAIT_SHARE * plain
+        saved = self._lookup_seconds + gain / plan.token_rate - trip
+        self._lookup_seconds = min(max(0.0, saved), _LOOKUP_SAVINGS_ROUNDS * plain)
+        self._lookups_pay = saved > 0
 
     def _gather(self, plan: RoundPlan, proposals: Mapping[ProposerHandle, Proposal]) -> set[str]:
         """Merges the proposals by request. Returns the requests that must wait for their draft's prefill."""
@@ -276,9 +369,8 @@ class Controller:
         lacking = accumulate(ranked[fixed : fixed + most], initial=0.0)
         costs = self.timing.costs.from_rows(rows, most)
         losses = [tokens + rate * seconds for tokens, seconds in zip(lacking, costs, strict=True)]
-        count = best = losses.index(min(losses))
-        if self._rounds % _EXPLORE_EVERY == 0:
-            count = min(most, best + 1 + best // 4)
+        best = losses.index(min(losses))
+        count = explored(best, most, self._rounds + 1)
         taken = [False] * len(chances)
         for node in order[: fixed + count]:
             taken[node] = True
@@ -304,6 +396,7 @@ class Controller:
         return results
 
     def time_round(self, time: RoundTime) -> None:
+        self._rounds += 1
         self.timing.observe(time)
         most = _PROBE_SAVINGS_ROUNDS * self.timing.plain_seconds(time.batch)
         self._probe_seconds = min(most, self._probe_seconds + _PROBE_SHARE * time.whole)
@@ -312,3 +405,7 @@ class Controller:
 def _paying_depth(budget: Budget) -> int:
     paying = sum(budget.rate**n > price + budget.step_price for n, price in enumerate(budget.prices, 1))
     return min(budget.depth, max(1, paying))
+
+
+def _has_lookups(plan: RoundPlan) -> bool:
+    return any(handle.local and not handle.runs_model for handle in plan.budgets)

@@ -1,18 +1,18 @@
-"""The router's handle on one proposer: which tokens it has been sent, its costs and its acceptance rates."""
+"""The router's handle on one proposer: how far it has read each request, its costs and its acceptance."""
 
 from collections import defaultdict
-from collections.abc import Awaitable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from engine.contracts import DRAFT_CONTEXT, DRAFT_LOST, Proposer, ProposerChannel
+from engine.contracts import DRAFT_CONTEXT, DRAFT_LOST, Proposer
 from engine.controller.acceptance import AcceptanceEstimate, Persistence
 from engine.controller.costs import Overheads, PassCosts
-from engine.errors import DraftLostError
 from engine.logs import logger
-from engine.messages import FRESH_ROWS, Ask, Budget, Proposal, Sampling
+from engine.messages import FRESH_ROWS, Ask, Budget, Proposal, ProposerInfo, Sampling
+from engine.plans import DraftOrder, DraftReport
 from engine.requests.request import Depth, Request
 from engine.stats.counts import CONTEXT_BOUNDS, band
-from engine.tree import MAX_DEPTH, Tree
+from engine.tree import MAX_DEPTH
 
 _RETRY_AFTER_TOKENS = 16  # how long a request goes without a proposer that had no memory for it
 _PREFILL_ROWS = 2 * FRESH_ROWS  # per request; a first pass with more rows is a prefill
@@ -23,26 +23,6 @@ _CULPRIT_TOKENS = 256  # how long a suspect that fails again goes without the pr
 LOOKUP_TOKENS = 8192  # A lookup indexes a long text in slices of this size, and under two slices per round.
 _LEAST_SLICE = 512  # A shorter slice is charged as this many tokens, since each of its tokens costs more.
 _PREFILL_ONLY = Budget(depth=0)
-
-
-class LocalChannel:
-    """The `ProposerChannel` to a proposer that runs in the router's own process."""
-
-    available = True
-
-    def __init__(self, proposer: Proposer) -> None:
-        self.proposer, self.info = proposer, proposer.info
-
-    async def propose(self, asks: Sequence[Ask], deadline: float) -> Proposal:
-        return self.proposer.propose(asks)
-
-    def expect(self, asks: Sequence[Ask], trees: Mapping[str, Tree]) -> None:
-        self.proposer.expect(asks, trees)
-        while self.proposer.work_ahead():
-            pass
-
-    def release(self, ids: Sequence[str]) -> None:
-        self.proposer.release(ids)
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,10 +50,17 @@ class ProposerProgress:
 
 
 class ProposerHandle:
-    """Calls one proposer with each request's new tokens, handles its failures and tracks its acceptance."""
+    """Orders one proposer's drafts, handles its failures and tracks its costs and acceptance.
 
-    def __init__(self, options: HandleOptions, channel: ProposerChannel) -> None:
+    A lookup runs in the router, and the handle calls it. Any other proposer is called by the target's first
+    rank, and the handle follows its progress by the rank's reports.
+    """
+
+    def __init__(self, options: HandleOptions, proposer: Proposer | ProposerInfo) -> None:
+        """`proposer` is one that runs in the router, or the description of one that runs in a worker."""
         self.options, self.name = options, options.name
+        self.local = proposer if isinstance(proposer, Proposer) else None
+        self.available = True  # The router keeps this up to date.
         self._progress: dict[str, ProposerProgress] = {}
         self._suspects: set[str] = set()
         overall = AcceptanceEstimate(memory=500)
@@ -81,25 +68,19 @@ class ProposerHandle:
             lambda: AcceptanceEstimate(memory=200, wider=overall)
         )
         self._persistence = Persistence()
-        self.connect(channel)
+        self.connect(proposer.info if isinstance(proposer, Proposer) else proposer)
 
-    def connect(self, channel: ProposerChannel) -> None:
-        """Switches to a new channel. Its proposer holds no requests, so all tokens will be sent again."""
-        if held := [request_id for request_id, progress in self._progress.items() if progress.sent]:
-            self.channel.release(held)
-        self.channel: ProposerChannel = channel
-        self.info, self.runs_model = channel.info, channel.info.runs_model
-        self.costs = PassCosts(self.info.pass_seconds if self.runs_model else _FREE, self.info.max_rows)
+    def connect(self, info: ProposerInfo) -> None:
+        """Starts afresh with a new worker, but keeps the acceptance estimates."""
+        self.info, self.runs_model = info, info.runs_model
+        self.costs = PassCosts(info.pass_seconds if self.runs_model else _FREE, info.max_rows)
         self.overhead = Overheads()  # seconds of a call outside the model's passes
-        self.expected_seconds = 0.0  # of the latest call
+        self.resend()
+
+    def resend(self) -> None:
+        """Notes that the proposer holds no requests, so that all tokens will be sent again."""
         for progress in self._progress.values():
             progress.sent = progress.behind = 0
-
-    def time_call(self, seconds: float, proposal: Proposal) -> None:
-        if proposal.passes:
-            self.overhead.observe(
-                len(proposal.trees) + len(proposal.behind), seconds - sum(own for _, own in proposal.passes)
-            )
 
     def prefill_seconds(self, proposal: Proposal) -> float:
         """Returns the time that a call spent on prefill, which says nothing about the next round's cost."""
@@ -154,25 +135,77 @@ class ProposerHandle:
     def fallback_cause(self, request: Request) -> str | None:
         """Returns why the proposer cannot draft for this request now, or None if it can."""
         limit, progress = self.info.max_model_len, self.progress(request)
-        if not self.channel.available:
+        if not self.available:
             return DRAFT_LOST
         if limit is not None and len(request.tokens) >= limit:
-            if progress.sent:
-                self.channel.release([request.id])
-                progress.sent = 0
+            if progress.sent and self.local:  # The first rank releases the requests of any other proposer.
+                self.local.release([request.id])
+            progress.sent = 0
             return DRAFT_CONTEXT
         return progress.refused[0] if progress.refused and len(request.tokens) < progress.refused[1] else None
 
-    def propose(self, budgets: Mapping[Request, Budget]) -> Awaitable[Proposal]:
-        """Sends the call at once, so that the router can do other work before it awaits the proposal."""
-        asked = self._one_suspect(budgets) if self._suspects else budgets
+    def propose(self, budgets: Mapping[Request, Budget]) -> Proposal:
+        """Calls a proposer that runs in the router."""
+        assert self.local
+        asked = self._one_suspect(budgets)
         asks = [self._ask(*each) for each in asked.items()] if self.runs_model else self._slices(asked)
-        self.expected_seconds = self._expect_seconds(asks)
-        call = self.channel.propose(asks, _DEADLINE_SECONDS + 4 * self.expected_seconds)
-        return self._receive(asked, call)
+        try:
+            proposal = self.local.propose(asks)
+        except Exception:
+            logger.exception("The proposer %r failed; decoding goes on without it", self.name)
+            self.local.release([request.id for request in asked])
+            return self._record_failure(asked)
+        self._record_progress(asked, proposal)
+        return proposal
+
+    def order(
+        self,
+        budgets: Mapping[Request, Budget],
+        once: Collection[Request],
+        corrections: Sequence[float],
+        prefilling: Sequence[Request],
+    ) -> DraftOrder:
+        """Builds a plan's order. If the proposer drafts ahead, it reads the prompts of `prefilling`."""
+        asked, options = self._one_suspect(budgets), self.options
+        distinct = {id(budget): budget for budget in asked.values()}
+        indices = {key: index for index, key in enumerate(distinct)}
+        prompts = [
+            request
+            for request in (prefilling if options.ahead else ())
+            if self.depth_for(request) and request.id not in self._suspects
+            if not (self.progress(request).sent or self.fallback_cause(request))
+        ]
+        for request in prompts:
+            self.progress(request).sent = len(request.tokens)
+        return DraftOrder(
+            budgets=list(distinct.values()),
+            requests={request.id: indices[id(budget)] for request, budget in asked.items()},
+            once=frozenset([request.id for request in once if request in asked]),
+            deadline=_DEADLINE_SECONDS + 4 * self._expect_seconds(asked),
+            corrections=corrections,
+            greedy=options.greedy,
+            ahead=options.ahead,
+            prompts=[request.id for request in prompts],
+        )
+
+    def receive(self, asked: Mapping[Request, Budget], report: DraftReport) -> Proposal:
+        """Takes in the first rank's report of a call, before the verdicts of that round are committed."""
+        for request in asked:
+            self.progress(request).sent = len(request.tokens)
+        if (proposal := report.proposal) is None:
+            return self._record_failure(asked)
+        self._record_progress(asked, proposal)
+        for rows, seconds in proposal.passes if self.runs_model else ():
+            self.costs.observe(rows, seconds)
+        if proposal.passes:
+            outside = report.seconds - sum([seconds for _, seconds in proposal.passes])
+            self.overhead.observe(len(proposal.trees) + len(proposal.behind), outside)
+        return proposal
 
     def _one_suspect(self, budgets: Mapping[Request, Budget]) -> Mapping[Request, Budget]:
         """Leaves out all suspects but the first, so that a further failure shows which is at fault."""
+        if not self._suspects:
+            return budgets
         spared = set([request for request in budgets if request.id in self._suspects][1:])
         return {request: budget for request, budget in budgets.items() if request not in spared}
 
@@ -203,21 +236,11 @@ class ProposerHandle:
                     self._suspects.add(request.id)
                 if (tries := progress.failures - _SUSPECT_FAILURES) > 0:
                     progress.refused = DRAFT_LOST, len(request.tokens) + _CULPRIT_TOKENS * 4 ** (tries - 1)
-                if not self.runs_model:  # A lookup's state was released. A worker reports its own losses.
+                if self.local:  # A lookup's state was released. A worker reports its own losses.
                     progress.sent = 0
         return Proposal({}, {request.id: DRAFT_LOST for request in budgets})
 
-    async def _receive(self, budgets: Mapping[Request, Budget], call: Awaitable[Proposal]) -> Proposal:
-        try:
-            proposal = await call
-        except DraftLostError:
-            return self._record_failure(budgets)
-        except Exception:
-            if self.runs_model:
-                raise
-            logger.exception("The proposer %r failed; decoding goes on without it", self.name)
-            self.channel.release([request.id for request in budgets])
-            return self._record_failure(budgets)
+    def _record_progress(self, budgets: Mapping[Request, Budget], proposal: Proposal) -> None:
         for request, budget in budgets.items():
             if progress := self._progress.get(request.id):
                 progress.behind, progress.asked_at = proposal.behind.get(request.id, 0), len(request.tokens)
@@ -228,25 +251,12 @@ class ProposerHandle:
                 if cause := proposal.fallbacks.get(request.id):
                     wait = 0 if cause == DRAFT_LOST else _RETRY_AFTER_TOKENS
                     progress.sent, progress.refused = 0, (cause, len(request.tokens) + wait)
-        if self.runs_model:
-            for rows, seconds in proposal.passes:
-                self.costs.observe(rows, seconds)
-        return proposal
-
-    def expect(self, prefilling: Sequence[Request], trees: Mapping[str, Tree]) -> None:
-        asks = [
-            self._ask(r, _PREFILL_ONLY)
-            for r in prefilling
-            if not (self.progress(r).sent or self.fallback_cause(r) or r.id in self._suspects)
-        ]
-        if self.channel.available and (asks or trees):
-            self.channel.expect(asks, trees)
 
     def release(self, ids: Sequence[str]) -> None:
         self._suspects.difference_update(ids)
         held = [i for i in ids if (progress := self._progress.pop(i, None)) and progress.sent]
-        if held:
-            self.channel.release(held)
+        if held and self.local:
+            self.local.release(held)
 
     def _ask(self, request: Request, budget: Budget, most: int | None = None) -> Ask:
         progress = self.progress(request)
@@ -257,11 +267,9 @@ class ProposerHandle:
             request.id, start, tokens, request.prompt_length, progress.sampling, budget, request.target_draft
         )
 
-    def _expect_seconds(self, asks: Sequence[Ask]) -> float:
-        if not self.runs_model or self.info.inside_target:
+    def _expect_seconds(self, budgets: Mapping[Request, Budget]) -> float:
+        if not (self.runs_model and budgets):
             return 0.0
-        info, rows = self.info, len(asks)
-        if info.reads_text:
-            rows = sum([len(ask.tokens) + self._progress[ask.id].behind for ask in asks])
-        passes = max([4 if ask.budget.prices and ask.budget.depth > 4 else ask.budget.depth for ask in asks])
-        return self.costs(min(rows, info.max_rows + FRESH_ROWS * len(asks))) + passes * self.costs(len(asks))
+        rows = min(sum(map(self.num_uncomputed, budgets)), self.info.max_rows + FRESH_ROWS * len(budgets))
+        passes = max([min(4, each.depth) if each.prices else each.depth for each in budgets.values()])
+        return self.costs(rows) + passes * self.costs(len(budgets))

@@ -32,7 +32,7 @@ class RoundTime:
     drafting: float = 0.0  # the calls to drafts
     draft_prefill: float = 0.0  # the part of `drafting` that was the drafts' prefill
     drafted: int = 0  # requests that had a tree
-    already_started: bool = False  # whether the target started the pass itself, in a multi-step run
+    already_started: bool = False  # whether the first rank began the round without waiting for the router
 
 
 class RoundCostModel:
@@ -40,7 +40,7 @@ class RoundCostModel:
 
     def __init__(self, target: TargetInfo) -> None:
         self.costs = PassCosts(target.pass_seconds, target.max_rows)
-        self.overhead = 0.0  # seconds between two passes of a multi-step run
+        self.overhead = 0.0  # seconds between two passes of a plan
         self.trip = Overheads()  # the further seconds between passes when the target waits for the router
         self._gains: dict[int, tuple[float, float]] = {}  # by batch size: plain and real seconds
 

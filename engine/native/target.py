@@ -67,7 +67,7 @@ class NativeTarget:
             began = scheduled = self._ended
 
         verdicts, failed, moves = {}, {}, []
-        outputs, recording = self._run_and_verify(works, prelaunched, plain and step.multi_step > 0)
+        outputs, recording = self._run_and_verify(works, prelaunched, plain and step.prelaunch)
         for work, output in zip(works, outputs, strict=True):
             request = work.request
             if not output.finite:
@@ -111,17 +111,17 @@ class NativeTarget:
         return self.states(positions, [FINAL]) if kept and FINAL in kept.aux_layers else HiddenStates({})
 
     def _run_and_verify(
-        self, works: Sequence[ScheduledRequest], logits: torch.Tensor | None, multi_step: bool
+        self, works: Sequence[ScheduledRequest], logits: torch.Tensor | None, prelaunch: bool
     ) -> tuple[list[VerifyOutput], float]:
         """Runs the forward pass, unless `logits` is given. Returns the outputs and the time spent recording.
 
-        In multi-step decoding, a GPU gets its next pass before this pass ends, so that it never idles.
+        With `prelaunch`, a GPU gets its next pass before this pass ends, so that it never idles.
         """
         decoder = self.decoder
 
         def queue_next(picks: torch.Tensor) -> None:
             if (
-                multi_step
+                prelaunch
                 and decoder.sampler.asynchronous
                 and (spans := self.scheduler.reserve_next_pass(works))
             ):

@@ -3,7 +3,7 @@
 import time
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Literal
 
 from msgspec import Struct
@@ -153,8 +153,9 @@ class Request:
 
     def as_new_request(self, recorded: bool = False) -> NewRequest:
         self._scheduled_after = self._scheduled_after or self._age()
-        sampling = replace(self.sampling, grammar=None)
-        return NewRequest(self.id, tuple(self.tokens), self.prompt_length, sampling, recorded)
+        return NewRequest(
+            self.id, tuple(self.tokens), self.prompt_length, self.sampling, recorded, self._limit
+        )
 
     def current_matcher(self) -> GrammarMatcher | None:
         if self.matcher:

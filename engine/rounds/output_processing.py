@@ -19,8 +19,9 @@ class Round:
     began: float
     plan: RoundPlan
     proposals: dict[ProposerHandle, Proposal] = field(default_factory=dict)
-    drafting: float = 0.0  # seconds from the first call to a proposer to the last answer
-    verifying: float = 0.0  # seconds from sending the step to getting its result
+    looking_up: float = 0.0  # seconds in the router's own proposers, if the target had to wait for them
+    drafting: float = 0.0  # the first rank's seconds from its first call to a proposer to the last answer
+    travel: float = 0.0  # the seconds that the router waited, beyond those that the first rank worked
     whole: float = 0.0
     result: StepResult = StepResult({})
     advanced: list[tuple[Request, Verdict, int]] = field(default_factory=list)  # with the tokens kept
@@ -66,14 +67,9 @@ def process_outputs(
 
 def _phases(done: Round) -> Phases:
     result = done.result
-    if done.plan.already_started:  # The router's work overlapped the pass.
-        return Phases(result.draft_seconds, result.model_seconds, scheduling=result.scheduling_seconds)
-    draft = max(
-        [p.seconds for handle, p in done.proposals.items() if handle.runs_model], default=done.drafting
-    )
-    on_target = result.model_seconds + result.scheduling_seconds + result.draft_seconds
-    transport = max(0.0, done.drafting - draft) + max(0.0, done.verifying - on_target)
-    draft += result.draft_seconds
+    models = max([p.seconds for handle, p in done.proposals.items() if not handle.local], default=0.0)
+    draft = (models or done.looking_up) + result.draft_seconds
+    transport = done.travel + (max(0.0, done.drafting - models) if models else 0.0)
     scheduling = max(0.0, done.whole - draft - result.model_seconds - transport)
     return Phases(draft, result.model_seconds, transport, scheduling)
 
@@ -96,12 +92,10 @@ def _time(done: Round) -> RoundTime:
     rows = len(verdicts) + sum([verdict.verified for verdict in verdicts])
     tokens = sum([len(verdict.tokens) for verdict in verdicts])
     model, scheduling = result.model_seconds, result.scheduling_seconds
-    if done.plan.already_started:
-        whole = model + scheduling + result.draft_seconds
-        return RoundTime(len(verdicts), rows, tokens, whole, model, scheduling, already_started=True)
     prefills = [
         handle.prefill_seconds(proposal) for handle, proposal in done.proposals.items() if handle.runs_model
     ]
     drafting = result.draft_seconds + (done.drafting if prefills else 0.0)
     drafted, prefill = len(done.plan.candidates), max(prefills, default=0)
-    return RoundTime(len(verdicts), rows, tokens, done.whole, model, scheduling, drafting, prefill, drafted)
+    seconds = done.whole, model, scheduling, drafting, prefill
+    return RoundTime(len(verdicts), rows, tokens, *seconds, drafted, done.plan.already_started)

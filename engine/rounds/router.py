@@ -1,7 +1,8 @@
-"""The engine loop of one replica. Each round proposes draft trees, verifies them and commits the tokens."""
+"""The router of one replica. It plans the rounds that the first rank runs, and commits their tokens."""
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from itertools import islice
 from time import perf_counter
 from typing import Any
@@ -10,32 +11,34 @@ from tokenizers import Tokenizer
 
 from engine.contracts import Target, TrainerChannel
 from engine.controller.controller import Controller, RoundPlan
-from engine.controller.proposer_handle import HandleOptions, LocalChannel, ProposerHandle
+from engine.controller.proposer_handle import HandleOptions, ProposerHandle
 from engine.errors import TOO_LONG, RequestError, TargetLostError
 from engine.grammar.matcher import GrammarCompiler, GrammarMatcher
 from engine.logs import logger
-from engine.messages import Masks, Occupancy, Proposal, Step, StepResult
+from engine.messages import Masks, Occupancy, Step, StepResult
+from engine.plans import DraftReport, Drafts, NextRound, RoundResult
 from engine.requests.masks import masks_for, unmasked_tokens
 from engine.requests.request import Generation, Output, Request
+from engine.requests.thinking_budget import UNLIMITED
 from engine.requests.token_filter import TokenFilter
 from engine.rounds.admission import ALONE_AFTER_CRASHES, FairAdmission
 from engine.rounds.output_processing import Round, process_outputs
+from engine.rounds.plan_tracker import PlanTracker
 from engine.rounds.prediction import PREDICTION, PredictionProposer
 from engine.rounds.sample_recorder import SampleRecorder
 from engine.rounds.stats_recorder import StatsRecorder
 from engine.tree import EMPTY, Tree
 
 _DESCRIBED_ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 64, 128, 256, 512)
-_MAX_MULTI_STEP = 64  # passes; this bounds how far the target can get ahead of the router
-_SLOW_DRAFT_SECONDS = 0.01  # If a draft should take longer, the last round's text is sent first.
 
 RoundOutputs = Sequence[tuple[str, Output | RequestError]]  # by request id; an error ends its request
 
 
 class Router:
-    """Owns a replica's requests and their tokens, and drives the proposers and the target round by round.
+    """Owns a replica's requests and their tokens, and follows the target round by round.
 
-    It plays the part of vLLM's engine core, but the target schedules its own batches and KV cache.
+    It plays the part of vLLM's engine core, but the target schedules its own batches and KV cache, and runs
+    the rounds of a plan by itself. The router chooses a round's trees only for a lookup or a grammar.
     """
 
     def __init__(
@@ -52,7 +55,7 @@ class Router:
         self.requests: dict[str, Request] = {}
         self._predictions = ProposerHandle(
             HandleOptions(PREDICTION, PREDICTION, needs_prediction=True),
-            LocalChannel(PredictionProposer(self.requests)),
+            PredictionProposer(self.requests),
         )
         self._predicted: set[str] = set()  # the requests that have a prediction
         self.deliver: Callable[[RoundOutputs], None] = lambda outputs: None  # also called for errors
@@ -61,8 +64,7 @@ class Router:
         self._sample_recorder = SampleRecorder(target.info.shared_noise, clock)
         self._decoding: dict[str, Request] = {}
         self._last = StepResult({})
-        self._next_started = False  # True if the target has started the next pass of a multi-step run
-        self._in_multi_step = False  # True while the target may run further steps without the router
+        self._plans = PlanTracker(target)
         self._unprocessed: Round | None = None  # the last round, until its outputs are processed
         self._work = asyncio.Event()
 
@@ -73,7 +75,7 @@ class Router:
 
     @property
     def busy(self) -> bool:
-        return bool(self.requests or self._admission.dropped or self._next_started)
+        return bool(self.requests or self._admission.dropped or self._plans.busy)
 
     @property
     def trainers(self) -> Mapping[str, TrainerChannel]:
@@ -117,7 +119,7 @@ class Router:
         self._sample_recorder.set_busy(True)
         if request.prediction:
             self._predicted.add(request.id)
-        self._halt()
+        self._plans.halt()
         self._work.set()
         return request
 
@@ -125,6 +127,8 @@ class Router:
         if request_id in self.requests:
             self.recorder.count("finished", label="abort")
             self._remove(request_id)
+            if self._admission.dropped:
+                self._plans.halt()
         if self._unprocessed:  # The id may be submitted again, and must not get the cancelled request's text.
             self._unprocessed.cancelled.add(request_id)
 
@@ -133,11 +137,13 @@ class Router:
             if handle not in handles:
                 handle.release(list(self.requests))
         self.handles = handles
+        self._plans.halt()
 
     def describe(self) -> dict[str, Any]:
         """The settings in force and the costs learned, for `/stats`."""
         rows = [n for n in _DESCRIBED_ROWS if n <= self.target.info.max_rows]
         timing = self.controller.timing
+        self._update_availability()
         return {
             "max_model_len": self.target.info.max_model_len,
             "max_num_seqs": self.target.info.max_running,
@@ -152,7 +158,7 @@ class Router:
                     "draft_ahead": handle.options.ahead,
                     "one_pass": handle.info.one_pass,
                     "inside_target": handle.info.inside_target,
-                    "available": handle.channel.available,
+                    "available": handle.available,
                     "pass_seconds": {str(n): handle.costs(n) for n in rows} if handle.runs_model else None,
                 }
                 for handle in self.handles
@@ -175,85 +181,154 @@ class Router:
                 self._work.clear()
 
     async def run_round(self) -> None:
-        current = self._begin()
-        await self._propose(current)
-        self.controller.choose(current.plan, current.proposals)
-        self._commit(current, await self._verify(current))
+        current, prefilling = self._begin()
+        if current.plan.already_started:
+            self._follow_run(current)
+        elif self._router_chooses(current.plan):
+            await self._choose_trees(current, prefilling)
+        else:
+            self._start_run(current, prefilling)
+        outcome = await self._wait(current)
+        assert isinstance(outcome, RoundResult)
+        self._plans.follow(outcome)
+        self._receive_drafts(current, outcome.reports)
+        for handle, proposal in current.proposals.items():
+            if handle.name in outcome.reports and not handle.local:
+                self.controller.follow(current.plan, handle, proposal)
+        current.drafting += outcome.drafting
+        current.whole = outcome.seconds if current.plan.already_started else self._clock() - current.began
+        self._commit(current, outcome.step)
         if not self.busy:
             self._flush_outputs()
 
-    def _begin(self) -> Round:
-        began = self._clock()
+    def _begin(self) -> tuple[Round, list[Request]]:
+        """Returns a round with the controller's budgets, and the requests that are in prefill."""
+        began, plans = self._clock(), self._plans
         for request in self._admission.share(self._last, self.target.info):
             self.recorder.count("preemptions")
             self._preempt(request)
-        if self._admission.unsent or self._admission.dropped:
-            self._halt()
-        decoding = list(self._decoding.values())
+        decoding, started = list(self._decoding.values()), plans.next is NextRound.RUNS
         prefilling = self._prefilling() if len(decoding) < len(self.requests) else []
+        if started and plans.in_force.is_steady and not (plans.is_stale or self._admission.dropped):
+            return Round(
+                began, replace(plans.in_force.for_later(), requests=decoding, already_started=True)
+            ), []
+        self._update_availability()
         handles = [*self.handles, self._predictions] if self._predicted else self.handles
-        return Round(began, self.controller.allot(decoding, prefilling, handles, self._next_started))
+        plan = self.controller.allot(decoding, prefilling, handles, started, plans.may_revise or not started)
+        plan.needs_router |= not started and _unmasked_rounds(plan, self._admission) == 0
+        return Round(began, plan), prefilling
 
-    async def _propose(self, current: Round) -> None:
-        """Calls the draft models first, so that the lookup proposers run while the models work."""
-        began, budgets = self._clock(), current.plan.budgets
-        calls = {handle: handle.propose(own) for handle, own in budgets.items() if handle.runs_model}
-        # A lookup never yields to the event loop, so no request can leave between planning and this call.
-        for handle in [handle for handle in budgets if handle not in calls]:
-            current.proposals[handle] = await handle.propose(budgets[handle])
-        if any(handle.expected_seconds > _SLOW_DRAFT_SECONDS for handle in calls):
-            self._flush_outputs()
-        for handle, call in calls.items():
-            current.proposals[handle] = await call
-            handle.time_call(self._clock() - began, current.proposals[handle])
-        current.drafting = self._clock() - began
+    def _router_chooses(self, plan: RoundPlan) -> bool:
+        drafts_come = self._plans.next is NextRound.DRAFTS
+        return bool(
+            drafts_come or plan.draft_depth or not plan.ordered or self.controller.waits_for_router(plan)
+        )
 
-    async def _verify(self, current: Round) -> StepResult:
-        """Runs this round's forward pass, and processes the last round's outputs while waiting for it."""
-        if current.plan.already_started:
-            began = self._clock()
-            if current.plan.drafts_next:
-                self._halt()
-        else:
-            step, began = self._step(current.plan), self._clock()
-            self._in_multi_step = step.multi_step > 0
-            self.target.send(step)
-            self._draft_ahead(current.proposals, step.trees)
-        self._flush_outputs()
-        result = await self.target.result()
-        current.verifying = self._clock() - began
-        return result
+    def _start_run(self, current: Round, prefilling: Sequence[Request]) -> None:
+        """Sends a plan in which the first rank chooses every round's trees."""
+        self._send(current.plan, self._changes(), prefilling)
+        self._look_up(current, late=True)
 
-    def _step(self, plan: RoundPlan) -> Step:
-        requests = self.requests
+    def _follow_run(self, current: Round) -> None:
+        """Revises or halts the running plan if the controller, or the requests, have changed since."""
+        plan, plans, admission = current.plan, self._plans, self._admission
+        self._look_up(current, late=True)
+        if self._must_halt(plan):
+            plans.halt()
+        elif plans.may_revise and (admission.dropped or plans.is_stale or plan.differs_from(plans.in_force)):
+            dropped, admission.dropped = tuple(admission.dropped), []
+            self._send(plan, Step(dropped=dropped), ())
+
+    def _must_halt(self, plan: RoundPlan) -> bool:
+        """Whether the first rank has to wait for a new plan, since a revision cannot add requests."""
+        # A request that waits in the target takes a dropped request's place, and its prefill ends the run.
+        drops = self._admission.dropped and (self._last.occupancy.waiting or not self._plans.is_revisable)
+        return bool(
+            self._admission.unsent
+            or drops
+            or self._sample_recorder.wants_states
+            or self.controller.waits_for_router(plan)
+        )
+
+    async def _choose_trees(self, current: Round, prefilling: Sequence[Request]) -> None:
+        """Collects the drafts and the lookups' trees, and sends a plan that begins with the chosen trees."""
+        plan, plans, step = current.plan, self._plans, self._changes()
+        constrained, asks_now = self._constrained(plan, step), plan.ordered and plans.next is NextRound.WAITS
+        later = plan.for_later(with_once=not asks_now)
+        if asks_now:
+            plans.send(plan, step, self.controller.orders(plan, self.handles, ()), consults=True)
+            step = Step()
+        self._look_up(current, late=False)
+        if asks_now or plans.next is NextRound.DRAFTS:
+            drafts = await self._wait(current)
+            assert isinstance(drafts, Drafts)
+            plans.follow(None)
+            self._receive_drafts(current, drafts.reports)
+            current.drafting = drafts.seconds
+        self.controller.choose(plan, current.proposals)
         trees = {i: tree for i, tree in plan.trees.items() if self._on_target(i)}
-        added = self._admission.take()
-        constrained = [r for r in (*added, *plan.requests) if r.constrained and requests.get(r.id) is r]
-        masks = self._masks(constrained, trees)
-        new = tuple([r.as_new_request(self._sample_recorder.records(r)) for r in added if r.id in requests])
-        dropped, self._admission.dropped = tuple(self._admission.dropped), []
-        states = self._sample_recorder.wanted_states()
-        # These rule out multi-step: a mask holds for one pass, and a failed request still has its tree.
-        single_step = masks.indices or any(r.id not in requests for r in constrained)
-        if plan.drafts_next or single_step or not trees or self._admission.unsent:
-            return Step(new, dropped, trees, masks, draft_depth=plan.draft_depth, last_states=states)
-        room = min([requests[i].remaining - len(tree.tokens) for i, tree in trees.items()])
-        room = min([room, *(unmasked_tokens(r) - len(trees[r.id]) for r in constrained if r.id in trees)])
-        stops = frozenset[int]().union(*{requests[i].sampling.stop_token_ids for i in trees})
-        multi_step = max(0, min(_MAX_MULTI_STEP, room - 1))
-        return Step(new, dropped, trees, masks, multi_step, stops, plan.draft_depth, states)
+        masks = self._masks([r for r in constrained if self.requests.get(r.id) is r], trees)
+        # A request may have left during the wait, or have failed for its grammar.
+        dropped, self._admission.dropped = (*step.dropped, *self._admission.dropped), []
+        added = tuple([each for each in step.added if self._on_target(each.id)])
+        step = Step(added, dropped, trees, masks, draft_depth=plan.draft_depth, last_states=step.last_states)
+        later.needs_router |= bool(masks.indices)
+        later.keep(self._on_target)
+        self._send(later, step, prefilling, chosen=True, consults=self.controller.waits_for_router(later))
 
-    def _draft_ahead(self, proposals: Mapping[ProposerHandle, Proposal], trees: Mapping[str, Tree]) -> None:
+    def _send(self, plan: RoundPlan, step: Step, prefilling: Sequence[Request], **mode: bool) -> None:
+        orders = self.controller.orders(plan, self.handles, [r for r in prefilling if self._on_target(r.id)])
+        most = None if mode.get("consults") else _unmasked_rounds(plan, self._admission.sent.values())
+        most = 1 if self._admission.unsent or most == 0 else most
+        self._plans.send(plan, step, orders, most_rounds=most, **mode)
+
+    async def _wait(self, current: Round) -> Drafts | RoundResult:
+        """Waits for the first rank's next report, and meanwhile processes the last round's outputs."""
+        began = self._clock()
+        self._flush_outputs()
+        report = await self.target.result()
+        if not current.plan.already_started:
+            current.travel += max(0.0, self._clock() - began - report.seconds)
+        return report
+
+    def _changes(self) -> Step:
+        """Returns the requests that the target is to add and to drop."""
+        added = tuple([r.as_new_request(self._sample_recorder.records(r)) for r in self._admission.take()])
+        dropped, self._admission.dropped = tuple(self._admission.dropped), []
+        return Step(added, dropped, last_states=self._sample_recorder.wanted_states())
+
+    def _constrained(self, plan: RoundPlan, step: Step) -> list[Request]:
+        requests = (*[self.requests[added.id] for added in step.added], *plan.requests)
+        return [request for request in requests if request.constrained]
+
+    def _look_up(self, current: Round, late: bool) -> None:
+        """Calls the proposers in the router. They never yield, so no request can leave meanwhile."""
+        began, plan = self._clock(), current.plan
+        for handle, budgets in plan.budgets.items():
+            if handle.local and not (plan.already_started and handle.runs_model):
+                current.proposals[handle] = handle.propose(budgets)
+        if late:
+            self.controller.choose(plan, current.proposals, late=True)
+        else:
+            current.looking_up = self._clock() - began
+
+    def _receive_drafts(self, current: Round, reports: Mapping[str, DraftReport]) -> None:
+        """Takes in the drafts, which were made under the plan in force, and not under this round's own."""
+        for handle, budgets in self._plans.in_force.ordered.items() if reports else ():
+            if (report := reports.get(handle.name)) and handle in self.handles:
+                requests = [self._on_target(request_id) for request_id in report.asked]
+                asked = {request: budgets[request] for request in requests if request and request in budgets}
+                current.plan.budgets[handle] = asked
+                current.proposals[handle] = handle.receive(asked, report)
+
+    def _update_availability(self) -> None:
         for handle in self.handles:
-            if handle.options.ahead:
-                asked = proposals[handle].trees if handle in proposals else {}
-                prefilling = [request for request in self._prefilling() if handle.depth_for(request)]
-                handle.expect(prefilling, {i: trees[i] for i in asked if i in trees})
+            handle.available = bool(handle.local) or self.target.can_draft(handle.name)
 
     def _commit(self, current: Round, result: StepResult) -> None:
         """Appends the verdicts' tokens to their requests. Text and statistics wait for `_flush_outputs`."""
-        self._last, self._next_started = result, result.next_started
-        self._in_multi_step &= result.next_started
+        self._last = result
         for request_id, reason in result.failed.items():
             if self._on_target(request_id):
                 self._fail(request_id, reason)
@@ -266,7 +341,7 @@ class Router:
                 current.advanced.append((request, verdict, request.commit(verdict)))
                 if request.ending:
                     self._remove(request_id)
-        current.result, current.whole, self._unprocessed = result, self._clock() - current.began, current
+        current.result, self._unprocessed = result, current
 
     def _flush_outputs(self) -> None:
         done, self._unprocessed = self._unprocessed, None
@@ -274,11 +349,6 @@ class Router:
             if outputs := process_outputs(done, self.controller, self.recorder, self.handles, self._clock):
                 self.deliver(outputs)
             self._sample_recorder.record_round(done)
-
-    def _halt(self) -> None:
-        if self._in_multi_step:
-            self._in_multi_step = False
-            self.target.halt()
 
     def _matcher(self, generation: Generation) -> GrammarMatcher | None:
         grammar = generation.sampling.grammar
@@ -331,7 +401,10 @@ class Router:
         self._admission.reset()
         self._sample_recorder.reset()
         self._decoding, self._last = {}, StepResult({})
-        self._next_started = self._in_multi_step = False
+        self._plans.reset()
+        for handle in self.handles:
+            if not handle.local:
+                handle.resend()
         await self.target.recover()
 
     def _max_tokens(self, generation: Generation) -> int:
@@ -358,10 +431,17 @@ class Router:
         self._sample_recorder.set_busy(bool(self.requests))
         self._decoding.pop(request_id, None)
         self._predicted.discard(request_id)
-        if self._admission.dropped:
-            self._halt()
         self._release([request_id])
 
     def _release(self, ids: list[str]) -> None:
         for handle in (*self.handles, self._predictions):
             handle.release(ids)
+
+
+def _unmasked_rounds(plan: RoundPlan, requests: Iterable[Request]) -> int | None:
+    """Returns how many rounds can run before a request needs masks, or None if none ever does."""
+    # The target keeps a request's last masks until the router lifts them.
+    if not (free := [0 if each.masked else unmasked_tokens(each) for each in requests if each.constrained]):
+        return None
+    deepest = max([budget.depth for own in plan.budgets.values() for budget in own.values()], default=0)
+    return min(free) // (deepest + 1) if min(free) < UNLIMITED else None

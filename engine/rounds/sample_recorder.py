@@ -55,6 +55,10 @@ class SampleRecorder:
         elif request in self._recordings and self._ready(with_states=True):
             self._finished[request.id] = request, self._recordings[request]
 
+    @property
+    def wants_states(self) -> bool:
+        return bool(self._finished)
+
     def wanted_states(self) -> Mapping[str, range]:
         """Returns the positions whose hidden states the next step reads before it drops their requests."""
         if not self._finished:

@@ -145,11 +145,7 @@ class StatsRecorder:
         if PREDICTION in given:
             request.predicted.record(*given[PREDICTION], emitted)
         for handle in service.optional:
-            if (
-                handle.name not in given
-                and handle.channel.available
-                and not _DECLINING.isdisjoint(plan.fallbacks)
-            ):
+            if handle.name not in given and handle.available and not _DECLINING.isdisjoint(plan.fallbacks):
                 self.count("declined", label=handle.name)
 
     def _service(self, request: Request) -> _Service:

@@ -1,14 +1,10 @@
-"""A worker's server for its proposers, which answers the calls of any number of routers."""
+"""A draft worker's server, which answers the calls of any number of targets' first ranks."""
 
-import gc
-import time
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from engine.contracts import DRAFT_LOST, Proposer, StateSource
+from engine.contracts import DRAFT_LOST, Proposer
 from engine.logs import logger
 from engine.messages import Ask, HiddenStates, Proposal
 from engine.wire.protocol import (
@@ -28,13 +24,10 @@ from engine.wire.protocol import (
 from engine.wire.sockets import Address, Connection, Listener, Peer
 
 _STATES_SECONDS = 1.0  # A stalled target must not hold up the draft's work for other targets.
-# A proposer is rebuilt after this many failures in a row. A router has isolated a faulty request by then.
-_MOST_FAILURES = 4
-_REBUILD_SECONDS = 30.0  # the least time between two rebuilds
 
 
 class RemoteStates:
-    """A draft head's `StateSource`. It reads hidden states from the target's first rank, not the router."""
+    """A draft head's `StateSource`. It reads hidden states from the target's first rank."""
 
     def __init__(self, address: Address, node: str) -> None:
         self._address, self._node = address, node
@@ -61,18 +54,14 @@ class _Attachment:
 
 
 class ProposerServer:
-    """Runs routers' calls on a worker's proposers, and frees a router's requests when it disconnects."""
+    """Runs ranks' calls on a worker's proposers, and frees a rank's requests when it disconnects."""
 
     def __init__(self, listener: Listener[Any], node: str) -> None:
         self.proposers: dict[str, Proposer] = {}
-        self.builders: dict[str, Callable[[], Proposer]] = {}  # They rebuild a proposer that keeps failing.
-        self.local_states: StateSource | None = None  # for heads that run in the target rank's own process
         self._listener, self._node = listener, node
         self._attachments: dict[Peer, _Attachment] = {}
         self._owners: dict[tuple[str, str], tuple[Peer, Settings]] = {}  # by proposer and request
         self._ahead: Proposer | None = None
-        self._failures = Counter[str]()
-        self._rebuild_at = 0.0
 
     @property
     def busy(self) -> bool:
@@ -83,7 +72,6 @@ class ProposerServer:
             states = RemoteStates(message.states, self._node) if message.states else None
             self._detach(peer)
             self._attachments[peer] = _Attachment(message.proposer, states)
-            self._rebuild(message.proposer)
         attachment = self._attachments.get(peer)
         if attachment is None or (proposer := self.proposers.get(attachment.key)) is None:
             self._listener.dismiss(peer)
@@ -91,12 +79,9 @@ class ProposerServer:
             logger.warning("A peer asked for a proposal with values out of range, and was dismissed.")
             self._listener.dismiss(peer)
         elif isinstance(message, Propose):
-            proposer.states = attachment.states or self.local_states
+            proposer.states = attachment.states
             asks, lost = self._claim(peer, attachment.key, message.asks)
-            with self._counting_failures(attachment.key):
-                proposal = proposer.propose(asks) if asks else Proposal({})
-            if any(proposal.trees.values()):
-                del self._failures[attachment.key]
+            proposal = proposer.propose(asks) if asks else Proposal({})
             if lost:
                 proposal = replace(proposal, fallbacks={**proposal.fallbacks, **lost})
             self._listener.send(peer, Proposed(proposal))
@@ -116,7 +101,7 @@ class ProposerServer:
             self._ahead = proposer
 
     def sweep(self) -> None:
-        """Releases the requests of every router that has disconnected."""
+        """Releases the requests of every rank that has disconnected."""
         for peer in self._listener.departed(self._attachments):
             self._detach(peer)
 
@@ -125,31 +110,6 @@ class ProposerServer:
             if attachment.states:
                 attachment.states.close()
             self._release(peer, attachment.key, [request_id for _, request_id in self._owners])
-
-    @contextmanager
-    def _counting_failures(self, key: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception:
-            self._failures[key] += 1
-            raise
-
-    def _rebuild(self, key: str) -> None:
-        """Rebuilds a proposer that keeps failing. A colocated head cannot be mended by a process restart."""
-        if (
-            self._failures[key] < _MOST_FAILURES
-            or key not in self.builders
-            or time.monotonic() < self._rebuild_at
-        ):
-            return
-        self._owners = {pair: owner for pair, owner in self._owners.items() if pair[0] != key}
-        self._ahead, self._rebuild_at = None, time.monotonic() + _REBUILD_SECONDS
-        self.proposers.pop(key, None)
-        gc.unfreeze()
-        gc.collect()  # The new proposer needs the old proposer's memory.
-        self.proposers[key] = self.builders[key]()
-        gc.freeze()
-        del self._failures[key]
 
     def _claim(self, peer: Peer, key: str, asks: PackedAsks) -> tuple[list[Ask], dict[str, str]]:
         """Unpacks the asks. Only the connection that last sent a request from its start may continue it."""
@@ -168,5 +128,4 @@ class ProposerServer:
     def _release(self, peer: Peer, key: str, ids: Sequence[str]) -> None:
         own = [i for i in ids if self._owns(peer, key, i) and self._owners.pop((key, i))]
         if own and key in self.proposers:
-            with self._counting_failures(key):
-                self.proposers[key].release(own)
+            self.proposers[key].release(own)

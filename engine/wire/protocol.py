@@ -9,12 +9,13 @@ from engine.messages import (
     Budget,
     HiddenStates,
     Proposal,
+    ProposerInfo,
     Sampling,
     Step,
-    StepResult,
     TargetInfo,
     WireMessage,
 )
+from engine.plans import Drafts, Plan, RoundResult
 from engine.requests.request import Generation, Output
 from engine.samples import TrainingSample
 from engine.tree import Tree
@@ -29,7 +30,8 @@ class Failure(WireMessage, frozen=True):
     reason: str
 
 
-# Between a router and its first rank, which passes `Reset` and each step on to the others.
+# Between a router and its first rank, besides plans and their reports. The first rank passes `Reset` and
+# each `Step` on to the other ranks.
 
 
 class Reset(WireMessage, frozen=True):
@@ -41,7 +43,27 @@ class Ready(WireMessage, frozen=True):
 
 
 class Halt(WireMessage, frozen=True):
-    """Ends a multi-step run after the current pass."""
+    """Ends a run of rounds after the current round."""
+
+
+class Route(Struct, frozen=True, array_like=True):
+    """How the first rank reaches a proposer."""
+
+    key: str  # the proposer's key in its worker
+    worker: Address | None  # None if the proposer is colocated
+    info: ProposerInfo
+
+
+class Connect(WireMessage, frozen=True):
+    """Replaces the proposers that the first rank can call."""
+
+    routes: Mapping[str, Route]
+
+
+class Availability(WireMessage, frozen=True):
+    """The first rank's list of the proposers that it cannot reach. It is sent whenever it changes."""
+
+    unavailable: frozenset[str]
 
 
 # Between a draft head and the first rank, which holds the target's hidden states.
@@ -56,16 +78,16 @@ class StatesReply(WireMessage, frozen=True):
     states: HiddenStates
 
 
-# Between a router and a proposer.
+# Between a first rank and a draft worker.
 
 Settings = tuple[int, Sampling]  # a request's prompt length and sampling parameters
 
 
 class Attach(WireMessage, frozen=True):
-    """A router's first message to a draft worker, which selects the proposer for this connection."""
+    """A rank's first message to a draft worker, which selects the proposer for this connection."""
 
     proposer: str  # the proposer's key in that worker
-    states: Address | None = None  # the rank from which a head reads this router's hidden states
+    states: Address | None = None  # the rank from which a head reads hidden states
 
 
 class Attached(WireMessage, frozen=True):
@@ -178,8 +200,9 @@ class Received(WireMessage, frozen=True):
 
 
 ToProposer = Attach | Propose | Expect | Release
-ToWorker = ToProposer | Reset | Step | Halt | ReadStates
-FromWorker = Attached | Proposed | Ready | StepResult | StatesReply | Failure
+ToRank = Reset | Connect | Plan | Halt | Step | ReadStates
+ToWorker = ToProposer | ToRank
+FromWorker = Attached | Proposed | Ready | Availability | Drafts | RoundResult | StatesReply | Failure
 ToRouter = WatchStatus | Submit | Cancel
 FromRouter = Status | Outputs
 ToTrainer = Activity | TrainingSample

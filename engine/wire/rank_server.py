@@ -1,18 +1,35 @@
-"""A target rank's server. It runs its router's steps, and continues multi-step runs by itself."""
+"""A target rank's server. The first rank runs its router's plans, and the other ranks repeat its steps."""
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from msgspec.structs import replace
-
-from engine.contracts import Rank
+from engine.contracts import ProposerChannel, Rank
+from engine.logs import logger
 from engine.messages import Step, StepResult
-from engine.wire.protocol import FromWorker, Halt, ReadStates, Ready, Reset, StatesReply, decode_from_worker
+from engine.plans import Plan
+from engine.rounds.colocated import ColocatedProposer
+from engine.rounds.runner import RoundRunner
+from engine.wire.protocol import (
+    Availability,
+    Connect,
+    FromWorker,
+    Halt,
+    ReadStates,
+    Ready,
+    Reset,
+    Route,
+    StatesReply,
+    ToRank,
+    ToWorker,
+    decode_from_worker,
+)
+from engine.wire.remote_proposer import RemoteProposer
 from engine.wire.sockets import Address, Connection, Listener, Peer
 
 
 class RankServer:
-    """Runs steps on one `Rank`. Only the first rank talks to the router, and it leads the other ranks.
+    """Serves one `Rank`. Only the first rank talks to the router and the proposers, and it leads the others.
 
     It forwards each step before running it, so all ranks run the same passes even if the router halts or
     dies.
@@ -21,14 +38,13 @@ class RankServer:
     def __init__(self, listener: Listener[Any], node: str) -> None:
         self._listener, self._node = listener, node
         self.router: Peer | None = None
+        self.colocated: dict[str, ColocatedProposer] = {}  # by key
+        self.deferred: deque[tuple[Peer, ToWorker]] = deque()  # messages that came in the middle of a round
+        self.runner = RoundRunner(self._step)
         self._followers: list[Connection[FromWorker]] = []
         self._leads = True
-        self._unsent: StepResult | None = None  # a result that waits until any `Halt` has been read
-        self._next: Step | None = None
-
-    @property
-    def busy(self) -> bool:
-        return self._unsent is not None
+        self._names: frozenset[str] = frozenset()  # the proposers that the router has named
+        self._unavailable: frozenset[str] | None = None  # as last told to the router
 
     def lead(self, rank: Rank, followers: Sequence[Address] = ()) -> None:
         self._rank = rank
@@ -37,36 +53,72 @@ class RankServer:
     def follow(self, rank: Rank) -> None:
         self._rank, self._leads = rank, False
 
-    def handle(self, peer: Peer, message: Reset | Step | Halt | ReadStates) -> None:
+    def handle(self, peer: Peer, message: ToRank) -> None:
         if isinstance(message, ReadStates):
             self._listener.send(peer, StatesReply(self._rank.states(message.positions, message.aux_layers)))
         elif isinstance(message, Reset):
-            self.router, self._unsent, self._next = peer, None, None
+            self.router = peer
+            self.runner.reset()
+            self._connect({})
             self._forward(message)
             info = self._rank.reset()
             if self._leads:
                 self._listener.send(peer, Ready(info))
-        elif peer != self.router:
+        elif peer != self.router or isinstance(message, Step) == self._leads:
             self._listener.dismiss(peer)
         elif isinstance(message, Step):
-            self._run(message)
-        elif self._unsent and self._next:
-            self._next = self._next.after(self._unsent, halted=True)
+            self._rank.step(message)
+        elif isinstance(message, Plan):
+            self.runner.receive(message)
+        elif isinstance(message, Halt):
+            self.runner.halt()
+        elif isinstance(message, Connect):
+            self._connect(message.routes)
 
-    def send_and_continue(self) -> None:
-        """Sends the held result to the router, and runs the next step of a multi-step run if there is one."""
-        result, step, self._unsent, self._next = self._unsent, self._next, None, None
-        assert result and self.router
-        if self._listener.send(self.router, replace(result, next_started=step is not None)) and step:
-            self._run(step)
+    def turn(self) -> None:
+        """Does the next piece of the running plan, and sends its report."""
+        assert self.router
+        if report := self.runner.turn():
+            self.report_availability()
+            if not self._listener.send(self.router, report):
+                self.runner.reset()
 
-    def _run(self, step: Step) -> None:
+    def report_availability(self) -> None:
+        if self._names and (unavailable := self._names - self.runner.available()) != self._unavailable:
+            assert self.router
+            self._unavailable = unavailable
+            self._listener.send(self.router, Availability(unavailable))
+
+    def _connect(self, routes: Mapping[str, Route]) -> None:
+        channels: dict[str, ProposerChannel] = {}
+        for name, route in routes.items():
+            known = self.runner.sessions[name].channel if name in self.runner.sessions else None
+            if isinstance(known, RemoteProposer) and known.route == route:
+                channels[name] = known
+            elif route.worker:
+                channels[name] = RemoteProposer(route, self._listener, self._read_listener)
+            elif route.key in self.colocated:
+                channels[name] = self.colocated[route.key]
+        self.runner.connect(channels)
+        self._names, self._unavailable = frozenset(routes), None
+        self.report_availability()
+
+    def _read_listener(self) -> None:
+        """Answers the heads that ask for hidden states while this rank waits for their drafts."""
+        while received := self._listener.receive():
+            peer, message = received
+            if not isinstance(message, ReadStates):
+                self.deferred.append(received)
+                continue
+            try:
+                self.handle(peer, message)
+            except Exception:  # A failed read leaves the model's state intact, so the round goes on.
+                logger.exception("Hidden states could not be read")
+                self._listener.dismiss(peer)
+
+    def _step(self, step: Step) -> StepResult:
         self._forward(step)
-        result = self._rank.step(step)
-        if self._leads:
-            self._unsent, self._next = result, step.after(result)
-            if self._next is None:
-                self.send_and_continue()
+        return self._rank.step(step)
 
     def _forward(self, message: Reset | Step) -> None:
         for follower in self._followers:

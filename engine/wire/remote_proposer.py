@@ -1,11 +1,12 @@
-"""The router's channel to a proposer in another process."""
+"""The first rank's channel to a proposer in a draft worker."""
 
-import asyncio
-from collections.abc import Awaitable, Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from engine.errors import DraftLostError
 from engine.logs import logger
-from engine.messages import Ask, Proposal, ProposerInfo
+from engine.messages import Ask, Proposal
 from engine.tree import Tree
 from engine.wire.protocol import (
     Attach,
@@ -17,11 +18,13 @@ from engine.wire.protocol import (
     Propose,
     Proposed,
     Release,
+    Route,
     decode_from_worker,
 )
-from engine.wire.sockets import Address, Connection
+from engine.wire.sockets import Connection, Listener
 
 _RETRY_SECONDS = 1.0
+_CHECK_SECONDS = 0.2  # between two looks at an idle connection; a call finds a break at once
 
 
 class RemoteProposer:
@@ -30,19 +33,37 @@ class RemoteProposer:
     A broken connection is reopened. The worker then holds none of the requests, and reports them as lost.
     """
 
-    def __init__(self, address: Address, node: str, info: ProposerInfo, attach: Attach) -> None:
-        self.info, self.available = info, True
-        self._address, self._node, self._attach = address, node, attach
-        self._loop = asyncio.get_running_loop()
-        self._call: asyncio.Future[Proposal | None] | None = None
-        self._timer: asyncio.TimerHandle | None = None
+    def __init__(self, route: Route, listener: Listener[Any], read_listener: Callable[[], None]) -> None:
+        """During a call, a head asks the rank's `listener` for hidden states. `read_listener` answers."""
+        self.route, self.info = route, route.info
+        self._listener, self._read_listener = listener, read_listener
+        self._available, self._check_at = True, 0.0
         self._connect()
 
-    def propose(self, asks: Sequence[Ask], deadline: float) -> Awaitable[Proposal]:
+    def poll(self) -> bool:
+        now = time.monotonic()
+        if now >= self._check_at:
+            self._check_at = now + _CHECK_SECONDS
+            if self._connection.closed:
+                self._connect()
+            else:
+                self._connection.check()
+                self._read(0)
+        elif not (self._available or self._connection.closed):
+            self._read(0)
+        return self._available
+
+    def send(self, asks: Sequence[Ask]) -> None:
         self._connection.send(Propose(PackedAsks.of(asks)))
-        self._call = self._loop.create_future()
-        self._timer = self._loop.call_later(deadline, self._give_up)
-        return self._await(self._call)
+
+    def receive(self, seconds: float) -> Proposal:
+        deadline = time.monotonic() + seconds
+        while (proposal := self._read(max(0.0, deadline - time.monotonic()))) is None:
+            if self._connection.closed or time.monotonic() >= deadline:
+                self._available = False
+                raise DraftLostError
+            self._read_listener()
+        return proposal
 
     def expect(self, asks: Sequence[Ask], trees: Mapping[str, Tree]) -> None:
         self._connection.send(Expect(PackedAsks.of(asks), trees))
@@ -52,42 +73,23 @@ class RemoteProposer:
 
     def close(self) -> None:
         self._connection.close()
-        self._give_up()
-
-    async def _await(self, call: "asyncio.Future[Proposal | None]") -> Proposal:
-        if (proposal := await call) is None:
-            raise DraftLostError
-        return proposal
 
     def _connect(self) -> None:
-        self._connection: Connection[FromWorker] = Connection(self._address, self._node, decode_from_worker)
-        self._connection.listen(self._receive, self._reconnect)
-        self._connection.send(self._attach)
+        own = self._listener.address
+        assert self.route.worker
+        self._connection: Connection[FromWorker] = Connection(self.route.worker, own.node, decode_from_worker)
+        self._connection.send(Attach(self.route.key, own if self.info.reads_states else None))
+        self._attaching = not self._available
 
-    def _receive(self, message: FromWorker) -> None:
-        if isinstance(message, Failure):
-            logger.warning("A draft failed; decoding goes on without it: %s", message.reason)
-        elif isinstance(message, Proposed):
-            self.available = True
-            self._answer(message.proposal)
-        elif isinstance(message, Attached) and self._timer is None:
-            self.available = True
-
-    def _reconnect(self) -> None:
-        self._give_up()
-        self._timer = self._loop.call_later(_RETRY_SECONDS, self._retry)
-
-    def _retry(self) -> None:
-        self._timer = None
-        self._connect()
-
-    def _give_up(self) -> None:
-        self.available = False
-        self._answer(None)
-
-    def _answer(self, proposal: Proposal | None) -> None:
-        if self._timer:
-            self._timer.cancel()
-        if self._call and not self._call.done():
-            self._call.set_result(proposal)
-        self._call = self._timer = None
+    def _read(self, seconds: float) -> Proposal | None:
+        while message := self._connection.receive(seconds, self._listener):
+            if isinstance(message, Proposed):
+                self._available = True
+                return message.proposal
+            if isinstance(message, Failure):
+                logger.warning("A draft failed; decoding goes on without it: %s", message.reason)
+            elif isinstance(message, Attached) and self._attaching:
+                self._available, self._attaching = True, False
+        if self._connection.closed:
+            self._available, self._check_at = False, time.monotonic() + _RETRY_SECONDS
+        return None

@@ -2,12 +2,23 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from engine.errors import TargetLostError
 from engine.host.process_clock import TICK_SECONDS, ProcessClock
-from engine.messages import Step, StepResult, TargetInfo
-from engine.wire.protocol import Failure, FromWorker, Halt, Ready, Reset, decode_from_worker
+from engine.messages import TargetInfo
+from engine.plans import Drafts, Plan, RoundResult
+from engine.wire.protocol import (
+    Availability,
+    Connect,
+    Failure,
+    FromWorker,
+    Halt,
+    Ready,
+    Reset,
+    Route,
+    decode_from_worker,
+)
 from engine.wire.sockets import Address, Connection
 
 _RESET_SECONDS = 300.0
@@ -47,6 +58,8 @@ class RemoteTarget:
         self._loss: str | None = None  # why the target was lost, until the router has recovered
         self._offered = asyncio.Event()
         self.lost = asyncio.Event()
+        self._routes: Mapping[str, Route] = {}
+        self._unavailable: frozenset[str] = frozenset()
 
     @property
     def ready(self) -> bool:
@@ -65,6 +78,8 @@ class RemoteTarget:
                 lose(message.reason)
             elif isinstance(message, Ready):
                 ready.set_result(message.info)
+            elif isinstance(message, Availability):
+                self._unavailable = message.unavailable
             else:
                 self._answers.append(message)
                 self._wake()
@@ -82,20 +97,30 @@ class RemoteTarget:
             self.info = await ready
         finally:
             timer.cancel()
+        self.set_routes(self._routes)
 
     def offer(self) -> None:
         if not self.lost.is_set():
             self._offered.set()
 
-    def send(self, step: Step) -> None:
+    def set_routes(self, routes: Mapping[str, Route]) -> None:
+        """Tells the first rank how to reach each proposer. A new route counts as working until it fails."""
+        self._unavailable &= {name for name, route in routes.items() if self._routes.get(name) == route}
+        self._routes = routes
+        self._connections[0].send(Connect(routes))
+
+    def can_draft(self, proposer: str) -> bool:
+        return proposer in self._routes and proposer not in self._unavailable
+
+    def send(self, plan: Plan) -> None:
         if self._loss is None:
-            self._connections[0].send(step)
+            self._connections[0].send(plan)
 
     def halt(self) -> None:
         if self._loss is None:
             self._connections[0].send(Halt())
 
-    async def result(self) -> StepResult:
+    async def result(self) -> Drafts | RoundResult:
         loop = asyncio.get_running_loop()
         if not self._answers and self._loss is None:
             # The supervisor ends a stalled process much sooner. This is for a pass that hangs in a live one.
@@ -110,7 +135,7 @@ class RemoteTarget:
         if self._loss is not None:
             raise TargetLostError(self._loss)
         result = self._answers.popleft()
-        assert isinstance(result, StepResult)
+        assert isinstance(result, Drafts | RoundResult)
         return result
 
     async def recover(self) -> None:

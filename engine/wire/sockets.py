@@ -10,6 +10,7 @@ dismissal and an unreadable message.
 
 import asyncio
 import functools
+import math
 import os
 import tempfile
 from collections.abc import Callable, Iterable
@@ -225,9 +226,12 @@ class Connection(_Socket, Generic[T]):
             except zmq.Again:
                 self._recheck()
 
-    def receive(self, seconds: float = 0) -> T | None:
-        """Returns the next message, or None after `seconds` or if the connection has broken."""
-        while self._readable() or (seconds and self._wait(seconds)):
+    def receive(self, seconds: float = 0, beside: Listener[Any] | None = None) -> T | None:
+        """Returns the next message, or None after `seconds` or if the connection has broken.
+
+        It also returns None as soon as the listener `beside` has a message.
+        """
+        while self._readable() or (seconds and self._wait(seconds, beside)):
             data = self._read()
             if data == _DISMISSAL:
                 self._break()
@@ -268,12 +272,16 @@ class Connection(_Socket, Generic[T]):
             self._monitor.close(0)
             super().close()
 
-    def _wait(self, seconds: float) -> bool:
+    def check(self) -> None:
+        """Closes the connection if it has broken, without reading a message."""
+        self._wait(0, None)
+
+    def _wait(self, seconds: float, beside: Listener[Any] | None) -> bool:
         if self.closed:
             return False
-        sockets: list[Any] = [(self._socket, _READABLE), (self._monitor, _READABLE)]
-        ready = zmq.zmq_poll(sockets, int(1000 * seconds))
-        if ready and not self._readable():
+        sockets: list[Any] = [self._socket, self._monitor, *([beside._socket] if beside else [])]
+        ready = zmq.zmq_poll([(each, _READABLE) for each in sockets], math.ceil(1000 * seconds))
+        if not self._readable() and any(each is self._monitor for each, _ in ready):
             self._break()
         return self._readable()
 

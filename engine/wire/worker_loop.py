@@ -23,7 +23,7 @@ _UNWATCHED_SECONDS = 5.0  # Nearly every call has returned by then, so its clock
 
 
 class WorkerLoop:
-    """Serves a target rank, proposers, or both. Between messages it runs multi-step or drafts ahead."""
+    """Serves a target rank or a draft worker's proposer. Between messages it runs rounds or drafts ahead."""
 
     def __init__(
         self, node: WireNode, on_failure: Callable[[], None] = lambda: None, has_rank: bool = True
@@ -70,14 +70,15 @@ class WorkerLoop:
     def _run(self) -> None:
         while self._open:
             self._turns += 1
-            busy = self.rank_server.busy or self.proposer_server.busy
-            peer, message = self._listener.receive(0 if busy else _CHORES_SECONDS) or (None, None)
+            rank, busy = self.rank_server, self.rank_server.runner.busy or self.proposer_server.busy
+            received = rank.deferred.popleft() if rank.deferred else None
+            peer, message = received or self._listener.receive(0 if busy else _CHORES_SECONDS) or (None, None)
             try:
                 if peer and message:
                     self._handle(peer, message)
-                elif self.rank_server.busy:
-                    peer = self.rank_server.router
-                    self.rank_server.send_and_continue()
+                elif rank.runner.busy:
+                    peer = rank.router
+                    rank.turn()
                 elif self.proposer_server.busy:
                     self.proposer_server.work_ahead()
                 if time.monotonic() > self._chores_at:
@@ -86,10 +87,13 @@ class WorkerLoop:
             except Exception as error:
                 logger.exception("A model failed")
                 if peer:
+                    if peer == rank.router:
+                        rank.runner.reset()
                     self._listener.send(peer, Failure(f"{type(error).__name__}: {error}"))
                     self._listener.dismiss(peer)
                 if not isinstance(message, ReadStates):  # A failed read leaves the model's state intact.
                     self._on_failure()
+        self.rank_server.runner.connect({})
         self._listener.close()
 
     def _handle(self, peer: Peer, message: ToWorker) -> None:
@@ -103,6 +107,7 @@ class WorkerLoop:
     def _do_chores(self) -> None:
         self._chores_at = time.monotonic() + _CHORES_SECONDS
         self.proposer_server.sweep()
+        self.rank_server.report_availability()
         while not self._calls.empty():
             function, done = self._calls.get()
             try:

@@ -6,10 +6,8 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from engine.errors import ConfigError
-from engine.model.spec import DraftSpec, ModelSpec, Runtime
-from proposers.options import WorkerOptions
-
-_COLOCATED_CACHE_TOKENS = 65536  # The default is fixed, since the GPU's free memory goes to the target.
+from engine.model.spec import DraftSpec, ModelSpec
+from proposers.options import ColocatableOptions
 
 
 def padded_vocab_size(target: ModelSpec) -> int:
@@ -27,21 +25,10 @@ def output_settings(merged: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-class HeadOptions(WorkerOptions):
+class HeadOptions(ColocatableOptions):
     """The options of a head: a drafter, such as EAGLE-3 or MTP, that takes the target's hidden states."""
 
-    colocate: bool = False
     draft_ahead: Literal[False, "auto"] = False  # A head's next input is the target's output.
-
-    @property
-    def colocated(self) -> bool:
-        return self.colocate
-
-    def runtime(self, target: Runtime, replicas: int = 1) -> Runtime:
-        runtime = super().runtime(target, replicas)
-        if self.colocate and not runtime.kv_cache_tokens:
-            return replace(runtime, kv_cache_tokens=_COLOCATED_CACHE_TOKENS)
-        return runtime
 
     def draft_spec(
         self, model: ModelSpec, target: ModelSpec, aux_layers: Sequence[int], **settings: Any

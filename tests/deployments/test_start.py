@@ -173,7 +173,11 @@ def place(target, draft):
         return str(error)
     group, ranks = place_ranks(resolved)
     places = ray.get([rank.locate.remote(None) for rank in ranks])
-    resources = placement.bundle(resolved.drafts[0][0])
+    (options, _), = resolved.drafts
+    if options.colocated:
+        ray.util.remove_placement_group(group)
+        return {"inside": [resolved.hardware.gpu_fraction, options.gpu_fraction]}
+    resources = placement.bundle(options)
     worker = ray.remote(DraftWorker).options(**placement.actor_options(resources)).remote()
     own = ray.get(worker.locate.remote(None), timeout=100)
     ray.kill(worker)
@@ -200,11 +204,11 @@ def placed(tiny):
     """Where the ranks and the draft go, or the error, for each case on clusters of 1, 2 and 3 GPUs."""
     two, half, fifth = {"tensor_parallel_size": 2}, {"gpu_fraction": 0.5}, {"gpu_fraction": 0.2}
     cases = {
-        1: {"one GPU": ({}, {})},
+        1: {"one GPU": ({}, {}), "one GPU, two processes": ({}, {"colocate": False})},
         2: {
-            "default": (two, {}),
+            "default": (two, {"colocate": False}),
             "halves": (two | half, half),
-            "fifth": (two | fifth, {}),
+            "fifth": (two | fifth, {"colocate": False}),
             "replicas of fifths": (two | fifth | {"num_replicas": 2}, fifth),
             "large draft": (two | fifth, {"gpu_fraction": 0.7}),
         },
@@ -224,7 +228,9 @@ def test_the_draft_and_each_rank_take_a_gpu_of_their_own(placed):
 
 
 def test_on_a_machine_with_one_gpu_the_draft_shares_it(placed):
-    assert placed["one GPU"] == {"ranks": ["0"], "draft": "0", "shares": [0.5, 0.5], "contending": True}
+    assert placed["one GPU"] == {"inside": [0.5, 0.5]}
+    apart = placed["one GPU, two processes"]
+    assert apart == {"ranks": ["0"], "draft": "0", "shares": [0.5, 0.5], "contending": True}
 
 
 def test_ranks_get_different_gpus_whatever_their_fraction(placed):

@@ -269,7 +269,7 @@ def test_auto_verifies_real_trees(tiny):
 def test_on_a_gpu_a_whole_batch_of_trees_costs_each_model_one_wait(tiny, options):
     engine, prompts = Engine(tiny(), [{"model": tiny(noise=0.1)}]).favour_speculation(), random_prompts(5)
     plain = engine.tokens(prompts, 80, depth=0, **options)
-    drafter, rank = engine.router.handles[0].channel.proposer, engine.target.rank
+    drafter, rank = engine.proposers[0], engine.target.rank
     drafter._decoder.sampler.asynchronous = True
     with (
         patch.object(drafter, "propose", wraps=drafter.propose) as proposals,

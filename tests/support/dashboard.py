@@ -6,11 +6,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import httpx
 from selenium.webdriver.support.select import Select
 
-from engine.controller.proposer_handle import HandleOptions, LocalChannel, ProposerHandle
+from engine.controller.proposer_handle import HandleOptions
 from engine.stats.cluster import ClusterStats, RouterReport
 from engine.stats.counts import Counts
 from engine.stats.summary import cluster_json
-from tests.support.engine import Engine
+from tests.support.engine import Engine, link
 from tests.support.local import LocalServer
 from tests.support.scripted import ScriptedProposer, scripted_router
 from tests.support.server import wait_for
@@ -52,7 +52,7 @@ class ScriptedServer(LocalServer):
     def add_proposer(self, name, accuracy):
         proposer = ScriptedProposer(self._clock, lambda position: accuracy)
         self.engine.router.handles.append(
-            ProposerHandle(HandleOptions(name, "scripted"), LocalChannel(proposer))
+            link(self.engine.router.target, HandleOptions(name, "scripted"), proposer)
         )
 
     def send(self, requests, tokens=60, depth=None, tag=None, **fields):

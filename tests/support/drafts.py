@@ -92,7 +92,7 @@ class Audit:
         self._engine, self._model, self._spell, self._texts = engine, model, spell, {}
         spellings = {token: spell(token) for token in range(engine.spec.vocab_size)}
         self._shared = {token: own[0] for token, own in spellings.items() if len(own) == 1}
-        self.drafter = drafter = engine.router.handles[0].channel.proposer
+        self.drafter = drafter = engine.proposers[0]
         self._propose, self._expect = drafter.propose, drafter.expect
         drafter.propose, drafter.expect = self.propose, self.expect
 

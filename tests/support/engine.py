@@ -6,9 +6,8 @@ from dataclasses import replace
 from itertools import count
 
 import torch
-from msgspec import structs
 
-from engine.controller.proposer_handle import HandleOptions, LocalChannel, ProposerHandle
+from engine.controller.proposer_handle import HandleOptions, ProposerHandle
 from engine.controller.timing import RoundTime
 from engine.device.parallel import Shard
 from engine.errors import RequestError
@@ -19,6 +18,8 @@ from engine.model.spec import Runtime
 from engine.native.loading import load_target
 from engine.native.target import NativeTarget
 from engine.requests.request import Generation, Output, Speculation
+from engine.rounds.colocated import ColocatedProposer
+from engine.rounds.local_target import InProcessTarget
 from engine.rounds.router import Router
 from engine.rounds.target_drafts import TargetDrafts
 from proposers.options import WorkerOptions
@@ -29,28 +30,38 @@ from tests.support.models import spec_of
 _ids = count()
 
 
-class InProcess:
-    """A target's contract, around a `verify` that runs a pass then and there."""
+class InProcess(InProcessTarget):
+    """Gives the event loop a turn in each round, and lets a test take a proposer down."""
 
-    _next = None
+    def __init__(self, *clock):
+        super().__init__(*clock)
+        self.down = set()
 
-    def send(self, step):
-        assert self._next is None
-        self._next = step
-
-    def halt(self):
-        self._next = self._next and structs.replace(self._next, multi_step=0)
+    def can_draft(self, proposer):
+        return proposer not in self.down and super().can_draft(proposer)
 
     async def result(self):
         await asyncio.sleep(0)
-        step, self._next = self._next, None
-        result = self.verify(step)
-        self._next = step.after(result)
-        return structs.replace(result, next_started=self._next is not None)
+        return await super().result()
+
+
+def link(target, options, proposer, in_worker=True):
+    """A router's handle on a proposer. One that is `in_worker` is called by the target, as if colocated."""
+    if not in_worker:
+        return ProposerHandle(options, proposer)
+    channels = {name: session.channel for name, session in target.runner.sessions.items()}
+    target.runner.connect(channels | {options.name: ColocatedProposer(lambda: proposer)})
+    return ProposerHandle(options, proposer.info)
+
+
+def proposer_of(router, index=0):
+    handle = router.handles[index]
+    return handle.local or router.target.runner.sessions[handle.name].channel.proposer
 
 
 class LocalTarget(InProcess):
     def __init__(self, spec, runtime, second_rank=None, load=None):
+        super().__init__()
         self._second = second_rank
         torch.set_num_threads(1)
 
@@ -68,6 +79,7 @@ class LocalTarget(InProcess):
         return ours
 
     async def recover(self):
+        await super().recover()
         self._both("reset", (), self.rank.reset)
 
     def _both(self, method, args, own):
@@ -139,6 +151,7 @@ class Engine:
             self.runtime, aux_layers=tuple(sorted({t for s in specs if s for t in s.aux_layers}))
         )
         self.target = LocalTarget(self.spec, self.runtime, second_rank, load)
+        self.proposers = []
         handles = list(map(self._link, configured, specs))
         self.router = Router(self.target, handles, self.tokenizer.backend_tokenizer, grammars=self.grammars)
 
@@ -148,7 +161,7 @@ class Engine:
 
     @property
     def held_blocks(self):
-        drafts = sum(handle.channel.proposer.held_blocks for handle in self.router.handles)
+        drafts = sum(proposer.held_blocks for proposer in self.proposers)
         return self.target.rank.scheduler.pool.held + drafts
 
     def run(self, prompts, max_tokens, **options):
@@ -171,7 +184,8 @@ class Engine:
             ahead=ahead,
             greedy=not self.target.info.shared_noise,
         )
-        return ProposerHandle(settings, LocalChannel(proposer))
+        self.proposers.append(proposer)
+        return link(self.target, settings, proposer, in_worker=bool(spec))
 
     def favour_speculation(self):
         """Gives the controller a large model's costs, under which `auto` grows real trees.

@@ -279,7 +279,7 @@ def rounds_of(engine, prompt, monkeypatch, depth=4, count=3):
 
     The chains are random, so they are rejected, and each round follows a rejection.
     """
-    target, proposer = engine.target.rank, engine.router.handles[0].channel.proposer
+    target, proposer = engine.target.rank, engine.proposers[0]
     text, sent, rounds = [*prompt], 0, []
     text += (
         target.step(Step(added=(NewRequest("r", tuple(prompt), len(prompt), Sampling()),)))

@@ -4,13 +4,13 @@ import numpy as np
 
 from engine.cache.block_pool import BlockPool
 from engine.contracts import Proposer
-from engine.controller.proposer_handle import HandleOptions, LocalChannel, ProposerHandle
+from engine.controller.proposer_handle import HandleOptions
 from engine.errors import TargetLostError
 from engine.messages import Proposal, ProposerInfo, StepResult, TargetInfo, Verdict
 from engine.native.scheduler import Scheduler
 from engine.rounds.router import Router
 from engine.tree import ROOT, Tree
-from tests.support.engine import InProcess
+from tests.support.engine import InProcess, link
 from tests.support.models import byte_tokenizer
 
 # By position, so that every depth meets the same run of right and wrong guesses.
@@ -39,11 +39,12 @@ def gpu_pass(rows):
 
 
 class ScriptedTarget(InProcess):
-    """The real scheduler, with `truth` for a model. A step that is sent to it takes `trip` more."""
+    """The real scheduler, with `truth` for a model. A plan that it has waited for takes `trip` more."""
 
     def __init__(
         self, clock, cost=memory_bound, blocks=4096, max_running=256, crashes=lambda works: False, trip=0.0
     ):
+        super().__init__(clock)
         self._clock, self._cost, self._crashes, self._trip = clock, cost, crashes, trip
         self.info = TargetInfo(
             8192,
@@ -57,11 +58,12 @@ class ScriptedTarget(InProcess):
     def _restart(self):
         self.scheduler = Scheduler(BlockPool(self.info.total_blocks, True), 512, self.info.max_running, 8192)
 
-    def send(self, step):
-        self._clock.now += self._trip
-        super().send(step)
+    def send(self, plan):
+        self._clock.now += 0 if plan.revises else self._trip
+        super().send(plan)
 
     async def recover(self):
+        await super().recover()
         self._restart()
 
     def verify(self, step):
@@ -135,5 +137,6 @@ def scripted_router(accuracy=lambda position: 0.75, slowness=0.05, max_waiting=1
     """A pass of the draft takes `slowness` times as long as one of the target."""
     clock, cost = Clock(), target.get("cost", memory_bound)
     proposer = ScriptedProposer(clock, accuracy, lambda rows: slowness * cost(rows), target.get("trip", 0.0))
-    handle = ProposerHandle(HandleOptions("scripted", "scripted"), LocalChannel(proposer))
-    return Router(ScriptedTarget(clock, **target), [handle], byte_tokenizer(), max_waiting, clock), clock
+    scripted = ScriptedTarget(clock, **target)
+    handle = link(scripted, HandleOptions("scripted", "scripted"), proposer)
+    return Router(scripted, [handle], byte_tokenizer(), max_waiting, clock), clock

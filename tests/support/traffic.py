@@ -5,13 +5,13 @@ import random
 from dataclasses import dataclass, replace
 
 from engine.contracts import Proposer
-from engine.controller.proposer_handle import HandleOptions, LocalChannel, ProposerHandle
+from engine.controller.proposer_handle import HandleOptions
 from engine.messages import Proposal, ProposerInfo
 from engine.rounds.router import Router
 from engine.stats.cluster import ClusterStats, RouterReport
 from engine.stats.summary import cluster_json
 from engine.tree import Tree
-from tests.support.engine import generation, run_all
+from tests.support.engine import generation, link, run_all
 from tests.support.models import byte_tokenizer
 from tests.support.scripted import Clock, ScriptedProposer, ScriptedTarget, memory_bound, truth
 
@@ -103,7 +103,8 @@ class Deployment:
         return json.loads(json.dumps(cluster_json(self.cluster, self.clock.now), allow_nan=False))
 
     def _add(self, options, proposer):
-        self.router.set_handles([*self.router.handles, ProposerHandle(options, LocalChannel(proposer))])
+        handle = link(self.router.target, options, proposer, in_worker=proposer.info.runs_model)
+        self.router.set_handles([*self.router.handles, handle])
         return self
 
     def _generation(self, wave):

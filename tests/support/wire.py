@@ -7,9 +7,9 @@ import tempfile
 from engine.controller.proposer_handle import HandleOptions, ProposerHandle
 from engine.errors import RequestError
 from engine.requests.request import Output
+from engine.rounds.colocated import ColocatedProposer
 from engine.rounds.router import Router
-from engine.wire.protocol import Attach
-from engine.wire.remote_proposer import RemoteProposer
+from engine.wire.protocol import Route
 from engine.wire.remote_target import RemoteTarget
 from engine.wire.router_client import RouterClient
 from engine.wire.router_server import RouterServer
@@ -76,26 +76,30 @@ class Trainer:
 class Replica:
     """An `Engine`'s models behind sockets. With `apart`, each role has a node of its own, and uses TCP."""
 
-    def __init__(self, engine, apart=False):
+    def __init__(self, engine, apart=False, colocated=False):
         self._engine, self._apart, self._closing = engine, apart, contextlib.ExitStack()
+        self._colocated = colocated
 
     async def __aenter__(self):
         engine, here = self._engine, self._node("router")
-        (local,) = engine.router.handles
+        (proposer,) = engine.proposers
         self.rank, self.draft_failures = WorkerLoop(self._node("rank")), []
         self.draft = WorkerLoop(self._node("draft"), lambda: self.draft_failures.append(1), has_rank=False)
         self.rank.rank_server.lead(engine.target.rank)
-        self.draft.proposer_server.proposers["draft"] = local.channel.proposer
+        self.draft.proposer_server.proposers["draft"] = proposer
+        self.rank.rank_server.colocated["draft"] = ColocatedProposer(lambda: proposer)
         target = RemoteTarget(here.id)
         await target.connect([self.rank.address])
         target.offer()
-        channel = RemoteProposer(self.draft.address, here.id, local.channel.info, Attach("draft"))
-        handles = [ProposerHandle(HandleOptions("draft", "draft_model", 3), channel)]
+        target.set_routes(
+            {"draft": Route("draft", None if self._colocated else self.draft.address, proposer.info)}
+        )
+        handles = [ProposerHandle(HandleOptions("draft", "draft_model", 3), proposer.info)]
         self.router = Router(target, handles, engine.tokenizer.backend_tokenizer, grammars=engine.grammars)
         self.front = RouterServer(self.router, here)
         loops = [asyncio.create_task(each.run()) for each in (self.router, self.front)]
         self._closing.callback(self._release_drafts)
-        for end in (self.rank.close, self.draft.close, channel.close, *(loop.cancel for loop in loops)):
+        for end in (self.rank.close, self.draft.close, *(loop.cancel for loop in loops)):
             self._closing.callback(end)
         return self
 

@@ -5,7 +5,7 @@ import torch
 
 from engine.cache.hidden_states import unpack
 from engine.contracts import Proposer
-from engine.controller.proposer_handle import HandleOptions, LocalChannel, ProposerHandle
+from engine.controller.proposer_handle import HandleOptions, ProposerHandle
 from engine.messages import NewRequest, Proposal, Sampling, Step
 from engine.model.spec import FINAL
 from engine.tree import Tree
@@ -56,7 +56,7 @@ def test_speculation_gives_plain_decodings_text(case):
     plain = engine.tokens(prompts, 12, depth=0)
     wanted = [generation(prompt, 12, DEPTH, "copier", logprobs=0) for prompt in prompts]
     copier = Copier({each.id: (*each.prompt, *answer) for each, answer in zip(wanted, plain, strict=True)})
-    engine.router.handles.append(ProposerHandle(HandleOptions("copier", "copier", 0), LocalChannel(copier)))
+    engine.router.handles.append(ProposerHandle(HandleOptions("copier", "copier", 0), copier))
     for prompt, answer, output in zip(prompts, plain, run_all(engine.router, wanted), strict=True):
         assert output.tokens == answer
         assert_greedy(model, prompt, output)

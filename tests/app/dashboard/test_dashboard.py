@@ -170,14 +170,14 @@ def test_a_proposer_that_was_switched_off_keeps_its_row_and_says_why(browser, se
 
 def test_a_dead_draft_is_shown_until_it_is_back(browser, server):
     server.send(2)
-    page, (handle,) = Dashboard(browser, server.url), server.engine.router.handles
-    handle.channel.available = False
+    page, down = Dashboard(browser, server.url), server.engine.router.target.down
+    down.add("scripted")
     server.send(2)
     page.wait(2)
     assert page.proposers()["scripted"]["marks"] == ["✕ down now"]
     assert re.search(r"missed \d+ rounds: it was dead, restarting or late.", page.text("#fallbacks"))
     assert "scripted is down" in page.text("#findings")
-    handle.channel.available = True
+    down.clear()
     page.wait(2)
     assert page.proposers()["scripted"]["marks"] == []
     server.engine.router.set_handles([])
@@ -187,7 +187,7 @@ def test_a_dead_draft_is_shown_until_it_is_back(browser, server):
 
 def test_a_draft_that_is_down_on_some_replicas_and_a_server_with_none(browser, server):
     server.other_replicas = [server.engine.router.describe()] * 2
-    server.engine.router.handles[0].channel.available = False
+    server.engine.router.target.down.add("scripted")
     page = Dashboard(browser, server.url)
     assert (page.proposers()["scripted"]["marks"], page.text("#trouble")) == (["✕ down now on 1 of 3"], "")
     server.reporting = False

@@ -158,7 +158,7 @@ def test_a_failed_swap_and_a_draft_that_is_down_are_named_with_or_without_traffi
     failed = diagnose(deployment, *waves).findings[0]
     assert failed.cause == "proposer_error" and "/no/such/draft has no config.json" in failed.message
     assert failed.advice.endswith("served with suffix, draft.")
-    deployment.router.handles[1].channel.available = False
+    deployment.router.target.down.add("draft")
     diagnosis = diagnose(deployment, *waves)
     assert causes(diagnosis)[:2] == ["proposer_error", "draft_lost"]
     assert causes(diagnosis).count("draft_lost") == 1

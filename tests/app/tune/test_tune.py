@@ -243,7 +243,7 @@ def test_a_replay_accepts_what_the_real_target_accepts(tiny, family, method):
     for _, ended in answers.answer(engine.target.rank, asked, engine.runtime.aux_layers, batch=1):
         recorded |= ended
     (options,) = candidates.Candidate.of(config, {"model": target}).options
-    loaded = LoadedProposer(options, engine.router.handles[0].channel.proposer)
+    loaded = LoadedProposer(options, engine.proposers[0])
     replay = ServerReplay([loaded], slow_costs(engine.target.info), byte_tokenizer())
     served = replay.serve([(each, recorded[each.id]) for each in asked], "again")
     counts = [output.ending.acceptance for output in real]

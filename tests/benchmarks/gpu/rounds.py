@@ -11,8 +11,7 @@ from engine.contracts import DRAFT_LOST
 from engine.controller.proposer_handle import HandleOptions, ProposerHandle
 from engine.rounds.router import Router
 from engine.stats.counts import PHASES, Counts
-from engine.wire.protocol import Attach
-from engine.wire.remote_proposer import RemoteProposer
+from engine.wire.protocol import Route
 from engine.wire.remote_target import RemoteTarget
 from engine.wire.sockets import WireNode
 from tests.benchmarks.gpu.scales import DEVICE
@@ -39,9 +38,9 @@ async def _serve(scale, node, rank, draft, draft_info):
     target = RemoteTarget(node.id)
     await target.connect([rank])
     target.offer()
-    channel = RemoteProposer(draft, node.id, draft_info, Attach(DRAFT))
+    target.set_routes({DRAFT: Route(DRAFT, draft, draft_info)})
     tokenizer = Tokenizer(WordLevel({f"w{n}": n for n in range(scale.target.vocab_size)}, "w0"))
-    router = Router(target, [ProposerHandle(HandleOptions(DRAFT, "draft_model"), channel)], tokenizer)
+    router = Router(target, [ProposerHandle(HandleOptions(DRAFT, "draft_model"), draft_info)], tokenizer)
     gc.freeze()
     tasks = [
         asyncio.create_task(each) for each in (_compare(router, scale), router.run(), target.lost.wait())

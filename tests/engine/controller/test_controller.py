@@ -6,7 +6,7 @@ import pytest
 
 from engine.controller.costs import PassCosts, rising_steps
 from engine.stats.summary import counts_json
-from tests.support.engine import generation, run_all
+from tests.support.engine import generation, proposer_of, run_all
 from tests.support.scripted import gpu_pass, memory_bound, scripted_router
 
 
@@ -86,7 +86,7 @@ def test_a_request_does_not_pay_for_the_probes_that_others_went_without():
 
 def test_a_quick_draft_that_is_slow_to_reach_is_not_used():
     router, clock = scripted_router(lambda _: 0.4)
-    proposer = router.handles[0].channel.proposer
+    proposer = proposer_of(router)
     propose = proposer.propose
 
     def far_away(asks):
@@ -106,7 +106,7 @@ def test_a_few_unlucky_guesses_at_the_start_do_not_switch_a_good_draft_off():
 
 def test_a_draft_whose_calls_grow_with_the_batch_serves_one_request_and_not_many():
     router, clock = scripted_router(**GPU)
-    proposer = router.handles[0].channel.proposer
+    proposer = proposer_of(router)
     propose = proposer.propose
 
     def slow_host(asks):

@@ -43,7 +43,7 @@ def test_a_schema_beside_free_requests_gives_valid_and_unchanged_text(tiny, draf
     roomy = {"model": tiny(noise=0.1), "kv_cache_tokens": 4096, "draft_ahead": temperature > 0}
     engine = Engine(tiny(), [roomy, {"method": "suffix"}], kv_cache_tokens=384).favour_speculation()
     if not draft_knows_grammar:
-        engine.router.handles[0].channel.proposer.grammars = None
+        engine.proposers[0].grammars = None
 
     def run(depth):
         prompts, options = random_prompts(8), {"temperature": temperature, "seed": 1}

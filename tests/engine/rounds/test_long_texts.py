@@ -1,6 +1,5 @@
 """No text is so long that a lookup holds up a round. Work is counted, never timed."""
 
-import asyncio
 import random
 from dataclasses import replace
 
@@ -8,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine.controller.proposer_handle import LOOKUP_TOKENS, HandleOptions, LocalChannel, ProposerHandle
+from engine.controller.proposer_handle import LOOKUP_TOKENS, HandleOptions, ProposerHandle
 from engine.messages import Ask, Budget, Sampling
 from engine.requests.request import Request
 from engine.rounds import ngrams, prediction
@@ -37,14 +36,13 @@ def test_long_prompts_are_read_in_slices_while_a_short_one_has_its_guesses(metho
     read, propose = [], proposer.propose
     proposer.propose = lambda asks: (read.append(sum(len(ask.tokens) for ask in asks)), propose(asks))[1]
     handle, before = (
-        ProposerHandle(HandleOptions(method, method), LocalChannel(proposer)),
+        ProposerHandle(HandleOptions(method, method), proposer),
         len(ngrams._shared),
     )
 
-    async def main():
-        return [(await handle.propose(dict.fromkeys(requests, Budget(4)))).trees for _ in range(64)]
+    rounds = [handle.propose(dict.fromkeys(requests, Budget(4))).trees for _ in range(64)]
 
-    trees = asyncio.run(main())
+    trees = rounds
     assert max(read) < 2 * LOOKUP_TOKENS
     assert all(own[short.id].tokens == guess for own in trees)
     assert all(trees[-1][request.id].tokens == guess for request in crowd)
@@ -57,9 +55,7 @@ def test_long_prompts_are_read_in_slices_while_a_short_one_has_its_guesses(metho
 def test_a_request_decodes_while_its_prompt_is_indexed(monkeypatch):
     monkeypatch.setattr("engine.controller.proposer_handle.LOOKUP_TOKENS", 300)
     router, _ = scripted_router()
-    router.handles = [
-        ProposerHandle(HandleOptions("ngram", "ngram", 4), LocalChannel(NgramOptions().build()))
-    ]
+    router.handles = [ProposerHandle(HandleOptions("ngram", "ngram", 4), NgramOptions().build())]
     answer = [truth(1, 3000 + place) for place in range(60)]
     (output,) = run_all(router, [generation([1, *answer[:38], *[95] * 2961], 60)])
     counts = output.ending.acceptance

@@ -3,11 +3,10 @@ from dataclasses import replace
 
 import pytest
 
-from engine.controller.proposer_handle import LocalChannel
-from engine.errors import DraftLostError, RequestError
+from engine.errors import RequestError
 from engine.rounds.affinity import PrefixAffinity
-from tests.support.engine import FixedCosts, Inbox, generation, run_all, run_rounds, speculated
-from tests.support.scripted import Clock, ScriptedProposer, memory_bound, scripted_router, truth
+from tests.support.engine import FixedCosts, Inbox, generation, proposer_of, run_all, run_rounds, speculated
+from tests.support.scripted import memory_bound, scripted_router, truth
 
 
 def expected(prompt, count):
@@ -113,7 +112,7 @@ def test_a_request_can_leave_at_any_point_of_a_round(turns):
         await turns_until(lambda: not (router.busy or router.occupancy.held_blocks))
         assert [len(request.tokens) for request in leaving] == lengths
         assert router.target.scheduler.pool.held == 0
-        assert not router.handles[0].channel.proposer._first
+        assert not proposer_of(router)._first
         rounds.cancel()
 
     asyncio.run(main())
@@ -161,16 +160,16 @@ def test_replicas_are_chosen_by_prefix_until_load_outweighs_it():
 
 def test_a_request_that_keeps_crashing_the_draft_goes_on_without_it():
     router, _ = scripted_router()
-    handle, crashes = router.handles[0], []
+    proposer, crashes = proposer_of(router), []
+    propose = proposer.propose
 
-    class Fragile(LocalChannel):
-        async def propose(self, asks, deadline):
-            if any(ask.id == poison.id for ask in asks):
-                crashes.append(handle.connect(Fragile(ScriptedProposer(Clock(), lambda _: 0.75))))
-                raise DraftLostError
-            return await super().propose(asks, deadline)
+    def fragile(asks):
+        if any(ask.id == poison.id for ask in asks):
+            crashes.append(1)
+            raise RuntimeError("scripted")
+        return propose(asks)
 
-    handle.connect(Fragile(handle.channel.proposer))
+    proposer.propose = fragile
     poison = generation([13], 60, 3)
     (output,) = run_all(router, [poison])
     assert (len(output.tokens), len(crashes), output.ending.acceptance.drafts) == (60, 3, 0)

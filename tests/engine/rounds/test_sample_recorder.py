@@ -136,7 +136,7 @@ def test_the_target_as_its_own_drafter_replays_a_cut_lesson_exactly(tiny, prompt
     model = tiny("mistral")
     engine = Engine(model, {"model": model})
     outputs, samples = taught(engine.router, seeded([LONG[:prompt]], answer, 0))
-    sample, drafter = samples[0], engine.router.handles[0].channel.proposer
+    sample, drafter = samples[0], engine.proposers[0]
     assert len(sample.tokens) == SAMPLE_TOKENS and sample.prompt_length > 2 * WINDOW
     assert_is_the_targets(sample, model, LONG[:prompt] + outputs[0].tokens)
 

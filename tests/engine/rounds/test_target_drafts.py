@@ -6,7 +6,7 @@ from random import Random
 import pytest
 from msgspec import structs
 
-from engine.controller.proposer_handle import HandleOptions, LocalChannel, ProposerHandle
+from engine.controller.proposer_handle import HandleOptions, ProposerHandle
 from engine.messages import ProposerInfo
 from engine.rounds.router import Router
 from engine.rounds.target_drafts import TargetDrafts
@@ -43,7 +43,7 @@ def serve(accuracy, tokens, depth=None, one_pass=True):
     """A request's counts, its speed against plain decoding's, and the router."""
     clock = Clock()
     target = DraftingTarget(clock, accuracy, one_pass)
-    handle = ProposerHandle(HandleOptions("own", "dspark"), LocalChannel(TargetDrafts(target.info)))
+    handle = ProposerHandle(HandleOptions("own", "dspark"), TargetDrafts(target.info))
     router = Router(target, [handle], byte_tokenizer(), clock=clock)
     (output,) = run_all(router, [generation([1], tokens, depth)])
     assert output.tokens == tuple(truth(1, place) for place in range(1, tokens + 1))

@@ -53,15 +53,15 @@ async def assert_gone(replica, client, aborted):
 
 MOMENTS = {
     "before its admission": lambda r: (r.router, "submit"),
-    "before the target has it": lambda r: (r.router.target, "send", lambda step: step.added),
-    "in prefill": lambda r: (r.router.target, "send", lambda step: not (step.added or step.trees)),
-    "while it is drafted for": lambda r: (
-        r.router.handles[0],
-        "propose",
-        lambda own: r.router.occupancy.running,
+    "before the target has it": lambda r: (r.router.target, "send", lambda plan: plan.step.added),
+    "in prefill": lambda r: (r.router.target, "send", lambda plan: not (plan.step.added or plan.step.trees)),
+    "before it is drafted for": lambda r: (
+        r.router.target,
+        "send",
+        lambda plan: plan.orders and r.router._decoding,
     ),
-    "while it is verified": lambda r: (r.router.target, "send", lambda step: any(step.trees.values())),
-    "while the target runs on": lambda r: (r.router.target, "send", lambda step: step.multi_step),
+    "while its plan is revised": lambda r: (r.router.target, "send", lambda plan: plan.revises),
+    "while the target runs on": lambda r: (r.router.target, "send", lambda plan: plan.step.trees),
     "between a verdict and its text": lambda r: (r.router, "deliver"),
 }
 

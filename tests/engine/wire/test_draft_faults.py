@@ -1,20 +1,19 @@
 """A fault in a proposer costs its guesses for a while, and for good only to the request that causes it."""
 
-import asyncio
+import gc
 import threading
 from dataclasses import replace
 
 import pytest
 
-from engine.controller.proposer_handle import HandleOptions, LocalChannel, ProposerHandle
-from engine.wire import remote_proposer
-from engine.wire.protocol import Attach
-from engine.wire.remote_proposer import RemoteProposer
+from engine.controller.proposer_handle import HandleOptions, ProposerHandle
+from engine.rounds import colocated
+from engine.rounds.colocated import ColocatedProposer
 from engine.wire.worker_loop import WorkerLoop
 from proposers.ngram import NgramProposer
-from tests.support.engine import Inbox, generation, run_all
+from tests.support.engine import Inbox, generation, run_all, run_rounds
 from tests.support.scripted import Clock, ScriptedProposer, scripted_router, truth
-from tests.support.wire import node, until
+from tests.support.wire import node
 
 
 class Faulty(ScriptedProposer):
@@ -31,39 +30,23 @@ class Faulty(ScriptedProposer):
 
 @pytest.fixture(autouse=True)
 def no_pauses(monkeypatch):
-    monkeypatch.setattr(remote_proposer, "_RETRY_SECONDS", 0.001)
-    monkeypatch.setattr("engine.wire.proposer_server._REBUILD_SECONDS", 0.0)
+    monkeypatch.setattr(colocated, "_REBUILD_SECONDS", 0.0)
 
 
 def serve(head, waves, build=Faulty):
-    """As a colocated head is served: its worker outlives its errors. Returns each request's counts."""
-
-    async def main(worker):
-        router, _ = scripted_router()
-        channel = RemoteProposer(worker.address, "here", head.info, Attach("head"))
-        router.handles, inbox, requests = (
-            [ProposerHandle(HandleOptions("head", "mtp", 3), channel)],
-            Inbox(router),
-            [],
-        )
-        for wave in waves:
-            requests += map(router.submit, wave)
-            while router.busy:
-                await until(lambda: channel.available)
-                await router.run_round()
-        channel.close()
-        for request in requests:
-            tokens = inbox.whole(request).tokens
-            assert tokens == tuple(truth(request.tokens[0], 1 + place) for place in range(len(tokens)))
-        return [request.acceptance for request in requests]
-
-    with node() as here:
-        worker = WorkerLoop(here)
-        worker.proposer_server.proposers["head"], worker.proposer_server.builders["head"] = head, build
-        try:
-            return asyncio.run(main(worker))
-        finally:
-            worker.close()
+    """As a colocated head is served: its rank outlives its errors. Returns each request's counts."""
+    (router, _), first = scripted_router(), [head]
+    router.target.runner.connect({"head": ColocatedProposer(lambda: first.pop() if first else build())})
+    router.handles = [ProposerHandle(HandleOptions("head", "mtp", 3), head.info)]
+    inbox, requests = Inbox(router), []
+    for wave in waves:
+        requests += map(router.submit, wave)
+        run_rounds(router)
+    for request in requests:
+        tokens = inbox.whole(request).tokens
+        assert tokens == tuple(truth(request.tokens[0], 1 + place) for place in range(len(tokens)))
+    gc.unfreeze()
+    return [request.acceptance for request in requests]
 
 
 def drafted_throughout(counts):
@@ -118,13 +101,13 @@ def test_a_worker_whose_model_hangs_has_failed():
 
 def test_an_error_in_a_lookup_ends_neither_the_rounds_nor_its_guesses():
     class Lookup(NgramProposer):
-        def _read(self, ask):
+        def _update_index(self, ask):
             if ask.tokens[:1] == (13,) and not ask.start:
                 raise RuntimeError("scripted")
-            return super()._read(ask)
+            return super()._update_index(ask)
 
     router, _ = scripted_router()
-    router.handles = [ProposerHandle(HandleOptions("ngram", "ngram", 3), LocalChannel(Lookup(range(2, 4))))]
+    router.handles = [ProposerHandle(HandleOptions("ngram", "ngram", 3), Lookup(range(2, 4)))]
     answer = [truth(1, 91 + place) for place in range(100)]
     poison, other = run_all(router, [generation([13], 100), generation([1, *answer[:90]], 100)])
     assert (len(poison.tokens), list(other.tokens)) == (100, answer)

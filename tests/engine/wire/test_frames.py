@@ -21,6 +21,7 @@ from engine.messages import (
     StepResult,
     Verdict,
 )
+from engine.plans import DraftOrder, Plan, RoundResult
 from engine.requests.request import Output
 from engine.tree import Tree
 from engine.wire import protocol as p
@@ -34,13 +35,14 @@ SAMPLING, TREE = Sampling(**SETTINGS, repetition_penalty=1.1), Tree((7, 8), (-1,
 ASKS = p.PackedAsks.of([Ask("a", 0, (1, 2), 1, SAMPLING, Budget(2, (0.1, 0.2)))])
 SUBMIT = p.Submit(replace(generation([1, 2], 4, 2, **SETTINGS), resumed=(3,), prediction=(3, 4), stop=("x",)))
 STEP = Step((NewRequest("b", (1, 2), 2, SAMPLING),), ("c",), {"a": TREE})
+PLAN = Plan(2, STEP, {"draft": DraftOrder([Budget(2)], {"a": 0})}, rounds=2, chosen=True)
 # No message here holds an address, so no mutation can make a worker connect anywhere.
 MESSAGES = {
     "front": [SUBMIT, p.Cancel("a"), p.WatchStatus()],
     "draft": [p.Propose(ASKS), p.Expect(ASKS, {"a": TREE}), p.Release(["a"]), p.Attach("draft"), p.Reset()],
-    "rank": [STEP, p.Halt(), p.ReadStates({"a": range(2)}, [0]), p.Propose(ASKS)],
+    "rank": [PLAN, p.Halt(), p.ReadStates({"a": range(2)}, [0]), p.Propose(ASKS)],
     "answers": [
-        StepResult({"a": Verdict((1,))}),
+        RoundResult(StepResult({"a": Verdict((1,))}), 1),
         p.Proposed(Proposal({"a": TREE})),
         p.StatesReply(HiddenStates({"a": 1})),
         p.Outputs([("a", Output((1,), "é"))]),
@@ -80,7 +82,7 @@ class Peer:
     """It speaks properly before and after a frame, and the last answer shows that the frame is done."""
 
     def __init__(self, role):
-        started = [p.Reset(), Step((NewRequest("a", (1, 2), 2, SAMPLING),))]
+        started = [p.Reset(), Plan(1, Step((NewRequest("a", (1, 2), 2, SAMPLING),)))]
         self._before, self._after, self._answer = {
             "front": ([], p.WatchStatus(), p.Status),
             "draft": (

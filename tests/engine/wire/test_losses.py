@@ -33,12 +33,12 @@ async def under_way(client):
 def test_a_draft_whose_connection_breaks_is_left_out_and_then_used_again(engines, expected):
     async def main():
         async with Replica(engines[0]) as replica:
-            client, channel = await replica.ingress(), replica.router.handles[0].channel
+            client, channel = await replica.ingress(), replica.rank.rank_server.runner.sessions
             answer = await under_way(client)
-            channel.release([7])  # which its worker cannot read
+            replica.rank.call(lambda: channel["draft"].channel.release([7]))  # which its worker cannot read
             assert (await answer.whole()).tokens == expected
             assert replica.router.recorder.counts.get("fallbacks", "draft_lost") > 0
-            await until(lambda: channel.available)
+            await until(lambda: replica.router.target.can_draft("draft"))
             counts = (await (await under_way(client)).whole()).ending.acceptance
             assert 0 < counts.accepted_tokens < counts.draft_tokens
             await replica.idle()

@@ -59,8 +59,8 @@ def test_heads_get_the_right_states_through_chunks_prefix_hits_and_preemption(
             fetched.append((engine.router.requests[key].tokens, positions[key], tuple(aux_layers), rows))
         return result
 
-    for handle in engine.router.handles:
-        handle.channel.proposer.states = states
+    for proposer in engine.proposers:
+        proposer.states = states
     prompts = [(*PROMPT, *PROMPT[:25], token) for token in range(4)]
     outputs = run_all(engine.router, [generation(p, 50, "auto", logit_bias=bias) for p in prompts])
     assert engine.counts.get("preemptions") > 0
@@ -80,7 +80,7 @@ def test_heads_get_the_right_states_through_chunks_prefix_hits_and_preemption(
 def test_only_new_rows_are_fetched_and_a_head_without_states_falls_back(family):
     target, proposers, _ = family
     engine, asked = Engine(target, proposers[:1]), []
-    proposer = engine.router.handles[0].channel.proposer
+    proposer = engine.proposers[0]
 
     def states(positions, aux_layers):
         asked.extend(position for own in positions.values() for position in own)
@@ -124,7 +124,7 @@ def test_heads_draft_for_hybrid_and_sliding_targets(tiny, tmp_path, monkeypatch,
             fetched.append((engine.router.requests[key].tokens, positions[key], aux_layers, rows))
         return result
 
-    fetched, engine.router.handles[0].channel.proposer.states = [], checked
+    fetched, engine.proposers[0].states = [], checked
     options = {"logit_bias": tuple(bias.items()), "temperature": 0.9, "seed": 2}
     plain = engine.tokens(prompts, 20, depth=0, **options)
     for depth in (3, "auto"):

@@ -72,7 +72,7 @@ def test_a_guess_that_the_device_could_not_spell_is_read_again(target, draft):
     engine = Engine(target, {"model": draft})
     (prompt,), word = random_prompts(1), VOCAB + 5
     sampling = Sampling(logit_bias=((word, 2e4),), presence_penalty=2e4)
-    drafter = engine.router.handles[0].channel.proposer
+    drafter = engine.proposers[0]
 
     def guesses(name, start, tokens):
         return (
@@ -140,7 +140,7 @@ def test_a_draft_may_have_tokens_that_the_target_lacks(target, draft):
 
 
 def test_a_draft_with_the_same_tokenizer_is_not_translated(tiny):
-    assert type(Engine(tiny(), {"model": tiny(noise=0.1)}).router.handles[0].channel.proposer) is Drafter
+    assert type(Engine(tiny(), {"model": tiny(noise=0.1)}).proposers[0]) is Drafter
 
 
 def test_distilgpt2_drafts_for_smollm2():
