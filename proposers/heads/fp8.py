@@ -48,12 +48,10 @@ class Fp8Checkpoint(Checkpoint):
             if key + suffix in self
         }
 
-    def read(
-        self, key: str, shape: Shape, *index: slice | int, dtype: torch.dtype | None = None
-    ) -> torch.Tensor:
+    def _view(self, key: str, shape: Shape, index: Any, dtype: torch.dtype) -> torch.Tensor:
         if key not in self and any(key.removesuffix("weight") + packed in self for packed in _PACKED):
             raise self._other_format(key, "packed integers")
-        return super().read(key, shape, *index, dtype=dtype)
+        return super()._view(key, shape, index, dtype)
 
     def _cut(
         self, key: str, stored: Any, found: Any, shape: Shape, index: Any, dtype: torch.dtype

@@ -1,6 +1,7 @@
 """`backend: auto`, `--dry-run`, and starts that are refused before Ray."""
 
 import json
+import multiprocessing
 import sys
 
 import pytest
@@ -11,7 +12,7 @@ from app.cli.main import main
 from app.config.server import ServerConfig
 from app.plan.plan import make_plan
 from tests.support.folders import LLAMA, dry_run, folder_of, refusal
-from tests.support.server import BIN, ROOT, Process, free_port
+from tests.support.server import BIN, ROOT, Process, free_port, wait_for
 
 UNKNOWN = {"model_type": "unheard_of", "architectures": ["NewForCausalLM"]}
 UNKNOWN |= {"hidden_size": 48, "num_hidden_layers": 3, "vocab_size": 300, "max_position_embeddings": 500}
@@ -146,9 +147,18 @@ def test_a_config_file_with_flags_over_it(tiny, tmp_path):
         (LLAMA, ["(model.safetensors) cannot be read"]),
     ],
 )
-def test_a_start_is_refused_before_ray(tmp_path, monkeypatch, config, causes):
+def test_a_start_is_refused_before_serve(tmp_path, monkeypatch, config, causes):
     monkeypatch.setattr("os.environ", {"RAY_ADDRESS": "local"})  # the command adds Ray's settings to it
-    monkeypatch.setattr("ray.init", lambda *_, **__: pytest.fail("Ray was started"))
+    # The plan is made while Ray starts, which here takes just as long.
+    monkeypatch.setattr("app.launch.launch._connect", lambda *_: wait_for(lambda: not planning()))
+    monkeypatch.setattr("deployments.serve_internals.serve_is_running", lambda: pytest.fail("It went on."))
+    for name in ("app.launch.launch.on_interrupt", "app.launch.interrupts.on_interrupt", "gc.freeze"):
+        monkeypatch.setattr(name, lambda *_: None)
+    others = set(multiprocessing.active_children())
+
+    def planning():
+        return set(multiprocessing.active_children()) - others
+
     result = CliRunner().invoke(main, ["serve", folder_of(tmp_path, config), "--port", str(free_port())])
     assert (result.exit_code, type(result.exception)) == (1, SystemExit)
     assert all(cause in result.stderr for cause in causes)

@@ -43,10 +43,10 @@ def test_a_replay_gives_the_rounds_that_serving_does(tiny, tmp_path, monkeypatch
 
 
 def test_it_gives_way_between_the_tensors_that_it_loads_and_between_rounds(tiny, tmp_path, monkeypatch):
-    target, events, read = tiny("llama"), [], Checkpoint.read
+    target, events, read = tiny("llama"), [], Checkpoint._view
     samples = samples_of(target, narrow_prompts(4))
     scorer = scorer_of(target, tmp_path, lambda: events.append("way"), model=tiny("llama", noise=0.2))
-    monkeypatch.setattr(Checkpoint, "read", lambda *args: events.append("read") or read(*args))
+    monkeypatch.setattr(Checkpoint, "_view", lambda *args: events.append("read") or read(*args))
     monkeypatch.setattr(scoring, "replay", lambda *args: events.append("replay") or replay(*args))
     rounds = [each.rounds for each in scorer.score(None, samples)]
     assert events.count("read") > 10 and ("read", "read") not in pairwise(events)
