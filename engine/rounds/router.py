@@ -306,7 +306,7 @@ class Router:
         """Calls the proposers in the router. They never yield, so no request can leave meanwhile."""
         began, plan = self._clock(), current.plan
         for handle, budgets in plan.budgets.items():
-            if handle.local and not (plan.already_started and handle.runs_model):
+            if handle.local:
                 current.proposals[handle] = handle.propose(budgets)
         if late:
             self.controller.choose(plan, current.proposals, late=True)

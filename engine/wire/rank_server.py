@@ -57,6 +57,8 @@ class RankServer:
         if isinstance(message, ReadStates):
             self._listener.send(peer, StatesReply(self._rank.states(message.positions, message.aux_layers)))
         elif isinstance(message, Reset):
+            if self.router and self.router != peer:  # It may be waiting for the result of a round.
+                self._listener.dismiss(self.router)
             self.router = peer
             self.runner.reset()
             self._connect({})

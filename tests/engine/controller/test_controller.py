@@ -5,7 +5,9 @@ import asyncio
 import pytest
 
 from engine.controller.costs import PassCosts, rising_steps
+from engine.controller.proposer_handle import HandleOptions, ProposerHandle
 from engine.stats.summary import counts_json
+from proposers.ngram import NgramProposer
 from tests.support.engine import generation, proposer_of, run_all
 from tests.support.scripted import gpu_pass, memory_bound, scripted_router
 
@@ -46,7 +48,8 @@ def test_auto_matches_the_best_fixed_depth_and_plain_decoding(accuracy, device, 
 
 def test_a_short_pass_is_learned_apart_from_the_trip_to_it():
     router, clock = scripted_router(**DISTANT_GPU)
-    throughput(router, clock, 1, 3, tokens=500)
+    router.handles.append(ProposerHandle(HandleOptions("ngram", "ngram"), NgramProposer(range(9, 10))))
+    throughput(router, clock, 1, 3, tokens=500)  # With a lookup at a fixed depth, every round has a trip.
     timing = router.controller.timing
     assert (timing.costs(4), timing.trip(1)) == pytest.approx((gpu_pass(4), 0.003), rel=0.02)
     assert router.handles[0].overhead(1) == pytest.approx(0.003, rel=0.02)

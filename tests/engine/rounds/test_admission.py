@@ -106,7 +106,7 @@ def test_no_choice_is_held_up_by_a_request_that_waits_for_memory(count, waiting_
     waiting = list(map(router.submit, choices("waiting", waiting_choices, 5, [2] * 4200)))
     advance(router, 20)
     added, send = [], router.target.send
-    router.target.send = lambda step: (added.extend(each.id for each in step.added), send(step))
+    router.target.send = lambda step: (added.extend(each.id for each in step.step.added), send(step))
     short = list(map(router.submit, choices("short", count, 100, [3] * 10)))
     assert advance(router, until=lambda: all(request.ending for request in short)) <= 103
     assert decoding.decoding and not waiting[0].decoding
@@ -146,7 +146,7 @@ def test_a_step_adds_only_so_many_tokens(monkeypatch, group):
     monkeypatch.setattr(admission, "STEP_TOKENS", 2000)
     router, _ = scripted_router()
     added, send = [], router.target.send
-    router.target.send = lambda step: (added.append(len(step.added)), send(step))
+    router.target.send = lambda step: (added.append(len(step.step.added)), send(step))
     assert len(run_all(router, choices(group, 20, 3, [1] * 1000))) == sum(added) == 20
     assert max(added) == 2
 

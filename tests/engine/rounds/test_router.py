@@ -52,12 +52,13 @@ def test_admission_goes_by_the_prompt_and_not_by_max_tokens():
     assert router.occupancy.running == 10
 
 
-def test_plain_decoding_needs_few_steps_and_no_pass_past_its_end():
+def test_plain_decoding_needs_few_plans_and_no_pass_past_its_end():
     router, clock = scripted_router()
     steps = steps_sent(router)
     (output,) = run_all(router, [generation([1], 200, 0)])
     assert output.tokens == expected([1], 200)
-    assert len(steps) < 8
+    assert [plan.revises for plan in steps].count(False) == 3  # to prefill, to decode and to drop
+    assert len(steps) < 10
     assert clock.now == pytest.approx(200 * memory_bound(1))
 
 
@@ -84,7 +85,7 @@ def test_a_newcomer_waits_one_pass_for_a_target_that_runs_on_and_then_speculates
     assert speculated([newcomer])
 
 
-def test_text_leaves_once_a_round_and_after_the_next_step():
+def test_text_leaves_once_a_round_and_after_the_next_plan():
     router, _ = scripted_router()
     events = steps_sent(router)
     router.deliver = lambda news: events.append(len(news))
@@ -92,7 +93,7 @@ def test_text_leaves_once_a_round_and_after_the_next_step():
     requests = [router.submit(generation([first], 200, 2)) for first in range(4)]
     for _ in range(4):
         asyncio.run(router.run_round())
-    assert [event if isinstance(event, int) else "step" for event in events] == ["step", *["step", 4] * 3]
+    assert [event if isinstance(event, int) else "step" for event in events] == ["step", "step", 4, 4, 4]
     assert speculated(requests)
 
 
