@@ -1,5 +1,6 @@
 """The router's record of the plans that it has sent, and of what the first rank is doing with them."""
 
+import math
 from collections.abc import Mapping
 
 from engine.contracts import Target
@@ -9,6 +10,7 @@ from engine.plans import DraftOrder, NextRound, Plan, RoundResult
 
 # The rounds of a plan bound how far the first rank can get ahead of the router.
 _PLAIN_ROUNDS, _DRAFTED_ROUNDS = 64, 16
+_FRESH_SECONDS = 0.1  # Where rounds are slow, a plan with drafts is revised at least this often.
 
 
 class PlanTracker:
@@ -24,6 +26,7 @@ class PlanTracker:
         self._sent: RoundPlan | None = None  # those behind a later plan, until the rank reports following it
         self._is_running = self.is_revisable = False
         self._rounds = self._age = 0
+        self._fresh_seconds = 0.0
 
     @property
     def busy(self) -> bool:
@@ -36,7 +39,7 @@ class PlanTracker:
 
     @property
     def is_stale(self) -> bool:
-        return 2 * self._age >= self._rounds
+        return 2 * self._age >= self._rounds or self._fresh_seconds <= 0
 
     def send(
         self,
@@ -54,6 +57,7 @@ class PlanTracker:
             most_rounds or _PLAIN_ROUNDS, _DRAFTED_ROUNDS if drafts else _PLAIN_ROUNDS
         )
         self._number, self._age = self._number + 1, 0
+        self._fresh_seconds = _FRESH_SECONDS if drafts else math.inf
         self._sent = decisions.for_later()
         self._is_running, self.is_revisable = not consults, most_rounds is None
         revises = self.next is NextRound.RUNS
@@ -69,4 +73,5 @@ class PlanTracker:
         if self._sent and (result is None or result.plan == self._number):
             self.in_force, self._sent = self._sent, None
         self.next, self._age = result.next if result else NextRound.WAITS, self._age + 1
+        self._fresh_seconds -= result.seconds if result else 0.0
         self._is_running &= self.next is NextRound.RUNS

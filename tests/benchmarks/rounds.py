@@ -6,6 +6,7 @@ With a baseline, that checkout's server takes turns with this one's. Only one ru
 """
 
 import argparse
+import itertools
 import statistics
 import tempfile
 import time
@@ -29,27 +30,28 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--baseline", type=Path, help="Another checkout of Outrider.")
     parser.add_argument("--command", choices=["outrider", "serve"], default="outrider")
+    parser.add_argument("--turns", type=int, default=TURNS)
     options = parser.parse_args()
-    checkouts = [ROOT, *([options.baseline.resolve()] if options.baseline else [])]
-    times = {(checkout, case): [] for checkout in checkouts for case in CASES}
+    servers = {"own actor": (ROOT, {}), "colocated": (ROOT, {"colocate": True})}
+    if options.baseline:
+        servers["baseline"] = options.baseline.resolve(), {}
+    times = {(name, case): [] for name in servers for case in CASES}
     with tempfile.TemporaryDirectory() as folder:
         tiny, shape = TinyModels(Path(folder)), {"max_position_embeddings": 4096}
-        args = {"model": tiny(**shape), "kv_cache_tokens": 65536}
-        args["speculative_config"] = {"model": tiny(noise=0.1, **shape), "num_speculative_tokens": 3}
-        for checkout in checkouts * TURNS:
+        draft = {"model": tiny(noise=0.1, **shape), "num_speculative_tokens": 3}
+        for name, (checkout, placement) in [*servers.items()] * options.turns:
+            args = {"model": tiny(**shape), "kv_cache_tokens": 65536, "speculative_config": draft | placement}
             with Server(args, options.command, PYTHONPATH=str(checkout)).ready() as server:
-                time.sleep(5)  # Ray is still starting and ending processes
+                time.sleep(2)  # Ray is still starting and ending processes
                 for case, load in CASES.items():
                     _, *warm = (round_milliseconds(server, *load, seed) for seed in range(1 + WAVES))
-                    times[checkout, case] += warm
-    print(f"Milliseconds a round: the median of {TURNS * WAVES} waves, and their range")
-    for case in CASES:
-        own = [times[checkout, case] for checkout in checkouts]
-        medians = list(map(statistics.median, own))
-        cells = [
-            f"{m:7.2f} ({min(each):.2f} to {max(each):.2f})" for m, each in zip(medians, own, strict=True)
-        ]
-        print(f"{case:22}", *cells, f"  {medians[1] / medians[0]:.1f}x cheaper" if options.baseline else "")
+                    times[name, case] += warm
+    print(f"Milliseconds a round: the median of {options.turns * WAVES} waves, and their range")
+    for case, name in itertools.product(CASES, servers):
+        own, theirs = times[name, case], times.get(("baseline", case))
+        line = f"{case:22}{name:11}{statistics.median(own):6.2f} ({min(own):.2f} to {max(own):.2f})"
+        gain = theirs and theirs is not own and statistics.median(theirs) / statistics.median(own)
+        print(line + (f"  {gain:.1f}x cheaper" if gain else ""))
 
 
 if __name__ == "__main__":

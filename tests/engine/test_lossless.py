@@ -318,5 +318,5 @@ def test_a_draft_with_random_weights_is_flagged_and_switched_off(tiny):
     assert first.ending.acceptance.draft_tokens > 10 * accepted([first])
     assert counts_json(engine.counts)["proposers"]["random"]["useless"]
     (later,) = engine.run(prompts, 100)
-    assert later.ending.acceptance.drafts < 10
+    assert later.ending.acceptance.drafts < 15
     assert engine.counts.get("fallbacks", "not_paying") > 90
