@@ -2,8 +2,10 @@
 
 import torch
 
-from engine.cpu.library import CpuKernels
-from engine.sampling.sampler import Best, Sampler, SamplingMetadata
+from engine.cpu.library import CpuKernels, address
+from engine.sampling.batch import SamplingBatch
+from engine.sampling.sampler import Best, Sampler
+from engine.sampling.tables import SamplingTables
 
 
 class CpuSampler(Sampler):
@@ -13,12 +15,14 @@ class CpuSampler(Sampler):
         super().__init__(torch.device("cpu"))
         self._kernels = kernels
 
-    def _best(self, logits: torch.Tensor, metadata: SamplingMetadata, count: int) -> Best:
+    def sample(self, logits: torch.Tensor, tables: SamplingTables, batch: SamplingBatch, count: int) -> Best:
         assert logits.dtype == torch.float32 and logits.stride(1) == 1
-        rows, vocab = logits.shape
+        (rows, vocab), records = logits.shape, batch.records
         tokens, scores = torch.empty(rows, count, dtype=torch.long), torch.empty(rows, count)
         self._kernels.lib.sample_rows(
-            logits.data_ptr(), logits.stride(0), rows, vocab, metadata.packed,
+            logits.data_ptr(), logits.stride(0), rows, vocab,
+            tables.slots.data_ptr(), tables.state.data_ptr(),
+            records.data_ptr(), records.shape[1], address(batch.masks), address(batch.guessed),
             count, tokens.data_ptr(), scores.data_ptr(), torch.get_num_threads(),
         )  # fmt: skip
         return tokens, scores

@@ -20,6 +20,7 @@ from msgspec import Struct
 from engine.cache.batch import Span, moves_into_place
 from engine.cache.block_pool import BLOCK_TOKENS, BlockPool, BlockTable
 from engine.messages import NewRequest, Occupancy, PackedLogprobs, Sampling
+from engine.sampling.lease import SlotLease
 from engine.tree import EMPTY, Tree
 
 # A row's logits take far more memory than the rest of its pass, so fewer rows may have them.
@@ -50,6 +51,7 @@ class RequestState:
     cached_tokens: int = 0
     masks: Sequence[bytes] = ()  # the latest grammar masks, for the last token and then each tree node
     prompt_logprobs: PackedLogprobs = field(default_factory=PackedLogprobs)
+    lease: SlotLease = field(default_factory=SlotLease)
 
     @property
     def num_uncomputed(self) -> int:
@@ -110,6 +112,7 @@ class Scheduler:
     def drop(self, request_id: str) -> None:
         if request := self.running.pop(request_id, None) or self.waiting.pop(request_id, None):
             self.pool.release(request.table)
+            request.lease.release()
             self._refused, self._overtaking_tried = None, -1
 
     def schedule(self, trees: Mapping[str, Tree]) -> tuple[list[ScheduledRequest], list[str]]:
@@ -183,6 +186,7 @@ class Scheduler:
     def _preempt_youngest(self) -> str:
         youngest = self.running.pop(max(self.running.values(), key=_ARRIVAL).id)
         self.pool.release(youngest.table)
+        youngest.lease.release()
         youngest.decoding = False
         self.waiting = {
             request.id: request for request in sorted([youngest, *self.waiting.values()], key=_ARRIVAL)

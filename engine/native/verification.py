@@ -136,7 +136,7 @@ class _LogitRows:
             paths.append((*paths[parent + 1], token))
         masks: Sequence[bytes | None] = request.masks or (None,) * len(paths)
         self.places += [
-            SamplingRow(request.sampling, request.tokens, request.prompt_length, path, mask)
+            SamplingRow(request.sampling, request.tokens, request.prompt_length, path, mask, 0, request.lease)
             for path, mask in zip(paths, masks, strict=False)
         ]
         self.verified.append(index)

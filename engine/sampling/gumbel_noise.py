@@ -7,14 +7,19 @@ import struct
 import torch
 
 
-def noise_key(seed: int, position: int) -> bytes:
-    """Two int32 numbers, from which `keyed_noise` makes a whole row."""
-    return hashlib.blake2b(b"%d,%d" % (seed, position), digest_size=8).digest()
+def noise_keys(seed: int, position: int, count: int) -> bytes:
+    """Two int32 numbers for each of `count` positions from `position` on: the hash of "seed,position"."""
+    begun, keys = hashlib.blake2b(b"%d," % seed, digest_size=8).copy, []
+    for each in range(position, position + count):
+        state = begun()
+        state.update(b"%d" % each)
+        keys.append(state.digest())
+    return b"".join(keys)
 
 
 def noise(seed: int, position: int, vocab_size: int, device: torch.device) -> torch.Tensor:
     """[vocab] standard Gumbel noise for the token at `position`."""
-    first, second = struct.unpack("<ii", noise_key(seed, position))
+    first, second = struct.unpack("<ii", noise_keys(seed, position, 1))
     return keyed_noise(first, second, vocab_size, device)
 
 

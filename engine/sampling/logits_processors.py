@@ -1,15 +1,16 @@
 """Applies logit bias, penalties, `min_tokens` and grammar masks to a batch of logits."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
-import numpy as np
 import torch
 from msgspec import Struct
-from numpy.typing import NDArray
 
-from engine.device.memory import to_device, tokens_on_device
 from engine.messages import Sampling
+from engine.sampling import tables as layout
+from engine.sampling.batch import DEPTH, MASK, PATH, POSITION, SLOT, SamplingBatch
+from engine.sampling.lease import SlotLease
+from engine.sampling.tables import SamplingTables
 
 
 class SamplingRow(Struct, frozen=True):
@@ -21,103 +22,88 @@ class SamplingRow(Struct, frozen=True):
     path: Sequence[int] = ()  # draft tokens down to this node, or placeholders (`tokens_on_device`)
     mask: bytes | None = None  # a bit for each token that a grammar allows
     skipped: int = 0  # further tokens before this row, which a head has not chosen yet
+    lease: SlotLease | None = None  # Without a lease, the whole text is sent to the device on every call.
 
     @property
     def position(self) -> int:
         return len(self.text) + len(self.path) + self.skipped
 
 
-def adjust_logits(
-    logits: torch.Tensor, places: Sequence[SamplingRow], guessed: torch.Tensor | None = None
-) -> torch.Tensor:
+def adjust_logits(logits: torch.Tensor, tables: SamplingTables, batch: SamplingBatch) -> torch.Tensor:
     """Returns the adjusted logits [rows, vocab], and leaves `logits` unchanged."""
-    adjusting = [(row, place) for row, place in enumerate(places) if place.sampling.adjusts_logits]
-    masked = {row: place.mask for row, place in enumerate(places) if place.mask is not None}
-    if not (adjusting or masked):
+    if batch.masks is not None:
+        logits = _masked(logits, batch.masks, batch.records[:, MASK])
+    if not (batch.needs & (layout.COUNTS | layout.BIAS) and len(tables.state)):
         return logits
-    logits = logits.clone(memory_format=torch.contiguous_format)
-    if masked:
-        _mask(logits, masked)
-    if adjusting:
-        _penalise(logits, adjusting, guessed)
+    parameters = tables.slots[batch.records[:, SLOT], : layout.BLOCK_WORDS]
+    if batch.needs & layout.BIAS:
+        logits = logits + _state_rows(tables, parameters[:, layout.BIAS_ROW]).view(torch.float32)
+    if batch.needs & layout.COUNTS:
+        words, (path, counts) = _state_rows(tables, parameters[:, layout.COUNTS_ROW]), _paths(batch)
+        words.scatter_add_(1, *_countable(path, counts, tables.vocab_size))
+        logits = _penalised(logits, words, parameters, batch.records[:, POSITION])
     return logits
 
 
-def _mask(logits: torch.Tensor, masks: dict[int, bytes]) -> None:
-    device, vocab = logits.device, logits.shape[1]
-    size = -(-vocab // 8)
-    packed = np.frombuffer(bytearray().join(m[:size].ljust(size, b"\0") for m in masks.values()), np.uint8)
-    shifts = torch.arange(8, dtype=torch.uint8, device=device)
-    bits = to_device(packed, device, torch.uint8)[:, None] >> shifts
-    forbidden = (bits & 1).view(len(masks), -1)[:, :vocab] == 0
-    rows = to_device(list(masks), device)
-    logits[rows] = logits[rows].masked_fill_(forbidden, -math.inf)
-
-
-class _Entries:
-    """Collects (row, token, amount) entries, so that one indexing operation can apply them all."""
-
-    def __init__(self, logits: torch.Tensor, guessed: torch.Tensor | None) -> None:
-        self._logits, self._guessed = logits, guessed
-        self._rows: list[int] = []
-        self._tokens: list[NDArray[np.int64]] = []
-        self._amounts: list[NDArray[np.float32]] = []
-
-    def __bool__(self) -> bool:
-        return bool(self._rows)
-
-    def add(self, row: int, tokens: NDArray[np.int64], amounts: float | Sequence[float]) -> None:
-        self._rows.append(row)
-        self._tokens.append(tokens)
-        self._amounts.append(np.full(len(tokens), amounts, np.float32))
-
-    def on_device(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """Each entry's index in the flattened logits, and its amount."""
-        device, vocab = self._logits.device, self._logits.shape[1]
-        starts = np.repeat(np.array(self._rows) * vocab, [len(own) for own in self._tokens])
-        tokens = tokens_on_device(np.concatenate(self._tokens), device, self._guessed)
-        amounts = to_device(np.concatenate(self._amounts), device, torch.float32)
-        return to_device(starts, device) + tokens, amounts
-
-
-def _penalise(
-    logits: torch.Tensor, places: list[tuple[int, SamplingRow]], guessed: torch.Tensor | None
+def count_tokens(
+    tables: SamplingTables, slots: torch.Tensor, tokens: torch.Tensor, counts: torch.Tensor
 ) -> None:
-    flat, vocab = logits.view(-1), logits.shape[1]
-    bias, repetition, presence, frequency = (_Entries(logits, guessed) for _ in range(4))
-    text, committed = None, _array(())
-    for row, place in places:
-        s = place.sampling
-        amounts = dict(s.logit_bias)
-        if place.position - place.prompt_length < s.min_tokens:
-            amounts |= dict.fromkeys(s.stop_token_ids, -math.inf)
-        # A draft's vocabulary may lack the target's last few tokens.
-        if known := {token: amount for token, amount in amounts.items() if token < vocab}:
-            bias.add(row, _array(known), list(known.values()))
-        if not s.penalises:
-            continue
-        if place.text is not text:  # A request's rows are adjacent, so its text is converted once.
-            text, committed = place.text, _array(place.text)
-        tokens = np.concatenate([committed, _array(place.path)])
-        if s.repetition_penalty != 1:
-            repetition.add(row, tokens, s.repetition_penalty)
-        if s.presence_penalty:
-            presence.add(row, tokens[place.prompt_length :], s.presence_penalty)
-        if s.frequency_penalty:
-            frequency.add(row, tokens[place.prompt_length :], s.frequency_penalty)
-    # An assignment counts a repeated token once, since it writes the same value each time.
-    if bias:
-        flat.index_add_(0, *bias.on_device())
-    if repetition:
-        index, penalty = repetition.on_device()
-        values = flat[index]
-        flat[index] = torch.where(values > 0, values / penalty, values * penalty)
-    if presence:
-        index, penalty = presence.on_device()
-        flat[index] -= penalty
-    if frequency:
-        flat.index_add_(0, *frequency.on_device(), alpha=-1)
+    """Adds the first `counts` of each slot's `tokens` to its output's counts, if it has any."""
+    if len(tables.state):
+        rows = tables.slots[slots, layout.COUNTS_ROW].long()
+        index, ones = _countable(tokens, counts * (rows >= 0), tables.vocab_size)
+        index = index + rows.clamp_min(0)[:, None] * tables.vocab_size
+        tables.state.view(-1).index_add_(0, index.flatten(), ones.flatten())
 
 
-def _array(tokens: Iterable[int]) -> NDArray[np.int64]:
-    return np.fromiter(tokens, np.int64)
+def _masked(logits: torch.Tensor, masks: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    packed = masks[rows.clamp_min(0)].masked_fill_(rows[:, None] < 0, 0xFF)
+    bits = packed[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=logits.device)
+    return logits.masked_fill((bits & 1).flatten(1)[:, : logits.shape[1]] == 0, -math.inf)
+
+
+def _state_rows(tables: SamplingTables, rows: torch.Tensor) -> torch.Tensor:
+    """[rows, vocab]: a copy of these rows of the state, with zeros for row -1."""
+    return tables.state.index_select(0, rows.clamp_min(0)).mul_(rows[:, None] >= 0)
+
+
+def _paths(batch: SamplingBatch) -> tuple[torch.Tensor, torch.Tensor]:
+    path = batch.records[:, PATH:].long()
+    if batch.guessed is not None:
+        path = torch.where(path < 0, batch.guessed[(~path).clamp_(0, len(batch.guessed) - 1)], path)
+    return path, batch.records[:, DEPTH]
+
+
+def _countable(tokens: torch.Tensor, counts: torch.Tensor, vocab: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns tokens that are safe as indices, and 1 for each that is neither padding nor unknown."""
+    known = tokens.clamp(0, vocab - 1)
+    real = torch.arange(tokens.shape[1], device=tokens.device) < counts[:, None]
+    return known.long(), (real & (known == tokens)).int()
+
+
+def _penalised(
+    logits: torch.Tensor, words: torch.Tensor, parameters: torch.Tensor, positions: torch.Tensor
+) -> torch.Tensor:
+    """A GPU computes every token, so that no shape depends on the data. A CPU skips the words that are 0."""
+    early, amounts = positions < parameters[:, layout.MIN_LENGTH], parameters.view(torch.float32)
+    if not logits.is_cpu:
+        values, counts = _penalised_once(logits, words, amounts[:, None], early[:, None])
+        return values - counts * amounts[:, layout.FREQUENCY, None]
+    rows, tokens = words.nonzero(as_tuple=True)
+    amounts = amounts[:, : layout.FREQUENCY + 1].index_select(0, rows)
+    values, counts = _penalised_once(logits[rows, tokens], words[rows, tokens], amounts, early[rows])
+    # Seeded text on a CPU is defined by one subtraction for each occurrence, which rounds unlike a product.
+    occurrences = torch.repeat_interleave(counts)
+    values.index_add_(0, occurrences, amounts[occurrences, layout.FREQUENCY], alpha=-1)
+    return logits.index_put((rows, tokens), values)
+
+
+def _penalised_once(
+    values: torch.Tensor, words: torch.Tensor, amounts: torch.Tensor, early: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Applies all but the frequency penalty, and also returns how often the output has each token."""
+    counts, repetition = words & layout.COUNT_BITS, amounts[..., layout.REPETITION]
+    values = torch.where(early & (words & layout.IS_STOP != 0), values - math.inf, values)
+    repeated = torch.where(values > 0, values / repetition, values * repetition)
+    values = torch.where(words & ~layout.IS_STOP != 0, repeated, values)
+    return torch.where(counts > 0, values - amounts[..., layout.PRESENCE], values), counts

@@ -29,7 +29,7 @@ from engine.messages import (
 )
 from engine.model.spec import FINAL, ModelSpec, Runtime
 from engine.samples import TOP_TOKENS
-from engine.sampling.sampler import GREEDY_BELOW
+from engine.sampling.tables import GREEDY_BELOW
 from engine.sampling.topk_logprobs import estimated_seconds, pack
 from engine.tree import Tree
 from engine.vllm.arguments import engine_arguments

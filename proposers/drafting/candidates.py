@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from engine.grammar.matcher import GrammarCompiler, GrammarMatcher
 from engine.messages import Ask, Budget
+from engine.sampling.lease import SlotLease
 from engine.sampling.logits_processors import SamplingRow
 from engine.sampling.sampler import Sampler
 from proposers.drafting import growth
@@ -27,6 +28,7 @@ class DraftRequest:
     def __init__(self, ask: Ask, grammars: GrammarCompiler | None) -> None:
         self.id, self.sampling, self.prompt_length = ask.id, ask.sampling, ask.prompt_length
         self.text = list(ask.tokens)
+        self.lease = SlotLease()  # The sampler frees the slot when this request is forgotten.
         self.root = DraftNode(self.text[-1])
         self.budget = Budget(depth=0)
         self._compiling = None
@@ -46,9 +48,8 @@ class DraftRequest:
 
     def place(self, node: DraftNode) -> SamplingRow:
         path, matcher = node.path(), self._compiling and self.matcher
-        return SamplingRow(
-            self.sampling, self.text, self.prompt_length, path, matcher.mask(path) if matcher else None
-        )
+        mask = matcher.mask(path) if matcher else None
+        return SamplingRow(self.sampling, self.text, self.prompt_length, path, mask, 0, self.lease)
 
 
 class CandidateBatch:
@@ -110,7 +111,9 @@ def grow_from_logits(requests: Sequence[DraftRequest], logits: torch.Tensor, sam
             candidates.synchronize()
         return
     places = [
-        SamplingRow(r.sampling, r.text, r.prompt_length, skipped=n) for r in requests for n in range(depth)
+        SamplingRow(r.sampling, r.text, r.prompt_length, skipped=n, lease=r.lease)
+        for r in requests
+        for n in range(depth)
     ]
     tokens, scores = sampler.fetch(sampler.best(logits.flatten(0, 1), places, _CHILDREN))
     levels = list(zip(tokens.tolist(), _confidences(scores).tolist(), strict=True))

@@ -88,8 +88,9 @@ void pack(const void *source, int outputs, int inputs, void *packed, int threads
 void pack_blocks(int type, const char *source, int outputs, int blocks, char *packed, int threads);
 // Dequantises the weights of the given outputs into `out`: [count, the inputs of all the blocks].
 void dequantize_rows(const Part *part, int blocks, const int64_t *outputs, int count, float *out);
-// Finds the best tokens of each row. `rules` has a SamplingRule per row. tokens, scores: [rows, count].
-void sample_rows(const float *logits, int64_t stride, int rows, int vocab, const uint8_t *rules, int count,
-                 int64_t *tokens, float *scores, int threads);
+// Finds the best tokens of each row of a `SamplingBatch`. tokens, scores: [rows, count].
+void sample_rows(const float *logits, int64_t stride, int rows, int vocab, const void *slots,
+                 const int32_t *state, const int32_t *records, int record_words, const void *masks,
+                 const int64_t *guessed, int count, int64_t *tokens, float *scores, int threads);
 int panel_width(void);
 int tile_rows(void);

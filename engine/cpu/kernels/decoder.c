@@ -219,15 +219,21 @@ void dequantize_rows(const Part *part, int blocks, const int64_t *outputs, int c
     dequantize_row(part->type, part->panels, blocks, outputs[i], out + i * width);
 }
 
-void sample_rows(const float *logits, int64_t stride, int rows, int vocab, const uint8_t *rules, int count,
-                 int64_t *tokens, float *scores, int threads) {
+void sample_rows(const float *logits, int64_t stride, int rows, int vocab, const void *slots,
+                 const int32_t *state, const int32_t *records, int record_words, const void *masks,
+                 const int64_t *guessed, int count, int64_t *tokens, float *scores, int threads) {
 #pragma omp parallel num_threads(threads) if (rows > 1 && (int64_t)rows * vocab > 1 << 16)
   {
-    float *scratch = malloc(2 * (vocab + LANES) * sizeof(float));
+    float *scratch = malloc(3 * (vocab + LANES) * sizeof(float));
+    int32_t *counts = (int32_t *)scratch + 2 * (vocab + LANES);
 #pragma omp for
     for (int64_t row = 0; row < rows; row++) {
       TopTokens best = {tokens + row * count, scores + row * count, count};
-      sample_row(logits + row * stride, vocab, (const SamplingRule *)rules + row, best, scratch);
+      const SamplingRecord *record = (const SamplingRecord *)(records + row * record_words);
+      const SamplingRule *rule = (const SamplingRule *)slots + record->slot;
+      memcpy(scratch, logits + row * stride, vocab * sizeof(float));
+      adjust_row(scratch, vocab, rule, record, state, masks, guessed, counts);
+      sample_row(scratch, vocab, rule, rule->keys[record->position % KEY_RING], best);
     }
     free(scratch);
   }

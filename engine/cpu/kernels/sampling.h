@@ -4,13 +4,21 @@
 
 #include "vector.h"
 
-// One row of Python's `SamplingMetadata`, which the GPU's sampler reads too.
+enum { KEY_RING = 512, IS_STOP = 1 << 29, COUNT_BITS = IS_STOP - 1 };
+
+// One slot of Python's `SamplingTables`, which the GPU's sampler reads too.
 typedef struct {
   float temperature;  // 0 is greedy
   float floor;        // the lowest scaled logit that `min_p` keeps
-  float top_k, top_p;
-  uint32_t key[2];
+  float top_k, top_p, repetition, presence, frequency;
+  int32_t min_length, counts_row, bias_row, unused[22];
+  uint32_t keys[KEY_RING][2];
 } SamplingRule;
+
+// One record of Python's `SamplingBatch`.
+typedef struct {
+  int32_t slot, position, mask, depth, path[];
+} SamplingRecord;
 
 // The highest scores so far, highest first. In a tie the lowest token id wins.
 typedef struct {
@@ -46,12 +54,12 @@ INLINE words mix(words x) {
   return (x ^ x >> 15) * 0x735A2D97u;
 }
 
-INLINE floats uniforms(int first_token, const SamplingRule *rule) {
+INLINE floats uniforms(int first_token, const uint32_t *key) {
   words bits;
   for (int i = 0; i < LANES; i++) bits[i] = first_token + 1 + i;
   bits = mix(bits);
-  bits = mix(bits ^ bits >> 16 ^ rule->key[0]);
-  bits = mix(bits ^ bits >> 16 ^ rule->key[1]) >> 1;
+  bits = mix(bits ^ bits >> 16 ^ key[0]);
+  bits = mix(bits ^ bits >> 16 ^ key[1]) >> 1;
   floats uniform = (__builtin_convertvector((ints)bits, floats) + 0.5f) * 0x1p-31f;
   return choose(uniform < 1 - 0x1p-24f, uniform, splat(1 - 0x1p-24f));
 }
@@ -77,11 +85,55 @@ static float floor_keeping(const float *values, const float *weights, int size, 
   return low.value;
 }
 
-// scratch: [2, vocab rounded up to LANES]. A row that holds a NaN gets the score NaN.
-static void sample_row(const float *logits, int vocab, const SamplingRule *rule, TopTokens best,
-                       float *scratch) {
+INLINE float penalised(float logit, int32_t word, const SamplingRule *rule, int early) {
+  if (early && word & IS_STOP) logit -= INFINITY;
+  if (!(word & ~IS_STOP)) return logit;
+  // Storing the product keeps the compiler from fusing it with a subtraction, which rounds differently.
+  volatile float repeated = logit > 0 ? logit / rule->repetition : logit * rule->repetition;
+  logit = repeated;
+  int count = word & COUNT_BITS;
+  if (count) logit -= rule->presence;
+  if (rule->frequency != 0)
+    while (count--) logit -= rule->frequency;
+  return logit;
+}
+
+// Applies the grammar's mask, the biases and the penalties in place. counts: room for vocab + LANES words.
+static void adjust_row(float *logits, int vocab, const SamplingRule *rule, const SamplingRecord *record,
+                       const int32_t *state, const uint8_t *masks, const int64_t *guessed, int32_t *counts) {
+  if (masks && record->mask >= 0) {
+    const uint8_t *mask = masks + (int64_t)record->mask * CEIL_DIV(vocab, 8);
+    for (int i = 0; i < vocab; i += 8)
+      for (int bit = 0, allowed = mask[i / 8]; bit < 8; bit++)
+        logits[i + bit] = allowed & 1 << bit ? logits[i + bit] : -INFINITY;
+  }
+  if (rule->bias_row >= 0) {
+    const float *biases = (const float *)state + (int64_t)rule->bias_row * vocab;
+    for (int i = 0; i < vocab; i++) logits[i] += biases[i];
+  }
+  if (rule->counts_row < 0) return;
+  memcpy(counts, state + (int64_t)rule->counts_row * vocab, vocab * sizeof(int32_t));
+  memset(counts + vocab, 0, LANES * sizeof(int32_t));
+  for (int i = 0; i < record->depth; i++) {
+    int64_t token = record->path[i] < 0 && guessed ? guessed[~record->path[i]] : record->path[i];
+    if (token >= 0 && token < vocab) counts[token]++;
+  }
+  int early = record->position < rule->min_length;
+  for (int i = 0; i < vocab; i += LANES) {
+    ints group;
+    memcpy(&group, counts + i, sizeof(group));
+    if (any_lane(group != 0))
+      for (int token = i; token < i + LANES; token++)
+        if (counts[token]) logits[token] = penalised(logits[token], counts[token], rule, early);
+  }
+}
+
+// values: [2, vocab rounded up to LANES], of which the first row has the logits. Both rows are overwritten.
+// A row that holds a NaN gets the score NaN.
+static void sample_row(float *values, int vocab, const SamplingRule *rule, const uint32_t *key,
+                       TopTokens best) {
   int size = CEIL_DIV(vocab, LANES) * LANES;
-  float *values = memcpy(scratch, logits, vocab * sizeof(float)), *weights = scratch + size;
+  float *weights = values + size;
   for (int i = vocab; i < size; i++) values[i] = -INFINITY;
   for (int i = 0; i < best.count; i++) best.tokens[i] = i, best.scores[i] = -INFINITY;
   floats tops = splat(-INFINITY);
@@ -113,7 +165,7 @@ static void sample_row(const float *logits, int vocab, const SamplingRule *rule,
   }
   for (int i = 0; i < size; i += LANES) {
     // The noise is below -log(uniform), which the float's exponent bounds, so few tokens need a logarithm.
-    floats uniform = uniforms(i, rule);
+    floats uniform = uniforms(i, key);
     floats most = __builtin_convertvector(127 - ((ints)uniform >> 23), floats) * 0.6932f;
     ints hopeful = (AT(values + i) >= floor) & (AT(values + i) + most > lowest_score(best));
     if (any_lane(hopeful))

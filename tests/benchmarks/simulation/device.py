@@ -1,7 +1,7 @@
 """A GPU that computes nothing and takes a set time.
 
-Only what a GPU would run is replaced: the layers, and the sampling kernel. The host still lays out
-each pass, makes the noise's keys, queues passes without waiting, and waits when it wants a result.
+Only what a GPU would run is replaced: the layers, and the sampler's kernels. The host still lays out
+each pass, keeps the sampler's tables, queues passes without waiting, and waits when it wants a result.
 """
 
 import json
@@ -19,6 +19,7 @@ from engine.cuda.batch_layout import GRAPH_NODES, BatchLayout, bucket
 from engine.device.memory import tokens_on_device
 from engine.device.parallel import Shard
 from engine.sampling.sampler import Sampler
+from engine.sampling.tables import SamplingTables
 
 CPU = torch.device("cpu")
 CLAIMED = 0.75  # a draft's confidence in its first guess, however often that is right
@@ -32,10 +33,25 @@ def _scramble(numbers):
     return (numbers >> np.uint64(24)).astype(np.int64)
 
 
+class _SimulatedTables(SamplingTables):
+    def write_blocks(self, indices, words):
+        pass
+
+    def write_state(self, row, marked, tokens, words):
+        pass
+
+    def reserve(self, slots, state_rows):
+        self.state = self.state[:, :0]  # The rows are counted, but take no memory.
+        super().reserve(slots, state_rows)
+
+
 class SimulatedDecoder(Sampler):
     """The next token is a hash of the last and its position. Only a draft's first guess can be it."""
 
+    tables_type = _SimulatedTables
+
     def __init__(self, spec, runtime, shard=None):
+        super().__init__(CPU)
         settings = json.loads(Path(spec.name, "simulation.json").read_text())
         self._seconds, self._row_seconds, self._accuracy = settings
         self.spec, self.device, self.shard, self.sampler, self.asynchronous = spec, CPU, Shard(), self, True
@@ -54,7 +70,10 @@ class SimulatedDecoder(Sampler):
         states = _scramble(tokens << 20 | positions)[wanted_rows(spans)]
         return torch.from_numpy(states)[:, None].expand(-1, self.spec.vocab_size)
 
-    def _best(self, logits, rules, count):
+    def commit(self, tables, slots, tokens, counts):
+        pass
+
+    def sample(self, logits, tables, batch, count):
         states = logits.numpy()[:, :1]
         wrong = (states >> 20) % 10_000 >= 10_000 * self._accuracy
         tokens = (states % 2**20 + wrong + np.arange(count)) % self.spec.vocab_size

@@ -1,3 +1,4 @@
+import hashlib
 import math
 
 import pytest
@@ -8,10 +9,11 @@ from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 from engine.cpu.library import load_kernels
 from engine.cpu.sampler import CpuSampler
 from engine.messages import Sampling
-from engine.sampling.gumbel_noise import noise
-from engine.sampling.logits_processors import SamplingRow, adjust_logits
+from engine.sampling.gumbel_noise import noise, noise_keys
+from engine.sampling.logits_processors import SamplingRow
 from engine.sampling.sampler import Sampler
-from tests.support.sampling import assert_samples_as_torch_does
+from engine.sampling.self_check import disagreement
+from tests.support.sampling import adjusted_logits, assert_samples_as_torch_does
 
 CPU = torch.device("cpu")
 
@@ -51,7 +53,7 @@ def test_picks_have_the_distribution_that_transformers_samples_from(sampler, opt
     assert stats.chisquare(counts[expected > 0], expected[expected > 0]).pvalue > 0.001
 
 
-def test_penalties_bias_and_min_tokens():
+def test_penalties_bias_and_min_tokens(sampler):
     options = Sampling(
         presence_penalty=0.5,
         frequency_penalty=0.25,
@@ -66,7 +68,7 @@ def test_penalties_bias_and_min_tokens():
         SamplingRow(Sampling(), [0, 1], 1, mask=bytes([0b00101])),
         SamplingRow(options, [0, 1], 1, [~1, ~0]),  # placeholders for 1 and 2
     ]
-    assert adjust_logits(logits, places, torch.tensor([2, 1])).tolist() == [
+    assert adjusted_logits(sampler, logits, places, torch.tensor([2, 1])).tolist() == [
         [-2, 1, 1, 2, -math.inf],
         [-1, -math.inf, 1, -math.inf, -math.inf],
         [-2, 1, -0.25, 2, 1],
@@ -93,3 +95,32 @@ def test_logits_that_are_not_finite_show_in_their_own_rows_score(sampler, temper
     logits[0, 37] = broken
     _, scores = sampler.best(logits, [SamplingRow(Sampling(temperature, top_p=0.9), [0], 1)] * 2, 1)
     assert scores[:, 0].isfinite().tolist() == [False, True]
+
+
+def test_a_noise_key_is_the_hash_of_its_seed_and_position():
+    hashes = [hashlib.blake2b(text, digest_size=8).digest() for text in (b"-7,99", b"-7,100")]
+    assert noise_keys(-7, 99, 2) == b"".join(hashes)
+
+
+@pytest.mark.parametrize(("count", "expected"), [(1, [4]), (5, [4, 90, 0, 1, 2])])
+def test_a_tie_goes_to_the_lowest_token(sampler, count, expected):
+    logits = torch.zeros(1, 100)
+    logits[0, [0, 4, 90]] = torch.tensor([-0.0, 1, 1])
+    assert sampler.best(logits, [SamplingRow(Sampling(), [0], 1)], count)[0].tolist() == [expected]
+
+
+def test_the_self_check_passes_a_sound_sampler(sampler):
+    assert disagreement(sampler, 1000) is None
+
+
+def test_the_self_check_says_what_is_wrong():
+    class Forgetful(Sampler):
+        def commit(self, tables, slots, tokens, counts):
+            pass
+
+    class Broken(Sampler):
+        def sample(self, logits, tables, batch, count):
+            raise RuntimeError("at 3:1\nout of shared memory")
+
+    assert disagreement(Forgetful(CPU), 1000).endswith("differ from the torch definition with penalties.")
+    assert disagreement(Broken(CPU), 1000).endswith("could not run (RuntimeError: out of shared memory).")
