@@ -193,20 +193,22 @@ class TritonSampler(Sampler):
             batch.needs & (layout.COUNTS | layout.BIAS) and len(tables.state)
         )
         output = empty((rows, stride)) if adjusts else logits
+        # With fusion off, the copies of a kernel for different alignments round alike.
         _adjust[grid](
             logits, stride, output, tables.slots, tables.state, *records, masks, len(masks),
             guessed, len(guessed), int(adjusts), chunk_tops, group_tops, shared, vocab, _CHUNK, _GROUPS,
+            enable_fp_fusion=False,
         )  # fmt: skip
         if batch.needs & layout.TRUNCATION:
             gathered = empty((rows, chunks * _CHUNK + _TILE), dtype=torch.int32)
             truncate[grid](
                 output, stride, tables.slots, *records, chunk_tops, group_tops, shared, gathered,
-                vocab, _CHUNK, padded_chunks, _GROUPS, _TILE, num_warps=8,
+                vocab, _CHUNK, padded_chunks, _GROUPS, _TILE, num_warps=8, enable_fp_fusion=False,
             )  # fmt: skip
         finalists = empty((rows, chunks, count), dtype=torch.long)
         _pick[grid](
             output, stride, tables.slots, *records, chunk_tops, shared, finalists, tokens, scores, count,
-            vocab, _CHUNK, padded_chunks,
+            vocab, _CHUNK, padded_chunks, enable_fp_fusion=False,
         )  # fmt: skip
         return tokens, scores
 

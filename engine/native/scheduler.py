@@ -20,7 +20,7 @@ from msgspec import Struct
 from engine.cache.batch import Span, moves_into_place
 from engine.cache.block_pool import BLOCK_TOKENS, BlockPool, BlockTable
 from engine.messages import NewRequest, Occupancy, PackedLogprobs, Sampling
-from engine.sampling.lease import SlotLease
+from engine.sampling.lease import MAX_AHEAD, SlotLease
 from engine.tree import EMPTY, Tree
 
 # A row's logits take far more memory than the rest of its pass, so fewer rows may have them.
@@ -304,6 +304,8 @@ class Scheduler:
             allowed = self.pool.capacity(table) - length  # Draft tokens never cause a preemption.
             self.pool.grow(table, length + allowed)
         tree = tree.first(allowed)
+        if allowed > MAX_AHEAD and tree.depth > MAX_AHEAD:  # A user's proposer may ignore its budget.
+            tree = tree.first(MAX_AHEAD)
         if length + allowed > self._max_model_len and length + tree.depth > self._max_model_len:
             tree = tree.first(max(0, self._max_model_len - length))
         tokens = (request.tokens[-1], *tree.tokens)

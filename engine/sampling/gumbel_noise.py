@@ -10,11 +10,16 @@ import torch
 def noise_keys(seed: int, position: int, count: int) -> bytes:
     """Two int32 numbers for each of `count` positions from `position` on: the hash of "seed,position"."""
     begun, keys = hashlib.blake2b(b"%d," % seed, digest_size=8).copy, []
-    for each in range(position, position + count):
+    for digits in _digits(position, count):
         state = begun()
-        state.update(b"%d" % each)
+        state.update(digits)
         keys.append(state.digest())
     return b"".join(keys)
+
+
+@functools.lru_cache(maxsize=2048)  # Formatting is a third of a key's time, and requests share positions.
+def _digits(position: int, count: int) -> list[bytes]:
+    return [b"%d" % each for each in range(position, position + count)]
 
 
 def noise(seed: int, position: int, vocab_size: int, device: torch.device) -> torch.Tensor:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+MAX_AHEAD = 480  # A slot holds noise keys for at most this many positions past the end of its text.
+
 
 class SlotLease:
     """One request's claim on a slot of a sampler's tables, which is taken when the request is first sampled.

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from msgspec import Struct
 
@@ -89,11 +90,12 @@ def _penalised(
     if not logits.is_cpu:
         values, counts = _penalised_once(logits, words, amounts[:, None], early[:, None])
         return values - counts * amounts[:, layout.FREQUENCY, None]
-    rows, tokens = words.nonzero(as_tuple=True)
+    found = np.flatnonzero(words.numpy() != 0)  # NumPy finds them several times faster than torch does.
+    rows, tokens = map(torch.from_numpy, np.divmod(found, words.shape[1]))
     amounts = amounts[:, : layout.FREQUENCY + 1].index_select(0, rows)
     values, counts = _penalised_once(logits[rows, tokens], words[rows, tokens], amounts, early[rows])
     # Seeded text on a CPU is defined by one subtraction for each occurrence, which rounds unlike a product.
-    occurrences = torch.repeat_interleave(counts)
+    occurrences = torch.from_numpy(np.repeat(np.arange(len(counts)), counts.numpy()))
     values.index_add_(0, occurrences, amounts[occurrences, layout.FREQUENCY], alpha=-1)
     return logits.index_put((rows, tokens), values)
 

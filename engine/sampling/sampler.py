@@ -36,8 +36,8 @@ class Sampler:
     tables_type = SamplingTables
 
     def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self.asynchronous = device.type != "cpu"  # whether the host can work on while the device does
+        self.device, self._on_cpu = device, device.type == "cpu"
+        self.asynchronous = not self._on_cpu  # whether the host can work on while the device does
         self._tables: dict[int, SamplingTables] = {}
 
     def tables(self, vocab_size: int) -> SamplingTables:
@@ -61,9 +61,10 @@ class Sampler:
         self, tables: SamplingTables, places: Sequence[SamplingRow], guessed: torch.Tensor | None = None
     ) -> SamplingBatch:
         """Sends the rows to the device. Slots of rows without a lease last until the next request comes."""
-        depth = max([len(place.path) + place.skipped for place in places], default=0)
+        depth = max([len(place.path) + place.skipped for place in places]) if places else 0
         packers, prepare = record_packers(depth), tables.prepare
-        records, leases, masks = [], [], []
+        records, leases = [], []
+        masks: list[bytes] = []
         text = sampling = None
         slot = length = needs = prompt_length = 0
         for place in places:
@@ -115,6 +116,10 @@ class Sampler:
         if count == 1:
             values, tokens = scores.max(1, keepdim=True)
             return tokens, values
+        if scores.is_cpu and count < scores.shape[1]:  # A CPU can look for ties, and there seldom are any.
+            values, tokens = scores.topk(count + 1)
+            if (values[:, :-1] > values[:, 1:]).all():
+                return tokens[:, :-1].contiguous(), values[:, :-1].contiguous()
         tokens = _ranking_keys(scores).topk(count).indices
         return tokens, scores.gather(1, tokens)
 
@@ -144,6 +149,8 @@ class Sampler:
         return wait
 
     def _upload(self, words: bytes) -> torch.Tensor:
+        if self._on_cpu and words:
+            return torch.frombuffer(bytearray(words), dtype=torch.int32)
         return to_device(np.frombuffer(bytearray(words), np.int32), self.device, torch.int32)
 
     def _masks(self, masks: Sequence[bytes], vocab_size: int) -> torch.Tensor:

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from engine.device.memory import to_device
 from engine.messages import Sampling
 from engine.sampling.gumbel_noise import noise_keys
-from engine.sampling.lease import SlotLease
+from engine.sampling.lease import MAX_AHEAD, SlotLease
 
 GREEDY_BELOW = 1e-5
 
@@ -25,7 +25,7 @@ RING = 512  # The two words of a position's key are at BLOCK_WORDS + 2 * (positi
 SLOT_WORDS = BLOCK_WORDS + 2 * RING
 _BLOCK_KEYS = BLOCK_WORDS // 2
 _SLOT_BLOCKS = SLOT_WORDS // BLOCK_WORDS
-MAX_AHEAD = RING - 2 * _BLOCK_KEYS  # how far past a text's end the ring can reach
+assert MAX_AHEAD + 2 * _BLOCK_KEYS <= RING  # The keys at either end are written in whole blocks.
 
 # These parameters are floats. Temperature 0 is greedy, and FLOOR is the lowest scaled logit that min_p keeps.
 TEMPERATURE, FLOOR, TOP_K, TOP_P, REPETITION, PRESENCE, FREQUENCY = range(7)

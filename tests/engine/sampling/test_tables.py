@@ -15,11 +15,11 @@ from engine.native.scheduler import Scheduler
 from engine.native.verification import verify
 from engine.sampling.batch import SamplingBatch
 from engine.sampling.gumbel_noise import noise
-from engine.sampling.lease import SlotLease
+from engine.sampling.lease import MAX_AHEAD, SlotLease
 from engine.sampling.logits_processors import SamplingRow
 from engine.sampling.sampler import Sampler
-from engine.sampling.tables import MAX_AHEAD, RING
-from engine.tree import EMPTY
+from engine.sampling.tables import RING
+from engine.tree import EMPTY, Tree
 from proposers.drafting.candidates import CandidateBatch
 from proposers.drafting.state import DraftState
 from tests.support.sampling import adjusted_logits, assert_rounds_need_no_host
@@ -162,6 +162,18 @@ def test_the_target_gives_back_the_state_of_preempted_and_dropped_requests():
     assert step() == ["b"] and first.lease.taken and not second.lease.taken
     scheduler.drop("a")
     assert not first.lease.taken
+
+
+def test_a_chain_that_is_deeper_than_the_ring_is_cut():
+    scheduler = Scheduler(BlockPool(40, False), 1024, 4, 1000)
+    scheduler.add(NewRequest("a", (1,), 1, Sampling(1.0)))
+    ((prefill,), _) = scheduler.schedule({})
+    prefill.request.tokens.append(1)
+    scheduler.commit(prefill, ())
+    works, _ = scheduler.schedule({"a": Tree.chain([3] * RING)})
+    logits = torch.zeros(works[0].span.num_logits, VOCAB).index_fill_(1, torch.tensor([3]), 100)
+    (output,) = verify(works, logits, Sampler(CPU), lambda picks: None)
+    assert output.tokens == [3] * (MAX_AHEAD + 1)
 
 
 def test_a_forgotten_draft_gives_back_its_state_with_no_garbage_collection():
