@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from engine.tree import MAX_DEPTH, Tree
 
 FRESH_ROWS = 8  # Each request may add this many tokens to a draft's pass. Any more share a token budget.
+NOT_FINITE = "The model's logits are not finite. Try another dtype."
 _PACKED_AT_ONCE = 256
 
 
@@ -179,6 +180,8 @@ class ProposerInfo:
     reads_text: bool = True  # whether it must prefill the whole text, or needs only the last token
     one_pass: bool = False  # whether a single forward pass drafts every depth
     inside_target: bool = False  # whether the target runs it, and sends its draft with each verdict
+    resident: bool = False  # whether it implements `Proposer.open_resident`
+    asynchronous: bool = False  # whether its device works on while the host does, as a GPU's does
 
     @property
     def runs_model(self) -> bool:
@@ -210,6 +213,7 @@ class TargetInfo:
     shared_noise: bool = True  # If False, a draft cannot share the sampling noise, and should be greedy.
     drafter: ProposerInfo | None = None  # a drafter that runs inside the target
     vocab_size: int = 1 << 31
+    kernel_faults: tuple[str, ...] = ()  # a sentence for each kernel that failed its check at the start
 
 
 @dataclass(frozen=True, slots=True)

@@ -46,6 +46,32 @@ class Span(Struct):
         return [cache_slot(self.blocks, slot) for slot in range(self.start, self.end)]
 
 
+class UniformRows(Struct, frozen=True):
+    """The same span for every request of a pass: its last committed tokens, and then nodes of its tree."""
+
+    committed: int
+    parents: tuple[int, ...] = ()
+    first_node: int = 0  # The nodes before this one are already in the cache, and `committed` is then 0.
+    num_logits: int = 0
+
+    def __len__(self) -> int:
+        return self.committed + len(self.parents) - self.first_node
+
+    def span(self, tokens: Sequence[int], blocks: Sequence[int], length: int) -> Span:
+        start = length - self.committed + self.first_node
+        return Span(tokens, blocks, start, length, self.parents, self.num_logits)
+
+    def positions(self) -> list[int]:
+        """Each row's position, counted from the end of the committed text."""
+        return [*range(-self.committed, 0), *[depth - 1 for depth in depths(self.parents)[self.first_node :]]]
+
+    def logit_rows(self, requests: int) -> list[int]:
+        rows = len(self)
+        return [
+            end + row for end in range(rows, rows * requests + 1, rows) for row in range(-self.num_logits, 0)
+        ]
+
+
 def wanted_rows(spans: Sequence[Span]) -> list[int]:
     rows: list[int] = []
     end = 0

@@ -74,11 +74,16 @@ class KVCache:
         """Copies (from, to) slots in every layer. All sources are read before any slot is written."""
         if not moves:
             return
-        slots = to_device(moves, self.device).T
-        block, offset = slots // BLOCK_TOKENS, slots % BLOCK_TOKENS
-        for stored in self.paged:
-            stored[:, block[1], :, offset[1]] = stored[:, block[0], :, offset[0]]
+        self.move_slots(*to_device(moves, self.device).T)
         if self.recurrent:
             self.recurrent.move(moves)
+
+    def move_slots(self, sources: torch.Tensor, targets: torch.Tensor) -> None:
+        """Runs on the device: `move`, for everything but recurrent states."""
+        (block, offset), (to_block, to_offset) = (
+            (s // BLOCK_TOKENS, s % BLOCK_TOKENS) for s in (sources, targets)
+        )
+        for stored in self.paged:
+            stored[:, to_block, :, to_offset] = stored[:, block, :, offset]
         if self.states:
-            self.states.rows[slots[1]] = self.states.rows[slots[0]]
+            self.states.rows[targets] = self.states.rows[sources]

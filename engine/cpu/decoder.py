@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
+import numpy as np
 import torch
 
-from engine.cache.batch import Span, wanted_rows
+from engine.cache.batch import Span, UniformRows, wanted_rows
 from engine.cache.block_pool import BLOCK_TOKENS, blocks_for
 from engine.cache.kv_cache import KVCache
 from engine.cpu.forward_pass import CpuPass
@@ -15,7 +16,7 @@ from engine.cpu.library import CpuKernels, address
 from engine.cpu.packed_linear import PackedLinear
 from engine.device.parallel import Shard
 from engine.model.spec import ModelSpec
-from engine.nn.decoder import Decoder, DecoderOutput
+from engine.nn.decoder import Decoder, DecoderOutput, UniformPass
 from engine.nn.forward_pass import frequencies
 from engine.nn.layers.attention import AttentionLayer
 from engine.nn.layers.mlp import MlpLayer
@@ -83,6 +84,7 @@ class FusedDecoder(Decoder):
             "epsilon": spec.norms.epsilon,
         }
         self._model = ffi.new("Model *", model)
+        self.has_uniform_passes = all(known) and weights.positions is None and not self._aux_layers
 
     def _describe(self, sublayer: ResidualBlock) -> dict[str, Any]:
         """Returns the fields of the sublayer's C structure."""
@@ -119,27 +121,10 @@ class FusedDecoder(Decoder):
         kernels, mixed = self._kernels, len(self.runs) > 1
         batch = CpuPass(spans, self.cache, self.shard, x.clone(), tokens, kernels) if mixed else None
         aux_states = torch.empty(len(self._aux_index), *x.shape)
-        rows, wanted = len(x), len(arrays["logit_rows"])
-        logits = torch.empty(wanted, self._model.head.outputs)
-        # One extra cache line per row keeps the rows of attention scores in different CPU cache sets.
-        stride = blocks_for(max(span.end for span in spans)) * BLOCK_TOKENS + 16
-        fields = {
-            **{name: values.buffer_info()[0] for name, values in arrays.items()},
-            "residual": x.data_ptr(),
-            "delta": self._reserve("delta", rows * self.spec.width),
-            "wide": self._reserve("wide", rows * self._widest),
-            "attended": self._reserve("attended", rows * self._widest),
-            "rotations": self._reserve("rotations", rows * self._widest_head),
-            "scores": self._reserve("scores", self._model.threads * kernels.tile_rows * stride),
-            "logits": logits.data_ptr(),
-            "aux_states": aux_states.data_ptr(),
-            "staged": self._reserve("staged", rows * (self._widest + kernels.staging_slack)),
-            "span_count": len(spans),
-            "rows": rows,
-            "logit_count": wanted,
-            "scores_stride": stride,
-        }
-        described = kernels.ffi.new("Pass *", fields)
+        logits = torch.empty(len(arrays["logit_rows"]), self._model.head.outputs)
+        addresses = {name: values.buffer_info()[0] for name, values in arrays.items()}
+        described = self._describe_pass(addresses, x, logits, len(spans), max(span.end for span in spans))
+        described.aux_states = aux_states.data_ptr()
         for fused, run in self.runs:
             if fused:
                 kernels.lib.forward(self._model, described, run[0], run[-1] + 1)
@@ -153,6 +138,61 @@ class FusedDecoder(Decoder):
                 x.add_(sublayer(normed(x, sublayer.norm), batch)).mul_(sublayer.scale)
         logits = logits[:, : self.weights.head.outputs] if self.runs[-1][0] else self._head(x, spans)
         return DecoderOutput(logits, x, aux_states.unbind())
+
+    def uniform_pass(self, rows: UniformRows, requests: int, table_width: int) -> UniformPass:
+        """The index arrays are built once, and each pass adds the lengths to them."""
+        if not self.has_uniform_passes:
+            return super().uniform_pass(rows, requests, table_width)
+        height, owners = len(rows), np.arange(requests, dtype=np.int32)
+        spans = np.zeros((requests, 6), np.int32)  # These are the fields of the kernels' `Span`.
+        spans[:, 0], spans[:, 1], spans[:, 4] = owners * height, height, owners * table_width
+        spans[:, 5], offsets = requests * table_width, np.array(rows.positions(), np.int32)
+        arrays = {
+            "spans": spans,
+            "tables": np.append(np.zeros(requests * table_width), rows.parents).astype(np.int32),
+            "positions": np.zeros((requests, height), np.int32),
+            "span_of": owners.repeat(height),
+            "logit_rows": np.array(rows.logit_rows(requests), np.int32),
+        }
+        addresses = {name: values.ctypes.data for name, values in arrays.items()}
+        own_tables = arrays["tables"][: requests * table_width].reshape(requests, table_width)
+
+        def forward(tokens: torch.Tensor, lengths: torch.Tensor, tables: torch.Tensor) -> torch.Tensor:
+            spans[:, 3] = committed = lengths.numpy()
+            spans[:, 2] = committed + (rows.first_node - rows.committed)
+            arrays["positions"][:] = committed[:, None] + offsets
+            end = int(committed.max()) + len(rows.parents)
+            own_tables[:, : blocks_for(end)] = tables.numpy()[:, : blocks_for(end)]
+            x = self._embed(tokens.flatten(), None)
+            logits = torch.empty(requests * rows.num_logits, self._model.head.outputs)
+            described = self._describe_pass(addresses, x, logits, requests, end)
+            self._kernels.lib.forward(self._model, described, 0, len(self._sublayers))
+            return self._whole_logits(logits[:, : self.weights.head.outputs])
+
+        return forward
+
+    def _describe_pass(
+        self, addresses: dict[str, int], x: torch.Tensor, logits: torch.Tensor, spans: int, end: int
+    ) -> Any:
+        """Returns the kernels' `Pass`. `addresses` are its index arrays', and `end` is its longest span's."""
+        kernels, rows = self._kernels, x.shape[0]
+        # One extra cache line per row keeps the rows of attention scores in different CPU cache sets.
+        stride = blocks_for(end) * BLOCK_TOKENS + 16
+        fields = addresses | {
+            "residual": x.data_ptr(),
+            "delta": self._reserve("delta", rows * self.spec.width),
+            "wide": self._reserve("wide", rows * self._widest),
+            "attended": self._reserve("attended", rows * self._widest),
+            "rotations": self._reserve("rotations", rows * self._widest_head),
+            "scores": self._reserve("scores", self._model.threads * kernels.tile_rows * stride),
+            "logits": logits.data_ptr(),
+            "staged": self._reserve("staged", rows * (self._widest + kernels.staging_slack)),
+            "span_count": spans,
+            "rows": rows,
+            "logit_count": logits.shape[0],
+            "scores_stride": stride,
+        }
+        return kernels.ffi.new("Pass *", fields)
 
     def _reserve(self, name: str, floats: int) -> int:
         if name not in self._scratch or self._scratch[name].numel() < floats:

@@ -99,6 +99,12 @@ class Scheduler:
     def occupancy(self) -> Occupancy:
         return Occupancy(len(self.running), len(self.waiting), self.pool.held)
 
+    @property
+    def only_decodes(self) -> bool:
+        """True if no prefill is due until a request is added or dropped."""
+        may_admit = self.waiting and self._has_free_slot
+        return not may_admit and all(request.decoding for request in self.running.values())
+
     def add(self, added: NewRequest) -> None:
         self.drop(added.id)
         table, arrival = BlockTable(added.sampling.cache_salt), next(self._arrivals)

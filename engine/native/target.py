@@ -8,13 +8,18 @@ import torch
 
 from engine.cache.batch import cache_slot
 from engine.cache.block_pool import BLOCK_TOKENS, BlockPool, BlockTable
-from engine.messages import HiddenStates, PackedLogprobs, Step, StepResult, TargetInfo, Verdict
+from engine.controller.costs import PassCosts
+from engine.messages import NOT_FINITE, HiddenStates, PackedLogprobs, Step, StepResult, TargetInfo, Verdict
 from engine.model.spec import FINAL, Runtime
 from engine.native.loading import time_passes
+from engine.native.resident.batch import MOST_REQUESTS, RecentlyUsed, padded_size
+from engine.native.resident.run import OpenRun
+from engine.native.resident.verify import VerifyProgram
 from engine.native.scheduler import TREE_ROWS, ScheduledRequest, Scheduler
 from engine.native.topk_recorder import TopkRecorder
 from engine.native.verification import VerifyOutput, verify
 from engine.nn.decoder import Decoder
+from engine.tree_shape import TreeShape
 from engine.validation import valid_step
 
 
@@ -29,6 +34,7 @@ class NativeTarget:
         # The block tables and logits of a decode pass that was launched before its step arrived.
         self._prelaunched: tuple[list[BlockTable], torch.Tensor] | None = None
         self._ended = 0.0
+        self._programs = RecentlyUsed()
 
     def reset(self) -> TargetInfo:
         self.scheduler, self._prelaunched = self._empty_scheduler(), None
@@ -71,7 +77,7 @@ class NativeTarget:
         for work, output in zip(works, outputs, strict=True):
             request = work.request
             if not output.finite:
-                failed[request.id] = "The model's logits are not finite. Try another dtype."
+                failed[request.id] = NOT_FINITE
                 self.scheduler.drop(request.id)
                 continue
             if request.wants_prompt_logprobs:
@@ -95,6 +101,30 @@ class NativeTarget:
             recording_seconds=states_seconds + recording,
             states=states,
         )
+
+    @torch.inference_mode()
+    def open_resident(
+        self, ids: Sequence[str], shape: TreeShape, depths: Sequence[int], max_lengths: Sequence[int]
+    ) -> OpenRun | None:
+        decoder, scheduler, max_rows = self.decoder, self.scheduler, self._runtime.max_num_batched_tokens
+        if not (decoder.has_uniform_passes and decoder.shard.size == 1 and len(ids) <= MOST_REQUESTS):
+            return None
+        size, requests = padded_size(decoder, len(ids)), [scheduler.running[request_id] for request_id in ids]
+        rows = size * (1 + len(shape))
+        if (
+            rows > min(max_rows, TREE_ROWS)
+            or not scheduler.only_decodes
+            or any(
+                request.recorded or request.masks or request.sampling.logprobs is not None
+                for request in requests
+            )
+        ):
+            return None
+        program = self._programs.take((size, shape), lambda: VerifyProgram(decoder, size, shape))
+        if not program.open(requests, scheduler.pool, depths, max_lengths):
+            return None
+        self._prelaunched, usual = None, PassCosts(self._pass_seconds, max_rows)(rows)
+        return OpenRun(program, scheduler, requests, depths, max_lengths, usual)
 
     @torch.inference_mode()
     def states(self, positions: Mapping[str, range], aux_layers: Sequence[int]) -> HiddenStates:

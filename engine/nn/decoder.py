@@ -1,11 +1,11 @@
 """The forward pass of any list of layers, in torch, on any device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 
-from engine.cache.batch import Span, new_slots, wanted_rows
+from engine.cache.batch import Span, UniformRows, new_slots, wanted_rows
 from engine.cache.kv_cache import KVCache
 from engine.device.memory import to_device, tokens_on_device
 from engine.device.parallel import Shard
@@ -14,6 +14,9 @@ from engine.nn.forward_pass import ForwardPass
 from engine.nn.layers.attention import AttentionLayer
 from engine.nn.weights import Weights
 from engine.sampling.sampler import Sampler
+
+# Takes [requests, rows] tokens, [requests] committed lengths and [requests, width] block tables.
+UniformPass = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +29,8 @@ class DecoderOutput:
 
 class Decoder:
     """Runs one rank's model over a batch of spans. The CPU and CUDA decoders are faster subclasses."""
+
+    has_uniform_passes = False  # True if `uniform_pass` does no work on the host for each request.
 
     def __init__(self, spec: ModelSpec, weights: Weights, cache: KVCache, shard: Shard) -> None:
         self.spec, self.weights, self.cache, self.shard = spec, weights, cache, shard
@@ -45,10 +50,19 @@ class Decoder:
             ends = [result.residual] * (self.spec.layer_count in self._aux_layers)
             ends += [self.weights.norm(result.residual)] if FINAL in self._aux_layers else []
             self.cache.states.write(to_device(new_slots(spans), self.device), [*result.aux_states, *ends])
-        logits = result.logits.float()
-        if cap := self.spec.logit_cap:
-            logits = logits.div_(cap).tanh_().mul_(cap)
-        return self.shard.gather_columns(logits, self.spec.vocab_size)
+        return self._whole_logits(result.logits.float())
+
+    def uniform_pass(self, rows: UniformRows, requests: int, table_width: int) -> UniformPass:
+        """Prepares `forward` for batches of this layout whose inputs are on the device."""
+
+        def forward(tokens: torch.Tensor, lengths: torch.Tensor, tables: torch.Tensor) -> torch.Tensor:
+            return self.forward(list(map(rows.span, tokens.tolist(), tables.tolist(), lengths.tolist())))
+
+        return forward
+
+    def replayable(self, work: Callable[[], object]) -> Callable[[], object]:
+        """Returns a function that does `work`, which must leave its results in tensors that it was given."""
+        return work
 
     def embed(self, spans: Sequence[Span], guessed: torch.Tensor | None = None) -> torch.Tensor:
         return self._embed(self._tokens(spans, guessed), spans)
@@ -104,3 +118,9 @@ class Decoder:
             return x.new_empty(0, self.weights.head.outputs)
         rows = x if len(wanted) == len(x) else x[to_device(wanted, self.device)]
         return self.weights.head(self.weights.norm(rows))
+
+    def _whole_logits(self, logits: torch.Tensor) -> torch.Tensor:
+        """Caps this rank's float32 logits in place, and joins them to those of the other ranks."""
+        if cap := self.spec.logit_cap:
+            logits = logits.div_(cap).tanh_().mul_(cap)
+        return self.shard.gather_columns(logits, self.spec.vocab_size)

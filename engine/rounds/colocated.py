@@ -6,11 +6,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
-from engine.contracts import DRAFT_LOST, Proposer
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.contracts import DRAFT_LOST, Proposer, ResidentDraft, ShapedDraft
 from engine.errors import DraftLostError
 from engine.logs import logger
 from engine.messages import Ask, Proposal
 from engine.tree import Tree
+from engine.tree_shape import TreeShape
 
 # A proposer is rebuilt after this many failures in a row. The router has isolated a faulty request by then.
 _MOST_FAILURES = 4
@@ -26,6 +30,7 @@ class ColocatedProposer:
         self.info = self.proposer.info
         self._asks: Sequence[Ask] = ()
         self._held: set[str] = set()
+        self._resident: ResidentDraft | None = None
         self._failures, self._rebuild_at = 0, 0.0
 
     def poll(self) -> bool:
@@ -44,6 +49,27 @@ class ColocatedProposer:
             self._failures = 0
         self._held.difference_update(proposal.fallbacks)
         return replace(proposal, fallbacks={**proposal.fallbacks, **lost}) if lost else proposal
+
+    def begin_resident(self, asks: Sequence[Ask], shape: TreeShape) -> ResidentDraft | None:
+        known, lost = self._claim(asks)
+        with suppress(DraftLostError), self._guarded() as proposer:
+            self._resident = proposer.open_resident(known, shape) if known else None
+        if lost:
+            self.end_resident()
+        return self._resident
+
+    def advance(self, verdicts: NDArray[np.int32], drafts_now: bool) -> None:
+        assert self._resident
+        self._resident.advance(verdicts)
+
+    def receive_nodes(self, seconds: float) -> ShapedDraft | None:
+        with self._guarded():
+            return self._resident.draft() if self._resident else None
+
+    def end_resident(self) -> None:
+        resident, self._resident = self._resident, None
+        if resident:
+            resident.close()
 
     def expect(self, asks: Sequence[Ask], trees: Mapping[str, Tree]) -> None:
         with suppress(DraftLostError), self._guarded() as proposer:

@@ -3,11 +3,12 @@
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 
-from engine.contracts import DRAFT_CONTEXT, ProposerChannel
+from engine.contracts import DRAFT_CONTEXT, ProposerChannel, ResidentDraft
 from engine.errors import DraftLostError
 from engine.messages import Ask, Budget, Proposal, Sampling
 from engine.plans import DraftOrder
 from engine.tree import Tree
+from engine.tree_shape import TreeShape
 
 _PREFILL_ONLY = Budget(depth=0)
 
@@ -30,6 +31,7 @@ class DraftSession:
         self.channel, self._max_length = channel, channel.info.max_model_len or 1 << 62
         self._sent: dict[str, int] = {}
         self._too_long: list[str] = []  # the requests that were left out of the latest call
+        self._behind: Collection[str] = ()  # those that the latest call left with tokens to prefill
 
     def send(self, order: DraftOrder, budgets: Iterable[tuple[PlannedRequest, Budget]]) -> list[str]:
         """Starts a call, and returns the ids of the requests that it is for."""
@@ -49,6 +51,7 @@ class DraftSession:
             proposal = self.channel.receive(seconds)
         except DraftLostError:
             return None
+        self._behind = proposal.behind
         for request_id in proposal.fallbacks:
             self._sent.pop(request_id, None)
         if self._too_long:
@@ -56,6 +59,26 @@ class DraftSession:
                 proposal, fallbacks={**proposal.fallbacks, **dict.fromkeys(self._too_long, DRAFT_CONTEXT)}
             )
         return proposal
+
+    def is_caught_up(self, requests: Iterable[PlannedRequest], tokens: int) -> bool:
+        """Whether the proposer has prefilled each of these requests, but for its last few `tokens`."""
+        sent = self._sent
+        return all(
+            r.id in sent and len(r.tokens) - sent[r.id] <= tokens and r.id not in self._behind
+            for r in requests
+        )
+
+    def begin_resident(
+        self, order: DraftOrder, requests: Iterable[PlannedRequest], shape: TreeShape
+    ) -> ResidentDraft | None:
+        return self.channel.begin_resident(
+            [self._ask(order, each, _PREFILL_ONLY) for each in requests], shape
+        )
+
+    def end_resident(self, requests: Iterable[PlannedRequest]) -> None:
+        """Notes that the batch has been given every verdict of its requests."""
+        self.channel.end_resident()
+        self._sent |= {each.id: len(each.tokens) for each in requests if each.id in self._sent}
 
     def expect(self, order: DraftOrder, prompts: Iterable[PlannedRequest], trees: Mapping[str, Tree]) -> None:
         asks = [self._ask(order, each, _PREFILL_ONLY) for each in prompts if each.id not in self._sent]

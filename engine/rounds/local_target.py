@@ -5,6 +5,7 @@ from time import perf_counter
 
 from engine.messages import Step, StepResult, TargetInfo
 from engine.plans import Drafts, Plan, RoundResult
+from engine.rounds.resident import OpenResident
 from engine.rounds.runner import RoundRunner
 
 
@@ -13,8 +14,10 @@ class InProcessTarget:
 
     info: TargetInfo
 
-    def __init__(self, clock: Callable[[], float] = perf_counter) -> None:
-        self.runner = RoundRunner(lambda step: self.verify(step), clock)
+    def __init__(
+        self, clock: Callable[[], float] = perf_counter, open_resident: OpenResident = lambda *_: None
+    ) -> None:
+        self.runner = RoundRunner(lambda step: self.verify(step), open_resident, clock)
 
     def verify(self, step: Step) -> StepResult:
         raise NotImplementedError

@@ -15,7 +15,7 @@ from engine.controller.proposer_handle import HandleOptions, ProposerHandle
 from engine.errors import TOO_LONG, RequestError, TargetLostError
 from engine.grammar.matcher import GrammarCompiler, GrammarMatcher
 from engine.logs import logger
-from engine.messages import Masks, Occupancy, Step, StepResult
+from engine.messages import Budget, Masks, Occupancy, Step, StepResult
 from engine.plans import DraftReport, Drafts, NextRound, RoundResult
 from engine.requests.masks import masks_for, unmasked_tokens
 from engine.requests.request import Generation, Output, Request
@@ -30,6 +30,7 @@ from engine.rounds.stats_recorder import StatsRecorder
 from engine.tree import EMPTY, Tree
 
 _DESCRIBED_ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 64, 128, 256, 512)
+_UNPLANNED = Budget(depth=1)
 
 RoundOutputs = Sequence[tuple[str, Output | RequestError]]  # by request id; an error ends its request
 
@@ -318,7 +319,10 @@ class Router:
         for handle, budgets in self._plans.in_force.ordered.items() if reports else ():
             if (report := reports.get(handle.name)) and handle in self.handles:
                 requests = [self._on_target(request_id) for request_id in report.asked]
-                asked = {request: budgets[request] for request in requests if request and request in budgets}
+                # A resident batch goes on drafting for a request that the plan has given up.
+                asked = {
+                    r: budgets.get(r, _UNPLANNED) for r in requests if r and (r in budgets or r.decoding)
+                }
                 current.plan.budgets[handle] = asked
                 current.proposals[handle] = handle.receive(asked, report)
 

@@ -11,6 +11,7 @@ from engine.controller.pruning import paying_nodes
 from engine.messages import Budget, NewRequest, Step, StepResult
 from engine.plans import DraftOrder, DraftReport, Drafts, NextRound, Plan, RoundResult
 from engine.rounds.draft_session import DraftSession, PlannedRequest
+from engine.rounds.resident import OpenResident, ResidentRounds
 from engine.tree import EMPTY, Tree
 
 Reports = Mapping[str, DraftReport]
@@ -23,8 +24,13 @@ class RoundRunner:
     a proposer's fallback. A request that reaches its end is left out, until the router drops it.
     """
 
-    def __init__(self, step: Callable[[Step], StepResult], clock: Callable[[], float] = perf_counter) -> None:
-        self._step, self._clock = step, clock
+    def __init__(
+        self,
+        step: Callable[[Step], StepResult],
+        open_resident: OpenResident = lambda *_: None,
+        clock: Callable[[], float] = perf_counter,
+    ) -> None:
+        self._step, self._clock, self._resident = step, clock, ResidentRounds(open_resident, clock)
         self.sessions: dict[str, DraftSession] = {}  # by proposer
         self._round_number = 0
         self._clear()
@@ -53,6 +59,7 @@ class RoundRunner:
         """Switches to these proposers. One whose channel is the same keeps its requests."""
         for name, session in list(self.sessions.items()):
             if channels.get(name) is not session.channel:
+                self._resident.close()
                 self.sessions.pop(name).close()
         self.sessions |= {name: DraftSession(c) for name, c in channels.items() if name not in self.sessions}
 
@@ -61,6 +68,7 @@ class RoundRunner:
         return frozenset([name for name, session in self.sessions.items() if session.channel.poll()])
 
     def reset(self) -> None:
+        self._resident.close()
         self._release(list(self._requests))
         self._clear()
 
@@ -85,6 +93,7 @@ class RoundRunner:
         self._adopt_revision()
         began = self._clock()
         if due is NextRound.DRAFTS:
+            self._resident.close()
             self._reports = self._draft(began)
             return Drafts(self._reports, self._clock() - began)
         self._unsent = result = self._run_round(began)
@@ -119,6 +128,8 @@ class RoundRunner:
             self._added.pop(request_id, None)
 
     def _release(self, ids: Sequence[str]) -> None:
+        if self._resident.holds(ids):
+            self._resident.close()
         for request_id in ids:
             self._decoding.pop(request_id, None)
         for session in self.sessions.values() if ids else ():
@@ -127,17 +138,36 @@ class RoundRunner:
     def _run_round(self, began: float) -> RoundResult:
         chosen, self._chosen = self._chosen, None
         self._round_number, self._rounds_left = self._round_number + 1, self._rounds_left - 1
-        reports: Reports = {}
+        result, reports = (None, {}) if chosen else self._run_resident()
+        if result:
+            self._reports, drafting = reports, max([report.seconds for report in reports.values()])
+            self._commit(result)
+            seconds = max(self._clock() - began, drafting + result.model_seconds)
+            return RoundResult(result, self._plan.number, reports, drafting, seconds)
+        self._resident.close()
         if self._prelaunched:
             chosen = Step(trees=dict.fromkeys(self._prelaunched, EMPTY))
         elif not chosen:
-            self._reports = reports = self._draft(began)
+            self._reports = reports = reports or self._draft(began)
             chosen = Step(trees=self._choose(reports))
         self._draft_ahead(chosen.trees)
         drafted = self._clock()
         result = self._step(self._complete(chosen))
         self._commit(result)
         return RoundResult(result, self._plan.number, reports, drafted - began, self._clock() - began)
+
+    def _run_resident(self) -> tuple[StepResult | None, Reports]:
+        """Returns no result if the round has to go through `Rank.step`."""
+        resident = self._resident
+        if not resident.is_prelaunched and (self._prelaunched or self._added or self._last_states):
+            return None, {}
+        if not (self._plan.orders and resident.prepare(self._plan, self.sessions, self._decoding)):
+            return None, {}
+        resident.drop(self._dropped)
+        self._dropped, self._is_fresh = [], False
+        # A revision, or a request that has ended, must not wait behind a round that is queued early.
+        unchanged = not self._revision and len(self._prelaunched or self._decoding) == len(self._decoding)
+        return resident.run_round(goes_on=self._rounds_left > 0 and unchanged and not self._halted)
 
     def _draft(self, began: float) -> Reports:
         calls, reports = [], {}
@@ -211,18 +241,18 @@ class RoundRunner:
         )
 
     def _commit(self, result: StepResult) -> None:
-        self._forget(list(result.failed))
-        self._release(result.preempted)
         for request_id, verdict in result.verdicts.items():
             request = self._requests[request_id]
-            had_ended = request_id in self._prelaunched and request_id not in self._decoding
+            had_ended = request_id not in self._decoding and request_id in self._prelaunched
             request.tokens += verdict.tokens
             stops = not request.sampling.stop_token_ids.isdisjoint(verdict.tokens)
             if had_ended or stops or len(request.tokens) >= request.max_length:
                 self._decoding.pop(request_id, None)
             else:
                 self._decoding[request_id] = request
-        self._prelaunched = result.verdicts if result.next_started else ()
+        self._forget(list(result.failed))
+        self._release(result.preempted)
+        self._prelaunched = result.verdicts if result.next_started and not result.failed else ()
 
     def _may_go_on(self, done: RoundResult) -> bool:
         result = done.step

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from engine.contracts import Rank
 from engine.device.parallel import Shard
 from engine.errors import ConfigError
 from engine.loader.identity import verified_weights
@@ -46,7 +47,7 @@ class _VllmRequest:
     prompt_logprobs: tuple[Logprobs, ...] = ()
 
 
-class VllmTarget:
+class VllmTarget(Rank):
     """Turns each `Step` into one step of an in-process vLLM engine, and vLLM's outputs into verdicts."""
 
     def __init__(

@@ -4,14 +4,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from engine.contracts import DRAFT_LOST, Proposer
+import numpy as np
+
+from engine.contracts import DRAFT_LOST, Proposer, ResidentDraft
 from engine.logs import logger
 from engine.messages import Ask, HiddenStates, Proposal
 from engine.wire.protocol import (
+    Advance,
     Attach,
     Attached,
+    BeginResident,
     Expect,
     FromWorker,
+    Nodes,
     PackedAsks,
     Propose,
     Proposed,
@@ -51,6 +56,14 @@ class RemoteStates:
 class _Attachment:
     key: str
     states: RemoteStates | None
+    resident: ResidentDraft | None = None
+    requests: int = 0  # in the resident batch
+
+
+def _close_resident(attachment: _Attachment) -> None:
+    resident, attachment.resident = attachment.resident, None
+    if resident:
+        resident.close()
 
 
 class ProposerServer:
@@ -73,9 +86,11 @@ class ProposerServer:
             self._detach(peer)
             self._attachments[peer] = _Attachment(message.proposer, states)
         attachment = self._attachments.get(peer)
+        if attachment and isinstance(message, Propose):
+            _close_resident(attachment)
         if attachment is None or (proposer := self.proposers.get(attachment.key)) is None:
             self._listener.dismiss(peer)
-        elif isinstance(message, Propose | Expect) and not message.asks.valid():
+        elif isinstance(message, Propose | Expect | BeginResident) and not message.asks.valid():
             logger.warning("A peer asked for a proposal with values out of range, and was dismissed.")
             self._listener.dismiss(peer)
         elif isinstance(message, Propose):
@@ -90,6 +105,24 @@ class ProposerServer:
             trees = {i: tree for i, tree in message.trees.items() if self._owns(peer, attachment.key, i)}
             proposer.expect(asks, trees)
             self._ahead = proposer
+        elif isinstance(message, BeginResident):
+            asks, lost = self._claim(peer, attachment.key, message.asks)
+            _close_resident(attachment)
+            if asks and proposer.info.resident:
+                attachment.resident, attachment.requests = (
+                    proposer.open_resident(asks, message.shape),
+                    len(asks),
+                )
+            if lost:
+                _close_resident(attachment)
+            self._send_nodes(peer, attachment.resident)
+        elif isinstance(message, Advance):
+            if attachment.resident and message.verdicts:
+                attachment.resident.advance(
+                    np.frombuffer(message.verdicts, np.int32).reshape(attachment.requests, -1)
+                )
+            if message.drafts:
+                self._send_nodes(peer, attachment.resident)
         elif isinstance(message, Attach):
             self._listener.send(peer, Attached())
         else:
@@ -104,6 +137,12 @@ class ProposerServer:
         """Releases the requests of every rank that has disconnected."""
         for peer in self._listener.departed(self._attachments):
             self._detach(peer)
+
+    def _send_nodes(self, peer: Peer, resident: ResidentDraft | None) -> None:
+        drafted = resident.draft() if resident else None
+        self._listener.send(peer, Nodes(drafted[0].tobytes(), drafted[1]) if drafted else Nodes())
+        if resident:
+            resident.settle()
 
     def _detach(self, peer: Peer) -> None:
         if attachment := self._attachments.pop(peer, None):

@@ -19,6 +19,7 @@ from engine.plans import Drafts, Plan, RoundResult
 from engine.requests.request import Generation, Output
 from engine.samples import TrainingSample
 from engine.tree import Tree
+from engine.tree_shape import TreeShape
 from engine.validation import valid_budget, valid_sampling, valid_tokens
 from engine.wire.codec import UNREADABLE, decoder
 from engine.wire.sockets import Address
@@ -136,6 +137,27 @@ class Expect(WireMessage, frozen=True):
     trees: Mapping[str, Tree]
 
 
+class BeginResident(WireMessage, frozen=True):
+    """Opens a resident batch in place of any earlier one, and asks for its first `Nodes`."""
+
+    asks: PackedAsks
+    shape: TreeShape
+
+
+class Advance(WireMessage, frozen=True):
+    """Gives the resident batch its verdicts as int32, if there are any, and may ask for its next `Nodes`."""
+
+    verdicts: bytes
+    drafts: bool
+
+
+class Nodes(WireMessage, frozen=True):
+    """The tokens of a resident batch's trees as int32. There are none if it was refused or is closed."""
+
+    tokens: bytes = b""
+    passes: Sequence[tuple[int, float]] = ()
+
+
 class Release(WireMessage, frozen=True):
     ids: Sequence[str]
 
@@ -199,10 +221,10 @@ class Received(WireMessage, frozen=True):
     """A trainer's acknowledgement of each message."""
 
 
-ToProposer = Attach | Propose | Expect | Release
+ToProposer = Attach | Propose | Expect | BeginResident | Advance | Release
 ToRank = Reset | Connect | Plan | Halt | Step | ReadStates
 ToWorker = ToProposer | ToRank
-FromWorker = Attached | Proposed | Ready | Availability | Drafts | RoundResult | StatesReply | Failure
+FromWorker = Attached | Proposed | Nodes | Ready | Availability | Drafts | RoundResult | StatesReply | Failure
 ToRouter = WatchStatus | Submit | Cancel
 FromRouter = Status | Outputs
 ToTrainer = Activity | TrainingSample

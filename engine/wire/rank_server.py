@@ -40,7 +40,7 @@ class RankServer:
         self.router: Peer | None = None
         self.colocated: dict[str, ColocatedProposer] = {}  # by key
         self.deferred: deque[tuple[Peer, ToWorker]] = deque()  # messages that came in the middle of a round
-        self.runner = RoundRunner(self._step)
+        self.runner = RoundRunner(self._step, lambda *batch: self._rank.open_resident(*batch))
         self._followers: list[Connection[FromWorker]] = []
         self._leads = True
         self._names: frozenset[str] = frozenset()  # the proposers that the router has named

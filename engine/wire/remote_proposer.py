@@ -4,16 +4,24 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.contracts import ShapedDraft
 from engine.errors import DraftLostError
 from engine.logs import logger
 from engine.messages import Ask, Proposal
 from engine.tree import Tree
+from engine.tree_shape import TreeShape
 from engine.wire.protocol import (
+    Advance,
     Attach,
     Attached,
+    BeginResident,
     Expect,
     Failure,
     FromWorker,
+    Nodes,
     PackedAsks,
     Propose,
     Proposed,
@@ -48,22 +56,42 @@ class RemoteProposer:
                 self._connect()
             else:
                 self._connection.check()
-                self._read(0)
-        elif not (self._available or self._connection.closed):
+                if self._connection.closed or not self._unanswered:  # A reply waits for its caller.
+                    self._read(0)
+        if not (self._available or self._connection.closed):
             self._read(0)
         return self._available
 
     def send(self, asks: Sequence[Ask]) -> None:
-        self._connection.send(Propose(PackedAsks.of(asks)))
+        self._call(Propose(PackedAsks.of(asks)))
 
     def receive(self, seconds: float) -> Proposal:
-        deadline = time.monotonic() + seconds
-        while (proposal := self._read(max(0.0, deadline - time.monotonic()))) is None:
-            if self._connection.closed or time.monotonic() >= deadline:
-                self._available = False
-                raise DraftLostError
-            self._read_listener()
-        return proposal
+        reply = self._await_reply(seconds)
+        assert isinstance(reply, Proposed)
+        return reply.proposal
+
+    def begin_resident(self, asks: Sequence[Ask], shape: TreeShape) -> None:
+        self._shape, self._is_drafting = (len(asks), len(shape)), True
+        self._call(BeginResident(PackedAsks.of(asks), shape))
+
+    def advance(self, verdicts: NDArray[np.int32], drafts_now: bool) -> None:
+        self._is_drafting = drafts_now
+        send = self._call if drafts_now else self._connection.send
+        send(Advance(verdicts.tobytes(), drafts_now))
+
+    def receive_nodes(self, seconds: float) -> ShapedDraft | None:
+        if not self._is_drafting:
+            self._call(Advance(b"", drafts=True))
+        reply = self._await_reply(seconds)
+        assert isinstance(reply, Nodes)
+        return (
+            (np.frombuffer(reply.tokens, np.int32).reshape(self._shape), reply.passes)
+            if reply.tokens
+            else None
+        )
+
+    def end_resident(self) -> None:
+        """The worker closes the batch at the next call. A draft that is under way will be skipped."""
 
     def expect(self, asks: Sequence[Ask], trees: Mapping[str, Tree]) -> None:
         self._connection.send(Expect(PackedAsks.of(asks), trees))
@@ -79,14 +107,30 @@ class RemoteProposer:
         assert self.route.worker
         self._connection: Connection[FromWorker] = Connection(self.route.worker, own.node, decode_from_worker)
         self._connection.send(Attach(self.route.key, own if self.info.reads_states else None))
-        self._attaching = not self._available
+        self._attaching, self._unanswered = not self._available, 0
 
-    def _read(self, seconds: float) -> Proposal | None:
+    def _call(self, message: Propose | BeginResident | Advance) -> None:
+        self._unanswered += 1
+        self._connection.send(message)
+
+    def _await_reply(self, seconds: float) -> Proposed | Nodes:
+        deadline = time.monotonic() + seconds
+        while (reply := self._read(max(0.0, deadline - time.monotonic()))) is None:
+            if self._connection.closed or time.monotonic() >= deadline:
+                self._available = False
+                raise DraftLostError
+            self._read_listener()
+        return reply
+
+    def _read(self, seconds: float) -> Proposed | Nodes | None:
+        """Returns the reply to the latest call, and skips those to earlier calls."""
         while message := self._connection.receive(seconds, self._listener):
-            if isinstance(message, Proposed):
-                self._available = True
-                return message.proposal
-            if isinstance(message, Failure):
+            if isinstance(message, Proposed | Nodes):
+                self._unanswered -= 1
+                if not self._unanswered:
+                    self._available = True
+                    return message
+            elif isinstance(message, Failure):
                 logger.warning("A draft failed; decoding goes on without it: %s", message.reason)
             elif isinstance(message, Attached) and self._attaching:
                 self._available, self._attaching = True, False

@@ -5,8 +5,9 @@ synchronises once at the end. On a CPU, waiting is free, so each pass's confiden
 """
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import count
 from operator import itemgetter
 
 import torch
@@ -18,8 +19,11 @@ from engine.controller.costs import PassCosts
 from engine.messages import FRESH_ROWS, Ask, Proposal, ProposerInfo
 from engine.model.spec import Runtime
 from engine.native.loading import time_passes
+from engine.native.resident.batch import MOST_REQUESTS, RecentlyUsed, padded_size
+from engine.native.resident.draft import DraftProgram, OpenDraft
 from engine.nn.decoder import Decoder
 from engine.tree import Tree
+from engine.tree_shape import TreeShape
 from engine.validation import valid_tokens
 from proposers.drafting import growth
 from proposers.drafting.candidates import CandidateBatch
@@ -51,6 +55,9 @@ class Drafter(Proposer):
         self._max_length = min(decoder.spec.max_model_len, decoder.cache.blocks * BLOCK_TOKENS)
         timed = time_passes(decoder, self._max_rows, self._dummy_run)
         self.info = ProposerInfo(self._max_length, self._max_rows, timed, self._is_head)
+        if type(self) is Drafter and decoder.has_uniform_passes:  # A subclass has passes of its own.
+            self.info = replace(self.info, resident=True, asynchronous=decoder.sampler.asynchronous)
+        self._programs, self._resident = RecentlyUsed(), dict[str, OpenDraft]()  # The second is by request.
         self._costs, self._odds = PassCosts(timed, self._max_rows), AcceptanceByRank()
 
     @property
@@ -97,7 +104,37 @@ class Drafter(Proposer):
             ahead_hits=hits,
         )
 
+    @torch.inference_mode()
+    def open_resident(self, asks: Sequence[Ask], shape: TreeShape) -> OpenDraft | None:
+        drafts, fallbacks = self._update_requests(asks)
+        if fallbacks or len(drafts) > MOST_REQUESTS:
+            return None
+        size = padded_size(self._decoder, len(drafts))
+        # The first ranks of several replicas may each have a batch of this size and shape open.
+        for copy in count():
+            program = self._programs.take(
+                (size, shape, copy), lambda: DraftProgram(self._decoder, size, shape)
+            )
+            if not program.batch.members:
+                break
+        for draft in drafts:
+            draft.forget_tree()
+        if max(program.pass_rows) > self._max_rows or not program.open(drafts, self._pool):
+            return None
+
+        def on_close() -> None:
+            for draft in drafts:
+                draft.text += draft.tokens[len(draft.text) :]
+                draft.asked_at = time.monotonic()
+                draft.forget_tree()
+                del self._resident[draft.id]
+
+        resident = OpenDraft(program, self._costs, on_close)
+        self._resident |= {draft.id: resident for draft in drafts}
+        return resident
+
     def release(self, ids: Sequence[str]) -> None:
+        self._close_resident(ids)
         for request_id in ids:
             if draft := self._drafts.pop(request_id, None):
                 self._pool.release(draft.table)
@@ -119,17 +156,25 @@ class Drafter(Proposer):
             chosen.setdefault(draft, []).append((node, gain))
         inputs = (
             self._node_inputs(chosen)
-            or [_prefill_input(draft, _AHEAD_CHUNK) for draft in self._drafts.values() if draft.uncomputed][
-                :1
-            ]
+            or [
+                _prefill_input(draft, _AHEAD_CHUNK)
+                for draft in self._drafts.values()
+                if draft.uncomputed and draft.id not in self._resident
+            ][:1]
         )
         if inputs:
             self._run(inputs)
         return bool(inputs)
 
+    def _close_resident(self, ids: Iterable[str]) -> None:
+        for request_id in ids if self._resident else ():
+            if resident := self._resident.get(request_id):
+                resident.close()
+
     def _update_requests(self, asks: Sequence[Ask]) -> tuple[list[DraftState], dict[str, str]]:
         """Appends each request's new tokens and allocates KV blocks. Also returns any fallbacks."""
         now, moves, drafts, fallbacks = time.monotonic(), [], [], {}
+        self._close_resident(ask.id for ask in asks)
         last = self._vocab_size - 1
         for ask in asks:
             # The target may have a few more special tokens. Replacing them can only affect acceptance.
@@ -184,7 +229,7 @@ class Drafter(Proposer):
         return self._pool.admit(draft.table, draft.tokens)
 
     def _evict(self, before: float) -> bool:
-        oldest = next(iter(self._drafts.values()), None)
+        oldest = next((each for each in self._drafts.values() if each.id not in self._resident), None)
         if oldest is None or oldest.asked_at >= before:
             return False
         self.release([oldest.id])

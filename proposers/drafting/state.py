@@ -84,6 +84,11 @@ class DraftState(DraftRequest):
             node.slot = slot
         return list(moved)
 
+    def forget_tree(self) -> None:
+        """Drops every node. The last token is then run again, to give the root its candidates."""
+        self.root, self._slot_nodes, self._parents = DraftNode(self.text[-1]), [], []
+        self.table.computed = min(self.table.computed, len(self.tokens) - 1)
+
     def trim(self) -> None:
         self._pool.shrink(self.table, len(self.tokens) + len(self._slot_nodes))
 

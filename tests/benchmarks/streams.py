@@ -44,9 +44,9 @@ async def _stream(port, body):
     )
 
 
-def wave(server, prompts, tokens, depth, seed=0):
+def wave(server, prompts, tokens, depth, seed=0, **sampling):
     """One stream for each prompt, all at once, at temperature 0.7."""
-    fields = {"max_tokens": tokens, "ignore_eos": True, "temperature": 0.7}
+    fields = {"max_tokens": tokens, "ignore_eos": True, "temperature": 0.7} | sampling
     fields["speculation"] = {"num_speculative_tokens": depth}
 
     async def main():

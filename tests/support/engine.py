@@ -33,8 +33,8 @@ _ids = count()
 class InProcess(InProcessTarget):
     """Gives the event loop a turn in each round, and lets a test take a proposer down."""
 
-    def __init__(self, *clock):
-        super().__init__(*clock)
+    def __init__(self, *clock, **resident):
+        super().__init__(*clock, **resident)
         self.down = set()
 
     def can_draft(self, proposer):
@@ -61,7 +61,7 @@ def proposer_of(router, index=0):
 
 class LocalTarget(InProcess):
     def __init__(self, spec, runtime, second_rank=None, load=None):
-        super().__init__()
+        super().__init__(open_resident=lambda *batch: self.rank.open_resident(*batch))
         self._second = second_rank
         torch.set_num_threads(1)
 

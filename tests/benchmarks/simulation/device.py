@@ -5,7 +5,6 @@ each pass, keeps the sampler's tables, queues passes without waiting, and waits 
 """
 
 import json
-import math
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -24,13 +23,25 @@ from engine.sampling.tables import SamplingTables
 CPU = torch.device("cpu")
 CLAIMED = 0.75  # a draft's confidence in its first guess, however often that is right
 _SPIN_SECONDS = 0.0002  # CUDA spins for the whole wait, but here the other processes need the core
-_RUNNER_UP = 0.8 * math.log((1 - CLAIMED) / 7 / CLAIMED)
+# When a real draft's first choice is wrong, its second to eighth are right this often (docs/performance.md).
+_RUNNERS_UP = np.array([11, 4, 2, 1, 1, 0.5, 0.5]) / 26
+_SCORES = (0.8 * np.log(np.append(CLAIMED, (1 - CLAIMED) * _RUNNERS_UP) / CLAIMED)).astype(np.float32)
+
+
+def _nothing(*_):
+    pass
 
 
 def _scramble(numbers):
     numbers = numbers.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     numbers = (numbers ^ numbers >> np.uint64(31)) * np.uint64(0xBF58476D1CE4E5B9)
     return (numbers >> np.uint64(24)).astype(np.int64)
+
+
+class _Queue:
+    """The models of one process take turns on its device."""
+
+    busy_until = 0.0
 
 
 class _SimulatedTables(SamplingTables):
@@ -46,28 +57,43 @@ class _SimulatedTables(SamplingTables):
 
 
 class SimulatedDecoder(Sampler):
-    """The next token is a hash of the last and its position. Only a draft's first guess can be it."""
+    """The next token is a hash of the last and its position. A draft finds it at some rank, or not at all."""
 
-    tables_type = _SimulatedTables
+    tables_type, has_uniform_passes, kernel_faults = _SimulatedTables, True, ()
 
     def __init__(self, spec, runtime, shard=None):
         super().__init__(CPU)
         settings = json.loads(Path(spec.name, "simulation.json").read_text())
-        self._seconds, self._row_seconds, self._accuracy = settings
+        self._seconds, self._row_seconds, accuracy = settings
+        self._rank_bounds = 10_000 * np.cumsum([accuracy, *(1 - accuracy) * _RUNNERS_UP])
         self.spec, self.device, self.shard, self.sampler, self.asynchronous = spec, CPU, Shard(), self, True
         self.cache = SimpleNamespace(
-            blocks=blocks_for(runtime.kv_cache_tokens), recurrent=None, move=lambda moves: None
+            blocks=blocks_for(runtime.kv_cache_tokens), recurrent=None, move=_nothing, move_slots=_nothing
         )
-        self._busy_until = 0.0
 
     def forward(self, spans, guessed=None):
         tokens = tokens_on_device([token for span in spans for token in span.tokens], CPU, guessed).numpy()
         rows = len(tokens)
         positions = BatchLayout(bucket(rows) or rows, GRAPH_NODES, 4, (0,)).pack(spans)[:rows]
-        self._busy_until = (
-            max(self._busy_until, time.perf_counter()) + self._seconds + self._row_seconds * rows
+        return self._queue(rows, _scramble(tokens << 20 | positions)[wanted_rows(spans)])
+
+    def uniform_pass(self, rows, requests, table_width):
+        offsets = np.array(rows.positions())
+
+        def forward(tokens, lengths, tables):
+            states = _scramble(tokens.numpy() << 20 | lengths.numpy()[:, None] + offsets)
+            return self._queue(states.size, states[:, -rows.num_logits :].flatten())
+
+        return forward
+
+    def replayable(self, work):
+        """The small kernels between the passes run on the host, while the passes take their time."""
+        return work
+
+    def _queue(self, rows, states):
+        _Queue.busy_until = (
+            max(_Queue.busy_until, time.perf_counter()) + self._seconds + self._row_seconds * rows
         )
-        states = _scramble(tokens << 20 | positions)[wanted_rows(spans)]
         return torch.from_numpy(states)[:, None].expand(-1, self.spec.vocab_size)
 
     def commit(self, tables, slots, tokens, counts):
@@ -75,14 +101,12 @@ class SimulatedDecoder(Sampler):
 
     def sample(self, logits, tables, batch, count):
         states = logits.numpy()[:, :1]
-        wrong = (states >> 20) % 10_000 >= 10_000 * self._accuracy
-        tokens = (states % 2**20 + wrong + np.arange(count)) % self.spec.vocab_size
-        scores = np.full(tokens.shape, _RUNNER_UP, np.float32)
-        scores[:, 0] = 0
-        return torch.from_numpy(tokens), torch.from_numpy(scores)
+        rank, own = self._rank_bounds.searchsorted((states >> 20) % 10_000, "right"), np.arange(count)
+        tokens = (states % 2**20 + np.where(own == rank, 0, 1 + own)) % self.spec.vocab_size
+        return torch.from_numpy(tokens), torch.from_numpy(np.tile(_SCORES[:count], (len(states), 1)))
 
     def start_fetch(self, tensors):
-        ready, arrays = self._busy_until, super().start_fetch(tensors)
+        ready, arrays = _Queue.busy_until, super().start_fetch(tensors)
 
         def wait():
             time.sleep(max(0.0, ready - time.perf_counter() - _SPIN_SECONDS))

@@ -1,0 +1,162 @@
+"""Resident rounds on tiny models. With `gpu`, the CPU stands in for a device that is not waited for."""
+
+import asyncio
+from dataclasses import replace
+from unittest.mock import patch
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from engine.native.resident.run import OpenRun
+from engine.tree_shape import TreeShape, best_shape
+from tests.support.engine import Engine, Inbox, generation, run_all, run_rounds, speculated
+from tests.support.models import random_prompts
+from tests.support.wire import Answer, Replica
+
+SAMPLINGS = [
+    {},
+    {"temperature": 0.9, "top_p": 0.9, "seed": 3, "repetition_penalty": 1.2, "frequency_penalty": 0.3},
+    {"temperature": 1.0, "seed": 4, "logit_bias": ((7, 2.0),), "presence_penalty": 0.5},
+]
+
+
+def engine_of(tiny, gpu, **runtime):
+    engine = Engine(tiny(), {"model": tiny(noise=0.1)}, **runtime).favour_speculation()
+    if gpu:
+        (drafter,) = engine.proposers
+        engine.target.rank.decoder.sampler.asynchronous = drafter._decoder.sampler.asynchronous = True
+        (session,) = engine.target.runner.sessions.values()
+        session.channel.info = drafter.info = replace(drafter.info, asynchronous=True)
+    return engine
+
+
+@pytest.fixture(scope="module")
+def plain(tiny):
+    engine = Engine(tiny())
+    return lambda asked: [
+        output.tokens for output in run_all(engine.router, [without(each) for each in asked])
+    ]
+
+
+def without(asked):
+    return replace(asked, speculation=replace(asked.speculation, depth=0))
+
+
+@pytest.fixture
+def commits():
+    with patch.object(OpenRun, "commit", autospec=True, side_effect=OpenRun.commit) as spy:
+        yield spy.call_args_list
+
+
+def batch(depths, tokens=70):
+    prompts = random_prompts(len(depths), 1, 70)
+    return [
+        generation(prompt, tokens + 13 * n, depth, **SAMPLINGS[n % 3])
+        for n, (prompt, depth) in enumerate(zip(prompts, depths, strict=True))
+    ]
+
+
+@pytest.mark.parametrize(
+    ("gpu", "depths"),
+    [
+        (False, [3]),
+        (False, [3, 1, 0, 5, 3]),
+        (True, [3, 1, 0, 5, 3]),
+        (True, ["auto"]),
+        (True, ["auto", "auto", 0, "auto", "auto"]),
+    ],
+)
+def test_the_text_is_the_plain_one_and_each_depth_is_kept(tiny, plain, commits, gpu, depths):
+    engine, asked = engine_of(tiny, gpu), batch(depths)
+    outputs = run_all(engine.router, asked)
+    assert [output.tokens for output in outputs] == plain(asked)
+    counts = [output.ending.acceptance for output in outputs]
+    assert len(commits) > 0.7 * max(own.rounds for own, depth in zip(counts, depths, strict=True) if depth)
+    for output, own, depth in zip(outputs, counts, depths, strict=True):
+        assert speculated([output]) == bool(depth)
+        assert depth == "auto" or max(own.proposed, default=0) == depth
+    assert any(not call.args[0]._shape.is_chain for call in commits) == ("auto" in depths)
+    assert engine.held_blocks == 0
+
+
+@pytest.mark.parametrize("gpu", [False, True])
+def test_a_resident_draft_guesses_what_the_drafter_does_round_by_round(tiny, commits, gpu):
+    def accepted(resident):
+        engine = engine_of(tiny, gpu)
+        engine.target.rank.decoder.has_uniform_passes = resident
+        return [output.ending.acceptance.accepted_tokens for output in run_all(engine.router, batch([3] * 3))]
+
+    by_steps = accepted(False)
+    assert not commits
+    assert accepted(True) == by_steps and commits
+
+
+def test_on_a_gpu_a_colocated_round_is_one_graph_that_is_queued_before_the_last_one_ends(tiny, commits):
+    engine, queued, replays = engine_of(tiny, gpu=True), [], []
+    decoder = engine.target.rank.decoder
+    decoder.replayable = lambda work: lambda: replays.append(work())
+    wait = OpenRun.wait
+    with patch.object(OpenRun, "wait", lambda run: queued.append(len(run._launched)) or wait(run)):
+        assert speculated(run_all(engine.router, batch([3], 300)))
+    assert len(replays) == len(commits) > 60
+    assert queued.count(2) > 0.7 * len(queued)
+
+
+@pytest.mark.parametrize("gpu", [False, True])
+def test_stop_tokens_the_end_of_the_context_and_a_small_cache(tiny, plain, commits, gpu):
+    asked = batch(["auto" if gpu else 3] * 4, 60)
+    stop = frozenset({plain(asked)[0][30]})
+    asked[0] = replace(asked[0], sampling=replace(asked[0].sampling, stop_token_ids=stop))
+    asked[3] = replace(asked[3], max_tokens=192 - len(asked[3].prompt))
+    engine = engine_of(tiny, gpu, kv_cache_tokens=384, max_model_len=192, max_num_seqs=3)
+    outputs = run_all(engine.router, asked)
+    assert [output.tokens for output in outputs] == plain(asked)
+    assert speculated(outputs) and commits and engine.held_blocks == 0
+
+
+@pytest.fixture(scope="module")
+def small(tiny):
+    return engine_of(tiny, gpu=True, kv_cache_tokens=640, max_num_seqs=3)
+
+
+@settings(max_examples=15)
+@given(st.lists(st.tuples(st.sampled_from([0, 2, "auto", "auto", None]), st.integers(0, 6)), max_size=7))
+def test_requests_may_come_and_go_at_any_round(small, plain, events):
+    router, inbox, asked, requests = small.router, Inbox(small.router), batch([d for d, _ in events], 30), []
+    for each, (depth, rounds) in zip(asked, events, strict=True):
+        if depth is not None:
+            requests.append((each, router.submit(each)))
+        elif requests:
+            router.cancel(requests.pop(0)[0].id)
+        for _ in range(rounds):
+            if router.busy:
+                asyncio.run(router.run_round())
+    run_rounds(router)
+    assert [inbox.whole(request).tokens for _, request in requests] == plain([each for each, _ in requests])
+    assert small.held_blocks == 0
+
+
+@pytest.mark.parametrize("colocated", [False, True])
+@pytest.mark.parametrize("gpu", [False, True])
+def test_over_the_wire(tiny, plain, commits, gpu, colocated):
+    engine, asked = engine_of(tiny, gpu), batch([3, 3, 2, 0, 3])
+
+    async def main():
+        async with Replica(engine, colocated=colocated) as replica:
+            client = await replica.ingress()
+            outputs = [await answer.whole() for answer in [Answer(client, each) for each in asked]]
+            await replica.idle()
+            assert not replica.router.recorder.counts.get("fallbacks", "draft_lost")
+            return outputs
+
+    outputs = asyncio.run(main())
+    assert [output.tokens for output in outputs] == plain(asked)
+    assert speculated(outputs) and len(commits) > 20
+
+
+def test_cheap_rows_buy_a_wide_tree_and_dear_rows_a_chain():
+    wide, narrow = (best_shape(0.75, [price] * 31, 0.3, 16) for price in (0.02, 0.2))
+    assert wide.depth >= 3 and len(wide) > 3 * wide.depth
+    assert narrow == TreeShape.chain(narrow.depth) and narrow.depth > 1
+    assert best_shape(0.1, [0.5], 0.3, 16) == TreeShape.chain(1)
