@@ -6,6 +6,7 @@ does not qualify goes through `Rank.step`, with a tree of its own for each reque
 
 from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
+from typing import NamedTuple
 
 from msgspec import structs
 
@@ -25,6 +26,15 @@ _BETTER_SHAPE = 1.03  # A new shape needs a new graph, so it must promise this m
 _REST_ROUNDS = 8  # between a refusal and the next try
 
 
+class _Batch(NamedTuple):
+    name: str  # of the drafter
+    session: DraftSession
+    order: DraftOrder
+    shape: TreeShape
+    depths: dict[str, int]  # the greatest depth of each drafted request, in the batch's order
+    rate: float
+
+
 class ResidentRounds:
     """Opens, runs and closes the resident batches of a target and one drafter."""
 
@@ -32,42 +42,31 @@ class ResidentRounds:
         self._open_run, self._clock = open_run, clock
         self._run: ResidentRun | None = None
         self._shape: TreeShape | None = None
+        self._session: DraftSession
         self._checked: tuple[Plan, int] | None = None  # the plan and the batch size that the run suits
         self._resting = 0
-        self.is_prelaunched = self._is_fixed = False
+        self.is_prelaunched = self._is_fixed = self._is_outdated = False
         self._name, self._members, self._depths = "", dict[str, PlannedRequest](), dict[str, int]()
 
     def prepare(
         self, plan: Plan, sessions: Mapping[str, DraftSession], decoding: Mapping[str, PlannedRequest]
     ) -> bool:
         """Returns whether the next round is resident. If it is not, the models hold their requests again."""
-        if self.is_prelaunched:
-            return True
-        if self._run and not (self._run.has_room and sessions.get(self._name) is self._session):
-            self.close()
-        if self._run and self._checked and self._checked[0] is plan and self._checked[1] == len(decoding):
-            return True
         self._resting = max(0, self._resting - 1)
-        orders = [(name, order) for name, order in plan.orders.items() if order.requests]
-        name, order = orders[0] if len(orders) == 1 else ("", DraftOrder())
-        session = sessions.get(name)
-        if self._resting or not (session and session.channel.info.resident):
+        usable = self._run and self._run.has_room and sessions.get(self._name) is self._session
+        if usable and self._checked and self._checked[0] is plan and self._checked[1] == len(decoding):
+            return True
+        wanted = None if self._resting else self._wanted(plan, sessions, decoding)
+        self._is_outdated = not (usable and wanted and self._suits(wanted, decoding))
+        if self._is_outdated and self.is_prelaunched:  # The round that has been queued runs as it is.
+            return True
+        if self._is_outdated:
             self.close()
-            return False
-        budgets = {
-            request_id: order.budgets[index]
-            for request_id, index in order.requests.items()
-            if request_id in decoding and request_id not in order.once
-        }
-        if not (shape := self._choose_shape(session, order, budgets, len(decoding))):
-            self.close()
-            return False
-        depths = {i: _depth_limit(budget, decoding[i], shape) for i, budget in budgets.items()}
-        if not (self._run and self._suits(session, shape, decoding, depths)):
-            self.close()
-            self._open(name, session, order, shape, decoding, depths)
-        self._checked, self._deadline = (plan, len(decoding)), order.deadline
-        self._confidences = shape.confidences(fmean([budget.rate for budget in budgets.values()]))
+            if wanted:
+                self._open(wanted, decoding)
+        if wanted and self._run:
+            self._checked, self._is_outdated = (plan, len(decoding)), False
+            self._deadline, self._confidences = wanted.order.deadline, wanted.shape.confidences(wanted.rate)
         return self._run is not None
 
     def drop(self, ids: Sequence[str]) -> None:
@@ -85,7 +84,7 @@ class ResidentRounds:
         if self._is_fused:
             if not self.is_prelaunched:
                 run.launch(None)
-            self.is_prelaunched = goes_on and run.has_room
+            self.is_prelaunched = goes_on and run.has_room and not self._is_outdated
             if self.is_prelaunched:
                 run.launch(None)
             run.wait()
@@ -122,6 +121,24 @@ class ResidentRounds:
             run.close()
             self._session.end_resident([self._members[request_id] for request_id in self._depths])
 
+    def _wanted(
+        self, plan: Plan, sessions: Mapping[str, DraftSession], decoding: Mapping[str, PlannedRequest]
+    ) -> _Batch | None:
+        """The resident batch that carries out the plan, if one does. It leaves out any probes."""
+        orders = [(name, order) for name, order in plan.orders.items() if order.requests]
+        name, order = orders[0] if len(orders) == 1 else ("", DraftOrder())
+        if not ((session := sessions.get(name)) and session.channel.info.resident):
+            return None
+        budgets = {
+            request_id: order.budgets[order.requests[request_id]]
+            for request_id in decoding
+            if request_id in order.requests and request_id not in order.once
+        }
+        if not (shape := self._choose_shape(session, order, budgets, len(decoding))):
+            return None
+        depths = {i: _depth_limit(budget, decoding[i], shape) for i, budget in budgets.items()}
+        return _Batch(name, session, order, shape, depths, fmean([each.rate for each in budgets.values()]))
+
     def _choose_shape(
         self, session: DraftSession, order: DraftOrder, budgets: Mapping[str, Budget], batch: int
     ) -> TreeShape | None:
@@ -144,29 +161,17 @@ class ResidentRounds:
         best, before, self._is_fixed = best_shape(*costs, deepest.depth), self._shape, False
         return before if before and _BETTER_SHAPE * before.gain(*costs) >= best.gain(*costs) else best
 
-    def _suits(
-        self,
-        session: DraftSession,
-        shape: TreeShape,
-        decoding: Mapping[str, PlannedRequest],
-        depths: Mapping[str, int],
-    ) -> bool:
+    def _suits(self, wanted: _Batch, decoding: Mapping[str, PlannedRequest]) -> bool:
         """Whether the open batch can go on. It may draft for a request that the plan has given up."""
-        same = session is self._session and shape == self._shape and decoding.keys() == self._members.keys()
-        return same and depths.items() <= self._depths.items()
+        same = wanted.session is self._session and wanted.shape == self._shape
+        return (
+            same and decoding.keys() == self._members.keys() and wanted.depths.items() <= self._depths.items()
+        )
 
-    def _open(
-        self,
-        name: str,
-        session: DraftSession,
-        order: DraftOrder,
-        shape: TreeShape,
-        decoding: Mapping[str, PlannedRequest],
-        depths: Mapping[str, int],
-    ) -> None:
-        self._name, self._session, self._shape, self._members = name, session, shape, dict(decoding)
-        self._depths = {request_id: depths[request_id] for request_id in decoding if request_id in depths}
-        drafted = [decoding[request_id] for request_id in self._depths]
+    def _open(self, wanted: _Batch, decoding: Mapping[str, PlannedRequest]) -> None:
+        self._name, session, order, shape, depths, _ = wanted
+        self._session, self._shape, self._depths, self._members = session, shape, depths, dict(decoding)
+        drafted = [decoding[request_id] for request_id in depths]
         if not (session.channel.poll() and session.is_caught_up(drafted, shape.depth + 1)):
             return
         limits = [depths.get(i, 0) for i in decoding], [request.max_length for request in decoding.values()]

@@ -316,8 +316,9 @@ class Router:
 
     def _receive_drafts(self, current: Round, reports: Mapping[str, DraftReport]) -> None:
         """Takes in the drafts, which were made under the plan in force, and not under this round's own."""
-        for handle, budgets in self._plans.in_force.ordered.items() if reports else ():
-            if (report := reports.get(handle.name)) and handle in self.handles:
+        for handle in self.handles if reports else ():
+            if not handle.local and (report := reports.get(handle.name)):
+                budgets = self._plans.in_force.budgets.get(handle, {})
                 requests = [self._on_target(request_id) for request_id in report.asked]
                 # A resident batch goes on drafting for a request that the plan has given up.
                 asked = {

@@ -107,7 +107,12 @@ class RoundRunner:
             session.release_too_long(self._requests)
 
     def _adopt_revision(self) -> None:
-        if self._revision and not self._prelaunched:
+        """A pass that has been queued keeps its requests. Only a resident batch can drop others meanwhile."""
+        resident = self._resident
+        if self._revision and (
+            not self._prelaunched
+            or (resident.is_prelaunched and not resident.holds(self._revision.step.dropped))
+        ):
             revision, self._revision = self._revision, None
             self._adopt(revision)
 
@@ -161,7 +166,7 @@ class RoundRunner:
         resident = self._resident
         if not resident.is_prelaunched and (self._prelaunched or self._added or self._last_states):
             return None, {}
-        if not (self._plan.orders and resident.prepare(self._plan, self.sessions, self._decoding)):
+        if not (self.sessions and resident.prepare(self._plan, self.sessions, self._decoding)):
             return None, {}
         resident.drop(self._dropped)
         self._dropped, self._is_fresh = [], False
