@@ -1,4 +1,9 @@
-"""Attention over the paged cache with a tree mask, for a whole batch in one Triton kernel."""
+"""Attention over the paged cache, for prompts, chains and trees, with one order for every sum.
+
+A query meets its keys in steps that begin at fixed positions, and a tree's node meets each ancestor at that
+ancestor's position. A step in which a query sees no key changes none of its bits, so the other rows of its
+tile do not matter.
+"""
 
 import torch
 import triton
@@ -7,103 +12,209 @@ import triton.language as tl
 from engine.cache.block_pool import BLOCK_TOKENS
 from engine.cache.kv_cache import KVCache
 from engine.cuda.batch_layout import TILE_FIELDS, AttentionMetadata, BatchLayout
+from engine.cuda.key_chunks import CHUNKS, LOG2_E, NO_SCORE, begin, chunk_of, chunk_start, finish, merge
+from engine.cuda.launch import await_inputs, launch
 from engine.model.kinds import Attention
 from engine.model.spec import ModelSpec
 from engine.nn.layers.attention import AttentionLayer
 
+# A pass of up to this many rows shares each tile's chunks among programs (split-KV), or most of a GPU would
+# idle. In a larger pass one program merges a tile's chunks in its registers.
+SPLIT_ROWS = tl.constexpr(64)
+_PROGRAMS = 256  # about two for each multiprocessor
+_STEP_BYTES = 16 << 10  # of keys
+# Triton shares the stages between the loads of block ids and of keys, so five fetch keys two steps ahead.
+_STAGES = 5
+_BLOCK, _FIELDS = tl.constexpr(BLOCK_TOKENS), tl.constexpr(TILE_FIELDS)
+_METADATA = ["positions", "limits", "paths", "tiles", "tables"]
+
 
 @triton.jit
+def _row_sums(weights: tl.tensor) -> tl.tensor:
+    """Sums numbers from 0 to 1 as integers, since the order of a `tl.sum` depends on the tile's layout.
+
+    The mantissa of `1 + weight` is the weight in units of 2 ** -23.
+    """
+    units = (weights + 1).to(tl.int32, bitcast=True) - 0x3F800000
+    return tl.sum(units, 1).to(tl.float32) * 2.0**-23
+
+
+@triton.jit
+def _step(
+    q: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    table: tl.tensor,
+    slot: tl.tensor,
+    filled: tl.tensor,
+    seen: tl.tensor,
+    scale: float,
+    top: tl.tensor,
+    mass: tl.tensor,
+    total: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Adds the keys in some slots of a request to the softmax. `seen` is [queries, slots]."""
+    col, block = tl.arange(0, q.shape[1]), tl.load(table + slot // _BLOCK, filled, other=0).to(tl.int64)
+    where = ((block * (KV_HEADS * _BLOCK) + slot % _BLOCK) * DIM)[:, None] + col[None, :]
+    wanted = filled[:, None] & (col < DIM)[None, :]
+    k, v = tl.load(keys + where, wanted, other=0.0), tl.load(values + where, wanted, other=0.0)
+    scores = tl.where(seen, tl.dot(q, tl.trans(k), input_precision="ieee"), float("-inf"))
+    higher = tl.maximum(top, tl.max(scores, 1) * scale)
+    weights, fade = tl.exp2(tl.fma(scores, scale, -higher[:, None])), tl.exp2(top - higher)
+    total = tl.dot(weights.to(v.dtype), v, total * fade[:, None], input_precision="ieee")
+    return higher, mass * fade + _row_sums(weights), total
+
+
+@triton.jit
+def _assignment(tiles: tl.tensor, count: int, sharing: int) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Returns a program's tile, its place among that tile's programs, and the number of those.
+
+    The first `sharing` programs are dealt out to the tiles that are in use. Each later program stands for
+    one row, and gets that row's tile, or -1 for a padding row.
+    """
+    program, each = tl.program_id(0), tl.arange(0, SPLIT_ROWS)
+    first = tl.load(tiles + each * _FIELDS, each < count, other=0)
+    height = tl.load(tiles + each * _FIELDS + 1, each < count, other=0)
+    used, row = tl.max(tl.where(height > 0, each + 1, 1), 0), program - sharing
+    holder = tl.max(tl.where((first <= row) & (row < first + height), each, -1), 0)
+    tile = tl.where(row < 0, program % used, holder)
+    return tile, program // used, (sharing - tile + used - 1) // used
+
+
+@triton.jit(do_not_specialize=["count", "sharing"], do_not_specialize_on_alignment=_METADATA)
 def _attend(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     out: tl.tensor,
     masses: tl.tensor,
+    sinks: tl.tensor,
     positions: tl.tensor,
     limits: tl.tensor,
+    paths: tl.tensor,
     tiles: tl.tensor,
-    ancestors: tl.tensor,
     tables: tl.tensor,
-    sinks: tl.tensor,
+    count: int,
+    sharing: int,
     scale: float,
-    FIELDS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
     QUERIES: tl.constexpr,
-    BLOCK: tl.constexpr,
-    WORDS: tl.constexpr,
+    KEYS: tl.constexpr,
     WINDOW: tl.constexpr,
-    SPLITS: tl.constexpr,
-    SINKS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """Attends from one tile of queries to one split of the keys. `masses` gets that split's log-sum-exp."""
-    tile, kv_head, split = tiles + tl.program_id(0) * FIELDS, tl.program_id(1), tl.program_id(2)
-    height = tl.load(tile + 1)
+    """Attends from one of `count` tiles. With `masses`, it writes some chunks' softmaxes for `_join`."""
+    await_inputs(PDL)
+    kv_head = tl.program_id(1)
+    if masses is None:
+        index = count - 1 - tl.program_id(0)  # A prompt's last tiles take longest, so they start first.
+    else:
+        index, place, peers = _assignment(tiles, count, sharing)
+    tile = tiles + tl.maximum(index, 0) * _FIELDS
+    first, height, table = tl.load(tile), tl.load(tile + 1), tables + tl.load(tile + 2)
+    committed_len, branched = tl.load(tile + 3), tl.load(tile + 4) != 0
+    if masses is not None:
+        # The chunks that hold a branched tree differ by row, so each row has its own program for those.
+        alone = tl.program_id(0) >= sharing
+        first = tl.where(alone, tl.program_id(0) - sharing, first)
+        height = tl.where(alone, (branched & (index >= 0)).to(tl.int32), height)
     if height > 0:
-        table, committed_len, end = tables + tl.load(tile + 2), tl.load(tile + 3), tl.load(tile + 4)
-        own, col, offset = tl.arange(0, QUERIES), tl.arange(0, PADDED_DIM), tl.arange(0, BLOCK)
-        live, real = own // GROUP < height, col < DIM
-        row = tl.load(tile) + own // GROUP
-        query = (row * KV_HEADS + kv_head) * GROUP + own % GROUP
-        q = tl.load(queries + query[:, None] * DIM + col[None, :], live[:, None] & real[None, :], other=0.0)
+        own, col, offset = tl.arange(0, QUERIES), tl.arange(0, PADDED_DIM), tl.arange(0, KEYS)
+        row, head, live = first + own // GROUP, kv_head * GROUP + own % GROUP, own // GROUP < height
+        query, real = row.to(tl.int64) * (KV_HEADS * GROUP) + head, live[:, None] & (col < DIM)[None, :]
+        q = tl.load(queries + query[:, None] * DIM + col[None, :], real, other=0.0)
+        own_keys, own_values = keys + kv_head * (_BLOCK * DIM), values + kv_head * (_BLOCK * DIM)
         limit = tl.load(limits + row, live, other=0)
-        oldest = tl.zeros([QUERIES], tl.int32)
+        start, end = 0, tl.max(limit, 0)
         if WINDOW > 0:
             oldest = tl.maximum(0, tl.load(positions + row, live, other=1 << 30) - WINDOW + 1)
-        first = tl.min(oldest, 0) // BLOCK
-        blocks = tl.cdiv(end, BLOCK)
-        share = tl.cdiv(blocks - first, SPLITS)
+            start = tl.min(oldest, 0) // KEYS * KEYS
+        shared_end = tl.where(branched, committed_len // KEYS * KEYS, end)
+        low, high, stride = chunk_of(start), chunk_of(end - 1) + 1, 1
+        if masses is None:
+            all_top, all_mass, all_total = begin(sinks, head, PADDED_DIM)
+        else:
+            fork = tl.where(branched, tl.minimum(tl.maximum(chunk_of(committed_len), low), high), high)
+            low, high = tl.where(alone, fork, low + place), tl.where(alone, high, fork)
+            stride = tl.where(alone, 1, peers)
 
-        top = tl.full([QUERIES], -1e30, tl.float32)
-        mass = tl.zeros([QUERIES], tl.float32)
-        if SINKS:  # Attention sinks count in the first split only.
-            counted = own // GROUP < tl.where(split == 0, height, 0)
-            top = tl.load(sinks + kv_head * GROUP + own % GROUP, counted, other=-1e30)
-            mass = counted.to(tl.float32)
-        total = tl.zeros([QUERIES, PADDED_DIM], tl.float32)
-        for index in range(first + split * share, tl.minimum(blocks, first + (split + 1) * share)):
-            slot = index * BLOCK + offset
-            start = (tl.load(table + index).to(tl.int64) * KV_HEADS + kv_head) * (BLOCK * DIM)
-            where = start + offset[:, None] * DIM + col[None, :]
-            filled = (slot < end)[:, None] & real[None, :]
-            k, v = tl.load(keys + where, filled, other=0.0), tl.load(values + where, filled, other=0.0)
-            node = tl.maximum(slot - committed_len, 0)
-            in_tree = live[:, None] & ((slot >= committed_len) & (slot < end))[None, :]
-            word = tl.load(ancestors + row[:, None] * WORDS + (node // 32)[None, :], in_tree, other=0)
-            in_trunk = (slot[None, :] < limit[:, None]) & (slot[None, :] >= oldest[:, None])
-            seen = in_trunk | (((word >> (node % 32)[None, :]) & 1) != 0)
-            scores = tl.where(seen, tl.dot(q, tl.trans(k), input_precision="ieee") * scale, float("-inf"))
-            higher = tl.maximum(top, tl.max(scores, 1))
-            weights, fade = tl.exp(scores - higher[:, None]), tl.exp(top - higher)
-            total = total * fade[:, None] + tl.dot(weights.to(v.dtype), v, input_precision="ieee")
-            mass = mass * fade + tl.sum(weights, 1)
-            top = higher
-        mass = tl.maximum(mass, 1e-30)
-        part = query * SPLITS + split
-        result = (total / mass[:, None]).to(out.dtype.element_ty)
-        tl.store(out + part[:, None] * DIM + col[None, :], result, live[:, None] & real[None, :])
-        tl.store(masses + part, top + tl.log(mass), live)
+        for chunk in range(low, high, stride):
+            top, mass, total = begin(None, head, PADDED_DIM)
+            lower, upper = tl.maximum(start, chunk_start(chunk)), tl.minimum(end, chunk_start(chunk + 1))
+            for step in range(lower // KEYS, (tl.minimum(upper, shared_end) + KEYS - 1) // KEYS):
+                at = step * KEYS + offset
+                seen = at[None, :] < limit[:, None]
+                if WINDOW > 0:
+                    seen &= at[None, :] >= oldest[:, None]
+                top, mass, total = _step(
+                    q, own_keys, own_values, table, at, at < end, seen, scale, top, mass, total, KV_HEADS, DIM
+                )
+            # A step that reaches into a branched tree is taken once for each row, along that row's path.
+            lower = tl.maximum(lower, shared_end)
+            for turn in tl.range(0, (tl.maximum(upper - lower, 0) + KEYS - 1) // KEYS * height, num_stages=1):
+                at, owner = lower + turn // height * KEYS + offset, first + turn % height
+                filled, depth = at < tl.load(limits + owner), at - committed_len
+                node = tl.load(tables + tl.load(paths + owner) + depth, filled & (depth >= 0), other=0)
+                seen = (row == owner)[:, None] & filled[None, :]
+                if WINDOW > 0:
+                    seen &= at[None, :] >= oldest[:, None]
+                slot = tl.where(depth < 0, at, committed_len + node)
+                top, mass, total = _step(
+                    q, own_keys, own_values, table, slot, filled, seen, scale, top, mass, total, KV_HEADS, DIM
+                )
+            if masses is None:
+                all_top, all_mass, all_total = merge(all_top, all_mass, all_total, top, mass, total)
+            else:
+                part = query * CHUNKS + chunk
+                tl.store(out + part[:, None] * DIM + col[None, :], total, real)
+                tl.store(masses + 2 * part, top, live)
+                tl.store(masses + 2 * part + 1, mass, live)
+        if masses is None:
+            result = finish(all_mass, all_total).to(out.dtype.element_ty)
+            tl.store(out + query[:, None] * DIM + col[None, :], result, real)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=_METADATA)
 def _join(
     parts: tl.tensor,
     masses: tl.tensor,
     out: tl.tensor,
+    sinks: tl.tensor,
+    positions: tl.tensor,
+    limits: tl.tensor,
+    count: int,
+    HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
-    SPLITS: tl.constexpr,
+    QUERIES: tl.constexpr,
+    WINDOW: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """Merges the results of a query's splits, weighted by their log-sum-exps."""
-    query, col = tl.program_id(0), tl.arange(0, PADDED_DIM)
-    part = query * SPLITS + tl.arange(0, SPLITS)
-    mass = tl.load(masses + part)
-    weights = tl.exp(mass - tl.max(mass, 0))
-    shares = tl.load(parts + part[:, None] * DIM + col[None, :], (col < DIM)[None, :], other=0.0)
-    joined = tl.sum(shares * weights[:, None], 0) / tl.sum(weights, 0)
-    tl.store(out + query * DIM + col, joined.to(out.dtype.element_ty), col < DIM)
+    """Merges the chunks of some of `count` queries."""
+    await_inputs(PDL)
+    query, col = tl.program_id(0) * QUERIES + tl.arange(0, QUERIES), tl.arange(0, PADDED_DIM)
+    live, real = query < count, (col < DIM)[None, :]
+    limit = tl.load(limits + query // HEADS, live, other=0)
+    low, high = tl.full([QUERIES], 0, tl.int32), tl.where(limit > 0, chunk_of(limit - 1) + 1, 0)
+    if WINDOW > 0:
+        low = chunk_of(tl.maximum(0, tl.load(positions + query // HEADS, live, other=1 << 30) - WINDOW + 1))
+    top, mass, total = begin(sinks, query % HEADS, PADDED_DIM)
+    for first in range(tl.min(low, 0), tl.max(high, 0), 4):
+        for more in tl.static_range(4):  # Four chunks' loads are in flight together.
+            part, written = query * CHUNKS + first + more, (first + more >= low) & (first + more < high)
+            top, mass, total = merge(
+                top, mass, total,
+                tl.load(masses + 2 * part, written, other=NO_SCORE),
+                tl.load(masses + 2 * part + 1, written, other=0.0),
+                tl.load(parts + part[:, None] * DIM + col[None, :], written[:, None] & real, other=0.0),
+            )  # fmt: skip
+    result = finish(mass, total).to(out.dtype.element_ty)
+    tl.store(out + query[:, None] * DIM + col[None, :], result, live[:, None] & real)
 
 
 def attend(
@@ -111,30 +222,39 @@ def attend(
     layer: AttentionLayer,
     cache: KVCache,
     layout: BatchLayout,
-    indices: AttentionMetadata,
+    metadata: AttentionMetadata,
 ) -> torch.Tensor:
-    """Takes and returns [rows, heads, dim]. The result for a padding row is undefined."""
-    (rows, heads, dim), window, group = queries.shape, layer.spec.window, layer.heads // layer.kv_heads
-    padded, splits = max(16, triton.next_power_of_2(dim)), layout.splits
-    tile = max(16, triton.next_power_of_2(layout.tile_queries // layout.group * group))
-    out = torch.empty_like(queries, memory_format=torch.contiguous_format)
-    parts = out if splits == 1 else out.new_empty(rows, heads, splits, dim, dtype=torch.float32)
-    masses = out.new_empty(rows, heads, splits, dtype=torch.float32)
-    _attend[rows, layer.kv_heads, splits](
-        queries.contiguous(), cache.keys[layer.index], cache.values[layer.index], parts, masses,
-        indices.positions, indices.limits, indices.tiles, indices.ancestors[window], indices.tables,
-        masses if layer.sinks is None else layer.sinks, layer.spec.scale,
-        TILE_FIELDS, layer.kv_heads, group, dim, padded,
-        tile, BLOCK_TOKENS, layout.words, window, splits, layer.sinks is not None,
-        num_stages=3 if padded <= 256 else 1,  # Each stage holds a block of keys and values in shared memory.
+    """Takes and returns contiguous [rows, heads, dim]. The result for a padding row is undefined."""
+    (rows, heads, dim), window = queries.shape, layer.spec.window
+    padded, split = max(16, triton.next_power_of_2(dim)), layout.rows <= SPLIT_ROWS.value
+    head_bytes = padded * queries.element_size()
+    step = max(16, min(32 if queries.dtype == torch.float32 else 64, _STEP_BYTES // head_bytes))
+    parts = out = torch.empty_like(queries)
+    masses, sharing = None, layout.tiles
+    if split:
+        parts = out.new_empty(rows, heads, CHUNKS.value, dim, dtype=torch.float32)
+        masses = out.new_empty(rows, heads, CHUNKS.value, 2, dtype=torch.float32)
+        sharing = max(layout.tiles, min(CHUNKS.value, _PROGRAMS // layer.kv_heads))
+    launch(
+        _attend, (sharing + split * rows, layer.kv_heads),
+        queries, cache.keys[layer.index], cache.values[layer.index], parts, masses, layer.sinks,
+        metadata.positions, metadata.limits, metadata.paths, metadata.tiles, metadata.tables,
+        layout.tiles, sharing, layer.spec.scale * LOG2_E.value,
+        layer.kv_heads, heads // layer.kv_heads, dim, padded, layout.tile_queries,
+        step, window,
+        num_warps=8 if layout.tile_queries >= 128 else 4, num_stages=_STAGES if head_bytes <= 1024 else 1,
     )  # fmt: skip
-    if splits > 1:
-        _join[(rows * heads,)](parts, masses, out, dim, padded, splits)
+    if split:
+        together = max(1, 512 // padded)
+        launch(
+            _join, (triton.cdiv(rows * heads, together),),
+            parts, masses, out, layer.sinks, metadata.positions, metadata.limits, rows * heads,
+            heads, dim, padded, together, window,
+        )  # fmt: skip
     return out
 
 
-def layout_of(spec: ModelSpec, ranks: int, rows: int, nodes: int) -> BatchLayout:
+def layout_of(spec: ModelSpec, ranks: int, dtype: torch.dtype, rows: int) -> BatchLayout:
     kinds = [kind for kind in spec.kinds if isinstance(kind, Attention)]
     group = max((kind.heads // ranks // kind.own_kv_heads(ranks) for kind in kinds), default=1)
-    windows = tuple(sorted({kind.window for kind in kinds}))
-    return BatchLayout(rows, nodes, group, windows, max((kind.head_dim for kind in kinds), default=0))
+    return BatchLayout(rows, group, max((kind.head_dim for kind in kinds), default=0) * dtype.itemsize)

@@ -1,41 +1,39 @@
 """The decoder on a GPU: Triton kernels, replayed as one CUDA graph per batch size if the layers allow."""
 
-import gc
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 
+import numpy as np
 import torch
-import triton
 
-from engine.cache.batch import Span
+from engine.cache.batch import Span, wanted_rows
 from engine.cache.kv_cache import KVCache
 from engine.cuda.attention import layout_of
-from engine.cuda.batch_layout import BUCKETS, GRAPH_NODES, BatchLayout, bucket
+from engine.cuda.batch_layout import BUCKETS, AttentionMetadata, BatchLayout, bucket
+from engine.cuda.choices import Kernel
 from engine.cuda.forward_pass import TritonPass
+from engine.cuda.graphs import GraphPool
+from engine.cuda.matmul.linear import TritonLinear
 from engine.device.memory import to_device
 from engine.device.parallel import Shard
-from engine.model.kinds import LayerEmbedding
-from engine.model.spec import ModelSpec, Runtime
+from engine.model.spec import FINAL, ModelSpec, Runtime
 from engine.nn.decoder import Decoder, DecoderOutput
-from engine.nn.forward_pass import ForwardPass
 from engine.nn.weights import Weights
 
-_GRAPH_BLOCKS = 1 << 16  # the most KV cache blocks that a graph's block tables hold, over all requests
-
-
-@dataclass(slots=True)
-class _Bucket:
-    layout: BatchLayout
-    graph: "torch.cuda.CUDAGraph | None" = None
-    outputs: Sequence[torch.Tensor] = ()  # the tensors that a replay of the graph writes
+_GRAPH_TABLES = 1 << 17  # the most entries in a graph's block tables and paths, over all requests
+# A bucket of more than twice this many rows has a second graph with this many rows of logits, for prompts.
+_FEW_LOGITS = 64
 
 
 def cuda_decoder(
     spec: ModelSpec, weights: Weights, cache: KVCache, shard: Shard, runtime: Runtime
 ) -> Decoder:
-    if not all(sublayer.inner.graph_safe for sublayer in weights.sublayers):
-        return TritonDecoder(spec, weights, cache, shard)
+    eager = TritonDecoder(spec, weights, cache, shard)
+    # The torch definitions of attention and of experts have shapes that depend on the batch.
+    in_kernels = eager.choices.allows(Kernel.ATTENTION) and eager.choices.allows(Kernel.EXPERTS)
+    if not (in_kernels and all(sublayer.inner.graph_safe for sublayer in weights.sublayers)):
+        return eager
     decoder = GraphDecoder(spec, weights, cache, shard, runtime.max_num_batched_tokens)
     # A head whose first layer takes a wider input (`first` in `run`) would never replay a graph.
     if runtime.cuda_graphs and next(weights.layer_linears()).inputs == spec.width:
@@ -43,65 +41,24 @@ def cuda_decoder(
     return decoder
 
 
-@contextmanager
-def _gc_paused() -> Iterator[None]:
-    """Pauses garbage collection, since freeing a dead decoder's graphs would break a capture."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
-
-
 class TritonDecoder(Decoder):
     """Runs a pass eagerly with the Triton kernels, without padding or CUDA graphs."""
 
     def __init__(self, spec: ModelSpec, weights: Weights, cache: KVCache, shard: Shard) -> None:
         super().__init__(spec, weights, cache, shard)
-        self._layout, self._epsilon = layout_of(spec, shard.size, 1, GRAPH_NODES), spec.norms.epsilon
+        assert isinstance(weights.head, TritonLinear)
+        self._lm_head, self.choices = weights.head, weights.head.choices
+        self.kernel_faults = tuple(self.choices.faults.values())
+        self._layout = layout_of(spec, shard.size, self.dtype, 1)
 
-    def _pass(self, spans: Sequence[Span], x: torch.Tensor, tokens: torch.Tensor | None) -> ForwardPass:
-        # The tree size is rounded up, since Triton compiles a kernel for each width of tree mask.
-        nodes = triton.next_power_of_2(max(GRAPH_NODES, *(len(span.parents) for span in spans)))
-        layout = replace(self._layout, rows=len(x), nodes=nodes)
-        indices = layout.view(to_device(layout.pack(spans), self.device, torch.int32))
-        x = x.contiguous()
-        return TritonPass(spans, self.cache, self.shard, x, tokens, self._epsilon, layout, indices)
-
-
-class GraphDecoder(TritonDecoder):
-    """Pads a batch to a bucket and replays that bucket's CUDA graph. A batch that fits none runs eagerly."""
-
-    def __init__(
-        self, spec: ModelSpec, weights: Weights, cache: KVCache, shard: Shard, max_rows: int
-    ) -> None:
-        super().__init__(spec, weights, cache, shard)
-        sizes = [rows for rows in BUCKETS if rows <= (bucket(max_rows) or max_rows)]
-        self._buckets = {rows: _Bucket(replace(self._layout, rows=rows)) for rows in sizes}
-        room = self._buckets[sizes[-1]].layout.fixed_size + _GRAPH_BLOCKS
-        self._packed = torch.zeros(room, dtype=torch.int32, device=self.device)
-        self._input = torch.zeros(sizes[-1], spec.width, dtype=self.dtype, device=self.device)
-        embeds = any(isinstance(kind, LayerEmbedding) for kind in spec.kinds)
-        self._input_tokens = torch.zeros(sizes[-1], dtype=torch.long, device=self.device) if embeds else None
+    def layout(self, rows: int, requests: int | None = None) -> BatchLayout:
+        """This model's layout for a pass of `rows` rows, which belong to at most `requests` requests."""
+        return replace(self._layout, rows=rows, requests=requests)
 
     @torch.inference_mode()
-    def capture(self) -> None:
-        # cuBLAS has a workspace for each stream, which torch may free with any graph captured there.
-        # So no other decoder's graphs share this stream.
-        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
-        torch.cuda.synchronize()
-        # The largest graph is captured first, so that the smaller graphs reuse its memory.
-        for chosen in reversed(self._buckets.values()):
-            with torch.cuda.stream(stream):
-                self._fill(chosen.layout, [])
-                self._run_buffers(chosen.layout)  # Kernels cannot be compiled during a capture.
-            torch.cuda.synchronize()
-            graph = torch.cuda.CUDAGraph()
-            with _gc_paused(), torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
-                chosen.outputs = self._run_buffers(chosen.layout)
-            chosen.graph = graph
+    def forward(self, spans: Sequence[Span], guessed: torch.Tensor | None = None) -> torch.Tensor:
+        tokens = self._tokens(spans, guessed)
+        return self._from_tokens(spans, *self._upload(spans, len(tokens)), tokens, self._logit_rows(spans))
 
     def run(
         self,
@@ -110,30 +67,150 @@ class GraphDecoder(TritonDecoder):
         first: torch.Tensor | None = None,
         tokens: torch.Tensor | None = None,
     ) -> DecoderOutput:
-        rows = bucket(len(x), list(self._buckets))
-        fits = (
-            max(len(s.parents) for s in spans) <= GRAPH_NODES
-            and sum(len(s.blocks) for s in spans) <= _GRAPH_BLOCKS
-        )
-        if first is not None or rows is None or not fits:
+        *aux_states, residual, normed = self._states(self._pass(spans, x, tokens), first)
+        return DecoderOutput(self._logits(normed, self._logit_rows(spans)), residual, aux_states)
+
+    def _upload(self, spans: Sequence[Span], rows: int) -> tuple[BatchLayout, AttentionMetadata]:
+        layout = self.layout(rows, len(spans))
+        return layout, layout.view(to_device(layout.pack(spans), self.device, torch.int32))
+
+    def _logit_rows(self, spans: Sequence[Span]) -> torch.Tensor:
+        return to_device(wanted_rows(spans), self.device, torch.int32)
+
+    def _pass(self, spans: Sequence[Span], x: torch.Tensor, tokens: torch.Tensor | None) -> TritonPass:
+        return self._pass_with(spans, *self._upload(spans, len(x)), x, tokens)
+
+    def _pass_with(
+        self,
+        spans: Sequence[Span],
+        layout: BatchLayout,
+        metadata: AttentionMetadata,
+        x: torch.Tensor,
+        tokens: torch.Tensor | None,
+    ) -> TritonPass:
+        epsilon = self.spec.norms.epsilon
+        return TritonPass(spans, self.cache, self.shard, x, tokens, epsilon, layout, metadata, self.choices)
+
+    def _from_tokens(
+        self,
+        spans: Sequence[Span],
+        layout: BatchLayout,
+        metadata: AttentionMetadata,
+        tokens: torch.Tensor,
+        logit_rows: torch.Tensor,
+    ) -> torch.Tensor:
+        batch = self._pass_with(spans, layout, metadata, self._embed(tokens, metadata.positions), tokens)
+        *states, residual, normed = self._states(batch)
+        if self.cache.states:
+            states += [residual] * (self.spec.layer_count in self._aux_layers)
+            batch.store_states(states + [normed] * (FINAL in self._aux_layers))
+        return self._whole_logits(self._logits(normed, logit_rows))
+
+    def _states(self, batch: TritonPass, first: torch.Tensor | None = None) -> list[torch.Tensor]:
+        """Returns the residual stream at each aux layer and at the end, and then the final norm's output."""
+        aux_states, residual, delta = self._layers(batch, first)
+        return [*aux_states, *batch.add_and_norm(residual, delta, self.weights.norm)]
+
+    def _logits(self, normed: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+        return self._lm_head.multiply(normed.index_select(0, rows), torch.float32)
+
+
+class GraphDecoder(TritonDecoder):
+    """Pads a batch to a bucket and replays that bucket's CUDA graph. A batch that fits none runs eagerly.
+
+    A whole model's graphs are those of `forward`, from token ids to logits. A head's are those of `run`.
+    """
+
+    def __init__(
+        self, spec: ModelSpec, weights: Weights, cache: KVCache, shard: Shard, max_rows: int
+    ) -> None:
+        super().__init__(spec, weights, cache, shard)
+        self._buckets = [rows for rows in BUCKETS if rows <= (bucket(max_rows) or max_rows)]
+        most = self._buckets[-1]
+        # The graphs read token ids, logit rows and metadata from one buffer, which one upload fills.
+        room = 2 * most + self.layout(most).fixed_size + _GRAPH_TABLES
+        self._packed = torch.zeros(room, dtype=torch.int32, device=self.device)
+        # A whole model's graphs write their logits here, and a head's graphs read their input here.
+        vocab = spec.vocab_size if shard.size > 1 else weights.head.outputs
+        width, dtype = (vocab, torch.float32) if weights.standalone else (spec.width, self.dtype)
+        self._rows = torch.zeros(most, width, dtype=dtype, device=self.device)
+        # The keys are a bucket's rows and its rows of logits.
+        self._graphs: dict[tuple[int, int], tuple[torch.cuda.CUDAGraph, list[torch.Tensor]]] = {}
+
+    @torch.inference_mode()
+    def forward_on_device(
+        self, layout: BatchLayout, tokens: torch.Tensor, metadata: AttentionMetadata, logit_rows: torch.Tensor
+    ) -> torch.Tensor:
+        """As `forward`, from inputs on the device. It never waits for the device, so a graph may capture it.
+
+        `tokens` has a valid id for each of the layout's rows, padding included, and `logit_rows` has the
+        indices of the rows that need logits. Both are int32 or int64. The result is a new float32
+        [len(logit_rows), vocab]. Kernels compile at the first call with a layout, which must not be captured.
+        """
+        return self._from_tokens((), layout, metadata, tokens, logit_rows)
+
+    @torch.inference_mode()
+    def capture(self) -> None:
+        pool = GraphPool()
+        for rows in reversed(self._buckets):
+            self._fill(rows, [], [], [])
+            for logits in dict.fromkeys(self._logit_bucket(rows, wanted) for wanted in (rows, 0)):
+                self._graphs[rows, logits] = pool.capture(partial(self._from_buffers, rows, logits))
+
+    @torch.inference_mode()
+    def forward(self, spans: Sequence[Span], guessed: torch.Tensor | None = None) -> torch.Tensor:
+        tokens, wanted = [token for span in spans for token in span.tokens], wanted_rows(spans)
+        rows = bucket(len(tokens), self._buckets) if self.weights.standalone else None
+        if rows is None or not self._fill(rows, spans, tokens, wanted):
+            return super().forward(spans, guessed)
+        if guessed is not None:
+            self._packed[: len(tokens)] = self._tokens(spans, guessed)
+        self._replay(rows, len(wanted))
+        return self._rows[: len(wanted)].clone()  # The caller may still need these during the next pass.
+
+    def run(
+        self,
+        x: torch.Tensor,
+        spans: Sequence[Span],
+        first: torch.Tensor | None = None,
+        tokens: torch.Tensor | None = None,
+    ) -> DecoderOutput:
+        wanted, plain = wanted_rows(spans), first is None and tokens is None
+        rows = bucket(len(x), self._buckets) if plain and not self.weights.standalone else None
+        if rows is None or not self._fill(rows, spans, [], wanted):
             return super().run(x, spans, first, tokens)
-        chosen = self._buckets[rows]
-        self._input[: len(x)] = x
-        if self._input_tokens is not None and tokens is not None:
-            self._input_tokens[: len(x)] = tokens
-        self._fill(chosen.layout, spans)
-        if chosen.graph:
-            chosen.graph.replay()
-        outputs = chosen.outputs if chosen.graph else self._run_buffers(chosen.layout)
-        *aux_states, stream = (output[: len(x)] for output in outputs)
-        return DecoderOutput(self._head(stream, spans), stream, aux_states)
+        self._rows[: len(x)] = x
+        *aux_states, residual, normed = (output[: len(x)] for output in self._replay(rows, 0))
+        return DecoderOutput(
+            self._logits(normed, self._packed[rows : rows + len(wanted)]), residual, aux_states
+        )
 
-    def _fill(self, layout: BatchLayout, spans: Sequence[Span]) -> None:
-        packed = to_device(layout.pack(spans), self.device, torch.int32)
-        self._packed[: len(packed)] = packed
+    def _logit_bucket(self, rows: int, wanted: int) -> int:
+        few = self.weights.standalone and wanted <= _FEW_LOGITS and rows > 2 * _FEW_LOGITS
+        return _FEW_LOGITS if few else rows
 
-    def _run_buffers(self, layout: BatchLayout) -> Sequence[torch.Tensor]:
-        x, tokens = self._input[: layout.rows], self._input_tokens
-        tokens = None if tokens is None else tokens[: layout.rows]
-        indices = layout.view(self._packed)
-        return self._layers(TritonPass((), self.cache, self.shard, x, tokens, self._epsilon, layout, indices))
+    def _fill(self, rows: int, spans: Sequence[Span], tokens: list[int], wanted: list[int]) -> bool:
+        """Uploads a bucket's inputs. Returns False if they do not fit."""
+        lists = np.zeros(2 * rows, np.int32)
+        lists[: len(tokens)], lists[rows : rows + len(wanted)] = tokens, wanted
+        packed = np.concatenate([lists, self.layout(rows).pack(spans)])
+        if fits := len(packed) <= len(self._packed):
+            self._packed[: len(packed)] = to_device(packed, self.device, torch.int32)
+        return fits
+
+    def _replay(self, rows: int, wanted: int) -> list[torch.Tensor]:
+        key = rows, self._logit_bucket(rows, wanted)
+        if key not in self._graphs:
+            return self._from_buffers(*key)
+        graph, outputs = self._graphs[key]
+        graph.replay()
+        return outputs
+
+    def _from_buffers(self, rows: int, logits: int) -> list[torch.Tensor]:
+        layout = self.layout(rows)
+        metadata = layout.view(self._packed[2 * rows :])
+        if not self.weights.standalone:
+            return self._states(self._pass_with((), layout, metadata, self._rows[:rows], None))
+        tokens, logit_rows = self._packed[:rows], self._packed[rows : rows + logits]
+        self._rows[:logits] = self.forward_on_device(layout, tokens, metadata, logit_rows)
+        return []

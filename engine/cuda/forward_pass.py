@@ -1,47 +1,106 @@
 """Routes a forward pass's attention, experts, norms and activations to the Triton kernels."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
-from engine.cuda import pointwise
+from engine.cuda import cache_writes, pointwise, routing
 from engine.cuda.attention import attend
 from engine.cuda.batch_layout import AttentionMetadata, BatchLayout
-from engine.cuda.experts import ExpertRouting
+from engine.cuda.choices import Kernel, KernelChoices
+from engine.cuda.matmul.linear import TritonLinear
+from engine.model.kinds import Mlp, Rotary
 from engine.nn.forward_pass import ForwardPass
 from engine.nn.layers.attention import AttentionLayer
-from engine.nn.layers.experts import ExpertsLayer
+from engine.nn.layers.experts import ExpertRouter, ExpertsLayer
 from engine.nn.layers.mlp import MlpLayer
 from engine.nn.norm import Norm
 
 
+def fused_gate(layer: MlpLayer) -> Mlp | None:
+    """Returns the MLP's spec if the kernel of its up projection also applies its activation."""
+    up = layer.up
+    fusing = (
+        layer.spec.gated and isinstance(up, TritonLinear) and up.can_gate and up.choices.allows(up.kernel)
+    )
+    return layer.spec if fusing else None
+
+
 @dataclass(eq=False)
 class TritonPass(ForwardPass):
-    """The operations of one pass on a GPU. No operation mixes padding rows into real rows."""
+    """The operations of one pass on a GPU. No operation mixes padding rows into real rows.
+
+    A kernel that `choices` does not allow gives way to the torch definition.
+    """
 
     epsilon: float  # of the query and key norms
     layout: BatchLayout
-    indices: AttentionMetadata
+    metadata: AttentionMetadata
+    choices: KernelChoices
+    _turns: dict[Rotary, torch.Tensor] = field(default_factory=dict, init=False)
+
+    def norm(self, x: torch.Tensor, norm: Norm | None) -> torch.Tensor:
+        return self.add_and_norm(x, None, norm)[1]
 
     def add_and_norm(
         self, residual: torch.Tensor, delta: torch.Tensor | None, norm: Norm | None
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        if norm is None or norm.weight is None or norm.bias is not None:
+        if norm is None or not self.choices.allows(Kernel.NORM):
             return super().add_and_norm(residual, delta, norm)
-        return pointwise.add_and_norm(residual, delta, norm.weight, norm.epsilon)
+        return pointwise.add_and_norm(residual, delta, norm)
+
+    def up_and_activate(self, layer: MlpLayer, x: torch.Tensor) -> torch.Tensor:
+        if isinstance(layer.up, TritonLinear) and (gate := fused_gate(layer)):
+            return layer.up.multiply(x, gate=gate)
+        return self.activate(layer, layer.up(x))
 
     def activate(self, layer: MlpLayer, projected: torch.Tensor) -> torch.Tensor:
-        if not layer.spec.gated or layer.spec.activation == "clamped":
-            return super().activate(layer, projected)
-        return pointwise.gate(projected, layer.spec.activation == "gelu_tanh")
+        if layer.spec.gated and self.choices.allows(Kernel.ACTIVATION):
+            return pointwise.gate(projected, layer.spec)
+        return layer.activate(projected)
 
     def attend(self, layer: AttentionLayer, projected: torch.Tensor) -> torch.Tensor:
-        queries = pointwise.rotate_and_store(projected, layer, self.cache, self.epsilon, self.indices)
-        return attend(queries, layer, self.cache, self.layout, self.indices)
+        if not self.choices.allows(Kernel.ATTENTION):
+            return super().attend(layer, projected)
+        metadata, rotary = self.metadata, layer.spec.rotary
+        if rotary and rotary not in self._turns:
+            self._turns[rotary] = cache_writes.rotations(metadata.positions[: len(projected)], rotary)
+        turns = self._turns[rotary] if rotary else None
+        queries = cache_writes.rotate_and_store(
+            projected, layer, self.cache, self.epsilon, metadata.slots, turns
+        )
+        return attend(queries, layer, self.cache, self.layout, metadata)
+
+    def route(self, router: ExpertRouter, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        if not self.choices.allows(Kernel.EXPERTS):
+            return super().route(router, logits)
+        return routing.route(router, logits, self.metadata.slots, self.embedded.dtype)
 
     def fused_moe(
         self, layer: ExpertsLayer, x: torch.Tensor, shares: torch.Tensor, chosen: torch.Tensor
     ) -> torch.Tensor:
-        choices, (up, down) = ExpertRouting(chosen, len(layer.experts)), layer.stacks
-        results = choices.multiply(self.activate(layer.experts[0], choices.multiply(x, up)), down)
-        return (shares[:, None] @ results.view(*shares.shape, -1))[:, 0]
+        if not self.choices.allows(Kernel.EXPERTS):
+            return super().fused_moe(layer, x, shares, chosen)
+        pairs, (up, down), mlp = (
+            routing.ExpertPairs.of(chosen, len(layer.experts)),
+            layer.stacks,
+            layer.experts[0],
+        )
+        if mlp.spec.gated and up.can_gate:
+            inner = up.multiply(x, pairs, mlp.spec)
+        else:
+            inner = self.activate(mlp, up.multiply(x, pairs))
+        return routing.combine(down.multiply(inner, pairs), shares)
+
+    def sum_ranks(self, partial: torch.Tensor) -> torch.Tensor:
+        if not self.choices.allows(Kernel.MATMUL):
+            return super().sum_ranks(partial)
+        return self.shard.all_reduce(partial.contiguous(), pointwise.sum_parts)
+
+    def store_states(self, states: list[torch.Tensor]) -> None:
+        """Writes each aux layer's hidden states to their cache."""
+        assert self.cache.states
+        if not self.choices.allows(Kernel.ATTENTION):
+            return self.cache.states.write(self.metadata.slots, states)
+        for rows, cached in zip(states, self.cache.states.rows.unbind(1), strict=True):
+            cache_writes.store_rows(rows, cached, self.metadata.slots)

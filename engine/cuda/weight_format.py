@@ -1,21 +1,35 @@
 """The weight format of a GPU."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 
-from engine.cuda.experts import LinearStack, stack_experts
-from engine.cuda.quantised import TritonLinear
+from engine.cuda.choices import KernelChoices
+from engine.cuda.matmul.experts import LinearStack
+from engine.cuda.matmul.linear import TritonLinear
+from engine.cuda.matmul.section import Section
 from engine.nn.linear import LinearLayer
 from engine.nn.weight_format import WeightFormat
 from engine.quant.matrix import QuantMatrix
 
 
 class TritonFormat(WeightFormat):
-    """Keeps quantised blocks quantised, and stacks each mixture's experts for one kernel."""
+    """Gives every layer our own matmul, keeps blocks quantised, and stacks each mixture's experts."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, quantization: str | None = None) -> None:
+        super().__init__(device, dtype, quantization)
+        self.choices = KernelChoices()
 
     def stack_experts(self, experts: Sequence[tuple[LinearLayer, LinearLayer]]) -> list[LinearStack]:
-        return stack_experts(experts)
+        """Returns one stack of the experts' up projections, and one of their down projections."""
+        return [LinearStack(cast(Sequence[TritonLinear], alike)) for alike in zip(*experts, strict=True)]
+
+    def exact(self, weight: torch.Tensor, bias: torch.Tensor | None) -> LinearLayer:
+        return self._plain(weight, bias)
 
     def _blocks(self, parts: Sequence[QuantMatrix], bias: torch.Tensor | None) -> LinearLayer:
-        return TritonLinear(parts, bias, self.device, self.dtype)
+        return TritonLinear(Section.quantised(parts, self.device), bias, self.dtype, self.choices)
+
+    def _plain(self, weight: torch.Tensor, bias: torch.Tensor | None) -> LinearLayer:
+        return TritonLinear([Section.plain(weight.to(self.device))], bias, weight.dtype, self.choices)

@@ -27,6 +27,8 @@ class DecoderOutput:
 class Decoder:
     """Runs one rank's model over a batch of spans. The CPU and CUDA decoders are faster subclasses."""
 
+    kernel_faults: tuple[str, ...] = ()  # a sentence for each kernel that failed its check on this device
+
     def __init__(self, spec: ModelSpec, weights: Weights, cache: KVCache, shard: Shard) -> None:
         self.spec, self.weights, self.cache, self.shard = spec, weights, cache, shard
         self.device, self._aux_layers = weights.embedding.device, cache.aux_layers
@@ -40,18 +42,15 @@ class Decoder:
     def forward(self, spans: Sequence[Span], guessed: torch.Tensor | None = None) -> torch.Tensor:
         """Writes the spans' KV and aux hidden states to the cache. Returns float32 logits [rows, vocab]."""
         tokens = self._tokens(spans, guessed)
-        result = self.run(self._embed(tokens, spans), spans, tokens=tokens)
+        result = self.run(self._embed(tokens, self._positions(spans)), spans, tokens=tokens)
         if self.cache.states:
             ends = [result.residual] * (self.spec.layer_count in self._aux_layers)
             ends += [self.weights.norm(result.residual)] if FINAL in self._aux_layers else []
             self.cache.states.write(to_device(new_slots(spans), self.device), [*result.aux_states, *ends])
-        logits = result.logits.float()
-        if cap := self.spec.logit_cap:
-            logits = logits.div_(cap).tanh_().mul_(cap)
-        return self.shard.gather_columns(logits, self.spec.vocab_size)
+        return self._whole_logits(result.logits.float())
 
     def embed(self, spans: Sequence[Span], guessed: torch.Tensor | None = None) -> torch.Tensor:
-        return self._embed(self._tokens(spans, guessed), spans)
+        return self._embed(self._tokens(spans, guessed), self._positions(spans))
 
     def run(
         self,
@@ -61,7 +60,8 @@ class Decoder:
         tokens: torch.Tensor | None = None,
     ) -> DecoderOutput:
         """Runs the layers, which may overwrite the embeddings `x`. `first` is layer 0's attention input."""
-        *aux_states, residual = self._layers(self._pass(spans, x, tokens), first)
+        aux_states, residual, delta = self._layers(self._pass(spans, x, tokens), first)
+        residual = residual if delta is None else residual + delta
         return DecoderOutput(self._head(residual, spans), residual, aux_states)
 
     def write_kv(self, x: torch.Tensor, spans: Sequence[Span]) -> None:
@@ -74,8 +74,10 @@ class Decoder:
     def _pass(self, spans: Sequence[Span], x: torch.Tensor, tokens: torch.Tensor | None) -> ForwardPass:
         return ForwardPass(spans, self.cache, self.shard, x, tokens)
 
-    def _layers(self, batch: ForwardPass, first: torch.Tensor | None = None) -> list[torch.Tensor]:
-        """Returns the residual stream at each aux layer, and then after the last layer."""
+    def _layers(
+        self, batch: ForwardPass, first: torch.Tensor | None = None
+    ) -> tuple[list[torch.Tensor], torch.Tensor, torch.Tensor | None]:
+        """Returns the residual stream at each aux layer and at the end, and a last term yet to be added."""
         x, delta, aux_states = batch.embedded, None, []
         for index, layer in enumerate(self.weights.layers):
             for sublayer in layer:
@@ -84,17 +86,23 @@ class Decoder:
                 delta, first = sublayer(normed if first is None else first, batch), None
                 if sublayer.scale != 1:
                     x, delta = (x + delta) * sublayer.scale, None
-        return [*aux_states, x if delta is None else x + delta]
+        return aux_states, x, delta
 
     def _tokens(self, spans: Sequence[Span], guessed: torch.Tensor | None) -> torch.Tensor:
         return tokens_on_device([token for span in spans for token in span.tokens], self.device, guessed)
 
-    def _embed(self, tokens: torch.Tensor, spans: Sequence[Span]) -> torch.Tensor:
+    def _positions(self, spans: Sequence[Span]) -> torch.Tensor | None:
+        """Each row's position, if the model has an embedding for it."""
+        if self.weights.positions is None:
+            return None
+        return to_device([p for span in spans for p in span.positions()], self.device)
+
+    def _embed(self, tokens: torch.Tensor, positions: torch.Tensor | None) -> torch.Tensor:
         x = self.weights.embedding[tokens].to(self.dtype)
         if self._embedding_scale != 1:
             x *= self._embedding_scale
         if (table := self.weights.positions) is not None:
-            positions = to_device([p for span in spans for p in span.positions()], self.device)
+            assert positions is not None
             x += table[positions.clamp_max(len(table) - 1)]  # Draft tokens may pass the last position.
         return x
 
@@ -104,3 +112,9 @@ class Decoder:
             return x.new_empty(0, self.weights.head.outputs)
         rows = x if len(wanted) == len(x) else x[to_device(wanted, self.device)]
         return self.weights.head(self.weights.norm(rows))
+
+    def _whole_logits(self, logits: torch.Tensor) -> torch.Tensor:
+        """Caps this rank's float32 logits in place, and joins them to those of the other ranks."""
+        if cap := self.spec.logit_cap:
+            logits = logits.div_(cap).tanh_().mul_(cap)
+        return self.shard.gather_columns(logits, self.spec.vocab_size)

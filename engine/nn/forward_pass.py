@@ -88,16 +88,22 @@ class ForwardPass:
     _rotations: dict[Rotary, Rotation] = field(default_factory=dict, init=False)
     _masks: dict[int, list[torch.Tensor]] = field(default_factory=dict, init=False)  # by window
 
+    def norm(self, x: torch.Tensor, norm: Norm | None) -> torch.Tensor:
+        return normed(x, norm)
+
     def add_and_norm(
         self, residual: torch.Tensor, delta: torch.Tensor | None, norm: Norm | None
     ) -> tuple[torch.Tensor, torch.Tensor]:
         residual = residual if delta is None else residual + delta
         return residual, normed(residual, norm)
 
-    # A layer calls these four, which call the layer's own torch code. A subclass runs a kernel instead.
+    # A layer calls these five, which call the layer's own torch code. A subclass runs a kernel instead.
 
-    def activate(self, layer: Any, projected: torch.Tensor) -> torch.Tensor:
-        return cast(torch.Tensor, layer.activate(projected))
+    def up_and_activate(self, layer: Any, x: torch.Tensor) -> torch.Tensor:
+        return cast(torch.Tensor, layer.activate(layer.up(x)))
+
+    def route(self, router: Any, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return cast(tuple[torch.Tensor, torch.Tensor], router.route(logits))
 
     def attend(self, layer: Any, projected: torch.Tensor) -> torch.Tensor:
         return cast(torch.Tensor, layer.attend(projected, self))

@@ -63,6 +63,10 @@ class WeightFormat:
     def convert(self, weight: Matrix, bias: torch.Tensor | None) -> LinearLayer:
         return self._stack([weight], bias)
 
+    def exact(self, weight: torch.Tensor, bias: torch.Tensor | None) -> LinearLayer:
+        """A small float32 layer that is already on the device, such as a router. It is never quantised."""
+        return LinearLayer(weight, bias)
+
     def table(self, rows: Matrix) -> EmbeddingTable:
         if isinstance(rows, QuantMatrix) and (table := self._blocks([rows], None).table()) is not None:
             return table

@@ -27,6 +27,7 @@ class Weights:
     norm: Norm
     head: LinearLayer
     positions: torch.Tensor | None = None
+    standalone: bool = False  # True if passes start from token ids, and False for a head's layers.
 
     @property
     def sublayers(self) -> list[ResidualBlock]:
@@ -60,6 +61,7 @@ class WeightLoader(WeightReader):
             norm=self.norm("model.norm"),
             head=head,
             positions=None if positions is None else positions.to(self.device),
+            standalone=True,
         )
 
     def embedding(self, key: str = _EMBEDDING) -> torch.Tensor:

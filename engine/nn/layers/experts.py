@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
-import torch.nn.functional as F
 
 from engine.loader.quantised_checkpoint import QuantisedOnLoad
 from engine.model.kinds import Experts
@@ -13,7 +12,7 @@ from engine.nn.forward_pass import ForwardPass
 from engine.nn.layers.base import Location, SublayerOp
 from engine.nn.layers.mlp import MlpLayer
 from engine.nn.linear import LinearLayer
-from engine.nn.norm import Norm, normed
+from engine.nn.norm import Norm
 from engine.nn.weight_format import WeightSlice
 from engine.nn.weight_reader import WeightReader
 
@@ -22,24 +21,25 @@ class ExpertsLayer(SublayerOp):
     graph_safe = True
 
     def __init__(self, spec: Experts, reader: WeightReader, at: Location) -> None:
-        self._router = _Router(spec, reader, f"{at.prefix}.gate")
+        self.router = ExpertRouter(spec, reader, f"{at.prefix}.gate")
         self._norm = reader.norm(f"{at.layer}.{spec.norm}") if spec.norm else None
         self.experts = [_expert(spec, reader, at, index) for index in range(spec.count)]
-        self._shared, self._shared_gate = None, None
+        self.shared, self._shared_gate = None, None
         if spec.shared:
-            self._shared = MlpLayer.load(spec.shared, reader, replace(at, name=f"{at.name}.shared_experts"))
+            self.shared = MlpLayer.load(spec.shared, reader, replace(at, name=f"{at.name}.shared_experts"))
         if spec.shared_gate:
-            self._shared_gate = reader.exact(f"{at.prefix}.shared_expert_gate.weight", (1, at.inputs))
+            weight = reader.exact(f"{at.prefix}.shared_expert_gate.weight", (1, at.inputs))
+            self._shared_gate = reader.format.exact(weight, None)
         # Stacking needs memory for a copy, so a format that stacks experts does it while loading.
         self.stacks = reader.format.stack_experts([(each.up, each.down) for each in self.experts])
 
     def __call__(self, x: torch.Tensor, batch: ForwardPass) -> torch.Tensor:
-        (shares, chosen), x = self._router(x), normed(x, self._norm)
+        (shares, chosen), x = self.router(x, batch), batch.norm(x, self._norm)
         total = batch.fused_moe(self, x, shares.to(x.dtype), chosen)
-        if self._shared:
-            shared = self._shared.partial(x, batch)
+        if self.shared:
+            shared = self.shared.partial(x, batch)
             if self._shared_gate is not None:
-                shared = shared * F.linear(x.float(), self._shared_gate).sigmoid().to(x.dtype)
+                shared = shared * self._shared_gate(x.float()).sigmoid().to(x.dtype)
             total += shared
         return batch.sum_ranks(total)
 
@@ -57,38 +57,44 @@ class ExpertsLayer(SublayerOp):
         return total
 
     def linears(self) -> Iterable[LinearLayer]:
-        mlps = [*self.experts, *([self._shared] if self._shared else [])]
+        mlps = [*self.experts, *([self.shared] if self.shared else [])]
         return [linear for mlp in mlps for linear in mlp.linears()]
 
 
-class _Router:
+class ExpertRouter:
+    """Chooses each row's experts, in float32."""
+
     def __init__(self, spec: Experts, reader: WeightReader, prefix: str) -> None:
         width, each = reader.spec.width, (spec.count,)
-        self._spec, self._weight = spec, reader.exact(f"{prefix}.weight", (spec.count, width))
-        self._bias = reader.exact(f"{prefix}.bias", each) if f"{prefix}.bias" in reader.checkpoint else None
+        bias = reader.exact(f"{prefix}.bias", each) if f"{prefix}.bias" in reader.checkpoint else None
+        self.spec = spec
+        self.linear = reader.format.exact(reader.exact(f"{prefix}.weight", (spec.count, width)), bias)
         # This bias affects which experts are chosen, but not their routing weights.
-        self._sway = reader.exact(f"{prefix}.e_score_correction_bias", each) if spec.groups else None
-        self._norm, self._scales = None, None
+        self.sway = reader.exact(f"{prefix}.e_score_correction_bias", each) if spec.groups else None
+        self._norm, self.scales = None, None
         if spec.norm:
             weight = reader.exact(f"{prefix}.scale", (width,)) * width**-0.5
             self._norm = Norm(weight, reader.spec.norms.epsilon)
-            self._scales = reader.exact(f"{prefix}.per_expert_scale", each)
+            self.scales = reader.exact(f"{prefix}.per_expert_scale", each)
 
-    def __call__(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def __call__(self, x: torch.Tensor, batch: ForwardPass) -> tuple[torch.Tensor, torch.Tensor]:
+        return batch.route(self, self.linear(batch.norm(x.float(), self._norm)))
+
+    def route(self, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Returns each row's routing weights and expert ids, both [rows, per_token]."""
-        spec, logits = self._spec, F.linear(normed(x.float(), self._norm), self._weight, self._bias)
-        if self._sway is None:
+        spec = self.spec
+        if self.sway is None:
             shares, chosen = logits.softmax(-1).topk(spec.per_token)
         else:
             scores = logits.sigmoid()
-            grouped = (scores + self._sway).unflatten(1, (spec.groups, -1))
+            grouped = (scores + self.sway).unflatten(1, (spec.groups, -1))
             losers = grouped.topk(2).values.sum(-1).topk(spec.groups - spec.kept_groups, largest=False)
             grouped.scatter_(1, losers.indices[..., None].expand(-1, -1, grouped.shape[2]), -math.inf)
             chosen = grouped.flatten(1).topk(spec.per_token).indices
             shares = scores.gather(1, chosen)
         if spec.normalise:
             shares = shares / (shares.sum(-1, keepdim=True) + 1e-20)
-        return shares * (spec.scale if self._scales is None else self._scales[chosen]), chosen
+        return shares * (spec.scale if self.scales is None else self.scales[chosen]), chosen
 
 
 def _expert(spec: Experts, reader: WeightReader, at: Location, index: int) -> MlpLayer:

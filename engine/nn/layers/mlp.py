@@ -9,7 +9,7 @@ from engine.nn.layers.base import Location, SublayerOp
 from engine.nn.linear import LinearLayer
 from engine.nn.weight_reader import WeightReader
 
-_CLAMPED_SLOPE = 1.702
+CLAMPED_SLOPE = 1.702
 
 
 class MlpLayer(SublayerOp):
@@ -32,7 +32,7 @@ class MlpLayer(SublayerOp):
 
     def partial(self, x: torch.Tensor, batch: ForwardPass) -> torch.Tensor:
         """This rank's partial sum of the output, before the all-reduce."""
-        return self.down(batch.activate(self, self.up(x)))
+        return self.down(batch.up_and_activate(self, x))
 
     def activate(self, projected: torch.Tensor) -> torch.Tensor:
         spec = self.spec
@@ -40,6 +40,6 @@ class MlpLayer(SublayerOp):
         if spec.activation == "clamped":
             assert up is not None
             gate = gate.clamp(max=spec.limit)
-            return gate * (_CLAMPED_SLOPE * gate).sigmoid() * (up.clamp(-spec.limit, spec.limit) + 1)
+            return gate * (CLAMPED_SLOPE * gate).sigmoid() * (up.clamp(-spec.limit, spec.limit) + 1)
         gate = F.silu(gate) if spec.activation == "silu" else F.gelu(gate, approximate="tanh")
         return gate if up is None else gate * up

@@ -24,6 +24,6 @@ class EmbeddingLayer(SublayerOp):
 
     def __call__(self, x: torch.Tensor, batch: ForwardPass) -> torch.Tensor:
         assert batch.tokens is not None
-        mixed = self._norm(self._mix(batch.embedded) * x.shape[1] ** -0.5)
+        mixed = batch.norm(self._mix(batch.embedded) * x.shape[1] ** -0.5, self._norm)
         own = (mixed + self._table.index_select(0, batch.tokens).to(x.dtype)) * 0.5**0.5
         return self._out(F.gelu(self._gate(x), approximate="tanh") * own)

@@ -15,7 +15,6 @@ from engine.nn.layers.linear_attention import LinearAttentionLayer
 from engine.nn.layers.mlp import MlpLayer
 from engine.nn.layers.per_layer_embedding import EmbeddingLayer
 from engine.nn.linear import LinearLayer
-from engine.nn.norm import normed
 from engine.nn.weight_reader import WeightReader
 
 
@@ -30,23 +29,23 @@ class ResidualBlock:
 
     def __call__(self, x: torch.Tensor, batch: ForwardPass) -> torch.Tensor:
         """Returns the term to add to the residual stream. `x` has already been through `norm`."""
-        return normed(self.inner(x, batch), self.post_norm)
+        return batch.norm(self.inner(x, batch), self.post_norm)
 
 
 class BranchesLayer(SublayerOp):
     def __init__(self, spec: kinds.Branches, reader: WeightReader, at: Location) -> None:
-        self._branches = [
+        self.branches = [
             ResidualBlock(each, reader, Location(at.layer, each.name, at.index, at.inputs))
             for each in spec.branches
         ]
-        self.graph_safe = all(branch.inner.graph_safe for branch in self._branches)
+        self.graph_safe = all(branch.inner.graph_safe for branch in self.branches)
 
     def __call__(self, x: torch.Tensor, batch: ForwardPass) -> torch.Tensor:
-        first, *rest = (branch(normed(x, branch.norm), batch) for branch in self._branches)
+        first, *rest = (branch(batch.norm(x, branch.norm), batch) for branch in self.branches)
         return sum(rest, first)
 
     def linears(self) -> Iterable[LinearLayer]:
-        return [linear for branch in self._branches for linear in branch.inner.linears()]
+        return [linear for branch in self.branches for linear in branch.inner.linears()]
 
 
 _LAYERS: dict[type[kinds.LayerKind], Callable[[Any, WeightReader, Location], SublayerOp]] = {

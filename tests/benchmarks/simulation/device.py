@@ -15,7 +15,7 @@ import torch
 
 from engine.cache.batch import wanted_rows
 from engine.cache.block_pool import blocks_for
-from engine.cuda.batch_layout import GRAPH_NODES, BatchLayout, bucket
+from engine.cuda.batch_layout import BatchLayout, bucket
 from engine.device.memory import tokens_on_device
 from engine.device.parallel import Shard
 from engine.sampling.sampler import Sampler
@@ -47,7 +47,7 @@ class SimulatedDecoder(Sampler):
     def forward(self, spans, guessed=None):
         tokens = tokens_on_device([token for span in spans for token in span.tokens], CPU, guessed).numpy()
         rows = len(tokens)
-        positions = BatchLayout(bucket(rows) or rows, GRAPH_NODES, 4, (0,)).pack(spans)[:rows]
+        positions = BatchLayout(bucket(rows) or rows, 4).pack(spans)[:rows]
         self._busy_until = (
             max(self._busy_until, time.perf_counter()) + self._seconds + self._row_seconds * rows
         )

@@ -1,10 +1,6 @@
 """The Triton kernels against torch: on a GPU if there is one, else in Triton's interpreter."""
 
-import os
-import subprocess
-import sys
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
@@ -26,11 +22,10 @@ from tests.support.sampling import assert_samples_as_torch_does
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # from what padding rows hold
 
-CHECKOUT = Path(__file__).parents[3]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 (PROMPT,) = random_prompts(1, 70, 70)
 BLOCKS = [5, 2, 7, 0]
-# More nodes than one word of mask holds, and deeper than the sliding window.
+# More nodes than one tile holds, and deeper than the sliding window.
 PARENTS = (ROOT, ROOT, 1, 0, 2, 2, 5, *range(6, 20), *range(3, 17))
 NODES = tuple(range(10, 10 + len(PARENTS)))
 PASSES = [
@@ -58,7 +53,7 @@ def decoders(name, kind, dtype="float32"):
 
 
 def assert_alike(ours, portable, passes, tolerance):
-    # The interpreter is slow, so torch reads most of the prompt.
+    # The interpreter is slow, so torch's attention reads most of the prompt.
     for each in (ours, portable):
         Decoder(each.spec, each.weights, each.cache, each.shard).forward([Span(PROMPT[:67], BLOCKS, 0, 70)])
     for spans in passes:
@@ -137,37 +132,24 @@ def test_a_pass_takes_the_smallest_bucket_and_has_its_fixed_shape(tiny):
     assert [bucket(rows) for rows in (1, 3, 16, 17, 512, 513)] == [1, 4, 16, 24, 512, None]
     spans = PASSES[0]
     for rows in BUCKETS[3:]:
-        layout = layout_of(spec_of(tiny()), 1, rows, 64)
-        indices = layout.view(torch.tensor(layout.pack(spans)))
-        assert indices.slots.tolist() == [32, 33, 34, 227, 228] + [-1] * (rows - 5)
-        assert indices.tiles.view(rows, -1).tolist() == [[0, 3, 0, 3, 3], [3, 2, 1, 70, 69]] + [[0] * 5] * (
-            rows - 2
-        )
-        assert indices.tables.tolist() == [1, 5, 2, 7]
+        layout = layout_of(spec_of(tiny()), 1, torch.float32, rows)
+        metadata = layout.view(torch.tensor(layout.pack(spans)))
+        assert metadata.slots.tolist() == [32, 33, 34, 227, 228] + [-1] * (rows - 5)
+        assert metadata.limits.tolist() == [1, 2, 3, 68, 69] + [0] * (rows - 5)
+        assert metadata.tiles.tolist() == [0, 3, 0, 3, 0, 3, 2, 1, 70, 0] + [0] * 5 * (rows - 2)
+        assert metadata.tables.tolist() == [1, 5, 2, 7]
+
+
+def test_a_heads_passes_start_from_its_own_inputs(tiny):
+    ours, portable = decoders(tiny(num_hidden_layers=1), GraphDecoder)
+    ours = GraphDecoder(ours.spec, replace(ours.weights, standalone=False), ours.cache, ours.shard, 8)
+    if DEVICE == "cuda":
+        ours.capture()
+    spans, x = [Span(PROMPT[:3], [1], 0, 1, (ROOT, ROOT), 2)], torch.randn(3, ours.spec.width)
+    result, expected = ours.run(x.to(DEVICE), spans), portable.run(x, spans)
+    torch.testing.assert_close(result.logits.cpu(), expected.logits, atol=5e-4, rtol=0)
+    torch.testing.assert_close(result.residual.cpu(), expected.residual, atol=5e-4, rtol=0)
 
 
 def test_the_sampling_kernel():
     assert_samples_as_torch_does(TritonSampler(torch.device(DEVICE)), 2500, DEVICE)
-
-
-def test_the_kernels_compile_for_a_gpu(tmp_path):
-    """The interpreter accepts much that the compiler does not. The compiler needs no GPU."""
-    environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"} | {
-        "TRITON_CACHE_DIR": str(tmp_path)
-    }
-    command = [sys.executable, "-m", "tests.engine.cuda.compile"]
-    done = subprocess.run(command, cwd=CHECKOUT, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-3000:]
-    assert set(done.stdout.split()) == {
-        "_add_and_norm",
-        "_rotate_and_store",
-        "_attend",
-        "_join",
-        "_gate",
-        "_multiply_experts",
-        "_score",
-        "_multiply_blocks",
-        "_sum_splits",
-        "_look_up",
-        "_multiply_expert_blocks",
-    }

@@ -10,9 +10,12 @@ pytest.importorskip("triton")
 
 from engine.cache.batch import Span
 from engine.cache.kv_cache import KVCache
+from engine.cuda.choices import KernelChoices
 from engine.cuda.decoder import GraphDecoder
-from engine.cuda.experts import ExpertRouting, LinearStack
-from engine.cuda.quantised import TritonLinear
+from engine.cuda.matmul.experts import LinearStack
+from engine.cuda.matmul.linear import TritonLinear
+from engine.cuda.matmul.section import Section
+from engine.cuda.routing import ExpertPairs
 from engine.cuda.weight_format import TritonFormat
 from engine.device.parallel import Shard
 from engine.errors import ConfigError
@@ -40,6 +43,10 @@ def normal(*shape, dtype=torch.float16):
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(DEVICE, dtype)
 
 
+def linear(matrices, bias=None, dtype=torch.float16):
+    return TritonLinear(Section.quantised(matrices, DEVICE), bias, dtype, KernelChoices())
+
+
 def assert_product(y, x, matrices, bias=None):
     weight = torch.cat([matrix.expand(torch.float32) for matrix in matrices]).to(DEVICE)
     expected = F.linear(x.float(), weight, None if bias is None else bias.float())
@@ -60,6 +67,8 @@ def test_a_layer_is_about_as_large_as_its_blocks_and_its_table_has_their_numbers
     layer = TritonFormat(DEVICE, torch.float32).convert(matrix, None)
     assert matrix.data.nbytes <= layer.nbytes < 1.03 * matrix.data.nbytes
     torch.testing.assert_close(layer.table()[tokens.to(DEVICE)].cpu(), matrix.expand(torch.float32)[tokens])
+    in_torch = layer.sections[0].weights(tokens.to(DEVICE), torch.float32)
+    torch.testing.assert_close(in_torch.cpu(), matrix.expand(torch.float32)[tokens])
 
 
 @pytest.mark.parametrize("rows", [1, 20, 130])
@@ -67,7 +76,7 @@ def test_stacked_parts_of_several_types_with_a_bias(rows):
     sizes = (Q4_K, 130), (Q4_K, 7), (Q6_K, 24), (Q8_0, 1)
     matrices = [random_blocks(type, outputs, 768, outputs, 0.02) for type, outputs in sizes]
     x, bias = normal(rows, 768), normal(162)
-    assert_product(TritonLinear(matrices, bias, DEVICE, x.dtype)(x), x, matrices, bias)
+    assert_product(linear(matrices, bias)(x), x, matrices, bias)
 
 
 @each_type
@@ -76,22 +85,25 @@ def test_a_ranks_inputs_begin_and_end_inside_blocks(type, inputs):
     matrix = random_blocks(type, 9, 768, 2, 0.02).columns(inputs)
     x = normal(3, matrix.inputs)
     x[1] = torch.nan  # which a read past either end of its neighbours would meet
-    y = TritonLinear([matrix], None, DEVICE, x.dtype)(x)
+    y = linear([matrix])(x)
     assert_product(y[::2], x[::2], [matrix])
 
 
 def test_a_rows_result_does_not_depend_on_the_rows_beside_it():
-    layer, x = TritonLinear([random_blocks(Q5_K, 32, 1280)], None, DEVICE, torch.float16), normal(16, 1280)
-    assert torch.equal(layer(x)[11:12], layer(x[11:12]))
+    layer, x = linear([random_blocks(Q5_K, 32, 1280)], normal(32)), normal(130, 1280)
+    for rows in (16, 64, 65, 130):
+        assert torch.equal(
+            layer.multiply(x[:rows], torch.float32)[11:12], layer.multiply(x[11:12], torch.float32)
+        )
     assert layer(x[:0]).shape == (0, 32)
 
 
 def test_plain_weights_are_rounded_if_that_is_asked_for():
     weight, x = normal(16, 96).cpu(), normal(2, 96)
     layer = TritonFormat(DEVICE, x.dtype, "int8").convert(weight, None)
-    assert isinstance(layer, TritonLinear)
+    assert layer.quantised
     assert_product(layer(x), x, [quantize(weight, "int8")])
-    assert torch.equal(TritonFormat(DEVICE, x.dtype).convert(weight, None).weight.cpu(), weight)
+    assert torch.equal(TritonFormat(DEVICE, x.dtype).convert(weight, None).table().cpu(), weight)
 
 
 @pytest.mark.parametrize("rows", [3, 40])
@@ -101,21 +113,19 @@ def test_experts_of_two_types_with_biases_on_a_later_rank(rows):
         for seed in range(4)
     ]
     x, biases = normal(rows, 160), normal(4, 40)
-    layers = [TritonLinear(own, bias, DEVICE, x.dtype) for own, bias in zip(matrices, biases, strict=True)]
+    layers = [linear(own, bias) for own, bias in zip(matrices, biases, strict=True)]
     chosen = torch.tensor([[3, 2 * (row % 2)] for row in range(rows)], device=DEVICE)
     stack = LinearStack(layers)
-    y = ExpertRouting(chosen, 4).multiply(x, stack).view(rows, 2, -1)
+    y = stack.multiply(x, ExpertPairs.of(chosen, 4)).view(rows, 2, -1)
     for expert in (0, 2, 3):
         assert_product(y[chosen == expert], x[(chosen == expert).any(1)], matrices[expert], biases[expert])
     assert_product(layers[2](x), x, matrices[2], biases[2])
-    own, stacked = (each.sections[0].planes.low.untyped_storage() for each in (layers[2], stack))
+    own, stacked = (each.sections[0].matrix.low.untyped_storage() for each in (layers[2], stack))
     assert own.data_ptr() == stacked.data_ptr()
 
 
 def test_experts_that_differ_in_type_are_refused():
-    layers = [
-        TritonLinear([random_blocks(type, 4, 32)], None, DEVICE, torch.float16) for type in (Q4_0, Q8_0)
-    ]
+    layers = [linear([random_blocks(type, 4, 32)]) for type in (Q4_0, Q8_0)]
     with pytest.raises(ConfigError, match="all experts of a layer"):
         LinearStack(layers)
 
@@ -136,7 +146,7 @@ def test_a_whole_decoder(quantization, mixture):
         GraphDecoder(*loaded(TritonFormat(DEVICE, dtype)), 4),
         Decoder(*loaded(WeightFormat(CPU, dtype))),
     )
-    assert all(isinstance(each, TritonLinear) for each in (*ours.weights.layer_linears(), ours.weights.head))
+    assert all(each.quantised for each in (*ours.weights.layer_linears(), ours.weights.head))
     assert not isinstance(ours.weights.embedding, torch.Tensor)
     if DEVICE != CPU:
         ours.capture()
@@ -148,7 +158,7 @@ def test_a_whole_decoder(quantization, mixture):
 @each_type
 def test_a_real_width_in_a_graph_with_each_tile(type):
     matrix, x = random_blocks(type, 4096, 4096, 0, 0.02), normal(300, 4096, dtype=torch.bfloat16)
-    layer, tokens = TritonLinear([matrix], None, DEVICE, x.dtype), torch.arange(5, device=DEVICE)
+    layer, tokens = linear([matrix], dtype=x.dtype), torch.arange(5, device=DEVICE)
 
     def run():
         return layer.table()[tokens], [layer(x[:rows]) for rows in (1, 16, 24, 64, 300)]
@@ -161,4 +171,4 @@ def test_a_real_width_in_a_graph_with_each_tile(type):
     graph.replay()
     torch.testing.assert_close(embedded.cpu(), matrix[4000:4005].expand(x.dtype))
     assert_product(torch.cat(results), torch.cat([x[: len(y)] for y in results]), [matrix])
-    assert all(torch.equal(y[0], results[0][0]) for y in results[:4])
+    assert all(torch.equal(y[0], results[0][0]) for y in results)

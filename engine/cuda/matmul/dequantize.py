@@ -1,4 +1,4 @@
-"""Dequantises `Planes` in a Triton kernel's registers, and multiplies by the weights.
+"""Dequantises `Planes` in a Triton kernel's registers.
 
 The weights are computed from loads and constants only. If they also depended on a range or a scalar, Triton
 would dequantise them in one layout and then move them between threads into the tensor cores' layout.
@@ -7,7 +7,7 @@ would dequantise them in one layout and then move them between threads into the 
 import triton
 import triton.language as tl
 
-from engine.cuda import repacking
+from engine.cuda.matmul import repacking
 
 STEP = tl.constexpr(repacking.STEP)
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
@@ -111,31 +111,3 @@ def dequantize(
     else:
         weights = numbers * scale.to(DTYPE)[:, :, None]
     return tl.reshape(weights, [COLUMNS, STEP])
-
-
-@triton.jit
-def product(
-    rows: tl.tensor,
-    live: tl.tensor,
-    matrix: tl.tensor,
-    origin: tl.tensor,
-    first: tl.tensor,
-    end: tl.tensor,
-    column: tl.tensor,
-    outputs: int,
-    INPUTS: tl.constexpr,
-    LEAD: tl.constexpr,
-    CODING: tl.constexpr,
-) -> tl.tensor:
-    """Returns [columns, rows], summed over the steps [first, end) of a matrix that begins at step `origin`.
-
-    `rows` holds pointers to the input rows. The weights are the left operand, because tensor cores take that
-    operand from registers and in the taller tile.
-    """
-    total = tl.zeros([column.shape[0], rows.shape[0]], tl.float32)
-    for step in range(first, end):
-        k = step * STEP - LEAD + tl.arange(0, STEP)
-        x = tl.load(rows[:, None] + k[None, :], live[:, None] & ((k >= 0) & (k < INPUTS))[None, :], other=0.0)
-        weights = dequantize(matrix, origin + step, column, outputs, CODING, x.dtype)
-        total = tl.dot(weights, tl.trans(x), total, input_precision="ieee")
-    return total

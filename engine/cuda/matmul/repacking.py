@@ -69,6 +69,21 @@ class Planes(NamedTuple):
                 top += len(data)
         return planes
 
+    def expand(self, coding: QuantScheme, outputs: slice | torch.Tensor) -> torch.Tensor:
+        """Dequantises some outputs in torch, to float32 [outputs, steps * STEP]."""
+        low, high, scales, factors = (plane[:, outputs].transpose(0, 1).contiguous() for plane in self)
+        numbers = _unpaired(low, coding.low_bits)
+        if coding.high_bits:
+            numbers |= _unpaired(high, coding.high_bits) << coding.low_bits
+        weights: torch.Tensor = (numbers - coding.zero).float().unflatten(1, (-1, coding.group))
+        if not coding.factored:
+            return (weights * scales.view(torch.float16).flatten(1)[..., None]).flatten(1)
+        factors = factors.view(torch.float16).float()  # [outputs, blocks, 2]
+        own = scales.view(torch.int8).view(*factors.shape[:2], 2 * STEP // coding.group, -1)
+        scaled = (own * factors[:, :, None, : own.shape[3]]).flatten(1, 2)  # each group's scale and offset
+        weights = weights * scaled[..., :1]
+        return (weights if coding.zero else weights - scaled[..., 1:]).flatten(1)
+
 
 def _fields(type: BlockType, data: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
     """Returns the bytes of each block's integer weights, scales and factors, in the order of the inputs."""
@@ -100,6 +115,12 @@ def _paired(numbers: torch.Tensor, bits: int, words: int) -> torch.Tensor:
     fields = (numbers & (1 << bits) - 1).reshape(len(numbers), -1, 16 // bits, 2 * words).short()
     shifts = torch.arange(0, 16, bits, dtype=torch.int16, device=numbers.device)[:, None]
     return (fields << shifts).sum(2, dtype=torch.int16).view(torch.int32).transpose(0, 1)
+
+
+def _unpaired(words: torch.Tensor, bits: int) -> torch.Tensor:
+    shifts = torch.arange(0, 16, bits, dtype=torch.int16, device=words.device)[:, None]
+    fields: torch.Tensor = words.view(torch.int16)[:, :, None] >> shifts & (1 << bits) - 1
+    return fields.flatten(1)
 
 
 def _words(data: torch.Tensor, count: int) -> torch.Tensor:

@@ -1,0 +1,1 @@
+"""Products with plain and quantised weights, summed in one order. Read `linear.py` first."""

@@ -1,0 +1,80 @@
+"""The parts of a matmul kernel that layers and experts share: a tile's sum, and how the tile is stored."""
+
+import triton
+import triton.language as tl
+
+from engine.cuda.matmul.dequantize import dequantize
+from engine.cuda.pointwise import gated
+
+
+@triton.jit
+def tile_columns(tile: tl.tensor, outputs: int, COLUMNS: tl.constexpr, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """Returns the matrix's rows that a tile multiplies. Past the matrix's end, the last row is repeated.
+
+    With an activation, eight gates alternate with their eight up projections, since a thread of a tensor
+    core holds results that are eight apart.
+    """
+    own = tile * COLUMNS + tl.arange(0, COLUMNS)
+    if ACTIVATION is None:
+        column = tl.minimum(own, outputs - 1)
+    else:
+        column = tl.minimum(own // 16 * 8 + own % 8, outputs // 2 - 1) + own // 8 % 2 * (outputs // 2)
+    return column
+
+
+@triton.jit
+def product(
+    rows: tl.tensor,
+    live: tl.tensor,
+    matrix: tl.tensor,
+    origin: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    column: tl.tensor,
+    outputs: int,
+    inputs: int,
+    LEAD: tl.constexpr,
+    CODING: tl.constexpr,
+    DEPTH: tl.constexpr,
+    EVEN: tl.constexpr,
+) -> tl.tensor:
+    """Returns [columns, rows], summed in order over the steps [first, end).
+
+    `rows` holds pointers to the input rows. The matrix begins at row `origin`, or at step `origin` if it is
+    quantised. The weights are the left operand, because tensor cores take that operand from registers and in
+    the taller tile. `EVEN` says that the inputs fill all steps.
+    """
+    total = tl.full([column.shape[0], rows.shape[0]], 0, tl.float32)
+    if CODING is None:
+        own = matrix + (origin + column).to(tl.int64)[:, None] * inputs
+    for step in range(first, end):
+        k = (step * DEPTH - LEAD + tl.arange(0, DEPTH))[None, :]
+        within = (k >= 0) & (k < inputs)
+        x = tl.load(rows[:, None] + k, live[:, None] if EVEN else live[:, None] & within, other=0.0)
+        if CODING is not None:
+            weights = dequantize(matrix, origin + step, column, outputs, CODING, x.dtype)
+        elif EVEN:
+            weights = tl.load(own + k)
+        else:
+            weights = tl.load(own + k, within, other=0.0)
+        total = tl.dot(weights, tl.trans(x), total, input_precision="ieee")
+    return total
+
+
+@triton.jit
+def store_tile(
+    total: tl.tensor,
+    rows: tl.tensor,
+    live: tl.tensor,
+    tile: tl.tensor,
+    outputs: int,
+    limit: float,
+    ACTIVATION: tl.constexpr,
+) -> None:
+    """Stores [columns, rows], or its gated activation. `rows` holds pointers to the output rows."""
+    if ACTIVATION is not None:
+        both = tl.reshape(total, [total.shape[0] // 16, 2, 8, total.shape[1]])
+        gate, up = tl.split(tl.permute(both, 0, 2, 3, 1))
+        total = tl.reshape(gated(gate, up, limit, ACTIVATION), [total.shape[0] // 2, total.shape[1]])
+    column = (tile * total.shape[0] + tl.arange(0, total.shape[0]))[:, None]
+    tl.store(rows[None, :] + column, total.to(rows.dtype.element_ty), (column < outputs) & live[None, :])

@@ -1,0 +1,62 @@
+"""A layer's weights on a GPU, as runs of outputs that are stored alike."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+import torch
+
+from engine.cuda.matmul.repacking import QUANT_SCHEMES, Planes, QuantScheme
+from engine.cuda.tiles import Tile
+from engine.quant.matrix import QuantMatrix
+
+
+@dataclass(slots=True)
+class Section:
+    """Consecutive outputs of a layer that are plain, or that have the same block type."""
+
+    matrix: torch.Tensor | Planes
+    coding: QuantScheme | None
+    lead: int  # how many inputs of the first block belong to another rank
+    inputs: int
+    start: int
+    outputs: int
+
+    @classmethod
+    def plain(cls, weight: torch.Tensor) -> "Section":
+        return cls(weight.contiguous(), None, 0, weight.shape[1], 0, len(weight))
+
+    @classmethod
+    def quantised(cls, parts: Sequence[QuantMatrix], device: torch.device) -> list["Section"]:
+        sections, start = [], 0
+        for (type, lead), alike in groupby(parts, lambda part: (part.type, part.lead)):
+            planes = Planes.of(list(alike), device)
+            sections.append(
+                cls(planes, QUANT_SCHEMES[type], lead, parts[0].inputs, start, planes.low.shape[1])
+            )
+            start += sections[-1].outputs
+        return sections
+
+    @property
+    def tensors(self) -> tuple[torch.Tensor, ...]:
+        return tuple(self.matrix) if isinstance(self.matrix, Planes) else (self.matrix,)
+
+    @property
+    def operand(self) -> Any:
+        """The matrix as a kernel takes it."""
+        return self.tensors if self.coding else self.matrix
+
+    def constants(self, tile: Tile) -> dict[str, Any]:
+        """The constants and options with which a kernel multiplies by this section."""
+        even = not self.lead and self.inputs % tile.depth == 0
+        stored = {"LEAD": self.lead, "CODING": self.coding, "EVEN": even}
+        shape = {"ROWS": tile.rows, "COLUMNS": tile.columns, "DEPTH": tile.depth}
+        return stored | shape | {"num_warps": tile.warps, "num_stages": tile.stages}
+
+    def weights(self, outputs: slice | torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """Returns the weights of some outputs as torch computes them, [outputs, inputs]."""
+        if not isinstance(self.matrix, Planes):
+            return self.matrix[outputs].to(dtype)
+        assert self.coding
+        return self.matrix.expand(self.coding, outputs)[:, self.lead : self.lead + self.inputs].to(dtype)
