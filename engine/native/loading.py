@@ -15,6 +15,7 @@ from engine.cpu.decoder import FusedDecoder, can_fuse
 from engine.cpu.library import load_kernels
 from engine.cpu.packed_linear import PackedFormat
 from engine.cpu.sampler import CpuSampler
+from engine.cuda.batch_layout import BUCKETS
 from engine.device.parallel import Shard
 from engine.errors import ConfigError
 from engine.host import heap
@@ -111,6 +112,10 @@ class ModelLoader:
     def decoder(self, weights: Weights) -> Decoder:
         heap.trim()  # glibc would keep the hundreds of megabytes that loading has freed.
         spec, shard, kernels = self.spec, self.shard, self._kernels
+        if self.device.type == "cuda":  # The checks need some memory, so they come before the cache.
+            from engine.cuda.startup.first_start import check_and_tune
+
+            check_and_tune(spec, weights, shard, self.runtime.max_num_batched_tokens)
         fused, sequences = kernels is not None and can_fuse(spec, weights, kernels), self._sequences()
         blocks, aux_layers = self._blocks(sequences), self.runtime.aux_layers
         cache = KVCache(spec, shard, blocks, self.dtype, self.device, aux_layers, fused, sequences)
@@ -151,11 +156,7 @@ class ModelLoader:
 
     def _agreed(self, count: int) -> int:
         """The minimum of `count` over the ranks, whose schedulers must all have the same limits."""
-        if self.shard.size == 1:
-            return count
-        agreed = torch.tensor([count], device=self.device)
-        torch.distributed.all_reduce(agreed, torch.distributed.ReduceOp.MIN)
-        return int(agreed)
+        return -self.shard.maximum([-count], self.device)[0]
 
     def _blocks(self, sequences: int) -> int:
         spec, runtime, shard = self.spec, self.runtime, self.shard
@@ -188,7 +189,9 @@ class ModelLoader:
         row_bytes = (split + (8 + choices + 2 * len(runtime.aux_layers)) * spec.width) * self.dtype.itemsize
         logit_rows = max_logit_rows(runtime.max_num_batched_tokens, runtime.max_num_seqs)
         logit_bytes = _LOGIT_COPIES * spec.vocab_size * torch.float32.itemsize
-        return runtime.max_num_batched_tokens * row_bytes + logit_rows * logit_bytes
+        # The graphs keep their logits twice: in their own memory, and in the buffer that they share.
+        graph_bytes = 2 * min(runtime.max_num_batched_tokens, BUCKETS[-1]) * logit_bytes // _LOGIT_COPIES
+        return runtime.max_num_batched_tokens * row_bytes + logit_rows * logit_bytes + graph_bytes
 
 
 def load_decoder(spec: ModelSpec, runtime: Runtime, shard: Shard | None = None) -> Decoder:

@@ -1,0 +1,205 @@
+"""Lists a model's checks: each kernel against its torch definition, and its bits across batches."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from engine.cache.batch import Span
+from engine.cache.block_pool import blocks_for
+from engine.cache.kv_cache import KVCache
+from engine.cuda import cache_writes, pointwise
+from engine.cuda.attention import SPLIT_ROWS, layout_of
+from engine.cuda.batch_layout import BUCKETS
+from engine.cuda.choices import Kernel, KernelChoices
+from engine.cuda.forward_pass import TritonPass, fused_gate
+from engine.cuda.matmul.linear import TritonLinear
+from engine.cuda.matmul.table import TritonTable
+from engine.cuda.startup.comparison import PROBE_ROWS, expect_close, expect_same, normal, repeated
+from engine.cuda.startup.products import Product
+from engine.device.memory import to_device
+from engine.device.parallel import Shard
+from engine.model.spec import ModelSpec
+from engine.nn.forward_pass import ForwardPass
+from engine.nn.layers.attention import AttentionLayer
+from engine.nn.layers.base import SublayerOp
+from engine.nn.layers.experts import ExpertsLayer
+from engine.nn.layers.mlp import MlpLayer
+from engine.nn.layers.residual import BranchesLayer, ResidualBlock
+from engine.nn.linear import LinearLayer
+from engine.nn.norm import Norm
+from engine.nn.weights import Weights
+from engine.tree import ROOT
+
+_START, _FORK, _END = 251, 254, 259  # Attention's rows lie on both sides of the end of a chunk of keys.
+
+
+class Check(NamedTuple):
+    kernel: Kernel
+    run: Callable[[], None]  # It raises an exception if the kernel fails.
+
+
+class ModelChecks:
+    """One check for each distinct shape in one rank's weights. Each has a name that describes its shape."""
+
+    def __init__(self, spec: ModelSpec, weights: Weights, shard: Shard) -> None:
+        self._spec, self._shard = spec, shard
+        self._dtype, self._device = weights.embedding.dtype, weights.embedding.device
+        self._normal = partial(normal, dtype=self._dtype, device=self._device)
+        self.checks: dict[str, Check] = {}
+        self.products: dict[str, Product] = {}
+        for op in _operations(weights.sublayers):
+            self._add_operation(op)
+        self._add_product(weights.head, dtype=torch.float32)
+        self.checks["norm"] = Check(Kernel.NORM, partial(self._check_norm, weights.norm))
+        self.checks["hidden states"] = Check(Kernel.ATTENTION, self._check_stored_rows)
+        if isinstance(weights.embedding, TritonTable):
+            self.checks["table"] = Check(
+                Kernel.QUANTISED_MATMUL, partial(self._check_table, weights.embedding)
+            )
+        if shard.size > 2:
+            self.checks[f"sum of {shard.size}"] = Check(Kernel.MATMUL, self._check_sum)
+
+    def _add_operation(self, op: SublayerOp) -> None:
+        if isinstance(op, ExpertsLayer):
+            signatures = [
+                linear.signature for linear in op.experts[0].linears() if isinstance(linear, TritonLinear)
+            ]
+            self.checks[f"{op.router.spec} {signatures}"] = Check(
+                Kernel.EXPERTS, partial(self._check_experts, op)
+            )
+            self._add_product(op.router.linear)
+            self._add_activation(op.experts[0])
+        elif isinstance(op, MlpLayer):
+            self._add_product(op.up, gated=op if fused_gate(op) else None)
+            self._add_product(op.down)
+            self._add_activation(op)
+        else:
+            for linear in op.linears():
+                self._add_product(linear)
+        if isinstance(op, AttentionLayer):
+            name = f"{replace(op.spec, source=None)} {op.stores} {op.heads}"
+            self.checks[name] = Check(Kernel.ATTENTION, partial(self._check_attention, op))
+
+    def _add_product(
+        self, layer: LinearLayer, dtype: torch.dtype | None = None, gated: MlpLayer | None = None
+    ) -> None:
+        assert isinstance(layer, TritonLinear)
+        name = f"{layer.signature} {dtype} {gated and gated.spec}"
+        product = self.products.setdefault(name, Product([], dtype, gated))
+        product.layers.append(layer)
+        self.checks[name] = Check(layer.kernel, product.check)
+
+    def _add_activation(self, mlp: MlpLayer) -> None:
+        if mlp.spec.gated:
+            self.checks[str(mlp.spec)] = Check(Kernel.ACTIVATION, partial(self._check_activation, mlp))
+
+    def _check_norm(self, norm: Norm) -> None:
+        x, delta = self._normal(2, PROBE_ROWS, self._spec.width)
+        total, normed = pointwise.add_and_norm(x, delta, norm)
+        expect_close(total, x + delta, self._dtype)
+        expect_close(normed, norm(x + delta), self._dtype)
+        expect_close(pointwise.add_and_norm(x, None, norm)[1], norm(x), self._dtype)
+        for rows in (1, 100):
+            again = pointwise.add_and_norm(repeated(x, rows), repeated(delta, rows), norm)[1]
+            expect_same(again, repeated(normed, rows))
+
+    def _check_activation(self, mlp: MlpLayer) -> None:
+        both = self._normal(PROBE_ROWS, mlp.up.outputs)
+        result = pointwise.gate(both, mlp.spec)
+        expect_close(result, mlp.activate(both.float()), self._dtype)
+        expect_same(pointwise.gate(both[-1:].clone(), mlp.spec), result[-1:])
+
+    def _check_table(self, table: TritonTable) -> None:
+        tokens = to_device(
+            [0, 1 % table.section.outputs, table.section.outputs - 1], self._device, torch.int32
+        )
+        expect_close(table[tokens], table.section.weights(tokens, torch.float32), self._dtype)
+
+    def _check_sum(self) -> None:
+        parts = self._normal(self._shard.size, self._spec.width)
+        pointwise.sum_parts(parts, total := torch.empty_like(parts[0]))
+        expect_close(total, parts.float().sum(0), self._dtype)
+
+    def _check_stored_rows(self) -> None:
+        rows = self._normal(3, self._spec.width)
+        cached = torch.zeros_like(rows)
+        cache_writes.store_rows(rows, cached, to_device([1, -1, 0], self._device, torch.int32))
+        expect_close(cached, torch.stack([rows[2], rows[0], 0 * rows[1]]), self._dtype)
+
+    def _check_attention(self, layer: AttentionLayer) -> None:
+        blocks = list(reversed(range(blocks_for(_END + 1))))
+        cache, count = self._cache(len(blocks)), _END - _START
+        projected = self._normal(count, layer.qkv.outputs)
+        text = Span([0] * count, blocks, _START, _END)
+
+        def refill() -> None:
+            keys, values = self._normal(2, *cache.keys[layer.index].shape)
+            # The scores get a deviation of 1, since a sharper softmax would magnify the queries' rounding.
+            cache.keys[layer.index][:] = keys / (layer.spec.scale * layer.spec.head_dim**0.5)
+            cache.values[layer.index][:] = values
+
+        def attend(span: Span, rows: int, given: torch.Tensor) -> torch.Tensor:
+            return self._pass(cache, span, rows).attend(layer, given.clone())
+
+        refill()
+        expected = layer.attend(projected.float(), ForwardPass([text], cache, self._shard, projected, None))
+        refill()
+        result = attend(text, count, projected)
+        expect_close(result, expected, self._dtype)
+        expect_same(attend(Span([0], blocks, _END - 1, _END), 1, projected[-1:]), result[-1:])
+        layouts = SPLIT_ROWS.value, SPLIT_ROWS.value + 1, BUCKETS[-1] + 1  # Each has another kernel.
+        for rows in layouts[1:]:
+            expect_same(attend(text, rows, projected), result)
+        # The text's last rows become the second branch of a tree, so each is one slot past its position.
+        branch = projected[_FORK - _START - 1 :]
+        tree = Span([0] * len(branch), blocks, _FORK, _FORK, (ROOT, ROOT, *range(1, len(branch) - 1)))
+        for rows in layouts if layer.stores else ():
+            expect_same(attend(tree, rows, branch)[1:], result[_FORK - _START :])
+
+    def _check_experts(self, layer: ExpertsLayer) -> None:
+        spec, cache = layer.router.spec, self._cache(0)
+        logits = normal(3, spec.count, dtype=torch.float32, device=self._device)
+        x = self._normal(len(logits), layer.experts[0].up.inputs)
+
+        def mix(rows: int) -> torch.Tensor:
+            batch = self._pass(cache, Span([0] * rows, range(blocks_for(rows)), 0, rows), rows)
+            return batch.fused_moe(
+                layer, repeated(x, rows), *batch.route(layer.router, repeated(logits, rows))
+            )
+
+        expected, result = torch.zeros_like(x, dtype=torch.float32), mix(len(x))
+        for row, (shares, chosen) in enumerate(zip(*layer.router.route(logits), strict=True)):
+            for share, expert in zip(
+                shares, (layer.experts[index] for index in chosen.tolist()), strict=True
+            ):
+                assert isinstance(expert.up, TritonLinear) and isinstance(expert.down, TritonLinear)
+                inner = expert.activate(expert.up.in_torch(x[row, None].float()))
+                expected[row] += share * expert.down.in_torch(inner)[0]
+        expect_close(result, expected, self._dtype)
+        for rows_each in (0, 16, 128):  # Past each of these, the experts take a taller tile.
+            rows = rows_each * spec.count // spec.per_token + 1
+            expect_same(mix(rows), repeated(result, rows))
+
+    def _cache(self, blocks: int) -> KVCache:
+        spec = self._spec if blocks else replace(self._spec, layers=())
+        return KVCache(spec, self._shard, blocks, self._dtype, self._device, sequences=1)
+
+    def _pass(self, cache: KVCache, span: Span, rows: int) -> TritonPass:
+        """A pass with the kernels of `rows` rows, of which only the span's need to be given."""
+        layout = replace(layout_of(self._spec, self._shard.size, self._dtype, rows), requests=1)
+        metadata = layout.view(to_device(layout.pack([span]), self._device, torch.int32))
+        x, epsilon = self._normal(0), self._spec.norms.epsilon
+        return TritonPass([span], cache, self._shard, x, None, epsilon, layout, metadata, KernelChoices())
+
+
+def _operations(sublayers: Sequence[ResidualBlock]) -> Iterator[SublayerOp]:
+    for op in (sublayer.inner for sublayer in sublayers):
+        inner: Iterable[SublayerOp] = [op]
+        if isinstance(op, BranchesLayer):
+            inner = _operations(op.branches)
+        elif isinstance(op, ExpertsLayer) and op.shared:
+            inner = [op, op.shared]
+        yield from inner
