@@ -1,7 +1,10 @@
-"""Compiles for an H100 each kernel that a pass launches, in place of running it."""
+"""Compiles for a GPU each kernel that a pass launches, in place of running it.
+
+python -m tests.engine.cuda.compile GPU [all]
+"""
 
 import re
-from dataclasses import replace
+import sys
 from types import SimpleNamespace
 
 import torch
@@ -9,85 +12,106 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
-from engine.cache.batch import Span
-from engine.cache.kv_cache import KVCache
-from engine.cuda.decoder import GraphDecoder
-from engine.cuda.experts import ExpertRouting, LinearStack
-from engine.cuda.quantised import TritonLinear
 from engine.cuda.sampling import TritonSampler
-from engine.cuda.weight_format import TritonFormat
-from engine.device.parallel import Shard
+from engine.cuda.startup.checks import ModelChecks
+from engine.cuda.tiles import ROW_CLASSES
 from engine.messages import Sampling
-from engine.model import parts
-from engine.model.kinds import Experts
-from engine.native.benchmark import RandomTensors, dense_shape
-from engine.nn.linear import LinearLayer
-from engine.nn.weights import WeightLoader
-from engine.quant.matrix import BLOCK_TYPES, Q4_K, Q6_K, Q8_0
-from engine.quant.random_blocks import random_blocks
+from engine.quant.matrix import BLOCK_TYPES
 from engine.sampling.logits_processors import SamplingRow
+from tests.engine.cuda import shapes
 
-SHARED_MEMORY = 99 << 10  # the least that a recent GPU gives one program
-DRIVER = SimpleNamespace(
-    get_current_device=lambda: 0,
-    get_current_stream=lambda device: 0,
-    get_current_target=lambda: GPUTarget("cuda", 90, 32),
-)
+# Each GPU's compute capability, and the shared memory that it gives one program.
+GPUS = {"A100": (80, 163 << 10), "L40S": (89, 99 << 10), "H100": (90, 227 << 10), "B200": (100, 227 << 10)}
+META = torch.device("meta")
 _launch = JITFunction.run
 
 
-def compile_only(kernel, *args, grid, warmup, **options):
-    """As a launch does it: what it learns of the pointers' alignment changes the code a great deal."""
-    compiled = _launch(kernel, *args, grid=grid, warmup=True, **options)
-    assert compiled.metadata.shared <= SHARED_MEMORY, args[-11:]
-    if kernel.__name__.endswith("_blocks"):
-        assert_expands_in_registers(compiled.asm["ptx"])
-    print(kernel.__name__)
+def compile_for(gpu):
+    """Makes every launch compile its kernel, and check the code."""
+    (capability, shared_memory), seen = GPUS[gpu], set()
+    target = GPUTarget("cuda", capability, 32)
+    driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: target,
+        )
+    )
 
+    def compile_only(kernel, *args, grid, warmup, **options):
+        """As a launch does it: what it learns of the pointers' alignment changes the code a great deal."""
+        compiled = _launch(kernel, *args, grid=grid, warmup=True, **options)
+        assert grid[0] < 2**31 and all(size < 2**16 for size in grid[1:]), (kernel.__name__, grid)
+        if compiled.hash in seen:
+            return
+        seen.add(compiled.hash)
+        ptx, what = compiled.asm["ptx"], (kernel.__name__, options)
+        assert compiled.metadata.shared <= shared_memory, (compiled.metadata.shared, what)
+        if "PDL" in options:
+            assert compiled.metadata.launch_pdl == (capability >= 90), what
+            assert not re.search(r"\b(atom|red)\.\S*\.b?f(16|32)", ptx), what
+        if compiled.metadata.launch_pdl:
+            assert_waits_first(ptx, what)
+        if options.get("CODING") and capability == 90:
+            assert_expands_in_registers(ptx, what)
+        print(kernel.__name__)
 
-def assert_expands_in_registers(ptx):
-    """Weights are fetched ahead, and once expanded never move between threads on their way to the product."""
-    loop = ptx[ptx.index("cp.async.wait_group") : ptx.rindex("wgmma.mma_async")]
-    assert not re.search(r"ld\.global|st\.shared|stmatrix|shfl\.", loop)
-
-
-def quantised(device, dtype):
-    """Each type for decoding, and then one for each other use."""
-
-    def layer(type):
-        return TritonLinear([random_blocks(type, 128, 1024)], torch.zeros(128, dtype=dtype), device, dtype)
-
-    x = torch.zeros(100, 1024, dtype=dtype)
-    for type in BLOCK_TYPES.values():
-        layer(type)(x[:1])
-    layer(Q8_0)(x)
-    layer(Q6_K).table()[torch.arange(3)]
-    ExpertRouting(torch.tensor([[0, 1]]), 2).multiply(x[:1], LinearStack([layer(Q4_K), layer(Q4_K)]))
-
-
-def main():
-    driver.set_active(DRIVER)
     JITFunction.run = compile_only
-    spec = dense_shape(4, 512, 256, 4, 1, 100)
-    plain, mlp = spec.kinds[:2]
-    attentions = [
-        replace(plain, query_key_norm=True, window=64),
-        replace(plain, rotary=None, sinks=True, head_dim=64),
-        replace(plain, head_dim=256, gated=True),
-        replace(plain, head_dim=512, value_norm=True),
+
+
+def assert_waits_first(ptx, what):
+    """A kernel that starts early would race with the one before it, if it used memory before its wait."""
+    assert not re.search(r"ld\.global|st\.global|cp\.async", ptx[: ptx.index("griddepcontrol.wait")]), what
+
+
+def assert_expands_in_registers(ptx, what):
+    """Weights are fetched ahead, and once expanded never move between threads on their way to the product."""
+    loop = ptx[
+        ptx.rindex("cp.async.wait_group", 0, ptx.index("wgmma.mma_async")) : ptx.rindex("wgmma.mma_async")
     ]
-    mlps = [mlp, replace(mlp, activation="gelu_tanh"), Experts(4, 2, mlp), mlp]
-    cpu, dtype = torch.device("cpu"), torch.bfloat16
-    spec = replace(spec, layers=tuple(map(parts.layer, attentions, mlps)))
-    as_on_a_gpu = TritonFormat(cpu, torch.bfloat16)
-    as_on_a_gpu._plain = LinearLayer
-    weights = WeightLoader(spec, RandomTensors(100, dtype, cpu), Shard(), as_on_a_gpu).load()
-    decoder = GraphDecoder(spec, weights, KVCache(spec, Shard(), 4, dtype, cpu), Shard(), 128)
-    for rows in (1, 100):
-        decoder.forward([Span([1] * rows, range(4), 0, rows)])
-    TritonSampler(cpu).best(torch.zeros(1, 100), [SamplingRow(Sampling(temperature=1), (), 0)], 1)
-    quantised(cpu, dtype)
+    assert not re.search(r"ld\.global|st\.shared|stmatrix|shfl\.", loop), what
+
+
+def passes(spec, sizes, quantization=None, dtype=torch.bfloat16):
+    decoder = shapes.empty_decoder(spec, META, quantization, dtype)
+    for rows in sizes:
+        decoder.forward_on_device(*shapes.empty_inputs(decoder, rows))
+    return decoder
+
+
+def other_tiles(decoder, shared_memory):
+    """The tiles that tuning may try, on the layer with the most work after its sums."""
+    products = ModelChecks(decoder.spec, decoder.weights, decoder.shard).products.values()
+    product = max(products, key=lambda each: bool(each.gated))
+    layer = product.layers[0]
+    for rows in ROW_CLASSES:
+        for tile in layer.tiles(rows):
+            if tile.shared_bytes(layer.dtype) <= shared_memory:
+                product.multiply(layer, torch.empty(rows, layer.inputs, dtype=layer.dtype, device=META), tile)
+
+
+def main(gpu, everything=False):
+    compile_for(gpu)
+    llama = passes(shapes.LLAMA, (1, 8192))
+    mixture = passes(shapes.QUANTISED_MIXTURE, (1,), "Q4_K")
+    TritonSampler(torch.device("cpu")).best(
+        torch.zeros(1, 100), [SamplingRow(Sampling(temperature=1), (), 0)], 1
+    )
+    if not everything:
+        return
+    for spec in (shapes.LLAMA, shapes.DRAFT):
+        passes(spec, (1, 32, 256))
+    for spec in (shapes.WIDE_HEADS, shapes.WIDEST_HEADS, shapes.MIXTURE):
+        passes(spec, (1, 8192))
+    passes(shapes.DRAFT, (1, 8192), dtype=torch.float32)
+    passes(shapes.GROUPED_MIXTURE, (1, 64))
+    for name in BLOCK_TYPES:
+        head = shapes.empty_decoder(shapes.DRAFT, META, name).weights.head
+        for rows in (1, 8192):
+            head(torch.empty(rows, head.inputs, dtype=head.dtype, device=META))
+    for decoder in (llama, mixture):
+        other_tiles(decoder, GPUS[gpu][1])
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])
