@@ -5,7 +5,6 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 import torch
 
@@ -132,30 +131,35 @@ def time_loads(
         max_num_batched_tokens=max(load.batch * load.rows for load in loads),
     )
     decoder = random_decoder(spec, runtime)
-    cache, weights, sampler = decoder.cache, decoder.weights, decoder.sampler
-    for stored in cache.paged:
+    for stored in decoder.cache.paged:
         stored.fill_(0.01)  # The OS would map all untouched pages to one page of zeros.
+    for load in loads:
+        yield time_load(decoder, load, bandwidth, seconds)
 
-    def run(spans: Sequence[Span]) -> None:
+
+def time_load(decoder: Decoder, load: Load, bandwidth: float, seconds: float) -> PassTiming:
+    cache, weights, sampler, spans = decoder.cache, decoder.weights, decoder.sampler, load.spans()
+
+    def run() -> None:
         logits = decoder.forward(spans)
         sampler.fetch(sampler.best(logits, [SamplingRow(Sampling(), (), 0)] * len(logits), 1))
 
-    for load in loads:
-        cached = load.batch * load.context * cache.nbytes / (cache.blocks * BLOCK_TOKENS)
-        floor = (weights.layer_bytes + weights.head.nbytes + cached) / bandwidth
-        yield PassTiming(load.rows, statistics.median(_repeat(partial(run, load.spans()), seconds)), floor)
+    cached = load.batch * load.context * cache.nbytes / (cache.blocks * BLOCK_TOKENS)
+    floor = (weights.layer_bytes + weights.head.nbytes + cached) / bandwidth
+    return PassTiming(load.rows, statistics.median(repeat(run, seconds)), floor)
 
 
 def measure_bandwidth(device: torch.device, seconds: float = _SECONDS_EACH) -> float:
     """Bytes per second, by a sum or a product. A CPU reads several rows at once faster than one stream."""
     rows = _BANDWIDTH_BYTES // (4 * _BANDWIDTH_WIDTH) * (1 if device.type == "cpu" else 4)
     numbers = memory.zeros((rows, _BANDWIDTH_WIDTH), torch.float32, device).fill_(1)
-    times = _repeat(lambda: numbers.sum().item(), seconds)
-    times += _repeat(lambda: (numbers @ numbers[0])[0].item(), seconds)
+    times = repeat(lambda: numbers.sum().item(), seconds)
+    times += repeat(lambda: (numbers @ numbers[0])[0].item(), seconds)
     return numbers.nbytes / min(times)
 
 
-def _repeat(work: Callable[[], object], seconds: float) -> list[float]:
+def repeat(work: Callable[[], object], seconds: float) -> list[float]:
+    """Returns the seconds of each of at least five calls, after one to warm up."""
     work()
     times: list[float] = []
     while len(times) < 5 or sum(times) < seconds:

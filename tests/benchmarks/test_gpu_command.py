@@ -30,13 +30,18 @@ def test_a_failing_test_hides_no_timing_and_nothing_imports_ray_or_vllm(tmp_path
     (tmp_path / "failing.py").write_text("def pytest_runtest_call():\n    assert False, 'planted'")
     done = command("-k", "smallest_bucket", PYTHONPATH=str(tmp_path), PYTEST_PLUGINS="failing")
     output = done.stdout
-    assert re.search(r"tests: FAILED .*\npasses: ok .*\nrounds: ok .*\nquantised: ok ", output), (
-        output + done.stderr
-    )
+    summary = r"overview: ok .*\nrounds: ok .*\npasses: ok .*\ntests: FAILED .*\nquantised: ok "
+    assert re.search(summary, output), output + done.stderr
     assert done.returncode == 1 and "planted" in output and "1 failed" in output
     assert not (tmp_path / "imported").exists()
 
     assert re.search(r"reads \d+ GB/s", output) and "artificial" in output
+    assert len(re.findall(r"^  .*: the same bits$", output, re.M)) == 4
+    assert re.search(r"^target +1 +1 +1000 ", output, re.M) and re.search(
+        r"^  \S+ +[\d.]+ +\d+%$", output, re.M
+    )
+    assert len(re.findall(r"^  whole pass +[\d.]+ +[\d.]+ +[\d.]+$", output, re.M)) == 2
+    assert re.search(r"^  top_p and penalties( +[\d.]+){3}$", output, re.M)
     timed = re.findall(r"^(\w+) +1 +1 +\d+ +[\d.]+ +[\d.]+ +\d+%$", output, re.M)
     assert set(timed) == {"target", "draft", *BLOCK_TYPES}
     rows = re.findall(r"^ +(\d+) +(plain|depth 3|auto) +(.*)$", output, re.M)

@@ -2,9 +2,10 @@
 
 python -m tests.benchmarks.gpu [--tiny] [--only STAGE ...] [-k EXPRESSION]
 
-It runs the CUDA tests, times passes against the memory's bandwidth, runs real rounds, and times quantised
-passes, on random weights shaped like Llama-3.1-8B and Llama-3.2-1B. A stage that fails or overruns stops
-no other.
+The overview comes first: a token's time, the bits, each kernel's share of a pass, prefill and a large batch
+against torch, long contexts and sampling. Then it runs real rounds, times more passes against the memory's
+bandwidth, runs the CUDA tests, and times quantised passes. The weights are random, and shaped like
+Llama-3.1-8B and Llama-3.2-1B. A stage that fails or overruns stops no other.
 """
 
 import argparse
@@ -21,7 +22,7 @@ from tests.benchmarks.gpu.packages import missing
 
 CHECKOUT = Path(__file__).parents[3]
 # Each stage's weight in the time that is left when it starts.
-STAGES = {"tests": 11, "passes": 3, "rounds": 6, "quantised": 4}
+STAGES = {"overview": 8, "rounds": 5, "passes": 2, "tests": 7, "quantised": 3}
 GRACE_SECONDS = 5  # in which an interrupted pytest reports the failures that it has seen
 
 

@@ -7,6 +7,7 @@ _ROUTER = (*_MODEL, "tokenizers", "llguidance")
 _PYDANTIC = ("pydantic", "pydantic_core", "annotated_types", "typing_inspection")
 _NEEDS = {
     "tests": (*_ROUTER, *_PYDANTIC, "transformers", "pytest", "hypothesis", "click"),
+    "overview": _MODEL,
     "passes": _MODEL,
     "rounds": (*_ROUTER, "pyzmq"),
     "quantised": _MODEL,

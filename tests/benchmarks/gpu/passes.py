@@ -45,8 +45,12 @@ def report_quantised(scale):
 def print_passes(name, spec, runtime, loads, bandwidth, scale):
     timings = time_loads(spec, runtime, loads, bandwidth, scale.seconds_each)
     for load, timing in zip(loads, timings, strict=True):
-        seconds, floor = timing.seconds, timing.floor_seconds
-        print(
-            f"{name:7}{load.batch:9}{load.rows:10}{load.context:8}"
-            f"{1e3 * seconds:9.2f}{1e3 * floor:9.2f}{floor / seconds:14.0%}"
-        )
+        print_pass(name, load, timing)
+
+
+def print_pass(name, load, timing):
+    seconds, floor = timing.seconds, timing.floor_seconds
+    print(
+        f"{name:7}{load.batch:9}{load.rows:10}{load.context:8}"
+        f"{1e3 * seconds:9.2f}{1e3 * floor:9.2f}{floor / seconds:14.0%}"
+    )

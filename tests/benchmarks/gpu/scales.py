@@ -16,6 +16,9 @@ class Scale:
     draft: ModelSpec
     context: int  # and a prompt's length
     long_context: int
+    longest_contexts: tuple[int, ...]
+    long_prompt: int
+    many_requests: int
     seconds_each: float  # for which a pass is repeated
     new_tokens: int
     turns: int  # of the rounds' cases, after one to warm up
@@ -32,6 +35,9 @@ SCALES = {
         draft=dense_shape(16, 2048, 8192, 32, 8, 128256),  # Llama-3.2-1B
         context=512,
         long_context=4096,
+        longest_contexts=(32_000, 128_000),
+        long_prompt=8192,
+        many_requests=256,
         seconds_each=0.5,
         new_tokens=256,
         turns=3,
@@ -41,6 +47,9 @@ SCALES = {
         draft=dense_shape(1, 64, 128, 2, 1, 512),
         context=16,
         long_context=128,
+        longest_contexts=(1000,),
+        long_prompt=96,
+        many_requests=8,
         seconds_each=0.0,
         new_tokens=64,
         turns=1,

@@ -16,7 +16,9 @@ def main(stage, scale, expression):
         sys.exit(pytest.main(["tests/engine/cuda", "-v", "-k", expression, *quiet]))
     from tests.benchmarks.gpu.scales import SCALES
 
-    if stage == "passes":
+    if stage == "overview":
+        from tests.benchmarks.gpu.overview import report
+    elif stage == "passes":
         from tests.benchmarks.gpu.passes import report
     elif stage == "quantised":
         from tests.benchmarks.gpu.passes import report_quantised as report
