@@ -182,6 +182,7 @@ class ProposerInfo:
     inside_target: bool = False  # whether the target runs it, and sends its draft with each verdict
     resident: bool = False  # whether it implements `Proposer.open_resident`
     asynchronous: bool = False  # whether its device works on while the host does, as a GPU's does
+    kernel_faults: tuple[str, ...] = ()  # as in `TargetInfo`
 
     @property
     def runs_model(self) -> bool:

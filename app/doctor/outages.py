@@ -1,4 +1,4 @@
-"""Findings about a proposer that is down now, or that missed rounds in the period."""
+"""Findings about a kernel that failed its check, and a proposer that is down or has missed rounds."""
 
 from collections.abc import Iterator, Sequence
 
@@ -11,9 +11,12 @@ _LEAST_SHARE = {DRAFT_LOST: 0.1, DRAFT_MEMORY: 0.1, DRAFT_CONTEXT: 0.15}  # of t
 
 
 def faults(replicas: Sequence[Json]) -> Iterator[Finding]:
-    """Reports failed proposer updates and drafts that are down now. Neither needs traffic to show."""
-    errors, down = dict[str, list[Json]](), dict[str, list[Json]]()
+    """Reports failed kernels, failed proposer updates and drafts that are down. None needs traffic."""
+    errors, down, kernels = (dict[str, list[Json]]() for _ in range(3))
     for replica in replicas:
+        for model in (replica, *replica["proposers"]):
+            for fault in model.get("kernel_faults", ()):
+                kernels.setdefault(f"{model.get('name', 'the target')}: {fault}", []).append(replica)
         if error := replica.get("proposer_error"):
             errors.setdefault(error, []).append(replica)
         for proposer in replica["proposers"]:
@@ -26,6 +29,12 @@ def faults(replicas: Sequence[Json]) -> Iterator[Finding]:
             f"The last change of proposers failed{_on(where, replicas)}: {error}",
             "Correct it, and run `outrider update` again. "
             f"Until then requests are served with {serving or 'no proposer'}.",
+        )
+    for fault, where in kernels.items():
+        yield Finding(
+            "kernel_fault",
+            f"A GPU kernel failed its check{_on(where, replicas)} for {fault}",
+            "The server's log has the cause. With `backend: vllm`, the target runs vLLM's kernels.",
         )
     for name, where in down.items():
         yield Finding(

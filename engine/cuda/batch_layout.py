@@ -87,7 +87,7 @@ class BatchLayout:
         height = self.tile_rows
         for span in spans:
             start, end, committed_len, own = span.start, span.end, span.committed_len, span.positions()
-            in_place, offsets, nodes = _paths(tuple(span.parents))
+            in_place, offsets, nodes = tree_paths(tuple(span.parents))
             for top in range(start, end, height):
                 bottom = top + height if top + height < end else end
                 branched = bottom > committed_len + in_place
@@ -115,7 +115,7 @@ class BatchLayout:
 
 
 @functools.lru_cache(1024)
-def _paths(parents: tuple[int, ...]) -> tuple[int, list[int], list[int]]:
+def tree_paths(parents: tuple[int, ...]) -> tuple[int, list[int], list[int]]:
     """Returns how many leading nodes form a chain, each node's offset into the paths, and the paths."""
     offsets: list[int] = []
     lengths: list[int] = []

@@ -1,13 +1,13 @@
 """The decoder on a GPU: Triton kernels, replayed as one CUDA graph per batch size if the layers allow."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import torch
 
-from engine.cache.batch import Span, wanted_rows
+from engine.cache.batch import Span, UniformRows, wanted_rows
 from engine.cache.kv_cache import KVCache
 from engine.cuda.attention import layout_of
 from engine.cuda.batch_layout import BUCKETS, AttentionMetadata, BatchLayout, bucket
@@ -15,10 +15,11 @@ from engine.cuda.choices import Kernel
 from engine.cuda.forward_pass import TritonPass
 from engine.cuda.graphs import GraphPool
 from engine.cuda.matmul.linear import TritonLinear
+from engine.cuda.uniform_inputs import UniformInputs
 from engine.device.memory import to_device
 from engine.device.parallel import Shard
 from engine.model.spec import FINAL, ModelSpec, Runtime
-from engine.nn.decoder import Decoder, DecoderOutput
+from engine.nn.decoder import Decoder, DecoderOutput, UniformPass
 from engine.nn.weights import Weights
 
 _GRAPH_TABLES = 1 << 17  # the most entries in a graph's block tables and paths, over all requests
@@ -136,6 +137,8 @@ class GraphDecoder(TritonDecoder):
         self._rows = torch.zeros(most, width, dtype=dtype, device=self.device)
         # The keys are a bucket's rows and its rows of logits.
         self._graphs: dict[tuple[int, int], tuple[torch.cuda.CUDAGraph, list[torch.Tensor]]] = {}
+        self._pool: GraphPool | None = None
+        self.has_uniform_passes = weights.standalone and not self._aux_layers
 
     @torch.inference_mode()
     def forward_on_device(
@@ -149,9 +152,34 @@ class GraphDecoder(TritonDecoder):
         """
         return self._from_tokens((), layout, metadata, tokens, logit_rows)
 
+    def uniform_pass(self, rows: UniformRows, requests: int, table_width: int) -> UniformPass:
+        layout = self.layout(requests * len(rows), requests)
+        inputs = UniformInputs(rows, layout, table_width, self.device)
+
+        def forward(tokens: torch.Tensor, lengths: torch.Tensor, tables: torch.Tensor) -> torch.Tensor:
+            return self.forward_on_device(
+                layout, tokens.flatten(), inputs(lengths, tables), inputs.logit_rows
+            )
+
+        return forward
+
+    def replayable(self, work: Callable[[], object]) -> Callable[[], object]:
+        """The first call does the work and captures it, and later calls replay that graph."""
+        pool, graph = self._pool, None
+
+        def replay() -> None:
+            nonlocal graph
+            assert pool
+            if graph:
+                graph.replay()
+            else:
+                graph, _ = pool.capture(work)
+
+        return replay if pool else work
+
     @torch.inference_mode()
     def capture(self) -> None:
-        pool = GraphPool()
+        self._pool = pool = GraphPool()
         for rows in reversed(self._buckets):
             self._fill(rows, [], [], [])
             for logits in dict.fromkeys(self._logit_bucket(rows, wanted) for wanted in (rows, 0)):

@@ -34,6 +34,7 @@ from engine.nn.weight_format import WeightFormat
 from engine.nn.weights import WeightLoader, Weights
 from engine.sampling.logits_processors import SamplingRow
 from engine.sampling.sampler import Sampler
+from engine.sampling.self_check import disagreement
 
 _TIMED_ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 64, 256)
 _TIMING_SECONDS = 2.5
@@ -129,14 +130,24 @@ class ModelLoader:
         else:
             decoder = Decoder(spec, weights, cache, shard)
         decoder.sampler = self.sampler()
+        if self.device.type == "cuda":
+            self._check_sampler(decoder)
         return decoder
 
     def sampler(self) -> Sampler:
         if self.device.type == "cuda":
-            from engine.cuda.sampling import TritonSampler
+            from engine.cuda.sampler.sampling import TritonSampler
 
             return TritonSampler(self.device)
         return CpuSampler(self._kernels) if self._kernels else Sampler(self.device)
+
+    def _check_sampler(self, decoder: Decoder) -> None:
+        """A sampler that fails on one rank is replaced on all, since all must pick the same tokens."""
+        fault = disagreement(self.sampler(), self.spec.vocab_size)
+        if self.shard.maximum([int(bool(fault))], self.device)[0]:
+            fault = f"{fault or 'The sampling kernels failed on another rank.'} Torch samples in their place."
+            logger.warning("%s", fault)
+            decoder.sampler, decoder.kernel_faults = Sampler(self.device), (*decoder.kernel_faults, fault)
 
     def _room(self) -> float:
         """The bytes of the GPU that this model may still take."""
@@ -191,7 +202,14 @@ class ModelLoader:
         logit_bytes = _LOGIT_COPIES * spec.vocab_size * torch.float32.itemsize
         # The graphs keep their logits twice: in their own memory, and in the buffer that they share.
         graph_bytes = 2 * min(runtime.max_num_batched_tokens, BUCKETS[-1]) * logit_bytes // _LOGIT_COPIES
-        return runtime.max_num_batched_tokens * row_bytes + logit_rows * logit_bytes + graph_bytes
+        # Each request with a penalty has a count for every token, and the table is copied when it doubles.
+        penalty_bytes = 3 * runtime.max_num_seqs * spec.vocab_size * torch.int32.itemsize // 2
+        return (
+            runtime.max_num_batched_tokens * row_bytes
+            + logit_rows * logit_bytes
+            + graph_bytes
+            + penalty_bytes
+        )
 
 
 def load_decoder(spec: ModelSpec, runtime: Runtime, shard: Shard | None = None) -> Decoder:

@@ -9,6 +9,7 @@ import torch
 from engine.cache.batch import cache_slot
 from engine.cache.block_pool import BLOCK_TOKENS, BlockPool, BlockTable
 from engine.controller.costs import PassCosts
+from engine.cuda.batch_layout import BUCKETS
 from engine.messages import NOT_FINITE, HiddenStates, PackedLogprobs, Step, StepResult, TargetInfo, Verdict
 from engine.model.spec import FINAL, Runtime
 from engine.native.loading import time_passes
@@ -48,6 +49,7 @@ class NativeTarget:
             pass_seconds=self._pass_seconds,
             max_tree_rows=min(max_rows, TREE_ROWS),
             vocab_size=self.decoder.spec.vocab_size,
+            kernel_faults=self.decoder.kernel_faults,
         )
 
     @torch.inference_mode()
@@ -112,7 +114,7 @@ class NativeTarget:
         size, requests = padded_size(decoder, len(ids)), [scheduler.running[request_id] for request_id in ids]
         rows = size * (1 + len(shape))
         if (
-            rows > min(max_rows, TREE_ROWS)
+            rows > min(max_rows, BUCKETS[-1])  # A GPU keeps memory for graphs of no more rows.
             or not scheduler.only_decodes
             or any(
                 request.recorded or request.masks or request.sampling.logprobs is not None

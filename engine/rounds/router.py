@@ -150,6 +150,7 @@ class Router:
             "max_num_seqs": self.target.info.max_running,
             "pass_seconds": {str(n): timing.costs(n) for n in rows},
             "overhead_seconds": timing.overhead,
+            "kernel_faults": list(self.target.info.kernel_faults),
             "proposers": [
                 {
                     "name": handle.name,
@@ -160,6 +161,7 @@ class Router:
                     "one_pass": handle.info.one_pass,
                     "inside_target": handle.info.inside_target,
                     "available": handle.available,
+                    "kernel_faults": list(handle.info.kernel_faults),
                     "pass_seconds": {str(n): handle.costs(n) for n in rows} if handle.runs_model else None,
                 }
                 for handle in self.handles

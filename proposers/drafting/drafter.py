@@ -56,6 +56,7 @@ class Drafter(Proposer):
         self._max_length = min(decoder.spec.max_model_len, decoder.cache.blocks * BLOCK_TOKENS)
         timed = time_passes(decoder, self._max_rows, self._dummy_run)
         self.info = ProposerInfo(self._max_length, self._max_rows, timed, self._is_head)
+        self.info = replace(self.info, kernel_faults=decoder.kernel_faults)
         if type(self) is Drafter and decoder.has_uniform_passes:  # A subclass has passes of its own.
             self.info = replace(self.info, resident=True, asynchronous=decoder.sampler.asynchronous)
         self._programs, self._resident = RecentlyUsed(), dict[str, OpenDraft]()  # The second is by request.

@@ -35,7 +35,7 @@ class OpenRun:
         self._decoder, self._shape = program.batch.decoder, program.shape
         self._drafted = [row for row, depth in enumerate(depths) if depth]
         self._rows = np.array(self._drafted, np.intp)
-        self._fused: tuple[OpenDraft, Callable[[], None]] | None = None
+        self._fused: tuple[OpenDraft, Callable[[], object]] | None = None
         self._launched: deque[tuple[float, Callable[[], list[NDArray[Any]]]]] = deque()
         self._ended = self._seconds = 0.0
         self._failed: list[str] = []
@@ -50,7 +50,7 @@ class OpenRun:
         trees[self._rows] = np.arange(len(self._rows))
         verdicts[0, : len(self._rows)], verdicts[1, : len(self._rows)] = self._rows, 1
 
-        def make() -> tuple[torch.Tensor, torch.Tensor, Callable[[], None]]:
+        def make() -> tuple[torch.Tensor, torch.Tensor, Callable[[], object]]:
             to_target, to_draft = to_device(trees, device), to_device(verdicts, device)
 
             def work() -> None:

@@ -59,7 +59,7 @@ class VerifyProgram:
         # Siblings have different tokens, so the nodes whose whole paths are right form one branch.
         accepted = right[:, self._node_paths].all(2)
         rows = self._row_paths[(accepted * self._rows).amax(1)]
-        tokens, count = picks.gather(1, rows), accepted.sum(1)
+        tokens, count = picks.gather(1, rows), accepted.count_nonzero(1)
         if not self.shape.is_chain:
             self._move_into_place(torch.where(self._places < count[:, None], rows[:, 1:] - 1, self._places))
         counts = torch.minimum(count + 1, room)

@@ -10,11 +10,13 @@ from click.testing import CliRunner
 
 from app.cli.main import main
 from app.doctor.diagnosis import summarize_speedup
+from app.doctor.outages import faults
 from app.doctor.server import diagnose_server
 from engine.samples import LearningStatus
 from tests.support.curves import LEARNED
 from tests.support.engine import Engine
 from tests.support.local import LocalServer
+from tests.support.scripted import scripted_router
 from tests.support.traffic import Deployment, Wave
 
 
@@ -322,3 +324,14 @@ def test_on_any_mix_the_diagnosis_agrees_with_itself(seed):
         assert best or (float(ran[1]) if ran else diagnosis.speedup) < 1
     recommended = chains[0].setting["num_speculative_tokens"] if chains else diagnosis.num_speculative_tokens
     assert diagnosis.recommended_num_speculative_tokens == recommended
+
+
+def test_a_kernel_that_failed_its_check_is_named_with_its_model():
+    router, _ = scripted_router()
+    router.target.info = replace(router.target.info, kernel_faults=("The norm kernel cannot run.",))
+    router.handles[0].info = replace(router.handles[0].info, kernel_faults=("The matmul kernel differs.",))
+    found = [(each.cause, each.message) for each in faults([router.describe()])]
+    assert found == [
+        ("kernel_fault", "A GPU kernel failed its check for the target: The norm kernel cannot run."),
+        ("kernel_fault", "A GPU kernel failed its check for scripted: The matmul kernel differs."),
+    ]

@@ -28,7 +28,7 @@ def report(scale):
     with tempfile.TemporaryDirectory() as folder:
         node = WireNode("here", "127.0.0.1", folder)
         # One after the other, so that neither is loading while the other times its passes.
-        with worker("target", scale.target, node) as (rank, _), worker(DRAFT, scale.draft, node) as draft:
+        with worker("target", scale, node) as (rank, _), worker(DRAFT, scale, node) as draft:
             problems = asyncio.run(_serve(scale, node, rank, *draft))
     if problems:
         raise SystemExit("\n".join(problems))
@@ -38,24 +38,30 @@ async def _serve(scale, node, rank, draft, draft_info):
     target = RemoteTarget(node.id)
     await target.connect([rank])
     target.offer()
-    target.set_routes({DRAFT: Route(DRAFT, draft, draft_info)})
     tokenizer = Tokenizer(WordLevel({f"w{n}": n for n in range(scale.target.vocab_size)}, "w0"))
     router = Router(target, [ProposerHandle(HandleOptions(DRAFT, "draft_model"), draft_info)], tokenizer)
     gc.freeze()
-    tasks = [
-        asyncio.create_task(each) for each in (_compare(router, scale), router.run(), target.lost.wait())
-    ]
+
+    async def compare_placements():
+        print(
+            "Acceptance is artificial: the two random models share an embedding and, nearly, a head.\n"
+            "Phases are in ms a round, tokens/round is for one request, and accepted is of drafted tokens."
+        )
+        problems = []
+        for placement, address in {"colocated": None, "in a process of its own": draft}.items():
+            print(f"With the draft {placement}:")
+            target.set_routes({DRAFT: Route(DRAFT, address, draft_info)})
+            router.handles[0].connect(draft_info)
+            problems += await _compare(router, scale)
+        return problems
+
+    tasks = [asyncio.create_task(each) for each in (compare_placements(), router.run(), target.lost.wait())]
     done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     return ["The target was lost."] if target.lost.is_set() else done.pop().result()
 
 
 async def _compare(router, scale):
     """Prints the table, and returns what is wrong with it."""
-    print(
-        f"Acceptance is artificial: at temperature {scale.temperature} two random models agree only through "
-        "their shared noise.\nPhases are in ms a round, tokens/round is for one request, and accepted is of "
-        "the drafted tokens."
-    )
     _print_row(COLUMNS)
     problems = []
     for requests in REQUESTS:

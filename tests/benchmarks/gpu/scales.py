@@ -22,11 +22,7 @@ class Scale:
     seconds_each: float  # for which a pass is repeated
     new_tokens: int
     turns: int  # of the rounds' cases, after one to warm up
-
-    @property
-    def temperature(self):
-        """Makes the shared noise a few times the random logits, which grow with the root of the width."""
-        return round(2.5 * (self.target.width / 4096) ** 0.5, 2)
+    temperature: float = 0.7
 
 
 SCALES = {

@@ -51,5 +51,7 @@ def _generation(scale, depth, name):
     """The same prompt and seed at every depth, under an id and a prefix cache of its own."""
     chance, request_id = random.Random(name), f"{name}-{depth}"
     prompt = tuple(chance.choices(range(scale.target.vocab_size), k=scale.context))
-    sampling = Sampling(temperature=scale.temperature, seed=chance.getrandbits(31), cache_salt=request_id)
+    sampling = Sampling(
+        temperature=scale.temperature, top_p=0.9, seed=chance.getrandbits(31), cache_salt=request_id
+    )
     return Generation(request_id, prompt, sampling, scale.new_tokens, speculation=Speculation(depth))

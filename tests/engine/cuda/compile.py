@@ -12,13 +12,11 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
-from engine.cuda.sampling import TritonSampler
 from engine.cuda.startup.checks import ModelChecks
 from engine.cuda.tiles import ROW_CLASSES
-from engine.messages import Sampling
 from engine.quant.matrix import BLOCK_TYPES
-from engine.sampling.logits_processors import SamplingRow
 from tests.engine.cuda import shapes
+from tests.engine.cuda.sampling_launches import launch_all
 
 # Each GPU's compute capability, and the shared memory that it gives one program.
 GPUS = {"A100": (80, 163 << 10), "L40S": (89, 99 << 10), "H100": (90, 227 << 10), "B200": (100, 227 << 10)}
@@ -94,9 +92,7 @@ def main(gpu, everything=False):
     compile_for(gpu)
     llama = passes(shapes.LLAMA, (1, 8192))
     mixture = passes(shapes.QUANTISED_MIXTURE, (1,), "Q4_K")
-    TritonSampler(torch.device("cpu")).best(
-        torch.zeros(1, 100), [SamplingRow(Sampling(temperature=1), (), 0)], 1
-    )
+    launch_all(torch.device("cpu"))
     if not everything:
         return
     for spec in (shapes.LLAMA, shapes.DRAFT):

@@ -2,7 +2,7 @@
 
 import torch
 
-from engine.cuda.sampling import TritonSampler
+from engine.cuda.sampler.sampling import TritonSampler
 from engine.messages import Sampling
 from engine.sampling.lease import SlotLease
 from engine.sampling.logits_processors import SamplingRow

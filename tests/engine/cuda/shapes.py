@@ -58,11 +58,11 @@ class _EmptyTensors(RandomTensors):
         return QuantMatrix(type, blocks, plain.shape[1])
 
 
-def empty_decoder(spec, device, quantization=None, dtype=torch.bfloat16):
+def empty_decoder(spec, device, quantization=None, dtype=torch.bfloat16, aux_layers=(0, FINAL)):
     """For the meta device, or for fake tensors."""
     tensors = _EmptyTensors(spec.vocab_size, dtype, device, quantization)
     weights = WeightLoader(spec, tensors, Shard(), TritonFormat(device, dtype)).load()
-    return GraphDecoder(spec, weights, KVCache(spec, Shard(), 64, dtype, device, (0, FINAL)), Shard(), 512)
+    return GraphDecoder(spec, weights, KVCache(spec, Shard(), 64, dtype, device, aux_layers), Shard(), 512)
 
 
 def empty_inputs(decoder, rows):

@@ -11,7 +11,7 @@ from engine.cache.batch import Span
 from engine.cuda.attention import layout_of
 from engine.cuda.batch_layout import BUCKETS, bucket
 from engine.cuda.decoder import GraphDecoder, TritonDecoder
-from engine.cuda.sampling import TritonSampler
+from engine.cuda.sampler.sampling import TritonSampler
 from engine.cuda.weight_format import TritonFormat
 from engine.model.spec import FINAL, Runtime
 from engine.native.loading import ModelLoader

@@ -8,10 +8,11 @@ import torch
 pytest.importorskip("triton")
 
 from engine.cuda import sampling
-from engine.cuda.sampling import TritonSampler
+from engine.cuda.sampler.sampling import TritonSampler
 from engine.messages import Sampling
 from engine.sampling.logits_processors import SamplingRow
 from engine.sampling.sampler import Sampler
+from engine.sampling.self_check import disagreement
 from tests.support.sampling import assert_rounds_need_no_host
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # from arithmetic on infinite logits
@@ -26,7 +27,7 @@ def best(logits, rules, count):
 
 
 def test_the_self_check_passes():
-    assert TritonSampler(DEVICE).check(2100) is None
+    assert disagreement(TritonSampler(DEVICE), 2100) is None
 
 
 def test_rounds_need_no_host():

@@ -21,7 +21,7 @@ KERNELS = {
     *("_add_and_norm", "_gate", "_sum_parts", "_multiply", "_look_up"),
     *("_rotations", "_rotate_and_store", "_attend", "_join", "_store_rows"),
     *("_route", "_group_pairs", "_multiply_experts", "_combine"),
-    "_score",
+    *("_adjust", "truncate", "_pick", "count_tokens"),
 }
 
 

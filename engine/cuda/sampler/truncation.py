@@ -9,7 +9,7 @@ as integers, so the order in which programs run changes nothing.
 import triton
 import triton.language as tl
 
-from engine.cuda.penalties import SLOT_WORDS
+from engine.cuda.sampler.penalties import SLOT_WORDS
 from engine.sampling import batch, tables
 
 # A row's programs share these int64 words. GATHERING and PICKING count the programs that have finished.

@@ -8,8 +8,8 @@ import torch
 import triton
 import triton.language as tl
 
-from engine.cuda.penalties import SLOT_WORDS, adjusted, count_tokens
-from engine.cuda.sampling_truncation import (
+from engine.cuda.sampler.penalties import SLOT_WORDS, adjusted, count_tokens
+from engine.cuda.sampler.truncation import (
     LIMIT,
     PICKING,
     SHARED_WORDS,
@@ -22,7 +22,6 @@ from engine.cuda.sampling_truncation import (
 from engine.sampling import tables as layout
 from engine.sampling.batch import POSITION, SamplingBatch
 from engine.sampling.sampler import Best, Sampler
-from engine.sampling.self_check import disagreement
 from engine.sampling.tables import SamplingTables
 
 _CHUNK = 2048
@@ -169,10 +168,6 @@ class TritonSampler(Sampler):
         # The kernels get these in place of a tensor that a batch lacks, and never read them.
         self._no_masks = torch.empty(0, dtype=torch.uint8, device=device)
         self._no_guesses = torch.empty(0, dtype=torch.long, device=device)
-
-    def check(self, vocab_size: int) -> str | None:
-        """Compiles the kernels, and returns a sentence if they fail or differ from the torch definition."""
-        return disagreement(type(self)(self.device), vocab_size)
 
     def sample(self, logits: torch.Tensor, tables: SamplingTables, batch: SamplingBatch, count: int) -> Best:
         assert logits.dtype == torch.float32 and batch.records.is_contiguous()
