@@ -32,7 +32,6 @@ from proposers.drafting.state import DraftState
 
 _AHEAD_ENDINGS = 16
 _AHEAD_ROWS = 6  # Passes that draft ahead are short, since the next proposal waits for the current pass.
-_AHEAD_ROWS_ON_GPU = 32  # There, further rows cost almost nothing.
 _AHEAD_CHUNK = 64  # tokens of a prompt that are prefilled in one pass ahead
 _IDLE_SECONDS = 10.0  # A request that is idle this long may be evicted to make room for another.
 _ABANDONED_SECONDS = 600.0  # A request that is idle this long is dropped, since its router must be dead.
@@ -154,8 +153,7 @@ class Drafter(Proposer):
         waiting = [draft for draft in self._drafts.values() if draft.verifying is not None]
         picks = [(gain, draft, node) for draft in waiting for node, gain in _ahead(draft, len(waiting))]
         chosen: dict[DraftState, list[tuple[DraftNode, float]]] = {}
-        rows = _AHEAD_ROWS_ON_GPU if self._decoder.sampler.asynchronous else _AHEAD_ROWS
-        for gain, draft, node in sorted(picks, key=lambda pick: -pick[0])[: max(rows, len(waiting))]:
+        for gain, draft, node in sorted(picks, key=lambda pick: -pick[0])[: max(_AHEAD_ROWS, len(waiting))]:
             chosen.setdefault(draft, []).append((node, gain))
         inputs = (
             self._node_inputs(chosen)
