@@ -26,7 +26,7 @@ lint: setup
 	$(BIN)/lint-imports
 
 soak: setup setup-agents
-	$(BIN)/pytest -s -m soak tests/soak
+	$(BIN)/pytest -s -m soak tests/soak tests/engine/cuda
 
 setup: $(VENV)/.installed-dev
 setup-clients: .venv-clients/.installed

@@ -47,7 +47,7 @@ class Target(Protocol):
         """Waits until a target is ready again. That target holds no requests."""
 
 
-# A draft's trees as [requests, nodes] tokens, and the rows and seconds of each of its passes.
+# A draft's trees as [requests, nodes] tokens, and the rows and seconds of each pass that was waited for.
 ShapedDraft = tuple[NDArray[np.int32], Sequence[tuple[int, float]]]
 
 
@@ -61,7 +61,7 @@ class ResidentDraft(Protocol):
         """Returns None, and closes the batch, if it has run out of memory or context."""
 
     def settle(self) -> None:
-        """Does the host's work for the last verdicts, which need not delay their draft."""
+        """Does what need not delay the last draft: the host's books, and any drafting ahead."""
 
     def close(self) -> None: ...
 
@@ -127,7 +127,9 @@ class Proposer(ABC):
         """Does a short piece of drafting while the target verifies. Returns False when no work is left."""
         return False
 
-    def open_resident(self, asks: Sequence[Ask], shape: TreeShape) -> ResidentDraft | None:
+    def open_resident(
+        self, asks: Sequence[Ask], shape: TreeShape, ahead: bool = False
+    ) -> ResidentDraft | None:
         """Takes the asks' tokens, and moves their requests' state to the device if it can."""
         raise NotImplementedError
 
@@ -150,7 +152,7 @@ class ProposerChannel(Protocol):
     def receive(self, seconds: float) -> Proposal:
         """Raises DraftLostError if the proposer has failed, or has not answered within `seconds`."""
 
-    def begin_resident(self, asks: Sequence[Ask], shape: TreeShape) -> ResidentDraft | None:
+    def begin_resident(self, asks: Sequence[Ask], shape: TreeShape, ahead: bool) -> ResidentDraft | None:
         """Opens a resident batch, and starts its first draft. Returns the batch if it is in this process."""
 
     def advance(self, verdicts: NDArray[np.int32], drafts_now: bool) -> None:

@@ -44,10 +44,6 @@ class TreeShape:
     def is_chain(self) -> bool:
         return self.depth == len(self)
 
-    def path(self, node: int) -> list[int]:
-        """The nodes from the root's child down to this node."""
-        return [] if node == ROOT else [*self.path(self.parents[node]), node]
-
     def confidences(self, rate: float) -> tuple[float, ...]:
         """Each node's chance given its parent, if the draft's first choice is right at this `rate`."""
         odds = _odds(rate)
@@ -55,11 +51,32 @@ class TreeShape:
 
     def gain(self, rate: float, prices: Sequence[float], step_price: float) -> float:
         """The expected tokens of a round, less the price of its rows and draft passes."""
-        chances: list[float] = []
-        for parent, own in zip(self.parents, self.confidences(rate), strict=True):
-            chances.append(own if parent == ROOT else own * chances[parent])
         unpriced = max(0, len(self) - len(prices))
-        return 1 + sum(chances) - sum(prices[: len(self)]) - unpriced - step_price * self.depth
+        return (
+            sum(self._chances(rate).values()) - sum(prices[: len(self)]) - unpriced - step_price * self.depth
+        )
+
+    def likely_bonus_tokens(self, rate: float) -> list[tuple[int, int]]:
+        """The parent and rank of each choice that is just outside the tree, likeliest first."""
+        inside = set(zip(self.parents, self.ranks, strict=True))
+        outside = {
+            (node, rank): chance * own
+            for node, chance in self._chances(rate).items()
+            for rank, own in enumerate(_odds(rate))
+            if (node, rank) not in inside
+        }
+        return sorted(outside, key=outside.__getitem__, reverse=True)
+
+    def _chances(self, rate: float) -> dict[int, float]:
+        chances = {ROOT: 1.0}
+        for node, (parent, own) in enumerate(zip(self.parents, self.confidences(rate), strict=True)):
+            chances[node] = own * chances[parent]
+        return chances
+
+
+def path_to(node: int, parents: Sequence[int]) -> list[int]:
+    """The nodes from the root's child down to this node."""
+    return [] if node == ROOT else [*path_to(parents[node], parents), node]
 
 
 def _odds(rate: float) -> list[float]:

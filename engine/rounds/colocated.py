@@ -50,7 +50,8 @@ class ColocatedProposer:
         self._held.difference_update(proposal.fallbacks)
         return replace(proposal, fallbacks={**proposal.fallbacks, **lost}) if lost else proposal
 
-    def begin_resident(self, asks: Sequence[Ask], shape: TreeShape) -> ResidentDraft | None:
+    def begin_resident(self, asks: Sequence[Ask], shape: TreeShape, ahead: bool) -> ResidentDraft | None:
+        """It does not draft ahead, which on the target's device would only delay the target."""
         known, lost = self._claim(asks)
         with suppress(DraftLostError), self._guarded() as proposer:
             self._resident = proposer.open_resident(known, shape) if known else None

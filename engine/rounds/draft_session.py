@@ -69,11 +69,10 @@ class DraftSession:
         )
 
     def begin_resident(
-        self, order: DraftOrder, requests: Iterable[PlannedRequest], shape: TreeShape
+        self, order: DraftOrder, requests: Iterable[PlannedRequest], shape: TreeShape, ahead: bool
     ) -> ResidentDraft | None:
-        return self.channel.begin_resident(
-            [self._ask(order, each, _PREFILL_ONLY) for each in requests], shape
-        )
+        asks = [self._ask(order, each, _PREFILL_ONLY) for each in requests]
+        return self.channel.begin_resident(asks, shape, ahead)
 
     def end_resident(self, requests: Iterable[PlannedRequest]) -> None:
         """Notes that the batch has been given every verdict of its requests."""

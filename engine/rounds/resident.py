@@ -5,6 +5,7 @@ does not qualify goes through `Rank.step`, with a tree of its own for each reque
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from statistics import fmean
 from typing import NamedTuple
 
@@ -21,7 +22,7 @@ from engine.tree_shape import MOST_NODES, TreeShape, best_shape
 # Takes request ids, the shape, and each request's greatest depth and length. Returns None if it cannot run.
 OpenResident = Callable[[Sequence[str], TreeShape, Sequence[int], Sequence[int]], ResidentRun | None]
 
-_AHEAD_REQUESTS = 4  # Up to this many requests, drafting ahead gains more than the host's work costs.
+_AHEAD_REQUESTS = 4  # Drafting ahead gains only if every verdict is guessed, which in more is too rare.
 _BETTER_SHAPE = 1.03  # A new shape needs a new graph, so it must promise this many times the gain.
 _REST_ROUNDS = 8  # between a refusal and the next try
 
@@ -45,7 +46,7 @@ class ResidentRounds:
         self._session: DraftSession
         self._checked: tuple[Plan, int] | None = None  # the plan and the batch size that the run suits
         self._resting = 0
-        self.is_prelaunched = self._is_fixed = self._is_outdated = False
+        self.is_prelaunched = self._is_fixed = self._is_ahead = self._is_outdated = False
         self._name, self._members, self._depths = "", dict[str, PlannedRequest](), dict[str, int]()
 
     def prepare(
@@ -112,6 +113,8 @@ class ResidentRounds:
             if request_id in result.verdicts
         }
         proposal = Proposal(drafts, passes=tuple(passes), seconds=sum([seconds for _, seconds in passes]))
+        if self._is_ahead and not self._is_fused:
+            proposal = replace(proposal, ahead_tries=len(drafts), ahead_hits=0 if passes else len(drafts))
         report = DraftReport(list(drafts), proposal, waited)
         return structs.replace(result, next_started=self.is_prelaunched), {self._name: report}
 
@@ -145,7 +148,7 @@ class ResidentRounds:
         info = session.channel.info
         if not (budgets and 2 * len(budgets) >= batch) or order.greedy:
             return None
-        if order.ahead and batch <= _AHEAD_REQUESTS:
+        if order.ahead and not info.asynchronous:  # A CPU has no time for a tree below every likely verdict.
             return None
         deepest = max(budgets.values(), key=lambda budget: budget.depth)
         automatic = [budget for budget in budgets.values() if budget.prices]
@@ -179,7 +182,8 @@ class ResidentRounds:
         if not self._run:
             self._resting = _REST_ROUNDS
             return
-        draft = session.begin_resident(order, drafted, shape)
+        self._is_ahead = order.ahead and len(drafted) <= _AHEAD_REQUESTS
+        draft = session.begin_resident(order, drafted, shape, self._is_ahead)
         self._is_fused = bool(draft and session.channel.info.asynchronous)
         if draft and self._is_fused:
             self._run.fuse(draft)

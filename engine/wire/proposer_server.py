@@ -110,7 +110,7 @@ class ProposerServer:
             _close_resident(attachment)
             if asks and proposer.info.resident:
                 attachment.resident, attachment.requests = (
-                    proposer.open_resident(asks, message.shape),
+                    proposer.open_resident(asks, message.shape, message.ahead),
                     len(asks),
                 )
             if lost:

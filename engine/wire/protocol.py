@@ -142,6 +142,7 @@ class BeginResident(WireMessage, frozen=True):
 
     asks: PackedAsks
     shape: TreeShape
+    ahead: bool = False
 
 
 class Advance(WireMessage, frozen=True):

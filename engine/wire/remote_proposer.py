@@ -70,9 +70,9 @@ class RemoteProposer:
         assert isinstance(reply, Proposed)
         return reply.proposal
 
-    def begin_resident(self, asks: Sequence[Ask], shape: TreeShape) -> None:
+    def begin_resident(self, asks: Sequence[Ask], shape: TreeShape, ahead: bool) -> None:
         self._shape, self._is_drafting = (len(asks), len(shape)), True
-        self._call(BeginResident(PackedAsks.of(asks), shape))
+        self._call(BeginResident(PackedAsks.of(asks), shape, ahead))
 
     def advance(self, verdicts: NDArray[np.int32], drafts_now: bool) -> None:
         self._is_drafting = drafts_now

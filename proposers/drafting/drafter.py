@@ -106,7 +106,7 @@ class Drafter(Proposer):
         )
 
     @torch.inference_mode()
-    def open_resident(self, asks: Sequence[Ask], shape: TreeShape) -> OpenDraft | None:
+    def open_resident(self, asks: Sequence[Ask], shape: TreeShape, ahead: bool = False) -> OpenDraft | None:
         drafts, fallbacks = self._update_requests(asks)
         if fallbacks or len(drafts) > MOST_REQUESTS:
             return None
@@ -114,13 +114,13 @@ class Drafter(Proposer):
         # The first ranks of several replicas may each have a batch of this size and shape open.
         for copy in count():
             program = self._programs.take(
-                (size, shape, copy), lambda: DraftProgram(self._decoder, size, shape)
+                (size, shape, ahead, copy), lambda: DraftProgram(self._decoder, size, shape, ahead)
             )
             if not program.batch.members:
                 break
         for draft in drafts:
             draft.forget_tree()
-        if max(program.pass_rows) > self._max_rows or not program.open(drafts, self._pool):
+        if max(program.passes.rows) > self._max_rows or not program.open(drafts, self._pool):
             return None
 
         def on_close() -> None:

@@ -53,9 +53,11 @@ def answer(server, prompt, seed, stream):
     return text, False
 
 
-def test_no_request_is_lost_or_changed():
+@pytest.mark.parametrize("colocate", [False, True])
+def test_no_request_is_lost_or_changed(colocate):
     downloaded(SMOL)
-    proposers = [{"model": SMOL, "num_speculative_tokens": 3}, {"method": "suffix"}]
+    roles = {role: count for role, count in ROLES.items() if not (colocate and role == "draft")}
+    proposers = [{"model": SMOL, "num_speculative_tokens": 3, "colocate": colocate}, {"method": "suffix"}]
     args = {"model": SMOL, "num_replicas": 2, "api_server_count": 2, "speculative_config": proposers}
     with Server(args).ready() as server:
 
@@ -63,7 +65,7 @@ def test_no_request_is_lost_or_changed():
             return server.pids(role) if role.islower() else server.replicas(role)
 
         def whole():
-            return all(len(pids(role)) == count for role, count in ROLES.items())
+            return all(len(pids(role)) == count for role, count in roles.items())
 
         def client(number):
             generator, answered = random.Random(number), 0
@@ -77,7 +79,7 @@ def test_no_request_is_lost_or_changed():
             return answered
 
         expected = {(prompt, seed): server.plain(prompt, **fields(seed)) for prompt, seed in REQUESTS}
-        faults, chooser = list(product(ROLES, [signal.SIGKILL, signal.SIGSTOP])), random.Random(0)
+        faults, chooser = list(product(roles, [signal.SIGKILL, signal.SIGSTOP])), random.Random(0)
         chooser.shuffle(faults)
         done, cut, ingress_faults = False, [], []
         with ThreadPoolExecutor(4) as pool:
@@ -91,7 +93,7 @@ def test_no_request_is_lost_or_changed():
                     wait_for(lambda victim=victim: not alive(victim))
                     gone = time.monotonic()
                     ingress_faults += [(began, gone + 1)] * (role == "Ingress")
-                    wait_for(lambda r=role, v=victim: len(set(pids(r)) - {v}) == ROLES[r], 180)
+                    wait_for(lambda r=role, v=victim: len(set(pids(r)) - {v}) == roles[r], 180)
                     print(
                         f"{role}, {fault.name}: ended after {gone - began:.1f} s, "
                         f"replaced after {time.monotonic() - began:.1f} s"

@@ -13,11 +13,16 @@ pytestmark = [pytest.mark.soak, pytest.mark.timeout(1800)]
 WAVES, CLIENTS = 300, 6
 
 
-def test_no_cancellation_is_lost(tiny):
+@pytest.mark.parametrize("colocate", [False, True])
+def test_no_cancellation_is_lost(tiny, colocate):
     """A request that was not cancelled would hold its replica for minutes."""
     shape, chooser = {"max_position_embeddings": 65536}, random.Random(0)
     args = {"model": tiny(**shape), "num_replicas": 2, "max_num_seqs": 2, "max_num_batched_tokens": 32}
-    args["speculative_config"] = {"model": tiny(noise=0.1, **shape), "num_speculative_tokens": 1}
+    args["speculative_config"] = {
+        "model": tiny(noise=0.1, **shape),
+        "num_speculative_tokens": 1,
+        "colocate": colocate,
+    }
     args["max_model_len"] = 65536
     with Server(args).ready() as server, Process().start(sys.executable, "-c", "while True: pass"):
         wait_for(lambda: len(server.pids("router")) == 2)

@@ -76,9 +76,9 @@ class Trainer:
 class Replica:
     """An `Engine`'s models behind sockets. With `apart`, each role has a node of its own, and uses TCP."""
 
-    def __init__(self, engine, apart=False, colocated=False):
+    def __init__(self, engine, apart=False, colocated=False, ahead=False):
         self._engine, self._apart, self._closing = engine, apart, contextlib.ExitStack()
-        self._colocated = colocated
+        self._colocated, self._ahead = colocated, ahead
 
     async def __aenter__(self):
         engine, here = self._engine, self._node("router")
@@ -94,7 +94,7 @@ class Replica:
         target.set_routes(
             {"draft": Route("draft", None if self._colocated else self.draft.address, proposer.info)}
         )
-        handles = [ProposerHandle(HandleOptions("draft", "draft_model", 3), proposer.info)]
+        handles = [ProposerHandle(HandleOptions("draft", "draft_model", 3, ahead=self._ahead), proposer.info)]
         self.router = Router(target, handles, engine.tokenizer.backend_tokenizer, grammars=engine.grammars)
         self.front = RouterServer(self.router, here)
         loops = [asyncio.create_task(each.run()) for each in (self.router, self.front)]

@@ -13,7 +13,7 @@ from engine.nn.decoder import Decoder
 from engine.sampling.batch import DEPTH, MASK, PATH, POSITION, SLOT, SamplingBatch
 from engine.sampling.lease import SlotLease
 from engine.sampling.tables import COUNTS
-from engine.tree_shape import TreeShape
+from engine.tree_shape import path_to
 
 # On a GPU a batch is padded to one of these sizes, so that few graphs are captured.
 _PADDED_SIZES = (
@@ -81,14 +81,14 @@ class ResidentBatch:
     every round. Padding requests write to one spare block, and never grow.
     """
 
-    def __init__(self, decoder: Decoder, size: int, shape: TreeShape, window: int) -> None:
-        """Every round runs each request's last `window` tokens again."""
+    def __init__(self, decoder: Decoder, size: int, window: int, depth: int, slots: int) -> None:
+        """A round runs each request's last `window` tokens, and a tree of `depth` in this many `slots`."""
         self.decoder, self.size, self.window = decoder, size, window
         self.sampling = decoder.sampler.tables(decoder.spec.vocab_size)
         self.members: Sequence[Member] = ()
         self.needs = 0  # the steps of sampling that any member needs
         # Two rounds may be under way, and the second one writes a whole tree.
-        self._ahead = 2 * (shape.depth + 1) + len(shape)
+        self._ahead, self._keys_ahead = 2 * (depth + 1) + slots, 4 * (depth + 1)
         self._limit = min(decoder.spec.max_model_len, decoder.cache.blocks * BLOCK_TOKENS) - self._ahead
         device, width = decoder.device, blocks_for(max(0, self._limit) + self._ahead + window)
         self.lengths = torch.zeros(size, dtype=torch.long, device=device)
@@ -174,7 +174,7 @@ class ResidentBatch:
         return new
 
     def _prepare_sampling(self) -> None:
-        prepare, ahead = self.sampling.prepare, self._ahead
+        prepare, ahead = self.sampling.prepare, self._keys_ahead
         for each in self.members:
             prepare(each.lease, each.sampling, each.tokens, each.prompt_length, ahead)
         if self.sampling.staged_blocks or self.sampling.staged_tokens:
@@ -182,11 +182,11 @@ class ResidentBatch:
 
 
 class NodeSampler:
-    """Samples the token that follows each of some nodes of the shape, for every request of a batch."""
+    """Samples the token that follows each of some nodes of one shape, for every request of a batch."""
 
-    def __init__(self, batch: ResidentBatch, shape: TreeShape, nodes: Sequence[int]) -> None:
+    def __init__(self, batch: ResidentBatch, parents: Sequence[int], nodes: Sequence[int]) -> None:
         self._batch, device = batch, batch.decoder.device
-        paths = [shape.path(node) for node in nodes]
+        paths = [path_to(node, parents) for node in nodes]
         deepest = max(map(len, paths))
         self._depths = to_device(list(map(len, paths)), device)
         self._paths = to_device([path + [0] * (deepest - len(path)) for path in paths], device)

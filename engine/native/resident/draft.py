@@ -1,29 +1,21 @@
-"""A draft model's half of a resident round: one pass for each level of the shape, with no wait between."""
+"""A draft model's half of a resident round, and the host's books of its batch."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from time import perf_counter
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from engine.cache.batch import UniformRows
 from engine.cache.block_pool import BlockPool
+from engine.contracts import ShapedDraft
 from engine.device.memory import to_device
-from engine.native.resident.batch import Member, NodeSampler, RecentlyUsed, ResidentBatch
-from engine.nn.decoder import Decoder, UniformPass
-from engine.tree import ROOT
-from engine.tree_shape import WIDEST, TreeShape
-
-
-@dataclass(frozen=True, slots=True)
-class _Level:
-    forward: UniformPass
-    sample: NodeSampler
-    expanded: torch.Tensor | None  # the nodes that the pass runs, or None for the last committed tokens
-    children: slice  # the nodes that it gives tokens to
-    picks: torch.Tensor  # where each child is among the expanded nodes' best tokens
+from engine.native.resident.batch import Member, RecentlyUsed, ResidentBatch
+from engine.native.resident.lookahead import Lookahead
+from engine.native.resident.passes import DraftPasses
+from engine.nn.decoder import Decoder
+from engine.tree_shape import TreeShape
 
 
 class DraftProgram:
@@ -33,68 +25,43 @@ class DraftProgram:
     accept again, or for a chain only the last two, since a chain's nodes are in place.
     """
 
-    def __init__(self, decoder: Decoder, size: int, shape: TreeShape) -> None:
-        window, device = 2 if shape.is_chain else shape.depth + 1, decoder.device
-        self.batch, self.shape = ResidentBatch(decoder, size, shape, window), shape
-        self.nodes = torch.zeros(size, len(shape), dtype=torch.long, device=device)
-        self.pass_rows: list[int] = []
-        self._count = WIDEST if any(shape.ranks) else 1
-        self._verdicts = torch.zeros(size, shape.depth + 2, dtype=torch.long, device=device)
-        self.graphs = RecentlyUsed()
-        inner = sorted(set(shape.parents) - {ROOT})  # Only the nodes with children take KV slots.
-        parents = tuple([ROOT if shape.parents[n] == ROOT else inner.index(shape.parents[n]) for n in inner])
-        self._levels = []
-        for depth in range(1, shape.depth + 1):
-            children = [node for node, own in enumerate(shape.depths) if own == depth]
-            expanded = sorted({shape.parents[node] for node in children})
-            rows = UniformRows(window, num_logits=1)
-            if depth > 1:
-                first = inner.index(expanded[0])
-                rows = UniformRows(0, parents[: first + len(expanded)], first, len(expanded))
-            picks = [expanded.index(shape.parents[n]) * self._count + shape.ranks[n] for n in children]
-            level = _Level(
-                decoder.uniform_pass(rows, size, self.batch.tables.shape[1]),
-                NodeSampler(self.batch, shape, expanded),
-                to_device(expanded, device) if depth > 1 else None,
-                slice(children[0], children[-1] + 1),
-                to_device(picks, device),
-            )
-            self._levels.append(level)
-            self.pass_rows.append(size * len(rows))
+    def __init__(self, decoder: Decoder, size: int, shape: TreeShape, ahead: bool = False) -> None:
+        self.shape, self.graphs, self.lookahead = shape, RecentlyUsed(), Lookahead(shape) if ahead else None
+        window, slots = 2 if shape.is_chain else shape.depth + 1, len(set((self.lookahead or shape).parents))
+        self.batch = batch = ResidentBatch(decoder, size, window, shape.depth, slots)
+        self.passes = DraftPasses(batch, shape.parents, shape.ranks)
+        self.passes_ahead = None
+        if self.lookahead:
+            self.passes_ahead = DraftPasses(batch, self.lookahead.parents, self.lookahead.ranks, len(shape))
+        self._verdicts = torch.zeros(size, shape.depth + 2, dtype=torch.long, device=decoder.device)
 
     def open(self, members: Sequence[Member], pool: BlockPool) -> bool:
         if fits := self.batch.open(members, pool):
-            for level in self._levels:
-                level.sample.open()
+            for passes in filter(None, (self.passes, self.passes_ahead)):
+                passes.open()
         return fits
-
-    def draft(self) -> torch.Tensor:
-        """Runs on the device. Returns the trees' tokens, [requests, nodes]."""
-        batch = self.batch
-        for level in self._levels:
-            tokens = batch.last if level.expanded is None else self.nodes.index_select(1, level.expanded)
-            best, _ = level.sample(
-                level.forward(tokens, batch.lengths, batch.tables), self.nodes, self._count
-            )
-            self.nodes[:, level.children] = best if self._count == 1 else best.index_select(1, level.picks)
-        return self.nodes
 
     def advance(self, tokens: torch.Tensor, counts: torch.Tensor) -> None:
         """Runs on the device. The target may have a few more tokens, which the last known one stands for."""
         self.batch.advance(tokens.clamp_max(self.batch.decoder.spec.vocab_size - 1), counts)
 
-    def launch(self, verdicts: NDArray[np.int32]) -> None:
-        """Queues a draft after these verdicts, each a count and then its tokens."""
+    def launch(self, passes: DraftPasses, verdicts: NDArray[np.int32]) -> Callable[[], list[NDArray[Any]]]:
+        """Queues the passes after these verdicts, each a count and its tokens. Returns the wait for them."""
 
         def work() -> None:
             self.advance(self._verdicts[:, 1:], self._verdicts[:, 0].contiguous())
-            self.draft()
+            passes.run()
 
         decoder = self.batch.decoder
-        padded = np.zeros(self._verdicts.shape, np.int64)
-        padded[: len(verdicts)] = verdicts
-        self._verdicts[:] = to_device(padded, decoder.device)
-        self.graphs.take(self.batch.graph_key, lambda: decoder.replayable(work))()
+        self.write(self._verdicts, verdicts)
+        self.graphs.take((passes, self.batch.graph_key), lambda: decoder.replayable(work))()
+        return decoder.sampler.start_fetch([passes.nodes])
+
+    def write(self, tensor: torch.Tensor, rows: NDArray[Any]) -> None:
+        """Uploads a row for each request, and zeros for the padding."""
+        padded = np.zeros(tensor.shape, np.int64)
+        padded[: len(rows)] = rows
+        tensor[:] = to_device(padded, tensor.device)
 
 
 class OpenDraft:
@@ -105,34 +72,46 @@ class OpenDraft:
     ) -> None:
         """`costs` is the usual time of a pass by its rows."""
         self.program, self.is_open, self._on_close = program, True, on_close
-        self.pass_costs = [(rows, costs(rows)) for rows in program.pass_rows]
+        self.pass_costs = [(rows, costs(rows)) for rows in program.passes.rows]
         self._has_room, self._vocab_size = True, program.batch.decoder.spec.vocab_size
-        self._requests = len(program.batch.members)
-        self._verdicts = np.zeros((self._requests, program.shape.depth + 2), np.int32)
-        self._unbooked = self._launched = False  # both of `_verdicts`
+        self._no_verdicts = np.zeros((len(program.batch.members), program.shape.depth + 2), np.int32)
+        # The latest verdicts stay in each of these until the device, or the host, has taken them.
+        self._for_device = self._for_host = self._no_verdicts
+        self._verifying: NDArray[Any] | None = None  # the trees from which to draft ahead
+        self._ahead: Callable[[], list[NDArray[Any]]] | None = None
 
     def advance(self, verdicts: NDArray[np.int32]) -> None:
         self.settle()
-        if verdicts.shape != self._verdicts.shape or verdicts.min() < 0:
+        if verdicts.shape != self._no_verdicts.shape or verdicts.min() < 0:
             raise ValueError("The verdicts do not fit the batch.")
-        self._verdicts, self._unbooked, self._launched = verdicts, True, False
+        self._for_device = self._for_host = verdicts
 
     @torch.inference_mode()
-    def draft(self) -> tuple[NDArray[np.int32], Sequence[tuple[int, float]]] | None:
+    def draft(self) -> ShapedDraft | None:
         if not (self.is_open and self._has_room):
             self.close()
             return None
-        began, program = perf_counter(), self.program
-        program.launch(self._verdicts)
-        self._launched = True
-        (nodes,) = program.batch.decoder.sampler.fetch([program.nodes])
-        return nodes[: self._requests].astype(np.int32), self.split(perf_counter() - began)
+        began, program, ahead, self._ahead = perf_counter(), self.program, self._ahead, None
+        nodes, passes = None, []
+        if ahead and program.lookahead:
+            nodes = program.lookahead.find(ahead()[0], self._for_device)
+        if nodes is None:
+            nodes = self._launch(program.passes)()[0][: len(self._no_verdicts)]
+            passes = self.split(perf_counter() - began)
+        self._verifying = nodes
+        return nodes.astype(np.int32), passes
 
     @torch.inference_mode()
     def settle(self) -> None:
-        if self.is_open and self._unbooked:
-            self._unbooked = False
-            self.book([own[1 : 1 + own[0]] for own in self._verdicts.tolist()], self._launched)
+        if not self.is_open:
+            return
+        trees, self._verifying, program = self._verifying, None, self.program
+        if trees is not None and program.passes_ahead:
+            program.write(program.passes_ahead.nodes[:, : len(program.shape)], trees)
+            self._ahead = self._launch(program.passes_ahead)
+        if self._for_host is not self._no_verdicts:
+            verdicts, self._for_host = self._for_host.tolist(), self._no_verdicts
+            self.book([own[1 : 1 + own[0]] for own in verdicts], self._for_device is self._no_verdicts)
 
     def book(self, tokens: Sequence[Sequence[int]], counted: bool = True) -> bool:
         """Gives the host a round's tokens. Returns whether there is room for further rounds."""
@@ -153,3 +132,7 @@ class OpenDraft:
             self.is_open = False
             self.program.batch.close(self.program.batch.window)
             self._on_close()
+
+    def _launch(self, passes: DraftPasses) -> Callable[[], list[NDArray[Any]]]:
+        verdicts, self._for_device = self._for_device, self._no_verdicts
+        return self.program.launch(passes, verdicts)

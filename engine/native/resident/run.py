@@ -54,7 +54,7 @@ class OpenRun:
             to_target, to_draft = to_device(trees, device), to_device(verdicts, device)
 
             def work() -> None:
-                program.nodes[:] = own.draft().index_select(0, to_target)
+                program.nodes[:] = own.passes.run().index_select(0, to_target)
                 tokens, counts = (each.index_select(0, to_draft[0]) for each in program.verify())
                 own.advance(tokens, counts * to_draft[1])
 

@@ -10,7 +10,7 @@ from engine.device.memory import to_device
 from engine.native.resident.batch import Member, NodeSampler, RecentlyUsed, ResidentBatch
 from engine.nn.decoder import Decoder
 from engine.tree import ROOT
-from engine.tree_shape import TreeShape
+from engine.tree_shape import TreeShape, path_to
 
 
 class VerifyProgram:
@@ -21,16 +21,17 @@ class VerifyProgram:
     """
 
     def __init__(self, decoder: Decoder, size: int, shape: TreeShape) -> None:
-        self.batch, self.shape, self.graphs = ResidentBatch(decoder, size, shape, 1), shape, RecentlyUsed()
+        self.batch = ResidentBatch(decoder, size, 1, shape.depth, len(shape))
+        self.shape, self.graphs = shape, RecentlyUsed()
         device, nodes, depth = decoder.device, range(len(shape)), shape.depth
         self.outcome = torch.zeros(size, depth + 3 + len(shape), dtype=torch.long, device=device)
         self.nodes = self.outcome[:, depth + 3 :]
         self._depth_limits, self._max_lengths = torch.zeros(2, size, dtype=torch.long, device=device)
         rows = UniformRows(1, shape.parents, num_logits=1 + len(shape))
         self._forward = decoder.uniform_pass(rows, size, self.batch.tables.shape[1])
-        self._sample = NodeSampler(self.batch, shape, [ROOT, *nodes])
+        self._sample = NodeSampler(self.batch, shape.parents, [ROOT, *nodes])
         # Row 0 of a request is its root, and row `1 + i` is node `i`. Paths are padded with their last entry.
-        paths = [[0, *[1 + each for each in shape.path(node)]] for node in (ROOT, *nodes)]
+        paths = [[0, *[1 + each for each in path_to(node, shape.parents)]] for node in (ROOT, *nodes)]
         self._row_paths = to_device([path + path[-1:] * (depth + 1 - len(path)) for path in paths], device)
         self._node_paths = self._row_paths[1:, 1:] - 1
         self._parent_rows = to_device([1 + parent for parent in shape.parents], device)

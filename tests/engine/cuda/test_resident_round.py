@@ -104,7 +104,7 @@ def test_a_whole_round_stays_on_the_device(fake_gpu, monkeypatch, shape):  # noq
     device = torch.device("cuda")
     for module in (
         "native.resident.batch",
-        "native.resident.draft",
+        "native.resident.passes",
         "native.resident.verify",
         "cuda.uniform_inputs",
     ):
@@ -119,7 +119,7 @@ def test_a_whole_round_stays_on_the_device(fake_gpu, monkeypatch, shape):  # noq
     verifying.batch.needs = drafting.batch.needs = EVERY_STEP
 
     def run_round():
-        verifying.nodes[:] = drafting.draft()
+        verifying.nodes[:] = drafting.passes.run()
         drafting.advance(*verifying.verify())
 
     run_round()  # as before a capture

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from engine.native.resident.run import OpenRun
 from engine.tree_shape import TreeShape, best_shape
-from tests.support.engine import Engine, Inbox, generation, run_all, run_rounds, speculated
+from tests.support.engine import Engine, FixedCosts, Inbox, generation, run_all, run_rounds, speculated
 from tests.support.models import random_prompts
 from tests.support.wire import Answer, Replica
 
@@ -153,6 +153,29 @@ def test_over_the_wire(tiny, plain, commits, gpu, colocated):
     outputs = asyncio.run(main())
     assert [output.tokens for output in outputs] == plain(asked)
     assert speculated(outputs) and len(commits) > 20
+
+
+@pytest.mark.parametrize("depth", [2, "auto"])
+def test_trees_that_were_drafted_ahead_are_those_that_would_be_drafted_in_turn(tiny, plain, commits, depth):
+    shape = TreeShape((-1, -1, 0, 0, 1), (0, 1, 0, 1, 0))
+    asked = replace(batch([depth] * 2, 200)[1], id="only")
+
+    async def main(ahead):
+        async with Replica(engine_of(tiny, gpu=True), ahead=ahead) as replica:
+            replica.router.controller.timing.costs = FixedCosts(1.0, 0.01)
+            replica.router.handles[0].costs = FixedCosts(0.01, 0.0001)
+            output = await Answer(await replica.ingress(), asked).whole()
+            await replica.idle()
+            return output, *(replica.router.recorder.counts.get(f"ahead_{n}") for n in ("hits", "tries"))
+
+    with patch("engine.rounds.resident.best_shape", lambda *_: shape):
+        (in_turn, *unused), (ahead, hits, tries) = (asyncio.run(main(ahead)) for ahead in (False, True))
+    assert [in_turn.tokens] == [ahead.tokens] == plain([asked]) and speculated([ahead])
+    assert unused == [0, 0] and 0.4 * tries < hits < tries and len(commits) > tries
+    rounds = [output.ending.acceptance.rounds for output in (in_turn, ahead)]
+    assert abs(rounds[0] - rounds[1]) <= (
+        2 if depth == "auto" else 0
+    )  # The first round's tree is not resident.
 
 
 def test_cheap_rows_buy_a_wide_tree_and_dear_rows_a_chain():
