@@ -139,24 +139,27 @@ def _combine(
     rows: int,
     WIDTH: tl.constexpr,
     PER_TOKEN: tl.constexpr,
-    CHUNK: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     await_inputs(PDL)
-    each = tl.program_id(0).to(tl.int64) * CHUNK + tl.arange(0, CHUNK)
-    live, total = each // WIDTH < rows, tl.full([CHUNK], 0, tl.float32)
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    col = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    real, total = (row < rows) & (col < WIDTH), tl.full([ROWS, COLUMNS], 0, tl.float32)
     for place in tl.static_range(PER_TOKEN):
-        pair = each // WIDTH * PER_TOKEN + place
-        result = tl.load(results + pair * WIDTH + each % WIDTH, live, other=0.0).to(tl.float32)
-        total += result * tl.load(shares + pair, live, other=0.0).to(tl.float32)
-    tl.store(out + each, total.to(out.dtype.element_ty), live)
+        pair = row * PER_TOKEN + place
+        result = tl.load(results + pair * WIDTH + col, real, other=0.0).to(tl.float32)
+        total += result * tl.load(shares + pair, row < rows, other=0.0).to(tl.float32)
+    tl.store(out + row * WIDTH + col, total.to(out.dtype.element_ty), real)
 
 
 def combine(results: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
     """Adds each row's results, [pairs, width], weighted by their shares and in the order of its choices."""
     (rows, per_token), width = shares.shape, results.shape[1]
-    out = results.new_empty(rows, width)
+    out, columns = results.new_empty(rows, width), min(_CHUNK, triton.next_power_of_2(width))
     launch(
-        _combine, (triton.cdiv(out.numel(), _CHUNK),), results, shares, out, rows, width, per_token, _CHUNK
-    )
+        _combine, (triton.cdiv(rows, _CHUNK // columns), triton.cdiv(width, columns)),
+        results, shares, out, rows, width, per_token, _CHUNK // columns, columns,
+    )  # fmt: skip
     return out

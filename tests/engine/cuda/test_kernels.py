@@ -10,14 +10,16 @@ pytest.importorskip("triton")
 from engine.cache.batch import Span
 from engine.cuda.attention import layout_of
 from engine.cuda.batch_layout import BUCKETS, bucket
+from engine.cuda.choices import Kernel
 from engine.cuda.decoder import GraphDecoder, TritonDecoder
 from engine.cuda.sampling import TritonSampler
+from engine.cuda.startup.checks import ModelChecks
 from engine.cuda.weight_format import TritonFormat
 from engine.model.spec import FINAL, Runtime
 from engine.native.loading import ModelLoader
 from engine.nn.decoder import Decoder
 from engine.tree import ROOT
-from tests.support.models import SMALL_GEMMA4, random_prompts, spec_of
+from tests.support.models import ARCHITECTURES, SMALL_GEMMA4, random_prompts, spec_of
 from tests.support.sampling import assert_samples_as_torch_does
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # from what padding rows hold
@@ -48,6 +50,7 @@ def decoders(name, kind, dtype="float32"):
         if not made:  # Without a GPU, the loader would not stack the experts for the kernel.
             loader.format = TritonFormat(loader.device, loader.dtype)
         made.append(loader.decoder(loader.open(spec).load()))
+    assert made[0].kernel_faults == ()
     parts = spec, made[0].weights, made[0].cache, made[0].shard
     return GraphDecoder(*parts, 8) if kind is GraphDecoder else TritonDecoder(*parts), made[1]
 
@@ -119,6 +122,18 @@ def test_the_other_kinds_of_layer(tiny, architecture, config, kind):
     if DEVICE == "cuda" and kind is GraphDecoder:
         ours.capture()
     assert_alike(ours, portable, PASSES[:1], 5e-4)
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize(
+    ("architecture", "config"), [*((name, {}) for name in ARCHITECTURES), ("gemma4_text", SMALL_GEMMA4)]
+)
+def test_every_family_passes_the_checks_of_a_first_start(tiny, architecture, config):
+    ours, _ = decoders(tiny(architecture, **config), TritonDecoder, "float16")
+    checks = ModelChecks(ours.spec, ours.weights, ours.shard).checks.values()
+    assert {Kernel.MATMUL, Kernel.NORM} <= {check.kernel for check in checks}
+    for check in checks:
+        check.run()
 
 
 def test_a_block_that_sees_all_of_itself(tiny):

@@ -99,9 +99,10 @@ def test_in_batches_in_trees_and_in_chunks(name):
 @pytest.mark.soak
 @pytest.mark.parametrize("name", MODELS)
 def test_on_either_side_of_every_bucket(name):
-    text = Text(name)
-    assert_same_in_batches(text, EVERY_SIZE, (3, 17, 65))
-    assert_same_in_trees(text, (16, 64, 65, 513))
+    # The interpreter dequantises slowly, and has one quantised tile for float32.
+    text, most = Text(name), 65 if name == "quantised" and not ON_A_GPU else BUCKETS[-1] + 1
+    assert_same_in_batches(text, [rows for rows in EVERY_SIZE if rows <= most], (3, 17, 65))
+    assert_same_in_trees(text, {16, 64, 65, most})
 
 
 def test_metadata_that_a_kernel_writes_may_have_gaps():
