@@ -47,6 +47,7 @@ class RoundRunner:
         self._reports: Reports = {}  # the drafts of the current round
         self._is_fresh = False  # True until the plan's orders have been carried out once
         self._prelaunched: Collection[str] = ()  # the requests whose next pass the target has already started
+        self._num_waiting = 0  # the requests that wait in the target for a slot or for memory
         self._due = NextRound.WAITS
         self._unsent: RoundResult | None = None
 
@@ -163,8 +164,8 @@ class RoundRunner:
 
     def _run_resident(self) -> tuple[StepResult | None, Reports]:
         """Returns no result if the round has to go through `Rank.step`."""
-        resident = self._resident
-        if not resident.is_prelaunched and (self._prelaunched or self._added or self._last_states):
+        resident, may_admit = self._resident, self._added or (self._dropped and self._num_waiting)
+        if not resident.is_prelaunched and (self._prelaunched or may_admit or self._last_states):
             return None, {}
         if not (self.sessions and resident.prepare(self._plan, self.sessions, self._decoding)):
             return None, {}
@@ -255,6 +256,7 @@ class RoundRunner:
                 self._decoding.pop(request_id, None)
             else:
                 self._decoding[request_id] = request
+        self._num_waiting = result.occupancy.waiting
         self._forget(list(result.failed))
         self._release(result.preempted)
         self._prelaunched = result.verdicts if result.next_started and not result.failed else ()

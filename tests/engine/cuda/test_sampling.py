@@ -7,7 +7,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from engine.cuda import sampling
+from engine.cuda.sampler import sampling
 from engine.cuda.sampler.sampling import TritonSampler
 from engine.messages import Sampling
 from engine.sampling.logits_processors import SamplingRow

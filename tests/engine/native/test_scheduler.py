@@ -296,7 +296,8 @@ def test_a_gpus_cache_leaves_room_for_the_largest_pass(monkeypatch, caplog):
 
     logits, activations = max_logit_rows(16384, 1024) * 128256 * 4, 16384 * 3 * 14336 * 2
     spare = 0.9 * 80e9 - weights - cache_bytes(80e9, 16384)
-    assert 4 * logits + activations < spare < 10e9
+    penalties = 1024 * 128256 * 4
+    assert 4 * logits + activations < spare - penalties < 10e9
     assert cache_bytes(80e9, 512) > cache_bytes(80e9, 16384) and not caplog.text
     assert cache_bytes(22e9, 2048) > 0.5e9 and "Lower max_num_batched_tokens" in caplog.text
     with pytest.raises(ConfigError, match="no GPU memory"):

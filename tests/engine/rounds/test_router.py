@@ -93,7 +93,8 @@ def test_text_leaves_once_a_round_and_after_the_next_plan():
     requests = [router.submit(generation([first], 200, 2)) for first in range(4)]
     for _ in range(4):
         asyncio.run(router.run_round())
-    assert [event if isinstance(event, int) else "step" for event in events] == ["step", "step", 4, 4, 4]
+    # These rounds are slow enough for each to have a plan of its own.
+    assert [event if isinstance(event, int) else "plan" for event in events] == ["plan", *["plan", 4] * 3]
     assert speculated(requests)
 
 
