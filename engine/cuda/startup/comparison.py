@@ -8,14 +8,14 @@ PROBE_ROWS = 13  # A batch repeats this many rows, so that each row lands in man
 _ERRORS = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 6e-2}  # relative to the whole result
 
 
-class Failure(IntEnum):
+class KernelFault(IntEnum):
     OTHER_BITS = 1
     WRONG = 2
     CANNOT_RUN = 3
 
 
 class CheckFailed(Exception):
-    def __init__(self, failure: Failure, detail: str) -> None:
+    def __init__(self, failure: KernelFault, detail: str) -> None:
         super().__init__(detail)
         self.failure = failure
 
@@ -32,11 +32,11 @@ def repeated(probe: torch.Tensor, rows: int) -> torch.Tensor:
 def expect_close(ours: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype) -> None:
     error, size = (float(each.norm()) for each in (ours.float() - expected.float(), expected.float()))
     if not error <= _ERRORS[dtype] * size:
-        raise CheckFailed(Failure.WRONG, f"the error is {error:.3g} in a result of size {size:.3g}")
+        raise CheckFailed(KernelFault.WRONG, f"the error is {error:.3g} in a result of size {size:.3g}")
 
 
 def expect_same(ours: torch.Tensor, expected: torch.Tensor) -> None:
     if not torch.equal(ours, expected):
         raise CheckFailed(
-            Failure.OTHER_BITS, f"{int((ours != expected).sum())} of {ours.numel()} numbers differ"
+            KernelFault.OTHER_BITS, f"{int((ours != expected).sum())} of {ours.numel()} numbers differ"
         )

@@ -8,7 +8,7 @@ import torch
 from engine.cuda.choices import Kernel
 from engine.cuda.matmul.linear import TritonLinear
 from engine.cuda.startup.checks import Check, ModelChecks
-from engine.cuda.startup.comparison import CheckFailed, Failure
+from engine.cuda.startup.comparison import CheckFailed, KernelFault
 from engine.cuda.startup.products import choose_tiles
 from engine.cuda.startup.saved_tiles import SavedTiles
 from engine.device.parallel import Shard
@@ -18,9 +18,9 @@ from engine.nn.weights import Weights
 
 _SECONDS = 45.0  # This long after the checks began, no further tile is tried.
 _REASONS = {
-    Failure.OTHER_BITS: "gives a token other bits in another batch",
-    Failure.WRONG: "differs from its definition",
-    Failure.CANNOT_RUN: "cannot run",
+    KernelFault.OTHER_BITS: "gives a token other bits in another batch",
+    KernelFault.WRONG: "differs from its definition",
+    KernelFault.CANNOT_RUN: "cannot run",
 }
 
 
@@ -49,14 +49,14 @@ def check_and_tune(spec: ModelSpec, weights: Weights, shard: Shard, max_rows: in
     ):
         if code:
             choices.faults[kernel] = (
-                f"The {kernel} kernel {_REASONS[Failure(code)]} on this GPU, so torch runs in its place, "
+                f"The {kernel} kernel {_REASONS[KernelFault(code)]} on this GPU, so torch runs in its place, "
                 "which is slower and lets a seeded text depend on the batch."
             )
             logger.warning("%s", choices.faults[kernel])
 
 
-def _failures(checks: Mapping[str, Check]) -> dict[Kernel, Failure]:
-    failures: dict[Kernel, Failure] = {}
+def _failures(checks: Mapping[str, Check]) -> dict[Kernel, KernelFault]:
+    failures: dict[Kernel, KernelFault] = {}
     for name, (kernel, run) in checks.items():
         try:
             if kernel not in failures:
@@ -64,6 +64,6 @@ def _failures(checks: Mapping[str, Check]) -> dict[Kernel, Failure]:
         except torch.OutOfMemoryError:  # That is no fault of the kernel.
             raise
         except Exception as error:
-            failures[kernel] = error.failure if isinstance(error, CheckFailed) else Failure.CANNOT_RUN
+            failures[kernel] = error.failure if isinstance(error, CheckFailed) else KernelFault.CANNOT_RUN
             logger.warning("The check of the %s kernel failed for %.200s: %s", kernel, name, error)
     return failures

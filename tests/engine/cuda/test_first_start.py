@@ -12,7 +12,7 @@ from engine.cuda.decoder import GraphDecoder, TritonDecoder, cuda_decoder
 from engine.cuda.matmul import linear
 from engine.cuda.startup import first_start, products
 from engine.cuda.startup.checks import ModelChecks
-from engine.cuda.startup.comparison import CheckFailed, Failure
+from engine.cuda.startup.comparison import CheckFailed, KernelFault
 from engine.cuda.startup.first_start import check_and_tune
 from engine.device.parallel import Shard
 from engine.logs import logger
@@ -110,7 +110,7 @@ def test_another_ranks_fault_counts_here_too(only):
     class BesideAFaultyRank(Shard):
         def maximum(self, values, device):
             return [
-                max(own, Failure.WRONG * (kernel == Kernel.NORM))
+                max(own, KernelFault.WRONG * (kernel == Kernel.NORM))
                 for kernel, own in zip(Kernel, values, strict=True)
             ]
 
