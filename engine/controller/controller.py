@@ -6,9 +6,7 @@ proposer is called if its usual nodes also repay its own forward passes.
 """
 
 from bisect import bisect_right
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate, compress
 
 from engine.contracts import DRAFT_TOO_SLOW, LOAD, NOT_PAYING
@@ -17,11 +15,12 @@ from engine.controller.candidates import FIXED, Candidates
 from engine.controller.costs import rising_steps
 from engine.controller.proposer_handle import ProposerHandle
 from engine.controller.pruning import explored
+from engine.controller.round_plan import RoundPlan
 from engine.controller.timing import RoundCostModel, RoundTime
 from engine.messages import Budget, Proposal, TargetInfo
 from engine.plans import DraftOrder
 from engine.requests.request import Request
-from engine.tree import EMPTY, Tree
+from engine.tree import EMPTY
 
 MAX_AUTO_DEPTH = 16
 _MAX_NODES = 32
@@ -32,66 +31,9 @@ _PROBE_SAVINGS_ROUNDS = 6  # how much of that share may be saved up; one request
 _HOPEFUL_RATE = 0.95  # the highest acceptance rate to hope for; a node with a higher price never pays
 _LIKELY_ANSWER_TOKENS = 256  # the most remaining tokens that a draft's prefill is expected to be repaid over
 _LOOKUP_SAVINGS_ROUNDS = 2  # how much of the time saved by lookups may be kept, to pay for waiting for them
-_FREE_WAIT_SHARE = (
-    0.02  # of a round. Beside a draft model, a wait for lookups that is this short always pays.
-)
+# Beside a draft model, a wait for lookups that takes at most this share of a round always pays.
+_FREE_WAIT_SHARE = 0.02
 _USUAL_ACCEPTED = 3.0  # the most tokens that a draft model is expected to gain for a request in a round
-
-
-@dataclass(slots=True)
-class RoundPlan:
-    """The controller's decisions for one round: the proposers' budgets, and then the trees to verify."""
-
-    requests: Sequence[Request]
-    already_started: bool = False  # The first rank has begun this round by itself.
-    token_rate: float = 0.0
-    budgets: defaultdict[ProposerHandle, dict[Request, Budget]] = field(
-        default_factory=lambda: defaultdict(dict)
-    )
-    once: defaultdict[ProposerHandle, set[Request]] = field(default_factory=lambda: defaultdict(set))
-    fallbacks: list[str] = field(default_factory=list)
-    speculating: set[str] = field(default_factory=set)
-    candidates: dict[str, Candidates] = field(default_factory=dict)
-    trees: dict[str, Tree] = field(default_factory=dict)
-    needs_router: bool = False  # True if the first rank cannot choose such a round's trees by itself
-    draft_depth: int = 0  # for a drafter inside the target, which drafts the next round's chains now
-
-    @property
-    def ordered(self) -> dict[ProposerHandle, dict[Request, Budget]]:
-        """The budgets of the proposers that the first rank calls."""
-        return {handle: own for handle, own in self.budgets.items() if own and not handle.local}
-
-    @property
-    def is_steady(self) -> bool:
-        """True if the first rank drafts for every request that speculates, so that nothing is left to try."""
-        lookups = any(handle.local for handle in self.budgets)
-        return not (self.fallbacks or lookups or any(self.once.values()))
-
-    def differs_from(self, running: "RoundPlan") -> bool:
-        """Whether other requests are to be drafted for than under the `running` plan, probes included."""
-        if self.budgets == running.budgets and not any(self.once.values()):
-            return False
-        ordered, before = self.ordered, running.for_later(with_once=False).ordered
-        return ordered.keys() != before.keys() or any(
-            not own.keys() <= before[handle].keys()
-            or any(request.decoding and not request.ending for request in before[handle].keys() - own.keys())
-            for handle, own in ordered.items()
-        )
-
-    def for_later(self, with_once: bool = True) -> "RoundPlan":
-        """A copy of the budgets, without this round's requests and trees."""
-        later = RoundPlan((), False, self.token_rate, self.budgets.copy(), self.once.copy())
-        later.fallbacks, later.speculating = self.fallbacks.copy(), self.speculating
-        later.needs_router = self.needs_router
-        while later.once and not with_once:
-            handle, once = later.once.popitem()
-            later.budgets[handle] = {r: each for r, each in self.budgets[handle].items() if r not in once}
-        return later
-
-    def keep(self, is_held: Callable[[str], object]) -> None:
-        """Drops the budgets of the requests that have left."""
-        for handle, own in self.ordered.items():
-            self.budgets[handle] = {request: each for request, each in own.items() if is_held(request.id)}
 
 
 class Controller:

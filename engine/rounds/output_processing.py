@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from engine.controller.attribution import RoundCost
-from engine.controller.controller import Controller, RoundPlan
+from engine.controller.controller import Controller
 from engine.controller.proposer_handle import ProposerHandle
+from engine.controller.round_plan import RoundPlan
 from engine.controller.timing import Phases, RoundTime
 from engine.messages import Proposal, StepResult, Verdict
 from engine.requests.request import Output, Request

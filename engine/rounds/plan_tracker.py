@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 
 from engine.contracts import Target
-from engine.controller.controller import RoundPlan
+from engine.controller.round_plan import RoundPlan
 from engine.messages import Step
 from engine.plans import DraftOrder, NextRound, Plan, RoundResult
 

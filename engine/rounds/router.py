@@ -10,8 +10,9 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from engine.contracts import Target, TrainerChannel
-from engine.controller.controller import Controller, RoundPlan
+from engine.controller.controller import Controller
 from engine.controller.proposer_handle import HandleOptions, ProposerHandle
+from engine.controller.round_plan import RoundPlan
 from engine.errors import TOO_LONG, RequestError, TargetLostError
 from engine.grammar.matcher import GrammarCompiler, GrammarMatcher
 from engine.logs import logger

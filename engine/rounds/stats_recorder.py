@@ -10,8 +10,8 @@ from weakref import WeakKeyDictionary
 from engine.contracts import DRAFT_TOO_SLOW, FALLBACKS, LOAD, NOT_PAYING
 from engine.controller.attribution import RoundCost, contributions
 from engine.controller.candidates import GRAMMAR
-from engine.controller.controller import RoundPlan
 from engine.controller.proposer_handle import HandleOptions, ProposerHandle
+from engine.controller.round_plan import RoundPlan
 from engine.controller.timing import Phases
 from engine.messages import Proposal, StepResult, Verdict
 from engine.requests.request import Request
