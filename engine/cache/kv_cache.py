@@ -24,6 +24,11 @@ def recurrent_layers(spec: ModelSpec, ranks: int) -> dict[int, RecurrentSpec]:
     return {index: each for index, each in enumerate(cached) if isinstance(each, RecurrentSpec)}
 
 
+def slot_mapping(tables: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+    """Runs on the device: `cache_slot` for [requests, rows] positions and [requests, width] block tables."""
+    return tables.gather(1, positions // BLOCK_TOKENS).long() * BLOCK_TOKENS + positions % BLOCK_TOKENS
+
+
 class KVCache:
     """All of the caches of one rank. `keys[layer]` and `values[layer]` are [block, head, slot, dim]."""
 

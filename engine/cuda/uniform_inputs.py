@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from engine.cache.batch import UniformRows
-from engine.cache.block_pool import BLOCK_TOKENS
+from engine.cache.kv_cache import slot_mapping
 from engine.cuda.batch_layout import TILE_FIELDS, AttentionMetadata, BatchLayout, tree_paths
 from engine.device.memory import to_device
 
@@ -39,6 +39,6 @@ class UniformInputs:
     def __call__(self, lengths: torch.Tensor, tables: torch.Tensor) -> AttentionMetadata:
         self._lengths[:] = lengths[:, None]
         own, positions = lengths[:, None] + self._slots, (lengths.int()[:, None] + self._positions).flatten()
-        slots = (tables.gather(1, own // BLOCK_TOKENS) * BLOCK_TOKENS + own % BLOCK_TOKENS).int().flatten()
+        slots = slot_mapping(tables, own).int().flatten()
         joined = torch.cat([tables.flatten(), self._nodes])
         return AttentionMetadata(positions, slots, positions + 1, self._paths, self._tiles.flatten(), joined)

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 
 from engine.cache.batch import UniformRows
-from engine.cache.block_pool import BLOCK_TOKENS, BlockPool
+from engine.cache.block_pool import BlockPool
+from engine.cache.kv_cache import slot_mapping
 from engine.device.memory import to_device
 from engine.native.resident.batch import Member, NodeSampler, RecentlyUsed, ResidentBatch
 from engine.nn.decoder import Decoder
@@ -73,5 +74,5 @@ class VerifyProgram:
         """Moves the KV of `nodes`, [requests, depth], to just after the committed text."""
         batch = self.batch
         own = batch.lengths[:, None] + torch.cat([nodes, self._places.expand_as(nodes)], 1)
-        slots = batch.tables.gather(1, own // BLOCK_TOKENS).long() * BLOCK_TOKENS + own % BLOCK_TOKENS
+        slots = slot_mapping(batch.tables, own)
         batch.decoder.cache.move_slots(*(part.flatten() for part in slots.chunk(2, 1)))
