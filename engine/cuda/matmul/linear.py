@@ -177,9 +177,8 @@ def _split(sections: Sequence[Section]) -> tuple[int, int]:
     """Returns the inputs in one split, and the number of splits."""
     units = max(triton.cdiv(each.lead + each.inputs, _SPLIT_UNIT) for each in sections)
     outputs = max(each.outputs for each in sections)
-    if sections[
-        0
-    ].coding:  # Dequantising takes time, so each of an H100's multiprocessors gets four programs.
+    if sections[0].coding:
+        # Dequantising takes time, so each of an H100's multiprocessors gets four programs.
         each = max(2, triton.cdiv(units, max(1, 528 // triton.cdiv(outputs, 128))))
     else:  # From 2,048 outputs on, narrow tiles make enough programs.
         each = triton.cdiv(units, 1 if outputs >= 2048 else 128 // triton.cdiv(outputs, 64))

@@ -17,31 +17,8 @@ from engine.tree_shape import path_to
 
 # On a GPU a batch is padded to one of these sizes, so that few graphs are captured.
 _PADDED_SIZES = (
-    1,
-    2,
-    3,
-    4,
-    6,
-    8,
-    12,
-    16,
-    20,
-    24,
-    28,
-    32,
-    40,
-    48,
-    56,
-    64,
-    80,
-    96,
-    112,
-    128,
-    160,
-    192,
-    224,
-    256,
-)
+    1, 2, 3, 4, 6, 8, 12, 16, 20, 24, 28, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256,
+)  # fmt: skip
 MOST_REQUESTS = _PADDED_SIZES[-1]
 _MOST_KEPT = 48
 
