@@ -15,6 +15,7 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special: bool) -> None:
         self._tokenizer, self._skip_special = tokenizer, skip_special
+        self._window, self._context, self._given = list[int](), 0, 0
         # SentencePiece drops the space at the start of a text, so the context must have some text.
         end, step = len(prompt), _CONTEXT_LENGTHS[0]
         while end > max(step, len(prompt) - _LONGEST_SILENCE) and not self._text(prompt[end - step : end]):
@@ -35,6 +36,16 @@ class Detokenizer:
         if overdue or (new and complete == text):
             self._restart(self._window[self._context :])
         return new
+
+    def add_all(self, tokens: Sequence[int]) -> str:
+        """As `add` for each token. If all of them are whole characters, that takes only two decodes."""
+        if len(tokens) > 1 and len(self._window) == self._context:
+            text, last = self._text([*self._window, *tokens]), self._text(tokens[-1:])
+            if last and _INCOMPLETE not in text and _INCOMPLETE not in last and len(text) > self._given:
+                new, self._given = text[self._given :], len(last)
+                self._window, self._context = [tokens[-1]], 1
+                return new
+        return "".join(map(self.add, tokens))
 
     def _restart(self, context: list[int]) -> None:
         self._window, self._context = context, len(context)

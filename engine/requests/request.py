@@ -173,11 +173,7 @@ class Request:
         before = len(self.tokens)
         self.tokens += verdict.tokens
         self._unsent.append(verdict)
-        if (
-            self._has_stop_strings
-            or len(self.tokens) >= self._limit
-            or not self.sampling.stop_token_ids.isdisjoint(verdict.tokens)
-        ):
+        if self._may_end(verdict.tokens):
             self._detokenize()
         return len(self.tokens) - before
 
@@ -194,11 +190,23 @@ class Request:
             tokens, text, logprobs, self.ending, verdicts[0].prompt_logprobs, self.cached_tokens or 0
         )
 
+    def _may_end(self, new: Sequence[int]) -> bool:
+        """Whether the request may end at one of its `new` tokens, which have been appended."""
+        return (
+            self._has_stop_strings
+            or len(self.tokens) >= self._limit
+            or not self.sampling.stop_token_ids.isdisjoint(new)
+        )
+
     def _age(self) -> float:
         return time.perf_counter() - self.arrived
 
     def _detokenize(self) -> None:
         """Turns the new tokens into text, checks the stop conditions, and drops any tokens past the end."""
+        new = self.tokens[self._detokenized :]
+        if not self._may_end(new):
+            self._text.append(self._detokenizer.add_all(new))
+            self._detokenized = len(self.tokens)
         while self._detokenized < len(self.tokens):
             token = self.tokens[self._detokenized]
             self._detokenized += 1

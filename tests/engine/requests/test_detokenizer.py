@@ -45,6 +45,18 @@ def test_no_space_is_lost_after_special_tokens(skip_special, prompt, ends, answe
     assert tokenizer.decode(prompt, skip_special) + text == tokenizer.decode(prompt + answer, skip_special)
 
 
+@pytest.mark.parametrize("skip_special", [True, False])
+@given(st.lists(st.lists(WORDS | st.sampled_from(["<0xC3>", "<0xA9>", "<0x41>", "<0xFF>"]), max_size=4)))
+def test_the_text_does_not_depend_on_how_the_tokens_are_grouped(skip_special, groups):
+    tokenizer = sentencepiece_style()
+    tokenizer.add_special_tokens(["</s>"])
+    groups = [list(map(tokenizer.token_to_id, group)) for group in groups]
+    singly, grouped = (Detokenizer(tokenizer, [257], skip_special) for _ in range(2))
+    assert [grouped.add_all(group) for group in groups] == [
+        "".join(map(singly.add, group)) for group in groups
+    ]
+
+
 @given(pieces=st.lists(st.text("ab", max_size=3)), stop=st.text("ab", min_size=1, max_size=4))
 def test_no_part_of_a_stop_string_gets_out(pieces, stop):
     stops, sent = StopStrings([stop], include=False), ""
