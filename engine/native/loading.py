@@ -19,6 +19,7 @@ from engine.cuda.batch_layout import BUCKETS
 from engine.device.parallel import Shard
 from engine.errors import ConfigError
 from engine.host import heap
+from engine.host.pauses import pause_point
 from engine.loader.checkpoint import Tensors, download_weights, open_tensors
 from engine.loader.identity import verified_weights
 from engine.loader.overlay import OverlaidTensors
@@ -245,6 +246,8 @@ def time_passes(
     """Briefly measures the seconds of a forward pass by its token count. Overwrites the cache's start."""
 
     def time_pass(rows: int, sampling: Sampling, count: int) -> float:
+        pause_point()
+        decoder.sampler.fetch([torch.zeros(1, device=decoder.device)])  # A round may still be running.
         tokens = [row % decoder.spec.vocab_size for row in range(rows)]
         span, began = Span(tokens, range(blocks_for(rows)), 0, rows, num_logits=rows), time.perf_counter()
         logits, sampler = run(span) if run else decoder.forward([span]), decoder.sampler

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from engine.errors import ConfigError
+from engine.host.pauses import pause_point
 from engine.loader.checkpoint import read_matrix
 from engine.nn.layers.base import Location
 from engine.nn.layers.residual import ResidualBlock
@@ -78,6 +79,7 @@ class WeightLoader(WeightReader):
 
     def layer(self, prefix: str, index: int = 0, inputs: int | None = None) -> Layer:
         """Loads the spec's layer `index`. `inputs` is its input width, if that is not the model's width."""
+        pause_point()
         (first, *rest), width = self.spec.layers[index], self.spec.width
         return [
             ResidualBlock(first, self, Location(prefix, first.name, index, inputs or width)),

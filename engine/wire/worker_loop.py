@@ -4,11 +4,13 @@ import gc
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+from engine.host.pauses import pausing
 from engine.host.process_clock import TICK_SECONDS, ProcessClock
 from engine.logs import logger
 from engine.wire.proposer_server import ProposerServer
@@ -19,6 +21,7 @@ from engine.wire.sockets import Listener, Peer, WireNode
 T = TypeVar("T")
 
 _CHORES_SECONDS = 0.25
+_PAUSE_WAIT_SECONDS = 0.005  # long enough for a router to answer one plan's end with the next plan
 _UNWATCHED_SECONDS = 5.0  # Nearly every call has returned by then, so its clock is not read.
 
 
@@ -43,6 +46,15 @@ class WorkerLoop:
         done: Future[T] = Future()
         self._calls.put((function, done))
         return done
+
+    def call_while_serving(self, function: Callable[[], T]) -> "Future[T]":
+        """As `call`, but messages are read and rounds are run whenever the function reaches a pause point."""
+
+        def paused() -> T:
+            with pausing(lambda: self._serve(_PAUSE_WAIT_SECONDS)):
+                return function()
+
+        return self.call(paused)
 
     def watch(self, seconds: float) -> None:
         """Starts a watchdog that calls `on_failure` if a call takes `seconds` of the process's own time."""
@@ -69,32 +81,42 @@ class WorkerLoop:
 
     def _run(self) -> None:
         while self._open:
-            self._turns += 1
-            rank, busy = self.rank_server, self.rank_server.runner.busy or self.proposer_server.busy
-            received = rank.deferred.popleft() if rank.deferred else None
-            peer, message = received or self._listener.receive(0 if busy else _CHORES_SECONDS) or (None, None)
-            try:
-                if peer and message:
-                    self._handle(peer, message)
-                elif rank.runner.busy:
-                    peer = rank.router
-                    rank.turn()
-                elif self.proposer_server.busy:
-                    self.proposer_server.work_ahead()
-                if time.monotonic() > self._chores_at:
-                    peer = message = None
+            self._serve(_CHORES_SECONDS)
+            if time.monotonic() > self._chores_at:
+                with self._reporting(None, None):
                     self._do_chores()
-            except Exception as error:
-                logger.exception("A model failed")
-                if peer:
-                    if peer == rank.router:
-                        rank.runner.reset()
-                    self._listener.send(peer, Failure(f"{type(error).__name__}: {error}"))
-                    self._listener.dismiss(peer)
-                if not isinstance(message, ReadStates):  # A failed read leaves the model's state intact.
-                    self._on_failure()
         self.rank_server.runner.connect({})
         self._listener.close()
+
+    def _serve(self, seconds: float) -> bool:
+        """Handles one message or does one piece of work. Returns False if there was none within `seconds`."""
+        self._turns += 1
+        rank, busy = self.rank_server, self.rank_server.runner.busy or self.proposer_server.busy
+        received = rank.deferred.popleft() if rank.deferred else None
+        peer, message = received or self._listener.receive(0 if busy else seconds) or (None, None)
+        with self._reporting(peer or (rank.router if rank.runner.busy else None), message):
+            if peer and message:
+                self._handle(peer, message)
+            elif rank.runner.busy:
+                rank.turn()
+            elif self.proposer_server.busy:
+                self.proposer_server.work_ahead()
+        return bool(busy or peer)
+
+    @contextmanager
+    def _reporting(self, peer: Peer | None, message: ToWorker | None) -> Iterator[None]:
+        """Tells the peer for which the work was done of any error."""
+        try:
+            yield
+        except Exception as error:
+            logger.exception("A model failed")
+            if peer:
+                if peer == self.rank_server.router:
+                    self.rank_server.runner.reset()
+                self._listener.send(peer, Failure(f"{type(error).__name__}: {error}"))
+                self._listener.dismiss(peer)
+            if not isinstance(message, ReadStates):  # A failed read leaves the model's state intact.
+                self._on_failure()
 
     def _handle(self, peer: Peer, message: ToWorker) -> None:
         if isinstance(message, ToProposer):

@@ -12,6 +12,7 @@ from engine.cuda.graphs import replay_seconds
 from engine.cuda.matmul.linear import TritonLinear
 from engine.cuda.startup.comparison import PROBE_ROWS, expect_close, expect_same, normal, repeated
 from engine.cuda.tiles import ROW_CLASSES, Tile, row_class
+from engine.host.pauses import pause_point
 from engine.logs import logger
 from engine.nn.layers.mlp import MlpLayer
 
@@ -81,6 +82,7 @@ def choose_tiles(products: Iterable[Product], max_rows: int, deadline: float) ->
     chosen = {}
     for rows in (smallest, *between[-1:], *between[:-1]):
         for product in products:
+            pause_point()
             layer = product.layers[0]
             chosen[layer.signature, rows] = product.fastest(rows, _shared_bytes(layer.device), deadline)
     return chosen
