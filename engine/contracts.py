@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +24,8 @@ FALLBACKS = (DRAFT_CONTEXT, DRAFT_MEMORY, DRAFT_LOST, LOAD, NOT_PAYING, DRAFT_TO
 
 # Takes token positions by request id, and aux layers. Returns the target's hidden states there.
 StateSource = Callable[[Mapping[str, range], Sequence[int]], HiddenStates]
+# The same, but it returns each request's states as a torch tensor that has not left the target's device.
+DeviceStateSource = Callable[[Mapping[str, range], Sequence[int]], Mapping[str, Any]]
 
 
 class Target(Protocol):
@@ -52,16 +54,22 @@ ShapedDraft = tuple[NDArray[np.int32], Sequence[tuple[int, float]]]
 
 
 class ResidentDraft(Protocol):
-    """A drafter's batch whose state is on the device. Any other call for one of its requests closes it."""
+    """A drafter's batch whose state is on the device. A call to propose for one of its requests closes it.
+
+    A request that is released leaves the batch, but keeps its row in the arrays.
+    """
 
     def advance(self, verdicts: NDArray[np.int32]) -> None:
         """Takes a row for each request: its number of new tokens, and then `depth + 1` tokens."""
 
-    def draft(self) -> ShapedDraft | None:
-        """Returns None, and closes the batch, if it has run out of memory or context."""
+    def draft(self, verifying: NDArray[np.int32] | None = None) -> ShapedDraft | None:
+        """Returns the next trees, or the `Lookahead` of the trees that the target is `verifying`.
+
+        Returns None, and closes the batch, if it has run out of memory or context.
+        """
 
     def settle(self) -> None:
-        """Does what need not delay the last draft: the host's books, and any drafting ahead."""
+        """Brings the host's books up to date, which need not delay the last draft."""
 
     def close(self) -> None: ...
 
@@ -69,19 +77,27 @@ class ResidentDraft(Protocol):
 class ResidentRun(Protocol):
     """A target's batch whose state is on the device. The target takes no step until it is closed."""
 
-    has_room: bool  # whether another round may be launched
+    @property
+    def has_room(self) -> bool:
+        """Whether another round may be launched."""
 
-    def fuse(self, draft: ResidentDraft) -> None:
-        """Makes a colocated drafter's passes part of each round, so that they are one graph."""
+    def fuse(self, draft: ResidentDraft) -> bool:
+        """Makes a colocated drafter's passes part of each round, so that they are one graph, if it can."""
 
-    def launch(self, nodes: NDArray[np.int32] | None) -> None:
-        """Queues a round with these trees for the drafted requests, or with those of the fused drafter."""
+    def launch(self, nodes: NDArray[np.int32] | None, guesses: int = 0) -> None:
+        """Queues a round with these trees for the drafted requests, or with those of the fused drafter.
 
-    def wait(self) -> NDArray[np.int32]:
-        """Waits for the oldest round, and returns its verdicts for `ResidentDraft.advance`."""
+        With `guesses`, the nodes are a `Lookahead`, in which the device finds the last round's verdicts.
+        """
 
-    def commit(self) -> tuple[StepResult, list[list[int]], Sequence[tuple[int, float]]]:
-        """Books that round. Returns its result, its trees' tokens, and a fused drafter's passes."""
+    def wait(self) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+        """Waits for the oldest round. Returns its verdicts for `ResidentDraft.advance`, and its trees."""
+
+    def commit(self) -> tuple[StepResult, Sequence[tuple[int, float]]]:
+        """Books that round. Returns its result, and a fused drafter's passes."""
+
+    def remove(self, ids: Sequence[str]) -> None:
+        """Takes requests out of the batch. They get no verdict from a round that is under way."""
 
     def drop(self, ids: Sequence[str]) -> None:
         """Drops requests that are not in the batch."""
@@ -110,8 +126,9 @@ class Proposer(ABC):
     """Drafts a tree of tokens for each request. A wrong draft costs time, but never changes the output."""
 
     info = ProposerInfo()
-    # The process that hosts the proposer sets these two.
+    # The process that hosts the proposer sets these.
     states: StateSource | None = None
+    device_states: DeviceStateSource | None = None  # only in the first rank of a native target
     grammars: GrammarCompiler | None = None
 
     @abstractmethod
@@ -127,10 +144,11 @@ class Proposer(ABC):
         """Does a short piece of drafting while the target verifies. Returns False when no work is left."""
         return False
 
-    def open_resident(
-        self, asks: Sequence[Ask], shape: TreeShape, ahead: bool = False
-    ) -> ResidentDraft | None:
-        """Takes the asks' tokens, and moves their requests' state to the device if it can."""
+    def open_resident(self, asks: Sequence[Ask], shape: TreeShape, guesses: int = 0) -> ResidentDraft | None:
+        """Takes the asks' tokens, and moves their requests' state to the device if it can.
+
+        `guesses` is the number of verdicts for which it will be asked to draft ahead.
+        """
         raise NotImplementedError
 
     @property
@@ -142,6 +160,7 @@ class ProposerChannel(Protocol):
     """The first rank's connection to a colocated or remote proposer. Calls take effect in the order made."""
 
     info: ProposerInfo
+    is_colocated: bool
 
     def poll(self) -> bool:
         """Does what is due to recover from a failure, and returns whether the proposer can be called."""
@@ -152,11 +171,17 @@ class ProposerChannel(Protocol):
     def receive(self, seconds: float) -> Proposal:
         """Raises DraftLostError if the proposer has failed, or has not answered within `seconds`."""
 
-    def begin_resident(self, asks: Sequence[Ask], shape: TreeShape, ahead: bool) -> ResidentDraft | None:
+    def begin_resident(self, asks: Sequence[Ask], shape: TreeShape, guesses: int) -> ResidentDraft | None:
         """Opens a resident batch, and starts its first draft. Returns the batch if it is in this process."""
 
     def advance(self, verdicts: NDArray[np.int32], drafts_now: bool) -> None:
         """Gives that batch its verdicts. Without `drafts_now`, its next draft waits for `receive_nodes`."""
+
+    def draft_ahead(self, verdicts: NDArray[np.int32] | None, verifying: NDArray[np.int32]) -> None:
+        """Gives a draft worker any new verdicts, and starts the `Lookahead` of the trees that follow them."""
+
+    def has_reply(self, seconds: float) -> bool:
+        """Waits at most `seconds` for the lookahead, without taking it."""
 
     def receive_nodes(self, seconds: float) -> ShapedDraft | None:
         """As `receive`, for that batch. Returns None if the proposer has refused it or has closed it."""

@@ -167,6 +167,9 @@ class StepResult(Struct, frozen=True, array_like=True):
     draft_seconds: float = 0.0  # of a drafter inside the target; not included in `model_seconds`
     recording_seconds: float = 0.0  # the part of the times above that was spent on training samples
     states: HiddenStates | None = None  # if the step had `last_states`
+    padded_rows: int = (
+        0  # the rows of a resident pass, in which even a request without a tree has all of them
+    )
 
 
 @dataclass(frozen=True, slots=True)

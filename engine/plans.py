@@ -19,6 +19,9 @@ class DraftOrder(Struct, frozen=True, array_like=True):
     greedy: bool = False  # set if the target's sampling noise cannot be shared
     ahead: bool = False  # whether the proposer drafts ahead while the target verifies
     prompts: Sequence[str] = ()  # the requests whose prompts it prefills ahead
+    # These two tell it how long it has for that: the target's plain pass, and one more node for each request.
+    plain_seconds: float = 0.0
+    node_seconds: float = 0.0
 
 
 class Plan(WireMessage, frozen=True):
@@ -44,6 +47,7 @@ class DraftReport(Struct, frozen=True, array_like=True):
     asked: Sequence[str]
     proposal: Proposal | None  # None if the proposer failed or was too late
     seconds: float  # from the start of the round
+    is_resident: bool = False  # If True, the confidences are those of the shape, and not the draft's own.
 
 
 class Drafts(WireMessage, frozen=True):

@@ -43,6 +43,20 @@ class Tree:
         """The tokens from the root's child down to this node."""
         return [] if node == ROOT else [*self.path(self.parents[node]), self.tokens[node]]
 
+    def top_guesses(self, emitted: Iterable[int]) -> list[bool]:
+        """Whether the first child was right, at each node with children on the path of the emitted tokens."""
+        tokens, below, node, rights = self.tokens, _children_by_row(self.parents), ROOT, []
+        for token in emitted:
+            if not (children := below[1 + node]):
+                break
+            rights.append(tokens[children[0]] == token)
+            for node in children:
+                if tokens[node] == token:
+                    break
+            else:
+                break
+        return rights
+
     def children(self) -> dict[tuple[int, int], int]:
         """Each node, keyed by its parent and its token."""
         return {edge: node for node, edge in enumerate(zip(self.parents, self.tokens, strict=True))}
@@ -58,3 +72,9 @@ def depths(parents: tuple[int, ...]) -> tuple[int, ...]:
     for parent in parents:
         result.append(1 if parent == ROOT else result[parent] + 1)
     return tuple(result)
+
+
+@functools.lru_cache(256)
+def _children_by_row(parents: tuple[int, ...]) -> list[list[int]]:
+    """The children of the root, and then those of each node."""
+    return [[n for n, own in enumerate(parents) if own == parent] for parent in range(ROOT, len(parents))]

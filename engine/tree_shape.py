@@ -46,26 +46,27 @@ class TreeShape:
 
     def confidences(self, rate: float) -> tuple[float, ...]:
         """Each node's chance given its parent, if the draft's first choice is right at this `rate`."""
-        odds = _odds(rate)
+        odds = rank_odds(rate)
         return tuple([odds[rank] for rank in self.ranks])
+
+    def accepted_tokens(self, rate: float) -> float:
+        """The number of nodes that a round is expected to accept."""
+        return sum(self._chances(rate).values()) - 1
 
     def gain(self, rate: float, prices: Sequence[float], step_price: float) -> float:
         """The expected tokens of a round, less the price of its rows and draft passes."""
         unpriced = max(0, len(self) - len(prices))
-        return (
-            sum(self._chances(rate).values()) - sum(prices[: len(self)]) - unpriced - step_price * self.depth
-        )
+        return 1 + self.accepted_tokens(rate) - sum(prices[: len(self)]) - unpriced - step_price * self.depth
 
-    def likely_bonus_tokens(self, rate: float) -> list[tuple[int, int]]:
-        """The parent and rank of each choice that is just outside the tree, likeliest first."""
+    def bonus_chances(self, rate: float) -> dict[tuple[int, int], float]:
+        """The chance that the bonus token is each choice just outside the tree, by its parent and rank."""
         inside = set(zip(self.parents, self.ranks, strict=True))
-        outside = {
+        return {
             (node, rank): chance * own
             for node, chance in self._chances(rate).items()
-            for rank, own in enumerate(_odds(rate))
+            for rank, own in enumerate(rank_odds(rate))
             if (node, rank) not in inside
         }
-        return sorted(outside, key=outside.__getitem__, reverse=True)
 
     def _chances(self, rate: float) -> dict[int, float]:
         chances = {ROOT: 1.0}
@@ -79,7 +80,8 @@ def path_to(node: int, parents: Sequence[int]) -> list[int]:
     return [] if node == ROOT else [*path_to(parents[node], parents), node]
 
 
-def _odds(rate: float) -> list[float]:
+def rank_odds(rate: float) -> list[float]:
+    """How often each of a draft's choices is right, if its first is at this `rate`."""
     return [rate, *[(1 - rate) * share for share in _RUNNERS_UP]]
 
 
@@ -87,16 +89,16 @@ def best_shape(rate: float, prices: Sequence[float], step_price: float, deepest:
     """Returns the shape with the highest gain, of at least one node."""
     best = TreeShape.chain(1)
     for depth in range(1, deepest + 1):
-        shape = _paying_nodes(rate, prices, depth)
+        shape = paying_shape(rate, prices, depth)
         if shape.depth < depth or shape.gain(rate, prices, step_price) < best.gain(rate, prices, step_price):
             break
         best = shape
     return best
 
 
-def _paying_nodes(rate: float, prices: Sequence[float], deepest: int) -> TreeShape:
+def paying_shape(rate: float, prices: Sequence[float], deepest: int) -> TreeShape:
     """Takes the likeliest nodes while each is worth its row. A node is known by the ranks down to it."""
-    odds, taken = _odds(rate), list[tuple[int, ...]]()
+    odds, taken = rank_odds(rate), list[tuple[int, ...]]()
     heap: list[tuple[float, tuple[int, ...]]] = [(-own, (rank,)) for rank, own in enumerate(odds)]
     heap.sort()
     for price in prices[:MOST_NODES]:

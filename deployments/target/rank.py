@@ -89,8 +89,8 @@ class TargetRank:
         await asyncio.wrap_future(self._loop.call(load))
 
     async def host_drafts(self, drafts: Sequence[DraftEntry]) -> dict[str, ProposerInfo]:
-        """Loads these colocated proposers, and drops any others."""
-        return await asyncio.wrap_future(self._loop.call(lambda: self._host(drafts)))
+        """Loads these colocated proposers, and drops any others. Requests go on meanwhile."""
+        return await asyncio.wrap_future(self._loop.call_while_serving(lambda: self._host(drafts)))
 
     def _init_device(self, places: Sequence[Placement]) -> tuple[int, int]:
         """Ray shows a rank only its own GPU, but a fast all-reduce writes into its neighbours' memory."""
@@ -125,7 +125,8 @@ class TargetRank:
         if resolved.vllm is None:
             if shared:  # Their memory is on top of the target's share, and counts as this process's.
                 runtime = _beside_the_rest(runtime)
-            return NativeTarget(load_target(resolved.spec, runtime, shard), runtime)
+            self._native = NativeTarget(load_target(resolved.spec, runtime, shard), runtime)
+            return self._native
         os.environ.setdefault("VLLM_HOST_IP", self._placement.address)
         share = runtime.gpu_memory_share * (1 - _HEAD_MEMORY_SHARE * (len(shared) < len(resolved.colocated)))
         return VllmTarget(
@@ -139,7 +140,7 @@ class TargetRank:
     def _host(self, drafts: Sequence[DraftEntry]) -> dict[str, ProposerInfo]:
         hosted = self._loop.rank_server.colocated
         for key in hosted.keys() - {options.workers_key for options, _ in drafts}:
-            hosted.pop(key).unload()  # Its successor needs its memory.
+            self._loop.rank_server.unload(key)  # Its successor needs its memory.
         for options, spec in drafts:
             if options.workers_key not in hosted:
                 hosted[options.workers_key] = ColocatedProposer(partial(self._build, (options, spec)))
@@ -150,6 +151,8 @@ class TargetRank:
         proposer = options.build(spec, _beside_the_rest(options.runtime(self._runtime)))
         proposer.grammars = self._resolved.grammars()
         proposer.states = lambda positions, aux_layers: self._target.states(positions, aux_layers)
+        if self._resolved.vllm is None:
+            proposer.device_states = lambda positions, layers: self._native.device_states(positions, layers)
         return proposer
 
     def _choose_interface(self) -> None:

@@ -24,13 +24,29 @@ class HiddenStateCache:
         self.rows[slots] = torch.stack(list(aux_states), dim=1).to(self.rows)
 
     def read(self, slots: Mapping[str, Sequence[int]], aux_layers: Sequence[int]) -> HiddenStates:
-        index = to_device([slot for own in slots.values() for slot in own], self.rows.device)
-        columns = to_device([self.aux_layers.index(aux_layer) for aux_layer in aux_layers], self.rows.device)
-        rows = self.rows[index[:, None], columns].flatten(1)
-        lengths = {request_id: len(own) for request_id, own in slots.items()}
+        """Copies the states to the host, for a head in another process."""
+        rows, lengths = self._rows_at(slots, aux_layers), {name: len(own) for name, own in slots.items()}
         return HiddenStates(
             lengths, str(rows.dtype).removeprefix("torch."), rows.cpu().view(torch.uint8).numpy()
         )
+
+    def read_on_device(
+        self, slots: Mapping[str, Sequence[int]], aux_layers: Sequence[int]
+    ) -> dict[str, torch.Tensor]:
+        """Each request's hidden states, as [rows, aux layers * width]."""
+        rows = self._rows_at(slots, aux_layers)
+        return dict(zip(slots, rows.split(list(map(len, slots.values()))), strict=True)) if slots else {}
+
+    def columns(self, aux_layers: Sequence[int]) -> torch.Tensor:
+        return to_device([self.aux_layers.index(aux_layer) for aux_layer in aux_layers], self.rows.device)
+
+    def gather(self, slots: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
+        """Runs on the device: returns [slots, columns * width]."""
+        return self.rows[slots[:, None], columns].flatten(1)
+
+    def _rows_at(self, slots: Mapping[str, Sequence[int]], aux_layers: Sequence[int]) -> torch.Tensor:
+        index = to_device([slot for own in slots.values() for slot in own], self.rows.device)
+        return self.gather(index, self.columns(aux_layers))
 
 
 def unpack(states: HiddenStates, device: torch.device, dtype: torch.dtype) -> dict[str, torch.Tensor]:

@@ -83,6 +83,7 @@ class Controller:
                 plan.once.get(handle, ()),
                 self._calibration.corrections(handle.name),
                 prefilling,
+                self.timing.costs,
             )
             for handle in handles
             if not handle.local and (plan.budgets.get(handle) or (handle.options.ahead and prefilling))
@@ -257,13 +258,18 @@ class Controller:
         if plan.requests and not plan.needs_router and _has_lookups(plan):
             self._weigh_lookups(plan, weighed, gain)
 
-    def follow(self, plan: RoundPlan, handle: ProposerHandle, proposal: Proposal) -> None:
+    def follow(self, plan: RoundPlan, handle: ProposerHandle, proposal: Proposal, is_resident: bool) -> None:
         """Notes a draft whose first nodes the first rank has verified, so that it can be scored."""
         plan.fallbacks += proposal.fallbacks.values()
         for request, budget in plan.budgets[handle].items():
-            if (tree := proposal.trees.get(request.id, EMPTY)).tokens:
+            if not (tree := proposal.trees.get(request.id, EMPTY)).tokens:
+                continue
+            plan.trees[request.id] = tree
+            if is_resident and request.id not in plan.candidates:
+                plan.sole_drafts[request.id] = handle
+            else:
                 each = plan.candidates.get(request.id) or plan.candidates.setdefault(request.id, Candidates())
-                each.chosen, plan.trees[request.id] = each.add(handle.name, tree, budget.trust, False), tree
+                each.chosen = each.add(handle.name, tree, budget.trust, False)
 
     def _weigh_lookups(self, plan: RoundPlan, weighed: Sequence[Sequence[float]], gain: float) -> None:
         """The first rank waits for the router's lookups while the time that they save covers the wait."""
@@ -322,6 +328,12 @@ class Controller:
         self, plan: RoundPlan, request: Request, emitted: Sequence[int], handles: Sequence[ProposerHandle]
     ) -> dict[str, list[bool]]:
         """Scores the drafts against the output. Returns whether each proposer's top guesses were right."""
+        if sole := plan.sole_drafts.get(
+            request.id
+        ):  # Its draft has claimed nothing that could be calibrated.
+            rights = plan.trees[request.id].top_guesses(emitted)
+            sole.record(request, len(rights), hits := sum(rights), hits / plan.budgets[sole][request].trust)
+            return {sole.name: rights}
         if (candidates := plan.candidates.get(request.id)) is None:
             return {}
         path, results = list(candidates.along(emitted)), {}

@@ -1,7 +1,7 @@
 """The router's handle on one proposer: how far it has read each request, its costs and its acceptance."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from engine.contracts import DRAFT_CONTEXT, DRAFT_LOST, Proposer
@@ -22,6 +22,7 @@ _SUSPECT_FAILURES = 2  # After this many failed calls in a row, a request is sus
 _CULPRIT_TOKENS = 256  # how long a suspect that fails again goes without the proposer; then 4 times longer
 LOOKUP_TOKENS = 8192  # A lookup indexes a long text in slices of this size, and under two slices per round.
 _LEAST_SLICE = 512  # A shorter slice is charged as this many tokens, since each of its tokens costs more.
+_USUAL_NODES = 4
 _PREFILL_ONLY = Budget(depth=0)
 
 
@@ -164,6 +165,7 @@ class ProposerHandle:
         once: Collection[Request],
         corrections: Sequence[float],
         prefilling: Sequence[Request],
+        target_costs: Callable[[float], float],
     ) -> DraftOrder:
         """Builds a plan's order. If the proposer drafts ahead, it reads the prompts of `prefilling`."""
         asked, options = self._one_suspect(budgets), self.options
@@ -177,6 +179,7 @@ class ProposerHandle:
         ]
         for request in prompts:
             self.progress(request).sent = len(request.tokens)
+        plain = target_costs(batch := max(1, len(asked)))
         return DraftOrder(
             budgets=list(distinct.values()),
             requests={request.id: indices[id(budget)] for request, budget in asked.items()},
@@ -186,6 +189,8 @@ class ProposerHandle:
             greedy=options.greedy,
             ahead=options.ahead,
             prompts=[request.id for request in prompts],
+            plain_seconds=plain,
+            node_seconds=(target_costs(batch * (1 + _USUAL_NODES)) - plain) / _USUAL_NODES,
         )
 
     def receive(self, asked: Mapping[Request, Budget], report: DraftReport) -> Proposal:

@@ -25,6 +25,8 @@ class RoundPlan:
     fallbacks: list[str] = field(default_factory=list)
     speculating: set[str] = field(default_factory=set)
     candidates: dict[str, Candidates] = field(default_factory=dict)
+    # The proposer of each request whose only draft was a resident one. Such a request needs no candidates.
+    sole_drafts: dict[str, ProposerHandle] = field(default_factory=dict)
     trees: dict[str, Tree] = field(default_factory=dict)
     needs_router: bool = False  # True if the first rank cannot choose such a round's trees by itself
     draft_depth: int = 0  # for a drafter inside the target, which drafts the next round's chains now

@@ -33,6 +33,7 @@ class RoundTime:
     draft_prefill: float = 0.0  # the part of `drafting` that was the drafts' prefill
     drafted: int = 0  # requests that had a tree
     already_started: bool = False  # whether the first rank began the round without waiting for the router
+    padded_rows: int = 0  # set if the pass had more rows than those that it verified
 
 
 class RoundCostModel:
@@ -53,7 +54,7 @@ class RoundCostModel:
         return max(1.0, plain / real) * batch / self.plain_seconds(batch)
 
     def observe(self, time: RoundTime) -> None:
-        self.costs.observe(time.rows, time.model)
+        self.costs.observe(time.padded_rows or time.rows, time.model)
         self.overhead = running_mean(self.overhead, time.scheduling)
         if not time.already_started:
             self.trip.observe(time.drafted, time.whole - time.model - time.scheduling - time.drafting)

@@ -167,7 +167,9 @@ class FusedDecoder(Decoder):
             logits = torch.empty(requests * rows.num_logits, self._model.head.outputs)
             described = self._describe_pass(addresses, x, logits, requests, end)
             self._kernels.lib.forward(self._model, described, 0, len(self._sublayers))
-            return self._whole_logits(logits[:, : self.weights.head.outputs])
+            if self._failure:
+                raise self._failure
+            return self._whole_logits(logits[:, : self.weights.head.outputs], gathers=False)
 
         return forward
 

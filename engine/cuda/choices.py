@@ -15,6 +15,7 @@ class Kernel(StrEnum):
     ACTIVATION = "activation"
     ATTENTION = "attention"  # with RoPE and the writes to the caches
     EXPERTS = "mixture-of-experts"
+    ROUND = "round"  # a resident round's inputs, its walk down the trees, and its moves of KV
 
 
 @dataclass(slots=True)

@@ -15,12 +15,19 @@ from engine.cuda.choices import Kernel
 from engine.cuda.forward_pass import TritonPass
 from engine.cuda.graphs import GraphPool
 from engine.cuda.matmul.linear import TritonLinear
-from engine.cuda.uniform_inputs import UniformInputs
+from engine.cuda.pointwise import add_and_norm
+from engine.cuda.rounds.branch_moves import move_branches
+from engine.cuda.rounds.tree_walk import TritonTreeWalk
+from engine.cuda.rounds.uniform_inputs import TritonUniformInputs, UniformInputs
 from engine.device.memory import to_device
 from engine.device.parallel import Shard
+from engine.host.pauses import pause_point
 from engine.model.spec import FINAL, ModelSpec, Runtime
-from engine.nn.decoder import Decoder, DecoderOutput, UniformPass
+from engine.nn.decoder import Decoder, DecoderOutput, UniformPass, UniformRun
+from engine.nn.norm import Norm
 from engine.nn.weights import Weights
+from engine.sampling.tree_walk import TreeWalk
+from engine.tree_shape import TreeShape
 
 _GRAPH_TABLES = 1 << 17  # the most entries in a graph's block tables and paths, over all requests
 # A bucket of more than twice this many rows has a second graph with this many rows of logits, for prompts.
@@ -36,8 +43,7 @@ def cuda_decoder(
     if not (in_kernels and all(sublayer.inner.graph_safe for sublayer in weights.sublayers)):
         return eager
     decoder = GraphDecoder(spec, weights, cache, shard, runtime.max_num_batched_tokens)
-    # A head whose first layer takes a wider input (`first` in `run`) would never replay a graph.
-    if runtime.cuda_graphs and next(weights.layer_linears()).inputs == spec.width:
+    if runtime.cuda_graphs:
         decoder.capture()
     return decoder
 
@@ -71,6 +77,10 @@ class TritonDecoder(Decoder):
         *aux_states, residual, normed = self._states(self._pass(spans, x, tokens), first)
         return DecoderOutput(self._logits(normed, self._logit_rows(spans)), residual, aux_states)
 
+    def norm(self, x: torch.Tensor, norm: Norm | None) -> torch.Tensor:
+        in_kernel = len(x) and self.choices.allows(Kernel.NORM)
+        return add_and_norm(x, None, norm)[1] if norm and in_kernel else super().norm(x, norm)
+
     def _upload(self, spans: Sequence[Span], rows: int) -> tuple[BatchLayout, AttentionMetadata]:
         layout = self.layout(rows, len(spans))
         return layout, layout.view(to_device(layout.pack(spans), self.device, torch.int32))
@@ -99,13 +109,14 @@ class TritonDecoder(Decoder):
         metadata: AttentionMetadata,
         tokens: torch.Tensor,
         logit_rows: torch.Tensor,
+        gathers: bool = True,
     ) -> torch.Tensor:
         batch = self._pass_with(spans, layout, metadata, self._embed(tokens, metadata.positions), tokens)
         *states, residual, normed = self._states(batch)
         if self.cache.states:
             states += [residual] * (self.spec.layer_count in self._aux_layers)
             batch.store_states(states + [normed] * (FINAL in self._aux_layers))
-        return self._whole_logits(self._logits(normed, logit_rows))
+        return self._whole_logits(self._logits(normed, logit_rows), gathers)
 
     def _states(self, batch: TritonPass, first: torch.Tensor | None = None) -> list[torch.Tensor]:
         """Returns the residual stream at each aux layer and at the end, and then the final norm's output."""
@@ -138,7 +149,7 @@ class GraphDecoder(TritonDecoder):
         # The keys are a bucket's rows and its rows of logits.
         self._graphs: dict[tuple[int, int], tuple[torch.cuda.CUDAGraph, list[torch.Tensor]]] = {}
         self._pool: GraphPool | None = None
-        self.has_uniform_passes = weights.standalone and not self._aux_layers
+        self.has_uniform_passes = True
 
     @torch.inference_mode()
     def forward_on_device(
@@ -153,15 +164,34 @@ class GraphDecoder(TritonDecoder):
         return self._from_tokens((), layout, metadata, tokens, logit_rows)
 
     def uniform_pass(self, rows: UniformRows, requests: int, table_width: int) -> UniformPass:
-        layout = self.layout(requests * len(rows), requests)
-        inputs = UniformInputs(rows, layout, table_width, self.device)
+        layout, inputs = self._uniform_inputs(rows, requests, table_width)
 
         def forward(tokens: torch.Tensor, lengths: torch.Tensor, tables: torch.Tensor) -> torch.Tensor:
-            return self.forward_on_device(
-                layout, tokens.flatten(), inputs(lengths, tables), inputs.logit_rows
-            )
+            metadata = inputs(lengths, tables)
+            return self._from_tokens((), layout, metadata, tokens.flatten(), inputs.logit_rows, gathers=False)
 
         return forward
+
+    def uniform_run(self, rows: UniformRows, requests: int, table_width: int) -> UniformRun:
+        layout, inputs = self._uniform_inputs(rows, requests, table_width)
+
+        def run(
+            x: torch.Tensor, first: torch.Tensor | None, lengths: torch.Tensor, tables: torch.Tensor
+        ) -> tuple[torch.Tensor, torch.Tensor]:
+            batch = self._pass_with((), layout, inputs(lengths, tables), x, None)
+            *_, residual, normed = self._states(batch, first)
+            return self._logits(normed, inputs.logit_rows), residual.index_select(0, inputs.logit_rows)
+
+        return run
+
+    def tree_walk(self, shape: TreeShape) -> TreeWalk:
+        return (TritonTreeWalk if self.choices.allows(Kernel.ROUND) else TreeWalk)(shape, self.device)
+
+    def move_branches(self, moves: torch.Tensor) -> None:
+        if self.choices.allows(Kernel.ROUND):
+            move_branches(self.cache, moves)
+        else:
+            super().move_branches(moves)
 
     def replayable(self, work: Callable[[], object]) -> Callable[[], object]:
         """The first call does the work and captures it, and later calls replay that graph."""
@@ -180,7 +210,11 @@ class GraphDecoder(TritonDecoder):
     @torch.inference_mode()
     def capture(self) -> None:
         self._pool = pool = GraphPool()
+        # A head whose first layer takes a wider input (`first` in `run`) would never replay these graphs.
+        if next(self.weights.layer_linears()).inputs != self.spec.width:
+            return
         for rows in reversed(self._buckets):
+            pause_point()
             self._fill(rows, [], [], [])
             for logits in dict.fromkeys(self._logit_bucket(rows, wanted) for wanted in (rows, 0)):
                 self._graphs[rows, logits] = pool.capture(partial(self._from_buffers, rows, logits))
@@ -212,6 +246,13 @@ class GraphDecoder(TritonDecoder):
         return DecoderOutput(
             self._logits(normed, self._packed[rows : rows + len(wanted)]), residual, aux_states
         )
+
+    def _uniform_inputs(
+        self, rows: UniformRows, requests: int, table_width: int
+    ) -> tuple[BatchLayout, UniformInputs]:
+        layout = self.layout(requests * len(rows), requests)
+        kind = TritonUniformInputs if self.choices.allows(Kernel.ROUND) else UniformInputs
+        return layout, kind(rows, layout, table_width, self.device)
 
     def _logit_bucket(self, rows: int, wanted: int) -> int:
         few = self.weights.standalone and wanted <= _FEW_LOGITS and rows > 2 * _FEW_LOGITS

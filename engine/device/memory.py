@@ -43,7 +43,7 @@ def zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> tor
 def to_device(values: Any, device: torch.device, dtype: torch.dtype = torch.long) -> torch.Tensor:
     """Copies through pinned memory, since a copy from pageable memory waits for the GPU's queued work."""
     tensor = torch.from_numpy(np.asarray(values, _NUMPY_TYPES[dtype]))  # numpy reads lists much faster
-    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 def tokens_on_device(tokens: Any, device: torch.device, guessed: torch.Tensor | None) -> torch.Tensor:

@@ -69,6 +69,14 @@ class Shard:
         parts = (Shard(rank, self.size).part(total) for rank in range(self.size))
         return torch.cat([own[:, : p.stop - p.start] for own, p in zip(gathered, parts, strict=True)], dim=1)
 
+    def best_column(self, columns: torch.Tensor, total: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """The first highest of each row's `total` columns and its value, [rows, 1], with no gather of all."""
+        values, indices = columns.max(1)
+        # Float32 holds every token id exactly, so one exchange carries both.
+        offers = self._gather(torch.stack([values, (indices + self.part(total).start).float()]))
+        best, ranks = offers[:, 0].max(0)
+        return offers[:, 1].gather(0, ranks[None]).long().view(-1, 1), best.view(-1, 1)
+
     def maximum(self, values: Sequence[int], device: torch.device) -> list[int]:
         """The greatest that any rank has of each value."""
         if self.size == 1:

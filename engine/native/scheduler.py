@@ -54,6 +54,10 @@ class RequestState:
     lease: SlotLease = field(default_factory=SlotLease)
 
     @property
+    def text(self) -> list[int]:
+        return self.tokens
+
+    @property
     def num_uncomputed(self) -> int:
         return len(self.tokens) - self.table.computed
 

@@ -109,7 +109,7 @@ class NativeTarget:
         self, ids: Sequence[str], shape: TreeShape, depths: Sequence[int], max_lengths: Sequence[int]
     ) -> OpenRun | None:
         decoder, scheduler, max_rows = self.decoder, self.scheduler, self._runtime.max_num_batched_tokens
-        if not (decoder.has_uniform_passes and decoder.shard.size == 1 and len(ids) <= MOST_REQUESTS):
+        if not (decoder.has_uniform_passes and len(ids) <= MOST_REQUESTS):
             return None
         size, requests = padded_size(decoder, len(ids)), [scheduler.running[request_id] for request_id in ids]
         rows = size * (1 + len(shape))
@@ -131,12 +131,25 @@ class NativeTarget:
     @torch.inference_mode()
     def states(self, positions: Mapping[str, range], aux_layers: Sequence[int]) -> HiddenStates:
         assert self.decoder.cache.states
-        slots = {
+        return self.decoder.cache.states.read(self._slots_at(positions), aux_layers)
+
+    @torch.inference_mode()
+    def device_states(
+        self, positions: Mapping[str, range], aux_layers: Sequence[int]
+    ) -> dict[str, torch.Tensor]:
+        """The `DeviceStateSource` of a colocated head."""
+        assert self.decoder.cache.states
+        return self.decoder.cache.states.read_on_device(self._slots_at(positions), aux_layers)
+
+    def _slots_at(self, positions: Mapping[str, range]) -> dict[str, list[int]]:
+        """Leaves out any request whose positions have not all been computed."""
+        return {
             request_id: [cache_slot(request.table.blocks, position) for position in own]
             for request_id, own in positions.items()
-            if (request := self.scheduler.running.get(request_id)) and own.stop <= request.table.computed
+            if (request := self.scheduler.running.get(request_id))
+            # While a request is resident, its table's count is not kept up to date.
+            and own.stop <= (len(request.tokens) - 1 if request.decoding else request.table.computed)
         }
-        return self.decoder.cache.states.read(slots, aux_layers)
 
     def _last_states(self, positions: Mapping[str, range]) -> HiddenStates:
         kept = self.decoder.cache.states

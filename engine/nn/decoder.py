@@ -6,17 +6,25 @@ from dataclasses import dataclass
 import torch
 
 from engine.cache.batch import Span, UniformRows, new_slots, wanted_rows
+from engine.cache.block_pool import blocks_for
 from engine.cache.kv_cache import KVCache
 from engine.device.memory import to_device, tokens_on_device
 from engine.device.parallel import Shard
 from engine.model.spec import FINAL, ModelSpec
 from engine.nn.forward_pass import ForwardPass
 from engine.nn.layers.attention import AttentionLayer
+from engine.nn.norm import Norm, normed
 from engine.nn.weights import Weights
 from engine.sampling.sampler import Sampler
+from engine.sampling.tree_walk import TreeWalk
+from engine.tree_shape import TreeShape
 
 # Takes [requests, rows] tokens, [requests] committed lengths and [requests, width] block tables.
 UniformPass = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+# Takes the `x` and `first` of `Decoder.run`, the lengths and the tables. Returns logits and residual rows.
+UniformRun = Callable[
+    [torch.Tensor, torch.Tensor | None, torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]
+]
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,12 +62,35 @@ class Decoder:
         return self._whole_logits(result.logits.float())
 
     def uniform_pass(self, rows: UniformRows, requests: int, table_width: int) -> UniformPass:
-        """Prepares `forward` for batches of this layout whose inputs are on the device."""
+        """Prepares `forward` for batches of this layout whose inputs are on the device.
+
+        If the decoder `has_uniform_passes`, the logits are only this rank's part of the vocabulary.
+        """
 
         def forward(tokens: torch.Tensor, lengths: torch.Tensor, tables: torch.Tensor) -> torch.Tensor:
             return self.forward(list(map(rows.span, tokens.tolist(), tables.tolist(), lengths.tolist())))
 
         return forward
+
+    def uniform_run(self, rows: UniformRows, requests: int, table_width: int) -> UniformRun:
+        """Prepares `run` for such batches. Only the rows that need logits are returned."""
+        wanted, tokens = to_device(rows.logit_rows(requests), self.device), [[0] * len(rows)] * requests
+
+        def run(
+            x: torch.Tensor, first: torch.Tensor | None, lengths: torch.Tensor, tables: torch.Tensor
+        ) -> tuple[torch.Tensor, torch.Tensor]:
+            used = tables[:, : blocks_for(int(lengths.max()) + len(rows.parents))]
+            result = self.run(x, list(map(rows.span, tokens, used.tolist(), lengths.tolist())), first)
+            return result.logits, result.residual[wanted]
+
+        return run
+
+    def tree_walk(self, shape: TreeShape) -> TreeWalk:
+        return TreeWalk(shape, self.device)
+
+    def move_branches(self, moves: torch.Tensor) -> None:
+        """Runs on the device: carries out the `moves` of `AcceptedBranches`."""
+        self.cache.move_slots(*moves.flatten(1))
 
     def replayable(self, work: Callable[[], object]) -> Callable[[], object]:
         """Returns a function that does `work`, which must leave its results in tensors that it was given."""
@@ -67,6 +98,14 @@ class Decoder:
 
     def embed(self, spans: Sequence[Span], guessed: torch.Tensor | None = None) -> torch.Tensor:
         return self._embed(self._tokens(spans, guessed), self._positions(spans))
+
+    def norm(self, x: torch.Tensor, norm: Norm | None) -> torch.Tensor:
+        """Normalises [rows, width] outside the layers, as a head does with its inputs."""
+        return normed(x, norm)
+
+    def embed_tokens(self, tokens: torch.Tensor) -> torch.Tensor:
+        """As `embed`, for tokens on the device. The model must have no embedding of positions."""
+        return self._embed(tokens, None)
 
     def run(
         self,
@@ -129,8 +168,8 @@ class Decoder:
         rows = x if len(wanted) == len(x) else x[to_device(wanted, self.device)]
         return self.weights.head(self.weights.norm(rows))
 
-    def _whole_logits(self, logits: torch.Tensor) -> torch.Tensor:
-        """Caps this rank's float32 logits in place, and joins them to those of the other ranks."""
+    def _whole_logits(self, logits: torch.Tensor, gathers: bool = True) -> torch.Tensor:
+        """Caps this rank's float32 logits in place, and if it `gathers` joins them to the other ranks'."""
         if cap := self.spec.logit_cap:
             logits = logits.div_(cap).tanh_().mul_(cap)
-        return self.shard.gather_columns(logits, self.spec.vocab_size)
+        return self.shard.gather_columns(logits, self.spec.vocab_size) if gathers else logits

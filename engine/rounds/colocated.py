@@ -24,6 +24,8 @@ _REBUILD_SECONDS = 30.0  # the least time between two rebuilds
 class ColocatedProposer:
     """Calls a proposer directly. An error in it costs its drafts, and does not end the rank."""
 
+    is_colocated = True
+
     def __init__(self, build: Callable[[], Proposer]) -> None:
         self._build = build
         self.proposer: Proposer | None = build()
@@ -50,8 +52,7 @@ class ColocatedProposer:
         self._held.difference_update(proposal.fallbacks)
         return replace(proposal, fallbacks={**proposal.fallbacks, **lost}) if lost else proposal
 
-    def begin_resident(self, asks: Sequence[Ask], shape: TreeShape, ahead: bool) -> ResidentDraft | None:
-        """It does not draft ahead, which on the target's device would only delay the target."""
+    def begin_resident(self, asks: Sequence[Ask], shape: TreeShape, guesses: int) -> ResidentDraft | None:
         known, lost = self._claim(asks)
         with suppress(DraftLostError), self._guarded() as proposer:
             self._resident = proposer.open_resident(known, shape) if known else None
@@ -60,8 +61,14 @@ class ColocatedProposer:
         return self._resident
 
     def advance(self, verdicts: NDArray[np.int32], drafts_now: bool) -> None:
-        assert self._resident
-        self._resident.advance(verdicts)
+        if self._resident:
+            self._resident.advance(verdicts)
+
+    def draft_ahead(self, verdicts: NDArray[np.int32] | None, verifying: NDArray[np.int32]) -> None:
+        raise AssertionError("On the target's own device, drafting ahead would only delay the target.")
+
+    def has_reply(self, seconds: float) -> bool:
+        return True
 
     def receive_nodes(self, seconds: float) -> ShapedDraft | None:
         with self._guarded():
@@ -89,7 +96,7 @@ class ColocatedProposer:
 
     def unload(self) -> None:
         """Frees the proposer's memory at once, even if the garbage collector has frozen it."""
-        self.proposer, self._held, self._failures = None, set(), 0
+        self.proposer, self._resident, self._held, self._failures = None, None, set(), 0
         gc.unfreeze()
         gc.collect()
         gc.freeze()

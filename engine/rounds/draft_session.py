@@ -1,11 +1,11 @@
 """The first rank's side of drafting: it keeps one proposer supplied with its requests' new tokens."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from engine.contracts import DRAFT_CONTEXT, ProposerChannel, ResidentDraft
 from engine.errors import DraftLostError
-from engine.messages import Ask, Budget, Proposal, Sampling
+from engine.messages import FRESH_ROWS, Ask, Budget, Proposal, Sampling
 from engine.plans import DraftOrder
 from engine.tree import Tree
 from engine.tree_shape import TreeShape
@@ -23,6 +23,11 @@ class PlannedRequest:
     sampling: Sampling
     max_length: int
 
+    def ends_with(self, new: Sequence[int]) -> bool:
+        return len(self.tokens) + len(new) >= self.max_length or not self.sampling.stop_token_ids.isdisjoint(
+            new
+        )
+
 
 class DraftSession:
     """Calls one proposer, and remembers how many of each request's tokens it has been sent."""
@@ -31,7 +36,7 @@ class DraftSession:
         self.channel, self._max_length = channel, channel.info.max_model_len or 1 << 62
         self._sent: dict[str, int] = {}
         self._too_long: list[str] = []  # the requests that were left out of the latest call
-        self._behind: Collection[str] = ()  # those that the latest call left with tokens to prefill
+        self._behind: Mapping[str, int] = {}  # the tokens that the latest call left to prefill
 
     def send(self, order: DraftOrder, budgets: Iterable[tuple[PlannedRequest, Budget]]) -> list[str]:
         """Starts a call, and returns the ids of the requests that it is for."""
@@ -60,19 +65,21 @@ class DraftSession:
             )
         return proposal
 
-    def is_caught_up(self, requests: Iterable[PlannedRequest], tokens: int) -> bool:
-        """Whether the proposer has prefilled each of these requests, but for its last few `tokens`."""
-        sent = self._sent
-        return all(
-            r.id in sent and len(r.tokens) - sent[r.id] <= tokens and r.id not in self._behind
-            for r in requests
-        )
+    def can_catch_up(self, requests: Iterable[PlannedRequest]) -> bool:
+        """Whether one pass would prefill all that the proposer is known to lack of these requests."""
+        sent, behind, lacking = self._sent, self._behind, 0
+        for each in requests:
+            if len(each.tokens) >= self._max_length:
+                return False
+            lacking += max(0, len(each.tokens) - sent.get(each.id, 0) + behind.get(each.id, 0) - FRESH_ROWS)
+        return lacking <= self.channel.info.max_rows
 
     def begin_resident(
-        self, order: DraftOrder, requests: Iterable[PlannedRequest], shape: TreeShape, ahead: bool
+        self, order: DraftOrder, requests: Iterable[PlannedRequest], shape: TreeShape, guesses: int
     ) -> ResidentDraft | None:
         asks = [self._ask(order, each, _PREFILL_ONLY) for each in requests]
-        return self.channel.begin_resident(asks, shape, ahead)
+        self._behind = {}
+        return self.channel.begin_resident(asks, shape, guesses)
 
     def end_resident(self, requests: Iterable[PlannedRequest]) -> None:
         """Notes that the batch has been given every verdict of its requests."""

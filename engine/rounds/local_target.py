@@ -5,7 +5,7 @@ from time import perf_counter
 
 from engine.messages import Step, StepResult, TargetInfo
 from engine.plans import Drafts, Plan, RoundResult
-from engine.rounds.resident import OpenResident
+from engine.rounds.resident.rounds import OpenResident
 from engine.rounds.runner import RoundRunner
 
 

@@ -10,6 +10,7 @@ from engine.controller.round_plan import RoundPlan
 from engine.controller.timing import Phases, RoundTime
 from engine.messages import Proposal, StepResult, Verdict
 from engine.requests.request import Output, Request
+from engine.rounds.output_pacing import OutputPacer
 from engine.rounds.stats_recorder import StatsRecorder
 
 
@@ -24,6 +25,7 @@ class Round:
     drafting: float = 0.0  # the first rank's seconds from its first call to a proposer to the last answer
     travel: float = 0.0  # the seconds that the router waited, beyond those that the first rank worked
     whole: float = 0.0
+    is_followed: bool = False  # whether the first rank has gone on to another round by itself
     result: StepResult = StepResult({})
     advanced: list[tuple[Request, Verdict, int]] = field(default_factory=list)  # with the tokens kept
     cancelled: set[str] = field(default_factory=set)  # the requests cancelled since their verdicts
@@ -33,12 +35,14 @@ def process_outputs(
     done: Round,
     controller: Controller,
     recorder: StatsRecorder,
+    pacer: OutputPacer,
     handles: Sequence[ProposerHandle],
     clock: Callable[[], float],
 ) -> list[tuple[str, Output]]:
     """Returns the outputs that are due. A request's statistics are recorded before its last output leaves."""
     plan, result, phases, began = done.plan, done.result, _phases(done), clock()
-    outputs = [(r.id, o) for r, _, _ in done.advanced if r.id not in done.cancelled and (o := r.output())]
+    advanced = [request for request, _, _ in done.advanced if request.id not in done.cancelled]
+    outputs = pacer.take(advanced, began, may_hold=done.is_followed and not result.prefill_rows)
     phases.detokenising = clock() - began
 
     passes = max([len(proposal.passes) for proposal in done.proposals.values()], default=0)
@@ -62,7 +66,7 @@ def process_outputs(
             recorder.tokens(request, count)
             if request.id in plan.trees:
                 recorder.decode(plan, request, verdict, count, cost, own)
-        recorder.round(plan, list(done.proposals.values()), result, phases, passes)
+        recorder.round(plan, list(done.proposals.values()), result, phases, passes, cost)
     return outputs
 
 
@@ -97,6 +101,8 @@ def _time(done: Round) -> RoundTime:
         handle.prefill_seconds(proposal) for handle, proposal in done.proposals.items() if handle.runs_model
     ]
     drafting = result.draft_seconds + (done.drafting if prefills else 0.0)
-    drafted, prefill = len(done.plan.candidates), max(prefills, default=0)
+    drafted, prefill = len(done.plan.candidates) + len(done.plan.sole_drafts), max(prefills, default=0)
     seconds = done.whole, model, scheduling, drafting, prefill
-    return RoundTime(len(verdicts), rows, tokens, *seconds, drafted, done.plan.already_started)
+    return RoundTime(
+        len(verdicts), rows, tokens, *seconds, drafted, done.plan.already_started, result.padded_rows
+    )

@@ -23,6 +23,7 @@ from engine.requests.request import Generation, Output, Request
 from engine.requests.thinking_budget import UNLIMITED
 from engine.requests.token_filter import TokenFilter
 from engine.rounds.admission import ALONE_AFTER_CRASHES, FairAdmission
+from engine.rounds.output_pacing import OutputPacer
 from engine.rounds.output_processing import Round, process_outputs
 from engine.rounds.plan_tracker import PlanTracker
 from engine.rounds.prediction import PREDICTION, PredictionProposer
@@ -62,7 +63,7 @@ class Router:
         self._predicted: set[str] = set()  # the requests that have a prediction
         self.deliver: Callable[[RoundOutputs], None] = lambda outputs: None  # also called for errors
         self._tokenizer, self._max_waiting, self._clock = tokenizer, max_waiting, clock
-        self._admission = FairAdmission()
+        self._admission, self._pacer = FairAdmission(), OutputPacer()
         self._sample_recorder = SampleRecorder(target.info.shared_noise, clock)
         self._decoding: dict[str, Request] = {}
         self._last = StepResult({})
@@ -131,6 +132,7 @@ class Router:
             self._remove(request_id)
             if self._admission.dropped:
                 self._plans.halt()
+        self._pacer.forget(request_id)
         if self._unprocessed:  # The id may be submitted again, and must not get the cancelled request's text.
             self._unprocessed.cancelled.add(request_id)
 
@@ -197,9 +199,9 @@ class Router:
         self._plans.follow(outcome)
         self._receive_drafts(current, outcome.reports)
         for handle, proposal in current.proposals.items():
-            if handle.name in outcome.reports and not handle.local:
-                self.controller.follow(current.plan, handle, proposal)
-        current.drafting += outcome.drafting
+            if (report := outcome.reports.get(handle.name)) and not handle.local:
+                self.controller.follow(current.plan, handle, proposal, report.is_resident)
+        current.drafting, current.is_followed = current.drafting + outcome.drafting, bool(outcome.next)
         current.whole = outcome.seconds if current.plan.already_started else self._clock() - current.began
         self._commit(current, outcome.step)
         if not self.busy:
@@ -354,7 +356,9 @@ class Router:
     def _flush_outputs(self) -> None:
         done, self._unprocessed = self._unprocessed, None
         if done:
-            if outputs := process_outputs(done, self.controller, self.recorder, self.handles, self._clock):
+            if outputs := process_outputs(
+                done, self.controller, self.recorder, self._pacer, self.handles, self._clock
+            ):
                 self.deliver(outputs)
             self._sample_recorder.record_round(done)
 
@@ -399,6 +403,7 @@ class Router:
         self._release([request.id])
 
     async def _recover(self) -> None:
+        self.deliver(self._pacer.take((), self._clock(), may_hold=False))
         held = list(self._admission.sent.values())
         self.recorder.count("target_restarts")
         for request in held:
@@ -430,7 +435,8 @@ class Router:
         self.recorder.count("finished", label="error")
         self._remove(request_id)
         self._flush_outputs()  # The request's earlier text must be delivered before its error.
-        self.deliver([(request_id, RequestError(reason, status))])
+        held = self._pacer.take((), self._clock(), may_hold=False)
+        self.deliver([*held, (request_id, RequestError(reason, status))])
 
     def _remove(self, request_id: str) -> None:
         request = self.requests.pop(request_id)

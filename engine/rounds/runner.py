@@ -11,7 +11,7 @@ from engine.controller.pruning import paying_nodes
 from engine.messages import Budget, NewRequest, Step, StepResult
 from engine.plans import DraftOrder, DraftReport, Drafts, NextRound, Plan, RoundResult
 from engine.rounds.draft_session import DraftSession, PlannedRequest
-from engine.rounds.resident import OpenResident, ResidentRounds
+from engine.rounds.resident.rounds import OpenResident, ResidentRounds
 from engine.tree import EMPTY, Tree
 
 Reports = Mapping[str, DraftReport]
@@ -46,7 +46,7 @@ class RoundRunner:
         self._chosen: Step | None = None  # the router's trees and masks for the next round
         self._reports: Reports = {}  # the drafts of the current round
         self._is_fresh = False  # True until the plan's orders have been carried out once
-        self._prelaunched: Collection[str] = ()  # the requests whose next pass the target has already started
+        self._prelaunched: Collection[str] = ()  # the requests whose next plain pass has already started
         self._num_waiting = 0  # the requests that wait in the target for a slot or for memory
         self._due = NextRound.WAITS
         self._unsent: RoundResult | None = None
@@ -108,12 +108,8 @@ class RoundRunner:
             session.release_too_long(self._requests)
 
     def _adopt_revision(self) -> None:
-        """A pass that has been queued keeps its requests. Only a resident batch can drop others meanwhile."""
-        resident = self._resident
-        if self._revision and (
-            not self._prelaunched
-            or (resident.is_prelaunched and not resident.holds(self._revision.step.dropped))
-        ):
+        """A plain pass that has been queued keeps its requests."""
+        if self._revision and not self._prelaunched:
             revision, self._revision = self._revision, None
             self._adopt(revision)
 
@@ -134,46 +130,69 @@ class RoundRunner:
             self._added.pop(request_id, None)
 
     def _release(self, ids: Sequence[str]) -> None:
-        if self._resident.holds(ids):
-            self._resident.close()
+        if not ids:
+            return
+        self._resident.remove(ids)
         for request_id in ids:
             self._decoding.pop(request_id, None)
-        for session in self.sessions.values() if ids else ():
+        for session in self.sessions.values():
             session.release(ids)
 
     def _run_round(self, began: float) -> RoundResult:
-        chosen, self._chosen = self._chosen, None
+        chosen, self._chosen, resident = self._chosen, None, self._resident
         self._round_number, self._rounds_left = self._round_number + 1, self._rounds_left - 1
-        result, reports = (None, {}) if chosen else self._run_resident()
-        if result:
-            self._reports, drafting = reports, max([report.seconds for report in reports.values()])
-            self._commit(result)
-            seconds = max(self._clock() - began, drafting + result.model_seconds)
-            return RoundResult(result, self._plan.number, reports, drafting, seconds)
-        self._resident.close()
         if self._prelaunched:
             chosen = Step(trees=dict.fromkeys(self._prelaunched, EMPTY))
-        elif not chosen:
-            self._reports = reports = reports or self._draft(began)
-            chosen = Step(trees=self._choose(reports))
-        self._draft_ahead(chosen.trees)
+        if chosen:
+            resident.close()
+            return self._take_step(began, chosen, {})
+        reports: Reports = {}
+        if resident.prepare(self._plan, self.sessions, self._decoding, self._prompts()):
+            if self._stay_on_device():
+                result, reports = resident.run_round(goes_on=self._rounds_left > 0 and not self._halted)
+                if result:
+                    return self._end_device_round(began, result, reports)
+            else:
+                trees, reports = resident.draft_trees(looks_ahead=not self._added)
+                if trees is not None:
+                    self._reports, self._is_fresh = reports, False
+                    return self._take_step(began, Step(trees=trees), reports)
+        self._reports = reports = reports or self._draft(
+            began
+        )  # A drafter that has just failed is not asked.
+        return self._take_step(began, Step(trees=self._choose(reports)), reports)
+
+    def _take_step(self, began: float, chosen: Step, reports: Reports) -> RoundResult:
+        self._draft_ahead({} if self._resident.is_open else chosen.trees)
         drafted = self._clock()
         result = self._step(self._complete(chosen))
+        self._resident.follow(result)
         self._commit(result)
+        self._prelaunched = result.verdicts if result.next_started and not result.failed else ()
         return RoundResult(result, self._plan.number, reports, drafted - began, self._clock() - began)
 
-    def _run_resident(self) -> tuple[StepResult | None, Reports]:
-        """Returns no result if the round has to go through `Rank.step`."""
+    def _end_device_round(self, began: float, result: StepResult, reports: Reports) -> RoundResult:
+        self._reports, self._is_fresh = reports, False
+        self._commit(result)
+        drafting = max([report.seconds for report in reports.values()])
+        seconds = max(self._clock() - began, drafting + result.model_seconds)
+        return RoundResult(result, self._plan.number, reports, drafting, seconds)
+
+    def _prompts(self) -> list[PlannedRequest]:
+        """The requests in prefill whose prompts this round would give a proposer."""
+        once = [i for order in self._plan.orders.values() for i in order.once] if self._is_fresh else []
+        return [self._requests[i] for i in once if i in self._requests and i not in self._decoding]
+
+    def _stay_on_device(self) -> bool:
+        """Returns False if the round has to go through `Rank.step`. If not, it carries out the drops."""
         resident, may_admit = self._resident, self._added or (self._dropped and self._num_waiting)
-        if not resident.is_prelaunched and (self._prelaunched or may_admit or self._last_states):
-            return None, {}
-        if not (self.sessions and resident.prepare(self._plan, self.sessions, self._decoding)):
-            return None, {}
-        resident.drop(self._dropped)
-        self._dropped, self._is_fresh = [], False
-        # A revision, or a request that has ended, must not wait behind a round that is queued early.
-        unchanged = not self._revision and len(self._prelaunched or self._decoding) == len(self._decoding)
-        return resident.run_round(goes_on=self._rounds_left > 0 and unchanged and not self._halted)
+        if not resident.is_prelaunched and (may_admit or self._last_states):
+            resident.leave_device()
+            return False
+        if (stays := resident.move_to_device()) and self._dropped:
+            resident.drop(self._dropped)
+            self._dropped = []
+        return stays
 
     def _draft(self, began: float) -> Reports:
         calls, reports = [], {}
@@ -247,19 +266,18 @@ class RoundRunner:
         )
 
     def _commit(self, result: StepResult) -> None:
+        ended = []
         for request_id, verdict in result.verdicts.items():
             request = self._requests[request_id]
             had_ended = request_id not in self._decoding and request_id in self._prelaunched
-            request.tokens += verdict.tokens
-            stops = not request.sampling.stop_token_ids.isdisjoint(verdict.tokens)
-            if had_ended or stops or len(request.tokens) >= request.max_length:
-                self._decoding.pop(request_id, None)
+            if had_ended or request.ends_with(verdict.tokens):
+                ended.append(request_id)
             else:
                 self._decoding[request_id] = request
+            request.tokens += verdict.tokens
         self._num_waiting = result.occupancy.waiting
         self._forget(list(result.failed))
-        self._release(result.preempted)
-        self._prelaunched = result.verdicts if result.next_started and not result.failed else ()
+        self._release([*ended, *result.preempted])
 
     def _may_go_on(self, done: RoundResult) -> bool:
         result = done.step
@@ -270,7 +288,7 @@ class RoundRunner:
         return bool(self._decoding) and (self._rounds_left > 0 or self._revision is not None)
 
     def _finish(self, done: RoundResult) -> RoundResult:
-        if self._prelaunched:
+        if self._prelaunched or self._resident.is_prelaunched:
             self._due, self._halted = NextRound.RUNS, not self._may_go_on(done)
         elif not self._may_go_on(done):
             self._adopt_revision()

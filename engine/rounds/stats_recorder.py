@@ -2,10 +2,10 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from engine.contracts import DRAFT_TOO_SLOW, FALLBACKS, LOAD, NOT_PAYING
 from engine.controller.attribution import RoundCost, contributions
@@ -33,7 +33,7 @@ _SLICED = ("context_length", "temperature", "prompt", "depth", "tag")
 _NO_NODES = (0, 0, 0)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False, weakref_slot=True)
 class _Service:
     """Which proposers serve a request. It is cached until the proposers change."""
 
@@ -41,6 +41,16 @@ class _Service:
     proposers: list[str]
     leading: list[str]  # the proposers whose hit rate counts as the request's: the models, if there are any
     optional: list[ProposerHandle]  # the models that the controller may do without
+
+
+# What became of one request's round. Most requests of a batch share a few of these, which are counted once.
+_Outcome = tuple[
+    _Service,
+    str,  # the band of its context length
+    tuple[int, int, int, int],  # its verified nodes, their depth, and its accepted and emitted tokens
+    tuple[tuple[str, tuple[int, int, int]], ...],  # the first three of those by proposer
+    tuple[tuple[str, int, int], ...],  # each proposer's checked and right guesses
+]
 
 
 class StatsRecorder:
@@ -55,6 +65,8 @@ class StatsRecorder:
         self._handles: Sequence[ProposerHandle] = ()
         self._options: list[HandleOptions] = []
         self._services: WeakKeyDictionary[Request, _Service] = WeakKeyDictionary()
+        self._distinct: WeakValueDictionary[Hashable, _Service] = WeakValueDictionary()
+        self._outcomes: dict[_Outcome, int] = {}  # of the round that is being recorded
         for cause in FALLBACKS:  # Prometheus sees no increase in a series' first sample
             self.count("fallbacks", 0, cause)
 
@@ -115,38 +127,42 @@ class StatsRecorder:
     ) -> None:
         """Records one request's decode round. `guesses` says which of each proposer's guesses were right."""
         service = self._services.get(request) or self._services.setdefault(request, self._service(request))
-        key = service.kind, band(len(request.tokens) - emitted, CONTEXT_BOUNDS)
-        shared = self._pending.get(key) or self._pending.setdefault(key, Acceptance())
         levels = depths(plan.trees.get(request.id, EMPTY).parents)[: verdict.verified]
-        rights = [right for name in service.leading for right in guesses.get(name, ())]
-        for part in (request.acceptance, shared):
-            part.record(len(levels), max(levels, default=0), len(verdict.tokens) - 1, emitted)
-            part.guesses += len(rights)
-            part.right_guesses += sum(rights)
-            part.batch_sizes += len(plan.requests)
-            if cost and service.proposers:
-                part.seconds += cost.whole
-                part.plain_seconds += cost.plain * emitted
+        sizes = len(levels), max(levels) if levels else 0, len(verdict.tokens) - 1, emitted
+        if sole := levels and plan.sole_drafts.get(request.id):
+            given = {sole.name: sizes[:3]}
+        else:
+            given = contributions(plan.candidates[request.id], verdict.tokens, levels) if levels else {}
+        scores = tuple([(name, len(own), sum(own)) for name, own in guesses.items()])
+        context = band(len(request.tokens) - emitted, CONTEXT_BOUNDS)
+        outcome = service, context, sizes, tuple(given.items()), scores
+        self._outcomes[outcome] = self._outcomes.get(outcome, 0) + 1
+        _add_outcome(request.acceptance, outcome, 1, len(plan.requests), cost)
+        if PREDICTION in given:
+            request.predicted.record(*given[PREDICTION], emitted)
 
-        given = contributions(plan.candidates[request.id], verdict.tokens, levels) if levels else {}
+    def _record_outcome(self, outcome: _Outcome, times: int, plan: RoundPlan, cost: RoundCost | None) -> None:
+        (service, context, (*_, emitted), by_proposer, scores), batch = outcome, len(plan.requests)
+        key, given = (service.kind, context), dict(by_proposer)
+        shared = self._pending.get(key) or self._pending.setdefault(key, Acceptance())
+        _add_outcome(shared, outcome, times, batch, cost)
         for name in service.proposers:
             nodes, depth, accepted = given.get(name, _NO_NODES)
             part, own_tokens = self._counts.slices["proposer", name], min(emitted, 1 + accepted)
-            part.record(nodes, depth, accepted, own_tokens)
-            part.batch_sizes += len(plan.requests)
-            if own := guesses.get(name):
-                part.guesses += len(own)
-                part.right_guesses += sum(own)
-                self.count("guesses", len(own), name)
-                self.count("right_guesses", sum(own), name)
+            part.record(nodes, depth, accepted, own_tokens, times)
+            part.batch_sizes += times * batch
+            for guesser, tries, hits in scores:
+                if guesser == name and tries:
+                    part.guesses += times * tries
+                    part.right_guesses += times * hits
+                    self.count("guesses", times * tries, name)
+                    self.count("right_guesses", times * hits, name)
             if cost:
-                part.seconds += cost.own(name, nodes)
-                part.plain_seconds += cost.plain * own_tokens
-        if PREDICTION in given:
-            request.predicted.record(*given[PREDICTION], emitted)
+                part.seconds += times * cost.own(name, nodes)
+                part.plain_seconds += times * cost.plain * own_tokens
         for handle in service.optional:
             if handle.name not in given and handle.available and not _DECLINING.isdisjoint(plan.fallbacks):
-                self.count("declined", label=handle.name)
+                self.count("declined", times, handle.name)
 
     def _service(self, request: Request) -> _Service:
         asked = request.speculation
@@ -167,7 +183,9 @@ class StatsRecorder:
             tag=admit_tag(self._tags, asked.tag) if asked.tag else "",
         )
         proposers = [*names, GRAMMAR] if names and request.matcher else names
-        return _Service(kind, proposers, leading, [m for m in models if m.depth_for(request) == "auto"])
+        optional = [model for model in models if model.depth_for(request) == "auto"]
+        key = kind, tuple(proposers), tuple(leading), tuple(optional)
+        return self._distinct.setdefault(key, _Service(kind, proposers, leading, optional))
 
     def round(
         self,
@@ -176,7 +194,11 @@ class StatsRecorder:
         result: StepResult,
         phases: Phases,
         draft_passes: int,
+        cost: RoundCost | None,
     ) -> None:
+        """Ends the record of a round, after `decode` has been called for its requests."""
+        while self._outcomes:
+            self._record_outcome(*self._outcomes.popitem(), plan, cost)
         self.count("preemptions", len(result.preempted))
         for cause, count in Counter(plan.fallbacks).items() if plan.fallbacks else ():
             self.count("fallbacks", count, cause)
@@ -191,3 +213,16 @@ class StatsRecorder:
             self.count("draft_passes", draft_passes)
             for phase in PHASES:
                 self.count("phase_seconds", getattr(phases, phase), phase)
+
+
+def _add_outcome(part: Acceptance, outcome: _Outcome, times: int, batch: int, cost: RoundCost | None) -> None:
+    service, _, sizes, _, scores = outcome
+    part.record(*sizes, times)
+    part.batch_sizes += times * batch
+    for name, tries, hits in scores:
+        if name in service.leading:
+            part.guesses += times * tries
+            part.right_guesses += times * hits
+    if cost and service.proposers:
+        part.seconds += times * cost.whole
+        part.plain_seconds += times * cost.plain * sizes[3]

@@ -10,6 +10,7 @@ them. `best` takes the host's rows, brings their requests' tables up to date, an
 
 import math
 import struct
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -147,6 +148,19 @@ class Sampler:
             return [copy.numpy() for copy in copies]
 
         return wait
+
+    def timed(self, work: Callable[[], object]) -> Callable[[], float]:
+        """Queues `work`. Once a later fetch has ended, the returned function gives the device's seconds."""
+        if self._on_cpu:
+            began = time.perf_counter()
+            work()
+            seconds = time.perf_counter() - began
+            return lambda: seconds
+        first, last = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        first.record()
+        work()
+        last.record()
+        return lambda: float(first.elapsed_time(last)) / 1e3
 
     def _upload(self, words: bytes) -> torch.Tensor:
         if self._on_cpu and words:

@@ -56,14 +56,14 @@ class Acceptance:
     accepted: Counter[int] = field(default_factory=Counter)  # drafts, by their accepted tokens
     batch_sizes: int = 0  # the sum of the rounds' batch sizes
 
-    def record(self, nodes: int, depth: int, accepted: int, emitted: int) -> None:
-        self.rounds += 1
-        self.tokens += emitted
+    def record(self, nodes: int, depth: int, accepted: int, emitted: int, times: int = 1) -> None:
+        self.rounds += times
+        self.tokens += times * emitted
         if nodes:
-            self.drafts += 1
-            self.draft_tokens += nodes
-            self.proposed[depth] += 1
-            self.accepted[accepted] += 1
+            self.drafts += times
+            self.draft_tokens += times * nodes
+            self.proposed[depth] += times
+            self.accepted[accepted] += times
 
     def add(self, other: "Acceptance", sign: int = 1) -> None:
         for name in (f.name for f in fields(self)):

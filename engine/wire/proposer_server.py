@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from engine.contracts import DRAFT_LOST, Proposer, ResidentDraft
 from engine.logs import logger
@@ -59,6 +60,9 @@ class _Attachment:
     resident: ResidentDraft | None = None
     requests: int = 0  # in the resident batch
 
+    def rows_of(self, data: bytes) -> NDArray[np.int32]:
+        return np.frombuffer(data, np.int32).reshape(self.requests, -1)
+
 
 def _close_resident(attachment: _Attachment) -> None:
     resident, attachment.resident = attachment.resident, None
@@ -89,12 +93,12 @@ class ProposerServer:
         if attachment and isinstance(message, Propose):
             _close_resident(attachment)
         if attachment is None or (proposer := self.proposers.get(attachment.key)) is None:
-            self._listener.dismiss(peer)
-        elif isinstance(message, Propose | Expect | BeginResident) and not message.asks.valid():
+            return self._listener.dismiss(peer)
+        proposer.states = attachment.states
+        if isinstance(message, Propose | Expect | BeginResident) and not message.asks.valid():
             logger.warning("A peer asked for a proposal with values out of range, and was dismissed.")
             self._listener.dismiss(peer)
         elif isinstance(message, Propose):
-            proposer.states = attachment.states
             asks, lost = self._claim(peer, attachment.key, message.asks)
             proposal = proposer.propose(asks) if asks else Proposal({})
             if lost:
@@ -109,20 +113,16 @@ class ProposerServer:
             asks, lost = self._claim(peer, attachment.key, message.asks)
             _close_resident(attachment)
             if asks and proposer.info.resident:
-                attachment.resident, attachment.requests = (
-                    proposer.open_resident(asks, message.shape, message.ahead),
-                    len(asks),
-                )
+                attachment.resident = proposer.open_resident(asks, message.shape, message.guesses)
+                attachment.requests = len(asks)
             if lost:
                 _close_resident(attachment)
-            self._send_nodes(peer, attachment.resident)
+            self._send_nodes(peer, attachment, b"")
         elif isinstance(message, Advance):
             if attachment.resident and message.verdicts:
-                attachment.resident.advance(
-                    np.frombuffer(message.verdicts, np.int32).reshape(attachment.requests, -1)
-                )
+                attachment.resident.advance(attachment.rows_of(message.verdicts))
             if message.drafts:
-                self._send_nodes(peer, attachment.resident)
+                self._send_nodes(peer, attachment, message.verifying)
         elif isinstance(message, Attach):
             self._listener.send(peer, Attached())
         else:
@@ -138,8 +138,9 @@ class ProposerServer:
         for peer in self._listener.departed(self._attachments):
             self._detach(peer)
 
-    def _send_nodes(self, peer: Peer, resident: ResidentDraft | None) -> None:
-        drafted = resident.draft() if resident else None
+    def _send_nodes(self, peer: Peer, attachment: _Attachment, verifying: bytes) -> None:
+        resident = attachment.resident
+        drafted = resident.draft(attachment.rows_of(verifying) if verifying else None) if resident else None
         self._listener.send(peer, Nodes(drafted[0].tobytes(), drafted[1]) if drafted else Nodes())
         if resident:
             resident.settle()

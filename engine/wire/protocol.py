@@ -31,8 +31,7 @@ class Failure(WireMessage, frozen=True):
     reason: str
 
 
-# Between a router and its first rank, besides plans and their reports. The first rank passes `Reset` and
-# each `Step` on to the other ranks.
+# Between a router and its first rank, besides plans and their reports.
 
 
 class Reset(WireMessage, frozen=True):
@@ -65,6 +64,34 @@ class Availability(WireMessage, frozen=True):
     """The first rank's list of the proposers that it cannot reach. It is sent whenever it changes."""
 
     unavailable: frozenset[str]
+
+
+# From the first rank to the others, besides `Reset` and each `Step`: the calls to a `ResidentRun`.
+
+
+class BeginRun(WireMessage, frozen=True):
+    ids: Sequence[str]
+    shape: TreeShape
+    depths: Sequence[int]
+    max_lengths: Sequence[int]
+
+
+class LaunchRound(WireMessage, frozen=True):
+    nodes: Sequence[Sequence[int]]
+    guesses: int
+
+
+class CommitRound(WireMessage, frozen=True):
+    """Waits for the oldest round that was launched, and books it."""
+
+
+class LeaveRun(WireMessage, frozen=True):
+    removed: Sequence[str] = ()
+    dropped: Sequence[str] = ()
+
+
+class EndRun(WireMessage, frozen=True):
+    """Closes the run."""
 
 
 # Between a draft head and the first rank, which holds the target's hidden states.
@@ -142,7 +169,7 @@ class BeginResident(WireMessage, frozen=True):
 
     asks: PackedAsks
     shape: TreeShape
-    ahead: bool = False
+    guesses: int = 0  # the number of verdicts for which it will be asked to draft ahead
 
 
 class Advance(WireMessage, frozen=True):
@@ -150,6 +177,7 @@ class Advance(WireMessage, frozen=True):
 
     verdicts: bytes
     drafts: bool
+    verifying: bytes = b""  # With the tokens of trees here, the reply has their `Lookahead`.
 
 
 class Nodes(WireMessage, frozen=True):
@@ -223,7 +251,8 @@ class Received(WireMessage, frozen=True):
 
 
 ToProposer = Attach | Propose | Expect | BeginResident | Advance | Release
-ToRank = Reset | Connect | Plan | Halt | Step | ReadStates
+ToFollower = Step | BeginRun | LaunchRound | CommitRound | LeaveRun | EndRun
+ToRank = Reset | Connect | Plan | Halt | ReadStates | ToFollower
 ToWorker = ToProposer | ToRank
 FromWorker = Attached | Proposed | Nodes | Ready | Availability | Drafts | RoundResult | StatesReply | Failure
 ToRouter = WatchStatus | Submit | Cancel

@@ -4,15 +4,21 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from engine.contracts import ProposerChannel, Rank
+from msgspec.structs import astuple
+
+from engine.contracts import ProposerChannel, Rank, ResidentRun
 from engine.logs import logger
 from engine.messages import Step, StepResult
 from engine.plans import Plan
 from engine.rounds.colocated import ColocatedProposer
 from engine.rounds.runner import RoundRunner
+from engine.tree_shape import TreeShape
+from engine.wire.parallel_run import LeadingRun, repeat_call
 from engine.wire.protocol import (
     Availability,
+    BeginRun,
     Connect,
+    EndRun,
     FromWorker,
     Halt,
     ReadStates,
@@ -20,6 +26,7 @@ from engine.wire.protocol import (
     Reset,
     Route,
     StatesReply,
+    ToFollower,
     ToRank,
     ToWorker,
     decode_from_worker,
@@ -31,7 +38,7 @@ from engine.wire.sockets import Address, Connection, Listener, Peer
 class RankServer:
     """Serves one `Rank`. Only the first rank talks to the router and the proposers, and it leads the others.
 
-    It forwards each step before running it, so all ranks run the same passes even if the router halts or
+    It forwards each call before running it, so all ranks run the same passes even if the router halts or
     dies.
     """
 
@@ -40,9 +47,10 @@ class RankServer:
         self.router: Peer | None = None
         self.colocated: dict[str, ColocatedProposer] = {}  # by key
         self.deferred: deque[tuple[Peer, ToWorker]] = deque()  # messages that came in the middle of a round
-        self.runner = RoundRunner(self._step, lambda *batch: self._rank.open_resident(*batch))
+        self.runner = RoundRunner(self._step, self._open_resident)
         self._followers: list[Connection[FromWorker]] = []
         self._leads = True
+        self._followed: ResidentRun | None = None  # the open run of a rank that follows
         self._names: frozenset[str] = frozenset()  # the proposers that the router has named
         self._unavailable: frozenset[str] | None = None  # as last told to the router
 
@@ -61,21 +69,31 @@ class RankServer:
                 self._listener.dismiss(self.router)
             self.router = peer
             self.runner.reset()
+            self._follow(EndRun())
             self._connect({})
             self._forward(message)
             info = self._rank.reset()
             if self._leads:
                 self._listener.send(peer, Ready(info))
-        elif peer != self.router or isinstance(message, Step) == self._leads:
+        elif peer != self.router or isinstance(message, ToFollower) == self._leads:
             self._listener.dismiss(peer)
-        elif isinstance(message, Step):
-            self._rank.step(message)
+        elif isinstance(message, ToFollower):
+            self._follow(message)
         elif isinstance(message, Plan):
             self.runner.receive(message)
         elif isinstance(message, Halt):
             self.runner.halt()
         elif isinstance(message, Connect):
             self._connect(message.routes)
+
+    def unload(self, key: str) -> None:
+        """Frees a colocated proposer. Its requests go on without drafts until the router names another."""
+        gone, sessions = self.colocated.pop(key), self.runner.sessions
+        self.runner.connect(
+            {name: each.channel for name, each in sessions.items() if each.channel is not gone}
+        )
+        gone.unload()
+        self.report_availability()
 
     def turn(self) -> None:
         """Does the next piece of the running plan, and sends its report."""
@@ -122,6 +140,22 @@ class RankServer:
         self._forward(step)
         return self._rank.step(step)
 
-    def _forward(self, message: Reset | Step) -> None:
+    def _open_resident(
+        self, ids: Sequence[str], shape: TreeShape, depths: Sequence[int], max_lengths: Sequence[int]
+    ) -> ResidentRun | None:
+        # Even a refusal changes the order of the free blocks, which must stay the same on every rank.
+        self._forward(BeginRun(ids, shape, depths, max_lengths))
+        run = self._rank.open_resident(ids, shape, depths, max_lengths)
+        return LeadingRun(run, self._forward) if run and self._followers else run
+
+    def _follow(self, message: ToFollower) -> None:
+        if isinstance(message, Step):
+            self._rank.step(message)
+        elif isinstance(message, BeginRun):
+            self._followed = self._rank.open_resident(*astuple(message))
+        elif self._followed:
+            self._followed = repeat_call(self._followed, message)
+
+    def _forward(self, message: Reset | ToFollower) -> None:
         for follower in self._followers:
             follower.send(message)

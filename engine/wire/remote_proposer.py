@@ -41,11 +41,14 @@ class RemoteProposer:
     A broken connection is reopened. The worker then holds none of the requests, and reports them as lost.
     """
 
+    is_colocated = False
+
     def __init__(self, route: Route, listener: Listener[Any], read_listener: Callable[[], None]) -> None:
         """During a call, a head asks the rank's `listener` for hidden states. `read_listener` answers."""
         self.route, self.info = route, route.info
         self._listener, self._read_listener = listener, read_listener
         self._available, self._check_at = True, 0.0
+        self._reply: Proposed | Nodes | None = None  # one that `has_reply` has read
         self._connect()
 
     def poll(self) -> bool:
@@ -70,25 +73,31 @@ class RemoteProposer:
         assert isinstance(reply, Proposed)
         return reply.proposal
 
-    def begin_resident(self, asks: Sequence[Ask], shape: TreeShape, ahead: bool) -> None:
-        self._shape, self._is_drafting = (len(asks), len(shape)), True
-        self._call(BeginResident(PackedAsks.of(asks), shape, ahead))
+    def begin_resident(self, asks: Sequence[Ask], shape: TreeShape, guesses: int) -> None:
+        self._requests, self._is_drafting = len(asks), True
+        self._call(BeginResident(PackedAsks.of(asks), shape, guesses))
 
     def advance(self, verdicts: NDArray[np.int32], drafts_now: bool) -> None:
         self._is_drafting = drafts_now
         send = self._call if drafts_now else self._connection.send
         send(Advance(verdicts.tobytes(), drafts_now))
 
+    def draft_ahead(self, verdicts: NDArray[np.int32] | None, verifying: NDArray[np.int32]) -> None:
+        self._is_drafting = True
+        self._call(Advance(b"" if verdicts is None else verdicts.tobytes(), True, verifying.tobytes()))
+
+    def has_reply(self, seconds: float) -> bool:
+        self._reply = self._reply or self._read(max(0.0, seconds))
+        return self._reply is not None
+
     def receive_nodes(self, seconds: float) -> ShapedDraft | None:
         if not self._is_drafting:
             self._call(Advance(b"", drafts=True))
         reply = self._await_reply(seconds)
         assert isinstance(reply, Nodes)
-        return (
-            (np.frombuffer(reply.tokens, np.int32).reshape(self._shape), reply.passes)
-            if reply.tokens
-            else None
-        )
+        if not reply.tokens:
+            return None
+        return np.frombuffer(reply.tokens, np.int32).reshape(self._requests, -1), reply.passes
 
     def end_resident(self) -> None:
         """The worker closes the batch at the next call. A draft that is under way will be skipped."""
@@ -108,14 +117,15 @@ class RemoteProposer:
         self._connection: Connection[FromWorker] = Connection(self.route.worker, own.node, decode_from_worker)
         self._connection.send(Attach(self.route.key, own if self.info.reads_states else None))
         self._attaching, self._unanswered = not self._available, 0
+        self._reply = None
 
     def _call(self, message: Propose | BeginResident | Advance) -> None:
-        self._unanswered += 1
+        self._unanswered, self._reply = self._unanswered + 1, None
         self._connection.send(message)
 
     def _await_reply(self, seconds: float) -> Proposed | Nodes:
-        deadline = time.monotonic() + seconds
-        while (reply := self._read(max(0.0, deadline - time.monotonic()))) is None:
+        deadline, reply, self._reply = time.monotonic() + seconds, self._reply, None
+        while (reply := reply or self._read(max(0.0, deadline - time.monotonic()))) is None:
             if self._connection.closed or time.monotonic() >= deadline:
                 self._available = False
                 raise DraftLostError

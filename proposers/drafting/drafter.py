@@ -21,6 +21,7 @@ from engine.model.spec import Runtime
 from engine.native.loading import time_passes
 from engine.native.resident.batch import MOST_REQUESTS, RecentlyUsed, padded_size
 from engine.native.resident.draft import DraftProgram, OpenDraft
+from engine.native.resident.draft_model import ResidentModel
 from engine.nn.decoder import Decoder
 from engine.tree import Tree
 from engine.tree_shape import TreeShape
@@ -32,7 +33,7 @@ from proposers.drafting.state import DraftState
 
 _AHEAD_ENDINGS = 16
 _AHEAD_ROWS = 6  # Passes that draft ahead are short, since the next proposal waits for the current pass.
-_AHEAD_CHUNK = 64  # tokens of a prompt that are prefilled in one pass ahead
+_AHEAD_CHUNKS = 64, 512  # the tokens of prompts that a CPU and a GPU prefill in one pass ahead
 _IDLE_SECONDS = 10.0  # A request that is idle this long may be evicted to make room for another.
 _ABANDONED_SECONDS = 600.0  # A request that is idle this long is dropped, since its router must be dead.
 
@@ -56,7 +57,8 @@ class Drafter(Proposer):
         timed = time_passes(decoder, self._max_rows, self._dummy_run)
         self.info = ProposerInfo(self._max_length, self._max_rows, timed, self._is_head)
         self.info = replace(self.info, kernel_faults=decoder.kernel_faults)
-        if type(self) is Drafter and decoder.has_uniform_passes:  # A subclass has passes of its own.
+        self._model = self._resident_model() if decoder.has_uniform_passes else None
+        if self._model:
             self.info = replace(self.info, resident=True, asynchronous=decoder.sampler.asynchronous)
         self._programs, self._resident = RecentlyUsed(), dict[str, OpenDraft]()  # The second is by request.
         self._costs, self._odds = PassCosts(timed, self._max_rows), AcceptanceByRank()
@@ -106,36 +108,37 @@ class Drafter(Proposer):
         )
 
     @torch.inference_mode()
-    def open_resident(self, asks: Sequence[Ask], shape: TreeShape, ahead: bool = False) -> OpenDraft | None:
-        drafts, fallbacks = self._update_requests(asks)
-        if fallbacks or len(drafts) > MOST_REQUESTS:
+    def open_resident(self, asks: Sequence[Ask], shape: TreeShape, guesses: int = 0) -> OpenDraft | None:
+        (drafts, fallbacks), model = self._update_requests(asks), self._model
+        if fallbacks or not model or len(drafts) > MOST_REQUESTS:
             return None
         size = padded_size(self._decoder, len(drafts))
         # The first ranks of several replicas may each have a batch of this size and shape open.
         for copy in count():
             program = self._programs.take(
-                (size, shape, ahead, copy), lambda: DraftProgram(self._decoder, size, shape, ahead)
+                (size, shape, guesses, copy), lambda: DraftProgram(model, size, shape, guesses)
             )
             if not program.batch.members:
                 break
         for draft in drafts:
             draft.forget_tree()
-        if max(program.passes.rows) > self._max_rows or not program.open(drafts, self._pool):
+        began = time.perf_counter()
+        if max(program.passes.rows) > self._max_rows:
             return None
-
-        def on_close() -> None:
-            for draft in drafts:
-                draft.text += draft.tokens[len(draft.text) :]
-                draft.asked_at = time.monotonic()
-                draft.forget_tree()
-                del self._resident[draft.id]
-
-        resident = OpenDraft(program, self._costs, on_close)
-        self._resident |= {draft.id: resident for draft in drafts}
+        prefilled = self._catch_up([draft for draft in drafts if draft.uncomputed > program.batch.window])
+        seconds = time.perf_counter() - began
+        if not program.open(drafts, self._pool):
+            return None
+        ids = [draft.id for draft in drafts]
+        resident = OpenDraft(program, ids, self._costs, self._states_at, self._take_back)
+        if prefilled:
+            resident.note_prefill(prefilled, seconds)
+        self._resident |= dict.fromkeys(ids, resident)
         return resident
 
     def release(self, ids: Sequence[str]) -> None:
-        self._close_resident(ids)
+        for resident in {self._resident[i] for i in ids if i in self._resident}:
+            resident.remove([i for i in dict.fromkeys(ids) if self._resident.get(i) is resident])
         for request_id in ids:
             if draft := self._drafts.pop(request_id, None):
                 self._pool.release(draft.table)
@@ -155,17 +158,33 @@ class Drafter(Proposer):
         chosen: dict[DraftState, list[tuple[DraftNode, float]]] = {}
         for gain, draft, node in sorted(picks, key=lambda pick: -pick[0])[: max(_AHEAD_ROWS, len(waiting))]:
             chosen.setdefault(draft, []).append((node, gain))
-        inputs = (
-            self._node_inputs(chosen)
-            or [
-                _prefill_input(draft, _AHEAD_CHUNK)
-                for draft in self._drafts.values()
-                if draft.uncomputed and draft.id not in self._resident
-            ][:1]
-        )
+        inputs = self._node_inputs(chosen) or self._prompts_ahead()
         if inputs:
             self._run(inputs)
         return bool(inputs)
+
+    def _prompts_ahead(self) -> list[DraftInput]:
+        """The next chunks of prompts, in one pass that is short enough not to delay a proposal."""
+        rows, inputs = min(self._max_rows, _AHEAD_CHUNKS[self._decoder.sampler.asynchronous]), []
+        for draft in self._drafts.values():
+            if rows > 0 and draft.uncomputed and draft.id not in self._resident:
+                inputs.append(_prefill_input(draft, rows))
+                rows -= len(inputs[-1][1].tokens)
+        return inputs
+
+    def _catch_up(self, lagging: Sequence[DraftState]) -> int:
+        """Prefills all but the last token of each request, if one pass can. Returns that pass's rows."""
+        if not lagging or sum(max(0, d.uncomputed - FRESH_ROWS) for d in lagging) > self._max_rows:
+            return 0
+        inputs = [_prefill_input(draft, draft.uncomputed - 1) for draft in lagging]
+        return 0 if self._fetch_states(inputs) else self._run(inputs)[0]
+
+    def _take_back(self, ids: Sequence[str]) -> None:
+        """Takes requests back from a resident batch."""
+        for request_id in ids:
+            del self._resident[request_id]
+            self._drafts[request_id].asked_at = time.monotonic()
+            self._drafts[request_id].forget_tree()
 
     def _close_resident(self, ids: Iterable[str]) -> None:
         for request_id in ids if self._resident else ():
@@ -299,6 +318,14 @@ class Drafter(Proposer):
     def _advance(self, inputs: Sequence[DraftInput]) -> None:
         for draft, span, _ in inputs:
             self._pool.advance(draft.table, draft.tokens, min(span.end, span.committed_len))
+
+    def _resident_model(self) -> ResidentModel | None:
+        """Returns None if this kind of drafter cannot keep a batch on the device."""
+        return ResidentModel(self._decoder)
+
+    def _states_at(self, positions: Mapping[str, range]) -> Mapping[str, torch.Tensor]:
+        """A hook for heads to fetch the target's hidden states."""
+        return {}
 
     def _fetch_states(self, inputs: Sequence[DraftInput]) -> list[DraftState]:
         """A hook for heads to fetch hidden states. Returns the requests whose states are unavailable."""

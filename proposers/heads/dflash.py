@@ -46,7 +46,7 @@ class DFlashHead:
         ]
 
     def write_kv(self, spans: Sequence[Span], states: torch.Tensor) -> None:
-        self.decoder.write_kv(self._norm(self._fc(states)), spans)
+        self.decoder.write_kv(self.decoder.norm(self._fc(states), self._norm), spans)
 
     def forward(self, requests: Sequence[tuple[int, Sequence[int], int]]) -> torch.Tensor:
         """Takes each request's last token, KV blocks and context length. Returns [requests, depth, vocab]."""

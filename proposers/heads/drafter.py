@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Protocol
 
 import torch
 
@@ -10,11 +9,13 @@ from engine.cache.batch import Span
 from engine.cache.hidden_states import unpack
 from engine.contracts import Proposer
 from engine.model.spec import DraftSpec, Runtime
+from engine.native.resident.draft_model import ResidentModel
 from engine.nn.decoder import Decoder
 from proposers.drafting.candidates import grow_from_logits
 from proposers.drafting.drafter import Drafter, DraftInput
 from proposers.drafting.growth import DraftNode
 from proposers.drafting.state import DraftState
+from proposers.heads.autoregressive import AutoregressiveHead, ResidentHead
 from proposers.heads.dflash import DFlashHead
 
 
@@ -25,22 +26,12 @@ def fetch_states(
     device: torch.device,
     dtype: torch.dtype,
 ) -> dict[str, torch.Tensor]:
+    if not positions:
+        return {}
+    if head.device_states:
+        return {i: own.to(device, dtype) for i, own in head.device_states(positions, aux_layers).items()}
     assert head.states
-    return unpack(head.states(positions, aux_layers), device, dtype) if positions else {}
-
-
-class AutoregressiveHead(Protocol):
-    """A head such as EAGLE-3 or MTP: a token and a hidden state give logits and the next hidden state."""
-
-    decoder: Decoder
-
-    def combine_states(self, states: torch.Tensor) -> torch.Tensor:
-        """Maps the target's [rows, aux_layers * width] to the head's own [rows, width]."""
-
-    def forward(
-        self, spans: Sequence[Span], embedded: torch.Tensor, states: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Returns the logits and hidden states of the rows that need logits."""
+    return unpack(head.states(positions, aux_layers), device, dtype)
 
 
 class _HeadDrafter(Drafter):
@@ -51,11 +42,15 @@ class _HeadDrafter(Drafter):
         self._fetched: dict[str, torch.Tensor] = {}
         super().__init__(decoder, runtime)
 
+    def _resident_model(self) -> ResidentModel | None:
+        return None
+
+    def _states_at(self, positions: Mapping[str, range]) -> dict[str, torch.Tensor]:
+        return fetch_states(self, positions, self._aux_layers, self._decoder.device, self._decoder.dtype)
+
     def _fetch_states(self, inputs: Sequence[DraftInput]) -> list[DraftState]:
         positions = {draft.id: range(span.start, span.end) for draft, span, _ in inputs}
-        self._fetched = fetch_states(
-            self, positions, self._aux_layers, self._decoder.device, self._decoder.dtype
-        )
+        self._fetched = self._states_at(positions)
         return [draft for draft, _, _ in inputs if draft.id not in self._fetched]
 
     def _zeros(self, span: Span) -> torch.Tensor:
@@ -69,6 +64,9 @@ class AutoregressiveDrafter(_HeadDrafter):
     def __init__(self, head: AutoregressiveHead, spec: DraftSpec, runtime: Runtime) -> None:
         self._head = head
         super().__init__(head.decoder, spec, runtime)
+
+    def _resident_model(self) -> ResidentModel:
+        return ResidentHead(self._head, self._aux_layers, self._width)
 
     def _forward(self, inputs: Sequence[DraftInput], guessed: torch.Tensor | None) -> torch.Tensor:
         hidden = [

@@ -1,20 +1,16 @@
 """The EAGLE-3 model."""
 
-from collections.abc import Sequence
-
 import torch
 
-from engine.cache.batch import Span, wanted_rows
-from engine.device.memory import to_device
 from engine.model.spec import DraftSpec, Runtime
 from engine.native.loading import ModelLoader
-from engine.nn.norm import normed
 from engine.nn.weights import Weights
+from proposers.heads.autoregressive import AutoregressiveHead
 from proposers.heads.checkpoints import open_head, open_target
 from proposers.heads.vocabulary import DraftLMHead, embedding
 
 
-class Eagle3Head:
+class Eagle3Head(AutoregressiveHead):
     """A small decoder whose first attention takes a token's embedding joined with a hidden state."""
 
     def __init__(self, spec: DraftSpec, runtime: Runtime) -> None:
@@ -26,30 +22,29 @@ class Eagle3Head:
         self._aux_norms = [own.norm(f"fc_norm.{i}", read) for i in range(count if settings["fc_norm"] else 0)]
         first = "midlayer" if "midlayer.hidden_norm.weight" in own.checkpoint else "layers.0"
         self._state_norm = own.norm(f"{first}.hidden_norm")
-        self._vocabulary = DraftLMHead.load(own, target, settings["reduced"], settings["logit_scale"])
+        self.vocabulary = DraftLMHead.load(own, target, settings["reduced"], settings["logit_scale"])
         later = (own.layer(f"layers.{index}", index) for index in range(1, spec.model.layer_count))
         weights = Weights(
             embedding(own, target, "embed_tokens.weight"),
             [own.layer(first, inputs=2 * width), *later],
             own.norm("norm"),
-            self._vocabulary.head,
+            self.vocabulary.head,
         )
         self.decoder = loader.decoder(weights)
 
     def combine_states(self, states: torch.Tensor) -> torch.Tensor:
-        states = normed(states, self._joint_norm)
+        states = self.decoder.norm(states, self._joint_norm)
         if self._aux_norms:
             parts = states.chunk(len(self._aux_norms), dim=1)
-            states = torch.cat(list(map(normed, parts, self._aux_norms)), dim=1)
+            states = torch.cat(list(map(self.decoder.norm, parts, self._aux_norms)), dim=1)
         return self._fc(states)
 
-    def forward(
-        self, spans: Sequence[Span], embedded: torch.Tensor, states: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        decoder = self.decoder
-        scaled = self._state_norm(states)
-        both = torch.cat([normed(embedded, decoder.weights.layers[0][0].norm), scaled], dim=1)
-        result = decoder.run(scaled if self._settings["norm_before_residual"] else states, spans, both)
-        wanted = result.residual[to_device(wanted_rows(spans), decoder.device)]
-        norm = decoder.weights.norm if self._settings["norm_output"] else None
-        return self._vocabulary.to_target_vocab(result.logits), normed(wanted, norm)
+    def layer_inputs(self, embedded: torch.Tensor, states: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        scaled = self.decoder.norm(states, self._state_norm)
+        both = torch.cat([self.decoder.norm(embedded, self.decoder.weights.layers[0][0].norm), scaled], dim=1)
+        return scaled if self._settings["norm_before_residual"] else states, both
+
+    def next_states(self, residual: torch.Tensor) -> torch.Tensor:
+        return self.decoder.norm(
+            residual, self.decoder.weights.norm if self._settings["norm_output"] else None
+        )

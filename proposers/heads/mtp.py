@@ -1,21 +1,18 @@
 """The multi-token prediction (MTP) model."""
 
-from collections.abc import Sequence
-
 import torch
 
-from engine.cache.batch import Span, wanted_rows
-from engine.device.memory import to_device
 from engine.errors import ConfigError
 from engine.model.mtp import MtpNames
 from engine.model.spec import DraftSpec, Runtime
 from engine.native.loading import ModelLoader
 from engine.nn.weights import Weights
+from proposers.heads.autoregressive import AutoregressiveHead
 from proposers.heads.checkpoints import open_head, open_target
 from proposers.heads.vocabulary import DraftLMHead, embedding, output_rows
 
 
-class MtpHead:
+class MtpHead(AutoregressiveHead):
     """One decoder layer that runs again on its own hidden state for each further draft token."""
 
     def __init__(self, spec: DraftSpec, runtime: Runtime, loader: ModelLoader | None = None) -> None:
@@ -47,12 +44,10 @@ class MtpHead:
 
     def mixed(self, embedded: torch.Tensor, states: torch.Tensor) -> torch.Tensor:
         """The layer's input: a projection of the normalised embeddings and hidden states, [rows, width]."""
-        return self._mix(torch.cat([self._norms[0](embedded), self._norms[1](states)], dim=1))
+        return self._mix(torch.cat(list(map(self.decoder.norm, (embedded, states), self._norms)), dim=1))
 
-    def forward(
-        self, spans: Sequence[Span], embedded: torch.Tensor, states: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        decoder = self.decoder
-        result = decoder.run(self.mixed(embedded, states), spans)
-        wanted = result.residual[to_device(wanted_rows(spans), decoder.device)]
-        return self.vocabulary.to_target_vocab(result.logits), decoder.weights.norm(wanted)
+    def layer_inputs(self, embedded: torch.Tensor, states: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return self.mixed(embedded, states), None
+
+    def next_states(self, residual: torch.Tensor) -> torch.Tensor:
+        return self.decoder.norm(residual, self.decoder.weights.norm)

@@ -59,6 +59,9 @@ class TranslatingDrafter(Drafter):
         self._placeholders: list[DraftNode] = []
         super().__init__(loader.decoder(weights), runtime, len(pairing.pieces))
 
+    def _resident_model(self) -> None:
+        """Tokens are translated on the host between two passes."""
+
     def _start(self, ask: Ask) -> DraftState:
         return TranslatedDraft(ask, self.grammars, self._pool, self._translator)
 

@@ -61,7 +61,9 @@ def proposer_of(router, index=0):
 
 class LocalTarget(InProcess):
     def __init__(self, spec, runtime, second_rank=None, load=None):
-        super().__init__(open_resident=lambda *batch: self.rank.open_resident(*batch))
+        super().__init__(
+            open_resident=lambda *batch: None if second_rank else self.rank.open_resident(*batch)
+        )
         self._second = second_rank
         torch.set_num_threads(1)
 
@@ -188,19 +190,23 @@ class Engine:
         return link(self.target, settings, proposer, in_worker=bool(spec))
 
     def favour_speculation(self):
-        """Gives the controller a large model's costs, under which `auto` grows real trees.
-
-        A tiny target is no slower than its draft, and the controller would rightly do nothing.
-        """
-        controller, time_round = self.router.controller, self.router.controller.time_round
-        cost = controller.timing.costs = FixedCosts(1.0, 0.01)
-        controller.time_round = lambda time: time_round(
-            RoundTime(time.batch, time.rows, time.tokens, cost(time.rows), cost(time.rows), 0.0)
-        )
-        for handle in self.router.handles:
-            if handle.runs_model:
-                handle.costs = FixedCosts(0.01, 0.0001)
+        favour_speculation(self.router)
         return self
+
+
+def favour_speculation(router):
+    """Gives the controller a large model's costs, under which `auto` grows real trees.
+
+    A tiny target is no slower than its draft, and the controller would rightly do nothing.
+    """
+    controller, time_round = router.controller, router.controller.time_round
+    cost = controller.timing.costs = FixedCosts(1.0, 0.01)
+    controller.time_round = lambda time: time_round(
+        RoundTime(time.batch, time.rows, time.tokens, cost(time.rows), cost(time.rows), 0.0)
+    )
+    for handle in router.handles:
+        if handle.runs_model:
+            handle.costs = FixedCosts(0.01, 0.0001)
 
 
 class FixedCosts:

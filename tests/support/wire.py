@@ -76,16 +76,16 @@ class Trainer:
 class Replica:
     """An `Engine`'s models behind sockets. With `apart`, each role has a node of its own, and uses TCP."""
 
-    def __init__(self, engine, apart=False, colocated=False, ahead=False):
+    def __init__(self, engine, apart=False, colocated=False, ahead=False, followers=()):
         self._engine, self._apart, self._closing = engine, apart, contextlib.ExitStack()
-        self._colocated, self._ahead = colocated, ahead
+        self._colocated, self._ahead, self._followers = colocated, ahead, followers
 
     async def __aenter__(self):
         engine, here = self._engine, self._node("router")
         (proposer,) = engine.proposers
         self.rank, self.draft_failures = WorkerLoop(self._node("rank")), []
         self.draft = WorkerLoop(self._node("draft"), lambda: self.draft_failures.append(1), has_rank=False)
-        self.rank.rank_server.lead(engine.target.rank)
+        self.rank.rank_server.lead(engine.target.rank, self._followers)
         self.draft.proposer_server.proposers["draft"] = proposer
         self.rank.rank_server.colocated["draft"] = ColocatedProposer(lambda: proposer)
         target = RemoteTarget(here.id)

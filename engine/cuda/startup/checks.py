@@ -19,6 +19,7 @@ from engine.cuda.matmul.linear import TritonLinear
 from engine.cuda.matmul.table import TritonTable
 from engine.cuda.startup.comparison import PROBE_ROWS, expect_close, expect_same, normal, repeated
 from engine.cuda.startup.products import Product
+from engine.cuda.startup.round_checks import check_round_kernels
 from engine.device.memory import to_device
 from engine.device.parallel import Shard
 from engine.model.spec import ModelSpec
@@ -55,6 +56,7 @@ class ModelChecks:
         self._add_product(weights.head, dtype=torch.float32)
         self.checks["norm"] = Check(Kernel.NORM, partial(self._check_norm, weights.norm))
         self.checks["hidden states"] = Check(Kernel.ATTENTION, self._check_stored_rows)
+        self.checks["round"] = Check(Kernel.ROUND, lambda: check_round_kernels(self._cache(2)))
         if isinstance(weights.embedding, TritonTable):
             self.checks["table"] = Check(
                 Kernel.QUANTISED_MATMUL, partial(self._check_table, weights.embedding)

@@ -12,6 +12,7 @@ from engine.cuda.startup.comparison import CheckFailed, KernelFault
 from engine.cuda.startup.products import choose_tiles
 from engine.cuda.startup.saved_tiles import SavedTiles
 from engine.device.parallel import Shard
+from engine.host.pauses import pause_point
 from engine.logs import logger
 from engine.model.spec import ModelSpec
 from engine.nn.weights import Weights
@@ -48,9 +49,10 @@ def check_and_tune(spec: ModelSpec, weights: Weights, shard: Shard, max_rows: in
         Kernel, shard.maximum([failures.get(each, 0) for each in Kernel], device), strict=True
     ):
         if code:
+            effect = "" if kernel is Kernel.ROUND else " and lets a seeded text depend on the batch"
             choices.faults[kernel] = (
                 f"The {kernel} kernel {_REASONS[KernelFault(code)]} on this GPU, so torch runs in its place, "
-                "which is slower and lets a seeded text depend on the batch."
+                f"which is slower{effect}."
             )
             logger.warning("%s", choices.faults[kernel])
 
@@ -58,6 +60,7 @@ def check_and_tune(spec: ModelSpec, weights: Weights, shard: Shard, max_rows: in
 def _failures(checks: Mapping[str, Check]) -> dict[Kernel, KernelFault]:
     failures: dict[Kernel, KernelFault] = {}
     for name, (kernel, run) in checks.items():
+        pause_point()
         try:
             if kernel not in failures:
                 run()

@@ -12,7 +12,7 @@ from engine.messages import Sampling
 from engine.nn.decoder import Decoder
 from engine.sampling.batch import DEPTH, MASK, PATH, POSITION, SLOT, SamplingBatch
 from engine.sampling.lease import SlotLease
-from engine.sampling.tables import COUNTS
+from engine.sampling.tables import COUNTS, PLAIN_SLOT
 from engine.tree_shape import path_to
 
 # On a GPU a batch is padded to one of these sizes, so that few graphs are captured.
@@ -28,11 +28,15 @@ T = TypeVar("T")
 class Member(Protocol):
     """A request as the target's scheduler or a drafter holds it."""
 
-    tokens: list[int]
+    tokens: list[int]  # the model's input, one token for each KV slot
     prompt_length: int
     sampling: Sampling
     table: BlockTable
     lease: SlotLease
+
+    @property
+    def text(self) -> list[int]:
+        """The request's tokens, which may be the same list as `tokens`."""
 
 
 def padded_size(decoder: Decoder, requests: int) -> int:
@@ -55,14 +59,19 @@ class ResidentBatch:
     """Holds each request's length, last tokens, block table and sampler slot on the device.
 
     While a batch is open, the device is ahead of the members' `tokens`, until `append` has been called for
-    every round. Padding requests write to one spare block, and never grow.
+    every round. Padding requests write to one spare block, and never grow. A member that leaves becomes one.
     """
 
-    def __init__(self, decoder: Decoder, size: int, window: int, depth: int, slots: int) -> None:
-        """A round runs each request's last `window` tokens, and a tree of `depth` in this many `slots`."""
-        self.decoder, self.size, self.window = decoder, size, window
+    def __init__(
+        self, decoder: Decoder, size: int, window: int, depth: int, slots: int, skipped: int = 0
+    ) -> None:
+        """A round runs each request's last `window` tokens, and a tree of `depth` in this many `slots`.
+
+        The model's input lacks the first `skipped` tokens of the text.
+        """
+        self.decoder, self.size, self.window, self.skipped = decoder, size, window, skipped
         self.sampling = decoder.sampler.tables(decoder.spec.vocab_size)
-        self.members: Sequence[Member] = ()
+        self.members: dict[int, Member] = {}  # by row
         self.needs = 0  # the steps of sampling that any member needs
         # Two rounds may be under way, and the second one writes a whole tree.
         self._ahead, self._keys_ahead = 2 * (depth + 1) + slots, 4 * (depth + 1)
@@ -77,13 +86,15 @@ class ResidentBatch:
 
     def open(self, members: Sequence[Member], pool: BlockPool) -> bool:
         """Loads the members, whose KV must be final up to the window. Returns False if they do not fit."""
-        self.members, self._pool, padding = members, pool, self.size - len(members)
+        self.members, self._pool, padding = dict(enumerate(members)), pool, self.size - len(members)
         fits = all(self.window <= len(each.tokens) <= each.table.computed + self.window for each in members)
-        if not (fits and pool.grow(self._spare, min(1, padding)) and self._grow() is not None):
+        if not (fits and pool.grow(self._spare, 1) and self._grow() is not None):
+            for member in members:
+                pool.shrink(member.table, len(member.tokens))
             self._release()
             return False
         device, used = self.decoder.device, max(len(each.table.blocks) for each in members)
-        tables = np.full((self.size, min(used + 1, self.tables.shape[1])), sum(self._spare.blocks), np.int32)
+        tables = np.full((self.size, min(used + 1, self.tables.shape[1])), self._spare.blocks[0], np.int32)
         for own, each in zip(tables, members, strict=False):
             own[: len(each.table.blocks)] = each.table.blocks[: len(own)]
         self.tables[:, : tables.shape[1]] = to_device(tables, device, torch.int32)
@@ -114,16 +125,26 @@ class ResidentBatch:
 
     def append(self, tokens: Sequence[Sequence[int]], counted: bool = True) -> None:
         """Gives the host a round's tokens. They are `counted` if the device has advanced by them."""
-        for member, own in zip(self.members, tokens, strict=False):
-            member.tokens += own
+        for row, member in self.members.items():
+            member.tokens += tokens[row]
+            if (text := member.text) is not member.tokens:
+                text += tokens[row]
             if counted:
-                member.lease.mark_counted(len(member.tokens))
+                member.lease.mark_counted(len(text))
 
-    def close(self, uncomputed: int) -> None:
-        """Hands the members back. The last `uncomputed` tokens of each may have no KV."""
-        for member in self.members:
-            table = member.table
-            self._pool.advance(table, member.tokens, max(table.computed, len(member.tokens) - uncomputed))
+    def remove(self, rows: Sequence[int]) -> torch.Tensor:
+        """Hands these members back, even if a round is under way. Returns the rows as a tensor."""
+        for row in rows:
+            self._hand_back(self.members.pop(row))
+        index = to_device(rows, self.decoder.device)
+        self.tables.index_fill_(0, index, self._spare.blocks[0])
+        self.lengths.index_fill_(0, index, self.window)
+        self.slots.index_fill_(0, index, PLAIN_SLOT)
+        return index
+
+    def close(self) -> None:
+        for member in self.members.values():
+            self._hand_back(member)
         self._release()
 
     @property
@@ -131,16 +152,20 @@ class ResidentBatch:
         """A graph of this batch must be captured again when this changes."""
         return self.needs, self.sampling.generation
 
+    def _hand_back(self, member: Member) -> None:
+        """The KV of the tokens in the window may not be final."""
+        table, length = member.table, len(member.tokens)
+        self._pool.advance(table, member.tokens, max(table.computed, length - self.window))
+        self._pool.shrink(table, length)
+
     def _release(self) -> None:
-        for member in self.members:
-            self._pool.shrink(member.table, len(member.tokens))
         self._pool.release(self._spare)
-        self.members = ()
+        self.members = {}
 
     def _grow(self) -> list[tuple[int, int, int]] | None:
         """Returns the row, column and block of each new entry of the block tables, or None if one lacks."""
         new = []
-        for row, member in enumerate(self.members):
+        for row, member in self.members.items():
             length, blocks = len(member.tokens), member.table.blocks
             if length > self._limit:
                 return None
@@ -152,8 +177,8 @@ class ResidentBatch:
 
     def _prepare_sampling(self) -> None:
         prepare, ahead = self.sampling.prepare, self._keys_ahead
-        for each in self.members:
-            prepare(each.lease, each.sampling, each.tokens, each.prompt_length, ahead)
+        for each in self.members.values():
+            prepare(each.lease, each.sampling, each.text, each.prompt_length, ahead)
         if self.sampling.staged_blocks or self.sampling.staged_tokens:
             self.decoder.sampler.flush(self.sampling)
 
@@ -165,10 +190,11 @@ class NodeSampler:
         self._batch, device = batch, batch.decoder.device
         paths = [path_to(node, parents) for node in nodes]
         deepest = max(map(len, paths))
-        self._depths = to_device(list(map(len, paths)), device)
+        depths = to_device(list(map(len, paths)), device)
+        self._offsets_from_end = depths + batch.skipped
         self._paths = to_device([path + [0] * (deepest - len(path)) for path in paths], device)
         self._records = torch.zeros(batch.size, len(nodes), PATH + deepest, dtype=torch.int32, device=device)
-        self._records[:, :, MASK], self._records[:, :, DEPTH] = -1, self._depths
+        self._records[:, :, MASK], self._records[:, :, DEPTH] = -1, depths
         self._slots, self._positions = self._records[:, :, SLOT], self._records[:, :, POSITION]
 
     def open(self) -> None:
@@ -177,7 +203,11 @@ class NodeSampler:
     def __call__(self, logits: torch.Tensor, tokens: torch.Tensor, count: int) -> tuple[torch.Tensor, ...]:
         """Runs on the device. `tokens` are the trees'. Returns [requests, nodes * count] picks and scores."""
         batch = self._batch
-        self._positions[:] = batch.lengths[:, None] + self._depths
+        shard, vocab = batch.decoder.shard, batch.decoder.spec.vocab_size
+        if shard.size > 1 and count == 1 and not batch.needs:  # Greedy ranks exchange only their best tokens.
+            return tuple([each.view(batch.size, -1) for each in shard.best_column(logits, vocab)])
+        logits = shard.gather_columns(logits, vocab)
+        self._positions[:] = batch.lengths[:, None] + self._offsets_from_end
         if batch.needs & COUNTS and self._paths.numel():
             self._records[:, :, PATH:] = tokens[:, self._paths]
         rows = SamplingBatch(self._records.flatten(0, 1), needs=batch.needs)

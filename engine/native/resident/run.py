@@ -12,8 +12,10 @@ from numpy.typing import NDArray
 
 from engine.contracts import ResidentDraft
 from engine.device.memory import to_device
+from engine.lookahead import NO_TREE
 from engine.messages import NOT_FINITE, StepResult, Verdict
 from engine.native.resident.draft import OpenDraft
+from engine.native.resident.fused import fused_round
 from engine.native.resident.verify import VerifyProgram
 from engine.native.scheduler import RequestState, Scheduler
 
@@ -30,93 +32,82 @@ class OpenRun:
         max_lengths: Sequence[int],
         usual_seconds: float,
     ) -> None:
-        self._program, self._scheduler, self._requests = program, scheduler, requests
-        self._depths, self._max_lengths, self._usual_seconds = depths, max_lengths, usual_seconds
+        self._program, self._scheduler, self._usual_seconds = program, scheduler, usual_seconds
+        self._requests = dict(enumerate(zip(requests, max_lengths, strict=True)))  # by row
+        self._row_of = {request.id: row for row, request in enumerate(requests)}
         self._decoder, self._shape = program.batch.decoder, program.shape
-        self._drafted = [row for row, depth in enumerate(depths) if depth]
-        self._rows = np.array(self._drafted, np.intp)
+        self._drafted = np.flatnonzero(depths)  # the rows that get trees
+        self._depths = np.array(depths)[self._drafted]
         self._fused: tuple[OpenDraft, Callable[[], object]] | None = None
-        self._launched: deque[tuple[float, Callable[[], list[NDArray[Any]]]]] = deque()
+        self._launched: deque[tuple[Callable[[], float], Callable[[], list[NDArray[Any]]]]] = deque()
         self._ended = self._seconds = 0.0
-        self._failed: list[str] = []
         self.has_room = True
 
     @torch.inference_mode()
-    def fuse(self, draft: ResidentDraft) -> None:
+    def fuse(self, draft: ResidentDraft) -> bool:
         assert isinstance(draft, OpenDraft)
-        program, own, device = self._program, draft.program, self._decoder.device
-        # The target's rows take their trees from the draft's rows, and the draft's take their verdicts back.
-        trees, verdicts = np.zeros(program.batch.size, np.int64), np.zeros((2, own.batch.size), np.int64)
-        trees[self._rows] = np.arange(len(self._rows))
-        verdicts[0, : len(self._rows)], verdicts[1, : len(self._rows)] = self._rows, 1
-
-        def make() -> tuple[torch.Tensor, torch.Tensor, Callable[[], object]]:
-            to_target, to_draft = to_device(trees, device), to_device(verdicts, device)
-
-            def work() -> None:
-                program.nodes[:] = own.passes.run().index_select(0, to_target)
-                tokens, counts = (each.index_select(0, to_draft[0]) for each in program.verify())
-                own.advance(tokens, counts * to_draft[1])
-
-            return to_target, to_draft, self._decoder.replayable(work)
-
-        # The graph lives with the draft's program, so that it is freed with a draft that is swapped out.
-        key = program, program.batch.graph_key, own.batch.graph_key
-        to_target, to_draft, replay = own.graphs.take(key, make)
-        to_target[:], to_draft[:] = to_device(trees, device), to_device(verdicts, device)
-        self._fused = draft, replay
+        draft.flush()
+        if draft.has_room:
+            self._fused = draft, fused_round(self._program, draft.program, self._drafted)
+        return draft.has_room
 
     @torch.inference_mode()
-    def launch(self, nodes: NDArray[np.int32] | None) -> None:
-        began, program = perf_counter(), self._program
+    def launch(self, nodes: NDArray[np.int32] | None, guesses: int = 0) -> None:
+        program, sampler = self._program, self._decoder.sampler
         if nodes is None:
             assert self._fused
-            self._fused[1]()
+            seconds = sampler.timed(self._fused[1])
         else:
-            padded = np.zeros(program.nodes.shape, np.int64)
-            padded[self._rows] = nodes.clip(0, self._decoder.spec.vocab_size - 1)
-            program.nodes[:] = to_device(padded, self._decoder.device)
-            program.graphs.take(program.batch.graph_key, lambda: self._decoder.replayable(program.verify))()
+            # A row has the greatest depth that its request may accept, and then its nodes.
+            rows = np.zeros((program.batch.size, 1 + nodes.shape[1]), np.int64)
+            rows[self._drafted, 0] = self._depths * (1 if guesses else nodes[:, 0] != NO_TREE)
+            rows[self._drafted, 1:] = nodes.clip(0, self._decoder.spec.vocab_size - 1)
+            seconds = sampler.timed(lambda: program.launch(to_device(rows, self._decoder.device), guesses))
         # On a CPU a fetch is no copy, and the next round would overwrite the outcome.
         outcome = program.outcome.clone() if program.outcome.is_cpu else program.outcome
-        self._launched.append((began, self._decoder.sampler.start_fetch([outcome])))
+        self._launched.append((seconds, sampler.start_fetch([outcome])))
 
-    def wait(self) -> NDArray[np.int32]:
-        began, fetch = self._launched.popleft()
-        self._outcome = fetch()[0][: len(self._requests)]
-        began, self._ended = max(began, self._ended), perf_counter()
-        self._seconds = self._ended - began
-        return self._outcome[self._rows, : self._shape.depth + 2].astype(np.int32)
+    def wait(self) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+        seconds, fetch = self._launched.popleft()
+        self._outcome, self._seconds, self._ended = fetch()[0], seconds(), perf_counter()
+        drafted, depth = self._outcome[self._drafted].astype(np.int32), self._shape.depth
+        nodes = drafted[:, depth + 4 :]
+        nodes[drafted[:, depth + 3] == 0] = NO_TREE
+        return drafted[:, : depth + 2], nodes
 
     @torch.inference_mode()
-    def commit(self) -> tuple[StepResult, list[list[int]], Sequence[tuple[int, float]]]:
+    def commit(self) -> tuple[StepResult, Sequence[tuple[int, float]]]:
         depth, depths = self._shape.depth, self._shape.depths
-        rows, verdicts, failed, new = self._outcome.tolist(), {}, {}, []
-        for request, row, most, max_length in zip(
-            self._requests, rows, self._depths, self._max_lengths, strict=True
-        ):
-            new.append(tokens := row[1 : 1 + row[0]])
-            if not row[depth + 2] and tokens:
+        rows, verdicts, failed = self._outcome[:, : depth + 4].tolist(), {}, {}
+        new = [row[1 : 1 + row[0]] for row in rows]
+        for row, (request, max_length) in self._requests.items():
+            tokens, (finite, deepest) = new[row], rows[row][-2:]
+            if tokens and not finite:
                 failed[request.id] = NOT_FINITE
             elif tokens:
-                verified = bisect_right(depths, min(most, max_length - len(request.tokens) - 1))
+                verified = bisect_right(depths, min(deepest, max_length - len(request.tokens) - 1))
                 verdicts[request.id] = Verdict(tuple(tokens), verified, request.cached_tokens)
-        self._failed += failed
         self._program.batch.append(new)
+        self.remove(list(failed))
+        self.drop(list(failed))
         self.has_room = self.has_room and self._program.batch.reserve()
-        seconds, passes = self._seconds, []
+        rows_run = len(rows) * (1 + len(self._shape))
+        seconds, passes, booking = self._seconds, [], 0.0
         if self._fused:  # One graph has one time, which is split in proportion to the usual costs.
             draft = self._fused[0]
-            self.has_room &= draft.book([new[row] for row in self._drafted])
-            drafting = sum([cost for _, cost in draft.pass_costs])
-            passes = draft.split(drafting := seconds * drafting / (drafting + self._usual_seconds))
-            seconds -= drafting
-        occupancy, booking = (
-            self._scheduler.occupancy,
-            0.0 if self._launched else perf_counter() - self._ended,
-        )
-        result = StepResult(verdicts, (), failed, occupancy, 0, seconds, booking * bool(self._fused))
-        return result, [rows[row][depth + 3 :] for row in self._drafted], passes
+            self.has_room &= draft.book([new[row] for row in self._drafted.tolist()])
+            drafting = seconds * draft.usual_seconds / (draft.usual_seconds + self._usual_seconds)
+            passes, seconds = draft.split(drafting), seconds - drafting
+            booking = 0.0 if self._launched else perf_counter() - self._ended
+        return StepResult(
+            verdicts, (), failed, self._scheduler.occupancy, 0, seconds, booking, padded_rows=rows_run
+        ), passes
+
+    @torch.inference_mode()
+    def remove(self, ids: Sequence[str]) -> None:
+        if rows := [self._row_of.pop(request_id) for request_id in ids if request_id in self._row_of]:
+            self._forget_launched([self._requests.pop(row)[0] for row in rows])
+            self._program.remove(rows)
 
     def drop(self, ids: Sequence[str]) -> None:
         for request_id in ids:
@@ -125,8 +116,10 @@ class OpenRun:
             self.has_room = False
 
     def close(self) -> None:
-        """Rounds that were launched but not committed are lost. They wrote only past the committed tokens."""
-        for request in self._requests if self._launched else ():
-            request.lease.release()  # Its penalty state has counted the lost tokens.
-        self._program.batch.close(1)
-        self.drop(self._failed)
+        self._forget_launched([request for request, _ in self._requests.values()])
+        self._program.batch.close()
+
+    def _forget_launched(self, requests: Sequence[RequestState]) -> None:
+        """A round that is not committed wrote KV only past the text, but it counted its tokens' penalties."""
+        for request in requests if self._launched else ():
+            request.lease.release()

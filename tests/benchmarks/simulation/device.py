@@ -19,6 +19,7 @@ from engine.device.memory import tokens_on_device
 from engine.device.parallel import Shard
 from engine.sampling.sampler import Sampler
 from engine.sampling.tables import SamplingTables
+from engine.sampling.tree_walk import TreeWalk
 
 CPU = torch.device("cpu")
 CLAIMED = 0.75  # a draft's confidence in its first guess, however often that is right
@@ -42,6 +43,7 @@ class _Queue:
     """The models of one process take turns on its device."""
 
     busy_until = 0.0
+    graph_launched = None  # when the graph that is being replayed was launched
 
 
 class _SimulatedTables(SamplingTables):
@@ -68,7 +70,7 @@ class SimulatedDecoder(Sampler):
         self._rank_bounds = 10_000 * np.cumsum([accuracy, *(1 - accuracy) * _RUNNERS_UP])
         self.spec, self.device, self.shard, self.sampler, self.asynchronous = spec, CPU, Shard(), self, True
         self.cache = SimpleNamespace(
-            blocks=blocks_for(runtime.kv_cache_tokens), recurrent=None, move=_nothing, move_slots=_nothing
+            blocks=blocks_for(runtime.kv_cache_tokens), recurrent=None, states=None, move=_nothing
         )
 
     def forward(self, spans, guessed=None):
@@ -86,14 +88,25 @@ class SimulatedDecoder(Sampler):
 
         return forward
 
+    def tree_walk(self, shape):
+        return TreeWalk(shape, CPU)
+
+    def move_branches(self, moves):
+        pass
+
     def replayable(self, work):
-        """The small kernels between the passes run on the host, while the passes take their time."""
-        return work
+        """A graph's passes follow each other from its launch. The host does the small kernels meanwhile."""
+
+        def replay():
+            _Queue.graph_launched = time.perf_counter()
+            work()
+            _Queue.graph_launched = None
+
+        return replay
 
     def _queue(self, rows, states):
-        _Queue.busy_until = (
-            max(_Queue.busy_until, time.perf_counter()) + self._seconds + self._row_seconds * rows
-        )
+        began = max(_Queue.busy_until, _Queue.graph_launched or time.perf_counter())
+        _Queue.busy_until = began + self._seconds + self._row_seconds * rows
         return torch.from_numpy(states)[:, None].expand(-1, self.spec.vocab_size)
 
     def commit(self, tables, slots, tokens, counts):
@@ -103,7 +116,13 @@ class SimulatedDecoder(Sampler):
         states = logits.numpy()[:, :1]
         rank, own = self._rank_bounds.searchsorted((states >> 20) % 10_000, "right"), np.arange(count)
         tokens = (states % 2**20 + np.where(own == rank, 0, 1 + own)) % self.spec.vocab_size
-        return torch.from_numpy(tokens), torch.from_numpy(np.tile(_SCORES[:count], (len(states), 1)))
+        return torch.from_numpy(tokens), torch.from_numpy(_SCORES[None, :count].repeat(len(states), 0))
+
+    def timed(self, work):
+        began = max(_Queue.busy_until, time.perf_counter())
+        work()
+        seconds = _Queue.busy_until - began
+        return lambda: seconds
 
     def start_fetch(self, tensors):
         ready, arrays = _Queue.busy_until, super().start_fetch(tensors)

@@ -12,9 +12,12 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
+from engine.cache.batch import UniformRows
+from engine.cuda.rounds.uniform_inputs import TritonUniformInputs
 from engine.cuda.startup.checks import ModelChecks
 from engine.cuda.tiles import ROW_CLASSES
 from engine.quant.matrix import BLOCK_TYPES
+from engine.tree_shape import TreeShape
 from tests.engine.cuda import shapes
 from tests.engine.cuda.sampling_launches import launch_all
 
@@ -77,6 +80,19 @@ def passes(spec, sizes, quantization=None, dtype=torch.bfloat16):
     return decoder
 
 
+def round_steps(decoder, requests=4):
+    def empty(*size, dtype=torch.long):
+        return torch.empty(requests, *size, dtype=dtype, device=META)
+
+    shape, lengths, tables = TreeShape((-1, -1, 0), (0, 1, 0)), empty(), empty(4096, dtype=torch.int32)
+    rows = UniformRows(1, shape.parents, num_logits=4)
+    TritonUniformInputs(rows, decoder.layout(4 * requests, requests), 4096, META)(lengths, tables)
+    walked = decoder.tree_walk(shape)(
+        empty(4), empty(4, dtype=torch.float32), empty(4), lengths, lengths, tables
+    )
+    decoder.move_branches(walked.moves)
+
+
 def other_tiles(decoder, shared_memory):
     """The tiles that tuning may try, on the layer with the most work after its sums."""
     products = ModelChecks(decoder.spec, decoder.weights, decoder.shard).products.values()
@@ -93,6 +109,7 @@ def main(gpu, everything=False):
     llama = passes(shapes.LLAMA, (1, 8192))
     mixture = passes(shapes.QUANTISED_MIXTURE, (1,), "Q4_K")
     launch_all(torch.device("cpu"))
+    round_steps(llama)
     if not everything:
         return
     for spec in (shapes.LLAMA, shapes.DRAFT):

@@ -10,18 +10,28 @@ pytest.importorskip("triton")
 
 from engine.cache.batch import UniformRows
 from engine.cuda.decoder import GraphDecoder
+from engine.cuda.rounds.tree_walk import TritonTreeWalk
 from engine.cuda.sampler.sampling import TritonSampler
+from engine.cuda.weight_format import TritonFormat
+from engine.lookahead import lookahead_of
 from engine.messages import Ask, Budget, NewRequest, Sampling, Step
-from engine.model.spec import Runtime
+from engine.model.spec import FINAL, Runtime
 from engine.native import loading
 from engine.native.resident.draft import DraftProgram
+from engine.native.resident.draft_model import ResidentModel
+from engine.native.resident.fused import fused_round
+from engine.native.resident.tree_lookup import TreeLookup
 from engine.native.resident.verify import VerifyProgram
 from engine.native.target import NativeTarget
 from engine.nn.decoder import Decoder
 from engine.sampling.tables import EVERY_STEP
+from engine.sampling.tree_walk import TreeWalk
 from engine.tree import EMPTY
-from engine.tree_shape import TreeShape
+from engine.tree_shape import TreeShape, paying_shape
 from proposers.drafting import drafter
+from proposers.heads.autoregressive import ResidentHead
+from proposers.heads.mtp import MtpHead
+from proposers.heads.vocabulary import DraftLMHead
 from tests.engine.cuda import shapes
 from tests.engine.cuda.fake_gpu import CapturedRegion
 from tests.engine.cuda.small_models import DENSE, DEVICE, ON_A_GPU, model_parts
@@ -57,6 +67,23 @@ def test_a_pass_from_inputs_on_the_device_has_the_bits_of_one_from_spans(rows):
     tokens = torch.arange(2 * len(rows), device=DEVICE).view(2, -1)
     ours = decoder.uniform_pass(rows, 2, 3)(tokens, lengths, tables.int())
     assert torch.equal(ours, Decoder.uniform_pass(decoder, rows, 2, 3)(tokens, lengths, tables))
+
+
+@pytest.mark.parametrize("shape", [SHAPE, TreeShape.chain(2), paying_shape(0.6, [0.01] * 31, 5)], ids=len)
+def test_the_walk_finds_what_its_definition_does(shape):
+    """Siblings differ, and with three picks to choose from, many guesses are right."""
+    requests, random = 24, torch.Generator().manual_seed(0)
+    picks = torch.randint(3, (requests, 1 + len(shape)), generator=random)
+    scores = torch.where(torch.rand(picks.shape, generator=random) < 0.1, -torch.inf, 1.0)
+    nodes = (torch.tensor(shape.ranks) + torch.randint(2, (requests, 1), generator=random)) % 5
+    trees = torch.cat([torch.randint(1 + shape.depth + 3, (requests, 1), generator=random), nodes], 1)
+    lengths = torch.randint(20, 60, (requests,), generator=random)
+    max_lengths = lengths + torch.randint(-1, 12, (requests,), generator=random)
+    tables = torch.randperm(3 * requests, generator=random).view(-1, 3).int()
+    inputs = [each.to(DEVICE) for each in (picks, scores, trees, lengths, max_lengths, tables)]
+    ours, expected = (kind(shape, DEVICE)(*inputs) for kind in (TritonTreeWalk, TreeWalk))
+    assert all(own is theirs or torch.equal(own, theirs) for own, theirs in zip(ours, expected, strict=True))
+    assert {0, 1, 2} <= set(expected.counts.tolist()) and not expected.finite.all()
 
 
 def test_a_fused_round_gives_the_plain_text_and_accepts_a_second_branch(monkeypatch):
@@ -99,33 +126,50 @@ def test_a_fused_round_gives_the_plain_text_and_accepts_a_second_branch(monkeypa
     assert text[:38] == plain[:38] and len(text) == 38
 
 
+def head_of(decoder):
+    """An MTP head on this decoder, which has a reduced vocabulary and the target's final states."""
+    head, norm = object.__new__(MtpHead), decoder.weights.norm
+    head.decoder, head._norms, head.vocabulary = decoder, (norm, norm), object.__new__(DraftLMHead)
+    head._mix = TritonFormat(decoder.device, decoder.dtype).convert(norm.weight.new_empty(2048, 4096), None)
+    head.combine_states = lambda states: states[:, :2048]
+    tokens = torch.empty(decoder.spec.vocab_size, dtype=torch.long, device=decoder.device)
+    vars(head.vocabulary).update(_size=len(tokens), _scale=2.0, _cap=30.0, _tokens=tokens)
+    return ResidentHead(head, [FINAL], shapes.LLAMA.width)
+
+
 @pytest.mark.parametrize("shape", [SHAPE, TreeShape.chain(3)], ids=["tree", "chain"])
-def test_a_whole_round_stays_on_the_device(fake_gpu, monkeypatch, shape):  # noqa: F811
+@pytest.mark.parametrize("model_of", [ResidentModel, head_of], ids=["draft model", "head"])
+def test_a_whole_round_stays_on_the_device(fake_gpu, monkeypatch, shape, model_of):  # noqa: F811
     device = torch.device("cuda")
     for module in (
         "native.resident.batch",
         "native.resident.passes",
         "native.resident.verify",
-        "cuda.uniform_inputs",
+        "cuda.rounds.uniform_inputs",
+        "native.resident.fused",
+        "native.resident.tree_lookup",
+        "sampling.tree_walk",
+        "cache.hidden_states",
     ):
         monkeypatch.setattr(f"engine.{module}.to_device", _fake_upload)
     target, draft = (
-        shapes.empty_decoder(spec, device, aux_layers=()) for spec in (shapes.LLAMA, shapes.DRAFT)
+        shapes.empty_decoder(shapes.LLAMA, device),
+        shapes.empty_decoder(shapes.DRAFT, device, aux_layers=()),
     )
     for decoder in (target, draft):
         decoder.sampler = TritonSampler(device)
         decoder.sampler.tables(decoder.spec.vocab_size).reserve(0, 1)
-    verifying, drafting = VerifyProgram(target, 4, shape), DraftProgram(draft, 4, shape)
+    verifying, drafting = VerifyProgram(target, 4, shape), DraftProgram(model_of(draft), 4, shape)
     verifying.batch.needs = drafting.batch.needs = EVERY_STEP
-
-    def run_round():
-        verifying.nodes[:] = drafting.passes.run()
-        drafting.advance(*verifying.verify())
-
+    run_round = fused_round(verifying, drafting, np.arange(3))
+    lookup = TreeLookup(lookahead_of(shape, 4), 4, device)
     run_round()  # as before a capture
     fake_gpu.clear()
     with CapturedRegion():
         run_round()
+        lookup(verifying.outcome[:, : shape.depth + 3], verifying.trees)
+    assert fake_gpu.count("_write_inputs") == 4 and fake_gpu.count("_walk") == 1
+    assert fake_gpu.count("_move") == (0 if shape.is_chain else 3)  # keys, values and hidden states
     assert fake_gpu.count("_attend") == fake_gpu.count("_pick") == 4 and fake_gpu.count("count_tokens") == 2
 
 

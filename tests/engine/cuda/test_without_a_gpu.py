@@ -22,6 +22,7 @@ KERNELS = {
     *("_rotations", "_rotate_and_store", "_attend", "_join", "_store_rows"),
     *("_route", "_group_pairs", "_multiply_experts", "_combine"),
     *("_adjust", "truncate", "_pick", "count_tokens"),
+    *("_write_inputs", "_walk", "_move"),
 }
 
 

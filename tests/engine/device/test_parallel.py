@@ -26,6 +26,10 @@ def check_rank(rank, port, listener):
     for total in (WIDTH, WIDTH - 1):
         whole = terms[0, :5, :total]
         assert torch.equal(shard.gather_columns(whole[:, shard.part(total)], total), whole)
+        tied = whole.float().round().clamp_max(2)
+        tied[0, : total // 2], tied[1, -1] = -9, torch.nan
+        tokens, values = shard.best_column(tied[:, shard.part(total)], total)
+        assert torch.equal(tokens[:, 0], tied.argmax(1)) and values.isnan().flatten().tolist()[:2] == [0, 1]
     assert shard.maximum([rank, -rank], torch.device("cpu")) == [RANKS - 1, 0]
     torch.distributed.barrier()
 

@@ -1,6 +1,7 @@
 """Resident rounds on tiny models. With `gpu`, the CPU stands in for a device that is not waited for."""
 
 import asyncio
+import time
 from dataclasses import replace
 from unittest.mock import patch
 
@@ -8,11 +9,24 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from engine.host.pauses import pause_point
+from engine.messages import ProposerInfo
 from engine.native.resident.run import OpenRun
+from engine.native.resident.tree_lookup import TreeLookup
+from engine.rounds.resident.ahead_plan import AheadCosts, AheadPlan, fastest_shape, fastest_way
 from engine.tree_shape import TreeShape, best_shape
-from tests.support.engine import Engine, FixedCosts, Inbox, generation, run_all, run_rounds, speculated
+from engine.wire.worker_loop import WorkerLoop
+from tests.support.engine import (
+    Engine,
+    Inbox,
+    favour_speculation,
+    generation,
+    run_all,
+    run_rounds,
+    speculated,
+)
 from tests.support.models import random_prompts
-from tests.support.wire import Answer, Replica
+from tests.support.wire import Answer, Replica, node, until
 
 SAMPLINGS = [
     {},
@@ -84,7 +98,8 @@ def test_the_text_is_the_plain_one_and_each_depth_is_kept(tiny, plain, commits, 
 def test_a_resident_draft_guesses_what_the_drafter_does_round_by_round(tiny, commits, gpu):
     def accepted(resident):
         engine = engine_of(tiny, gpu)
-        engine.target.rank.decoder.has_uniform_passes = resident
+        (session,) = engine.target.runner.sessions.values()
+        session.channel.info = replace(session.channel.info, resident=resident)
         return [output.ending.acceptance.accepted_tokens for output in run_all(engine.router, batch([3] * 3))]
 
     by_steps = accepted(False)
@@ -99,7 +114,7 @@ def test_on_a_gpu_a_colocated_round_is_one_graph_that_is_queued_before_the_last_
     wait = OpenRun.wait
     with patch.object(OpenRun, "wait", lambda run: queued.append(len(run._launched)) or wait(run)):
         assert speculated(run_all(engine.router, batch([3], 300)))
-    assert len(replays) == len(commits) > 60
+    assert len(replays) - 1 <= len(commits) and len(commits) > 60  # A last round may be queued in vain.
     assert queued.count(2) > 0.7 * len(queued)
 
 
@@ -155,27 +170,121 @@ def test_over_the_wire(tiny, plain, commits, gpu, colocated):
     assert speculated(outputs) and len(commits) > 20
 
 
+def drafted_ahead(tiny, asked, shape, plan):
+    """Returns the outputs, and the hits and tries of a draft worker that follows this `AheadPlan`."""
+
+    async def main():
+        async with Replica(engine_of(tiny, gpu=True), ahead=True) as replica:
+            favour_speculation(replica.router)
+            client = await replica.ingress()
+            outputs = [await answer.whole() for answer in [Answer(client, each) for each in asked]]
+            await replica.idle()
+            return outputs, *(replica.router.recorder.counts.get(f"ahead_{n}") for n in ("hits", "tries"))
+
+    choices = {"fastest_shape": lambda *_: shape, "fastest_way": lambda *_: (1.0, plan)}
+    with patch.multiple("engine.rounds.resident.batch_plan", **choices):
+        return asyncio.run(main())
+
+
 @pytest.mark.parametrize("depth", [2, "auto"])
 def test_trees_that_were_drafted_ahead_are_those_that_would_be_drafted_in_turn(tiny, plain, commits, depth):
-    shape = TreeShape((-1, -1, 0, 0, 1), (0, 1, 0, 1, 0))
-    asked = replace(batch([depth] * 2, 200)[1], id="only")
-
-    async def main(ahead):
-        async with Replica(engine_of(tiny, gpu=True), ahead=ahead) as replica:
-            replica.router.controller.timing.costs = FixedCosts(1.0, 0.01)
-            replica.router.handles[0].costs = FixedCosts(0.01, 0.0001)
-            output = await Answer(await replica.ingress(), asked).whole()
-            await replica.idle()
-            return output, *(replica.router.recorder.counts.get(f"ahead_{n}") for n in ("hits", "tries"))
-
-    with patch("engine.rounds.resident.best_shape", lambda *_: shape):
-        (in_turn, *unused), (ahead, hits, tries) = (asyncio.run(main(ahead)) for ahead in (False, True))
-    assert [in_turn.tokens] == [ahead.tokens] == plain([asked]) and speculated([ahead])
+    shape, asked = TreeShape((-1, -1, 0, 0, 1), (0, 1, 0, 1, 0)), batch([depth] * 2, 200)[1:]
+    ((in_turn,), *unused), ((ahead,), hits, tries) = (
+        drafted_ahead(tiny, asked, shape, AheadPlan(guesses)) for guesses in (0, 12)
+    )
+    assert [in_turn.tokens] == [ahead.tokens] == plain(asked) and speculated([ahead])
     assert unused == [0, 0] and 0.4 * tries < hits < tries and len(commits) > tries
-    rounds = [output.ending.acceptance.rounds for output in (in_turn, ahead)]
-    assert abs(rounds[0] - rounds[1]) <= (
-        2 if depth == "auto" else 0
-    )  # The first round's tree is not resident.
+    assert in_turn.ending.acceptance.rounds == ahead.ending.acceptance.rounds
+
+
+@pytest.mark.parametrize("logprobs", [None, 0], ids=["on the device", "by steps"])
+def test_a_request_whose_verdict_was_not_guessed_goes_without_a_tree_and_gets_one_again(
+    tiny, plain, logprobs
+):
+    asked = [
+        replace(each, sampling=replace(each.sampling, logprobs=logprobs)) for each in batch(["auto"] * 5)
+    ]
+    with patch.object(TreeLookup, "__call__", autospec=True, side_effect=TreeLookup.__call__) as lookups:
+        outputs, hits, tries = drafted_ahead(tiny, asked, TreeShape.chain(3), AheadPlan(8, waits=False))
+    assert [output.tokens for output in outputs] == plain(asked) and speculated(outputs)
+    assert 0.5 * tries < hits < tries and (lookups.call_count > 20) == (logprobs is None)
+    counts = [output.ending.acceptance for output in outputs]
+    assert all(0.5 * own.rounds < own.drafts for own in counts) and any(
+        own.drafts < own.rounds - 3 for own in counts
+    )
+
+
+def test_a_few_requests_wait_for_their_trees_and_many_do_not():
+    def best(requests, draft_seconds=0.001):
+        info = ProposerInfo(max_rows=8192, pass_seconds={1: draft_seconds, 512: 1.2 * draft_seconds})
+        costs = AheadCosts.of(requests, 0.75, (0.006 + 2e-5 * requests, 2e-5 * requests, 0.0005), info)
+        return (shape := fastest_shape(costs, 31, 16)), fastest_way(costs, shape)[1]
+
+    (wide, alone), (narrow, many) = best(1), best(32)
+    assert alone.guesses and alone.waits and len(wide) > 2 * wide.depth
+    assert many.guesses and not many.waits and narrow.is_chain
+    assert not best(32, draft_seconds=0.00005)[1].guesses and not best(256)[1].guesses
+
+
+def test_requests_leave_an_open_batch_and_a_prefill_round_keeps_the_drafter_on_the_device(tiny, plain):
+    engine, asked = engine_of(tiny, gpu=True), batch([3] * 8, 30)
+    router, inbox, (drafter,) = engine.router, Inbox(engine.router), engine.proposers
+    requests = [router.submit(each) for each in asked[:7]]
+    for _ in range(3):
+        asyncio.run(router.run_round())
+    with (
+        patch.object(drafter, "propose", side_effect=drafter.propose) as proposals,
+        patch.object(drafter, "open_resident", side_effect=drafter.open_resident) as openings,
+    ):
+        requests.append(router.submit(asked[7]))
+        run_rounds(router)
+    assert [inbox.whole(request).tokens for request in requests] == plain(asked) and speculated(requests)
+    assert not proposals.called and 1 <= openings.call_count < 7 and engine.held_blocks == 0
+
+
+def test_a_second_rank_repeats_every_call_of_a_run(tiny, plain, commits):
+    """Each rank has the whole model here, so they need no collectives."""
+    engine, follower, asked = engine_of(tiny, gpu=True), engine_of(tiny, gpu=True).target.rank, batch([3] * 4)
+
+    async def main():
+        with node() as here:
+            loop = WorkerLoop(here)
+            loop.rank_server.follow(follower)
+            async with Replica(engine, colocated=True, followers=[loop.address]) as replica:
+                client = await replica.ingress()
+                outputs = [await answer.whole() for answer in [Answer(client, each) for each in asked]]
+                await replica.idle()
+                await until(lambda: not follower.scheduler.pool.held)
+            loop.close()
+            return outputs
+
+    outputs = asyncio.run(main())
+    assert [output.tokens for output in outputs] == plain(asked) and speculated(outputs)
+    own = [call for call in commits if call.args[0]._scheduler is follower.scheduler]
+    assert 2 * len(own) == len(commits) > 40
+    assert follower.scheduler.pool._block_of == engine.target.rank.scheduler.pool._block_of != {}
+
+
+def test_requests_go_on_while_a_colocated_drafter_is_replaced(tiny, plain):
+    engine, asked = engine_of(tiny, gpu=True), batch([3], 400)
+
+    async def main():
+        async with Replica(engine, colocated=True) as replica:
+            answer, rank = Answer(await replica.ingress(), asked[0]), replica.rank
+            await until(lambda: len(answer.tokens) > 20)
+
+            def load():
+                rank.rank_server.unload("draft")
+                before = len(answer.tokens)
+                while len(answer.tokens) < before + 30:
+                    time.sleep(0.06)
+                    pause_point()
+
+            await asyncio.wrap_future(rank.call_while_serving(load))
+            return await answer.whole()
+
+    output = asyncio.run(main())
+    assert [output.tokens] == plain(asked) and speculated([output]) and engine.proposers[0].held_blocks == 0
 
 
 def test_cheap_rows_buy_a_wide_tree_and_dear_rows_a_chain():

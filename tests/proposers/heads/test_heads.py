@@ -1,6 +1,8 @@
 """Heads inside the engine."""
 
 import math
+from dataclasses import replace
+from functools import partial
 from itertools import product
 
 import pytest
@@ -8,10 +10,11 @@ import torch
 
 from engine.cache.hidden_states import unpack
 from engine.messages import Ask, Budget, Sampling
+from engine.nn.decoder import Decoder
 from engine.tree import ROOT, depths
 from proposers.drafting.drafter import Drafter
 from tests.support import head_references, heads
-from tests.support.engine import Engine, generation, run_all
+from tests.support.engine import Engine, generation, run_all, speculated
 from tests.support.models import random_prompts, stock, stock_greedy
 
 (PROMPT,) = random_prompts(1, 45, 45)
@@ -77,6 +80,32 @@ def test_heads_get_the_right_states_through_chunks_prefix_hits_and_preemption(
     assert len(expected) == 4 * 3
 
 
+@pytest.mark.parametrize("method", ["eagle3", "mtp"])
+def test_a_resident_head_guesses_the_same_wherever_its_states_come_from(family, monkeypatch, method):
+    """In the last run each round is one graph, and no state visits the host."""
+    target, proposers, bias = family
+    engine = Engine(
+        target, [each for each in proposers if each["method"] == method], enable_prefix_caching=False
+    )
+    (head,), rank, (session,) = engine.proposers, engine.target.rank, engine.target.runner.sessions.values()
+    options, fused = {"logit_bias": bias, "temperature": 0.9, "frequency_penalty": 0.5, "seed": 2}, []
+
+    def run(**info):
+        session.channel.info = replace(head.info, **info)
+        outputs = engine.run(random_prompts(3, 10, 60), 50, depth=3, **options)
+        assert speculated(outputs) and engine.held_blocks == 0
+        return [(output.tokens, output.ending.acceptance.accepted_tokens) for output in outputs]
+
+    by_steps = run(resident=False)
+    assert run() == by_steps and head._programs
+    head.states, head.device_states = None, rank.device_states
+    rank.decoder.uniform_pass = partial(Decoder.uniform_pass, rank.decoder)  # It stores hidden states.
+    rank.decoder.replayable = lambda work: lambda: fused.append((work(), work.__qualname__)[1])
+    monkeypatch.setattr(rank.decoder, "has_uniform_passes", True)
+    assert run(asynchronous=True) == by_steps and sum("fused_round" in name for name in fused) > 12
+    assert not engine.counts.get("fallbacks", "draft_lost")
+
+
 def test_only_new_rows_are_fetched_and_a_head_without_states_falls_back(family):
     target, proposers, _ = family
     engine, asked = Engine(target, proposers[:1]), []
@@ -88,7 +117,9 @@ def test_only_new_rows_are_fetched_and_a_head_without_states_falls_back(family):
 
     proposer.states = states
     assert engine.tokens([PROMPT], 20, depth=2) == stock_greedy(target, (PROMPT,), 20)
-    assert asked[:59] == list(range(59))
+    assert asked[:44] == list(range(44)) and asked[44:60] == list(
+        range(42, 58)
+    )  # A batch opens with a window.
     assert engine.counts.get("fallbacks", "draft_lost") > 0
 
 
