@@ -87,7 +87,12 @@ class RemoteProposer:
         self._call(Advance(b"" if verdicts is None else verdicts.tobytes(), True, verifying.tobytes()))
 
     def has_reply(self, seconds: float) -> bool:
-        self._reply = self._reply or self._read(max(0.0, seconds))
+        deadline = time.monotonic() + seconds
+        while not (self._reply or self._connection.closed):
+            self._reply = self._read(max(0.0, deadline - time.monotonic()))
+            if time.monotonic() >= deadline:
+                break
+            self._read_listener()
         return self._reply is not None
 
     def receive_nodes(self, seconds: float) -> ShapedDraft | None:

@@ -1,5 +1,6 @@
 """A drafter's half of a resident round, and the host's books of its batch."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter
 from typing import Any
@@ -40,11 +41,13 @@ class DraftProgram:
             DraftPasses(model, batch, ahead.parents, ahead.ranks, len(shape)) if ahead else None
         )
         self._verdicts = torch.zeros(size, shape.depth + 2, dtype=torch.long, device=decoder.device)
-        self.states = None  # for a head that is not fused with its target: the target's states in the window
-        if is_head:
-            self.states = torch.zeros(
-                size, window, model.states_width, dtype=decoder.dtype, device=decoder.device
-            )
+
+    @functools.cached_property
+    def states(self) -> torch.Tensor | None:
+        """For a head that is not fused with its target: the target's states in the window."""
+        batch, width = self.batch, self.model.states_width
+        size = batch.size, batch.window, width
+        return torch.zeros(size, dtype=batch.decoder.dtype, device=batch.decoder.device) if width else None
 
     def open(self, members: Sequence[Member], pool: BlockPool) -> bool:
         if fits := self.batch.open(members, pool):

@@ -25,7 +25,7 @@ from engine.tree_shape import TreeShape
 OpenResident = Callable[[Sequence[str], TreeShape, Sequence[int], Sequence[int]], ResidentRun | None]
 
 _REST_ROUNDS = 8  # between a drafter's refusal and the next try
-_SOON = 0.85  # A lookahead is awaited for this share of a pass, so that the pass can still be timed.
+_SOON = 0.85  # A lookahead is awaited for this share of a pass, so that no verdict waits for it.
 _CALM_ROUNDS = 4  # While requests keep leaving, a batch is not opened anew just to be a little faster.
 
 
