@@ -32,7 +32,8 @@ def quantize_to(weight: Tensor, type: BlockType) -> QuantMatrix:
     outputs, inputs = weight.shape
     data = torch.empty(outputs, inputs // type.size, type.nbytes, dtype=torch.uint8, device=weight.device)
     rows = max(1, (_ON_CPU if weight.is_cpu else _ON_GPU) // inputs)
-    for source, result in zip(weight.detach().split(rows), data.split(rows), strict=True):
+    for start in range(0, outputs, rows):
+        source, result = weight.detach()[start : start + rows], data[start : start + rows]
         fields = _ENCODERS[type](source.reshape(-1, type.size))
         torch.cat([field.view(torch.uint8) for field in fields], 1, out=result.view(-1, type.nbytes))
     return QuantMatrix(type, data, inputs)

@@ -17,13 +17,13 @@ def error(weight, type):
     )
 
 
-@pytest.mark.parametrize("name", BLOCK_TYPES)
+@pytest.mark.parametrize("name", PEER_ERRORS)
 def test_the_error_is_as_small_as_llama_cpps(name):
     weight = 0.02 * torch.randn(600, 512, generator=torch.Generator().manual_seed(0))
     assert error(weight, BLOCK_TYPES[name]) < 1.03 * PEER_ERRORS[name]
 
 
-@pytest.mark.parametrize("name", BLOCK_TYPES)
+@pytest.mark.parametrize("name", PEER_ERRORS)
 def test_rows_that_are_flat_or_lopsided_survive(name):
     type, ramp = BLOCK_TYPES[name], torch.linspace(1, 2, 256)
     for row in (torch.ones(256), -torch.ones(256), ramp, -ramp, torch.eye(256)[7], 1e3 * ramp.mul(99).sin()):
@@ -49,3 +49,9 @@ def test_the_type_suits_the_width():
     assert types("int8") == [Q8_0, Q8_0, None]
     assert types("int4") == [Q4_K, Q4_0, None]
     assert types("int4", True) == [Q6_K, Q8_0, None]
+
+
+@pytest.mark.parametrize("name", PEER_ERRORS)
+def test_no_rows_give_no_blocks(name):
+    """A vocabulary that fills a whole number of reads ends with an empty one."""
+    assert quantize_to(torch.zeros(0, 256), BLOCK_TYPES[name]).shape == (0, 256)
