@@ -16,6 +16,7 @@ _SHAPES = {
     "1b": "16,2048,8192,32,8,128256",
     "8b": "32,4096,14336,32,8,128256",
 }
+_BLOCK_TYPES = ("Q8_0", "Q4_0", "Q4_K", "Q5_K", "Q6_K", "MXFP4", "FP8", "INT4_G32", "INT4_G64", "INT4_G128")
 
 
 def _sizes(shape: str) -> list[int]:
@@ -79,8 +80,8 @@ def _check_memory(sizes: list[int], tokens: int, dtype: str, quantization: str |
 )
 @click.option(
     "--quantization",
-    type=click.Choice(["int8", "int4", "Q8_0", "Q4_0", "Q4_K", "Q5_K", "Q6_K"], case_sensitive=False),
-    help="The block types that a model is rounded to as it loads, or one GGUF type for every matrix.",
+    type=click.Choice(["int8", "int4", *_BLOCK_TYPES], case_sensitive=False),
+    help="The block types that a model is rounded to as it loads, or one block type for every matrix.",
 )
 @click.option("--int8", is_flag=True, help="Short for --quantization int8.")
 @click.option("--cuda-graphs/--no-cuda-graphs", default=True, help="Replay passes on a GPU as CUDA graphs.")

@@ -4,10 +4,12 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
+from importlib.util import find_spec
 from typing import Any
 
 from app.config.server import ServerConfig
 from app.plan.architecture_checks import check_generates_text, check_vllm_knows
+from app.plan.cpu_memory import runs_on_this_cpu
 from app.plan.quantization import check_native
 from engine.errors import ConfigError
 from engine.loader import hub
@@ -15,8 +17,10 @@ from engine.loader.config import (
     check_length,
     head_counts,
     in_mistral_format,
+    is_quantised,
     load_config,
     outline,
+    read_config,
     text_config,
     yarn_overrides,
 )
@@ -109,7 +113,18 @@ def _native_spec(config: ServerConfig, tokenizer: Any) -> ModelSpec:
         raise ConfigError(f"Model {name!r} has its weights in {files[0]}, which only vLLM reads.")
     spec = describe.describe(name, tokenizer, config.max_model_len)
     spec.check_split(config.tensor_parallel_size)
+    if config.backend == "auto" and _is_safer_on_vllm(config):
+        raise ConfigError(
+            f"Model {name!r} is quantised, and our GPU kernels for its format have not been timed against "
+            "vLLM's. `backend: native` runs them, with trees and the same text for a seed."
+        )
     return spec
+
+
+def _is_safer_on_vllm(config: ServerConfig) -> bool:
+    if find_parts(config.source) or not is_quantised(read_config(config.source)) or not find_spec("vllm"):
+        return False
+    return all("vllm" in each.backends for each in config.speculative_config) and not runs_on_this_cpu(config)
 
 
 def _with_mtp_fallback(options: ProposerOptions, target: ModelSpec, tokenizer: Any) -> ProposerOptions:

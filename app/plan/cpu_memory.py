@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 
 from app.config.server import ServerConfig
+from app.plan.quantization import is_stored_quantised
 from deployments.resolved import DraftEntry, ResolvedConfig
 from engine.cache.footprint import cache_tokens, length_reason, machine_memory
 from engine.device.batch_limits import CPU
@@ -17,6 +18,7 @@ _SERVER_BYTES = 1536 << 20  # Ray, Serve, an ingress and a router
 _WORKER_BYTES = 400 << 20  # Python, torch and the activations of a pass
 _TRAINING_BYTES = 24  # Per weight: a float32 copy, its gradient, its average and the optimiser's state.
 _QUANTIZED_BYTES = {"int8": 1.07, "int4": 0.75}  # for each weight
+_PACKED_GROWTH = 1.05  # Our blocks of a published format have wider scales than its files.
 
 
 @dataclass(frozen=True, slots=True)
@@ -150,7 +152,10 @@ def _weight_bytes(spec: ModelSpec, runtime: Runtime) -> int:
         size = _QUANTIZED_BYTES.get(quantization, size)
     if gguf := find_gguf(spec.name):
         return loaded_bytes(gguf, size, runtime.cpu_kernels)
-    return int(_file_bytes(spec.name) / (4 if spec.dtype == "float32" else 2) * size)
+    if (stored := _file_bytes(spec.name)) and is_stored_quantised(spec.name):
+        # Without the kernels the weights are expanded, from as few as four bits.
+        return int(stored * (_PACKED_GROWTH if runtime.cpu_kernels else 2 * size))
+    return int(stored / (4 if spec.dtype == "float32" else 2) * size)
 
 
 def _file_bytes(name: str) -> int:

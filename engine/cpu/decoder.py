@@ -14,6 +14,7 @@ from engine.cache.kv_cache import KVCache
 from engine.cpu.forward_pass import CpuPass
 from engine.cpu.library import CpuKernels, address
 from engine.cpu.packed_linear import PackedLinear
+from engine.cpu.tree_walk import CpuTreeWalk
 from engine.device.parallel import Shard
 from engine.model.spec import ModelSpec
 from engine.nn.decoder import Decoder, DecoderOutput, UniformPass
@@ -24,17 +25,20 @@ from engine.nn.layers.residual import ResidualBlock
 from engine.nn.linear import LinearLayer
 from engine.nn.norm import normed
 from engine.nn.weights import Weights
+from engine.tree_shape import TreeShape
 
 
 def can_fuse(spec: ModelSpec, weights: Weights, kernels: CpuKernels) -> bool:
-    packed = all(isinstance(linear, PackedLinear) for linear in (*weights.layer_linears(), weights.head))
+    linears = [part for linear in (*weights.layer_linears(), weights.head) for part in linear.parts]
+    packed = all(isinstance(linear, PackedLinear) for linear in linears)
     fits = packed and not spec.norms.centred and spec.width % kernels.panel_width == 0
     return fits and any(_in_kernels(sublayer, kernels) for sublayer in weights.sublayers)
 
 
 def _in_kernels(sublayer: ResidualBlock, kernels: CpuKernels) -> bool:
     """The kernels run pre-norm attention and gated MLPs whose widths are a whole number of panels."""
-    inner = sublayer.inner if sublayer.norm else None
+    is_whole = all(len(linear.parts) == 1 for linear in sublayer.inner.linears())
+    inner = sublayer.inner if sublayer.norm and is_whole else None
     if isinstance(inner, AttentionLayer):
         return inner.spec.head_dim % kernels.panel_width == 0
     if isinstance(inner, MlpLayer) and inner.spec.gated and inner.spec.activation in ("silu", "gelu_tanh"):
@@ -172,6 +176,9 @@ class FusedDecoder(Decoder):
             return self._whole_logits(logits[:, : self.weights.head.outputs], gathers=False)
 
         return forward
+
+    def tree_walk(self, shape: TreeShape) -> CpuTreeWalk:
+        return CpuTreeWalk(shape, self._kernels)
 
     def _describe_pass(
         self, addresses: dict[str, int], x: torch.Tensor, logits: torch.Tensor, spans: int, end: int

@@ -35,6 +35,17 @@ class PackedLinear(LinearLayer):
         lib.linear(self.structure, rows.data_ptr(), len(x), staged.data_ptr(), y.data_ptr(), threads)
         return y[:, : self.outputs].to(x.dtype)
 
+    def __getitem__(self, tokens: torch.Tensor) -> torch.Tensor:
+        """Looks up rows in float32, when this layer is also the embedding table."""
+        ids, rows = tokens.long().contiguous(), torch.empty(len(tokens), self.inputs)
+        if len(listed := ids.tolist()) and not 0 <= min(listed) <= max(listed) < self.outputs:
+            raise IndexError(f"A token lies outside the vocabulary of {self.outputs}.")
+        self._look_up(ids.data_ptr(), len(ids), rows.data_ptr())
+        return rows
+
+    def _look_up(self, ids: int, count: int, rows: int) -> None:
+        raise NotImplementedError
+
 
 class _PlainLinear(PackedLinear):
     """An unquantised layer. Its parts cover the same inputs, and all but the last fill whole panels."""
@@ -50,6 +61,13 @@ class _PlainLinear(PackedLinear):
             source, panels = part.contiguous(), self.weight[row:].data_ptr()
             kernels.lib.pack(source.data_ptr(), len(part), self.inputs, panels, torch.get_num_threads())
             row += len(part)
+        self.device, self.dtype = self.weight.device, self.weight.dtype
+
+    def table(self) -> EmbeddingTable:
+        return self
+
+    def _look_up(self, ids: int, count: int, rows: int) -> None:
+        self._kernels.lib.unpack_rows(self.weight.data_ptr(), self.inputs, ids, count, rows)
 
 
 class _QuantisedLinear(PackedLinear):
@@ -86,13 +104,8 @@ class _QuantisedLinear(PackedLinear):
         whole = len(self._parts) == 1 and self.structure.groups * self._kernels.lib.GROUP == self.inputs
         return self if whole else None
 
-    def __getitem__(self, tokens: torch.Tensor) -> torch.Tensor:
-        ids, rows = tokens.long().contiguous(), torch.empty(len(tokens), self.inputs)
-        if len(listed := ids.tolist()) and not 0 <= min(listed) <= max(listed) < self.outputs:
-            raise IndexError(f"A token lies outside the vocabulary of {self.outputs}.")
-        blocks = self._panels[0].shape[1]
-        self._kernels.lib.dequantize_rows(self._parts, blocks, ids.data_ptr(), len(ids), rows.data_ptr())
-        return rows
+    def _look_up(self, ids: int, count: int, rows: int) -> None:
+        self._kernels.lib.dequantize_rows(self._parts, self._panels[0].shape[1], ids, count, rows)
 
 
 class PackedFormat(WeightFormat):

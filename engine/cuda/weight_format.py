@@ -9,6 +9,7 @@ from engine.cuda.choices import KernelChoices
 from engine.cuda.matmul.experts import LinearStack
 from engine.cuda.matmul.linear import TritonLinear
 from engine.cuda.matmul.section import Section
+from engine.errors import ConfigError
 from engine.nn.linear import LinearLayer
 from engine.nn.weight_format import WeightFormat
 from engine.quant.matrix import QuantMatrix
@@ -23,6 +24,10 @@ class TritonFormat(WeightFormat):
 
     def stack_experts(self, experts: Sequence[tuple[LinearLayer, LinearLayer]]) -> list[LinearStack]:
         """Returns one stack of the experts' up projections, and one of their down projections."""
+        if any(len(up.parts) > 1 for up, _ in experts):
+            raise ConfigError(
+                "On a GPU, an expert's gate and up projections must be quantised in the same way."
+            )
         return [LinearStack(cast(Sequence[TritonLinear], alike)) for alike in zip(*experts, strict=True)]
 
     def exact(self, weight: torch.Tensor, bias: torch.Tensor | None) -> LinearLayer:

@@ -1,10 +1,12 @@
 """Reads slices of tensors from a checkpoint, in safetensors, torch or GGUF files."""
 
 import json
+import math
 import pickle
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
@@ -18,6 +20,7 @@ from engine.quant.matrix import Matrix
 
 _INDEX, _SINGLE = hub.INDEX, "model.safetensors"
 _UNQUANTISED = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+_QUANTISED = ("weight_scale", "_proj_scale", "_scale_inv", "_scales", ".scales", ".qweight")
 _PARSE_ERRORS = (pickle.UnpicklingError, RuntimeError, ValueError, EOFError, TypeError)
 # Where multimodal checkpoints keep their text model.
 _TEXT_MODEL = ((r"^model\.(language_model\.(model\.)?|text_model\.)", "model."), (r"^language_model\.", ""))
@@ -48,17 +51,6 @@ def read_matrix(tensors: Tensors, key: str, shape: Shape, *index: slice | int) -
     if isinstance(tensors, MatrixTensors):
         return tensors.matrix(key, shape, *index)
     return tensors.read(key, shape, *index)
-
-
-def open_tensors(
-    name: str, dtype: torch.dtype, others: tuple[str, ...] = (), renames: Sequence[tuple[str, str]] = ()
-) -> Tensors:
-    """Opens a model's weights in any file format. `others` and `renames` are passed to `Checkpoint`."""
-    if not find_parts(name):
-        return Checkpoint(name, dtype, others, renames)
-    from engine.loader.gguf.tensors import open_gguf  # The gguf package is slow to import.
-
-    return open_gguf(name, dtype)
 
 
 def download_weights(name: str) -> None:
@@ -109,6 +101,20 @@ class Checkpoint:
     def __contains__(self, key: str) -> bool:
         return key in self._stored_as
 
+    @property
+    def is_quantised(self) -> bool:
+        """Whether any tensor is named as a part of a quantised matrix is."""
+        return any(key.endswith(_QUANTISED) for key in self._stored_as)
+
+    def stored_dtype(self, key: str) -> torch.dtype:
+        return self.as_stored(key, slice(0, 1)).dtype
+
+    def as_stored(self, key: str, *index: slice | int) -> torch.Tensor:
+        """`tensor[index]` in any dtype and shape. One number stands for itself whatever the index."""
+        with self._opened(key) as (stored, found):
+            tensor: torch.Tensor = stored[index if index and math.prod(found) > 1 else ...]
+            return tensor
+
     def read(
         self, key: str, shape: Shape, *index: slice | int, dtype: torch.dtype | None = None
     ) -> torch.Tensor:
@@ -120,20 +126,27 @@ class Checkpoint:
     def matrix(self, key: str, shape: Shape, *index: slice | int) -> Matrix:
         return self._view(key, shape, index, self._dtype).to(self._dtype)
 
-    def _view(self, key: str, shape: Shape, index: Any, dtype: torch.dtype) -> torch.Tensor:
+    @contextmanager
+    def _opened(self, key: str) -> Iterator[tuple[Any, Sequence[int]]]:
+        """Gives something that can be sliced like the tensor, and its shape."""
         if key not in self:
             raise ConfigError(f"The weights of {self._name!r} lack {key}.")
         key = self._stored_as[key]
         file = self._file_of[key]
         if key in self._unpickled:
-            return self._cut(key, self._unpickled[key], self._unpickled[key].shape, shape, index, dtype)
+            yield self._unpickled[key], self._unpickled[key].shape
+            return
         try:
             # The file is opened for each read, so that its mapped pages do not pile up in this process.
             with safe_open(self._path(file), "pt") as tensors:
                 stored = tensors.get_slice(key)
-                return self._cut(key, stored, stored.get_shape(), shape, index, dtype)
+                yield stored, stored.get_shape()
         except (OSError, SafetensorError) as error:
             raise self._unreadable(file, error) from None
+
+    def _view(self, key: str, shape: Shape, index: Any, dtype: torch.dtype) -> torch.Tensor:
+        with self._opened(key) as (stored, found):
+            return self._cut(self._stored_as[key], stored, found, shape, index, dtype)
 
     def _cut(
         self, key: str, stored: Any, found: Any, shape: Shape, index: Any, dtype: torch.dtype

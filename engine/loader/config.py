@@ -93,8 +93,12 @@ def text_config(config: Any) -> Any:
     return _first(config, _TEXT_PARTS) or config.get_text_config(decoder=True)
 
 
+def stated_quantization(raw: dict[str, Any]) -> Any:
+    return next(filter(None, [part.get("quantization_config") for part in _stated_parts(raw)]), None)
+
+
 def is_quantised(raw: dict[str, Any]) -> bool:
-    return any(part.get("quantization_config") for part in _stated_parts(raw))
+    return stated_quantization(raw) is not None
 
 
 def head_counts(config: Any) -> tuple[int, int] | None:

@@ -93,7 +93,8 @@ class QuantisedOnLoad:
         inputs: slice,
         dtype: torch.dtype | None = None,
     ) -> torch.Tensor:
-        if not (self._stacks_turned if stack else self._spec.transposed and key.startswith("model.layers.")):
+        is_turned = self._stacks_turned and f"{key}_blocks" not in self
+        if not (is_turned if stack else self._spec.transposed and key.startswith("model.layers.")):
             return self.read(key, shape, *stack, outputs, inputs, dtype=dtype)
         stored = (*shape[:-2], shape[-1], shape[-2])
         return self.read(key, stored, *stack, inputs, outputs, dtype=dtype).T

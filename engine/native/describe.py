@@ -8,13 +8,13 @@ from engine.errors import ConfigError
 from engine.loader.config import (
     check_length,
     config_from,
-    is_quantised,
     load_config,
     outline_of,
     read_config,
     text_config,
 )
 from engine.loader.gguf.model import find_gguf
+from engine.loader.published.methods import quant_method
 from engine.model import families, parts
 from engine.model.families import deepseek_v3
 from engine.model.kinds import Attention
@@ -39,10 +39,13 @@ def describe(name: str, tokenizer: Any, max_model_len: int | None = None) -> Mod
     family = families.find(text.model_type)
     if not family or architecture not in (None, *family.ARCHITECTURES, *families.WRAPPERS):
         raise unsupported
-    if is_quantised(raw):
-        raise ConfigError(f"Model {name!r} is quantised, which the native backend does not support.")
     check_length(name, config, max_model_len)
     spec = family.build(text, outline_of(name, config, tokenizer, max_model_len))
+    method = quant_method(raw)
+    if lacking := method.unsupported or (method.name and spec.transposed and "transposed matrices"):
+        raise ConfigError(
+            f"Model {name!r} is quantised with {lacking}, which the native backend does not run."
+        )
     if gguf := find_gguf(name):
         from engine.native.gguf_check import check_tensors  # imports torch
 
@@ -51,7 +54,7 @@ def describe(name: str, tokenizer: Any, max_model_len: int | None = None) -> Mod
 
 
 def describe_mtp(name: str, tokenizer: Any, max_model_len: int) -> tuple[ModelSpec, Mtp]:
-    """The spec of a model and its first MTP layer. Unlike `describe`, this accepts quantised weights."""
+    """The spec of a model and its first MTP layer. Unlike `describe`, it accepts any quantisation."""
     if find_gguf(name):
         raise ConfigError(
             f"Model {name!r} is a GGUF file, from which no MTP layer is read. "

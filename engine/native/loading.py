@@ -20,10 +20,11 @@ from engine.device.parallel import Shard
 from engine.errors import ConfigError
 from engine.host import heap
 from engine.host.pauses import pause_point
-from engine.loader.checkpoint import Tensors, download_weights, open_tensors
+from engine.loader.checkpoint import Tensors, download_weights
 from engine.loader.identity import verified_weights
 from engine.loader.overlay import OverlaidTensors
 from engine.loader.quantised_checkpoint import QuantisedOnLoad
+from engine.loader.tensor_files import open_tensors
 from engine.logs import logger
 from engine.messages import Sampling
 from engine.model.kinds import Experts

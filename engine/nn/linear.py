@@ -1,5 +1,6 @@
 """The linear layers that torch multiplies, and the interface of an embedding table."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
 import torch
@@ -32,9 +33,30 @@ class LinearLayer:
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         return F.linear(x, self.weight, self.bias)
 
+    @property
+    def parts(self) -> Sequence["LinearLayer"]:
+        """The layers that each have one kernel."""
+        return [self]
+
     def table(self) -> EmbeddingTable | None:
         """The weights as a tied embedding table in the same memory, if their layout allows that."""
         return None
+
+
+class JoinedLinear(LinearLayer):
+    """Projections of one input that are stored in ways too unlike for one kernel."""
+
+    def __init__(self, parts: Sequence[LinearLayer]) -> None:
+        self._parts, self.inputs = parts, parts[0].inputs
+        self.outputs, self.nbytes = sum(part.outputs for part in parts), sum(part.nbytes for part in parts)
+        self.computes_in_float32 = all(part.computes_in_float32 for part in parts)
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        return torch.cat([part(x) for part in self._parts], -1)
+
+    @property
+    def parts(self) -> Sequence[LinearLayer]:
+        return self._parts
 
 
 class OneDnnLinear(LinearLayer):

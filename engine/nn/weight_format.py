@@ -1,13 +1,14 @@
 """The base weight format, which turns slices of stored matrices into linear layers for a device."""
 
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
 
 from engine.loader.checkpoint import Shape, Tensors, read_matrix
-from engine.nn.linear import EmbeddingTable, LinearLayer, OneDnnLinear
-from engine.quant.matrix import Matrix, QuantMatrix, dequantize
+from engine.nn.linear import EmbeddingTable, JoinedLinear, LinearLayer, OneDnnLinear
+from engine.quant.matrix import PUBLISHED_TYPES, BlockType, Matrix, QuantMatrix, dequantize
 from engine.quant.quantize import quantize
 
 ALL = slice(None)
@@ -73,6 +74,11 @@ class WeightFormat:
         return dequantize(rows, self.dtype).to(self.device, copy=True)
 
     def _stack(self, parts: Sequence[Matrix], bias: torch.Tensor | None) -> LinearLayer:
+        runs = [list(run) for _, run in groupby(parts, _type_of)]
+        if len(runs) > 1 and not PUBLISHED_TYPES.isdisjoint(map(_type_of, parts)):
+            # What a checkpoint's maker has left in 16 bits stays so.
+            biases = [None] * len(runs) if bias is None else bias.split([sum(map(len, run)) for run in runs])
+            return JoinedLinear(list(map(self._stack, runs, biases)))
         # A fused layer has one kernel, so if most of its rows are quantised the rest are quantised too.
         in_blocks = sum(len(part) for part in parts if isinstance(part, QuantMatrix))
         if how := self._quantization or ("int8" if 2 * in_blocks > sum(map(len, parts)) else None):
@@ -91,3 +97,7 @@ class WeightFormat:
         if self.device.type == "cpu" and weight.dtype == torch.bfloat16 and OneDnnLinear.available():
             return OneDnnLinear(weight, bias)
         return LinearLayer(weight.to(self.device), None if bias is None else bias.to(self.device))
+
+
+def _type_of(part: Matrix) -> BlockType | None:
+    return part.type if isinstance(part, QuantMatrix) else None

@@ -19,7 +19,7 @@ class AcceptedBranches(NamedTuple):
 
 
 class TreeWalk:
-    """The definition in torch. A GPU has one kernel for it."""
+    """The definition in torch. The CPU and the GPU each have a kernel for it."""
 
     def __init__(self, shape: TreeShape, device: torch.device) -> None:
         self.shape, nodes, depth = shape, range(len(shape)), shape.depth

@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from engine.loader.gguf.model import find_gguf
+from engine.loader.tensor_files import open_tensors
 from engine.model.spec import ModelSpec
 from engine.native.loading import ModelLoader
 from engine.nn.weights import WeightLoader
-from proposers.heads.fp8 import Fp8Checkpoint
 
 # These patterns map the embedding and LM head of targets that only vLLM runs to the usual names.
 _RENAMES = (
@@ -16,7 +16,7 @@ _RENAMES = (
 
 
 def open_head(loader: ModelLoader, spec: ModelSpec, other_files: tuple[str, ...] = ()) -> WeightLoader:
-    own = Fp8Checkpoint(spec.name, loader.dtype, other_files, spec.renames)
+    own = open_tensors(spec.name, loader.dtype, other_files, spec.renames)
     return loader.reading(spec, loader.overlaid(spec, own))
 
 

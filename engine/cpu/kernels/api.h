@@ -5,7 +5,7 @@
 #define GROUP 32  // the number of quantised inputs that are decoded and scaled together
 #define STAGING_SLACK 256  // the floats that `staged` needs for each row, besides one for each input
 
-enum { Q8_0, Q4_0, Q4_K, Q5_K, Q6_K };
+enum { Q8_0, Q4_0, Q4_K, Q5_K, Q6_K, MXFP4, INT4_G32, INT4_G64, INT4_G128, FP8 };
 enum { ATTENTION, SILU, GELU_TANH };  // Kinds of sublayer. The last two are gated MLPs.
 
 // Consecutive outputs of a quantised layer that have the same block type.
@@ -78,19 +78,32 @@ typedef struct {
   int64_t sequences, slots, history, key_heads, heads, key_dim, value_dim;
 } DeltaChunk;
 
+// The arguments and results of a `TreeWalk`, whose definition gives their shapes.
+typedef struct {
+  const int64_t *picks;
+  const float *scores;
+  const int64_t *trees, *parent_rows, *lengths, *max_lengths;
+  const int32_t *tables;
+  int64_t *tokens, *counts, *finite, *moves;
+  int64_t requests, nodes, depth, tree_stride, table_width;
+} TreeBatch;
+
 // Runs the sublayers [first, end). If they include the model's last sublayer, it computes the logits too.
 void forward(const Model *m, const Pass *p, int first, int end);
 void linear(const Linear *layer, const float *x, int rows, void *staged, float *out, int threads);
 void delta_rule(const DeltaChunk *s, int threads);
-// These two reorder [outputs, inputs] weights or [outputs, blocks] GGUF blocks into panels.
+// These two reorder [outputs, inputs] weights or [outputs, blocks] quantised blocks into panels.
 // `packed` must be zeroed, and have room for a whole number of panels.
 void pack(const void *source, int outputs, int inputs, void *packed, int threads);
 void pack_blocks(int type, const char *source, int outputs, int blocks, char *packed, int threads);
+// Reads the weights of the given outputs back from what `pack` has made. out: [count, inputs].
+void unpack_rows(const void *packed, int inputs, const int64_t *outputs, int count, float *out);
 // Dequantises the weights of the given outputs into `out`: [count, the inputs of all the blocks].
 void dequantize_rows(const Part *part, int blocks, const int64_t *outputs, int count, float *out);
 // Finds the best tokens of each row of a `SamplingBatch`. tokens, scores: [rows, count].
 void sample_rows(const float *logits, int64_t stride, int rows, int vocab, const void *slots,
                  const int32_t *state, const int32_t *records, int record_words, const void *masks,
                  const int64_t *guessed, int count, int64_t *tokens, float *scores, int threads);
+void walk_trees(const TreeBatch *batch);
 int panel_width(void);
 int tile_rows(void);

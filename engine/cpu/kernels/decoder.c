@@ -5,6 +5,7 @@
 #include "delta.h"
 #include "linear.h"
 #include "sampling.h"
+#include "tree_walk.h"
 
 static void normalise(float *out, const float *x, const float *weight, int width, float epsilon) {
   floats squares = splat(0);
@@ -209,14 +210,26 @@ void pack(const void *source, int outputs, int inputs, void *packed, int threads
 void pack_blocks(int type, const char *source, int outputs, int blocks, char *packed, int threads) {
   int64_t bytes = (int64_t)blocks * block_bytes(type);
 #pragma omp parallel for num_threads(threads)
-  for (int64_t first = 0; first < outputs; first += PANEL)
-    pack_block_panel(type, source + first * bytes, MIN(PANEL, outputs - first), blocks, packed + first * bytes);
+  for (int64_t first = 0; first < outputs; first += PANEL) {
+    int columns = MIN(PANEL, outputs - first);
+    if (type == FP8) pack_fp8_panel(source + first * bytes, columns, blocks, packed + first * bytes);
+    else pack_block_panel(type, source + first * bytes, columns, blocks, packed + first * bytes);
+  }
+}
+
+void unpack_rows(const void *packed, int inputs, const int64_t *outputs, int count, float *out) {
+  for (int64_t i = 0; i < count; i++) {
+    const Weight *panel = (const Weight *)packed + outputs[i] / PANEL * PANEL * inputs;
+    unpack_row(panel, inputs, outputs[i] % PANEL, out + i * inputs);
+  }
 }
 
 void dequantize_rows(const Part *part, int blocks, const int64_t *outputs, int count, float *out) {
   int64_t width = blocks * LAYOUTS[part->type].groups * GROUP;
-  for (int i = 0; i < count; i++)
-    dequantize_row(part->type, part->panels, blocks, outputs[i], out + i * width);
+  for (int i = 0; i < count; i++) {
+    if (part->type == FP8) dequantize_fp8_row(part->panels, blocks, outputs[i], out + i * width);
+    else dequantize_row(part->type, part->panels, blocks, outputs[i], out + i * width);
+  }
 }
 
 void sample_rows(const float *logits, int64_t stride, int rows, int vocab, const void *slots,
@@ -237,6 +250,10 @@ void sample_rows(const float *logits, int64_t stride, int rows, int vocab, const
     }
     free(scratch);
   }
+}
+
+void walk_trees(const TreeBatch *batch) {
+  for (int64_t request = 0; request < batch->requests; request++) walk_tree(batch, request);
 }
 
 int panel_width(void) { return PANEL; }

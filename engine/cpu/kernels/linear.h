@@ -6,6 +6,7 @@
 // Converts one input row, out of `rows`, to the layout and number format that the layer's kernel reads.
 static void stage_row(const Linear *layer, void *staged, int row, int rows, const float *x) {
   if (layer->weights) stage_plain(staged, row, rows, x, layer->inputs);
+  else if (layer->types == 1 << FP8) stage_floats(staged, row, rows, x, layer->inputs, layer->lead, layer->groups);
   else stage_rounded(staged, row, rows, x, layer->inputs, layer->lead, layer->groups, layer->types);
 }
 

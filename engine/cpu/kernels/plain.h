@@ -35,15 +35,27 @@ typedef float Input;
 #define STREAMS 4       // panels that a thread reads from memory side by side
 #define GROUP_TILES 8   // tiles whose inputs stay in the L2 cache while panels reuse them
 
+// bfloat16 keeps columns c and c + LANES in one word: a shift and a mask then unpack both.
+INLINE int64_t place_of(int column, int k) {
+  int place = NUMBERS == BFLOAT16 && !PAIRED ? column % LANES * 2 + column / LANES : column;
+  return ((int64_t)k / STEP_INPUTS * PANEL + place) * STEP_INPUTS + k % STEP_INPUTS;
+}
+
+static void unpack_row(const Weight *panel, int inputs, int column, float *out) {
+  for (int start = 0; start < inputs; start += LANES) {
+    Weight own[LANES] = {0};
+    int count = MIN(LANES, inputs - start);
+    for (int k = 0; k < count; k++) own[k] = panel[place_of(column, start + k)];
+    floats row = NUMBERS == FLOAT32 ? AT(own) : NUMBERS == BFLOAT16 ? load_bfloat16(own) : load_float16(own);
+    memcpy(out + start, &row, count * sizeof *out);
+  }
+}
+
 static void pack_panel(const Weight *source, int inputs, int columns, Weight *panel) {
   for (int start = 0; start < inputs; start += CHUNK)
-    for (int column = 0; column < columns; column++) {
-      // bfloat16 keeps columns c and c + LANES in one word: a shift and a mask then unpack both.
-      int place = NUMBERS == BFLOAT16 && !PAIRED ? column % LANES * 2 + column / LANES : column;
+    for (int column = 0; column < columns; column++)
       for (int k = start; k < MIN(inputs, start + CHUNK); k++)
-        panel[(k / STEP_INPUTS * PANEL + place) * STEP_INPUTS + k % STEP_INPUTS] =
-            source[(int64_t)column * inputs + k];
-    }
+        panel[place_of(column, k)] = source[(int64_t)column * inputs + k];
 }
 
 // staged: [chunk][row][CHUNK]

@@ -3,6 +3,7 @@
 // so its bits do not depend on the rest of the batch.
 #pragma once
 #include "block_types.h"
+#include "fp8.h"
 #include "integers.h"
 #include "rounded.h"
 #include "team.h"
@@ -30,7 +31,7 @@ INLINE int decodes_lazily(const int type) { return !VNNI && type != Q5_K && type
 INLINE int tile_height(const int type) { return !decodes_lazily(type) ? 2 : type == Q8_0 ? 4 : MAX_HEIGHT; }
 
 INLINE int32_t start_of(const int type, const Rounded *x, const int half) {
-  if (type == Q8_0) return 0;
+  if (type == Q8_0 || is_int4(type)) return 0;
   return type == Q4_0 ? x->q4_start : type == Q6_K ? x->q6_starts[half] : (Number){.value = x->anchor}.bits;
 }
 
@@ -55,11 +56,13 @@ INLINE void add_rows(const int type, const int height, Group group, words decode
     EACH_SUM {
       floats sum = half ? totals[r][v] : AT(sums + r * PANEL + v * LANES);
       floats scale = half ? g[v].other : g[v].scale;
-      if (type == Q4_K || type == Q5_K) sum = add_products(sum, g[v].other, splat(x[r].total));
+      if (has_offset(type)) sum = add_products(sum, g[v].other, splat(x[r].total));
       ints dot = dots[r][v].sum;
       if (type == Q8_0)
         sum = add_products(sum, add_products(splat(x[r].total), __builtin_convertvector(dot, floats),
                                              splat(x[r].q8_scale)), scale * -128);
+      else if (is_int4(type))
+        sum = add_products(sum, __builtin_convertvector(dot, floats) * x[r].q8_scale, scale * -128);
       else sum = add_products(sum, (floats)dot - x[r].anchor, scale);
       if (half + 1 < halves) totals[r][v] = sum;
       else AT(sums + r * PANEL + v * LANES) = sum;
@@ -98,9 +101,9 @@ INLINE void add_panel(const int type, const char *block, int groups, const Round
   }
 }
 
-// out: [count, width], from the panel's first output on.
-static void multiply_block_panel(int type, const char *panel, int groups, const Rounded *x, int rows,
-                                 int count, const float *bias, float *out, int64_t width) {
+// Multiplies `count` rows from row `first` on. out: [count, width], from the panel's first output on.
+static void multiply_block_panel(int type, const char *panel, int groups, const void *staged, int first,
+                                 int rows, int count, const float *bias, float *out, int64_t width) {
   _Alignas(64) float sums[BAND_ROWS][PANEL];
   for (int r = 0; r < count; r++)
     for (int i = 0; i < PANEL; i += LANES) {
@@ -109,22 +112,23 @@ static void multiply_block_panel(int type, const char *panel, int groups, const 
     }
   switch (type) {
 #define CASE(type) \
-  case type: add_panel(type, panel, groups, x, rows, count, *sums); break;
+  case type: add_panel(type, panel, groups, (const Rounded *)staged + first, rows, count, *sums); break;
     EACH_BLOCK_TYPE(CASE)
 #undef CASE
+    case FP8: add_fp8_panel(panel, groups, (const FloatGroup *)staged + first, rows, count, *sums);
   }
   for (int r = 0; r < count; r++) memcpy(out + r * width, sums[r], sizeof *sums);
 }
 
 // out: [rows, width].
-static void multiply_parts(Member *me, const Part *parts, int groups, const Rounded *x, int rows,
+static void multiply_parts(Member *me, const Part *parts, int groups, const void *staged, int rows,
                            const float *bias, float *out, int64_t width) {
   int panels = width / PANEL, bands = CEIL_DIV(rows, BAND_ROWS);
   SHARE(me, piece, bands * panels) {
     int band = piece / panels, first = band * rows / bands, end = (band + 1) * rows / bands;
     int column = piece % panels * PANEL, within = column;
     const Part *part = part_of(parts, &within);
-    multiply_block_panel(part->type, panel_at(part, within, groups), groups, x + first, rows, end - first,
+    multiply_block_panel(part->type, panel_at(part, within, groups), groups, staged, first, rows, end - first,
                          bias ? bias + column : NULL, out + first * width + column, width);
   }
 }

@@ -50,10 +50,11 @@ INLINE float largest_pair(const float *x, uint32_t *halved) {
   return (Number){MAX(second, size_of((Number){first}.value / 2))}.value;
 }
 
-// `types` has a bit for each block type of the layer. Weights of fewer than 8 bits are so much coarser
-// than the inputs that the inputs can afford a scale that is rounded up to a power of two.
+// `types` has a bit for each block type of the layer. GGUF's weights of fewer than 8 bits are so much coarser
+// than the inputs that the inputs can afford a scale that is rounded up to a power of two. INT4, whose makers
+// calibrate it for exact inputs, is never mixed with another type.
 static void round_group(const float *x, int types, Rounded *to) {
-  int coarse = types != 1 << Q8_0, paired = !VNNI && types & 1 << Q8_0;
+  int coarse = types != 1 << Q8_0 && !is_int4(__builtin_ctz(types)), paired = !VNNI && types & 1 << Q8_0;
   to->spare = to->halved = 0;
   Number scale = {.value = (paired ? largest_pair(x, coarse ? NULL : &to->halved) : largest_input(x)) / 127};
   if (coarse && isfinite(scale.value)) scale.bits = (scale.bits + 0x7fffff) & 0x7f800000;

@@ -74,6 +74,40 @@ def _multiply_add(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _small_floats(
+    pairs: tl.tensor, BITS: tl.constexpr, MANTISSA: tl.constexpr, DTYPE: tl.constexpr
+) -> tl.tensor:
+    """Returns the values of floats of this many `BITS`, exactly. Their fields are set into 16-bit floats."""
+    SIZE: tl.constexpr = (1 << BITS - 1) - 1
+    BIAS: tl.constexpr = (1 << BITS - 2 - MANTISSA) - 1
+    signs = (pairs & (SIZE + 1) * 0x10001) << 16 - BITS
+    if tl.bfloat16 == DTYPE:
+        small = _halves((pairs & SIZE * 0x10001) << 7 - MANTISSA | signs).to(DTYPE, bitcast=True)
+        values = small * tl.full([1, 1], 2.0 ** (127 - BIAS), DTYPE)
+    else:
+        small = _halves((pairs & SIZE * 0x10001) << 10 - MANTISSA | signs).to(tl.float16, bitcast=True)
+        values = small.to(DTYPE) * tl.full([1, 1], 2.0 ** (15 - BIAS), DTYPE)
+    return values
+
+
+@triton.jit
+def _published(pairs: tl.tensor, words: tl.tensor, CODING: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """Returns the [columns, groups, inputs] weights of the types in `encodings.py`."""
+    COLUMNS: tl.constexpr = pairs.shape[0]
+    GROUPS: tl.constexpr = STEP // CODING.group
+    if CODING.numbers == "int4":
+        levels = tl.reshape(_centred(pairs, 0, DTYPE), [COLUMNS, GROUPS, CODING.group])
+        numbers, scale_bits = levels - (words & 255).to(DTYPE)[:, :, None], words & -256
+    elif CODING.numbers == "e4m3":
+        numbers, scale_bits = tl.reshape(_small_floats(pairs, 8, 3, DTYPE), [COLUMNS, 1, STEP]), words
+    else:
+        numbers = tl.reshape(_small_floats(pairs, 4, 1, DTYPE), [COLUMNS, GROUPS, CODING.group])
+        halves = tl.join(words, words >> 16)
+        scale_bits = (tl.reshape(tl.join(halves, halves >> 8), [COLUMNS, GROUPS]) & 255) << 23
+    return numbers * scale_bits.to(tl.float32, bitcast=True).to(DTYPE)[:, :, None]
+
+
+@triton.jit
 def dequantize(
     matrix: tl.tensor,
     step: tl.tensor,
@@ -94,20 +128,23 @@ def dequantize(
         pairs |= _fields(even | odd >> 8, 1) << 4
     elif CODING.high_bits == 2:
         pairs |= _fields(tl.load(_addresses(high, step, column, outputs, 8)), 2) << 4
-    numbers = tl.reshape(_centred(pairs, CODING.zero, DTYPE), [COLUMNS, GROUPS, CODING.group])
-    words = tl.load(_addresses(scales, step, column, outputs, 2))
-    own = tl.join(words, words >> 16)
-    if GROUPS == 8:
-        own = tl.join(own, own >> 8)
-    own = tl.reshape(own, [COLUMNS, GROUPS])
-    if CODING.factored:
-        factor = tl.load(_addresses(factors, step // 2, column, outputs, 1))
-        scale = (own << 24 >> 24).to(tl.float32) * _float16(factor)
+    words = tl.load(_addresses(scales, step, column, outputs, CODING.scale_words))
+    if CODING.numbers == "":
+        numbers = tl.reshape(_centred(pairs, CODING.zero, DTYPE), [COLUMNS, GROUPS, CODING.group])
+        own = tl.join(words, words >> 16)
+        if GROUPS == 8:
+            own = tl.join(own, own >> 8)
+        own = tl.reshape(own, [COLUMNS, GROUPS])
+        if CODING.factored:
+            factor = tl.load(_addresses(factors, step // 2, column, outputs, 1))
+            scale = (own << 24 >> 24).to(tl.float32) * _float16(factor)
+        else:
+            scale = _float16(own)
+        if CODING.zero == 0:
+            offset = (own >> 8 & 255).to(tl.float32) * -_float16(factor >> 16)
+            weights = _multiply_add(numbers, scale.to(DTYPE)[:, :, None], offset.to(DTYPE)[:, :, None])
+        else:
+            weights = numbers * scale.to(DTYPE)[:, :, None]
     else:
-        scale = _float16(own)
-    if CODING.zero == 0:
-        offset = (own >> 8 & 255).to(tl.float32) * -_float16(factor >> 16)
-        weights = _multiply_add(numbers, scale.to(DTYPE)[:, :, None], offset.to(DTYPE)[:, :, None])
-    else:
-        weights = numbers * scale.to(DTYPE)[:, :, None]
+        weights = _published(pairs, words, CODING, DTYPE)
     return tl.reshape(weights, [COLUMNS, STEP])

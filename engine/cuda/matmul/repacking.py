@@ -1,4 +1,4 @@
-"""Repacks GGUF's quantised blocks for a GPU, into aligned words that a tile reads contiguously.
+"""Repacks quantised blocks for a GPU, into aligned words that a tile reads contiguously.
 
 A step is 128 inputs. Each tensor here is int32 [steps, outputs, words].
 """
@@ -9,7 +9,8 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from engine.quant.matrix import Q4_0, Q4_K, Q5_K, Q6_K, Q8_0, BlockType, QuantMatrix
+from engine.quant import encodings
+from engine.quant.matrix import FP8, INT4_TYPES, MXFP4, Q4_0, Q4_K, Q5_K, Q6_K, Q8_0, BlockType, QuantMatrix
 
 STEP = 128
 _LAID_OUT_AT_ONCE = 1 << 24  # weights, which bounds the temporary memory of repacking
@@ -23,6 +24,9 @@ class QuantScheme(NamedTuple):
     zero: int
     group: int  # the number of inputs that share a scale
     factored: bool  # whether a group's scale is a byte times its block's float16 factor, and not a float16
+    # For GGUF's integers this is empty. Otherwise it is "int4", "e4m3" or "e2m1", as in `encodings.py`.
+    numbers: str = ""
+    scale_words: int = 2  # of a step
 
 
 QUANT_SCHEMES = {
@@ -31,6 +35,9 @@ QUANT_SCHEMES = {
     Q4_K: QuantScheme(4, 0, 0, 32, True),
     Q5_K: QuantScheme(4, 1, 0, 32, True),
     Q6_K: QuantScheme(4, 2, 32, 16, True),
+    MXFP4: QuantScheme(4, 0, 0, 32, False, "e2m1", 1),
+    FP8: QuantScheme(8, 0, 0, STEP, False, "e4m3", 1),
+    **{type: QuantScheme(4, 0, 0, size, False, "int4", STEP // size) for size, type in INT4_TYPES.items()},
 }
 
 
@@ -44,7 +51,7 @@ class Planes(NamedTuple):
 
     low: torch.Tensor
     high: torch.Tensor  # eight words per step, or per two steps if a weight has one high bit; or empty
-    scales: torch.Tensor  # two words: four float16, or four scales each beside its offset, or eight scales
+    scales: torch.Tensor  # in the order of the groups; GGUF's offsets are each beside their scale
     factors: torch.Tensor  # one word for two steps, with the float16 factors of scales and offsets; or empty
 
     @classmethod
@@ -52,7 +59,11 @@ class Planes(NamedTuple):
         """Repacks matrices of one block type, concatenated along their outputs."""
         type, blocks = parts[0].type, parts[0].data.shape[1]
         coding, steps, outputs = QUANT_SCHEMES[type], -(-blocks * type.size // STEP), sum(map(len, parts))
-        words = [(steps, 4 * coding.low_bits), (steps * coding.high_bits // 2, 8), (steps, 2)]
+        words = [
+            (steps, 4 * coding.low_bits),
+            (steps * coding.high_bits // 2, 8),
+            (steps, coding.scale_words),
+        ]
         words.append((steps // 2 * coding.factored, 1))
         planes = cls(*(torch.empty(s, outputs, n, dtype=torch.int32, device=device) for s, n in words))
         top, padding = 0, steps * STEP // type.size - blocks
@@ -63,7 +74,7 @@ class Planes(NamedTuple):
                 planes.low[:, own] = _paired(numbers, coding.low_bits, 4 * coding.low_bits)
                 if coding.high_bits:
                     planes.high[:, own] = _paired(numbers >> coding.low_bits, coding.high_bits, 8)
-                planes.scales[:, own] = _words(scales, 2)
+                planes.scales[:, own] = _words(scales, coding.scale_words)
                 if factors is not None:
                     planes.factors[:, own] = _words(factors, 1)
                 top += len(data)
@@ -75,6 +86,8 @@ class Planes(NamedTuple):
         numbers = _unpaired(low, coding.low_bits)
         if coding.high_bits:
             numbers |= _unpaired(high, coding.high_bits) << coding.low_bits
+        if coding.numbers:
+            return _published_weights(coding, numbers.unflatten(1, (-1, coding.group)), scales).flatten(1)
         weights: torch.Tensor = (numbers - coding.zero).float().unflatten(1, (-1, coding.group))
         if not coding.factored:
             return (weights * scales.view(torch.float16).flatten(1)[..., None]).flatten(1)
@@ -85,8 +98,24 @@ class Planes(NamedTuple):
         return (weights if coding.zero else weights - scaled[..., 1:]).flatten(1)
 
 
+def _published_weights(coding: QuantScheme, numbers: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """`numbers` are [outputs, groups, the inputs of a group]."""
+    if coding.numbers == "e2m1":
+        return encodings.mxfp4_values(numbers, scales.view(torch.uint8).view(len(scales), -1, 1))
+    words = scales.view(len(scales), -1, 1)
+    if coding.numbers == "int4":
+        return encodings.int4_values(numbers, words)
+    return numbers.to(torch.uint8).view(torch.float8_e4m3fn).float() * words.view(torch.float32)
+
+
 def _fields(type: BlockType, data: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
     """Returns the bytes of each block's integer weights, scales and factors, in the order of the inputs."""
+    if type == FP8:
+        return data[..., :-4], data[..., -4:], None
+    if type == MXFP4:
+        return _unpacked(data[..., 1:], 4, 16), data[..., :1], None
+    if type in INT4_TYPES.values():
+        return _unpacked(data[..., :-4], 4, 16), data[..., -4:], None
     if type == Q8_0:
         return data[..., 2:] ^ 128, data[..., :2], None
     if type == Q4_0:

@@ -88,11 +88,12 @@ class ModelChecks:
     def _add_product(
         self, layer: LinearLayer, dtype: torch.dtype | None = None, gated: MlpLayer | None = None
     ) -> None:
-        assert isinstance(layer, TritonLinear)
-        name = f"{layer.signature} {dtype} {gated and gated.spec}"
-        product = self.products.setdefault(name, Product([], dtype, gated))
-        product.layers.append(layer)
-        self.checks[name] = Check(layer.kernel, product.check)
+        for part in layer.parts:
+            assert isinstance(part, TritonLinear)
+            name = f"{part.signature} {dtype} {gated and gated.spec}"
+            product = self.products.setdefault(name, Product([], dtype, gated))
+            product.layers.append(part)
+            self.checks[name] = Check(part.kernel, product.check)
 
     def _add_activation(self, mlp: MlpLayer) -> None:
         if mlp.spec.gated:

@@ -110,7 +110,8 @@ def _expert(spec: Experts, reader: WeightReader, at: Location, index: int) -> Ml
         else reader.shard.part(width, half * width)
         for half in (0, 1)
     ]
-    turned = spec.interleaved and not isinstance(tensors, QuantisedOnLoad)
+    # Quantised blocks always run along the inputs.
+    turned = spec.interleaved and not (isinstance(tensors, QuantisedOnLoad) or f"{up}_blocks" in tensors)
     both = WeightSlice(up, (count, 2 * width, at.inputs), expert=index, transposed=turned, bias=f"{up}_bias")
     return MlpLayer(
         spec.mlp,

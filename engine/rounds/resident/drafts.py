@@ -47,10 +47,13 @@ class ResidentDrafts:
     def is_whole(self) -> bool:
         return len(self.requests) == len(self.depths)
 
+    @property
+    def share_left(self) -> float:
+        return len(self.requests) / len(self.depths)
+
     def is_wasteful(self, wanted: BatchPlan) -> bool:
         """Whether many requests have left, or the batch should start or stop drafting ahead."""
-        is_sparse = len(self.requests) < _SPARSEST * len(self.depths)
-        return is_sparse or bool(wanted.ahead.guesses) != bool(self.ahead.guesses)
+        return self.share_left < _SPARSEST or bool(wanted.ahead.guesses) != bool(self.ahead.guesses)
 
     def suits(self, wanted: BatchPlan) -> bool:
         """Whether the batch can go on. It may draft for a request that the plan has given up."""

@@ -27,6 +27,7 @@ OpenResident = Callable[[Sequence[str], TreeShape, Sequence[int], Sequence[int]]
 _REST_ROUNDS = 8  # between a drafter's refusal and the next try
 _SOON = 0.85  # A lookahead is awaited for this share of a pass, so that no verdict waits for it.
 _CALM_ROUNDS = 4  # While requests keep leaving, a batch is not opened anew just to be a little faster.
+_EMPTIED = 0.45  # But it is when less than this share of its requests is left.
 
 
 class ResidentRounds:
@@ -64,18 +65,19 @@ class ResidentRounds:
         checked = self._checked if drafts and self._calm_rounds != _CALM_ROUNDS else None
         if checked is plan and self._batch_size == len(decoding):
             return True
-        is_calm, running = self._calm_rounds >= _CALM_ROUNDS, drafts.plan.shape if drafts else None
-        has_joined = not drafts or len(decoding) > self._batch_size
+        running = drafts.plan.shape if drafts else None
+        may_reopen = not drafts or self._calm_rounds >= _CALM_ROUNDS or drafts.share_left < _EMPTIED
+        has_joined = len(decoding) > self._batch_size
         wanted = (
             None
             if self._resting
-            else self._plan_batch(plan, sessions, decoding, running, is_calm or has_joined)
+            else self._plan_batch(plan, sessions, decoding, running, may_reopen or has_joined)
         )
         if wanted and prompts and not wanted.session.can_catch_up(prompts):
             wanted = None
         self._checked, self._batch_size = None, len(decoding)
         self._is_outdated = not (drafts and wanted and drafts.suits(wanted)) or (
-            is_calm and drafts.is_wasteful(wanted)
+            may_reopen and drafts.is_wasteful(wanted)
         )
         if self._is_outdated and self.is_prelaunched:  # The round that has been queued runs as it is.
             return True

@@ -15,8 +15,9 @@ from app.config.server import ServerConfig
 from app.launch.serve_config import serve_config
 from app.plan.plan import plan_to_start
 from engine.loader import hub
-from engine.loader.checkpoint import download_weights, open_tensors
+from engine.loader.checkpoint import download_weights
 from engine.loader.gguf.discovery import ModelFile, find_parts
+from engine.loader.tensor_files import open_tensors
 from tests.support.folders import dry_run, refusal
 from tests.support.gguf_files import write_gguf
 from tests.support.hub import Hub

@@ -59,7 +59,7 @@ def test_the_gpus_of_a_plan(tiny, target, draft, gpus):
     ("config", "flags", "reason"),
     [
         (OPT, {}, "OPTForCausalLM"),
-        (LLAMA | {"quantization_config": {"quant_method": "awq"}}, {}, "quantised"),
+        (LLAMA | {"quantization_config": {"quant_method": "awq", "bits": 8}}, {}, "AWQ in 8 bits"),
         (LLAMA, {"engine_args": {"enforce_eager": True}}, "engine_args"),
         (OWN_CODE, {"trust_remote_code": True}, "trust_remote_code"),
     ],

@@ -14,12 +14,13 @@ import torch
 
 from engine.cache.batch import wanted_rows
 from engine.cache.block_pool import blocks_for
+from engine.cpu.library import load_kernels
+from engine.cpu.tree_walk import CpuTreeWalk
 from engine.cuda.batch_layout import BatchLayout, bucket
 from engine.device.memory import tokens_on_device
 from engine.device.parallel import Shard
 from engine.sampling.sampler import Sampler
 from engine.sampling.tables import SamplingTables
-from engine.sampling.tree_walk import TreeWalk
 
 CPU = torch.device("cpu")
 CLAIMED = 0.75  # a draft's confidence in its first guess, however often that is right
@@ -69,6 +70,7 @@ class SimulatedDecoder(Sampler):
         self._seconds, self._row_seconds, accuracy = settings
         self._rank_bounds = 10_000 * np.cumsum([accuracy, *(1 - accuracy) * _RUNNERS_UP])
         self.spec, self.device, self.shard, self.sampler, self.asynchronous = spec, CPU, Shard(), self, True
+        load_kernels("float32")  # for the walk down the trees
         self.cache = SimpleNamespace(
             blocks=blocks_for(runtime.kv_cache_tokens), recurrent=None, states=None, move=_nothing
         )
@@ -89,7 +91,7 @@ class SimulatedDecoder(Sampler):
         return forward
 
     def tree_walk(self, shape):
-        return TreeWalk(shape, CPU)
+        return CpuTreeWalk(shape, load_kernels("float32"))
 
     def move_branches(self, moves):
         pass

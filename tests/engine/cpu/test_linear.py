@@ -9,7 +9,17 @@ from engine.model.spec import Runtime
 from engine.native import loading
 from engine.nn.decoder import Decoder
 from engine.nn.linear import OneDnnLinear
-from engine.quant.matrix import BLOCK_TYPES, Q4_K, Q6_K, Q8_0, QuantMatrix
+from engine.quant.matrix import (
+    BLOCK_TYPES,
+    FP8,
+    INT4_TYPES,
+    MXFP4,
+    PUBLISHED_TYPES,
+    Q4_K,
+    Q6_K,
+    Q8_0,
+    QuantMatrix,
+)
 from engine.quant.random_blocks import random_blocks
 from tests.engine.nn.test_decoder import assert_matches_stock
 
@@ -57,6 +67,7 @@ def test_the_kernel_equals_torch_and_ignores_the_batch(numbers, outputs, inputs)
     assert isinstance(layer, PackedLinear)
     torch.testing.assert_close(layer(x), F.linear(x, weight.float(), bias), atol=2e-5 * inputs**0.5, rtol=0)
     assert_ignores_the_batch(layer, x)
+    assert torch.equal(layer.table()[torch.arange(outputs).flip(0)], weight.float().flip(0))
 
 
 @pytest.mark.parametrize("flags", PROCESSORS.values(), ids=PROCESSORS)
@@ -73,11 +84,20 @@ def test_blocks_give_the_product_of_their_numbers_and_the_rounded_inputs(kind, f
 
 
 @pytest.mark.parametrize("flags", PROCESSORS.values(), ids=PROCESSORS)
-@pytest.mark.parametrize("kind", BLOCK_TYPES.values(), ids=BLOCK_TYPES)
+@pytest.mark.parametrize(
+    "kind", [each for each in BLOCK_TYPES.values() if each != FP8], ids=lambda each: each.name
+)
 @pytest.mark.parametrize("byte", [0x7F, 0x80, 0xFF])
 def test_the_largest_products_do_not_overflow(kind, flags, byte):
     data = torch.full((3, 256 // kind.size, kind.nbytes), byte, dtype=torch.uint8)
-    data[..., {"Q6_K": [208, 209], "Q4_K": [0, 1, 2, 3], "Q5_K": [0, 1, 2, 3]}.get(kind.name, [0, 1])] = 0x03
+    if kind == MXFP4:
+        data[..., 0] = 0x70
+    elif kind in PUBLISHED_TYPES:
+        data[..., -4:] = torch.tensor([1, 0, 0x80, 0x3C], dtype=torch.uint8)
+    else:
+        data[..., {"Q6_K": [208, 209], "Q4_K": [0, 1, 2, 3], "Q5_K": [0, 1, 2, 3]}.get(kind.name, [0, 1])] = (
+            0x03
+        )
     # Without VNNI, 8-bit weights take pairs of inputs that reach 127 together.
     pairs = torch.tensor([[127.0, 0], [0, 127]] if kind == Q8_0 else [[127.0, 127]])
     weight, x = QuantMatrix(kind, data, 256), torch.cat([pairs, -pairs]).repeat(1, 128)
@@ -109,7 +129,7 @@ def test_8_bit_weights_get_inputs_as_fine_as_a_byte_allows(flags, power):
 
 
 @pytest.mark.parametrize("own", [slice(0, 384), slice(384, 768), slice(250, 262), slice(40, 700)])
-@pytest.mark.parametrize("kind", [Q8_0, Q6_K])
+@pytest.mark.parametrize("kind", [Q8_0, Q6_K, FP8, INT4_TYPES[128]])
 def test_a_ranks_inputs_may_end_inside_a_block(kind, own):
     torch.manual_seed(0)
     weight, x = random_blocks(kind, 40, 768, 0), torch.randint(0, 2, (5, 768)) * 2.0 - 1

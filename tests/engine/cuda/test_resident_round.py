@@ -9,6 +9,8 @@ import torch
 pytest.importorskip("triton")
 
 from engine.cache.batch import UniformRows
+from engine.cpu.library import load_kernels
+from engine.cpu.tree_walk import CpuTreeWalk
 from engine.cuda.decoder import GraphDecoder
 from engine.cuda.rounds.tree_walk import TritonTreeWalk
 from engine.cuda.sampler.sampling import TritonSampler
@@ -83,6 +85,10 @@ def test_the_walk_finds_what_its_definition_does(shape):
     inputs = [each.to(DEVICE) for each in (picks, scores, trees, lengths, max_lengths, tables)]
     ours, expected = (kind(shape, DEVICE)(*inputs) for kind in (TritonTreeWalk, TreeWalk))
     assert all(own is theirs or torch.equal(own, theirs) for own, theirs in zip(ours, expected, strict=True))
+    in_c = CpuTreeWalk(shape, load_kernels("float32"))(*(each.cpu() for each in inputs))
+    assert all(
+        own is theirs or torch.equal(own, theirs.cpu()) for own, theirs in zip(in_c, expected, strict=True)
+    )
     assert {0, 1, 2} <= set(expected.counts.tolist()) and not expected.finite.all()
 
 

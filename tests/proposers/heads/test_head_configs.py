@@ -188,8 +188,11 @@ _FP8 = torch.zeros(64, 128).to(torch.float8_e4m3fn)
     [
         ({"weight": _FP8}, r"eh_proj\.weight is quantised \(torch.float8"),
         ({"weight": _FP8, "weight_scale_inv": torch.ones(2, 4)}, "does not fit the block size"),
-        ({"weight": torch.zeros(64, 64, dtype=torch.uint8), "weight_scale": torch.ones(64, 8)}, "only FP8"),
-        ({"qweight": torch.zeros(16, 64, dtype=torch.int32)}, "only FP8"),
+        (
+            {"weight": torch.zeros(64, 64, dtype=torch.uint8), "weight_scale": torch.ones(64, 8)},
+            "uint8 with scales",
+        ),
+        ({"qweight": torch.zeros(16, 64, dtype=torch.int32)}, "config does not name"),
     ],
 )
 def test_an_mtp_layer_in_another_format_is_refused(tiny, tmp_path, stored, message):

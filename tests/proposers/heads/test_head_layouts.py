@@ -105,7 +105,7 @@ def test_an_mtp_layer_in_fp8_computes_with_the_numbers_that_it_stands_for(
         heads.rounds_beside_stock(target, {"method": "mtp"}, PROMPT, monkeypatch)[-1][2]
         for target in (stored, meant, whole)
     )
-    assert torch.equal(ours, expected)
+    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=0)
     assert 1e-3 < (ours - unrounded)[0].abs().max() < 0.5
 
 

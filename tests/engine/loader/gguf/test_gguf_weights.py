@@ -12,14 +12,14 @@ from app.config.server import ServerConfig
 from app.plan.plan import make_plan
 from engine.cache.batch import Span
 from engine.errors import ConfigError
-from engine.loader.checkpoint import open_tensors
 from engine.loader.config import read_config
 from engine.loader.gguf import architectures
 from engine.loader.gguf.model import find_gguf
+from engine.loader.tensor_files import open_tensors
 from engine.logs import logger
 from engine.model.spec import Runtime
 from engine.native.loading import load_decoder
-from engine.quant.matrix import BLOCK_TYPES, Q8_0
+from engine.quant.matrix import BLOCK_TYPES, MXFP4, Q8_0
 from tests.support import heads
 from tests.support.engine import Engine
 from tests.support.folders import dry_run, refusal
@@ -219,10 +219,10 @@ def test_types_without_kernels_become_q8_0_and_one_line_says_so(tiny, tmp_path, 
     finally:
         logger.removeHandler(caplog.handler)
     (line,) = set(caplog.records)
-    assert "MXFP4, Q5_0" in line.message and "expanded to Q8_0" in line.message
-    assert (
-        open_tensors(name, torch.float32).matrix("model.layers.0.mlp.up_proj.weight", (128, 64)).type == Q8_0
-    )
+    assert "in Q5_0, which" in line.message and "expanded to Q8_0" in line.message
+    tensors = open_tensors(name, torch.float32)
+    assert tensors.matrix("model.layers.0.self_attn.o_proj.weight", (64, 128)).type == Q8_0
+    assert tensors.matrix("model.layers.0.mlp.up_proj.weight", (128, 64)).type == MXFP4
 
 
 def test_a_seed_gives_the_same_text_with_any_drafter(tiny, tmp_path):

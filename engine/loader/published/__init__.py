@@ -1,0 +1,1 @@
+"""Reads quantised safetensors as their makers publish them. Read `methods.py`, then `checkpoint.py`."""
