@@ -20,7 +20,9 @@ from app.launch.serve_config import (
     serve_config,
 )
 from app.launch.start import start
+from engine.device.batch_limits import GPUS
 from engine.errors import ConfigError
+from engine.loader import hub
 
 _OWN_FLAGS = {
     "--model NAME": "MODEL, as a flag.",
@@ -42,7 +44,7 @@ _VLLM_FLAGS = {
 class _ServeCommand(VllmStyleCommand):
     """Lists the config's keys and vLLM's flags in the help too."""
 
-    click_options = ("host", "port", "address", "name", "route_prefix")
+    click_options = ("host", "port", "address", "name", "route_prefix", "gpu")
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         rest = super().parse_args(ctx, args)
@@ -82,11 +84,18 @@ def _config_flags() -> list[tuple[str, str]]:
 @click.option("--name", help="Of the Serve application.  [default: outrider]")
 @click.option("--route-prefix", help="The path under which it is served.  [default: /]")
 @click.option("--dry-run", is_flag=True, help="Print what would run as JSON, and start nothing.")
+@click.option(
+    "--gpu",
+    type=click.Choice(list(GPUS), case_sensitive=False),
+    metavar="NAME",
+    help="With --dry-run, plan for a GPU such as H100.",
+)
 def serve(
     host: str | None,
     port: int | None,
     address: str,
     dry_run: bool,
+    gpu: str | None,
     flags: dict[str, Any],
     **naming: str | None,
 ) -> None:
@@ -103,7 +112,9 @@ def serve(
         config = serve_config(model, flags, host, port, **naming)
         environment = key_environment(keys, address, outrider_applications(config))
         if dry_run:
-            _print_plans(model, config)
+            _print_plans(model, config, gpu)
+        elif gpu:
+            raise click.UsageError("--gpu is only for --dry-run. To choose GPUs, set --accelerator-type.")
         else:
             os.environ.update(environment)
             start(config, address)
@@ -111,15 +122,23 @@ def serve(
         raise click.ClickException(str(error) if is_config_file(model) else error.as_flags()) from None
 
 
-def _print_plans(model: str, config: dict[str, Any]) -> None:
+def _print_plans(model: str, config: dict[str, Any], gpu: str | None) -> None:
+    from app.plan.gpu_fit import gpu_fit
     from app.plan.plan import make_plan
+
+    def described(own: ServerConfig) -> dict[str, Any]:
+        if not gpu:
+            return make_plan(own).json()
+        if own.device == "cpu":
+            raise ConfigError(f"--gpu {gpu} contradicts device: cpu.")
+        plan = make_plan(own, on_gpu=True)
+        with hub.download_to(own.download_dir):
+            return plan.json() | {"gpu": gpu_fit(gpu, plan.resolved, own.trust_remote_code)}
 
     if is_config_file(model):
         checked_schema(config)
     with redirect_stdout(sys.stderr):  # vLLM logs to stdout, and a model's own code may print.
-        plans = [
-            make_plan(parse_server_config(each["args"])).json() for each in outrider_applications(config)
-        ]
+        plans = [described(parse_server_config(each["args"])) for each in outrider_applications(config)]
     if not plans:
         raise ConfigError(f"{model} has no application with import_path: {IMPORT_PATH}.")
     click.echo(json.dumps(plans if len(plans) > 1 else plans[0], indent=2))

@@ -68,7 +68,7 @@ def read_flags(words: Sequence[str]) -> dict[str, Any]:
             stated = values.pop(0).lower() if values and values[0].lower() in ("true", "false") else "true"
             flags = overlay(flags, {name.removeprefix("no_"): (stated == "true") != name.startswith("no_")})
             positional += values
-        elif name not in KNOWN | COMMAND_ONLY | {"name", "route_prefix"}:
+        elif name not in KNOWN | COMMAND_ONLY | {"name", "route_prefix", "gpu"}:
             flags[name] = True  # The flag is refused later. Its values may be secrets, so they are dropped.
         elif name == "hf_token":  # Without a value, this asks for the hub client's stored token.
             flags[name] = not values or values[0]

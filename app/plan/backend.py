@@ -7,9 +7,9 @@ from fnmatch import fnmatch
 from importlib.util import find_spec
 from typing import Any
 
+from app.config.quantization import NATIVE
 from app.config.server import ServerConfig
 from app.plan.architecture_checks import check_generates_text, check_vllm_knows
-from app.plan.cpu_memory import runs_on_this_cpu
 from app.plan.quantization import check_native
 from engine.errors import ConfigError
 from engine.loader import hub
@@ -39,10 +39,12 @@ class BackendChoice:
     spec: ModelSpec
     tokenizer: Any
     reason: str | None = None  # why `auto` chose vLLM
+    slow: str | None = None  # what the native backend would run slowly on a GPU
+    depends_on_device: bool = False
 
 
-def choose_backend(config: ServerConfig) -> BackendChoice:
-    name, reason = config.source, None
+def choose_backend(config: ServerConfig, on_gpu: bool) -> BackendChoice:
+    name, reason, depends_on_device = config.source, None, False
     if gguf := bool(find_parts(name)):
         _check_gguf(config)
     no_overrides = "hf_overrides" not in config.engine_args  # Overrides may change the architecture.
@@ -52,11 +54,20 @@ def choose_backend(config: ServerConfig) -> BackendChoice:
     if config.backend != "vllm":
         try:
             spec = _with_tokenizer(_native_spec(config, tokenizer), config, tokenizer)
-            return BackendChoice(config.model_copy(update={"backend": "native"}), spec, tokenizer)
         except ConfigError as error:
             if config.backend == "native" or gguf:
                 raise
             reason = str(error)
+        else:
+            slow = _slow_on_gpus(spec)
+            reason = slow or _untimed_on_gpus(spec)
+            depends_on_device = bool(reason) and not gguf and _may_go_to_vllm(config)
+            if not (on_gpu and depends_on_device):
+                native = config.model_copy(update={"backend": "native"})
+                return BackendChoice(
+                    native, spec, tokenizer, None, slow if on_gpu else None, depends_on_device
+                )
+            reason = f"{reason} `backend: native` runs it, with trees and the same text for a seed."
     _check_proposers(config, "vllm", reason)
     hf_config = load_config(name, config.trust_remote_code)
     if no_overrides:
@@ -69,7 +80,7 @@ def choose_backend(config: ServerConfig) -> BackendChoice:
     if getattr(text_config(hf_config), "num_nextn_predict_layers", 0):  # MTP layers in DeepSeek's layout
         proposers = [_with_mtp_fallback(options, spec, tokenizer) for options in proposers]
     config = config.model_copy(update={"backend": "vllm", "speculative_config": proposers})
-    return BackendChoice(config, spec, tokenizer, reason)
+    return BackendChoice(config, spec, tokenizer, reason, None, depends_on_device)
 
 
 def _with_tokenizer(spec: ModelSpec, config: ServerConfig, tokenizer: Any) -> ModelSpec:
@@ -113,18 +124,30 @@ def _native_spec(config: ServerConfig, tokenizer: Any) -> ModelSpec:
         raise ConfigError(f"Model {name!r} has its weights in {files[0]}, which only vLLM reads.")
     spec = describe.describe(name, tokenizer, config.max_model_len)
     spec.check_split(config.tensor_parallel_size)
-    if config.backend == "auto" and _is_safer_on_vllm(config):
-        raise ConfigError(
-            f"Model {name!r} is quantised, and our GPU kernels for its format have not been timed against "
-            "vLLM's. `backend: native` runs them, with trees and the same text for a seed."
-        )
     return spec
 
 
-def _is_safer_on_vllm(config: ServerConfig) -> bool:
-    if find_parts(config.source) or not is_quantised(read_config(config.source)) or not find_spec("vllm"):
-        return False
-    return all("vllm" in each.backends for each in config.speculative_config) and not runs_on_this_cpu(config)
+def _slow_on_gpus(spec: ModelSpec) -> str | None:
+    if not (kinds := sorted({kind.without_gpu_kernels for kind in spec.kinds} - {""})):
+        return None
+    return (
+        f"On a GPU the native backend runs this model's {' and '.join(kinds)} in torch, without CUDA graphs."
+    )
+
+
+def _untimed_on_gpus(spec: ModelSpec) -> str | None:
+    if not is_quantised(read_config(spec.name)):
+        return None
+    return "This model is quantised, and our GPU kernels for its format have not been timed against vLLM's."
+
+
+def _may_go_to_vllm(config: ServerConfig) -> bool:
+    is_free = config.backend == "auto" and config.quantization not in NATIVE
+    return (
+        is_free
+        and all("vllm" in each.backends for each in config.speculative_config)
+        and bool(find_spec("vllm"))
+    )
 
 
 def _with_mtp_fallback(options: ProposerOptions, target: ModelSpec, tokenizer: Any) -> ProposerOptions:

@@ -15,9 +15,13 @@ from deployments.resolved import ResolvedConfig
 
 
 def resolve(config: ServerConfig) -> DeploymentPlan:
-    plan = (_pop_stored_plan(config) if ray.is_initialized() else None) or plan_to_start(config)
     if not ray.is_initialized():
-        return plan
+        return plan_to_start(config)
+    # The backend may depend on the device, and this process may not see the GPUs that the cluster has.
+    plan, on_gpu = _pop_stored_plan(config), "GPU" in placement.bundle(config)
+    if not plan or plan.chosen_for_gpu not in (None, on_gpu):
+        plan = plan_to_start(config, on_gpu)
+    plan.announce()
     resolved = _with_cache(plan)
     if not config.wait_for_nodes:
         resolved = share_gpus(resolved, sets_gpu_fraction(config))

@@ -33,16 +33,16 @@ class CpuSizing:
     @classmethod
     def of(cls, config: ServerConfig, resolved: ResolvedConfig) -> "CpuSizing":
         spec, runtime, ranks = resolved.spec, resolved.runtime, resolved.tensor_parallel_size
-        fixed, token_bytes = _cache_bytes(spec, runtime, ranks, config.max_num_seqs or CPU[0])
+        fixed, token_bytes = cache_bytes(spec, runtime, ranks, config.max_num_seqs or CPU[0])
         if resolved.vllm:
-            token_bytes += _kv_elements(spec, config.trust_remote_code) * _element_size(spec, runtime)
+            token_bytes += vllm_kv_elements(spec, config.trust_remote_code) * element_size(spec, runtime)
         replica = Footprint(_weight_bytes(spec, runtime) + ranks * _WORKER_BYTES + fixed, token_bytes)
         shared = Footprint(_SERVER_BYTES)
         for options, draft in resolved.drafts:
             if options.device == "cuda":
                 continue
             own, workers = options.runtime(runtime), max(1, options.actors)
-            fixed, token_bytes = _cache_bytes(draft.model, own, 1, config.max_num_seqs or CPU[0])
+            fixed, token_bytes = cache_bytes(draft.model, own, 1, config.max_num_seqs or CPU[0])
             fixed += _draft_bytes((options, draft), own) + (options.kv_cache_tokens or 0) * token_bytes
             replica += Footprint(
                 fixed * options.colocated, 0 if options.kv_cache_tokens else token_bytes * workers
@@ -98,22 +98,22 @@ def runs_on_this_cpu(config: ServerConfig) -> bool:
 
     if config.device != "auto":
         return config.device == "cpu"
-    return not torch.cuda.device_count() and bool(find_parts(config.source) or _file_bytes(config.source))
+    return not torch.cuda.device_count() and bool(find_parts(config.source) or file_bytes(config.source))
 
 
-def _element_size(spec: ModelSpec, runtime: Runtime) -> int:
+def element_size(spec: ModelSpec, runtime: Runtime) -> int:
     if runtime.dtype == "auto" and not runtime.cpu_kernels:  # Few processors run torch quickly in 16 bits.
         return 4
     return 4 if (spec.dtype if runtime.dtype == "auto" else runtime.dtype) == "float32" else 2
 
 
-def _cache_bytes(spec: ModelSpec, runtime: Runtime, ranks: int, sequences: int) -> tuple[int, int]:
+def cache_bytes(spec: ModelSpec, runtime: Runtime, ranks: int, sequences: int) -> tuple[int, int]:
     """Returns the bytes of a full batch's recurrent states and of one token's KV cache, over all ranks."""
     import torch
 
     from engine.cache.recurrent import sequence_bytes
 
-    size = _element_size(spec, runtime)
+    size = element_size(spec, runtime)
     kept = [layer[0].kind.cached(ranks) for layer in spec.layers]
     numbers = ranks * sum(each.numbers for each in kept if isinstance(each, PagedCacheSpec))
     recurrent = {index: each for index, each in enumerate(kept) if isinstance(each, RecurrentSpec)}
@@ -121,7 +121,7 @@ def _cache_bytes(spec: ModelSpec, runtime: Runtime, ranks: int, sequences: int) 
     return states, (numbers + len(runtime.aux_layers) * spec.width) * size
 
 
-def _kv_elements(spec: ModelSpec, trust_remote_code: bool) -> int:
+def vllm_kv_elements(spec: ModelSpec, trust_remote_code: bool) -> int:
     """Estimates the KV elements per token of a vLLM-only model, as if every layer had full attention."""
     from engine.loader.config import head_counts, load_config, text_config
 
@@ -137,7 +137,7 @@ def _draft_bytes(described: DraftEntry, runtime: Runtime) -> int:
     if not isinstance(options, HeadOptions):
         return _weight_bytes(model, runtime)
     # A head has a copy of the target's embedding and output layer. An MTP layer is among the target's files.
-    ends = 2 * target.vocab_size * target.width * _element_size(model, runtime)
+    ends = 2 * target.vocab_size * target.width * element_size(model, runtime)
     return ends + _weight_bytes(model, runtime) // (target.layer_count if model.name == target.name else 1)
 
 
@@ -146,19 +146,19 @@ def _weight_bytes(spec: ModelSpec, runtime: Runtime) -> int:
     from engine.loader.gguf.model import find_gguf
     from engine.loader.gguf.tensors import loaded_bytes
 
-    size: float = _element_size(spec, runtime)
+    size: float = element_size(spec, runtime)
     if runtime.cpu_kernels:
         quantization = "int8" if runtime.quantization == "auto" else str(runtime.quantization)
         size = _QUANTIZED_BYTES.get(quantization, size)
     if gguf := find_gguf(spec.name):
         return loaded_bytes(gguf, size, runtime.cpu_kernels)
-    if (stored := _file_bytes(spec.name)) and is_stored_quantised(spec.name):
+    if (stored := file_bytes(spec.name)) and is_stored_quantised(spec.name):
         # Without the kernels the weights are expanded, from as few as four bits.
         return int(stored * (_PACKED_GROWTH if runtime.cpu_kernels else 2 * size))
     return int(stored / (4 if spec.dtype == "float32" else 2) * size)
 
 
-def _file_bytes(name: str) -> int:
+def file_bytes(name: str) -> int:
     """A repository may hold the same weights in several formats, of which one is loaded."""
     sizes = {file: size for file, size in hub.file_sizes(name).items() if "/" not in file}
     totals = (

@@ -11,6 +11,7 @@ from app.config.quantization import NATIVE
 from app.config.server import SamplingDefaults, ServerConfig
 from app.plan.cpu_memory import CpuSizing, runs_on_this_cpu
 from app.plan.quantization import check_chosen, check_unquantised
+from app.plan.recommendation import recommendation
 from app.plan.scaling import scaling_options
 from app.plan.vllm_settings import vllm_settings
 from deployments.resolved import ResolvedConfig, pack_tokenizer
@@ -35,6 +36,18 @@ class DeploymentPlan:
     chat_format: ChatFormat
     reason: str | None  # why `backend: auto` chose vLLM
     sizing: CpuSizing
+    # Whether the backend was chosen for a GPU, or None if it is the same on any device.
+    chosen_for_gpu: bool | None = None
+    slow: str | None = None  # what the native backend will run slowly
+    recommendation: str | None = None  # a proposer for a config that names none
+
+    def announce(self) -> None:
+        if self.reason:
+            logger.info("The backend is vLLM. %s", self.reason)
+        if self.slow:
+            logger.warning("%s Expect vLLM to be faster.", self.slow)
+        if self.recommendation:
+            logger.info("%s", self.recommendation)
 
     @property
     def gpus(self) -> int:
@@ -50,6 +63,9 @@ class DeploymentPlan:
             **self.config.model_dump(include=_SHOWN_IF_SET, exclude_defaults=True),
             "backend": "vllm" if resolved.vllm else "native",
             "reason": self.reason,
+            **{
+                key: own for key, own in (("slow", self.slow), ("recommendation", self.recommendation)) if own
+            },
             "dtype": resolved.dtype,
             "quantization": self.config.quantization or self.config.engine_args.get("quantization"),
             "max_model_len": spec.max_model_len,
@@ -69,17 +85,18 @@ class DeploymentPlan:
         }
 
 
-def make_plan(config: ServerConfig) -> DeploymentPlan:
+def make_plan(config: ServerConfig, on_gpu: bool | None = None) -> DeploymentPlan:
+    """`on_gpu` says where the target will run, if that need not be where it would on this machine."""
     with hub.download_to(config.download_dir):
-        return _make_plan(config)
+        return _make_plan(config, not runs_on_this_cpu(config) if on_gpu is None else on_gpu)
 
 
-def _make_plan(config: ServerConfig) -> DeploymentPlan:
+def _make_plan(config: ServerConfig, on_gpu: bool) -> DeploymentPlan:
     from app.plan.backend import choose_backend  # Imported late, since it loads transformers.
 
     scaling_options(config)
     check_unquantised(config.source, config.quantization)
-    choice = choose_backend(config)
+    choice = choose_backend(config, on_gpu)
     check_chosen(choice.config, choice.reason)
     tokenizer, proposers = choice.tokenizer, choice.config.speculative_config
     drafts = [options for options in proposers if isinstance(options, WorkerOptions)]
@@ -114,8 +131,19 @@ def _make_plan(config: ServerConfig) -> DeploymentPlan:
         max_num_batched_tokens=config.max_num_batched_tokens,
     )
     sizing = CpuSizing.of(config, resolved)
-    resolved = sizing.on_this_machine(resolved) if runs_on_this_cpu(config) else sizing.on_gpus(resolved)
-    return DeploymentPlan(config, proposers, resolved, _chat_format(config, tokenizer), choice.reason, sizing)
+    return DeploymentPlan(
+        config,
+        proposers,
+        sizing.on_gpus(resolved) if on_gpu else sizing.on_this_machine(resolved),
+        _chat_format(config, tokenizer),
+        choice.reason,
+        sizing,
+        chosen_for_gpu=on_gpu if choice.depends_on_device else None,
+        slow=choice.slow,
+        recommendation=None
+        if "speculative_config" in config.model_fields_set
+        else recommendation(choice.spec, tokenizer),
+    )
 
 
 def _chat_format(config: ServerConfig, tokenizer: Any) -> ChatFormat:
@@ -153,11 +181,11 @@ def _sampling_defaults(config: ServerConfig) -> dict[str, float]:
         ) from None
 
 
-def plan_to_start(config: ServerConfig) -> DeploymentPlan:
+def plan_to_start(config: ServerConfig, on_gpu: bool | None = None) -> DeploymentPlan:
     """Makes the plan, checks that the backend and the weights are present, and pins the weights' identity."""
     from engine.loader.identity import identify_weights
 
-    plan = make_plan(config)
+    plan = make_plan(config, on_gpu)
     resolved = plan.resolved
     with hub.download_to(config.download_dir):
         if resolved.vllm:

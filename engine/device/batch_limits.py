@@ -1,6 +1,8 @@
-"""The default `max_num_seqs` and `max_num_batched_tokens` for each kind of device."""
+"""The kinds of device, and the default `max_num_seqs` and `max_num_batched_tokens` for each."""
 
 CPU = 64, 512
+# The GiB of memory that CUDA reports for each kind of GPU.
+GPUS = {"L4": 22, "A10G": 22, "A100-40GB": 39, "L40S": 44, "A100": 79, "H100": 79, "H200": 139, "B200": 178}
 _GIB = 1 << 30
 
 

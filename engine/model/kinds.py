@@ -1,7 +1,7 @@
 """The kinds of sublayer that a family builds its layers from, as plain data. `layers/` runs them."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +45,11 @@ class LayerKind:
     """The base of the descriptions of a sublayer's computation, such as attention or an MLP."""
 
     __slots__ = ()
+    without_gpu_kernels: ClassVar[str] = ""  # its name, if a GPU runs it in torch and without graphs
+
+    def num_weights(self, width: int) -> int:
+        """Of its matrices, in a model of this `width`."""
+        raise NotImplementedError
 
     def cached(self, ranks: int) -> PagedCacheSpec | RecurrentSpec | None:
         """The shape of the cache that one of `ranks` tensor-parallel ranks keeps for this sublayer."""
@@ -79,6 +84,10 @@ class Attention(LayerKind):
     sinks: bool = False  # Each head has a learned attention sink.
     source: int | None = None  # the earlier layer whose KV cache this layer shares
 
+    def num_weights(self, width: int) -> int:
+        stored = 0 if self.source is not None else (2 - self.keys_as_values) * self.kv_heads
+        return width * self.head_dim * ((2 + self.gated) * self.heads + stored)
+
     def own_kv_heads(self, ranks: int) -> int:
         """Ranks that outnumber the KV heads each hold a copy of one."""
         return max(1, self.kv_heads // ranks)
@@ -111,6 +120,13 @@ class LatentAttention(LayerKind):
     interleaved: bool
     rotary: Rotary
     scale: float
+    without_gpu_kernels: ClassVar[str] = "latent attention"
+
+    def num_weights(self, width: int) -> int:
+        queries = self.heads * (self.plain_dim + self.rotary_dim)
+        compressed = (width + queries) * self.query_rank or width * queries
+        by_head = self.heads * (self.rank * (self.plain_dim + self.value_dim) + width * self.value_dim)
+        return compressed + width * (self.rank + self.rotary_dim) + by_head
 
     def cached(self, ranks: int) -> PagedCacheSpec:
         return PagedCacheSpec(1, self.rank + self.rotary_dim, values=False)
@@ -137,6 +153,10 @@ class LinearAttention(LayerKind):
     value_dim: int
     conv_width: int
     grouped: bool = False  # whether the checkpoint groups the projections' rows by key head
+    without_gpu_kernels: ClassVar[str] = "linear attention"
+
+    def num_weights(self, width: int) -> int:
+        return width * (2 * self.key_heads * self.key_dim + self.value_heads * (3 * self.value_dim + 2))
 
     def cached(self, ranks: int) -> RecurrentSpec:
         keys, values = self.key_heads // ranks, self.value_heads // ranks
@@ -162,6 +182,9 @@ class Mlp(LayerKind):
     gated: bool = True
     limit: float = 0.0  # the bound at which "clamped" clips the gate and up projections
 
+    def num_weights(self, width: int) -> int:
+        return (2 + self.gated) * self.width * width
+
     @property
     def inner_width(self) -> int:
         return self.width
@@ -182,6 +205,10 @@ class Experts(LayerKind):
     norm: str | None = None
     interleaved: bool = False  # stored as [expert, input, output], with gate and up columns alternating
 
+    def num_weights(self, width: int) -> int:
+        shared = self.shared.num_weights(width) if self.shared else 0
+        return self.count * (width + self.mlp.num_weights(width)) + shared
+
     @property
     def inner_width(self) -> int:
         return self.per_token * self.mlp.width + (self.shared.width if self.shared else 0)
@@ -192,6 +219,9 @@ class LayerEmbedding(LayerKind):
     """Gemma 4's per-layer token embedding, which the residual stream gates."""
 
     width: int
+
+    def num_weights(self, width: int) -> int:
+        return 3 * self.width * width
 
     @property
     def inner_width(self) -> int:
@@ -214,6 +244,9 @@ class Branches(LayerKind):
     """The sum of parallel sublayers that read the same input. None of them may keep a cache."""
 
     branches: tuple[SublayerSpec, ...]
+
+    def num_weights(self, width: int) -> int:
+        return sum(branch.kind.num_weights(width) for branch in self.branches)
 
     @property
     def inner_width(self) -> int:

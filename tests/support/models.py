@@ -51,6 +51,8 @@ ARCHITECTURES = {
     | {"global_head_dim": 64, "hidden_size_per_layer_input": 0, "final_logit_softcapping": 3.0}
     | {"attention_k_eq_v": True, "num_global_key_value_heads": 2}
     | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32},
+    "gemma4_unified_text": _ALTERNATING
+    | {"global_head_dim": 64, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
     "gpt2": {"n_inner": 128},
     "gpt_oss": _ALTERNATING | {"num_local_experts": 4, "num_experts_per_tok": 2, "swiglu_limit": 0.7},
     "mixtral": {"sliding_window": WINDOW, "num_local_experts": 4},
@@ -61,6 +63,9 @@ ARCHITECTURES = {
     "deepseek_v3": _GROUPED
     | {"num_key_value_heads": 4, "q_lora_rank": 16, "kv_lora_rank": 16, "head_dim": 8}
     | {"qk_nope_head_dim": 24, "qk_rope_head_dim": 8, "v_head_dim": 16},
+    "glm4_moe_lite": _GROUPED
+    | {"n_group": 1, "topk_group": 1, "num_key_value_heads": 4, "q_lora_rank": 16, "kv_lora_rank": 16}
+    | {"head_dim": 8, "qk_nope_head_dim": 24, "qk_rope_head_dim": 8, "v_head_dim": 32},
     "glm4_moe": _GROUPED | {"use_qk_norm": True, "attention_bias": True},
     "llama": {},
     "mistral": {"sliding_window": WINDOW},

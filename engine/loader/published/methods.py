@@ -17,6 +17,7 @@ class QuantMethod:
     block: tuple[int, int] = (1, 1)  # the outputs and inputs that share an FP8 scale
     group_sizes: tuple[int, ...] = ()  # the numbers of inputs that may share a 4-bit scale
     zero_offset: int = 0  # what to add to a stored zero point
+    is_fp8: bool = False  # If False, the weights have four bits.
     unsupported: str | None = None  # the first feature that the native backend lacks
 
 
@@ -40,7 +41,8 @@ def quant_method(config: Settings) -> QuantMethod:
             lacking = lacking or f"groups of {odd[0]} weights"
     except (AttributeError, KeyError, TypeError, ValueError):
         return QuantMethod(name, unsupported="settings that cannot be read")
-    return QuantMethod(name, (rows, columns), sizes, int(is_first_gptq), lacking)
+    is_fp8 = name in ("fp8", "modelopt") or any(each.get("num_bits") == 8 for each in schemes)
+    return QuantMethod(name, (rows, columns), sizes, int(is_first_gptq), is_fp8, lacking)
 
 
 def _groups(stated: Settings) -> list[Settings]:

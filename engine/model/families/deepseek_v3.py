@@ -1,6 +1,7 @@
 """DeepSeek-V3 and R1: latent attention, and experts that are chosen by group."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from engine.model import parts
@@ -13,10 +14,18 @@ ARCHITECTURES = ("DeepseekV3ForCausalLM",)
 
 
 def build(config: Any, outline: ModelSpec) -> ModelSpec:
+    return with_experts(config, outline, latent_attention(config, outline), after_dense_layers(config))
+
+
+def after_dense_layers(config: Any) -> list[bool]:
+    return [index >= config.first_k_dense_replace for index in range(config.num_hidden_layers)]
+
+
+def latent_attention(config: Any, outline: ModelSpec) -> LatentAttention:
     rope, scale = config.rope_parameters, (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5
     if rope["rope_type"] != "default" and rope.get("factor", 1) > 1:
         scale *= (1 + 0.1 * rope.get("mscale_all_dim", 0) * math.log(rope["factor"])) ** 2
-    attention = LatentAttention(
+    return LatentAttention(
         heads=config.num_attention_heads,
         query_rank=config.q_lora_rank or 0,
         rank=config.kv_lora_rank,
@@ -27,10 +36,10 @@ def build(config: Any, outline: ModelSpec) -> ModelSpec:
         rotary=parts.rotary(config, outline, config.qk_rope_head_dim),
         scale=scale,
     )
-    return with_experts(config, outline, attention)
 
 
-def with_experts(config: Any, outline: ModelSpec, attention: LayerKind) -> ModelSpec:
+def with_experts(config: Any, outline: ModelSpec, attention: LayerKind, sparse: Sequence[bool]) -> ModelSpec:
+    """`sparse` says which layers have experts."""
     width, shared = config.moe_intermediate_size, config.n_shared_experts
     experts = Experts(
         count=config.n_routed_experts,
@@ -42,12 +51,7 @@ def with_experts(config: Any, outline: ModelSpec, attention: LayerKind) -> Model
         scale=config.routed_scaling_factor,
         shared=parts.mlp(config, outline, width * shared) if shared else None,
     )
-    layers = (
-        parts.layer(
-            attention, parts.mlp(config, outline) if index < config.first_k_dense_replace else experts
-        )
-        for index in range(config.num_hidden_layers)
-    )
+    layers = (parts.layer(attention, experts if own else parts.mlp(config, outline)) for own in sparse)
     return parts.decoder(config, outline, layers)
 
 

@@ -9,8 +9,9 @@ from engine.model.families import gemma3
 from engine.model.kinds import Branches, Experts, LayerEmbedding, LayerSpec, Mlp, SublayerSpec
 from engine.model.spec import ModelSpec
 
-MODEL_TYPES = ("gemma4_text",)
-ARCHITECTURES = ("Gemma4ForCausalLM", "Gemma4ForConditionalGeneration")
+MODEL_TYPES = ("gemma4_text", "gemma4_unified_text")  # The second has neither experts nor layer embeddings.
+ARCHITECTURES: tuple[str, ...] = ("Gemma4ForCausalLM", "Gemma4ForConditionalGeneration")
+ARCHITECTURES += ("Gemma4UnifiedForCausalLM", "Gemma4UnifiedForConditionalGeneration")
 _RENAMES = ((r"\.router\.(proj\.)?", ".moe.gate."), (r"(\d)\.experts\.", r"\1.moe.experts."))
 
 
@@ -39,9 +40,9 @@ def _layer(config: Any, outline: ModelSpec, index: int) -> LayerSpec:
     mlp = parts.mlp(config, outline, width, config.hidden_activation)
     sublayers = [
         gemma3.attention_sublayer(attention),
-        _mixture(config, mlp) if config.enable_moe_block else gemma3.mlp_sublayer(mlp),
+        _mixture(config, mlp) if getattr(config, "enable_moe_block", False) else gemma3.mlp_sublayer(mlp),
     ]
-    if own := config.hidden_size_per_layer_input:
+    if own := getattr(config, "hidden_size_per_layer_input", 0):
         sublayers.append(SublayerSpec(LayerEmbedding(own), "per_layer", None, "post_per_layer_input_norm"))
     return *sublayers[:-1], replace(sublayers[-1], scale="layer_scalar")
 

@@ -12,4 +12,4 @@ ARCHITECTURES = ("Glm4MoeForCausalLM",)
 
 def build(config: Any, outline: ModelSpec) -> ModelSpec:
     attention = parts.attention(config, outline, partial=True, query_key_norm=config.use_qk_norm)
-    return deepseek_v3.with_experts(config, outline, attention)
+    return deepseek_v3.with_experts(config, outline, attention, deepseek_v3.after_dense_layers(config))

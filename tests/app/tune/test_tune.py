@@ -93,7 +93,9 @@ def test_with_no_candidate_it_tries_the_usual_ones_and_combines_the_best(
 ):
     target = heads.with_mtp(tiny("qwen3", **heads.TARGET, use_sliding_window=False), tmp_path / "target")
     small = tiny(num_hidden_layers=1, hidden_size=32)
-    monkeypatch.setattr(candidates, "SMALL_MODELS", {("</s>", 257): (small, tiny(), "./absent")})
+    monkeypatch.setattr(
+        "app.plan.recommendation.SMALL_MODELS", {("</s>", 257): dict.fromkeys((small, tiny(), "./absent"), 1)}
+    )
     report = report_of(tune(target, "--json"))
     configs = [each["speculative_config"] for each in report["candidates"]]
     for config in (NGRAM, {"method": "suffix"}, {"method": "mtp"}):
