@@ -3,6 +3,9 @@
 A query meets its keys in steps that begin at fixed positions, and a tree's node meets each ancestor at that
 ancestor's position. A step in which a query sees no key changes none of its bits, so the other rows of its
 tile do not matter.
+
+In latent attention all heads share one vector for each token. Its first part is key and value at once, and
+its last `ROTATED` numbers are only key. The heads are dealt out to the programs as if they had KV heads.
 """
 
 import torch
@@ -14,7 +17,7 @@ from engine.cache.kv_cache import KVCache
 from engine.cuda.batch_layout import TILE_FIELDS, AttentionMetadata, BatchLayout
 from engine.cuda.key_chunks import CHUNKS, LOG2_E, NO_SCORE, begin, chunk_of, chunk_start, finish, merge
 from engine.cuda.launch import await_inputs, launch
-from engine.model.kinds import Attention
+from engine.model.kinds import Attention, LatentAttention
 from engine.model.spec import ModelSpec
 from engine.nn.layers.attention import AttentionLayer
 
@@ -22,6 +25,7 @@ from engine.nn.layers.attention import AttentionLayer
 # idle. In a larger pass one program merges a tile's chunks in its registers.
 SPLIT_ROWS = tl.constexpr(64)
 _PROGRAMS = 256  # about two for each multiprocessor
+_LATENT_HEADS = 16
 _STEP_BYTES = 16 << 10  # of keys
 # Triton shares the stages between the loads of block ids and of keys, so five fetch keys two steps ahead.
 _STAGES = 5
@@ -42,6 +46,7 @@ def _row_sums(weights: tl.tensor) -> tl.tensor:
 @triton.jit
 def _step(
     q: tl.tensor,
+    rotated_q: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     table: tl.tensor,
@@ -54,13 +59,25 @@ def _step(
     total: tl.tensor,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    ROTATED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Adds the keys in some slots of a request to the softmax. `seen` is [queries, slots]."""
     col, block = tl.arange(0, q.shape[1]), tl.load(table + slot // _BLOCK, filled, other=0).to(tl.int64)
-    where = ((block * (KV_HEADS * _BLOCK) + slot % _BLOCK) * DIM)[:, None] + col[None, :]
     wanted = filled[:, None] & (col < DIM)[None, :]
-    k, v = tl.load(keys + where, wanted, other=0.0), tl.load(values + where, wanted, other=0.0)
-    scores = tl.where(seen, tl.dot(q, tl.trans(k), input_precision="ieee"), float("-inf"))
+    if ROTATED > 0:
+        vector, last = (
+            keys + ((block * _BLOCK + slot % _BLOCK) * (DIM + ROTATED))[:, None],
+            tl.arange(0, rotated_q.shape[1]),
+        )
+        v = tl.load(vector + col[None, :], wanted, other=0.0)
+        k = tl.load(vector + DIM + last[None, :], filled[:, None] & (last < ROTATED)[None, :], other=0.0)
+        scores = tl.dot(rotated_q, tl.trans(k), input_precision="ieee")
+        scores = tl.dot(q, tl.trans(v), scores, input_precision="ieee")
+    else:
+        where = ((block * (KV_HEADS * _BLOCK) + slot % _BLOCK) * DIM)[:, None] + col[None, :]
+        k, v = tl.load(keys + where, wanted, other=0.0), tl.load(values + where, wanted, other=0.0)
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+    scores = tl.where(seen, scores, float("-inf"))
     higher = tl.maximum(top, tl.max(scores, 1) * scale)
     weights, fade = tl.exp2(tl.fma(scores, scale, -higher[:, None])), tl.exp2(top - higher)
     total = tl.dot(weights.to(v.dtype), v, total * fade[:, None], input_precision="ieee")
@@ -86,6 +103,7 @@ def _assignment(tiles: tl.tensor, count: int, sharing: int) -> tuple[tl.tensor, 
 @triton.jit(do_not_specialize=["count", "sharing"], do_not_specialize_on_alignment=_METADATA)
 def _attend(
     queries: tl.tensor,
+    rotated_queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     out: tl.tensor,
@@ -106,6 +124,8 @@ def _attend(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     WINDOW: tl.constexpr,
+    ROTATED: tl.constexpr,
+    PADDED_ROTATED: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """Attends from one of `count` tiles. With `masses`, it writes some chunks' softmaxes for `_join`."""
@@ -128,7 +148,18 @@ def _attend(
         row, head, live = first + own // GROUP, kv_head * GROUP + own % GROUP, own // GROUP < height
         query, real = row.to(tl.int64) * (KV_HEADS * GROUP) + head, live[:, None] & (col < DIM)[None, :]
         q = tl.load(queries + query[:, None] * DIM + col[None, :], real, other=0.0)
-        own_keys, own_values = keys + kv_head * (_BLOCK * DIM), values + kv_head * (_BLOCK * DIM)
+        if ROTATED > 0:
+            last = tl.arange(0, PADDED_ROTATED)[None, :]
+            rotated_q = tl.load(
+                rotated_queries + query[:, None] * ROTATED + last, live[:, None] & (last < ROTATED), other=0.0
+            )
+            own_keys, own_values = keys, values
+        else:
+            rotated_q, own_keys, own_values = (
+                q,
+                keys + kv_head * (_BLOCK * DIM),
+                values + kv_head * (_BLOCK * DIM),
+            )
         limit = tl.load(limits + row, live, other=0)
         start, end = 0, tl.max(limit, 0)
         if WINDOW > 0:
@@ -152,8 +183,9 @@ def _attend(
                 if WINDOW > 0:
                     seen &= at[None, :] >= oldest[:, None]
                 top, mass, total = _step(
-                    q, own_keys, own_values, table, at, at < end, seen, scale, top, mass, total, KV_HEADS, DIM
-                )
+                    q, rotated_q, own_keys, own_values, table, at, at < end, seen, scale,
+                    top, mass, total, KV_HEADS, DIM, ROTATED,
+                )  # fmt: skip
             # A step that reaches into a branched tree is taken once for each row, along that row's path.
             lower = tl.maximum(lower, shared_end)
             for turn in tl.range(0, (tl.maximum(upper - lower, 0) + KEYS - 1) // KEYS * height, num_stages=1):
@@ -165,8 +197,9 @@ def _attend(
                     seen &= at[None, :] >= oldest[:, None]
                 slot = tl.where(depth < 0, at, committed_len + node)
                 top, mass, total = _step(
-                    q, own_keys, own_values, table, slot, filled, seen, scale, top, mass, total, KV_HEADS, DIM
-                )
+                    q, rotated_q, own_keys, own_values, table, slot, filled, seen, scale,
+                    top, mass, total, KV_HEADS, DIM, ROTATED,
+                )  # fmt: skip
             if masses is None:
                 all_top, all_mass, all_total = merge(all_top, all_mass, all_total, top, mass, total)
             else:
@@ -225,7 +258,39 @@ def attend(
     metadata: AttentionMetadata,
 ) -> torch.Tensor:
     """Takes and returns contiguous [rows, heads, dim]. The result for a padding row is undefined."""
-    (rows, heads, dim), window = queries.shape, layer.spec.window
+    cached, spec = (cache.keys[layer.index], cache.values[layer.index]), layer.spec
+    return _launch(
+        queries, None, cached, layer.sinks, layer.kv_heads, spec.scale, spec.window, layout, metadata
+    )
+
+
+def attend_latent(
+    queries: torch.Tensor,
+    rotated: torch.Tensor,
+    cached: torch.Tensor,
+    scale: float,
+    layout: BatchLayout,
+    metadata: AttentionMetadata,
+) -> torch.Tensor:
+    """As `attend`. The queries are in the latent space, and `rotated` is their part with positions."""
+    groups = queries.shape[1] // _latent_group(queries.shape[1])
+    return _launch(
+        queries.contiguous(), rotated.contiguous(), (cached, cached), None, groups, scale, 0, layout, metadata
+    )
+
+
+def _launch(
+    queries: torch.Tensor,
+    rotated: torch.Tensor | None,
+    cached: tuple[torch.Tensor, torch.Tensor],
+    sinks: torch.Tensor | None,
+    kv_heads: int,
+    scale: float,
+    window: int,
+    layout: BatchLayout,
+    metadata: AttentionMetadata,
+) -> torch.Tensor:
+    (rows, heads, dim), rotated_dim = queries.shape, 0 if rotated is None else rotated.shape[2]
     padded, split = max(16, triton.next_power_of_2(dim)), layout.rows <= SPLIT_ROWS.value
     head_bytes = padded * queries.element_size()
     step = max(16, min(32 if queries.dtype == torch.float32 else 64, _STEP_BYTES // head_bytes))
@@ -234,27 +299,37 @@ def attend(
     if split:
         parts = out.new_empty(rows, heads, CHUNKS.value, dim, dtype=torch.float32)
         masses = out.new_empty(rows, heads, CHUNKS.value, 2, dtype=torch.float32)
-        sharing = max(layout.tiles, min(CHUNKS.value, _PROGRAMS // layer.kv_heads))
+        sharing = max(layout.tiles, min(CHUNKS.value, _PROGRAMS // kv_heads))
     launch(
-        _attend, (sharing + split * rows, layer.kv_heads),
-        queries, cache.keys[layer.index], cache.values[layer.index], parts, masses, layer.sinks,
+        _attend, (sharing + split * rows, kv_heads),
+        queries, rotated, *cached, parts, masses, sinks,
         metadata.positions, metadata.limits, metadata.paths, metadata.tiles, metadata.tables,
-        layout.tiles, sharing, layer.spec.scale * LOG2_E.value,
-        layer.kv_heads, heads // layer.kv_heads, dim, padded, layout.tile_queries,
-        step, window,
+        layout.tiles, sharing, scale * LOG2_E.value,
+        kv_heads, heads // kv_heads, dim, padded, layout.tile_queries,
+        step, window, rotated_dim, max(16, triton.next_power_of_2(rotated_dim)),
         num_warps=8 if layout.tile_queries >= 128 else 4, num_stages=_STAGES if head_bytes <= 1024 else 1,
     )  # fmt: skip
     if split:
         together = max(1, 512 // padded)
         launch(
             _join, (triton.cdiv(rows * heads, together),),
-            parts, masses, out, layer.sinks, metadata.positions, metadata.limits, rows * heads,
+            parts, masses, out, sinks, metadata.positions, metadata.limits, rows * heads,
             heads, dim, padded, together, window,
         )  # fmt: skip
     return out
 
 
+def _latent_group(heads: int) -> int:
+    """The heads of latent attention that one program takes. Their sums must fit its registers."""
+    return max(size for size in range(1, _LATENT_HEADS + 1) if heads % size == 0)
+
+
 def layout_of(spec: ModelSpec, ranks: int, dtype: torch.dtype, rows: int) -> BatchLayout:
-    kinds = [kind for kind in spec.kinds if isinstance(kind, Attention)]
-    group = max((kind.heads // ranks // kind.own_kv_heads(ranks) for kind in kinds), default=1)
-    return BatchLayout(rows, group, max((kind.head_dim for kind in kinds), default=0) * dtype.itemsize)
+    shapes = [(1, 0)]  # each layer's query heads for one KV head, and the width of its values
+    for kind in spec.kinds:
+        if isinstance(kind, Attention):
+            shapes.append((kind.heads // ranks // kind.own_kv_heads(ranks), kind.head_dim))
+        elif isinstance(kind, LatentAttention):
+            shapes.append((_latent_group(kind.heads // ranks), kind.rank))
+    group, dim = map(max, zip(*shapes, strict=True))
+    return BatchLayout(rows, group, dim * dtype.itemsize)

@@ -5,14 +5,15 @@ from dataclasses import dataclass, field
 import torch
 
 from engine.cuda import cache_writes, pointwise, routing
-from engine.cuda.attention import attend
+from engine.cuda.attention import attend, attend_latent
 from engine.cuda.batch_layout import AttentionMetadata, BatchLayout
 from engine.cuda.choices import Kernel, KernelChoices
 from engine.cuda.matmul.linear import TritonLinear
 from engine.model.kinds import Mlp, Rotary
-from engine.nn.forward_pass import ForwardPass
+from engine.nn.forward_pass import ForwardPass, rotate
 from engine.nn.layers.attention import AttentionLayer
 from engine.nn.layers.experts import ExpertRouter, ExpertsLayer
+from engine.nn.layers.latent_attention import LatentLayer
 from engine.nn.layers.mlp import MlpLayer
 from engine.nn.norm import Norm
 
@@ -63,13 +64,26 @@ class TritonPass(ForwardPass):
         if not self.choices.allows(Kernel.ATTENTION):
             return super().attend(layer, projected)
         metadata, rotary = self.metadata, layer.spec.rotary
-        if rotary and rotary not in self._turns:
-            self._turns[rotary] = cache_writes.rotations(metadata.positions[: len(projected)], rotary)
-        turns = self._turns[rotary] if rotary else None
+        turns = self._turns_of(rotary, len(projected)) if rotary else None
         queries = cache_writes.rotate_and_store(
             projected, layer, self.cache, self.epsilon, metadata.slots, turns
         )
         return attend(queries, layer, self.cache, self.layout, metadata)
+
+    def attend_latent(
+        self, layer: LatentLayer, queries: torch.Tensor, rotated: torch.Tensor, keys: torch.Tensor
+    ) -> torch.Tensor:
+        if not self.choices.allows(Kernel.ATTENTION):
+            return super().attend_latent(layer, queries, rotated, keys)
+        cached = self.cache.keys[layer.index]
+        cache_writes.store_rows(keys[:, 0], cached.view(-1, keys.shape[2]), self.metadata.slots)
+        return attend_latent(queries, rotated, cached, layer.spec.scale, self.layout, self.metadata)
+
+    def rotate(self, x: torch.Tensor, rotary: Rotary | None) -> torch.Tensor:
+        if rotary is None or not self.choices.allows(Kernel.ATTENTION):
+            return super().rotate(x, rotary)
+        cos, sin = self._turns_of(rotary, len(x))[:, None].unbind(2)
+        return rotate(x, (cos, sin)).to(x.dtype)
 
     def route(self, router: ExpertRouter, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         if not self.choices.allows(Kernel.EXPERTS):
@@ -104,3 +118,8 @@ class TritonPass(ForwardPass):
             return self.cache.states.write(self.metadata.slots, states)
         for rows, cached in zip(states, self.cache.states.rows.unbind(1), strict=True):
             cache_writes.store_rows(rows, cached, self.metadata.slots)
+
+    def _turns_of(self, rotary: Rotary, rows: int) -> torch.Tensor:
+        if rotary not in self._turns:
+            self._turns[rotary] = cache_writes.rotations(self.metadata.positions[:rows], rotary)
+        return self._turns[rotary]

@@ -7,6 +7,7 @@ import torch
 
 from engine.cuda.choices import KernelChoices
 from engine.cuda.matmul.experts import LinearStack
+from engine.cuda.matmul.headwise import TritonHeadwise
 from engine.cuda.matmul.linear import TritonLinear
 from engine.cuda.matmul.section import Section
 from engine.errors import ConfigError
@@ -32,6 +33,9 @@ class TritonFormat(WeightFormat):
 
     def exact(self, weight: torch.Tensor, bias: torch.Tensor | None) -> LinearLayer:
         return self._plain(weight, bias)
+
+    def by_head(self, weights: torch.Tensor) -> TritonHeadwise:
+        return TritonHeadwise(weights.contiguous().to(self.device), self.choices)
 
     def _blocks(self, parts: Sequence[QuantMatrix], bias: torch.Tensor | None) -> LinearLayer:
         return TritonLinear(Section.quantised(parts, self.device), bias, self.dtype, self.choices)

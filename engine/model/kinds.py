@@ -120,7 +120,6 @@ class LatentAttention(LayerKind):
     interleaved: bool
     rotary: Rotary
     scale: float
-    without_gpu_kernels: ClassVar[str] = "latent attention"
 
     def num_weights(self, width: int) -> int:
         queries = self.heads * (self.plain_dim + self.rotary_dim)

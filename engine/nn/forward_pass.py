@@ -97,7 +97,7 @@ class ForwardPass:
         residual = residual if delta is None else residual + delta
         return residual, normed(residual, norm)
 
-    # A layer calls these five, which call the layer's own torch code. A subclass runs a kernel instead.
+    # A layer calls these six, which call the layer's own torch code. A subclass runs a kernel instead.
 
     def up_and_activate(self, layer: Any, x: torch.Tensor) -> torch.Tensor:
         return cast(torch.Tensor, layer.activate(layer.up(x)))
@@ -107,6 +107,11 @@ class ForwardPass:
 
     def attend(self, layer: Any, projected: torch.Tensor) -> torch.Tensor:
         return cast(torch.Tensor, layer.attend(projected, self))
+
+    def attend_latent(
+        self, layer: Any, queries: torch.Tensor, rotated: torch.Tensor, keys: torch.Tensor
+    ) -> torch.Tensor:
+        return cast(torch.Tensor, layer.attend(queries, rotated, keys, self))
 
     def fused_moe(
         self, layer: Any, x: torch.Tensor, shares: torch.Tensor, chosen: torch.Tensor

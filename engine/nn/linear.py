@@ -59,6 +59,16 @@ class JoinedLinear(LinearLayer):
         return self._parts
 
 
+class HeadwiseLinear:
+    """Multiplies each head of [rows, heads, inputs] by its own matrix of [heads, outputs, inputs]."""
+
+    def __init__(self, weights: torch.Tensor) -> None:
+        self.weights = weights
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        return torch.einsum("rhi,hoi->rho", x, self.weights.to(x.dtype))
+
+
 class OneDnnLinear(LinearLayer):
     """bfloat16 weights pre-packed by oneDNN, through private operators of torch."""
 

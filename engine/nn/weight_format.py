@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from engine.loader.checkpoint import Shape, Tensors, read_matrix
-from engine.nn.linear import EmbeddingTable, JoinedLinear, LinearLayer, OneDnnLinear
+from engine.nn.linear import EmbeddingTable, HeadwiseLinear, JoinedLinear, LinearLayer, OneDnnLinear
 from engine.quant.matrix import PUBLISHED_TYPES, BlockType, Matrix, QuantMatrix, dequantize
 from engine.quant.quantize import quantize
 
@@ -67,6 +67,9 @@ class WeightFormat:
     def exact(self, weight: torch.Tensor, bias: torch.Tensor | None) -> LinearLayer:
         """A small float32 layer that is already on the device, such as a router. It is never quantised."""
         return LinearLayer(weight, bias)
+
+    def by_head(self, weights: torch.Tensor) -> HeadwiseLinear:
+        return HeadwiseLinear(weights.contiguous().to(self.device))
 
     def table(self, rows: Matrix) -> EmbeddingTable:
         if isinstance(rows, QuantMatrix) and (table := self._blocks([rows], None).table()) is not None:

@@ -62,7 +62,7 @@ def test_greedy_equals_transformers_with_every_proposer(tiny, architecture, rank
 def test_each_of_two_ranks_holds_little_more_than_half(tiny, architecture, second_rank):
     whole = Engine(tiny(architecture)).target.rank.decoder
     target = Engine(tiny(architecture), None, second_rank).target
-    ours, latent = target.rank.decoder, architecture == "deepseek_v3"  # one vector serves all heads
+    ours, latent = target.rank.decoder, architecture in ("deepseek_v3", "glm4_moe_lite")
     for weights, cache in [(ours.weights.layer_bytes, ours.cache.nbytes), target.other_rank_bytes]:
         assert 0.5 <= weights / whole.weights.layer_bytes <= 0.6
         assert cache / whole.cache.nbytes == (1 if latent else 0.5)

@@ -27,9 +27,10 @@ from engine.nn.forward_pass import ForwardPass
 from engine.nn.layers.attention import AttentionLayer
 from engine.nn.layers.base import SublayerOp
 from engine.nn.layers.experts import ExpertsLayer
+from engine.nn.layers.latent_attention import LatentLayer
 from engine.nn.layers.mlp import MlpLayer
 from engine.nn.layers.residual import BranchesLayer, ResidualBlock
-from engine.nn.linear import LinearLayer
+from engine.nn.linear import HeadwiseLinear, LinearLayer
 from engine.nn.norm import Norm
 from engine.nn.weights import Weights
 from engine.tree import ROOT
@@ -84,6 +85,12 @@ class ModelChecks:
         if isinstance(op, AttentionLayer):
             name = f"{replace(op.spec, source=None)} {op.stores} {op.heads}"
             self.checks[name] = Check(Kernel.ATTENTION, partial(self._check_attention, op))
+        if isinstance(op, LatentLayer):
+            self.checks[f"{op.spec} {op.heads}"] = Check(Kernel.ATTENTION, partial(self._check_latent, op))
+            for each in (op.into_latent, op.from_latent):
+                self.checks[f"by head {each.weights.shape}"] = Check(
+                    Kernel.MATMUL, partial(self._check_heads, each)
+                )
 
     def _add_product(
         self, layer: LinearLayer, dtype: torch.dtype | None = None, gated: MlpLayer | None = None
@@ -132,23 +139,55 @@ class ModelChecks:
         cache_writes.store_rows(rows, cached, to_device([1, -1, 0], self._device, torch.int32))
         expect_close(cached, torch.stack([rows[2], rows[0], 0 * rows[1]]), self._dtype)
 
+    def _check_heads(self, layer: HeadwiseLinear) -> None:
+        x = self._normal(PROBE_ROWS, len(layer.weights), layer.weights.shape[2])
+        expect_close(result := layer(x), HeadwiseLinear(layer.weights)(x.float()), self._dtype)
+        for rows in (1, 32, 64):
+            expect_same(layer(repeated(x, rows)), repeated(result, rows))
+
     def _check_attention(self, layer: AttentionLayer) -> None:
+        def run(batch: ForwardPass, projected: torch.Tensor) -> torch.Tensor:
+            return batch.attend(layer, projected)
+
+        # The scores get a deviation of 1, since a sharper softmax would magnify the queries' rounding.
+        key_size = 1 / (layer.spec.scale * layer.spec.head_dim**0.5)
+        self._check_paged(
+            run, self._normal(_END - _START, layer.qkv.outputs), layer.index, key_size, layer.stores
+        )
+
+    def _check_latent(self, layer: LatentLayer) -> None:
+        def run(batch: ForwardPass, given: torch.Tensor) -> torch.Tensor:
+            queries, rotated = given[:, 1:].split([spec.rank, spec.rotary_dim], 2)
+            return batch.attend_latent(layer, queries, batch.rotate(rotated, spec.rotary), given[:, :1])
+
+        spec = layer.spec
+        given = self._normal(_END - _START, 1 + layer.heads, spec.rank + spec.rotary_dim)
+        given[:, 1:] /= spec.scale * given.shape[2] ** 0.5
+        self._check_paged(run, given, layer.index, 1.0, stores=True)
+
+    def _check_paged(
+        self,
+        run: Callable[[ForwardPass, torch.Tensor], torch.Tensor],
+        projected: torch.Tensor,
+        index: int,
+        key_size: float,
+        stores: bool,
+    ) -> None:
+        """Checks the attention that `run` does for the rows `projected`, over the cache of layer `index`."""
         blocks = list(reversed(range(blocks_for(_END + 1))))
         cache, count = self._cache(len(blocks)), _END - _START
-        projected = self._normal(count, layer.qkv.outputs)
         text = Span([0] * count, blocks, _START, _END)
 
         def refill() -> None:
-            keys, values = self._normal(2, *cache.keys[layer.index].shape)
-            # The scores get a deviation of 1, since a sharper softmax would magnify the queries' rounding.
-            cache.keys[layer.index][:] = keys / (layer.spec.scale * layer.spec.head_dim**0.5)
-            cache.values[layer.index][:] = values
+            keys, values = self._normal(2, *cache.keys[index].shape)
+            cache.values[index][:] = values
+            cache.keys[index][:] = keys * key_size
 
         def attend(span: Span, rows: int, given: torch.Tensor) -> torch.Tensor:
-            return self._pass(cache, span, rows).attend(layer, given.clone())
+            return run(self._pass(cache, span, rows), given.clone())
 
         refill()
-        expected = layer.attend(projected.float(), ForwardPass([text], cache, self._shard, projected, None))
+        expected = run(ForwardPass([text], cache, self._shard, projected, None), projected.float())
         refill()
         result = attend(text, count, projected)
         expect_close(result, expected, self._dtype)
@@ -159,7 +198,7 @@ class ModelChecks:
         # The text's last rows become the second branch of a tree, so each is one slot past its position.
         branch = projected[_FORK - _START - 1 :]
         tree = Span([0] * len(branch), blocks, _FORK, _FORK, (ROOT, ROOT, *range(1, len(branch) - 1)))
-        for rows in layouts if layer.stores else ():
+        for rows in layouts if stores else ():
             expect_same(attend(tree, rows, branch)[1:], result[_FORK - _START :])
 
     def _check_experts(self, layer: ExpertsLayer) -> None:

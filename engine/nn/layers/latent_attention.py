@@ -16,8 +16,10 @@ _EPSILON = 1e-6  # The latent norms use this, whatever the config says.
 class LatentLayer(SublayerOp):
     """MLA in its absorbed form: queries are projected into the cached latent space, and outputs out of it."""
 
+    graph_safe = True
+
     def __init__(self, spec: LatentAttention, reader: WeightReader, at: Location) -> None:
-        self._spec, self._index, prefix, shard = spec, at.index, at.prefix, reader.shard
+        self.spec, self.index, prefix, shard = spec, at.index, at.prefix, reader.shard
         queries = spec.heads * (spec.plain_dim + spec.rotary_dim)
         self._query, first = None, (f"{prefix}.q_proj", queries, shard.part(queries))
         if spec.query_rank:
@@ -31,25 +33,34 @@ class LatentLayer(SublayerOp):
         sizes = [spec.plain_dim, spec.value_dim]
         up = reader.checkpoint.read(f"{prefix}.kv_b_proj.weight", (spec.heads * sum(sizes), spec.rank))
         own = up.unflatten(0, (spec.heads, -1))[shard.part(spec.heads)]
-        # [heads, plain_dim, rank] and [heads, value_dim, rank]
-        self._keys, self._values = (x.contiguous().to(reader.device) for x in own.split(sizes, 1))
+        keys, values = own.split(sizes, 1)  # [heads, plain_dim, rank] and [heads, value_dim, rank]
+        self.heads, by_head = len(own), reader.format.by_head
+        self.into_latent, self.from_latent = by_head(keys.transpose(1, 2)), by_head(values)
         self._out = reader.by_input(f"{prefix}.o_proj", spec.heads * spec.value_dim)
 
     def __call__(self, x: torch.Tensor, batch: ForwardPass) -> torch.Tensor:
-        spec = self._spec
+        spec = self.spec
         queries, keys = self._down(x).tensor_split([-self._cached], dim=1)
         if self._query:
-            queries = self._query(self._query_norm(queries))
-        queries, query_turns = queries.unflatten(1, (len(self._keys), -1)).tensor_split([spec.plain_dim], 2)
+            queries = self._query(batch.norm(queries, self._query_norm))
+        queries, query_turns = queries.unflatten(1, (self.heads, -1)).tensor_split([spec.plain_dim], 2)
         compressed, key_turns = keys[:, None].tensor_split([spec.rank], dim=2)
         if spec.interleaved:
             query_turns, key_turns = (
                 torch.cat([t[..., ::2], t[..., 1::2]], 2) for t in (query_turns, key_turns)
             )
-        keys = torch.cat([self._key_norm(compressed), batch.rotate(key_turns, spec.rotary)], 2)
-        batch.store(self._index, keys, None)
-        queries = torch.einsum("rhp,hpc->rhc", queries, self._keys.to(x.dtype))
-        queries = torch.cat([queries, batch.rotate(query_turns, spec.rotary)], 2)
-        attended = batch.read(self._index, queries, spec.scale)[..., : spec.rank]
-        attended = torch.einsum("rhc,hvc->rhv", attended, self._values.to(x.dtype))
-        return batch.sum_ranks(self._out(attended.flatten(1)))
+        compressed = batch.norm(compressed[:, 0], self._key_norm)[:, None]
+        keys = torch.cat([compressed, batch.rotate(key_turns, spec.rotary)], 2)
+        attended = batch.attend_latent(
+            self, self.into_latent(queries), batch.rotate(query_turns, spec.rotary), keys
+        )
+        return batch.sum_ranks(self._out(self.from_latent(attended).flatten(1)))
+
+    def attend(
+        self, queries: torch.Tensor, rotated: torch.Tensor, keys: torch.Tensor, batch: ForwardPass
+    ) -> torch.Tensor:
+        """Stores the [rows, 1, rank + rotary_dim] keys, and attends from the queries' two parts."""
+        batch.store(self.index, keys, None)
+        return batch.read(self.index, torch.cat([queries, rotated], 2), self.spec.scale)[
+            ..., : self.spec.rank
+        ]

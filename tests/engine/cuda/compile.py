@@ -110,6 +110,7 @@ def main(gpu, everything=False):
     mixture = passes(shapes.QUANTISED_MIXTURE, (1,), "Q4_K")
     launch_all(torch.device("cpu"))
     round_steps(llama)
+    passes(shapes.LATENT, (1, 8192) if everything else (1,))
     if not everything:
         return
     for spec in (shapes.LLAMA, shapes.DRAFT):

@@ -9,7 +9,7 @@ from engine.cuda.decoder import GraphDecoder
 from engine.cuda.weight_format import TritonFormat
 from engine.device.parallel import Shard
 from engine.model import parts
-from engine.model.kinds import Experts, Mlp
+from engine.model.kinds import Experts, LatentAttention, Mlp, Rotary
 from engine.model.spec import FINAL
 from engine.native.benchmark import RandomTensors, dense_shape
 from engine.nn.weights import WeightLoader
@@ -43,6 +43,8 @@ GROUPED_MIXTURE = _with(  # GLM-4.5-Air, with fewer experts and in groups
     {"head_dim": 128, "gated": True},
     Experts(16, 8, Mlp(1408), groups=4, kept_groups=2, shared=Mlp(1408), shared_gate=True),
 )
+_LATENT = LatentAttention(20, 768, 512, 192, 64, 256, True, Rotary((1.0,) * 32), 256**-0.5)
+LATENT = replace(DRAFT, layers=(parts.layer(_LATENT, Mlp(10240)),))  # the first layer of GLM-4.7-Flash
 
 
 class _EmptyTensors(RandomTensors):

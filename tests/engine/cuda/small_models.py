@@ -8,7 +8,7 @@ from engine.cache.kv_cache import KVCache
 from engine.cuda.weight_format import TritonFormat
 from engine.device.parallel import Shard
 from engine.model import parts
-from engine.model.kinds import Experts
+from engine.model.kinds import Experts, LatentAttention, Rotary
 from engine.native.benchmark import RandomTensors, dense_shape
 from engine.nn.weights import WeightLoader
 
@@ -29,6 +29,19 @@ MIXTURE = replace(
     )
     * DENSE.layer_count,
 )
+_RANK, _ROTATED, _HEADS = (512, 64, 20) if ON_A_GPU else (24, 8, 2)
+_LATENT = LatentAttention(
+    _HEADS,
+    _RANK,
+    _RANK,
+    2 * _ROTATED,
+    _ROTATED,
+    2 * _ROTATED,
+    True,
+    Rotary(_ATTENTION.rotary.frequencies[: _ROTATED // 2]),
+    0.1,
+)
+LATENT = replace(DENSE, layers=(parts.layer(_LATENT, _MLP),) * DENSE.layer_count)
 
 
 def model_parts(spec, blocks, quantization=None, dtype=DTYPE):

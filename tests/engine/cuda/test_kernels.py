@@ -111,7 +111,7 @@ def test_the_kernels_of_a_mixture_in_sixteen_bits(tiny):
         ("gpt2", {"num_hidden_layers": 1}, GraphDecoder),
         ("gemma4_text", {"num_key_value_heads": 2, "num_global_key_value_heads": 1}, GraphDecoder),
         ("gpt_oss", {"intermediate_size": 72}, GraphDecoder),
-        ("deepseek_v3", {"num_key_value_heads": 2}, TritonDecoder),
+        ("deepseek_v3", {"num_key_value_heads": 2}, GraphDecoder),
         ("qwen3_next", {}, TritonDecoder),
     ],
 )

@@ -19,14 +19,15 @@ from engine.cuda.weight_format import TritonFormat
 from engine.model.kinds import Mlp
 from engine.nn.decoder import Decoder
 from engine.tree import ROOT
-from tests.engine.cuda.small_models import DENSE, DEVICE, DTYPE, MIXTURE, ON_A_GPU, model_parts
+from tests.engine.cuda.small_models import DENSE, DEVICE, DTYPE, LATENT, MIXTURE, ON_A_GPU, model_parts
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # from what padding rows hold
 
 TOKENS = [7, 3, 41, 20, 11, 5]
 OTHER_BLOCKS = 16
 EVERY_SIZE = [rows + more for rows in BUCKETS for more in (0, 1)]
-MODELS = {"dense": (DENSE, None), "mixture": (MIXTURE, None), "quantised": (DENSE, "Q4_K")}
+MODELS = {"dense": (DENSE, None), "mixture": (MIXTURE, None), "latent": (LATENT, None)}
+MODELS |= {"quantised": (DENSE, "Q4_K"), "FP8": (DENSE, "FP8")}
 
 
 class Text:
@@ -85,7 +86,7 @@ def assert_same_in_trees(text, sizes):
         assert torch.equal(text.beside_others(text.padded, span, rows)[own], text.alone), rows
 
 
-@pytest.mark.parametrize("name", MODELS if ON_A_GPU else ["dense", "mixture"])
+@pytest.mark.parametrize("name", MODELS if ON_A_GPU else ["dense", "mixture", "latent"])
 def test_in_batches_in_trees_and_in_chunks(name):
     text = Text(name)
     assert_same_in_batches(text, *([EVERY_SIZE] * 2 if ON_A_GPU else [(6, 17), (65,)]))
@@ -100,7 +101,7 @@ def test_in_batches_in_trees_and_in_chunks(name):
 @pytest.mark.parametrize("name", MODELS)
 def test_on_either_side_of_every_bucket(name):
     # The interpreter dequantises slowly, and has one quantised tile for float32.
-    text, most = Text(name), 65 if name == "quantised" and not ON_A_GPU else BUCKETS[-1] + 1
+    text, most = Text(name), 65 if MODELS[name][1] and not ON_A_GPU else BUCKETS[-1] + 1
     assert_same_in_batches(text, [rows for rows in EVERY_SIZE if rows <= most], (3, 17, 65))
     assert_same_in_trees(text, {16, 64, 65, most})
 

@@ -18,7 +18,7 @@ from tests.engine.cuda.compile import GPUS
 from tests.engine.cuda.fake_gpu import CapturedRegion, assert_on_the_gpu, fake_tensors
 
 KERNELS = {
-    *("_add_and_norm", "_gate", "_sum_parts", "_multiply", "_look_up"),
+    *("_add_and_norm", "_gate", "_sum_parts", "_multiply", "_multiply_heads", "_look_up"),
     *("_rotations", "_rotate_and_store", "_attend", "_join", "_store_rows"),
     *("_route", "_group_pairs", "_multiply_experts", "_combine"),
     *("_adjust", "truncate", "_pick", "count_tokens"),
@@ -63,8 +63,14 @@ def fake_gpu(monkeypatch):
 
 @pytest.mark.parametrize(
     ("spec", "quantization"),
-    [(shapes.LLAMA, None), (shapes.WIDE_HEADS, None), (shapes.GROUPED_MIXTURE, None), (shapes.DRAFT, "Q8_0")],
-    ids=["dense", "capped", "mixture", "quantised"],
+    [
+        (shapes.LLAMA, None),
+        (shapes.WIDE_HEADS, None),
+        (shapes.GROUPED_MIXTURE, None),
+        (shapes.DRAFT, "Q8_0"),
+        (shapes.LATENT, "FP8"),
+    ],
+    ids=["dense", "capped", "mixture", "quantised", "latent"],
 )
 def test_the_captured_region_stays_on_the_device(fake_gpu, spec, quantization):
     decoder = shapes.empty_decoder(spec, torch.device("cuda"), quantization)
