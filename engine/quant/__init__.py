@@ -1,1 +1,1 @@
-"""Matrices in GGUF's block types, and quantisation to them. Read `matrix.py` first."""
+"""Matrices in quantised blocks, and quantisation to GGUF's types. Read `matrix.py` first."""

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from engine.quant.matrix import BLOCK_TYPES
 from tests.benchmarks.gpu import packages
+from tests.benchmarks.gpu.passes import QUANTISED_BATCHES
 
 pytest.importorskip("triton")
 
@@ -43,7 +43,7 @@ def test_a_failing_test_hides_no_timing_and_nothing_imports_ray_or_vllm(tmp_path
     assert len(re.findall(r"^  whole pass +[\d.]+ +[\d.]+ +[\d.]+$", output, re.M)) == 2
     assert re.search(r"^  top_p and penalties( +[\d.]+){3}$", output, re.M)
     timed = re.findall(r"^(\w+) +1 +1 +\d+ +[\d.]+ +[\d.]+ +\d+%$", output, re.M)
-    assert set(timed) == {"target", "draft", *BLOCK_TYPES}
+    assert set(timed) == {"target", "draft", *QUANTISED_BATCHES} and {"FP8", "MXFP4", "Q4_K"} <= set(timed)
     rows = re.findall(r"^ +(\d+) +(plain|depth 3|auto) +(.*)$", output, re.M)
     cells = {(int(requests), mode): rest.split() for requests, mode, rest in rows}
     assert len(cells) == 6

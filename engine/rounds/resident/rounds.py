@@ -68,12 +68,8 @@ class ResidentRounds:
         running = drafts.plan.shape if drafts else None
         may_reopen = not drafts or self._calm_rounds >= _CALM_ROUNDS or drafts.share_left < _EMPTIED
         has_joined = len(decoding) > self._batch_size
-        wanted = (
-            None
-            if self._resting
-            else self._plan_batch(plan, sessions, decoding, running, may_reopen or has_joined)
-        )
-        if wanted and prompts and not wanted.session.can_catch_up(prompts):
+        wanted = self._plan_batch(plan, sessions, decoding, running, may_reshape=may_reopen or has_joined)
+        if self._resting or (wanted and not wanted.session.can_catch_up(prompts)):
             wanted = None
         self._checked, self._batch_size = None, len(decoding)
         self._is_outdated = not (drafts and wanted and drafts.suits(wanted)) or (

@@ -14,9 +14,9 @@ BATCHES = {
     "draft": [(1, 1), (1, 8), (32, 1)],
 }
 # Larger passes take other tiles, each of which is more kernels to compile, so one type stands for all there.
-QUANTISED_BATCHES = {name: [(1, 1), (1, 16)] for name in BLOCK_TYPES}
+QUANTISED_BATCHES = {name: [(1, 1), (1, 16)] for name in BLOCK_TYPES if name not in ("INT4_G32", "INT4_G64")}
 QUANTISED_BATCHES["Q4_K"] += [(1, 64), (32, 8)]
-HEADING = "{:7} requests rows each context       ms floor ms  of bandwidth"
+HEADING = "{:9} requests rows each context       ms floor ms  of bandwidth"
 
 
 def report(scale):
@@ -51,6 +51,6 @@ def print_passes(name, spec, runtime, loads, bandwidth, scale):
 def print_pass(name, load, timing):
     seconds, floor = timing.seconds, timing.floor_seconds
     print(
-        f"{name:7}{load.batch:9}{load.rows:10}{load.context:8}"
+        f"{name:9}{load.batch:9}{load.rows:10}{load.context:8}"
         f"{1e3 * seconds:9.2f}{1e3 * floor:9.2f}{floor / seconds:14.0%}"
     )
