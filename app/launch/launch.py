@@ -93,6 +93,7 @@ class _Launcher:
             serve_internals.start_serve(schema)
         for plan in planning:
             store_plan(plan.result())
+            plan.result().announce()
         self._added = True  # Set before the call, since an interrupt may come before it returns.
         if clash := serve_internals.add_applications(schema):
             self._added = False

@@ -21,7 +21,7 @@ def resolve(config: ServerConfig) -> DeploymentPlan:
     plan, on_gpu = _pop_stored_plan(config), "GPU" in placement.bundle(config)
     if not plan or plan.chosen_for_gpu not in (None, on_gpu):
         plan = plan_to_start(config, on_gpu)
-    plan.announce()
+        plan.announce()
     resolved = _with_cache(plan)
     if not config.wait_for_nodes:
         resolved = share_gpus(resolved, sets_gpu_fraction(config))
