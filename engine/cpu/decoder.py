@@ -60,6 +60,7 @@ class FusedDecoder(Decoder):
         super().__init__(spec, weights, cache, shard)
         self._kernels, self._sublayers = kernels, weights.sublayers
         self._scratch: dict[str, torch.Tensor] = {}
+        self._scratch_changes = 0  # A described pass has the addresses of the scratch buffers.
         self._failure: Exception | None = None
         aux_states = [
             weights.layers[aux_layer][0] for aux_layer in self._aux_layers if aux_layer < spec.layer_count
@@ -158,22 +159,30 @@ class FusedDecoder(Decoder):
             "span_of": owners.repeat(height),
             "logit_rows": np.array(rows.logit_rows(requests), np.int32),
         }
-        addresses = {name: values.ctypes.data for name, values in arrays.items()}
         own_tables = arrays["tables"][: requests * table_width].reshape(requests, table_width)
 
+        starts, ends = spans[:, 2], spans[:, 3]
+        before, outputs = rows.first_node - rows.committed, self.weights.head.outputs
+        described, described_for = None, (0, -1)
+
         def forward(tokens: torch.Tensor, lengths: torch.Tensor, tables: torch.Tensor) -> torch.Tensor:
-            spans[:, 3] = committed = lengths.numpy()
-            spans[:, 2] = committed + (rows.first_node - rows.committed)
-            arrays["positions"][:] = committed[:, None] + offsets
-            end = int(committed.max()) + len(rows.parents)
-            own_tables[:, : blocks_for(end)] = tables.numpy()[:, : blocks_for(end)]
-            x = self._embed(tokens.flatten(), None)
+            nonlocal described, described_for
+            ends[:] = lengths.numpy()
+            np.add(ends, before, out=starts)
+            np.add(ends[:, None], offsets, out=arrays["positions"])
+            used = blocks_for(max(ends.tolist()) + len(rows.parents))
+            own_tables[:, :used] = tables.numpy()[:, :used]
+            x = self._embed(tokens.reshape(-1), None)
             logits = torch.empty(requests * rows.num_logits, self._model.head.outputs)
-            described = self._describe_pass(addresses, x, logits, requests, end)
+            if described is None or described_for != (used, self._scratch_changes):
+                addresses = {name: values.ctypes.data for name, values in arrays.items()}
+                described = self._describe_pass(addresses, x, logits, requests, used * BLOCK_TOKENS)
+                described_for = used, self._scratch_changes
+            described.residual, described.logits = x.data_ptr(), logits.data_ptr()
             self._kernels.lib.forward(self._model, described, 0, len(self._sublayers))
             if self._failure:
                 raise self._failure
-            return self._whole_logits(logits[:, : self.weights.head.outputs], gathers=False)
+            return self._whole_logits(logits[:, :outputs], gathers=False)
 
         return forward
 
@@ -206,6 +215,7 @@ class FusedDecoder(Decoder):
     def _reserve(self, name: str, floats: int) -> int:
         if name not in self._scratch or self._scratch[name].numel() < floats:
             self._scratch[name] = torch.empty(floats)
+            self._scratch_changes += 1
         return self._scratch[name].data_ptr()
 
     def _all_reduce(self, rows: int) -> None:

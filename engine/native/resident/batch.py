@@ -120,7 +120,7 @@ class ResidentBatch:
         """Runs on the device: commits the first `counts` of each request's `tokens`."""
         if self.needs & COUNTS:
             self.decoder.sampler.commit(self.sampling, self.slots, tokens, counts)
-        self.last[:] = torch.cat([self.last, tokens], 1).gather(1, counts[:, None] + self._offsets)
+        torch.gather(torch.cat([self.last, tokens], 1), 1, counts.unsqueeze(1) + self._offsets, out=self.last)
         self.lengths += counts
 
     def append(self, tokens: Sequence[Sequence[int]], counted: bool = True) -> None:
@@ -196,6 +196,7 @@ class NodeSampler:
         self._records = torch.zeros(batch.size, len(nodes), PATH + deepest, dtype=torch.int32, device=device)
         self._records[:, :, MASK], self._records[:, :, DEPTH] = -1, depths
         self._slots, self._positions = self._records[:, :, SLOT], self._records[:, :, POSITION]
+        self._lengths, self._flat_records = batch.lengths[:, None], self._records.flatten(0, 1)
 
     def open(self) -> None:
         self._slots[:] = self._batch.slots[:, None]
@@ -207,9 +208,9 @@ class NodeSampler:
         if shard.size > 1 and count == 1 and not batch.needs:  # Greedy ranks exchange only their best tokens.
             return tuple([each.view(batch.size, -1) for each in shard.best_column(logits, vocab)])
         logits = shard.gather_columns(logits, vocab)
-        self._positions[:] = batch.lengths[:, None] + self._offsets_from_end
+        torch.add(self._lengths, self._offsets_from_end, out=self._positions)
         if batch.needs & COUNTS and self._paths.numel():
             self._records[:, :, PATH:] = tokens[:, self._paths]
-        rows = SamplingBatch(self._records.flatten(0, 1), needs=batch.needs)
-        best = batch.decoder.sampler.sample(logits, batch.sampling, rows, count)
-        return tuple([each.view(batch.size, -1) for each in best])
+        rows = SamplingBatch(self._flat_records, needs=batch.needs)
+        picks, scores = batch.decoder.sampler.sample(logits, batch.sampling, rows, count)
+        return picks.view(batch.size, -1), scores.view(batch.size, -1)

@@ -40,7 +40,9 @@ class DraftProgram:
         self.passes_ahead = (
             DraftPasses(model, batch, ahead.parents, ahead.ranks, len(shape)) if ahead else None
         )
-        self._verdicts = torch.zeros(size, shape.depth + 2, dtype=torch.long, device=decoder.device)
+        # The counts come first and then the tokens, so that one upload leaves both contiguous.
+        self._verdicts = torch.zeros(size * (shape.depth + 2), dtype=torch.long, device=decoder.device)
+        self._counts, self._tokens = self._verdicts[:size], self._verdicts[size:].view(size, -1)
 
     @functools.cached_property
     def states(self) -> torch.Tensor | None:
@@ -62,13 +64,13 @@ class DraftProgram:
     def apply(self, verdicts: NDArray[np.int32]) -> None:
         """Advances by these verdicts, each a count and its tokens."""
         self._upload(verdicts)
-        self._advance_by_verdicts()
+        self.batch.advance(self._tokens, self._counts)
 
     def launch(self, passes: DraftPasses, verdicts: NDArray[np.int32]) -> Callable[[], list[NDArray[Any]]]:
         """Queues the passes after these verdicts. Returns the wait for them."""
 
         def work() -> None:
-            self._advance_by_verdicts()
+            self.batch.advance(self._tokens, self._counts)
             passes.run(self.states)
 
         decoder = self.batch.decoder
@@ -76,13 +78,12 @@ class DraftProgram:
         self.graphs.take((passes, self.batch.graph_key), lambda: decoder.replayable(work))()
         return decoder.sampler.start_fetch([passes.nodes])
 
-    def _advance_by_verdicts(self) -> None:
-        self.advance(self._verdicts[:, 1:], self._verdicts[:, 0].contiguous())
-
     def _upload(self, verdicts: NDArray[np.int32]) -> None:
-        padded = np.zeros(self._verdicts.shape, np.int64)
-        padded[: len(verdicts)] = verdicts
-        self._verdicts[:] = to_device(padded, self._verdicts.device)
+        padded, size = np.zeros(len(self._verdicts), np.int64), self.batch.size
+        padded[: len(verdicts)] = verdicts[:, 0]
+        tokens = np.minimum(verdicts[:, 1:], self.batch.decoder.spec.vocab_size - 1)
+        padded[size : size + tokens.size] = tokens.ravel()
+        self._verdicts.copy_(to_device(padded, self._verdicts.device))
 
 
 class OpenDraft:

@@ -21,9 +21,11 @@ class _Pass:
     sample: NodeSampler
     nodes: torch.Tensor  # those that the pass runs
     parents: torch.Tensor  # where each node's parent is among the nodes that the pass before has sampled
-    children: slice  # the nodes that it gives tokens to
+    children: torch.Tensor  # the part of all nodes that it gives tokens to
     count: int  # how many of each row's best tokens it needs
     picks: torch.Tensor  # [requests, children]: where each child is among those tokens
+    takes_all: bool  # whether those tokens are the children, in order, as in a chain
+    runs_all: bool  # whether its nodes are all the children of the pass before
 
 
 class DraftPasses:
@@ -51,7 +53,7 @@ class DraftPasses:
         while known.stop < len(parents):
             running = [node for node in inner if node in known]
             above = [sampled.index(parents[node]) for node in running if self._passes]
-            sampled = running if self._passes else [ROOT, *running]
+            runs_all, sampled = running == list(known), running if self._passes else [ROOT, *running]
             children = [node for node in range(known.stop, len(parents)) if parents[node] in sampled]
             known, end_slot = range(known.stop, known.stop + len(children)), first_slot + len(running)
             assert children == list(known)
@@ -68,9 +70,11 @@ class DraftPasses:
                     NodeSampler(batch, parents, sampled),
                     to_device(running, device),
                     to_device(above, device),
-                    slice(known.start, known.stop),
+                    self.nodes[:, known.start : known.stop],
                     count,
                     to_device(np.tile(picks, (batch.size, 1)), device),
+                    not given and picks.tolist() == list(range(len(sampled) * count)),
+                    runs_all,
                 )
             )
             self.rows.append(batch.size * len(rows))
@@ -90,17 +94,17 @@ class DraftPasses:
 
     def run(self, states: torch.Tensor | None = None) -> torch.Tensor:
         """Runs on the device, and returns `nodes`. A head needs the target's `states` for the window."""
-        batch = self._batch
+        batch, first = self._batch, self._passes[0]
+        tokens = (
+            torch.cat([batch.last, self.nodes.index_select(1, first.nodes)], 1)
+            if len(first.nodes)
+            else batch.last
+        )
         for each in self._passes:
-            if each is not self._passes[0]:
-                tokens = self.nodes.index_select(1, each.nodes)
+            if each is not first:
+                tokens = tokens if each.runs_all else self.nodes.index_select(1, each.nodes)
                 states = None if states is None else states.index_select(1, each.parents)
-            elif len(each.nodes):
-                tokens = torch.cat([batch.last, self.nodes.index_select(1, each.nodes)], 1)
-            else:
-                tokens = batch.last
             logits, states = each.forward(tokens, states, batch.lengths, batch.tables)
-            self.nodes[:, each.children] = each.sample(logits, self.nodes, each.count)[0].gather(
-                1, each.picks
-            )
+            best, _ = each.sample(logits, self.nodes, each.count)
+            each.children.copy_(tokens := best if each.takes_all else best.gather(1, each.picks))
         return self.nodes

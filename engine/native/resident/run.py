@@ -61,7 +61,7 @@ class OpenRun:
             # A row has the greatest depth that its request may accept, and then its nodes.
             rows = np.zeros((program.batch.size, 1 + nodes.shape[1]), np.int64)
             rows[self._drafted, 0] = self._depths * (1 if guesses else nodes[:, 0] != NO_TREE)
-            rows[self._drafted, 1:] = nodes.clip(0, self._decoder.spec.vocab_size - 1)
+            rows[self._drafted, 1:] = np.minimum(np.maximum(nodes, 0), self._decoder.spec.vocab_size - 1)
             seconds = sampler.timed(lambda: program.launch(to_device(rows, self._decoder.device), guesses))
         # On a CPU a fetch is no copy, and the next round would overwrite the outcome.
         outcome = program.outcome.clone() if program.outcome.is_cpu else program.outcome

@@ -61,7 +61,7 @@ class VerifyProgram:
             self.batch,
             self._lookups.take(guesses, partial(self._lookup, guesses)) if guesses else None,
         )
-        (lookup.rows if lookup else self.trees)[:] = rows
+        (lookup.rows if lookup else self.trees).copy_(rows)
 
         def work() -> None:
             if lookup:
@@ -80,7 +80,7 @@ class VerifyProgram:
         )
         if moves is not None:
             batch.decoder.move_branches(moves)
-        self._verdicts[:] = torch.cat([counts[:, None], tokens, finite[:, None]], 1)
+        self._verdicts.copy_(torch.cat([counts.unsqueeze(1), tokens, finite.unsqueeze(1)], 1))
         batch.advance(tokens, counts)
         return tokens, counts
 
