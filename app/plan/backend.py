@@ -59,7 +59,7 @@ def choose_backend(config: ServerConfig, on_gpu: bool) -> BackendChoice:
                 raise
             reason = str(error)
         else:
-            slow = _slow_on_gpus(spec)
+            slow = None
             reason = slow or _untimed_on_gpus(spec)
             depends_on_device = bool(reason) and not gguf and _may_go_to_vllm(config)
             if not (on_gpu and depends_on_device):
@@ -125,14 +125,6 @@ def _native_spec(config: ServerConfig, tokenizer: Any) -> ModelSpec:
     spec = describe.describe(name, tokenizer, config.max_model_len)
     spec.check_split(config.tensor_parallel_size)
     return spec
-
-
-def _slow_on_gpus(spec: ModelSpec) -> str | None:
-    if not (kinds := sorted({kind.without_gpu_kernels for kind in spec.kinds} - {""})):
-        return None
-    return (
-        f"On a GPU the native backend runs this model's {' and '.join(kinds)} in torch, without CUDA graphs."
-    )
 
 
 def _untimed_on_gpus(spec: ModelSpec) -> str | None:

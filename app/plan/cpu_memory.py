@@ -7,9 +7,9 @@ from app.config.server import ServerConfig
 from app.plan.quantization import is_stored_quantised
 from deployments.resolved import DraftEntry, ResolvedConfig
 from engine.cache.footprint import cache_tokens, length_reason, machine_memory
+from engine.cache.sizes import CacheCosts
 from engine.device.batch_limits import CPU
 from engine.loader import hub
-from engine.model.kinds import PagedCacheSpec, RecurrentSpec
 from engine.model.spec import CPU_CACHE_TOKENS, Footprint, ModelSpec, Runtime
 from proposers.heads.options import HeadOptions
 from proposers.options import LearningOptions
@@ -109,16 +109,10 @@ def element_size(spec: ModelSpec, runtime: Runtime) -> int:
 
 def cache_bytes(spec: ModelSpec, runtime: Runtime, ranks: int, sequences: int) -> tuple[int, int]:
     """Returns the bytes of a full batch's recurrent states and of one token's KV cache, over all ranks."""
-    import torch
-
-    from engine.cache.recurrent import sequence_bytes
-
-    size = element_size(spec, runtime)
-    kept = [layer[0].kind.cached(ranks) for layer in spec.layers]
-    numbers = ranks * sum(each.numbers for each in kept if isinstance(each, PagedCacheSpec))
-    recurrent = {index: each for index, each in enumerate(kept) if isinstance(each, RecurrentSpec)}
-    states = ranks * sequences * sequence_bytes(recurrent, torch.float32 if size == 4 else torch.bfloat16)
-    return states, (numbers + len(runtime.aux_layers) * spec.width) * size
+    costs = CacheCosts.of(spec, runtime, ranks, element_size(spec, runtime))
+    hidden = len(runtime.aux_layers) * spec.width * element_size(spec, runtime)  # Only one rank keeps these.
+    token_bytes = ranks * (costs.token_bytes + costs.window_token_bytes - hidden) + hidden
+    return ranks * sequences * costs.sequence_bytes, token_bytes
 
 
 def vllm_kv_elements(spec: ModelSpec, trust_remote_code: bool) -> int:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import psutil
 
-from engine.cache.block_pool import BLOCK_TOKENS
+from engine.cache.block_table import BLOCK_TOKENS
 from engine.model.spec import CPU_CACHE_TOKENS, Footprint
 
 _LEAST_CACHE_TOKENS = 2048

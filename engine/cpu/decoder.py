@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from engine.cache.batch import Span, UniformRows, wanted_rows
-from engine.cache.block_pool import BLOCK_TOKENS, blocks_for
+from engine.cache.block_table import BLOCK_TOKENS, blocks_for
 from engine.cache.kv_cache import KVCache
 from engine.cpu.forward_pass import CpuPass
 from engine.cpu.library import CpuKernels, address
@@ -105,6 +105,7 @@ class FusedDecoder(Decoder):
             spec, keys, values = inner.spec, self.cache.keys[inner.index], self.cache.values[inner.index]
             norms |= {"query_norm": inner.query_norm, "key_norm": inner.key_norm}
             fields |= {"kind": lib.ATTENTION, "keys": keys.data_ptr(), "values": values.data_ptr()}
+            fields["pages"] = address(self.cache.pages[inner.index])
             fields |= {"heads": inner.heads, "kv_heads": inner.kv_heads, "dim": spec.head_dim}
             fields |= {"stores": inner.stores, "value_norm": spec.value_norm, "gated": spec.gated}
             fields |= {"window": spec.window, "scale": spec.scale, "sinks": address(inner.sinks)}

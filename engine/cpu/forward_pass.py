@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from engine.cache.recurrent import Chunk
+from engine.cache.recurrent_plan import Chunk
 from engine.cpu.library import CpuKernels, address
 from engine.nn.forward_pass import DeltaRuleOutput, ForwardPass
 from engine.nn.layers.linear_attention import DeltaRuleInput, LinearAttentionLayer
@@ -23,9 +23,9 @@ class CpuPass(ForwardPass):
         if spec.key_dim % lanes or spec.value_dim % lanes or spec.conv_width < 2:
             return super().gated_delta_rule(layer, given, chunk)
         mixed, gates, state = (each.contiguous() for each in given)
-        (sequences, slots), heads = chunk.rows.shape, state.shape[1]
+        (sequences, slots, _), heads = gates.shape, state.shape[1]
         out = torch.empty(sequences, heads, slots, spec.value_dim)
-        closing = None if chunk.closing is None else torch.empty_like(state)
+        closing = torch.empty_like(state) if chunk.folds else None
         tensors = mixed, gates, chunk.earlier, layer.conv, layer.rates, layer.decay_bias, state, out
         key_heads = heads * spec.key_heads // spec.value_heads
         sizes = sequences, slots, spec.conv_width - 1, key_heads, heads, spec.key_dim, spec.value_dim

@@ -16,7 +16,7 @@ from pathlib import Path
 import cffi
 import torch
 
-from engine.cache.block_pool import BLOCK_TOKENS
+from engine.cache.block_table import BLOCK_TOKENS
 from engine.host.folders import user_cache
 from engine.logs import logger
 

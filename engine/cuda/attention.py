@@ -12,7 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
-from engine.cache.block_pool import BLOCK_TOKENS
+from engine.cache.block_table import BLOCK_TOKENS
 from engine.cache.kv_cache import KVCache
 from engine.cuda.batch_layout import TILE_FIELDS, AttentionMetadata, BatchLayout
 from engine.cuda.key_chunks import CHUNKS, LOG2_E, NO_SCORE, begin, chunk_of, chunk_start, finish, merge
@@ -50,6 +50,7 @@ def _step(
     keys: tl.tensor,
     values: tl.tensor,
     table: tl.tensor,
+    pages: tl.tensor,
     slot: tl.tensor,
     filled: tl.tensor,
     seen: tl.tensor,
@@ -62,7 +63,10 @@ def _step(
     ROTATED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Adds the keys in some slots of a request to the softmax. `seen` is [queries, slots]."""
-    col, block = tl.arange(0, q.shape[1]), tl.load(table + slot // _BLOCK, filled, other=0).to(tl.int64)
+    col, block = tl.arange(0, q.shape[1]), tl.load(table + slot // _BLOCK, filled, other=0)
+    if pages is not None:
+        block = tl.load(pages + block)
+    block = block.to(tl.int64)
     wanted = filled[:, None] & (col < DIM)[None, :]
     if ROTATED > 0:
         vector, last = (
@@ -106,6 +110,7 @@ def _attend(
     rotated_queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    pages: tl.tensor,
     out: tl.tensor,
     masses: tl.tensor,
     sinks: tl.tensor,
@@ -164,7 +169,8 @@ def _attend(
         start, end = 0, tl.max(limit, 0)
         if WINDOW > 0:
             oldest = tl.maximum(0, tl.load(positions + row, live, other=1 << 30) - WINDOW + 1)
-            start = tl.min(oldest, 0) // KEYS * KEYS
+            earliest = tl.min(oldest, 0)  # Earlier slots may be in pages that other requests now have.
+            start = earliest // KEYS * KEYS
         shared_end = tl.where(branched, committed_len // KEYS * KEYS, end)
         low, high, stride = chunk_of(start), chunk_of(end - 1) + 1, 1
         if masses is None:
@@ -179,11 +185,12 @@ def _attend(
             lower, upper = tl.maximum(start, chunk_start(chunk)), tl.minimum(end, chunk_start(chunk + 1))
             for step in range(lower // KEYS, (tl.minimum(upper, shared_end) + KEYS - 1) // KEYS):
                 at = step * KEYS + offset
-                seen = at[None, :] < limit[:, None]
+                filled, seen = at < end, at[None, :] < limit[:, None]
                 if WINDOW > 0:
+                    filled &= at >= earliest
                     seen &= at[None, :] >= oldest[:, None]
                 top, mass, total = _step(
-                    q, rotated_q, own_keys, own_values, table, at, at < end, seen, scale,
+                    q, rotated_q, own_keys, own_values, table, pages, at, filled, seen, scale,
                     top, mass, total, KV_HEADS, DIM, ROTATED,
                 )  # fmt: skip
             # A step that reaches into a branched tree is taken once for each row, along that row's path.
@@ -194,10 +201,11 @@ def _attend(
                 node = tl.load(tables + tl.load(paths + owner) + depth, filled & (depth >= 0), other=0)
                 seen = (row == owner)[:, None] & filled[None, :]
                 if WINDOW > 0:
+                    filled &= at >= earliest
                     seen &= at[None, :] >= oldest[:, None]
                 slot = tl.where(depth < 0, at, committed_len + node)
                 top, mass, total = _step(
-                    q, rotated_q, own_keys, own_values, table, slot, filled, seen, scale,
+                    q, rotated_q, own_keys, own_values, table, pages, slot, filled, seen, scale,
                     top, mass, total, KV_HEADS, DIM, ROTATED,
                 )  # fmt: skip
             if masses is None:
@@ -258,7 +266,7 @@ def attend(
     metadata: AttentionMetadata,
 ) -> torch.Tensor:
     """Takes and returns contiguous [rows, heads, dim]. The result for a padding row is undefined."""
-    cached, spec = (cache.keys[layer.index], cache.values[layer.index]), layer.spec
+    cached, spec = (cache.keys[layer.index], cache.values[layer.index], cache.pages[layer.index]), layer.spec
     return _launch(
         queries, None, cached, layer.sinks, layer.kv_heads, spec.scale, spec.window, layout, metadata
     )
@@ -275,14 +283,22 @@ def attend_latent(
     """As `attend`. The queries are in the latent space, and `rotated` is their part with positions."""
     groups = queries.shape[1] // _latent_group(queries.shape[1])
     return _launch(
-        queries.contiguous(), rotated.contiguous(), (cached, cached), None, groups, scale, 0, layout, metadata
+        queries.contiguous(),
+        rotated.contiguous(),
+        (cached, cached, None),
+        None,
+        groups,
+        scale,
+        0,
+        layout,
+        metadata,
     )
 
 
 def _launch(
     queries: torch.Tensor,
     rotated: torch.Tensor | None,
-    cached: tuple[torch.Tensor, torch.Tensor],
+    cached: tuple[torch.Tensor, torch.Tensor, torch.Tensor | None],
     sinks: torch.Tensor | None,
     kv_heads: int,
     scale: float,

@@ -11,11 +11,11 @@ import torch
 from numpy.typing import NDArray
 
 from engine.cache.batch import Span
-from engine.cache.block_pool import blocks_for
+from engine.cache.block_table import blocks_for
 from engine.tree import ROOT
 
 BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
-TILE_FIELDS = 5
+TILE_FIELDS = 8
 
 
 def bucket(rows: int, buckets: Sequence[int] = BUCKETS) -> int | None:
@@ -34,7 +34,10 @@ class AttentionMetadata:
     2. the offset in `tables` of the request's block table;
     3. the request's committed length, after which node `i` of its tree has the slot `committed_len + i`;
     4. `branched`: 0 if every row's ancestors are in the slots of their positions, as in a prompt or a
-       chain, and otherwise 1. Field 3 and `paths` are used only if it is 1, and 1 is never wrong.
+       chain, and otherwise 1. 1 is never wrong;
+    5. the slot of the request's first row, counted from its committed length;
+    6. the request's first row;
+    7. the request's number of rows. Only recurrent layers use the last three.
 
     Every real row is in exactly one tile, and tiles may come in any order. A padding row may be anywhere. It
     is in no tile, has the slot -1, and has 0 or any earlier value in its other fields.
@@ -88,10 +91,18 @@ class BatchLayout:
         for span in spans:
             start, end, committed_len, own = span.start, span.end, span.committed_len, span.positions()
             in_place, offsets, nodes = tree_paths(tuple(span.parents))
+            whole = start - committed_len, len(slots), end - start
             for top in range(start, end, height):
                 bottom = top + height if top + height < end else end
                 branched = bottom > committed_len + in_place
-                tiles += (len(slots) + top - start, bottom - top, len(tables), committed_len, branched)
+                tiles += (
+                    len(slots) + top - start,
+                    bottom - top,
+                    len(tables),
+                    committed_len,
+                    branched,
+                    *whole,
+                )
             tables += span.blocks[: blocks_for(end)]
             if end > committed_len + in_place:
                 paths += [0] * (len(slots) + max(0, committed_len - start) - len(paths))

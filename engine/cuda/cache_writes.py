@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from engine.cache.block_pool import BLOCK_TOKENS
+from engine.cache.block_table import BLOCK_TOKENS
 from engine.cache.kv_cache import KVCache
 from engine.cuda.launch import await_inputs, launch
 from engine.model.kinds import Rotary
@@ -51,6 +51,7 @@ def _rotate_and_store(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    pages: tl.tensor,
     slots: tl.tensor,
     turns: tl.tensor,
     query_norm: tl.tensor,
@@ -95,7 +96,10 @@ def _rotate_and_store(
     tl.store(queries + (row * HEADS + head) * DIM + col, y.to(queries.dtype.element_ty), real & is_query)
     if KV_HEADS > 0:
         slot = tl.load(slots + row, row < rows, other=-1).to(tl.int64)
-        where = ((slot // _BLOCK * KV_HEADS + (head - HEADS) % KV_HEADS) * _BLOCK + slot % _BLOCK) * DIM + col
+        page = slot // _BLOCK
+        if pages is not None:
+            page = tl.load(pages + page, slot >= 0, other=0).to(tl.int64)
+        where = ((page * KV_HEADS + (head - HEADS) % KV_HEADS) * _BLOCK + slot % _BLOCK) * DIM + col
         kept = real & (slot >= 0) & (head >= HEADS)
         if VALUE_NORM:
             x *= inverse
@@ -117,10 +121,10 @@ def rotate_and_store(
     query_norm, together = layer.query_norm.weight if layer.query_norm else None, max(1, _CHUNK // padded)
     launch(
         _rotate_and_store, (triton.cdiv(len(qkv) * (layer.heads + 2 * kv_heads), together),),
-        qkv, queries, cache.keys[layer.index], cache.values[layer.index], slots, turns,
-        query_norm, layer.key_norm.weight if layer.key_norm else query_norm, len(qkv), epsilon,
-        layer.heads, kv_heads, dim, padded, 0 if turns is None else turns.shape[2], layer.spec.value_norm,
-        qkv.stride(0), together,
+        qkv, queries, cache.keys[layer.index], cache.values[layer.index], cache.pages[layer.index],
+        slots, turns, query_norm, layer.key_norm.weight if layer.key_norm else query_norm,
+        len(qkv), epsilon, layer.heads, kv_heads, dim, padded, 0 if turns is None else turns.shape[2],
+        layer.spec.value_norm, qkv.stride(0), together,
     )  # fmt: skip
     return queries
 

@@ -14,6 +14,7 @@ class Kernel(StrEnum):
     NORM = "norm"
     ACTIVATION = "activation"
     ATTENTION = "attention"  # with RoPE and the writes to the caches
+    LINEAR_ATTENTION = "linear attention"
     EXPERTS = "mixture-of-experts"
     ROUND = "round"  # a resident round's inputs, its walk down the trees, and its moves of KV
 

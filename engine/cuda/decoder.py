@@ -1,4 +1,4 @@
-"""The decoder on a GPU: Triton kernels, replayed as one CUDA graph per batch size if the layers allow."""
+"""The decoder on a GPU: Triton kernels, replayed as one CUDA graph per batch size."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -38,9 +38,8 @@ def cuda_decoder(
     spec: ModelSpec, weights: Weights, cache: KVCache, shard: Shard, runtime: Runtime
 ) -> Decoder:
     eager = TritonDecoder(spec, weights, cache, shard)
-    # The torch definitions of attention and of experts have shapes that depend on the batch.
-    in_kernels = eager.choices.allows(Kernel.ATTENTION) and eager.choices.allows(Kernel.EXPERTS)
-    if not (in_kernels and all(sublayer.inner.graph_safe for sublayer in weights.sublayers)):
+    # The torch definitions of these have shapes that depend on the batch.
+    if not all(map(eager.choices.allows, (Kernel.ATTENTION, Kernel.LINEAR_ATTENTION, Kernel.EXPERTS))):
         return eager
     decoder = GraphDecoder(spec, weights, cache, shard, runtime.max_num_batched_tokens)
     if runtime.cuda_graphs:

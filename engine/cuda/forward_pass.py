@@ -8,12 +8,15 @@ from engine.cuda import cache_writes, pointwise, routing
 from engine.cuda.attention import attend, attend_latent
 from engine.cuda.batch_layout import AttentionMetadata, BatchLayout
 from engine.cuda.choices import Kernel, KernelChoices
+from engine.cuda.linear_attention import attend_linear
 from engine.cuda.matmul.linear import TritonLinear
+from engine.cuda.recurrent_inputs import RecurrentInputs, plan_recurrence
 from engine.model.kinds import Mlp, Rotary
 from engine.nn.forward_pass import ForwardPass, rotate
 from engine.nn.layers.attention import AttentionLayer
 from engine.nn.layers.experts import ExpertRouter, ExpertsLayer
 from engine.nn.layers.latent_attention import LatentLayer
+from engine.nn.layers.linear_attention import LinearAttentionLayer
 from engine.nn.layers.mlp import MlpLayer
 from engine.nn.norm import Norm
 
@@ -39,6 +42,7 @@ class TritonPass(ForwardPass):
     metadata: AttentionMetadata
     choices: KernelChoices
     _turns: dict[Rotary, torch.Tensor] = field(default_factory=dict, init=False)
+    _recurrent_inputs: RecurrentInputs | None = field(default=None, init=False)
 
     def norm(self, x: torch.Tensor, norm: Norm | None) -> torch.Tensor:
         return self.add_and_norm(x, None, norm)[1]
@@ -78,6 +82,15 @@ class TritonPass(ForwardPass):
         cached = self.cache.keys[layer.index]
         cache_writes.store_rows(keys[:, 0], cached.view(-1, keys.shape[2]), self.metadata.slots)
         return attend_latent(queries, rotated, cached, layer.spec.scale, self.layout, self.metadata)
+
+    def attend_linear(self, layer: LinearAttentionLayer, projected: torch.Tensor) -> torch.Tensor:
+        if not self.choices.allows(Kernel.LINEAR_ATTENTION):
+            return super().attend_linear(layer, projected)
+        cache, metadata = self.cache.recurrent, self.metadata
+        assert cache
+        if not self._recurrent_inputs:
+            self._recurrent_inputs = plan_recurrence(cache, self.layout, metadata, len(projected))
+        return attend_linear(projected, layer, cache, metadata, self._recurrent_inputs)
 
     def rotate(self, x: torch.Tensor, rotary: Rotary | None) -> torch.Tensor:
         if rotary is None or not self.choices.allows(Kernel.ATTENTION):

@@ -1,7 +1,7 @@
 """The kinds of sublayer that a family builds its layers from, as plain data. `layers/` runs them."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Literal
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +26,7 @@ class PagedCacheSpec:
     heads: int
     dim: int
     values: bool = True  # False if the keys also serve as values, as in MLA
+    window: int = 0  # how many of the latest tokens are read, or 0 for all
 
     @property
     def numbers(self) -> int:
@@ -37,15 +38,20 @@ class RecurrentSpec:
     """The shape of a recurrent layer's cache, which `RecurrentCache` holds."""
 
     state: int  # float32 elements in one sequence's state
-    row: int  # elements for each token that is not yet folded into the state
+    channels: int  # a token's queries, keys and values
+    gates: int  # a token's strengths and decays
     history: int  # how many earlier tokens the convolution reads
+
+    @property
+    def row(self) -> int:
+        """A token that is not in the state keeps its channels, its gates and, on a GPU, its convolution."""
+        return 2 * self.channels + -(-self.gates // 16) * 16
 
 
 class LayerKind:
     """The base of the descriptions of a sublayer's computation, such as attention or an MLP."""
 
     __slots__ = ()
-    without_gpu_kernels: ClassVar[str] = ""  # its name, if a GPU runs it in torch and without graphs
 
     def num_weights(self, width: int) -> int:
         """Of its matrices, in a model of this `width`."""
@@ -93,7 +99,9 @@ class Attention(LayerKind):
         return max(1, self.kv_heads // ranks)
 
     def cached(self, ranks: int) -> PagedCacheSpec | None:
-        return PagedCacheSpec(self.own_kv_heads(ranks), self.head_dim) if self.source is None else None
+        if self.source is not None:
+            return None
+        return PagedCacheSpec(self.own_kv_heads(ranks), self.head_dim, window=self.window)
 
     def splits_over(self, ranks: int) -> bool:
         return self.heads % ranks == 0 and (self.kv_heads % ranks == 0 or ranks % self.kv_heads == 0)
@@ -152,15 +160,17 @@ class LinearAttention(LayerKind):
     value_dim: int
     conv_width: int
     grouped: bool = False  # whether the checkpoint groups the projections' rows by key head
-    without_gpu_kernels: ClassVar[str] = "linear attention"
 
     def num_weights(self, width: int) -> int:
         return width * (2 * self.key_heads * self.key_dim + self.value_heads * (3 * self.value_dim + 2))
 
     def cached(self, ranks: int) -> RecurrentSpec:
         keys, values = self.key_heads // ranks, self.value_heads // ranks
-        row = 2 * keys * self.key_dim + values * (self.value_dim + 2)
-        return RecurrentSpec(values * self.key_dim * self.value_dim, row, self.conv_width - 1)
+        state, channels = (
+            values * self.key_dim * self.value_dim,
+            2 * keys * self.key_dim + values * self.value_dim,
+        )
+        return RecurrentSpec(state, channels, 2 * values, self.conv_width - 1)
 
     def splits_over(self, ranks: int) -> bool:
         return self.key_heads % ranks == 0

@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from engine.cache.batch import Span
-from engine.cache.block_pool import BLOCK_TOKENS, blocks_for
+from engine.cache.block_table import BLOCK_TOKENS, blocks_for
+from engine.cache.sizes import paged_layers, recurrent_layers
 from engine.device import memory
 from engine.loader.checkpoint import Shape
 from engine.messages import Sampling
@@ -18,6 +19,8 @@ from engine.model.kinds import Attention, Mlp, Rotary
 from engine.model.spec import ModelSpec, Runtime
 from engine.native.loading import ModelLoader
 from engine.nn.decoder import Decoder
+from engine.nn.layers.experts import ExpertsLayer
+from engine.nn.layers.residual import operations
 from engine.nn.weight_format import ALL
 from engine.quant.matrix import BLOCK_TYPES, BlockType, Matrix
 from engine.quant.quantize import block_type
@@ -128,6 +131,7 @@ def time_loads(
     runtime = replace(
         runtime,
         kv_cache_tokens=BLOCK_TOKENS * max(load.batch * load.blocks for load in loads),
+        max_num_seqs=max(load.batch for load in loads),
         max_num_batched_tokens=max(load.batch * load.rows for load in loads),
     )
     decoder = random_decoder(spec, runtime)
@@ -138,15 +142,31 @@ def time_loads(
 
 
 def time_load(decoder: Decoder, load: Load, bandwidth: float, seconds: float) -> PassTiming:
-    cache, weights, sampler, spans = decoder.cache, decoder.weights, decoder.sampler, load.spans()
+    cache, sampler, spans = decoder.cache, decoder.sampler, load.spans()
 
     def run() -> None:
         logits = decoder.forward(spans)
         sampler.fetch(sampler.best(logits, [SamplingRow(Sampling(), (), 0)] * len(logits), 1))
 
-    cached = load.batch * load.context * cache.nbytes / (cache.blocks * BLOCK_TOKENS)
-    floor = (weights.layer_bytes + weights.head.nbytes + cached) / bandwidth
+    if cache.recurrent:
+        cache.recurrent.assign(spans)
+    floor = least_bytes(decoder, load.batch, load.context) / bandwidth
     return PassTiming(load.rows, statistics.median(repeat(run, seconds)), floor)
+
+
+def least_bytes(decoder: Decoder, batch: int, context: int) -> float:
+    """What plain decoding must read: the weights, but only of the experts that it wakes, and the caches."""
+    spec, weights, ranks = decoder.spec, decoder.weights, decoder.shard.size
+    total = float(weights.layer_bytes + weights.head.nbytes)
+    for op in operations(weights.sublayers):
+        if isinstance(op, ExpertsLayer):
+            asleep = (1 - op.router.spec.per_token / len(op.experts)) ** batch
+            total -= asleep * sum(linear.nbytes for expert in op.experts for linear in expert.linears())
+    numbers = sum(
+        each.numbers * min(context, each.window or context) for each in paged_layers(spec, ranks).values()
+    )
+    states = sum(each.state for each in recurrent_layers(spec, ranks).values())
+    return total + batch * (numbers * decoder.cache.dtype.itemsize + states * torch.float32.itemsize)
 
 
 def measure_bandwidth(device: torch.device, seconds: float = _SECONDS_EACH) -> float:

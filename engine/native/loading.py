@@ -7,10 +7,10 @@ from dataclasses import replace
 import torch
 
 from engine.cache.batch import Span
-from engine.cache.block_pool import BLOCK_TOKENS, blocks_for
+from engine.cache.block_table import BLOCK_TOKENS, blocks_for
 from engine.cache.footprint import cache_tokens, length_reason, machine_memory
-from engine.cache.kv_cache import KVCache, recurrent_layers
-from engine.cache.recurrent import sequence_bytes
+from engine.cache.kv_cache import KVCache
+from engine.cache.sizes import CacheCosts
 from engine.cpu.decoder import FusedDecoder, can_fuse
 from engine.cpu.library import load_kernels
 from engine.cpu.packed_linear import PackedFormat
@@ -112,16 +112,23 @@ class ModelLoader:
     def reading(self, spec: ModelSpec, tensors: Tensors) -> WeightLoader:
         return WeightLoader(spec, tensors, self.shard, self.format)
 
-    def decoder(self, weights: Weights) -> Decoder:
+    def decoder(self, weights: Weights, target: bool = False) -> Decoder:
+        """Only a `target` frees what has left its windows, since a drafter runs its last tokens again."""
         heap.trim()  # glibc would keep the hundreds of megabytes that loading has freed.
         spec, shard, kernels = self.spec, self.shard, self._kernels
         if self.device.type == "cuda":  # The checks need some memory, so they come before the cache.
             from engine.cuda.startup.first_start import check_and_tune
 
             check_and_tune(spec, weights, shard, self.runtime.max_num_batched_tokens)
-        fused, sequences = kernels is not None and can_fuse(spec, weights, kernels), self._sequences()
-        blocks, aux_layers = self._blocks(sequences), self.runtime.aux_layers
-        cache = KVCache(spec, shard, blocks, self.dtype, self.device, aux_layers, fused, sequences)
+        fused, runtime = kernels is not None and can_fuse(spec, weights, kernels), self.runtime
+        costs = CacheCosts.of(spec, runtime, shard.size, self.dtype.itemsize)
+        sequences = self._sequences(costs)
+        costs = replace(costs, window=costs.window * target, runtime=replace(runtime, max_num_seqs=sequences))
+        blocks, pages = self._blocks(costs)
+        cache = KVCache(
+            spec, shard, blocks, self.dtype, self.device, runtime.aux_layers, fused,
+            sequences, pages, runtime.enable_prefix_caching,
+        )  # fmt: skip
         decoder: Decoder
         if kernels and fused:
             decoder = FusedDecoder(spec, weights, cache, shard, kernels)
@@ -157,12 +164,9 @@ class ModelLoader:
         free, total = torch.cuda.mem_get_info()
         return min(free - 0.05 * total, self.runtime.gpu_memory_share * total - torch.cuda.memory_reserved())
 
-    def _sequence_bytes(self) -> int:
-        return sequence_bytes(recurrent_layers(self.spec, self.shard.size), self.dtype)
-
-    def _sequences(self) -> int:
+    def _sequences(self, costs: CacheCosts) -> int:
         """How many sequences can run at once. A recurrent state is as large as thousands of tokens' KV."""
-        if self.device.type == "cpu" or not (each := self._sequence_bytes()):
+        if self.device.type == "cpu" or not (each := costs.sequence_bytes):
             return self.runtime.max_num_seqs
         fitting = int(_MOST_RECURRENT_SHARE * self._room()) // each
         return self._agreed(max(1, min(self.runtime.max_num_seqs, fitting)))
@@ -171,14 +175,16 @@ class ModelLoader:
         """The minimum of `count` over the ranks, whose schedulers must all have the same limits."""
         return -self.shard.maximum([-count], self.device)[0]
 
-    def _blocks(self, sequences: int) -> int:
-        spec, runtime, shard = self.spec, self.runtime, self.shard
-        if runtime.footprint and runtime.device == "cpu" and not runtime.kv_cache_tokens:
-            tokens = cache_tokens(runtime.footprint, machine_memory(), spec.max_model_len)
-            return self._agreed(blocks_for(tokens))
+    def _blocks(self, costs: CacheCosts) -> tuple[int, int]:
+        """Returns the number of blocks, and of the sliding layers' pages."""
+        spec, runtime = self.spec, self.runtime
         if runtime.kv_cache_tokens or runtime.device == "cpu":
-            return blocks_for(runtime.kv_cache_tokens or CPU_CACHE_TOKENS)
-        room = self._room() - sequences * self._sequence_bytes()
+            blocks = blocks_for(runtime.kv_cache_tokens or CPU_CACHE_TOKENS)
+            if runtime.footprint and not runtime.kv_cache_tokens:
+                tokens = cache_tokens(runtime.footprint, machine_memory(), spec.max_model_len)
+                blocks = self._agreed(blocks_for(tokens))
+            return blocks, costs.window_pages(blocks)
+        room = self._room() - (1 + costs.runtime.max_num_seqs) * costs.sequence_bytes
         largest, most = self._largest_pass_bytes(), (1 - _LEAST_CACHE_SHARE) * room
         if 0 < most < largest:  # Only a full batch needs `largest`, so a small GPU may still start.
             logger.warning(
@@ -186,12 +192,10 @@ class ModelLoader:
                 "Lower max_num_batched_tokens.",
                 *(spec.name, largest / 1e9, most / 1e9),
             )
-        room -= min(largest, most)
-        token_bytes = KVCache.numbers_per_token(spec, shard.size, runtime.aux_layers) * self.dtype.itemsize
-        blocks = self._agreed(int(room) // max(1, token_bytes * BLOCK_TOKENS))
+        blocks, pages = map(self._agreed, costs.divide(int(room - min(largest, most))))
         if blocks < 1:
             raise ConfigError(f"The weights of {spec.name!r} leave no GPU memory for the KV cache.")
-        return min(blocks, sequences * blocks_for(spec.max_model_len))
+        return blocks, pages
 
     def _largest_pass_bytes(self) -> int:
         """Activations and logits are added, since the allocator keeps the memory that either has used."""
@@ -225,7 +229,7 @@ def load_target(spec: ModelSpec, runtime: Runtime, shard: Shard | None = None) -
     with verified_weights(spec) as source:
         download_weights(source)
         weights = loader.open(spec, target=True, source=source).load()
-    decoder = loader.decoder(weights)
+    decoder = loader.decoder(weights, target=True)
     if loader.shard.rank == 0:
         _log_context(spec, runtime, decoder.cache.blocks * BLOCK_TOKENS)
     return decoder
@@ -257,7 +261,7 @@ def time_passes(
         # All ranks use the mean time, so that they agree on which pass to time next.
         return float(decoder.shard.all_reduce(seconds)) / decoder.shard.size
 
-    limit = min(max_rows, decoder.cache.blocks * BLOCK_TOKENS, decoder.spec.max_model_len)
+    limit = min(max_rows, decoder.cache.window_pages * BLOCK_TOKENS, decoder.spec.max_model_len)
     sizes = [rows for rows in _TIMED_ROWS if rows <= limit]
     # A GPU compiles and loads the sampler's kernels on first use, which can outlast a draft's deadline.
     time_pass(1, Sampling(temperature=1.0, top_p=0.5), 2)
@@ -274,7 +278,4 @@ def time_passes(
             spent += seconds
         if spent + spent / sweep > _TIMING_SECONDS:  # Another sweep would not fit.
             break
-    if recurrent := decoder.cache.recurrent:
-        for block in range(blocks_for(sizes[-1])):
-            recurrent.forget(block)
     return best

@@ -18,7 +18,8 @@ from operator import attrgetter
 from msgspec import Struct
 
 from engine.cache.batch import Span, moves_into_place
-from engine.cache.block_pool import BLOCK_TOKENS, BlockPool, BlockTable
+from engine.cache.block_pool import BlockPool
+from engine.cache.block_table import BLOCK_TOKENS, BlockTable
 from engine.messages import NewRequest, Occupancy, PackedLogprobs, Sampling
 from engine.sampling.lease import MAX_AHEAD, SlotLease
 from engine.tree import EMPTY, Tree
@@ -131,7 +132,7 @@ class Scheduler:
         preempted = self._make_room() + self._reclaim()
         decoding = [request for request in self.running.values() if request.decoding and request.id in trees]
         rows = self._max_rows - len(decoding)
-        wanted = [len(trees[request.id].tokens) for request in decoding]
+        wanted = [min(len(trees[request.id].tokens), self.pool.most_nodes) for request in decoding]
         nodes = max(0, min(sum(wanted), TREE_ROWS - len(decoding)))
         # Prefill and trees can each use at least half of the rows, and either may use what the other leaves.
         prefill = self._prefill(rows - min(nodes, rows // 2), admit=not preempted)
@@ -163,16 +164,17 @@ class Scheduler:
         moves = (
             moves_into_place(span.blocks, span.committed_len, path) if path and path[-1] >= len(path) else []
         )
-        self.pool.advance(request.table, request.tokens, kept if request.decoding else span.end)
-        self.pool.shrink(
-            request.table, kept + request.decoding
-        )  # A pass may be writing the bonus token's slot.
+        computed, settled = kept if request.decoding else span.end, min(span.end, span.committed_len) - 1
+        self.pool.advance(request.table, request.tokens, computed, settled)
+        # A pass may be writing the bonus token's slot.
+        self.pool.shrink(request.table, kept + request.decoding)
         return moves
 
     def _make_room(self) -> list[str]:
         preempted = []
         for request in list(self.running.values()):
-            while request.id in self.running and not self.pool.grow(request.table, len(request.tokens)):
+            table = request.table
+            while request.id in self.running and not self.pool.grow(table, table.computed + 1):
                 preempted.append(self._preempt_youngest())
         return preempted
 

@@ -7,7 +7,7 @@ from operator import is_
 import torch
 
 from engine.cache.batch import cache_slot
-from engine.cache.block_pool import BLOCK_TOKENS, BlockPool, BlockTable
+from engine.cache.block_table import BLOCK_TOKENS, BlockTable
 from engine.controller.costs import PassCosts
 from engine.cuda.batch_layout import BUCKETS
 from engine.messages import NOT_FINITE, HiddenStates, PackedLogprobs, Step, StepResult, TargetInfo, Verdict
@@ -115,6 +115,7 @@ class NativeTarget:
         rows = size * (1 + len(shape))
         if (
             rows > min(max_rows, BUCKETS[-1])  # A GPU keeps memory for graphs of no more rows.
+            or len(shape) > scheduler.pool.most_nodes
             or not scheduler.only_decodes
             or any(
                 request.recorded or request.masks or request.sampling.logprobs is not None
@@ -170,11 +171,13 @@ class NativeTarget:
                 and decoder.sampler.asynchronous
                 and (spans := self.scheduler.reserve_next_pass(works))
             ):
+                decoder.cache.flush()
                 self._prelaunched = [work.request.table for work in works], decoder.forward(spans, picks)
 
         if not works:
             return [], 0.0
         if logits is None:
+            decoder.cache.flush()
             logits = decoder.forward([work.span for work in works])
         recorded = any(work.request.recorded for work in works)
         recording = TopkRecorder(works, logits, decoder.sampler) if recorded else None
@@ -190,11 +193,10 @@ class NativeTarget:
 
     def _empty_scheduler(self) -> Scheduler:
         runtime, cache = self._runtime, self.decoder.cache
-        pool = BlockPool(cache.blocks, runtime.enable_prefix_caching, cache.recurrent)
         max_running = runtime.max_num_seqs
         if cache.recurrent:
             max_running = min(max_running, cache.recurrent.sequences)
-        return Scheduler(pool, runtime.max_num_batched_tokens, max_running, self._max_model_len)
+        return Scheduler(cache.empty_pool(), runtime.max_num_batched_tokens, max_running, self._max_model_len)
 
 
 def _make_verdict(work: ScheduledRequest, output: VerifyOutput) -> Verdict:

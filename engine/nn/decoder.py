@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from engine.cache.batch import Span, UniformRows, new_slots, wanted_rows
-from engine.cache.block_pool import blocks_for
+from engine.cache.block_table import blocks_for
 from engine.cache.kv_cache import KVCache
 from engine.device.memory import to_device, tokens_on_device
 from engine.device.parallel import Shard

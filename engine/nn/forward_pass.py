@@ -11,16 +11,16 @@ import torch
 import torch.nn.functional as F
 
 from engine.cache.batch import Span, new_slots
-from engine.cache.block_pool import BLOCK_TOKENS, blocks_for
+from engine.cache.block_table import BLOCK_TOKENS, blocks_for
 from engine.cache.kv_cache import KVCache
-from engine.cache.recurrent import Chunk, RecurrentPlan
+from engine.cache.recurrent_plan import Chunk, RecurrentPlan
 from engine.device.memory import to_device
 from engine.device.parallel import Shard
 from engine.model.kinds import Rotary
 from engine.nn.norm import Norm, normed
 from engine.tree import ROOT, depths
 
-# The outputs [sequences, heads, slots, value_dim], and the final state if `Chunk.closing` is set.
+# The outputs [sequences, heads, slots, value_dim], and the final state if the chunk `folds`.
 DeltaRuleOutput = tuple[torch.Tensor, torch.Tensor | None]
 Rotation = tuple[torch.Tensor, torch.Tensor]  # cosines and sines: [rows, 1, pairs]
 
@@ -97,7 +97,7 @@ class ForwardPass:
         residual = residual if delta is None else residual + delta
         return residual, normed(residual, norm)
 
-    # A layer calls these six, which call the layer's own torch code. A subclass runs a kernel instead.
+    # A layer calls these, which call the layer's own torch code. A subclass runs a kernel instead.
 
     def up_and_activate(self, layer: Any, x: torch.Tensor) -> torch.Tensor:
         return cast(torch.Tensor, layer.activate(layer.up(x)))
@@ -112,6 +112,9 @@ class ForwardPass:
         self, layer: Any, queries: torch.Tensor, rotated: torch.Tensor, keys: torch.Tensor
     ) -> torch.Tensor:
         return cast(torch.Tensor, layer.attend(queries, rotated, keys, self))
+
+    def attend_linear(self, layer: Any, projected: torch.Tensor) -> torch.Tensor:
+        return cast(torch.Tensor, layer.attend(projected, self))
 
     def fused_moe(
         self, layer: Any, x: torch.Tensor, shares: torch.Tensor, chosen: torch.Tensor
@@ -135,7 +138,8 @@ class ForwardPass:
 
     def store(self, layer: int, keys: torch.Tensor, values: torch.Tensor | None) -> None:
         """Writes keys and values [rows, heads, dim] to a layer's KV cache. MLA passes no values."""
-        block, offset = self._slots
+        (block, offset), pages = self._slots, self.cache.pages[layer]
+        block = block if pages is None else pages[block]
         for paged, new in ((self.cache.keys[layer], keys), (self.cache.values[layer], values)):
             if new is not None:
                 paged[block, :, offset] = new.to(paged.dtype)
@@ -154,7 +158,14 @@ class ForwardPass:
                 to_device(attention_mask(s, window), self.cache.device, torch.bool) for s in self.spans
             ]
         outputs, split = [], queries.split([len(span.tokens) for span in self.spans])
-        for own, table, mask in zip(split, self._tables, self._masks[window], strict=True):
+        pages = self.cache.pages[layer]
+        for own, span, table, mask in zip(split, self.spans, self._tables, self._masks[window], strict=True):
+            # Blocks before the window may have no pages.
+            first = max(0, min(span.start, span.committed_len) - window) // BLOCK_TOKENS if window else 0
+            table, mask = (
+                table[first:] if pages is None else pages[table[first:]],
+                mask[:, first * BLOCK_TOKENS :],
+            )
             k, v = (  # [1, kv_heads, slots, dim]
                 paged[layer][table].transpose(0, 1).flatten(1, 2)[None, :, : mask.shape[1]].to(own.dtype)
                 for paged in (self.cache.keys, self.cache.values)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from engine.cache.batch import Span
-from engine.cache.block_pool import blocks_for
+from engine.cache.block_table import blocks_for
 from engine.nn.decoder import Decoder
 
 _ROWS = 256  # tokens in one forward pass
@@ -41,9 +41,6 @@ def predictions(decoder: Decoder, passages: Iterable[Passage]) -> Iterator[torch
             logits = decoder.forward([span])
             if span.num_logits:
                 yield logits.cpu()
-        if recurrent := decoder.cache.recurrent:
-            for block in blocks:
-                recurrent.forget(block)
 
 
 def divergence(

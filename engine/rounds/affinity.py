@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Generic, TypeVar
 
-from engine.cache.block_pool import BLOCK_TOKENS
+from engine.cache.block_table import BLOCK_TOKENS
 
 Replica = TypeVar("Replica", bound=Hashable)
 

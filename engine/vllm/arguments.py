@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from engine.cache.block_pool import BLOCK_TOKENS
+from engine.cache.block_table import BLOCK_TOKENS
 from engine.errors import ConfigError
 from engine.loader import hub
 from engine.model.spec import ModelSpec, Runtime

@@ -13,7 +13,7 @@ from operator import itemgetter
 import torch
 
 from engine.cache.batch import Span
-from engine.cache.block_pool import BLOCK_TOKENS, BlockPool
+from engine.cache.block_table import BLOCK_TOKENS
 from engine.contracts import DRAFT_CONTEXT, DRAFT_LOST, DRAFT_MEMORY, Proposer
 from engine.controller.costs import PassCosts
 from engine.messages import FRESH_ROWS, Ask, Proposal, ProposerInfo
@@ -50,14 +50,16 @@ class Drafter(Proposer):
     def __init__(self, decoder: Decoder, runtime: Runtime, vocab_size: int | None = None) -> None:
         """`vocab_size` is the width of the logits that are sampled, if it differs from the decoder's."""
         self._decoder, self._vocab_size = decoder, vocab_size or decoder.spec.vocab_size
-        self._pool = BlockPool(decoder.cache.blocks, runtime.enable_prefix_caching, decoder.cache.recurrent)
+        self._pool = decoder.cache.empty_pool()
         self._drafts: dict[str, DraftState] = {}  # least recently used first
         self._max_rows = runtime.max_num_batched_tokens
         self._max_length = min(decoder.spec.max_model_len, decoder.cache.blocks * BLOCK_TOKENS)
         timed = time_passes(decoder, self._max_rows, self._dummy_run)
         self.info = ProposerInfo(self._max_length, self._max_rows, timed, self._is_head)
         self.info = replace(self.info, kernel_faults=decoder.kernel_faults)
-        self._model = self._resident_model() if decoder.has_uniform_passes else None
+        # A resident draft runs its last tokens again, which a recurrent state may already hold.
+        may_be_resident = decoder.has_uniform_passes and not decoder.cache.recurrent
+        self._model = self._resident_model() if may_be_resident else None
         if self._model:
             self.info = replace(self.info, resident=True, asynchronous=decoder.sampler.asynchronous)
         self._programs, self._resident = RecentlyUsed(), dict[str, OpenDraft]()  # The second is by request.
@@ -233,20 +235,10 @@ class Drafter(Proposer):
 
     def _make_room(self, draft: DraftState, now: float) -> bool:
         table, tokens = draft.table, draft.tokens
-        while not (self._pool.grow(table, len(tokens)) if table.blocks else self._admit(draft)):
+        while not (self._pool.grow(table, len(tokens)) if table.blocks else self._pool.admit(table, tokens)):
             if not self._evict(now - _IDLE_SECONDS):
                 return False
         return True
-
-    def _admit(self, draft: DraftState) -> bool:
-        """Allocates a new request's blocks. Recurrent layers also limit the number of requests."""
-        recurrent = self._decoder.cache.recurrent
-        if (
-            recurrent
-            and sum(bool(each.table.blocks) for each in self._drafts.values()) >= recurrent.sequences
-        ):
-            return False
-        return self._pool.admit(draft.table, draft.tokens)
 
     def _evict(self, before: float) -> bool:
         oldest = next((each for each in self._drafts.values() if each.id not in self._resident), None)
@@ -275,6 +267,7 @@ class Drafter(Proposer):
         candidates, rows = CandidateBatch(self._decoder.sampler), list[int]()
         pass_price = sum(draft.budget.step_price for draft, _, _ in inputs)
         while inputs:
+            self._decoder.cache.flush()
             logits = self._forward(inputs, candidates.tokens)
             nodes = [(draft, node) for draft, _, own in inputs for node in own]
             free = [row for row, (_, node) in enumerate(nodes) if node.candidates is None]
@@ -317,7 +310,8 @@ class Drafter(Proposer):
 
     def _advance(self, inputs: Sequence[DraftInput]) -> None:
         for draft, span, _ in inputs:
-            self._pool.advance(draft.table, draft.tokens, min(span.end, span.committed_len))
+            computed = min(span.end, span.committed_len)
+            self._pool.advance(draft.table, draft.tokens, computed, settled=computed - 1)
 
     def _resident_model(self) -> ResidentModel | None:
         """Returns None if this kind of drafter cannot keep a batch on the device."""

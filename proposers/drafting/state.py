@@ -4,7 +4,8 @@ import time
 from collections.abc import Sequence
 
 from engine.cache.batch import Span, moves_into_place
-from engine.cache.block_pool import BlockPool, BlockTable
+from engine.cache.block_pool import BlockPool
+from engine.cache.block_table import BlockTable
 from engine.grammar.matcher import GrammarCompiler
 from engine.messages import Ask
 from engine.tree import ROOT, Tree
@@ -95,7 +96,7 @@ class DraftState(DraftRequest):
     def prefill_span(self, most: int) -> Span:
         """A prefill chunk of up to `most` tokens. The block table must have room for all of the tokens."""
         start = self.table.computed
-        tokens = self.tokens[start : self._pool.chunk_end(self.table, start + min(most, self.uncomputed))]
+        tokens = self.tokens[start : start + most]
         is_last = len(tokens) == self.uncomputed
         return Span(tokens, self.table.blocks, start, len(self.tokens), num_logits=int(is_last))
 
@@ -112,7 +113,8 @@ class DraftState(DraftRequest):
         """Gives KV slots to nodes whose parents have slots. Returns their span, or None if out of memory."""
         committed_len, tokens = len(self.tokens), self._model_tokens([node.token for node in nodes])
         start = committed_len + len(self._slot_nodes)
-        if not self._pool.grow(self.table, start + len(tokens)):
+        end = start + len(tokens)
+        if end - committed_len > self._pool.most_nodes or not self._pool.grow(self.table, end):
             return None
         for node in nodes if len(tokens) == len(nodes) else self._by_slot(nodes):
             parent = node.parent

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import torch
 
 from engine.cache.batch import Span
-from engine.cache.block_pool import blocks_for
+from engine.cache.block_table import blocks_for
 from engine.cache.kv_cache import KVCache
 from engine.device.parallel import Shard
 from engine.model.spec import ModelSpec

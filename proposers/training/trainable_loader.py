@@ -80,7 +80,7 @@ class TrainableLoader(ModelLoader):
             self.own = tensors
         return _TrainableReader(spec, tensors, self.shard, self.format, self._dropout)
 
-    def decoder(self, weights: Weights) -> CachelessDecoder:
+    def decoder(self, weights: Weights, target: bool = False) -> CachelessDecoder:
         unused = KVCache(replace(self.spec, layers=()), self.shard, 0, self.dtype, self.device)
         return CachelessDecoder(self.spec, weights, unused, self.shard)
 

@@ -16,7 +16,7 @@ import psutil
 import torch
 
 from engine.cache.batch import Span
-from engine.cache.block_pool import blocks_for
+from engine.cache.block_table import blocks_for
 from engine.host import heap
 from engine.loader.tokenizer import load_tokenizer
 from engine.model.spec import Runtime

@@ -28,6 +28,7 @@ typedef struct {
   Linear up, down;
   const float *norm, *post_norm, *query_norm, *key_norm, *sinks, *frequencies;
   void *keys, *values;  // this layer's KV cache
+  const int32_t *pages;  // each block's page in that cache, or null if it is the block itself
   int64_t kind;
   int64_t aux_index;  // where in `aux_states` this sublayer's input is saved, or -1
   int64_t heads, kv_heads, dim, rotary_pairs, window, stores, value_norm, gated;

@@ -26,7 +26,7 @@ typedef uint16_t Cached;
 typedef struct {
   Cached *keys;    // [block][head][dim][BLOCK], already offset to this head
   Cached *values;  // [block][head][BLOCK][dim], likewise
-  const int32_t *blocks, *parents;
+  const int32_t *blocks, *pages, *parents;
   int64_t block_stride;
   int dim, committed, window;
 } Head;
@@ -38,12 +38,17 @@ typedef struct {
   float sink;  // the attention sink's score, or -INFINITY
 } Query;
 
+INLINE int64_t page_start(const Head *h, int slot) {
+  int block = h->blocks[slot / BLOCK];
+  return (h->pages ? h->pages[block] : block) * h->block_stride;
+}
+
 INLINE Cached *key_at(const Head *h, int slot) {
-  return h->keys + h->blocks[slot / BLOCK] * h->block_stride + slot % BLOCK;
+  return h->keys + page_start(h, slot) + slot % BLOCK;
 }
 
 INLINE Cached *value_at(const Head *h, int slot) {
-  return h->values + h->blocks[slot / BLOCK] * h->block_stride + slot % BLOCK * h->dim;
+  return h->values + page_start(h, slot) + slot % BLOCK * h->dim;
 }
 
 // sums[r][:PANEL] += a[r][k] * b[k][:PANEL] over k, while prefetching the same part of `next`.

@@ -49,7 +49,7 @@ static void stage_activation(Member *me, const Sublayer *s, const Pass *p, int r
 static Head head_of(const Sublayer *s, const Pass *p, const Span *span, int head) {
   int64_t size = BLOCK * s->dim;
   return (Head){(Cached *)s->keys + head * size, (Cached *)s->values + head * size, p->tables + span->blocks,
-                p->tables + span->parents, s->kv_heads * size, s->dim, span->committed, s->window};
+                s->pages, p->tables + span->parents, s->kv_heads * size, s->dim, span->committed, s->window};
 }
 
 static void find_rotations(Member *me, const Sublayer *s, const Pass *p) {

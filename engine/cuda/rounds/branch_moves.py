@@ -1,10 +1,10 @@
-"""Moves the KV and the hidden states of accepted branches to just after their requests' text."""
+"""Moves all that is cached for accepted branches to just after their requests' text."""
 
 import torch
 import triton
 import triton.language as tl
 
-from engine.cache.block_pool import BLOCK_TOKENS
+from engine.cache.block_table import BLOCK_TOKENS
 from engine.cache.kv_cache import KVCache
 from engine.cuda.launch import await_inputs, launch
 
@@ -15,6 +15,7 @@ _COLUMNS = 128  # of one program
 @triton.jit(do_not_specialize=["depth"])
 def _move(
     stored: tl.tensor,
+    pages: tl.tensor,
     moves: tl.tensor,
     depth: tl.tensor,
     layer_stride: tl.tensor,
@@ -35,19 +36,21 @@ def _move(
         source = tl.load(moves + request * depth + place)
         target = tl.load(moves + (tl.num_programs(0) + request) * depth + place)
         if source != target:
-            read = stored + source // _BLOCK_TOKENS * block_stride + source % _BLOCK_TOKENS * slot_stride
-            written = stored + target // _BLOCK_TOKENS * block_stride + target % _BLOCK_TOKENS * slot_stride
+            page, to_page = source // _BLOCK_TOKENS, target // _BLOCK_TOKENS
+            if pages is not None:
+                page, to_page = tl.load(pages + page).to(tl.int64), tl.load(pages + to_page).to(tl.int64)
+            read = stored + page * block_stride + source % _BLOCK_TOKENS * slot_stride
+            written = stored + to_page * block_stride + target % _BLOCK_TOKENS * slot_stride
             tl.store(written, tl.load(read, column < DIM), column < DIM)
 
 
 def move_branches(cache: KVCache, moves: torch.Tensor) -> None:
     """Carries out the `moves` of `AcceptedBranches`."""
-    tensors = list(cache.paged)  # [layers, blocks, heads, slots, dim]
-    if cache.states:
-        tensors.append(cache.states.rows.unflatten(0, (1, -1, BLOCK_TOKENS)).transpose(2, 3))
     _, requests, depth = moves.shape
-    for stored in tensors:
+    for stored, pages in cache.movable:
         layers, _, heads, _, dim = stored.shape
         assert stored.stride(4) == 1 and moves.is_contiguous()
         grid = requests, layers * heads, -(-dim // _COLUMNS)
-        launch(_move, grid, stored, moves, depth, *stored.stride()[:4], heads, dim, _COLUMNS, num_warps=1)
+        launch(
+            _move, grid, stored, pages, moves, depth, *stored.stride()[:4], heads, dim, _COLUMNS, num_warps=1
+        )

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from engine.cache.block_pool import BLOCK_TOKENS
+from engine.cache.block_table import BLOCK_TOKENS
 from engine.cuda.launch import await_inputs, launch
 from engine.sampling.tree_walk import AcceptedBranches, TreeWalk
 from engine.tree_shape import MOST_NODES

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from engine.cache.batch import UniformRows
-from engine.cache.block_pool import BLOCK_TOKENS
+from engine.cache.block_table import BLOCK_TOKENS
 from engine.cache.kv_cache import slot_mapping
 from engine.cuda.batch_layout import TILE_FIELDS, AttentionMetadata, BatchLayout, tree_paths
 from engine.cuda.launch import await_inputs, launch
@@ -31,7 +31,8 @@ class UniformInputs:
         for index, (request, top) in enumerate((request, top) for request in range(requests) for top in tops):
             bottom = min(height, top + layout.tile_rows)
             branched = first_slot + bottom > in_place
-            tiles[index] = request * height + top, bottom - top, request * table_width, 0, branched
+            tiles[index, :5] = request * height + top, bottom - top, request * table_width, 0, branched
+            tiles[index, 5:] = first_slot, request * height, height
         # The paths follow the block tables in one tensor.
         paths = [0] * rows.committed + [requests * table_width + each for each in offsets[rows.first_node :]]
         self._tiles = to_device(tiles, device, torch.int32)

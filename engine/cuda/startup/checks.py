@@ -1,14 +1,14 @@
 """Lists a model's checks: each kernel against its torch definition, and its bits across batches."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 import torch
 
-from engine.cache.batch import Span
-from engine.cache.block_pool import blocks_for
+from engine.cache.batch import Span, moves_into_place
+from engine.cache.block_table import BLOCK_TOKENS, blocks_for
 from engine.cache.kv_cache import KVCache
 from engine.cuda import cache_writes, pointwise
 from engine.cuda.attention import SPLIT_ROWS, layout_of
@@ -28,8 +28,9 @@ from engine.nn.layers.attention import AttentionLayer
 from engine.nn.layers.base import SublayerOp
 from engine.nn.layers.experts import ExpertsLayer
 from engine.nn.layers.latent_attention import LatentLayer
+from engine.nn.layers.linear_attention import LinearAttentionLayer
 from engine.nn.layers.mlp import MlpLayer
-from engine.nn.layers.residual import BranchesLayer, ResidualBlock
+from engine.nn.layers.residual import operations
 from engine.nn.linear import HeadwiseLinear, LinearLayer
 from engine.nn.norm import Norm
 from engine.nn.weights import Weights
@@ -52,7 +53,7 @@ class ModelChecks:
         self._normal = partial(normal, dtype=self._dtype, device=self._device)
         self.checks: dict[str, Check] = {}
         self.products: dict[str, Product] = {}
-        for op in _operations(weights.sublayers):
+        for op in operations(weights.sublayers):
             self._add_operation(op)
         self._add_product(weights.head, dtype=torch.float32)
         self.checks["norm"] = Check(Kernel.NORM, partial(self._check_norm, weights.norm))
@@ -85,6 +86,10 @@ class ModelChecks:
         if isinstance(op, AttentionLayer):
             name = f"{replace(op.spec, source=None)} {op.stores} {op.heads}"
             self.checks[name] = Check(Kernel.ATTENTION, partial(self._check_attention, op))
+        if isinstance(op, LinearAttentionLayer):
+            self.checks[f"{op.spec} {op.heads}"] = Check(
+                Kernel.LINEAR_ATTENTION, partial(self._check_linear, op)
+            )
         if isinstance(op, LatentLayer):
             self.checks[f"{op.spec} {op.heads}"] = Check(Kernel.ATTENTION, partial(self._check_latent, op))
             for each in (op.into_latent, op.from_latent):
@@ -201,6 +206,25 @@ class ModelChecks:
         for rows in layouts if stores else ():
             expect_same(attend(tree, rows, branch)[1:], result[_FORK - _START :])
 
+    def _check_linear(self, layer: LinearAttentionLayer) -> None:
+        cache, count, fork, blocks = self._cache(2), BLOCK_TOKENS + 3, BLOCK_TOKENS - 1, range(2)
+        projected = self._normal(count, next(iter(layer.linears())).outputs)
+
+        def attend(span: Span, given: torch.Tensor) -> torch.Tensor:
+            return self._pass(cache, span, len(given)).attend_linear(layer, given)
+
+        text = Span([0] * count, blocks, 0, count)
+        expected = ForwardPass([text], cache, self._shard, projected, None).attend_linear(
+            layer, projected.float()
+        )
+        expect_close(result := attend(text, projected), expected, self._dtype)
+        # The text's last rows become the second branch of a tree, and a later pass folds them in.
+        expect_same(attend(Span([0] * fork, blocks, 0, fork), projected[:fork]), result[:fork])
+        tree = Span([0] * 4, blocks, fork, fork, (ROOT, ROOT, 1, 2))
+        expect_same(attend(tree, projected[fork - 1 : -1])[1:], result[fork:-1])
+        cache.move(moves_into_place(blocks, fork, (1, 2, 3)))
+        expect_same(attend(Span([0], blocks, count - 1, count), projected[-1:]), result[-1:])
+
     def _check_experts(self, layer: ExpertsLayer) -> None:
         spec, cache = layer.router.spec, self._cache(0)
         logits = normal(3, spec.count, dtype=torch.float32, device=self._device)
@@ -226,8 +250,12 @@ class ModelChecks:
             expect_same(mix(rows), repeated(result, rows))
 
     def _cache(self, blocks: int) -> KVCache:
+        """Sliding layers have fewer pages than blocks, as in a target, so that the same kernels run."""
         spec = self._spec if blocks else replace(self._spec, layers=())
-        return KVCache(spec, self._shard, blocks, self._dtype, self._device, sequences=1)
+        return KVCache(
+            spec, self._shard, blocks + 1, self._dtype, self._device,
+            sequences=1, window_pages=blocks, prefix_caching=False,
+        )  # fmt: skip
 
     def _pass(self, cache: KVCache, span: Span, rows: int) -> TritonPass:
         """A pass with the kernels of `rows` rows, of which only the span's need to be given."""
@@ -235,13 +263,3 @@ class ModelChecks:
         metadata = layout.view(to_device(layout.pack([span]), self._device, torch.int32))
         x, epsilon = self._normal(0), self._spec.norms.epsilon
         return TritonPass([span], cache, self._shard, x, None, epsilon, layout, metadata, KernelChoices())
-
-
-def _operations(sublayers: Sequence[ResidualBlock]) -> Iterator[SublayerOp]:
-    for op in (sublayer.inner for sublayer in sublayers):
-        inner: Iterable[SublayerOp] = [op]
-        if isinstance(op, BranchesLayer):
-            inner = _operations(op.branches)
-        elif isinstance(op, ExpertsLayer) and op.shared:
-            inner = [op, op.shared]
-        yield from inner

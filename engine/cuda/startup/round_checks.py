@@ -38,15 +38,16 @@ def check_round_kernels(cache: KVCache) -> None:
     _expect_equal(walked, defined)
 
     assert defined.moves is not None
-    for stored in cache.paged:
+    tensors = [stored for stored, _ in cache.movable]
+    for stored in tensors:
         stored[:] = normal(*stored.shape[1:], dtype=stored.dtype, device=device)
-    before = [stored.clone() for stored in cache.paged]
+    before = [stored.clone() for stored in tensors]
     cache.move_slots(*defined.moves.flatten(1))
-    moved = [stored.clone() for stored in cache.paged]
-    for stored, own in zip(cache.paged, before, strict=True):
+    moved = [stored.clone() for stored in tensors]
+    for stored, own in zip(tensors, before, strict=True):
         stored[:] = own
     move_branches(cache, defined.moves)
-    _expect_equal(cache.paged, moved)
+    _expect_equal(tensors, moved)
 
 
 def _expect_equal(ours: Iterable[torch.Tensor | None], expected: Iterable[torch.Tensor | None]) -> None:

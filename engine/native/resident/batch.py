@@ -6,7 +6,8 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 import torch
 
-from engine.cache.block_pool import BLOCK_TOKENS, BlockPool, BlockTable, blocks_for
+from engine.cache.block_pool import BlockPool
+from engine.cache.block_table import BLOCK_TOKENS, BlockTable, blocks_for
 from engine.device.memory import to_device
 from engine.messages import Sampling
 from engine.nn.decoder import Decoder
@@ -72,6 +73,7 @@ class ResidentBatch:
         self.decoder, self.size, self.window, self.skipped = decoder, size, window, skipped
         self.sampling = decoder.sampler.tables(decoder.spec.vocab_size)
         self.members: dict[int, Member] = {}  # by row
+        self._depth, self._has_run = depth, False
         self.needs = 0  # the steps of sampling that any member needs
         # Two rounds may be under way, and the second one writes a whole tree.
         self._ahead, self._keys_ahead = 2 * (depth + 1) + slots, 4 * (depth + 1)
@@ -87,6 +89,7 @@ class ResidentBatch:
     def open(self, members: Sequence[Member], pool: BlockPool) -> bool:
         """Loads the members, whose KV must be final up to the window. Returns False if they do not fit."""
         self.members, self._pool, padding = dict(enumerate(members)), pool, self.size - len(members)
+        self._has_run = False
         fits = all(self.window <= len(each.tokens) <= each.table.computed + self.window for each in members)
         if not (fits and pool.grow(self._spare, 1) and self._grow() is not None):
             for member in members:
@@ -101,6 +104,7 @@ class ResidentBatch:
         self.lengths[:] = to_device([len(each.tokens) for each in members] + [self.window] * padding, device)
         last = [each.tokens[-self.window :] for each in members] + [[0] * self.window] * padding
         self.last[:] = to_device(last, device)
+        self.decoder.cache.flush()
         self._prepare_sampling()
         self.slots[:] = to_device([each.lease.slot for each in members] + [0] * padding, device, torch.int32)
         self.needs = int(np.bitwise_or.reduce([each.lease.needs for each in members]))
@@ -113,6 +117,7 @@ class ResidentBatch:
         if new:
             rows, columns, blocks = to_device(new, self.decoder.device).T
             self.tables[rows, columns] = blocks.int()
+            self.decoder.cache.flush()
         self._prepare_sampling()
         return True
 
@@ -125,6 +130,7 @@ class ResidentBatch:
 
     def append(self, tokens: Sequence[Sequence[int]], counted: bool = True) -> None:
         """Gives the host a round's tokens. They are `counted` if the device has advanced by them."""
+        self._has_run = True
         for row, member in self.members.items():
             member.tokens += tokens[row]
             if (text := member.text) is not member.tokens:
@@ -153,10 +159,14 @@ class ResidentBatch:
         return self.needs, self.sampling.generation
 
     def _hand_back(self, member: Member) -> None:
-        """The KV of the tokens in the window may not be final."""
+        self._advance_table(member)
+        self._pool.shrink(member.table, len(member.tokens))
+
+    def _advance_table(self, member: Member) -> None:
+        """The KV of the tokens in the window may not be final, and the last round began up to a tree ago."""
         table, length = member.table, len(member.tokens)
-        self._pool.advance(table, member.tokens, max(table.computed, length - self.window))
-        self._pool.shrink(table, length)
+        computed = max(table.computed, length - self.window)
+        self._pool.advance(table, member.tokens, computed, length - 2 - self._depth if self._has_run else -1)
 
     def _release(self) -> None:
         self._pool.release(self._spare)
@@ -170,6 +180,7 @@ class ResidentBatch:
             if length > self._limit:
                 return None
             if length + self._ahead > (held := len(blocks)) * BLOCK_TOKENS:
+                self._advance_table(member)  # This frees what sliding and recurrent layers have left behind.
                 if not self._pool.grow(member.table, length + self._ahead):
                     return None
                 new += [(row, column, blocks[column]) for column in range(held, len(blocks))]

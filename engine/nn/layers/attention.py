@@ -12,8 +12,6 @@ from engine.nn.weight_reader import Rows, WeightReader
 class AttentionLayer(SublayerOp):
     """Grouped-query attention. `qkv` outputs the queries, then any keys and values, then any gates."""
 
-    graph_safe = True
-
     def __init__(self, spec: Attention, reader: WeightReader, at: Location) -> None:
         shard, dim, prefix = reader.shard, spec.head_dim, at.prefix
         self.spec, self.stores = spec, spec.source is None

@@ -25,8 +25,6 @@ class Location:
 class SublayerOp(ABC):
     """The computation between a sublayer's norms. It is built from its kind, a reader and a location."""
 
-    graph_safe = False  # True if its shapes depend only on the number of rows, as a CUDA graph needs.
-
     @abstractmethod
     def __call__(self, x: torch.Tensor, batch: ForwardPass) -> torch.Tensor:
         """Returns [rows, width], already all-reduced over the ranks."""

@@ -18,8 +18,6 @@ from engine.nn.weight_reader import WeightReader
 
 
 class ExpertsLayer(SublayerOp):
-    graph_safe = True
-
     def __init__(self, spec: Experts, reader: WeightReader, at: Location) -> None:
         self.router = ExpertRouter(spec, reader, f"{at.prefix}.gate")
         self._norm = reader.norm(f"{at.layer}.{spec.norm}") if spec.norm else None

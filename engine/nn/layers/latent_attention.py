@@ -16,8 +16,6 @@ _EPSILON = 1e-6  # The latent norms use this, whatever the config says.
 class LatentLayer(SublayerOp):
     """MLA in its absorbed form: queries are projected into the cached latent space, and outputs out of it."""
 
-    graph_safe = True
-
     def __init__(self, spec: LatentAttention, reader: WeightReader, at: Location) -> None:
         self.spec, self.index, prefix, shard = spec, at.index, at.prefix, reader.shard
         queries = spec.heads * (spec.plain_dim + spec.rotary_dim)

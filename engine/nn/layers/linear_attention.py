@@ -11,7 +11,8 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from engine.cache.recurrent import Chunk
+from engine.cache.recurrent_plan import Chunk
+from engine.cache.state_slots import NO_SNAPSHOT
 from engine.model.kinds import LinearAttention
 from engine.nn.forward_pass import DeltaRuleOutput, ForwardPass
 from engine.nn.layers.base import Location, SublayerOp
@@ -31,11 +32,11 @@ class LinearAttentionLayer(SublayerOp):
     """Gated DeltaNet. A projected row has queries, keys, values, strengths, decays, and uncached gates."""
 
     def __init__(self, spec: LinearAttention, reader: WeightReader, at: Location) -> None:
-        self.spec, self._index, prefix, shard = spec, at.index, at.prefix, reader.shard
+        self.spec, self.index, prefix, shard = spec, at.index, at.prefix, reader.shard
         keys, values = spec.key_heads * spec.key_dim, spec.value_heads * spec.value_dim
         mixed = [shard.part(keys), shard.part(keys, keys), shard.part(values, 2 * keys)]
         self._sizes = [part.stop - part.start for part in mixed]
-        self._heads = spec.value_heads // shard.size
+        self.heads = spec.value_heads // shard.size
         rows = _grouped_rows(spec, reader, prefix) if spec.grouped else _rows(spec, reader, prefix, mixed)
         self._in = reader.stacked(rows, at.inputs)
         self._out = reader.by_input(f"{prefix}.out_proj", values)
@@ -44,22 +45,32 @@ class LinearAttentionLayer(SublayerOp):
         each = (spec.value_heads,), shard.part(spec.value_heads)
         self.rates = -reader.exact(f"{prefix}.A_log", *each).exp()
         self.decay_bias = reader.exact(f"{prefix}.dt_bias", *each)
-        self._norm = Norm(reader.exact(f"{prefix}.norm.weight", (spec.value_dim,)), reader.spec.norms.epsilon)
+        self.norm = Norm(reader.exact(f"{prefix}.norm.weight", (spec.value_dim,)), reader.spec.norms.epsilon)
 
     def __call__(self, x: torch.Tensor, batch: ForwardPass) -> torch.Tensor:
-        new, gates = self._in(x).tensor_split([-self._sizes[2]], dim=1)
-        plan, results = batch.recurrence, x.new_empty(len(x), self._heads, self.spec.value_dim)
-        rows = plan.exchange(self._index, new)
+        return batch.sum_ranks(self._out(batch.attend_linear(self, self._in(x))))
+
+    def attend(self, projected: torch.Tensor, batch: ForwardPass) -> torch.Tensor:
+        """Advances the cache, and returns the normalised and gated results: [rows, heads * value_dim]."""
+        spec, plan, (new, gates) = self.spec, batch.recurrence, projected.tensor_split([-self._sizes[2]], 1)
+        cache, results = plan.cache, projected.new_empty(len(new), self.heads, spec.value_dim)
+        place, history = cache.layer_places[self.index], cache.spec.history
+        rows = plan.exchange(self.index, new)
+        states = cache.states[place].unflatten(1, (self.heads, spec.key_dim, spec.value_dim))
         for chunk in plan.chunks:
-            given = self._gather(rows[chunk.rows].float(), chunk)
+            mixed, own_gates = rows[chunk.rows].float().tensor_split([cache.spec.channels], 2)
+            given = DeltaRuleInput(mixed, own_gates[:, history:], states.index_select(0, chunk.sequences))
             solved, state = batch.gated_delta_rule(self, given, chunk)
-            if chunk.closing is not None and state is not None:
-                chunk.closing[self._index] = state[0], given.mixed[0, chunk.rows.shape[1] :].clone()
-            results[chunk.destinations] = solved[chunk.new[0], :, chunk.new[1]].to(x.dtype)
-        return batch.sum_ranks(self._out(self._norm(results).flatten(1) * F.silu(gates)))
+            if state is not None:
+                states.index_copy_(0, chunk.sequences, state)
+                if chunk.snapshot != NO_SNAPSHOT:
+                    states[chunk.snapshot] = state[0]
+                    cache.histories[place, chunk.snapshot - cache.sequences] = mixed[0, -history:]
+            results[chunk.destinations] = solved[chunk.new[0], :, chunk.new[1]].to(results.dtype)
+        return self.norm(results).flatten(1) * F.silu(gates)
 
     def gated_delta_rule(self, given: DeltaRuleInput, chunk: Chunk) -> DeltaRuleOutput:
-        spec, heads, (mixed, gates, state) = self.spec, self._heads, given
+        spec, heads, (mixed, gates, state) = self.spec, self.heads, given
         strength, decay = gates.chunk(2, dim=2)
         convolved = mixed[:, spec.conv_width - 1 :] * self.conv[-1]
         for weights, sources in zip(self.conv, chunk.earlier, strict=False):
@@ -79,25 +90,14 @@ class LinearAttentionLayer(SublayerOp):
             unitriangular=True,
         )
         solved = (kept * (q @ state) + (q @ k.mT * between) @ changes) / math.sqrt(spec.key_dim)
-        if chunk.closing is None:
+        if not chunk.folds:
             return solved, None
         return solved, kept[:, :, -1:] * state + (k * between[:, :, -1, :, None]).mT @ changes
-
-    def _gather(self, rows: torch.Tensor, chunk: Chunk) -> DeltaRuleInput:
-        """Joins each sequence's rows to its initial state and to its convolution's history."""
-        spec, zero, (mixed, gates) = self.spec, rows.new_zeros(()), rows.tensor_split([sum(self._sizes)], 2)
-        blank = (
-            zero.expand(self._heads, spec.key_dim, spec.value_dim),
-            zero.expand(spec.conv_width - 1, mixed.shape[2]),
-        )
-        states, before = zip(*(each.get(self._index, blank) for each in chunk.initial_states), strict=True)
-        state = states[0][None] if len(states) == 1 else torch.stack(states)
-        return DeltaRuleInput(torch.cat([torch.stack(before), mixed], dim=1), gates, state)
 
     def _unit_heads(self, x: torch.Tensor) -> torch.Tensor:
         x = x.unflatten(2, (-1, self.spec.key_dim)).transpose(1, 2)
         x = x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
-        return x.repeat_interleave(self._heads // x.shape[1], dim=1)
+        return x.repeat_interleave(self.heads // x.shape[1], dim=1)
 
 
 def _exp(logs: torch.Tensor) -> torch.Tensor:

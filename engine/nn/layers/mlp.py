@@ -15,8 +15,6 @@ CLAMPED_SLOPE = 1.702
 class MlpLayer(SublayerOp):
     """An MLP. If it is gated, `up` is the fused gate and up projection, with the gate first."""
 
-    graph_safe = True
-
     def __init__(self, spec: Mlp, up: LinearLayer, down: LinearLayer) -> None:
         self.spec, self.up, self.down = spec, up, down
 

@@ -10,8 +10,6 @@ from engine.nn.weight_reader import WeightReader
 
 
 class EmbeddingLayer(SublayerOp):
-    graph_safe = True
-
     def __init__(self, spec: LayerEmbedding, reader: WeightReader, at: Location) -> None:
         width, own = at.inputs, slice(at.index * spec.width, (at.index + 1) * spec.width)
         total, tokens = reader.spec.layer_count * spec.width, slice(0, reader.spec.vocab_size)

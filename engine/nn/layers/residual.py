@@ -1,6 +1,6 @@
 """Builds each sublayer from its spec: the module for its kind, and the norms around that module."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -38,7 +38,6 @@ class BranchesLayer(SublayerOp):
             ResidualBlock(each, reader, Location(at.layer, each.name, at.index, at.inputs))
             for each in spec.branches
         ]
-        self.graph_safe = all(branch.inner.graph_safe for branch in self.branches)
 
     def __call__(self, x: torch.Tensor, batch: ForwardPass) -> torch.Tensor:
         first, *rest = (branch(batch.norm(x, branch.norm), batch) for branch in self.branches)
@@ -46,6 +45,17 @@ class BranchesLayer(SublayerOp):
 
     def linears(self) -> Iterable[LinearLayer]:
         return [linear for branch in self.branches for linear in branch.inner.linears()]
+
+
+def operations(sublayers: Sequence[ResidualBlock]) -> Iterator[SublayerOp]:
+    """Each sublayer's computation, with parallel branches and shared experts as computations of their own."""
+    for op in (sublayer.inner for sublayer in sublayers):
+        inner: Iterable[SublayerOp] = [op]
+        if isinstance(op, BranchesLayer):
+            inner = operations(op.branches)
+        elif isinstance(op, ExpertsLayer) and op.shared:
+            inner = [op, op.shared]
+        yield from inner
 
 
 _LAYERS: dict[type[kinds.LayerKind], Callable[[Any, WeightReader, Location], SublayerOp]] = {

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.overrides import TorchFunctionMode
 
-from engine.cache.block_pool import BLOCK_TOKENS
+from engine.cache.block_table import BLOCK_TOKENS
 from engine.host import heap
 from engine.model.spec import DraftSpec, Runtime
 from engine.samples import TrainingSample

@@ -13,7 +13,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from prometheus_client.parser import text_string_to_metric_families
 
 from app.cli.main import main
-from engine.cache.block_pool import BLOCK_TOKENS
+from engine.cache.block_table import BLOCK_TOKENS
 from tests.support.models import SMOL, cycle, stock_greedy, stock_logits
 from tests.support.server import accepted, joined, speculation, wait_for
 

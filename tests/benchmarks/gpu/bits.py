@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 
 from engine.cache.batch import Span
-from engine.cache.block_pool import blocks_for
+from engine.cache.block_table import blocks_for
 from engine.cuda.batch_layout import BUCKETS
 from engine.tree import ROOT
 

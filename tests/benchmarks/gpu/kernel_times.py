@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch.profiler import DeviceType, ProfilerActivity, profile
 
 from engine.cache.batch import Span
-from engine.cache.block_pool import blocks_for
+from engine.cache.block_table import blocks_for
 from engine.native.benchmark import Load, repeat
 from tests.benchmarks.gpu.scales import DEVICE
 

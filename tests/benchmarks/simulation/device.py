@@ -13,7 +13,8 @@ import numpy as np
 import torch
 
 from engine.cache.batch import wanted_rows
-from engine.cache.block_pool import blocks_for
+from engine.cache.block_pool import BlockPool
+from engine.cache.block_table import blocks_for
 from engine.cpu.library import load_kernels
 from engine.cpu.tree_walk import CpuTreeWalk
 from engine.cuda.batch_layout import BatchLayout, bucket
@@ -71,9 +72,10 @@ class SimulatedDecoder(Sampler):
         self._rank_bounds = 10_000 * np.cumsum([accuracy, *(1 - accuracy) * _RUNNERS_UP])
         self.spec, self.device, self.shard, self.sampler, self.asynchronous = spec, CPU, Shard(), self, True
         load_kernels("float32")  # for the walk down the trees
-        self.cache = SimpleNamespace(
-            blocks=blocks_for(runtime.kv_cache_tokens), recurrent=None, states=None, move=_nothing
-        )
+        blocks = blocks_for(runtime.kv_cache_tokens)
+        self.cache = SimpleNamespace(blocks=blocks, window_pages=blocks, recurrent=None, states=None)
+        self.cache.move = self.cache.flush = _nothing
+        self.cache.empty_pool = lambda: BlockPool(blocks, runtime.enable_prefix_caching)
 
     def forward(self, spans, guessed=None):
         tokens = tokens_on_device([token for span in spans for token in span.tokens], CPU, guessed).numpy()

@@ -109,8 +109,8 @@ def main(gpu, everything=False):
     llama = passes(shapes.LLAMA, (1, 8192))
     mixture = passes(shapes.QUANTISED_MIXTURE, (1,), "Q4_K")
     launch_all(torch.device("cpu"))
-    round_steps(llama)
     passes(shapes.LATENT, (1, 8192) if everything else (1,))
+    round_steps(passes(shapes.HYBRID, (1, 8192) if everything else (1,)))
     if not everything:
         return
     for spec in (shapes.LLAMA, shapes.DRAFT):

@@ -9,7 +9,7 @@ from engine.cuda.decoder import GraphDecoder
 from engine.cuda.weight_format import TritonFormat
 from engine.device.parallel import Shard
 from engine.model import parts
-from engine.model.kinds import Experts, LatentAttention, Mlp, Rotary
+from engine.model.kinds import Experts, LatentAttention, LinearAttention, Mlp, Rotary
 from engine.model.spec import FINAL
 from engine.native.benchmark import RandomTensors, dense_shape
 from engine.nn.weights import WeightLoader
@@ -45,6 +45,8 @@ GROUPED_MIXTURE = _with(  # GLM-4.5-Air, with fewer experts and in groups
 )
 _LATENT = LatentAttention(20, 768, 512, 192, 64, 256, True, Rotary((1.0,) * 32), 256**-0.5)
 LATENT = replace(DRAFT, layers=(parts.layer(_LATENT, Mlp(10240)),))  # the first layer of GLM-4.7-Flash
+_LINEAR = parts.layer(LinearAttention(16, 48, 128, 128, 4), DRAFT.kinds[1], "linear_attn")  # of Qwen3.5-27B
+HYBRID = replace(DRAFT, layers=(_LINEAR, *DRAFT.layers), layer_count=2)
 
 
 class _EmptyTensors(RandomTensors):
@@ -64,7 +66,8 @@ def empty_decoder(spec, device, quantization=None, dtype=torch.bfloat16, aux_lay
     """For the meta device, or for fake tensors."""
     tensors = _EmptyTensors(spec.vocab_size, dtype, device, quantization)
     weights = WeightLoader(spec, tensors, Shard(), TritonFormat(device, dtype)).load()
-    return GraphDecoder(spec, weights, KVCache(spec, Shard(), 64, dtype, device, aux_layers), Shard(), 512)
+    cache = KVCache(spec, Shard(), 64, dtype, device, aux_layers, window_pages=48)
+    return GraphDecoder(spec, weights, cache, Shard(), 512)
 
 
 def empty_inputs(decoder, rows):

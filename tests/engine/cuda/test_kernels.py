@@ -104,22 +104,20 @@ def test_the_kernels_of_a_mixture_in_sixteen_bits(tiny):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "config", "kind"),
+    ("architecture", "config"),
     [
-        ("smollm3", {}, GraphDecoder),
-        ("gemma4_text", SMALL_GEMMA4, GraphDecoder),
-        ("gpt2", {"num_hidden_layers": 1}, GraphDecoder),
-        ("gemma4_text", {"num_key_value_heads": 2, "num_global_key_value_heads": 1}, GraphDecoder),
-        ("gpt_oss", {"intermediate_size": 72}, GraphDecoder),
-        ("deepseek_v3", {"num_key_value_heads": 2}, GraphDecoder),
-        ("qwen3_next", {}, TritonDecoder),
+        ("smollm3", {}),
+        ("gemma4_text", SMALL_GEMMA4),
+        ("gpt2", {"num_hidden_layers": 1}),
+        ("gemma4_text", {"num_key_value_heads": 2, "num_global_key_value_heads": 1}),
+        ("gpt_oss", {"intermediate_size": 72}),
+        ("deepseek_v3", {"num_key_value_heads": 2}),
     ],
 )
-def test_the_other_kinds_of_layer(tiny, architecture, config, kind):
+def test_the_other_kinds_of_layer(tiny, architecture, config):
     model = tiny(architecture, **{"num_attention_heads": 2, "num_key_value_heads": 1} | config)
-    ours, portable = decoders(model, kind)
-    assert all(sublayer.inner.graph_safe for sublayer in ours.weights.sublayers) == (kind is GraphDecoder)
-    if DEVICE == "cuda" and kind is GraphDecoder:
+    ours, portable = decoders(model, GraphDecoder)
+    if DEVICE == "cuda":
         ours.capture()
     assert_alike(ours, portable, PASSES[:1], 5e-4)
 
@@ -151,7 +149,8 @@ def test_a_pass_takes_the_smallest_bucket_and_has_its_fixed_shape(tiny):
         metadata = layout.view(torch.tensor(layout.pack(spans)))
         assert metadata.slots.tolist() == [32, 33, 34, 227, 228] + [-1] * (rows - 5)
         assert metadata.limits.tolist() == [1, 2, 3, 68, 69] + [0] * (rows - 5)
-        assert metadata.tiles.tolist() == [0, 3, 0, 3, 0, 3, 2, 1, 70, 0] + [0] * 5 * (rows - 2)
+        tiles = [[0, 3, 0, 3, 0, -3, 0, 3], [3, 2, 1, 70, 0, -3, 3, 2], *[[0] * 8] * (rows - 2)]
+        assert metadata.tiles.view(rows, -1).tolist() == tiles
         assert metadata.tables.tolist() == [1, 5, 2, 7]
 
 

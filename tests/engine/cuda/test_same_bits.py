@@ -11,7 +11,7 @@ import torch
 pytest.importorskip("triton")
 
 from engine.cache.batch import Span
-from engine.cache.block_pool import blocks_for
+from engine.cache.block_table import blocks_for
 from engine.cuda.batch_layout import BUCKETS, AttentionMetadata
 from engine.cuda.decoder import GraphDecoder, TritonDecoder
 from engine.cuda.tiles import ROW_CLASSES
@@ -111,7 +111,7 @@ def test_metadata_that_a_kernel_writes_may_have_gaps():
     text = Text("dense")
     span, layout = text.span(0, 3), text.padded.layout(6, requests=3)
     positions, path = [0, *span.positions(), 0, 0], 2 + len(text.blocks)
-    tiles = [[0] * 5, [2, 2, 2, text.start + 1, 1], [1, 1, 2, text.start + 1, 0]]
+    tiles = [[0] * 8, [2, 2, 2, text.start + 1, 1, -1, 1, 3], [1, 1, 2, text.start + 1, 0, -1, 1, 3]]
     fields = (
         positions,
         [-1, *span.slots(), -1, -1],

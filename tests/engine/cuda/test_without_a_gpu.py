@@ -22,6 +22,7 @@ KERNELS = {
     *("_rotations", "_rotate_and_store", "_attend", "_join", "_store_rows"),
     *("_route", "_group_pairs", "_multiply_experts", "_combine"),
     *("_adjust", "truncate", "_pick", "count_tokens"),
+    *("_plan_recurrence", "_convolve", "_delta_rule", "_gated_norm"),
     *("_write_inputs", "_walk", "_move"),
 }
 
@@ -69,8 +70,9 @@ def fake_gpu(monkeypatch):
         (shapes.GROUPED_MIXTURE, None),
         (shapes.DRAFT, "Q8_0"),
         (shapes.LATENT, "FP8"),
+        (shapes.HYBRID, None),
     ],
-    ids=["dense", "capped", "mixture", "quantised", "latent"],
+    ids=["dense", "capped", "mixture", "quantised", "latent", "hybrid"],
 )
 def test_the_captured_region_stays_on_the_device(fake_gpu, spec, quantization):
     decoder = shapes.empty_decoder(spec, torch.device("cuda"), quantization)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from engine.cache.block_pool import BLOCK_TOKENS
+from engine.cache.block_table import BLOCK_TOKENS
 from engine.errors import ConfigError
 from engine.model import families
 from tests.support.engine import Engine
@@ -114,16 +114,14 @@ def test_a_next_turn_that_lacks_the_end_of_the_prompt_finds_its_state_at_every_l
         assert [output.tokens] == stock_greedy(hybrid, (second,), 3)
 
 
-def test_recurrent_states_are_bounded_and_freed(tiny, hybrid):
-    draft = {"model": tiny("qwen3_5_text", noise=0.05), "num_speculative_tokens": 36}
+def test_a_tree_is_cut_to_the_ring_and_states_are_freed(tiny, hybrid):
+    draft = {"model": tiny("qwen3_5_text", noise=0.05), "num_speculative_tokens": 64}
     engine, prompts = Engine(hybrid, draft, max_num_seqs=1), random_prompts(2, 62, 63)
-    outputs = engine.run(prompts, 40)  # such a chain takes more blocks than a sequence is given at first
-    assert [output.tokens for output in outputs] == stock_greedy(hybrid, prompts, 40)
+    outputs = engine.run(prompts, 100)
+    assert [output.tokens for output in outputs] == stock_greedy(hybrid, prompts, 100)
     assert_drafted(outputs)
-    rank = engine.target.rank
-    recurrent = rank.decoder.cache.recurrent
-    recurrent.sweep()
-    assert (len(rank.scheduler.pool._snapshots), recurrent.initial_states, recurrent._pages) == (1, {}, {})
+    states = engine.target.rank.scheduler.pool._states
+    assert (states.free, len(states._snapshots) + len(states._empty)) == (1, 4)
 
 
 def test_a_pass_that_was_queued_early_and_dropped_leaves_a_recurrent_state_right(hybrid):

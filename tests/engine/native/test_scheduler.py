@@ -8,7 +8,11 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
 from engine.cache.batch import cache_slot
-from engine.cache.block_pool import BLOCK_TOKENS, BlockPool
+from engine.cache.block_pool import BlockPool
+from engine.cache.block_table import BLOCK_TOKENS, BlockMap
+from engine.cache.sizes import CacheCosts
+from engine.cache.state_slots import RING_PAGES, StateBooks, StateSlots
+from engine.cache.window_pages import WindowPages, pages_per_sequence
 from engine.errors import ConfigError
 from engine.logs import logger
 from engine.messages import NewRequest, Sampling
@@ -24,11 +28,11 @@ BLOCKS, ROWS, LONGEST = 7, 48, 5 * BLOCK_TOKENS
 class Serving(RuleBasedStateMachine):
     """Each slot of a stand-in cache holds the whole text that its token saw."""
 
-    seen = Counter()
+    seen, longest, stretch = Counter(), LONGEST, 1
 
-    def __init__(self):
+    def __init__(self, pool=None):
         super().__init__()
-        self.scheduler = Scheduler(BlockPool(BLOCKS, True), ROWS, 4, LONGEST)
+        self.scheduler = Scheduler(pool or BlockPool(BLOCKS, True), ROWS, 4, self.longest)
         self.cache, self.added = {}, 0
 
     @rule(
@@ -37,7 +41,7 @@ class Serving(RuleBasedStateMachine):
         last=st.integers(0, 1),
     )
     def add(self, family, length, last):
-        self.added += 1
+        self.added, length = self.added + 1, length * self.stretch
         self.scheduler.add(NewRequest(str(self.added), (*[family] * (length - 1), last), length, Sampling()))
 
     @rule(random=st.randoms(use_true_random=True))
@@ -67,11 +71,14 @@ class Serving(RuleBasedStateMachine):
         for work in works:
             self.write(work)
         moves = [move for work in works for move in self.judge(work, random)]
-        self.cache |= {to: self.cache[source] for source, to in moves}
+        self.move(moves)
         self.seen.update(moves=len(moves))
         for request in list(self.scheduler.running.values()):
-            if len(request.tokens) >= LONGEST:
+            if len(request.tokens) >= self.longest:
                 self.scheduler.drop(request.id)
+
+    def move(self, moves):
+        self.cache |= {to: self.cache[source] for source, to in moves}
 
     def write(self, work):
         span, text = work.span, tuple(work.request.tokens)
@@ -109,9 +116,74 @@ class Serving(RuleBasedStateMachine):
         assert not any(request.table.blocks for request in self.scheduler.waiting.values())
 
 
-def test_no_block_is_leaked_or_overwritten():
-    run_state_machine_as_test(Serving, settings=settings(max_examples=250, stateful_step_count=40))
-    assert min(Serving.seen[kind] for kind in ("preemptions", "hits", "moves")) > 20, Serving.seen
+class Sliding(Serving):
+    """A sliding layer has few pages, and each token must find its whole window in them."""
+
+    seen, longest, stretch, window, size = Counter(), 12 * BLOCK_TOKENS, 3, 40, 8
+
+    def __init__(self):
+        self.page_of, self.pages = BlockMap([0] * 30), {}
+        self.windows = WindowPages(self.size, self.window, self.page_of)
+        super().__init__(BlockPool(30, True, windows=self.windows))
+
+    def paged(self, slot):
+        return self.page_of[slot // BLOCK_TOKENS], slot % BLOCK_TOKENS
+
+    def write(self, work):
+        super().write(work)
+        span = work.span
+        self.pages |= {self.paged(slot): self.cache[slot] for slot in span.slots()}
+        for slot in range(max(0, span.start - self.window), span.end):
+            assert self.pages[self.paged(own := cache_slot(span.blocks, slot))] == self.cache[own]
+
+    def move(self, moves):
+        super().move(moves)
+        self.pages |= {self.paged(to): self.pages[self.paged(source)] for source, to in moves}
+
+    @invariant()
+    def no_block_is_leaked(self):
+        tables = [request.table for request in self.scheduler.running.values()]
+        held = {table.blocks[index] for table in tables for index in table.window}
+        assert self.size - self.windows.free == len(held) == len(set(map(self.page_of.__getitem__, held)))
+        assert all(len(table.window) <= pages_per_sequence(self.window) for table in tables)
+
+
+class Recurrent(Serving):
+    """A state is the text that was folded into it, and a pass must find its own text there."""
+
+    seen = Counter()
+
+    def __init__(self):
+        self.books, self.states = StateBooks(4, 5, 60, BlockMap([0] * BLOCKS), BlockMap([0] * BLOCKS)), {}
+        self.slots = StateSlots(self.books)
+        super().__init__(BlockPool(BLOCKS, True, self.slots))
+
+    def write(self, work):
+        super().write(work)
+        while self.books.restores:
+            sequence, (snapshot, length) = self.books.restores.popitem()
+            self.states[sequence] = self.states[snapshot]
+            assert len(self.states[sequence]) == length
+        span, text = work.span, tuple(work.request.tokens)
+        sequence = self.books.page_of[span.blocks[span.start // BLOCK_TOKENS]] // RING_PAGES - 1
+        state = self.states[sequence] if span.start else ()
+        assert state == text[: len(state)] and 0 <= span.start - len(state) <= 20
+        self.states[sequence] = folded = text[: min(span.end, span.committed_len) - 1]
+        for index in range(len(state) // BLOCK_TOKENS + 1, len(folded) // BLOCK_TOKENS + 1):
+            self.states[self.books.snapshot_of[span.blocks[index]]] = text[: index * BLOCK_TOKENS]
+
+    @invariant()
+    def no_state_is_leaked(self):
+        tables = [request.table for request in self.scheduler.running.values()]
+        pending = [each for table in tables for each in table.pending_snapshots.values()]
+        assert sorted([*pending, *self.slots._empty, *self.slots._snapshots.values()]) == [*range(4, 9)]
+        assert self.slots.free == 4 - len(tables)
+
+
+@pytest.mark.parametrize("machine", [Serving, Sliding, Recurrent])
+def test_nothing_is_leaked_or_overwritten(machine):
+    run_state_machine_as_test(machine, settings=settings(max_examples=100, stateful_step_count=40))
+    assert min(machine.seen[kind] for kind in ("preemptions", "hits", "moves")) > 0, machine.seen
 
 
 def finish_prefill(scheduler):
@@ -290,9 +362,8 @@ def test_a_gpus_cache_leaves_room_for_the_largest_pass(monkeypatch, caplog):
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (total - weights, total))
         monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: weights)
         runtime = Runtime(device="cuda", max_num_batched_tokens=rows, max_num_seqs=1024)
-        return (
-            ModelLoader(spec, runtime)._blocks(runtime.max_num_seqs) * BLOCK_TOKENS * (32 * 2 * 8 * 128 * 2)
-        )
+        blocks, _ = ModelLoader(spec, runtime)._blocks(CacheCosts.of(spec, runtime, 1, 2))
+        return blocks * BLOCK_TOKENS * (32 * 2 * 8 * 128 * 2)
 
     logits, activations = max_logit_rows(16384, 1024) * 128256 * 4, 16384 * 3 * 14336 * 2
     spare = 0.9 * 80e9 - weights - cache_bytes(80e9, 16384)

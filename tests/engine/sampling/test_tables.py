@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from engine.cache.block_pool import BLOCK_TOKENS, BlockPool
+from engine.cache.block_pool import BlockPool
+from engine.cache.block_table import BLOCK_TOKENS
 from engine.cpu.library import load_kernels
 from engine.cpu.sampler import CpuSampler
 from engine.messages import Ask, Budget, NewRequest, Sampling
