@@ -182,6 +182,7 @@ class ProposerInfo:
     reads_states: bool = False  # whether it needs the target's hidden states
     reads_text: bool = True  # whether it must prefill the whole text, or needs only the last token
     one_pass: bool = False  # whether a single forward pass drafts every depth
+    max_depth: int = MAX_DEPTH  # of a tree that it can draft
     inside_target: bool = False  # whether the target runs it, and sends its draft with each verdict
     resident: bool = False  # whether it implements `Proposer.open_resident`
     asynchronous: bool = False  # whether its device works on while the host does, as a GPU's does

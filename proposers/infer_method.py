@@ -17,7 +17,6 @@ _BY_ARCHITECTURE = {
     "mtp": "mtp|assistant",
     "eagle": "eagle(?!.*ForConditionalGeneration)",
 }
-_ONLY_IN_VLLM = "DFlash2|Assistant"
 _BY_KEY = {"dflash_config": "dflash", "draft_vocab_size": "eagle3", "medusa_num_heads": "medusa"}
 _BY_NAME = {"dspark": "dspark", "dflash": "dflash", "eagle-?3": "eagle3", "eagle-": "eagle"}
 
@@ -33,8 +32,6 @@ def with_method(entry: Any) -> Any:
     elif method is None and isinstance(model, str):
         config = _config_of(model)
         method = head_method(config) or _method_by_name(model, config) or "draft_model"
-        if re.search(_ONLY_IN_VLLM, str(config.get("architectures"))):
-            entry = entry | {"backend": "vllm"}
     return entry if method is None else entry | {"method": method}
 
 

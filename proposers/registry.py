@@ -4,11 +4,19 @@ import functools
 from collections.abc import Sequence
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidatorFunctionWrapHandler, WrapValidator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+)
 
 from engine.logs import logger
 from proposers.dflash import DFlashOptions
 from proposers.draft_model import DraftModelOptions
+from proposers.dspark import DSparkOptions
 from proposers.eagle3 import Eagle3Options
 from proposers.infer_method import with_method
 from proposers.medusa import MedusaOptions
@@ -16,16 +24,23 @@ from proposers.mtp import MtpOptions
 from proposers.ngram import NgramOptions
 from proposers.options import LearningOptions, ProposerOptions, Settings, WorkerOptions
 from proposers.suffix import SuffixOptions
-from proposers.vllm_speculators import DSparkOptions, SpeculatorOptions, needs_vllm
+from proposers.vllm_speculators import SpeculatorOptions, has_many_variants
 
 _MODELS = WorkerOptions | SpeculatorOptions
+_VLLM_KEYS = SpeculatorOptions.model_fields.keys() | {"parallel_drafting"}
 
 
 def _choose_backend(entry: Any, by_method: ValidatorFunctionWrapHandler) -> Any:
     """Picks vLLM's options class or ours, since some methods exist in both."""
-    if isinstance(entry, dict) and entry.get("method") != "dspark" and needs_vllm(entry):
+    if isinstance(entry, SpeculatorOptions) or (isinstance(entry, dict) and "backend" in entry):
         return SpeculatorOptions.model_validate(entry)
-    return entry if isinstance(entry, SpeculatorOptions) else by_method(entry)
+    try:
+        return by_method(entry)
+    except ValidationError:
+        # An entry with keys that only vLLM knows, or with no model of its own, is meant for vLLM.
+        if isinstance(entry, dict) and entry.keys() <= _VLLM_KEYS and has_many_variants(entry):
+            return SpeculatorOptions.model_validate(entry)
+        raise
 
 
 AnyOptions = Annotated[

@@ -1,4 +1,4 @@
-"""Options for speculators that run inside the vLLM backend, such as DSpark, DFlash 2 and Gemma 4's."""
+"""Options for speculators that run inside the vLLM backend, in place of Outrider's own heads."""
 
 import contextlib
 import json
@@ -18,7 +18,7 @@ Json = Mapping[str, Any]
 _DEFAULT_DEPTH = 4  # for a speculator that drafts token by token
 # For each method, a pattern that identifies its checkpoints by class name or by name on the hub.
 _KINDS = {"dspark": "dspark", "dflash": "dflash", "mtp": "gemma.?4.*assistant"}
-_ONLY_IN_VLLM = {"dflash": "dflash[-_]?2(?![0-9.]*b)", "mtp": _KINDS["mtp"]}
+_VARIED = {"dflash": "dflash[-_]?2(?![0-9.]*b)", "mtp": _KINDS["mtp"]}
 _OUTRIDER_KEYS = {"backend", "name", "share", "num_speculative_tokens"}
 
 
@@ -38,6 +38,7 @@ class SpeculatorOptions(ProposerOptions):
     draft_lm_head_quantization: Literal["fp8", "nvfp4"] | None = None
     use_local_argmax_reduction: bool | None = None
     enforce_eager: bool | None = None
+    dspark_draft_topk: Count | None = None
     # The router picks what is verified, perhaps from another proposer, so only these values are lossless.
     draft_sample_method: Literal["greedy"] | None = None
     rejection_sample_method: Literal["standard"] | None = None
@@ -94,25 +95,26 @@ class SpeculatorOptions(ProposerOptions):
         return max(1, min(MAX_DEPTH, block - (not own.get("sample_from_anchor", usually))))
 
 
-class DSparkOptions(SpeculatorOptions):
-    method: Literal["dspark"] = "dspark"
-    dspark_draft_topk: Count | None = None
+def as_speculator(options: ProposerOptions) -> SpeculatorOptions | None:
+    """The same entry for vLLM's own speculator, unless it has a setting that only Outrider knows."""
+    try:
+        return SpeculatorOptions.parse(options.model_dump(exclude_unset=True))
+    except ConfigError:
+        return None
 
 
-def needs_vllm(entry: Json) -> bool:
-    """Whether only vLLM can run this entry, as with DFlash 2 (`dflash`) and Gemma 4's assistant (`mtp`).
+def has_many_variants(entry: Json) -> bool:
+    """Whether the entry is for DSpark, DFlash 2 or Gemma 4's assistant, of which vLLM knows more variants.
 
     A folder is judged by its config, and a model on the hub by its name, so parsing needs no network.
     """
     method, signs = str(entry.get("method")), str(entry.get("model")).lower()
-    if "backend" in entry or method == "gemma4_mtp":
-        return True
-    if method not in _ONLY_IN_VLLM:
-        return False
+    if method not in _VARIED:
+        return method in ("dspark", "gemma4_mtp")
     with contextlib.suppress(OSError, ValueError, TypeError, RuntimeError):  # Loading reports a bad config.
         path = Path(str(entry.get("model")), "config.json").expanduser()
         signs = _classes(dict(json.loads(path.read_bytes())))
-    return bool(re.search(_ONLY_IN_VLLM[method], signs))
+    return bool(re.search(_VARIED[method], signs))
 
 
 def _flat(config: Json) -> dict[str, Any]:

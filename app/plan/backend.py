@@ -28,9 +28,10 @@ from engine.loader.gguf.discovery import find_parts
 from engine.loader.tokenizer import load_tokenizer
 from engine.model.spec import ModelSpec
 from engine.native import describe
+from proposers.heads.options import HeadOptions, named_head
 from proposers.mtp import MtpOptions
 from proposers.options import ProposerOptions
-from proposers.vllm_speculators import SpeculatorOptions
+from proposers.vllm_speculators import SpeculatorOptions, as_speculator
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +80,9 @@ def choose_backend(config: ServerConfig, on_gpu: bool) -> BackendChoice:
     proposers: list[ProposerOptions] = list(config.speculative_config)
     if getattr(text_config(hf_config), "num_nextn_predict_layers", 0):  # MTP layers in DeepSeek's layout
         proposers = [_with_mtp_fallback(options, spec, tokenizer) for options in proposers]
+    heads = [options for options in proposers if isinstance(options, HeadOptions | SpeculatorOptions)]
+    if len(heads) == 1 and _varied_heads(config):  # vLLM's speculator can run beside no other head.
+        proposers[proposers.index(heads[0])] = as_speculator(heads[0]) or heads[0]
     config = config.model_copy(update={"backend": "vllm", "speculative_config": proposers})
     return BackendChoice(config, spec, tokenizer, reason, None, depends_on_device)
 
@@ -124,7 +128,15 @@ def _native_spec(config: ServerConfig, tokenizer: Any) -> ModelSpec:
         raise ConfigError(f"Model {name!r} has its weights in {files[0]}, which only vLLM reads.")
     spec = describe.describe(name, tokenizer, config.max_model_len)
     spec.check_split(config.tensor_parallel_size)
+    for options in _varied_heads(config):  # A variant that we lack may still run inside vLLM.
+        if as_speculator(options):
+            options.describe(spec, tokenizer)
     return spec
+
+
+def _varied_heads(config: ServerConfig) -> list[HeadOptions]:
+    heads = [options for options in config.speculative_config if isinstance(options, HeadOptions)]
+    return [options for options in heads if options.model and named_head(read_config(options.model))]
 
 
 def _untimed_on_gpus(spec: ModelSpec) -> str | None:
@@ -149,9 +161,9 @@ def _with_mtp_fallback(options: ProposerOptions, target: ModelSpec, tokenizer: A
             options.describe(target, tokenizer)
         except ConfigError:
             with suppress(ConfigError):  # If vLLM refuses too, the MTP head's error is reported later.
-                speculator = SpeculatorOptions.parse(options.model_dump(exclude_unset=True))
-                speculator.for_vllm(target.name, ranks=1)
-                return speculator
+                if speculator := as_speculator(options):
+                    speculator.for_vllm(target.name, ranks=1)
+                    return speculator
     return options
 
 

@@ -5,6 +5,7 @@ from deployments.resolved import VllmSettings
 from engine.errors import ConfigError
 from engine.vllm.arguments import FITTED, check_arguments
 from proposers.heads.options import HeadOptions
+from proposers.options import ProposerOptions
 from proposers.vllm_speculators import SpeculatorOptions
 
 _VLLM_DEPTH = 8  # vLLM sizes its buffers at start, so this bounds the depth of any later draft.
@@ -21,7 +22,7 @@ def vllm_settings(config: ServerConfig) -> VllmSettings:
         arguments.pop("gpu_memory_utilization", None)
     if config.fit_model_len and not (config.max_model_len or config.kv_cache_tokens):
         arguments["max_model_len"] = FITTED
-    proposers = config.speculative_config
+    proposers: list[ProposerOptions] = list(config.speculative_config)
     speculator = next((options for options in proposers if isinstance(options, SpeculatorOptions)), None)
     if speculator is None:
         fixed = [d for options in proposers if (d := options.num_speculative_tokens) != "auto"]

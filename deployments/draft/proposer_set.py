@@ -1,7 +1,6 @@
 """Starts and stops draft workers and trainers when the list of proposers changes."""
 
 import asyncio
-import contextlib
 from collections.abc import Callable, Mapping, Sequence
 
 from deployments import placement
@@ -11,9 +10,8 @@ from deployments.endpoints import ProposerWorkers
 from deployments.resolved import Demand, DraftEntry, ResolvedConfig
 from engine.errors import ConfigError
 from engine.model.spec import DraftSpec
-from proposers.mtp import MtpOptions
 from proposers.options import LearningOptions, ProposerOptions, WorkerOptions
-from proposers.vllm_speculators import SpeculatorOptions
+from proposers.vllm_speculators import SpeculatorOptions, as_speculator
 
 _HANDOVER_SECONDS = 3.0  # for the routers to switch to new workers before the old workers stop
 _PLACING_SECONDS = 900.0  # for a new worker to find room, which may take a new node
@@ -99,13 +97,9 @@ class ProposerSet:
         self._install(options, new)
 
     def _as_loaded(self, options: ProposerOptions) -> ProposerOptions:
-        """Reads an `mtp` entry as vLLM's own speculator, if that is how the running target loaded it."""
-        if isinstance(options, MtpOptions) and not options.model and self._resolved.vllm:
-            with contextlib.suppress(ConfigError):
-                speculator = SpeculatorOptions.parse(options.model_dump(exclude_unset=True))
-                if speculator.workers_key == self._resolved.vllm.speculator:
-                    return speculator
-        return options
+        """Reads a head's entry as vLLM's own speculator, if that is how the running target loaded it."""
+        speculator, vllm = as_speculator(options), self._resolved.vllm
+        return speculator if speculator and vllm and speculator.workers_key == vllm.speculator else options
 
     def _check_speculator(self, proposers: Sequence[ProposerOptions]) -> None:
         loaded = self._resolved.vllm and self._resolved.vllm.speculator

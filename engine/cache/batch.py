@@ -53,13 +53,14 @@ class UniformRows(Struct, frozen=True):
     parents: tuple[int, ...] = ()
     first_node: int = 0  # The nodes before this one are already in the cache, and `committed` is then 0.
     num_logits: int = 0
+    causal: bool = True
 
     def __len__(self) -> int:
         return self.committed + len(self.parents) - self.first_node
 
     def span(self, tokens: Sequence[int], blocks: Sequence[int], length: int) -> Span:
         start = length - self.committed + self.first_node
-        return Span(tokens, blocks, start, length, self.parents, self.num_logits)
+        return Span(tokens, blocks, start, length, self.parents, self.num_logits, self.causal)
 
     def positions(self) -> list[int]:
         """Each row's position, counted from the end of the committed text."""

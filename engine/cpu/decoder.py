@@ -38,7 +38,7 @@ def can_fuse(spec: ModelSpec, weights: Weights, kernels: CpuKernels) -> bool:
 def _in_kernels(sublayer: ResidualBlock, kernels: CpuKernels) -> bool:
     """The kernels run pre-norm attention and gated MLPs whose widths are a whole number of panels."""
     is_whole = all(len(linear.parts) == 1 for linear in sublayer.inner.linears())
-    inner = sublayer.inner if sublayer.norm and is_whole else None
+    inner = sublayer.inner if sublayer.norm and is_whole and not sublayer.convolution else None
     if isinstance(inner, AttentionLayer):
         return inner.spec.head_dim % kernels.panel_width == 0
     if isinstance(inner, MlpLayer) and inner.spec.gated and inner.spec.activation in ("silu", "gelu_tanh"):

@@ -23,7 +23,8 @@ from engine.device.memory import to_device
 from engine.device.parallel import Shard
 from engine.host.pauses import pause_point
 from engine.model.spec import FINAL, ModelSpec, Runtime
-from engine.nn.decoder import Decoder, DecoderOutput, UniformPass, UniformRun
+from engine.nn.decoder import Decoder, DecoderOutput, UniformPass, UniformRun, UniformWrite
+from engine.nn.layers.attention import AttentionLayer
 from engine.nn.norm import Norm
 from engine.nn.weights import Weights
 from engine.sampling.tree_walk import TreeWalk
@@ -182,6 +183,21 @@ class GraphDecoder(TritonDecoder):
             return self._logits(normed, inputs.logit_rows), residual.index_select(0, inputs.logit_rows)
 
         return run
+
+    def uniform_write_kv(self, rows: UniformRows, requests: int, table_width: int) -> UniformWrite:
+        layout, metadata_of = self._uniform_inputs(rows, requests, table_width)
+
+        def write(
+            layers: Sequence[AttentionLayer],
+            inputs: Sequence[torch.Tensor],
+            lengths: torch.Tensor,
+            tables: torch.Tensor,
+        ) -> None:
+            batch = self._pass_with((), layout, metadata_of(lengths, tables), inputs[0], None)
+            for layer, x in zip(layers, inputs, strict=True):
+                batch.store_kv(layer, layer.qkv(x))
+
+        return write
 
     def tree_walk(self, shape: TreeShape) -> TreeWalk:
         return (TritonTreeWalk if self.choices.allows(Kernel.ROUND) else TreeWalk)(shape, self.device)

@@ -1,6 +1,7 @@
 """Routes a forward pass's attention, experts, norms and activations to the Triton kernels."""
 
-from dataclasses import dataclass, field
+import functools
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -14,6 +15,7 @@ from engine.cuda.recurrent_inputs import RecurrentInputs, plan_recurrence
 from engine.model.kinds import Mlp, Rotary
 from engine.nn.forward_pass import ForwardPass, rotate
 from engine.nn.layers.attention import AttentionLayer
+from engine.nn.layers.block_convolution import BlockConvolutionLayer
 from engine.nn.layers.experts import ExpertRouter, ExpertsLayer
 from engine.nn.layers.latent_attention import LatentLayer
 from engine.nn.layers.linear_attention import LinearAttentionLayer
@@ -67,12 +69,20 @@ class TritonPass(ForwardPass):
     def attend(self, layer: AttentionLayer, projected: torch.Tensor) -> torch.Tensor:
         if not self.choices.allows(Kernel.ATTENTION):
             return super().attend(layer, projected)
-        metadata, rotary = self.metadata, layer.spec.rotary
-        turns = self._turns_of(rotary, len(projected)) if rotary else None
-        queries = cache_writes.rotate_and_store(
-            projected, layer, self.cache, self.epsilon, metadata.slots, turns
-        )
-        return attend(queries, layer, self.cache, self.layout, metadata)
+        metadata = self._causal_metadata if layer.spec.always_causal else self.metadata
+        return attend(self._rotate_and_store(layer, projected), layer, self.cache, self.layout, metadata)
+
+    def store_kv(self, layer: AttentionLayer, projected: torch.Tensor) -> None:
+        if not self.choices.allows(Kernel.ATTENTION):
+            return super().store_kv(layer, projected)
+        self._rotate_and_store(layer, projected)
+
+    def convolve(
+        self, layer: BlockConvolutionLayer, x: torch.Tensor, changes: torch.Tensor, side: int
+    ) -> torch.Tensor:
+        if not self.choices.allows(Kernel.ACTIVATION):
+            return super().convolve(layer, x, changes, side)
+        return pointwise.convolve_blocks(x, changes.chunk(2, 1)[side], layer.kernels[side], layer.spec)
 
     def attend_latent(
         self, layer: LatentLayer, queries: torch.Tensor, rotated: torch.Tensor, keys: torch.Tensor
@@ -131,6 +141,15 @@ class TritonPass(ForwardPass):
             return self.cache.states.write(self.metadata.slots, states)
         for rows, cached in zip(states, self.cache.states.rows.unbind(1), strict=True):
             cache_writes.store_rows(rows, cached, self.metadata.slots)
+
+    @functools.cached_property
+    def _causal_metadata(self) -> AttentionMetadata:
+        return replace(self.metadata, limits=self.metadata.positions + 1)
+
+    def _rotate_and_store(self, layer: AttentionLayer, projected: torch.Tensor) -> torch.Tensor:
+        rotary, slots = layer.spec.rotary, self.metadata.slots
+        turns = self._turns_of(rotary, len(projected)) if rotary else None
+        return cache_writes.rotate_and_store(projected, layer, self.cache, self.epsilon, slots, turns)
 
     def _turns_of(self, rotary: Rotary, rows: int) -> torch.Tensor:
         if rotary not in self._turns:

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from engine.cuda.launch import await_inputs, launch
-from engine.model.kinds import Mlp
+from engine.model.kinds import BlockConvolution, Mlp
 from engine.nn.layers.mlp import CLAMPED_SLOPE
 from engine.nn.norm import Norm
 
@@ -103,6 +103,43 @@ def gate(both: torch.Tensor, spec: Mlp) -> torch.Tensor:
     launch(
         _gate, (triton.cdiv(out.numel(), _CHUNK),),
         both, out, len(out), float(spec.limit), out.shape[1], _CHUNK, spec.activation,
+    )  # fmt: skip
+    return out
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _convolve_blocks(
+    x: tl.tensor,
+    changes: tl.tensor,
+    kernel: tl.tensor,
+    out: tl.tensor,
+    rows: int,
+    WIDTH: tl.constexpr,
+    STRIDE: tl.constexpr,
+    TAPS: tl.constexpr,
+    GROUP: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    CHUNK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    await_inputs(PDL)
+    each = tl.program_id(0).to(tl.int64) * CHUNK + tl.arange(0, CHUNK)
+    row, col, total = each // WIDTH, each % WIDTH, tl.zeros([CHUNK], tl.float32)
+    for tap in tl.static_range(TAPS):
+        change = tl.load(changes + row * STRIDE + (tap * WIDTH + col) // GROUP, row < rows, other=0.0)
+        earlier = tl.load(x + each - tap * WIDTH, (row < rows) & (row % BLOCK_SIZE >= tap), other=0.0)
+        total += (tl.load(kernel + tap * WIDTH + col) + change.to(tl.float32)) * earlier.to(tl.float32)
+    tl.store(out + each, total.to(out.dtype.element_ty), row < rows)
+
+
+def convolve_blocks(
+    x: torch.Tensor, changes: torch.Tensor, kernel: torch.Tensor, spec: BlockConvolution
+) -> torch.Tensor:
+    """As `BlockConvolutionLayer.convolve`, with one side's changes and kernel."""
+    x, out = x.contiguous(), x.new_empty(x.shape)
+    launch(
+        _convolve_blocks, (triton.cdiv(x.numel(), _CHUNK),),
+        x, changes, kernel, out, *x.shape, changes.stride(0), spec.taps, spec.group, spec.block_size, _CHUNK,
     )  # fmt: skip
     return out
 

@@ -89,6 +89,7 @@ class Attention(LayerKind):
     gated: bool = False  # Each head's query is followed by a gate for the head's output.
     sinks: bool = False  # Each head has a learned attention sink.
     source: int | None = None  # the earlier layer whose KV cache this layer shares
+    always_causal: bool = False  # True if it is causal even in a span that is not
 
     def num_weights(self, width: int) -> int:
         stored = 0 if self.source is not None else (2 - self.keys_as_values) * self.kv_heads
@@ -238,6 +239,16 @@ class LayerEmbedding(LayerKind):
 
 
 @dataclass(frozen=True, slots=True)
+class BlockConvolution:
+    """DFlash 2's convolutions on both sides of a sublayer. A pass's rows must be whole blocks."""
+
+    name: str
+    taps: int
+    group: int  # the channels that share a row's change to a tap
+    block_size: int
+
+
+@dataclass(frozen=True, slots=True)
 class SublayerSpec:
     """`residual = (residual + post_norm(kind(norm(residual)))) * scale`. The strings are weight names."""
 
@@ -246,6 +257,7 @@ class SublayerSpec:
     norm: str | None
     post_norm: str | None = None
     scale: str | None = None
+    convolution: BlockConvolution | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,7 +16,7 @@ from engine.loader.config import (
 from engine.loader.gguf.model import find_gguf
 from engine.loader.published.methods import quant_method
 from engine.model import families, parts
-from engine.model.families import deepseek_v3
+from engine.model.families import deepseek_v3, gemma4
 from engine.model.kinds import Attention
 from engine.model.mtp import Mtp
 from engine.model.spec import ModelSpec
@@ -76,6 +76,19 @@ def describe_mtp(name: str, tokenizer: Any, max_model_len: int) -> tuple[ModelSp
             "With `backend: vllm` in the speculative_config, vLLM runs it instead, if it knows this layer."
         )
     raise ConfigError(f"Model {name!r} has no MTP layer. `outrider train` makes one, to name as `model`.")
+
+
+def describe_assistant(name: str, target: ModelSpec) -> tuple[ModelSpec, ModelSpec, list[int]]:
+    """The specs of Gemma 4's assistant and of its target on any backend, and the layers that it reads."""
+    own, text = (text_config(load_config(each)) for each in (name, target.name))
+    if text.model_type not in gemma4.MODEL_TYPES:
+        raise ConfigError(f"The assistant {name!r} drafts only for Gemma 4, and {target.name!r} is not.")
+    whole, sizes = (
+        gemma4.build(text, target.outline),
+        {"width": own.hidden_size, "layer_count": own.num_hidden_layers},
+    )
+    spec, sources = gemma4.assistant(own, replace(target.outline, name=name, tied_head=True, **sizes), whole)
+    return spec, whole, sources
 
 
 def embedding_scale(target: ModelSpec) -> float:

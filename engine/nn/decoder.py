@@ -25,6 +25,8 @@ UniformPass = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 UniformRun = Callable[
     [torch.Tensor, torch.Tensor | None, torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]
 ]
+# Takes the layers and the inputs of `Decoder.write_kv`, the lengths and the tables.
+UniformWrite = Callable[[Sequence[AttentionLayer], Sequence[torch.Tensor], torch.Tensor, torch.Tensor], None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,16 +76,21 @@ class Decoder:
 
     def uniform_run(self, rows: UniformRows, requests: int, table_width: int) -> UniformRun:
         """Prepares `run` for such batches. Only the rows that need logits are returned."""
-        wanted, tokens = to_device(rows.logit_rows(requests), self.device), [[0] * len(rows)] * requests
+        wanted = to_device(rows.logit_rows(requests), self.device)
 
         def run(
             x: torch.Tensor, first: torch.Tensor | None, lengths: torch.Tensor, tables: torch.Tensor
         ) -> tuple[torch.Tensor, torch.Tensor]:
-            used = tables[:, : blocks_for(int(lengths.max()) + len(rows.parents))]
-            result = self.run(x, list(map(rows.span, tokens, used.tolist(), lengths.tolist())), first)
+            result = self.run(x, _uniform_spans(rows, lengths, tables), first)
             return result.logits, result.residual[wanted]
 
         return run
+
+    def uniform_write_kv(self, rows: UniformRows, requests: int, table_width: int) -> UniformWrite:
+        """Prepares `write_kv` for such batches."""
+        return lambda layers, inputs, lengths, tables: self.write_kv(
+            layers, inputs, _uniform_spans(rows, lengths, tables)
+        )
 
     def tree_walk(self, shape: TreeShape) -> TreeWalk:
         return TreeWalk(shape, self.device)
@@ -119,12 +126,13 @@ class Decoder:
         residual = residual if delta is None else residual + delta
         return DecoderOutput(self._head(residual, spans), residual, aux_states)
 
-    def write_kv(self, x: torch.Tensor, spans: Sequence[Span]) -> None:
-        """Writes the keys and values that every layer would have if `x` were its attention's input."""
-        batch = self._pass(spans, x, None)
-        for first, *_ in self.weights.layers:
-            assert isinstance(first.inner, AttentionLayer)
-            first.inner.store(first.inner.qkv(x), batch)
+    def write_kv(
+        self, layers: Sequence[AttentionLayer], inputs: Sequence[torch.Tensor], spans: Sequence[Span]
+    ) -> None:
+        """Writes the keys and values that these layers have for these inputs, one for each layer."""
+        batch = self._pass(spans, inputs[0], None)
+        for layer, x in zip(layers, inputs, strict=True):
+            batch.store_kv(layer, layer.qkv(x))
 
     def _pass(self, spans: Sequence[Span], x: torch.Tensor, tokens: torch.Tensor | None) -> ForwardPass:
         return ForwardPass(spans, self.cache, self.shard, x, tokens)
@@ -173,3 +181,9 @@ class Decoder:
         if cap := self.spec.logit_cap:
             logits = logits.div_(cap).tanh_().mul_(cap)
         return self.shard.gather_columns(logits, self.spec.vocab_size) if gathers else logits
+
+
+def _uniform_spans(rows: UniformRows, lengths: torch.Tensor, tables: torch.Tensor) -> list[Span]:
+    """Their tokens are all 0, for passes that start from embeddings."""
+    used = tables[:, : blocks_for(int(lengths.max()) + len(rows.parents))]
+    return list(map(rows.span, [[0] * len(rows)] * len(lengths), used.tolist(), lengths.tolist()))

@@ -25,10 +25,12 @@ DeltaRuleOutput = tuple[torch.Tensor, torch.Tensor | None]
 Rotation = tuple[torch.Tensor, torch.Tensor]  # cosines and sines: [rows, 1, pairs]
 
 
-def attention_mask(span: Span, window: int) -> torch.Tensor:
+def attention_mask(span: Span, window: int, causal: bool = False) -> torch.Tensor:
     """The attention mask [rows, slots]: which of the sequence's slots each new row attends to."""
     slots = torch.arange(span.end)
-    mask = ((slots <= slots[span.start :, None]) | (not span.causal)) & (slots < span.committed_len)
+    mask = ((slots <= slots[span.start :, None]) | (not (causal or span.causal))) & (
+        slots < span.committed_len
+    )
     ancestors = np.eye(max(0, span.end - span.committed_len), dtype=bool)  # [nodes, nodes]
     for node, parent in enumerate(span.parents[: len(ancestors)]):
         if parent != ROOT:
@@ -86,7 +88,7 @@ class ForwardPass:
     embedded: torch.Tensor
     tokens: torch.Tensor | None
     _rotations: dict[Rotary, Rotation] = field(default_factory=dict, init=False)
-    _masks: dict[int, list[torch.Tensor]] = field(default_factory=dict, init=False)  # by window
+    _masks: dict[tuple[int, bool], list[torch.Tensor]] = field(default_factory=dict, init=False)
 
     def norm(self, x: torch.Tensor, norm: Norm | None) -> torch.Tensor:
         return normed(x, norm)
@@ -107,6 +109,12 @@ class ForwardPass:
 
     def attend(self, layer: Any, projected: torch.Tensor) -> torch.Tensor:
         return cast(torch.Tensor, layer.attend(projected, self))
+
+    def store_kv(self, layer: Any, projected: torch.Tensor) -> None:
+        layer.store(projected, self)
+
+    def convolve(self, layer: Any, x: torch.Tensor, changes: torch.Tensor, side: int) -> torch.Tensor:
+        return cast(torch.Tensor, layer.convolve(x, changes, side))
 
     def attend_latent(
         self, layer: Any, queries: torch.Tensor, rotated: torch.Tensor, keys: torch.Tensor
@@ -151,15 +159,16 @@ class ForwardPass:
         scale: float,
         window: int = 0,
         sinks: torch.Tensor | None = None,
+        causal: bool = False,
     ) -> torch.Tensor:
         """Computes paged attention over a layer's KV cache. Queries and the result are [rows, heads, dim]."""
-        if window not in self._masks:
-            self._masks[window] = [
-                to_device(attention_mask(s, window), self.cache.device, torch.bool) for s in self.spans
+        if (kind := (window, causal)) not in self._masks:
+            self._masks[kind] = [
+                to_device(attention_mask(s, *kind), self.cache.device, torch.bool) for s in self.spans
             ]
         outputs, split = [], queries.split([len(span.tokens) for span in self.spans])
         pages = self.cache.pages[layer]
-        for own, span, table, mask in zip(split, self.spans, self._tables, self._masks[window], strict=True):
+        for own, span, table, mask in zip(split, self.spans, self._tables, self._masks[kind], strict=True):
             # Blocks before the window may have no pages.
             first = max(0, min(span.start, span.committed_len) - window) // BLOCK_TOKENS if window else 0
             table, mask = (

@@ -1,6 +1,6 @@
 """Turns a draft's logits into each node's top-k candidates, with the target's sampling rule and noise."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import wait
 from dataclasses import replace
 
@@ -98,18 +98,35 @@ def _confidences(scores: NDArray[np.float32]) -> NDArray[np.float32]:
     return confidences
 
 
+def grow_by_path(
+    requests: Sequence[DraftRequest],
+    depth: int,
+    logits_after: Callable[[Sequence[int], Sequence[int]], torch.Tensor],
+    sampler: Sampler,
+) -> None:
+    """Grows whole trees level by level, with no further pass of the model.
+
+    `logits_after` takes some nodes' places in a flattened [requests, depth], and their tokens.
+    """
+    _limit_budgets(requests, depth)
+    first = {request: index * depth for index, request in enumerate(requests)}
+    while nodes := [(r, node) for r in requests for node, _ in growth.frontier(r.root, r.budget)]:
+        candidates, places = CandidateBatch(sampler), [first[r] + node.depth for r, node in nodes]
+        candidates.add(nodes, logits_after(places, [node.token for _, node in nodes]))
+        candidates.synchronize()
+
+
+def _limit_budgets(requests: Sequence[DraftRequest], depth: int) -> None:
+    for request in requests:
+        request.budget = replace(request.budget, depth=min(request.budget.depth, depth), step_price=0.0)
+
+
 def grow_from_logits(requests: Sequence[DraftRequest], logits: torch.Tensor, sampler: Sampler) -> None:
     """Grows whole trees from [requests, depth, vocab] logits, which do not depend on the path."""
     depth = logits.shape[1]
-    for request in requests:
-        request.budget = replace(request.budget, depth=min(request.budget.depth, depth), step_price=0.0)
     if any(request.matcher for request in requests):  # A grammar's mask does depend on the path.
-        first = {request: index * depth for index, request in enumerate(requests)}
-        while nodes := [(r, node) for r in requests for node, _ in growth.frontier(r.root, r.budget)]:
-            candidates = CandidateBatch(sampler)
-            candidates.add(nodes, logits.flatten(0, 1)[[first[r] + node.depth for r, node in nodes]])
-            candidates.synchronize()
-        return
+        return grow_by_path(requests, depth, lambda places, _: logits.flatten(0, 1)[list(places)], sampler)
+    _limit_budgets(requests, depth)
     places = [
         SamplingRow(r.sampling, r.text, r.prompt_length, skipped=n, lease=r.lease)
         for r in requests

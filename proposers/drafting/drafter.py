@@ -112,7 +112,7 @@ class Drafter(Proposer):
     @torch.inference_mode()
     def open_resident(self, asks: Sequence[Ask], shape: TreeShape, guesses: int = 0) -> OpenDraft | None:
         (drafts, fallbacks), model = self._update_requests(asks), self._model
-        if fallbacks or not model or len(drafts) > MOST_REQUESTS:
+        if fallbacks or not model or len(drafts) > MOST_REQUESTS or shape.depth > self.info.max_depth:
             return None
         size = padded_size(self._decoder, len(drafts))
         # The first ranks of several replicas may each have a batch of this size and shape open.

@@ -1,75 +1,102 @@
-"""The DFlash model. Every layer computes the context's keys and values from the target's hidden states."""
+"""The model of DFlash, DFlash 2 and DSpark.
+
+Every layer computes the context's keys and values from the target's hidden states.
+"""
 
 import pickle
-from collections.abc import Sequence
-from dataclasses import replace
-from itertools import groupby
+from collections.abc import Callable, Sequence
 
 import torch
+import torch.nn.functional as F
 
-from engine.cache.batch import Span
+from engine.cache.batch import Span, UniformRows
+from engine.device.memory import to_device
 from engine.errors import ConfigError
 from engine.loader import hub
 from engine.model.spec import DraftSpec, ModelSpec, Runtime
 from engine.native.loading import ModelLoader
-from engine.nn.decoder import Decoder
-from engine.nn.weights import Layer, Weights
+from engine.native.resident.draft_model import DraftForward, ResidentModel
+from engine.nn.layers.attention import AttentionLayer
+from engine.nn.weights import Weights
+from proposers.heads.block_logits import Features, load_block_logits
 from proposers.heads.checkpoints import open_head, open_target
 from proposers.heads.vocabulary import DraftLMHead, embedding
 
 _MASK_FILE = "mask_embedding.pt"
 
 
-class DFlashHead:
+class DFlashHead(ResidentModel):
     """Drafts a whole block in one pass, from the last token followed by mask tokens."""
 
     def __init__(self, spec: DraftSpec, runtime: Runtime) -> None:
-        settings, causal = spec.settings, spec.settings["causal"]
-        mixed = len(set(causal)) > 1
-        loader = ModelLoader(spec.model, replace(runtime, cuda_graphs=False) if mixed else runtime)
+        loader, settings = ModelLoader(spec.model, runtime), spec.settings
         own, target = open_head(loader, spec.model), open_target(loader, spec.target)
-        self.block_size: int = settings["block_size"]
-        self._mask: int = settings["mask"]
-        self._depth = self.block_size - (not settings["from_anchor"])
-        self._fc = own.linear("fc", spec.model.width, len(spec.aux_layers) * spec.target.width)
-        self._norm = own.norm("hidden_norm")
-        self._vocabulary = DraftLMHead.load(own, target, settings["reduced"], settings["logit_scale"])
+        self.aux_layers, self.states_width = spec.aux_layers, len(spec.aux_layers) * spec.target.width
+        self.block_size, self._mask = settings["block_size"], settings["mask"]
+        self.depth: int = self.block_size - (not settings["from_anchor"])
+        self._fc, self._norm = own.linear("fc", spec.model.width, self.states_width), own.norm("hidden_norm")
+        vocabulary = DraftLMHead.load(own, target, settings["reduced"], settings["logit_scale"])
+        self.logits = load_block_logits(vocabulary, own, settings)
         table = embedding(own, target, "embed_tokens.weight", self._mask + 1)
         if (learned := _mask_embedding(spec.model)) is not None:
             table[self._mask] = learned
         layers = [own.layer(f"layers.{index}", index) for index in range(spec.model.layer_count)]
-        self.decoder = loader.decoder(Weights(table, layers, own.norm("norm"), self._vocabulary.head))
-        # A pass is causal or not as a whole, so each run of layers of one kind is a separate pass.
-        self._stages = [
-            (kind, _stage(self.decoder, [layer for _, layer in run], runtime) if mixed else self.decoder)
-            for kind, run in groupby(zip(causal, layers, strict=True), lambda pair: pair[0])
-        ]
+        self._attentions = [first.inner for first, *_ in layers if isinstance(first.inner, AttentionLayer)]
+        super().__init__(loader.decoder(Weights(table, layers, own.norm("norm"), vocabulary.head)))
+        self._block = UniformRows(self.block_size, num_logits=self.depth, causal=settings["causal"])
+        self._features: Features = ()  # of the resident draft that is being queued
 
     def write_kv(self, spans: Sequence[Span], states: torch.Tensor) -> None:
-        self.decoder.write_kv(self.decoder.norm(self._fc(states), self._norm), spans)
+        self.decoder.write_kv(self._attentions, self._contexts(states), spans)
 
-    def forward(self, requests: Sequence[tuple[int, Sequence[int], int]]) -> torch.Tensor:
-        """Takes each request's last token, KV blocks and context length. Returns [requests, depth, vocab]."""
-        size, x = self.block_size, None
-        for causal, stage in self._stages:
-            wanted = self._depth if stage is self._stages[-1][1] else 0
-            spans = [
-                Span([last, *[self._mask] * (size - 1)], blocks, start, start + size, (), wanted, causal)
-                for last, blocks, start in requests
-            ]
-            result = stage.run(self.decoder.embed(spans) if x is None else x, spans)
-            x = result.residual
-        return self._vocabulary.to_target_vocab(result.logits).reshape(len(requests), self._depth, -1)
+    def forward(self, requests: Sequence[tuple[int, Sequence[int], int]]) -> Features:
+        """Takes each request's last token, KV blocks and context length. Each gets `depth` rows."""
+        masks, size = [self._mask] * (self.block_size - 1), self.block_size
+        spans = [self._block.span([last, *masks], blocks, start + size) for last, blocks, start in requests]
+        result = self.decoder.run(self.decoder.embed(spans), spans)
+        residual = result.residual.unflatten(0, (-1, size))[:, -self.depth :].flatten(0, 1)
+        return self._features_of(result.logits, residual)
 
+    def uniform_forward(self, rows: UniformRows, requests: int, table_width: int) -> DraftForward:
+        """The first level runs the block, and every later level only reads its results."""
+        decoder, depths = self.decoder, [1 + position for position in rows.positions()[-rows.num_logits :]]
+        places = to_device(
+            [r * self.depth + depth for r in range(requests) for depth in depths], decoder.device
+        )
+        start = self._uniform_block(rows, requests, table_width) if rows.committed else None
 
-def _stage(whole: Decoder, layers: list[Layer], runtime: Runtime) -> Decoder:
-    """A decoder that runs only `layers`, and shares the KV cache of `whole`."""
-    parts = whole.spec, replace(whole.weights, layers=layers), whole.cache, whole.shard
-    if whole.device.type != "cuda":
-        return Decoder(*parts)
-    from engine.cuda.decoder import cuda_decoder  # This import needs Triton.
+        def forward(
+            tokens: torch.Tensor, states: torch.Tensor | None, lengths: torch.Tensor, tables: torch.Tensor
+        ) -> tuple[torch.Tensor, None]:
+            if start:
+                assert states is not None
+                self._features = start(tokens := tokens[:, -1:], states, lengths, tables)
+            own = tuple([each.index_select(0, places) for each in self._features])
+            return self.logits(own, tokens.flatten()), None
 
-    return cuda_decoder(*parts, runtime)
+        return forward
+
+    def _uniform_block(self, window: UniformRows, requests: int, table_width: int) -> Callable[..., Features]:
+        decoder = self.decoder
+        write = decoder.uniform_write_kv(window, requests, table_width)
+        run = decoder.uniform_run(self._block, requests, table_width)
+
+        def start(
+            last: torch.Tensor, states: torch.Tensor, lengths: torch.Tensor, tables: torch.Tensor
+        ) -> Features:
+            write(self._attentions, self._contexts(states.flatten(0, 1)), lengths, tables)
+            tokens = F.pad(last, (0, self.block_size - 1), value=self._mask).flatten()
+            return self._features_of(
+                *run(decoder.embed_tokens(tokens), None, lengths + self.block_size, tables)
+            )
+
+        return start
+
+    def _contexts(self, states: torch.Tensor) -> list[torch.Tensor]:
+        return [self.decoder.norm(self._fc(states), self._norm)] * len(self._attentions)
+
+    def _features_of(self, logits: torch.Tensor, residual: torch.Tensor) -> Features:
+        return self.logits.features(logits, self.decoder.norm(residual, self.decoder.weights.norm))
 
 
 def _mask_embedding(spec: ModelSpec) -> torch.Tensor | None:

@@ -5,18 +5,23 @@ from dataclasses import replace
 
 import torch
 
-from engine.cache.batch import Span
+from engine.cache.batch import Span, UniformRows
 from engine.cache.hidden_states import unpack
 from engine.contracts import Proposer
+from engine.device.memory import to_device
 from engine.model.spec import DraftSpec, Runtime
 from engine.native.resident.draft_model import ResidentModel
 from engine.nn.decoder import Decoder
-from proposers.drafting.candidates import grow_from_logits
+from proposers.drafting.candidates import grow_by_path, grow_from_logits
 from proposers.drafting.drafter import Drafter, DraftInput
 from proposers.drafting.growth import DraftNode
 from proposers.drafting.state import DraftState
+from proposers.heads.assistant import AssistantHead
 from proposers.heads.autoregressive import AutoregressiveHead, ResidentHead
+from proposers.heads.block_logits import Features
 from proposers.heads.dflash import DFlashHead
+
+_LAST_SLOT = UniformRows(1, num_logits=1)
 
 
 def fetch_states(
@@ -41,9 +46,6 @@ class _HeadDrafter(Drafter):
         self._aux_layers, self._width = spec.aux_layers, len(spec.aux_layers) * spec.target.width
         self._fetched: dict[str, torch.Tensor] = {}
         super().__init__(decoder, runtime)
-
-    def _resident_model(self) -> ResidentModel | None:
-        return None
 
     def _states_at(self, positions: Mapping[str, range]) -> dict[str, torch.Tensor]:
         return fetch_states(self, positions, self._aux_layers, self._decoder.device, self._decoder.dtype)
@@ -87,13 +89,53 @@ class AutoregressiveDrafter(_HeadDrafter):
         return self._head.forward([span], self._decoder.embed([span]), states)[0]
 
 
+class AssistantDrafter(_HeadDrafter):
+    """Caches the target's keys and values, and runs each node as one row after the committed text."""
+
+    def __init__(self, head: AssistantHead, spec: DraftSpec, runtime: Runtime) -> None:
+        self._head = head
+        super().__init__(head.decoder, spec, runtime)
+
+    def _resident_model(self) -> ResidentModel:
+        return self._head
+
+    def _forward(self, inputs: Sequence[DraftInput], guessed: torch.Tensor | None) -> torch.Tensor:
+        final = {}
+        if texts := [(draft, span) for draft, span, _ in inputs if span.start < span.committed_len]:
+            states = torch.cat([self._fetched.pop(draft.id) for draft, _ in texts])
+            rows = self._head.write_kv([span for _, span in texts], states)
+            final = {
+                d: own[-1]
+                for (d, _), own in zip(texts, rows.split([len(s.tokens) for _, s in texts]), strict=True)
+            }
+        nodes = [(draft, node) for draft, _, own in inputs for node in own]
+        if not nodes:
+            return torch.empty(0, self._vocab_size)
+        spans = [_LAST_SLOT.span([node.token], d.table.blocks, len(d.tokens)) for d, node in nodes]
+        hidden = torch.stack([node.parent.state if node.parent else final[draft] for draft, node in nodes])
+        logits, states = self._head.forward(spans, guessed, hidden)
+        for (_, node), state in zip(nodes, states, strict=True):
+            node.state = state
+        return logits
+
+    @torch.inference_mode()
+    def _dummy_run(self, span: Span) -> torch.Tensor:
+        states = self._head.write_kv([span], self._zeros(span))
+        return self._head.forward([_LAST_SLOT.span([0], span.blocks, span.end)] * len(states), None, states)[
+            0
+        ]
+
+
 class BlockDrafter(_HeadDrafter):
     """Caches the target's hidden states as KV, and drafts every level of the tree in one pass."""
 
     def __init__(self, head: DFlashHead, spec: DraftSpec, runtime: Runtime) -> None:
         self._head = head
         super().__init__(head.decoder, spec, runtime)
-        self.info = replace(self.info, one_pass=True)
+        self.info = replace(self.info, one_pass=True, max_depth=head.depth)
+
+    def _resident_model(self) -> ResidentModel:
+        return self._head
 
     def _run(self, inputs: Sequence[DraftInput], async_draft: bool = False) -> list[int]:
         states = torch.cat([self._fetched.pop(draft.id) for draft, _, _ in inputs])
@@ -101,9 +143,21 @@ class BlockDrafter(_HeadDrafter):
         self._advance(inputs)
         size = self._head.block_size
         if ready := [d for d, _, nodes in inputs if nodes and self._pool.grow(d.table, len(d.tokens) + size)]:
-            logits = self._head.forward([(d.tokens[-1], d.table.blocks, len(d.tokens)) for d in ready])
-            grow_from_logits(ready, logits, self._decoder.sampler)
+            features = self._head.forward([(d.tokens[-1], d.table.blocks, len(d.tokens)) for d in ready])
+            self._grow(ready, features)
         return [len(states)]
+
+    def _grow(self, drafts: Sequence[DraftState], features: Features) -> None:
+        head, sampler, device = self._head, self._decoder.sampler, self._decoder.device
+
+        def logits_after(rows: Sequence[int], tokens: Sequence[int]) -> torch.Tensor:
+            index = to_device(rows, device)
+            return head.logits(tuple([each[index] for each in features]), to_device(tokens, device))
+
+        if head.logits.depends_on_path:
+            grow_by_path(drafts, head.depth, logits_after, sampler)
+        else:
+            grow_from_logits(drafts, features[0].unflatten(0, (-1, head.depth)), sampler)
 
     def _node_inputs(
         self, frontiers: Mapping[DraftState, Sequence[tuple[DraftNode, float]]]
@@ -113,4 +167,8 @@ class BlockDrafter(_HeadDrafter):
     @torch.inference_mode()
     def _dummy_run(self, span: Span) -> torch.Tensor:
         self._head.write_kv([span], self._zeros(span))
-        return self._head.forward([(0, range(self._decoder.cache.blocks), 0)])[0]
+        head, features = self._head, self._head.forward([(0, range(self._decoder.cache.blocks), 0)])
+        token = to_device([0], self._decoder.device)
+        return torch.cat(
+            [head.logits(own, token) for own in zip(*(each.split(1) for each in features), strict=True)]
+        )

@@ -40,10 +40,9 @@ class HeadOptions(ColocatableOptions):
         from engine.loader.config import read_config
 
         config = read_config(self.model)
-        if other := _run_by_vllm(config):
+        if (kind := named_head(config)) and not self.method.endswith(kind[1]):
             raise ConfigError(
-                f"{self.model!r} is {other[0]}, which only vLLM runs. "
-                f"Set `method: {other[1]}` and `backend: vllm` in its speculative_config."
+                f"{self.model!r} is {kind[0]}. Set `method: {kind[1]}` in its speculative_config."
             )
         return config
 
@@ -90,8 +89,12 @@ class HeadOptions(ColocatableOptions):
                 raise self.error(f"sets {key} to {config[key]!r}, which is not supported")
 
 
-def _run_by_vllm(config: Mapping[str, Any]) -> tuple[str, str] | None:
-    """The name and the method of a drafter that only vLLM runs, if this is the config of one."""
+def is_assistant(config: Mapping[str, Any]) -> bool:
+    return (named_head(config) or ("", ""))[1] == "mtp"
+
+
+def named_head(config: Mapping[str, Any]) -> tuple[str, str] | None:
+    """The name and the method of a DSpark head, a DFlash 2 head or an assistant, if this is its config."""
     merged = {**config, **(config.get("dflash_config") or {})}
     names = ("architectures", "model_type", "speculators_model_type", "projector_type")
     said = " ".join(str(merged.get(key)) for key in names).lower()

@@ -19,12 +19,16 @@ class DraftLMHead:
     ) -> None:
         """`rows` are the weights for `tokens`, or for all tokens if None. `scale` multiplies the logits."""
         self._size, self._scale, self._cap = weights.spec.vocab_size, scale, weights.spec.logit_cap
-        self._tokens = None
+        self._tokens, self._known = None, torch.arange(len(rows))
         if tokens is not None:
             if not len(tokens) or int(tokens.min()) < 0:
                 raise ConfigError(f"The reduced vocabulary of {weights.spec.name!r} is not valid.")
             known = tokens < self._size  # Larger ids are padding.
-            rows, self._tokens = rows[known], tokens[known].to(weights.device)
+            rows, self._tokens, self._known = (
+                rows[known],
+                tokens[known].to(weights.device),
+                known.nonzero()[:, 0],
+            )
         self.head: LinearLayer = weights.format.convert(rows, None)
 
     @classmethod
@@ -40,10 +44,28 @@ class DraftLMHead:
 
     def to_target_vocab(self, logits: torch.Tensor) -> torch.Tensor:
         """Returns float32 [rows, vocab] indexed by the target's ids, so tokens get the target's noise."""
-        logits = soft_cap(logits.float() if self._scale == 1 else logits.float() * self._scale, self._cap)
         if self._tokens is None:
-            return logits
-        return logits.new_full((len(logits), self._size), -math.inf).index_copy_(1, self._tokens, logits)
+            return self.scaled(logits)
+        return self._ruled_out(len(logits), logits.device).index_copy_(1, self._tokens, self.scaled(logits))
+
+    def scaled(self, logits: torch.Tensor) -> torch.Tensor:
+        return soft_cap(logits.float() if self._scale == 1 else logits.float() * self._scale, self._cap)
+
+    def known_rows(self, matrix: torch.Tensor) -> torch.Tensor:
+        """Takes a matrix with a row for each row of the stored LM head, and keeps those that `head` kept."""
+        if len(matrix) <= int(self._known[-1]):
+            raise ConfigError(f"A head's table has {len(matrix)} rows, which are too few for its vocabulary.")
+        return matrix[self._known]
+
+    def tokens_of(self, rows: torch.Tensor) -> torch.Tensor:
+        return rows if self._tokens is None else self._tokens[rows]
+
+    def only(self, tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        """Logits in which each row's `tokens` have these scores, and no other token can be picked."""
+        return self._ruled_out(len(tokens), tokens.device).scatter_(1, tokens, scores)
+
+    def _ruled_out(self, rows: int, device: torch.device) -> torch.Tensor:
+        return torch.full((rows, self._size), -math.inf, device=device)
 
 
 def soft_cap(logits: torch.Tensor, cap: float) -> torch.Tensor:

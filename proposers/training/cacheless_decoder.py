@@ -50,10 +50,11 @@ class _CachelessPass(ForwardPass):
         scale: float,
         window: int = 0,
         sinks: torch.Tensor | None = None,
+        causal: bool = False,
     ) -> torch.Tensor:
-        if window not in self._masks:
-            self._masks[window] = [attention_mask(self.spans[0], window).to(self.cache.device)]
-        (mask,), count = self._masks[window], len(self.spans)
+        if (window, causal) not in self._masks:
+            self._masks[window, causal] = [attention_mask(self.spans[0], window).to(self.cache.device)]
+        (mask,), count = self._masks[window, causal], len(self.spans)
         # The spans share one mask, so one call attends for all of them: [tokens, spans * heads, dim].
         q, k, v = (
             each.unflatten(0, (count, -1)).transpose(0, 1).flatten(1, 2)

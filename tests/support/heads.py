@@ -8,6 +8,7 @@ from itertools import pairwise, product
 from pathlib import Path
 
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from engine.loader.config import outline
@@ -18,7 +19,7 @@ from engine.sampling.sampler import Sampler
 from engine.tree import Tree
 from proposers.registry import parse_live_config
 from tests.support.head_references import weights_of
-from tests.support.models import VOCAB, stock
+from tests.support.models import VOCAB, stock, tiny_config
 
 WIDTH, LAYERS, BLOCK, MASK = 64, 6, 5, 256
 TARGET = {"num_hidden_layers": LAYERS}
@@ -215,6 +216,73 @@ def dflash(folder, speculators=False, layer=(), **changes):
         config |= {"dflash_config": {"mask_token_id": MASK, "target_layer_ids": [0, 3]}}
         weights = _random(shapes)
     return _save(folder, config | {"block_size": BLOCK} | changes, weights)
+
+
+def dspark(folder, speculators=False, **changes):
+    """In SpecForge's layout, or that of `speculators`."""
+    shapes = {"markov_head.markov_w1.weight": (VOCAB, 8)}
+    shapes["markov_head.markov_w2.weight"] = (200 if speculators else VOCAB, 8)
+    shapes |= {"confidence_head.proj.weight": (1, WIDTH + 8), "confidence_head.proj.bias": (1,)}
+    own = {"markov_rank": 8, "markov_head_type": "vanilla"}
+    own |= {"enable_confidence_head": True, "confidence_head_with_markov": True}
+    if speculators:
+        dflash(folder, True, architectures=["DSparkSpeculator"], speculators_model_type="dspark", **own)
+    else:
+        dflash(folder, architectures=["DSparkDraftModel"], block_size=BLOCK - 1, **changes)
+    return _with_more(folder, own | {"projector_type": "dspark"} if not speculators else {}, shapes)
+
+
+def dflash2(folder, **changes):
+    shapes = {f"candidate_selector.{side}_codebook": (VOCAB, 8) for side in ("predecessor", "successor")}
+    shapes["candidate_selector.hidden_projection.weight"] = (8, WIDTH)
+    for name in (f"layers.{layer}.{part}_conv" for layer in range(2) for part in ("attention", "mlp")):
+        shapes[f"{name}.base_kernel"] = (2, 2, WIDTH)
+        shapes[f"{name}.kernel_projection.weight"] = (16, WIDTH)
+    dflash(folder, architectures=["DFlash2DraftModel"], **changes)
+    nested = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 8, "selector_top_k": 100}
+    return _with_more(folder, nested, shapes)
+
+
+def _with_more(folder, nested, shapes):
+    config, file = json.loads((folder / "config.json").read_text()), folder / "model.safetensors"
+    if nested:
+        config["dflash_config"] |= nested
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(load_file(file) | {name: 0.3 * torch.randn(shape) for name, shape in shapes.items()}, file)
+    return str(folder)
+
+
+def assistant(folder, clusters=0, **changes):
+    """For a Gemma 4 of `tiny` with the same `changes`, as transformers saves it."""
+    text = tiny_config("gemma4_text") | {"enable_moe_block": False, "vocab_size_per_layer_input": 0} | changes
+    text |= {"hidden_size": 32, "num_kv_shared_layers": 2, "tie_word_embeddings": True}
+    ordered = {"num_centroids": clusters, "centroid_intermediate_top_k": clusters - 2} if clusters else {}
+    config = transformers.Gemma4AssistantConfig(
+        text_config=text, backbone_hidden_size=WIDTH, use_ordered_embeddings=bool(clusters), **ordered
+    )
+    torch.manual_seed(1)
+    model = transformers.Gemma4AssistantForCausalLM(config)
+    for parameter in model.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    if clusters:
+        model.masked_embedding.token_ordering[:] = torch.randperm(VOCAB)
+    model.save_pretrained(folder)
+    return str(folder)
+
+
+PATH_HEADS = {
+    "DSpark": dspark,
+    "DSpark's best tokens": partial(dspark, dspark_draft_topk=200),
+    "DFlash 2": dflash2,
+    "assistant": assistant,
+    "assistant with clusters": partial(assistant, clusters=6),
+}
+
+
+def path_head(tiny, folder, name, **changes):
+    """A target, and the entry of a head whose guesses at one depth depend on their paths."""
+    target = tiny("gemma4_text") if "assistant" in name else tiny("qwen3", **TARGET, use_sliding_window=False)
+    return target, {"model": PATH_HEADS[name](folder, **changes)}
 
 
 def all_heads(tiny, folder: Path):

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
 
 from app.config.server import ServerConfig
 from app.plan.vllm_settings import vllm_settings
@@ -91,40 +90,6 @@ def gemma4(folder):
     vision |= {"num_attention_heads": 2, "num_key_value_heads": 2, "position_embedding_size": 16}
     config = transformers.Gemma4Config(text_config=_GEMMA, vision_config=vision, tie_word_embeddings=False)
     return _save(folder, "Gemma4ForConditionalGeneration", config, few_tokens=True)
-
-
-def assistant(folder):
-    text = _GEMMA | {"hidden_size": 32, "num_kv_shared_layers": 2, "tie_word_embeddings": True}
-    config = transformers.Gemma4AssistantConfig(text_config=text, backbone_hidden_size=heads.WIDTH)
-    return _save(folder, "Gemma4AssistantForCausalLM", config, few_tokens=True)
-
-
-def dspark(folder):
-    """In SpecForge's layout."""
-    shapes = {f"markov_head.markov_w{n}.weight": (VOCAB, 8) for n in (1, 2)}
-    shapes |= {"confidence_head.proj.weight": (1, heads.WIDTH + 8), "confidence_head.proj.bias": (1,)}
-    nested = {"markov_rank": 8, "markov_head_type": "vanilla", "projector_type": "dspark"}
-    nested |= {"enable_confidence_head": True, "confidence_head_with_markov": True}
-    return _on_dflash(folder, "DSparkDraftModel", DEPTH, nested, shapes)
-
-
-def dflash2(folder):
-    shapes = {f"candidate_selector.{side}_codebook": (VOCAB, 8) for side in ("predecessor", "successor")}
-    shapes["candidate_selector.hidden_projection.weight"] = (8, heads.WIDTH)
-    for name in (f"layers.{layer}.{part}_conv" for layer in range(2) for part in ("attention", "mlp")):
-        shapes[f"{name}.base_kernel"] = (2, 2, heads.WIDTH)
-        shapes[f"{name}.kernel_projection.weight"] = (16, heads.WIDTH)
-    nested = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 8, "selector_top_k": 4}
-    return _on_dflash(folder, "DFlash2DraftModel", DEPTH + 1, nested, shapes)
-
-
-def _on_dflash(folder, architecture, block, nested, shapes):
-    heads.dflash(folder, architectures=[architecture], block_size=block)
-    config, file = json.loads((folder / "config.json").read_text()), folder / "model.safetensors"
-    config["dflash_config"] |= nested
-    (folder / "config.json").write_text(json.dumps(config))
-    save_file(load_file(file) | {name: 0.05 * torch.randn(shape) for name, shape in shapes.items()}, file)
-    return str(folder)
 
 
 def served(model, proposers):

@@ -1,10 +1,13 @@
 """vLLM's own speculators, as vLLM loads and runs them, under our router, API and doctor."""
 
+from functools import partial
+
 import pytest
 
 from app.doctor.server import diagnose_server
 from engine.messages import NewRequest, Sampling, Step
 from engine.tree import Tree
+from tests.support import heads
 from tests.support.engine import generation, run_all
 from tests.support.local import LocalServer
 from tests.support.models import random_prompts
@@ -13,11 +16,19 @@ from tests.vllm.checkpoints import DEPTH, assert_greedy
 
 PROMPTS = (*random_prompts(1, 70, 70), *random_prompts(1, 20, 20, seed=1))
 CASES = {
-    "DSparkSpeculator": (checkpoints.qwen3, checkpoints.dspark, {"method": "dspark"}),
-    "DFlash2Speculator": (checkpoints.qwen3, checkpoints.dflash2, {"method": "dflash"}),
+    "DSparkSpeculator": (
+        checkpoints.qwen3,
+        heads.dspark,
+        {"method": "dspark", "num_speculative_tokens": DEPTH},
+    ),
+    "DFlash2Speculator": (
+        checkpoints.qwen3,
+        heads.dflash2,
+        {"method": "dflash", "num_speculative_tokens": DEPTH},
+    ),
     "Gemma4Speculator": (
         checkpoints.gemma4,
-        checkpoints.assistant,
+        partial(heads.assistant, attention_k_eq_v=False),
         {"method": "mtp", "num_speculative_tokens": DEPTH, "draft_tensor_parallel_size": 1},
     ),
 }
@@ -27,7 +38,9 @@ CASES = {
 def case(request, tmp_path_factory):
     folder, (target, speculator, settings) = tmp_path_factory.mktemp("speculator"), CASES[request.param]
     model = target(folder / "target")
-    engine = checkpoints.served(model, settings | {"model": speculator(folder / "own"), "name": "own"})
+    engine = checkpoints.served(
+        model, settings | {"model": speculator(folder / "own"), "name": "own", "backend": "vllm"}
+    )
     inner = engine.target.rank._engine
     assert type(inner._runner.speculator).__name__ == request.param
     yield model, engine

@@ -43,6 +43,8 @@ class UniformInputs:
             for each in (paths * requests, joined, rows.positions(), rows.logit_rows(requests))
         )
         self._slots = to_device(range(first_slot, first_slot + height), device)
+        # The limit of every row is at least this far from the committed length.
+        self._least_limit = -height if rows.causal else 0
 
     def __call__(self, lengths: torch.Tensor, tables: torch.Tensor) -> AttentionMetadata:
         self._joined[: tables.numel()] = tables.flatten()
@@ -53,10 +55,13 @@ class UniformInputs:
         """Writes the lengths into the tiles, and returns each row's position, slot and limit."""
         self._lengths[:] = lengths[:, None]
         own, positions = lengths[:, None] + self._slots, (lengths.int()[:, None] + self._positions).flatten()
-        return positions, slot_mapping(tables, own).int().flatten(), positions + 1
+        limits = lengths.int()[:, None] + (self._positions + 1).clamp_min(self._least_limit)
+        return positions, slot_mapping(tables, own).int().flatten(), limits.flatten()
 
 
-@triton.jit(do_not_specialize=["tile_lengths", "positions", "slots", "limits", "height", "tiles", "width"])
+@triton.jit(
+    do_not_specialize=["tile_lengths", "positions", "slots", "limits", "least", "height", "tiles", "width"]
+)
 def _write_inputs(
     lengths: tl.tensor,
     tables: tl.tensor,
@@ -66,6 +71,7 @@ def _write_inputs(
     positions: tl.tensor,
     slots: tl.tensor,
     limits: tl.tensor,
+    least: tl.tensor,
     height: tl.tensor,
     tiles: tl.tensor,
     width: tl.tensor,
@@ -81,7 +87,7 @@ def _write_inputs(
     block = tl.load(tables + request * width + slot // _BLOCK_TOKENS, real, other=0)
     tl.store(positions + place, position, real)
     tl.store(slots + place, block * _BLOCK_TOKENS + slot % _BLOCK_TOKENS, real)
-    tl.store(limits + place, position + 1, real)
+    tl.store(limits + place, tl.maximum(position + 1, length + least), real)
     tl.store(tile_lengths + (request * tiles + row) * _TILE_FIELDS, length, row < tiles)
 
 
@@ -93,6 +99,7 @@ class TritonUniformInputs(UniformInputs):
         outputs = tuple([tables.new_empty(requests * height) for _ in range(3)])
         launch(
             _write_inputs, (requests, -(-height // _ROWS)), lengths, tables, self._positions, self._slots,
-            self._lengths, *outputs, height, self._lengths.shape[1], width, _ROWS, num_warps=2,
+            self._lengths, *outputs, self._least_limit, height, self._lengths.shape[1], width, _ROWS,
+            num_warps=2,
         )  # fmt: skip
         return outputs

@@ -26,6 +26,7 @@ from engine.model.spec import ModelSpec
 from engine.nn.forward_pass import ForwardPass
 from engine.nn.layers.attention import AttentionLayer
 from engine.nn.layers.base import SublayerOp
+from engine.nn.layers.block_convolution import BlockConvolutionLayer
 from engine.nn.layers.experts import ExpertsLayer
 from engine.nn.layers.latent_attention import LatentLayer
 from engine.nn.layers.linear_attention import LinearAttentionLayer
@@ -55,6 +56,11 @@ class ModelChecks:
         self.products: dict[str, Product] = {}
         for op in operations(weights.sublayers):
             self._add_operation(op)
+        for convolution in filter(None, (sublayer.convolution for sublayer in weights.sublayers)):
+            self._add_product(convolution.projection)
+            self.checks["convolution"] = Check(
+                Kernel.ACTIVATION, partial(self._check_convolution, convolution)
+            )
         self._add_product(weights.head, dtype=torch.float32)
         self.checks["norm"] = Check(Kernel.NORM, partial(self._check_norm, weights.norm))
         self.checks["hidden states"] = Check(Kernel.ATTENTION, self._check_stored_rows)
@@ -126,6 +132,11 @@ class ModelChecks:
         result = pointwise.gate(both, mlp.spec)
         expect_close(result, mlp.activate(both.float()), self._dtype)
         expect_same(pointwise.gate(both[-1:].clone(), mlp.spec), result[-1:])
+
+    def _check_convolution(self, layer: BlockConvolutionLayer) -> None:
+        x, changes = (self._normal(PROBE_ROWS, n) for n in (self._spec.width, layer.projection.outputs))
+        result = pointwise.convolve_blocks(x, changes.chunk(2, 1)[1], layer.kernels[1], layer.spec)
+        expect_close(result, layer.convolve(x, changes, 1), self._dtype)
 
     def _check_table(self, table: TritonTable) -> None:
         tokens = to_device(

@@ -6,7 +6,7 @@ from typing import Any
 from engine.errors import ConfigError
 from engine.model import parts
 from engine.model.families import gemma3
-from engine.model.kinds import Branches, Experts, LayerEmbedding, LayerSpec, Mlp, SublayerSpec
+from engine.model.kinds import Attention, Branches, Experts, LayerEmbedding, LayerSpec, Mlp, SublayerSpec
 from engine.model.spec import ModelSpec
 
 MODEL_TYPES = ("gemma4_text", "gemma4_unified_text")  # The second has neither experts nor layer embeddings.
@@ -18,12 +18,48 @@ _RENAMES = ((r"\.router\.(proj\.)?", ".moe.gate."), (r"(\d)\.experts\.", r"\1.mo
 def build(config: Any, outline: ModelSpec) -> ModelSpec:
     if config.use_bidirectional_attention == "all" or config.num_kv_shared_layers >= config.num_hidden_layers:
         raise ConfigError(f"Model {outline.name!r} is an encoder or an assistant, and cannot run by itself.")
-    layers = (_layer(config, outline, index) for index in range(config.num_hidden_layers))
+    layers = (
+        _layer(config, outline, index, config.num_kv_shared_layers)
+        for index in range(config.num_hidden_layers)
+    )
     return replace(gemma3.with_scaled_ends(config, parts.decoder(config, outline, layers)), renames=_RENAMES)
 
 
-def _layer(config: Any, outline: ModelSpec, index: int) -> LayerSpec:
-    kinds, storing = config.layer_types, config.num_hidden_layers - config.num_kv_shared_layers
+def assistant(config: Any, outline: ModelSpec, target: ModelSpec) -> tuple[ModelSpec, list[int]]:
+    """The layers of an assistant, and then the attention of the target's layers whose KV they read.
+
+    Each reads the target's last layer of its own type that has a cache. Those layers are returned too.
+    """
+    own, count = (
+        [_layer(config, outline, i, 0) for i in range(config.num_hidden_layers)],
+        config.num_hidden_layers,
+    )
+    cached = {
+        bool(k.window): i
+        for i, (first, *_) in enumerate(target.layers)
+        if (k := _attention(first)).source is None
+    }
+    sources, layers = sorted(cached.values()), []
+    for first, *rest in own:
+        source = cached.get(bool((kind := _attention(first)).window))
+        if source is None or _attention(target.layers[source][0]).head_dim != kind.head_dim:
+            raise ConfigError(
+                f"The assistant {outline.name!r} has a kind of attention that {target.name!r} lacks."
+            )
+        kv_heads = _attention(target.layers[source][0]).kv_heads
+        kind = replace(kind, kv_heads=kv_heads, source=count + sources.index(source))
+        layers.append((replace(first, kind=kind), *rest))
+    spec = parts.decoder(config, outline, [*layers, *(target.layers[source][:1] for source in sources)])
+    return replace(gemma3.with_scaled_ends(config, spec), embedding_scale=target.embedding_scale), sources
+
+
+def _attention(sublayer: SublayerSpec) -> Attention:
+    assert isinstance(sublayer.kind, Attention)
+    return sublayer.kind
+
+
+def _layer(config: Any, outline: ModelSpec, index: int, shared: int) -> LayerSpec:
+    kinds, storing = config.layer_types, config.num_hidden_layers - shared
     shares, sliding = index >= storing, kinds[index] == "sliding_attention"
     attention = parts.attention(
         config.per_layer_config[index],

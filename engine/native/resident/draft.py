@@ -34,7 +34,7 @@ class DraftProgram:
         decoder, is_head = model.decoder, bool(model.aux_layers)
         ahead = lookahead_of(shape, guesses) if guesses else None
         window = 2 if shape.is_chain and not is_head else shape.depth + 1
-        slots = len(set((ahead or shape).parents))
+        slots = model.block_size or len(set((ahead or shape).parents))
         self.batch = batch = ResidentBatch(decoder, size, window, shape.depth, slots, skipped=int(is_head))
         self.passes = DraftPasses(model, batch, shape.parents, shape.ranks)
         self.passes_ahead = (

@@ -19,6 +19,7 @@ class ResidentModel:
 
     aux_layers: Sequence[int] = ()
     states_width = 0  # of the target's states at one token, over all of `aux_layers`
+    block_size = 0  # the rows of its one pass after the text, if it drafts all levels at once
 
     def __init__(self, decoder: Decoder) -> None:
         self.decoder = decoder

@@ -79,6 +79,8 @@ class DraftPasses:
             )
             self.rows.append(batch.size * len(rows))
             first_slot = end_slot
+        if model.block_size:  # As in a draft that is not resident, the one pass counts by its new states.
+            self.rows = self.rows[:1]
 
     def open(self) -> None:
         for each in self._passes:

@@ -57,7 +57,18 @@ class AttentionLayer(SublayerOp):
             self.store(projected, batch)
         spec, queries = self.spec, self._by_head(projected)[:, : self.heads]
         queries = batch.rotate(normed(queries, self.query_norm), spec.rotary)
-        return batch.read(self.index, queries, spec.scale, spec.window, self.sinks)
+        return batch.read(self.index, queries, spec.scale, spec.window, self.sinks, spec.always_causal)
 
     def _by_head(self, projected: torch.Tensor) -> torch.Tensor:
         return torch.unflatten(projected, 1, (-1, self.spec.head_dim))
+
+
+class KeyValueWriter(AttentionLayer):
+    """Only the part of another model's attention that fills the KV cache of the layer `index`."""
+
+    def __init__(self, spec: Attention, reader: WeightReader, prefix: str, index: int) -> None:
+        self.spec, self.stores, self.index, self.heads, self.kv_heads = spec, True, index, 0, spec.kv_heads
+        self.qkv = reader.stacked(self._rows(reader, prefix)[1:], reader.spec.width)
+        self.key_norm = reader.norm(f"{prefix}.k_norm", spec.head_dim) if spec.query_key_norm else None
+        self.query_norm = self.key_norm  # The GPU's kernel normalises either both or neither.
+        self.value_norm = Norm(None, reader.spec.norms.epsilon) if spec.value_norm else None

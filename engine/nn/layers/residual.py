@@ -9,6 +9,7 @@ from engine.model import kinds
 from engine.nn.forward_pass import ForwardPass
 from engine.nn.layers.attention import AttentionLayer
 from engine.nn.layers.base import Location, SublayerOp
+from engine.nn.layers.block_convolution import BlockConvolutionLayer
 from engine.nn.layers.experts import ExpertsLayer
 from engine.nn.layers.latent_attention import LatentLayer
 from engine.nn.layers.linear_attention import LinearAttentionLayer
@@ -26,10 +27,17 @@ class ResidualBlock:
         self.norm = reader.norm(f"{at.layer}.{spec.norm}") if spec.norm else None
         self.post_norm = reader.norm(f"{at.layer}.{spec.post_norm}") if spec.post_norm else None
         self.scale = float(reader.exact(f"{at.layer}.{spec.scale}", (1,))) if spec.scale else 1.0
+        self.convolution = (
+            BlockConvolutionLayer(spec.convolution, reader, at.layer) if spec.convolution else None
+        )
 
     def __call__(self, x: torch.Tensor, batch: ForwardPass) -> torch.Tensor:
         """Returns the term to add to the residual stream. `x` has already been through `norm`."""
-        return batch.norm(self.inner(x, batch), self.post_norm)
+        if not (convolution := self.convolution):
+            return batch.norm(self.inner(x, batch), self.post_norm)
+        changes = convolution.projection(x)
+        result = self.inner(batch.convolve(convolution, x, changes, 0), batch)
+        return batch.norm(batch.convolve(convolution, result, changes, 1), self.post_norm)
 
 
 class BranchesLayer(SublayerOp):

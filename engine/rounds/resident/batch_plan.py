@@ -1,6 +1,7 @@
 """Turns a plan's order into one shape of tree for the whole batch, if one shape suits it."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from statistics import fmean
 from typing import NamedTuple
 
@@ -62,6 +63,8 @@ class BatchPlanner:
         if (automatic or order.ahead) and not info.asynchronous:
             return None
         deepest, rate = max(budgets.values(), key=_depth), fmean([each.rate for each in budgets.values()])
+        if deepest.depth > info.max_depth:
+            deepest = replace(deepest, depth=info.max_depth)
         if automatic:
             rate = self._rate = rate if self._rate is None else self._rate + _FADING * (rate - self._rate)
         costs = None
