@@ -1,11 +1,10 @@
-# Qwen3-8B with a DSpark head, which vLLM runs inside the target. Needs the vllm extra and one GPU.
+# Qwen3-8B with a DSpark head. With one GPU, the head runs inside the target.
 http_options: {host: 127.0.0.1, port: 8000}
 applications:
   - name: outrider
     import_path: app.main:build
     args:
       model: Qwen/Qwen3-8B
-      backend: vllm
       speculative_config: {method: dspark, model: deepseek-ai/dspark_qwen3_8b_block7}
 # Under `serve run`, this bounds what Serve's proxy holds for slow clients. See docs/operating.md.
 controller_options:

@@ -131,7 +131,7 @@ def _print_plans(model: str, config: dict[str, Any], gpu: str | None) -> None:
             return make_plan(own).json()
         if own.device == "cpu":
             raise ConfigError(f"--gpu {gpu} contradicts device: cpu.")
-        plan = make_plan(own, on_gpu=True)
+        plan = make_plan(own)
         with hub.download_to(own.download_dir):
             return plan.json() | {"gpu": gpu_fit(gpu, plan.resolved, own.trust_remote_code)}
 

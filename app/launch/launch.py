@@ -15,7 +15,7 @@ from ray.serve.schema import ServeDeploySchema
 
 from app.launch.interrupts import deferred_interrupts, on_interrupt
 from app.launch.progress import StartupProgress, say, shortage, worth_showing
-from app.plan.cluster_fit import store_plan
+from app.plan.cluster_fit import probed, store_plan
 from app.plan.plan import DeploymentPlan
 from deployments import internals, placement, serve_internals
 from engine.errors import ConfigError
@@ -92,8 +92,8 @@ class _Launcher:
             self._started_serve = True
             serve_internals.start_serve(schema)
         for plan in planning:
-            store_plan(plan.result())
-            plan.result().announce()
+            store_plan(chosen := probed(plan.result()))
+            chosen.announce()
         self._added = True  # Set before the call, since an interrupt may come before it returns.
         if clash := serve_internals.add_applications(schema):
             self._added = False

@@ -26,6 +26,7 @@ from engine.loader.config import (
 )
 from engine.loader.gguf.discovery import find_parts
 from engine.loader.tokenizer import load_tokenizer
+from engine.model.kinds import LinearAttention
 from engine.model.spec import ModelSpec
 from engine.native import describe
 from proposers.heads.options import HeadOptions, named_head
@@ -40,19 +41,20 @@ class BackendChoice:
     spec: ModelSpec
     tokenizer: Any
     reason: str | None = None  # why `auto` chose vLLM
-    slow: str | None = None  # what the native backend would run slowly on a GPU
-    depends_on_device: bool = False
+    needs_probe: bool = False  # whether `auto` keeps the native backend on a GPU only if a probe passes
+    may_go_to_vllm: bool = False
 
 
-def choose_backend(config: ServerConfig, on_gpu: bool) -> BackendChoice:
-    name, reason, depends_on_device = config.source, None, False
+def choose_backend(config: ServerConfig, native_fault: str | None = None) -> BackendChoice:
+    """`native_fault` is what a probe found, if the model is to go to vLLM for it."""
+    name, reason = config.source, native_fault
     if gguf := bool(find_parts(name)):
         _check_gguf(config)
     no_overrides = "hf_overrides" not in config.engine_args  # Overrides may change the architecture.
     if no_overrides:
         check_generates_text(name)
     tokenizer = load_tokenizer(name, config.trust_remote_code, config.tokenizer_source)
-    if config.backend != "vllm":
+    if config.backend != "vllm" and not native_fault:
         try:
             spec = _with_tokenizer(_native_spec(config, tokenizer), config, tokenizer)
         except ConfigError as error:
@@ -60,15 +62,9 @@ def choose_backend(config: ServerConfig, on_gpu: bool) -> BackendChoice:
                 raise
             reason = str(error)
         else:
-            slow = None
-            reason = slow or _untimed_on_gpus(spec)
-            depends_on_device = bool(reason) and not gguf and _may_go_to_vllm(config)
-            if not (on_gpu and depends_on_device):
-                native = config.model_copy(update={"backend": "native"})
-                return BackendChoice(
-                    native, spec, tokenizer, None, slow if on_gpu else None, depends_on_device
-                )
-            reason = f"{reason} `backend: native` runs it, with trees and the same text for a seed."
+            native = config.model_copy(update={"backend": "native"})
+            needs_probe = config.backend == "auto" and not gguf and _needs_probe(config, spec)
+            return BackendChoice(native, spec, tokenizer, None, needs_probe, _may_go_to_vllm(config))
     _check_proposers(config, "vllm", reason)
     hf_config = load_config(name, config.trust_remote_code)
     if no_overrides:
@@ -84,7 +80,7 @@ def choose_backend(config: ServerConfig, on_gpu: bool) -> BackendChoice:
     if len(heads) == 1 and _varied_heads(config):  # vLLM's speculator can run beside no other head.
         proposers[proposers.index(heads[0])] = as_speculator(heads[0]) or heads[0]
     config = config.model_copy(update={"backend": "vllm", "speculative_config": proposers})
-    return BackendChoice(config, spec, tokenizer, reason, None, depends_on_device)
+    return BackendChoice(config, spec, tokenizer, reason)
 
 
 def _with_tokenizer(spec: ModelSpec, config: ServerConfig, tokenizer: Any) -> ModelSpec:
@@ -139,19 +135,15 @@ def _varied_heads(config: ServerConfig) -> list[HeadOptions]:
     return [options for options in heads if options.model and named_head(read_config(options.model))]
 
 
-def _untimed_on_gpus(spec: ModelSpec) -> str | None:
-    if not is_quantised(read_config(spec.name)):
-        return None
-    return "This model is quantised, and our GPU kernels for its format have not been timed against vLLM's."
+def _needs_probe(config: ServerConfig, spec: ModelSpec) -> bool:
+    """Whether vLLM has specialised kernels for this config, which ours may not match on every GPU."""
+    is_hybrid = any(isinstance(kind, LinearAttention) for kind in spec.kinds)
+    return is_hybrid or is_quantised(read_config(spec.name)) or bool(_varied_heads(config))
 
 
 def _may_go_to_vllm(config: ServerConfig) -> bool:
-    is_free = config.backend == "auto" and config.quantization not in NATIVE
-    return (
-        is_free
-        and all("vllm" in each.backends for each in config.speculative_config)
-        and bool(find_spec("vllm"))
-    )
+    suits = all("vllm" in each.backends for each in config.speculative_config)
+    return suits and config.quantization not in NATIVE and bool(find_spec("vllm"))
 
 
 def _with_mtp_fallback(options: ProposerOptions, target: ModelSpec, tokenizer: Any) -> ProposerOptions:

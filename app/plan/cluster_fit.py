@@ -12,21 +12,40 @@ from app.plan.plan import DeploymentPlan, plan_to_start
 from deployments import internals, placement
 from deployments.gpu_sharing import sets_gpu_fraction, share_gpus
 from deployments.resolved import ResolvedConfig
+from deployments.target.probe import NoFreeGpuError, native_fault
+from engine.errors import ConfigError
+from engine.logs import logger
 
 
 def resolve(config: ServerConfig) -> DeploymentPlan:
     if not ray.is_initialized():
         return plan_to_start(config)
-    # The backend may depend on the device, and this process may not see the GPUs that the cluster has.
-    plan, on_gpu = _pop_stored_plan(config), "GPU" in placement.bundle(config)
-    if not plan or plan.chosen_for_gpu not in (None, on_gpu):
-        plan = plan_to_start(config, on_gpu)
-        plan.announce()
+    if not (plan := _pop_stored_plan(config)):
+        (plan := probed(plan_to_start(config))).announce()
     resolved = _with_cache(plan)
     if not config.wait_for_nodes:
         resolved = share_gpus(resolved, sets_gpu_fraction(config))
         placement.check_fit(resolved.demands(options for options, _ in resolved.drafts))
     return replace(plan, resolved=resolved)
+
+
+def probed(plan: DeploymentPlan) -> DeploymentPlan:
+    """Tries the native backend on one of the cluster's GPUs, and plans for vLLM if that should be faster."""
+    if not (plan.needs_probe and "GPU" in placement.bundle(plan.config)):
+        return plan
+    try:
+        fault = native_fault(plan.resolved, plan.config.download_dir)
+    except NoFreeGpuError:
+        fault = "No GPU was free for trying the native backend's kernels." if plan.may_go_to_vllm else None
+    if fault and plan.may_go_to_vllm:
+        advice = "`backend: native` runs it all the same, with trees and the same text for a seed."
+        try:
+            return plan_to_start(plan.config, f"{fault} {advice}")
+        except ConfigError as error:
+            logger.warning("The backend stays native, since vLLM cannot take over. %s", error)
+    elif fault:
+        logger.warning("%s Expect vLLM to be faster.", fault)
+    return plan
 
 
 def _with_cache(plan: DeploymentPlan) -> ResolvedConfig:

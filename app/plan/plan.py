@@ -24,6 +24,7 @@ from proposers.options import Hardware, LearningOptions, ProposerOptions, Worker
 from proposers.training.online.learnable import check_learnable
 
 _SHOWN_IF_SET = {"revision", "tokenizer", "tokenizer_revision", "download_dir", "engine_args"}
+_PROBE = "On a GPU, the first start tries the native kernels, and takes vLLM if they fail or are slow."
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,16 +37,13 @@ class DeploymentPlan:
     chat_format: ChatFormat
     reason: str | None  # why `backend: auto` chose vLLM
     sizing: CpuSizing
-    # Whether the backend was chosen for a GPU, or None if it is the same on any device.
-    chosen_for_gpu: bool | None = None
-    slow: str | None = None  # what the native backend will run slowly
+    needs_probe: bool = False  # whether the native backend has yet to be tried, if the target gets a GPU
+    may_go_to_vllm: bool = False  # if it then fails
     recommendation: str | None = None  # a proposer for a config that names none
 
     def announce(self) -> None:
         if self.reason:
             logger.info("The backend is vLLM. %s", self.reason)
-        if self.slow:
-            logger.warning("%s Expect vLLM to be faster.", self.slow)
         if self.recommendation:
             logger.info("%s", self.recommendation)
 
@@ -63,9 +61,8 @@ class DeploymentPlan:
             **self.config.model_dump(include=_SHOWN_IF_SET, exclude_defaults=True),
             "backend": "vllm" if resolved.vllm else "native",
             "reason": self.reason,
-            **{
-                key: own for key, own in (("slow", self.slow), ("recommendation", self.recommendation)) if own
-            },
+            **({"first_start": _PROBE} if self.needs_probe and self.may_go_to_vllm else {}),
+            **({"recommendation": self.recommendation} if self.recommendation else {}),
             "dtype": resolved.dtype,
             "quantization": self.config.quantization or self.config.engine_args.get("quantization"),
             "max_model_len": spec.max_model_len,
@@ -85,18 +82,18 @@ class DeploymentPlan:
         }
 
 
-def make_plan(config: ServerConfig, on_gpu: bool | None = None) -> DeploymentPlan:
-    """`on_gpu` says where the target will run, if that need not be where it would on this machine."""
+def make_plan(config: ServerConfig, native_fault: str | None = None) -> DeploymentPlan:
+    """`native_fault` is what a probe found, if the model is to go to vLLM for it."""
     with hub.download_to(config.download_dir):
-        return _make_plan(config, not runs_on_this_cpu(config) if on_gpu is None else on_gpu)
+        return _make_plan(config, native_fault)
 
 
-def _make_plan(config: ServerConfig, on_gpu: bool) -> DeploymentPlan:
+def _make_plan(config: ServerConfig, native_fault: str | None) -> DeploymentPlan:
     from app.plan.backend import choose_backend  # Imported late, since it loads transformers.
 
     scaling_options(config)
     check_unquantised(config.source, config.quantization)
-    choice = choose_backend(config, on_gpu)
+    choice = choose_backend(config, native_fault)
     check_chosen(choice.config, choice.reason)
     tokenizer, proposers = choice.tokenizer, choice.config.speculative_config
     drafts = [options for options in proposers if isinstance(options, WorkerOptions)]
@@ -134,12 +131,12 @@ def _make_plan(config: ServerConfig, on_gpu: bool) -> DeploymentPlan:
     return DeploymentPlan(
         config,
         proposers,
-        sizing.on_gpus(resolved) if on_gpu else sizing.on_this_machine(resolved),
+        sizing.on_this_machine(resolved) if runs_on_this_cpu(config) else sizing.on_gpus(resolved),
         _chat_format(config, tokenizer),
         choice.reason,
         sizing,
-        chosen_for_gpu=on_gpu if choice.depends_on_device else None,
-        slow=choice.slow,
+        choice.needs_probe,
+        choice.may_go_to_vllm,
         recommendation=None
         if "speculative_config" in config.model_fields_set
         else recommendation(choice.spec, tokenizer),
@@ -181,11 +178,11 @@ def _sampling_defaults(config: ServerConfig) -> dict[str, float]:
         ) from None
 
 
-def plan_to_start(config: ServerConfig, on_gpu: bool | None = None) -> DeploymentPlan:
+def plan_to_start(config: ServerConfig, native_fault: str | None = None) -> DeploymentPlan:
     """Makes the plan, checks that the backend and the weights are present, and pins the weights' identity."""
     from engine.loader.identity import identify_weights
 
-    plan = make_plan(config, on_gpu)
+    plan = make_plan(config, native_fault)
     resolved = plan.resolved
     with hub.download_to(config.download_dir):
         if resolved.vllm:
@@ -201,8 +198,6 @@ def _check_vllm(reason: str | None) -> None:
         check_version()
     except ConfigError as error:
         raise ConfigError(f"{reason or ''} {error}".lstrip()) from None
-    if reason:
-        logger.info("The backend is vLLM. %s", reason)
 
 
 def _check_weights(model: str) -> None:

@@ -200,8 +200,7 @@ class ProposerHandle:
         if (proposal := report.proposal) is None:
             return self._record_failure(asked)
         self._record_progress(asked, proposal)
-        # A resident draft has one time, which is split evenly among its passes of one size.
-        for rows, seconds in dict.fromkeys(proposal.passes) if self.runs_model else ():
+        for rows, seconds in proposal.passes if self.runs_model else ():
             self.costs.observe(rows, seconds)
         if proposal.passes:
             outside = report.seconds - sum([seconds for _, seconds in proposal.passes])

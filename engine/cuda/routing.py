@@ -10,6 +10,7 @@ from engine.cuda.launch import await_inputs, launch
 from engine.nn.layers.experts import ExpertRouter
 
 _CHUNK = 1024  # the elements that one program handles at a time
+FEW_PAIRS = tl.constexpr(128)  # Up to this many, the experts' kernel finds its own pairs.
 _NEVER = tl.constexpr(float("-inf"))
 
 
@@ -119,16 +120,19 @@ def _group_pairs(
 
 
 class ExpertPairs(NamedTuple):
-    """The (row, expert) pairs that the routing chose, sorted by expert."""
+    """The (row, expert) pairs that the routing chose. Many pairs are also sorted by expert."""
 
-    order: torch.Tensor  # [pairs]: each pair's index in the flattened choices
-    starts: torch.Tensor  # [experts + 1]: where each expert's pairs begin in `order`
+    chosen: torch.Tensor  # [pairs]: each pair's expert
+    order: torch.Tensor | None = None  # [pairs]: indices into `chosen`
+    starts: torch.Tensor | None = None  # [experts + 1]: where each expert's pairs begin in `order`
 
     @classmethod
     def of(cls, chosen: torch.Tensor, count: int) -> "ExpertPairs":
+        if len(chosen := chosen.flatten()) <= FEW_PAIRS.value:
+            return cls(chosen)
         order, starts = (chosen.new_empty(size, dtype=torch.int32) for size in (chosen.numel(), count + 1))
-        launch(_group_pairs, (count + 1,), chosen.contiguous(), order, starts, len(order), _CHUNK)
-        return cls(order, starts)
+        launch(_group_pairs, (count + 1,), chosen, order, starts, len(order), _CHUNK)
+        return cls(chosen, order, starts)
 
 
 @triton.jit(do_not_specialize=["rows"])

@@ -19,9 +19,16 @@ from engine.quant.matrix import QuantMatrix
 class TritonFormat(WeightFormat):
     """Gives every layer our own matmul, keeps blocks quantised, and stacks each mixture's experts."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, quantization: str | None = None) -> None:
+    def __init__(
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        quantization: str | None = None,
+        fp8_activations: str = "",
+    ) -> None:
+        """With `fp8_activations`, layers with FP8 weights quantise their inputs by "token" or by "group"."""
         super().__init__(device, dtype, quantization)
-        self.choices = KernelChoices()
+        self.choices, self._fp8_activations = KernelChoices(), fp8_activations
 
     def stack_experts(self, experts: Sequence[tuple[LinearLayer, LinearLayer]]) -> list[LinearStack]:
         """Returns one stack of the experts' up projections, and one of their down projections."""
@@ -38,7 +45,8 @@ class TritonFormat(WeightFormat):
         return TritonHeadwise(weights.contiguous().to(self.device), self.choices)
 
     def _blocks(self, parts: Sequence[QuantMatrix], bias: torch.Tensor | None) -> LinearLayer:
-        return TritonLinear(Section.quantised(parts, self.device), bias, self.dtype, self.choices)
+        sections = Section.quantised(parts, self.device, self._fp8_activations)
+        return TritonLinear(sections, bias, self.dtype, self.choices)
 
     def _plain(self, weight: torch.Tensor, bias: torch.Tensor | None) -> LinearLayer:
         return TritonLinear([Section.plain(weight.to(self.device))], bias, weight.dtype, self.choices)

@@ -58,6 +58,7 @@ class ModelSpec:
     logit_cap: float = 0.0
     renames: tuple[tuple[str, str], ...] = ()  # (pattern, replacement) for stored weight names
     transposed: bool = False  # whether the layers' matrices are stored as [inputs, outputs]
+    fp8_activations: str = ""  # "token" or "group", if FP8 layers scale their inputs by those
 
     @property
     def outline(self) -> "ModelSpec":

@@ -50,7 +50,7 @@ def describe(name: str, tokenizer: Any, max_model_len: int | None = None) -> Mod
         from engine.native.gguf_check import check_tensors  # imports torch
 
         check_tensors(gguf, spec)
-    return spec
+    return replace(spec, fp8_activations=method.activations)
 
 
 def describe_mtp(name: str, tokenizer: Any, max_model_len: int) -> tuple[ModelSpec, Mtp]:

@@ -74,9 +74,12 @@ class ModelLoader:
         if self._kernels:
             return PackedFormat(self._kernels, self.dtype, self.runtime.quantization)
         if self.device.type == "cuda":
+            from engine.cuda.matmul.activations import multiplies_in_fp8
             from engine.cuda.weight_format import TritonFormat
 
-            return TritonFormat(self.device, self.dtype, self.runtime.quantization)
+            activations = self.spec.fp8_activations
+            activations = activations if activations and multiplies_in_fp8(self.device) else ""
+            return TritonFormat(self.device, self.dtype, self.runtime.quantization, activations)
         return WeightFormat(self.device, self.dtype)
 
     def open(

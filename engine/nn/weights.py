@@ -58,7 +58,7 @@ class WeightLoader(WeightReader):
             table = self.format.table(self._by_token(_EMBEDDING, slice(0, spec.vocab_size)))
         return Weights(
             embedding=table,
-            layers=[self.layer(f"model.layers.{index}", index) for index in range(spec.layer_count)],
+            layers=[self.layer(f"model.layers.{index}", index) for index in range(len(spec.layers))],
             norm=self.norm("model.norm"),
             head=head,
             positions=None if positions is None else positions.to(self.device),

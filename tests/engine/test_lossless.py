@@ -63,9 +63,10 @@ def test_each_of_two_ranks_holds_little_more_than_half(tiny, architecture, secon
     whole = Engine(tiny(architecture)).target.rank.decoder
     target = Engine(tiny(architecture), None, second_rank).target
     ours, latent = target.rank.decoder, architecture in ("deepseek_v3", "glm4_moe_lite")
+    lone_head = architecture == "gemma4_unified_text"  # Both ranks keep its full layer's only KV head.
     for weights, cache in [(ours.weights.layer_bytes, ours.cache.nbytes), target.other_rank_bytes]:
         assert 0.5 <= weights / whole.weights.layer_bytes <= 0.6
-        assert cache / whole.cache.nbytes == (1 if latent else 0.5)
+        assert cache / whole.cache.nbytes == (1 if latent else 0.75 if lone_head else 0.5)
 
 
 def test_biases_are_added_once_over_two_ranks(tiny, second_rank):

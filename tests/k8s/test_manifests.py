@@ -7,7 +7,6 @@ import shlex
 import subprocess
 import sys
 import tomllib
-from functools import partial
 
 import httpx
 import pytest
@@ -185,8 +184,7 @@ def test_every_config_parses_and_builds(tiny, tmp_path, monkeypatch, source):
     model = tiny(**heads.TARGET, num_key_value_heads=4, max_position_embeddings=131072)
     args["model"] = heads.with_mtp(model, tmp_path / "target")
     for proposer in (each for each in args["speculative_config"] if "model" in each):
-        make = partial(heads.dflash, architectures=["DSparkDraftModel"])
-        make = make if proposer["method"] == "dspark" else getattr(heads, proposer["method"], None)
+        make = getattr(heads, proposer["method"], None)
         proposer["model"] = make(tmp_path / "head") if make else args["model"]
     monkeypatch.setattr(plan, "check_version", lambda: None)  # vLLM is in a venv of its own
     assert isinstance(build(args), serve.Application)

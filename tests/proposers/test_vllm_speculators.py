@@ -22,6 +22,7 @@ ASSISTANT["text_config"] = SIZES | {"hidden_size": 32}
 def settings(tmp_path):
     def of(target, own, *others, **keys):
         keys |= {"model": folder_of(tmp_path / "own", own, tokenizer=False)} if own else {}
+        keys["backend"] = "vllm"
         model = folder_of(tmp_path / "target", target, tokenizer=False)
         args = {"model": model, "backend": "vllm", "speculative_config": [keys, *others]}
         return vllm_settings(parse_server_config(args))
@@ -82,7 +83,7 @@ def test_one_that_cannot_run_is_refused_with_the_cause(settings, target, own, ke
     ("other", "cause"),
     [
         ({"method": "medusa", "model": "m"}, "medusa:m cannot run beside dspark:own"),
-        ({"method": "gemma4_mtp", "model": "m"}, "only one speculator"),
+        ({"method": "gemma4_mtp", "model": "m", "backend": "vllm"}, "only one speculator"),
     ],
 )
 def test_it_is_the_only_reader_of_the_targets_states(settings, other, cause):
@@ -93,15 +94,17 @@ def test_it_is_the_only_reader_of_the_targets_states(settings, other, cause):
 @pytest.mark.parametrize(
     ("entry", "in_vllm"),
     [
-        ({"method": "dflash", "model": "maker/Qwen3-8B-DFlash2"}, True),
-        ({"method": "dflash", "model": "maker/Qwen3-8B-DFlash-b16"}, False),
-        ({"method": "dflash", "model": "maker/DFlash-27B"}, False),
-        ({"method": "mtp", "model": "google/gemma-4-31B-it-assistant"}, True),
+        ({"method": "dflash", "model": "maker/Qwen3-8B-DFlash2"}, False),
+        ({"method": "dflash", "model": "maker/Qwen3-8B-DFlash2", "attention_backend": "FLASH_ATTN"}, True),
+        ({"method": "mtp", "model": "google/gemma-4-31B-it-assistant"}, False),
+        ({"method": "gemma4_mtp", "model": "maker/own", "quantization": "fp8"}, True),
+        ({"method": "dspark", "model": "maker/own", "dspark_draft_topk": 16}, False),
+        ({"method": "dspark"}, True),
         ({"method": "mtp"}, False),
         ({"method": "eagle3", "model": "maker/head", "backend": "vllm"}, True),
     ],
 )
-def test_a_method_that_both_have_goes_by_its_checkpoint_also_when_sent_to_the_cluster(entry, in_vllm):
+def test_a_method_that_both_have_goes_by_its_keys_also_when_sent_to_the_cluster(entry, in_vllm):
     (options,) = parse_live_config({"speculative_config": entry})
     assert isinstance(options, SpeculatorOptions) == in_vllm == (options.backends == ("vllm",))
     assert parse_live_config({"speculative_config": options.model_dump(mode="json")}) == [options]

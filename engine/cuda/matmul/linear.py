@@ -1,4 +1,4 @@
-"""Linear layers on a GPU. Quantised weights stay quantised in memory, and activations are never quantised.
+"""Linear layers on a GPU. Weights stay quantised in memory. Only FP8 weights may take quantised inputs.
 
 Every output is summed in the order of the inputs. A narrow matrix has too few tiles to keep a GPU's memory
 busy, so its inputs are split (split-K) at places that its shape alone fixes. For a few rows each split has
@@ -14,6 +14,7 @@ import triton.language as tl
 
 from engine.cuda.choices import Kernel, KernelChoices
 from engine.cuda.launch import await_inputs, launch
+from engine.cuda.matmul.activations import row_stride
 from engine.cuda.matmul.product import product, store_tile, tile_columns
 from engine.cuda.matmul.section import Section
 from engine.cuda.matmul.table import TritonTable
@@ -74,7 +75,7 @@ def _multiply(
     await_inputs(PDL)
     if top < count:
         row = top + tl.arange(0, ROWS)
-        live, rows = row < count, x + row.to(tl.int64) * inputs
+        live, rows = row < count, x + row.to(tl.int64) * row_stride(x, inputs, LEAD)
         if ADDS_SPLITS:
             total = tl.full([COLUMNS, ROWS], 0, tl.float32)
             for first in range(0, all_steps, steps):
@@ -109,7 +110,10 @@ class TritonLinear(LinearLayer):
         self.bias = None if bias is None else bias.to(self.device)
         self.nbytes = sum(tensor.nbytes for each in sections for tensor in each.tensors)
         self.kernel = Kernel.QUANTISED_MATMUL if self.quantised else Kernel.MATMUL
-        shapes = [(each.outputs, each.inputs, each.lead, *(each.coding or ())) for each in sections]
+        shapes = [
+            (each.outputs, each.inputs, each.lead, each.activations, *(each.coding or ()))
+            for each in sections
+        ]
         self.signature = f"{dtype} {shapes} {bias is not None}"  # Layers that share this share their tiles.
         self._split_inputs, self._splits = _split(sections)
         # Whether the kernel can apply a gated activation, which needs whole sums of both halves in one tile.
@@ -141,7 +145,7 @@ class TritonLinear(LinearLayer):
         for each in self.sections:
             launch(
                 _multiply, (band, triton.cdiv(each.outputs, tile.columns), grid_depth),
-                x, each.operand, None if bias is None else bias[each.start :],
+                each.input_of(x), each.operand, None if bias is None else bias[each.start :],
                 parts[..., each.start :] if each.start else parts,
                 count, each.outputs, self.inputs, each.outputs // halves, out.shape[1],
                 self._split_inputs // tile.depth, across, float(gate.limit if gate else 0),
@@ -159,7 +163,7 @@ class TritonLinear(LinearLayer):
         """The definition, in the dtype of `x`. It expands a few outputs' weights at a time."""
         size = max(1, _EXPANDED_AT_ONCE // self.inputs)
         products = [
-            F.linear(x, each.weights(slice(first, first + size), x.dtype))
+            F.linear(each.rounded(x), each.weights(slice(first, first + size), x.dtype))
             for each in self.sections
             for first in range(0, each.outputs, size)
         ]

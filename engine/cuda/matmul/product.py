@@ -23,6 +23,29 @@ def tile_columns(tile: tl.tensor, outputs: int, COLUMNS: tl.constexpr, ACTIVATIO
 
 
 @triton.jit
+def _fp8_step(
+    rows: tl.tensor,
+    live: tl.tensor,
+    matrix: tl.tensor,
+    origin: tl.tensor,
+    step: tl.tensor,
+    column: tl.tensor,
+    outputs: int,
+    inputs: int,
+    LEAD: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tl.tensor:
+    """One step's scaled sum, for rows from `quantise_rows`. Steps are added in float32."""
+    numbers, _, scales, _ = matrix
+    byte, own = tl.arange(0, DEPTH)[None, :], tl.cast(origin + step, tl.int64) * outputs + column
+    weights = tl.load(numbers.to(tl.pointer_type(tl.float8e4nv)) + own[:, None] * DEPTH + byte)
+    x = tl.load(rows[:, None] + step * DEPTH + byte, live[:, None], other=0).to(tl.float8e4nv, bitcast=True)
+    row_scales = (rows + (LEAD + inputs + DEPTH - 1) // DEPTH * DEPTH).to(tl.pointer_type(tl.float32))
+    scale = tl.load(scales + own).to(tl.float32, bitcast=True)[:, None]
+    return tl.dot(weights, tl.trans(x)) * (scale * tl.load(row_scales + step, live, other=0.0)[None, :])
+
+
+@triton.jit
 def product(
     rows: tl.tensor,
     live: tl.tensor,
@@ -48,16 +71,19 @@ def product(
     if CODING is None:
         own = matrix + (origin + column).to(tl.int64)[:, None] * inputs
     for step in range(first, end):
-        k = (step * DEPTH - LEAD + tl.arange(0, DEPTH))[None, :]
-        within = (k >= 0) & (k < inputs)
-        x = tl.load(rows[:, None] + k, live[:, None] if EVEN else live[:, None] & within, other=0.0)
-        if CODING is not None:
-            weights = dequantize(matrix, origin + step, column, outputs, CODING, x.dtype)
-        elif EVEN:
-            weights = tl.load(own + k)
+        if rows.dtype.element_ty == tl.uint8:
+            total += _fp8_step(rows, live, matrix, origin, step, column, outputs, inputs, LEAD, DEPTH)
         else:
-            weights = tl.load(own + k, within, other=0.0)
-        total = tl.dot(weights, tl.trans(x), total, input_precision="ieee")
+            k = (step * DEPTH - LEAD + tl.arange(0, DEPTH))[None, :]
+            within = (k >= 0) & (k < inputs)
+            x = tl.load(rows[:, None] + k, live[:, None] if EVEN else live[:, None] & within, other=0.0)
+            if CODING is not None:
+                weights = dequantize(matrix, origin + step, column, outputs, CODING, x.dtype)
+            elif EVEN:
+                weights = tl.load(own + k)
+            else:
+                weights = tl.load(own + k, within, other=0.0)
+            total = tl.dot(weights, tl.trans(x), total, input_precision="ieee")
     return total
 
 

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
+from engine.cuda.matmul.activations import quantise_rows, rounded_rows
 from engine.cuda.matmul.repacking import QUANT_SCHEMES, Planes, QuantScheme
 from engine.cuda.tiles import Tile
-from engine.quant.matrix import QuantMatrix
+from engine.quant.matrix import FP8, QuantMatrix
 
 
 @dataclass(slots=True)
@@ -22,19 +23,21 @@ class Section:
     inputs: int
     start: int
     outputs: int
+    activations: str = ""  # how the inputs are scaled to FP8, as in `quantise_rows`, if they are
 
     @classmethod
     def plain(cls, weight: torch.Tensor) -> "Section":
         return cls(weight.contiguous(), None, 0, weight.shape[1], 0, len(weight))
 
     @classmethod
-    def quantised(cls, parts: Sequence[QuantMatrix], device: torch.device) -> list["Section"]:
+    def quantised(
+        cls, parts: Sequence[QuantMatrix], device: torch.device, activations: str = ""
+    ) -> list["Section"]:
         sections, start = [], 0
         for (type, lead), alike in groupby(parts, lambda part: (part.type, part.lead)):
             planes = Planes.of(list(alike), device)
-            sections.append(
-                cls(planes, QUANT_SCHEMES[type], lead, parts[0].inputs, start, planes.low.shape[1])
-            )
+            sizes = lead, parts[0].inputs, start, planes.low.shape[1]
+            sections.append(cls(planes, QUANT_SCHEMES[type], *sizes, activations * (type == FP8)))
             start += sections[-1].outputs
         return sections
 
@@ -46,6 +49,14 @@ class Section:
     def operand(self) -> Any:
         """The matrix as a kernel takes it."""
         return self.tensors if self.coding else self.matrix
+
+    def input_of(self, x: torch.Tensor) -> torch.Tensor:
+        """Contiguous rows as a kernel takes them."""
+        return quantise_rows(x, self.lead, self.activations) if self.activations else x
+
+    def rounded(self, x: torch.Tensor) -> torch.Tensor:
+        """The numbers that `input_of` stands for."""
+        return rounded_rows(x, self.lead, self.activations) if self.activations else x
 
     def constants(self, tile: Tile) -> dict[str, Any]:
         """The constants and options with which a kernel multiplies by this section."""

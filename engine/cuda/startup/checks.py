@@ -17,6 +17,7 @@ from engine.cuda.choices import Kernel, KernelChoices
 from engine.cuda.forward_pass import TritonPass, fused_gate
 from engine.cuda.matmul.linear import TritonLinear
 from engine.cuda.matmul.table import TritonTable
+from engine.cuda.routing import FEW_PAIRS
 from engine.cuda.startup.comparison import PROBE_ROWS, expect_close, expect_same, normal, repeated
 from engine.cuda.startup.products import Product
 from engine.cuda.startup.round_checks import check_round_kernels
@@ -256,8 +257,9 @@ class ModelChecks:
                 inner = expert.activate(expert.up.in_torch(x[row, None].float()))
                 expected[row] += share * expert.down.in_torch(inner)[0]
         expect_close(result, expected, self._dtype)
-        for rows_each in (0, 16, 128):  # Past each of these, the experts take a taller tile.
-            rows = rows_each * spec.count // spec.per_token + 1
+        # Past each of these, the pairs are sorted or the experts take a taller tile.
+        for pairs in (0, FEW_PAIRS.value, 16 * spec.count, 128 * spec.count):
+            rows = pairs // spec.per_token + 1
             expect_same(mix(rows), repeated(result, rows))
 
     def _cache(self, blocks: int) -> KVCache:

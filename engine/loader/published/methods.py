@@ -18,6 +18,7 @@ class QuantMethod:
     group_sizes: tuple[int, ...] = ()  # the numbers of inputs that may share a 4-bit scale
     zero_offset: int = 0  # what to add to a stored zero point
     is_fp8: bool = False  # If False, the weights have four bits.
+    activations: str = ""  # "token" or "group", if FP8 layers scale their inputs by those
     unsupported: str | None = None  # the first feature that the native backend lacks
 
 
@@ -36,17 +37,28 @@ def quant_method(config: Settings) -> QuantMethod:
         rows, columns = next((each for each in blocks if isinstance(each, list)), (1, 1))
         sizes = tuple([size for each in schemes if (size := each.get("group_size") or 0) > 0])
         is_first_gptq = name == "gptq" and _gptq_format(stated) == "gptq"
+        activations = _activations(name, stated, columns)
         lacking = next(_LACKS[name](stated), None)
         if odd := [size for size in sizes if size % 32]:
             lacking = lacking or f"groups of {odd[0]} weights"
     except (AttributeError, KeyError, TypeError, ValueError):
         return QuantMethod(name, unsupported="settings that cannot be read")
     is_fp8 = name in ("fp8", "modelopt") or any(each.get("num_bits") == 8 for each in schemes)
-    return QuantMethod(name, (rows, columns), sizes, int(is_first_gptq), is_fp8, lacking)
+    return QuantMethod(name, (rows, columns), sizes, int(is_first_gptq), is_fp8, activations, lacking)
 
 
 def _groups(stated: Settings) -> list[Settings]:
     return [group for group in (stated.get("config_groups") or {}).values() if group.get("weights")]
+
+
+def _activations(name: str, stated: Settings, block_inputs: int) -> str:
+    """A scale for a whole tensor would span rows, so each token gets its own in its place."""
+    if name in ("fp8", "modelopt"):
+        return "group" if block_inputs > 1 else "token"
+    inputs = [group.get("input_activations") or {} for group in _groups(stated)]
+    if not inputs or any((each.get("type"), each.get("num_bits", 8)) != ("float", 8) for each in inputs):
+        return ""
+    return "group" if any(each.get("strategy") == "group" for each in inputs) else "token"
 
 
 def _gptq_format(stated: Settings) -> str:

@@ -26,7 +26,9 @@ class ResidualBlock:
         self.inner = _LAYERS[type(spec.kind)](spec.kind, reader, at)
         self.norm = reader.norm(f"{at.layer}.{spec.norm}") if spec.norm else None
         self.post_norm = reader.norm(f"{at.layer}.{spec.post_norm}") if spec.post_norm else None
-        self.scale = float(reader.exact(f"{at.layer}.{spec.scale}", (1,))) if spec.scale else 1.0
+        self.scale = 1.0
+        if spec.scale:
+            self.scale = float(reader.checkpoint.read(f"{at.layer}.{spec.scale}", (1,), dtype=torch.float32))
         self.convolution = (
             BlockConvolutionLayer(spec.convolution, reader, at.layer) if spec.convolution else None
         )

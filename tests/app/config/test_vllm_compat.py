@@ -80,6 +80,6 @@ def test_a_head_needs_no_method(tmp_path, folder, config, method):
     ("architecture", "method"),
     [("DFlash2DraftModel", "dflash"), ("Gemma4AssistantForCausalLM", "mtp"), ("DSparkDraftModel", "dspark")],
 )
-def test_nor_does_one_that_only_vllm_runs(tmp_path, architecture, method):
+def test_nor_does_a_head_that_is_known_by_its_architecture(tmp_path, architecture, method):
     options = parsed({"model": folder_of(tmp_path, {"architectures": [architecture]}, tokenizer=False)})
-    assert (options.method, options.backends) == (method, ("vllm",))
+    assert (options.method, options.backends) == (method, ("native", "vllm"))

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from unittest.mock import Mock
 
 import pytest
 from click.testing import CliRunner
@@ -11,6 +12,8 @@ from app.cli.main import main
 from app.config.server import ServerConfig
 from app.plan import cluster_fit
 from app.plan.plan import make_plan
+from deployments.target.probe import NoFreeGpuError
+from engine.logs import logger
 from tests.support.folders import LLAMA, dry_run, folder_of, published, refusal
 from tests.support.models import SMOL, spec_of
 
@@ -26,6 +29,7 @@ def plan_for(tmp_path, name, *flags):
     [  # The published weights, without the embeddings and the LM head, which the tests' tokenizer shrinks.
         ("Qwen--Qwen3-30B-A3B-FP8", 30.5),
         ("openai--gpt-oss-20b", 11.4),
+        ("Qwen--Qwen3.5-27B", 48.7),
         ("google--gemma-4-26B-A4B", 49),
         ("meta-llama--Meta-Llama-3.1-8B", 14),
     ],
@@ -33,7 +37,7 @@ def plan_for(tmp_path, name, *flags):
 def test_published_models_fit_an_h100_in_kernels_and_graphs(tmp_path, name, layers_gb):
     plan = plan_for(tmp_path, name, "--gpu", "h100", "--max-model-len", "32768")
     assert (plan["backend"], plan["gpu"]["name"], plan["gpu"]["fits"]) == ("native", "H100", True)
-    assert "slow" not in plan and plan["gpu"]["weights_gb"] == pytest.approx(layers_gb, rel=0.05)
+    assert plan["gpu"]["weights_gb"] == pytest.approx(layers_gb, rel=0.05)
 
 
 def test_weights_or_a_context_that_do_not_fit(tmp_path):
@@ -53,26 +57,47 @@ def test_the_layers_count_their_weights(tiny, architecture):
     assert 0.96 * real < sum(kind.num_weights(spec.width) for kind in spec.kinds) <= real
 
 
-@pytest.mark.parametrize("has_vllm", [False, True])
-def test_a_slow_path_on_a_gpu_is_avoided_or_named(tmp_path, monkeypatch, has_vllm):
-    monkeypatch.setattr("app.plan.backend.find_spec", lambda _: has_vllm)
-    on_gpu, on_cpu = (
-        plan_for(tmp_path, "Qwen--Qwen3.5-27B", *flags) for flags in (["--gpu", "H100"], ["--device", "cpu"])
-    )
-    assert on_gpu["backend"] == ("vllm" if has_vllm else "native")
-    assert "linear attention in torch" in on_gpu["reason" if has_vllm else "slow"]
-    assert on_cpu["backend"] == "native" and "slow" not in on_cpu
-
-
-def test_a_plan_made_without_gpus_is_made_again_for_a_cluster_that_has_them(tiny, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "head"),
+    [
+        ("Qwen--Qwen3-30B-A3B-FP8", "qwen3-30B-A3B-eagle3.1"),
+        ("openai--gpt-oss-20b", "gpt-oss-20B-eagle3"),
+        ("Qwen--Qwen3.5-27B", "qwen3.6-27b-dflash"),
+        ("Qwen--Qwen3.5-35B-A3B", "qwen3.5-35b-a3b-dflash"),
+        ("Qwen--Qwen3.5-35B-A3B", "qwen3.5-35b-a3b-eagle3"),
+        ("Qwen--Qwen3-8B", "qwen3-8b-dspark"),
+    ],
+)
+def test_published_heads_stay_native_beside_an_installed_vllm(tmp_path, monkeypatch, name, head):
     monkeypatch.setattr("app.plan.backend.find_spec", lambda _: True)
-    config = ServerConfig(model=tiny("qwen3_5_text"), wait_for_nodes=True)
-    stored = make_plan(config)
+    entry = json.dumps({"model": folder_of(tmp_path / "head", published("head", head), tokenizer=False)})
+    plan = plan_for(tmp_path / "target", name, "--gpu", "H100", "--speculative-config", entry)
+    assert plan["backend"] == "native" and "backend" not in plan["proposers"][0]
+    assert "takes vLLM if they fail" in plan["first_start"]
+
+
+@pytest.mark.parametrize(
+    ("found", "has_vllm", "backend", "said"),
+    [
+        (None, True, "native", ""),
+        ("It is slow.", True, "vllm", "The backend is vLLM. It is slow. `backend: native`"),
+        ("It is slow.", False, "native", "It is slow. Expect vLLM to be faster."),
+        (NoFreeGpuError(), True, "vllm", "No GPU was free"),
+        (NoFreeGpuError(), False, "native", ""),
+    ],
+)
+def test_a_cluster_with_gpus_follows_the_probe(tiny, monkeypatch, caplog, found, has_vllm, backend, said):
+    monkeypatch.setattr("app.plan.backend.find_spec", lambda _: has_vllm)
+    monkeypatch.setattr(logger, "propagate", True)
     monkeypatch.setattr(cluster_fit.ray, "is_initialized", lambda: True)
     monkeypatch.setattr(cluster_fit.internals, "most_resources", lambda: {"GPU": 2})
-    monkeypatch.setattr(cluster_fit, "_pop_stored_plan", lambda _: stored)
+    monkeypatch.setattr(cluster_fit, "_pop_stored_plan", lambda _: None)
     monkeypatch.setattr(cluster_fit, "plan_to_start", make_plan)  # vLLM need not really be installed.
-    assert not stored.resolved.vllm and cluster_fit.resolve(config).resolved.vllm
+    monkeypatch.setattr(cluster_fit, "native_fault", probe := Mock(side_effect=[found]))
+    for architecture, expected in (("llama", "native"), ("qwen3_5_text", backend)):
+        config = ServerConfig(model=tiny(architecture), wait_for_nodes=True, speculative_config=[])
+        assert cluster_fit.resolve(config).json()["backend"] == expected
+    assert probe.call_count == 1 and said in caplog.text and bool(said) == bool(caplog.text)
 
 
 def test_the_flag_needs_a_known_gpu_and_a_dry_run(tmp_path):

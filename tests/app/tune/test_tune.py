@@ -195,7 +195,7 @@ def test_prompts_that_do_not_fit_are_left_out_and_the_rest_fill_the_context(tiny
         (["--candidate", '{"method": "ngram", "depth": 3}'], "unknown key"),
         (["--candidate", "3"], "--candidate '3'"),
         (["--candidate", '{"method": "mtp"}'], "has no MTP layer"),
-        (["--candidate", '{"method": "dspark", "model": "./x"}'], "inside vLLM"),
+        (["--candidate", '{"method": "dspark", "model": "./x", "backend": "vllm"}'], "inside vLLM"),
         (["--out", "no/tuned.yaml"], "cannot be saved"),
         (["--out", "tuned"], "name it .yaml"),
         (["--out", "prompts.txt"], "different files"),

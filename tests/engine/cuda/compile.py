@@ -5,6 +5,7 @@ python -m tests.engine.cuda.compile GPU [all]
 
 import re
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
@@ -53,7 +54,7 @@ def compile_for(gpu):
             assert not re.search(r"\b(atom|red)\.\S*\.b?f(16|32)", ptx), what
         if compiled.metadata.launch_pdl:
             assert_waits_first(ptx, what)
-        if options.get("CODING") and capability == 90:
+        if options.get("CODING") and capability == 90 and args[0].dtype != torch.uint8:
             assert_expands_in_registers(ptx, what)
         print(kernel.__name__)
 
@@ -107,18 +108,23 @@ def other_tiles(decoder, shared_memory):
 def main(gpu, everything=False):
     compile_for(gpu)
     llama = passes(shapes.LLAMA, (1, 8192))
+    passes(shapes.GROUPED_MIXTURE, (64,))
     mixture = passes(shapes.QUANTISED_MIXTURE, (1,), "Q4_K")
+    if GPUS[gpu][0] >= 89:
+        passes(replace(shapes.QUANTISED_MIXTURE, fp8_activations="group"), (1,), "FP8")
     launch_all(torch.device("cpu"))
-    passes(shapes.LATENT, (1, 8192) if everything else (1,))
-    round_steps(passes(shapes.HYBRID, (1, 8192) if everything else (1,)))
+    passes(shapes.LATENT, (1,))
+    round_steps(passes(shapes.HYBRID, (1,)))
+    passes(shapes.BLOCK_HEAD, (1,))
     if not everything:
         return
     for spec in (shapes.LLAMA, shapes.DRAFT):
         passes(spec, (1, 32, 256))
-    for spec in (shapes.WIDE_HEADS, shapes.WIDEST_HEADS, shapes.MIXTURE):
-        passes(spec, (1, 8192))
     passes(shapes.DRAFT, (1, 8192), dtype=torch.float32)
-    passes(shapes.GROUPED_MIXTURE, (1, 64))
+    passes(shapes.GROUPED_MIXTURE, (1,))
+    for name, spec, quantization in shapes.families(fp8_activations=GPUS[gpu][0] >= 89):
+        print(name, file=sys.stderr)
+        passes(spec, (1, 8192), quantization)
     for name in BLOCK_TYPES:
         head = shapes.empty_decoder(shapes.DRAFT, META, name).weights.head
         for rows in (1, 8192):

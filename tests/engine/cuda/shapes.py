@@ -1,6 +1,8 @@
 """Models of real shapes with one layer of each kind, whose weights take no memory."""
 
+import json
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
@@ -8,12 +10,16 @@ from engine.cache.kv_cache import KVCache
 from engine.cuda.decoder import GraphDecoder
 from engine.cuda.weight_format import TritonFormat
 from engine.device.parallel import Shard
+from engine.loader.config import config_from
+from engine.loader.published.methods import QuantMethod, quant_method
 from engine.model import parts
-from engine.model.kinds import Experts, LatentAttention, LinearAttention, Mlp, Rotary
+from engine.model.families import find
+from engine.model.kinds import BlockConvolution, Experts, LatentAttention, LinearAttention, Mlp, Rotary
 from engine.model.spec import FINAL
 from engine.native.benchmark import RandomTensors, dense_shape
 from engine.nn.weights import WeightLoader
 from engine.quant.matrix import QuantMatrix
+from tests.support.models import ARCHITECTURES
 
 
 def _with(spec, attention, mlp, **fields):
@@ -29,14 +35,6 @@ WIDE_HEADS = _with(  # Gemma 3 12B
     embedding_scale=62.0,
     logit_cap=30.0,
 )
-WIDEST_HEADS = _with(  # the full attention of Gemma 4
-    dense_shape(1, 2560, 10240, 8, 2, 262144), {"head_dim": 512, "value_norm": True}, Mlp(10240, "gelu_tanh")
-)
-MIXTURE = _with(  # gpt-oss-20b
-    dense_shape(1, 2880, 2880, 64, 8, 201088),
-    {"head_dim": 64, "sinks": True, "window": 128},
-    Experts(32, 4, Mlp(2880, "clamped", limit=7.0)),
-)
 QUANTISED_MIXTURE = _with(LLAMA, {}, Experts(8, 2, Mlp(14336)))  # Mixtral 8x7B
 GROUPED_MIXTURE = _with(  # GLM-4.5-Air, with fewer experts and in groups
     dense_shape(1, 4096, 1408, 96, 8, 151552),
@@ -47,10 +45,35 @@ _LATENT = LatentAttention(20, 768, 512, 192, 64, 256, True, Rotary((1.0,) * 32),
 LATENT = replace(DRAFT, layers=(parts.layer(_LATENT, Mlp(10240)),))  # the first layer of GLM-4.7-Flash
 _LINEAR = parts.layer(LinearAttention(16, 48, 128, 128, 4), DRAFT.kinds[1], "linear_attn")  # of Qwen3.5-27B
 HYBRID = replace(DRAFT, layers=(_LINEAR, *DRAFT.layers), layer_count=2)
+_CONVOLVED = replace(DRAFT.layers[0][1], convolution=BlockConvolution("mlp_conv", 2, 16, 16))  # DFlash 2
+BLOCK_HEAD = replace(DRAFT, layers=((DRAFT.layers[0][0], _CONVOLVED),))
+_PUBLISHED = Path(__file__).parents[4] / "shared" / "data" / "model_configs"
+
+
+def families(fp8_activations):
+    """Each family's distinct layers, for its published configs or else for transformers' default config."""
+    found = {}
+    for file in sorted(_PUBLISHED.glob("*.json")):
+        raw = json.loads(file.read_text())
+        if (text := raw.get("text_config", raw)).get("model_type") in ARCHITECTURES:
+            found[file.stem] = text, quant_method(raw)
+    published = {text["model_type"] for text, _ in found.values()}
+    found |= {name: ({"model_type": name}, QuantMethod()) for name in ARCHITECTURES if name not in published}
+    for name, (text, method) in found.items():
+        config = config_from(name, text)
+        sizes = {"width": config.hidden_size, "layer_count": config.num_hidden_layers}
+        outline = replace(LLAMA.outline, vocab_size=config.vocab_size, **sizes)
+        spec = find(config.model_type).build(config, outline)
+        # The kernels do not depend on how a family's files are laid out.
+        spec = replace(spec, layers=tuple(dict.fromkeys(spec.layers)), transposed=False)
+        spec = replace(spec, fp8_activations=method.activations * fp8_activations)
+        yield name, spec, {"fp8": "FP8", "mxfp4": "MXFP4"}.get(method.name)
 
 
 class _EmptyTensors(RandomTensors):
     def read(self, key, shape, *index, dtype=None):
+        if key.endswith("layer_scalar"):  # The loader reads this number.
+            return torch.tensor([0.5])
         sizes = [size or self._vocab_size for size in shape]
         return torch.empty(sizes, dtype=dtype or self._dtype, device=self._device)[index or slice(None)]
 
@@ -65,7 +88,9 @@ class _EmptyTensors(RandomTensors):
 def empty_decoder(spec, device, quantization=None, dtype=torch.bfloat16, aux_layers=(0, FINAL)):
     """For the meta device, or for fake tensors."""
     tensors = _EmptyTensors(spec.vocab_size, dtype, device, quantization)
-    weights = WeightLoader(spec, tensors, Shard(), TritonFormat(device, dtype)).load()
+    weights = WeightLoader(
+        spec, tensors, Shard(), TritonFormat(device, dtype, None, spec.fp8_activations)
+    ).load()
     cache = KVCache(spec, Shard(), 64, dtype, device, aux_layers, window_pages=48)
     return GraphDecoder(spec, weights, cache, Shard(), 512)
 

@@ -12,6 +12,7 @@ from engine.cache.batch import Span
 from engine.cache.kv_cache import KVCache
 from engine.cuda.choices import KernelChoices
 from engine.cuda.decoder import GraphDecoder
+from engine.cuda.matmul.activations import multiplies_in_fp8
 from engine.cuda.matmul.experts import LinearStack
 from engine.cuda.matmul.linear import TritonLinear
 from engine.cuda.matmul.section import Section
@@ -25,7 +26,7 @@ from engine.native.benchmark import RandomTensors, dense_shape
 from engine.nn.decoder import Decoder
 from engine.nn.weight_format import WeightFormat
 from engine.nn.weights import WeightLoader
-from engine.quant.matrix import BLOCK_TYPES, Q4_0, Q4_K, Q5_K, Q6_K, Q8_0
+from engine.quant.matrix import BLOCK_TYPES, FP8, Q4_0, Q4_K, Q5_K, Q6_K, Q8_0
 from engine.quant.quantize import quantize
 from engine.quant.random_blocks import random_blocks
 
@@ -172,3 +173,26 @@ def test_a_real_width_in_a_graph_with_each_tile(type):
     torch.testing.assert_close(embedded.cpu(), matrix[4000:4005].expand(x.dtype))
     assert_product(torch.cat(results), torch.cat([x[: len(y)] for y in results]), [matrix])
     assert all(torch.equal(y[0], results[0][0]) for y in results)
+
+
+@pytest.mark.skipif(DEVICE != CPU and not multiplies_in_fp8(DEVICE), reason="this GPU has no FP8")
+@pytest.mark.parametrize("scaling", ["token", "group"])
+def test_fp8_activations_are_scaled_row_by_row(scaling):
+    """The layer has another rank's inputs in its first block, and one row is far larger than the others."""
+    matrices = [random_blocks(FP8, 40, 896, seed, 0.02).columns(slice(64, 832)) for seed in range(2)]
+    layers = [
+        TritonLinear(Section.quantised([each], DEVICE, scaling), None, torch.float16, KernelChoices())
+        for each in matrices
+    ]
+    x = normal(70, 768)
+    x[1] *= 1000
+    x[:, :64] *= 0.05
+    ours, exact = layers[0](x), F.linear(x.float(), matrices[0].expand(torch.float32).to(DEVICE))
+    errors = (ours - exact).norm(dim=1) / exact.norm(dim=1)
+    assert errors.min() > 0.005 and errors.max() < 0.06  # FP8 has three bits of mantissa.
+    defined = layers[0].in_torch(x.float())
+    assert ((ours - defined).norm(dim=1) / defined.norm(dim=1)).max() < 2e-3
+    assert torch.equal(layers[0](x[2:3]), ours[2:3])
+    chosen = torch.tensor([[1, 0]] * 3, dtype=torch.int32, device=DEVICE)
+    mixed = LinearStack(layers).multiply(x[:3], ExpertPairs.of(chosen, 2))[1::2]
+    assert ((mixed - defined[:3]).norm(dim=1) / defined[:3].norm(dim=1)).max() < 2e-3

@@ -22,7 +22,7 @@ KERNELS = {
     *("_rotations", "_rotate_and_store", "_attend", "_join", "_store_rows"),
     *("_route", "_group_pairs", "_multiply_experts", "_combine"),
     *("_adjust", "truncate", "_pick", "count_tokens"),
-    *("_plan_recurrence", "_convolve", "_delta_rule", "_gated_norm"),
+    *("_plan_recurrence", "_convolve", "_delta_rule", "_gated_norm", "_convolve_blocks", "_quantise_rows"),
     *("_write_inputs", "_walk", "_move"),
 }
 
@@ -43,7 +43,7 @@ def test_the_kernels_compile_at_real_shapes(tmp_path, arguments):
         text=True,
     )
     assert done.returncode == 0, done.stderr[-3000:]
-    assert set(done.stdout.split()) == KERNELS
+    assert set(done.stdout.split()) == KERNELS - ({"_quantise_rows"} if "A100" in arguments else set())
 
 
 @pytest.fixture

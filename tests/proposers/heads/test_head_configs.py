@@ -69,7 +69,8 @@ def test_a_published_head(described, head):
         assert (each.heads, each.kv_heads, each.head_dim, each.query_key_norm) == (*sizes, dflash)
         assert_rotary(each, theta, each.head_dim)
     if dflash:
-        assert (spec.settings["block_size"], spec.settings["causal"]) == (16, tuple(map(bool, windows)))
+        assert (spec.settings["block_size"], spec.settings["causal"]) == (16, False)
+        assert [each.always_causal for each in attentions] == list(map(bool, windows))
     else:
         assert spec.settings["reduced"] == 32000
         assert spec.settings["fc_norm"] == spec.settings["norm_output"] == head.endswith("3.1")
@@ -111,7 +112,13 @@ def test_other_models_are_refused_mtp(described, target, message):
         described(target, "mtp")
 
 
-def test_a_published_dspark_head_is_left_to_vllm(described):
+def test_a_published_dspark_head(described):
+    spec = described("Qwen--Qwen3-8B", "dspark", "qwen3-8b-dspark")
+    assert (spec.aux_layers, spec.model.layer_count) == ((2, 10, 18, 26, 34), 5)
+    assert [spec.settings[key] for key in ("block_size", "from_anchor", "markov_rank")] == [7, True, 256]
+
+
+def test_it_is_refused_under_another_method(described):
     with pytest.raises(ConfigError, match=r"is a DSpark head.*`method: dspark`"):
         described("Qwen--Qwen3-8B", "dflash", "qwen3-8b-dspark")
 
@@ -119,15 +126,15 @@ def test_a_published_dspark_head_is_left_to_vllm(described):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"architectures": ["DFlash2DraftModel"]}, "is a DFlash 2 head.*`method: dflash`"),
+        ({"architectures": ["DFlash2DraftModel"]}, "lacks selector_rank"),
         ({"speculators": True, "speculators_model_type": "dspark"}, "is a DSpark head.*`method: dspark`"),
         ({"model_type": "gemma4_assistant"}, "is Gemma 4's assistant.*`method: mtp`"),
     ],
 )
-def test_vllms_own_speculators_are_pointed_there(tiny, tmp_path, changes, message):
+def test_a_head_of_another_kind_is_named(tiny, tmp_path, changes, message):
     options = DFlashOptions(model=heads.dflash(tmp_path / "head", **changes))
-    with pytest.raises(ConfigError, match=f"{message} and `backend: vllm`"):
-        options.describe(spec_of(tiny()), load_tokenizer(tiny()))
+    with pytest.raises(ConfigError, match=message):
+        options.describe(spec_of(tiny(**heads.TARGET)), load_tokenizer(tiny()))
 
 
 @pytest.mark.parametrize(
@@ -147,7 +154,7 @@ def test_vllms_own_speculators_are_pointed_there(tiny, tmp_path, changes, messag
         ("dflash", {"layer_types": ["sliding_attention"] * 2}, "states no sliding_window"),
         ("dflash", {"layer": heads.SLIDING, "layer_types": ["sliding_attention"]}, "layer_types"),
         ("dflash", {"attention_sink_bias": True}, "sets attention_sink_bias"),
-        ("dflash", {"architectures": ["DominoDraftModel"]}, "which is not DFlash's"),
+        ("dflash", {"architectures": ["DominoDraftModel"]}, "which is not supported"),
         ("medusa", {"medusa_num_heads": 5}, "lack 4.0.linear.weight"),
     ],
 )

@@ -1,0 +1,54 @@
+"""Tries a model's kernels on a device before a server commits to them, with only a few of its layers."""
+
+from dataclasses import dataclass, replace
+from itertools import cycle
+
+from engine.loader.checkpoint import download_weights
+from engine.loader.identity import verified_weights
+from engine.model.spec import ModelSpec, Runtime
+from engine.native.benchmark import Load, measure_bandwidth, time_load
+from engine.native.loading import ModelLoader
+from engine.nn.layers.experts import ExpertsLayer
+from engine.nn.layers.residual import operations
+
+_LEAST_LAYERS = 4  # Together they must not fit in the device's own cache.
+_LOAD = Load(batch=1, rows=1, context=256)
+_SECONDS = 0.5
+_DENSE_LIMIT, _MIXTURE_LIMIT = 2, 3  # times a pass's floor
+
+
+@dataclass(frozen=True, slots=True)
+class ProbeResult:
+    kernel_faults: tuple[str, ...]
+    seconds: float  # of a plain pass
+    floor_seconds: float  # that it takes to read what the pass needs
+    is_mixture: bool
+
+    @property
+    def fault(self) -> str | None:
+        """Says why the native backend would be slow, if it would."""
+        limit = _MIXTURE_LIMIT if self.is_mixture else _DENSE_LIMIT
+        if self.kernel_faults or self.seconds <= limit * self.floor_seconds:
+            return " ".join(self.kernel_faults) or None
+        return (
+            f"A pass of the native backend takes {1e3 * self.seconds:.1f} ms on this GPU, which is more than "
+            f"{limit} times the {1e3 * self.floor_seconds:.1f} ms that reading its weights takes."
+        )
+
+
+def probe(spec: ModelSpec, runtime: Runtime) -> ProbeResult:
+    """Loads the first layers, up to one of each kind, and repeats them to the model's depth on one rank."""
+    count = max(_LEAST_LAYERS, 1 + max(map(spec.layers.index, spec.layers)))
+    first, tokens = replace(spec, layers=spec.layers[:count]), 2 * _LOAD.context
+    runtime = replace(runtime, kv_cache_tokens=tokens, max_num_seqs=1, aux_layers=(), footprint=None)
+    loader = ModelLoader(first, runtime)
+    bandwidth = measure_bandwidth(loader.device, _SECONDS)
+    with verified_weights(spec) as source:
+        download_weights(source)
+        weights = loader.open(first, target=True, source=source).load()
+    pairs = list(zip(first.layers, weights.layers, strict=True))
+    alike = {kind: cycle([layer for own, layer in pairs if own == kind]) for kind in first.layers}
+    decoder = loader.decoder(replace(weights, layers=[next(alike[kind]) for kind in spec.layers]))
+    timing = time_load(decoder, _LOAD, bandwidth, _SECONDS)
+    is_mixture = any(isinstance(op, ExpertsLayer) for op in operations(weights.sublayers))
+    return ProbeResult(decoder.kernel_faults, timing.seconds, timing.floor_seconds, is_mixture)
