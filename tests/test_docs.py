@@ -12,6 +12,7 @@ from pydantic import BaseModel
 
 from app.config.server import ServerConfig
 from app.protocol.requests import SpeculationParams
+from proposers.vllm_speculators import SpeculatorOptions
 
 ROOT = Path(__file__).resolve().parents[1]
 README = ROOT / "README.md"
@@ -77,7 +78,7 @@ def test_every_key_of_the_config_is_documented():
 
 
 def test_every_key_of_a_proposer_is_documented():
-    proposers = keys(ServerConfig.model_fields["speculative_config"].annotation)
+    proposers = keys(ServerConfig.model_fields["speculative_config"].annotation) | keys(SpeculatorOptions)
     assert {"prompt_lookup_max", "folder", "moe_backend"} <= proposers  # it reaches the nested classes
     assert not proposers - names_in_code("proposers.md", "configuration.md")
 

@@ -1,10 +1,13 @@
 """Estimates whether a target's weights and cache fit a kind of GPU, on a machine that need not have one."""
 
+from dataclasses import replace
 from typing import Any
 
-from app.plan.cpu_memory import cache_bytes, element_size, file_bytes, vllm_kv_elements
+from app.plan.cpu_memory import element_size, file_bytes, vllm_kv_elements
 from deployments.resolved import ResolvedConfig
-from engine.device.batch_limits import GPUS
+from engine.cache.block_table import BLOCK_TOKENS
+from engine.cache.sizes import CacheCosts
+from engine.device.batch_limits import GPUS, gpu_limits
 from engine.model.kinds import Experts
 from engine.model.spec import ModelSpec, Runtime
 
@@ -16,18 +19,30 @@ def gpu_fit(name: str, resolved: ResolvedConfig, trust_remote_code: bool) -> dic
     """What one rank needs. `fits` says whether there is room for one request of `max_model_len`."""
     spec, runtime, ranks = resolved.spec, resolved.runtime, resolved.tensor_parallel_size
     memory, weights = GPUS[name] << 30, _weight_bytes(spec, runtime)
-    states, token_bytes = cache_bytes(spec, runtime, ranks, 1)
-    if resolved.vllm:
-        token_bytes += vllm_kv_elements(spec, trust_remote_code) * element_size(spec, runtime)
-    usable = ranks * (memory * runtime.share_for(resolved.hardware.gpu_fraction) - _WORKING_BYTES)
-    tokens = None if weights is None else max(0, int(usable - weights - states) // max(1, token_bytes))
+    usable = memory * runtime.share_for(resolved.hardware.gpu_fraction) - _WORKING_BYTES
+    tokens = None
+    if weights is not None:
+        runtime = resolved.with_limits(runtime, gpu_limits(name, memory))
+        costs = CacheCosts.of(spec, runtime, ranks, size := element_size(spec, runtime))
+        if resolved.vllm:
+            own = vllm_kv_elements(spec, trust_remote_code) * size // ranks
+            costs = replace(costs, token_bytes=costs.token_bytes + own)
+        costs = costs.for_sequences(costs.sequences(room := usable - weights / ranks))
+        tokens = BLOCK_TOKENS * costs.divide(max(0, int(room) - costs.recurrent_bytes))[0]
     return {
         "name": name,
         "memory_gb": round(memory / 1e9, 1),
         "weights_gb": None if weights is None else round(weights / ranks / 1e9, 1),
         "cache_tokens": tokens,
         "fits": None if tokens is None else tokens >= max(spec.max_model_len, runtime.kv_cache_tokens or 0),
+        **({} if resolved.vllm else {"outside_kernels_and_graphs": _outside_graphs(resolved)}),
     }
+
+
+def _outside_graphs(resolved: ResolvedConfig) -> list[str]:
+    """The models whose passes would not be replayed as CUDA graphs of our kernels."""
+    models = [(resolved.spec.name, resolved.spec), *((o.label, draft.model) for o, draft in resolved.drafts)]
+    return [name for name, spec in models if not (spec.layers and resolved.runtime.cuda_graphs)]
 
 
 def _weight_bytes(spec: ModelSpec, runtime: Runtime) -> float | None:

@@ -1,6 +1,6 @@
 """What each kind of layer keeps, and how a model's memory for caches is divided between the kinds."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from engine.cache.block_table import BLOCK_TOKENS, blocks_for
 from engine.cache.state_slots import RING_TOKENS, SNAPSHOTS_PER_SEQUENCE
@@ -11,6 +11,7 @@ from engine.model.spec import ModelSpec, Runtime
 # If memory is short, blocks and sliding layers' pages run out together when requests are this many windows
 # long. A greater number suits longer requests, and holds fewer that are shorter than a window.
 _USUAL_WINDOWS = 8
+_MOST_RECURRENT_SHARE = 0.4  # of the memory for caches
 
 
 def paged_layers(spec: ModelSpec, ranks: int) -> dict[int, PagedCacheSpec]:
@@ -53,6 +54,20 @@ class CacheCosts:
             spec.max_model_len,
             runtime,
         )
+
+    def sequences(self, room: float) -> int:
+        """How many sequences can run at once. A recurrent state is as large as thousands of tokens' KV."""
+        most = self.runtime.max_num_seqs
+        fitting = int(_MOST_RECURRENT_SHARE * room) // self.sequence_bytes if self.sequence_bytes else most
+        return max(1, min(most, fitting))
+
+    def for_sequences(self, count: int) -> "CacheCosts":
+        return replace(self, runtime=replace(self.runtime, max_num_seqs=count))
+
+    @property
+    def recurrent_bytes(self) -> int:
+        """There are snapshots for one sequence more than can run."""
+        return (1 + self.runtime.max_num_seqs) * self.sequence_bytes
 
     def window_pages(self, blocks: int) -> int:
         """The pages that a full batch can use. It is `blocks` if sliding layers would save nothing."""

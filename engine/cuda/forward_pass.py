@@ -56,6 +56,11 @@ class TritonPass(ForwardPass):
             return super().add_and_norm(residual, delta, norm)
         return pointwise.add_and_norm(residual, delta, norm)
 
+    def times_sigmoid(self, x: torch.Tensor, gate: torch.Tensor) -> torch.Tensor:
+        if not self.choices.allows(Kernel.ACTIVATION):
+            return super().times_sigmoid(x, gate)
+        return pointwise.times_sigmoid(x, gate)
+
     def up_and_activate(self, layer: MlpLayer, x: torch.Tensor) -> torch.Tensor:
         if isinstance(layer.up, TritonLinear) and (gate := fused_gate(layer)):
             return layer.up.multiply(x, gate=gate)

@@ -108,6 +108,32 @@ def gate(both: torch.Tensor, spec: Mlp) -> torch.Tensor:
 
 
 @triton.jit(do_not_specialize=["rows"])
+def _times_sigmoid(
+    x: tl.tensor,
+    gates: tl.tensor,
+    out: tl.tensor,
+    rows: int,
+    WIDTH: tl.constexpr,
+    ROW_STRIDE: tl.constexpr,
+    COLUMN_STRIDE: tl.constexpr,
+    CHUNK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    await_inputs(PDL)
+    each = tl.program_id(0).to(tl.int64) * CHUNK + tl.arange(0, CHUNK)
+    real = each // WIDTH < rows
+    gate = tl.load(gates + each // WIDTH * ROW_STRIDE + each % WIDTH * COLUMN_STRIDE, real, other=0.0)
+    result = tl.load(x + each, real, other=0.0).to(tl.float32) / (1 + tl.exp(-gate.to(tl.float32)))
+    tl.store(out + each, result.to(out.dtype.element_ty), real)
+
+
+def times_sigmoid(x: torch.Tensor, gate: torch.Tensor) -> torch.Tensor:
+    x, out, strides = x.contiguous(), x.new_empty(x.shape), (gate.stride(0), int(gate.shape[1] > 1))
+    launch(_times_sigmoid, (triton.cdiv(x.numel(), _CHUNK),), x, gate, out, *x.shape, *strides, _CHUNK)
+    return out
+
+
+@triton.jit(do_not_specialize=["rows"])
 def _convolve_blocks(
     x: tl.tensor,
     changes: tl.tensor,

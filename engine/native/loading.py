@@ -43,7 +43,6 @@ _TIMING_SECONDS = 2.5
 _STEADY_SECONDS = 0.02  # A pass of many rows that takes this long is timed only once.
 _LOGIT_COPIES = 4  # as the pass returns them, as selected for verifying, after penalties, and with noise
 _LEAST_CACHE_SHARE = 0.25  # of the memory that the weights leave
-_MOST_RECURRENT_SHARE = 0.4  # of the same memory
 
 
 class ModelLoader:
@@ -125,8 +124,10 @@ class ModelLoader:
             check_and_tune(spec, weights, shard, self.runtime.max_num_batched_tokens)
         fused, runtime = kernels is not None and can_fuse(spec, weights, kernels), self.runtime
         costs = CacheCosts.of(spec, runtime, shard.size, self.dtype.itemsize)
-        sequences = self._sequences(costs)
-        costs = replace(costs, window=costs.window * target, runtime=replace(runtime, max_num_seqs=sequences))
+        sequences = runtime.max_num_seqs
+        if self.device.type == "cuda" and costs.sequence_bytes:
+            sequences = self._agreed(costs.sequences(self._room()))
+        costs = replace(costs, window=costs.window * target).for_sequences(sequences)
         blocks, pages = self._blocks(costs)
         cache = KVCache(
             spec, shard, blocks, self.dtype, self.device, runtime.aux_layers, fused,
@@ -167,13 +168,6 @@ class ModelLoader:
         free, total = torch.cuda.mem_get_info()
         return min(free - 0.05 * total, self.runtime.gpu_memory_share * total - torch.cuda.memory_reserved())
 
-    def _sequences(self, costs: CacheCosts) -> int:
-        """How many sequences can run at once. A recurrent state is as large as thousands of tokens' KV."""
-        if self.device.type == "cpu" or not (each := costs.sequence_bytes):
-            return self.runtime.max_num_seqs
-        fitting = int(_MOST_RECURRENT_SHARE * self._room()) // each
-        return self._agreed(max(1, min(self.runtime.max_num_seqs, fitting)))
-
     def _agreed(self, count: int) -> int:
         """The minimum of `count` over the ranks, whose schedulers must all have the same limits."""
         return -self.shard.maximum([-count], self.device)[0]
@@ -187,7 +181,7 @@ class ModelLoader:
                 tokens = cache_tokens(runtime.footprint, machine_memory(), spec.max_model_len)
                 blocks = self._agreed(blocks_for(tokens))
             return blocks, costs.window_pages(blocks)
-        room = self._room() - (1 + costs.runtime.max_num_seqs) * costs.sequence_bytes
+        room = self._room() - costs.recurrent_bytes
         largest, most = self._largest_pass_bytes(), (1 - _LEAST_CACHE_SHARE) * room
         if 0 < most < largest:  # Only a full batch needs `largest`, so a small GPU may still start.
             logger.warning(

@@ -99,6 +99,10 @@ class ForwardPass:
         residual = residual if delta is None else residual + delta
         return residual, normed(residual, norm)
 
+    def times_sigmoid(self, x: torch.Tensor, gate: torch.Tensor) -> torch.Tensor:
+        """`gate` has the shape of `x`, or one column."""
+        return x * gate.sigmoid().to(x.dtype)
+
     # A layer calls these, which call the layer's own torch code. A subclass runs a kernel instead.
 
     def up_and_activate(self, layer: Any, x: torch.Tensor) -> torch.Tensor:

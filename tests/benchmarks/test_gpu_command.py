@@ -30,7 +30,9 @@ def test_a_failing_test_hides_no_timing_and_nothing_imports_ray_or_vllm(tmp_path
     (tmp_path / "failing.py").write_text("def pytest_runtest_call():\n    assert False, 'planted'")
     done = command("-k", "smallest_bucket", PYTHONPATH=str(tmp_path), PYTEST_PLUGINS="failing")
     output = done.stdout
-    summary = r"overview: ok .*\nrounds: ok .*\npasses: ok .*\ntests: FAILED .*\nquantised: ok "
+    summary = (
+        r"overview: ok .*\nrounds: ok .*\npublished: ok .*\npasses: ok .*\ntests: FAILED .*\nquantised: ok "
+    )
     assert re.search(summary, output), output + done.stderr
     assert done.returncode == 1 and "planted" in output and "1 failed" in output
     assert not (tmp_path / "imported").exists()
@@ -43,7 +45,8 @@ def test_a_failing_test_hides_no_timing_and_nothing_imports_ray_or_vllm(tmp_path
     assert len(re.findall(r"^  whole pass +[\d.]+ +[\d.]+ +[\d.]+$", output, re.M)) == 2
     assert re.search(r"^  top_p and penalties( +[\d.]+){3}$", output, re.M)
     timed = re.findall(r"^(\w+) +1 +1 +\d+ +[\d.]+ +[\d.]+ +\d+%$", output, re.M)
-    assert set(timed) == {"target", "draft", *QUANTISED_BATCHES} and {"FP8", "MXFP4", "Q4_K"} <= set(timed)
+    assert set(timed) == {"target", "draft", "hybrid", "mixture", "W8A8", *QUANTISED_BATCHES}
+    assert {"FP8", "MXFP4", "Q4_K"} <= set(timed)
     rows = re.findall(r"^ +(\d+) +(plain|depth 3|auto) +(.*)$", output, re.M)
     cells = {(int(requests), mode): rest.split() for requests, mode, rest in rows}
     assert len(cells) == 6

@@ -132,6 +132,8 @@ class ModelChecks:
         both = self._normal(PROBE_ROWS, mlp.up.outputs)
         result = pointwise.gate(both, mlp.spec)
         expect_close(result, mlp.activate(both.float()), self._dtype)
+        x, gate = both.chunk(2, 1)
+        expect_close(pointwise.times_sigmoid(x, gate), x * gate.float().sigmoid(), self._dtype)
         expect_same(pointwise.gate(both[-1:].clone(), mlp.spec), result[-1:])
 
     def _check_convolution(self, layer: BlockConvolutionLayer) -> None:

@@ -43,7 +43,7 @@ class AttentionLayer(SublayerOp):
         projected = self.qkv(x)
         attended = batch.attend(self, projected).flatten(1)
         if self.spec.gated:
-            attended = attended * projected[:, -attended.shape[1] :].sigmoid()
+            attended = batch.times_sigmoid(attended, projected[:, -attended.shape[1] :])
         return batch.sum_ranks(self.out(attended))
 
     def store(self, projected: torch.Tensor, batch: ForwardPass) -> None:

@@ -37,7 +37,7 @@ class ExpertsLayer(SublayerOp):
         if self.shared:
             shared = self.shared.partial(x, batch)
             if self._shared_gate is not None:
-                shared = shared * self._shared_gate(x.float()).sigmoid().to(x.dtype)
+                shared = batch.times_sigmoid(shared, self._shared_gate(x.float()))
             total += shared
         return batch.sum_ranks(total)
 

@@ -14,6 +14,7 @@ from app.plan import cluster_fit
 from app.plan.plan import make_plan
 from deployments.target.probe import NoFreeGpuError
 from engine.logs import logger
+from tests.support import heads
 from tests.support.folders import LLAMA, dry_run, folder_of, published, refusal
 from tests.support.models import SMOL, spec_of
 
@@ -73,6 +74,7 @@ def test_published_heads_stay_native_beside_an_installed_vllm(tmp_path, monkeypa
     entry = json.dumps({"model": folder_of(tmp_path / "head", published("head", head), tokenizer=False)})
     plan = plan_for(tmp_path / "target", name, "--gpu", "H100", "--speculative-config", entry)
     assert plan["backend"] == "native" and "backend" not in plan["proposers"][0]
+    assert plan["gpu"]["outside_kernels_and_graphs"] == []
     assert "takes vLLM if they fail" in plan["first_start"]
 
 
@@ -98,6 +100,15 @@ def test_a_cluster_with_gpus_follows_the_probe(tiny, monkeypatch, caplog, found,
         config = ServerConfig(model=tiny(architecture), wait_for_nodes=True, speculative_config=[])
         assert cluster_fit.resolve(config).json()["backend"] == expected
     assert probe.call_count == 1 and said in caplog.text and bool(said) == bool(caplog.text)
+
+
+def test_a_head_without_kernels_is_named(tiny, tmp_path):
+    model = tiny()
+    entry = json.dumps({"model": heads.medusa(tmp_path / "own"), "method": "medusa"})
+    result = CliRunner().invoke(
+        main, ["serve", model, "--dry-run", "--gpu", "L4", "--speculative-config", entry]
+    )
+    assert json.loads(result.stdout)["gpu"]["outside_kernels_and_graphs"] == ["medusa:own"]
 
 
 def test_the_flag_needs_a_known_gpu_and_a_dry_run(tmp_path):

@@ -62,22 +62,15 @@ def test_a_value_that_cannot_apply_is_refused(tmp_path, config, flags, cause):
 
 
 @pytest.mark.parametrize(
-    ("has_vllm", "flags", "backend"),
-    [
-        (True, {"device": "cuda"}, "vllm"),
-        (True, {"device": "cuda", "backend": "native"}, "native"),
-        (True, {"device": "cpu"}, "native"),
-        (False, {"device": "cuda"}, "native"),
-    ],
+    ("has_vllm", "flags", "may_change"),
+    [(True, {}, True), (True, {"backend": "native"}, False), (False, {}, False)],
 )
-def test_a_published_format_is_native_unless_vllm_could_run_it_on_a_gpu(
-    tmp_path, monkeypatch, has_vllm, flags, backend
+def test_a_published_format_is_native_until_a_probe_says_otherwise(
+    tmp_path, monkeypatch, has_vllm, flags, may_change
 ):
     monkeypatch.setattr("app.plan.backend.find_spec", lambda _: has_vllm)
-    plan = dry_run(folder_of(tmp_path, LLAMA | AWQ), **flags)
-    assert plan["backend"] == backend and ("backend: native" in (plan.get("reason") or "")) == (
-        backend == "vllm"
-    )
+    plan = dry_run(folder_of(tmp_path, LLAMA | AWQ), device="cuda", **flags)
+    assert (plan["backend"], "first_start" in plan) == ("native", may_change)
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,9 @@
 python -m tests.benchmarks.gpu [--tiny] [--only STAGE ...] [-k EXPRESSION]
 
 The overview comes first: a token's time, the bits, each kernel's share of a pass, prefill and a large batch
-against torch, long contexts and sampling. Then it runs real rounds, times more passes against the memory's
-bandwidth, runs the CUDA tests, and times quantised passes. The weights are random, and shaped like
-Llama-3.1-8B and Llama-3.2-1B. A stage that fails or overruns stops no other.
+against torch, long contexts and sampling. Then it runs real rounds, times a hybrid, a mixture, FP8 and more
+passes against the memory's bandwidth, runs the CUDA tests, and times quantised passes. The weights are
+random, and mostly shaped like Llama-3.1-8B and Llama-3.2-1B. A stage that fails or overruns stops no other.
 """
 
 import argparse
@@ -22,7 +22,7 @@ from tests.benchmarks.gpu.packages import missing
 
 CHECKOUT = Path(__file__).parents[3]
 # Each stage's weight in the time that is left when it starts.
-STAGES = {"overview": 8, "rounds": 5, "passes": 2, "tests": 7, "quantised": 3}
+STAGES = {"overview": 8, "rounds": 5, "published": 2, "passes": 2, "tests": 7, "quantised": 3}
 GRACE_SECONDS = 5  # in which an interrupted pytest reports the failures that it has seen
 
 

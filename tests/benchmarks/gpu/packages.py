@@ -8,6 +8,7 @@ _PYDANTIC = ("pydantic", "pydantic_core", "annotated_types", "typing_inspection"
 _NEEDS = {
     "tests": (*_ROUTER, *_PYDANTIC, "transformers", "pytest", "hypothesis", "click"),
     "overview": _MODEL,
+    "published": _MODEL,
     "passes": _MODEL,
     "rounds": (*_ROUTER, "pyzmq"),
     "quantised": _MODEL,

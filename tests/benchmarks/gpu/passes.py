@@ -1,5 +1,8 @@
 """Each model's passes, against the time that reading its weights and cache must take."""
 
+import gc
+from dataclasses import replace
+
 import torch
 import triton
 
@@ -40,6 +43,20 @@ def report_quantised(scale):
     for name, batches in QUANTISED_BATCHES.items():
         loads = [Load(batch, rows, scale.context) for batch, rows in batches]
         print_passes(name, scale.target, Runtime(device=DEVICE, quantization=name), loads, bandwidth, scale)
+
+
+def report_published(scale):
+    torch.set_num_threads(1)
+    bandwidth = measure_bandwidth(torch.device(DEVICE), scale.seconds_each)
+    print("A plain pass should reach 74% of the bandwidth, or 56% in a mixture.")
+    print("A mixture's floor counts the experts that plain decoding would wake.")
+    print(HEADING.format("model"))
+    loads = [Load(batch, rows, scale.context) for batch, rows in ((1, 1), (1, 8), (32, 1))]
+    fp8 = replace(scale.target, fp8_activations="group")
+    for name, spec in {"hybrid": scale.hybrid, "mixture": scale.mixture, "W8A8": fp8}.items():
+        runtime = Runtime(device=DEVICE, quantization="FP8" if spec is fp8 else None)
+        print_passes(name, spec, runtime, loads, bandwidth, scale)
+        gc.collect()  # A decoder's graphs refer to it, and the next model needs its memory.
 
 
 def print_passes(name, spec, runtime, loads, bandwidth, scale):

@@ -20,6 +20,8 @@ def main(stage, scale, expression):
         from tests.benchmarks.gpu.overview import report
     elif stage == "passes":
         from tests.benchmarks.gpu.passes import report
+    elif stage == "published":
+        from tests.benchmarks.gpu.passes import report_published as report
     elif stage == "quantised":
         from tests.benchmarks.gpu.passes import report_quantised as report
     else:

@@ -18,7 +18,7 @@ from tests.engine.cuda.compile import GPUS
 from tests.engine.cuda.fake_gpu import CapturedRegion, assert_on_the_gpu, fake_tensors
 
 KERNELS = {
-    *("_add_and_norm", "_gate", "_sum_parts", "_multiply", "_multiply_heads", "_look_up"),
+    *("_add_and_norm", "_gate", "_times_sigmoid", "_sum_parts", "_multiply", "_multiply_heads", "_look_up"),
     *("_rotations", "_rotate_and_store", "_attend", "_join", "_store_rows"),
     *("_route", "_group_pairs", "_multiply_experts", "_combine"),
     *("_adjust", "truncate", "_pick", "count_tokens"),
