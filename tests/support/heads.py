@@ -252,7 +252,7 @@ def _with_more(folder, nested, shapes):
     return str(folder)
 
 
-def assistant(folder, clusters=0, **changes):
+def assistant(folder, clusters=0, adjust_head=lambda rows: None, **changes):
     """For a Gemma 4 of `tiny` with the same `changes`, as transformers saves it."""
     text = tiny_config("gemma4_text") | {"enable_moe_block": False, "vocab_size_per_layer_input": 0} | changes
     text |= {"hidden_size": 32, "num_kv_shared_layers": 2, "tie_word_embeddings": True}
@@ -264,6 +264,7 @@ def assistant(folder, clusters=0, **changes):
     model = transformers.Gemma4AssistantForCausalLM(config)
     for parameter in model.parameters():
         parameter.data += 0.1 * torch.randn_like(parameter)
+    adjust_head(model.lm_head.weight.data)
     if clusters:
         model.masked_embedding.token_ordering[:] = torch.randperm(VOCAB)
     model.save_pretrained(folder)

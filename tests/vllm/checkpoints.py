@@ -35,7 +35,7 @@ def _save(folder, kind, config, few_tokens=False):
     for parameter in model.parameters():  # norms and biases start out trivial
         parameter.data += 0.1 * torch.randn_like(parameter) * (parameter.dim() == 1)
     if few_tokens:
-        _favour_few_tokens(model.lm_head.weight.data)
+        favour_few_tokens(model.lm_head.weight.data)
     model.save_pretrained(folder)
     transformers.TokenizersBackend(tokenizer_object=byte_tokenizer(), eos_token="</s>").save_pretrained(
         folder
@@ -43,7 +43,7 @@ def _save(folder, kind, config, few_tokens=False):
     return str(folder)
 
 
-def _favour_few_tokens(head):
+def favour_few_tokens(head):
     """One of four tokens always wins, so a random speculator is often right, and often wrong."""
     head[4:] *= 0.01
     head[2:4] = -head[:2]

@@ -28,7 +28,7 @@ CASES = {
     ),
     "Gemma4Speculator": (
         checkpoints.gemma4,
-        partial(heads.assistant, attention_k_eq_v=False),
+        partial(heads.assistant, adjust_head=checkpoints.favour_few_tokens, attention_k_eq_v=False),
         {"method": "mtp", "num_speculative_tokens": DEPTH, "draft_tensor_parallel_size": 1},
     ),
 }
