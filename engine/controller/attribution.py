@@ -8,13 +8,18 @@ from engine.controller.candidates import Candidates
 
 @dataclass(frozen=True, slots=True)
 class RoundCost:
-    """The seconds of a round without prefill."""
+    """The seconds of a round, less what the target's prefill added to it."""
 
     whole: float
     plain: float  # of a round without speculation at this batch size
     drafting: float  # the part of `whole` that was spent waiting for drafts
     waited_for: Mapping[str, float]  # by proposer; draft models run in parallel
     mean_nodes: float  # the mean number of verified nodes per request with speculation on
+    draft_prefill: float = 0.0  # the part of `drafting` that was the drafts' prefill
+
+    def saved(self, tokens: float) -> float:
+        """The seconds gained on plain decoding, if a request got this many tokens on average."""
+        return tokens * self.plain - self.whole
 
     def own(self, proposer: str, nodes: int) -> float:
         """Returns a proposer's cost: a plain round, its drafting, and its nodes' share of the extra time."""

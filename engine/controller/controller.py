@@ -2,34 +2,41 @@
 
 Time is priced in tokens: a second costs the tokens that the server lately emitted per second at this batch
 size. A tree node is verified if its chance of acceptance exceeds the price of its row in the target's pass. A
-proposer is called if its usual nodes also repay its own forward passes.
+proposer is called if its usual nodes also repay its own forward passes. `audit.py` checks the outcome.
 """
 
+import functools
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate, compress
 
 from engine.contracts import DRAFT_TOO_SLOW, LOAD, NOT_PAYING
 from engine.controller.acceptance import Calibration
+from engine.controller.attribution import RoundCost
+from engine.controller.audit import Audit
 from engine.controller.candidates import FIXED, Candidates
+from engine.controller.cost_model import DEEPEST, RoundCosts, best_speedup, geometric
 from engine.controller.costs import rising_steps
 from engine.controller.proposer_handle import ProposerHandle
 from engine.controller.pruning import explored
 from engine.controller.round_plan import RoundPlan
-from engine.controller.timing import RoundCostModel, RoundTime
-from engine.messages import Budget, Proposal, TargetInfo
+from engine.controller.timing import RoundTime, RoundTimings
+from engine.messages import FRESH_ROWS, Budget, Proposal, TargetInfo
 from engine.plans import DraftOrder
 from engine.requests.request import Request
 from engine.tree import EMPTY
 
-MAX_AUTO_DEPTH = 16
 _MAX_NODES = 32
 _LEAST_PRICE = 0.02
 _PROBE_SHARE = 0.015  # of the time, for probing proposers whose drafts have not repaid their cost
-_PROBE_DEBT_ROUNDS = 4  # how far one probe may overdraw that share
 _PROBE_SAVINGS_ROUNDS = 6  # how much of that share may be saved up; one request would bear it all at once
 _HOPEFUL_RATE = 0.95  # the highest acceptance rate to hope for; a node with a higher price never pays
-_LIKELY_ANSWER_TOKENS = 256  # the most remaining tokens that a draft's prefill is expected to be repaid over
+_USUAL_ANSWER_TOKENS = 256  # until answers have been seen to stop by themselves
+_TRIAL_ROUNDS = 3  # the time of plain rounds that an unknown draft may spend on prompts
+_MOST_LOSS = 3  # plain rounds that one round can count as having lost
+_PREFILL_MARGIN = 1.25  # The load may change before a draft's prefill is repaid.
+# A request that is being drafted for gets this added to its rate, so that a few misses do not end that.
+_BENEFIT_OF_DOUBT = 0.03
 _LOOKUP_SAVINGS_ROUNDS = 2  # how much of the time saved by lookups may be kept, to pay for waiting for them
 # Beside a draft model, a wait for lookups that takes at most this share of a round always pays.
 _FREE_WAIT_SHARE = 0.02
@@ -40,9 +47,10 @@ class Controller:
     """Gives each proposer a budget, picks the proposed nodes to verify, and learns from the results."""
 
     def __init__(self, target: TargetInfo) -> None:
-        self.timing = RoundCostModel(target)
+        self.timing = RoundTimings(target)
         self._target, self._max_rows = target, target.max_tree_rows or target.max_rows
         self._calibration = Calibration()
+        self._audit, self._answer_tokens = Audit(), float(_USUAL_ANSWER_TOKENS)
         self._probe_seconds = 0.0
         self._lookup_seconds = self.timing.plain_seconds(1)
         self._lookups_pay, self._may_probe, self._rounds = True, True, 0
@@ -56,8 +64,11 @@ class Controller:
         may_probe: bool = True,
     ) -> RoundPlan:
         plan, self._may_probe = RoundPlan(decoding, already_started), may_probe
+        plan.running = len(decoding) + len(prefilling)
         if decoding:
             plan.token_rate = self.timing.token_rate(len(decoding))
+            speedup = self.timing.speedup(len(decoding))
+            plan.times_plain = not prefilling and self._audit.at(plan.running).wants_plain_round(speedup)
         for handle in handles:
             self._allot_trees(plan, handle)
             if prefilling and handle.info.reads_prompts_early and not handle.options.ahead:
@@ -105,7 +116,7 @@ class Controller:
                 depth = min(depth, self._deepest(request))
                 fixed[request] = chains.get(depth) or chains.setdefault(depth, Budget(depth))
         if fixed:
-            plan.budgets[handle] = fixed
+            plan.budgets[handle], plan.has_fixed_depth = fixed, True
             plan.needs_router |= bool(handle.local)
         if automatic:
             self._allot_automatic(plan, handle, automatic)
@@ -123,11 +134,10 @@ class Controller:
         ]
         if not lagging:
             return
-        batch = [*plan.requests, *prefilling]
-        later = RoundPlan(batch, token_rate=self.timing.token_rate(len(batch)))
-        paying = self._paying(later, handle, lagging, self._prices(later, len(batch)), len(batch))
+        paying = self._paying(handle, self._affordable(plan, handle, lagging), plan.running, plan.running)
         for request in lagging:
-            if request in paying or handle.depth_for(request) != "auto":
+            plan.has_fixed_depth |= (is_fixed := handle.depth_for(request) != "auto")
+            if request in paying or is_fixed:
                 plan.budgets[handle][request] = Budget(depth=0)
                 plan.once[handle].add(request)
 
@@ -160,21 +170,25 @@ class Controller:
         return plan.token_rate * handle.costs(sharing) / sharing
 
     def _allot_automatic(self, plan: RoundPlan, handle: ProposerHandle, requests: list[Request]) -> None:
-        prices = self._prices(plan, len(requests))
+        if plan.times_plain:
+            return
+        prices, batch = self._prices(plan, len(requests)), len(plan.requests)
         if not prices:
             plan.fallbacks += [LOAD] * len(requests)
             return
-        paying, sharing = self._paying(plan, handle, requests, prices, len(requests)), len(requests)
+        affordable = self._affordable(plan, handle, requests)
+        paying, sharing = self._paying(handle, affordable, batch, len(affordable)), len(affordable)
         while 0 < 2 * len(paying) <= sharing:  # With fewer requests, each bears more of a draft pass.
             sharing = len(paying)
-            paying = self._paying(plan, handle, paying, prices, sharing)
+            paying = self._paying(handle, paying, batch, sharing)
         step, branches = self._step_price(plan, handle, len(paying) or len(requests)), self._target.trees
         shared: dict[tuple[int, float, float], Budget] = {}
         for request, (rate, trust) in paying.items():
-            key = depth, _, _ = min(MAX_AUTO_DEPTH, self._deepest(request)), rate, trust
+            key = depth, _, _ = min(DEEPEST, self._deepest(request)), rate, trust
             if key not in shared:
                 shared[key] = Budget(depth, prices, step, trust, branches, rate)
             plan.budgets[handle][request] = shared[key]
+        plan.is_tentative |= bool(paying) and not handle.is_known
         plan.needs_router |= bool(paying and handle.runs_model and handle.local)
         if len(paying) < len(requests):
             cause = DRAFT_TOO_SLOW if prices[0] + step >= _HOPEFUL_RATE else NOT_PAYING
@@ -186,10 +200,10 @@ class Controller:
         self, plan: RoundPlan, handle: ProposerHandle, declined: list[Request], price: float, step: float
     ) -> None:
         """Asks for one draft token, which times the proposer and is scored even if it is not verified."""
-        most = self._probe_seconds + _PROBE_DEBT_ROUNDS * self.timing.plain_seconds(len(plan.requests))
+        accounts, plain = self._audit.at(plan.running), self.timing.plain_seconds(len(plan.requests))
         for request in sorted(declined, key=lambda r: handle.progress(r).asked_at - len(r.tokens)):
-            cost = handle.costs(handle.num_uncomputed(request)) + handle.overhead(1) + self._trip(handle, 1)
-            if cost <= most:
+            cost = handle.costs(handle.num_uncomputed(request)) + self.call_seconds(handle, 1)
+            if accounts.may_probe(cost / plain) and cost < request.remaining * plain:
                 plan.budgets[handle][request] = Budget(1, (price,), step, handle.estimate(request)[1])
                 plan.once[handle].add(request)
                 # For a drafter inside the target, a probe has to be allotted again once the target waits.
@@ -197,39 +211,58 @@ class Controller:
                 return
 
     def _paying(
-        self,
-        plan: RoundPlan,
-        handle: ProposerHandle,
-        requests: Iterable[Request],
-        prices: Sequence[float],
-        sharing: int,
+        self, handle: ProposerHandle, requests: Iterable[Request], batch: int, drafted: int
     ) -> dict[Request, tuple[float, float]]:
         """Returns the requests for which drafting saves more than its prefill costs, with estimates."""
         estimates = {request: handle.estimate(request) for request in requests}
-        if not handle.runs_model:
+        if not (handle.runs_model and estimates):
             return estimates  # A lookup costs almost nothing, and is sometimes nearly certain.
-        step, row_seconds = self._step_price(plan, handle, sharing), handle.costs(64) / 64
-        plain = self.timing.plain_seconds(len(plan.requests)) / len(plan.requests)
-        undrafted = plain + (handle.overhead(sharing) + self._trip(handle, sharing)) / sharing
-        once, step = (step, 0.0) if handle.info.one_pass else (0.0, step)
-        saved = {}  # the seconds saved per token, by acceptance rate
-        for rate in {rate for rate, _ in estimates.values()}:
-            tokens, spent, chance = 1.0, once, rate
-            for price in prices:
-                if chance <= price + step:
-                    break
-                tokens, spent, chance = tokens + chance, spent + price + step, chance * rate
-            saved[rate] = plain - (undrafted + spent / plan.token_rate) / tokens
-        return {
-            request: own
-            for request, own in estimates.items()
-            if saved[own[0]] * min(request.remaining, _LIKELY_ANSWER_TOKENS)
-            > handle.num_uncomputed(request) * row_seconds
-        }
+        model = self._cost_model(handle, drafted)
+        deepest = min(DEEPEST, handle.info.max_depth, max(0, self._max_rows - batch) // drafted)
+        costs, share = model.chain_costs(batch, drafted, deepest), model.plain(batch) / batch
 
-    def _trip(self, handle: ProposerHandle, requests: int) -> float:
-        """The seconds that the first rank would wait for the router because of this proposer."""
-        return self.timing.trip(requests) if handle.local else 0.0
+        @functools.cache
+        def saved(rate: float) -> float:
+            """The seconds saved for each token."""
+            return share * (1 - 1 / best_speedup(geometric(rate, deepest), costs))
+
+        def pays(request: Request, rate: float) -> bool:
+            if (lacking := handle.num_uncomputed(request)) <= FRESH_ROWS:
+                return saved(rate + _BENEFIT_OF_DOUBT) > 0
+            seconds = saved(rate) * min(request.remaining, self._answer_tokens)
+            return seconds > _PREFILL_MARGIN * model.prefill(lacking, handle.info.max_rows)
+
+        return {request: own for request, own in estimates.items() if pays(request, own[0])}
+
+    def _affordable(self, plan: RoundPlan, handle: ProposerHandle, requests: list[Request]) -> list[Request]:
+        """Returns the requests that the measurements allow drafting for, whatever the model says."""
+        accounts = self._audit.at(plan.running)
+        if not accounts.may_draft:
+            return []
+        if accounts.may_prefill and handle.is_known:
+            return requests
+        # A draft whose acceptance is unknown is tried on a few prompts, and not on a whole batch of them.
+        model, affordable = self._cost_model(handle, 1), []
+        seconds = (
+            _TRIAL_ROUNDS * model.plain(plan.running) - accounts.unbooked_prefill
+            if accounts.may_prefill
+            else 0.0
+        )
+        for request in requests:
+            if not handle.would_prefill(request):
+                affordable.append(request)
+            elif seconds > 0:
+                affordable.append(request)
+                seconds -= model.prefill(handle.num_uncomputed(request), handle.info.max_rows)
+        return affordable
+
+    def _cost_model(self, handle: ProposerHandle, drafted: int) -> RoundCosts:
+        call = self.call_seconds(handle, drafted)
+        return RoundCosts(self.timing.costs, self.timing.overhead, handle.costs, call, handle.info.one_pass)
+
+    def call_seconds(self, handle: ProposerHandle, requests: int) -> float:
+        """The host's seconds for a call to a proposer, with the first rank's wait for one in the router."""
+        return handle.overhead(requests) + (self.timing.trip(requests) if handle.local else 0.0)
 
     def _prices(self, plan: RoundPlan, sharing: int) -> tuple[float, ...]:
         """Returns the price of each further node of a request, if `sharing` requests each add one."""
@@ -328,9 +361,9 @@ class Controller:
         self, plan: RoundPlan, request: Request, emitted: Sequence[int], handles: Sequence[ProposerHandle]
     ) -> dict[str, list[bool]]:
         """Scores the drafts against the output. Returns whether each proposer's top guesses were right."""
-        if sole := plan.sole_drafts.get(
-            request.id
-        ):  # Its draft has claimed nothing that could be calibrated.
+        if request.ending and request.ending.reason == "stop":
+            self._answer_tokens += 0.1 * (len(request.tokens) - request.prompt_length - self._answer_tokens)
+        if sole := plan.sole_drafts.get(request.id):  # Such a draft has no confidences to calibrate.
             rights = plan.trees[request.id].top_guesses(emitted)
             sole.record(request, len(rights), hits := sum(rights), hits / plan.budgets[sole][request].trust)
             return {sole.name: rights}
@@ -354,6 +387,19 @@ class Controller:
         self.timing.observe(time)
         most = _PROBE_SAVINGS_ROUNDS * self.timing.plain_seconds(time.batch)
         self._probe_seconds = min(most, self._probe_seconds + _PROBE_SHARE * time.whole)
+
+    def audit_round(self, plan: RoundPlan, time: RoundTime, cost: RoundCost) -> None:
+        """Books what a round, with or without prefill, has saved against plain decoding."""
+        accounts = self._audit.at(plan.running)
+        accounts.count_round(time.is_plain, plan.times_plain)
+        saved, prefill = cost.saved(time.tokens / time.batch) if time.batch else 0.0, time.draft_prefill
+        if plan.has_fixed_depth:
+            saved = prefill = 0.0  # A fixed depth is the user's choice, and says nothing about `auto`.
+        plain = self.timing.plain_seconds(max(1, time.batch))
+        # One hiccup must not stop speculation for long.
+        accounts.record(
+            time.whole, plain, max(saved + prefill * bool(time.batch), -_MOST_LOSS * plain), prefill
+        )
 
 
 def _paying_depth(budget: Budget) -> int:

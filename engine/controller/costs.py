@@ -6,6 +6,7 @@ from itertools import pairwise
 
 _TILE_SLACK = 1.2  # a kernel works in tiles, so one more row can cost more than its share
 _FADING = 0.002
+_BEYOND_NOISE = 0.7
 
 
 class PassCosts:
@@ -44,15 +45,23 @@ class PassCosts:
             rows = sizes[-1] + step
         return costs
 
-    def observe(self, rows: float, seconds: float) -> None:
+    def observe(self, rows: float, seconds: float, is_telling: bool = False) -> None:
+        """A pass that `is_telling` of the curve's shape moves its points more than others do."""
         if rows <= self._timed_rows and not any(self._visits):
             self._drift = min(1.0, seconds / self(rows))  # At start, other models were still loading.
+        index, weight = self._locate(min(rows, self._rows[-1]))
+        if is_telling and (ratio := seconds / self(rows)) < _BEYOND_NOISE:
+            # Noise only adds time, so this pass shows that the drift came from speculation itself.
+            anchor = index + round(weight)
+            self._seconds[: anchor + 1] = [ratio * each for each in self._seconds[: anchor + 1]]
+            return self._smooth(anchor)
         surprise = min(1.5, max(0.5, seconds / self(rows)))  # one hiccup must not count for much
         self._drift *= surprise**0.2
-        index, weight = self._locate(min(rows, self._rows[-1]))
         for point, share in ((index, 1 - weight), (index + 1, weight)):
             self._visits[point] += share
-            self._seconds[point] *= surprise ** (share * max(0.05, 1 / (2 + self._visits[point])))
+            self._seconds[point] *= surprise ** (
+                share * max(0.3 if is_telling else 0.05, 1 / (2 + self._visits[point]))
+            )
         self._smooth(index + round(weight))
 
     def _locate(self, rows: float) -> tuple[int, float]:

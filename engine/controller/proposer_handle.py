@@ -22,6 +22,7 @@ _SUSPECT_FAILURES = 2  # After this many failed calls in a row, a request is sus
 _CULPRIT_TOKENS = 256  # how long a suspect that fails again goes without the proposer; then 4 times longer
 LOOKUP_TOKENS = 8192  # A lookup indexes a long text in slices of this size, and under two slices per round.
 _LEAST_SLICE = 512  # A shorter slice is charged as this many tokens, since each of its tokens costs more.
+_TELLING_GUESSES = 8
 _USUAL_NODES = 4
 _PREFILL_ONLY = Budget(depth=0)
 
@@ -64,7 +65,7 @@ class ProposerHandle:
         self.available = True  # The router keeps this up to date.
         self._progress: dict[str, ProposerProgress] = {}
         self._suspects: set[str] = set()
-        overall = AcceptanceEstimate(memory=500)
+        self._guesses, overall = 0, AcceptanceEstimate(memory=500)
         self._by_context: defaultdict[str, AcceptanceEstimate] = defaultdict(
             lambda: AcceptanceEstimate(memory=200, wider=overall)
         )
@@ -85,10 +86,12 @@ class ProposerHandle:
 
     def prefill_seconds(self, proposal: Proposal) -> float:
         """Returns the time that a call spent on prefill, which says nothing about the next round's cost."""
-        asked = len(proposal.trees) + len(proposal.behind)
-        if not (self.runs_model and proposal.passes) or proposal.passes[0][0] <= _PREFILL_ROWS * asked:
+        if not (self.runs_model and proposal.passes):
             return 0.0
-        return max(0.0, proposal.passes[0][1] - self.costs(asked))
+        if not (drafted := sum([bool(tree.tokens) for tree in proposal.trees.values()])):
+            return proposal.seconds  # The call did nothing else.
+        rows, seconds = proposal.passes[0]
+        return max(0.0, seconds - self.costs(drafted)) if rows > _PREFILL_ROWS * drafted else 0.0
 
     def depth_for(self, request: Request) -> Depth:
         """Returns the request's draft depth with this proposer, or 0 if the proposer does not serve it."""
@@ -120,6 +123,7 @@ class ProposerHandle:
 
     def record(self, request: Request, tries: int, hits: int, claimed: float) -> None:
         """Records how many top guesses were checked and were right, and the sum of their confidences."""
+        self._guesses += tries
         record = wider = self._wider(request)
         if progress := self._progress.get(request.id):  # An ended request has none.
             record, progress.acceptance.wider = progress.acceptance, wider
@@ -132,6 +136,16 @@ class ProposerHandle:
     def num_uncomputed(self, request: Request) -> int:
         progress = self.progress(request)
         return len(request.tokens) - progress.sent + progress.behind if self.info.reads_text else 1
+
+    @property
+    def is_known(self) -> bool:
+        """Whether enough of its guesses have been checked to tell a useful proposer from a useless one."""
+        return self._guesses >= _TELLING_GUESSES
+
+    def would_prefill(self, request: Request) -> bool:
+        """Whether a call would send the proposer's model more of this request than a round adds."""
+        unsent = len(request.tokens) - self.progress(request).sent
+        return self.runs_model and self.info.reads_text and unsent > _PREFILL_ROWS
 
     def fallback_cause(self, request: Request) -> str | None:
         """Returns why the proposer cannot draft for this request now, or None if it can."""

@@ -6,14 +6,11 @@ from engine.controller.acceptance import corrected
 from engine.messages import Budget
 from engine.tree import ROOT, Tree
 
-_PLAIN_EVERY = 200  # rounds between timings of plain decoding, against which the speedup is measured
 _EXPLORE_EVERY = 24  # rounds between tries of a larger pass than the best one known
 
 
 def explored(best: int, most: int, round_number: int) -> int:
-    """Returns `best`, except in the few rounds that time a pass of another size."""
-    if round_number % _PLAIN_EVERY == 0:
-        return 0
+    """Returns `best`, except in the few rounds that time a larger pass."""
     return min(most, best + 1 + best // 4) if round_number % _EXPLORE_EVERY == 0 else best
 
 

@@ -29,6 +29,10 @@ class RoundPlan:
     sole_drafts: dict[str, ProposerHandle] = field(default_factory=dict)
     trees: dict[str, Tree] = field(default_factory=dict)
     needs_router: bool = False  # True if the first rank cannot choose such a round's trees by itself
+    running: int = 0  # the requests that decode or are in prefill
+    times_plain: bool = False  # True if nothing is drafted, so that a plain round is timed
+    is_tentative: bool = False  # True if it drafts with a proposer whose acceptance is not known yet
+    has_fixed_depth: bool = False  # True if it drafts or prefills for a request that has chosen its depth
     draft_depth: int = 0  # for a drafter inside the target, which drafts the next round's chains now
 
     @property
@@ -40,7 +44,9 @@ class RoundPlan:
     def is_steady(self) -> bool:
         """True if the first rank drafts for every request that speculates, so that nothing is left to try."""
         lookups = any(handle.local for handle in self.budgets)
-        return not (self.fallbacks or lookups or any(self.once.values()))
+        return not (
+            self.fallbacks or self.times_plain or self.is_tentative or lookups or any(self.once.values())
+        )
 
     def differs_from(self, running: "RoundPlan") -> bool:
         """Whether other requests are to be drafted for than under the `running` plan, probes included."""
@@ -57,7 +63,9 @@ class RoundPlan:
         """A copy of the budgets, without this round's requests and trees."""
         later = RoundPlan((), False, self.token_rate, self.budgets.copy(), self.once.copy())
         later.fallbacks, later.speculating = self.fallbacks.copy(), self.speculating
-        later.needs_router = self.needs_router
+        later.needs_router, later.running = self.needs_router, self.running
+        later.times_plain, later.is_tentative = self.times_plain, self.is_tentative
+        later.has_fixed_depth = self.has_fixed_depth
         while later.once and not with_once:
             handle, once = later.once.popitem()
             later.budgets[handle] = {r: each for r, each in self.budgets[handle].items() if r not in once}

@@ -1,4 +1,4 @@
-"""The controller's cost model: how long a replica's rounds take, and how many tokens a second is worth."""
+"""Learns how long a replica's rounds take, and how many tokens a second is worth."""
 
 from dataclasses import dataclass
 
@@ -21,7 +21,7 @@ class Phases:
 
 @dataclass(frozen=True, slots=True)
 class RoundTime:
-    """The measured size and time of one round in which the target did no prefill."""
+    """The measured size and time of one round. Its batch, rows and tokens leave out any prefill."""
 
     batch: int
     rows: int
@@ -34,9 +34,14 @@ class RoundTime:
     drafted: int = 0  # requests that had a tree
     already_started: bool = False  # whether the first rank began the round without waiting for the router
     padded_rows: int = 0  # set if the pass had more rows than those that it verified
+    prefill_rows: int = 0
+
+    @property
+    def is_plain(self) -> bool:
+        return self.rows == self.batch and not (self.drafting or self.prefill_rows)
 
 
-class RoundCostModel:
+class RoundTimings:
     """Learns the cost of the target's passes, the overhead between passes, and the recent token rate."""
 
     def __init__(self, target: TargetInfo) -> None:
@@ -44,17 +49,25 @@ class RoundCostModel:
         self.overhead = 0.0  # seconds between two passes of a plan
         self.trip = Overheads()  # the further seconds between passes when the target waits for the router
         self._gains: dict[int, tuple[float, float]] = {}  # by batch size: plain and real seconds
+        self._was_drafted = False
 
     def plain_seconds(self, batch: int) -> float:
         return self.costs(batch) + self.overhead
 
+    def speedup(self, batch: int) -> float:
+        """Returns the recent speed at about this batch size, over that of plain decoding."""
+        plain, real = self._gains.get(batch.bit_length(), (1.0, 1.0))
+        return plain / real
+
     def token_rate(self, batch: int) -> float:
         """Returns the recent tokens per second at about this batch size."""
-        plain, real = self._gains.get(batch.bit_length(), (1.0, 1.0))
-        return max(1.0, plain / real) * batch / self.plain_seconds(batch)
+        return max(1.0, self.speedup(batch)) * batch / self.plain_seconds(batch)
 
     def observe(self, time: RoundTime) -> None:
-        self.costs.observe(time.padded_rows or time.rows, time.model)
+        """Takes a round in which the target did no prefill."""
+        # The first plain round after drafted ones is the only measure of the two under the same conditions.
+        is_telling, self._was_drafted = time.is_plain and self._was_drafted, not time.is_plain
+        self.costs.observe(time.padded_rows or time.rows, time.model, is_telling)
         self.overhead = running_mean(self.overhead, time.scheduling)
         if not time.already_started:
             self.trip.observe(time.drafted, time.whole - time.model - time.scheduling - time.drafting)

@@ -7,7 +7,7 @@ from engine.controller.attribution import RoundCost
 from engine.controller.controller import Controller
 from engine.controller.proposer_handle import ProposerHandle
 from engine.controller.round_plan import RoundPlan
-from engine.controller.timing import Phases, RoundTime
+from engine.controller.timing import Phases, RoundTime, RoundTimings
 from engine.messages import Proposal, StepResult, Verdict
 from engine.requests.request import Output, Request
 from engine.rounds.output_pacing import OutputPacer
@@ -51,11 +51,11 @@ def process_outputs(
         own_passes = inside.info.passes(plan.draft_depth)
         inside.costs.observe(len(result.verdicts), result.draft_seconds / own_passes)
         passes += own_passes
-    cost = None
-    if result.verdicts and not result.prefill_rows:
-        time = _time(done)
+    time = _time(done)
+    if time.batch and not time.prefill_rows:
         controller.time_round(time)
-        cost = _cost(done, time, controller.timing.plain_seconds(time.batch), inside)
+    cost = _cost(done, time, controller.timing, inside)
+    controller.audit_round(plan, time, cost)
     asked = list(done.proposals)
     guesses = [
         controller.score(plan, r, verdict.tokens[:count], asked) for r, verdict, count in done.advanced
@@ -79,7 +79,7 @@ def _phases(done: Round) -> Phases:
     return Phases(draft, result.model_seconds, transport, scheduling)
 
 
-def _cost(done: Round, time: RoundTime, plain: float, inside: ProposerHandle | None) -> RoundCost:
+def _cost(done: Round, time: RoundTime, timing: RoundTimings, inside: ProposerHandle | None) -> RoundCost:
     waited_for = {inside.name: done.result.draft_seconds} if inside else {}
     drafts = {
         handle.name: p.seconds
@@ -89,11 +89,18 @@ def _cost(done: Round, time: RoundTime, plain: float, inside: ProposerHandle | N
     for name, seconds in drafts.items():  # The whole wait is charged to the slowest, and less to the others.
         waited_for[name] = max(0.0, done.drafting - max(drafts.values()) + seconds)
     mean_nodes = (time.rows - time.batch) / max(1, len(done.plan.speculating))
-    return RoundCost(time.whole, plain, time.drafting, waited_for, mean_nodes)
+    whole, plain = time.whole, timing.plain_seconds(max(1, time.batch))
+    if time.prefill_rows:  # The nodes shared their pass with a prompt, where every row has its full cost.
+        without, rows = time.prefill_rows + time.batch, time.prefill_rows + time.rows
+        whole = plain + time.drafting + time.model * (1 - timing.costs(without) / timing.costs(rows))
+    elif time.rows == time.batch:  # A round that verifies nothing is a plain round, however busy the host.
+        plain = max(time.model, whole - time.drafting)
+    return RoundCost(whole, plain, time.drafting, waited_for, mean_nodes, time.draft_prefill)
 
 
 def _time(done: Round) -> RoundTime:
-    result, verdicts = done.result, done.result.verdicts.values()
+    result, trees = done.result, done.plan.trees
+    verdicts = [own for i, own in result.verdicts.items() if not result.prefill_rows or i in trees]
     rows = len(verdicts) + sum([verdict.verified for verdict in verdicts])
     tokens = sum([len(verdict.tokens) for verdict in verdicts])
     model, scheduling = result.model_seconds, result.scheduling_seconds
@@ -103,6 +110,5 @@ def _time(done: Round) -> RoundTime:
     drafting = result.draft_seconds + (done.drafting if prefills else 0.0)
     drafted, prefill = len(done.plan.candidates) + len(done.plan.sole_drafts), max(prefills, default=0)
     seconds = done.whole, model, scheduling, drafting, prefill
-    return RoundTime(
-        len(verdicts), rows, tokens, *seconds, drafted, done.plan.already_started, result.padded_rows
-    )
+    started, sizes = done.plan.already_started, (result.padded_rows, result.prefill_rows)
+    return RoundTime(len(verdicts), rows, tokens, *seconds, drafted, started, *sizes)

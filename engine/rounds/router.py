@@ -166,6 +166,7 @@ class Router:
                     "available": handle.available,
                     "kernel_faults": list(handle.info.kernel_faults),
                     "pass_seconds": {str(n): handle.costs(n) for n in rows} if handle.runs_model else None,
+                    "call_seconds": {str(n): self.controller.call_seconds(handle, n) for n in rows},
                 }
                 for handle in self.handles
             ],

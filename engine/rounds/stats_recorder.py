@@ -67,6 +67,8 @@ class StatsRecorder:
         self._services: WeakKeyDictionary[Request, _Service] = WeakKeyDictionary()
         self._distinct: WeakValueDictionary[Hashable, _Service] = WeakValueDictionary()
         self._outcomes: dict[_Outcome, int] = {}  # of the round that is being recorded
+        # The seconds that a request has waited for a draft's prefill before its first decode round.
+        self._early_prefill: WeakKeyDictionary[Request, float] = WeakKeyDictionary()
         for cause in FALLBACKS:  # Prometheus sees no increase in a series' first sample
             self.count("fallbacks", 0, cause)
 
@@ -122,7 +124,7 @@ class StatsRecorder:
         request: Request,
         verdict: Verdict,
         emitted: int,
-        cost: RoundCost | None,
+        cost: RoundCost,
         guesses: Mapping[str, list[bool]],
     ) -> None:
         """Records one request's decode round. `guesses` says which of each proposer's guesses were right."""
@@ -140,8 +142,13 @@ class StatsRecorder:
         _add_outcome(request.acceptance, outcome, 1, len(plan.requests), cost)
         if PREDICTION in given:
             request.predicted.record(*given[PREDICTION], emitted)
+        if self._early_prefill and (seconds := self._early_prefill.pop(request, 0.0)):
+            shared = self._pending.setdefault((service.kind, context), Acceptance())
+            own = [self._counts.slices["proposer", name] for name in service.leading]
+            for part in (request.acceptance, shared, *own):
+                part.record_draft_prefill(seconds)
 
-    def _record_outcome(self, outcome: _Outcome, times: int, plan: RoundPlan, cost: RoundCost | None) -> None:
+    def _record_outcome(self, outcome: _Outcome, times: int, plan: RoundPlan, cost: RoundCost) -> None:
         (service, context, (*_, emitted), by_proposer, scores), batch = outcome, len(plan.requests)
         key, given = (service.kind, context), dict(by_proposer)
         shared = self._pending.get(key) or self._pending.setdefault(key, Acceptance())
@@ -157,9 +164,9 @@ class StatsRecorder:
                     part.right_guesses += times * hits
                     self.count("guesses", times * tries, name)
                     self.count("right_guesses", times * hits, name)
-            if cost:
-                part.seconds += times * cost.own(name, nodes)
-                part.plain_seconds += times * cost.plain * own_tokens
+            part.seconds += times * cost.own(name, nodes)
+            part.plain_seconds += times * cost.plain * own_tokens
+            part.draft_prefill_seconds += times * min(cost.draft_prefill, cost.waited_for.get(name, 0.0))
         for handle in service.optional:
             if handle.name not in given and handle.available and not _DECLINING.isdisjoint(plan.fallbacks):
                 self.count("declined", times, handle.name)
@@ -194,11 +201,14 @@ class StatsRecorder:
         result: StepResult,
         phases: Phases,
         draft_passes: int,
-        cost: RoundCost | None,
+        cost: RoundCost,
     ) -> None:
         """Ends the record of a round, after `decode` has been called for its requests."""
         while self._outcomes:
             self._record_outcome(*self._outcomes.popitem(), plan, cost)
+        if cost.draft_prefill and not plan.speculating:  # Otherwise the decoding requests have been charged.
+            for request in {each for own in plan.once.values() for each in own}:
+                self._early_prefill[request] = self._early_prefill.get(request, 0.0) + cost.draft_prefill
         self.count("preemptions", len(result.preempted))
         for cause, count in Counter(plan.fallbacks).items() if plan.fallbacks else ():
             self.count("fallbacks", count, cause)
@@ -215,7 +225,7 @@ class StatsRecorder:
                 self.count("phase_seconds", getattr(phases, phase), phase)
 
 
-def _add_outcome(part: Acceptance, outcome: _Outcome, times: int, batch: int, cost: RoundCost | None) -> None:
+def _add_outcome(part: Acceptance, outcome: _Outcome, times: int, batch: int, cost: RoundCost) -> None:
     service, _, sizes, _, scores = outcome
     part.record(*sizes, times)
     part.batch_sizes += times * batch
@@ -223,6 +233,7 @@ def _add_outcome(part: Acceptance, outcome: _Outcome, times: int, batch: int, co
         if name in service.leading:
             part.guesses += times * tries
             part.right_guesses += times * hits
-    if cost and service.proposers:
+    if service.proposers:
         part.seconds += times * cost.whole
+        part.draft_prefill_seconds += times * cost.draft_prefill
         part.plain_seconds += times * cost.plain * sizes[3]

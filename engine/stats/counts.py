@@ -52,6 +52,7 @@ class Acceptance:
     # The time of decode rounds with speculation on, and what plain decoding would take for their tokens.
     seconds: float = 0.0
     plain_seconds: float = 0.0
+    draft_prefill_seconds: float = 0.0  # the part of `seconds` in which a draft read a prompt
     proposed: Counter[int] = field(default_factory=Counter)  # drafts, by the depth of their tree
     accepted: Counter[int] = field(default_factory=Counter)  # drafts, by their accepted tokens
     batch_sizes: int = 0  # the sum of the rounds' batch sizes
@@ -64,6 +65,10 @@ class Acceptance:
             self.draft_tokens += times * nodes
             self.proposed[depth] += times
             self.accepted[accepted] += times
+
+    def record_draft_prefill(self, seconds: float) -> None:
+        self.seconds += seconds
+        self.draft_prefill_seconds += seconds
 
     def add(self, other: "Acceptance", sign: int = 1) -> None:
         for name in (f.name for f in fields(self)):

@@ -26,6 +26,7 @@ def acceptance_json(part: Acceptance) -> dict[str, Any]:
         "right_guesses": part.right_guesses,
         "speculative_seconds": part.seconds,
         "plain_equivalent_seconds": part.plain_seconds,
+        "draft_prefill_seconds": part.draft_prefill_seconds,
         "hit_rate": ratio(part.right_guesses, part.guesses),
         "mean_acceptance_length": part.mean_acceptance_length,
         "draft_acceptance_rate": part.draft_acceptance_rate,

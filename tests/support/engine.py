@@ -219,5 +219,5 @@ class FixedCosts:
     def from_rows(self, rows, count, step=1):
         return [self(rows + step * more) for more in range(count + 1)]
 
-    def observe(self, rows, seconds):
+    def observe(self, rows, seconds, is_telling=False):
         pass

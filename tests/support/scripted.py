@@ -56,7 +56,12 @@ class ScriptedTarget(InProcess):
         self._restart()
 
     def _restart(self):
-        self.scheduler = Scheduler(BlockPool(self.info.total_blocks, True), 512, self.info.max_running, 8192)
+        info = self.info
+        self.scheduler = Scheduler(BlockPool(info.total_blocks, True), info.max_rows, info.max_running, 8192)
+
+    def spend(self, works):
+        self._clock.now += (seconds := self._cost(sum(len(work.span.tokens) for work in works)))
+        return seconds
 
     def send(self, plan):
         self._clock.now += 0 if plan.revises else self._trip
@@ -86,8 +91,7 @@ class ScriptedTarget(InProcess):
             if work.span.num_logits:
                 verdicts[work.request.id] = Verdict(tuple(tokens[before:]), len(work.tree))
             self.scheduler.commit(work, path)
-        seconds = self._cost(sum(len(work.span.tokens) for work in works)) if works else 0.0
-        self._clock.now += seconds
+        seconds = self.spend(works) if works else 0.0
         return StepResult(verdicts, tuple(preempted), {}, self.scheduler.occupancy, prefill, seconds)
 
 

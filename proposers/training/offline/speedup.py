@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from engine.controller import cost_model
 from engine.controller.costs import PassCosts
 from proposers.training.replay import ReplayResult
 
@@ -48,7 +49,7 @@ def estimate_speedup(
 def _advice(head: ReplayResult, ngram: float, costs: PassCosts) -> str:
     lookup = """Serve with --speculative-config '{"method": "ngram"}' instead."""
     now = lookup if ngram >= _MIN_SPEEDUP else "Serve without it."
-    good, _ = _best(head, [_GOOD_RATE**n for n in range(1, head.depth + 1)], costs)
+    good, _ = _best(head, cost_model.geometric(_GOOD_RATE, head.depth), costs)
     if good < max(_MIN_SPEEDUP, _MIN_LEAD * ngram):
         return (
             f"{now} More training is unlikely to help: a head that is right {_GOOD_RATE:.0%} of the time "
@@ -67,10 +68,7 @@ def _rates(scored: ReplayResult) -> list[float]:
 def _best(scored: ReplayResult, rates: Sequence[float], costs: PassCosts) -> tuple[float, int]:
     """Returns the highest speedup of any depth, and that depth. A round with no draft costs a plain pass."""
     drafting = scored.acceptance.drafts / max(1, scored.acceptance.rounds)
-
-    def speedup(depth: int) -> float:
-        verifying = costs(1) + drafting * (costs(depth + 1) - costs(1))
-        return (1 + sum(rates[:depth])) * costs(1) / (verifying + scored.seconds * depth / scored.depth)
-
-    depth = max(range(1, scored.depth + 1), key=speedup)
-    return speedup(depth), depth
+    model = cost_model.RoundCosts(costs, draft=lambda _: scored.seconds / scored.depth / max(drafting, 1e-9))
+    chains = [1 + drafting * (cost - 1) for cost in model.chain_costs(1, 1, scored.depth)]
+    depth = max(range(1, scored.depth + 1), key=lambda depth: cost_model.speedup(rates, chains, depth))
+    return cost_model.speedup(rates, chains, depth), depth

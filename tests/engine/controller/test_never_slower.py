@@ -1,0 +1,52 @@
+"""`auto` against plain decoding on simulated hardware, with prefill and from a cold start."""
+
+from dataclasses import replace
+
+import pytest
+
+from tests.support.engine import generation, run_all
+from tests.support.scripted import gpu_pass, scripted_router
+from tests.support.world import CPU, GPU, Traffic, World
+
+
+@pytest.mark.parametrize("rate", [0.75, 0.02], ids=["good draft", "useless draft"])
+@pytest.mark.parametrize("prompt", [50, 2000])
+@pytest.mark.parametrize("clients", [1, 4, 8, 32, 256])
+@pytest.mark.parametrize("machine", [CPU, GPU], ids=["cpu", "gpu"])
+def test_auto_keeps_the_throughput_of_plain_decoding(machine, clients, prompt, rate):
+    traffic, requests = Traffic(clients, prompt, rate=rate), max(24, 3 * clients // 2)
+    drafted = World(machine).draft()
+    speedup = drafted.serve(traffic, requests).overall / World(machine).serve(traffic, requests).overall
+    assert speedup >= 0.97
+    if (clients, prompt, rate) == (1, 50, 0.75):
+        total = drafted.router.recorder.counts.total
+        assert speedup > 1.4 and 0 < total.accepted_tokens < total.draft_tokens
+
+
+@pytest.mark.parametrize("clients", [1, 8])
+def test_where_the_cost_model_is_wrong_the_measurement_wins(clients):
+    """Each call to this draft slows the next pass by far more than its rows explain."""
+    machine, traffic = replace(GPU, interference=2.5), Traffic(clients)
+    world, plain = World(machine).draft(), World(machine).serve(traffic, 20 * clients).overall
+    first, later = (world.serve(traffic, 20 * clients).overall / plain for _ in range(2))
+    assert first >= 0.85 and later >= 0.97
+
+
+def test_auto_drafts_beside_a_request_whose_fixed_depth_allows_no_plain_round():
+    router, _ = scripted_router(cost=gpu_pass)
+    _, auto = run_all(router, [generation([1] * 4, 2000, 1), generation([2] * 4, 2000)])
+    assert auto.ending.acceptance.drafts > 0.9 * auto.ending.acceptance.rounds
+
+
+def test_requests_with_a_fixed_depth_leave_no_debt_to_those_with_auto():
+    world, traffic = World(CPU).draft(), Traffic(prompt=400)
+    world.serve(replace(traffic, depth=16), 8)
+    assert world.serve(traffic, 8).decoding > 1.3 * World(CPU).serve(traffic, 8).decoding
+
+
+def test_the_reported_speedup_counts_the_drafts_prefill():
+    world, traffic = World(CPU).draft(slowness=3), Traffic(prompt=400, answer=60, depth=2)
+    real = world.serve(traffic, 8).decoding / World(CPU).serve(traffic, 8).decoding
+    speculation = world.stats()["speculation"]
+    assert speculation["speedup"] == pytest.approx(real, rel=0.05)
+    assert speculation["draft_prefill_seconds"] > 0.3 * speculation["speculative_seconds"]
