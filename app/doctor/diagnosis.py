@@ -6,6 +6,7 @@ from typing import Any, Literal
 Period = Literal["1m", "10m", "all"]
 PAYS_FROM, LOSES_BELOW = 1.05, 0.95
 _LEAST_OVERALL_GAIN = 1.01  # A finding that gains less than this is shown as a note, not a warning.
+_UNKNOWN_GAIN = 0.1
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,8 +21,14 @@ class Finding:
     severity: Literal["warning", "info"] = "warning"
     time_share: float | None = None  # The affected requests' fraction of all speculative decoding time.
     overall_gain: float | None = None  # Like `predicted_gain`, but for all requests that speculate.
+    predicted_speedup: float | None = None  # The affected requests' speed after it, over plain decoding.
 
-    def with_gain(self, gain: float, share: float = 1.0) -> "Finding":
+    @property
+    def rank(self) -> tuple[bool, float]:
+        """Warnings come first, and of those the one that saves most time. An unknown gain counts as small."""
+        return self.severity == "info", -(self.overall_gain or 1 + _UNKNOWN_GAIN * (self.time_share or 0))
+
+    def with_gain(self, gain: float, share: float = 1.0, condition: str = "") -> "Finding":
         """Returns a copy that states the speedup `gain`, for requests that take `share` of the time."""
         share = min(1.0, share)
         overall = 1 / (1 - share + share / gain)
@@ -29,9 +36,11 @@ class Finding:
             effect = f"Decoding would be about {gain:.2f}x as fast as now."
         else:
             effect = (
-                f"The requests concerned take {percent(share)} of the decoding time, and would run about "
+                f"The requests concerned, which take {percent(share)} of the decoding time, would run about "
                 f"{gain:.2f}x as fast as now. Overall that is {overall:.2f}x as fast as now."
             )
+        if condition:
+            effect = f"{condition}, {effect[0].lower()}{effect[1:]}"
         return replace(
             self,
             advice=f"{self.advice} {effect}",

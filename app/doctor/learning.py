@@ -47,7 +47,7 @@ def with_learning(
         return own
     rate = served.rate(rest)
     mendable = ("weak_category", "draft_mismatch") if rate >= _HOPELESS_BELOW else ("weak_category",)
-    if weak := next((each for each in own if each.cause in mendable and each.predicted_gain), None):
+    if weak := next((each for each in own if each.cause in mendable and each.severity == "warning"), None):
         sentence = f"Learning may help {served.name} too, most of all on narrow traffic: {_LEARN}"
         return [_adding(each, sentence) if each is weak else each for each in own]
     cached = tokens["cached"] / max(1, tokens["prompt"])

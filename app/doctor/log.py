@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
-from app.doctor import depth
-from app.doctor.diagnosis import Diagnosis, Finding, summarize_speedup, too_little_data
+from app.doctor.depth import depth_finding
+from app.doctor.diagnosis import PAYS_FROM, Diagnosis, Finding, summarize_speedup, too_little_data
+from app.doctor.forecast import Forecast, extended
 from app.doctor.log_lines import LLAMA_CPP, MetricsLine
 from app.doctor.log_sums import ENOUGH_DRAFTS, MISMATCH_ADVICE, SHORT_ROUND, LogSums, judge_sums
 
@@ -76,7 +77,7 @@ def diagnose_log(lines: Iterable[MetricsLine | None], name: str, token_cost: flo
     result.mean_acceptance_length, result.draft_acceptance_rate = sums.length, sums.rate
     result.acceptance_per_position = totals.rates
     if totals.drafts >= ENOUGH_DRAFTS:
-        _judge(result, totals, lambda tokens: 1 + token_cost * tokens)
+        _judge(result, totals, token_cost)
     elif sums.drafts > totals.drafts or not sums.counted:
         judge_sums(result, sums, token_cost)
     else:
@@ -104,13 +105,14 @@ def _counted_once(lines: Iterable[MetricsLine | None]) -> Iterator[MetricsLine |
         yield latest
 
 
-def _judge(result: Diagnosis, totals: _PositionTotals, cost: depth.Cost) -> None:
-    rates, fixed, length = depth.extended(totals.rates), totals.fixed_depth, totals.emitted / totals.drafts
+def _judge(result: Diagnosis, totals: _PositionTotals, token_cost: float) -> None:
+    rates, fixed, length = extended(totals.rates), totals.fixed_depth, totals.emitted / totals.drafts
+    forecast = Forecast(rates, [1 + token_cost * depth for depth in range(len(rates) + 1)], 0.0)
     result.speedup_is_measured = totals.timed_tokens > 0
     if result.speedup_is_measured:
         result.speedup = totals.timed_tokens / totals.plain_rounds_taken
     else:
-        result.speedup = depth.speedup(rates, cost, totals.depth)
+        result.speedup = forecast.speedup(str(totals.depth))
     result.summary, result.pays = summarize_speedup(result.speedup, result.speedup_is_measured)
     result.num_speculative_tokens = totals.depth if fixed else "auto"
     result.recommended_num_speculative_tokens = result.num_speculative_tokens
@@ -126,12 +128,13 @@ def _judge(result: Diagnosis, totals: _PositionTotals, cost: depth.Cost) -> None
         message = f"The drafter barely works{where}."
         result.findings.append(Finding("draft_mismatch", message, MISMATCH_ADVICE))
     often = rates[totals.depth - 1] >= 0.3
-    if not fixed or not (finding := depth.depth_finding(rates, cost, totals.depth, 1.0 if often else 1.05)):
+    best, gain = forecast.best_depth, forecast.speedup("auto") / forecast.speedup(str(totals.depth))
+    if not fixed or best == totals.depth or gain < (1.0 if often else PAYS_FROM):
         return
-    best = finding.setting["num_speculative_tokens"]
     # The assumed cost must not overrule what the log shows.
     if (best > totals.depth and _barely_works(rates[0], length)) or (best == 0 and result.pays):
         return
+    finding = depth_finding(rates, totals.depth, best, best).with_gain(gain)
     if totals.engine == LLAMA_CPP:
         flag = "llama.cpp calls it --spec-draft-n-max, or --draft-max in older builds."
         finding = replace(finding, advice=f"{finding.advice} {flag}")

@@ -33,8 +33,8 @@ def faults(replicas: Sequence[Json]) -> Iterator[Finding]:
     for fault, where in kernels.items():
         yield Finding(
             "kernel_fault",
-            f"A GPU kernel failed its check{_on(where, replicas)} for {fault}",
-            "The server's log has the cause. With `backend: vllm`, the target runs vLLM's kernels.",
+            f"A kernel failed its check{_on(where, replicas)} for {fault}",
+            "The server's log has the cause. On a GPU, `backend: vllm` runs the target with vLLM's kernels.",
         )
     for name, where in down.items():
         yield Finding(
@@ -63,7 +63,7 @@ def absences(served: ProposerTraffic, fallbacks: Json, replica: Json) -> Iterato
         ),
     }
     setting, usual = max(sample.by("depth").items(), key=lambda pair: pair[1].rounds)
-    gain = served.costs.speed(setting, served.rate(sample), usual.batch)
+    gain = served.speed(setting, served.rate(sample), usual.batch)
     for cause, (what, advice) in texts.items():
         rounds = min(sample.rounds, fallbacks.get(cause, 0))
         if rounds < _LEAST_SHARE[cause] * sample.rounds or (

@@ -1,60 +1,26 @@
-"""Findings about a proposer: a wrong depth, a mismatched or slow draft model, or too high a load."""
+"""Findings about a proposer: a mismatched or slow draft model, or too high a load.
+
+Advice to choose another draft names no gain, since nothing has been measured of that draft.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
 
-from app.doctor import depth
 from app.doctor.diagnosis import PAYS_FROM, Finding
-from app.doctor.proposer_traffic import FEWEST_GUESSES, LEAST_GAIN, USUAL_RATE, ProposerTraffic
+from app.doctor.forecast import Forecast
+from app.doctor.proposer_traffic import FEWEST_GUESSES, LEAST_GAIN, ProposerTraffic
 from app.doctor.traffic_slice import Json, TrafficSlice
 from engine.rounds.prediction import PREDICTION
 
 MISMATCH_BELOW = 0.35
 _WORTHWHILE_FROM, _PAYS_WELL_FROM = 1.15, 1.25
 _QUICK_DRAFT = 0.05  # The time of a quick draft pass, as a fraction of a target pass.
-_ENOUGH_DRAFTS, _ENOUGH_DRAFT_TOKENS = 20, 200  # Either suffices, since a few deep rounds can be slow.
-_LEAST_DEPTH_GAIN = 1.1
-
-
-def depth_findings(served: ProposerTraffic, rest: TrafficSlice) -> Iterator[tuple[int, Finding]]:
-    """Yields (depth, finding) for each fixed depth that another depth would beat.
-
-    `rest` is the traffic that `traffic_findings` left unexplained.
-    """
-    name_it, healthy = len(served.whole.by("proposer")) > 1, rest.by("depth")
-    for setting, own in served.sample.by("depth").items():
-        enough = own.total.drafts >= _ENOUGH_DRAFTS or own.total.draft_tokens >= _ENOUGH_DRAFT_TOKENS
-        if setting == "auto" or not enough:
-            continue
-        rates, cost = _rates_and_cost(served, own, fixed := int(setting))
-        whose = f" on {served.name}" if name_it else ""
-        share = own.seconds / served.whole.seconds
-        finding = depth.depth_finding(rates, cost, fixed, _LEAST_DEPTH_GAIN, share, whose, own.speedup)
-        # Never advise a depth of 0 if speculation pays for the unexplained requests at this depth.
-        needed = setting in healthy and (healthy[setting].speedup or 0) >= PAYS_FROM
-        if finding and (finding.setting["num_speculative_tokens"] or not needed):
-            yield fixed, finding
-
-
-def _rates_and_cost(served: ProposerTraffic, own: TrafficSlice, fixed: int) -> tuple[list[float], depth.Cost]:
-    """Acceptance by position and costs, over all rounds, since a lookup often drafts few tokens or none."""
-    total, unreached = own.total, [0.0] * (fixed - own.total.depth)
-    rates = depth.extended(([n / total.rounds for n in total.accepted_per_position] + unreached)[:fixed])
-    reach = ([n / total.rounds for n in total.proposed_per_position] + unreached)[:fixed]
-    levels = [0.0, *accumulate(reach + reach[-1:] * (len(rates) - fixed))]
-    modelled = served.costs.at(own.batch, width=total.draft_tokens / sum(total.proposed_per_position))
-    # The cost model gives the whole batch this depth. A lower measured cost scales the model down.
-    extra = modelled(levels[fixed]) - 1
-    seen = (1 + sum(rates[:fixed])) / own.speedup - 1 if own.speedup else extra
-    scale = max(0.0, seen) / extra if extra > max(0.0, seen) else 1.0
-    return rates, lambda chain: 1 + scale * (modelled(levels[chain]) - 1)
 
 
 def mismatch(served: ProposerTraffic, rest: TrafficSlice, configured: Sequence[Json]) -> Iterator[Finding]:
     explained = rest.guesses < FEWEST_GUESSES and rest.rounds < served.sample.rounds
     rate, pays = served.rate(rest), served.speedup(served.sample) >= PAYS_FROM
-    if explained or rate >= MISMATCH_BELOW or (pays and not served.costs.draft):
+    if explained or rate >= MISMATCH_BELOW or (pays and not served.costs.runs_model):
         return
     useful = pays or (served.whole.speedup or 0) >= PAYS_FROM
     message = (
@@ -64,21 +30,17 @@ def mismatch(served: ProposerTraffic, rest: TrafficSlice, configured: Sequence[J
     advice = (
         "It does not match the target. Choose a draft of the same family and tuning, or fit a head with "
         "`outrider train`."
-        if served.costs.draft
+        if served.costs.runs_model
         else _lookup_advice(served, configured)
     )
-    before = served.rate(served.sample)
-    after = USUAL_RATE * min(1.0, before / rate) if rate else USUAL_RATE
-    finding = Finding("draft_mismatch", message, advice)
-    yield served.with_predicted_gain(finding, served.sample, served.better_guesses(before, after))
+    yield Finding("draft_mismatch", message, advice, time_share=served.sample.seconds / served.whole.seconds)
 
 
 def _lookup_advice(served: ProposerTraffic, configured: Sequence[Json]) -> str:
     if served.name == PREDICTION:
         return "A prediction helps only where the answer repeats long stretches of it. Send a closer one."
-    model = next((each["name"] for each in configured if each["pass_seconds"]), None)
-    change = f"Let {model} serve these requests too." if model else "Add a draft model or a head."
-    return f"A lookup helps only where answers repeat earlier text. {change}"
+    more = "" if any(each["pass_seconds"] for each in configured) else " Add a draft model or a head."
+    return f"A lookup helps only where answers repeat earlier text.{more}"
 
 
 def _cost_bound_traffic(served: ProposerTraffic, rate: float) -> TrafficSlice:
@@ -87,7 +49,7 @@ def _cost_bound_traffic(served: ProposerTraffic, rate: float) -> TrafficSlice:
         own
         for own in served.sample.by("depth").values()
         if rate >= MISMATCH_BELOW and (own.speedup or 0) < _WORTHWHILE_FROM
-        if served.costs.speed("auto", rate, own.batch) < _WORTHWHILE_FROM
+        if served.speed("auto", rate, own.batch) < _WORTHWHILE_FROM
     )
 
 
@@ -95,20 +57,14 @@ def slow_draft(served: ProposerTraffic, rate: float) -> Iterator[Finding]:
     costs, stuck = served.costs, _cost_bound_traffic(served, rate)
     if not stuck.rounds:
         return
-    if costs.speed("auto", rate, 1) < _WORTHWHILE_FROM and costs.draft_share() > 4 * _QUICK_DRAFT:
+    if served.speed("auto", rate, 1) < _WORTHWHILE_FROM and costs.draft_share() > 4 * _QUICK_DRAFT:
         message = (
             f"The draft is too slow: a pass of {served.name} takes {costs.draft_share():.0%} of one of the "
             f"target's, which uses up what a hit rate of even {rate:.0%} would gain."
         )
         moving = "" if served.proposer.get("inside_target") else ", or give it a device of its own"
         advice = f"Choose a smaller draft or a head{moving}, so that a pass takes about {_QUICK_DRAFT:.0%}."
-        yield served.with_predicted_gain(
-            Finding("draft_too_slow", message, advice),
-            stuck,
-            lambda setting, own: (
-                costs.speed(setting, rate, own.batch, _QUICK_DRAFT) / costs.speed(setting, rate, own.batch)
-            ),
-        )
+        yield Finding("draft_too_slow", message, advice, time_share=stuck.seconds / served.whole.seconds)
 
 
 def high_load(rated: Sequence[tuple[ProposerTraffic, float]], replicas: int) -> Iterator[Finding]:
@@ -117,14 +73,14 @@ def high_load(rated: Sequence[tuple[ProposerTraffic, float]], replicas: int) -> 
         (served, rate, stuck)
         for served, rate in rated
         if (stuck := _cost_bound_traffic(served, rate)).batch >= 2
-        if served.costs.speed("auto", rate, 1) >= _WORTHWHILE_FROM
+        if served.speed("auto", rate, 1) >= _WORTHWHILE_FROM
     ]
     if not crowded:
         return
     whole = TrafficSlice.join(stuck for _, _, stuck in crowded)
     served, rate, stuck = max(crowded, key=lambda each: each[2].seconds)
     sizes = range(2, math.ceil(min(whole.batch, stuck.batch)))
-    limit = next((n for n in reversed(sizes) if served.costs.speed("auto", rate, n) >= _PAYS_WELL_FROM), 1)
+    limit = next((n for n in reversed(sizes) if served.speed("auto", rate, n) >= _PAYS_WELL_FROM), 1)
     wanted = math.ceil(replicas * whole.batch / limit)
     gain = whole.seconds / sum(_seconds_at_load(*each, replicas / wanted) for each in crowded)
     message = (
@@ -141,7 +97,7 @@ def _seconds_at_load(served: ProposerTraffic, rate: float, part: TrafficSlice, s
     """The time that `part` would take if every batch size were multiplied by `shrink`."""
 
     def pace(setting: str, batch: float) -> float:
-        return served.costs.speed(setting, rate, batch) / served.costs.plain(batch)
+        return served.speed(setting, rate, batch) / served.costs.plain(batch)
 
     return served.seconds_after(
         part, lambda setting, own: pace(setting, max(1.0, shrink * own.batch)) / pace(setting, own.batch)
@@ -150,7 +106,7 @@ def _seconds_at_load(served: ProposerTraffic, rate: float, part: TrafficSlice, s
 
 def unexplained(served: ProposerTraffic, configured: Sequence[Json]) -> Finding:
     sample, costs = served.sample, served.costs
-    if sample.total.drafts < 0.3 * sample.rounds and not costs.draft:
+    if sample.total.drafts < 0.3 * sample.rounds and not costs.runs_model:
         message = (
             f"{served.name} seldom finds a match: it drafts in {sample.total.drafts / sample.rounds:.0%} of "
             "its rounds."
@@ -159,7 +115,7 @@ def unexplained(served: ProposerTraffic, configured: Sequence[Json]) -> Finding:
     message = (
         f"The guesses of {served.name} save too little here: a plain round takes "
         f"{1000 * costs.plain(sample.batch):.1f} ms, and one with a guess "
-        f"{costs.at(sample.batch)(1):.2f}x that."
+        f"{Forecast.at_rate(costs, 0.0, sample.batch, 1).costs[1]:.2f}x that."
     )
     advice = "Speculation suits larger targets, and answers that are not very short."
     return Finding("little_to_gain", message, advice)

@@ -13,6 +13,7 @@ from engine.stats.prompts import RANDOM
 _FEWEST_GUESSES = 25  # Each side of a comparison needs this many first draft tokens.
 _TAG_DISCOUNT = 0.8  # Tags rank lower, since a tag often marks requests that another cause explains.
 _COOLER = {1.0: 0.7, 0.5: 0.3}  # Maps a temperature to the one recommended for requests above it.
+_IF_AS_WELL = "With guesses as good as on the others"
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,7 +78,7 @@ def _evidence(weak: TrafficSlice, whole: TrafficSlice, factor: float) -> float:
 def _finding(served: ProposerTraffic, suspect: _Suspect, rest: TrafficSlice) -> Finding:
     weak, cause, bound = suspect.weak, suspect.cause, suspect.bound
     compared, usual = f"the first guess of {served.name} is right {weak.rate:.0%} of the time", USUAL_RATE
-    if rest.guesses >= _FEWEST_GUESSES:
+    if is_compared := rest.guesses >= _FEWEST_GUESSES:
         compared, usual = f"{compared}, against {rest.rate:.0%} on the others", rest.rate
     if cause == "random_prompts":
         message = (
@@ -88,7 +89,8 @@ def _finding(served: ProposerTraffic, suspect: _Suspect, rest: TrafficSlice) -> 
         if weak.guesses < _FEWEST_GUESSES:
             return Finding(cause, f"{message}.", advice)
         finding = Finding(cause, f"{message}: {compared}.", advice)
-        return served.with_predicted_gain(finding, weak, served.better_guesses(weak.rate, usual))
+        better = served.better_guesses(weak.rate, usual)
+        return served.with_predicted_gain(finding, weak, better, _IF_AS_WELL) if is_compared else finding
     if cause == "high_temperature":
         cooler = _COOLER[bound]
         known = rest.by("temperature").get(band(cooler, TEMPERATURE_BOUNDS))
@@ -107,11 +109,19 @@ def _finding(served: ProposerTraffic, suspect: _Suspect, rest: TrafficSlice) -> 
         )
         finding = Finding(cause, message, advice)
 
-    finding = served.with_predicted_gain(finding, weak, served.better_guesses(weak.rate, usual))
-    if finding.predicted_gain is None:
+    condition = "" if finding.setting else _IF_AS_WELL
+    promised = served.with_predicted_gain(finding, weak, served.better_guesses(weak.rate, usual), condition)
+    if promised.predicted_gain is None:
         advice = "That costs no time now: here, better guesses would make those requests no quicker."
         return Finding(cause, message, advice, severity="info")
-    if cause == "long_context" and served.costs.draft and served.speedup(weak) < LOSES_BELOW:
+    share = weak.seconds / served.whole.seconds
+    if cause == "long_context" and served.costs.runs_model and served.speedup(weak) < LOSES_BELOW:
         meanwhile = f"Until then, set max_model_len to {bound:.0f} on {served.name}, to spare it those."
-        return replace(finding, advice=f"{finding.advice} {meanwhile}", setting={"max_model_len": int(bound)})
-    return finding
+        finding = replace(
+            finding, advice=f"{finding.advice} {meanwhile}", setting={"max_model_len": int(bound)}
+        )
+        return finding.with_gain(1 / served.speedup(weak), share)
+    if not is_compared:
+        unknown = "No other requests have been seen, so how much that gains is not known."
+        return replace(finding, advice=f"{finding.advice} {unknown}", time_share=share)
+    return promised

@@ -5,7 +5,7 @@ from itertools import zip_longest
 from typing import Any
 
 from app.doctor import proposer_findings
-from app.doctor.costs import RoundCosts
+from app.doctor.costs import MeasuredCosts
 from app.doctor.diagnosis import (
     LOSES_BELOW,
     PAYS_FROM,
@@ -19,12 +19,13 @@ from app.doctor.learning import trainer_faults, with_learning, with_tuning
 from app.doctor.outages import absences, faults
 from app.doctor.proposer_traffic import FEWEST_GUESSES, USUAL_RATE, ProposerTraffic
 from app.doctor.request_findings import traffic_findings
+from app.doctor.search import better_settings
 from app.doctor.traffic_slice import Json, TrafficSlice
 from engine.rounds.prediction import PREDICTION
 from engine.stats.counts import ratio
 
 _ENOUGH_GUESSES, _ENOUGH_ROUNDS = 40, 100
-_COUNTED = ("speculation", "fallbacks", "time", "tokens")
+_COUNTED = ("fallbacks", "tokens")
 _WHEN = {
     "1m": "in the last minute",
     "10m": "in the last ten minutes",
@@ -101,14 +102,13 @@ def _by_proposer(sample: TrafficSlice, view: Json, stats: Json) -> Iterator[Prop
     described = {
         p["name"]: (r, p) for r in reversed(stats["replicas"]) for p in (_PREDICTIONS, *r["proposers"])
     }
-    parts = sample.by("proposer")
-    for name, part in parts.items():
+    for name, part in sample.by("proposer").items():
         if name in described:
             replica, proposer = described[name]
             ever = stats["proposers"].get(name, {})
             rate = ever["hit_rate"] if ever.get("guesses", 0) >= FEWEST_GUESSES else USUAL_RATE
-            costs = RoundCosts.of(view, replica, proposer, len(parts) == 1)
-            yield ProposerTraffic(proposer, part, costs, rate, sample, name in _learners(stats))
+            costs = MeasuredCosts.of(view, replica, proposer)
+            yield ProposerTraffic(part, costs, rate, sample, name in _learners(stats))
 
 
 def _judge(
@@ -131,42 +131,58 @@ def _judge(
     result.summary, result.pays = summarize_speedup(result.speedup, result.speedup_is_measured, when)
 
     judged = [each for each in everyone if each.enough]
-    found, chains = _causes(judged, view, replicas)
+    found, changes = _causes(judged, view, replicas)
     if not any(finding.severity == "warning" for finding in found) and not any(faults(replicas)):
         least = LOSES_BELOW if result.pays else PAYS_FROM
         lagging = [each for each in judged if each.speedup(each.sample) < least]
         lagging.sort(key=lambda each: each.sample.seconds, reverse=True)
         found += [proposer_findings.unexplained(each, replicas[0]["proposers"]) for each in lagging]
-    result.findings += sorted(found, key=lambda f: (f.severity == "info", -(f.overall_gain or 1)))
+    result.findings += sorted(found, key=lambda finding: finding.rank)
 
-    if chains:
-        result.num_speculative_tokens, costliest = max(chains, key=lambda pair: pair[1].overall_gain or 1)
-        result.recommended_num_speculative_tokens = costliest.setting["num_speculative_tokens"]
+    if changes:
+        setting, first = min(changes, key=lambda pair: pair[1].rank)
+        result.num_speculative_tokens = setting if setting == "auto" else int(setting)
+        result.recommended_num_speculative_tokens = first.setting["num_speculative_tokens"]
     elif depths := sample.by("depth"):
         usual = max(depths, key=lambda setting: depths[setting].seconds)
         result.num_speculative_tokens = usual if usual == "auto" else int(usual)
         result.recommended_num_speculative_tokens = result.num_speculative_tokens
+    if not result.pays:
+        result.summary += f" {_keep_or_not([finding for _, finding in changes], result)}"
+
+
+def _keep_or_not(changes: Sequence[Finding], result: Diagnosis) -> str:
+    off = [finding for finding in changes if finding.setting["num_speculative_tokens"] == 0]
+    if sum(finding.time_share or 0 for finding in off) > 0.5:
+        return "Turn it off."
+    if changes or (result.speedup or 1) < LOSES_BELOW:
+        return "Keep it on, but see the findings."
+    return "Keep it on: turning it off would gain little or nothing."
 
 
 def _causes(
     judged: list[ProposerTraffic], view: Json, replicas: Sequence[Json]
-) -> tuple[list[Finding], list[tuple[int, Finding]]]:
-    """Returns all findings, and separately a (depth, finding) pair for each finding about a fixed depth."""
+) -> tuple[list[Finding], list[tuple[str, Finding]]]:
+    """Returns all findings, and separately those of the search, each with the depth that it changes."""
     # Fallbacks are not counted by proposer, so they are blamed on the draft with the most empty rounds.
-    models = [each for each in judged if each.costs.draft]
+    models = [each for each in judged if each.costs.runs_model]
     absent = max(models, key=lambda each: each.sample.rounds - each.sample.total.drafts, default=None)
-    found, chains, rated = list[Finding](), list[tuple[int, Finding]](), list[tuple[ProposerTraffic, float]]()
+    found, changes, rated = (
+        list[Finding](),
+        list[tuple[str, Finding]](),
+        list[tuple[ProposerTraffic, float]](),
+    )
     for served in judged:
         missed = list(absences(served, view["fallbacks"], replicas[0])) if served is absent else []
         in_requests, rest = traffic_findings(served, all(each.cause != "long_context" for each in missed))
         own = [*missed, *in_requests, *proposer_findings.mismatch(served, rest, replicas[0]["proposers"])]
-        chains += proposer_findings.depth_findings(served, rest)
+        changes += better_settings(served, rest, judged)
         rated.append((served, rate := served.rate(rest if rest.guesses >= FEWEST_GUESSES else served.sample)))
         found += with_learning(
             [*own, *proposer_findings.slow_draft(served, rate)], served, rest, view["tokens"]
         )
     return [
         *found,
-        *(finding for _, finding in chains),
+        *(finding for _, finding in changes),
         *proposer_findings.high_load(rated, len(replicas)),
-    ], chains
+    ], changes

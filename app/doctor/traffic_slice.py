@@ -79,6 +79,7 @@ def acceptance_of(row: Json) -> Acceptance:
         right_guesses=row["right_guesses"],
         seconds=row["speculative_seconds"],
         plain_seconds=row["plain_equivalent_seconds"],
+        draft_prefill_seconds=row.get("draft_prefill_seconds", 0.0),
         proposed=_lengths(row["num_drafts"], row["num_drafts_per_pos"]),
         accepted=_lengths(row["num_drafts"], row["num_accepted_tokens_per_pos"]),
         batch_sizes=row.get("num_seats", 0),

@@ -65,8 +65,8 @@ def test_advice_gives_the_value_and_who_gains_how_much():
     assert finding.predicted_gain > 1.8 > 1.25 > finding.overall_gain > 1.05
     assert finding.advice == (
         "Where the answers allow it, set temperature to 0.7 or less on those requests. "
-        "The requests concerned take "
-        f"{finding.time_share:.0%} of the decoding time, and would run about "
+        "The requests concerned, which take "
+        f"{finding.time_share:.0%} of the decoding time, would run about "
         f"{finding.predicted_gain:.2f}x as fast as now. "
         f"Overall that is {finding.overall_gain:.2f}x as fast as now."
     )
@@ -83,6 +83,52 @@ def test_the_headline_agrees_with_its_figure(speedup, words, pays):
     )
 
 
+def test_a_slow_draft_is_not_promised_to_speed_up_a_lookups_requests():
+    deployment = Deployment().lookup(every=50).draft(slowness=0.7)
+    diagnosis = diagnose(deployment, Wave(times=8), Wave(method="suffix", times=3))
+    assert "draft_too_slow" in causes(diagnosis) and "better_proposer" not in causes(diagnosis)
+    assert not re.search(r"\dx|serve these", " ".join(finding.advice for finding in diagnosis.findings))
+
+
+def test_a_quick_draft_is_and_the_promise_comes_true():
+    usual, looked_up = Wave(times=8), Wave(method="suffix", times=6)
+    (finding, *_) = diagnose(Deployment().lookup(every=50).draft(), usual, looked_up).findings
+    assert finding.setting == {"method": "draft", "num_speculative_tokens": "auto"}
+    before, after = (
+        Deployment().lookup(every=50).draft().serve(replace(looked_up, method=m)) for m in ("suffix", "draft")
+    )
+    assert before / after == pytest.approx(finding.predicted_gain, rel=0.1)
+
+
+def test_where_every_depth_loses_the_advice_is_off_and_it_holds():
+    deployment = Deployment().draft(slowness=0.8)
+    advised = [diagnose(deployment, Wave(0.5, depth=16, times=2))]
+    advised += [diagnose(deployment, Wave(0.5, depth=0)) for _ in range(3)]
+    assert advised[0].speedup < 0.25 and advised[0].summary.endswith("Turn it off.")
+    assert [each.recommended_num_speculative_tokens for each in advised] == [0] * 4
+    assert advised[0].findings[0].predicted_speedup == 1
+
+
+def test_a_round_without_a_draft_is_a_plain_round_however_busy_the_host():
+    deployment = Deployment().lookup(every=60)
+    deployment.router.target._trip = 0.015
+    diagnosis = diagnose(deployment, Wave(depth=1, batch=4, tokens=130))
+    assert 0 < diagnosis.num_drafts < 10 and diagnosis.speedup == pytest.approx(1, abs=0.02)
+    assert "does not pay" not in diagnosis.summary
+
+
+def test_a_small_speedup_comes_with_a_decision():
+    diagnosis = diagnose(Deployment().lookup(every=25), Wave(times=4))
+    assert round(diagnosis.speedup, 2) in (1.03, 1.04) and "Keep it on" in diagnosis.summary
+    assert diagnosis.recommended_num_speculative_tokens == "auto"
+
+
+def test_thin_evidence_gets_advice_but_no_number():
+    (finding, *_) = diagnose(default(), Wave(0.8, depth=16, tokens=75)).findings
+    assert (finding.setting, finding.predicted_gain) == ({"num_speculative_tokens": "auto"}, None)
+    assert "Too few guesses" in finding.advice and not re.search(r"\dx", finding.advice)
+
+
 def test_every_depth_is_judged():
     diagnosis = diagnose(default(), Wave(0.8, times=20), Wave(0.8, depth=1, times=4), Wave(0.8, depth=32))
     assert sorted(causes(diagnosis)) == ["depth_too_large", "depth_too_small"]
@@ -93,9 +139,13 @@ def test_every_proposer_is_judged_and_none_is_blamed_on_its_requests():
     stranger = Wave(method="stranger", depth=2, temperature=0.9, tag="trial", times=3)
     diagnosis = diagnose(deployment, Wave(method="good", times=20), stranger, Wave(method="slow", times=3))
     named = {
-        f.cause: re.search("stranger|slow |good", f.message.partition(":")[2])[0] for f in diagnosis.findings
+        f.cause: re.search("stranger|slow |good", f.message.partition(":")[2])[0]
+        for f in diagnosis.findings
+        if not f.setting
     }
     assert (named, diagnosis.pays) == ({"draft_mismatch": "stranger", "draft_too_slow": "slow "}, True)
+    assert [f.setting["method"] for f in diagnosis.findings if f.setting] == ["good", "good"]
+    assert all(f.predicted_gain is None for f in diagnosis.findings if not f.setting)
 
 
 def test_a_draft_that_has_not_guessed_lately_is_still_the_one_that_is_judged():
@@ -116,8 +166,8 @@ def test_of_two_causes_that_overlap_the_one_that_fits_is_named():
 def test_speculation_is_not_turned_off_for_all_because_some_requests_are_guessed_badly():
     waves = Wave(0.95, 3, times=2), Wave(0.0, 3, tag="runes", times=4)
     diagnosis = diagnose(Deployment().draft(slowness=0.3), *waves)
-    assert (causes(diagnosis), diagnosis.pays) == (["weak_category"], False)
-    assert diagnosis.recommended_num_speculative_tokens == 3
+    assert (causes(diagnosis), diagnosis.pays) == (["weak_category", "depth_too_large"], False)
+    assert diagnosis.recommended_num_speculative_tokens == "auto" and "Keep it on" in diagnosis.summary
 
 
 def test_the_load_and_the_drafts_context():
@@ -301,11 +351,11 @@ def test_on_any_mix_the_diagnosis_agrees_with_itself(seed):
         assert f"{shown:.2f}x" in diagnosis.summary
         assert ("does not pay" in diagnosis.summary, diagnosis.pays) == (shown < 0.95, shown >= 1.05)
 
-    gains = [finding.overall_gain or 1 for finding in findings if finding.severity == "warning"]
+    gains = [each.overall_gain for each in findings if each.severity == "warning" and each.overall_gain]
     assert gains == sorted(gains, reverse=True)
     for finding in findings:
         assert all(f" to {value}" in finding.advice for value in finding.setting.values())
-        assert finding.predicted_gain or not finding.setting
+        assert finding.predicted_gain or not finding.setting or "how much that gains" in finding.advice
         if gain := finding.predicted_gain:
             assert 0 < finding.time_share <= 1 < finding.overall_gain <= gain + 1e-9
             assert 1 - 1 / finding.overall_gain == pytest.approx(finding.time_share * (1 - 1 / gain))
@@ -314,16 +364,21 @@ def test_on_any_mix_the_diagnosis_agrees_with_itself(seed):
     assert causes(diagnosis).count("load_too_high") <= 1
     assert len(naming(diagnosis, "outrider tune")) <= 1
 
-    chains = [finding for finding in findings if finding.cause.startswith("depth")]
-    assert sum(finding.time_share for finding in chains) <= 1 + 1e-9
-    assert len({finding.message.partition(" is too")[0] for finding in chains}) == len(chains)
-    for finding in chains:
-        now, best = int(finding.message.split()[1]), finding.setting["num_speculative_tokens"]
-        assert best != now and (best > now) == (finding.cause == "depth_too_small")
-        ran = re.search(r"ran at ([\d.]+)x", finding.message)
-        assert best or (float(ran[1]) if ran else diagnosis.speedup) < 1
-    recommended = chains[0].setting["num_speculative_tokens"] if chains else diagnosis.num_speculative_tokens
+    changes = [finding for finding in findings if "num_speculative_tokens" in finding.setting]
+    assert sum(finding.time_share for finding in changes) <= 1 + 1e-9
+    for finding in changes:
+        best, ran = finding.setting["num_speculative_tokens"], re.search(r"ran at ([\d.]+)x", finding.message)
+        now = float(ran[1]) if ran else diagnosis.speedup
+        assert best == "auto" or (best == 0 and now <= 1)
+        if finding.predicted_gain:
+            assert finding.predicted_speedup / finding.predicted_gain == pytest.approx(now, abs=0.02)
+    recommended = (
+        changes[0].setting["num_speculative_tokens"] if changes else diagnosis.num_speculative_tokens
+    )
     assert diagnosis.recommended_num_speculative_tokens == recommended
+    assert bool(re.search("Keep it on|Turn it off", diagnosis.summary)) == (
+        bool(shown) and not diagnosis.pays
+    )
 
 
 def test_a_kernel_that_failed_its_check_is_named_with_its_model():
@@ -332,6 +387,6 @@ def test_a_kernel_that_failed_its_check_is_named_with_its_model():
     router.handles[0].info = replace(router.handles[0].info, kernel_faults=("The matmul kernel differs.",))
     found = [(each.cause, each.message) for each in faults([router.describe()])]
     assert found == [
-        ("kernel_fault", "A GPU kernel failed its check for the target: The norm kernel cannot run."),
-        ("kernel_fault", "A GPU kernel failed its check for scripted: The matmul kernel differs."),
+        ("kernel_fault", "A kernel failed its check for the target: The norm kernel cannot run."),
+        ("kernel_fault", "A kernel failed its check for scripted: The matmul kernel differs."),
     ]
