@@ -12,7 +12,7 @@ from engine.cache.footprint import cache_tokens, length_reason, machine_memory
 from engine.cache.kv_cache import KVCache
 from engine.cache.sizes import CacheCosts
 from engine.cpu.decoder import FusedDecoder, can_fuse
-from engine.cpu.library import load_kernels
+from engine.cpu.kernel_check import checked_kernels
 from engine.cpu.packed_linear import PackedFormat
 from engine.cpu.sampler import CpuSampler
 from engine.cuda.batch_layout import BUCKETS
@@ -58,9 +58,9 @@ class ModelLoader:
         name = spec.dtype if runtime.dtype == "auto" else runtime.dtype
         if name not in ("bfloat16", "float16"):
             name = "float32"
-        self._kernels = None
+        self._kernels, self._kernel_fault = None, None
         if self.device.type == "cpu" and runtime.cpu_kernels:
-            self._kernels = load_kernels(name)
+            self._kernels, self._kernel_fault = checked_kernels(name)
         if self.device.type == "cpu" and not self._kernels and runtime.dtype == "auto":
             # Without hardware for 16-bit arithmetic torch emulates it, several times slower.
             name = name if name == "bfloat16" and OneDnnLinear.available() else "float32"
@@ -145,6 +145,8 @@ class ModelLoader:
         decoder.sampler = self.sampler()
         if self.device.type == "cuda":
             self._check_sampler(decoder)
+        elif self._kernel_fault:
+            decoder.kernel_faults = (self._kernel_fault,)
         return decoder
 
     def sampler(self) -> Sampler:

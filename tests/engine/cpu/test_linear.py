@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from engine.cpu import kernel_check
 from engine.cpu.decoder import FusedDecoder
 from engine.cpu.library import load_kernels
 from engine.cpu.packed_linear import PackedFormat, PackedLinear
@@ -183,14 +184,35 @@ def test_a_width_that_the_kernel_cannot_take_is_left_to_torch(inputs):
 @pytest.mark.parametrize("flags", PROCESSORS.values(), ids=PROCESSORS)
 @pytest.mark.parametrize("quantization", [None, "int8"])
 def test_the_vector_widths_of_other_processors(tiny, monkeypatch, flags, quantization):
-    monkeypatch.setattr(loading, "load_kernels", lambda numbers: load_kernels(numbers, flags))
+    monkeypatch.setattr(loading, "checked_kernels", lambda numbers: (load_kernels(numbers, flags), None))
     decoder = assert_matches_stock(tiny(), Runtime(dtype="bfloat16", quantization=quantization), 0.12)
     assert type(decoder) is FusedDecoder
 
 
+@pytest.mark.parametrize("flags", PROCESSORS.values(), ids=PROCESSORS)
+def test_every_processors_kernels_pass_the_check_at_the_start(flags):
+    assert kernel_check.wrong_types(load_kernels("bfloat16", flags), torch.bfloat16) == []
+
+
+def test_kernels_that_are_wrong_on_this_processor_give_way_to_portable_ones(tiny, monkeypatch):
+    broken, portable = load_kernels("bfloat16"), load_kernels("bfloat16", PROCESSORS["portable"])
+    call = PackedLinear.__call__
+
+    def miscompiled(self, x):
+        return call(self, x) * (1.1 if self._kernels is broken and len(x) % 2 else 1)
+
+    monkeypatch.setattr(PackedLinear, "__call__", miscompiled)
+    monkeypatch.setattr(kernel_check, "load_kernels", lambda _, flags=(): portable if flags else broken)
+    monkeypatch.setattr(loading, "checked_kernels", kernel_check.checked_kernels.__wrapped__)
+    decoder = assert_matches_stock(tiny(), Runtime(dtype="bfloat16", quantization="int8"), 0.12)
+    (fault,) = decoder.kernel_faults
+    assert type(decoder) is FusedDecoder and "Q8_0" in fault and "portable" in fault
+
+
 def test_without_a_compiler_torch_takes_over(tiny, monkeypatch):
     monkeypatch.setenv("CC", "no-such-compiler")
-    monkeypatch.setattr(loading, "load_kernels", load_kernels.__wrapped__)
+    monkeypatch.setattr(kernel_check, "load_kernels", load_kernels.__wrapped__)
+    monkeypatch.setattr(loading, "checked_kernels", kernel_check.checked_kernels.__wrapped__)
     assert type(assert_matches_stock(tiny(), Runtime(quantization="int8"))) is Decoder
 
 
