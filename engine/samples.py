@@ -62,3 +62,7 @@ class LearningStatus:
     set_aside: int = 0  # the buffered requests that are held out for evaluation
     curve: tuple[LearningTrial, ...] = ()  # the latest trials, oldest first
     error: str | None = None
+    epoch: int = 0  # the pass over the latest requests, counted from 1; 0 while there is nothing to train on
+    trained: int = 0  # how many of `to_train` are done
+    to_train: int = 0  # the requests between the last trial and the next
+    seconds_left: float | None = None  # of idle time, until the next trial has ended

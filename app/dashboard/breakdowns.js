@@ -15,8 +15,20 @@ function inOrder(a, b) {
   return bound(a) - bound(b) || a.localeCompare(b);
 }
 
+// The slowest traffic comes first. Traffic whose speed is unknown, or may be chance, comes last.
+function worstFirst([, a], [, b]) {
+  const doubt = (part) => (part.speedup == null ? 2 : Number(part.num_rounds < FEW_ROUNDS));
+  return doubt(a) - doubt(b) || (a.speedup ?? 0) - (b.speedup ?? 0);
+}
+
+// Spaces that a page would hide, and characters that print nothing, are shown, so that no two tags look alike.
+function visible(tag) {
+  const shown = (unseen) => (unseen === " " ? "␣" : `⟨U+${unseen.codePointAt(0).toString(16).toUpperCase().padStart(4, "0")}⟩`);
+  return tag.replace(/^ | $| (?= )|(?<= ) |[^\S ]|\p{C}|␣/gu, shown);
+}
+
 function valueLabel(dimension, value) {
-  if (dimension === "tag") return userText(value);
+  if (dimension === "tag") return userText(visible(value));
   if (dimension === "depth" && value === "0") return "0 (no speculation)";
   if (dimension === "temperature" && value === "<=0") return "0 (greedy)";
   return value.replace(/^<=/, "≤\u00a0").replace(/^>/, ">\u00a0");
@@ -25,10 +37,11 @@ function valueLabel(dimension, value) {
 // Returns a [label, counts] pair for each value of the dimension.
 function labelledParts(view, dimension) {
   const parts = Object.entries(view.breakdowns[dimension])
-    .sort(([a], [b]) => (dimension === "tag" ? a.localeCompare(b) : inOrder(a, b)))
+    .sort(([a], [b]) => inOrder(a, b))
     .map(([value, part]) => [valueLabel(dimension, value), part]);
   if (dimension !== "tag") return parts.length > 1 ? parts : []; // one row would repeat the total
-  return view.untagged.num_rounds ? [[element("em", "", "untagged"), view.untagged], ...parts] : parts;
+  if (view.untagged.num_rounds) parts.push([element("em", "", "untagged"), view.untagged]);
+  return parts.sort(worstFirst);
 }
 
 function breakdownRow(label, part, total) {

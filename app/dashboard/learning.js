@@ -29,7 +29,15 @@ function trialTable(curve) {
   return element("table", "", head, element("tbody", "", ...curve.slice(-LISTED_TRIALS).reverse().map(row)));
 }
 
-function learner([name, { state, version, promotions, rollbacks, buffered, set_aside, curve, error }]) {
+// How far the trainer is on the way to its next trial.
+function progress({ epoch, trained, to_train, seconds_left }) {
+  if (!to_train) return [];
+  const left = seconds_left == null ? "" : ` The next trial ends after about ${ago(seconds_left)} of idle time.`;
+  return [element("p", "progress", `Pass ${epoch}: ${count(trained)} of ${counted(to_train, "request")} done.${left}`)];
+}
+
+function learner([name, status]) {
+  const { state, version, promotions, rollbacks, buffered, set_aside, curve, error } = status;
   const standing =
     `${version ? `Version ${version}` : "The model as it came"} is serving, after ` +
     `${counted(promotions, "promotion")} and ${counted(rollbacks, "rollback")}. ` +
@@ -40,6 +48,7 @@ function learner([name, { state, version, promotions, rollbacks, buffered, set_a
     "",
     element("h3", "", userText(name), ...(state === "down" ? [" ", mark("bad", "✕ down now")] : [])),
     element("p", "", `${STATES[state]} ${standing}`),
+    ...progress(status),
     ...(error ? [element("p", "", mark("bad", "Error"), " ", userText(error))] : []),
     ...(curve.length
       ? [note(`${counted(curve.length, "trial")}: ${span}.`), ...learningCurve(curve), trialTable(curve)]

@@ -1,6 +1,9 @@
 // Starts the polling, redraws the panels for the chosen period, and marks the stale panels.
 
 const period = byId("window");
+// The address holds the period, so that a reload or a shared link keeps it.
+period.value = new URLSearchParams(location.search).get("period");
+if (!period.value) period.value = "all";
 const doctorRoute = () => `doctor?period=${period.value}`;
 const feeds = { stats: new Feed("stats", show), doctor: new Feed(doctorRoute(), show) };
 
@@ -54,6 +57,9 @@ function tick() {
 
 // A `/stats` answer covers every period, but `/doctor` must be asked again for the new period.
 function changePeriod() {
+  const address = new URL(location);
+  address.searchParams.set("period", period.value);
+  history.replaceState(null, "", address);
   feeds.doctor.follow(doctorRoute());
   Object.values(feeds).forEach((feed) => feed.ask());
   show();

@@ -12,4 +12,4 @@ _TRIALS = [
     (160, 2.62, 3.25, 0.05, "promoted"),
 ]
 CURVE = tuple(LearningTrial(1.7e9 + 60 * trained, trained, 16, *rest) for trained, *rest in _TRIALS)
-LEARNED = LearningStatus("training", 4, 3, 1, 200, 40, CURVE)
+LEARNED = LearningStatus("training", 4, 3, 1, 200, 40, CURVE, None, 2, 48, 160, 170.0)

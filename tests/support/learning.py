@@ -15,7 +15,7 @@ from engine.samples import TOP_TOKENS, TrainingSample
 from engine.tree import EMPTY
 from proposers.registry import parse_live_config
 from proposers.training.online.learner import Learner
-from tests.support.models import random_prompts, spec_of, stock_logits
+from tests.support.models import random_prompts, spec_of
 
 RUNTIME = Runtime(dtype="float32", kv_cache_tokens=8192)
 
@@ -75,19 +75,6 @@ def as_noise(samples, seed):
         return generator.random((rows, 256)).argsort()[:, :TOP_TOKENS].astype(np.int32).tobytes()
 
     return [structs.replace(each, packed_tokens=tokens(len(each.top_tokens))) for each in samples]
-
-
-def as_told_by(model, samples):
-    """The same requests, with this model's top-k logprobs in place of the target's."""
-
-    def retold(sample):
-        top = (
-            stock_logits(model, sample.tokens)[sample.prompt_length - 1 : -1].log_softmax(1).topk(TOP_TOKENS)
-        )
-        tokens, logprobs = top.indices.int().numpy().tobytes(), top.values.numpy().tobytes()
-        return structs.replace(sample, packed_tokens=tokens, packed_logprobs=logprobs)
-
-    return list(map(retold, samples))
 
 
 def plain_sample(prompt, answer=None, states=0, **sampling):

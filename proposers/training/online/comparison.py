@@ -1,40 +1,75 @@
-"""A paired t-test of whether one version of a drafter beats another, on the same replayed requests."""
+"""Decides whether one version of a drafter should replace another, from both replayed on the same requests.
+
+A swap cannot change an answer and can be undone, so it needs no proof. It is made when the expected gain
+repays it, and the rule is the same however many copies have been tried before.
+"""
 
 import math
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
-from numpy.typing import NDArray
 
 from engine.stats.counts import Acceptance
 
-# The probability of promoting a version that is no better, summed over the attempts since the last promotion.
-SIGNIFICANCE = 0.02
 MIN_GAIN = 0.02  # the smallest relative gain that is worth a swap
+_LARGE_GAIN = 0.08
+_USUAL_DIFFERENCE = 0.05  # the standard deviation of the relative gain, before anything has been measured
+_DOUBT_ERRORS = 2.0
 
 
 @dataclass(frozen=True, slots=True)
 class PairedComparison:
-    """The result of the test. `serving` and `candidate` are each version's tokens per round."""
+    """`serving` and `candidate` are each version's tokens per round."""
 
     serving: float
     candidate: float
     noise: float  # the standard error of their difference
-    p_value: float  # the probability of so clear a gain if the two versions were equally good
 
     @property
     def gain(self) -> float:
         return self.candidate - self.serving
 
-    def wins(self, significance: float) -> bool:
-        """True if the candidate's gain is both statistically significant and worth a swap."""
-        return self.gain >= MIN_GAIN * self.serving and self.p_value < significance
+    @property
+    def expected_gain(self) -> float:
+        """The relative gain to expect on new requests. A noisy measurement is shrunk towards no gain."""
+        return self.gain / self.serving / (1 + (self.noise / self.serving / _USUAL_DIFFERENCE) ** 2)
+
+    @property
+    def repays_swap(self) -> bool:
+        return self.expected_gain >= MIN_GAIN
+
+    @property
+    def is_large_gain(self) -> bool:
+        return self.gain >= _LARGE_GAIN * self.serving and not self.is_in_doubt
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """True if more requests could well change the decision."""
+        return abs(self.gain - MIN_GAIN * self.serving) < _DOUBT_ERRORS * self.noise
 
 
-def significance_after(tries: int) -> float:
-    """Returns the significance level for the next attempt. All these levels sum to `SIGNIFICANCE`."""
-    return SIGNIFICANCE / ((tries + 1) * (tries + 2))
+@dataclass(slots=True)
+class Evidence:
+    """The scores of two versions on the same requests, which may be gathered in several steps."""
+
+    serving: list[Acceptance] = field(default_factory=list)
+    candidate: list[Acceptance] = field(default_factory=list)
+    groups: list[Hashable] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.groups)
+
+    def add(
+        self, serving: Sequence[Acceptance], candidate: Sequence[Acceptance], groups: Sequence[Hashable]
+    ) -> None:
+        self.serving += serving
+        self.candidate += candidate
+        self.groups += groups
+
+    @property
+    def result(self) -> PairedComparison:
+        return compare(self.serving, self.candidate, self.groups)
 
 
 def compare(
@@ -48,22 +83,5 @@ def compare(
     rates = tokens.sum(1) / rounds.sum(1)
     # The delta method gives the variance of a ratio of sums from each group's influence on the ratio.
     influence = (tokens - rates[:, None] * rounds) / rounds.mean(1, keepdims=True)
-    # Under the null hypothesis both versions have the pooled rate, so the test is on the tokens beyond it.
-    excess = tokens - tokens.sum() / rounds.sum() * rounds
-    leads = excess[1] - excess[0]
-    p_value = upper_tail(leads.mean() / max(_standard_error(leads), 1e-12), len(grouped) - 1)
-    return PairedComparison(
-        float(rates[0]), float(rates[1]), _standard_error(influence[1] - influence[0]), p_value
-    )
-
-
-def _standard_error(values: NDArray[np.float64]) -> float:
-    return float(values.std(ddof=1)) / math.sqrt(len(values))
-
-
-def upper_tail(t: float, freedom: int) -> float:
-    """Returns P(T > t) for Student's t distribution, by integrating over `atan(t / sqrt(freedom))`."""
-    begin, steps = math.atan(t / math.sqrt(freedom)), 2000
-    step = (math.pi / 2 - begin) / steps
-    area = float((np.cos(begin + step * (np.arange(steps) + 0.5)) ** (freedom - 1)).sum()) * step
-    return area * math.exp(math.lgamma((freedom + 1) / 2) - math.lgamma(freedom / 2)) / math.sqrt(math.pi)
+    noise = float((influence[1] - influence[0]).std(ddof=1)) / math.sqrt(len(grouped))
+    return PairedComparison(float(rates[0]), float(rates[1]), noise)

@@ -6,9 +6,7 @@ from engine.model.spec import DraftSpec
 
 
 def check_learnable(spec: DraftSpec) -> None:
-    if spec.settings.get("pairing"):
-        cause = "its tokenizer is not the target's"
-    elif "clusters" in spec.settings:
+    if "clusters" in spec.settings:
         cause = "it is Gemma 4's assistant"
     elif any(isinstance(kind, LinearAttention) for kind in spec.model.kinds):
         cause = "it has layers of linear attention"

@@ -4,8 +4,9 @@ The loop buffers samples, trains the student on a segment of them, and evaluates
 student that beats the serving version is promoted. On later traffic it is then confirmed or rolled back.
 """
 
+import math
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -15,10 +16,10 @@ from engine.loader.overlay import save_overlay
 from engine.logs import logger
 from engine.model.spec import DraftSpec, Runtime
 from engine.samples import LearningOutcome, LearningStatus, LearningTrial, TrainingSample
-from engine.stats.counts import Acceptance
 from proposers.options import LearningOptions
 from proposers.training.online.buffer import BufferedSample, SampleBuffer
-from proposers.training.online.comparison import SIGNIFICANCE, PairedComparison, compare, significance_after
+from proposers.training.online.comparison import Evidence
+from proposers.training.online.progress import SegmentProgress
 from proposers.training.online.schedule import TrainingSchedule
 from proposers.training.online.scoring import VersionScorer
 from proposers.training.online.split import MIN_GROUPS, DuplicateGroup, HeldOutSplit
@@ -30,8 +31,10 @@ ENOUGH_NEW = 24  # New samples are split into training and held-out sets once th
 _STEP_SAMPLES = 4
 _MIN_ANSWER = 3  # Prefill gives an answer's first token, and the last token needs no draft.
 _MIN_FRESH = 16  # The check after a promotion needs this many groups of new samples.
-_MAX_SCORED = 64
-_MIN_PROGRESS = 0.01  # the relative gain for which an epoch counts as an improvement
+_MAX_SCORED = 64  # in one step of a comparison
+_ENOUGH_TO_CONFIRM = 96  # On this many samples, the check after a promotion ends even if it is in doubt.
+_LOSS_SAMPLES = 16
+_MIN_PROGRESS = 0.01  # the relative fall of the held-out loss for which an epoch counts as an improvement
 _RETRY_SECONDS = 10.0  # The delay doubles after each failure, up to one of the limits below.
 _MAX_DISK_SECONDS, _MAX_SWAP_SECONDS = 80.0, 3600.0
 
@@ -50,17 +53,20 @@ class Learner:
     ) -> None:
         """`runtime` is the drafter's, on the trainer's device. Its overlay comes from the learning folder."""
         assert options.learn
-        self._wait, self._waiting, self._waited = give_way, False, 0.0
+        self._wait, self._waited = give_way, 0.0
+        self._waiting_since: float | None = None
         self._activity: Activity = "collecting"
         self._needs_states = bool(spec.aux_layers)
         self._buffer, self._split = SampleBuffer(), HeldOutSplit()
-        self._schedule = TrainingSchedule(lambda: time.monotonic() - self._waited)
+        self._schedule = TrainingSchedule()
+        self._progress = SegmentProgress(lambda: (self._waiting_since or time.monotonic()) - self._waited)
         self._scorer = VersionScorer(options, spec, runtime, self._give_way)
         self._versions = VersionStore(options.learn.folder, options, spec)
         self._segment: list[BufferedSample] = []  # the samples left to train on before the next evaluation
         self._evaluation_due = False
-        self._last_gain = 0.0  # the student's gain over the serving version, at the last evaluation
-        self._fresh_after = 0  # the number of the last sample that arrived before the latest promotion
+        self._last_loss: tuple[list[int], float] = [], math.inf  # held-out samples, and the loss on them
+        self._fresh_after = 0  # Samples up to this number cannot check the latest promotion, or have done so.
+        self._checks = defaultdict[int, Evidence](Evidence)  # of the latest promotion, by earlier version
         self._error: str | None = None
         self._record_error: str | None = None
         self._pause = self._resume_at = 0.0
@@ -97,12 +103,17 @@ class Learner:
 
     def status(self) -> LearningStatus:
         record, buffered = self._manager.settled, self._buffer.buffered()
+        set_aside = sum(each.prompt.group.set_aside for each in buffered if each.prompt)
         return replace(
             record.learning_status(),
-            state="giving_way" if self._waiting else self._activity,
+            state="giving_way" if self._waiting_since else self._activity,
             buffered=len(buffered),
-            set_aside=sum(each.prompt.group.set_aside for each in buffered if each.prompt),
+            set_aside=set_aside,
             error=self._error or self._record_error,
+            epoch=self._schedule.epoch if self._progress.total else 0,
+            trained=self._progress.done,
+            to_train=self._progress.total,
+            seconds_left=self._progress.seconds_left(min(_MAX_SCORED, set_aside)),
         )
 
     def work(self) -> bool:
@@ -116,6 +127,12 @@ class Learner:
         if not worked:
             self._activity = "collecting"
         return worked
+
+    def finish(self) -> None:
+        """Cuts the current segment short, and gives the training so far its trial."""
+        self._segment = []
+        while self._evaluation_due and self.work():
+            self.took_over(self.wanted)
 
     def close(self) -> None:
         """Unlocks the learning folder for another trainer."""
@@ -134,7 +151,8 @@ class Learner:
         elif _group_count(set_aside) < MIN_GROUPS:
             return False
         elif self._evaluation_due:
-            self._evaluate(set_aside)
+            with self._progress.trial():
+                self._evaluate(set_aside)
         else:
             self._segment = self._schedule.next_segment(self._training_set())
             return bool(self._segment)
@@ -159,81 +177,95 @@ class Learner:
         for each in step:
             self._trained_on += not each.trained
             each.trained = _group(each).trained_on = True
-        self._student.step([each.sample for each in step])
+        with self._progress.training(len(step), len(self._segment)):
+            self._student.step([each.sample for each in step])
 
-    def _evaluate(self, samples: Sequence[BufferedSample]) -> None:
+    def _evaluate(self, samples: list[BufferedSample]) -> None:
         """Compares the student with the serving version on held-out samples, and promotes it if it wins.
 
-        The promotion is deferred while another epoch is due. One epoch seldom gains enough to pass the t-test
-        alone, so after an early promotion the last epochs would never be served. The deferred version is
+        A small gain is deferred once while another epoch is due, which saves a swap. The deferred version is
         saved, and is promoted if the student does not win the next evaluation or the trainer restarts.
         """
-        self._activity, manager = "scoring", self._manager
+        self._activity, manager, evidence = "scoring", self._manager, Evidence()
         try:
             self._give_way()
             staged = self._versions.stage(partial(save_overlay, self._student.tensors()))
-            scores = self._scorer.score(staged, [each.sample for each in samples])
-            result, self._evaluation_due = self._against_serving(samples, scores), False
-            self._schedule.improving |= result.gain > self._last_gain + _MIN_PROGRESS * result.serving
+            self._gather(evidence, staged, samples)
+            if evidence.result.is_in_doubt:  # Samples that it has yet to train on are as good as held out.
+                more = _scorable(each for each in self._buffer.buffered() if each not in samples)
+                self._gather(evidence, staged, more)
+                samples = samples + more
+            result, self._evaluation_due = evidence.result, False
+            self._schedule.improving |= (
+                self._loss_fell(samples[:_LOSS_SAMPLES]) and result.gain > -result.noise
+            )
             self._segment = self._schedule.next_epoch(self._training_set())
-            wins = result.wins(significance_after(manager.record.tries))
-            if promoted := wins and not self._segment:
-                manager.promote(self._trial(result, samples, "promoted"))
-            elif wins:
-                manager.defer(self._trial(result, samples, "deferred"))
+            may_wait = bool(self._segment) and not (result.is_large_gain or manager.record.deferred)
+            if promoted := result.repays_swap and not may_wait:
+                manager.promote(self._trial(evidence, "promoted"))
+            elif result.repays_swap:
+                manager.defer(self._trial(evidence, "deferred"))
         except OSError as error:
             self._evaluation_due = True
             return self._back_off(f"A learned version could not be written: {error}", _MAX_DISK_SECONDS)
         finally:
             self._versions.discard()
         if promoted:
-            self._last_gain, self._fresh_after = 0.0, self._buffer.arrived
-            for each, score in zip(samples, scores, strict=True):
+            for each, score in zip(samples, evidence.candidate, strict=True):
                 each.score = manager.record.latest, score
-            return
-        self._last_gain, self._error, self._pause = result.gain, None, 0.0
-        if not wins:
-            manager.decline(self._trial(result, samples, "declined"))
+        else:
+            self._error, self._pause = None, 0.0
+        if not result.repays_swap:
+            manager.decline(self._trial(evidence, "declined"))
             manager.promote_deferred()
         if manager.swapping:
-            self._last_gain, self._fresh_after = 0.0, self._buffer.arrived
+            self._fresh_after = self._buffer.arrived
+            self._checks.clear()
         if result.gain < -result.noise:
             self._reset_student()
 
+    def _loss_fell(self, samples: Sequence[BufferedSample]) -> bool:
+        """Whether the held-out loss has fallen since the last evaluation. On other samples it may have."""
+        (scored, before), numbers = self._last_loss, [each.number for each in samples]
+        self._last_loss = _, loss = numbers, self._student.loss([each.sample for each in samples])
+        return numbers != scored or loss < (1 - _MIN_PROGRESS) * before
+
     def _confirm_or_roll_back(self, fresh: Sequence[BufferedSample]) -> None:
-        """Compares a promoted version with earlier ones on new samples, and confirms it or rolls it back."""
-        self._activity, manager, samples = "scoring", self._manager, [each.sample for each in fresh]
-        results = {
-            baseline: self._against_serving(fresh, self._scorer.score(self._versions.path(baseline), samples))
-            for baseline in manager.baselines
-        }
-        wins = {baseline: result.wins(SIGNIFICANCE / len(results)) for baseline, result in results.items()}
-        baseline = max(results, key=lambda baseline: (wins[baseline], results[baseline].gain))
-        if wins[baseline]:
-            manager.roll_back(self._trial(results[baseline], fresh, "rolled_back"), baseline)
+        """Compares a promoted version with earlier ones on new samples. If in doubt, it waits for more."""
+        self._activity, manager = "scoring", self._manager
+        for baseline in manager.baselines:
+            self._gather(self._checks[baseline], self._versions.path(baseline), fresh)
+        self._fresh_after = max(each.number for each in fresh)
+        baseline = max(manager.baselines, key=lambda each: self._checks[each].result.expected_gain)
+        result = (evidence := self._checks[baseline]).result
+        if result.is_in_doubt and len(evidence) < _ENOUGH_TO_CONFIRM:
+            return
+        self._checks.clear()
+        if result.repays_swap:
+            manager.roll_back(self._trial(evidence, "rolled_back"), baseline)
             self._reset_student()
         else:
-            manager.confirm(self._trial(results[baseline], fresh, "confirmed"))
+            manager.confirm(self._trial(evidence, "confirmed"))
 
-    def _against_serving(
-        self, samples: Sequence[BufferedSample], scores: Sequence[Acceptance]
-    ) -> PairedComparison:
-        """Tests `scores` against the serving version's scores, which are cached with the samples."""
-        version = self._manager.settled.best
+    def _gather(self, evidence: Evidence, rival: str | None, samples: Sequence[BufferedSample]) -> None:
+        """Adds a rival version's scores, and the serving version's, which are cached with the samples."""
+        version, scores = (
+            self._manager.settled.best,
+            self._scorer.score(rival, [each.sample for each in samples]),
+        )
         unknown = [each for each in samples if not each.score or each.score[0] != version]
         found = self._scorer.score(self._versions.path(version), [each.sample for each in unknown])
         for each, score in zip(unknown, found, strict=True):
             each.score = version, score
-        return compare([each.score[1] for each in samples if each.score], scores, list(map(_group, samples)))
+        evidence.add([each.score[1] for each in samples if each.score], scores, list(map(_group, samples)))
 
-    def _trial(
-        self, result: PairedComparison, samples: Sequence[BufferedSample], outcome: LearningOutcome
-    ) -> LearningTrial:
+    def _trial(self, evidence: Evidence, outcome: LearningOutcome) -> LearningTrial:
+        result = evidence.result
         figures = result.serving, result.candidate, result.noise
-        return LearningTrial(time.time(), self._trained_on, len(samples), *figures, outcome)
+        return LearningTrial(time.time(), self._trained_on, len(evidence), *figures, outcome)
 
     def _reset_student(self) -> None:
-        self._last_gain, self._evaluation_due, self._schedule.improving = 0.0, False, False
+        self._last_loss, self._evaluation_due, self._schedule.improving = ([], math.inf), False, False
         self._segment = []
         self._student.reset(self.wanted)
 
@@ -250,9 +282,9 @@ class Learner:
         logger.warning("Learning goes on in %.0f s. %s", self._pause, error)
 
     def _give_way(self) -> None:
-        self._waiting, began = True, time.monotonic()
+        self._waiting_since = began = time.monotonic()
         self._wait()
-        self._waiting, self._waited = False, self._waited + time.monotonic() - began
+        self._waiting_since, self._waited = None, self._waited + time.monotonic() - began
 
 
 def _group(buffered: BufferedSample) -> DuplicateGroup:

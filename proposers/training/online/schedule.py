@@ -1,30 +1,29 @@
 """Decides which samples online learning trains on next, and when it stops.
 
-A cycle begins when enough new samples have arrived, and runs a few epochs over them. Training goes in
-segments, and the student is evaluated after each segment. The first segment is short, so that a large gain is
-served early. Later ones are longer, since an evaluation and a swap cost as much as training on dozens of
-samples.
+A cycle begins when enough new samples have arrived, and runs epochs over them while those improve the
+student. Training goes in segments, and the student is evaluated after each segment. The first segment is
+short, so that a large gain is served early. Later ones are longer, since an evaluation and a swap cost as
+much as training on dozens of samples.
 """
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from proposers.training.online.buffer import BufferedSample
 
 _MIN_NEW = 12
 _FIRST_SEGMENT, _LONGEST_SEGMENT = 40, 256
 _OLDER_SHARE = 0.25  # Older samples are mixed in with the new ones, so the student does not forget them.
-# Each epoch after the first needs an improvement. A cycle is slow if it would take over `_CYCLE_SECONDS`.
-_MAX_EPOCHS, _MAX_EPOCHS_IF_SLOW, _CYCLE_SECONDS = 4, 2, 480.0
+_MAX_EPOCHS = 8  # Each epoch after the first needs an improvement.
 
 
 class TrainingSchedule:
     """Picks the samples of each training segment, from those that are not set aside."""
 
-    def __init__(self, clock: Callable[[], float]) -> None:
-        self._clock, self._random = clock, random.Random(0)
+    def __init__(self) -> None:
+        self._random = random.Random(0)
         self._cycle: set[int] = set()  # the numbers of the current cycle's samples
-        self._epochs, self._began = 0, 0.0
+        self.epoch = 0  # counted from 1 in each cycle
         self.improving = False  # True once the current epoch has improved the student.
 
     def next_segment(self, samples: Sequence[BufferedSample]) -> list[BufferedSample]:
@@ -33,20 +32,20 @@ class TrainingSchedule:
             self._cycle.clear()
             return []
         self._cycle &= {buffered.number for buffered in samples}
-        if not self._cycle or self._epochs > 1:
-            self._began, self.improving = self._clock(), False
+        if not self._cycle or self.epoch > 1:
+            self.improving = False
         size = min(max(_FIRST_SEGMENT, 3 * len(self._cycle)), _LONGEST_SEGMENT)
         chosen = self._random_subset(new, size if len(new) > 1.5 * size else len(new))
         self._cycle.update(buffered.number for buffered in chosen)
-        self._epochs = 1
+        self.epoch = 1
         return self._with_older(chosen, samples, new[0].number)
 
     def next_epoch(self, samples: Sequence[BufferedSample]) -> list[BufferedSample]:
         """Returns the cycle's samples again, or nothing if that would not pay or new samples are waiting."""
         cycle = [buffered for buffered in samples if buffered.number in self._cycle]
-        if not cycle or len(_new(samples)) >= _MIN_NEW or not self._another_epoch_pays():
+        if not cycle or len(_new(samples)) >= _MIN_NEW or not self.improving or self.epoch >= _MAX_EPOCHS:
             return []
-        self._epochs, self.improving = self._epochs + 1, False
+        self.epoch, self.improving = self.epoch + 1, False
         return self._with_older(self._random_subset(cycle, _LONGEST_SEGMENT), samples, cycle[0].number)
 
     def _with_older(
@@ -56,12 +55,6 @@ class TrainingSchedule:
             [buffered for buffered in samples if buffered.number < first], int(_OLDER_SHARE * len(chosen))
         )
         return self._random_subset(chosen + older, len(chosen) + len(older))
-
-    def _another_epoch_pays(self) -> bool:
-        ends_after = (self._clock() - self._began) * (self._epochs + 1) / self._epochs
-        return self.improving and self._epochs < (
-            _MAX_EPOCHS if ends_after < _CYCLE_SECONDS else _MAX_EPOCHS_IF_SLOW
-        )
 
     def _random_subset(self, samples: Sequence[BufferedSample], most: int) -> list[BufferedSample]:
         return self._random.sample(samples, min(most, len(samples)))

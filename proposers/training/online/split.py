@@ -26,7 +26,7 @@ _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 @dataclass(slots=True, eq=False)
 class DuplicateGroup:
-    """A group of near-duplicate prompts, which counts as one observation in the t-test."""
+    """A group of near-duplicate prompts, which counts as one observation in a comparison."""
 
     set_aside: bool  # True if the group is held out for evaluation.
     trained_on: bool = False

@@ -17,6 +17,7 @@ from proposers.training.model import TrainableModel
 from proposers.training.online.learnable import check_learnable
 from proposers.training.online.packing import MicroBatch, micro_batches, num_labels
 from proposers.training.online.stochastic_rounding import round_to_dtype, round_to_int8_grid
+from proposers.training.online.translation import SampleTranslator
 from proposers.training.optimiser import Optimiser
 from proposers.training.trainable_loader import GiveWay
 
@@ -38,6 +39,8 @@ class Student:
         self._spec, self._runtime, self._give_way = spec, runtime, give_way
         self._model = TrainableModel(spec, runtime, give_way)
         self._is_head = self._model.head is not None
+        pairing = spec.settings.get("pairing")
+        self._translator = SampleTranslator(pairing) if pairing else None
         self._rate = self._learning_rate()
         self._optimiser = self._new_optimiser()
         if runtime.overlay:
@@ -54,6 +57,18 @@ class Student:
             return loss if math.isfinite(loss) and self._optimiser.step(rate) else math.nan
         finally:
             self._optimiser.zero_grad()
+
+    @torch.no_grad()
+    def loss(self, samples: Sequence[TrainingSample]) -> float:
+        """Returns the averaged weights' loss per answer token, which has far less noise than a replay."""
+        total = 0.0
+        with self._optimiser.averaged():
+            for batch in self._batches(samples):
+                (states, _), top = self._forward(batch), batch.target_topk()
+                for start in range(0, len(states), _LOGIT_ROWS):
+                    rows = slice(start, start + _LOGIT_ROWS)
+                    total += topk_loss(self._model.logits(states[rows]), top.part(rows)).item()
+        return total / max(1, sum(num_labels(sample, self._is_head) for sample in samples))
 
     def tensors(self) -> dict[str, torch.Tensor]:
         """Returns the averaged weights as an overlay, in 16 bits if the drafter is stored or served in 16."""
@@ -97,6 +112,8 @@ class Student:
         return max(_MIN_DRAFT_RATE, _DRAFT_RATE * norm / sum(each.numel() for each in matrices))
 
     def _batches(self, samples: Sequence[TrainingSample]) -> list[MicroBatch]:
+        if self._translator:
+            samples = list(map(self._translator.translate, samples))
         return micro_batches(samples, self._is_head, self._spec.model.vocab_size, self._model.device)
 
     def _forward(self, batch: MicroBatch) -> tuple[torch.Tensor, torch.Tensor]:

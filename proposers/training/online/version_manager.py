@@ -44,14 +44,14 @@ class VersionManager:
     def defer(self, trial: LearningTrial) -> None:
         """Saves the staged weights, to be promoted later unless newer ones win. It may raise OSError."""
         version = self._versions.keep(self.record.latest + 1)
-        self._decide(trial, deferred=version, tries=self.record.tries + 1)
+        self._decide(trial, deferred=version)
 
     def promote_deferred(self) -> None:
         with self._lock:
             self.record = self.record.with_deferred_promoted()
 
     def decline(self, trial: LearningTrial) -> None:
-        self._decide(trial, tries=self.record.tries + 1)
+        self._decide(trial)
 
     def confirm(self, trial: LearningTrial) -> None:
         self._decide(trial, confirmed=self.record.best)

@@ -74,7 +74,6 @@ class LearningRecord(_Format, frozen=True):
     latest: int = 0  # the highest version number that has been used
     promotions: int = 0
     rollbacks: int = 0
-    tries: int = 0  # the number of evaluations since the last promotion
     curve: tuple[LearningTrial, ...] = ()
     # A deferred version has won, and its promotion waits for the remaining epochs.
     deferred: SavedVersion | UnsetType = UNSET
@@ -87,7 +86,7 @@ class LearningRecord(_Format, frozen=True):
         kept = [*self.kept, version]
         if len(kept) > _KEPT_VERSIONS:
             del kept[kept[0].number == self.confirmed]
-        counts = {"latest": version.number, "promotions": self.promotions + 1, "tries": 0}
+        counts = {"latest": version.number, "promotions": self.promotions + 1}
         return structs.replace(self, kept=tuple(kept), deferred=UNSET, **counts)
 
     def with_deferred_promoted(self) -> "LearningRecord":

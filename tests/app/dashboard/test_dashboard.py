@@ -134,6 +134,38 @@ def test_rows_that_lose_or_rest_on_few_rounds_say_so_in_words(browser, mixed):
     assert sum(int(row["cells"][0]) for row in tags.values()) == mixed.stats()["speculation"]["num_rounds"]
 
 
+def test_on_a_phone_the_worst_tags_come_first_under_their_headings_and_are_told_apart(browser, server):
+    size = {"width": 390, "height": 700, "deviceScaleFactor": 1, "mobile": False}
+    browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
+    for number, tag in enumerate(["qa", "qa ", "qa\u200b", "q a", "q  a", *"abcdefghijklmno"]):
+        server.accuracy = 0.1 + 0.025 * (7 * number % 20)
+        server.send(1, tokens=90, depth=3, tag=tag)
+    page = Dashboard(browser, server.url)
+    tags = page.breakdown("By tag")
+    assert len(tags) == 20 and {"qa", "qa␣", "qa⟨U+200B⟩", "q a", "q␣␣a"} <= set(tags)
+    speedups = [float(row["cells"][-1].rstrip("x")) for row in tags.values()]
+    assert speedups == sorted(speedups) and speedups[0] < 1.2 < speedups[-1]
+    page.run("window.scrollTo(0, document.body.scrollHeight)")
+    table, head = (
+        page.run("return document.querySelector(arguments[0]).getBoundingClientRect().top", part)
+        for part in ("#breakdowns", "#breakdowns thead")
+    )
+    assert table < -100 and head == 0
+
+
+def test_a_reload_keeps_the_period(browser, server):
+    Dashboard(browser, server.url).show("10m")
+    browser.refresh()
+    assert browser.find_element("id", "window").get_property("value") == "10m"
+    browser.get(f"{server.url}/dashboard?period=never")
+    assert browser.find_element("id", "window").get_property("value") == "all"
+
+
+def test_a_trainer_says_how_far_it_is_and_how_long_it_may_take(browser, mixed):
+    progress = Dashboard(browser, mixed.url).text("#learners .progress")
+    assert progress == "Pass 2: 48 of 160 requests done. The next trial ends after about 3 min of idle time."
+
+
 def test_findings_come_in_the_doctors_order_with_their_values_and_whom_they_help(browser, mixed):
     page = Dashboard(browser, mixed.url)
     findings = mixed.http.get("/doctor", params={"period": "all"}).json()["findings"]

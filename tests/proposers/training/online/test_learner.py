@@ -4,7 +4,8 @@ import resource
 import shutil
 import struct
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,14 +13,16 @@ import pytest
 from engine.errors import ConfigError
 from engine.loader.overlay import FILE
 from engine.logs import logger
+from proposers.training.online.comparison import PairedComparison
 from proposers.training.online.learner import ENOUGH_NEW
 from proposers.training.online.version_store import RECORD, VersionStore
 from tests.support import heads
+from tests.support.curves import CURVE
+from tests.support.drafts import WORDY_VOCAB, with_pieces, with_words
 from tests.support.engine import Engine, speculated
 from tests.support.files import open_to_others, umask
 from tests.support.learning import (
     as_noise,
-    as_told_by,
     described,
     learner_of,
     learning_pair,
@@ -28,6 +31,7 @@ from tests.support.learning import (
     samples_of,
     study,
 )
+from tests.support.models import VOCAB
 
 
 @pytest.fixture(scope="module")
@@ -110,15 +114,45 @@ def test_a_drafter_learns_takes_over_holds_up_and_goes_quiet(pair, start, tmp_pa
 
     fresh = samples_of(target, narrow_prompts(ENOUGH_NEW, seed=1), with_states=head)
     checked = study(learner, fresh, lambda now: now.curve != status.curve)
-    assert checked.curve[-1].outcome == "confirmed" and checked.version == status.version
+    assert checked.rollbacks == 0 and checked.version >= status.version
 
 
-def test_a_winner_that_still_gains_is_promoted_when_its_course_ends(start, samples):
-    first, *between, last = (status := study(start(), samples)).curve
-    assert (first.outcome, between[-1].outcome, last.outcome) == ("promoted", "deferred", "promoted")
-    assert status.promotions == 2
-    assert first.trained_on == 40 and {trial.serving for trial in (*between, last)} == {first.candidate}
-    assert last.candidate > between[0].candidate > first.candidate
+def test_a_large_gain_is_served_early_and_training_goes_on_while_it_pays(start, samples):
+    first, *later = (status := study(start(), samples)).curve
+    assert (first.outcome, first.trained_on) == ("promoted", 40) and status.promotions >= 2
+    assert max(trial.candidate for trial in later) > 1.05 * first.candidate
+
+
+def test_a_good_copy_is_promoted_after_200_declined_tries(start, samples, tmp_path):
+    learner = start()
+    for _ in range(200):
+        learner._manager.decline(replace(CURVE[0], outcome="declined"))
+    study(learner)
+    record = tmp_path / "learned" / RECORD  # A record of the first release also counts the tries.
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"tries": 200}))
+    status = study(start(), samples, promoted)
+    assert outcomes(status)[-2:] == ["declined", "promoted"] and status.curve[-2].time == CURVE[0].time
+
+
+def test_the_status_says_how_far_the_training_is(start, samples):
+    seen = []
+    status = study(start(), samples, lambda now: seen.append(now) or promoted(now))
+    steps = [each for each in seen if each.to_train]
+    assert [(each.epoch, each.trained, each.to_train) for each in steps] == [
+        (1, n, 40) for n in range(4, 41, 4)
+    ]
+    assert all(each.seconds_left > 0 for each in steps)
+    assert (status.epoch, status.to_train, status.seconds_left) == (0, 0, None)
+
+
+def test_a_draft_with_another_tokenizer_learns(tiny, tmp_path):
+    target = with_words(tiny(vocab_size=WORDY_VOCAB), tmp_path / "target")
+    draft = with_pieces(tiny(noise=0.25, vocab_size=WORDY_VOCAB), tmp_path / "draft")
+    with closing(learner_of(target, tmp_path / "learned", model=draft)) as learner:
+        assert study(learner, samples_of(target, narrow_prompts(120)), promoted).promotions
+        before, after = (served(target, {"model": draft, "weights": each}) for each in (None, learner.wanted))
+    assert [each.tokens for each in before] == [each.tokens for each in after] and speculated(after)
+    assert any(token >= VOCAB for each in after for token in each.tokens) and rate(after) > 1.1 * rate(before)
 
 
 def deferred(status):
@@ -212,13 +246,10 @@ def test_near_duplicates_of_what_it_learned_by_heart_are_not_scored(pair, start)
     assert status.curve[0].scored_on == status.set_aside == 3 * sum(True in own for own in sides.values())
 
 
-@pytest.mark.parametrize(
-    ("teaching", "seed"), [("noise", 0), ("noise", 1), ("noise", 2), ("what it knows", 3)]
-)
-def test_a_copy_that_is_no_better_is_never_promoted(tiny, start, teaching, seed):
+@pytest.mark.parametrize("seed", range(3))
+def test_a_copy_trained_on_noise_does_not_come_into_service(tiny, start, seed):
     target, draft = tiny("llama"), tiny("llama", noise=0.15)
-    real = samples_of(target, narrow_prompts(5 * 28, seed), 12, temperature=0.2 * seed)
-    taught = as_noise(real, seed) if teaching == "noise" else as_told_by(draft, real)
+    taught = as_noise(samples_of(target, narrow_prompts(5 * 28, seed), 12, temperature=0.2 * seed), seed)
     learner = start(model=draft)
     for first in range(0, len(taught), 28):
         status = study(learner, taught[first : first + 28])
@@ -227,12 +258,32 @@ def test_a_copy_that_is_no_better_is_never_promoted(tiny, start, teaching, seed)
     assert any(trial.candidate != trial.serving for trial in status.curve)
 
 
+def test_a_copy_trained_on_noise_that_was_promoted_by_luck_does_not_stay(tiny, start, monkeypatch):
+    target, learner = tiny("llama"), start(model=tiny("llama", noise=0.15))
+    with monkeypatch.context() as luck:
+        luck.setattr(PairedComparison, "repays_swap", True)
+        assert study(learner, as_noise(samples_of(target, narrow_prompts(60)), 0), promoted).version == 1
+    for seed in range(1, 6):
+        fresh = samples_of(target, narrow_prompts(ENOUGH_NEW, seed))
+        if (status := study(learner, fresh, lambda status: status.rollbacks)).rollbacks:
+            break
+    assert (status.version, outcomes(status)[-1]) == (0, "rolled_back")
+
+
 def test_a_spoiled_copy_goes_back_to_the_serving_weights(tiny, start):
     target, learner = tiny("llama"), start(model=tiny("llama", noise=0.15))
     before = {key: tensor.clone() for key, tensor in learner._student.tensors().items()}
     status = study(learner, as_noise(samples_of(target, narrow_prompts(60)), 0))
     assert status.curve[-1].candidate < status.curve[-1].serving
     assert all(tensor.equal(before[key]) for key, tensor in learner._student.tensors().items())
+
+
+def test_a_clear_gain_is_confirmed_on_the_next_requests(pair, start, samples):
+    learner = start()
+    before = study(learner, samples, promoted)
+    fresh = samples_of(pair[0], narrow_prompts(ENOUGH_NEW, seed=1))
+    status = study(learner, fresh, lambda now: now.curve != before.curve)
+    assert (outcomes(status)[-1], status.version) == ("confirmed", 1)
 
 
 def test_a_version_is_rolled_back_when_the_traffic_changes(pair, start, samples, tmp_path):
@@ -319,7 +370,7 @@ def test_nothing_of_a_request_reaches_the_disk_or_the_log(start, samples, tmp_pa
     record = json.loads(files[RECORD])
     assert set(record) == {
         *("format", "format_version", "method", "model", "target", "kept", "confirmed", "latest"),
-        *("promotions", "rollbacks", "tries", "curve"),
+        *("promotions", "rollbacks", "curve"),
     }
     written = b"".join(files.values()) + caplog.text.encode()
     written += written.replace(b" ", b"").replace(b"\n", b"")

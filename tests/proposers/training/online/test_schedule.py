@@ -5,9 +5,8 @@ from proposers.training.online.schedule import TrainingSchedule
 
 
 class Course:
-    def __init__(self, sample_seconds=0.0, trial_seconds=0.0):
-        self.now, self.samples, self._seconds = 0.0, [], (sample_seconds, trial_seconds)
-        self._schedule = TrainingSchedule(lambda: self.now)
+    def __init__(self):
+        self.samples, self._schedule = [], TrainingSchedule()
 
     def run(self, new, gains):
         self.samples += [BufferedSample(len(self.samples) + i, None) for i in range(new)]
@@ -15,26 +14,18 @@ class Course:
         while stretch := self._schedule.next_epoch(self.samples) or self._schedule.next_segment(self.samples):
             for buffered in stretch:
                 buffered.trained = True
-            self.now += len(stretch) * self._seconds[0] + self._seconds[1]
             self._schedule.improving |= len(stretches) < gains
             stretches.append([buffered.number for buffered in stretch])
         return stretches
 
 
-@pytest.mark.parametrize(("gains", "passes"), [(0, 1), (1, 2), (3, 3), (99, 4)])
+@pytest.mark.parametrize(("gains", "passes"), [(0, 1), (1, 2), (3, 3), (99, 8)])
 def test_passes_go_on_while_they_gain(gains, passes):
     course = Course()
     first, second, *rest = course.run(128, gains)
     assert (len(first), sorted({*first, *second})) == (40, list(range(128)))
     assert [sorted(stretch) for stretch in rest] == [list(range(128))] * (passes - 1)
     assert course.run(0, 99) == []
-
-
-@pytest.mark.parametrize("pass_seconds", [100, 125, 150])
-@pytest.mark.parametrize("trial_seconds", [30, 40, 50])
-def test_a_slow_trainer_ends_its_course_within_nine_minutes(pass_seconds, trial_seconds):
-    course = Course(pass_seconds / 130, trial_seconds)
-    assert len(course.run(128, 99)) >= 3 and course.now < 510
 
 
 def test_a_few_new_lessons_wait_for_more_and_are_then_mixed_with_older_ones():

@@ -348,7 +348,5 @@ def test_what_cannot_learn_is_refused_without_torch(tiny):
     plain, hybrid = spec_of(tiny()), spec_of(tiny("qwen3_5_text"))
     with pytest.raises(ConfigError, match="linear attention"):
         check_learnable(DraftSpec(hybrid, plain))
-    with pytest.raises(ConfigError, match="tokenizer"):
-        check_learnable(DraftSpec(plain, plain, settings={"pairing": object()}))
     code = "import sys, proposers.training.online.learnable; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(__file__).parents[4])
