@@ -1,5 +1,8 @@
 """Shows the ranking of `outrider tune` as a table or as a bar chart."""
 
+import json
+import shlex
+from collections.abc import Iterator
 from pathlib import Path
 
 from rich import box
@@ -9,7 +12,7 @@ from rich.text import Text
 
 from app.bench.display import printable
 from app.bench.saving import save_figure
-from app.tune.report import TuneReport
+from app.tune.report import SHARING_REVEALS, TuneReport
 
 
 def _conditions(report: TuneReport) -> str:
@@ -17,6 +20,18 @@ def _conditions(report: TuneReport) -> str:
         "One request at a time, on {hardware}: {prompts} prompts, {answer_tokens:,} tokens of answers, "
         "temperature {temperature:g}."
     ).format(**report.facts)
+
+
+def _options(report: TuneReport) -> Iterator[str]:
+    for score in report.choices:
+        config = shlex.quote(json.dumps(score.candidate.portable()))
+        yield f"A choice: --speculative-config {config} gives {score.speedup:.2f}x. {SHARING_REVEALS}"
+    if learning := report.learning:
+        before, after = learning.before, learning.after
+        result = f"took it from {before.speedup:.2f}x to {after.speedup:.2f}x" if after else "gained nothing"
+        yield f"Training {before.candidate.name} on {learning.requests} other prompts {result}."
+    elif any(score.candidate.learner is not None for score in report.scores):
+        yield "If your traffic is narrow, --learn FOLDER trains the best draft on it and shows the gain."
 
 
 def show(report: TuneReport, console: Console) -> None:
@@ -37,7 +52,7 @@ def show(report: TuneReport, console: Console) -> None:
             f"{figures['tokens_per_round']:.2f}",
         )
     console.print(table)
-    lines = [_conditions(report)]
+    lines = [_conditions(report), *_options(report)]
     lines += [f"Failed: {each.name}. {cause}" for each, cause in report.failed]
     lines += [f"Skipped: {each.name}. {cause}" for each, cause in report.skipped]
     for line in lines:

@@ -18,11 +18,14 @@ from engine.loader.tokenizer import load_tokenizer
 from engine.model.spec import CPU_CACHE_TOKENS, DraftSpec, Runtime
 from engine.requests.request import Generation
 
+_FEWEST_TO_LEARN = 32
+
 
 @dataclass(frozen=True, slots=True)
 class TuneSetup:
     """The checked inputs of a run."""
 
+    args: dict[str, Any]  # the server's config, without `speculative_config`
     plan: DeploymentPlan
     runtime: Runtime  # the target's
     generations: list[Generation]
@@ -86,7 +89,22 @@ def prepare(
         raise ConfigError(no_candidate(report))
     aux_layers = tuple(sorted({aux_layer for draft in drafts.values() for aux_layer in draft.aux_layers}))
     runtime = replace(runtime, kv_cache_tokens=cache, aux_layers=aux_layers)
-    return TuneSetup(plan, runtime, generations, list(usable.values()), drafts, searching)
+    return TuneSetup(args, plan, runtime, generations, list(usable.values()), drafts, searching)
+
+
+def prepare_learning(
+    setup: TuneSetup, prompts: Sequence[Prompt], fields: dict[str, Any], completions: bool
+) -> list[Generation]:
+    """Returns the requests to learn from. `prompts` are the file's, without those of the ranking."""
+    if all(candidate.learner is None for candidate in setup.candidates):
+        raise ConfigError("--learn needs a draft model or an MTP head among the candidates.")
+    if len(prompts) < _FEWEST_TO_LEARN:
+        raise ConfigError(
+            f"--learn needs at least {_FEWEST_TO_LEARN} different prompts besides those that are ranked on, "
+            f"and the file has {len(prompts)}."
+        )
+    context = min(setup.plan.resolved.spec.max_model_len, setup.runtime.kv_cache_tokens or CPU_CACHE_TOKENS)
+    return traffic.generations(setup.plan, prompts, fields, completions, context)
 
 
 def no_candidate(report: TuneReport) -> str:

@@ -1,13 +1,13 @@
 """Collects training samples from live requests and sends them to the trainers, within a time budget."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from engine.contracts import TrainerChannel
-from engine.messages import HiddenStates
+from engine.messages import HiddenStates, Sampling
 from engine.requests.request import Request
 from engine.rounds.output_processing import Round
 from engine.samples import HEAD_SAMPLE_TOKENS, SAMPLE_TOKENS, TOPK_LOGPROBS, TrainingSample
@@ -98,7 +98,10 @@ class SampleRecorder:
 
     def _send(self, request: Request, rows: bytearray, states: HiddenStates | None) -> None:
         trainers = self._ready(states is not None)
-        if trainers and (sample := _to_sample(request, bytes(rows), states, self._shared_noise)):
+        if not trainers:
+            return
+        sampling = request.sampling if self._shared_noise else replace(request.sampling, temperature=0.0)
+        if sample := to_sample(request.tokens, request.prompt_length, sampling, bytes(rows), states):
             for trainer in trainers:
                 trainer.send_sample(sample)
 
@@ -110,16 +113,19 @@ def _may_record(request: Request) -> bool:
     return not (private or request.constrained) and request.remaining >= _LEAST_ANSWER
 
 
-def _to_sample(
-    request: Request, rows: bytes, states: HiddenStates | None, shared_noise: bool
+def to_sample(
+    text: Sequence[int], prompt_length: int, sampling: Sampling, rows: bytes, states: HiddenStates | None
 ) -> TrainingSample | None:
-    """Returns None if a penalty depends on tokens that the sample lacks, since a replay would then differ."""
-    sampling, length = request.sampling, len(request.tokens)
+    """Makes a sample of a finished request. `sampling` is as sent to the drafter.
+
+    Returns None if a penalty depends on tokens that the sample lacks, since a replay would then differ.
+    """
+    length = len(text)
     most = HEAD_SAMPLE_TOKENS if states else SAMPLE_TOKENS
     cut = max(0, length - most)
     # The first tokens after a cut follow from text that the drafter is not shown, so they are only context.
     answer = min(len(rows) // TOPK_LOGPROBS.itemsize, most - most // 4 if cut else most)
-    skipped = length - answer - request.prompt_length
+    skipped = length - answer - prompt_length
     if (
         answer < _LEAST_ANSWER
         or (cut and sampling.repetition_penalty != 1)
@@ -128,13 +134,12 @@ def _to_sample(
         return None
     sampling = replace(
         sampling,
-        temperature=sampling.temperature if shared_noise else 0.0,  # as sent to the drafter
         min_tokens=max(0, sampling.min_tokens - skipped),
         logprobs=None,
         prompt_logprobs=None,
         cut_tokens=cut,
     )
-    topk_logprobs, tokens = np.frombuffer(rows, TOPK_LOGPROBS)[-answer:], tuple(request.tokens[cut:])
+    topk_logprobs, tokens = np.frombuffer(rows, TOPK_LOGPROBS)[-answer:], tuple(text[cut:])
     packed = topk_logprobs["tokens"].tobytes(), topk_logprobs["logprobs"].tobytes()
     return TrainingSample(tokens, len(tokens) - answer, sampling, *packed, states)
 

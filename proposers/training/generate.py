@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 
 from engine.contracts import Rank
@@ -18,6 +18,7 @@ from engine.tree import EMPTY
 class OfflineOutput:
     request: Generation
     tokens: list[int]  # the prompt, then the answer so far
+    topk_logprobs: bytearray = field(default_factory=bytearray)  # for each answer token, if it is recorded
 
     @property
     def answer_length(self) -> int:
@@ -36,7 +37,9 @@ class OfflineGenerator:
         self._running: dict[str, OfflineOutput] = {}
         self._finished: list[str] = []
 
-    def generate(self, requests: Iterable[Generation]) -> Iterator[tuple[int, list[OfflineOutput]]]:
+    def generate(
+        self, requests: Iterable[Generation], recorded: bool = False
+    ) -> Iterator[tuple[int, list[OfflineOutput]]]:
         """Yields, after each forward pass, the number of tokens computed and the requests that finished.
 
         A request is taken from `requests` only when the batch has room, so `requests` may be endless.
@@ -45,7 +48,9 @@ class OfflineGenerator:
         while True:
             new = list(islice(waiting, self._batch_size - len(self._running)))
             self._running |= {each.id: OfflineOutput(each, list(each.prompt)) for each in new}
-            added = tuple(NewRequest(each.id, each.prompt, len(each.prompt), each.sampling) for each in new)
+            added = tuple(
+                NewRequest(each.id, each.prompt, len(each.prompt), each.sampling, recorded) for each in new
+            )
             dropped, self._finished = tuple(self._finished), []
             result = self._target.step(Step(added, dropped, dict.fromkeys(self._running, EMPTY)))
             if result.failed:
@@ -54,6 +59,7 @@ class OfflineGenerator:
                 return
             for key, verdict in result.verdicts.items():
                 self._running[key].tokens.extend(verdict.tokens)
+                self._running[key].topk_logprobs.extend(verdict.topk_logprobs)
             finished = [key for key in result.verdicts if self._is_finished(self._running[key])]
             yield result.prefill_rows + len(result.verdicts), self._finish(finished)
 

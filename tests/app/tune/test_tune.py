@@ -1,8 +1,10 @@
 import json
 import os
+import random
 import re
 import shutil
 import signal
+import string
 from dataclasses import replace
 from pathlib import Path
 
@@ -109,6 +111,39 @@ def test_with_no_candidate_it_tries_the_usual_ones_and_combines_the_best(
     large, absent = (each["cause"] for each in report["skipped"])
     assert "too large to pay" in large and "not found" in absent
     assert (report["failed"], report["temperature"]) == ([], 0.0)
+
+
+def test_a_lookup_that_shares_answers_between_users_is_offered_and_never_chosen(tiny, tune, slow_target):
+    Path("prompts.txt").write_text("Say the same again.\n" * 6)
+    report = report_of(tune(tiny(), "--json", "--out", "tuned.yaml"))
+    (choice,) = report["choices"]
+    assert choice["speculative_config"]["max_cached_tokens"] and "trust each other" in choice["reveals"]
+    assert choice["speedup"] > 1.5 * report["candidates"][0]["speedup"]
+    assert "max_cached_tokens" not in Path("tuned.yaml").read_text() + json.dumps(report["candidates"])
+    assert re.search(r"A choice: .*max_cached_tokens.* gives \d.*reveal", tune(tiny()).stdout)
+
+
+@pytest.mark.parametrize("method", ["draft_model", "mtp"])
+def test_it_trains_the_best_draft_on_other_prompts_and_hands_it_over(
+    tiny, tune, slow_target, tmp_path, method
+):
+    model = heads.with_mtp(tiny("llama"), tmp_path / "mtp") if method == "mtp" else tiny("llama", noise=0.25)
+    candidate, flags = {"method": method, "model": str(model)}, ["--dtype", "float32", "--learn", "learned"]
+    assert "at least 32 different prompts" in tune(tiny("llama"), *flags, candidates=[candidate]).output
+    assert "needs a draft model" in tune(tiny("llama"), *flags, candidates=[NGRAM]).output
+    words = random.Random(0)
+    lines = ["Ticket: " + "".join(words.choices(string.ascii_letters, k=10)) for _ in range(100)]
+    Path("prompts.txt").write_text("\n".join(lines))
+    report = report_of(tune(tiny("llama"), *flags, "--json", "--out", "tuned.yaml", candidates=[candidate]))
+    learning, (best, original) = report["learning"], report["candidates"]
+    assert learning["requests"] == 88 and original["speculative_config"] == candidate
+    assert learning["speedup_after"] == best["speedup"] > 1.1 * learning["speedup_before"]
+    assert 0 < best["accepted_tokens"] < best["draft_tokens"]
+    (application,) = yaml.safe_load(Path("tuned.yaml").read_text())["applications"]
+    served = Engine(tiny("llama"), [application["args"]["speculative_config"]]).favour_speculation()
+    assert Path(best["speculative_config"]["weights"]).parent == tmp_path / "learned"
+    assert speculated(served.run(random_prompts(4), 24, depth=3))
+    assert not open_to_others(tmp_path / "learned")
 
 
 def test_plain_decoding_wins_if_nothing_pays(tiny, tune, slow_target, tmp_path):
