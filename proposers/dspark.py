@@ -11,6 +11,8 @@ _SUPPORTED = {
     "markov_head_type": "vanilla",
     "attention_mode": "gqa",
 }
+# The head's own layers are Qwen3's, which the speculators library may also label as Llama's.
+_LAYERS, _SPECULATORS_LAYERS = ("qwen3",), ("qwen3", "llama")
 
 
 class DSparkOptions(BlockHeadOptions):
@@ -23,7 +25,7 @@ class DSparkOptions(BlockHeadOptions):
     )
 
     def _block_settings(self, merged: dict[str, Any], speculators: bool) -> dict[str, Any]:
-        if merged.get("model_type") not in ("qwen3", *["llama"] * speculators):
+        if merged.get("model_type") not in (_SPECULATORS_LAYERS if speculators else _LAYERS):
             raise self.error(f"has layers of model_type {merged.get('model_type')}, and not Qwen3's")
         vocab = merged.get("draft_vocab_size") or merged.get("vocab_size") or 1
         if top_k := self.dspark_draft_topk or merged.get("dspark_draft_topk"):

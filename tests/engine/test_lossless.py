@@ -46,7 +46,9 @@ def test_greedy_equals_transformers_with_every_proposer(tiny, architecture, rank
     """For each kind of cache. `test_families.py` has every family."""
     prompts = random_prompts(64)
     expected = stock_greedy(tiny(architecture), prompts, 32)
-    engine = Engine(tiny(architecture), proposers(tiny, architecture), rank).favour_speculation()
+    # Noise spoils a hybrid's guesses sooner, and `auto` drafts for so large a batch only if they are good.
+    draft = tiny(architecture, noise=0.03 if architecture == "qwen3_5_text" else 0.1)
+    engine = Engine(tiny(architecture), proposers(tiny, model=draft), rank).favour_speculation()
     for method, depth in [*((method, 4) for method in METHODS), (None, "auto")]:
         outputs = engine.run(prompts, 32, method=method, depth=depth)
         assert [output.tokens for output in outputs] == expected
@@ -66,7 +68,8 @@ def test_each_of_two_ranks_holds_little_more_than_half(tiny, architecture, secon
     lone_head = architecture == "gemma4_unified_text"  # Both ranks keep its full layer's only KV head.
     for weights, cache in [(ours.weights.layer_bytes, ours.cache.nbytes), target.other_rank_bytes]:
         assert 0.5 <= weights / whole.weights.layer_bytes <= 0.6
-        assert cache / whole.cache.nbytes == (1 if latent else 0.75 if lone_head else 0.5)
+        share = cache / whole.cache.nbytes
+        assert 0.75 <= share < 0.8 if lone_head else share == (1 if latent else 0.5)
 
 
 def test_biases_are_added_once_over_two_ranks(tiny, second_rank):

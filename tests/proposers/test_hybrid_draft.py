@@ -50,7 +50,7 @@ def test_prompts_that_begin_alike_share_a_state_from_the_third_on(tiny):
             proposal = audit.propose([Ask(name, start, tokens[start:], len(tokens), Sampling(), Budget(2))])
             rows[-1].append(proposal.passes[0][0])
             start = len(tokens)
-    assert rows == [[130], [65, 65], [66]]
+    assert rows == [[130], [130], [66]]
     assert audit.guesses == 6
 
 

@@ -56,6 +56,7 @@ class _WithoutDeviceGuards(TorchFunctionMode):
         "__setitem__": lambda x, index, value: aten.copy_(_indexed(x, index), value),
         "contiguous": aten.contiguous,
         "copy_": aten.copy_,
+        "pin_memory": lambda x: torch.empty(x.shape, dtype=x.dtype),
         "to": _converted,
     }
 

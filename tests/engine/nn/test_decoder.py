@@ -28,8 +28,11 @@ def path_to(node):
 def verify_tree(decoder):
     """Reads the prompt in two chunks, then verifies the tree. Returns the logits of root and nodes."""
     length = len(PROMPT)
-    decoder.forward([Span(PROMPT[:35], BLOCKS, 0, length)])
-    decoder.forward([Span(PROMPT[:9], [1], 0, 9, num_logits=1), Span(PROMPT[35:-1], BLOCKS, 35, length)])
+    first, other = Span(PROMPT[:35], BLOCKS, 0, length), Span(PROMPT[:9], [1], 0, 9, num_logits=1)
+    if decoder.cache.recurrent:
+        decoder.cache.recurrent.assign([first, other])
+    decoder.forward([first])
+    decoder.forward([other, Span(PROMPT[35:-1], BLOCKS, 35, length)])
     rows = (PROMPT[-1], *TREE.tokens)
     return decoder.forward([Span(rows, BLOCKS, length - 1, length, TREE.parents, len(rows))])
 
