@@ -55,7 +55,7 @@ def process_outputs(
     if time.batch and not time.prefill_rows:
         controller.time_round(time)
     cost = _cost(done, time, controller.timing, inside)
-    controller.audit_round(plan, time, cost)
+    controller.allotter.audit_round(plan, time, cost)
     asked = list(done.proposals)
     guesses = [
         controller.score(plan, r, verdict.tokens[:count], asked) for r, verdict, count in done.advanced

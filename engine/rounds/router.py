@@ -166,7 +166,7 @@ class Router:
                     "available": handle.available,
                     "kernel_faults": list(handle.info.kernel_faults),
                     "pass_seconds": {str(n): handle.costs(n) for n in rows} if handle.runs_model else None,
-                    "call_seconds": {str(n): self.controller.call_seconds(handle, n) for n in rows},
+                    "call_seconds": {str(n): self.controller.allotter.call_seconds(handle, n) for n in rows},
                 }
                 for handle in self.handles
             ],
@@ -222,7 +222,9 @@ class Router:
             ), []
         self._update_availability()
         handles = [*self.handles, self._predictions] if self._predicted else self.handles
-        plan = self.controller.allot(decoding, prefilling, handles, started, plans.may_revise or not started)
+        plan = self.controller.allotter.allot(
+            decoding, prefilling, handles, started, plans.may_revise or not started
+        )
         plan.needs_router |= not started and _unmasked_rounds(plan, self._admission) == 0
         return Round(began, plan), prefilling
 
