@@ -234,6 +234,11 @@ class Budget:
     rate: float = 0.7  # the acceptance rate of the proposer's top guess, on this request
 
     @property
+    def is_fixed_depth(self) -> bool:
+        """True if the user has set the depth, so that the whole chain is verified whatever it costs."""
+        return not self.prices
+
+    @property
     def branching(self) -> bool:
         return self.branches and bool(self.prices)
 

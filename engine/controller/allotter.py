@@ -28,7 +28,7 @@ _USUAL_ANSWER_TOKENS = 256  # until answers have been seen to stop by themselves
 _TRIAL_ROUNDS = 3  # the time of plain rounds that an unknown draft may spend on prompts
 _MOST_LOSS = 3  # plain rounds that one round can count as having lost
 _PREFILL_MARGIN = 1.25  # The load may change before a draft's prefill is repaid.
-# A request that is being drafted for gets this added to its rate, so that a few misses do not end that.
+# A request that needs no prefill gets this added to its rate, so that a few misses do not end its drafting.
 _BENEFIT_OF_DOUBT = 0.03
 
 
@@ -61,7 +61,7 @@ class Allotter:
                 self._allot_prompts(plan, handle, prefilling)
             if handle.info.inside_target:
                 self._allot_inside_target(plan, handle, prefilling)
-        if len(ordered := plan.ordered) > 1:
+        if len(ordered := plan.worker_budgets) > 1:
             drafted = [request for own in ordered.values() for request, each in own.items() if each.depth]
             plan.needs_router |= len(set(drafted)) < len(drafted)  # Their trees must be merged.
         return plan
@@ -104,7 +104,7 @@ class Allotter:
         for request in lagging:
             plan.has_fixed_depth |= (is_fixed := handle.depth_for(request) != "auto")
             if request in paying or is_fixed:
-                plan.budgets[handle][request] = Budget(depth=0)
+                plan.budgets[handle][request] = Budget(depth=0)  # It only prefills, and only in this round.
                 plan.once[handle].add(request)
 
     def _allot_inside_target(
@@ -116,15 +116,16 @@ class Allotter:
         depths = [usual if (d := handle.depth_for(r)) == "auto" else min(d, most) for r in prefilling]
         for budget in budgets.values():
             depths.append(
-                budget.depth if handle.info.one_pass or not budget.prices else _paying_depth(budget)
+                budget.depth if handle.info.one_pass or budget.is_fixed_depth else _paying_depth(budget)
             )
         if plan.already_started:
-            plan.needs_router |= bool(budgets)
+            plan.needs_router |= bool(budgets)  # The running plan must halt before a depth can be set.
         else:
             plan.draft_depth = max(depths, default=0)
         for request in plan.requests:
             if request.target_draft and request not in budgets and handle.depth_for(request) == "auto":
                 trust = handle.estimate(request)[1]
+                # This draft exists already. Any price makes its nodes compete for rows, and not be fixed.
                 budgets[request] = Budget(self.deepest(request), (_HOPEFUL_RATE,), trust=trust)
         if not budgets:
             del plan.budgets[handle]
@@ -132,8 +133,8 @@ class Allotter:
     def deepest(self, request: Request) -> int:
         return min(self._target.max_depth, request.remaining - 1)
 
-    def _step_price(self, plan: RoundPlan, handle: ProposerHandle, sharing: int) -> float:
-        return plan.token_rate * handle.costs(sharing) / sharing
+    def _step_price(self, plan: RoundPlan, handle: ProposerHandle, num_drafted: int) -> float:
+        return plan.token_rate * handle.costs(num_drafted) / num_drafted
 
     def _allot_automatic(self, plan: RoundPlan, handle: ProposerHandle, requests: list[Request]) -> None:
         if plan.times_plain:
@@ -143,36 +144,46 @@ class Allotter:
             plan.fallbacks += [LOAD] * len(requests)
             return
         affordable = self._affordable(plan, handle, requests)
-        paying, sharing = self._paying(handle, affordable, batch, len(affordable)), len(affordable)
-        while 0 < 2 * len(paying) <= sharing:  # With fewer requests, each bears more of a draft pass.
-            sharing = len(paying)
-            paying = self._paying(handle, paying, batch, sharing)
-        step, branches = self._step_price(plan, handle, len(paying) or len(requests)), self._target.trees
+        paying, num_drafted = self._paying(handle, affordable, batch, len(affordable)), len(affordable)
+        # With fewer requests each bears more of a draft pass, so they are judged again if half drop out.
+        while 0 < 2 * len(paying) <= num_drafted:
+            num_drafted = len(paying)
+            paying = self._paying(handle, paying, batch, num_drafted)
+        step_price, branches = (
+            self._step_price(plan, handle, len(paying) or len(requests)),
+            self._target.trees,
+        )
         shared: dict[tuple[int, float, float], Budget] = {}
         for request, (rate, trust) in paying.items():
             key = depth, _, _ = min(DEEPEST, self.deepest(request)), rate, trust
             if key not in shared:
-                shared[key] = Budget(depth, prices, step, trust, branches, rate)
+                shared[key] = Budget(depth, prices, step_price, trust, branches, rate)
             plan.budgets[handle][request] = shared[key]
         plan.is_tentative |= bool(paying) and not handle.is_known
         plan.needs_router |= bool(paying and handle.runs_model and handle.local)
         if len(paying) < len(requests):
-            cause = DRAFT_TOO_SLOW if prices[0] + step >= _HOPEFUL_RATE else NOT_PAYING
+            cause = DRAFT_TOO_SLOW if prices[0] + step_price >= _HOPEFUL_RATE else NOT_PAYING
             plan.fallbacks += [cause] * (len(requests) - len(paying))
             if self._may_probe and self._probe_seconds >= 0:
-                self._probe(plan, handle, [r for r in requests if r not in paying], prices[0], step)
+                self._probe(plan, handle, [r for r in requests if r not in paying], prices[0], step_price)
 
     def _probe(
-        self, plan: RoundPlan, handle: ProposerHandle, declined: list[Request], price: float, step: float
+        self,
+        plan: RoundPlan,
+        handle: ProposerHandle,
+        declined: list[Request],
+        price: float,
+        step_price: float,
     ) -> None:
         """Asks for one draft token, which times the proposer and is scored even if it is not verified."""
         accounts, plain = self._audit.at(plan.running), self._timing.plain_seconds(len(plan.requests))
+        # The request that has gone most tokens without a guess comes first.
         for request in sorted(declined, key=lambda r: handle.progress(r).asked_at - len(r.tokens)):
             cost = handle.costs(handle.num_uncomputed(request)) + self.call_seconds(handle, 1)
             if accounts.may_probe(cost / plain) and cost < request.remaining * plain:
-                plan.budgets[handle][request] = Budget(1, (price,), step, handle.estimate(request)[1])
+                plan.budgets[handle][request] = Budget(1, (price,), step_price, handle.estimate(request)[1])
                 plan.once[handle].add(request)
-                # For a drafter inside the target, a probe has to be allotted again once the target waits.
+                # A proposer in the router cannot join a round that has begun, so that probe costs nothing.
                 self._probe_seconds -= 0 if plan.already_started and handle.local else cost
                 return
 
@@ -185,16 +196,16 @@ class Allotter:
             return estimates  # A lookup costs almost nothing, and is sometimes nearly certain.
         model = self._cost_model(handle, drafted)
         deepest = min(DEEPEST, handle.info.max_depth, max(0, self._max_rows - batch) // drafted)
-        costs, share = model.chain_costs(batch, drafted, deepest), model.plain(batch) / batch
+        costs, token_seconds = model.chain_costs(batch, drafted, deepest), model.plain(batch) / batch
 
         @functools.cache
         def saved(rate: float) -> float:
             """The seconds saved for each token."""
-            return share * (1 - 1 / best_speedup(geometric(rate, deepest), costs))
+            return token_seconds * (1 - 1 / best_speedup(geometric(rate, deepest), costs))
 
         def pays(request: Request, rate: float) -> bool:
             if (lacking := handle.num_uncomputed(request)) <= FRESH_ROWS:
-                return saved(rate + _BENEFIT_OF_DOUBT) > 0
+                return saved(min(1.0, rate + _BENEFIT_OF_DOUBT)) > 0
             seconds = saved(rate) * min(request.remaining, self._answer_tokens)
             return seconds > _PREFILL_MARGIN * model.prefill(lacking, handle.info.max_rows)
 
@@ -230,12 +241,12 @@ class Allotter:
         """The host's seconds for a call to a proposer, with the first rank's wait for one in the router."""
         return handle.overhead(requests) + (self._timing.trip(requests) if handle.local else 0.0)
 
-    def _prices(self, plan: RoundPlan, sharing: int) -> tuple[float, ...]:
-        """Returns the price of each further node of a request, if `sharing` requests each add one."""
+    def _prices(self, plan: RoundPlan, num_drafted: int) -> tuple[float, ...]:
+        """Returns the price of each further node of a request, if `num_drafted` requests each add one."""
         batch = len(plan.requests)
-        most = min(_MAX_NODES, max(0, self._max_rows - batch) // sharing)
-        steps = rising_steps(self._timing.costs.from_rows(batch, most, sharing))
-        prices = [step * plan.token_rate / sharing for step in steps]
+        most = min(_MAX_NODES, max(0, self._max_rows - batch) // num_drafted)
+        steps = rising_steps(self._timing.costs.from_rows(batch, most, num_drafted))
+        prices = [step_price * plan.token_rate / num_drafted for step_price in steps]
         return tuple(
             [price if price > LEAST_PRICE else LEAST_PRICE for price in prices if price < _HOPEFUL_RATE]
         )
@@ -252,16 +263,16 @@ class Allotter:
         """Books what a round, with or without prefill, has saved against plain decoding."""
         accounts = self._audit.at(plan.running)
         accounts.count_round(time.is_plain, plan.times_plain)
-        saved, prefill = cost.saved(time.tokens / time.batch) if time.batch else 0.0, time.draft_prefill
-        if plan.has_fixed_depth:
-            saved = prefill = 0.0  # A fixed depth is the user's choice, and says nothing about `auto`.
-        plain = self._timing.plain_seconds(max(1, time.batch))
+        plain, saved, prefill = self._timing.plain_seconds(max(1, time.batch)), 0.0, 0.0
+        if not plan.has_fixed_depth:  # A fixed depth is the user's choice, and says nothing about `auto`.
+            prefill = time.draft_prefill
+            if time.batch:  # The prefill is added back here, since the accounts charge it in instalments.
+                saved = cost.saved(time.tokens / time.batch) + prefill
         # One hiccup must not stop speculation for long.
-        accounts.record(
-            time.whole, plain, max(saved + prefill * bool(time.batch), -_MOST_LOSS * plain), prefill
-        )
+        accounts.record(time.whole, plain, max(saved, -_MOST_LOSS * plain), prefill)
 
 
 def _paying_depth(budget: Budget) -> int:
+    """The levels whose chance beats a row and a draft pass. Drafting was judged to pay, so one does."""
     paying = sum(budget.rate**n > price + budget.step_price for n, price in enumerate(budget.prices, 1))
     return min(budget.depth, max(1, paying))

@@ -2,14 +2,15 @@
 
 The cost model decides what to draft, but only within these accounts. Whatever the model gets wrong, `auto`
 therefore loses little more than `_TRIAL_SHARE` of the time. Each load has its own accounts, so that what
-was lost on a full batch does not hold back a single request.
+was lost on a full batch does not hold back a single request. Rounds in which some request has a fixed
+depth are not booked. A *check* is a round that is kept plain on purpose, to time plain decoding.
 """
 
 from dataclasses import dataclass
 
 _TRIAL_SHARE = 0.01  # of the time, which may be lost on finding out whether speculation pays
-_LEAST_DEBT, _LUCK, _MOST_SAVINGS = 1.5, 10, 24  # in plain rounds
-_PROBE_DEBT = 4  # plain rounds
+_LEAST_OVERDRAFT, _NOISE_OF_ONE_REQUEST, _MOST_SAVINGS = 1.5, 10, 24  # in plain rounds
+_MOST_PROBE_OVERDRAFT = 4  # plain rounds
 _DUE_SHARE = 0.04  # of the drafts' unbooked prefill, which each round has to repay
 _MARGINAL_SPEEDUP = 1.2
 _SOONEST_CHECK, _LATEST_CHECK = 40, 320  # rounds with drafts, after which a plain round is timed
@@ -20,9 +21,9 @@ _CHECK_TRIES = 2  # Drafts that are at hand, a fixed depth or a grammar can keep
 class LoadAccounts:
     """How many plain rounds speculation is ahead of plain decoding, at about one number of requests."""
 
-    debt: float  # what may be lost by bad luck, which evens out sooner in a larger batch
-    drafting: float = 0.0  # without the drafts' prefill
-    overall: float = 0.0
+    overdraft_limit: float  # what may be lost by bad luck, which evens out sooner in a larger batch
+    balance_without_prefill: float = 0.0
+    balance: float = 0.0
     unbooked_prefill: float = 0.0  # in seconds
     drafted_rounds: int = 0  # since the last plain round
     check_after: int = _SOONEST_CHECK  # It doubles with each check.
@@ -30,17 +31,17 @@ class LoadAccounts:
 
     @property
     def may_draft(self) -> bool:
-        return self.drafting > -self.debt
+        return self.balance_without_prefill > -self.overdraft_limit
 
     @property
     def may_prefill(self) -> bool:
         """A draft's prefill is repaid only later, so none begins while the earlier ones are overdue."""
-        return self.overall > -self.debt
+        return self.balance > -self.overdraft_limit
 
     def may_probe(self, rounds: float) -> bool:
         """Whether a probe that costs this many plain rounds is affordable. Full savings buy any one."""
-        room = min(self.overall + self.debt, max(0.0, self.overall) + _PROBE_DEBT)
-        return rounds <= room or self.overall >= _MOST_SAVINGS
+        room = min(self.balance + self.overdraft_limit, max(0.0, self.balance) + _MOST_PROBE_OVERDRAFT)
+        return rounds <= room or self.balance >= _MOST_SAVINGS
 
     def wants_plain_round(self, speedup: float) -> bool:
         """Plain rounds are timed now and then, and often near break-even, so that the comparison is real."""
@@ -49,7 +50,8 @@ class LoadAccounts:
     def count_round(self, is_plain: bool, was_check: bool) -> None:
         self.drafted_rounds, self.check_tries = self.drafted_rounds + 1, self.check_tries + was_check
         if is_plain or self.check_tries >= _CHECK_TRIES:
-            self.check_after = min(_LATEST_CHECK, self.check_after * (1 + was_check))
+            if was_check:
+                self.check_after = min(_LATEST_CHECK, 2 * self.check_after)
             self.drafted_rounds = self.check_tries = 0
 
     def record(self, elapsed: float, plain: float, saved: float, prefill: float) -> None:
@@ -57,13 +59,16 @@ class LoadAccounts:
         earned = saved + _TRIAL_SHARE * elapsed
         due = _DUE_SHARE * (self.unbooked_prefill + prefill)
         self.unbooked_prefill += prefill - due
-        self.drafting = min(_MOST_SAVINGS, self.drafting + earned / plain)
-        self.overall = min(_MOST_SAVINGS, self.overall + (earned - due) / plain)
+        self.balance_without_prefill = min(_MOST_SAVINGS, self.balance_without_prefill + earned / plain)
+        self.balance = min(_MOST_SAVINGS, self.balance + (earned - due) / plain)
 
 
 class Audit:
     def __init__(self) -> None:
-        self._accounts = [LoadAccounts(_LEAST_DEBT + _LUCK / 2 ** (power / 2)) for power in range(32)]
+        # Entry p is for about 2**p requests, and chance evens out with the square root of their number.
+        self._accounts = [
+            LoadAccounts(_LEAST_OVERDRAFT + _NOISE_OF_ONE_REQUEST / 2 ** (power / 2)) for power in range(32)
+        ]
 
     def at(self, running: int) -> LoadAccounts:
         return self._accounts[max(1, running).bit_length() - 1]

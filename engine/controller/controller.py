@@ -35,7 +35,7 @@ class Controller:
         self._target, self._max_rows = target, target.max_tree_rows or target.max_rows
         self._calibration = Calibration()
         self.allotter = Allotter(target, self.timing)
-        self._lookup_seconds = self.timing.plain_seconds(1)
+        self._lookup_credit_seconds = self.timing.plain_seconds(1)
         self._lookups_pay, self._rounds = True, 0
 
     def waits_for_router(self, plan: RoundPlan) -> bool:
@@ -69,13 +69,16 @@ class Controller:
         plan.trees = {request.id: EMPTY for request in plan.requests if request.id not in waiting}
         weighed = [each.weigh(self._calibration, not self._target.trees) for each in plan.candidates.values()]
         taken, gain = self._best_nodes(plan, [chance for own in weighed for chance in own])
-        flags = iter(() if late else taken)
+        first = 0  # `taken` has the nodes of one request after another.
         for (request_id, each), own in zip(plan.candidates.items(), weighed, strict=True):
-            plan.trees[request_id] = each.tree(list(compress(range(len(own)), flags)), own)
+            nodes = [] if late else list(compress(range(len(own)), taken[first : first + len(own)]))
+            plan.trees[request_id], first = each.tree(nodes, own), first + len(own)
         if plan.requests and not plan.needs_router and _has_lookups(plan):
             self._weigh_lookups(plan, weighed, gain)
 
-    def follow(self, plan: RoundPlan, handle: ProposerHandle, proposal: Proposal, is_resident: bool) -> None:
+    def note_verified_draft(
+        self, plan: RoundPlan, handle: ProposerHandle, proposal: Proposal, is_resident: bool
+    ) -> None:
         """Notes a draft whose first nodes the first rank has verified, so that it can be scored."""
         plan.fallbacks += proposal.fallbacks.values()
         for request, budget in plan.budgets[handle].items():
@@ -91,17 +94,20 @@ class Controller:
     def _weigh_lookups(self, plan: RoundPlan, weighed: Sequence[Sequence[float]], gain: float) -> None:
         """The first rank waits for the router's lookups while the time that they save covers the wait."""
         plain, trip = self.timing.plain_seconds(len(plan.requests)), self.timing.trip(len(plan.candidates))
-        drafted = {r.id: b for own in plan.ordered.values() for r, b in own.items() if b.depth > 1}
+        # A budget of depth 1 is a probe, which gains nothing.
+        drafted = {r.id: b for own in plan.worker_budgets.values() for r, b in own.items() if b.depth > 1}
         if drafted:  # Only what the lookups expect beyond a draft model's usual gain counts.
             lookups, gain = [handle.name for handle in plan.budgets if handle.local], 0.0
             for (request_id, each), chances in zip(plan.candidates.items(), weighed, strict=True):
                 nodes = {n for name in lookups if name in each.offers for n in each.offers[name].confidences}
                 rate = drafted[request_id].rate if request_id in drafted else 0.0
+                # A chain without end would have rate / (1 - rate) tokens accepted.
                 usual = min(_USUAL_ACCEPTED, rate / max(0.01, 1 - rate))
+                # A node that must be verified has `FIXED` added to its chance, which the remainder removes.
                 gain += max(0.0, sum([chances[node] % FIXED for node in nodes]) - usual)
             trip -= _FREE_WAIT_SHARE * plain
-        saved = self._lookup_seconds + gain / plan.token_rate - trip
-        self._lookup_seconds = min(max(0.0, saved), _LOOKUP_SAVINGS_ROUNDS * plain)
+        saved = self._lookup_credit_seconds + gain / plan.token_rate - trip
+        self._lookup_credit_seconds = min(max(0.0, saved), _LOOKUP_SAVINGS_ROUNDS * plain)
         self._lookups_pay = saved > 0
 
     def _gather(self, plan: RoundPlan, proposals: Mapping[ProposerHandle, Proposal]) -> set[str]:
@@ -112,9 +118,11 @@ class Controller:
             for request, budget in plan.budgets[handle].items():
                 if (tree := proposal.trees.get(request.id, EMPTY)).tokens:
                     each = candidates.get(request.id) or candidates.setdefault(request.id, Candidates())
-                    each.add(handle.name, tree, budget.trust, fixed=not budget.prices)
-                elif request.id in proposal.behind and not budget.prices:
+                    each.add(handle.name, tree, budget.trust, fixed=budget.is_fixed_depth)
+                elif request.id in proposal.behind and budget.is_fixed_depth:
                     waiting.add(request.id)  # A request with a fixed depth never decodes without its draft.
+        for request_id in waiting:
+            candidates.pop(request_id, None)
         for request in plan.requests:
             matcher = request.matcher and request.current_matcher()
             if matcher and request.id in plan.speculating and request.id not in waiting:
@@ -125,23 +133,25 @@ class Controller:
 
     def _best_nodes(self, plan: RoundPlan, chances: list[float]) -> tuple[list[bool], float]:
         """Returns whether to verify each node, and the optional nodes' expected gain in tokens, less cost."""
+        # A chance of `FIXED` or more marks a node that must be verified.
         if not chances or min(chances) >= FIXED:
             return [True] * len(chances), 0.0
         # The sort is stable and no child is likelier than its parent, so parents stay ahead.
         order = sorted(range(len(chances)), key=chances.__getitem__, reverse=True)
-        ranked = [-chances[node] for node in order]
-        fixed, hopeful = bisect_right(ranked, -FIXED), bisect_right(ranked, -LEAST_PRICE)
+        negated = [-chances[node] for node in order]  # in ascending order, as `bisect` needs
+        fixed, hopeful = bisect_right(negated, -FIXED), bisect_right(negated, -LEAST_PRICE)
         rows, rate = len(plan.requests) + fixed, plan.token_rate
         most = max(0, min(hopeful - fixed, self._max_rows - rows))
-        lacking = accumulate(ranked[fixed : fixed + most], initial=0.0)
+        minus_tokens = accumulate(negated[fixed : fixed + most], initial=0.0)
         costs = self.timing.costs.from_rows(rows, most)
-        losses = [tokens + rate * seconds for tokens, seconds in zip(lacking, costs, strict=True)]
-        best = losses.index(min(losses))
+        # For each number of optional nodes, this is the price of the pass less their expected tokens.
+        net_costs = [tokens + rate * seconds for tokens, seconds in zip(minus_tokens, costs, strict=True)]
+        best = net_costs.index(min(net_costs))
         count = explored(best, most, self._rounds + 1)
         taken = [False] * len(chances)
         for node in order[: fixed + count]:
             taken[node] = True
-        return taken, losses[0] - losses[best]
+        return taken, net_costs[0] - net_costs[best]
 
     def score(
         self, plan: RoundPlan, request: Request, emitted: Sequence[int], handles: Sequence[ProposerHandle]
@@ -151,7 +161,8 @@ class Controller:
             self.allotter.note_answer(len(request.tokens) - request.prompt_length)
         if sole := plan.sole_drafts.get(request.id):  # Such a draft has no confidences to calibrate.
             rights = plan.trees[request.id].top_guesses(emitted)
-            sole.record(request, len(rights), hits := sum(rights), hits / plan.budgets[sole][request].trust)
+            neutral_claim = sum(rights) / plan.budgets[sole][request].trust  # It leaves the trust as it is.
+            sole.record(request, len(rights), sum(rights), neutral_claim)
             return {sole.name: rights}
         if (candidates := plan.candidates.get(request.id)) is None:
             return {}

@@ -28,7 +28,7 @@ class RoundCosts:
         return self.target(batch) + self.overhead
 
     def extra(self, batch: float, drafted: float, levels: float, nodes: float) -> float:
-        """The seconds that a round gains if `drafted` of its requests each get a tree of this size."""
+        """The seconds added to a round if `drafted` of its requests each get a tree of this size."""
         if not levels:
             return 0.0
         passes = min(1.0, levels) if self.one_pass else levels
@@ -47,6 +47,7 @@ class RoundCosts:
         if not self.draft:
             return 0.0
         whole, rest = divmod(tokens, most_rows)
+        # The rest joins a pass that runs anyway, so only what it adds to that pass counts.
         return whole * self.draft(most_rows) + self.draft(1 + rest) - self.draft(1)
 
 

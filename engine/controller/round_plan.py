@@ -36,7 +36,7 @@ class RoundPlan:
     draft_depth: int = 0  # for a drafter inside the target, which drafts the next round's chains now
 
     @property
-    def ordered(self) -> dict[ProposerHandle, dict[Request, Budget]]:
+    def worker_budgets(self) -> dict[ProposerHandle, dict[Request, Budget]]:
         """The budgets of the proposers that the first rank calls."""
         return {handle: own for handle, own in self.budgets.items() if own and not handle.local}
 
@@ -52,14 +52,14 @@ class RoundPlan:
         """Whether other requests are to be drafted for than under the `running` plan, probes included."""
         if self.budgets == running.budgets and not any(self.once.values()):
             return False
-        ordered, before = self.ordered, running.for_later(with_once=False).ordered
+        ordered, before = self.worker_budgets, running.copy_budgets(with_once=False).worker_budgets
         return ordered.keys() != before.keys() or any(
             not own.keys() <= before[handle].keys()
             or any(request.decoding and not request.ending for request in before[handle].keys() - own.keys())
             for handle, own in ordered.items()
         )
 
-    def for_later(self, with_once: bool = True) -> "RoundPlan":
+    def copy_budgets(self, with_once: bool = True) -> "RoundPlan":
         """A copy of the budgets, without this round's requests and trees."""
         later = RoundPlan((), False, self.token_rate, self.budgets.copy(), self.once.copy())
         later.fallbacks, later.speculating = self.fallbacks.copy(), self.speculating
@@ -73,5 +73,5 @@ class RoundPlan:
 
     def keep(self, is_held: Callable[[str], object]) -> None:
         """Drops the budgets of the requests that have left."""
-        for handle, own in self.ordered.items():
+        for handle, own in self.worker_budgets.items():
             self.budgets[handle] = {request: each for request, each in own.items() if is_held(request.id)}

@@ -4,8 +4,8 @@ Requests are served in order of arrival, with two exceptions. Short prompts are 
 prompt, with up to half of the prefill tokens. And while the first waiting request lacks memory, later
 requests that fit overtake it.
 
-No request starves. Once only later arrivals keep the first waiting request out, no more of them are
-admitted, and those that do not finish soon are preempted. The oldest request is never preempted.
+No request starves. Once only the memory of later arrivals keeps the first waiting request out, no more of
+them are admitted, and those that do not finish soon are preempted. The oldest is never preempted.
 
 Time is counted in passes, so that every rank decides alike.
 """
@@ -148,6 +148,7 @@ class Scheduler:
             table, length = work.request.table, work.span.end + 1
             if not self.pool.grow(table, length):
                 return []
+            # The negative id `~row` stands for the token that this row of the current pass samples.
             spans.append(Span((~row,), table.blocks, length - 1, length, num_logits=1))
         return spans
 
@@ -164,9 +165,10 @@ class Scheduler:
         moves = (
             moves_into_place(span.blocks, span.committed_len, path) if path and path[-1] >= len(path) else []
         )
-        computed, settled = kept if request.decoding else span.end, min(span.end, span.committed_len) - 1
+        computed = kept if request.decoding else span.end
+        settled = min(span.end, span.committed_len) - 1  # A recurrent state may hold the tokens before this.
         self.pool.advance(request.table, request.tokens, computed, settled)
-        # A pass may be writing the bonus token's slot.
+        # A decoding request keeps one more slot, since a pass that is already queued may be writing to it.
         self.pool.shrink(request.table, kept + request.decoding)
         return moves
 
@@ -274,7 +276,7 @@ class Scheduler:
             if reaches and request.table.digest(block, request.tokens) == first.table.digest(
                 block, first.tokens
             ):
-                continue
+                continue  # This prompt will soon find that block in the prefix cache.
             if not self._has_free_slot or self.pool.free <= 1:
                 return
             if self._admit(request, spare=1):
@@ -316,7 +318,9 @@ class Scheduler:
             allowed = self.pool.capacity(table) - length  # Draft tokens never cause a preemption.
             self.pool.grow(table, length + allowed)
         tree = tree.first(allowed)
-        if allowed > MAX_AHEAD and tree.depth > MAX_AHEAD:  # A user's proposer may ignore its budget.
+        # A user's proposer may ignore its budget, and go deeper than the sampler's noise or the context.
+        # The size is tested first, since `depth` walks the tree.
+        if allowed > MAX_AHEAD and tree.depth > MAX_AHEAD:
             tree = tree.first(MAX_AHEAD)
         if length + allowed > self._max_model_len and length + tree.depth > self._max_model_len:
             tree = tree.first(max(0, self._max_model_len - length))

@@ -25,7 +25,7 @@ class Round:
     drafting: float = 0.0  # the first rank's seconds from its first call to a proposer to the last answer
     travel: float = 0.0  # the seconds that the router waited, beyond those that the first rank worked
     whole: float = 0.0
-    is_followed: bool = False  # whether the first rank has gone on to another round by itself
+    rank_continues: bool = False  # whether the first rank has gone on to another round by itself
     result: StepResult = StepResult({})
     advanced: list[tuple[Request, Verdict, int]] = field(default_factory=list)  # with the tokens kept
     cancelled: set[str] = field(default_factory=set)  # the requests cancelled since their verdicts
@@ -42,7 +42,7 @@ def process_outputs(
     """Returns the outputs that are due. A request's statistics are recorded before its last output leaves."""
     plan, result, phases, began = done.plan, done.result, _phases(done), clock()
     advanced = [request for request, _, _ in done.advanced if request.id not in done.cancelled]
-    outputs = pacer.take(advanced, began, may_hold=done.is_followed and not result.prefill_rows)
+    outputs = pacer.take(advanced, began, may_hold=done.rank_continues and not result.prefill_rows)
     phases.detokenising = clock() - began
 
     passes = max([len(proposal.passes) for proposal in done.proposals.values()], default=0)

@@ -58,7 +58,7 @@ class PlanTracker:
         )
         self._number, self._age = self._number + 1, 0
         self._fresh_seconds = _FRESH_SECONDS if drafts else math.inf
-        self._sent = decisions.for_later()
+        self._sent = decisions.copy_budgets()
         self._is_running, self.is_revisable = not consults, most_rounds is None
         revises = self.next is NextRound.RUNS
         self._target.send(Plan(self._number, step, orders, rounds, chosen, consults, revises))

@@ -41,7 +41,8 @@ class Router:
     """Owns a replica's requests and their tokens, and follows the target round by round.
 
     It plays the part of vLLM's engine core, but the target schedules its own batches and KV cache, and runs
-    the rounds of a plan by itself. The router chooses a round's trees only for a lookup or a grammar.
+    the rounds of a plan by itself. The router chooses a round's trees for a lookup or a grammar, or when no
+    worker drafts.
     """
 
     def __init__(
@@ -64,7 +65,7 @@ class Router:
         self.deliver: Callable[[RoundOutputs], None] = lambda outputs: None  # also called for errors
         self._tokenizer, self._max_waiting, self._clock = tokenizer, max_waiting, clock
         self._admission, self._pacer = FairAdmission(), OutputPacer()
-        self._sample_recorder = SampleRecorder(target.info.shared_noise, clock)
+        self._training_recorder = SampleRecorder(target.info.shared_noise, clock)
         self._decoding: dict[str, Request] = {}
         self._last = StepResult({})
         self._plans = PlanTracker(target)
@@ -83,12 +84,12 @@ class Router:
     @property
     def trainers(self) -> Mapping[str, TrainerChannel]:
         """The trainers' channels, by proposer label. The caller closes any channel that it replaces."""
-        return self._sample_recorder.trainers
+        return self._training_recorder.trainers
 
     @trainers.setter
     def trainers(self, trainers: Mapping[str, TrainerChannel]) -> None:
-        self._sample_recorder.trainers = dict(trainers)
-        self._sample_recorder.set_busy(bool(self.requests))
+        self._training_recorder.trainers = dict(trainers)
+        self._training_recorder.set_busy(bool(self.requests))
 
     async def prepare(self, generation: Generation) -> None:
         """Compiles a request's grammar in the background, so that `submit` does not block on it."""
@@ -97,6 +98,7 @@ class Router:
 
     def submit(self, generation: Generation) -> Request:
         max_tokens = self._max_tokens(generation)
+        # A `resumed` request is a stream that has failed over from another replica, and is never refused.
         method = generation.speculation.method
         handles = [*self.handles, self._predictions] if generation.prediction else self.handles
         known = {name for handle in handles for name in (handle.options.method, handle.name)}
@@ -119,7 +121,7 @@ class Router:
         assert request.id not in self.requests
         self.requests[request.id] = request
         self._admission.add(request)
-        self._sample_recorder.set_busy(True)
+        self._training_recorder.set_busy(True)
         if request.prediction:
             self._predicted.add(request.id)
         self._plans.halt()
@@ -190,7 +192,7 @@ class Router:
     async def run_round(self) -> None:
         current, prefilling = self._begin()
         if current.plan.already_started:
-            self._follow_run(current)
+            self._revise_run(current)
         elif self._router_chooses(current.plan):
             await self._choose_trees(current, prefilling)
         else:
@@ -201,8 +203,9 @@ class Router:
         self._receive_drafts(current, outcome.reports)
         for handle, proposal in current.proposals.items():
             if (report := outcome.reports.get(handle.name)) and not handle.local:
-                self.controller.follow(current.plan, handle, proposal, report.is_resident)
-        current.drafting, current.is_followed = current.drafting + outcome.drafting, bool(outcome.next)
+                self.controller.note_verified_draft(current.plan, handle, proposal, report.is_resident)
+        current.drafting, current.rank_continues = current.drafting + outcome.drafting, bool(outcome.next)
+        # The router did not see a round begin that the first rank started, so it takes the rank's seconds.
         current.whole = outcome.seconds if current.plan.already_started else self._clock() - current.began
         self._commit(current, outcome.step)
         if not self.busy:
@@ -211,27 +214,33 @@ class Router:
     def _begin(self) -> tuple[Round, list[Request]]:
         """Returns a round with the controller's budgets, and the requests that are in prefill."""
         began, plans = self._clock(), self._plans
+        # Sharing the running slots out fairly may take some from a request with many choices.
         for request in self._admission.share(self._last, self.target.info):
             self.recorder.count("preemptions")
             self._preempt(request)
         decoding, started = list(self._decoding.values()), plans.next is NextRound.RUNS
         prefilling = self._prefilling() if len(decoding) < len(self.requests) else []
         if started and plans.in_force.is_steady and not (plans.is_stale or self._admission.dropped):
-            return Round(
-                began, replace(plans.in_force.for_later(), requests=decoding, already_started=True)
-            ), []
+            # Nothing has changed, so the round reuses the budgets of the running plan.
+            plan = replace(plans.in_force.copy_budgets(), requests=decoding, already_started=True)
+            return Round(began, plan), []
         self._update_availability()
         handles = [*self.handles, self._predictions] if self._predicted else self.handles
-        plan = self.controller.allotter.allot(
-            decoding, prefilling, handles, started, plans.may_revise or not started
-        )
+        may_probe = plans.may_revise or not started  # A probe needs a plan that can reach the first rank.
+        plan = self.controller.allotter.allot(decoding, prefilling, handles, started, may_probe)
+        # A running plan ends before any mask is due, so only a new plan can need masks at once.
         plan.needs_router |= not started and _unmasked_rounds(plan, self._admission) == 0
         return Round(began, plan), prefilling
 
     def _router_chooses(self, plan: RoundPlan) -> bool:
-        drafts_come = self._plans.next is NextRound.DRAFTS
-        return bool(
-            drafts_come or plan.draft_depth or not plan.ordered or self.controller.waits_for_router(plan)
+        """Whether the router, and not the first rank, chooses the trees of this round."""
+        rank_sends_drafts = self._plans.next is NextRound.DRAFTS
+        drafts_inside_target, no_worker_drafts = bool(plan.draft_depth), not plan.worker_budgets
+        return (
+            rank_sends_drafts
+            or drafts_inside_target
+            or no_worker_drafts
+            or self.controller.waits_for_router(plan)
         )
 
     def _start_run(self, current: Round, prefilling: Sequence[Request]) -> None:
@@ -239,7 +248,7 @@ class Router:
         self._send(current.plan, self._changes(), prefilling)
         self._look_up(current, late=True)
 
-    def _follow_run(self, current: Round) -> None:
+    def _revise_run(self, current: Round) -> None:
         """Revises or halts the running plan if the controller, or the requests, have changed since."""
         plan, plans, admission = current.plan, self._plans, self._admission
         self._look_up(current, late=True)
@@ -256,20 +265,22 @@ class Router:
         return bool(
             self._admission.unsent
             or drops
-            or self._sample_recorder.wants_states
+            or self._training_recorder.wants_states  # A trainer needs a finished request's hidden states.
             or self.controller.waits_for_router(plan)
         )
 
     async def _choose_trees(self, current: Round, prefilling: Sequence[Request]) -> None:
         """Collects the drafts and the lookups' trees, and sends a plan that begins with the chosen trees."""
         plan, plans, step = current.plan, self._plans, self._changes()
-        constrained, asks_now = self._constrained(plan, step), plan.ordered and plans.next is NextRound.WAITS
-        later = plan.for_later(with_once=not asks_now)
-        if asks_now:
+        constrained = self._constrained(plan, step)
+        must_request_drafts = bool(plan.worker_budgets) and plans.next is NextRound.WAITS
+        # A request for drafts carries the probes and the added and dropped requests, which are sent once.
+        later = plan.copy_budgets(with_once=not must_request_drafts)
+        if must_request_drafts:
             plans.send(plan, step, self.controller.orders(plan, self.handles, ()), consults=True)
             step = Step()
         self._look_up(current, late=False)
-        if asks_now or plans.next is NextRound.DRAFTS:
+        if must_request_drafts or plans.next is NextRound.DRAFTS:
             drafts = await self._wait(current)
             assert isinstance(drafts, Drafts)
             plans.follow(None)
@@ -282,15 +293,24 @@ class Router:
         dropped, self._admission.dropped = (*step.dropped, *self._admission.dropped), []
         added = tuple([each for each in step.added if self._on_target(each.id)])
         step = Step(added, dropped, trees, masks, draft_depth=plan.draft_depth, last_states=step.last_states)
-        later.needs_router |= bool(masks.indices)
+        later.needs_router |= bool(masks.indices)  # Masks last one round, so the next needs the router too.
         later.keep(self._on_target)
         self._send(later, step, prefilling, chosen=True, consults=self.controller.waits_for_router(later))
 
-    def _send(self, plan: RoundPlan, step: Step, prefilling: Sequence[Request], **mode: bool) -> None:
+    def _send(
+        self,
+        plan: RoundPlan,
+        step: Step,
+        prefilling: Sequence[Request],
+        chosen: bool = False,
+        consults: bool = False,
+    ) -> None:
+        """`chosen` means that `step` has the first trees, and `consults` that the rank waits for the next."""
         orders = self.controller.orders(plan, self.handles, [r for r in prefilling if self._on_target(r.id)])
-        most = None if mode.get("consults") else _unmasked_rounds(plan, self._admission.sent.values())
-        most = 1 if self._admission.unsent or most == 0 else most
-        self._plans.send(plan, step, orders, most_rounds=most, **mode)
+        # The run stops before a request needs a mask, or after one round if requests are still to be sent.
+        most_rounds = None if consults else _unmasked_rounds(plan, self._admission.sent.values())
+        most_rounds = 1 if self._admission.unsent or most_rounds == 0 else most_rounds
+        self._plans.send(plan, step, orders, most_rounds=most_rounds, chosen=chosen, consults=consults)
 
     async def _wait(self, current: Round) -> Drafts | RoundResult:
         """Waits for the first rank's next report, and meanwhile processes the last round's outputs."""
@@ -303,16 +323,19 @@ class Router:
 
     def _changes(self) -> Step:
         """Returns the requests that the target is to add and to drop."""
-        added = tuple([r.as_new_request(self._sample_recorder.records(r)) for r in self._admission.take()])
+        added = tuple([r.as_new_request(self._training_recorder.records(r)) for r in self._admission.take()])
         dropped, self._admission.dropped = tuple(self._admission.dropped), []
-        return Step(added, dropped, last_states=self._sample_recorder.wanted_states())
+        return Step(added, dropped, last_states=self._training_recorder.wanted_states())
 
     def _constrained(self, plan: RoundPlan, step: Step) -> list[Request]:
         requests = (*[self.requests[added.id] for added in step.added], *plan.requests)
         return [request for request in requests if request.constrained]
 
     def _look_up(self, current: Round, late: bool) -> None:
-        """Calls the proposers in the router. They never yield, so no request can leave meanwhile."""
+        """Calls the proposers in the router. They never yield, so no request can leave meanwhile.
+
+        If the round has begun without them, they are `late`, and only show whether waiting would have paid.
+        """
         began, plan = self._clock(), current.plan
         for handle, budgets in plan.budgets.items():
             if handle.local:
@@ -363,7 +386,7 @@ class Router:
                 done, self.controller, self.recorder, self._pacer, self.handles, self._clock
             ):
                 self.deliver(outputs)
-            self._sample_recorder.record_round(done)
+            self._training_recorder.record_round(done)
 
     def _matcher(self, generation: Generation) -> GrammarMatcher | None:
         grammar = generation.sampling.grammar
@@ -415,7 +438,7 @@ class Router:
         if len(held) == 1 and held[0].crashes > ALONE_AFTER_CRASHES:
             self._fail(held[0].id, "This request crashed the target each time that it was tried.")
         self._admission.reset()
-        self._sample_recorder.reset()
+        self._training_recorder.reset()
         self._decoding, self._last = {}, StepResult({})
         self._plans.reset()
         for handle in self.handles:
@@ -444,8 +467,8 @@ class Router:
     def _remove(self, request_id: str) -> None:
         request = self.requests.pop(request_id)
         self._admission.remove(request)
-        self._sample_recorder.leave(request)
-        self._sample_recorder.set_busy(bool(self.requests))
+        self._training_recorder.leave(request)
+        self._training_recorder.set_busy(bool(self.requests))
         self._decoding.pop(request_id, None)
         self._predicted.discard(request_id)
         self._release([request_id])

@@ -31,7 +31,8 @@ from proposers.drafting.candidates import CandidateBatch
 from proposers.drafting.growth import AcceptanceByRank, DraftNode
 from proposers.drafting.state import DraftState
 
-_AHEAD_ENDINGS = 16
+_GUESSED_VERDICTS = 16  # Drafting ahead prepares for this many verdicts, shared out over the requests.
+_READY_ROOT_TOKENS = 0.5  # what it is worth to have the next tree's root ready, whatever its children gain
 _AHEAD_ROWS = 6  # Passes that draft ahead are short, since the next proposal waits for the current pass.
 _AHEAD_CHUNKS = 64, 512  # the tokens of prompts that a CPU and a GPU prefill in one pass ahead
 _IDLE_SECONDS = 10.0  # A request that is idle this long may be evicted to make room for another.
@@ -72,10 +73,12 @@ class Drafter(Proposer):
     @torch.inference_mode()
     def propose(self, asks: Sequence[Ask]) -> Proposal:
         began, passes = time.perf_counter(), []
-        prepared = [d for ask in asks if (d := self._drafts.get(ask.id)) and d.verifying is not None]
+        # Updating a request ends its drafting ahead, and moves its root to where the verdict led.
+        drafted_ahead = [d for ask in asks if (d := self._drafts.get(ask.id)) and d.verifying is not None]
         drafts, fallbacks = self._update_requests(asks)
-        hits = sum(draft.root.candidates is not None for draft in prepared)
+        hits = sum(draft.root.candidates is not None for draft in drafted_ahead)
 
+        # Each request gets `FRESH_ROWS` rows. Longer backlogs share one allowance, the shortest first.
         allowance, inputs = self._max_rows, []
         for uncomputed, draft in sorted([(draft.uncomputed, draft) for draft in drafts], key=itemgetter(0)):
             if uncomputed > FRESH_ROWS:
@@ -105,7 +108,7 @@ class Drafter(Proposer):
             behind={d.id: d.uncomputed for d in drafts if d.uncomputed},
             passes=tuple(passes),
             seconds=time.perf_counter() - began,
-            ahead_tries=len(prepared),
+            ahead_tries=len(drafted_ahead),
             ahead_hits=hits,
         )
 
@@ -185,8 +188,9 @@ class Drafter(Proposer):
         """Takes requests back from a resident batch."""
         for request_id in ids:
             del self._resident[request_id]
-            self._drafts[request_id].asked_at = time.monotonic()
-            self._drafts[request_id].forget_tree()
+            self._drafts[request_id] = draft = self._drafts.pop(request_id)  # as the most recently used
+            draft.asked_at = time.monotonic()
+            draft.forget_tree()
 
     def _close_resident(self, ids: Iterable[str]) -> None:
         for request_id in ids if self._resident else ():
@@ -203,14 +207,14 @@ class Drafter(Proposer):
             if ask.tokens and max(ask.tokens) > last:
                 ask = replace(ask, tokens=tuple(min(token, last) for token in ask.tokens))
             draft = self._drafts.get(ask.id)
-            if ask.start and draft and ask.start == len(draft.text):
+            if ask.start and draft and ask.start == len(draft.text):  # The ask continues a known text.
                 if draft.budget.branching:
                     self._odds.learn(draft.root, ask.tokens)
                 moves += draft.extend(ask.tokens)
-                del self._drafts[ask.id]
+                del self._drafts[ask.id]  # It is inserted again below, as the most recently used.
             else:
                 self.release([ask.id])
-                if ask.start:
+                if ask.start:  # The text that this ask continues is gone.
                     fallbacks[ask.id] = DRAFT_LOST
                     continue
                 draft = self._start(ask)
@@ -259,7 +263,7 @@ class Drafter(Proposer):
 
     def _can_draft_async(self, drafts: Sequence[DraftState]) -> bool:
         """Whether to queue passes without waiting. A grammar's masks need the tokens on the host."""
-        chains = not any(draft.budget.prices for draft in drafts)
+        chains = all(draft.budget.is_fixed_depth for draft in drafts)
         return (chains or self._decoder.sampler.asynchronous) and not any(draft.matcher for draft in drafts)
 
     def _run(self, inputs: Sequence[DraftInput], async_draft: bool = False) -> list[int]:
@@ -274,7 +278,7 @@ class Drafter(Proposer):
             if len(free) < len(nodes):  # A grammar has already forced the other nodes' children.
                 nodes, logits = [nodes[row] for row in free], logits[free]
             candidates.add(nodes, logits)
-            if not rows:
+            if not rows:  # Only the first pass has committed tokens.
                 self._advance(inputs)
             rows.append(sum(len(span.tokens) for _, span, _ in inputs))
             inputs = self._async_inputs(inputs, candidates, pass_price) if async_draft else []
@@ -294,7 +298,7 @@ class Drafter(Proposer):
                 )
             )
         }
-        optional = all(draft.budget.prices for draft in picks)
+        optional = not any(draft.budget.is_fixed_depth for draft in picks)
         if optional and sum(pick[0] for own in picks.values() for pick in own) <= price:
             return []
         wanted = (
@@ -346,7 +350,9 @@ def _ahead(draft: DraftState, sharing: int) -> list[tuple[DraftNode, float]]:
     # Passes are cheaper now, so the next proposal should find nothing left that is worth a pass.
     budget = replace(draft.budget, step_price=draft.budget.step_price / 2)
     for ending, chance in growth.likely_bonus_tokens(
-        draft.root, verified, budget.trust, max(2, _AHEAD_ENDINGS // sharing)
+        draft.root, verified, budget.trust, max(2, _GUESSED_VERDICTS // sharing)
     ):
-        picks += [(node, chance * (0.5 + gain)) for node, gain in growth.frontier(ending, budget)]
+        picks += [
+            (node, chance * (_READY_ROOT_TOKENS + gain)) for node, gain in growth.frontier(ending, budget)
+        ]
     return picks

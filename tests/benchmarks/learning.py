@@ -24,24 +24,26 @@ COST_REQUESTS = 40  # enough to keep the trainer at work
 PAUSE_SECONDS = 5  # after which the trainer is at work again
 
 
-def answer(server, messages, seed, depth, learn=False, tokens=48):
+def answer(server, messages, seed, depth, learn=False, tokens=48, temperature=0.7):
     wish = {"num_speculative_tokens": depth, "learn": learn}
     began, text = time.perf_counter(), ""
-    for chunk in server.stream(messages, max_tokens=tokens, temperature=0.7, seed=seed, speculation=wish):
+    for chunk in server.stream(
+        messages, max_tokens=tokens, temperature=temperature, seed=seed, speculation=wish
+    ):
         text += "".join(choice["delta"].get("content") or "" for choice in chunk["choices"])
     later = chunk["usage"]["completion_tokens"] - 1
     rounds = later - speculation(chunk)["num_accepted_draft_tokens"]
     return {"text": text, "tokens": later, "rounds": rounds, "seconds": time.perf_counter() - began}
 
 
-def together(server, prompts, depth, learn=False):
+def together(server, prompts, depth, **options):
     with ThreadPoolExecutor(CLIENTS) as pool:
-        return list(pool.map(lambda i: answer(server, prompts[i], i, depth, learn), range(len(prompts))))
+        return list(pool.map(lambda i: answer(server, prompts[i], i, depth, **options), range(len(prompts))))
 
 
 def score(server, unseen):
-    """Tokens per round, and the texts."""
-    answers = together(server, unseen, DEPTH)
+    """Tokens per round of greedy requests, and the texts."""
+    answers = together(server, unseen, DEPTH, temperature=0)
     tokens, rounds = (sum(each[key] for each in answers) for key in ("tokens", "rounds"))
     return tokens / rounds, [each["text"] for each in answers]
 
