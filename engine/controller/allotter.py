@@ -48,9 +48,11 @@ class Allotter:
         handles: Sequence[ProposerHandle],
         already_started: bool = False,
         may_probe: bool = True,
+        expected_batch: int = 0,
     ) -> RoundPlan:
+        """`expected_batch` also counts the queued requests that will soon decode beside these."""
         plan, self._may_probe = RoundPlan(decoding, already_started), may_probe
-        plan.running = len(decoding) + len(prefilling)
+        plan.running = max(expected_batch, len(decoding) + len(prefilling))
         if decoding:
             plan.token_rate = self._timing.token_rate(len(decoding))
             speedup = self._timing.speedup(len(decoding))
@@ -144,6 +146,10 @@ class Allotter:
             plan.fallbacks += [LOAD] * len(requests)
             return
         affordable = self._affordable(plan, handle, requests)
+        if plan.running > batch:  # A draft's prefill has to be repaid in the larger batch that is coming.
+            unread = {request for request in affordable if handle.would_prefill(request)}
+            unread -= self._paying(handle, unread, plan.running, plan.running).keys()
+            affordable = [request for request in affordable if request not in unread]
         paying, num_drafted = self._paying(handle, affordable, batch, len(affordable)), len(affordable)
         # With fewer requests each bears more of a draft pass, so they are judged again if half drop out.
         while 0 < 2 * len(paying) <= num_drafted:

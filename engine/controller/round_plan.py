@@ -29,7 +29,7 @@ class RoundPlan:
     sole_drafts: dict[str, ProposerHandle] = field(default_factory=dict)
     trees: dict[str, Tree] = field(default_factory=dict)
     needs_router: bool = False  # True if the first rank cannot choose such a round's trees by itself
-    running: int = 0  # the requests that decode or are in prefill
+    running: int = 0  # the requests that decode, or soon will
     times_plain: bool = False  # True if nothing is drafted, so that a plain round is timed
     is_tentative: bool = False  # True if it drafts with a proposer whose acceptance is not known yet
     has_fixed_depth: bool = False  # True if it drafts or prefills for a request that has chosen its depth

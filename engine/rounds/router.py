@@ -227,7 +227,9 @@ class Router:
         self._update_availability()
         handles = [*self.handles, self._predictions] if self._predicted else self.handles
         may_probe = plans.may_revise or not started  # A probe needs a plan that can reach the first rank.
-        plan = self.controller.allotter.allot(decoding, prefilling, handles, started, may_probe)
+        plan = self.controller.allotter.allot(
+            decoding, prefilling, handles, started, may_probe, self._expected_batch()
+        )
         # A running plan ends before any mask is due, so only a new plan can need masks at once.
         plan.needs_router |= not started and _unmasked_rounds(plan, self._admission) == 0
         return Round(began, plan), prefilling
@@ -418,6 +420,16 @@ class Router:
         """Estimates how many requests can run at once. It is `max_num_seqs` unless the target has a queue."""
         occupancy = self._last.occupancy
         return max(1, occupancy.running if occupancy.waiting else self.target.info.max_running)
+
+    def _expected_batch(self) -> int:
+        """Estimates the batch once the queued prompts are prefilled, as far as the KV cache has room."""
+        occupancy, info = self._last.occupancy, self.target.info
+        room = (
+            occupancy.running * info.total_blocks // occupancy.held_blocks
+            if occupancy.held_blocks
+            else info.max_running
+        )
+        return min(len(self.requests), info.max_running, room)
 
     def _on_target(self, request_id: str) -> Request | None:
         return self._admission.sent.get(request_id)

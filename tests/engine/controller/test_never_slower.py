@@ -50,3 +50,11 @@ def test_the_reported_speedup_counts_the_drafts_prefill():
     speculation = world.stats()["speculation"]
     assert speculation["speedup"] == pytest.approx(real, rel=0.05)
     assert speculation["draft_prefill_seconds"] > 0.3 * speculation["speculative_seconds"]
+
+
+def test_a_draft_reads_no_prompts_for_a_small_batch_that_queued_requests_will_soon_fill():
+    machine = replace(CPU, target=replace(CPU.target, read=0.1, row=0.007))
+    world, burst = World(machine).draft(), Traffic(32, prompt=80, answer=32)
+    world.serve(Traffic(prompt=80), 4)
+    assert world.router.recorder.counts.total.speedup > 1.5
+    assert world.serve(burst, 32).overall >= 0.97 * World(machine).serve(burst, 32).overall
