@@ -16,7 +16,8 @@ from engine.rounds.prediction import PREDICTION
 _ENOUGH_DRAFTS, _ENOUGH_DRAFT_TOKENS = 20, 200  # Either suffices, since a few deep rounds can be slow.
 _LEAST_GAIN, _LEAST_GAIN_IF_LOSING = 1.1, 1.03
 _ERRORS = 1.64  # The true hit rate lies within this many standard errors nine times in ten.
-_WIDEST_RANGE = 1.2  # A speed whose range is wider than this factor gets no number.
+_WIDEST_RANGE = 1.15  # A speed whose range is wider than this factor gets no number.
+_SETTLED_ROUNDS = 500  # Over fewer rounds, a loss of `auto` may be no more than its first tries.
 _ALIKE_BATCHES = 1.25
 
 
@@ -61,7 +62,7 @@ def _other_depth(
     served: ProposerTraffic, own: TrafficSlice, setting: str, is_needed: bool
 ) -> Iterator[tuple[Finding, _Estimate]]:
     if setting == "auto":
-        if served.enough and served.speedup(own) < LOSES_BELOW and not is_needed:
+        if own.rounds >= _SETTLED_ROUNDS * own.batch and served.speedup(own) < LOSES_BELOW and not is_needed:
             message = f"Even at the depths that it chooses itself, {served.name} costs more than it saves."
             advice = "Set num_speculative_tokens to 0, which turns speculation off."
             yield Finding("does_not_pay", message, advice, {"num_speculative_tokens": 0}), _Estimate(1, 1, 1)

@@ -28,8 +28,8 @@ _USUAL_ANSWER_TOKENS = 256  # until answers have been seen to stop by themselves
 _TRIAL_ROUNDS = 3  # the time of plain rounds that an unknown draft may spend on prompts
 _MOST_LOSS = 3  # plain rounds that one round can count as having lost
 _PREFILL_MARGIN = 1.25  # The load may change before a draft's prefill is repaid.
-# A request that needs no prefill gets this added to its rate, so that a few misses do not end its drafting.
-_BENEFIT_OF_DOUBT = 0.03
+# A request that needs no prefill has its rate multiplied by this, so that a few misses do not end drafting.
+_BENEFIT_OF_DOUBT = 1.1
 
 
 class Allotter:
@@ -211,7 +211,7 @@ class Allotter:
 
         def pays(request: Request, rate: float) -> bool:
             if (lacking := handle.num_uncomputed(request)) <= FRESH_ROWS:
-                return saved(min(1.0, rate + _BENEFIT_OF_DOUBT)) > 0
+                return saved(min(1.0, rate * _BENEFIT_OF_DOUBT)) > 0
             seconds = saved(rate) * min(request.remaining, self._answer_tokens)
             return seconds > _PREFILL_MARGIN * model.prefill(lacking, handle.info.max_rows)
 

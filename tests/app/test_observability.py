@@ -101,7 +101,7 @@ def test_an_idle_server_has_too_little_data_and_a_healthy_one_gets_no_warning(se
 def test_a_depth_that_is_too_large(server):
     """Which depth is best depends on this machine's times. test_doctor.py checks it on a scripted clock."""
     large = diagnose(server, {"depth": 24, "tokens": 110, "temperature": 0.1})
-    assert (causes(large), large.recommended_num_speculative_tokens <= 16) == (["depth_too_large"], True)
+    assert causes(large) == ["depth_too_large"] and large.recommended_num_speculative_tokens in ("auto", 0)
 
 
 @pytest.mark.parametrize(
@@ -121,7 +121,8 @@ def test_a_kind_of_request_that_is_guessed_badly(server, cause, request_):
 
 def test_a_draft_that_does_not_match(server):
     diagnosis = diagnose(server, {"method": "stranger", "depth": 3})
-    assert (causes(diagnosis)[0], diagnosis.pays) == ("draft_mismatch", False)
+    assert (sorted(causes(diagnosis)), diagnosis.pays) == (["depth_too_large", "draft_mismatch"], False)
+    assert diagnosis.recommended_num_speculative_tokens in ("auto", 0)
 
 
 def test_a_draft_that_is_too_slow(server):

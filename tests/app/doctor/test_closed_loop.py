@@ -1,6 +1,7 @@
 """Follows the doctor's advice on simulated hardware, and measures whether the promise comes true."""
 
 import random
+import statistics
 from dataclasses import dataclass, replace
 
 import pytest
@@ -68,7 +69,10 @@ def follow(seed):
         changed = replace(
             traffic, depth=setting["num_speculative_tokens"], method=setting.get("method", traffic.method)
         )
-        gained = world.serve(changed, requests(traffic)).decoding / before
+        gained = (
+            statistics.harmonic_mean([world.serve(changed, requests(traffic)).decoding for _ in range(2)])
+            / before
+        )
         again = [each.setting for each in advice(world.stats(), stats)]
         yield Followed(seed, setting, finding.predicted_gain, gained, again)
 

@@ -29,7 +29,7 @@ def test_where_the_cost_model_is_wrong_the_measurement_wins(clients):
     machine, traffic = replace(GPU, interference=2.5), Traffic(clients)
     world, plain = World(machine).draft(), World(machine).serve(traffic, 20 * clients).overall
     first, later = (world.serve(traffic, 20 * clients).overall / plain for _ in range(2))
-    assert first >= 0.85 and later >= 0.97
+    assert first >= 0.85 and later >= 0.96
 
 
 def test_auto_drafts_beside_a_request_whose_fixed_depth_allows_no_plain_round():

@@ -93,7 +93,7 @@ def test_while_the_router_chooses_the_rank_drafts_without_being_asked():
     plans = record(router.target, "send")
     (output,) = run_all(router, [generation([1], 300)])
     assert output.tokens == expected(1, 1, 300) and speculated([output])
-    assert sum(not plan.chosen for plan in plans) <= 2
+    assert sum(not plan.chosen for plan in plans) <= 3  # One of them follows the timing of a plain round.
 
 
 def test_two_drafts_for_one_request_are_merged_by_the_router():
