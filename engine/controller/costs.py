@@ -53,7 +53,8 @@ class PassCosts:
         if is_telling and (ratio := seconds / self(rows)) < _BEYOND_NOISE:
             # Noise only adds time, so this pass shows that the drift came from speculation itself.
             anchor = index + round(weight)
-            self._seconds[: anchor + 1] = [ratio * each for each in self._seconds[: anchor + 1]]
+            self._drift *= ratio
+            self._seconds[anchor + 1 :] = [each / ratio for each in self._seconds[anchor + 1 :]]
             return self._smooth(anchor)
         surprise = min(1.5, max(0.5, seconds / self(rows)))  # one hiccup must not count for much
         self._drift *= surprise**0.2

@@ -6,6 +6,7 @@ from engine.controller.costs import Overheads, PassCosts, running_mean
 from engine.messages import TargetInfo
 
 _FADING = 0.97
+_MOST_SLOWDOWN = 3.0
 
 
 @dataclass(slots=True)
@@ -50,9 +51,14 @@ class RoundTimings:
         self.trip = Overheads()  # the further seconds between passes when the target waits for the router
         self._gains: dict[int, tuple[float, float]] = {}  # by batch size: plain and real seconds
         self._was_drafted = False
+        self._slowdown = 0.0  # a running mean, which noise can take below zero
 
     def plain_seconds(self, batch: int) -> float:
         return self.costs(batch) + self.overhead
+
+    def interference(self, batch: int) -> float:
+        """The seconds by which a draft slows the target's next pass, as by evicting it from the caches."""
+        return max(0.0, self._slowdown) * self.costs(batch)
 
     def speedup(self, batch: int) -> float:
         """Returns the recent speed at about this batch size, over that of plain decoding."""
@@ -65,9 +71,17 @@ class RoundTimings:
 
     def observe(self, time: RoundTime) -> None:
         """Takes a round in which the target did no prefill."""
-        # The first plain round after drafted ones is the only measure of the two under the same conditions.
-        is_telling, self._was_drafted = time.is_plain and self._was_drafted, not time.is_plain
-        self.costs.observe(time.padded_rows or time.rows, time.model, is_telling)
+        rows, was_drafted = time.padded_rows or time.rows, self._was_drafted
+        self._was_drafted = not time.is_plain
+        if time.drafting and time.rows == time.batch and not was_drafted:
+            # This pass differs from the plain one before it only in that a draft ran in between.
+            slowdown = min(_MOST_SLOWDOWN, time.model / self.costs(rows) - 1)
+            self._slowdown += 0.2 * (slowdown - self._slowdown)
+        else:
+            # The first plain round after drafted ones shows whether they have misled the curve.
+            self.costs.observe(rows, time.model, is_telling=time.is_plain and was_drafted)
+            if time.rows > time.batch:  # The curve counts the interference in such passes.
+                self._slowdown *= _FADING
         self.overhead = running_mean(self.overhead, time.scheduling)
         if not time.already_started:
             self.trip.observe(time.drafted, time.whole - time.model - time.scheduling - time.drafting)

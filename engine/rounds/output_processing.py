@@ -90,11 +90,14 @@ def _cost(done: Round, time: RoundTime, timing: RoundTimings, inside: ProposerHa
         waited_for[name] = max(0.0, done.drafting - max(drafts.values()) + seconds)
     mean_nodes = (time.rows - time.batch) / max(1, len(done.plan.speculating))
     whole, plain = time.whole, timing.plain_seconds(max(1, time.batch))
+    interference = timing.interference(max(1, time.batch)) if time.drafting else 0.0
     if time.prefill_rows:  # The nodes shared their pass with a prompt, where every row has its full cost.
         without, rows = time.prefill_rows + time.batch, time.prefill_rows + time.rows
-        whole = plain + time.drafting + time.model * (1 - timing.costs(without) / timing.costs(rows))
+        verifying = time.model * (1 - timing.costs(without) / timing.costs(rows))
+        whole = plain + time.drafting + interference + verifying
     elif time.rows == time.batch:  # A round that verifies nothing is a plain round, however busy the host.
-        plain = max(time.model, whole - time.drafting)
+        measured = max(time.model, whole - time.drafting)
+        plain = max(measured - interference, min(measured, plain))
     return RoundCost(whole, plain, time.drafting, waited_for, mean_nodes, time.draft_prefill)
 
 

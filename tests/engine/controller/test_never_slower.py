@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from engine.controller.costs import PassCosts
 from tests.support.engine import generation, run_all
 from tests.support.scripted import gpu_pass, scripted_router
 from tests.support.world import CPU, GPU, Traffic, World
@@ -58,3 +59,12 @@ def test_a_draft_reads_no_prompts_for_a_small_batch_that_queued_requests_will_so
     world.serve(Traffic(prompt=80), 4)
     assert world.router.recorder.counts.total.speedup > 1.5
     assert world.serve(burst, 32).overall >= 0.97 * World(machine).serve(burst, 32).overall
+
+
+def test_passes_that_drafts_have_slowed_do_not_build_up_in_the_cost_of_a_plain_pass():
+    costs = PassCosts({1: 0.006, 64: 0.007}, 64)
+    for _ in range(5000):
+        for _ in range(10):
+            costs.observe(4, 0.02)
+        costs.observe(1, 0.006, is_telling=True)
+    assert costs(1) == pytest.approx(0.006)
