@@ -22,11 +22,13 @@ class Finding:
     time_share: float | None = None  # The affected requests' fraction of all speculative decoding time.
     overall_gain: float | None = None  # Like `predicted_gain`, but for all requests that speculate.
     predicted_speedup: float | None = None  # The affected requests' speed after it, over plain decoding.
+    rough_gain: float | None = None  # An overall gain that is too uncertain to report. It only ranks.
 
     @property
     def rank(self) -> tuple[bool, float]:
         """Warnings come first, and of those the one that saves most time. An unknown gain counts as small."""
-        return self.severity == "info", -(self.overall_gain or 1 + _UNKNOWN_GAIN * (self.time_share or 0))
+        gain = self.overall_gain or self.rough_gain or 1 + _UNKNOWN_GAIN * (self.time_share or 0)
+        return self.severity == "info", -gain
 
     def with_gain(self, gain: float, share: float = 1.0, condition: str = "") -> "Finding":
         """Returns a copy that states the speedup `gain`, for requests that take `share` of the time."""
@@ -67,7 +69,7 @@ class Diagnosis:
     period: Period | Literal["watched"] | None = None  # None for a log
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        return asdict(self, dict_factory=lambda pairs: {k: v for k, v in pairs if k != "rough_gain"})
 
 
 def percent(share: float) -> str:

@@ -119,11 +119,14 @@ def _with_promise(finding: Finding, speed: _Estimate, now: float, share: float) 
     if share < 0.995:
         ran = f"These requests ran at {now:.2f}x the speed of plain decoding."
         finding = replace(finding, message=f"{finding.message} {ran}")
+    promised = finding.with_gain(speed.speedup / now, share)
     if speed.high > _WIDEST_RANGE * speed.low:
         thin = "Too few guesses have been checked to say how much that gains."
-        return replace(finding, advice=f"{finding.advice} {thin}", time_share=min(1.0, share))
-    finding = finding.with_gain(speed.speedup / now, share)
+        advice = f"{finding.advice} {thin}"
+        return replace(
+            finding, advice=advice, time_share=promised.time_share, rough_gain=promised.overall_gain
+        )
     reached = f"They would then run at {speed.speedup:.2f}x the speed of plain decoding."
     if share >= 0.995:
         reached = f"That is {speed.speedup:.2f}x the speed of plain decoding."
-    return replace(finding, advice=f"{finding.advice} {reached}", predicted_speedup=speed.speedup)
+    return replace(promised, advice=f"{promised.advice} {reached}", predicted_speedup=speed.speedup)

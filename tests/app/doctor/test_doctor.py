@@ -41,8 +41,8 @@ def test_healthy_traffic_gets_no_finding():
 
 
 def test_a_few_deep_requests_that_take_most_of_the_time_come_first_and_the_gains_come_true():
-    usual, hot = Wave(0.8, times=12), Wave(0.3, temperature=1.5, times=2)
-    deep = Wave(0.65, depth=16, times=5)
+    usual, hot = Wave(0.8, times=36), Wave(0.3, temperature=1.5, times=6)
+    deep = Wave(0.65, depth=16, times=15)
     deployment = default()
     seconds = deployment.serve(usual, hot, deep)
     by_depth = deployment.stats()["breakdowns"]["depth"]
@@ -58,6 +58,14 @@ def test_a_few_deep_requests_that_take_most_of_the_time_come_first_and_the_gains
     assert seconds / shallower == pytest.approx(depth.overall_gain, rel=0.1)
     cooler = default().serve(usual, replace(hot, rate=0.8, **temperature.setting), deep)
     assert seconds / cooler == pytest.approx(temperature.overall_gain, rel=0.05)
+
+
+def test_a_large_gain_comes_first_although_it_is_too_uncertain_to_name():
+    waves = Wave(0.8, times=12), Wave(0.3, temperature=1.5, times=2), Wave(0.65, depth=16, times=5)
+    diagnosis = diagnose(default(), *waves)
+    assert causes(diagnosis) == ["depth_too_large", "high_temperature"]
+    depth = diagnosis.to_json()["findings"][0]
+    assert not any(value for key, value in depth.items() if key.endswith(("gain", "speedup")))
 
 
 def test_advice_gives_the_value_and_who_gains_how_much():
