@@ -183,14 +183,18 @@ class Allotter:
     ) -> None:
         """Asks for one draft token, which times the proposer and is scored even if it is not verified."""
         accounts, plain = self._audit.at(plan.running), self._timing.plain_seconds(len(plan.requests))
+        # A draft that was timed on a busy host can seem too dear even to probe, so its first probe is free.
+        is_untimed = handle.runs_model and not handle.costs.is_observed
         # The request that has gone most tokens without a guess comes first.
         for request in sorted(declined, key=lambda r: handle.progress(r).asked_at - len(r.tokens)):
             cost = handle.costs(handle.num_uncomputed(request)) + self.call_seconds(handle, 1)
-            if accounts.may_probe(cost / plain) and cost < request.remaining * plain:
+            is_affordable = accounts.may_probe(cost / plain) and cost < request.remaining * plain
+            if is_affordable or is_untimed:
                 plan.budgets[handle][request] = Budget(1, (price,), step_price, handle.estimate(request)[1])
                 plan.once[handle].add(request)
                 # A proposer in the router cannot join a round that has begun, so that probe costs nothing.
-                self._probe_seconds -= 0 if plan.already_started and handle.local else cost
+                is_free = (is_untimed and not is_affordable) or (plan.already_started and handle.local)
+                self._probe_seconds -= 0 if is_free else cost
                 return
 
     def _paying(

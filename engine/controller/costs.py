@@ -6,7 +6,8 @@ from itertools import pairwise
 
 _TILE_SLACK = 1.2  # a kernel works in tiles, so one more row can cost more than its share
 _FADING = 0.002
-_BEYOND_NOISE = 0.7
+_HOPEFUL_ROW = 0.1  # what a further row may add, as a share of a pass of one row
+_BEYOND_NOISE, _LEAST_SURPRISE = 0.7, 0.5  # a pass's seconds over those expected
 
 
 class PassCosts:
@@ -33,6 +34,11 @@ class PassCosts:
         index, weight = self._locate(rows)
         return self._drift * ((1 - weight) * self._seconds[index] + weight * self._seconds[index + 1])
 
+    @property
+    def is_observed(self) -> bool:
+        """Whether any pass has been timed while serving."""
+        return any(self._visits)
+
     def from_rows(self, rows: int, count: int, step: int = 1) -> list[float]:
         """Returns the costs of `rows` and of `count` larger sizes. No size may exceed the largest pass."""
         costs, end = list[float](), rows + count * step
@@ -47,23 +53,36 @@ class PassCosts:
 
     def observe(self, rows: float, seconds: float, is_telling: bool = False) -> None:
         """A pass that `is_telling` of the curve's shape moves its points more than others do."""
-        if rows <= self._timed_rows and not any(self._visits):
-            self._drift = min(1.0, seconds / self(rows))  # At start, other models were still loading.
+        # Noise only adds time, so a pass that is far quicker than expected is believed at once.
         index, weight = self._locate(min(rows, self._rows[-1]))
-        if is_telling and (ratio := seconds / self(rows)) < _BEYOND_NOISE:
-            # Noise only adds time, so this pass shows that the drift came from speculation itself.
-            anchor = index + round(weight)
+        anchor, ratio = index + round(weight), seconds / self(min(rows, self._timed_rows))
+        if ratio < _BEYOND_NOISE and self._visits[anchor] < 1:
+            self._distrust_start(ratio)
+        elif not self.is_observed:
+            self._drift = min(1.0, ratio)
+        elif is_telling and (ratio := seconds / self(rows)) < _BEYOND_NOISE:
+            # The drift came from speculation itself, so the larger passes keep their costs.
             self._drift *= ratio
             self._seconds[anchor + 1 :] = [each / ratio for each in self._seconds[anchor + 1 :]]
             return self._smooth(anchor)
-        surprise = min(1.5, max(0.5, seconds / self(rows)))  # one hiccup must not count for much
+        elif ratio < _LEAST_SURPRISE:
+            self._drift *= ratio / _LEAST_SURPRISE
+        surprise = min(1.5, max(_LEAST_SURPRISE, seconds / self(rows)))  # one hiccup must not count for much
         self._drift *= surprise**0.2
         for point, share in ((index, 1 - weight), (index + 1, weight)):
             self._visits[point] += share
             self._seconds[point] *= surprise ** (
                 share * max(0.3 if is_telling else 0.05, 1 / (2 + self._visits[point]))
             )
-        self._smooth(index + round(weight))
+        self._smooth(anchor)
+
+    def _distrust_start(self, ratio: float) -> None:
+        """The host was busy at start, so the sizes that serving has not timed get hopeful costs."""
+        rows, seconds = self._rows, self._seconds
+        for point, visits in enumerate(self._visits):
+            if visits < 1:
+                lowered = min(seconds[point] * ratio, seconds[0] * (1 + _HOPEFUL_ROW * (rows[point] - 1)))
+                seconds[point] = max([lowered, *seconds[:point]])
 
     def _locate(self, rows: float) -> tuple[int, float]:
         index = min(max(bisect_right(self._rows, rows), 1), len(self._rows) - 1) - 1

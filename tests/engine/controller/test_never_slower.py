@@ -68,3 +68,15 @@ def test_passes_that_drafts_have_slowed_do_not_build_up_in_the_cost_of_a_plain_p
             costs.observe(4, 0.02)
         costs.observe(1, 0.006, is_telling=True)
     assert costs(1) == pytest.approx(0.006)
+
+
+@pytest.mark.parametrize(("draft", "target"), [(40, 1), (1, 1.5), (40, 1.5)])
+def test_timings_from_a_busy_start_do_not_keep_speculation_off(draft, target):
+    """The draft was timed `draft` times too slow, and the target `target` times more with each row."""
+    world, traffic = World(CPU).draft(), Traffic()
+    (handle,), timed = world.router.handles, world.router.target.info.pass_seconds
+    handle.costs = PassCosts({n: draft * each for n, each in handle.info.pass_seconds.items()}, CPU.max_rows)
+    slowed = {n: target ** min(n, 5) * each for n, each in timed.items() if n <= 8}
+    world.router.controller.timing.costs = PassCosts(slowed, CPU.max_rows)
+    world.serve(traffic, 6)
+    assert world.serve(traffic, 8).overall > 0.85 * World(CPU).draft().serve(traffic, 8).overall
