@@ -26,7 +26,7 @@ from engine.nn.decoder import Decoder
 from engine.tree import Tree
 from engine.tree_shape import TreeShape
 from engine.validation import valid_tokens
-from proposers.drafting import growth
+from proposers.drafting import growth, staging
 from proposers.drafting.candidates import CandidateBatch
 from proposers.drafting.growth import AcceptanceByRank, DraftNode
 from proposers.drafting.state import DraftState
@@ -63,6 +63,8 @@ class Drafter(Proposer):
         self._model = self._resident_model() if may_be_resident else None
         if self._model:
             self.info = replace(self.info, resident=True, asynchronous=decoder.sampler.asynchronous)
+        # A head's node needs its parent's hidden state, and a recurrent state has room for few nodes.
+        self._stages = not (self._is_head or decoder.cache.recurrent or decoder.sampler.asynchronous)
         self._programs, self._resident = RecentlyUsed(), dict[str, OpenDraft]()  # The second is by request.
         self._costs, self._odds = PassCosts(timed, self._max_rows), AcceptanceByRank()
 
@@ -98,7 +100,8 @@ class Drafter(Proposer):
             started = time.perf_counter()
             growing = [draft for draft, _, nodes in inputs if nodes]
             async_draft = self._can_draft_async(growing)
-            passes += self._split_time(self._run(inputs, async_draft), time.perf_counter() - started)
+            rows = self._run(inputs, async_draft) if async_draft else self._run_staged(inputs)
+            passes += self._split_time(rows, time.perf_counter() - started)
             inputs = self._node_inputs(
                 {} if async_draft else {d: growth.frontier(d.root, d.budget) for d in growing}
             )
@@ -265,6 +268,18 @@ class Drafter(Proposer):
         """Whether to queue passes without waiting. A grammar's masks need the tokens on the host."""
         chains = all(draft.budget.is_fixed_depth for draft in drafts)
         return (chains or self._decoder.sampler.asynchronous) and not any(draft.matcher for draft in drafts)
+
+    def _run_staged(self, inputs: Sequence[DraftInput]) -> list[int]:
+        """Runs one pass, with staged nodes in its spare rows."""
+        spare = (staging.MOST_ROWS - sum(len(nodes) for _, _, nodes in inputs)) // len(inputs)
+        if spare <= 0 or not self._stages or any(draft.sampling.grammar for draft, _, _ in inputs):
+            return self._run(inputs)
+        least = staging.least_chance(self._costs)
+        inputs = [(draft, *draft.with_staged(span, nodes, least, spare)) for draft, span, nodes in inputs]
+        rows = self._run(inputs)
+        for draft, _, nodes in inputs:
+            draft.stager.settle(nodes)
+        return rows
 
     def _run(self, inputs: Sequence[DraftInput], async_draft: bool = False) -> list[int]:
         """Runs one pass, or with `async_draft` all passes that should pay. Returns each pass's row count."""

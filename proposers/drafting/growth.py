@@ -16,6 +16,7 @@ _RUNNERS_UP = 4  # This many unprofitable nodes are proposed too, since the cont
 _RUNNER_UP_SHARE = 0.25  # A runner-up's chance must reach this share of the first node's price.
 _CERTAIN = 0.995  # The chances of siblings never sum to more than this.
 _WIDEST_LEVEL = 8
+STAGED = -1  # the rank of a node that `staging.py` has guessed, and that is not known to be a candidate
 
 
 class DraftNode(Struct, eq=False):

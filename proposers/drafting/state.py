@@ -10,7 +10,8 @@ from engine.grammar.matcher import GrammarCompiler
 from engine.messages import Ask
 from engine.tree import ROOT, Tree
 from proposers.drafting.candidates import DraftRequest
-from proposers.drafting.growth import DraftNode
+from proposers.drafting.growth import STAGED, DraftNode
+from proposers.drafting.staging import Stager
 
 _MOST_FORCED = 16
 
@@ -26,6 +27,7 @@ class DraftState(DraftRequest):
         self.tokens = self.text[head:]  # the model's input, one token for each KV slot
         self.table = BlockTable(f"{self.text[:head]}{ask.sampling.cache_salt}")
         self._head = head
+        self.stager = Stager(self.text)
         self.verifying: Tree | None = None
         self.asked_at = time.monotonic()
         self._pool = pool
@@ -122,9 +124,20 @@ class DraftState(DraftRequest):
             self._parents.append(parent.slot if node.slot == ROOT else node.slot)
             node.slot = len(self._slot_nodes)
             self._slot_nodes.append(node)
-            if node.rank not in parent.children:  # A grammar forced this node.
+            if node.rank != STAGED and node.rank not in parent.children:  # A grammar forced this node.
                 parent.candidates, parent.confidences, parent.children = [node.token], [1.0], {0: node}
         return Span(tokens, self.table.blocks, start, committed_len, tuple(self._parents), len(tokens))
+
+    def with_staged(
+        self, span: Span, nodes: Sequence[DraftNode], least: float, most: int
+    ) -> tuple[Span, Sequence[DraftNode]]:
+        """Adds staged nodes to this request's next span and its nodes, if there is memory for them."""
+        staged = self.stager.stage(nodes, self.budget.depth, least, most)
+        if not (staged and (added := self.node_span(staged))):
+            return span, nodes
+        tokens, num_logits = [*span.tokens, *added.tokens], span.num_logits + added.num_logits
+        longer = Span(tokens, added.blocks, span.start, added.committed_len, added.parents, num_logits)
+        return longer, [*nodes, *staged]
 
     def _by_slot(self, nodes: Sequence[DraftNode]) -> list[DraftNode]:
         return [node for node in nodes for _ in self._model_tokens([node.token])]
