@@ -4,14 +4,15 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+# A negative confidence means that the proposer drafted another token.
 _CONFIDENCE_BOUNDS = (-0.6, 0.0, 0.1, 0.3, 0.6, 0.9)
 CONFIDENCE_LEVELS = len(_CONFIDENCE_BOUNDS) + 1
-_PRIOR_RATE, _PRIOR_TRIES, _FEW_TRIES = 0.7, 4, 8
-_PERSISTENCE_MEMORY, _PERSISTENCE_PRIOR, _PRIOR_SHARE = 4000, 0.5, 0.7
-_TRUST_PRIOR = 16
-_CALIBRATION_PRIOR = 30
+_PRIOR_RATE, _PRIOR_SHARE = 0.7, 0.7  # assumed until guesses have been checked
+_PRIOR_TRIES, _TRUST_PRIOR, _CALIBRATION_PRIOR = 4, 16, 30  # how many guesses each prior weighs as
+_FEW_TRIES = 8
+_PERSISTENCE_MEMORY, _PERSISTENCE_PRIOR = 4000, 0.5  # in guesses, and in squared deviations
 _SUREST = 0.995
-_AGREE, _DISSENT = 0.7, 0.9
+_AGREEMENT_WEIGHT, _DISSENT_WEIGHT = 0.7, 0.9  # of a second proposer's opinion
 
 
 class AcceptanceEstimate:
@@ -33,8 +34,11 @@ class AcceptanceEstimate:
         if wider:
             wider.record(tries, hits, claimed)
             # The wider estimate includes these guesses. While it has few others, they must not count twice.
-            lean = 1 - min(self._tries / wider._tries, _FEW_TRIES / (_FEW_TRIES + wider._tries))
-            rate, trust = rate + lean * (wider.rate - rate), trust + lean * (wider.trust - trust)
+            wider_weight = 1 - min(self._tries / wider._tries, _FEW_TRIES / (_FEW_TRIES + wider._tries))
+            rate, trust = (
+                rate + wider_weight * (wider.rate - rate),
+                trust + wider_weight * (wider.trust - trust),
+            )
         self.rate = (self._hits + _PRIOR_TRIES * rate) / (self._tries + _PRIOR_TRIES)
         self.trust = (self._hits + _TRUST_PRIOR * trust) / (self._claimed + _TRUST_PRIOR)
         if wider:
@@ -67,7 +71,7 @@ class Calibration:
     """Learns to turn the proposers' confidences in a token into the token's true chance of acceptance."""
 
     def __init__(self) -> None:
-        self._errors: dict[Cell, tuple[float, float]] = {}  # tries, sum
+        self._errors: dict[Cell, tuple[float, float]] = {}  # each cell's decayed tries and summed error
         self._corrections = defaultdict[str, list[float]](lambda: [0.0] * CONFIDENCE_LEVELS)
 
     def chance(self, opinions: Opinions) -> float:
@@ -109,5 +113,9 @@ def _face_value(opinions: Opinions) -> float:
     """Returns the highest confidence, raised by each proposer that agrees and lowered by each other one."""
     chance, *others = sorted([opinion for _, opinion in opinions], reverse=True)
     for opinion in others:
-        chance += (1 - chance) * opinion * _AGREE if opinion > 0 else -chance * opinion**2 * _DISSENT
+        chance += (
+            (1 - chance) * opinion * _AGREEMENT_WEIGHT
+            if opinion > 0
+            else -chance * opinion**2 * _DISSENT_WEIGHT
+        )
     return chance

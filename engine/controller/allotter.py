@@ -56,7 +56,7 @@ class Allotter:
         if decoding:
             plan.token_rate = self._timing.token_rate(len(decoding))
             speedup = self._timing.speedup(len(decoding))
-            plan.times_plain = not prefilling and self._audit.at(plan.running).wants_plain_round(speedup)
+            plan.is_plain_check = not prefilling and self._audit.at(plan.running).wants_plain_round(speedup)
         for handle in handles:
             self._allot_trees(plan, handle)
             if prefilling and handle.info.reads_prompts_early and not handle.options.ahead:
@@ -94,6 +94,7 @@ class Allotter:
 
         Otherwise the stream would pause after its first token until the draft had prefilled.
         """
+        # Prefill gives the first token and the last needs no draft, so drafting takes at least three.
         lagging = [
             request
             for request in prefilling
@@ -139,7 +140,7 @@ class Allotter:
         return plan.token_rate * handle.costs(num_drafted) / num_drafted
 
     def _allot_automatic(self, plan: RoundPlan, handle: ProposerHandle, requests: list[Request]) -> None:
-        if plan.times_plain:
+        if plan.is_plain_check:
             return
         prices, batch = self._prices(plan, len(requests)), len(plan.requests)
         if not prices:
@@ -148,8 +149,8 @@ class Allotter:
         affordable = self._affordable(plan, handle, requests)
         if plan.running > batch:  # A draft's prefill has to be repaid in the larger batch that is coming.
             unread = {request for request in affordable if handle.would_prefill(request)}
-            unread -= self._paying(handle, unread, plan.running, plan.running).keys()
-            affordable = [request for request in affordable if request not in unread]
+            not_repaid = unread - self._paying(handle, unread, plan.running, plan.running).keys()
+            affordable = [request for request in affordable if request not in not_repaid]
         paying, num_drafted = self._paying(handle, affordable, batch, len(affordable)), len(affordable)
         # With fewer requests each bears more of a draft pass, so they are judged again if half drop out.
         while 0 < 2 * len(paying) <= num_drafted:
@@ -183,7 +184,7 @@ class Allotter:
     ) -> None:
         """Asks for one draft token, which times the proposer and is scored even if it is not verified."""
         accounts, plain = self._audit.at(plan.running), self._timing.plain_seconds(len(plan.requests))
-        # A draft that was timed on a busy host can seem too dear even to probe, so its first probe is free.
+        # Timings from a busy start can make any probe seem too dear, so a draft's first is always allowed.
         is_untimed = handle.runs_model and not handle.costs.is_observed
         # The request that has gone most tokens without a guess comes first.
         for request in sorted(declined, key=lambda r: handle.progress(r).asked_at - len(r.tokens)):
@@ -256,7 +257,7 @@ class Allotter:
         batch = len(plan.requests)
         most = min(_MAX_NODES, max(0, self._max_rows - batch) // num_drafted)
         steps = rising_steps(self._timing.costs.from_rows(batch, most, num_drafted))
-        prices = [step_price * plan.token_rate / num_drafted for step_price in steps]
+        prices = [seconds * plan.token_rate / num_drafted for seconds in steps]
         return tuple(
             [price if price > LEAST_PRICE else LEAST_PRICE for price in prices if price < _HOPEFUL_RATE]
         )
@@ -272,7 +273,7 @@ class Allotter:
     def audit_round(self, plan: RoundPlan, time: RoundTime, cost: RoundCost) -> None:
         """Books what a round, with or without prefill, has saved against plain decoding."""
         accounts = self._audit.at(plan.running)
-        accounts.count_round(time.is_plain, plan.times_plain)
+        accounts.count_round(time.is_plain, plan.is_plain_check)
         plain, saved, prefill = self._timing.plain_seconds(max(1, time.batch)), 0.0, 0.0
         if not plan.has_fixed_depth:  # A fixed depth is the user's choice, and says nothing about `auto`.
             prefill = time.draft_prefill

@@ -105,7 +105,7 @@ class Candidates:
             return EMPTY
         edges = list(self._nodes)
         parents, tokens = zip(*[edges[node] for node in nodes], strict=True)
-        if parents[1:] == tuple(nodes[:-1]):
+        if parents[1:] == tuple(nodes[:-1]):  # The nodes form a chain, which needs no reordering.
             self.chosen = nodes
             return Tree(tokens, tuple(range(ROOT, len(nodes) - 1)))
         children: dict[int, list[int]] = {}

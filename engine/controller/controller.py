@@ -94,7 +94,7 @@ class Controller:
     def _weigh_lookups(self, plan: RoundPlan, weighed: Sequence[Sequence[float]], gain: float) -> None:
         """The first rank waits for the router's lookups while the time that they save covers the wait."""
         plain, trip = self.timing.plain_seconds(len(plan.requests)), self.timing.trip(len(plan.candidates))
-        # A budget of depth 1 is a probe, which gains nothing.
+        # A budget of depth 1 is a probe or an answer's end, and gains next to nothing.
         drafted = {r.id: b for own in plan.worker_budgets.values() for r, b in own.items() if b.depth > 1}
         if drafted:  # Only what the lookups expect beyond a draft model's usual gain counts.
             lookups, gain = [handle.name for handle in plan.budgets if handle.local], 0.0
@@ -179,9 +179,9 @@ class Controller:
                     handle.record(request, len(rights), sum(rights), claimed)
         return results
 
-    def time_round(self, time: RoundTime) -> None:
+    def time_round(self, plan: RoundPlan, time: RoundTime) -> None:
         self._rounds += 1
-        self.timing.observe(time)
+        self.timing.observe(time, may_speculate=bool(plan.speculating))
         self.allotter.save_for_probes(time)
 
 

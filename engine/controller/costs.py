@@ -7,7 +7,7 @@ from itertools import pairwise
 _TILE_SLACK = 1.2  # a kernel works in tiles, so one more row can cost more than its share
 _FADING = 0.002
 _HOPEFUL_ROW = 0.1  # what a further row may add, as a share of a pass of one row
-_BEYOND_NOISE, _LEAST_SURPRISE = 0.7, 0.5  # a pass's seconds over those expected
+_BEYOND_NOISE, _LOWEST_RATIO = 0.7, 0.5  # a pass's seconds over those expected
 
 
 class PassCosts:
@@ -55,19 +55,20 @@ class PassCosts:
         """A pass that `is_telling` of the curve's shape moves its points more than others do."""
         # Noise only adds time, so a pass that is far quicker than expected is believed at once.
         index, weight = self._locate(min(rows, self._rows[-1]))
+        # Costs above the largest size that was timed at start are guesses, and cannot prove the start wrong.
         anchor, ratio = index + round(weight), seconds / self(min(rows, self._timed_rows))
         if ratio < _BEYOND_NOISE and self._visits[anchor] < 1:
             self._distrust_start(ratio)
-        elif not self.is_observed:
+        elif not self.is_observed:  # The first pass may lower the drift at once, but not raise it.
             self._drift = min(1.0, ratio)
         elif is_telling and (ratio := seconds / self(rows)) < _BEYOND_NOISE:
             # The drift came from speculation itself, so the larger passes keep their costs.
             self._drift *= ratio
             self._seconds[anchor + 1 :] = [each / ratio for each in self._seconds[anchor + 1 :]]
             return self._smooth(anchor)
-        elif ratio < _LEAST_SURPRISE:
-            self._drift *= ratio / _LEAST_SURPRISE
-        surprise = min(1.5, max(_LEAST_SURPRISE, seconds / self(rows)))  # one hiccup must not count for much
+        elif ratio < _LOWEST_RATIO:  # The drift takes the part that the clipping below would lose.
+            self._drift *= ratio / _LOWEST_RATIO
+        surprise = min(1.5, max(_LOWEST_RATIO, seconds / self(rows)))  # one hiccup must not count for much
         self._drift *= surprise**0.2
         for point, share in ((index, 1 - weight), (index + 1, weight)):
             self._visits[point] += share

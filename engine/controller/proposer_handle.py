@@ -16,7 +16,11 @@ from engine.tree import MAX_DEPTH
 
 _RETRY_AFTER_TOKENS = 16  # how long a request goes without a proposer that had no memory for it
 _PREFILL_ROWS = 2 * FRESH_ROWS  # per request; a first pass with more rows is a prefill
-_DEADLINE_SECONDS = 1.0  # added to a multiple of a call's expected time
+_DEADLINE_MULTIPLE, _DEADLINE_SECONDS = (
+    4,
+    1.0,
+)  # A call may take this multiple of its expected time, plus this.
+_USUAL_AUTO_DEPTH = 4
 _FREE = {1: 0.0}  # the pass costs of a lookup proposer, which has no model
 _SUSPECT_FAILURES = 2  # After this many failed calls in a row, a request is suspected of causing them.
 _CULPRIT_TOKENS = 256  # how long a suspect that fails again goes without the proposer; then 4 times longer
@@ -124,11 +128,11 @@ class ProposerHandle:
     def record(self, request: Request, tries: int, hits: int, claimed: float) -> None:
         """Records how many top guesses were checked and were right, and the sum of their confidences."""
         self._guesses += tries
-        record = wider = self._wider(request)
+        estimate = wider = self._wider(request)
         if progress := self._progress.get(request.id):  # An ended request has none.
-            record, progress.acceptance.wider = progress.acceptance, wider
-            self._persistence.record(record.departure[0], tries, hits - tries * wider.rate)
-        record.record(tries, hits, claimed)
+            estimate, progress.acceptance.wider = progress.acceptance, wider
+            self._persistence.record(estimate.departure[0], tries, hits - tries * wider.rate)
+        estimate.record(tries, hits, claimed)
 
     def _wider(self, request: Request) -> AcceptanceEstimate:
         return self._by_context[band(len(request.tokens), CONTEXT_BOUNDS)]
@@ -198,7 +202,7 @@ class ProposerHandle:
             budgets=list(distinct.values()),
             requests={request.id: indices[id(budget)] for request, budget in asked.items()},
             once=frozenset([request.id for request in once if request in asked]),
-            deadline=_DEADLINE_SECONDS + 4 * self._expect_seconds(asked),
+            deadline=_DEADLINE_SECONDS + _DEADLINE_MULTIPLE * self._expect_seconds(asked),
             corrections=corrections,
             greedy=options.greedy,
             ahead=options.ahead,
@@ -290,5 +294,7 @@ class ProposerHandle:
         if not (self.runs_model and budgets):
             return 0.0
         rows = min(sum(map(self.num_uncomputed, budgets)), self.info.max_rows + FRESH_ROWS * len(budgets))
-        passes = max([min(4, each.depth) if each.prices else each.depth for each in budgets.values()])
+        passes = max(
+            [min(_USUAL_AUTO_DEPTH, each.depth) if each.prices else each.depth for each in budgets.values()]
+        )
         return self.costs(rows) + passes * self.costs(len(budgets))

@@ -21,16 +21,17 @@ class RoundPlan:
     budgets: defaultdict[ProposerHandle, dict[Request, Budget]] = field(
         default_factory=lambda: defaultdict(dict)
     )
+    # These requests are asked for in this round alone, as for a probe or a prompt's prefill.
     once: defaultdict[ProposerHandle, set[Request]] = field(default_factory=lambda: defaultdict(set))
-    fallbacks: list[str] = field(default_factory=list)
-    speculating: set[str] = field(default_factory=set)
+    fallbacks: list[str] = field(default_factory=list)  # a cause for each draft that a request goes without
+    speculating: set[str] = field(default_factory=set)  # the ids of the requests that allow speculation
     candidates: dict[str, Candidates] = field(default_factory=dict)
     # The proposer of each request whose only draft was a resident one. Such a request needs no candidates.
     sole_drafts: dict[str, ProposerHandle] = field(default_factory=dict)
     trees: dict[str, Tree] = field(default_factory=dict)
     needs_router: bool = False  # True if the first rank cannot choose such a round's trees by itself
     running: int = 0  # the requests that decode, or soon will
-    times_plain: bool = False  # True if nothing is drafted, so that a plain round is timed
+    is_plain_check: bool = False  # True if nothing is drafted, so that a plain round is timed
     is_tentative: bool = False  # True if it drafts with a proposer whose acceptance is not known yet
     has_fixed_depth: bool = False  # True if it drafts or prefills for a request that has chosen its depth
     draft_depth: int = 0  # for a drafter inside the target, which drafts the next round's chains now
@@ -45,7 +46,7 @@ class RoundPlan:
         """True if the first rank drafts for every request that speculates, so that nothing is left to try."""
         lookups = any(handle.local for handle in self.budgets)
         return not (
-            self.fallbacks or self.times_plain or self.is_tentative or lookups or any(self.once.values())
+            self.fallbacks or self.is_plain_check or self.is_tentative or lookups or any(self.once.values())
         )
 
     def differs_from(self, running: "RoundPlan") -> bool:
@@ -53,6 +54,7 @@ class RoundPlan:
         if self.budgets == running.budgets and not any(self.once.values()):
             return False
         ordered, before = self.worker_budgets, running.copy_budgets(with_once=False).worker_budgets
+        # A request that has merely ended or been preempted is no reason to revise the plan.
         return ordered.keys() != before.keys() or any(
             not own.keys() <= before[handle].keys()
             or any(request.decoding and not request.ending for request in before[handle].keys() - own.keys())
@@ -64,7 +66,7 @@ class RoundPlan:
         later = RoundPlan((), False, self.token_rate, self.budgets.copy(), self.once.copy())
         later.fallbacks, later.speculating = self.fallbacks.copy(), self.speculating
         later.needs_router, later.running = self.needs_router, self.running
-        later.times_plain, later.is_tentative = self.times_plain, self.is_tentative
+        later.is_plain_check, later.is_tentative = self.is_plain_check, self.is_tentative
         later.has_fixed_depth = self.has_fixed_depth
         while later.once and not with_once:
             handle, once = later.once.popitem()

@@ -48,7 +48,8 @@ class RoundTimings:
     def __init__(self, target: TargetInfo) -> None:
         self.costs = PassCosts(target.pass_seconds, target.max_rows)
         self.overhead = 0.0  # seconds between two passes of a plan
-        self.trip = Overheads()  # the further seconds between passes when the target waits for the router
+        # A round trip to the router adds these seconds between passes, when the target has to wait for it.
+        self.trip = Overheads()
         self._gains: dict[int, tuple[float, float]] = {}  # by batch size: plain and real seconds
         self._was_drafted = False
         self._slowdown = 0.0  # a running mean, which noise can take below zero
@@ -69,8 +70,8 @@ class RoundTimings:
         """Returns the recent tokens per second at about this batch size."""
         return max(1.0, self.speedup(batch)) * batch / self.plain_seconds(batch)
 
-    def observe(self, time: RoundTime) -> None:
-        """Takes a round in which the target did no prefill."""
+    def observe(self, time: RoundTime, may_speculate: bool) -> None:
+        """Takes a round in which the target did no prefill, and whether any request allowed speculation."""
         rows, was_drafted = time.padded_rows or time.rows, self._was_drafted
         self._was_drafted = not time.is_plain
         if time.drafting and time.rows == time.batch and not was_drafted:
@@ -85,6 +86,8 @@ class RoundTimings:
         self.overhead = running_mean(self.overhead, time.scheduling)
         if not time.already_started:
             self.trip.observe(time.drafted, time.whole - time.model - time.scheduling - time.drafting)
+        if not may_speculate:  # Such rounds would make time look cheap, and the next trees too large.
+            return
         plain = self.plain_seconds(time.batch)
         earned, spent = self._gains.get(time.batch.bit_length(), (2 * plain, 2 * plain))
         # One hiccup must not count for much, so a round is held to a few times the usual one.

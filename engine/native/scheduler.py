@@ -26,7 +26,7 @@ from engine.tree import EMPTY, Tree
 
 # A row's logits take far more memory than the rest of its pass, so fewer rows may have them.
 TREE_ROWS = 2048  # the most rows for trees, counting the one row that every running request gets
-SCORED_ROWS = 512  # the most prefill rows for requests that want prompt logprobs
+PROMPT_LOGPROB_ROWS = 512  # the most prefill rows for requests that want prompt logprobs
 SHORTER = 4  # A prompt is prefilled beside another that has at least this many times as many tokens left.
 GRACE_PASSES = 16  # how long later arrivals may keep memory that an earlier arrival is waiting for
 
@@ -34,7 +34,7 @@ _ARRIVAL = attrgetter("arrival")
 
 
 def max_logit_rows(max_rows: int, max_running: int) -> int:
-    return min(max_rows, max(TREE_ROWS, max_running) + SCORED_ROWS)
+    return min(max_rows, max(TREE_ROWS, max_running) + PROMPT_LOGPROB_ROWS)
 
 
 @dataclass(slots=True)
@@ -166,7 +166,8 @@ class Scheduler:
             moves_into_place(span.blocks, span.committed_len, path) if path and path[-1] >= len(path) else []
         )
         computed = kept if request.decoding else span.end
-        settled = min(span.end, span.committed_len) - 1  # A recurrent state may hold the tokens before this.
+        # This is the slot of the pass's last committed token. A recurrent state may hold all before it.
+        settled = min(span.end, span.committed_len) - 1
         self.pool.advance(request.table, request.tokens, computed, settled)
         # A decoding request keeps one more slot, since a pass that is already queued may be writing to it.
         self.pool.shrink(request.table, kept + request.decoding)
@@ -221,12 +222,15 @@ class Scheduler:
         unfinished = [request for request in self.running.values() if not request.decoding]
         beside: list[ScheduledRequest] = []
         if unfinished and unfinished[0].num_uncomputed > rows:
-            beside = self._prefill_chunks(self._shorter(unfinished, admit), rows // 2, SCORED_ROWS // 2)
+            beside = self._prefill_chunks(
+                self._shorter(unfinished, admit), rows // 2, PROMPT_LOGPROB_ROWS // 2
+            )
         served = {work.request.id for work in beside}
         works = self._prefill_chunks(
             self._in_order([request for request in unfinished if request.id not in served], admit),
             rows - sum(len(work.span.tokens) for work in beside),
-            SCORED_ROWS - sum(work.span.num_logits for work in beside if work.request.wants_prompt_logprobs),
+            PROMPT_LOGPROB_ROWS
+            - sum(work.span.num_logits for work in beside if work.request.wants_prompt_logprobs),
         )
         return works + beside
 

@@ -53,7 +53,7 @@ def process_outputs(
         passes += own_passes
     time = _time(done)
     if time.batch and not time.prefill_rows:
-        controller.time_round(time)
+        controller.time_round(plan, time)
     cost = _cost(done, time, controller.timing, inside)
     controller.allotter.audit_round(plan, time, cost)
     asked = list(done.proposals)

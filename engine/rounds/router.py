@@ -98,10 +98,10 @@ class Router:
 
     def submit(self, generation: Generation) -> Request:
         max_tokens = self._max_tokens(generation)
-        # A `resumed` request is a stream that has failed over from another replica, and is never refused.
         method = generation.speculation.method
         handles = [*self.handles, self._predictions] if generation.prediction else self.handles
         known = {name for handle in handles for name in (handle.options.method, handle.name)}
+        # A `resumed` stream has failed over from another replica, so it skips these two checks.
         if method is not None and method not in known and not generation.resumed:
             choices = ", ".join(sorted(known)) or "none"
             raise RequestError(
@@ -277,7 +277,7 @@ class Router:
         constrained = self._constrained(plan, step)
         must_request_drafts = bool(plan.worker_budgets) and plans.next is NextRound.WAITS
         # A request for drafts carries the probes and the added and dropped requests, which are sent once.
-        later = plan.copy_budgets(with_once=not must_request_drafts)
+        following_rounds = plan.copy_budgets(with_once=not must_request_drafts)
         if must_request_drafts:
             plans.send(plan, step, self.controller.orders(plan, self.handles, ()), consults=True)
             step = Step()
@@ -289,15 +289,22 @@ class Router:
             self._receive_drafts(current, drafts.reports)
             current.drafting = drafts.seconds
         self.controller.choose(plan, current.proposals)
-        trees = {i: tree for i, tree in plan.trees.items() if self._on_target(i)}
+        trees = {i: tree for i, tree in plan.trees.items() if self._sent_request(i)}
         masks = self._masks([r for r in constrained if self.requests.get(r.id) is r], trees)
         # A request may have left during the wait, or have failed for its grammar.
         dropped, self._admission.dropped = (*step.dropped, *self._admission.dropped), []
-        added = tuple([each for each in step.added if self._on_target(each.id)])
+        added = tuple([each for each in step.added if self._sent_request(each.id)])
         step = Step(added, dropped, trees, masks, draft_depth=plan.draft_depth, last_states=step.last_states)
-        later.needs_router |= bool(masks.indices)  # Masks last one round, so the next needs the router too.
-        later.keep(self._on_target)
-        self._send(later, step, prefilling, chosen=True, consults=self.controller.waits_for_router(later))
+        # Masks last one round, so the next needs the router too.
+        following_rounds.needs_router |= bool(masks.indices)
+        following_rounds.keep(self._sent_request)
+        self._send(
+            following_rounds,
+            step,
+            prefilling,
+            chosen=True,
+            consults=self.controller.waits_for_router(following_rounds),
+        )
 
     def _send(
         self,
@@ -308,9 +315,12 @@ class Router:
         consults: bool = False,
     ) -> None:
         """`chosen` means that `step` has the first trees, and `consults` that the rank waits for the next."""
-        orders = self.controller.orders(plan, self.handles, [r for r in prefilling if self._on_target(r.id)])
+        orders = self.controller.orders(
+            plan, self.handles, [r for r in prefilling if self._sent_request(r.id)]
+        )
         # The run stops before a request needs a mask, or after one round if requests are still to be sent.
         most_rounds = None if consults else _unmasked_rounds(plan, self._admission.sent.values())
+        # Zero means that masks are due now. This step carries them, so one round may run.
         most_rounds = 1 if self._admission.unsent or most_rounds == 0 else most_rounds
         self._plans.send(plan, step, orders, most_rounds=most_rounds, chosen=chosen, consults=consults)
 
@@ -352,7 +362,7 @@ class Router:
         for handle in self.handles if reports else ():
             if not handle.local and (report := reports.get(handle.name)):
                 budgets = self._plans.in_force.budgets.get(handle, {})
-                requests = [self._on_target(request_id) for request_id in report.asked]
+                requests = [self._sent_request(request_id) for request_id in report.asked]
                 # A resident batch goes on drafting for a request that the plan has given up.
                 asked = {
                     r: budgets.get(r, _UNPLANNED) for r in requests if r and (r in budgets or r.decoding)
@@ -368,13 +378,13 @@ class Router:
         """Appends the verdicts' tokens to their requests. Text and statistics wait for `_flush_outputs`."""
         self._last = result
         for request_id, reason in result.failed.items():
-            if self._on_target(request_id):
+            if self._sent_request(request_id):
                 self._fail(request_id, reason)
         for request_id in result.preempted:
-            if request := self._on_target(request_id):
+            if request := self._sent_request(request_id):
                 self._preempt(request)
         for request_id, verdict in result.verdicts.items():
-            if request := self._on_target(request_id):
+            if request := self._sent_request(request_id):
                 self._decoding[request_id] = request
                 current.advanced.append((request, verdict, request.commit(verdict)))
                 if request.ending:
@@ -431,7 +441,7 @@ class Router:
         )
         return min(len(self.requests), info.max_running, room)
 
-    def _on_target(self, request_id: str) -> Request | None:
+    def _sent_request(self, request_id: str) -> Request | None:
         return self._admission.sent.get(request_id)
 
     def _preempt(self, request: Request) -> None:

@@ -46,8 +46,10 @@ class DraftRequest:
         matcher.follow(self.text[self.prompt_length :])
         return matcher
 
-    def place(self, node: DraftNode) -> SamplingRow:
-        path, matcher = node.path(), self._compiling and self.matcher
+    def sampling_row(self, node: DraftNode) -> SamplingRow:
+        path = node.path()
+        # A grammar may finish compiling while passes are queued, and cannot follow their placeholders.
+        matcher = self.matcher if self._compiling and min(path, default=0) >= 0 else None
         mask = matcher.mask(path) if matcher else None
         return SamplingRow(self.sampling, self.text, self.prompt_length, path, mask, 0, self.lease)
 
@@ -65,8 +67,8 @@ class CandidateBatch:
         """Picks the candidates of `nodes` from `logits`, [nodes, vocab]."""
         if not nodes:
             return
-        places = [request.place(node) for request, node in nodes]
-        tokens, scores = self._sampler.best(logits, places, _CHILDREN, self.tokens)
+        rows = [request.sampling_row(node) for request, node in nodes]
+        tokens, scores = self._sampler.best(logits, rows, _CHILDREN, self.tokens)
         self.tokens = tokens.flatten() if self.tokens is None else torch.cat([self.tokens, tokens.flatten()])
         self._scores.append(scores)
         for _, node in nodes:
@@ -127,12 +129,12 @@ def grow_from_logits(requests: Sequence[DraftRequest], logits: torch.Tensor, sam
     if any(request.matcher for request in requests):  # A grammar's mask does depend on the path.
         return grow_by_path(requests, depth, lambda places, _: logits.flatten(0, 1)[list(places)], sampler)
     _limit_budgets(requests, depth)
-    places = [
+    rows = [
         SamplingRow(r.sampling, r.text, r.prompt_length, skipped=n, lease=r.lease)
         for r in requests
         for n in range(depth)
     ]
-    tokens, scores = sampler.fetch(sampler.best(logits.flatten(0, 1), places, _CHILDREN))
+    tokens, scores = sampler.fetch(sampler.best(logits.flatten(0, 1), rows, _CHILDREN))
     levels = list(zip(tokens.tolist(), _confidences(scores).tolist(), strict=True))
     for index, request in enumerate(requests):
         while unexpanded := growth.frontier(request.root, request.budget):

@@ -60,8 +60,8 @@ class Drafter(Proposer):
         self.info = replace(self.info, kernel_faults=decoder.kernel_faults)
         # A resident draft runs its last tokens again, which a recurrent state may already hold.
         may_be_resident = decoder.has_uniform_passes and not decoder.cache.recurrent
-        self._model = self._resident_model() if may_be_resident else None
-        if self._model:
+        self._resident_form = self._resident_model() if may_be_resident else None
+        if self._resident_form:
             self.info = replace(self.info, resident=True, asynchronous=decoder.sampler.asynchronous)
         # A head's node needs its parent's hidden state, and a recurrent state has room for few nodes.
         self._stages = not (self._is_head or decoder.cache.recurrent or decoder.sampler.asynchronous)
@@ -93,18 +93,14 @@ class Drafter(Proposer):
             self.release([draft.id])
             drafts.remove(draft)
         inputs = [each for each in inputs if each[0].id not in fallbacks]
-        inputs += self._node_inputs(
-            {d: growth.frontier(d.root, d.budget) for d in drafts if not d.uncomputed}
-        )
+        inputs += self._node_inputs({d: d.frontier() for d in drafts if not d.uncomputed})
         while inputs:
             started = time.perf_counter()
             growing = [draft for draft, _, nodes in inputs if nodes]
             async_draft = self._can_draft_async(growing)
             rows = self._run(inputs, async_draft) if async_draft else self._run_staged(inputs)
             passes += self._split_time(rows, time.perf_counter() - started)
-            inputs = self._node_inputs(
-                {} if async_draft else {d: growth.frontier(d.root, d.budget) for d in growing}
-            )
+            inputs = self._node_inputs({} if async_draft else {d: d.frontier() for d in growing})
         return Proposal(
             trees={d.id: growth.to_tree(d.root, d.budget) for d in drafts if not d.uncomputed},
             fallbacks=fallbacks,
@@ -117,7 +113,7 @@ class Drafter(Proposer):
 
     @torch.inference_mode()
     def open_resident(self, asks: Sequence[Ask], shape: TreeShape, guesses: int = 0) -> OpenDraft | None:
-        (drafts, fallbacks), model = self._update_requests(asks), self._model
+        (drafts, fallbacks), model = self._update_requests(asks), self._resident_form
         if fallbacks or not model or len(drafts) > MOST_REQUESTS or shape.depth > self.info.max_depth:
             return None
         size = padded_size(self._decoder, len(drafts))
@@ -289,9 +285,9 @@ class Drafter(Proposer):
             self._decoder.cache.flush()
             logits = self._forward(inputs, candidates.tokens)
             nodes = [(draft, node) for draft, _, own in inputs for node in own]
-            free = [row for row, (_, node) in enumerate(nodes) if node.candidates is None]
-            if len(free) < len(nodes):  # A grammar has already forced the other nodes' children.
-                nodes, logits = [nodes[row] for row in free], logits[free]
+            unforced = [row for row, (_, node) in enumerate(nodes) if node.candidates is None]
+            if len(unforced) < len(nodes):  # A grammar has already forced the other nodes' children.
+                nodes, logits = [nodes[row] for row in unforced], logits[unforced]
             candidates.add(nodes, logits)
             if not rows:  # Only the first pass has committed tokens.
                 self._advance(inputs)

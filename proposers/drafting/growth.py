@@ -1,6 +1,6 @@
 """Decides which nodes of a draft tree to expand, and which to propose, by gain against cost. No torch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from heapq import heappop, heappush, nlargest
 from typing import Any
 
@@ -16,6 +16,7 @@ _RUNNERS_UP = 4  # This many unprofitable nodes are proposed too, since the cont
 _RUNNER_UP_SHARE = 0.25  # A runner-up's chance must reach this share of the first node's price.
 _CERTAIN = 0.995  # The chances of siblings never sum to more than this.
 _WIDEST_LEVEL = 8
+_ROW_SHARE_OF_PASS, _GPU_ROW_SHARE_OF_PASS = 1 / 8, 1 / 16  # what one more row adds to a draft's pass
 STAGED = -1  # the rank of a node that `staging.py` has guessed, and that is not known to be a candidate
 
 
@@ -71,6 +72,7 @@ def _profitable(root: DraftNode, budget: Budget, extra: int = 0) -> list[Ranked]
     if not (root.confidences and deepest):
         return ranked
     own = min(_CERTAIN, root.confidences[0] * trust)
+    # An entry has a negated chance, a parent's index, a rank, that parent, and the chance left for siblings.
     # No two entries have the same parent index and rank, so nodes are never compared.
     heap = [(-own, ROOT, 0, root, _CERTAIN - own)]
     while heap:
@@ -94,8 +96,11 @@ def _profitable(root: DraftNode, budget: Budget, extra: int = 0) -> list[Ranked]
     return ranked
 
 
-def frontier(root: DraftNode, budget: Budget) -> list[tuple[DraftNode, float]]:
-    """The unexpanded nodes that repay one more pass, each with its expected gain in accepted tokens."""
+def frontier(root: DraftNode, budget: Budget, stops: Container[int] = ()) -> list[tuple[DraftNode, float]]:
+    """The unexpanded nodes that repay one more pass, each with its expected gain in accepted tokens.
+
+    Nothing is gained after one of the `stops`, the tokens that end an answer.
+    """
     if root.candidates is None:
         root.chance, root.depth = 1.0, 0
         return [(root, 1.0)] if budget.depth else []
@@ -110,10 +115,11 @@ def frontier(root: DraftNode, budget: Budget) -> list[tuple[DraftNode, float]]:
         return unexpanded
     # A new node either adds a row to the verify pass or displaces the weakest node.
     threshold = min((nodes[-1].chance, *budget.prices[len(nodes) : len(nodes) + 1]))
+    trust = min(1.0, budget.trust)  # It also discounts the node's children, which are not known yet.
     gains = [
-        (node, _expected_gain(chance * min(1.0, budget.trust), threshold)) for node, chance in unexpanded
+        (n, _expected_gain(chance * trust, threshold)) for n, chance in unexpanded if n.token not in stops
     ]
-    gains = [(node, gain) for node, gain in gains if gain > budget.step_price / 8]
+    gains = [(node, gain) for node, gain in gains if gain > _ROW_SHARE_OF_PASS * budget.step_price]
     return gains if sum(gain for _, gain in gains) > budget.step_price else []
 
 
@@ -159,7 +165,7 @@ def async_frontier(
         return [(1.0, 1.0, node, 0) for node in expanded if node.depth + 1 < budget.depth]
     if held + 1 >= len(budget.prices):
         return []
-    picks, threshold, least = [], budget.prices[held + 1], budget.step_price / 16
+    picks, threshold, least = [], budget.prices[held + 1], _GPU_ROW_SHARE_OF_PASS * budget.step_price
     for node in expanded:
         for rank, own in enumerate(odds if node.depth + 1 < budget.depth else ()):
             chance, gain = node.chance * own, 0.0
@@ -207,6 +213,7 @@ def likely_bonus_tokens(
 ) -> list[tuple[DraftNode, float]]:
     """The most likely verdicts, each as the node of its bonus token, with its chance."""
     chances = {root: 1.0}
+    # A bonus token is a child of the root or of a verified node, and is not itself verified.
     for node in (root, *verified):
         chances |= {child: chances[node] * chance for child, chance in node.odds(trust)}
     for node in (root, *verified):

@@ -5,7 +5,7 @@ node is computed in the same pass as its parent, and joins the tree if it is one
 The draft's candidates are therefore the same as without staging, and only come sooner.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 
 from proposers.drafting.growth import STAGED, DraftNode
 
@@ -26,9 +26,9 @@ def least_chance(pass_seconds: Callable[[float], float]) -> float:
 class Stager:
     """Knows what followed each short n-gram of one request, in its text or by the draft's first choice."""
 
-    def __init__(self, text: Sequence[int]) -> None:
-        """`text` is the request's own list, which grows."""
-        self._text, self._indexed = text, 0
+    def __init__(self, text: Sequence[int], stops: Container[int]) -> None:
+        """`text` is the request's own list, which grows. The `stops` end its answer, and are never staged."""
+        self._text, self._stops, self._indexed = text, stops, 0
         self._following: dict[tuple[int, ...], int] = {}
 
     def stage(self, nodes: Sequence[DraftNode], deepest: int, least: float, most: int) -> list[DraftNode]:
@@ -55,7 +55,8 @@ class Stager:
         while node.depth + 1 < deepest:
             while context and context not in self._following:
                 context = context[1:]
-            if (chance := node.chance * _CHANCES[len(context)]) < least:
+            chance = node.chance * _CHANCES[len(context)]
+            if chance < least or self._following[context] in self._stops:
                 return
             node = DraftNode(self._following[context], node, STAGED, chance=chance, depth=node.depth + 1)
             context = (*context, node.token)[-_LONGEST_MATCH:]

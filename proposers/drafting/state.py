@@ -10,7 +10,7 @@ from engine.grammar.matcher import GrammarCompiler
 from engine.messages import Ask
 from engine.tree import ROOT, Tree
 from proposers.drafting.candidates import DraftRequest
-from proposers.drafting.growth import STAGED, DraftNode
+from proposers.drafting.growth import STAGED, DraftNode, frontier
 from proposers.drafting.staging import Stager
 
 _MOST_FORCED = 16
@@ -24,10 +24,12 @@ class DraftState(DraftRequest):
 
     def __init__(self, ask: Ask, grammars: GrammarCompiler | None, pool: BlockPool, head: bool) -> None:
         super().__init__(ask, grammars)
-        self.tokens = self.text[head:]  # the model's input, one token for each KV slot
-        self.table = BlockTable(f"{self.text[:head]}{ask.sampling.cache_salt}")
+        skipped = int(head)
+        self.tokens = self.text[skipped:]  # the model's input, one token for each KV slot
+        # A head's KV depends on the token that it skips, so that token joins the cache salt.
+        self.table = BlockTable(f"{self.text[:skipped]}{ask.sampling.cache_salt}")
         self._head = head
-        self.stager = Stager(self.text)
+        self.stager = Stager(self.text, ask.sampling.stop_token_ids)
         self.verifying: Tree | None = None
         self.asked_at = time.monotonic()
         self._pool = pool
@@ -41,6 +43,9 @@ class DraftState(DraftRequest):
     @property
     def held_nodes(self) -> int:
         return len(self._slot_nodes)
+
+    def frontier(self) -> list[tuple[DraftNode, float]]:
+        return frontier(self.root, self.budget, self.sampling.stop_token_ids)
 
     def extend(self, tokens: Sequence[int]) -> list[tuple[int, int]]:
         """Appends committed tokens and keeps the subtree below them. Returns (from, to) KV slots to copy."""
@@ -118,6 +123,7 @@ class DraftState(DraftRequest):
         end = start + len(tokens)
         if end - committed_len > self._pool.most_nodes or not self._pool.grow(self.table, end):
             return None
+        # With another vocabulary a node may take several slots, each the child of the one before.
         for node in nodes if len(tokens) == len(nodes) else self._by_slot(nodes):
             parent = node.parent
             assert parent

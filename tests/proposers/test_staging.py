@@ -49,3 +49,15 @@ def test_no_wrongly_staged_node_reaches_the_cache(engine, tiny, monkeypatch, tem
     options = {"temperature": temperature, "seed": 3, "repetition_penalty": 1.1, "logit_bias": MANY_TOKENS}
     run_unchanged(engine, random_prompts(2, 150, 150), 60, "auto", **options)
     assert audit.guesses > 20 and any(joined) and not all(joined)
+
+
+def test_nothing_is_drafted_after_a_stop_token(engine):
+    drafter, (prompt,) = engine.proposers[0], random_prompts(1, 20, 20)
+
+    def chain(stops):
+        sampling = Sampling(logit_bias=FEW_TOKENS, stop_token_ids=frozenset(stops))
+        ask = Ask("a", 0, prompt, len(prompt), sampling, Budget(5, (0.0,) * 5, branches=False))
+        return drafter.propose([ask]).trees["a"].tokens
+
+    whole = chain([])
+    assert len(whole) == 5 and chain([whole[1]]) == whole[: whole.index(whole[1]) + 1]

@@ -201,8 +201,8 @@ def favour_speculation(router):
     """
     controller, time_round = router.controller, router.controller.time_round
     cost = controller.timing.costs = FixedCosts(1.0, 0.01)
-    controller.time_round = lambda time: time_round(
-        RoundTime(time.batch, time.rows, time.tokens, cost(time.rows), cost(time.rows), 0.0)
+    controller.time_round = lambda plan, time: time_round(
+        plan, RoundTime(time.batch, time.rows, time.tokens, cost(time.rows), cost(time.rows), 0.0)
     )
     for handle in router.handles:
         if handle.runs_model:
@@ -210,6 +210,8 @@ def favour_speculation(router):
 
 
 class FixedCosts:
+    is_observed = True
+
     def __init__(self, base, per_row):
         self._base, self._per_row = base, per_row
 

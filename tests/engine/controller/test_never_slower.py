@@ -80,3 +80,10 @@ def test_timings_from_a_busy_start_do_not_keep_speculation_off(draft, target):
     world.router.controller.timing.costs = PassCosts(slowed, CPU.max_rows)
     world.serve(traffic, 6)
     assert world.serve(traffic, 8).overall > 0.85 * World(CPU).draft().serve(traffic, 8).overall
+
+
+def test_requests_without_speculation_do_not_lower_the_price_of_time():
+    world = World(CPU).draft()
+    world.serve(Traffic(), 4)
+    world.serve(Traffic(depth=0), 2)
+    assert world.router.controller.timing.speedup(1) > 1.5

@@ -19,7 +19,7 @@ from engine.messages import NewRequest, Sampling
 from engine.model.spec import Runtime
 from engine.native.benchmark import dense_shape
 from engine.native.loading import ModelLoader
-from engine.native.scheduler import GRACE_PASSES, SCORED_ROWS, TREE_ROWS, Scheduler, max_logit_rows
+from engine.native.scheduler import GRACE_PASSES, PROMPT_LOGPROB_ROWS, TREE_ROWS, Scheduler, max_logit_rows
 from engine.tree import EMPTY, ROOT, Tree
 
 BLOCKS, ROWS, LONGEST = 7, 48, 5 * BLOCK_TOKENS
@@ -337,7 +337,7 @@ def test_trees_are_cut_to_the_rows_that_may_have_logits(running):
     *verified, scored, plain = (work.span for work in scheduler.schedule(trees)[0])
     assert len(verified) == running and all(span.num_logits for span in verified)
     assert sum(span.num_logits for span in verified) == max(running, TREE_ROWS - 2)
-    assert (scored.num_logits, len(plain.tokens)) == (SCORED_ROWS, 8000)
+    assert (scored.num_logits, len(plain.tokens)) == (PROMPT_LOGPROB_ROWS, 8000)
     assert sum(span.num_logits for span in (*verified, scored, plain)) <= max_logit_rows(16384, running + 2)
 
 
