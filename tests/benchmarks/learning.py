@@ -19,7 +19,7 @@ from tests.benchmarks.tickets import tickets
 from tests.benchmarks.worst_bodies import Remote
 from tests.support.server import speculation, wait_for
 
-REQUESTS, CLIENTS, DEPTH, IDLE_SECONDS = 160, 8, 4, 600
+REQUESTS, CLIENTS, DEPTH = 160, 8, 4
 COST_REQUESTS = 40  # enough to keep the trainer at work
 PAUSE_SECONDS = 5  # after which the trainer is at work again
 
@@ -80,12 +80,12 @@ def disturb(server, prompts):
     }
 
 
-def measure(server, traffic, unseen):
+def measure(server, traffic, unseen, idle_minutes):
     before, texts = score(server, unseen)
     together(server, traffic, "auto", learn=True)
     idle_from = time.time()
     began, quiet = time.monotonic(), 0
-    while quiet < 5 and time.monotonic() < began + IDLE_SECONDS:
+    while quiet < 5 and time.monotonic() < began + 60 * idle_minutes:
         time.sleep(PAUSE_SECONDS)
         quiet = quiet + 1 if learning(server)["state"] == "collecting" else 0
     idle, learned = time.monotonic() - began, learning(server)
@@ -129,6 +129,7 @@ def main():
     parser.add_argument("sources", nargs="+", help="the server's URL, or with --plot the saved results")
     parser.add_argument("--prompts", type=Path)
     parser.add_argument("--unseen", type=int, default=40)
+    parser.add_argument("--idle-minutes", type=float, default=10)
     parser.add_argument("--cost", type=int, metavar="REQUESTS", help="measure the cost, and not the gain")
     parser.add_argument("--plot")
     args = parser.parse_args()
@@ -143,7 +144,9 @@ def main():
     wait_for(lambda: [each["state"] for each in learners(server)] == ["collecting"], 300)
     if args.cost:
         together(server, traffic[:COST_REQUESTS], "auto", learn=True)
-    result = disturb(server, traffic[: args.cost]) if args.cost else measure(server, traffic, unseen)
+        result = disturb(server, traffic[: args.cost])
+    else:
+        result = measure(server, traffic, unseen, args.idle_minutes)
     print(json.dumps(result, indent=1))
 
 
