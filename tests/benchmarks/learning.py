@@ -32,7 +32,9 @@ def answer(server, messages, seed, depth, learn=False, tokens=48, temperature=0.
     ):
         text += "".join(choice["delta"].get("content") or "" for choice in chunk["choices"])
     later = chunk["usage"]["completion_tokens"] - 1
-    rounds = later - speculation(chunk)["num_accepted_draft_tokens"]
+    counts = speculation(chunk)
+    # The accepted tokens of an answer's last round may include some after its stop token.
+    rounds = max(counts["num_spec_steps"], later - counts["num_accepted_draft_tokens"])
     return {"text": text, "tokens": later, "rounds": rounds, "seconds": time.perf_counter() - began}
 
 
