@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import tempfile
+import time
 
 from engine.controller.proposer_handle import HandleOptions, ProposerHandle
 from engine.errors import RequestError
@@ -76,7 +77,9 @@ class Trainer:
 class Replica:
     """An `Engine`'s models behind sockets. With `apart`, each role has a node of its own, and uses TCP."""
 
-    def __init__(self, engine, apart=False, colocated=False, ahead=False, followers=()):
+    def __init__(self, engine, apart=False, colocated=False, ahead=False, followers=(), slow=False):
+        """A `slow` target leaves a test the time to act while an answer is under way."""
+        self._slow = slow
         self._engine, self._apart, self._closing = engine, apart, contextlib.ExitStack()
         self._colocated, self._ahead, self._followers = colocated, ahead, followers
 
@@ -86,6 +89,9 @@ class Replica:
         self.rank, self.draft_failures = WorkerLoop(self._node("rank")), []
         self.draft = WorkerLoop(self._node("draft"), lambda: self.draft_failures.append(1), has_rank=False)
         self.rank.rank_server.lead(engine.target.rank, self._followers)
+        if self._slow:
+            turn = self.rank.rank_server.turn
+            self.rank.rank_server.turn = lambda: time.sleep(0.004) or turn()
         self.draft.proposer_server.proposers["draft"] = proposer
         self.rank.rank_server.colocated["draft"] = ColocatedProposer(lambda: proposer)
         target = RemoteTarget(here.id)

@@ -269,7 +269,7 @@ def test_requests_go_on_while_a_colocated_drafter_is_replaced(tiny, plain):
     engine, asked = engine_of(tiny, gpu=True), batch([3], 400)
 
     async def main():
-        async with Replica(engine, colocated=True) as replica:
+        async with Replica(engine, colocated=True, slow=True) as replica:
             answer, rank = Answer(await replica.ingress(), asked[0]), replica.rank
             await until(lambda: len(answer.tokens) > 20)
 
@@ -277,6 +277,7 @@ def test_requests_go_on_while_a_colocated_drafter_is_replaced(tiny, plain):
                 rank.rank_server.unload("draft")
                 before = len(answer.tokens)
                 while len(answer.tokens) < before + 30:
+                    assert not answer.items[-1].ending
                     time.sleep(0.06)
                     pause_point()
 

@@ -32,7 +32,7 @@ async def under_way(client):
 
 def test_a_draft_whose_connection_breaks_is_left_out_and_then_used_again(engines, expected):
     async def main():
-        async with Replica(engines[0]) as replica:
+        async with Replica(engines[0], slow=True) as replica:
             client, channel = await replica.ingress(), replica.rank.rank_server.runner.sessions
             answer = await under_way(client)
             replica.rank.call(lambda: channel["draft"].channel.release([7]))  # which its worker cannot read
@@ -48,7 +48,7 @@ def test_a_draft_whose_connection_breaks_is_left_out_and_then_used_again(engines
 
 def test_ranks_that_a_new_router_has_taken_refuse_the_old_one(engines, expected):
     async def main():
-        async with Replica(engines[0]) as replica:
+        async with Replica(engines[0], slow=True) as replica:
             answer, target = await under_way(await replica.ingress()), replica.router.target
             await RemoteTarget("here").connect([replica.rank.address])
             await target.lost.wait()
@@ -63,8 +63,8 @@ def test_ranks_that_a_new_router_has_taken_refuse_the_old_one(engines, expected)
 
 def test_a_request_moves_to_another_router_when_its_own_goes(engines, expected):
     async def main():
-        async with Replica(engines[1]) as second:
-            async with Replica(engines[0]) as first:
+        async with Replica(engines[1], slow=True) as second:
+            async with Replica(engines[0], slow=True) as first:
                 client = await second.ingress(first)
                 answer = await under_way(client)
                 client.use([second.front.address])
@@ -78,7 +78,7 @@ def test_a_request_moves_to_another_router_when_its_own_goes(engines, expected):
 def test_a_router_that_drains_finishes_its_requests_and_gets_no_more(engines, expected):
     async def main():
         async with (
-            Replica(engines[1]) as old,
+            Replica(engines[1], slow=True) as old,
             Replica(Engine(engines[0].spec.name, {"method": "ngram"})) as new,
         ):
             client = await old.ingress()
@@ -108,7 +108,7 @@ def test_a_request_with_a_wrong_value_fails_alone(engines, expected, settings, c
     bad = replace(good, id="bad", sampling=replace(good.sampling, **settings))
 
     async def main():
-        async with Replica(engines[0]) as replica:
+        async with Replica(engines[0], slow=True) as replica:
             client = await replica.ingress() if connected else RouterClient("here")
             before, wrong, after = (Answer(client, each) for each in (good, bad, replace(good, id="after")))
             client.use([replica.front.address])
@@ -132,7 +132,7 @@ async def refused_with_503(answer, cause):
 
 def test_requests_wait_for_a_restart_but_not_through_an_outage(engines, expected):
     async def main():
-        async with Replica(engines[0]) as replica:
+        async with Replica(engines[0], slow=True) as replica:
             client, target, listed = await replica.ingress(), replica.router.target, [replica.front.address]
             client.use(listed, "The weights have changed.")  # A replica that serves goes on regardless.
             running = await under_way(client)
@@ -161,7 +161,7 @@ def test_requests_wait_for_a_restart_but_not_through_an_outage(engines, expected
 
 def test_an_ingress_that_is_stopping_ends_its_requests_with_an_error(engines):
     async def main():
-        async with Replica(engines[0]) as replica:
+        async with Replica(engines[0], slow=True) as replica:
             client = await replica.ingress()
             client.begin_stopping()
             running = await under_way(client)
@@ -180,7 +180,7 @@ def test_an_ingress_that_is_stopping_ends_its_requests_with_an_error(engines):
 def test_an_ingress_knows_the_smallest_context_that_is_served(engines):
     async def main():
         short = Engine(engines[0].spec.name, {"method": "ngram"}, kv_cache_tokens=128)
-        async with Replica(engines[0]) as first:
+        async with Replica(engines[0], slow=True) as first:
             assert RouterClient("here").max_model_len is None
             client, longest = await first.ingress(), first.router.target.info.max_model_len
             assert client.max_model_len == longest
@@ -194,7 +194,7 @@ def test_an_ingress_knows_the_smallest_context_that_is_served(engines):
 
 def test_a_refusal_keeps_its_status_and_its_field(engines):
     async def main():
-        async with Replica(engines[1]) as replica:
+        async with Replica(engines[1], slow=True) as replica:
             with pytest.raises(RequestError, match="maximum context length") as refusal:
                 await Answer(await replica.ingress(), generation([1], 10**6)).whole()
             assert (refusal.value.status, refusal.value.param) == (400, "max_tokens")
