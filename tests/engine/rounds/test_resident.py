@@ -182,7 +182,9 @@ def drafted_ahead(tiny, asked, shape, plan):
             return outputs, *(replica.router.recorder.counts.get(f"ahead_{n}") for n in ("hits", "tries"))
 
     choices = {"fastest_shape": lambda *_: shape, "fastest_way": lambda *_: (1.0, plan)}
-    with patch.multiple("engine.rounds.resident.batch_plan", **choices):
+    # How many rounds a plain check takes depends on timing, and they would differ from run to run.
+    no_checks = patch("engine.controller.audit.LoadAccounts.wants_plain_round", return_value=False)
+    with patch.multiple("engine.rounds.resident.batch_plan", **choices), no_checks:
         return asyncio.run(main())
 
 
