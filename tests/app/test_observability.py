@@ -131,7 +131,7 @@ def test_a_draft_that_is_too_slow(server):
 
 def test_a_load_that_is_too_high(server):
     # A draft that is always right would gain a little at any load, so these requests are sampled.
-    diagnosis = diagnose(server, {"prompt": "a", "n": 64, "tokens": 16, "temperature": 0.3})
+    diagnosis = diagnose(server, {"prompt": "a", "n": 64, "tokens": 16, "temperature": 0.1})
     assert causes(diagnosis) == ["load_too_high"]
     assert diagnosis.findings[0].setting["num_replicas"] > 1
 
