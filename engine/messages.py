@@ -42,6 +42,7 @@ class Sampling:
     prompt_logprobs: int | None = None  # how many alternatives to report beside each prompt token
     grammar: str | None = None  # in llguidance's syntax; the target gets only its token masks
     cut_tokens: int = 0  # tokens cut from the start of a replayed text; sampling noise uses the true position
+    adapter: str = ""  # the id of the request's LoRA adapter, or empty for the base model
 
     @property
     def penalises(self) -> bool:
@@ -54,10 +55,11 @@ class Sampling:
 
 @dataclass(frozen=True, slots=True)
 class Logprobs:
-    """The target's log-probabilities at one position, before temperature and penalties."""
+    """The target's log-probabilities at one position, as the server's `logprobs_mode` defines them."""
 
     chosen: float
     top: tuple[tuple[int, float], ...]
+    rank: int = field(default=0, compare=False)  # of the chosen token, where the likeliest token has 1
 
 
 _unpack = msgpack.Decoder(list[Logprobs]).decode
@@ -93,6 +95,7 @@ class NewRequest(Struct, frozen=True, array_like=True):
     sampling: Sampling
     recorded: bool = False  # whether its verdicts carry `topk_logprobs`, for a training sample
     max_length: int = 1 << 31  # the number of tokens, with the prompt's, at which the request ends
+    priority: int = 0  # A request with a lower value is more urgent.
 
 
 class Masks(Struct, frozen=True, array_like=True):

@@ -22,6 +22,7 @@ class DraftOrder(Struct, frozen=True, array_like=True):
     # These two tell it how long it has for that: the target's plain pass, and one more node for each request.
     plain_seconds: float = 0.0
     node_seconds: float = 0.0
+    favours_some: bool = False  # set if urgent requests have larger budgets than the others
 
 
 class Plan(WireMessage, frozen=True):

@@ -27,6 +27,7 @@ class TrainingSample(WireMessage, frozen=True):
     packed_tokens: bytes  # int32 [answer, TOP_TOKENS]: the target's top-k token ids for each answer token
     packed_logprobs: bytes  # float32 [answer, TOP_TOKENS]: their logprobs
     states: HiddenStates | None = None  # for a head: final hidden states of all tokens but the last
+    fingerprint: str = ""  # of the target's weights when the request ended
 
     @property
     def top_tokens(self) -> NDArray[np.int32]:

@@ -4,7 +4,7 @@ import sys
 from collections import Counter, OrderedDict
 from collections.abc import Sequence
 
-from engine.cache.block_table import BLOCK_TOKENS, BlockTable, blocks_for
+from engine.cache.block_table import BLOCK_TOKENS, BlockMap, BlockTable, blocks_for
 from engine.cache.state_slots import StateSlots
 from engine.cache.window_pages import WindowPages
 
@@ -22,8 +22,10 @@ class BlockPool:
         prefix_caching: bool,
         states: StateSlots | None = None,
         windows: WindowPages | None = None,
+        lora_slots: BlockMap | None = None,
     ) -> None:
-        self.size, self._states, self._windows = size, states, windows
+        """In `lora_slots` the pool notes which adapter computes the tokens of each block."""
+        self.size, self._states, self._windows, self._lora_slots = size, states, windows, lora_slots
         self.most_nodes = states.books.most_nodes if states else sys.maxsize  # of one sequence's tree
         self._prefix_caching = prefix_caching
         self._ref_counts = [0] * size
@@ -151,6 +153,8 @@ class BlockPool:
                 self._uncache(next(iter(self._reusable)))
             table.blocks.append(block := self._empty.pop())
             self._ref_counts[block] = 1
+            if self._lora_slots:
+                self._lora_slots[block] = table.lora_slot
             if self._states:
                 self._states.attach(table, index)
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 BLOCK_TOKENS = 32
+NO_ADAPTER = -1  # the LoRA slot of a sequence that the base model serves
 
 
 def blocks_for(slots: int) -> int:
@@ -25,6 +26,7 @@ class BlockTable:
     fork: int = 0  # the block at which the prompt leaves the longest cached prefix
     last_prompt_block: int = 0
     window: range = range(0)  # the indices of the blocks whose pages of sliding layers the sequence holds
+    lora_slot: int = NO_ADAPTER  # where the weights of its adapter are, while it runs
     sequence: int | None = None  # the index of its recurrent state
     pending_snapshots: dict[int, int] = field(default_factory=dict)  # by the index of the block they enter
     latest_snapshot: bytes | None = None  # the digest of the last snapshot that it took within its answer

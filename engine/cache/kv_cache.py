@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 
 from engine.cache.block_pool import BlockPool
-from engine.cache.block_table import BLOCK_TOKENS
+from engine.cache.block_table import BLOCK_TOKENS, NO_ADAPTER
 from engine.cache.device_map import DeviceMap
 from engine.cache.hidden_states import HiddenStateCache
 from engine.cache.recurrent import RecurrentCache
@@ -43,6 +43,7 @@ class KVCache:
         sequences: int = 64,  # how many the recurrent layers have room for
         window_pages: int | None = None,  # of the sliding layers, if they have fewer than `blocks`
         prefix_caching: bool = True,
+        has_adapters: bool = False,
     ) -> None:
         self.blocks, self.aux_layers, self.dtype, self.device = blocks, tuple(aux_layers), dtype, device
         self.window_pages, self._prefix_caching = window_pages or blocks, prefix_caching
@@ -51,6 +52,8 @@ class KVCache:
         self._window_map = None
         if self._window and self.window_pages < blocks:
             self._window_map = DeviceMap([block % self.window_pages for block in range(blocks)], device)
+        # A block belongs to one adapter, so a pass finds each row's LoRA slot from the row's KV slot.
+        self.lora_slots = DeviceMap([NO_ADAPTER] * blocks, device) if has_adapters else None
         self.keys: dict[int, torch.Tensor] = {}
         self.values: dict[int, torch.Tensor] = {}
         self.pages: dict[int, torch.Tensor | None] = {}
@@ -93,16 +96,26 @@ class KVCache:
         """Of the keys and values."""
         return sum(stored.nbytes for stored in self.paged)
 
+    @property
+    def large_tensors(self) -> list[torch.Tensor]:
+        """What a sleeping rank frees."""
+        recurrent = (
+            [self.recurrent.states, self.recurrent.rows, self.recurrent.histories] if self.recurrent else []
+        )
+        return [*self.paged, *recurrent, *([self.states.rows] if self.states else [])]
+
     def empty_pool(self) -> BlockPool:
         """Returns an allocator for all of this cache. Its user must call `flush` before each pass."""
         states = StateSlots(self.recurrent.books) if self.recurrent else None
         windows = WindowPages(self.window_pages, self._window, self._window_map) if self._window_map else None
-        return BlockPool(self.blocks, self._prefix_caching, states, windows)
+        return BlockPool(self.blocks, self._prefix_caching, states, windows, self.lora_slots)
 
     def flush(self) -> None:
         """Queues what the pool has decided since the last call, behind the passes that are already queued."""
         if self._window_map:
             self._window_map.flush()
+        if self.lora_slots:
+            self.lora_slots.flush()
         if self.recurrent:
             self.recurrent.flush()
 

@@ -3,6 +3,9 @@
 A proposer is called if `cost_model.py` says that its usual nodes repay its forward passes and its prefill,
 and if the measurements in `audit.py` do not say otherwise. A *probe* asks a proposer that is not being called
 for one token, so that the controller notices when it has become worth calling.
+
+Beside less urgent requests, the most urgent ones are drafted for as if the others' tokens were worth nothing.
+Those others still get at least a token in every round.
 """
 
 import functools
@@ -30,6 +33,7 @@ _MOST_LOSS = 3  # plain rounds that one round can count as having lost
 _PREFILL_MARGIN = 1.25  # The load may change before a draft's prefill is repaid.
 # A request that needs no prefill has its rate multiplied by this, so that a few misses do not end drafting.
 _BENEFIT_OF_DOUBT = 1.1
+_USUAL_URGENT_SPEEDUP = 2.0  # Urgent requests price time by the tokens that they gain at this speedup.
 
 
 class Allotter:
@@ -57,8 +61,9 @@ class Allotter:
             plan.token_rate = self._timing.token_rate(len(decoding))
             speedup = self._timing.speedup(len(decoding))
             plan.is_plain_check = not prefilling and self._audit.at(plan.running).wants_plain_round(speedup)
+        urgent = _urgent(decoding)
         for handle in handles:
-            self._allot_trees(plan, handle)
+            self._allot_trees(plan, handle, urgent)
             if prefilling and handle.info.reads_prompts_early and not handle.options.ahead:
                 self._allot_prompts(plan, handle, prefilling)
             if handle.info.inside_target:
@@ -68,7 +73,7 @@ class Allotter:
             plan.needs_router |= len(set(drafted)) < len(drafted)  # Their trees must be merged.
         return plan
 
-    def _allot_trees(self, plan: RoundPlan, handle: ProposerHandle) -> None:
+    def _allot_trees(self, plan: RoundPlan, handle: ProposerHandle, urgent: set[Request]) -> None:
         automatic, fixed, chains = [], {}, dict[int, Budget]()
         for request in plan.requests:
             if not (depth := handle.depth_for(request)):
@@ -84,10 +89,27 @@ class Allotter:
                 depth = min(depth, self.deepest(request))
                 fixed[request] = chains.get(depth) or chains.setdefault(depth, Budget(depth))
         if fixed:
-            plan.budgets[handle], plan.has_fixed_depth = fixed, True
+            plan.budgets[handle], plan.is_exempt = fixed, True
             plan.needs_router |= bool(handle.local)
+        if urgent:
+            self._allot_urgent(plan, handle, [each for each in automatic if each in urgent], len(urgent))
+            automatic = [each for each in automatic if each not in plan.budgets.get(handle, ())]
         if automatic:
             self._allot_automatic(plan, handle, automatic)
+
+    def _allot_urgent(
+        self, plan: RoundPlan, handle: ProposerHandle, requests: list[Request], num_urgent: int
+    ) -> None:
+        """Gives these requests the trees that make the urgent requests fastest."""
+        batch = len(plan.requests)
+        if not (paying := self._paying(handle, requests, batch, len(requests), sharing=num_urgent)):
+            return
+        token_rate = _USUAL_URGENT_SPEEDUP * num_urgent / self._timing.plain_seconds(batch)
+        step_price = token_rate * handle.costs(len(paying)) / len(paying)
+        if prices := self._prices(batch, len(paying), token_rate):
+            self._give_budgets(plan, handle, paying, prices, step_price)
+            plan.urgent |= dict.fromkeys(paying, prices[0])
+            plan.is_exempt |= handle.runs_model
 
     def _allot_prompts(self, plan: RoundPlan, handle: ProposerHandle, prefilling: Sequence[Request]) -> None:
         """Lets a draft model prefill a prompt in chunks while the target does, if it will be used.
@@ -105,7 +127,7 @@ class Allotter:
             return
         paying = self._paying(handle, self._affordable(plan, handle, lagging), plan.running, plan.running)
         for request in lagging:
-            plan.has_fixed_depth |= (is_fixed := handle.depth_for(request) != "auto")
+            plan.is_exempt |= (is_fixed := handle.depth_for(request) != "auto")
             if request in paying or is_fixed:
                 plan.budgets[handle][request] = Budget(depth=0)  # It only prefills, and only in this round.
                 plan.once[handle].add(request)
@@ -136,14 +158,11 @@ class Allotter:
     def deepest(self, request: Request) -> int:
         return min(self._target.max_depth, request.remaining - 1)
 
-    def _step_price(self, plan: RoundPlan, handle: ProposerHandle, num_drafted: int) -> float:
-        return plan.token_rate * handle.costs(num_drafted) / num_drafted
-
     def _allot_automatic(self, plan: RoundPlan, handle: ProposerHandle, requests: list[Request]) -> None:
         if plan.is_plain_check:
             return
-        prices, batch = self._prices(plan, len(requests)), len(plan.requests)
-        if not prices:
+        batch = len(plan.requests)
+        if not (prices := self._prices(batch, len(requests), plan.token_rate)):
             plan.fallbacks += [LOAD] * len(requests)
             return
         affordable = self._affordable(plan, handle, requests)
@@ -156,23 +175,31 @@ class Allotter:
         while 0 < 2 * len(paying) <= num_drafted:
             num_drafted = len(paying)
             paying = self._paying(handle, paying, batch, num_drafted)
-        step_price, branches = (
-            self._step_price(plan, handle, len(paying) or len(requests)),
-            self._target.trees,
-        )
-        shared: dict[tuple[int, float, float], Budget] = {}
-        for request, (rate, trust) in paying.items():
-            key = depth, _, _ = min(DEEPEST, self.deepest(request)), rate, trust
-            if key not in shared:
-                shared[key] = Budget(depth, prices, step_price, trust, branches, rate)
-            plan.budgets[handle][request] = shared[key]
-        plan.is_tentative |= bool(paying) and not handle.is_known
-        plan.needs_router |= bool(paying and handle.runs_model and handle.local)
+        num_drafted = len(paying) or len(requests)
+        step_price = plan.token_rate * handle.costs(num_drafted) / num_drafted
+        self._give_budgets(plan, handle, paying, prices, step_price)
         if len(paying) < len(requests):
             cause = DRAFT_TOO_SLOW if prices[0] + step_price >= _HOPEFUL_RATE else NOT_PAYING
             plan.fallbacks += [cause] * (len(requests) - len(paying))
             if self._may_probe and self._probe_seconds >= 0:
                 self._probe(plan, handle, [r for r in requests if r not in paying], prices[0], step_price)
+
+    def _give_budgets(
+        self,
+        plan: RoundPlan,
+        handle: ProposerHandle,
+        paying: dict[Request, tuple[float, float]],
+        prices: tuple[float, ...],
+        step_price: float,
+    ) -> None:
+        shared: dict[tuple[int, float, float], Budget] = {}
+        for request, (rate, trust) in paying.items():
+            key = depth, _, _ = min(DEEPEST, self.deepest(request)), rate, trust
+            if key not in shared:
+                shared[key] = Budget(depth, prices, step_price, trust, self._target.trees, rate)
+            plan.budgets[handle][request] = shared[key]
+        plan.is_tentative |= bool(paying) and not handle.is_known
+        plan.needs_router |= bool(paying and handle.runs_model and handle.local)
 
     def _probe(
         self,
@@ -199,15 +226,19 @@ class Allotter:
                 return
 
     def _paying(
-        self, handle: ProposerHandle, requests: Iterable[Request], batch: int, drafted: int
+        self, handle: ProposerHandle, requests: Iterable[Request], batch: int, drafted: int, sharing: int = 0
     ) -> dict[Request, tuple[float, float]]:
-        """Returns the requests for which drafting saves more than its prefill costs, with estimates."""
+        """Returns the requests for which drafting saves more than its prefill costs, with estimates.
+
+        `sharing` is the number of requests whose speed counts, if that is not the whole batch.
+        """
         estimates = {request: handle.estimate(request) for request in requests}
         if not (handle.runs_model and estimates):
             return estimates  # A lookup costs almost nothing, and is sometimes nearly certain.
         model = self._cost_model(handle, drafted)
         deepest = min(DEEPEST, handle.info.max_depth, max(0, self._max_rows - batch) // drafted)
-        costs, token_seconds = model.chain_costs(batch, drafted, deepest), model.plain(batch) / batch
+        costs = model.chain_costs(batch, drafted, deepest, sharing)
+        token_seconds = model.plain(batch) / (sharing or batch)
 
         @functools.cache
         def saved(rate: float) -> float:
@@ -252,12 +283,11 @@ class Allotter:
         """The host's seconds for a call to a proposer, with the first rank's wait for one in the router."""
         return handle.overhead(requests) + (self._timing.trip(requests) if handle.local else 0.0)
 
-    def _prices(self, plan: RoundPlan, num_drafted: int) -> tuple[float, ...]:
+    def _prices(self, batch: int, num_drafted: int, token_rate: float) -> tuple[float, ...]:
         """Returns the price of each further node of a request, if `num_drafted` requests each add one."""
-        batch = len(plan.requests)
         most = min(_MAX_NODES, max(0, self._max_rows - batch) // num_drafted)
         steps = rising_steps(self._timing.costs.from_rows(batch, most, num_drafted))
-        prices = [seconds * plan.token_rate / num_drafted for seconds in steps]
+        prices = [seconds * token_rate / num_drafted for seconds in steps]
         return tuple(
             [price if price > LEAST_PRICE else LEAST_PRICE for price in prices if price < _HOPEFUL_RATE]
         )
@@ -275,12 +305,19 @@ class Allotter:
         accounts = self._audit.at(plan.running)
         accounts.count_round(time.is_plain, plan.is_plain_check)
         plain, saved, prefill = self._timing.plain_seconds(max(1, time.batch)), 0.0, 0.0
-        if not plan.has_fixed_depth:  # A fixed depth is the user's choice, and says nothing about `auto`.
+        if not plan.is_exempt:  # A fixed depth or a priority is the user's choice, and not `auto`'s loss.
             prefill = time.draft_prefill
             if time.batch:  # The prefill is added back here, since the accounts charge it in instalments.
                 saved = cost.saved(time.tokens / time.batch) + prefill
         # One hiccup must not stop speculation for long.
         accounts.record(time.whole, plain, max(saved, -_MOST_LOSS * plain), prefill)
+
+
+def _urgent(requests: Sequence[Request]) -> set[Request]:
+    """The requests of the highest urgency, unless they are most of the batch."""
+    first = min([request.priority for request in requests], default=0)
+    urgent = [request for request in requests if request.priority == first]
+    return set(urgent) if _USUAL_URGENT_SPEEDUP * len(urgent) <= len(requests) else set()
 
 
 def _paying_depth(budget: Budget) -> int:

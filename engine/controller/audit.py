@@ -2,8 +2,8 @@
 
 The cost model decides what to draft, but only within these accounts. Whatever the model gets wrong, `auto`
 therefore loses little more than `_TRIAL_SHARE` of the time. Each load has its own accounts, so that what
-was lost on a full batch does not hold back a single request. Rounds in which some request has a fixed
-depth are not booked. A *check* is a round that is kept plain on purpose, to time plain decoding.
+was lost on a full batch does not hold back a single request. Rounds that draft for a fixed depth or an
+urgent request are not booked. A *check* is a round that is kept plain on purpose, to time plain decoding.
 """
 
 from dataclasses import dataclass

@@ -53,6 +53,7 @@ class Controller:
                 self._calibration.corrections(handle.name),
                 prefilling,
                 self.timing.costs,
+                favours_some=bool(plan.urgent),
             )
             for handle in handles
             if not handle.local and (plan.budgets.get(handle) or (handle.options.ahead and prefilling))
@@ -68,6 +69,11 @@ class Controller:
         waiting = self._gather(plan, proposals)
         plan.trees = {request.id: EMPTY for request in plan.requests if request.id not in waiting}
         weighed = [each.weigh(self._calibration, not self._target.trees) for each in plan.candidates.values()]
+        if plan.urgent:  # An urgent request's nodes that repay its own price do not compete with the others.
+            prices = {request.id: price for request, price in plan.urgent.items()}
+            for request_id, own in zip(plan.candidates, weighed, strict=True):
+                least = prices.get(request_id, FIXED)
+                own[:] = [chance + FIXED if least < chance < FIXED else chance for chance in own]
         taken, gain = self._best_nodes(plan, [chance for own in weighed for chance in own])
         first = 0  # `taken` has the nodes of one request after another.
         for (request_id, each), own in zip(plan.candidates.items(), weighed, strict=True):

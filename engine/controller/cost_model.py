@@ -35,9 +35,14 @@ class RoundCosts:
         drafting = passes * self.draft(drafted) if self.draft else 0.0
         return self.call + drafting + self.target(batch + drafted * nodes) - self.target(batch)
 
-    def chain_costs(self, batch: float, drafted: float, deepest: int = DEEPEST) -> list[float]:
-        """A drafted request's share of a round for each depth from 0, in shares of a plain round."""
-        share = self.plain(batch) / batch
+    def chain_costs(
+        self, batch: float, drafted: float, deepest: int = DEEPEST, sharing: float = 0
+    ) -> list[float]:
+        """A drafted request's share of a round for each depth from 0, in shares of a plain round.
+
+        The whole batch shares a plain round, unless only the speed of `sharing` requests counts.
+        """
+        share = self.plain(batch) / (sharing or batch)
         return [
             1 + self.extra(batch, drafted, depth, depth) / drafted / share for depth in range(deepest + 1)
         ]

@@ -1,6 +1,5 @@
 """The router's handle on one proposer: how far it has read each request, its costs and its acceptance."""
 
-from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -28,6 +27,7 @@ LOOKUP_TOKENS = 8192  # A lookup indexes a long text in slices of this size, and
 _LEAST_SLICE = 512  # A shorter slice is charged as this many tokens, since each of its tokens costs more.
 _TELLING_GUESSES = 8
 _USUAL_NODES = 4
+_MOST_KINDS = 1024
 _PREFILL_ONLY = Budget(depth=0)
 
 
@@ -69,10 +69,8 @@ class ProposerHandle:
         self.available = True  # The router keeps this up to date.
         self._progress: dict[str, ProposerProgress] = {}
         self._suspects: set[str] = set()
-        self._guesses, overall = 0, AcceptanceEstimate(memory=500)
-        self._by_context: defaultdict[str, AcceptanceEstimate] = defaultdict(
-            lambda: AcceptanceEstimate(memory=200, wider=overall)
-        )
+        self._guesses, self._overall = 0, AcceptanceEstimate(memory=500)
+        self._by_kind: dict[tuple[str, str], AcceptanceEstimate] = {}  # by adapter and context length
         self._persistence = Persistence()
         self.connect(proposer.info if isinstance(proposer, Proposer) else proposer)
 
@@ -135,7 +133,13 @@ class ProposerHandle:
         estimate.record(tries, hits, claimed)
 
     def _wider(self, request: Request) -> AcceptanceEstimate:
-        return self._by_context[band(len(request.tokens), CONTEXT_BOUNDS)]
+        """The estimate for requests like this one. Each adapter has its own, since it is another model."""
+        kind = request.sampling.adapter, band(len(request.tokens), CONTEXT_BOUNDS)
+        if kind not in self._by_kind:
+            if len(self._by_kind) >= _MOST_KINDS:  # A trainer may load a new adapter at every step.
+                del self._by_kind[next(iter(self._by_kind))]
+            self._by_kind[kind] = AcceptanceEstimate(memory=200, wider=self._overall)
+        return self._by_kind[kind]
 
     def num_uncomputed(self, request: Request) -> int:
         progress = self.progress(request)
@@ -184,6 +188,7 @@ class ProposerHandle:
         corrections: Sequence[float],
         prefilling: Sequence[Request],
         target_costs: Callable[[float], float],
+        favours_some: bool = False,
     ) -> DraftOrder:
         """Builds a plan's order. If the proposer drafts ahead, it reads the prompts of `prefilling`."""
         asked, options = self._one_suspect(budgets), self.options
@@ -209,6 +214,7 @@ class ProposerHandle:
             prompts=[request.id for request in prompts],
             plain_seconds=plain,
             node_seconds=(target_costs(batch * (1 + _USUAL_NODES)) - plain) / _USUAL_NODES,
+            favours_some=favours_some,
         )
 
     def receive(self, asked: Mapping[Request, Budget], report: DraftReport) -> Proposal:

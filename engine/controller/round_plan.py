@@ -33,7 +33,10 @@ class RoundPlan:
     running: int = 0  # the requests that decode, or soon will
     is_plain_check: bool = False  # True if nothing is drafted, so that a plain round is timed
     is_tentative: bool = False  # True if it drafts with a proposer whose acceptance is not known yet
-    has_fixed_depth: bool = False  # True if it drafts or prefills for a request that has chosen its depth
+    # True if it drafts for a request with a fixed depth or an urgent one, even at a loss of throughput.
+    is_exempt: bool = False
+    # For each request that is more urgent than the batch, the price of its first node, in its own tokens.
+    urgent: dict[Request, float] = field(default_factory=dict)
     draft_depth: int = 0  # for a drafter inside the target, which drafts the next round's chains now
 
     @property
@@ -67,7 +70,7 @@ class RoundPlan:
         later.fallbacks, later.speculating = self.fallbacks.copy(), self.speculating
         later.needs_router, later.running = self.needs_router, self.running
         later.is_plain_check, later.is_tentative = self.is_plain_check, self.is_tentative
-        later.has_fixed_depth = self.has_fixed_depth
+        later.is_exempt, later.urgent = self.is_exempt, self.urgent
         while later.once and not with_once:
             handle, once = later.once.popitem()
             later.budgets[handle] = {r: each for r, each in self.budgets[handle].items() if r not in once}

@@ -13,6 +13,7 @@ from engine.cache.block_table import BLOCK_TOKENS, blocks_for
 from engine.cache.kv_cache import KVCache
 from engine.cpu.forward_pass import CpuPass
 from engine.cpu.library import CpuKernels, address
+from engine.cpu.lora import lora_fields
 from engine.cpu.packed_linear import PackedLinear
 from engine.cpu.tree_walk import CpuTreeWalk
 from engine.device.parallel import Shard
@@ -48,6 +49,8 @@ def _in_kernels(sublayer: ResidualBlock, kernels: CpuKernels) -> bool:
 
 def _structure(linear: LinearLayer) -> Any:
     assert isinstance(linear, PackedLinear)
+    if linear.lora:
+        linear.structure.lora = lora_fields(linear.lora)
     return linear.structure[0]
 
 
@@ -71,6 +74,9 @@ class FusedDecoder(Decoder):
         described = [self._describe(s) if k else {} for s, k in zip(self._sublayers, known, strict=True)]
         self._table = kernels.ffi.new("Sublayer[]", described)
         self._widest = max(max(each.up.outputs, each.down.outputs) for each in self._table)
+        loras = [linear.lora for each in self._table for linear in (each.up, each.down)]
+        self._lora_inputs = max(each.inputs for each in loras)
+        self._lora_hidden = max(each.matrices * each.max_rank for each in loras)
         self._widest_head = max(each.dim for each in self._table)
         # After the last keys and values are stored, only the rows that need logits matter.
         attending = [index for index in self.runs[-1][1] if self._table[index].dim]
@@ -82,6 +88,7 @@ class FusedDecoder(Decoder):
             "head": _structure(weights.head),
             "norm": address(weights.norm.weight),
             "all_reduce": self._callback,
+            "lora_slots": address(cache.lora_slots.on_device if cache.lora_slots else None),
             "count": len(known),
             "last_attention": -1 if needs_all else attending[-1],
             "width": spec.width,
@@ -206,6 +213,8 @@ class FusedDecoder(Decoder):
             "scores": self._reserve("scores", self._model.threads * kernels.tile_rows * stride),
             "logits": logits.data_ptr(),
             "staged": self._reserve("staged", rows * (self._widest + kernels.staging_slack)),
+            "lora_inputs": self._reserve("lora_inputs", rows * self._lora_inputs),
+            "lora_hidden": self._reserve("lora_hidden", rows * self._lora_hidden),
             "span_count": spans,
             "rows": rows,
             "logit_count": logits.shape[0],

@@ -1,4 +1,4 @@
-"""Runs the gated delta rule of linear attention in the CPU kernels."""
+"""Runs the gated delta rule of linear attention, and LoRA adapters, in the CPU kernels."""
 
 from dataclasses import dataclass
 
@@ -6,8 +6,10 @@ import torch
 
 from engine.cache.recurrent_plan import Chunk
 from engine.cpu.library import CpuKernels, address
+from engine.cpu.lora import add_lora
 from engine.nn.forward_pass import DeltaRuleOutput, ForwardPass
 from engine.nn.layers.linear_attention import DeltaRuleInput, LinearAttentionLayer
+from engine.nn.lora import LoraTable
 
 
 @dataclass(eq=False)
@@ -15,6 +17,9 @@ class CpuPass(ForwardPass):
     """The operations for the sublayers that `FusedDecoder` leaves to torch."""
 
     kernels: CpuKernels
+
+    def add_lora(self, table: LoraTable, x: torch.Tensor, y: torch.Tensor) -> None:
+        add_lora(self.kernels, table, x, y, self._lora_slots)
 
     def gated_delta_rule(
         self, layer: LinearAttentionLayer, given: DeltaRuleInput, chunk: Chunk

@@ -16,6 +16,7 @@ class Kernel(StrEnum):
     ATTENTION = "attention"  # with RoPE and the writes to the caches
     LINEAR_ATTENTION = "linear attention"
     EXPERTS = "mixture-of-experts"
+    LORA = "LoRA"
     ROUND = "round"  # a resident round's inputs, its walk down the trees, and its moves of KV
 
 

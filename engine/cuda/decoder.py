@@ -40,7 +40,8 @@ def cuda_decoder(
 ) -> Decoder:
     eager = TritonDecoder(spec, weights, cache, shard)
     # The torch definitions of these have shapes that depend on the batch.
-    if not all(map(eager.choices.allows, (Kernel.ATTENTION, Kernel.LINEAR_ATTENTION, Kernel.EXPERTS))):
+    needed = Kernel.ATTENTION, Kernel.LINEAR_ATTENTION, Kernel.EXPERTS, Kernel.LORA
+    if not all(map(eager.choices.allows, needed)):
         return eager
     decoder = GraphDecoder(spec, weights, cache, shard, runtime.max_num_batched_tokens)
     if runtime.cuda_graphs:
@@ -149,6 +150,7 @@ class GraphDecoder(TritonDecoder):
         # The keys are a bucket's rows and its rows of logits.
         self._graphs: dict[tuple[int, int], tuple[torch.cuda.CUDAGraph, list[torch.Tensor]]] = {}
         self._pool: GraphPool | None = None
+        self._has_forgotten_graphs = False
         self.has_uniform_passes = True
 
     @torch.inference_mode()
@@ -221,6 +223,15 @@ class GraphDecoder(TritonDecoder):
                 graph, _ = pool.capture(work)
 
         return replay if pool else work
+
+    def forget_graphs(self) -> None:
+        self._has_forgotten_graphs |= self._pool is not None
+        self._graphs, self._pool = {}, None
+
+    def restore_graphs(self) -> None:
+        if self._has_forgotten_graphs:
+            self._has_forgotten_graphs = False
+            self.capture()
 
     @torch.inference_mode()
     def capture(self) -> None:

@@ -11,6 +11,7 @@ from engine.cuda.batch_layout import AttentionMetadata, BatchLayout
 from engine.cuda.choices import Kernel, KernelChoices
 from engine.cuda.linear_attention import attend_linear
 from engine.cuda.matmul.linear import TritonLinear
+from engine.cuda.matmul.lora import add_lora
 from engine.cuda.recurrent_inputs import RecurrentInputs, plan_recurrence
 from engine.model.kinds import Mlp, Rotary
 from engine.nn.forward_pass import ForwardPass, rotate
@@ -20,6 +21,7 @@ from engine.nn.layers.experts import ExpertRouter, ExpertsLayer
 from engine.nn.layers.latent_attention import LatentLayer
 from engine.nn.layers.linear_attention import LinearAttentionLayer
 from engine.nn.layers.mlp import MlpLayer
+from engine.nn.lora import LoraTable
 from engine.nn.norm import Norm
 
 
@@ -29,7 +31,7 @@ def fused_gate(layer: MlpLayer) -> Mlp | None:
     fusing = (
         layer.spec.gated and isinstance(up, TritonLinear) and up.can_gate and up.choices.allows(up.kernel)
     )
-    return layer.spec if fusing else None
+    return layer.spec if fusing and not up.lora else None  # An adapter's term comes before the activation.
 
 
 @dataclass(eq=False)
@@ -56,6 +58,12 @@ class TritonPass(ForwardPass):
             return super().add_and_norm(residual, delta, norm)
         return pointwise.add_and_norm(residual, delta, norm)
 
+    def add_lora(self, table: LoraTable, x: torch.Tensor, y: torch.Tensor) -> None:
+        if not self.choices.allows(Kernel.LORA):
+            return super().add_lora(table, x, y)
+        assert self.cache.lora_slots
+        add_lora(table, x, y, self.metadata.slots, self.cache.lora_slots.on_device)
+
     def times_sigmoid(self, x: torch.Tensor, gate: torch.Tensor) -> torch.Tensor:
         if not self.choices.allows(Kernel.ACTIVATION):
             return super().times_sigmoid(x, gate)
@@ -64,7 +72,7 @@ class TritonPass(ForwardPass):
     def up_and_activate(self, layer: MlpLayer, x: torch.Tensor) -> torch.Tensor:
         if isinstance(layer.up, TritonLinear) and (gate := fused_gate(layer)):
             return layer.up.multiply(x, gate=gate)
-        return self.activate(layer, layer.up(x))
+        return self.activate(layer, self.project(layer.up, x))
 
     def activate(self, layer: MlpLayer, projected: torch.Tensor) -> torch.Tensor:
         if layer.spec.gated and self.choices.allows(Kernel.ACTIVATION):

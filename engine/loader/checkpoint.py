@@ -4,7 +4,7 @@ import json
 import math
 import pickle
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -53,6 +53,12 @@ def read_matrix(tensors: Tensors, key: str, shape: Shape, *index: slice | int) -
     return tensors.read(key, shape, *index)
 
 
+def engine_name(stored_as: str, renames: Sequence[tuple[str, str]]) -> str:
+    for pattern, replacement in (*_TEXT_MODEL, *renames):
+        stored_as = re.sub(pattern, replacement, stored_as)
+    return stored_as
+
+
 def download_weights(name: str) -> None:
     """Downloads all of a model's weight files in parallel. Loading alone would fetch them one by one."""
     if parts := find_parts(name):
@@ -67,6 +73,7 @@ class Checkpoint:
 
     `others` names files to try if there is no `model.safetensors`. Files in torch's format are loaded
     with `weights_only`, so no code in them runs. `renames` map stored tensor names to the engine's names.
+    With `held`, the checkpoint is those tensors in memory, and no file is read.
     """
 
     def __init__(
@@ -75,28 +82,27 @@ class Checkpoint:
         dtype: torch.dtype,
         others: tuple[str, ...] = (),
         renames: Sequence[tuple[str, str]] = (),
+        held: Mapping[str, torch.Tensor] | None = None,
     ) -> None:
-        self._name, self._dtype = name, dtype
-        self._unpickled: dict[str, torch.Tensor] = {}
+        self._name, self._dtype, self._held = name, dtype, dict(held or {})
         self._paths: dict[str, Path] = {}
-        index = hub.locate(name, [_INDEX, "config.json"]) / _INDEX  # the hub warns if nothing matches
+        self._file_of = self._find_files(others) if held is None else dict.fromkeys(held, "")
+        self._stored_as = {engine_name(key, renames): key for key in self._file_of}
+
+    def _find_files(self, others: tuple[str, ...]) -> dict[str, str]:
+        index = hub.locate(self._name, [_INDEX, "config.json"]) / _INDEX  # the hub warns if nothing matches
         single = (file for file in (_SINGLE, *others) if self._path(file).exists())
         file = _INDEX if index.exists() else next(single, _SINGLE)
         try:
             if file == _INDEX:
-                self._file_of: dict[str, str] = json.loads(index.read_bytes())["weight_map"]
-            elif file.endswith(".safetensors"):
+                return dict(json.loads(index.read_bytes())["weight_map"])
+            if file.endswith(".safetensors"):
                 with safe_open(self._path(file), "pt") as tensors:
-                    self._file_of = dict.fromkeys(tensors.keys(), file)
-            else:
-                self._unpickled = dict(torch.load(self._path(file), "cpu", weights_only=True))
-                self._file_of = dict.fromkeys(self._unpickled, file)
+                    return dict.fromkeys(tensors.keys(), file)
+            self._held = dict(torch.load(self._path(file), "cpu", weights_only=True))
+            return dict.fromkeys(self._held, file)
         except (OSError, SafetensorError, KeyError, *_PARSE_ERRORS) as error:
             raise self._unreadable(file, error) from None
-        ours = list(self._file_of)
-        for pattern, replacement in (*_TEXT_MODEL, *renames):
-            ours = [re.sub(pattern, replacement, key) for key in ours]
-        self._stored_as = dict(zip(ours, self._file_of, strict=True))
 
     def __contains__(self, key: str) -> bool:
         return key in self._stored_as
@@ -108,6 +114,10 @@ class Checkpoint:
 
     def stored_dtype(self, key: str) -> torch.dtype:
         return self.as_stored(key, slice(0, 1)).dtype
+
+    def stored_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Yields each tensor under the name that it is stored by."""
+        return ((stored_as, self.as_stored(key)) for key, stored_as in self._stored_as.items())
 
     def as_stored(self, key: str, *index: slice | int) -> torch.Tensor:
         """`tensor[index]` in any dtype and shape. One number stands for itself whatever the index."""
@@ -133,8 +143,8 @@ class Checkpoint:
             raise ConfigError(f"The weights of {self._name!r} lack {key}.")
         key = self._stored_as[key]
         file = self._file_of[key]
-        if key in self._unpickled:
-            yield self._unpickled[key], self._unpickled[key].shape
+        if key in self._held:
+            yield self._held[key], self._held[key].shape
             return
         try:
             # The file is opened for each read, so that its mapped pages do not pile up in this process.

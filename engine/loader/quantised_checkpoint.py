@@ -28,10 +28,11 @@ class QuantisedOnLoad:
     """
 
     def __init__(
-        self, plain: Tensors, spec: ModelSpec, quantization: str, device: torch.device, source: str
+        self, plain: Tensors, spec: ModelSpec, quantization: str, device: torch.device, source: str | None
     ) -> None:
+        """`source` is the name that the files are read by. Weights that have no files are not cached."""
         self._plain, self._spec, self._quantization, self._device = plain, spec, quantization, device
-        self._store = QuantisedDiskCache(spec.name, quantization, source)
+        self._store = QuantisedDiskCache(spec.name, quantization, source) if source else None
         self._stacks_turned = any(isinstance(kind, Experts) and kind.interleaved for kind in spec.kinds)
         self._last: tuple[str, QuantMatrix] | None = None  # Fused matrices are read once per part.
         self._announced: set[str] = set()
@@ -54,7 +55,7 @@ class QuantisedOnLoad:
         if self._last is None or self._last[0] != name:
             self._last = None
             whole: QuantMatrix | None
-            if isinstance(self._plain, OverlaidTensors) and key in self._plain.learned:
+            if not self._store or (isinstance(self._plain, OverlaidTensors) and key in self._plain.learned):
                 whole = self._round(key, shape, stack, type)  # The disk cache is for original weights.
             elif (whole := self._store.read(name, type, shape[-2], shape[-1])) is None:
                 self._announce("Quantising %r to %s, which later starts will read from %s")
@@ -100,6 +101,6 @@ class QuantisedOnLoad:
         return self.read(key, stored, *stack, inputs, outputs, dtype=dtype).T
 
     def _announce(self, message: str) -> None:
-        if message not in self._announced:
+        if self._store and message not in self._announced:
             self._announced.add(message)
             logger.info(message, self._spec.name, self._quantization, self._store.folder)

@@ -6,12 +6,15 @@ from typing import Any, Literal
 
 from engine.errors import ConfigError
 from engine.model.kinds import LayerKind, LayerSpec, NormSpec
+from engine.serving_state import short_digest
 
 # The default KV cache on a CPU. A model with a shorter context gets it too, to serve several requests.
 CPU_CACHE_TOKENS = 8192
 _MOST_RANKS = 128
 # Aux layers are the layers whose hidden states are kept for heads. Aux layer i is the input of layer i.
 FINAL = 1 << 20  # the aux layer that stands for the output of the final norm
+# Processed values come after penalties, temperature and truncation, and raw values before all of them.
+LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +35,10 @@ class WeightIdentity:
     repository: str | None = None
     commit: str | None = None
     host: str = ""  # The machine on which the files were read.
+
+    @property
+    def fingerprint(self) -> str:
+        return short_digest(*[file.digest for file in self.files])
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,6 +132,10 @@ class Runtime:
     cuda_graphs: bool = True
     aux_layers: tuple[int, ...] = ()  # ascending
     overlay: str | None = None  # a learned version's folder, whose tensors replace the model's own
+    # The remaining fields apply only to a target.
+    max_loras: int = 0  # the device's slots for LoRA adapters
+    max_lora_rank: int = 16
+    logprobs_mode: LogprobsMode = "raw_logprobs"
 
     def share_for(self, gpu_fraction: float) -> float:
         """The `gpu_memory_share` of a worker that has this part of a GPU."""

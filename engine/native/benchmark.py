@@ -21,7 +21,7 @@ from engine.native.loading import ModelLoader
 from engine.nn.decoder import Decoder
 from engine.nn.layers.experts import ExpertsLayer
 from engine.nn.layers.residual import operations
-from engine.nn.weight_format import ALL
+from engine.nn.weight_slice import ALL
 from engine.quant.matrix import BLOCK_TYPES, BlockType, Matrix
 from engine.quant.quantize import block_type
 from engine.quant.random_blocks import random_blocks

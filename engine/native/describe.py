@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from engine.errors import ConfigError
+from engine.loader import hub
 from engine.loader.config import (
     check_length,
     config_from,
@@ -22,6 +23,14 @@ from engine.model.mtp import Mtp
 from engine.model.spec import ModelSpec
 
 _MTP_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers", "num_mtp_modules")
+_ARCHITECTURE = {
+    "width": "its width",
+    "layer_count": "its number of layers",
+    "layers": "the shapes, windows or rotary embeddings of its layers",
+    "norms": "its norms",
+    "embedding_scale": "the scale of its embedding",
+    "logit_cap": "the cap of its logits",
+}
 
 
 def describe(name: str, tokenizer: Any, max_model_len: int | None = None) -> ModelSpec:
@@ -136,3 +145,19 @@ def _with_text_rotary(raw: dict[str, Any]) -> dict[str, Any]:
     }
     rest = {key: value for key, value in raw.items() if key not in ("auto_map", "rope_scaling")}
     return rest | {"rope_parameters": rope}
+
+
+def check_same_model(name: str, served: ModelSpec) -> None:
+    """Raises ConfigError unless `name` is a checkpoint whose config, if it has one, is the served model's."""
+    if find_gguf(name):
+        raise ConfigError(f"{name!r} is a GGUF file, and an update must be in safetensors.")
+    if not (hub.locate(name, hub.DESCRIPTION) / "config.json").exists():
+        return
+    text = text_config(load_config(name))
+    if not (family := families.find(text.model_type)):
+        raise ConfigError(f"{name!r} has the model_type {text.model_type}, which is not the served model's.")
+    sizes = {"width": text.hidden_size, "layer_count": text.num_hidden_layers}
+    theirs = family.build(text, replace(served.outline, name=name, **sizes))
+    for field, what in _ARCHITECTURE.items():
+        if getattr(theirs, field) != getattr(served, field):
+            raise ConfigError(f"The config of {name!r} differs from the served model's in {what}.")

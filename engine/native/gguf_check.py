@@ -12,7 +12,8 @@ from engine.loader.gguf.model import GgufModel
 from engine.loader.gguf.tensors import GgufTensors
 from engine.model.spec import ModelSpec
 from engine.nn.linear import EmbeddingTable, LinearLayer
-from engine.nn.weight_format import WeightFormat, WeightSlice
+from engine.nn.weight_format import WeightFormat
+from engine.nn.weight_slice import WeightSlice
 from engine.nn.weights import WeightLoader
 from engine.quant.matrix import Matrix
 

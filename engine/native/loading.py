@@ -1,7 +1,8 @@
 """Loads a model into the fastest decoder that the device can run, sizes its KV cache, and times it."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 
 import torch
@@ -13,6 +14,7 @@ from engine.cache.kv_cache import KVCache
 from engine.cache.sizes import CacheCosts
 from engine.cpu.decoder import FusedDecoder, can_fuse
 from engine.cpu.kernel_check import checked_kernels
+from engine.cpu.lora import PANEL_WIDTH
 from engine.cpu.packed_linear import PackedFormat
 from engine.cpu.sampler import CpuSampler
 from engine.cuda.batch_layout import BUCKETS
@@ -23,13 +25,16 @@ from engine.host.pauses import pause_point
 from engine.loader.checkpoint import Tensors, download_weights
 from engine.loader.identity import verified_weights
 from engine.loader.overlay import OverlaidTensors
+from engine.loader.published.methods import QuantMethod
 from engine.loader.quantised_checkpoint import QuantisedOnLoad
+from engine.loader.staged import StagedTensor, open_staged
 from engine.loader.tensor_files import open_tensors
 from engine.logs import logger
 from engine.messages import Sampling
 from engine.model.kinds import Experts
 from engine.model.spec import CPU_CACHE_TOKENS, ModelSpec, Runtime
 from engine.native.scheduler import max_logit_rows
+from engine.nn.adapters import add_lora_tables
 from engine.nn.decoder import Decoder
 from engine.nn.linear import OneDnnLinear
 from engine.nn.weight_format import WeightFormat
@@ -106,6 +111,18 @@ class ModelLoader:
         rounded = QuantisedOnLoad(tensors, spec, how, self.device, source)
         return self.reading(replace(spec, transposed=False), rounded)
 
+    def open_staged(
+        self, name: str, staged: Sequence[StagedTensor], method: QuantMethod | None
+    ) -> WeightLoader:
+        """Opens an update of this model's weights, which messages call `name`."""
+        spec, how = replace(self.spec, name=name), self.runtime.quantization
+        tensors = open_staged(name, staged, self.dtype, spec.renames, method)
+        if not how:
+            return self.reading(spec, tensors)
+        return self.reading(
+            replace(spec, transposed=False), QuantisedOnLoad(tensors, spec, how, self.device, None)
+        )
+
     def overlaid(self, spec: ModelSpec, own: Tensors) -> Tensors:
         """Applies `runtime.overlay` to this loader's model, never to a target that a head borrows from."""
         overlay = self.runtime.overlay
@@ -118,6 +135,9 @@ class ModelLoader:
         """Only a `target` frees what has left its windows, since a drafter runs its last tokens again."""
         heap.trim()  # glibc would keep the hundreds of megabytes that loading has freed.
         spec, shard, kernels = self.spec, self.shard, self._kernels
+        if has_adapters := target and self.runtime.max_loras > 0:
+            sizes = self.runtime.max_loras, self.runtime.max_lora_rank, self._lora_panel_width()
+            add_lora_tables(weights, *sizes, self.dtype)
         if self.device.type == "cuda":  # The checks need some memory, so they come before the cache.
             from engine.cuda.startup.first_start import check_and_tune
 
@@ -131,7 +151,7 @@ class ModelLoader:
         blocks, pages = self._blocks(costs)
         cache = KVCache(
             spec, shard, blocks, self.dtype, self.device, runtime.aux_layers, fused,
-            sequences, pages, runtime.enable_prefix_caching,
+            sequences, pages, runtime.enable_prefix_caching, has_adapters,
         )  # fmt: skip
         decoder: Decoder
         if kernels and fused:
@@ -148,6 +168,13 @@ class ModelLoader:
         elif self._kernel_fault:
             decoder.kernel_faults = (self._kernel_fault,)
         return decoder
+
+    def _lora_panel_width(self) -> int:
+        if self.device.type != "cuda":
+            return PANEL_WIDTH
+        from engine.cuda.matmul import lora
+
+        return lora.PANEL_WIDTH
 
     def sampler(self) -> Sampler:
         if self.device.type == "cuda":
@@ -223,11 +250,29 @@ def load_decoder(spec: ModelSpec, runtime: Runtime, shard: Shard | None = None) 
     return loader.decoder(loader.open(spec).load())
 
 
-def load_target(spec: ModelSpec, runtime: Runtime, shard: Shard | None = None) -> Decoder:
+# Opens one set of a target's weights with a loader, for as long as the context lasts.
+WeightSource = Callable[[ModelLoader], AbstractContextManager[WeightLoader]]
+
+
+def files_of(spec: ModelSpec) -> WeightSource:
+    """The files that `spec` names, which must still be those that it has identified."""
+
+    @contextmanager
+    def opened(loader: ModelLoader) -> Iterator[WeightLoader]:
+        with verified_weights(spec) as source:
+            download_weights(source)
+            yield loader.open(spec, target=True, source=source)
+
+    return opened
+
+
+def load_target(
+    spec: ModelSpec, runtime: Runtime, shard: Shard | None = None, source: WeightSource | None = None
+) -> Decoder:
+    """The weights come from the model's own files, unless `source` has an update."""
     loader = ModelLoader(spec, runtime, shard)
-    with verified_weights(spec) as source:
-        download_weights(source)
-        weights = loader.open(spec, target=True, source=source).load()
+    with (source or files_of(spec))(loader) as opened:
+        weights = opened.load()
     decoder = loader.decoder(weights, target=True)
     if loader.shard.rank == 0:
         _log_context(spec, runtime, decoder.cache.blocks * BLOCK_TOKENS)

@@ -1,7 +1,7 @@
 """One rank of the native target. Every rank gets the same steps and reaches the same verdicts."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from operator import is_
 
 import torch
@@ -19,9 +19,12 @@ from engine.native.resident.verify import VerifyProgram
 from engine.native.scheduler import TREE_ROWS, ScheduledRequest, Scheduler
 from engine.native.topk_recorder import TopkRecorder
 from engine.native.verification import VerifyOutput, verify
+from engine.nn.adapters import AdapterStore
 from engine.nn.decoder import Decoder
 from engine.tree_shape import TreeShape
 from engine.validation import valid_step
+
+_ADAPTER_LOST = "The request's LoRA adapter could not be loaded again after the target had restarted."
 
 
 class NativeTarget:
@@ -36,6 +39,19 @@ class NativeTarget:
         self._prelaunched: tuple[list[BlockTable], torch.Tensor] | None = None
         self._ended = 0.0
         self._programs = RecentlyUsed()
+        self.adapters = AdapterStore(decoder.weights, runtime.max_lora_rank)
+
+    def keep_adapters(self, wanted: Collection[str]) -> None:
+        """Forgets the other adapters, unless a request that has yet to be dropped has one."""
+        requests = *self.scheduler.running.values(), *self.scheduler.waiting.values()
+        for adapter in self.adapters.shards.keys() - {*wanted, *[each.sampling.adapter for each in requests]}:
+            del self.adapters.shards[adapter]
+
+    def forget_graphs(self) -> None:
+        """Prepares for the weights and the cache to move. The next step captures the graphs again."""
+        self._programs.clear()
+        self._prelaunched = None
+        self.decoder.forget_graphs()
 
     def reset(self) -> TargetInfo:
         self.scheduler, self._prelaunched = self._empty_scheduler(), None
@@ -57,16 +73,23 @@ class NativeTarget:
         began = time.perf_counter()
         if not valid_step(step, self.decoder.spec.vocab_size):
             raise ValueError("A step has a token or a setting that is out of range.")
+        self.decoder.restore_graphs()
         states = self._last_states(step.last_states) if step.last_states else None
         states_seconds = time.perf_counter() - began if states else 0.0
         for request_id in step.dropped:
             self.scheduler.drop(request_id)
+        failed = {}
         for added in step.added:
-            self.scheduler.add(added)
+            if added.sampling.adapter and added.sampling.adapter not in self.adapters.shards:
+                failed[added.id] = _ADAPTER_LOST
+            else:
+                self.scheduler.add(added)
         for request_id, masks in step.masks.items():
             if request := self.scheduler.find(request_id):
                 request.masks = masks
         works, preempted = self.scheduler.schedule(step.trees)
+        while self.scheduler.adapter_slots.to_load:
+            self.adapters.load(*self.scheduler.adapter_slots.to_load.popitem())
         prefill_rows = sum(len(work.span.tokens) for work in works if not work.request.decoding)
         plain = not prefill_rows and not any(work.tree.tokens for work in works)
         prelaunched = self._take_prelaunched(works) if plain else None
@@ -74,7 +97,7 @@ class NativeTarget:
         if prelaunched is not None:  # The device has been running this pass since the last step ended.
             began = scheduled = self._ended
 
-        verdicts, failed, moves = {}, {}, []
+        verdicts, moves = {}, []
         outputs, recording = self._run_and_verify(works, prelaunched, plain and step.prelaunch)
         for work, output in zip(works, outputs, strict=True):
             request = work.request
@@ -181,7 +204,7 @@ class NativeTarget:
             logits = decoder.forward([work.span for work in works])
         recorded = any(work.request.recorded for work in works)
         recording = TopkRecorder(works, logits, decoder.sampler) if recorded else None
-        outputs = verify(works, logits, decoder.sampler, queue_next)
+        outputs = verify(works, logits, decoder.sampler, queue_next, self._runtime.logprobs_mode)
         return outputs, recording.finish(outputs) if recording else 0.0
 
     def _take_prelaunched(self, works: Sequence[ScheduledRequest]) -> torch.Tensor | None:
@@ -196,7 +219,8 @@ class NativeTarget:
         max_running = runtime.max_num_seqs
         if cache.recurrent:
             max_running = min(max_running, cache.recurrent.sequences)
-        return Scheduler(cache.empty_pool(), runtime.max_num_batched_tokens, max_running, self._max_model_len)
+        limits = runtime.max_num_batched_tokens, max_running, self._max_model_len, runtime.max_loras
+        return Scheduler(cache.empty_pool(), *limits)
 
 
 def _make_verdict(work: ScheduledRequest, output: VerifyOutput) -> Verdict:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from engine.device.memory import to_device, tokens_on_device
 from engine.messages import Logprobs
+from engine.model.spec import LogprobsMode
 from engine.native.scheduler import ScheduledRequest
 from engine.sampling.logits_processors import SamplingRow
 from engine.sampling.sampler import Sampler
@@ -32,6 +33,7 @@ def verify(
     logits: torch.Tensor,
     sampler: Sampler,
     meanwhile: Callable[[torch.Tensor], None],
+    mode: LogprobsMode = "raw_logprobs",
 ) -> list[VerifyOutput]:
     """Returns an output for each scheduled request.
 
@@ -45,7 +47,7 @@ def verify(
     sampled = logits if len(rows.places) == len(logits) else logits[to_device(rows.sampled, logits.device)]
     best = sampler.best(sampled, rows.places, 1)
     walk = _TreeWalk(rows.parents, rows.draft_tokens, rows.roots)
-    wait = sampler.start_fetch([*best, *rows.logprobs(logits, best[0])])
+    wait = sampler.start_fetch([*best, *rows.logprobs(logits, best[0], sampler, mode)])
     meanwhile(best[0].flatten())
     picks, scores, *logprobs = wait()
 
@@ -120,14 +122,29 @@ class _LogitRows:
             if work.gives_verdict:
                 self._add_tree(index, work, end - 1 - len(work.tree.tokens))
 
-    def logprobs(self, logits: torch.Tensor, picks: torch.Tensor) -> list[torch.Tensor]:
-        """Returns the chosen tokens' logprobs, the top tokens and their logprobs, for rows that need them."""
+    def logprobs(
+        self, logits: torch.Tensor, picks: torch.Tensor, sampler: Sampler, mode: LogprobsMode
+    ) -> list[torch.Tensor]:
+        """Returns the chosen tokens' logprobs and ranks, and the top tokens and their logprobs.
+
+        Only the rows that need them have any. A prompt's are never processed, since it was not sampled.
+        """
         if not (self.answer_logprobs or self.prompt_logprobs):
             return []
-        values = logits[to_device(self._scored, logits.device)].log_softmax(1)
-        chosen = tokens_on_device(self._chosen, logits.device, picks.flatten() if len(picks) else None)
-        top = values.topk(min(self._alternatives, values.shape[1]))
-        return [values.gather(1, chosen[:, None])[:, 0], top.indices, top.values]
+        values = logits[to_device(self._scored, logits.device)]
+        chosen = tokens_on_device(self._chosen, logits.device, picks.flatten() if len(picks) else None)[
+            :, None
+        ]
+        if mode.startswith("processed") and self.answer_logprobs:
+            rows = [row for row, token in enumerate(self._chosen) if token < 0]
+            answers, places = (
+                to_device(rows, logits.device),
+                [self.places[~self._chosen[row]] for row in rows],
+            )
+            values[answers] = sampler.processed(values[answers], places, chosen[answers])
+        values = values.log_softmax(1) if mode.endswith("logprobs") else values
+        own, top = values.gather(1, chosen), values.topk(min(self._alternatives, values.shape[1]))
+        return [own[:, 0], 1 + (values > own).sum(1), top.indices, top.values]
 
     def _add_tree(self, index: int, work: ScheduledRequest, first: int) -> None:
         request, tree, root = work.request, work.tree, len(self.places)
@@ -156,6 +173,5 @@ class _LogitRows:
 
 
 def _logprobs_at(logprobs: Sequence[NDArray[Any]], rows: list[int], count: int | None) -> Iterator[Logprobs]:
-    chosen, tokens, values = (each[rows].tolist() for each in logprobs)
-    for logprob, top_tokens, top_logprobs in zip(chosen, tokens, values, strict=True):
-        yield Logprobs(logprob, tuple(zip(top_tokens[:count], top_logprobs, strict=False)))
+    for logprob, rank, tokens, values in zip(*[each[rows].tolist() for each in logprobs], strict=True):
+        yield Logprobs(logprob, tuple(zip(tokens[:count], values, strict=False)), rank)

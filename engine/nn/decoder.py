@@ -103,6 +103,12 @@ class Decoder:
         """Returns a function that does `work`, which must leave its results in tensors that it was given."""
         return work
 
+    def forget_graphs(self) -> None:
+        """Drops all that holds the addresses of the weights or the cache, before those move."""
+
+    def restore_graphs(self) -> None:
+        """Captures again what `forget_graphs` has dropped. All ranks must call this together."""
+
     def embed(self, spans: Sequence[Span], guessed: torch.Tensor | None = None) -> torch.Tensor:
         return self._embed(self._tokens(spans, guessed), self._positions(spans))
 

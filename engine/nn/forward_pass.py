@@ -17,6 +17,8 @@ from engine.cache.recurrent_plan import Chunk, RecurrentPlan
 from engine.device.memory import to_device
 from engine.device.parallel import Shard
 from engine.model.kinds import Rotary
+from engine.nn.linear import LinearLayer
+from engine.nn.lora import LoraTable
 from engine.nn.norm import Norm, normed
 from engine.tree import ROOT, depths
 
@@ -99,6 +101,16 @@ class ForwardPass:
         residual = residual if delta is None else residual + delta
         return residual, normed(residual, norm)
 
+    def project(self, layer: LinearLayer, x: torch.Tensor) -> torch.Tensor:
+        """Applies a linear layer to all rows of the pass, each with its own LoRA adapter or with none."""
+        y = layer(x)
+        if layer.lora:
+            self.add_lora(layer.lora, x, y)
+        return y
+
+    def add_lora(self, table: LoraTable, x: torch.Tensor, y: torch.Tensor) -> None:
+        table.add(x, y, self._lora_slots)
+
     def times_sigmoid(self, x: torch.Tensor, gate: torch.Tensor) -> torch.Tensor:
         """`gate` has the shape of `x`, or one column."""
         return x * gate.sigmoid().to(x.dtype)
@@ -106,7 +118,7 @@ class ForwardPass:
     # A layer calls these, which call the layer's own torch code. A subclass runs a kernel instead.
 
     def up_and_activate(self, layer: Any, x: torch.Tensor) -> torch.Tensor:
-        return cast(torch.Tensor, layer.activate(layer.up(x)))
+        return cast(torch.Tensor, layer.activate(self.project(layer.up, x)))
 
     def route(self, router: Any, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         return cast(tuple[torch.Tensor, torch.Tensor], router.route(logits))
@@ -199,6 +211,11 @@ class ForwardPass:
     def _slots(self) -> tuple[torch.Tensor, torch.Tensor]:
         slots = to_device(new_slots(self.spans), self.cache.device)
         return slots // BLOCK_TOKENS, slots % BLOCK_TOKENS
+
+    @functools.cached_property
+    def _lora_slots(self) -> torch.Tensor:
+        assert self.cache.lora_slots
+        return self.cache.lora_slots.on_device[self._slots[0]]
 
     @functools.cached_property
     def _tables(self) -> list[torch.Tensor]:

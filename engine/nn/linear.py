@@ -6,6 +6,9 @@ from typing import Protocol
 import torch
 import torch.nn.functional as F
 
+from engine.nn.lora import LoraTable
+from engine.nn.weight_slice import WeightSlice
+
 
 class EmbeddingTable(Protocol):
     """An embedding table: a plain tensor, or a quantised matrix that is indexed like one."""
@@ -24,6 +27,8 @@ class LinearLayer:
     """A linear layer in plain torch. Each weight format with kernels has a subclass."""
 
     computes_in_float32 = False  # True if inputs and outputs are float32, whatever the weights' dtype.
+    pieces: Sequence[WeightSlice] = ()  # the parts of stored matrices that it was loaded from
+    lora: LoraTable | None = None  # `ForwardPass.project` applies this, and a plain call does not.
 
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
         self.outputs, self.inputs = weight.shape

@@ -2,41 +2,15 @@
 
 from collections.abc import Sequence
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from engine.loader.checkpoint import Shape, Tensors, read_matrix
+from engine.loader.checkpoint import Tensors
 from engine.nn.linear import EmbeddingTable, HeadwiseLinear, JoinedLinear, LinearLayer, OneDnnLinear
+from engine.nn.weight_slice import WeightSlice
 from engine.quant.matrix import PUBLISHED_TYPES, BlockType, Matrix, QuantMatrix, dequantize
 from engine.quant.quantize import quantize
-
-ALL = slice(None)
-
-
-class WeightSlice(NamedTuple):
-    """The rows and columns of a stored matrix that one rank needs."""
-
-    key: str
-    shape: Shape  # of the whole tensor, ending in (outputs, inputs)
-    outputs: slice = ALL
-    inputs: slice = ALL
-    expert: int | None = None  # the index in a tensor of stacked experts
-    transposed: bool = False
-    bias: str | None = None  # the bias's key, if the checkpoint may have a bias
-
-    def read(self, tensors: Tensors) -> Matrix:
-        stack = () if self.expert is None else (self.expert,)
-        if not self.transposed:
-            return read_matrix(tensors, self.key, self.shape, *stack, self.outputs, self.inputs)
-        shape = (*self.shape[:-2], self.shape[-1], self.shape[-2])
-        return tensors.read(self.key, shape, *stack, self.inputs)[:, self.outputs].T
-
-    def read_bias(self, tensors: Tensors) -> torch.Tensor | None:
-        if self.bias is None or self.bias not in tensors:
-            return None
-        stack = () if self.expert is None else (self.expert,)
-        return tensors.read(self.bias, self.shape[:-1], *stack)[self.outputs]
 
 
 class WeightFormat:
@@ -59,7 +33,9 @@ class WeightFormat:
         if any(own is not None for own in biases):
             sized = zip(parts, biases, strict=True)
             bias = torch.cat([torch.zeros(len(p), dtype=self.dtype) if b is None else b for p, b in sized])
-        return self._stack(parts, bias)
+        layer = self._stack(parts, bias)
+        layer.pieces = pieces
+        return layer
 
     def convert(self, weight: Matrix, bias: torch.Tensor | None) -> LinearLayer:
         return self._stack([weight], bias)

@@ -13,7 +13,8 @@ from engine.loader.checkpoint import Tensors
 from engine.model.spec import ModelSpec
 from engine.nn.linear import LinearLayer
 from engine.nn.norm import Norm
-from engine.nn.weight_format import ALL, WeightFormat, WeightSlice
+from engine.nn.weight_format import WeightFormat
+from engine.nn.weight_slice import ALL, WeightSlice
 
 Rows = tuple[str, int, slice]  # a stored projection's name, its number of outputs, and the outputs to read
 

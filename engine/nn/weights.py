@@ -12,8 +12,8 @@ from engine.nn.layers.base import Location
 from engine.nn.layers.residual import ResidualBlock
 from engine.nn.linear import EmbeddingTable, LinearLayer
 from engine.nn.norm import Norm
-from engine.nn.weight_format import ALL
 from engine.nn.weight_reader import WeightReader
+from engine.nn.weight_slice import ALL
 from engine.quant.matrix import Matrix, dequantize
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -29,6 +29,7 @@ class Weights:
     head: LinearLayer
     positions: torch.Tensor | None = None
     standalone: bool = False  # True if passes start from token ids, and False for a head's layers.
+    is_tied: bool = False  # True if the embedding is the head's own memory.
 
     @property
     def sublayers(self) -> list[ResidualBlock]:
@@ -48,22 +49,33 @@ class WeightLoader(WeightReader):
 
     def load(self, head_tokens: torch.Tensor | None = None) -> Weights:
         """With `head_tokens`, the LM head has rows for those token ids only."""
-        spec, positions = self.spec, None
-        if spec.learned_positions:
-            positions = self.checkpoint.read("model.embed_positions.weight", (None, spec.width))
         # The largest matrices are loaded first, while there is still memory for their temporary copies.
-        head = self.format.convert(self.head_rows()[ALL if head_tokens is None else head_tokens], None)
-        table = head.table() if self._tied and self.shard.size == 1 and head_tokens is None else None
-        if table is None:
-            table = self.format.table(self._by_token(_EMBEDDING, slice(0, spec.vocab_size)))
-        return Weights(
-            embedding=table,
-            layers=[self.layer(f"model.layers.{index}", index) for index in range(len(spec.layers))],
-            norm=self.norm("model.norm"),
-            head=head,
-            positions=None if positions is None else positions.to(self.device),
-            standalone=True,
+        table, head, is_tied = self._ends(
+            head_tokens, self._tied and self.shard.size == 1 and head_tokens is None
         )
+        layers = [self.layer(f"model.layers.{index}", index) for index in range(len(self.spec.layers))]
+        return Weights(table, layers, self.norm("model.norm"), head, self.positions(), True, is_tied)
+
+    def ends(self, like: Weights) -> tuple[EmbeddingTable, LinearLayer]:
+        """The embedding and the head, which share their memory only if those of `like` do."""
+        if like.is_tied and not self._tied:  # A trainer may store or send a tied head as a tensor of its own.
+            embedding, head = (self.checkpoint.read(key, (None, None)) for key in (_EMBEDDING, _HEAD))
+            if not torch.equal(embedding, head):
+                raise ConfigError(f"In {self.spec.name!r}, the head is not tied to the embedding.")
+        return self._ends(None, like.is_tied)[:2]
+
+    def _ends(
+        self, head_tokens: torch.Tensor | None, may_tie: bool
+    ) -> tuple[EmbeddingTable, LinearLayer, bool]:
+        head = self.format.convert(self.head_rows()[ALL if head_tokens is None else head_tokens], None)
+        if may_tie and (table := head.table()) is not None:
+            return table, head, True
+        return self.format.table(self._by_token(_EMBEDDING, slice(0, self.spec.vocab_size))), head, False
+
+    def positions(self) -> torch.Tensor | None:
+        if not self.spec.learned_positions:
+            return None
+        return self.checkpoint.read("model.embed_positions.weight", (None, self.spec.width)).to(self.device)
 
     def embedding(self, key: str = _EMBEDDING) -> torch.Tensor:
         rows = self._by_token(key, slice(0, self.spec.vocab_size))

@@ -3,7 +3,7 @@
 import time
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from msgspec import Struct
@@ -14,10 +14,12 @@ from engine.messages import Logprobs, NewRequest, PackedLogprobs, Sampling, Verd
 from engine.requests.detokenizer import Detokenizer, StopStrings
 from engine.requests.thinking_budget import ThinkingBudget, ThinkingTracker
 from engine.requests.token_filter import TokenFilter
+from engine.serving_state import WeightsVersion
 from engine.stats.counts import Acceptance
 from engine.stats.prompts import prompt_kind
 
 Depth = int | Literal["auto"]
+FinishReason = Literal["stop", "length", "abort"]
 
 _UNSTREAMED_ROUNDS = 32  # rounds per output without streaming; this bounds what a dead router loses
 
@@ -53,6 +55,9 @@ class Generation:
     allowed_token_ids: tuple[int, ...] = ()  # With none, every token is allowed.
     bad_words: tuple[tuple[int, ...], ...] = ()  # The answer holds none of these runs of tokens.
     thinking_budget: ThinkingBudget | None = None
+    priority: int = 0  # A request with a lower value is more urgent.
+    adapter_name: str = ""  # of a LoRA adapter, whose id the router puts in `sampling`
+    resumed_lineage: str | None = None  # the `lineage` of the weights that made `resumed`
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,7 +73,7 @@ class RequestTiming:
 class Ending:
     """Why a request finished, and its statistics. It comes with the request's last output."""
 
-    reason: Literal["stop", "length"]
+    reason: FinishReason
     stop: str | int | None  # the stop string or stop token
     acceptance: Acceptance
     fixed_depth: int
@@ -85,6 +90,7 @@ class Output(Struct, frozen=True, array_like=True):
     ending: Ending | None = None
     prompt_logprobs: PackedLogprobs | None = None
     cached_tokens: int = 0  # the prompt tokens that hit the prefix cache
+    weights: WeightsVersion | None = None  # sent with the first tokens that these weights have made
 
     @classmethod
     def join(cls, parts: Sequence["Output"]) -> "Output":
@@ -97,6 +103,7 @@ class Output(Struct, frozen=True, array_like=True):
             parts[-1].ending,
             parts[0].prompt_logprobs,
             parts[0].cached_tokens,
+            next((part.weights for part in reversed(parts) if part.weights), None),
         )
 
 
@@ -113,6 +120,8 @@ class Request:
     ) -> None:
         self.id, self.sampling, self.speculation = generation.id, generation.sampling, generation.speculation
         self.group = generation.group or generation.id
+        self.priority, self.adapter_name = generation.priority, generation.adapter_name
+        self.unsent_weights: WeightsVersion | None = None  # for the next output
         self.tokens = list(generation.prompt)
         self.prompt_length = len(self.tokens)
         self.matcher, self.token_filter = matcher, token_filter
@@ -151,10 +160,13 @@ class Request:
     def remaining(self) -> int:
         return self._limit - len(self.tokens)
 
-    def as_new_request(self, recorded: bool = False) -> NewRequest:
+    def as_new_request(self, recorded: bool = False, cache_epoch: int = 0) -> NewRequest:
+        """Requests share cached prefixes only within one epoch, one adapter and one salt of the client's."""
         self._scheduled_after = self._scheduled_after or self._age()
+        own = self.sampling
+        sampling = replace(own, cache_salt=f"{cache_epoch}/{own.adapter}/{own.cache_salt}")
         return NewRequest(
-            self.id, tuple(self.tokens), self.prompt_length, self.sampling, recorded, self._limit
+            self.id, tuple(self.tokens), self.prompt_length, sampling, recorded, self._limit, self.priority
         )
 
     def current_matcher(self) -> GrammarMatcher | None:
@@ -186,9 +198,19 @@ class Request:
         tokens, text = tuple(self.tokens[self._sent :]), "".join(self._text)
         logprobs = tuple([entry for verdict in verdicts for entry in verdict.logprobs][: len(tokens)])
         self._unsent, self._text, self._sent = [], [], len(self.tokens)
-        return Output(
-            tokens, text, logprobs, self.ending, verdicts[0].prompt_logprobs, self.cached_tokens or 0
-        )
+        weights, self.unsent_weights = self.unsent_weights, None
+        scored = verdicts[0].prompt_logprobs if verdicts else None
+        return Output(tokens, text, logprobs, self.ending, scored, self.cached_tokens or 0, weights)
+
+    def abort(self) -> None:
+        """Ends the request with the tokens that it has."""
+        self._detokenize()
+        self._end("abort", None)
+
+    def _end(self, reason: FinishReason, stop: str | int | None) -> None:
+        timing = RequestTiming(self._scheduled_after, self._first_token_after or self._age(), self._age())
+        self.ending = Ending(reason, stop, self.acceptance, self.fixed_depth, self.predicted, timing)
+        self._text.append(self._stops.held)
 
     def _may_end(self, new: Sequence[int]) -> bool:
         """Whether the request may end at one of its `new` tokens, which have been appended."""
@@ -218,9 +240,5 @@ class Request:
             self._text.append(text)
             stop = self._stops.found or (token if stopping else None)
             if stop is not None or self._detokenized == self._limit:
-                reason: Literal["stop", "length"] = "length" if stop is None else "stop"
-                counts = self.acceptance, self.fixed_depth, self.predicted
-                timing = RequestTiming(self._scheduled_after, self._first_token_after, self._age())
-                self.ending = Ending(reason, stop, *counts, timing)
-                self._text.append(self._stops.held)
+                self._end("length" if stop is None else "stop", stop)
                 del self.tokens[self._detokenized :]

@@ -3,14 +3,16 @@
 A group is the choices of one HTTP request (`n`, or several prompts). Backends schedule in about the order of
 arrival, so a group's first choice is sent at once, and its other choices are deferred until there is room. A
 choice's position is the number of its group's choices that were admitted before it. A lower position goes
-first and, if the target is full, preempts a higher position.
+first and, if the target is full, preempts a higher position. That holds among requests of one priority. The
+choices of a more urgent request are all sent, and the target makes room for them.
 """
 
 import heapq
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, islice
+from itertools import chain, groupby, islice
+from operator import attrgetter
 
 from engine.messages import StepResult, TargetInfo
 from engine.requests.request import Request
@@ -19,9 +21,12 @@ STEP_TOKENS = 1 << 17  # A step stops adding requests at this many tokens, which
 REST_ROUNDS = 32  # how long a preempted group may not grow, since the next arrival may need the slot too
 ALONE_AFTER_CRASHES = 2  # A request that has seen this many target crashes in a row is retried alone.
 
+_PRIORITY = attrgetter("priority")
+
 
 @dataclass(slots=True, eq=False)
 class _Group:
+    priority: int
     admitted: list[Request] = field(default_factory=list)  # sent to the target, or about to be
     deferred: deque[Request] = field(default_factory=deque)
     ceiling: int = 0  # the most choices that may be admitted before round `rests_until`
@@ -49,8 +54,16 @@ class FairAdmission:
     def __iter__(self) -> Iterator[Request]:
         return chain(self.sent.values(), self.unsent.values())
 
-    def has_room(self, group: str, capacity: int) -> bool:
-        """Checks the queue's limit. A new group is refused only if there are `capacity` groups already.
+    def has_room(self, group: str, capacity: int, priority: int = 0) -> bool:
+        """Checks the queue's limit. Less urgent requests do not count, up to as many again as the limit."""
+        if self._has_room(group, capacity):
+            return True
+        less_urgent = [each for each in self._groups.values() if each.priority > priority]
+        uncounted = sum(each.size for each in less_urgent) if group in self._groups else len(less_urgent)
+        return self._has_room(group, capacity + min(capacity, uncounted))
+
+    def _has_room(self, group: str, capacity: int) -> bool:
+        """A new group is refused only if there are `capacity` groups already.
 
         For a further choice all choices count, except the further choices of the largest other group.
         """
@@ -61,7 +74,8 @@ class FairAdmission:
         return choices < capacity or choices - max(others, default=0) < capacity
 
     def add(self, request: Request) -> None:
-        group = self._groups.get(request.group) or self._groups.setdefault(request.group, _Group())
+        group = self._groups.get(request.group) or _Group(request.priority)
+        self._groups[request.group] = group
         group.deferred.append(request)
         self._num_deferred += 1
         if group.admitted:
@@ -87,9 +101,9 @@ class FairAdmission:
         """Returns the requests for the next step to add. Those suspected of crashing the target go singly."""
         self._suspects = [r for r in self._suspects if r.crashes and r.group in self._groups]
         suspect = next((r for r in self._suspects if r is self.sent.get(r.id, self.unsent.get(r.id))), None)
-        due = self.unsent.values() if suspect is None else [suspect] * (suspect.id in self.unsent)
+        due = [suspect] * (suspect.id in self.unsent) if suspect else list(self.unsent.values())
         taken, tokens, self._freed = [], 0, 0
-        for request in due:
+        for request in sorted(due, key=_PRIORITY):
             if tokens >= STEP_TOKENS:
                 break
             taken.append(request)
@@ -104,6 +118,11 @@ class FairAdmission:
         everyone = chain(self.unsent.values(), *(group.deferred for group in self._multi_choice.values()))
         self._suspects = [request for request in everyone if request.crashes >= ALONE_AFTER_CRASHES]
 
+    def resend(self, requests: Sequence[Request]) -> None:
+        """Has the target drop these requests, which it holds, and take them again before any others."""
+        self.dropped += [request.id for request in requests]
+        self.unsent = {request.id: self.sent.pop(request.id) for request in requests} | self.unsent
+
     def share(self, last: StepResult, target: TargetInfo) -> list[Request]:
         """Rebalances the slots before a round, given the last result. Returns the preempted requests."""
         self._round += 1
@@ -111,19 +130,23 @@ class FairAdmission:
         if not (self._num_deferred or (waiting and self._multi_choice)):
             return []
         queued = list(islice((r for r in reversed(self.sent.values()) if not r.decoding), waiting))[::-1]
-        queue = self._sort_queue([*queued, *self.unsent.values()])
         # Prefill may always use half of a pass. If it used less, the queue is waiting for slots or memory.
         full = running >= target.max_running or 2 * last.prefill_rows < target.max_rows - running
-        evicted = self._evict(queue, for_memory=running < target.max_running) if full and queued else []
+        queue, evicted = dict[Request, int](), []
+        for priority, alike in groupby(sorted([*queued, *self.unsent.values()], key=_PRIORITY), _PRIORITY):
+            queue |= (own := self._sort_queue(list(alike), priority))
+            if full and queued:
+                evicted += self._evict(own, priority, for_memory=running < target.max_running)
         self._fill(
             [request for request in queue if request.id in self.sent or request.id in self.unsent], target
         )
         return evicted
 
-    def _sort_queue(self, queue: list[Request]) -> dict[Request, int]:
+    def _sort_queue(self, queue: list[Request], priority: int) -> dict[Request, int]:
         """Defers queued choices that are ahead of a lower position. Returns the others, with positions."""
         waiting = self._groups_of(queue)
-        next_ranks = [len(group.admitted) for group in self._growing() if group not in waiting]
+        rivals = [group for group in self._growing() if group.priority == priority and group not in waiting]
+        next_ranks = [len(group.admitted) for group in rivals]
         lowest = min(next_ranks, default=len(self.sent) + len(queue))
         kept, behind = [], Counter[str]()
         for request in reversed(queue):
@@ -135,9 +158,11 @@ class FairAdmission:
                 behind[request.group] += 1
         return dict(reversed(kept))
 
-    def _evict(self, queue: dict[Request, int], for_memory: bool) -> list[Request]:
+    def _evict(self, queue: dict[Request, int], priority: int, for_memory: bool) -> list[Request]:
         running = {
-            name: [r for r in group.admitted if r not in queue] for name, group in self._multi_choice.items()
+            name: [r for r in group.admitted if r not in queue]
+            for name, group in self._multi_choice.items()
+            if group.priority == priority
         }
         order = {request: place for place, request in enumerate(self)}
 
@@ -181,17 +206,18 @@ class FairAdmission:
         limits: dict[_Group, int] = {}
         if waiting and room > 0:
             limits = {group: 0 if group in blocked else 2 * len(group.admitted) for group in self._growing()}
-        highest = max([len(group.admitted) - 1 for group in self._multi_choice.values()], default=0)
-        heap = [(len(group.admitted), order, group) for order, group in enumerate(self._growing())]
+        # A choice's place in the order is its priority, and then its position.
+        highest = max([(g.priority, len(g.admitted) - 1) for g in self._groups.values()], default=(0, 0))
+        heap = [((g.priority, len(g.admitted)), order, g) for order, g in enumerate(self._growing())]
         heapq.heapify(heap)
         tokens = sum([len(r.tokens) for r in (self.unsent.values() if limits else queue)])
         while heap and tokens < STEP_TOKENS and (room > 0 or heap[0][0] < highest):
-            position, order, group = heapq.heappop(heap)
+            (priority, position), order, group = heapq.heappop(heap)
             if limits and position >= limits[group]:
                 continue
             tokens, room = tokens + len(self._admit(group).tokens), room - 1
             if self._may_grow(group):
-                heapq.heappush(heap, (position + 1, order, group))
+                heapq.heappush(heap, ((priority, position + 1), order, group))
 
     def _groups_of(self, requests: list[Request]) -> set[_Group]:
         return {self._groups[request.group] for request in requests if request.id in self.sent}

@@ -13,25 +13,26 @@ from engine.contracts import Target, TrainerChannel
 from engine.controller.controller import Controller
 from engine.controller.proposer_handle import HandleOptions, ProposerHandle
 from engine.controller.round_plan import RoundPlan
-from engine.errors import TOO_LONG, RequestError, TargetLostError
-from engine.grammar.matcher import GrammarCompiler, GrammarMatcher
+from engine.errors import RequestError, TargetLostError
+from engine.grammar.matcher import GrammarCompiler
 from engine.logs import logger
 from engine.messages import Budget, Masks, Occupancy, Step, StepResult
 from engine.plans import DraftReport, Drafts, NextRound, RoundResult
 from engine.requests.masks import masks_for, unmasked_tokens
 from engine.requests.request import Generation, Output, Request
 from engine.requests.thinking_budget import UNLIMITED
-from engine.requests.token_filter import TokenFilter
+from engine.rounds import intake
 from engine.rounds.admission import ALONE_AFTER_CRASHES, FairAdmission
+from engine.rounds.description import describe_replica
 from engine.rounds.output_pacing import OutputPacer
 from engine.rounds.output_processing import Round, process_outputs
 from engine.rounds.plan_tracker import PlanTracker
 from engine.rounds.prediction import PREDICTION, PredictionProposer
 from engine.rounds.sample_recorder import SampleRecorder
 from engine.rounds.stats_recorder import StatsRecorder
+from engine.serving_state import ServingState, weights_changed
 from engine.tree import EMPTY, Tree
 
-_DESCRIBED_ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 64, 128, 256, 512)
 _UNPLANNED = Budget(depth=1)
 
 RoundOutputs = Sequence[tuple[str, Output | RequestError]]  # by request id; an error ends its request
@@ -71,6 +72,7 @@ class Router:
         self._plans = PlanTracker(target)
         self._unprocessed: Round | None = None  # the last round, until its outputs are processed
         self._work = asyncio.Event()
+        self.state, self._is_in_round = ServingState(), False
 
     @property
     def occupancy(self) -> Occupancy:
@@ -82,6 +84,19 @@ class Router:
         return bool(self.requests or self._admission.dropped or self._plans.busy)
 
     @property
+    def is_halted(self) -> bool:
+        """True if the state forbids rounds, and the first rank has ended its last one."""
+        return self.state.is_frozen and not (self._is_in_round or self._plans.next)
+
+    @property
+    def capacity(self) -> int:
+        """How many requests may run or wait."""
+        return self._running_slots() + self._max_waiting
+
+    def has_group(self, group: str | None) -> bool:
+        return any(request.group == group for request in reversed(self.requests.values()))
+
+    @property
     def trainers(self) -> Mapping[str, TrainerChannel]:
         """The trainers' channels, by proposer label. The caller closes any channel that it replaces."""
         return self._training_recorder.trainers
@@ -89,7 +104,7 @@ class Router:
     @trainers.setter
     def trainers(self, trainers: Mapping[str, TrainerChannel]) -> None:
         self._training_recorder.trainers = dict(trainers)
-        self._training_recorder.set_busy(bool(self.requests))
+        self._tell_trainers()
 
     async def prepare(self, generation: Generation) -> None:
         """Compiles a request's grammar in the background, so that `submit` does not block on it."""
@@ -97,36 +112,70 @@ class Router:
             await self._grammars.prepare(generation.sampling.grammar)
 
     def submit(self, generation: Generation) -> Request:
-        max_tokens = self._max_tokens(generation)
-        method = generation.speculation.method
+        generation, info = intake.with_weights(generation, self.state), self.target.info
+        max_tokens = intake.max_tokens_of(generation, info)
         handles = [*self.handles, self._predictions] if generation.prediction else self.handles
-        known = {name for handle in handles for name in (handle.options.method, handle.name)}
-        # A `resumed` stream has failed over from another replica, so it skips these two checks.
-        if method is not None and method not in known and not generation.resumed:
-            choices = ", ".join(sorted(known)) or "none"
-            raise RequestError(
-                f"No proposer {method!r} is configured (configured: {choices}).", param="speculation.method"
-            )
-        capacity = self._running_slots() + self._max_waiting
-        if not (generation.resumed or self._admission.has_room(generation.group or generation.id, capacity)):
-            self.recorder.count("rejected")
-            raise RequestError(
-                f"The server is busy: max_waiting_requests ({self._max_waiting}) is reached.", 429
-            )
-        constraints = self._matcher(generation), self._token_filter(generation)
-        request = Request(generation, max_tokens, self._tokenizer, *constraints)
+        if not generation.resumed:  # A stream that has failed over from another replica skips these checks.
+            intake.check_method(generation, handles)
+            if not self._admission.has_room(
+                generation.group or generation.id, self.capacity, generation.priority
+            ):
+                raise self.refuse_as_busy()
+        request = intake.new_request(generation, max_tokens, self._tokenizer, self._grammars, info.vocab_size)
+        request.unsent_weights = self.state.weights.with_adapter(request.sampling.adapter)
         request.fixed_depth = max(
             (d for handle in handles if (d := handle.depth_for(request)) != "auto"), default=0
         )
         assert request.id not in self.requests
         self.requests[request.id] = request
         self._admission.add(request)
-        self._training_recorder.set_busy(True)
+        self._tell_trainers()
         if request.prediction:
             self._predicted.add(request.id)
         self._plans.halt()
         self._work.set()
         return request
+
+    def refuse_as_busy(self) -> RequestError:
+        self.recorder.count("rejected")
+        return RequestError(
+            f"The server is busy: max_waiting_requests ({self._max_waiting}) is reached.", 429
+        )
+
+    def set_state(self, state: ServingState) -> None:
+        """Follows the admin routes. The target's weights may change only while the router `is_halted`."""
+        before, self.state = self.state, state
+        self._training_recorder.fingerprint = state.weights.fingerprint
+        is_updated = state.weights != before.weights
+        for request in list(self.requests.values()) if is_updated or state.outage else ():
+            if state.outage:
+                self._fail(request.id, RequestError(state.outage, 503))
+            elif (
+                state.weights.lineage != before.weights.lineage
+                and len(request.tokens) > request.prompt_length
+            ):
+                self._fail(request.id, weights_changed())
+            else:
+                request.unsent_weights = state.weights.with_adapter(request.sampling.adapter)
+        # A prompt that the old weights have begun starts again, so that its answer is the new weights' own.
+        is_kv_stale, sent = state.kv_epoch != before.kv_epoch, self._admission.sent.values()
+        stale = [request for request in sent if is_kv_stale or (is_updated and not request.decoding)]
+        self._admission.resend(stale)
+        for request in stale:
+            self._preempt(request)
+        if stale or state.is_frozen:
+            self._plans.halt()
+        self._tell_trainers()
+        if self.busy:
+            self._work.set()
+
+    def abort_all(self) -> None:
+        """Ends every request with the tokens that it has. The router must be halted."""
+        for request in list(self.requests.values()):
+            self.recorder.count("finished", label="abort")
+            request.abort()
+            self._remove(request.id)
+            self.deliver(self._pacer.take([request], self._clock(), may_hold=False))
 
     def cancel(self, request_id: str) -> None:
         if request_id in self.requests:
@@ -147,32 +196,8 @@ class Router:
 
     def describe(self) -> dict[str, Any]:
         """The settings in force and the costs learned, for `/stats`."""
-        rows = [n for n in _DESCRIBED_ROWS if n <= self.target.info.max_rows]
-        timing = self.controller.timing
         self._update_availability()
-        return {
-            "max_model_len": self.target.info.max_model_len,
-            "max_num_seqs": self.target.info.max_running,
-            "pass_seconds": {str(n): timing.costs(n) for n in rows},
-            "overhead_seconds": timing.overhead,
-            "kernel_faults": list(self.target.info.kernel_faults),
-            "proposers": [
-                {
-                    "name": handle.name,
-                    "method": handle.options.method,
-                    "num_speculative_tokens": handle.options.depth,
-                    "share": handle.options.share[1] - handle.options.share[0],
-                    "draft_ahead": handle.options.ahead,
-                    "one_pass": handle.info.one_pass,
-                    "inside_target": handle.info.inside_target,
-                    "available": handle.available,
-                    "kernel_faults": list(handle.info.kernel_faults),
-                    "pass_seconds": {str(n): handle.costs(n) for n in rows} if handle.runs_model else None,
-                    "call_seconds": {str(n): self.controller.allotter.call_seconds(handle, n) for n in rows},
-                }
-                for handle in self.handles
-            ],
-        }
+        return describe_replica(self.target.info, self.controller, self.handles)
 
     def wake(self) -> None:
         """Runs a round even when idle, to find out whether the target is still alive."""
@@ -181,10 +206,16 @@ class Router:
     async def run(self) -> None:
         while True:
             await self._work.wait()
+            if self.is_halted:
+                self._work.clear()
+                continue
+            self._is_in_round = True
             try:
                 await self.run_round()
+                self._is_in_round = False
             except TargetLostError as error:
                 logger.warning("The target was lost, and its requests will resume: %s", error)
+                self._is_in_round = False
                 await self._recover()
             if not self.busy:
                 self._work.clear()
@@ -208,7 +239,7 @@ class Router:
         # The router did not see a round begin that the first rank started, so it takes the rank's seconds.
         current.whole = outcome.seconds if current.plan.already_started else self._clock() - current.began
         self._commit(current, outcome.step)
-        if not self.busy:
+        if not self.busy or self.state.is_frozen:
             self._flush_outputs()
 
     def _begin(self) -> tuple[Round, list[Request]]:
@@ -266,6 +297,7 @@ class Router:
         drops = self._admission.dropped and (self._last.occupancy.waiting or not self._plans.is_revisable)
         return bool(
             self._admission.unsent
+            or self.state.is_frozen
             or drops
             or self._training_recorder.wants_states  # A trainer needs a finished request's hidden states.
             or self.controller.waits_for_router(plan)
@@ -321,7 +353,8 @@ class Router:
         # The run stops before a request needs a mask, or after one round if requests are still to be sent.
         most_rounds = None if consults else _unmasked_rounds(plan, self._admission.sent.values())
         # Zero means that masks are due now. This step carries them, so one round may run.
-        most_rounds = 1 if self._admission.unsent or most_rounds == 0 else most_rounds
+        if self._admission.unsent or self.state.is_frozen or most_rounds == 0:
+            most_rounds = 1
         self._plans.send(plan, step, orders, most_rounds=most_rounds, chosen=chosen, consults=consults)
 
     async def _wait(self, current: Round) -> Drafts | RoundResult:
@@ -335,7 +368,8 @@ class Router:
 
     def _changes(self) -> Step:
         """Returns the requests that the target is to add and to drop."""
-        added = tuple([r.as_new_request(self._training_recorder.records(r)) for r in self._admission.take()])
+        records, epoch = self._training_recorder.records, self.state.cache_epoch
+        added = tuple([request.as_new_request(records(request), epoch) for request in self._admission.take()])
         dropped, self._admission.dropped = tuple(self._admission.dropped), []
         return Step(added, dropped, last_states=self._training_recorder.wanted_states())
 
@@ -379,7 +413,7 @@ class Router:
         self._last = result
         for request_id, reason in result.failed.items():
             if self._sent_request(request_id):
-                self._fail(request_id, reason)
+                self._fail(request_id, RequestError(reason, 500))
         for request_id in result.preempted:
             if request := self._sent_request(request_id):
                 self._preempt(request)
@@ -400,23 +434,13 @@ class Router:
                 self.deliver(outputs)
             self._training_recorder.record_round(done)
 
-    def _matcher(self, generation: Generation) -> GrammarMatcher | None:
-        grammar = generation.sampling.grammar
-        assert self._grammars or not grammar
-        return self._grammars.matcher(grammar) if self._grammars and grammar else None
-
-    def _token_filter(self, generation: Generation) -> TokenFilter | None:
-        if not (generation.allowed_token_ids or generation.bad_words):
-            return None
-        return TokenFilter(generation.allowed_token_ids, generation.bad_words, self.target.info.vocab_size)
-
     def _masks(self, requests: list[Request], trees: Mapping[str, Tree]) -> Masks:
         masks = {}
         for request in requests:
             try:
                 own = masks_for(request, trees.get(request.id, EMPTY), self.target.info.vocab_size)
             except RequestError as error:
-                self._fail(request.id, error.message, error.status)
+                self._fail(request.id, RequestError(error.message, error.status))
                 continue
             if own or request.masked:  # The target keeps a request's masks until it gets an empty list.
                 masks[request.id], request.masked = own, bool(own)
@@ -458,7 +482,9 @@ class Router:
             request.decoding = False
             request.crashes += 1
         if len(held) == 1 and held[0].crashes > ALONE_AFTER_CRASHES:
-            self._fail(held[0].id, "This request crashed the target each time that it was tried.")
+            self._fail(
+                held[0].id, RequestError("This request crashed the target each time that it was tried.", 500)
+            )
         self._admission.reset()
         self._training_recorder.reset()
         self._decoding, self._last = {}, StepResult({})
@@ -468,32 +494,25 @@ class Router:
                 handle.resend()
         await self.target.recover()
 
-    def _max_tokens(self, generation: Generation) -> int:
-        limit, prompt = self.target.info.max_model_len, len(generation.prompt)
-        if prompt + (generation.max_tokens or 1) > limit:
-            raise RequestError(
-                f"This model's maximum context length is {limit} tokens (max_model_len), but the "
-                f"request has {prompt} in the prompt and asks for {generation.max_tokens or 1} more.",
-                param="max_tokens" if prompt < limit else "prompt",
-                code=TOO_LONG,
-            )
-        return generation.max_tokens or limit - prompt
-
-    def _fail(self, request_id: str, reason: str, status: int = 500) -> None:
+    def _fail(self, request_id: str, error: RequestError) -> None:
         self.recorder.count("finished", label="error")
         self._remove(request_id)
         self._flush_outputs()  # The request's earlier text must be delivered before its error.
         held = self._pacer.take((), self._clock(), may_hold=False)
-        self.deliver([*held, (request_id, RequestError(reason, status))])
+        self.deliver([*held, (request_id, error)])
 
     def _remove(self, request_id: str) -> None:
         request = self.requests.pop(request_id)
         self._admission.remove(request)
         self._training_recorder.leave(request)
-        self._training_recorder.set_busy(bool(self.requests))
+        self._tell_trainers()
         self._decoding.pop(request_id, None)
         self._predicted.discard(request_id)
         self._release([request_id])
+
+    def _tell_trainers(self) -> None:
+        """A trainer that shares the hardware works while no round runs, as in a pause."""
+        self._training_recorder.set_busy(bool(self.requests) and not self.state.is_frozen)
 
     def _release(self, ids: list[str]) -> None:
         for handle in (*self.handles, self._predictions):

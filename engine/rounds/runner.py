@@ -73,6 +73,10 @@ class RoundRunner:
         self._release(list(self._requests))
         self._clear()
 
+    def leave_device(self) -> None:
+        """Closes a resident batch that the last run has left open."""
+        self._resident.close()
+
     def receive(self, plan: Plan) -> None:
         if not plan.revises:
             self._adopt(plan)

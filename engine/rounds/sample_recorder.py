@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
+from msgspec import structs
 
 from engine.contracts import TrainerChannel
 from engine.messages import HiddenStates, Sampling
@@ -26,6 +27,7 @@ class SampleRecorder:
 
     def __init__(self, shared_noise: bool, clock: Callable[[], float]) -> None:
         self.trainers: dict[str, TrainerChannel] = {}
+        self.fingerprint = ""  # of the target's weights
         self._shared_noise, self._clock = shared_noise, clock
         self._recordings: dict[Request, bytearray] = {}
         self._finished: dict[str, Recording] = {}  # finished requests whose hidden states the next step reads
@@ -50,7 +52,7 @@ class SampleRecorder:
 
     def leave(self, request: Request) -> None:
         """Notes a request's removal. A finished one keeps its recording until its last round is processed."""
-        if not request.ending:
+        if not request.ending or request.ending.reason == "abort":
             self._recordings.pop(request, None)
         elif request in self._recordings and self._ready(with_states=True):
             self._finished[request.id] = request, self._recordings[request]
@@ -103,7 +105,7 @@ class SampleRecorder:
         sampling = request.sampling if self._shared_noise else replace(request.sampling, temperature=0.0)
         if sample := to_sample(request.tokens, request.prompt_length, sampling, bytes(rows), states):
             for trainer in trainers:
-                trainer.send_sample(sample)
+                trainer.send_sample(structs.replace(sample, fingerprint=self.fingerprint))
 
 
 def _may_record(request: Request) -> bool:

@@ -29,7 +29,7 @@ from engine.stats.kinds import KindLimit, TrafficKind
 from engine.tree import EMPTY, depths
 
 _DECLINING = frozenset((LOAD, NOT_PAYING, DRAFT_TOO_SLOW))  # the fallbacks that the controller chooses
-_SLICED = ("context_length", "temperature", "prompt", "depth", "tag")
+_SLICED = ("context_length", "temperature", "prompt", "depth", "tag", "adapter")
 _NO_NODES = (0, 0, 0)
 
 
@@ -59,6 +59,7 @@ class StatsRecorder:
     def __init__(self) -> None:
         self._counts = Counts()
         self._tags: set[str] = set()
+        self._adapters: set[str] = set()
         # A round is counted once, under its traffic kind. Reading `counts` adds it to each breakdown.
         self._pending: dict[tuple[TrafficKind, str], Acceptance] = {}  # by kind and context length
         self._kinds = KindLimit()
@@ -188,6 +189,7 @@ class StatsRecorder:
             temperature=band(request.sampling.temperature, TEMPERATURE_BOUNDS),
             prompt=request.prompt_kind,
             tag=admit_tag(self._tags, asked.tag) if asked.tag else "",
+            adapter=admit_tag(self._adapters, request.adapter_name) if request.adapter_name else "",
         )
         proposers = [*names, GRAMMAR] if names and request.matcher else names
         optional = [model for model in models if model.depth_for(request) == "auto"]

@@ -124,6 +124,18 @@ class Sampler:
         tokens = _ranking_keys(scores).topk(count).indices
         return tokens, scores.gather(1, tokens)
 
+    def processed(
+        self, logits: torch.Tensor, places: Sequence[SamplingRow], picks: torch.Tensor
+    ) -> torch.Tensor:
+        """The logits that [rows, 1] `picks` were drawn from, after penalties, temperature and truncation."""
+        tables = self.tables(logits.shape[1])
+        batch = self.batch(tables, places)
+        scores = adjust_logits(logits, tables, batch)
+        scaled, floor, temperature = _scaled(scores, tables, batch)
+        # A kernel may round the edge of the truncation otherwise, and its pick must not count as impossible.
+        is_cut = scaled < floor.minimum(scaled.gather(1, picks))
+        return torch.where(temperature == 0, scores, (scores / temperature).masked_fill_(is_cut, -math.inf))
+
     def commit(
         self, tables: SamplingTables, slots: torch.Tensor, tokens: torch.Tensor, counts: torch.Tensor
     ) -> None:
@@ -173,7 +185,10 @@ class Sampler:
         return to_device(packed.reshape(-1, size), self.device, torch.uint8)
 
 
-def _noisy(logits: torch.Tensor, tables: SamplingTables, batch: SamplingBatch) -> torch.Tensor:
+def _scaled(
+    logits: torch.Tensor, tables: SamplingTables, batch: SamplingBatch
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Returns `(logits - highest) / temperature`, the lowest that truncation keeps, and the temperature."""
     slots, top = batch.records[:, SLOT], logits.amax(1)
     rules = tables.slots[slots, : layout.TOP_P + 1].view(torch.float32)
     temperature, floor, top_k, top_p = rules.T[:, :, None]  # [rows, 1]
@@ -183,9 +198,13 @@ def _noisy(logits: torch.Tensor, tables: SamplingTables, batch: SamplingBatch) -
             sorted_rows = sorted_rows[((top_k < logits.shape[1]) | (top_p < 1))[:, 0]]
         for rows in sorted_rows.split(_SORTED_ROWS):
             floor[rows, 0] = _floors(logits[rows], top[rows], rules[rows])
+    return (logits - top[:, None]) / temperature, floor, temperature
+
+
+def _noisy(logits: torch.Tensor, tables: SamplingTables, batch: SamplingBatch) -> torch.Tensor:
+    slots, (scaled, floor, temperature) = batch.records[:, SLOT], _scaled(logits, tables, batch)
     key = layout.BLOCK_WORDS + 2 * (batch.records[:, POSITION] % layout.RING)
     first, second = tables.slots[slots, key][:, None], tables.slots[slots, key + 1][:, None]
-    scaled = (logits - top[:, None]) / temperature
     scaled.masked_fill_(scaled < floor, -math.inf)
     scaled += keyed_noise(first, second, logits.shape[1], logits.device)
     return torch.where(temperature == 0, logits, scaled.mul_(temperature))

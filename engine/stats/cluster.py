@@ -37,12 +37,13 @@ class ClusterStats:
         self._ledger = CountsLedger(Counts.sum, store)
         self._heard: dict[int, tuple[float, RouterReport]] = {}  # the last report of each replica
         self._history: deque[tuple[float, Counts]] = deque()
-        self._tags = set(self.total().by("tag")) - {OTHER_TAGS}
+        # These two breakdowns have names that clients choose, so each counts a limited number of them.
+        self._names = {each: set(self.total().by(each)) - {OTHER_TAGS} for each in ("tag", "adapter")}
         self._kinds = KindLimit()
         self.total().bound_kinds(self._kinds)  # This registers the stored kinds with the limit.
 
     def receive(self, report: RouterReport, now: float) -> None:
-        self._bound_tags(report.counts)
+        self._bound_names(report.counts)
         report.counts.bound_kinds(self._kinds)
         known = self._ledger.latest(report.router)
         changed = known is None or _served(known) != _served(report.counts)
@@ -82,11 +83,11 @@ class ClusterStats:
     def giving_way_seconds(self, label: str, now: float) -> float:
         return now - self._giving_way.get(label, now) if self.learning[label].state == "giving_way" else 0.0
 
-    def _bound_tags(self, counts: Counts) -> None:
-        # Each router bounds its own tags, but routers come and go.
-        for tag in [value for name, value in counts.slices if name == "tag" and value != OTHER_TAGS]:
-            if admit_tag(self._tags, tag) == OTHER_TAGS:
-                counts.slices["tag", OTHER_TAGS].add(counts.slices.pop(("tag", tag), Acceptance()))
+    def _bound_names(self, counts: Counts) -> None:
+        # Each router bounds its own names, but routers come and go.
+        for dimension, name in [key for key in counts.slices if key[0] in self._names]:
+            if name != OTHER_TAGS and admit_tag(self._names[dimension], name) == OTHER_TAGS:
+                counts.slices[dimension, OTHER_TAGS].add(counts.slices.pop((dimension, name)))
 
 
 def _served(counts: Counts) -> tuple[Acceptance, dict[tuple[str, str], float]]:

@@ -15,6 +15,7 @@ class TrafficKind(NamedTuple):
     context_length: str = ""
     prompt: str = ""
     tag: str = ""
+    adapter: str = ""  # the name of a LoRA adapter
 
 
 class KindLimit:

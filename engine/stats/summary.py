@@ -6,7 +6,7 @@ from typing import Any
 from engine.stats.cluster import WINDOWS, ClusterStats
 from engine.stats.counts import BETWEEN_PASSES, PHASES, Acceptance, Counts, ratio
 
-DIMENSIONS = ("proposer", "tag", "temperature", "context_length", "prompt", "depth", "replica")
+DIMENSIONS = ("proposer", "tag", "adapter", "temperature", "context_length", "prompt", "depth", "replica")
 _ENOUGH_GUESSES = 20
 _USELESS_BELOW = 0.1
 _ENOUGH_ROUNDS = 20

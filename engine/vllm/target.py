@@ -208,7 +208,7 @@ class VllmTarget(Rank):
             detokenize=False,
         )
         key = str(next(self._numbers))
-        self._engine.add(key, prompt, answer, s.cache_salt, params)
+        self._engine.add(key, prompt, answer, s.cache_salt, params, added.priority)
         self._entries[added.id] = _VllmRequest(key, s, recorded)
 
     def _time_passes(self) -> dict[int, float]:
@@ -240,7 +240,7 @@ class VllmTarget(Rank):
 
 @functools.cache
 def _warn_once() -> None:
-    logger.warning("No proposer can learn with the max_logprobs or logprobs_mode that engine_args sets.")
+    logger.warning("No proposer can learn with the max_logprobs or logprobs_mode that is set.")
 
 
 def _trim_logprobs(entries: Sequence[Logprobs], count: int | None) -> tuple[Logprobs, ...]:

@@ -18,6 +18,7 @@ from engine.messages import (
 from engine.plans import Drafts, Plan, RoundResult
 from engine.requests.request import Generation, Output
 from engine.samples import TrainingSample
+from engine.serving_state import ServingState
 from engine.tree import Tree
 from engine.tree_shape import TreeShape
 from engine.validation import valid_budget, valid_sampling, valid_tokens
@@ -202,6 +203,7 @@ class Status(WireMessage, frozen=True):
     ready: bool  # whether the router has a live target
     draining: bool  # whether the router is stopping, and takes no new requests
     max_model_len: int  # of its target
+    state: ServingState = ServingState()
 
 
 class Submit(WireMessage, frozen=True):

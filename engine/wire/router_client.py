@@ -9,6 +9,7 @@ from functools import partial
 from engine.errors import RequestError
 from engine.requests.request import Generation, Output
 from engine.rounds.affinity import PrefixAffinity
+from engine.serving_state import ServingState
 from engine.wire.codec import UNWRITABLE
 from engine.wire.protocol import Cancel, FromRouter, Status, Submit, WatchStatus, decode_from_router
 from engine.wire.sockets import Address, Connection
@@ -38,6 +39,7 @@ class _Flight:
     sink: Sink
     replica: _Replica | None = None
     tokens: list[int] = field(default_factory=list)
+    lineage: str | None = None  # of the weights that made those tokens
     failures: int = 0
 
 
@@ -60,6 +62,7 @@ class RouterClient:
         self._stopping = self._stopped = False
         # The smallest context of the routers' targets, as last reported. Any thread may read it.
         self.max_model_len: int | None = None
+        self.state = ServingState()  # the latest that any router has reported
 
     def use(self, addresses: Iterable[Address], outage: str | None = None) -> None:
         """Sets the routers' addresses. An unlisted router stays in use for as long as its connection holds.
@@ -89,7 +92,7 @@ class RouterClient:
                 while not (self._open() or self._outage):
                     self._heard.clear()
                     await self._heard.wait()
-        return bool(self._serving())
+        return bool(self._serving()) and not self.state.outage
 
     def start(self, generation: Generation, sink: Sink) -> None:
         """Submits a request. The sink's first output is empty, and means that the router has admitted it."""
@@ -132,7 +135,8 @@ class RouterClient:
         named = {each.address.local: each for each in replicas}
         loads = {name: len(each.requests) for name, each in named.items()}
         replica = named[self._affinity.rank(generation.prompt, loads)[0]]
-        replica.connection.send(Submit(replace(generation, resumed=tuple(flight.tokens))))
+        resumed = replace(generation, resumed=tuple(flight.tokens), resumed_lineage=flight.lineage)
+        replica.connection.send(Submit(resumed))
         flight.replica, replica.requests[generation.id] = replica, self._waiting.pop(generation.id)
 
     def _dispatch_waiting(self) -> None:
@@ -173,6 +177,8 @@ class RouterClient:
     def _receive(self, replica: _Replica, message: FromRouter) -> None:
         if isinstance(message, Status):
             replica.status = message
+            if message.state.sequence >= self.state.sequence:
+                self.state = message.state
             self._note_context()
             self._leave_if_drained(replica)
             self._heard.set()
@@ -183,6 +189,7 @@ class RouterClient:
                 if output.tokens:
                     flight.tokens += output.tokens
                     flight.failures = 0
+                    flight.lineage = output.weights.lineage if output.weights else flight.lineage
                 if output.ending:
                     self._forget(flight)
                 flight.sink(output)

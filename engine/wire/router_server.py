@@ -12,12 +12,13 @@ from engine.logs import logger
 from engine.messages import TargetInfo
 from engine.requests.request import Generation, Output
 from engine.rounds.router import RoundOutputs, Router
+from engine.serving_state import ServingState
 from engine.tree import MAX_DEPTH
 from engine.validation import valid_sampling, valid_tokens
 from engine.wire.protocol import Cancel, Outputs, Status, Submit, ToRouter, UnreadableSubmit, decode_to_router
 from engine.wire.sockets import Listener, Peer, WireNode
 
-_SWEEP_SECONDS = 0.5
+_SWEEP_SECONDS, _POLL_SECONDS = 0.5, 0.005
 
 
 class RouterServer:
@@ -30,6 +31,7 @@ class RouterServer:
         self._ingresses: set[Peer] = set()
         self._owners: dict[str, Peer] = {}
         self._preparing: dict[str, asyncio.Task[None]] = {}
+        self._held: dict[str, Generation] = {}  # These have come during a pause or an update.
         router.deliver = self._deliver
         self._listener.listen(self._handle)
 
@@ -53,7 +55,25 @@ class RouterServer:
                 self._cancel(request_id)
 
     def set_ready(self, ready: bool) -> None:
-        self._announce(Status(ready, self._status.draining, self._router.target.info.max_model_len))
+        self._announce(
+            replace(self._status, ready=ready, max_model_len=self._router.target.info.max_model_len)
+        )
+
+    def set_state(self, state: ServingState) -> None:
+        self._router.set_state(state)
+        self._announce(replace(self._status, state=state))
+        if not (state.transition or state.is_frozen):
+            held, self._held = self._held, {}
+            for generation in held.values():
+                self._admit(generation)
+
+    async def settle(self) -> None:
+        """Returns once the router has halted, or has finished its requests, if its state asks for that."""
+        router = self._router
+        while not router.is_halted if router.state.is_frozen else router.state.transition and router.requests:
+            await asyncio.sleep(_POLL_SECONDS)
+        if "abort" in (router.state.pause_mode, router.state.sleep_mode):
+            router.abort_all()
 
     async def drain(self) -> None:
         """Asks for no new requests, and waits. Each ingress disconnects once its requests here have ended."""
@@ -95,6 +115,8 @@ class RouterServer:
         outcome: Output | RequestError = Output()
         try:
             _check(generation, self._router.target.info)
+            if self._must_wait(generation):
+                return self._hold(generation)
             self._router.submit(generation)
         except RequestError as error:
             outcome = error
@@ -103,8 +125,21 @@ class RouterServer:
             outcome = RequestError("The request could not be admitted. See the server's log.", 500)
         self._deliver([(generation.id, outcome)])
 
+    def _must_wait(self, generation: Generation) -> bool:
+        """While the router drains, it still takes the rest of a reply that has begun."""
+        if (state := self._router.state).is_frozen or not state.transition:
+            return state.is_frozen
+        return not (generation.resumed or self._router.has_group(generation.group))
+
+    def _hold(self, generation: Generation) -> None:
+        # The router's own limit lets one reply of many choices wait beside a full queue, and so does this.
+        if len(self._held) >= 2 * self._router.capacity and not generation.resumed:
+            raise self._router.refuse_as_busy()
+        self._held[generation.id] = generation
+
     def _cancel(self, request_id: str) -> None:
         del self._owners[request_id]
+        self._held.pop(request_id, None)
         if preparing := self._preparing.pop(request_id, None):
             preparing.cancel()
         self._router.cancel(request_id)
@@ -140,6 +175,7 @@ def _check(generation: Generation, target: TargetInfo) -> None:
         and all(generation.bad_words)
         and (not budget or (budget.tokens >= 0 and budget.forced))
         and valid_sampling(generation.sampling)
+        and not generation.sampling.adapter
         and len(generation.resumed) < (generation.max_tokens or max(1, room))
         and (not isinstance(depth, int) or 0 <= depth <= MAX_DEPTH)
     ):

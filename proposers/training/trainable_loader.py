@@ -16,7 +16,8 @@ from engine.model.spec import ModelSpec, Runtime
 from engine.native.loading import ModelLoader
 from engine.nn.linear import EmbeddingTable, LinearLayer
 from engine.nn.norm import Norm
-from engine.nn.weight_format import WeightFormat, WeightSlice
+from engine.nn.weight_format import WeightFormat
+from engine.nn.weight_slice import WeightSlice
 from engine.nn.weights import WeightLoader, Weights
 from proposers.training.cacheless_decoder import CachelessDecoder
 

@@ -13,6 +13,7 @@ from app.api.service import ApiService
 from app.chat.chat_format import ChatFormat
 from app.chat.prompt_tokenizer import PromptTokenizer
 from app.config.server import ServerConfig
+from app.http.admin_routes import Admin
 from app.http.middleware import with_middleware
 from app.http.routes import create_api
 from engine.stats.cluster import ClusterStats, RouterReport
@@ -26,14 +27,27 @@ from outrider import LLM
 from tests.support.server import Client, wait_for
 
 
+def service_of(prompts, engine, model="tiny", **config):
+    config = ServerConfig(model=model, **config)
+    return ApiService(model, prompts, engine, config, config.seed)
+
+
+def api_of(service, api_key=None):
+    """The routes without statistics, and with the admin routes off."""
+    return create_api(service, None, api_key, Admin(ServerConfig(model="tiny"), None, "float32", True))
+
+
 class LocalServer(Client):
     def __init__(self, engine, api_key=None, **config):
         self.engine, self._client, self._folder = engine, None, tempfile.TemporaryDirectory()
         config, self._counts = ServerConfig(model="tiny", **config), HttpCounts()
         chat_format = ChatFormat.of(engine.tokenizer, config, {})
         prompts = PromptTokenizer(engine.tokenizer.backend_tokenizer, chat_format, engine.spec)
-        service = ApiService("tiny", prompts, self, config.served_model_aliases, config.seed)
-        app = with_middleware(create_api(service, self, api_key), config, self._counts, behind_serve=False)
+        service = ApiService("tiny", prompts, self, config, config.seed)
+        admin = Admin(config, self.call_admin, "float32", is_native=True)
+        app = with_middleware(
+            create_api(service, self, api_key, admin), config, self._counts, behind_serve=False
+        )
         self._server = uvicorn.Server(uvicorn.Config(app, log_level="error"))
         listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
@@ -53,6 +67,15 @@ class LocalServer(Client):
     @property
     def max_model_len(self):
         return self.engine.target.info.max_model_len
+
+    @property
+    def state(self):
+        return self.engine.router.state
+
+    async def call_admin(self, operation, *arguments):
+        """Only a deployment can change anything."""
+        assert operation == "state"
+        return self.state
 
     async def ready(self):
         return True

@@ -22,6 +22,8 @@ def _follow(pipe, port):
             quantised_cache.user_cache = lambda folder=cache: folder
             target = NativeTarget(load_target(*args, shard), args[1])
             pipe.send((target.decoder.weights.layer_bytes, target.decoder.cache.nbytes))
+        elif method == "add_adapter":
+            pipe.send(target.adapters.add(*args))
         else:
             pipe.send(getattr(target, method)(*args))
 

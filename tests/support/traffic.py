@@ -4,10 +4,13 @@ import json
 import random
 from dataclasses import dataclass, replace
 
+from msgspec import structs
+
 from engine.contracts import Proposer
 from engine.controller.proposer_handle import HandleOptions
 from engine.messages import Proposal, ProposerInfo
 from engine.rounds.router import Router
+from engine.serving_state import LoraAdapter
 from engine.stats.cluster import ClusterStats, RouterReport
 from engine.stats.summary import cluster_json
 from engine.tree import Tree
@@ -30,6 +33,7 @@ class Wave:
     batch: int = 1
     times: int = 1
     predicted: bool = False
+    adapter: str = ""
 
 
 class Draft(ScriptedProposer):
@@ -120,4 +124,8 @@ class Deployment:
             temperature=wave.temperature,
         )
         answer = [truth(first, wave.prompt + n) + (n % 20 == 19) for n in range(wave.tokens)]
-        return replace(made, id=name, prediction=tuple(answer) if wave.predicted else ())
+        if wave.adapter:
+            listed = (LoraAdapter(wave.adapter, "", wave.adapter),)
+            self.router.set_state(structs.replace(self.router.state, adapters=listed))
+        prediction = tuple(answer) if wave.predicted else ()
+        return replace(made, id=name, prediction=prediction, adapter_name=wave.adapter)

@@ -14,6 +14,20 @@ typedef struct {
   int64_t type, outputs;  // `outputs` is a multiple of PANEL.
 } Part;
 
+// A layer's `LoraTable`, whose definition gives the shapes. `a` is null if the layer has none.
+typedef struct {
+  const void *a, *b;
+  const int32_t *panels, *ranks;
+  int64_t matrices, max_rank, inputs, panel_count;
+} Lora;
+
+// The rows of a batch in which some row has an adapter.
+typedef struct {
+  const int32_t *slots;  // [rows]: each row's LoRA slot, or -1
+  float *inputs;         // scratch: [rows, Lora.inputs]
+  float *hidden;         // scratch: [rows, Lora.matrices * Lora.max_rank]
+} LoraRows;
+
 typedef struct {
   const char *weights;  // unquantised weights, or null
   const Part *parts;    // quantised weights, or null
@@ -21,6 +35,7 @@ typedef struct {
   int64_t inputs, outputs;
   int64_t groups, lead;  // the blocks' groups of inputs, and how many leading inputs are another rank's
   int64_t types;         // a bit for each block type in `parts`
+  Lora lora;
 } Linear;
 
 // An attention or MLP block with its norms. A pointer is null if the sublayer has no such part.
@@ -40,6 +55,7 @@ typedef struct {
   Linear head;
   const float *norm;
   void (*all_reduce)(int rows);  // Sums `delta` over the ranks. It is null for a single rank.
+  const int32_t *lora_slots;     // the LoRA slot of each block of the KV cache, or null without adapters
   int64_t count;
   int64_t last_attention;  // After this sublayer only `logit_rows` are computed. With -1 all rows are.
   int64_t width, threads;
@@ -63,6 +79,7 @@ typedef struct {
   float *logits;      // [logit_count, head.outputs]
   float *aux_states;  // [aux layers, rows, width]: the residual on entering each of those layers
   void *staged;       // the next linear layer's input, in the layout that its kernel reads
+  float *lora_inputs, *lora_hidden;  // the scratch of `LoraRows`, for the widest layer
   int64_t span_count, rows, logit_count, scores_stride;
 } Pass;
 
@@ -92,6 +109,9 @@ typedef struct {
 // Runs the sublayers [first, end). If they include the model's last sublayer, it computes the logits too.
 void forward(const Model *m, const Pass *p, int first, int end);
 void linear(const Linear *layer, const float *x, int rows, void *staged, float *out, int threads);
+// Adds the adapters' terms for the rows `x` to `out`, whose rows are `stride` apart.
+void add_lora(const Lora *lora, const LoraRows *batch, const float *x, int rows, int inputs, float *out,
+              int64_t stride, int threads);
 void delta_rule(const DeltaChunk *s, int threads);
 // These two reorder [outputs, inputs] weights or [outputs, blocks] quantised blocks into panels.
 // `packed` must be zeroed, and have room for a whole number of panels.

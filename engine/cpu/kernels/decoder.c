@@ -18,7 +18,8 @@ static void normalise(float *out, const float *x, const float *weight, int width
 // Adds the output of `last` to the residual, then normalises the residual and stages it as `next`'s input.
 // `last` and `norm` may be null. `picked` maps a row of `delta` to its residual row, or is null if all match.
 static void stage_residual(Member *me, const Model *m, const Pass *p, const Sublayer *last,
-                           const float *norm, const Linear *next, int rows, const int32_t *picked) {
+                           const float *norm, const Linear *next, const LoraRows *adapted, int rows,
+                           const int32_t *picked) {
   float normed[m->width];
   SHARE(me, row, rows) {
     float *x = p->residual + (picked ? picked[row] : row) * m->width, *delta = p->delta + row * m->width;
@@ -29,11 +30,11 @@ static void stage_residual(Member *me, const Model *m, const Pass *p, const Subl
     }
     if (!norm) continue;
     normalise(normed, x, norm, m->width, m->epsilon);
-    stage_row(next, p->staged, row, rows, normed);
+    stage_row(next, adapted, p->staged, row, rows, normed);
   }
 }
 
-static void stage_activation(Member *me, const Sublayer *s, const Pass *p, int rows) {
+static void stage_activation(Member *me, const Sublayer *s, const Pass *p, const LoraRows *adapted, int rows) {
   int width = s->down.inputs;
   SHARE(me, row, rows) {
     float *gates = p->wide + row * s->up.outputs;
@@ -42,7 +43,7 @@ static void stage_activation(Member *me, const Sublayer *s, const Pass *p, int r
       if (s->kind == GELU_TANH) gate = 1.59576912f * (x + 0.044715f * x * x * x);
       AT(gates + i) = times_sigmoid(x, gate) * AT(gates + width + i);
     }
-    stage_row(&s->down, p->staged, row, rows, gates);
+    stage_row(&s->down, adapted, p->staged, row, rows, gates);
   }
 }
 
@@ -129,56 +130,76 @@ static void attend_all(Member *me, const Sublayer *s, const Pass *p) {
   barrier(me);
 }
 
-static void stage_attended(Member *me, const Sublayer *s, const Pass *p, int rows, const int32_t *picked) {
+static void stage_attended(Member *me, const Sublayer *s, const Pass *p, const LoraRows *adapted, int rows,
+                           const int32_t *picked) {
   int width = s->heads * s->dim;
   SHARE(me, row, rows) {
     int own = picked ? picked[row] : row;
     float *x = p->attended + own * width;
     const float *gates = p->wide + own * s->up.outputs + width + s->stores * 2 * s->kv_heads * s->dim;
     for (int i = 0; s->gated && i < width; i += LANES) AT(x + i) = times_sigmoid(AT(x + i), AT(gates + i));
-    stage_row(&s->down, p->staged, row, rows, x);
+    stage_row(&s->down, adapted, p->staged, row, rows, x);
   }
 }
 
-static void project_down(Member *me, const Model *m, const Sublayer *s, const Pass *p, int rows) {
-  multiply(me, &s->down, s + 1 < m->sublayers + m->count ? &s[1].up : &m->head, p->staged, rows, p->delta);
+static void project_down(Member *me, const Model *m, const Sublayer *s, const Pass *p,
+                         const LoraRows *adapted, int rows) {
+  const Linear *next = s + 1 < m->sublayers + m->count ? &s[1].up : &m->head;
+  multiply(me, &s->down, next, adapted, p->staged, rows, p->delta);
   if (!m->all_reduce) return;
   if (me->index == 0) m->all_reduce(rows);
   barrier(me);
 }
 
+// Writes each row's LoRA slot, and returns whether any row has an adapter.
+static int find_lora_slots(const Model *m, const Pass *p, int32_t *slots) {
+  int any = 0;
+  for (int row = 0; m->lora_slots && row < p->rows; row++) {
+    const Span *span = p->spans + p->span_of[row];
+    slots[row] = m->lora_slots[p->tables[span->blocks + (span->start + row - span->first_row) / BLOCK]];
+    any |= slots[row] >= 0;
+  }
+  return any;
+}
+
 static void run(Member *me, const Model *m, const Pass *p, int first, int end) {
   int rows = p->rows;
+  int32_t slots[rows + 1];
+  const LoraRows lora_rows = {slots, p->lora_inputs, p->lora_hidden};
+  const LoraRows *adapted = find_lora_slots(m, p, slots) ? &lora_rows : NULL;
   const int32_t *picked = NULL;
   const Sublayer *last = NULL;
   const float *rotated = NULL;  // the frequencies that `rotations` was made from
   for (int index = first; index < end; index++) {
     const Sublayer *s = m->sublayers + index;
-    stage_residual(me, m, p, last, s->norm, &s->up, rows, picked);
-    multiply(me, &s->up, &s->down, p->staged, rows, p->wide);
+    stage_residual(me, m, p, last, s->norm, &s->up, adapted, rows, picked);
+    multiply(me, &s->up, &s->down, adapted, p->staged, rows, p->wide);
     if (s->aux_index >= 0 && me->index == 0)
       memcpy(p->aux_states + s->aux_index * rows * m->width, p->residual, rows * m->width * sizeof(float));
     if (s->kind == ATTENTION) {
       if (s->frequencies && s->frequencies != rotated) find_rotations(me, s, p), rotated = s->frequencies;
       rotate_and_store(me, m, s, p);
-      if (index == m->last_attention) picked = p->logit_rows, rows = p->logit_count;
+      if (index == m->last_attention) {
+        picked = p->logit_rows, rows = p->logit_count;
+        for (int row = 0; adapted && row < rows; row++) slots[row] = slots[picked[row]];
+      }
       if (!rows) return;
       attend_all(me, s, p);
-      stage_attended(me, s, p, rows, picked);
+      stage_attended(me, s, p, adapted, rows, picked);
     } else {
-      stage_activation(me, s, p, rows);
+      stage_activation(me, s, p, adapted, rows);
     }
-    project_down(me, m, s, p, rows);
+    project_down(me, m, s, p, adapted, rows);
     last = s;
   }
   if (!picked) {
-    stage_residual(me, m, p, last, NULL, NULL, rows, NULL);
+    stage_residual(me, m, p, last, NULL, NULL, NULL, rows, NULL);
     if (end < m->count || !p->logit_count) return;
     barrier(me);
     last = NULL;
   }
-  stage_residual(me, m, p, last, m->norm, &m->head, p->logit_count, p->logit_rows);
-  multiply(me, &m->head, NULL, p->staged, p->logit_count, p->logits);
+  stage_residual(me, m, p, last, m->norm, &m->head, NULL, p->logit_count, p->logit_rows);
+  multiply(me, &m->head, NULL, NULL, p->staged, p->logit_count, p->logits);
 }
 
 void forward(const Model *m, const Pass *p, int first, int end) {
@@ -195,8 +216,22 @@ void linear(const Linear *layer, const float *x, int rows, void *staged, float *
 #pragma omp parallel num_threads(MIN(threads, MAX_THREADS))
   {
     Member me = join(&team);
-    SHARE(&me, row, rows) stage_row(layer, staged, row, rows, x + row * layer->inputs);
-    multiply(&me, layer, NULL, staged, rows, out);
+    SHARE(&me, row, rows) stage_row(layer, NULL, staged, row, rows, x + row * layer->inputs);
+    multiply(&me, layer, NULL, NULL, staged, rows, out);
+  }
+}
+
+void add_lora(const Lora *lora, const LoraRows *batch, const float *x, int rows, int inputs, float *out,
+              int64_t stride, int threads) {
+  Team team = {0};
+#pragma omp parallel num_threads(MIN(threads, MAX_THREADS))
+  {
+    Member me = join(&team);
+    SHARE(&me, row, rows) keep_lora_input(lora, batch, row, x + (int64_t)row * inputs, inputs);
+    barrier(&me);
+    shrink(&me, lora, batch, rows);
+    barrier(&me);
+    expand(&me, lora, batch, rows, out, stride);
   }
 }
 

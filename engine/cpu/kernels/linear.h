@@ -1,10 +1,14 @@
 // A linear layer, whose weights are either plain (unquantised) numbers or quantised blocks.
 #pragma once
+#include "lora.h"
 #include "plain.h"
 #include "quantised.h"
 
 // Converts one input row, out of `rows`, to the layout and number format that the layer's kernel reads.
-static void stage_row(const Linear *layer, void *staged, int row, int rows, const float *x) {
+// Here and below, `adapted` is null if no row has an adapter.
+static void stage_row(const Linear *layer, const LoraRows *adapted, void *staged, int row, int rows,
+                      const float *x) {
+  if (adapted && layer->lora.a) keep_lora_input(&layer->lora, adapted, row, x, layer->inputs);
   if (layer->weights) stage_plain(staged, row, rows, x, layer->inputs);
   else if (layer->types == 1 << FP8) stage_floats(staged, row, rows, x, layer->inputs, layer->lead, layer->groups);
   else stage_rounded(staged, row, rows, x, layer->inputs, layer->lead, layer->groups, layer->types);
@@ -23,11 +27,16 @@ static void plan_prefetch(Member *me, const Linear *layer) {
 
 // out: [rows, layer->outputs]. `next` is the following layer, or null.
 // One barrier waits for the staged rows, and another for the whole result.
-static void multiply(Member *me, const Linear *layer, const Linear *next, const void *staged, int rows,
-                     float *out) {
+static void multiply(Member *me, const Linear *layer, const Linear *next, const LoraRows *adapted,
+                     const void *staged, int rows, float *out) {
+  int adapts = adapted && layer->lora.a;
   barrier(me);
+  if (adapts) shrink(me, &layer->lora, adapted, rows);
   if (layer->weights) multiply_plain(me, layer, staged, rows, out);
   else multiply_parts(me, layer->parts, layer->groups, staged, rows, layer->bias, out, layer->outputs);
   plan_prefetch(me, next);
+  barrier(me);
+  if (!adapts) return;
+  expand(me, &layer->lora, adapted, rows, out, layer->outputs);
   barrier(me);
 }

@@ -19,6 +19,7 @@ from engine.cuda.matmul.linear import TritonLinear
 from engine.cuda.matmul.table import TritonTable
 from engine.cuda.routing import FEW_PAIRS
 from engine.cuda.startup.comparison import PROBE_ROWS, expect_close, expect_same, normal, repeated
+from engine.cuda.startup.lora_check import check_lora
 from engine.cuda.startup.products import Product
 from engine.cuda.startup.round_checks import check_round_kernels
 from engine.device.memory import to_device
@@ -107,6 +108,10 @@ class ModelChecks:
     def _add_product(
         self, layer: LinearLayer, dtype: torch.dtype | None = None, gated: MlpLayer | None = None
     ) -> None:
+        if lora := layer.lora:
+            self.checks[f"LoRA {lora.a.shape} {lora.b.shape}"] = Check(
+                Kernel.LORA, partial(check_lora, layer)
+            )
         for part in layer.parts:
             assert isinstance(part, TritonLinear)
             name = f"{part.signature} {dtype} {gated and gated.spec}"

@@ -40,11 +40,11 @@ class AttentionLayer(SublayerOp):
         return [*halves[::2], *cached, *halves[1::2]]
 
     def __call__(self, x: torch.Tensor, batch: ForwardPass) -> torch.Tensor:
-        projected = self.qkv(x)
+        projected = batch.project(self.qkv, x)
         attended = batch.attend(self, projected).flatten(1)
         if self.spec.gated:
             attended = batch.times_sigmoid(attended, projected[:, -attended.shape[1] :])
-        return batch.sum_ranks(self.out(attended))
+        return batch.sum_ranks(batch.project(self.out, attended))
 
     def store(self, projected: torch.Tensor, batch: ForwardPass) -> None:
         keys, values = self._by_head(projected)[:, self.heads :].split(self.kv_heads, dim=1)[:2]

@@ -13,8 +13,8 @@ from engine.nn.layers.base import Location, SublayerOp
 from engine.nn.layers.mlp import MlpLayer
 from engine.nn.linear import LinearLayer
 from engine.nn.norm import Norm
-from engine.nn.weight_format import WeightSlice
 from engine.nn.weight_reader import WeightReader
+from engine.nn.weight_slice import WeightSlice
 
 
 class ExpertsLayer(SublayerOp):

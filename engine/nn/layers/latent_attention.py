@@ -7,8 +7,8 @@ import torch
 from engine.model.kinds import LatentAttention
 from engine.nn.forward_pass import ForwardPass
 from engine.nn.layers.base import Location, SublayerOp
-from engine.nn.weight_format import ALL
 from engine.nn.weight_reader import WeightReader
+from engine.nn.weight_slice import ALL
 
 _EPSILON = 1e-6  # The latent norms use this, whatever the config says.
 
@@ -38,9 +38,9 @@ class LatentLayer(SublayerOp):
 
     def __call__(self, x: torch.Tensor, batch: ForwardPass) -> torch.Tensor:
         spec = self.spec
-        queries, keys = self._down(x).tensor_split([-self._cached], dim=1)
+        queries, keys = batch.project(self._down, x).tensor_split([-self._cached], dim=1)
         if self._query:
-            queries = self._query(batch.norm(queries, self._query_norm))
+            queries = batch.project(self._query, batch.norm(queries, self._query_norm))
         queries, query_turns = queries.unflatten(1, (self.heads, -1)).tensor_split([spec.plain_dim], 2)
         compressed, key_turns = keys[:, None].tensor_split([spec.rank], dim=2)
         if spec.interleaved:
@@ -52,7 +52,7 @@ class LatentLayer(SublayerOp):
         attended = batch.attend_latent(
             self, self.into_latent(queries), batch.rotate(query_turns, spec.rotary), keys
         )
-        return batch.sum_ranks(self._out(self.from_latent(attended).flatten(1)))
+        return batch.sum_ranks(batch.project(self._out, self.from_latent(attended).flatten(1)))
 
     def attend(
         self, queries: torch.Tensor, rotated: torch.Tensor, keys: torch.Tensor, batch: ForwardPass

@@ -48,7 +48,8 @@ class LinearAttentionLayer(SublayerOp):
         self.norm = Norm(reader.exact(f"{prefix}.norm.weight", (spec.value_dim,)), reader.spec.norms.epsilon)
 
     def __call__(self, x: torch.Tensor, batch: ForwardPass) -> torch.Tensor:
-        return batch.sum_ranks(self._out(batch.attend_linear(self, self._in(x))))
+        attended = batch.attend_linear(self, batch.project(self._in, x))
+        return batch.sum_ranks(batch.project(self._out, attended))
 
     def attend(self, projected: torch.Tensor, batch: ForwardPass) -> torch.Tensor:
         """Advances the cache, and returns the normalised and gated results: [rows, heads * value_dim]."""

@@ -30,7 +30,7 @@ class MlpLayer(SublayerOp):
 
     def partial(self, x: torch.Tensor, batch: ForwardPass) -> torch.Tensor:
         """This rank's partial sum of the output, before the all-reduce."""
-        return self.down(batch.up_and_activate(self, x))
+        return batch.project(self.down, batch.up_and_activate(self, x))
 
     def activate(self, projected: torch.Tensor) -> torch.Tensor:
         spec = self.spec

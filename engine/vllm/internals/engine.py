@@ -108,12 +108,18 @@ class InProcessEngine:
         return Occupancy(running, waiting, round(self._scheduler.kv_cache_manager.usage * self.blocks))
 
     def add(
-        self, key: str, prompt: Sequence[int], answer: Sequence[int], salt: str, params: SamplingParams
+        self,
+        key: str,
+        prompt: Sequence[int],
+        answer: Sequence[int],
+        salt: str,
+        params: SamplingParams,
+        priority: int = 0,
     ) -> None:
         """A resumed request's `answer` is added as output tokens, for penalties and `min_tokens` to count."""
         inputs = tokens_input(list(prompt), cache_salt=salt or None)
         processed = self._engine.input_processor.process_inputs(
-            key, inputs, params, supported_tasks=("generate",)
+            key, inputs, params, supported_tasks=("generate",), priority=priority
         )
         request, wave = self._core.preprocess_add_request(processed)
         if answer:
@@ -212,7 +218,6 @@ def _padded(chain: Sequence[int], length: int) -> list[int]:
 
 def _logprobs(stored: Any) -> Iterator[Logprobs]:
     """In each of vLLM's rows the sampled token's logprob comes first, and then the top logprobs."""
-    for tokens, values in (
-        zip(stored.logprob_token_ids.tolist(), stored.logprobs.tolist(), strict=True) if stored else ()
-    ):
-        yield Logprobs(values[0], tuple(zip(tokens[1:], values[1:], strict=True)))
+    columns = (stored.logprob_token_ids, stored.logprobs, stored[2]) if stored else ()  # The last has ranks.
+    for tokens, values, rank in zip(*[each.tolist() for each in columns], strict=True):
+        yield Logprobs(values[0], tuple(zip(tokens[1:], values[1:], strict=True)), rank)

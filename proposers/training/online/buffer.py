@@ -10,6 +10,9 @@ from proposers.training.online.split import PromptSignature
 
 MAX_SAMPLES, MAX_BYTES = 1024, 512 << 20
 MAX_REPEATS, MAX_NEAR_DUPLICATES = 4, 8
+# Samples from the target's earlier weights are dropped once this many prompts have been answered since. A
+# trainer may change the weights every few dozen requests, which would be too few to train and evaluate on.
+PROMPTS_ACROSS_UPDATES = 96
 _NUMBER_BYTES = 40  # the size of a Python int and of its slot in a tuple
 
 
@@ -46,6 +49,7 @@ class SampleBuffer:
                 self._remove(repeats[0])
             while len(self._buffered) > self._max_samples or self.bytes > self._max_bytes:
                 self._remove(next(iter(self._buffered)))
+            self._drop_outdated(sample.fingerprint)
 
     def buffered(self) -> list[BufferedSample]:
         """Returns the samples, oldest first."""
@@ -61,6 +65,14 @@ class SampleBuffer:
                     counts[buffered.prompt.group] += 1
                     if counts[buffered.prompt.group] > MAX_NEAR_DUPLICATES:
                         self._remove(buffered)
+
+    def _drop_outdated(self, fingerprint: str) -> None:
+        later_prompts: set[int] = set()
+        for buffered, key in list(reversed(self._buffered.items())):
+            if len(later_prompts) < PROMPTS_ACROSS_UPDATES:
+                later_prompts.add(key)
+            elif buffered.sample.fingerprint != fingerprint:
+                self._remove(buffered)
 
     def _remove(self, buffered: BufferedSample) -> None:
         del self._buffered[buffered]

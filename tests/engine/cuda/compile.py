@@ -74,8 +74,8 @@ def assert_expands_in_registers(ptx, what):
     assert not re.search(r"ld\.global|st\.shared|stmatrix|shfl\.", loop), what
 
 
-def passes(spec, sizes, quantization=None, dtype=torch.bfloat16):
-    decoder = shapes.empty_decoder(spec, META, quantization, dtype)
+def passes(spec, sizes, quantization=None, dtype=torch.bfloat16, **lora):
+    decoder = shapes.empty_decoder(spec, META, quantization, dtype, **lora)
     for rows in sizes:
         decoder.forward_on_device(*shapes.empty_inputs(decoder, rows))
     return decoder
@@ -113,7 +113,7 @@ def main(gpu, everything=False):
     if GPUS[gpu][0] >= 89:
         passes(replace(shapes.QUANTISED_MIXTURE, fp8_activations="group"), (1,), "FP8")
     launch_all(torch.device("cpu"))
-    passes(shapes.LATENT, (1,))
+    passes(shapes.LATENT, (1,), max_lora_rank=16)
     round_steps(passes(shapes.HYBRID, (1,)))
     passes(shapes.BLOCK_HEAD, (1,))
     if not everything:
@@ -122,6 +122,7 @@ def main(gpu, everything=False):
         passes(spec, (1, 32, 256))
     passes(shapes.DRAFT, (1, 8192), dtype=torch.float32)
     passes(shapes.GROUPED_MIXTURE, (1,))
+    passes(shapes.LLAMA, (1, 8192), max_lora_rank=64)
     for name, spec, quantization in shapes.families(fp8_activations=GPUS[gpu][0] >= 89):
         print(name, file=sys.stderr)
         passes(spec, (1, 8192), quantization)

@@ -8,6 +8,7 @@ import torch
 
 from engine.cache.kv_cache import KVCache
 from engine.cuda.decoder import GraphDecoder
+from engine.cuda.matmul.lora import PANEL_WIDTH
 from engine.cuda.weight_format import TritonFormat
 from engine.device.parallel import Shard
 from engine.loader.config import config_from
@@ -17,6 +18,7 @@ from engine.model.families import find
 from engine.model.kinds import BlockConvolution, Experts, LatentAttention, LinearAttention, Mlp, Rotary
 from engine.model.spec import FINAL
 from engine.native.benchmark import RandomTensors, dense_shape
+from engine.nn.adapters import add_lora_tables
 from engine.nn.weights import WeightLoader
 from engine.quant.matrix import QuantMatrix
 from tests.support.models import ARCHITECTURES
@@ -85,13 +87,19 @@ class _EmptyTensors(RandomTensors):
         return QuantMatrix(type, blocks, plain.shape[1])
 
 
-def empty_decoder(spec, device, quantization=None, dtype=torch.bfloat16, aux_layers=(0, FINAL)):
+def empty_decoder(
+    spec, device, quantization=None, dtype=torch.bfloat16, aux_layers=(0, FINAL), max_lora_rank=0
+):
     """For the meta device, or for fake tensors."""
     tensors = _EmptyTensors(spec.vocab_size, dtype, device, quantization)
     weights = WeightLoader(
         spec, tensors, Shard(), TritonFormat(device, dtype, None, spec.fp8_activations)
     ).load()
-    cache = KVCache(spec, Shard(), 64, dtype, device, aux_layers, window_pages=48)
+    if max_lora_rank:
+        add_lora_tables(weights, 2, max_lora_rank, PANEL_WIDTH, dtype)
+    cache = KVCache(
+        spec, Shard(), 64, dtype, device, aux_layers, window_pages=48, has_adapters=max_lora_rank > 0
+    )
     return GraphDecoder(spec, weights, cache, Shard(), 512)
 
 

@@ -87,6 +87,14 @@ def test_the_captured_region_stays_on_the_device(fake_gpu, spec, quantization):
         assert {"_attend", "_multiply", "_store_rows"} <= set(fake_gpu)
 
 
+def test_adapters_stay_on_the_device(fake_gpu):
+    decoder = shapes.empty_decoder(shapes.DRAFT, torch.device("cuda"), max_lora_rank=16)
+    decoder.forward_on_device(*(inputs := shapes.empty_inputs(decoder, 8)))
+    with CapturedRegion():
+        decoder.forward_on_device(*inputs)
+    assert {"_shrink", "_expand"} <= set(fake_gpu)
+
+
 def test_a_dense_layer_is_nine_kernels(fake_gpu):
     decoder = shapes.empty_decoder(shapes.LLAMA, torch.device("cuda"))
     decoder.forward_on_device(*shapes.empty_inputs(decoder, 4))

@@ -8,15 +8,14 @@ from dataclasses import replace
 
 import pytest
 
-from app.api.service import ApiService
 from app.chat import output_grammar
 from app.chat.chat_format import ChatFormat
 from app.chat.prompt_tokenizer import PromptTokenizer
 from app.config.server import ServerConfig
 from app.grammar import schema_rules
-from app.http.routes import create_api
 from app.protocol.requests import StructuredOutputs
 from tests.support.engine import Engine, generation
+from tests.support.local import api_of, service_of
 from tests.support.wire import Answer, Replica, until
 
 ENDLESS = 500
@@ -152,7 +151,7 @@ def test_an_http_client_that_leaves_takes_all_of_its_choices_with_it(engine, mom
         async with Replica(engine) as replica:
             client, received, sent = await replica.ingress(), asyncio.Queue(), asyncio.Queue()
             received.put_nowait({"type": "http.request", "body": json.dumps(body).encode()})
-            api = create_api(ApiService("tiny", prompts, client), None, None)
+            api = api_of(service_of(prompts, client))
             call = asyncio.create_task(api(scope, received.get, sent.put))
             leave = (
                 call.cancel

@@ -1,6 +1,13 @@
 from concurrent.futures import ThreadPoolExecutor
 
-from proposers.training.online.buffer import MAX_NEAR_DUPLICATES, MAX_REPEATS, SampleBuffer
+from msgspec import structs
+
+from proposers.training.online.buffer import (
+    MAX_NEAR_DUPLICATES,
+    MAX_REPEATS,
+    PROMPTS_ACROSS_UPDATES,
+    SampleBuffer,
+)
 from proposers.training.online.split import HeldOutSplit
 from tests.support.learning import plain_sample
 
@@ -42,6 +49,17 @@ def test_only_the_latest_variants_of_one_request_are_kept():
         buffered.prompt = prompt
     buffer.drop_near_duplicates()
     assert firsts(buffer) == [5000, *range(30 - MAX_NEAR_DUPLICATES, 30)]
+
+
+def test_samples_of_earlier_weights_give_way_once_enough_prompts_have_come_since():
+    buffer, updated_at = SampleBuffer(), 2 * PROMPTS_ACROSS_UPDATES
+    kept = []
+    for token in range(2 * updated_at):
+        buffer.add(structs.replace(plain_sample([token]), fingerprint="old" if token < updated_at else "new"))
+        kept.append(firsts(buffer))
+    assert kept[updated_at - 1] == list(range(updated_at))
+    assert kept[updated_at] == list(range(updated_at + 1 - PROMPTS_ACROSS_UPDATES, updated_at + 1))
+    assert kept[-1] == list(range(updated_at, 2 * updated_at))
 
 
 def test_threads_may_add_at_once():

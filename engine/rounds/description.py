@@ -1,0 +1,39 @@
+"""Describes a replica's settings and the costs that its controller has learned, as JSON for `/stats`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from engine.controller.controller import Controller
+from engine.controller.proposer_handle import ProposerHandle
+from engine.messages import TargetInfo
+
+_DESCRIBED_ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 64, 128, 256, 512)
+
+
+def describe_replica(
+    target: TargetInfo, controller: Controller, handles: Sequence[ProposerHandle]
+) -> dict[str, Any]:
+    rows, timing = [n for n in _DESCRIBED_ROWS if n <= target.max_rows], controller.timing
+    return {
+        "max_model_len": target.max_model_len,
+        "max_num_seqs": target.max_running,
+        "pass_seconds": {str(n): timing.costs(n) for n in rows},
+        "overhead_seconds": timing.overhead,
+        "kernel_faults": list(target.kernel_faults),
+        "proposers": [
+            {
+                "name": handle.name,
+                "method": handle.options.method,
+                "num_speculative_tokens": handle.options.depth,
+                "share": handle.options.share[1] - handle.options.share[0],
+                "draft_ahead": handle.options.ahead,
+                "one_pass": handle.info.one_pass,
+                "inside_target": handle.info.inside_target,
+                "available": handle.available,
+                "kernel_faults": list(handle.info.kernel_faults),
+                "pass_seconds": {str(n): handle.costs(n) for n in rows} if handle.runs_model else None,
+                "call_seconds": {str(n): controller.allotter.call_seconds(handle, n) for n in rows},
+            }
+            for handle in handles
+        ],
+    }
