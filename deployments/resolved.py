@@ -41,6 +41,7 @@ class ResolvedConfig:
     max_num_seqs: int | None = None  # For this limit and the next, None takes the device's default.
     max_num_batched_tokens: int | None = None
     spare_gpu: float = 0.0  # the share of each rank's GPU that is left for drafts with no GPU of their own
+    lora_modules: tuple[tuple[str, str], ...] = ()  # the name and path of each adapter to load at the start
 
     def with_limits(self, runtime: Runtime, limits: tuple[int, int]) -> Runtime:
         seqs, tokens = self.max_num_seqs or limits[0], self.max_num_batched_tokens or limits[1]

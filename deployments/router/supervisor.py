@@ -102,7 +102,7 @@ class RouterSupervisor:
                 [self._worker], self._worker.connect.remote(ranks, self._endpoints), timeout
             )
             self._update_proposers()
-            await self._target.publish.remote(myself, address)
+            await self._target.publish.remote(myself, address, self._worker)
             self._serving.set()
             self._served = True
             await stalls.await_long_call(

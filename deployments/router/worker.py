@@ -12,10 +12,13 @@ from deployments.metrics.client import MetricsClient
 from deployments.placement import ActorInfo, Placement, this_node
 from deployments.resolved import ResolvedConfig
 from deployments.router.handles import ProposerHandles
+from deployments.router.rank_updates import RankUpdates
 from deployments.supervision import stalls
+from deployments.target.staging import Staged
 from engine.host import heap
 from engine.logs import logger
 from engine.rounds.router import Router
+from engine.serving_state import ServingState
 from engine.stats.cluster import RouterReport
 from engine.stats.counts import Counts
 from engine.wire.remote_target import RemoteTarget
@@ -33,6 +36,8 @@ class RouterWorker:
         self._resolved, self._node = resolved, this_node()
         self._target = RemoteTarget(self._node.id, self._note_loss)
         self._handles = ProposerHandles(self._target)
+        self._updates = RankUpdates(is_native=resolved.vllm is None)
+        self._applying = asyncio.Lock()  # The ranks take one change at a time, and none while they start.
         self._metrics = MetricsClient(resolved)
         self._id, self._sequence = uuid.uuid4().hex, count()
         self._tasks: list[asyncio.Task[None]] = []
@@ -45,7 +50,9 @@ class RouterWorker:
     async def connect(self, ranks: list[ActorInfo], endpoints: ProposerEndpoints) -> Address:
         """Connects to these ranks and returns the router's address. Raises TargetLostError if they fail."""
         self._ranks, self._endpoints = ranks, endpoints
-        await self._target.connect([rank.address for rank in ranks if rank.address])
+        async with self._applying:
+            await self._target.connect([rank.address for rank in ranks if rank.address])
+            await self._updates.connect(ranks)
         if not self._tasks:
             self._start()
         await self.set_handles(self._endpoints)
@@ -68,6 +75,17 @@ class RouterWorker:
             self._rounds.set_handles(await self._handles.update(endpoints, self._ranks))
             self._connect_trainers(endpoints)
         return self._handles.error
+
+    async def apply(self, state: ServingState, staged: Staged) -> None:
+        """Changes the ranks, and then the router. Raises ConfigError if the ranks cannot wake."""
+        async with self._applying:
+            if state.sequence < self._rounds.state.sequence:
+                return
+            await self._updates.apply(staged, state.sleep_level)
+            self._server.set_state(state)
+            in_use = {request.sampling.adapter for request in self._rounds.requests.values()}
+            await self._updates.keep_adapters(in_use.union(staged.adapters))
+        await self._server.settle()
 
     async def num_requests(self) -> int:
         return len(self._rounds.requests) if self._tasks else 0

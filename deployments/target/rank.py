@@ -3,14 +3,16 @@
 import asyncio
 import os
 import socket
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import psutil
 
 from deployments.placement import Placement, prepare_worker, this_node
 from deployments.resolved import DraftEntry, ResolvedConfig
+from deployments.target.staging import StagedWeights
 from engine.contracts import Proposer, Rank
 from engine.device.batch_limits import device_limits
 from engine.host import heap
@@ -74,13 +76,15 @@ class TargetRank:
         self._listener = socket.create_server((self._placement.address, 0))
         return int(self._listener.getsockname()[1])
 
-    async def load(self, resolved: ResolvedConfig, threads: int, group: RankGroup) -> None:
+    async def load(
+        self, resolved: ResolvedConfig, threads: int, group: RankGroup, update: StagedWeights | None
+    ) -> None:
         share = resolved.runtime.share_for(resolved.hardware.gpu_fraction)
         runtime = replace(resolved.runtime, device=self._placement.device, gpu_memory_share=share)
         self._resolved, self._runtime = resolved, resolved.with_limits(runtime, group.limits)
 
         def load() -> None:
-            self._target = target = self._load(threads, group.rendezvous)
+            self._target = target = self._load(threads, group.rendezvous, update)
             if self._rank:
                 self._loop.rank_server.follow(target)
             else:
@@ -91,6 +95,15 @@ class TargetRank:
     async def host_drafts(self, drafts: Sequence[DraftEntry]) -> dict[str, ProposerInfo]:
         """Loads these colocated proposers, and drops any others. Requests go on meanwhile."""
         return await asyncio.wrap_future(self._loop.call_while_serving(lambda: self._host(drafts)))
+
+    async def admin(self, method: str, *arguments: Any) -> Any:
+        """Calls a method of `RankAdmin`, which only the native backend has."""
+        return await getattr(self._admin, method)(*arguments)
+
+    async def produce(self, method: str, *arguments: Any) -> AsyncIterator[Any]:
+        """As `admin`, for a generator. Its items go to the object store, and belong to the caller."""
+        async for item in getattr(self._admin, method)(*arguments):
+            yield item
 
     def _init_device(self, places: Sequence[Placement]) -> tuple[int, int]:
         """Ray shows a rank only its own GPU, but a fast all-reduce writes into its neighbours' memory."""
@@ -105,19 +118,19 @@ class TargetRank:
             os.environ["LOCAL_RANK"] = "0"
         return device_limits(self._placement.device)
 
-    def _load(self, threads: int, rendezvous: tuple[str, int] | None) -> Rank:
+    def _load(self, threads: int, rendezvous: tuple[str, int] | None, update: StagedWeights | None) -> Rank:
         with heap.importing():
             import torch
 
+            from deployments.target.rank_admin import RankAdmin
             from engine.device.parallel import Shard
-            from engine.native.loading import load_target
-            from engine.native.target import NativeTarget
             from engine.vllm.target import VllmTarget
 
         torch.set_num_threads(threads)
         resolved, runtime, shard = self._resolved, self._runtime, Shard(self._rank, self._size)
-        if rendezvous and (runtime.device == "cpu" or torch.cuda.is_available()):  # Otherwise loading fails.
+        if rendezvous or resolved.vllm is None:  # A native rank may later join a trainer's group.
             self._choose_interface()
+        if rendezvous and (runtime.device == "cpu" or torch.cuda.is_available()):  # Otherwise loading fails.
             shard.join(*rendezvous, runtime.device, self._listener.detach() if self._listener else None)
         if self._rank == 0:
             self._host(resolved.colocated)  # They load first, since the target's KV cache takes the rest.
@@ -125,8 +138,8 @@ class TargetRank:
         if resolved.vllm is None:
             if shared:  # Their memory is on top of the target's share, and counts as this process's.
                 runtime = _beside_the_rest(runtime)
-            self._native = NativeTarget(load_target(resolved.spec, runtime, shard), runtime)
-            return self._native
+            self._admin = RankAdmin(self._loop, resolved.spec, runtime, shard, update)
+            return self._admin.target
         os.environ.setdefault("VLLM_HOST_IP", self._placement.address)
         share = runtime.gpu_memory_share * (1 - _HEAD_MEMORY_SHARE * (len(shared) < len(resolved.colocated)))
         return VllmTarget(
@@ -152,7 +165,7 @@ class TargetRank:
         proposer.grammars = self._resolved.grammars()
         proposer.states = lambda positions, aux_layers: self._target.states(positions, aux_layers)
         if self._resolved.vllm is None:
-            proposer.device_states = lambda positions, layers: self._native.device_states(positions, layers)
+            proposer.device_states = lambda at, layers: self._admin.target.device_states(at, layers)
         return proposer
 
     def _choose_interface(self) -> None:

@@ -1,6 +1,7 @@
 """The Target deployment, which owns the placement groups and actors of the tensor-parallel ranks.
 
-Since it knows every router, it also gives the ingresses the routers' addresses.
+Since it knows every router, it also gives the ingresses the routers' addresses, and carries out their admin
+routes.
 """
 
 import asyncio
@@ -23,8 +24,11 @@ from deployments.placement import ActorInfo
 from deployments.resolved import ResolvedConfig
 from deployments.supervision import stalls
 from deployments.supervision.long_poll import PolledVersion
+from deployments.target.control import ServerControl
 from deployments.target.rank import RankGroup, TargetRank
-from engine.errors import ConfigError, TargetLostError
+from deployments.target.staging import WEIGHTS_LOST, StagedWeights
+from deployments.target.transfer import WeightTransfer
+from engine.errors import ConfigError, RequestError, TargetLostError
 from engine.logs import logger
 from engine.wire.sockets import Address
 
@@ -96,6 +100,8 @@ class TargetSupervisor:
         self._tasks: list[asyncio.Task[None]] = []
         self._failures: dict[int, str] = {}  # by replica, the cause of a failed start until it serves again
         self._watchers: set[asyncio.Task[None]] = set()
+        self._control, self._changing = ServerControl(resolved, self._started_ranks), asyncio.Lock()
+        self._transfer = WeightTransfer(self._control, resolved.tensor_parallel_size)
 
     async def reconfigure(self, _: dict[str, Any]) -> None:
         """Serve calls this once at start, and fails the deployment if it raises."""
@@ -104,6 +110,8 @@ class TargetSupervisor:
             store = internals.ClusterStore(f"{self._resolved.instance}/target")
             if "started" not in store:  # After a restart, it must run even with no ranks, to report why.
                 await asyncio.gather(*builds)
+                for name, path in self._resolved.lora_modules:
+                    await self._control.load_adapter(name, path)
                 store["started"] = b"1"
             loops = self._reap(), MetricsClient(self._resolved).keep_beating()
             self._tasks = [asyncio.create_task(loop) for loop in loops]
@@ -124,7 +132,8 @@ class TargetSupervisor:
             return FailedStart.of(error)
         return ranks
 
-    async def publish(self, router: "ActorHandle[Any]", address: Address) -> None:
+    async def publish(self, router: "ActorHandle[Any]", address: Address, worker: Any) -> None:
+        await self._control.enrol(worker)
         for replica, assignment in self._assignments.items():
             if assignment.router == router:
                 assignment.address = address
@@ -142,6 +151,37 @@ class TargetSupervisor:
         addresses = tuple(each.address for each in self._assignments.values() if each.address)
         causes = [self._failures.get(replica) for replica in self._assignments]
         return RouterListing(self._version.name, addresses, causes[0] if causes and all(causes) else None)
+
+    async def admin(self, operation: str, *arguments: Any) -> Any:
+        """Runs a method of `ServerControl`, or of `WeightTransfer` after "transfer.". It never raises."""
+        if operation in ("state", "world_size"):  # These two are answered even during a long change.
+            ranks = len(self._assignments) * self._resolved.tensor_parallel_size
+            return self._control.state if operation == "state" else ranks
+        # A change is carried through even if its client leaves.
+        return await asyncio.shield(asyncio.create_task(self._change(operation, arguments)))
+
+    async def _change(self, operation: str, arguments: tuple[Any, ...]) -> RequestError | None:
+        owner = self._transfer if operation.startswith("transfer.") else self._control
+        try:
+            async with self._changing:
+                await getattr(owner, operation.removeprefix("transfer."))(*arguments)
+        except RequestError as error:
+            return RequestError(*error.args)  # The traceback would keep a refused update in memory.
+        except ConfigError as error:
+            return RequestError(str(error))
+        except ray.exceptions.RayError as error:
+            logger.warning("A change of the server failed: %s", error)
+            return RequestError(f"A rank failed, so nothing was changed: {FailedStart.of(error).cause}", 503)
+        return None
+
+    def _started_ranks(self) -> list[Any]:
+        builds = [assignment.building for _, assignment in sorted(self._assignments.items())]
+        return [
+            rank.handle
+            for each in builds
+            if each.done() and not each.exception()
+            for rank in each.result()[1]
+        ]
 
     async def __del__(self) -> None:
         """Serve stops all deployments at once, and the ranks must outlast the routers' requests."""
@@ -192,13 +232,17 @@ class TargetSupervisor:
                         self._failures.pop(replica, None)
 
     async def _build(self, replica: int) -> tuple[PlacementGroup, list[ActorInfo]]:
-        group, ranks = place_ranks(self._resolved)
+        (group, ranks), update = place_ranks(self._resolved), self._control.staged.weights
         try:
             await self._await_placement(replica, group, ranks)
-            loading = stalls.await_long_call(ranks, self._load(replica, ranks), stalls.LOADING_SECONDS)
+            loading = stalls.await_long_call(
+                ranks, self._load(replica, ranks, update), stalls.LOADING_SECONDS
+            )
             members = await placement.unwrap_config_error(loading)
-        except BaseException:
+        except BaseException as error:
             ray.util.remove_placement_group(group)
+            if str(error) == WEIGHTS_LOST and self._control.staged.weights is update:
+                await self._control.forget_weights()
             raise
         for rank in ranks:
             watcher = asyncio.create_task(_kill_if_stalled(rank))
@@ -216,7 +260,7 @@ class TargetSupervisor:
         finally:
             started.cancel()
 
-    async def _load(self, replica: int, ranks: list[Any]) -> list[ActorInfo]:
+    async def _load(self, replica: int, ranks: list[Any], update: StagedWeights | None) -> list[ActorInfo]:
         resolved, hardware = self._resolved, self._resolved.hardware
         places = await asyncio.gather(*(rank.locate.remote(hardware.cpu_cores) for rank in ranks))
         addresses, limits = zip(
@@ -228,7 +272,7 @@ class TargetSupervisor:
         threads = [p.num_threads(hardware, neighbours[p.node] * groups_per_node) for p in places]
         group = RankGroup(addresses, rendezvous, min(limits))  # All ranks must schedule with equal limits.
         await asyncio.gather(
-            *(r.load.remote(resolved, n, group) for r, n in zip(ranks, threads, strict=True))
+            *(r.load.remote(resolved, n, group, update) for r, n in zip(ranks, threads, strict=True))
         )
         return [
             ActorInfo("target", ranks[i], place, resolved.spec.name, replica, i, addresses[i])
