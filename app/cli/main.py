@@ -7,7 +7,7 @@ import click
 
 from engine.errors import ConfigError
 
-_COMMANDS = ["bench", "bench-engine", "check", "doctor", "serve", "train", "tune", "update"]
+_COMMANDS = ["bench", "bench-engine", "check", "doctor", "run-batch", "serve", "train", "tune", "update"]
 
 
 class _Commands(click.Group):

@@ -4,7 +4,7 @@ import logging
 import re
 import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import nullcontext, suppress
 from typing import Any
@@ -30,13 +30,18 @@ def launch(
     address: str,
     planning: Sequence[Future[DeploymentPlan]],
     folders: Sequence[str],
+    job: Callable[[str], None] | None = None,
 ) -> None:
-    """`folders` are where the workers look for modules first."""
+    """`folders` are where the workers look for modules first. The server ends when `job` does."""
     run = _Launcher(schema, shared=address != "local")
     try:
         _connect(address, folders)
-        run.start(planning)
-        run.watch()
+        url = run.start(planning)
+        if job:
+            run.is_quiet = True  # The workers' lines would break the job's progress bar.
+            job(url)
+        else:
+            run.watch()
     except KeyboardInterrupt:
         say("Finishing the requests under way. Another Ctrl-C stops at once." if run.ready else "Stopping.")
     except (ray.exceptions.RayError, TimeoutError) as error:
@@ -77,9 +82,10 @@ class _Launcher:
     def __init__(self, schema: ServeDeploySchema, shared: bool) -> None:
         self._schema, self._shared = schema, shared
         self._names = [application.name for application in schema.applications]
-        self._started_serve = self._added = self._stopping = self.ready = False
+        self._started_serve = self._added = self._stopping = self.ready = self.is_quiet = False
 
-    def start(self, planning: Sequence[Future[DeploymentPlan]]) -> None:
+    def start(self, planning: Sequence[Future[DeploymentPlan]]) -> str:
+        """Returns the URL of the first application."""
         schema = self._schema
         for plan in filter(Future.done, planning):
             plan.result()  # A refused config need not wait for Serve.
@@ -101,8 +107,9 @@ class _Launcher:
         self._wait_until_running()
         url, self.ready = serve_internals.wait_for_routes(), True
         prefixes = [each.route_prefix for each in schema.applications if each.route_prefix]
-        places = " and ".join(url + prefix.rstrip("/") for prefix in prefixes) or "no HTTP route"
-        say(f"Outrider is ready at {places}")
+        places = [url + prefix.rstrip("/") for prefix in prefixes]
+        say(f"Outrider is ready at {' and '.join(places) or 'no HTTP route'}")
+        return places[0] if places else url
 
     def watch(self) -> None:
         while True:
@@ -123,9 +130,8 @@ class _Launcher:
 
     def _should_show(self, source: str, line: str) -> bool:
         """Hides the Router's log during shutdown, when it would report the other deployments as lost."""
-        return worth_showing(self._names, source, line) and not (
-            self._stopping and source.endswith(":Router")
-        )
+        is_hidden = self.is_quiet or (self._stopping and source.endswith(":Router"))
+        return worth_showing(self._names, source, line) and not is_hidden
 
     def _refusal(self, other: str, prefix: str | None) -> str:
         if other in self._names:

@@ -11,7 +11,7 @@ from app.launch.start import start
 from engine.errors import ConfigError
 
 # The batch is the server's only client, so the queue needs no bound and the access log has no reader.
-_DEFAULTS = {"max_waiting_requests": 1 << 20, "access_log": False}
+PRIVATE_SETTINGS = {"max_waiting_requests": 1 << 20, "access_log": False}
 
 
 def _stop_when_closed(channel: int) -> None:
@@ -26,7 +26,7 @@ def main() -> None:
     args, port = json.loads(sys.stdin.readline())
     threading.Thread(target=_stop_when_closed, args=(sys.stdin.fileno(),), daemon=True).start()
     try:
-        start(serve_config(args.pop("model"), _DEFAULTS | args, "127.0.0.1", port), "local")
+        start(serve_config(args.pop("model"), PRIVATE_SETTINGS | args, "127.0.0.1", port), "local")
     except (ConfigError, OSError) as error:
         sys.exit(f"Error: {error}")
     except KeyboardInterrupt:

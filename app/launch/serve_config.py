@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
+from app.config.fine_tunes import is_dev_mode, lora_pairs
 from app.config.flags import read_yaml
 from app.config.vllm_arguments import overlay, parse_server_config, translate
 from engine.errors import ConfigError
@@ -59,6 +60,8 @@ def serve_config(
         raise ConfigError("--name and --route-prefix need a file with exactly one Outrider application.")
     for application in outrider_applications(config):
         stated = overlay(application.get("args") or {}, args)
+        if is_dev_mode():  # The cluster that builds the application may have another environment.
+            stated = overlay({"admin_routes": True}, stated)
         parse_server_config(stated)
         application |= naming | {"args": _with_absolute_paths(translate(stated))}
         _check_naming(application.get("name", "default"), application.get("route_prefix", "/"))
@@ -99,6 +102,10 @@ def _with_absolute_paths(args: dict[str, Any]) -> dict[str, Any]:
     """Makes paths absolute for workers in other folders. A tokenizer that is no folder is a hub name."""
     if proposers := args.get("speculative_config"):
         args = args | {"speculative_config": _with_absolute_proposer_paths(proposers)}
+    if modules := args.get("lora_modules"):
+        pairs = [pair.split("=", 1) for pair in lora_pairs(modules)]
+        whole = [f"{name}={os.path.abspath(path) if os.path.isdir(path) else path}" for name, path in pairs]
+        args = args | {"lora_modules": whole}
     paths = {key: Path(args[key]) for key in ("download_dir", "tokenizer") if args.get(key)}
     return args | {
         key: str(path.absolute())

@@ -3,12 +3,13 @@
 import gc
 import multiprocessing
 import os
+import random
 import signal
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 _ROOT = Path(__file__).resolve().parents[2]
 _CONNECT_SECONDS = 10.0
+_PRIVATE_PORTS = range(26000, 29600)  # These lie below the ports that Ray and the workers may take meanwhile.
 # Ray's settings for a cluster that this command starts. The user's own environment overrides them.
 _OWN_CLUSTER = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray then binds loopback
@@ -47,8 +49,8 @@ _OWN_CLUSTER = {
 }
 
 
-def start(config: dict[str, Any], address: str) -> None:
-    """Serves in the foreground. Ray must not have been imported yet."""
+def start(config: dict[str, Any], address: str, job: Callable[[str], None] | None = None) -> None:
+    """Serves until Ctrl-C, or while `job` runs with the URL. Ray must not have been imported yet."""
     if address == "local":
         os.environ.update(_own_cluster_environment(config) | dict(os.environ))
         config = {"logging_config": {"enable_access_log": False}} | config
@@ -74,7 +76,7 @@ def start(config: dict[str, Any], address: str) -> None:
         if address == "local":
             _check_free(schema.http_options.host or "127.0.0.1", schema.http_options.port)
             _drop_inherited_variables(schema)
-        launch(schema, address, planning, _import_folders(config))
+        launch(schema, address, planning, _import_folders(config), job)
 
 
 def _drop_inherited_variables(schema: "ServeDeploySchema") -> None:
@@ -118,6 +120,14 @@ def _prepare_planner() -> None:
 def _import_folders(config: dict[str, Any]) -> list[str]:
     """Adds the working folder only if needed, since a user's `app` or `engine.py` would shadow ours."""
     return [str(_ROOT), os.getcwd()] if _has_other_applications(config) or Path.cwd() == _ROOT else []
+
+
+def free_port() -> int:
+    for port in random.sample(_PRIVATE_PORTS, len(_PRIVATE_PORTS)):
+        with suppress(ConfigError):
+            _check_free("127.0.0.1", port)
+            return port
+    raise ConfigError("No port is free on 127.0.0.1.")
 
 
 def _check_free(host: str, port: int) -> None:
