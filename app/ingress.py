@@ -5,6 +5,7 @@ import contextlib
 import os
 from typing import Any
 
+import ray
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
@@ -12,7 +13,8 @@ from starlette.types import ASGIApp
 from app.api.service import ApiService
 from app.chat.chat_format import ChatFormat
 from app.chat.prompt_tokenizer import PromptTokenizer
-from app.config.http import HttpConfig
+from app.config.server import ServerConfig
+from app.http.admin_routes import Admin
 from app.http.backpressure import ClientFlow
 from app.http.gc_tuning import favour_event_loop
 from app.http.middleware import with_middleware
@@ -38,22 +40,21 @@ class Ingress:
         self,
         resolved: ResolvedConfig,
         chat_format: ChatFormat,
-        http: HttpConfig,
+        config: ServerConfig,
         target: DeploymentHandle[Any],
         router: object,
     ) -> None:
         """`target` lists the routers' addresses. `router` is passed only to make Serve deploy the routers."""
         position, metrics = serve.get_replica_context().rank.rank, MetricsClient(resolved)
-        self._metrics, self._http = IngressMetrics(metrics, position), http
+        self._metrics, self._config, self._target = IngressMetrics(metrics, position), config, target
         # Each replica gets its own seed, or two replicas would give their requests the same seeds.
-        seed = None if http.seed is None else http.seed + position
+        seed = None if config.seed is None else config.seed + position
         prompts = PromptTokenizer(resolved.tokenizer(), chat_format, resolved.spec)
         client = RouterClient(this_node().id)
         with heap.importing():
             chat_format.probe()  # The first chat request would otherwise wait for the probes.
-        self._service = ApiService(
-            resolved.served_model_name, prompts, client, http.served_model_aliases, seed
-        )
+        self._service = ApiService(resolved.served_model_name, prompts, client, config, seed)
+        self._admin = Admin(config, self._call_admin, resolved.dtype, is_native=resolved.vllm is None)
 
         async def keep_listing() -> None:
             async for listing in follow(target.routers, "Target"):
@@ -64,10 +65,20 @@ class Ingress:
         self._tasks = [asyncio.create_task(loop) for loop in loops]
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
-        api = create_api(self._service, self._metrics, split_keys(os.environ.get("OUTRIDER_API_KEY", "")))
+        keys = split_keys(os.environ.get("OUTRIDER_API_KEY", ""))
+        api = create_api(self._service, self._metrics, keys, self._admin)
         api.add_middleware(self._flow.middleware)
         favour_event_loop()
-        return with_middleware(api, self._http, self._metrics.counts, behind_serve=True)
+        return with_middleware(api, self._config, self._metrics.counts, behind_serve=True)
+
+    async def _call_admin(self, operation: str, *arguments: Any) -> Any:
+        try:
+            outcome = await self._target.admin.remote(operation, *arguments)
+        except ray.exceptions.RayActorError:
+            raise RequestError("The Target deployment has died, and is being replaced.", 503) from None
+        if isinstance(outcome, RequestError):
+            raise outcome
+        return outcome
 
     async def _drain(self, client: RouterClient) -> None:
         """At shutdown, fails the requests that outlast the drain in their API's format, before Serve does."""

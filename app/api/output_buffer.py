@@ -23,8 +23,8 @@ class OutputBuffer:
 
     @property
     def cut_off(self) -> bool:
-        """True if `max_tokens` or the context length ended the generation."""
-        return self.ending is not None and self.ending.reason == "length"
+        """True if `max_tokens`, the context length or an abort ended the generation."""
+        return self.ending is not None and self.ending.reason != "stop"
 
     def add(self, output: Output) -> int:
         """Appends an output, and returns how many log-probabilities the buffer has gained."""

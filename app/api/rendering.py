@@ -20,6 +20,9 @@ class Renderer(Protocol):
     before it reads the next.
     """
 
+    info: "ResponseInfo"
+    shows_abort: bool = False  # whether its API has a finish reason for an answer that was aborted
+
     def whole(self, outputs: Mapping[int, OutputBuffer]) -> Json: ...
 
     def opening(self) -> Iterator[str]:
@@ -33,12 +36,13 @@ class Renderer(Protocol):
     def closing(self, error: RequestError | None) -> Iterator[str]: ...
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class ResponseInfo:
     """What is known of a response before its first token."""
 
     id: str
     model: str
+    system_fingerprint: str  # of the weights that are expected, and then of those that made the last tokens
     warnings: Sequence[str] = ()
     created: int = field(default_factory=lambda: int(time.time()))
 

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 
@@ -12,6 +13,7 @@ from app.api.rendering import Renderer
 from app.api.stream_throttle import StreamThrottle
 from engine.errors import RequestError
 from engine.requests.request import Generation, Output
+from engine.serving_state import WEIGHTS_CHANGED, weights_changed
 from engine.wire.router_client import RouterClient
 
 MAX_HELD_LOGPROBS = 1 << 23
@@ -19,6 +21,7 @@ KEEP_ALIVE_SECONDS = 5.0
 _STARTED_AT_ONCE = 1 << 15  # tokens and characters submitted before the event loop gets a turn
 # These are rough sizes in memory of a buffered token with its text, and of a log-probability.
 _TOKEN_BYTES, _LOGPROB_BYTES = 100, 12
+_MOST_RESTARTS = 3
 
 
 class Reply:
@@ -26,14 +29,17 @@ class Reply:
 
     def __init__(self, generations: Sequence[Generation], renderer: Renderer) -> None:
         self.generations, self._renderer = generations, renderer
-        self._unadmitted = set(range(len(generations)))
-        self._running = len(generations)
+        self._wakeup = asyncio.Event()
+        self._eager = False  # If True, every output wakes the waiting task, and not only the last.
+        self._clear()
+
+    def _clear(self) -> None:
+        self._unadmitted = set(range(len(self.generations)))
+        self._running = len(self.generations)
         self._unsent: dict[int, OutputBuffer] = {}
         self._held_logprobs = self._received_logprobs = self._received_tokens = 0
         self._error: RequestError | None = None
-        self._wakeup = asyncio.Event()
-        self._cancel: Callable[[str], None] = lambda _: None
-        self._eager = False  # If True, every output wakes the waiting task, and not only the last.
+        self._lineage: str | None = None  # of the weights that have made its tokens, which all choices share
 
     def held_bytes(self) -> int:
         """Estimates the most memory that the outputs received so far can be holding."""
@@ -46,11 +52,11 @@ class Reply:
 
         A refusal raises RequestError here, while an HTTP status can still report it.
         """
-        self._cancel = engine.cancel
+        self._engine = engine
         try:
             await self._start(engine)
             await self._wait_until(lambda: not self._unadmitted)
-            if self._error:
+            if self._error and not self._weights_changed:
                 raise self._error
             yield
         finally:
@@ -59,6 +65,9 @@ class Reply:
     async def whole(self, pace: StreamThrottle) -> str | AsyncGenerator[str, None]:
         """The body of a response that is not streamed. One that is slow to serialise comes in slices."""
         await self._wait_until(lambda: not self._running)
+        for _ in range(_MOST_RESTARTS):
+            if self._weights_changed:  # The client has seen nothing, so the new weights can answer it all.
+                await self._restart()
         if self._error:
             raise self._error
         pieces = json_pieces(self._renderer.whole(self._take()))
@@ -93,6 +102,18 @@ class Reply:
         async for chunk in _sliced(chain(events, self._renderer.closing(self._error)), pace):
             yield chunk
 
+    @property
+    def _weights_changed(self) -> bool:
+        return bool(self._error and self._error.code == WEIGHTS_CHANGED)
+
+    async def _restart(self) -> None:
+        self._stop()
+        # New ids keep out the outputs that are still on their way.
+        self.generations = [replace(each, id=f"{each.id}r") for each in self.generations]
+        self._clear()
+        await self._start(self._engine)
+        await self._wait_until(lambda: not self._running)
+
     async def _start(self, engine: RouterClient) -> None:
         size = 0
         for index, each in enumerate(self.generations):
@@ -117,13 +138,15 @@ class Reply:
 
     def _stop(self) -> None:
         for generation in self.generations:
-            self._cancel(generation.id)
+            self._engine.cancel(generation.id)
 
     def _receive(self, index: int, item: Output | RequestError) -> None:
         if self._error:  # The client must not get outputs that follow a gap.
             return
         if isinstance(item, RequestError):
             self._error = item
+        elif refusal := self._check(index, item):
+            self._error = refusal
         elif not (item.tokens or item.ending):
             self._unadmitted.discard(index)
         else:
@@ -139,6 +162,19 @@ class Reply:
             elif self._running and not self._eager:
                 return
         self._wakeup.set()
+
+    def _check(self, index: int, output: Output) -> RequestError | None:
+        """Notes which weights have made an output. Returns an error if the output cannot be shown."""
+        if weights := output.weights:
+            self._lineage = self._lineage or weights.lineage
+            if weights.lineage != self._lineage:
+                return weights_changed()
+            self._renderer.info.system_fingerprint = weights.fingerprint
+        if output.ending and output.ending.reason == "abort":
+            scores_prompt = self.generations[index].sampling.prompt_logprobs is not None  # It may lack them.
+            if scores_prompt or not self._renderer.shows_abort:
+                return RequestError("The request was aborted, since the server was paused.", 503)
+        return None
 
     async def _wait_until(self, condition: Callable[[], bool]) -> None:
         while not (self._error or condition()):

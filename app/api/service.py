@@ -20,6 +20,7 @@ from app.api.usage import Usage
 from app.chat import output_grammar, prepared_chat
 from app.chat.prepared_chat import PreparedChat
 from app.chat.prompt_tokenizer import PromptTokenizer
+from app.config.server import ServerConfig
 from app.grammar import schema_rules
 from app.grammar.sandbox import GrammarSandbox
 from app.protocol.errors import PROMPT_TOO_LONG
@@ -44,12 +45,15 @@ class ApiService:
         model: str,
         prompts: PromptTokenizer,
         engine: RouterClient,
-        aliases: Sequence[str] = (),
+        config: ServerConfig,
         seed: int | None = None,
     ) -> None:
-        """`aliases` are further names of the model. `seed` decides the seeds of requests that give none."""
+        """`seed` decides the seeds of requests that give none."""
         self.model, self.prompt_tokenizer, self.engine = model, prompts, engine
-        self.names = list(dict.fromkeys([model, *aliases]))
+        self.names = list(dict.fromkeys([model, *config.served_model_aliases]))
+        most = config.engine_args.get("max_logprobs", config.max_logprobs)
+        self._max_logprobs = prompts.spec.vocab_size if most == -1 else most
+        self._has_priorities = config.scheduling_policy == "priority"
         self._seeds = random.SystemRandom() if seed is None else random.Random(seed)
         self.grammar_sandbox = GrammarSandbox(prompts.tokenizer, prompts.spec)
 
@@ -77,7 +81,7 @@ class ApiService:
             )
             for index, each in enumerate(generations)
         ]
-        info = ResponseInfo(reply_id, self.model, warnings)
+        info = self._info(reply_id, body, warnings)
         return Reply(generations, CompletionRenderer(info, body, choices, Usage(generations, body.n)))
 
     def chat(self, body: ChatBody) -> Reply:
@@ -121,16 +125,25 @@ class ApiService:
         return tokenizing.detokenize(body, self.prompt_tokenizer)
 
     def check_model(self, model: str | None) -> None:
-        if model and model not in self.names:
+        if model and model not in self.names and not self.engine.state.adapter(model):
             raise RequestError(
                 f"The model {model!r} does not exist; this server has {self.model!r}.", 404, "model"
             )
+
+    def _adapter_name(self, body: GenerationBody) -> str:
+        return "" if body.model in self.names else body.model or ""
+
+    def _info(self, reply_id: str, body: GenerationBody, warnings: Sequence[str]) -> ResponseInfo:
+        state, name = self.engine.state, self._adapter_name(body)
+        adapter = state.adapter(name)
+        expected = state.weights.with_adapter(adapter.id if adapter else "")
+        return ResponseInfo(reply_id, name or self.model, expected.fingerprint, warnings)
 
     def _chat(self, reply_id: str, body: ChatBody) -> tuple[ResponseInfo, PreparedChat, list[Generation]]:
         self._check(body, 1)
         prepared = prepared_chat.prepare(body, self.prompt_tokenizer)
         generations = self._generations(reply_id, body, [prepared.prompt], prepared.grammar)
-        info = ResponseInfo(reply_id, self.model, [*body.warnings(), *prepared.warnings])
+        info = self._info(reply_id, body, [*body.warnings(), *prepared.warnings])
         return info, prepared, list(map(prepared.apply_to, generations))
 
     def _translated(
@@ -156,6 +169,13 @@ class ApiService:
         self.check_model(body.model)
         if prompts * body.n > MAX_CHOICES:
             raise RequestError(f"n times the number of prompts must be at most {MAX_CHOICES}.", param="n")
+        if body.priority and not self._has_priorities:
+            raise RequestError("priority needs a server with scheduling_policy: priority.", param="priority")
+        for param in ("logprobs", "top_logprobs", "prompt_logprobs"):
+            if type(count := getattr(body, param, None)) is int and count > self._max_logprobs:
+                raise RequestError(
+                    f"{param} must be at most {self._max_logprobs} (max_logprobs).", param=param
+                )
         if body.token_limit is not None and body.min_tokens > body.token_limit:
             raise RequestError("min_tokens must not exceed max_tokens.", param="min_tokens")
         limit = self.max_model_len
@@ -198,6 +218,8 @@ class ApiService:
                 group=reply_id,
                 allowed_token_ids=allowed,
                 bad_words=bad_words,
+                priority=body.priority,
+                adapter_name=self._adapter_name(body),
             )
             for index, prompt in enumerate(prompts)
             for sample in range(body.n)

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from app.config.chat import ChatConfig
+from app.config.fine_tunes import FineTuneConfig
 from app.config.http import HttpConfig
 from app.config.quantization import parse_quantization
 from engine.loader import hub
@@ -37,7 +38,7 @@ class SamplingDefaults(Settings):
         return _LEAST_TOP_P if value == 0 else value
 
 
-class ServerConfig(HttpConfig, ChatConfig, Hardware):
+class ServerConfig(HttpConfig, ChatConfig, FineTuneConfig, Hardware):
     """Every config key. Each is also a flag of `outrider serve`, with its description as the help."""
 
     model: str = Field(min_length=1, description="A hub name or a folder.")
@@ -103,6 +104,11 @@ class ServerConfig(HttpConfig, ChatConfig, Hardware):
         return hub.at_revision(self.model, self.revision)
 
     @property
+    def model_names(self) -> list[str]:
+        """The base model's names in the API."""
+        return [self.served_model_name or self.model, *self.served_model_aliases]
+
+    @property
     def tokenizer_source(self) -> str | None:
         """The name by which the tokenizer is loaded, or None if it is among the target's files."""
         name = self.tokenizer or self.model
@@ -114,6 +120,8 @@ class ServerConfig(HttpConfig, ChatConfig, Hardware):
     def _check_together(self) -> Self:
         if self.backend == "native" and (self.engine_args or self.trust_remote_code):
             raise ValueError("engine_args and trust_remote_code are for backend: vllm")
+        if taken := self.adapters.keys() & self.model_names:
+            raise ValueError(f"lora_modules gives an adapter the base model's name, {min(taken)!r}")
         other = self.engine_args.get("quantization")
         if self.quantization and other not in (None, self.quantization):
             raise ValueError(f"quantization is {self.quantization}, but in engine_args it is {other}")

@@ -51,11 +51,10 @@ _REASONS = {
         mm_processor_kwargs mm_shm_cache_buffer_name mm_shm_cache_max_object_size_mb mm_tensor_ipc
         mm_tensor_refs_config enable_shm_tensor_arena skip_mm_profiling trust_request_mm_kwargs
         video_pruning_method video_pruning_rate""",
-    "Outrider serves no adapters, so merge the adapter into the model": """
-        default_mm_loras enable_lora enable_lora_embedding_modules enable_mixed_moe_lora_format
-        enable_moe_shared_loras enable_tower_connector_lora fully_sharded_loras lora_dtype lora_modules
-        lora_split_k_reduction lora_target_modules max_cpu_loras max_expert_lora_rank max_lora_cls_labels
-        max_lora_rank max_loras specialize_active_lora""",
+    "`max_loras` and `max_lora_rank` are the only settings of adapters, which all stay in host memory": """
+        default_mm_loras enable_lora_embedding_modules enable_mixed_moe_lora_format enable_moe_shared_loras
+        enable_tower_connector_lora fully_sharded_loras lora_dtype lora_split_k_reduction lora_target_modules
+        max_cpu_loras max_expert_lora_rank max_lora_cls_labels specialize_active_lora""",
     "Outrider only generates text, token by token": """
         convert diffusion_config enable_flash_late_interaction io_processor_plugin pooler_config runner
         task""",
@@ -76,17 +75,17 @@ _REASONS = {
         dp_supervisor_probe_interval_s dp_supervisor_probe_timeout_s dp_sync_interval elastic_ep_max_dp_size
         enable_dbo enable_elastic_ep ubatch_size""",
     "each round waits for the last one's verdict": "async_scheduling async_scheduling_depth",
-    "the router admits requests in order of arrival, up to `max_num_seqs`": """
+    "the router admits requests by `scheduling_policy`, up to `max_num_seqs`": """
         cache_aware_admission_threshold cache_aware_admission_window max_num_active_seqs
-        prefill_schedule_interval scheduler_cls scheduling_policy""",
+        prefill_schedule_interval scheduler_cls""",
     "`max_waiting_requests` bounds the queue": "max_num_queued_reqs max_num_queued_tokens",
     "a replica's cache stays on its device, and `kv_cache_tokens` sizes it": """
         ec_events_config ec_manager_config ec_transfer_config kv_events_config kv_offloading_backend
         kv_offloading_size kv_transfer_config max_async_kv_loads_per_step max_num_inflight_kv_loads
         swap_space""",
-    "a running target keeps its weights": """
-        checkpoint_prepare_on_startup enable_nccl_comm_suspend enable_sleep_mode sleep_mode_backend
-        sleep_mode_offload_cudagraph sleep_preserve_parameter_names weight_transfer_config""",
+    "`enable_sleep_mode` is the only setting of sleep, and an update has all of the weights": """
+        checkpoint_prepare_on_startup enable_nccl_comm_suspend sleep_mode_backend sleep_mode_offload_cudagraph
+        sleep_preserve_parameter_names""",
     "Outrider itself restarts a failed worker, and finishes requests before it stops": """
         enable_fault_tolerance fault_tolerance_config shutdown_timeout watchdog_config""",
     "Outrider loads no plugins": """
@@ -116,7 +115,6 @@ _REASONS = {
     "a reply always has its usage's details and X-Request-Id": """
         enable_prompt_tokens_details enable_request_id_headers""",
     "a stream has its usage when the request sets stream_options.include_usage": "enable_force_include_usage",
-    "a request gets at most 20 of the model's raw log-probabilities": "logprobs_mode max_logprobs",
     "a request's tool_choice, and each tool's strict, say how tools are called": """
         enable_auto_tool_choice exclude_tools_when_tool_choice_none tool_strict_level""",
     "Outrider runs no tools itself": "tool_server",
@@ -155,6 +153,8 @@ NO_OP_VALUES: dict[str, tuple[Any, ...]] = {
     ),
     **_each("additional_config compilation_config hf_overrides mm_processor_kwargs", ({},)),
     **_each("disable_log_stats skip_mm_profiling", (True, False)),
+    # TRL always passes this. It calls the routes that this adds only for images, which are not served.
+    "enable_scale_out": (True, False),
     **_each("runner task", ("auto", "generate")),
     "chat_template_content_format": ("auto", "string"),
     "config_format": ("auto", "hf"),
@@ -164,10 +164,8 @@ NO_OP_VALUES: dict[str, tuple[Any, ...]] = {
     "guided_decoding_backend": ("auto", "guidance"),
     "load_format": ("auto", "safetensors"),
     "log_level": ("INFO", "info"),
-    "logprobs_mode": ("raw_logprobs",),
-    "max_logprobs": (20,),
+    "lora_dtype": ("auto",),
     "response_role": ("assistant",),
-    "scheduling_policy": ("fcfs",),
     "structured_outputs_config": ({}, {"backend": "auto"}, {"backend": "guidance"}),
     "tokenizer_mode": ("auto", "hf", "mistral"),
     "uvicorn_log_level": ("info",),

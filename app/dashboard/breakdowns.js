@@ -1,7 +1,8 @@
-// The table that breaks speculation down by tag, depth, temperature, context length, prompt and replica.
+// The table that breaks speculation down by tag, adapter, depth, temperature, context length, prompt and replica.
 
 const DIMENSIONS = {
   tag: "By tag",
+  adapter: "By adapter",
   depth: "By depth asked for",
   temperature: "By temperature",
   context_length: "By context length",
@@ -28,7 +29,7 @@ function visible(tag) {
 }
 
 function valueLabel(dimension, value) {
-  if (dimension === "tag") return userText(visible(value));
+  if (dimension === "tag" || dimension === "adapter") return userText(visible(value));
   if (dimension === "depth" && value === "0") return "0 (no speculation)";
   if (dimension === "temperature" && value === "<=0") return "0 (greedy)";
   return value.replace(/^<=/, "≤\u00a0").replace(/^>/, ">\u00a0");
@@ -39,6 +40,7 @@ function labelledParts(view, dimension) {
   const parts = Object.entries(view.breakdowns[dimension])
     .sort(([a], [b]) => inOrder(a, b))
     .map(([value, part]) => [valueLabel(dimension, value), part]);
+  if (dimension === "adapter") return parts.sort(worstFirst);
   if (dimension !== "tag") return parts.length > 1 ? parts : []; // one row would repeat the total
   if (view.untagged.num_rounds) parts.push([element("em", "", "untagged"), view.untagged]);
   return parts.sort(worstFirst);

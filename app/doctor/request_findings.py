@@ -1,4 +1,4 @@
-"""Findings about requests with low acceptance: random prompts, high temperature, long context or one tag."""
+"""Findings about requests with low acceptance: by prompt, temperature, context, adapter or tag."""
 
 import math
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ class _Suspect:
     weak: TrafficSlice
     evidence: float  # in standard errors
     bound: float = 0.0
-    tag: str = ""
+    name: str = ""  # of a tag or an adapter
 
 
 def traffic_findings(served: ProposerTraffic, judge_context: bool) -> tuple[list[Finding], TrafficSlice]:
@@ -34,7 +34,7 @@ def traffic_findings(served: ProposerTraffic, judge_context: bool) -> tuple[list
     settled = set[str]() if judge_context else {"long_context"}
     while suspects := [each for each in _suspects(rest) if each.evidence and each.cause not in settled]:
         named.append(clearest := max(suspects, key=lambda each: each.evidence))
-        settled |= {clearest.cause} - {"weak_category"}
+        settled |= {clearest.cause} - {"weak_category", "weak_adapter"}
         rest = rest.without(clearest.weak)
     return [_finding(served, suspect, rest) for suspect in named], rest
 
@@ -51,8 +51,10 @@ def _suspects(sample: TrafficSlice) -> Iterator[_Suspect]:
     for bound in sorted(map(_bound, sample.by("context_length"))):
         long = _above(sample, "context_length", bound)
         yield _Suspect("long_context", long, _evidence(long, sample, 0.65), bound)
+    for adapter, weak in sample.by("adapter").items():
+        yield _Suspect("weak_adapter", weak, _evidence(weak, sample, 0.8), name=adapter)
     for tag, weak in sample.by("tag").items():
-        yield _Suspect("weak_category", weak, _TAG_DISCOUNT * _evidence(weak, sample, 0.65), tag=tag)
+        yield _Suspect("weak_category", weak, _TAG_DISCOUNT * _evidence(weak, sample, 0.65), name=tag)
 
 
 def _above(sample: TrafficSlice, name: str, bound: float) -> TrafficSlice:
@@ -101,8 +103,15 @@ def _finding(served: ProposerTraffic, suspect: _Suspect, rest: TrafficSlice) -> 
     elif cause == "long_context":
         message = f"Acceptance collapses past {bound:.0f} tokens of context: {compared}."
         finding = Finding(cause, message, "Choose a draft that was trained on long texts.")
+    elif cause == "weak_adapter":
+        message = f"Requests for the adapter {suspect.name!r} are guessed badly: {compared}."
+        advice = (
+            "Its answers differ from those that the drafter knows. Let the drafter learn them with `learn`, "
+            "or pick a proposer that was trained for this adapter with speculation.method."
+        )
+        finding = Finding(cause, message, advice)
     else:
-        message = f"Requests tagged {suspect.tag!r} are guessed badly: {compared}."
+        message = f"Requests tagged {suspect.name!r} are guessed badly: {compared}."
         advice = (
             "Train a head on such prompts with `outrider train`, or pick another proposer for them with "
             "speculation.method."

@@ -29,7 +29,8 @@ class TrafficSlice:
         kinds = defaultdict[TrafficKind, Acceptance](Acceptance)
         for source, sign in ((view, 1), (earlier or {}, -1)):
             for row in source.get("kinds", ()):
-                kinds[TrafficKind(*(row[name] for name in TrafficKind._fields))].add(acceptance_of(row), sign)
+                kind = TrafficKind(*(row.get(name, "") for name in TrafficKind._fields))
+                kinds[kind].add(acceptance_of(row), sign)
         return cls(kinds)
 
     @classmethod

@@ -48,6 +48,10 @@ def with_cors(app: ASGIApp, config: HttpConfig, requires_key: bool) -> ASGIApp:
     return guarded
 
 
+def is_local_origin(origin: str) -> bool:
+    return bool(_LOCAL_ORIGINS.fullmatch(origin))
+
+
 def _refusal(origin: str) -> RequestError:
     return RequestError(
         f"Pages from {origin[:200]!r} may not use this server. "

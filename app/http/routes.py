@@ -21,6 +21,7 @@ from app.api.tokenizing import DetokenizeBody, TokenizeBody, describe_tokenizer
 from app.dashboard.page import load_page
 from app.doctor.diagnosis import Period
 from app.doctor.server import diagnose_server
+from app.http.admin_routes import Admin, admin_router
 from app.http.api_key import RequireKey
 from app.http.body_route import JSON, BodyRoute, GeneratingResponse
 from app.http.gc_tuning import MemoryTrimmer
@@ -44,7 +45,7 @@ def _version() -> str:
 
 
 def create_api(
-    service: ApiService, statistics: MetricsSource, api_key: str | Sequence[str] | None
+    service: ApiService, statistics: MetricsSource, api_key: str | Sequence[str] | None, admin: Admin
 ) -> FastAPI:
     api = FastAPI(title="Outrider", docs_url=None, redoc_url=None)
     api.router.route_class = BodyRoute
@@ -100,14 +101,16 @@ def create_api(
 
     @api.get("/v1/models")
     async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [await model(name) for name in service.names]}
+        names = [*service.names, *[adapter.name for adapter in service.engine.state.adapters]]
+        return {"object": "list", "data": [await model(name) for name in names]}
 
     @api.get("/v1/models/{name:path}")
     async def model(name: str) -> dict[str, Any]:
         service.check_model(name)
         name = name or service.model
+        adapter = service.engine.state.adapter(name)
         card = {"id": name, "object": "model", "created": started, "owned_by": "outrider"}
-        return card | {"max_model_len": service.max_model_len}
+        return card | {"parent": service.model if adapter else None, "max_model_len": service.max_model_len}
 
     @api.get("/version")
     async def running_version() -> dict[str, str]:
@@ -136,4 +139,5 @@ def create_api(
     async def metrics() -> Response:
         return Response(await read("prometheus"), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
+    api.include_router(admin_router(admin, requires_key=bool(keys)))
     return api

@@ -11,6 +11,7 @@ from app.config.quantization import NATIVE
 from app.config.server import ServerConfig
 from app.plan.architecture_checks import check_generates_text, check_vllm_knows
 from app.plan.quantization import check_native
+from app.plan.vllm_settings import NATIVE_ONLY
 from engine.errors import ConfigError
 from engine.loader import hub
 from engine.loader.config import (
@@ -143,6 +144,7 @@ def _needs_probe(config: ServerConfig, spec: ModelSpec) -> bool:
 
 def _may_go_to_vllm(config: ServerConfig) -> bool:
     suits = all("vllm" in each.backends for each in config.speculative_config)
+    suits &= not any(getattr(config, key) for key in NATIVE_ONLY)
     return suits and config.quantization not in NATIVE and bool(find_spec("vllm"))
 
 

@@ -23,7 +23,7 @@ from engine.vllm.version import check_version
 from proposers.options import Hardware, LearningOptions, ProposerOptions, WorkerOptions
 from proposers.training.online.learnable import check_learnable
 
-_SHOWN_IF_SET = {"revision", "tokenizer", "tokenizer_revision", "download_dir", "engine_args"}
+_SHOWN_IF_SET = {"revision", "tokenizer", "tokenizer_revision", "download_dir", "engine_args", "lora_modules"}
 _PROBE = "On a GPU, the first start tries the native kernels, and takes vLLM if they fail or are slow."
 
 
@@ -110,6 +110,9 @@ def _make_plan(config: ServerConfig, native_fault: str | None) -> DeploymentPlan
         cuda_graphs=config.cuda_graphs,
         gpu_memory_utilization=config.gpu_memory_utilization,
         aux_layers=tuple(sorted({aux_layer for _, draft in described for aux_layer in draft.aux_layers})),
+        max_loras=config.max_loras if config.serves_adapters else 0,
+        max_lora_rank=config.max_lora_rank,
+        logprobs_mode=config.logprobs_mode,
     )
     resolved = ResolvedConfig(
         instance=uuid.uuid4().hex,
@@ -126,6 +129,7 @@ def _make_plan(config: ServerConfig, native_fault: str | None) -> DeploymentPlan
         wait_for_nodes=config.wait_for_nodes,
         max_num_seqs=config.max_num_seqs,
         max_num_batched_tokens=config.max_num_batched_tokens,
+        lora_modules=tuple(config.adapters.items()),
     )
     sizing = CpuSizing.of(config, resolved)
     return DeploymentPlan(

@@ -9,11 +9,16 @@ from proposers.options import ProposerOptions
 from proposers.vllm_speculators import SpeculatorOptions
 
 _VLLM_DEPTH = 8  # vLLM sizes its buffers at start, so this bounds the depth of any later draft.
+NATIVE_ONLY = ("enable_lora", "lora_modules", "weight_transfer_config", "enable_sleep_mode")
+_PASSED_ON = {"logprobs_mode", "max_logprobs", "scheduling_policy"}
 
 
 def vllm_settings(config: ServerConfig) -> VllmSettings:
     check_arguments(config.engine_args)
     arguments = config.engine_args | {"trust_remote_code": config.trust_remote_code}
+    if lacking := next((key for key in NATIVE_ONLY if getattr(config, key)), None):
+        raise ConfigError(f"Invalid config: {lacking} needs the native backend, and this model runs on vLLM")
+    arguments = config.model_dump(include=_PASSED_ON, exclude_defaults=True) | arguments
     if config.quantization:
         arguments["quantization"] = config.quantization
     if not config.cuda_graphs:

@@ -15,7 +15,6 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "logprob_token_ids": ([],),
     "repetition_detection": (),
     "watermarking": (False,),
-    "priority": (0,),
     "lora_request": (),
     "prompt_embeds": (),
     "chat_template": (),

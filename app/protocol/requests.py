@@ -13,10 +13,9 @@ from app.protocol.compat_fields import ALIASES, NO_EFFECT, UNSUPPORTED
 from app.protocol.structured_outputs import ResponseFormat, Schema, StructuredOutputs
 from proposers.options import Depth
 
-MAX_CHOICES = 128  # n, times the number of prompts
+MAX_CHOICES = 1024  # n, times the number of prompts
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
-MAX_LOGPROBS = 20
 MAX_TOKEN_IDS = 1024  # in stop_token_ids and in logit_bias
 MAX_TOOLS = 512
 MAX_MESSAGES = 1 << 15
@@ -81,12 +80,13 @@ class GenerationBody(Body):
         [], max_length=MAX_BAD_WORDS
     )
     thinking_token_budget: int = Field(-1, ge=-1, lt=2**31)  # -1 sets no limit.
-    prompt_logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
+    prompt_logprobs: int | None = Field(None, ge=0)
     stop: Stop | Annotated[Many[Stop], Field(max_length=MAX_STOPS)] = []
     stop_token_ids: Many[int] = Field([], max_length=MAX_TOKEN_IDS)
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
+    priority: int = Field(0, ge=-(2**63), lt=2**63)  # A lower value is more urgent.
     cache_salt: str = Field("", max_length=256)
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
@@ -209,7 +209,7 @@ class CompletionBody(GenerationBody):
     prompt: str | Many[StrictInt] | Many[str] | Many[Many[StrictInt]]
     max_tokens: int | None = Field(16, ge=0)
     echo: bool = False
-    logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
+    logprobs: int | None = Field(None, ge=0)
     add_special_tokens: bool = True
 
     @model_validator(mode="after")
@@ -237,7 +237,7 @@ class ChatBody(GenerationBody):
     messages: Many[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
+    top_logprobs: int = Field(0, ge=0)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}

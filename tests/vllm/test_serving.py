@@ -1,5 +1,6 @@
 """vLLM on two ranks under `serve run`, with little memory."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -29,6 +30,9 @@ def server(model, tiny):
         "kv_cache_tokens": 160,
         "max_model_len": 128,
         "max_num_seqs": 4,
+        "admin_routes": True,
+        "scheduling_policy": "priority",
+        "max_logprobs": 30,
         "max_num_batched_tokens": 48,
         "speculative_config": [
             {
@@ -84,3 +88,46 @@ def test_check_compares_greedy_text_only(server):
     assert result.exit_code == 0, result.output
     assert "Only greedy text" in result.output
     assert "temperature 0.8" not in result.output
+
+
+def test_a_pause_holds_requests_and_the_urgent_one_goes_first_afterwards(server, model):
+    prompts, ended = random_prompts(7, 8, 8, seed=2), []
+
+    def ask(index):
+        reply = server.ask(list(prompts[index]), max_tokens=12, priority=int(index < 6), **FIELDS)
+        ended.append(index)
+        return tokens(reply)
+
+    with ThreadPoolExecutor(7) as pool:
+        server.http.post("/pause?mode=keep").raise_for_status()
+        replies = []
+        for index in range(7):
+            replies.append(pool.submit(ask, index))
+            time.sleep(0.2)
+        assert not ended and server.http.get("/is_paused").json() == {"is_paused": True}
+        server.http.post("/resume").raise_for_status()
+    assert [each.result() for each in replies] == stock_greedy(model, prompts, 12)
+    assert ended.index(6) < 4  # Four requests run at once.
+
+
+def test_the_prefix_cache_is_reset_and_more_logprobs_are_given(server):
+    (prompt,) = map(list, random_prompts(1, 70, 70, seed=3))
+    server.ask(prompt, max_tokens=1)
+    server.http.post("/reset_prefix_cache").raise_for_status()
+    reply = server.ask(prompt, max_tokens=1, logprobs=30, return_tokens_as_token_ids=True)
+    assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
+    assert len(reply["choices"][0]["logprobs"]["top_logprobs"][0]) == 30
+
+
+@pytest.mark.parametrize(
+    "route, body, cause",
+    [
+        ("/update_weights_from_disk", {"model_path": "folder"}, "the native backend"),
+        ("/v1/load_lora_adapter", {"lora_name": "name", "lora_path": "folder"}, "enable_lora"),
+        ("/start_weight_update", None, "weight_transfer_config"),
+        ("/sleep?level=1", None, "enable_sleep_mode"),
+    ],
+)
+def test_what_vllm_is_not_given_is_refused_by_name(server, route, body, cause):
+    response = server.http.post(route, json=body)
+    assert response.status_code == 400 and cause in response.text and server.healthy()

@@ -73,7 +73,7 @@ class ChoiceRenderer:
         return {"prompt_logprobs": LazyList(chain([None], ranked))}  # Nothing predicts the first token.
 
     def _ranked(self, token: int, entry: Logprobs, count: int) -> dict[int, dict[str, Any]]:
-        found: dict[int, tuple[float, int | None]] = {token: (entry.chosen, None)}
+        found: dict[int, tuple[float, int]] = {token: (entry.chosen, entry.rank)}
         found |= {each: (logprob, rank) for rank, (each, logprob) in enumerate(entry.top[:count], 1)}
         return {
             each: {"logprob": max(logprob, _LOWEST_LOGPROB), "rank": rank, "decoded_token": self._text(each)}
@@ -183,7 +183,12 @@ class ChatChoice(ChoiceRenderer):
     _unfinished: bool = False
 
     def beside_choices(self, output: OutputBuffer) -> dict[str, Any]:
-        return {} if self.index else self.prompt_logprobs(output)
+        if self.index:
+            return {}
+        shows_ids = self.body.return_token_ids and not self._started
+        return self.prompt_logprobs(output) | (
+            {"prompt_token_ids": self.generation.prompt} if shows_ids else {}
+        )
 
     def _content(self, output: OutputBuffer) -> dict[str, Any]:
         deltas = self.parser.add(output.text, output.ending is not None, output.cut_off)

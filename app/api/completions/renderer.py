@@ -16,10 +16,12 @@ from engine.errors import RequestError
 class CompletionRenderer(Renderer):
     """Puts the id, the usage and the warnings around the choices, each of which has a `ChoiceRenderer`."""
 
+    shows_abort = True
+
     def __init__(
         self, info: ResponseInfo, body: GenerationBody, choices: Sequence[ChoiceRenderer], usage: Usage
     ) -> None:
-        self._body, self._choices, self._usage = body, choices, usage
+        self.info, self._body, self._choices, self._usage = info, body, choices, usage
         kind = choices[0].chunk_object if body.stream else choices[0].whole_object
         self._head = {"id": info.id, "created": info.created, "model": info.model, "object": kind}
         self._unsent_warnings = info.shown_warnings()
@@ -59,7 +61,9 @@ class CompletionRenderer(Renderer):
 
     def _around(self, choices: list[Json] | LazyList) -> Json:
         warnings, self._unsent_warnings = self._unsent_warnings, {}
-        return self._head | {"choices": choices} | warnings
+        return (
+            self._head | {"system_fingerprint": self.info.system_fingerprint, "choices": choices} | warnings
+        )
 
     def _totals(self) -> Json:
         return {"usage": self._counts()} | self._usage.metrics()

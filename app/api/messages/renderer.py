@@ -29,6 +29,7 @@ class MessageRenderer(BlockRenderer):
             "type": "message",
             "role": "assistant",
             "model": self.info.model,
+            "system_fingerprint": self.info.system_fingerprint,
             "content": [_content(block) for block in self.blocks],
             **self._stop(),
             "usage": self._counts(),

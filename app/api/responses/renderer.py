@@ -122,6 +122,7 @@ class ResponseRenderer(BlockRenderer):
             "object": "response",
             "created_at": self.info.created,
             "model": self.info.model,
+            "system_fingerprint": self.info.system_fingerprint,
             "status": "in_progress",
             "error": None,
             "incomplete_details": None,

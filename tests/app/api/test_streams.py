@@ -5,14 +5,13 @@ import json
 
 import pytest
 
-from app.api.service import ApiService
 from app.api.stream_throttle import StreamThrottle
 from app.chat.chat_format import ChatFormat
 from app.chat.prompt_tokenizer import PromptTokenizer
 from app.config.server import ServerConfig
 from app.protocol.requests import CompletionBody
 from tests.support.engine import Engine, generation
-from tests.support.local import LocalServer
+from tests.support.local import LocalServer, service_of
 from tests.support.server import accepted
 from tests.support.wire import Answer, Replica
 
@@ -37,7 +36,7 @@ def test_waiting_tokens_are_joined_and_the_last_chunk_waits_for_nothing(engine, 
 
     async def main():
         async with Replica(engine) as replica:
-            service = ApiService("tiny", prompts, await replica.ingress())
+            service = service_of(prompts, await replica.ingress())
             reply = service.complete(body)
             async with reply.generating(service.engine):
                 events = reply.events(NoTurn() if slow == "pace" else StreamThrottle())

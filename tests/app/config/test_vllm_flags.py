@@ -190,11 +190,11 @@ def test_sampling_defaults(model, tmp_path):
 
 def test_all_that_is_wrong_is_named_in_one_error():
     lines = error_of(
-        "m -pp 2 --enable-lora --lora-modules a=b c=d --async-scheduling --limit-mm-per-prompt.image 4 "
+        "m -pp 2 --fully-sharded-loras --lora-target-modules a b --async-scheduling --limit-mm-per-prompt.image 4 "
         "--ssl-keyfile k.pem --hf-token SECRET --api-kye SECRET --max-num-seqs many"
     ).splitlines()[1:]
     assert [line.split()[0] for line in lines[:7]] == [
-        *("--pipeline-parallel-size", "--enable-lora", "--lora-modules", "--async-scheduling"),
+        *("--pipeline-parallel-size", "--fully-sharded-loras", "--lora-target-modules", "--async-scheduling"),
         *("--limit-mm-per-prompt", "--ssl-keyfile", "--hf-token"),
     ]
     assert lines[0].endswith("a model is split only by --tensor-parallel-size")
@@ -261,8 +261,8 @@ def test_the_same_names_are_config_keys(tmp_path):
         "engine_args": {"kv_cache_dtype": "auto"},
     }
     assert translate({"swap_space": 0, "hf_overrides": None, "skip_tokenizer_init": False}) == {}
-    with pytest.raises(ConfigError, match=r"api_key cannot be .*; enable_lora cannot be") as refusal:
-        translate({"api_key": "SECRET", "enable_lora": True})
+    with pytest.raises(ConfigError, match=r"api_key cannot be .*; max_cpu_loras cannot be") as refusal:
+        translate({"api_key": "SECRET", "max_cpu_loras": 8})
     assert "SECRET" not in str(refusal.value)
 
 

@@ -173,6 +173,15 @@ def test_of_two_causes_that_overlap_the_one_that_fits_is_named():
     assert "weak_category" in found and "high_temperature" not in found
 
 
+def test_only_an_adapter_that_is_guessed_badly_is_named():
+    deployment = default()
+    waves = Wave(times=4), Wave(adapter="close", times=4), Wave(0.3, adapter="far", times=4)
+    (finding,) = [each for each in diagnose(deployment, *waves).findings if each.cause == "weak_adapter"]
+    assert "'far'" in finding.message and "`learn" in finding.advice
+    by_adapter = deployment.stats()["breakdowns"]["adapter"]
+    assert by_adapter["far"]["hit_rate"] < 0.4 < 0.65 < by_adapter["close"]["hit_rate"]
+
+
 def test_speculation_is_not_turned_off_for_all_because_some_requests_are_guessed_badly():
     waves = Wave(0.95, 3, times=2), Wave(0.0, 3, tag="runes", times=4)
     diagnosis = diagnose(Deployment().draft(slowness=0.3), *waves)

@@ -5,14 +5,12 @@ from importlib.metadata import version
 import pytest
 from fastapi.testclient import TestClient
 
-from app.api.service import ApiService
 from app.chat.chat_format import ChatFormat
 from app.chat.prompt_tokenizer import PromptTokenizer
 from app.config.server import ServerConfig
-from app.http.routes import create_api
 from app.protocol.requests import CompletionBody
 from tests.support.engine import Engine
-from tests.support.local import LocalServer
+from tests.support.local import LocalServer, api_of, service_of
 
 CHAT = [{"role": "user", "content": "Hi"}]
 ONE = {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"], "additionalProperties": False}
@@ -35,7 +33,7 @@ def prompts(server):
 def guarded(server, prompts):
     """Only for the routes that generate nothing."""
     return TestClient(
-        create_api(ApiService("org/tiny", prompts, server, ["small"]), None, ["one", "", "two"])
+        api_of(service_of(prompts, server, "org/tiny", served_model_aliases=["small"]), ["one", "", "two"])
     )
 
 
@@ -102,7 +100,7 @@ def test_tokens_can_be_named_by_their_ids(server):
 
 def test_a_seeded_server_repeats_its_draws_and_no_two_requests_share_one(server, prompts):
     def seeds(seed):
-        service, found = ApiService("tiny", prompts, server, seed=seed), []
+        service, found = service_of(prompts, server, seed=seed), []
         for _ in range(2):
             (generation,) = service._generations("id", CompletionBody(prompt="a"), [(1,)], None)
             found.append(generation.sampling.seed)

@@ -87,11 +87,14 @@ def test_guidellm(server, run, tmp_path):
         *("guidellm", "run", "--backend", f"kind=openai_http,target={server.url}"),
         *("--tokenizer", f"kind=hf_auto,model={downloaded(SMOL)}", "--profile", "kind=synchronous"),
         *("--data", "kind=synthetic_text,prompt_tokens=24,output_tokens=12"),
-        *("--constraint", "kind=max_requests,count=3", "--output", "kind=json,path=report.json"),
+        *("--constraint", "kind=max_requests,count=4", "--output", "kind=json,path=report.json"),
         "--disable-progress",
     )
     (benchmark,) = json.loads((tmp_path / "report.json").read_text())["benchmarks"]
-    assert [request["output_tokens"] for request in benchmark["requests"]["successful"]] == [12] * 3
+    requests = benchmark["requests"]
+    # guidellm may write its report before it has booked its last request.
+    assert [request["output_tokens"] for request in requests["successful"]] in ([12] * 3, [12] * 4)
+    assert not (requests["errored"] or requests["incomplete"])
 
 
 def test_lm_evals_log_likelihoods_are_transformers(server, run, tmp_path):

@@ -274,7 +274,7 @@ def test_counts_reach_stats_metrics_and_the_console(server):
         ({"temperature": -1}, 400, "temperature"),
         ({"top_p": -0.1}, 400, "top_p"),
         ({"seed": 2**70}, 400, "seed"),
-        ({"n": 129}, 400, "n"),
+        ({"n": 1025}, 400, "n"),
         ({"stop": ["a"] * 65}, 400, "stop"),
         ({"stop_token_ids": [-1]}, 400, "stop_token_ids"),
         ({"logit_bias": {"99999": 1}}, 400, "logit_bias"),
