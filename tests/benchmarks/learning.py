@@ -24,8 +24,8 @@ COST_REQUESTS = 40  # enough to keep the trainer at work
 PAUSE_SECONDS = 5  # after which the trainer is at work again
 
 
-def answer(server, messages, seed, depth, learn=False, tokens=48, temperature=0.7):
-    wish = {"num_speculative_tokens": depth, "learn": learn}
+def answer(server, messages, seed, depth, learn=False, tokens=48, temperature=0.7, method=None):
+    wish = {"num_speculative_tokens": depth, "learn": learn, "method": method}
     began, text = time.perf_counter(), ""
     for chunk in server.stream(
         messages, max_tokens=tokens, temperature=temperature, seed=seed, speculation=wish
@@ -43,9 +43,9 @@ def together(server, prompts, depth, **options):
         return list(pool.map(lambda i: answer(server, prompts[i], i, depth, **options), range(len(prompts))))
 
 
-def score(server, unseen):
+def score(server, unseen, method=None):
     """Tokens per round of greedy requests, and the texts."""
-    answers = together(server, unseen, DEPTH, temperature=0)
+    answers = together(server, unseen, DEPTH, temperature=0, method=method)
     tokens, rounds = (sum(each[key] for each in answers) for key in ("tokens", "rounds"))
     return tokens / rounds, [each["text"] for each in answers]
 
