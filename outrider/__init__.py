@@ -5,6 +5,7 @@ It imports none of the server's packages, whose names a user's own modules may h
 
 from outrider.batch import BatchError
 from outrider.llm import LLM
+from outrider.lora_request import LoRARequest
 from outrider.outputs import CompletionOutput, Logprob, RequestOutput
 from outrider.sampling_params import SamplingParams, StructuredOutputsParams
 
@@ -12,6 +13,7 @@ __all__ = [
     "LLM",
     "BatchError",
     "CompletionOutput",
+    "LoRARequest",
     "Logprob",
     "RequestOutput",
     "SamplingParams",

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from numbers import Integral
+from pathlib import Path
 from typing import Any, Self
 
 import httpx
@@ -11,6 +12,7 @@ import httpx
 from outrider.batch import run_batch
 from outrider.builtin_types import to_builtin
 from outrider.client import Fields
+from outrider.lora_request import LoRARequest
 from outrider.metrics import Metric, parse_metrics
 from outrider.outputs import RequestOutput
 from outrider.process import ServerProcess
@@ -18,12 +20,11 @@ from outrider.sampling_params import SamplingParams
 
 Prompt = str | Mapping[str, Any] | Sequence[int]
 Conversation = Sequence[Mapping[str, Any]]
+Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 Params = SamplingParams | Sequence[SamplingParams | None] | None
 
 # Arguments of vLLM's `generate` and `chat` that are accepted only as None or as one of these no-op values.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "lora_request": (),
-    "priority": (0,),
     "tokenization_kwargs": ({},),
     "mm_processor_kwargs": ({},),
     "chat_template": (),
@@ -36,7 +37,8 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **args: Any) -> None:
         """`args` are Outrider's config keys or vLLM's arguments. A failed start raises ValueError."""
-        self._server = ServerProcess({"model": model, **_without_none(args)})
+        self._server = ServerProcess({"model": model, "admin_routes": True, **_without_none(args)})
+        self._loaded_adapters: dict[str, LoRARequest] = {}
 
     def generate(
         self,
@@ -44,6 +46,8 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        lora_request: Adapters = None,
+        priority: int | Sequence[int] | None = None,
         **unused: Any,
     ) -> list[RequestOutput]:
         """A prompt is a text, token ids, `{"prompt": text}` or `{"prompt_token_ids": ids}`."""
@@ -51,7 +55,7 @@ class LLM:
         listed: list[Any] = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
         if listed and all(isinstance(to_builtin(each), Integral) for each in listed):
             listed = [listed]
-        return self._run(listed, sampling_params, use_tqdm)
+        return self._run(listed, sampling_params, use_tqdm, lora_request, to_builtin(priority))
 
     def chat(
         self,
@@ -59,6 +63,7 @@ class LLM:
         sampling_params: Params = None,
         use_tqdm: bool = True,
         *,
+        lora_request: Adapters = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
@@ -75,14 +80,15 @@ class LLM:
         }
         listed: list[Any] = list(messages)
         chats = [listed] if listed and isinstance(listed[0], Mapping) else listed
-        return self._run([_Chat(messages=chat, **shared) for chat in chats], sampling_params, use_tqdm)
+        prompts = [_Chat(messages=chat, **shared) for chat in chats]
+        return self._run(prompts, sampling_params, use_tqdm, lora_request)
 
     def get_tokenizer(self) -> Any:
         """The tokenizer and the chat template that the server uses, as a tokenizer of transformers."""
         return self._tokenizer
 
     def get_metrics(self) -> list[Metric]:
-        return parse_metrics(self._get("/metrics").text)
+        return parse_metrics(self._call("/metrics").text)
 
     def close(self) -> None:
         """Frees the models' memory and GPUs. This also happens when the program ends."""
@@ -99,7 +105,7 @@ class LLM:
         from tokenizers import Tokenizer
         from transformers import PreTrainedTokenizerFast  # This import takes seconds.
 
-        described = self._get("/tokenizer").json()
+        described = self._call("/tokenizer").json()
         templates = described["chat_templates"]
         return PreTrainedTokenizerFast(
             tokenizer_object=Tokenizer.from_str(described["tokenizer_json"]),
@@ -107,22 +113,42 @@ class LLM:
             **described["special_tokens"],
         )
 
-    def _get(self, route: str) -> httpx.Response:
+    def _call(self, route: str, body: Fields | None = None) -> httpx.Response:
         self._check_open()
-        headers = {"Authorization": f"Bearer {self._server.key}"}
-        response = httpx.get(self._server.url + route, headers=headers, timeout=None, trust_env=False)
+        method, headers = "POST" if body else "GET", {"Authorization": f"Bearer {self._server.key}"}
+        url = self._server.url + route
+        response = httpx.request(method, url, json=body, headers=headers, timeout=None, trust_env=False)
+        if response.is_client_error:
+            raise ValueError(response.json()["error"]["message"])
         return response.raise_for_status()
 
     def _check_open(self) -> None:
         if not self._server.close.alive:
             raise ValueError("This LLM has been closed.")
 
-    def _run(self, prompts: list[Any], params: Params, use_tqdm: bool) -> list[RequestOutput]:
+    def _load(self, adapters: Sequence[LoRARequest]) -> None:
+        if not all(isinstance(each, LoRARequest) for each in adapters):
+            raise ValueError("A lora_request must be a LoRARequest or None.")
+        by_name = {each.lora_name: each for each in adapters}
+        if len(by_name) < len(set(adapters)):
+            raise ValueError("Two different adapters have the same lora_name.")
+        for name, adapter in by_name.items():
+            if self._loaded_adapters.get(name) != adapter:
+                path = Path(adapter.lora_path)  # The program may have changed its folder since the start.
+                located = str(path.resolve()) if path.exists() else os.fspath(adapter.lora_path)
+                self._call(
+                    "/v1/load_lora_adapter", {"lora_name": name, "lora_path": located, "load_inplace": True}
+                )
+                self._loaded_adapters[name] = adapter
+
+    def _run(
+        self, prompts: list[Any], params: Params, use_tqdm: bool, adapters: Adapters, priorities: Any = None
+    ) -> list[RequestOutput]:
         self._check_open()
-        each = params if isinstance(params, Sequence) else [params] * len(prompts)
-        if len(each) != len(prompts):
-            raise ValueError(f"There are {len(prompts)} prompts, but {len(each)} SamplingParams.")
-        jobs = [partial(_request, prompt, own) for prompt, own in zip(prompts, each, strict=True)]
+        given = {"SamplingParams": params, "adapters": adapters, "priorities": priorities}
+        columns = {name: _one_each(value, len(prompts), name) for name, value in given.items()}
+        self._load([each for each in columns["adapters"] if each is not None])
+        jobs = [partial(_request, *row) for row in zip(prompts, *columns.values(), strict=True)]
         return run_batch(self._server.url, self._server.key, jobs, bool(use_tqdm))
 
 
@@ -142,9 +168,20 @@ def _check_unsupported(arguments: Mapping[str, Any]) -> None:
             raise ValueError(f"{name} is not supported.")
 
 
-def _request(prompt: Any, params: SamplingParams | None) -> tuple[Fields, Fields]:
+def _one_each(value: Any, prompts: int, name: str) -> Sequence[Any]:
+    """Takes one value for all the prompts, or one for each."""
+    each = value if isinstance(value, Sequence) else [value] * prompts
+    if len(each) != prompts:
+        raise ValueError(f"There are {prompts} prompts, but {len(each)} {name}.")
+    return each
+
+
+def _request(
+    prompt: Any, params: SamplingParams | None, adapter: LoRARequest | None, priority: int | None
+) -> tuple[Fields, Fields]:
     body = prompt if isinstance(prompt, _Chat) else _prompt_fields(to_builtin(prompt))
-    return body, params.fields() if params else {}
+    routing = _without_none({"model": adapter and adapter.lora_name, "priority": priority})
+    return body, {**(params.fields() if params else {}), **routing}
 
 
 def _prompt_fields(prompt: Any) -> Fields:

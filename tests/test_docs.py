@@ -74,7 +74,9 @@ def test_the_readme_links_to_every_page():
 
 
 def test_every_key_of_the_config_is_documented():
-    assert not set(ServerConfig.model_fields) - names_in_code("configuration.md", "operating.md")
+    assert not set(ServerConfig.model_fields) - names_in_code(
+        "configuration.md", "operating.md", "fine-tunes.md"
+    )
 
 
 def test_every_key_of_a_proposer_is_documented():

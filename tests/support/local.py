@@ -106,4 +106,5 @@ def attached_llm(server):
     """An `LLM` that uses this server in place of starting its own."""
     llm = LLM.__new__(LLM)
     llm._server = SimpleNamespace(url=server.url, key="none", close=SimpleNamespace(alive=True))
+    llm._loaded_adapters = {}
     return llm

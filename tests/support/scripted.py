@@ -57,7 +57,8 @@ class ScriptedTarget(InProcess):
 
     def _restart(self):
         info = self.info
-        self.scheduler = Scheduler(BlockPool(info.total_blocks, True), info.max_rows, info.max_running, 8192)
+        pool = BlockPool(info.total_blocks, True)
+        self.scheduler = Scheduler(pool, info.max_rows, info.max_running, 8192, max_loras=4)
 
     def spend(self, works):
         self._clock.now += (seconds := self._cost(sum(len(work.span.tokens) for work in works)))

@@ -190,8 +190,9 @@ def test_sampling_defaults(model, tmp_path):
 
 def test_all_that_is_wrong_is_named_in_one_error():
     lines = error_of(
-        "m -pp 2 --fully-sharded-loras --lora-target-modules a b --async-scheduling --limit-mm-per-prompt.image 4 "
-        "--ssl-keyfile k.pem --hf-token SECRET --api-kye SECRET --max-num-seqs many"
+        "m -pp 2 --fully-sharded-loras --lora-target-modules a b --async-scheduling "
+        "--limit-mm-per-prompt.image 4 --ssl-keyfile k.pem --hf-token SECRET --api-kye SECRET "
+        "--max-num-seqs many"
     ).splitlines()[1:]
     assert [line.split()[0] for line in lines[:7]] == [
         *("--pipeline-parallel-size", "--fully-sharded-loras", "--lora-target-modules", "--async-scheduling"),
