@@ -85,7 +85,8 @@ class Allotter:
                 plan.fallbacks.append(fallback_cause)
             elif depth == "auto":
                 automatic.append(request)
-            else:
+            elif not (plan.is_plain_check and request.speculation.depth is None):
+                # Without checks, a server with a fixed depth could only guess what plain decoding costs.
                 depth = min(depth, self.deepest(request))
                 fixed[request] = chains.get(depth) or chains.setdefault(depth, Budget(depth))
         if fixed:

@@ -14,7 +14,7 @@ _MOST_PROBE_OVERDRAFT = 4  # plain rounds
 _DUE_SHARE = 0.04  # of the drafts' unbooked prefill, which each round has to repay
 _MARGINAL_SPEEDUP = 1.2
 _SOONEST_CHECK, _LATEST_CHECK = 40, 320  # rounds with drafts, after which a plain round is timed
-_CHECK_TRIES = 2  # Drafts that are at hand, a fixed depth or a grammar can keep a round from being plain.
+_CHECK_TRIES = 2  # Drafts at hand, a request's own depth or a grammar can keep a round from being plain.
 
 
 @dataclass(slots=True)

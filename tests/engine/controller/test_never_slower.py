@@ -45,6 +45,17 @@ def test_requests_with_a_fixed_depth_leave_no_debt_to_those_with_auto():
     assert world.serve(traffic, 8).decoding > 1.3 * World(CPU).serve(traffic, 8).decoding
 
 
+def test_a_server_with_a_fixed_depth_learns_what_a_plain_round_costs():
+    """Every pass has a cost that the start did not time, and it hardly shows in the large ones."""
+    machine, traffic = replace(CPU, request=0.006), Traffic(8, answer=300)
+    world = World(machine).draft(depth=8)
+    world.serve(traffic, 36)
+    real = machine.target.seconds([(1, 200)] * 8) + 8 * machine.request
+    assert world.router.controller.timing.plain_seconds(8) == pytest.approx(real, rel=0.1)
+    total = world.router.recorder.counts.total
+    assert 0.95 * total.rounds < total.drafts < total.rounds
+
+
 def test_the_reported_speedup_counts_the_drafts_prefill():
     world, traffic = World(CPU).draft(slowness=3), Traffic(prompt=400, answer=60, depth=2)
     real = world.serve(traffic, 8).decoding / World(CPU).serve(traffic, 8).decoding
