@@ -1,12 +1,13 @@
 """Keeps one rank's weights as the admin routes want them: updated, asleep or awake."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from engine.device.sleep import ReleasedMemory
 from engine.errors import ConfigError
+from engine.host import heap
 from engine.native.loading import ModelLoader, WeightSource
 from engine.native.target import NativeTarget
 from engine.native.weight_update import WeightUpdater
@@ -15,7 +16,7 @@ from engine.native.weight_update import WeightUpdater
 @dataclass(frozen=True, slots=True)
 class _Prepared:
     key: str
-    values: list[torch.Tensor]
+    values: Iterable[torch.Tensor]
     source: WeightSource
 
 
@@ -26,21 +27,19 @@ class LiveWeights:
         self, target: NativeTarget, new_loader: Callable[[], ModelLoader], key: str, source: WeightSource
     ) -> None:
         """`key` names the weights that the target has loaded from `source`."""
-        self._target, self._new_loader, self._updater = (
-            target,
-            new_loader,
-            WeightUpdater(target.decoder.weights),
-        )
+        self._target, self._new_loader = target, new_loader
+        self._updater = WeightUpdater(target.decoder.weights)
         self.key, self._source = key, source
         self._prepared: _Prepared | None = None
         self._level = 0  # of the sleep
         self._released: ReleasedMemory | None = None
-        self._on_host: list[torch.Tensor] = []  # what to copy into the weights on waking
+        self._on_host: Iterable[torch.Tensor] = ()  # what to copy into the weights on waking
+        self._has_values = True  # whether the weights' memory keeps their values during the sleep
 
     def prepare(self, key: str, source: WeightSource) -> bool | None:
         """Checks and lays out an update. Returns whether it changes anything, or None if that is unknown."""
         self.discard_prepared()
-        values, differs = self._values(source, compares=not self._level)
+        values, differs = self._values(source, is_awake=not self._level)
         self._prepared = _Prepared(key, values, source)
         return None if self._level else differs
 
@@ -60,6 +59,8 @@ class LiveWeights:
         else:
             self._updater.commit(prepared.values)
         self.key, self._source = key, source
+        del prepared
+        heap.trim()
 
     def set_sleep_level(self, level: int) -> None:
         """Level 0 wakes the rank. If that fails, it raises ConfigError and the rank stays asleep."""
@@ -86,7 +87,7 @@ class LiveWeights:
     def _wake(self) -> None:
         assert self._released
         if not (self._on_host or self._has_values):
-            self._on_host = self._values(self._source, compares=False)[0]
+            self._on_host = self._values(self._source, is_awake=False)[0]
         try:
             self._released.restore()
         except torch.OutOfMemoryError:
@@ -96,12 +97,16 @@ class LiveWeights:
         if self._target.decoder.device.type != "cpu":  # Attention reads past a text's end, and masks that.
             for tensor in self._target.decoder.cache.large_tensors:
                 tensor.zero_()
-        self._released = None
+        self._released, self._on_host = None, ()
+        heap.trim()
 
-    def _values(self, source: WeightSource, compares: bool) -> tuple[list[torch.Tensor], bool]:
+    def _values(self, source: WeightSource, is_awake: bool) -> tuple[Iterable[torch.Tensor], bool]:
         try:
             with source(self._new_loader()) as loader:
-                return self._updater.prepare(loader, compares)
+                # To lay the weights out a second time is quicker than to find memory for a third copy.
+                rereads = is_awake and loader.is_in_memory
+                kept, differs = self._updater.prepare(loader, compares=is_awake, keeps=not rereads)
+            return self._updater.values(loader) if rereads else kept, differs
         except torch.OutOfMemoryError:
             raise ConfigError(
                 "The GPU has no room to lay out one more layer. Lower gpu_memory_utilization."

@@ -118,7 +118,7 @@ class ModelLoader:
         spec, how = replace(self.spec, name=name), self.runtime.quantization
         tensors = open_staged(name, staged, self.dtype, spec.renames, method)
         if not how:
-            return self.reading(spec, tensors)
+            return WeightLoader(spec, tensors, self.shard, self.format, is_in_memory=True)
         return self.reading(
             replace(spec, transposed=False), QuantisedOnLoad(tensors, spec, how, self.device, None)
         )

@@ -1,17 +1,16 @@
 """Replaces a target's weights in place, so that the kernels' descriptions and the CUDA graphs stay valid."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 
 from engine.errors import ConfigError
-from engine.host import heap
 from engine.nn.parameters import distinct, parameters
 from engine.nn.weights import Layer, WeightLoader, Weights
 
 
 class WeightUpdater:
-    """Builds new weights on the host while the old ones serve, and copies them over those once all fit.
+    """Lays out new weights while the old ones serve, and copies them over those once all are known to fit.
 
     The device holds only one more layer at a time.
     """
@@ -24,30 +23,31 @@ class WeightUpdater:
         self.tensors = [part[i] for part, own in zip(self._parts, self._distinct, strict=True) for i in own]
 
     @torch.inference_mode()
-    def prepare(self, loader: WeightLoader, compares: bool = True) -> tuple[list[torch.Tensor], bool]:
-        """Returns a new value for each of `tensors`, and whether any differs, if it `compares` them.
+    def prepare(self, loader: WeightLoader, compares: bool, keeps: bool) -> tuple[list[torch.Tensor], bool]:
+        """Returns the `values` on the host, if it `keeps` them, and whether a comparison found a change."""
+        kept, differs = [], False
+        for old, new in zip(self.tensors, self.values(loader), strict=True):
+            differs = differs or (compares and not _same_bits(old, new))
+            if keeps:
+                kept.append(new.cpu())
+        return kept, differs
 
-        Raises ConfigError if the new weights do not fit.
-        """
-        prepared, differs, name = [], False, loader.spec.name
+    def values(self, loader: WeightLoader) -> Iterator[torch.Tensor]:
+        """Yields a new value for each of `tensors`. Raises ConfigError if the new weights do not fit."""
         for old, own, (what, part) in zip(self._parts, self._distinct, self._build(loader), strict=True):
             new = parameters(part)
             if [(t.shape, t.dtype) for t in new] != [(t.shape, t.dtype) for t in old]:
                 raise ConfigError(
-                    f"In {name!r}, {what} has other tensors than the served model has, or is quantised in "
-                    "another way."
+                    f"In {loader.spec.name!r}, {what} has other tensors than the served model has, or is "
+                    "quantised in another way."
                 )
-            differs = differs or (compares and not all(_same_bits(old[i], new[i]) for i in own))
-            prepared += [new[i].cpu() for i in own]
-        return prepared, differs
+            yield from (new[index] for index in own)
 
     @torch.inference_mode()
-    def commit(self, prepared: list[torch.Tensor]) -> None:
-        """No pass may be under way. It empties `prepared`."""
-        for tensor, new in zip(self.tensors, prepared, strict=True):
+    def commit(self, values: Iterable[torch.Tensor]) -> None:
+        """No pass may be under way."""
+        for tensor, new in zip(self.tensors, values, strict=True):
             tensor.copy_(new)
-        prepared.clear()
-        heap.trim()
 
     def _build(self, loader: WeightLoader) -> Iterator[tuple[str, object]]:
         weights = self._weights

@@ -4,7 +4,7 @@ A sublayer's first projections are column-parallel and its last is row-parallel,
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -27,6 +27,8 @@ class WeightReader:
     checkpoint: Tensors
     shard: Shard
     format: WeightFormat
+    # True if the checkpoint cannot change, and is quick to read again.
+    is_in_memory: bool = field(default=False, kw_only=True)
 
     @property
     def device(self) -> torch.device:

@@ -65,7 +65,7 @@ def test_adapters_share_a_pass_with_pefts_logits_and_the_bits_that_each_has_alon
 def test_an_update_reaches_stacked_experts_and_moves_no_tensor(tiny, quantization):
     weights, expected = (opened(tiny("gpt_oss", seed=seed), quantization).load() for seed in (0, 1))
     addresses, updater = [each.data_ptr() for each in parameters(weights)], WeightUpdater(weights)
-    values, differs = updater.prepare(opened(tiny("gpt_oss", seed=1), quantization))
+    values, differs = updater.prepare(opened(tiny("gpt_oss", seed=1), quantization), True, keeps=True)
     assert differs and len(values) < len(addresses)  # An expert's own tensors are views of its stack.
     updater.commit(values)
     assert [each.data_ptr() for each in parameters(weights)] == addresses
