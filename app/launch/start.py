@@ -35,6 +35,9 @@ _OWN_CLUSTER = {
     "RAY_worker_niceness": "0",
     "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
     "RAY_health_check_failure_threshold": "1000",  # Nothing is gained by giving up the only node.
+    # An update of the weights is staged beside the last one. The store takes memory only as it fills.
+    "RAY_DEFAULT_OBJECT_STORE_MEMORY_PROPORTION": "0.45",
+    "RAY_object_spilling_threshold": "0.98",
     # Each wake-up of Ray's housekeeping interrupts one thread of a CPU pass, and the rest wait for it.
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",

@@ -115,6 +115,9 @@ class PackedFormat(WeightFormat):
         super().__init__(torch.device("cpu"), dtype, quantization)
         self._kernels, self._arena = kernels, Arena()
 
+    def recycle(self) -> None:
+        self._arena.recycle()
+
     def _expand(self, parts: Sequence[Matrix], bias: torch.Tensor | None) -> LinearLayer:
         if parts[0].shape[1] % 8:  # The kernel takes up to eight inputs at a time.
             return super()._expand(parts, bias)

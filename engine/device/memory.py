@@ -24,14 +24,19 @@ class Arena:
     """Allocates host tensors end to end, so that small tensors share huge pages and are read in sequence."""
 
     def __init__(self) -> None:
-        self._rest = torch.empty(0, dtype=torch.uint8)
+        self._slab = self._rest = torch.empty(0, dtype=torch.uint8)
 
     def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         size = math.prod(shape) * dtype.itemsize
         if size > len(self._rest):
-            self._rest = _map(max(size, _SLAB_BYTES))
+            self._slab = self._rest = _map(max(size, _SLAB_BYTES))
         taken, self._rest = self._rest[:size], self._rest[size + -size % 64 :]
         return taken.view(dtype).view(*shape)
+
+    def recycle(self) -> None:
+        """Gives out the latest slab again, whose tensors must be out of use. New pages are far slower."""
+        self._slab[: len(self._slab) - len(self._rest)].zero_()
+        self._rest = self._slab
 
 
 def zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:

@@ -26,14 +26,17 @@ class WeightUpdater:
     def prepare(self, loader: WeightLoader, compares: bool, keeps: bool) -> tuple[list[torch.Tensor], bool]:
         """Returns the `values` on the host, if it `keeps` them, and whether a comparison found a change."""
         kept, differs = [], False
-        for old, new in zip(self.tensors, self.values(loader), strict=True):
+        for old, new in zip(self.tensors, self.values(loader, keeps), strict=True):
             differs = differs or (compares and not _same_bits(old, new))
             if keeps:
                 kept.append(new.cpu())
         return kept, differs
 
-    def values(self, loader: WeightLoader) -> Iterator[torch.Tensor]:
-        """Yields a new value for each of `tensors`. Raises ConfigError if the new weights do not fit."""
+    def values(self, loader: WeightLoader, keeps: bool = False) -> Iterator[torch.Tensor]:
+        """Yields a new value for each of `tensors`. Raises ConfigError if the new weights do not fit.
+
+        Unless the caller `keeps` them, a value is valid only until the next is asked for.
+        """
         for old, own, (what, part) in zip(self._parts, self._distinct, self._build(loader), strict=True):
             new = parameters(part)
             if [(t.shape, t.dtype) for t in new] != [(t.shape, t.dtype) for t in old]:
@@ -42,6 +45,8 @@ class WeightUpdater:
                     "quantised in another way."
                 )
             yield from (new[index] for index in own)
+            if not keeps:
+                loader.format.recycle()
 
     @torch.inference_mode()
     def commit(self, values: Iterable[torch.Tensor]) -> None:

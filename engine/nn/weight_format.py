@@ -26,6 +26,9 @@ class WeightFormat:
     def stack_experts(self, experts: Sequence[tuple[LinearLayer, LinearLayer]]) -> Any:
         """Joins the experts' up and down projections, if one kernel multiplies by all of them. Else None."""
 
+    def recycle(self) -> None:
+        """Says that the layers which were loaded so far are out of use, so their memory may be used again."""
+
     def load(self, tensors: Tensors, pieces: Sequence[WeightSlice]) -> LinearLayer:
         """One linear layer whose outputs are those of all the slices, in order."""
         parts, bias = [piece.read(tensors) for piece in pieces], None

@@ -52,10 +52,16 @@ static void unpack_row(const Weight *panel, int inputs, int column, float *out) 
 }
 
 static void pack_panel(const Weight *source, int inputs, int columns, Weight *panel) {
-  for (int start = 0; start < inputs; start += CHUNK)
-    for (int column = 0; column < columns; column++)
-      for (int k = start; k < MIN(inputs, start + CHUNK); k++)
-        panel[place_of(column, k)] = source[(int64_t)column * inputs + k];
+  const int chunk = CHUNK * STEP_INPUTS;
+  for (int start = 0; start < inputs; start += chunk)
+    for (int column = 0; column < columns; column++) {
+      const Weight *from = source + (int64_t)column * inputs + start;
+      Weight *to = panel + place_of(column, start);
+      // The processor's own prefetcher cannot follow this many rows.
+      for (int k = 0; k < chunk; k += 64 / sizeof *from) __builtin_prefetch(from + chunk + k, 0, 2);
+      for (int k = 0, count = MIN(chunk, inputs - start); k < count; k += STEP_INPUTS)
+        memcpy(to + k * PANEL, from + k, STEP_INPUTS * sizeof *from);
+    }
 }
 
 // staged: [chunk][row][CHUNK]
