@@ -21,8 +21,8 @@ from tests.support.worst_bodies import CHAT, COMPLETE, HELLO, Worst, ids, worst_
 
 CONTEXT = 1 << 17
 SETTLING_SECONDS, ASKING_SECONDS = 10, 0.2
-ABANDONED = "n 128, max_tokens 2000"
-LONG_ANSWERS = {"n": 128, "ignore_eos": True}
+ABANDONED = "n 1024, max_tokens 2000"
+LONG_ANSWERS = {"n": 1024, "ignore_eos": True}
 
 
 class Remote(Client):
@@ -96,10 +96,10 @@ def title(process):
 
 
 def long_work(context):
-    scored = LONG_ANSWERS | {"max_tokens": 500}
+    scored = LONG_ANSWERS | {"max_tokens": 64}
     prompt = min(128_000, context - 8)
     return {
-        "n 128, logprobs 20": Worst(COMPLETE, lambda: scored | {"prompt": "a", "logprobs": 20}),
+        "n 1024, logprobs 20": Worst(COMPLETE, lambda: scored | {"prompt": "a", "logprobs": 20}),
         "the same as a chat": Worst(
             CHAT, lambda: scored | {"messages": HELLO, "logprobs": True, "top_logprobs": 20}
         ),
