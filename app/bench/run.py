@@ -35,6 +35,8 @@ def _variant(server: Arm, name: str) -> Arm:
         return replace(server, name=name)
     if name == PLAIN:
         return replace(server, name=name, fields={"num_speculative_tokens": 0})
+    if name == "auto":
+        return replace(server, name=name, fields={"num_speculative_tokens": name})
     if name.isdecimal():
         return replace(server, name=f"depth {name}", fields={"num_speculative_tokens": int(name)})
     return replace(server, name=name, fields={"method": name})

@@ -32,7 +32,7 @@ from app.files.reading import read_prompts
     "variants",
     multiple=True,
     default=[PLAIN, SPECULATIVE],
-    help="How to ask Outrider: plain, speculative, a fixed depth, or one proposer's name.",
+    help="How to ask Outrider: plain, speculative, auto, a fixed depth, or one proposer's name.",
 )
 @click.option("--ignore-eos", is_flag=True, help="Always generate --max-tokens.")
 @click.option(
