@@ -111,6 +111,12 @@ def test_a_conversation_and_a_completion_reach_the_server_as_they_are(server, tm
     assert [sample["prompt_tokens"] for sample in json.loads(result.stdout)["samples"]] == expected
 
 
+def test_auto_is_a_depth_and_not_a_proposers_name(server):
+    result = bench(server.url, "--num-prompts", 1, "--arm", 2, "--arm", "auto")
+    assert result.exit_code == 0, result.stderr
+    assert {sample["arm"] for sample in json.loads(result.stdout)["samples"]} == {"depth 2", "auto"}
+
+
 def test_an_interrupted_run_reports_what_it_has_measured(server, monkeypatch):
     measure, calls = run.measure, []
 
