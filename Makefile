@@ -68,6 +68,5 @@ site = $$($(1)/bin/python -c 'import site; print(site.getsitepackages()[0])')
 	.venv-vllm/bin/pip install -q --no-compile --no-deps '$(VLLM)'
 	.venv-vllm/bin/python tests/vllm/requirements.py > .venv-vllm/requirements.txt
 	.venv-vllm/bin/pip install -q --no-compile --no-warn-conflicts -r .venv-vllm/requirements.txt -e . \
-		'triton==3.9.*' hypothesis pytest pytest-timeout pytest-xdist scipy
-	.venv-vllm/bin/pip install -q --no-compile --no-deps 'trl==1.21.*'  # only for its clients
+		'triton==3.9.*' hypothesis pytest pytest-timeout pytest-xdist scipy 'trl==1.21.*'
 	touch $@

@@ -148,7 +148,7 @@ NO_OP_VALUES: dict[str, tuple[Any, ...]] = {
     ),
     **_each("cpu_offload_gb mm_processor_cache_gb node_rank swap_space", (0,)),
     **_each(
-        "attention_backend kv_cache_dtype mamba_cache_dtype mamba_ssm_cache_dtype model_impl moe_backend",
+        "attention_backend kv_cache_dtype mamba_cache_dtype mamba_ssm_cache_dtype moe_backend",
         ("auto",),
     ),
     **_each("additional_config compilation_config hf_overrides mm_processor_kwargs", ({},)),
@@ -165,6 +165,7 @@ NO_OP_VALUES: dict[str, tuple[Any, ...]] = {
     "load_format": ("auto", "safetensors"),
     "log_level": ("INFO", "info"),
     "lora_dtype": ("auto",),
+    "model_impl": ("auto", "vllm"),  # TRL passes `vllm`, which rules out only transformers' implementation.
     "response_role": ("assistant",),
     "structured_outputs_config": ({}, {"backend": "auto"}, {"backend": "guidance"}),
     "tokenizer_mode": ("auto", "hf", "mistral"),

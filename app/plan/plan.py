@@ -125,7 +125,7 @@ def _make_plan(config: ServerConfig, native_fault: str | None) -> DeploymentPlan
         max_waiting_requests=config.max_waiting_requests,
         packed_tokenizer=pack_tokenizer(tokenizer.backend_tokenizer),
         drafts=described,
-        vllm=vllm_settings(choice.config) if choice.config.backend == "vllm" else None,
+        vllm=vllm_settings(choice.config, choice.reason) if choice.config.backend == "vllm" else None,
         wait_for_nodes=config.wait_for_nodes,
         max_num_seqs=config.max_num_seqs,
         max_num_batched_tokens=config.max_num_batched_tokens,

@@ -13,11 +13,15 @@ NATIVE_ONLY = ("enable_lora", "lora_modules", "weight_transfer_config", "enable_
 _PASSED_ON = {"logprobs_mode", "max_logprobs", "scheduling_policy"}
 
 
-def vllm_settings(config: ServerConfig) -> VllmSettings:
+def vllm_settings(config: ServerConfig, reason: str | None = None) -> VllmSettings:
+    """`reason` says why vLLM was chosen, unless the config names it."""
     check_arguments(config.engine_args)
     arguments = config.engine_args | {"trust_remote_code": config.trust_remote_code}
     if lacking := next((key for key in NATIVE_ONLY if getattr(config, key)), None):
-        raise ConfigError(f"Invalid config: {lacking} needs the native backend, and this model runs on vLLM")
+        why = f". {reason}" if reason else ""
+        raise ConfigError(
+            f"Invalid config: {lacking} needs the native backend, and this model runs on vLLM{why}"
+        )
     arguments = config.model_dump(include=_PASSED_ON, exclude_defaults=True) | arguments
     if config.quantization:
         arguments["quantization"] = config.quantization

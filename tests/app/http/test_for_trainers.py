@@ -143,6 +143,8 @@ def test_trls_command_line_is_taken_and_vllm_gets_or_refuses_each_setting(tiny, 
     for key, value in read_flags([*native, *modules]).items():
         with pytest.raises(ConfigError, match=f"{key} needs the native backend"):
             make_plan(parse_server_config(flags | {"backend": "vllm", key: value}))
+    with pytest.raises(ConfigError, match=r"needs the native backend.*kv_cache_dtype"):
+        make_plan(parse_server_config(flags | read_flags([*native, "--kv-cache-dtype", "fp8"])))
     for bad, cause in [
         ("a", "not NAME=PATH"),
         (["a=/a", "a=/b"], "more than one"),
