@@ -93,7 +93,7 @@ def test_ngram_where_no_some_and_all_requests_match(lookups, depth, longest):
     engine = Engine(model, {"method": "ngram", "num_speculative_tokens": depth, "prompt_lookup_max": longest})
     drafts = {}
     for prompts in (unmatched, unmatched + matching, matching, matching[:1]):
-        generations = [generation(p, 80 if p in matching else 4) for p in prompts]
+        generations = [generation(p, 80 if p in matching else 4, depth) for p in prompts]
         for wanted, output in zip(generations, run_all(engine.router, generations), strict=True):
             assert [output.tokens] == stock_greedy(model, (wanted.prompt,), wanted.max_tokens)
             assert (accepted([output]) > 0) == (wanted.prompt in matching)

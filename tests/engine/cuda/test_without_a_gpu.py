@@ -23,7 +23,7 @@ KERNELS = {
     *("_route", "_group_pairs", "_multiply_experts", "_combine"),
     *("_adjust", "truncate", "_pick", "count_tokens"),
     *("_plan_recurrence", "_convolve", "_delta_rule", "_gated_norm", "_convolve_blocks", "_quantise_rows"),
-    *("_write_inputs", "_walk", "_move"),
+    *("_write_inputs", "_walk", "_move", "_shrink", "_expand"),
 }
 
 
