@@ -141,7 +141,7 @@ def test_the_draft_is_swapped_live_and_comes_back_if_its_successor_is_bad(server
         return lambda stats: cause in (stats["replicas"][0]["proposer_error"] or "")
 
     def always_right(_):
-        response = server.ask("a", **FIELDS | {"max_tokens": 21})
+        response = server.ask("a", speculation={"num_speculative_tokens": 3}, **FIELDS | {"max_tokens": 21})
         return speculation(response)["acceptance_histogram"] == [0, 0, 0, 5]
 
     others = wait_for(lambda: server.pids("target")), wait_for(lambda: server.pids("router"))
