@@ -3,8 +3,6 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from engine.cache.block_table import NO_ADAPTER
-
 
 class AdapterSlots:
     """An adapter keeps its slot while a running request uses it, and then until another adapter needs it."""
@@ -23,8 +21,6 @@ class AdapterSlots:
         return adapter in users or len(users) < self._count
 
     def acquire(self, adapter: str) -> int:
-        if not adapter:
-            return NO_ADAPTER
         if (slot := self._slots.pop(adapter, None)) is None:
             unused = (each for each in self._slots if each not in self._users)
             slot = len(self._slots) if len(self._slots) < self._count else self._slots.pop(next(unused))

@@ -394,10 +394,14 @@ class Scheduler:
     def _admit(self, request: RequestState, spare: int) -> bool:
         """Moves the request from waiting to running, if that leaves `spare` blocks free."""
         table, adapter, reuse = request.table, request.sampling.adapter, not request.wants_prompt_logprobs
-        if not (self.adapter_slots.has_room(adapter) and self.pool.fits(table, request.tokens, spare, reuse)):
+        if adapter:  # The new blocks need its slot, which must not evict another adapter in vain.
+            if not (
+                self.adapter_slots.has_room(adapter) and self.pool.fits(table, request.tokens, spare, reuse)
+            ):
+                return False
+            table.lora_slot = self.adapter_slots.acquire(adapter)
+        if not self.pool.admit(table, request.tokens, spare, reuse):
             return False
-        table.lora_slot = self.adapter_slots.acquire(adapter)
-        self.pool.admit(table, request.tokens, spare, reuse)
         request.cached_tokens = min(request.table.computed, request.prompt_length)
         self.running[request.id] = self.waiting.pop(request.id)
         return True
