@@ -13,14 +13,21 @@ import random
 import shutil
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.benchmarks import narrow
-from tests.benchmarks.learning import DEPTH, PAUSE_SECONDS, answer, learners, learning, score, together
+from tests.benchmarks.learning import (
+    DEPTH,
+    answer,
+    learners,
+    learning,
+    let_learn,
+    score,
+    together,
+)
 from tests.support.server import Server, wait_for
 
 DRAFT, POLICY, TEACHER = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B"))
@@ -64,12 +71,9 @@ def learn(server, prompts, minutes):
     """Sends the traffic, and pauses the server as a trainer would, until the learner has nothing to do."""
     together(server, prompts, "auto", learn=True)
     server.http.post("/pause?mode=wait").raise_for_status()
-    began, quiet = time.monotonic(), 0
-    while quiet < 3 and time.monotonic() < began + 60 * minutes:
-        time.sleep(PAUSE_SECONDS)
-        quiet = quiet + 1 if learning(server)["state"] == "collecting" else 0
+    seconds = let_learn(server, minutes, quiet_polls=3)
     server.http.post("/resume").raise_for_status()
-    return time.monotonic() - began
+    return seconds
 
 
 def compare(server, unseen):

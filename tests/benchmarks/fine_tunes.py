@@ -10,7 +10,6 @@ them. For `priority`, the server has `--scheduling-policy priority`. `update` st
 
 import argparse
 import itertools
-import math
 import statistics
 import tempfile
 import threading
@@ -23,6 +22,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from app.files.reading import read_prompts
+from tests.benchmarks.pairs import speedup_of
 from tests.benchmarks.worst_bodies import Remote
 from tests.support.server import Server, wait_for
 
@@ -41,9 +41,7 @@ def timed(server, messages, tokens, depth="auto", **fields):
 
 def speedup(pairs):
     """Takes pairs of seconds, and says how many times as fast the second of a pair is."""
-    ratio = sum(one for one, _ in pairs) / (total := sum(other for _, other in pairs))
-    squares = sum((one - ratio * other) ** 2 for one, other in pairs)
-    return f"{ratio:.2f}x ± {math.sqrt(squares * len(pairs) / (len(pairs) - 1)) / total:.2f}"
+    return "{:.2f}x ± {:.2f}".format(*speedup_of(*zip(*pairs, strict=True)))
 
 
 def write_adapters(model, folder):

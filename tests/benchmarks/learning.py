@@ -59,6 +59,15 @@ def learning(server):
     return own
 
 
+def let_learn(server, minutes, quiet_polls=5):
+    """Waits until the learner has nothing more to do, or the time is up. Returns the seconds."""
+    began, quiet = time.monotonic(), 0
+    while quiet < quiet_polls and time.monotonic() < began + 60 * minutes:
+        time.sleep(PAUSE_SECONDS)
+        quiet = quiet + 1 if learning(server)["state"] == "collecting" else 0
+    return time.monotonic() - began
+
+
 def disturb(server, prompts):
     """Each request is sent, to be learned from, when the trainer is at work. It is also sent before and
     after that, while the trainer waits, so that the machine's drift cancels."""
@@ -86,11 +95,7 @@ def measure(server, traffic, unseen, idle_minutes):
     before, texts = score(server, unseen)
     together(server, traffic, "auto", learn=True)
     idle_from = time.time()
-    began, quiet = time.monotonic(), 0
-    while quiet < 5 and time.monotonic() < began + 60 * idle_minutes:
-        time.sleep(PAUSE_SECONDS)
-        quiet = quiet + 1 if learning(server)["state"] == "collecting" else 0
-    idle, learned = time.monotonic() - began, learning(server)
+    idle, learned = let_learn(server, idle_minutes), learning(server)
     after, later = score(server, unseen)
     same = sum(first == second for first, second in zip(texts, later, strict=True))
     return {

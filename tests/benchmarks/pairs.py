@@ -13,13 +13,18 @@ from pathlib import Path
 from app.bench.report import PLAIN, SPECULATIVE, BenchReport
 
 
+def speedup_of(plain, drafted):
+    """Takes two arms' seconds in each pair of turns. Returns the second's speedup and its standard error."""
+    speedup, count = sum(plain) / sum(drafted), len(plain)
+    squares = sum((one - speedup * other) ** 2 for one, other in zip(plain, drafted, strict=True))
+    return speedup, math.sqrt(squares * count / (count - 1)) / sum(drafted)
+
+
 def ratio(report):
     plain, drafted = (
         [turn.seconds for turn in report.turns if turn.arm == arm] for arm in (PLAIN, SPECULATIVE)
     )
-    speedup, count = sum(plain) / sum(drafted), len(plain)
-    squares = sum((one - speedup * other) ** 2 for one, other in zip(plain, drafted, strict=True))
-    return speedup, math.sqrt(squares * count / (count - 1)) / sum(drafted), count
+    return *speedup_of(plain, drafted), len(plain)
 
 
 if __name__ == "__main__":
