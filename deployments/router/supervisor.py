@@ -19,6 +19,7 @@ from deployments.resolved import ResolvedConfig
 from deployments.router.worker import RouterWorker
 from deployments.supervision import stalls
 from deployments.supervision.long_poll import follow
+from deployments.target.staging import WEIGHTS_LOST
 from deployments.target.supervisor import FailedStart
 from engine.errors import TargetLostError
 from engine.logs import logger
@@ -83,7 +84,11 @@ class RouterSupervisor:
             if failure is None:
                 continue
             logger.warning("The replica is down, and is tried again in %.0f s: %s", pause, failure.cause)
-            if failure.refused or failed_starts >= _FAILURES_BEFORE_OUTAGE:
+            if failure.cause == WEIGHTS_LOST:
+                # The next start can succeed, and its router then refuses requests until an update comes. A
+                # reported failure would outlast that update. This worker still asks for the lost weights.
+                self._kill_worker()
+            elif failure.refused or failed_starts >= _FAILURES_BEFORE_OUTAGE:
                 self._kill_worker()  # The worker's requests move to another replica, if there is one.
                 with contextlib.suppress(Exception):  # If this report is lost, the next failure sends one.
                     await self._target.report_failure.remote(myself, failure.cause)

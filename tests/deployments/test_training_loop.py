@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
+from deployments.target.staging import WEIGHTS_LOST
 from tests.support.adapters import peft_greedy, trained_adapter
 from tests.support.engine import Engine
 from tests.support.models import random_prompts
@@ -220,10 +221,9 @@ def test_a_trainers_weights_arrive_whole_or_not_at_all_and_outlive_a_rank(server
 def test_weights_that_were_lost_with_their_owner_are_not_replaced_by_the_original_ones(server, fresh):
     sets, answers = fresh
     os.kill(*server.replicas("Target"), signal.SIGKILL)
-    wait_for(lambda: "Send them again" in server.post("a").text, 180)
+    refusal = wait_for(lambda: server.post("a").json().get("error"), 180)
+    assert refusal["message"] == WEIGHTS_LOST
     assert not server.healthy()
-    wait_for(
-        lambda: server.http.post("/update_weights_from_disk", json={"model_path": sets["new"]}).is_success,
-        120,
-    )
+    # Whoever is told to send the weights can do so at once, and the next request is served.
+    post(server, "/update_weights_from_disk", model_path=sets["new"])
     assert_serves(server, answers["new"])
