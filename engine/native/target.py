@@ -8,7 +8,7 @@ import torch
 
 from engine.cache.batch import cache_slot
 from engine.cache.block_table import BLOCK_TOKENS, BlockTable
-from engine.controller.costs import PassCosts
+from engine.controller.costs import PassTimeCurve
 from engine.cuda.batch_layout import BUCKETS
 from engine.messages import NOT_FINITE, HiddenStates, PackedLogprobs, Step, StepResult, TargetInfo, Verdict
 from engine.model.spec import FINAL, Runtime
@@ -149,7 +149,7 @@ class NativeTarget:
         program = self._programs.take((size, shape), lambda: VerifyProgram(decoder, size, shape))
         if not program.open(requests, scheduler.pool, depths, max_lengths):
             return None
-        self._prelaunched, usual = None, PassCosts(self._pass_seconds, max_rows)(rows)
+        self._prelaunched, usual = None, PassTimeCurve(self._pass_seconds, max_rows)(rows)
         return OpenRun(program, scheduler, requests, depths, max_lengths, usual)
 
     @torch.inference_mode()

@@ -14,10 +14,11 @@ from engine.contracts import ResidentDraft
 from engine.device.memory import to_device
 from engine.lookahead import NO_TREE
 from engine.messages import NOT_FINITE, StepResult, Verdict
+from engine.native.request_queue import RequestState
 from engine.native.resident.draft import OpenDraft
 from engine.native.resident.fused import fused_round
 from engine.native.resident.verify import VerifyProgram
-from engine.native.scheduler import RequestState, Scheduler
+from engine.native.scheduler import Scheduler
 
 
 class OpenRun:

@@ -19,7 +19,8 @@ from engine.messages import NewRequest, Sampling
 from engine.model.spec import Runtime
 from engine.native.benchmark import dense_shape
 from engine.native.loading import ModelLoader
-from engine.native.scheduler import GRACE_PASSES, PROMPT_LOGPROB_ROWS, TREE_ROWS, Scheduler, max_logit_rows
+from engine.native.request_queue import GRACE_PASSES
+from engine.native.scheduler import PROMPT_LOGPROB_ROWS, TREE_ROWS, Scheduler, max_logit_rows
 from engine.tree import EMPTY, ROOT, Tree
 
 BLOCKS, ROWS, LONGEST = 7, 48, 5 * BLOCK_TOKENS

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from engine.errors import RequestError
-from engine.native.scheduler import GRACE_PASSES
+from engine.native.request_queue import GRACE_PASSES
 from engine.rounds import admission
 from tests.support.engine import Engine, Inbox, generation, run_all, run_rounds
 from tests.support.scripted import scripted_router, truth

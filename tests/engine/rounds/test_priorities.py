@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from engine.errors import RequestError
-from engine.native.scheduler import PATIENCE_PASSES
+from engine.native.request_queue import PATIENCE_PASSES
 from tests.support.engine import generation
 from tests.support.scripted import scripted_router, truth
 from tests.support.world import CPU, GPU, World
