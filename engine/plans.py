@@ -13,7 +13,7 @@ class DraftOrder(Struct, frozen=True, array_like=True):
 
     budgets: Sequence[Budget] = ()  # Many requests have the same budget, so each is sent once.
     requests: Mapping[str, int] = {}  # the index of each request's budget
-    once: frozenset[str] = frozenset()  # the requests that are asked for only once: probes and prefills
+    first_round_only: frozenset[str] = frozenset()  # the requests that only get a probe or a prefill
     deadline: float = 0.0  # the seconds after which a round goes on without the proposer
     corrections: Sequence[float] = ()  # the controller's calibration of this proposer's confidences
     greedy: bool = False  # set if the target's sampling noise cannot be shared

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from app.doctor.traffic_slice import Json
-from engine.controller.cost_model import RoundCosts
+from engine.controller.cost_model import RoundCostModel
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,9 +27,9 @@ class MeasuredCosts:
     def runs_model(self) -> bool:
         return bool(self.proposer["pass_seconds"])
 
-    def at(self, batch: float) -> RoundCosts:
+    def at(self, batch: float) -> RoundCostModel:
         calls = self.proposer.get("call_seconds")
-        return RoundCosts(
+        return RoundCostModel(
             partial(_seconds, self.replica["pass_seconds"]),
             self.replica["overhead_seconds"],
             partial(_seconds, self.proposer["pass_seconds"]) if self.runs_model else None,

@@ -1,121 +1,107 @@
-"""The controller's running estimates of the chance that a draft token is accepted."""
+"""Estimates how often a proposer's top guess is right: overall, by kind of request, and by request."""
 
-from bisect import bisect_left
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable
+from typing import NamedTuple
 
-# A negative confidence means that the proposer drafted another token.
-_CONFIDENCE_BOUNDS = (-0.6, 0.0, 0.1, 0.3, 0.6, 0.9)
-CONFIDENCE_LEVELS = len(_CONFIDENCE_BOUNDS) + 1
-_PRIOR_RATE, _PRIOR_SHARE = 0.7, 0.7  # assumed until guesses have been checked
-_PRIOR_TRIES, _TRUST_PRIOR, _CALIBRATION_PRIOR = 4, 16, 30  # how many guesses each prior weighs as
-_FEW_TRIES = 8
-_PERSISTENCE_MEMORY, _PERSISTENCE_PRIOR = 4000, 0.5  # in guesses, and in squared deviations
-_SUREST = 0.995
-_AGREEMENT_WEIGHT, _DISSENT_WEIGHT = 0.7, 0.9  # of a second proposer's opinion
+_PRIOR_RATE = 0.7  # assumed until guesses have been checked
+_RATE_PRIOR_TRIES, _TRUST_PRIOR_TRIES = 4, 16  # how many guesses each prior weighs as
+_OVERALL_MEMORY, _KIND_MEMORY, _REQUEST_MEMORY = 500, 200, 40  # in guesses
+_MIN_GUESSES_TO_JUDGE = 8
+_MOST_KINDS = 1024
+_PERSISTENCE_MEMORY = 4000  # in guesses
+_PRIOR_PERSISTENCE, _PRIOR_SUM_XX = 0.7, 0.5
+
+
+class RateAndTrust(NamedTuple):
+    rate: float
+    trust: float
 
 
 class AcceptanceEstimate:
-    """A moving acceptance rate of a proposer's top guesses, with a `wider` estimate as its prior."""
+    """A moving acceptance rate and trust. Its prior is its `parent`, which covers more traffic."""
 
-    def __init__(self, memory: float, wider: "AcceptanceEstimate | None" = None) -> None:
-        self.wider, self._keep = wider, 1 - 1 / memory
-        self._tries = self._hits = self._claimed = 0.0
-        self.rate: float = wider.rate if wider else _PRIOR_RATE
-        self.trust: float = wider.trust if wider else 1.0  # hits per unit of confidence claimed
-        self.departure = 0.0, 0.0  # `rate` and `trust` minus the wider estimate's, at the last update
+    def __init__(self, memory: float, parent: "AcceptanceEstimate | None" = None) -> None:
+        self.parent, self._decay = parent, 1 - 1 / memory
+        self._tries = self._hits = self._confidence = 0.0  # decayed sums
+        self.rate: float = parent.rate if parent else _PRIOR_RATE
+        self.trust: float = parent.trust if parent else 1.0
+        self.rate_offset = self.trust_offset = 0.0  # from the parent's, at the last update
 
-    def record(self, tries: int, hits: int, claimed: float) -> None:
-        keep, wider = self._keep**tries, self.wider
-        self._tries = self._tries * keep + tries
-        self._hits = self._hits * keep + hits
-        self._claimed = self._claimed * keep + claimed
-        rate, trust = _PRIOR_RATE, 1.0
-        if wider:
-            wider.record(tries, hits, claimed)
-            # The wider estimate includes these guesses. While it has few others, they must not count twice.
-            wider_weight = 1 - min(self._tries / wider._tries, _FEW_TRIES / (_FEW_TRIES + wider._tries))
-            rate, trust = (
-                rate + wider_weight * (wider.rate - rate),
-                trust + wider_weight * (wider.trust - trust),
-            )
-        self.rate = (self._hits + _PRIOR_TRIES * rate) / (self._tries + _PRIOR_TRIES)
-        self.trust = (self._hits + _TRUST_PRIOR * trust) / (self._claimed + _TRUST_PRIOR)
-        if wider:
-            self.departure = self.rate - wider.rate, self.trust - wider.trust
+    def record(self, tries: int, hits: int, confidence: float) -> None:
+        decay, parent = self._decay**tries, self.parent
+        self._tries = self._tries * decay + tries
+        self._hits = self._hits * decay + hits
+        self._confidence = self._confidence * decay + confidence
+        prior_rate, prior_trust = _PRIOR_RATE, 1.0
+        if parent:
+            parent.record(tries, hits, confidence)
+            # The parent includes these guesses, and they must not count twice. So it has little weight while
+            # they are most of what it has seen, unless it has seen so many that they hardly move it.
+            share_of_parent = self._tries / parent._tries
+            parents_doubt = _MIN_GUESSES_TO_JUDGE / (_MIN_GUESSES_TO_JUDGE + parent._tries)
+            weight = 1 - min(share_of_parent, parents_doubt)
+            prior_rate += weight * (parent.rate - prior_rate)
+            prior_trust += weight * (parent.trust - prior_trust)
+        self.rate = (self._hits + _RATE_PRIOR_TRIES * prior_rate) / (self._tries + _RATE_PRIOR_TRIES)
+        self.trust = (self._hits + _TRUST_PRIOR_TRIES * prior_trust) / (self._confidence + _TRUST_PRIOR_TRIES)
+        if parent:
+            self.rate_offset, self.trust_offset = self.rate - parent.rate, self.trust - parent.trust
 
 
 class Persistence:
-    """Estimates what share of a request's deviation from the usual acceptance rate lasts, and is not luck."""
+    """Estimates what share of a request's offset from the usual acceptance rate lasts, and is not luck.
+
+    It is the slope of a regression. The x is the offset so far, and the y is that of the next guesses.
+    """
 
     def __init__(self) -> None:
-        self._product = self._square = 0.0
-        self.share = _PRIOR_SHARE
+        self._sum_xy = self._sum_xx = 0.0
+        self.share = _PRIOR_PERSISTENCE
 
-    def record(self, departure: float, tries: int, excess_hits: float) -> None:
-        """Regresses the hits above the usual rate on the deviation that was seen before them."""
-        keep = (1 - 1 / _PERSISTENCE_MEMORY) ** tries
-        self._product = self._product * keep + departure * excess_hits
-        self._square = self._square * keep + departure**2 * tries
-        share = (self._product + _PERSISTENCE_PRIOR * _PRIOR_SHARE) / (self._square + _PERSISTENCE_PRIOR)
-        self.share = min(1.0, max(0.0, share))
-
-
-# For one token, the opinion of each proposer that drafted at its position: the proposer's confidence in the
-# token or, if it drafted another token, minus its confidence in that other token.
-Opinions = Sequence[tuple[str, float]]
-Cell = tuple[tuple[str, int], ...]  # opinions, with each confidence replaced by its bucket
+    def record(self, rate_offset: float, tries: int, hits_above_usual: float) -> None:
+        decay = (1 - 1 / _PERSISTENCE_MEMORY) ** tries
+        self._sum_xy = self._sum_xy * decay + rate_offset * hits_above_usual
+        self._sum_xx = self._sum_xx * decay + rate_offset**2 * tries
+        slope = (self._sum_xy + _PRIOR_SUM_XX * _PRIOR_PERSISTENCE) / (self._sum_xx + _PRIOR_SUM_XX)
+        self.share = min(1.0, max(0.0, slope))
 
 
-class Calibration:
-    """Learns to turn the proposers' confidences in a token into the token's true chance of acceptance."""
+class ProposerAcceptance:
+    """One proposer's estimates. They form a tree: the overall one, then the kinds, and then the requests."""
 
     def __init__(self) -> None:
-        self._errors: dict[Cell, tuple[float, float]] = {}  # each cell's decayed tries and summed error
-        self._corrections = defaultdict[str, list[float]](lambda: [0.0] * CONFIDENCE_LEVELS)
+        self._overall, self._num_guesses = AcceptanceEstimate(_OVERALL_MEMORY), 0
+        self._by_kind: dict[Hashable, AcceptanceEstimate] = {}
+        self._persistence = Persistence()
 
-    def chance(self, opinions: Opinions) -> float:
-        tries, error = self._errors.get(_cell(opinions), (0.0, 0.0))
-        return min(_SUREST, max(0.0, _face_value(opinions) + error / (tries + _CALIBRATION_PRIOR)))
+    @property
+    def is_known(self) -> bool:
+        """Whether enough guesses have been checked to tell a useful proposer from a useless one."""
+        return self._num_guesses >= _MIN_GUESSES_TO_JUDGE
 
-    def corrections(self, name: str) -> Sequence[float]:
-        """What `corrected` adds to this proposer's confidences, for tokens that no other has drafted."""
-        return self._corrections[name]
+    def new_request_estimate(self, kind: Hashable) -> AcceptanceEstimate:
+        return AcceptanceEstimate(_REQUEST_MEMORY, self._of_kind(kind))
 
-    def record(self, opinions: Opinions, right: bool) -> None:
-        if len(opinions) > 1:
-            self._learn(_cell(opinions), right - _face_value(opinions))
-        else:
-            ((name, opinion),) = opinions
-            level = bisect_left(_CONFIDENCE_BOUNDS, opinion)
-            self._corrections[name][level] = self._learn(((name, level),), right - opinion)
+    def predict(self, request: AcceptanceEstimate) -> RateAndTrust:
+        """What to expect of a request's next guesses. It is rounded, so that requests can share a budget."""
+        assert request.parent
+        rate = request.parent.rate + self._persistence.share * request.rate_offset
+        trust = request.parent.trust + self._persistence.share * request.trust_offset
+        return RateAndTrust(min(99, max(0, round(100 * rate))) / 100, max(1, round(100 * trust)) / 100)
 
-    def _learn(self, cell: Cell, surprise: float) -> float:
-        tries, error = self._errors.get(cell, (0.0, 0.0))
-        self._errors[cell] = tries, error = tries * 0.998 + 1, error * 0.998 + surprise
-        return error / (tries + _CALIBRATION_PRIOR)
+    def record(
+        self, kind: Hashable, request: AcceptanceEstimate | None, tries: int, hits: int, confidence: float
+    ) -> None:
+        self._num_guesses += tries
+        of_kind = self._of_kind(kind)
+        if request:
+            request.parent = of_kind  # A request's kind changes as its context grows.
+            self._persistence.record(request.rate_offset, tries, hits - tries * of_kind.rate)
+        (request or of_kind).record(tries, hits, confidence)
 
-
-def corrected(corrections: Sequence[float], opinions: Iterable[float]) -> list[float]:
-    """A faster `Calibration.chance` for many tokens in the usual case, in which one proposer has drafted."""
-    chances = []
-    for opinion in opinions:
-        chance = (opinion if opinion < 1 else 1) + corrections[bisect_left(_CONFIDENCE_BOUNDS, opinion)]
-        chances.append(0.0 if chance < 0 else chance if chance < _SUREST else _SUREST)
-    return chances
-
-
-def _cell(opinions: Opinions) -> Cell:
-    return tuple([(name, bisect_left(_CONFIDENCE_BOUNDS, opinion)) for name, opinion in opinions])
-
-
-def _face_value(opinions: Opinions) -> float:
-    """Returns the highest confidence, raised by each proposer that agrees and lowered by each other one."""
-    chance, *others = sorted([opinion for _, opinion in opinions], reverse=True)
-    for opinion in others:
-        chance += (
-            (1 - chance) * opinion * _AGREEMENT_WEIGHT
-            if opinion > 0
-            else -chance * opinion**2 * _DISSENT_WEIGHT
-        )
-    return chance
+    def _of_kind(self, kind: Hashable) -> AcceptanceEstimate:
+        if kind not in self._by_kind:
+            if len(self._by_kind) >= _MOST_KINDS:  # A trainer may load a new adapter at every step.
+                del self._by_kind[next(iter(self._by_kind))]
+            self._by_kind[kind] = AcceptanceEstimate(_KIND_MEMORY, self._overall)
+        return self._by_kind[kind]

@@ -7,26 +7,26 @@ from engine.controller.candidates import Candidates
 
 
 @dataclass(frozen=True, slots=True)
-class RoundCost:
+class RoundAttribution:
     """The seconds of a round, less what the target's prefill added to it."""
 
-    whole: float
+    seconds: float
     plain: float  # of a round without speculation at this batch size
-    drafting: float  # the part of `whole` that was spent waiting for drafts
+    drafting: float  # the part of `seconds` that was spent waiting for drafts
     waited_for: Mapping[str, float]  # by proposer; draft models run in parallel
     mean_nodes: float  # the mean number of verified nodes per request with speculation on
     draft_prefill: float = 0.0  # the part of `drafting` that was the drafts' prefill
 
-    def saved(self, tokens: float) -> float:
+    def saved_seconds(self, tokens: float) -> float:
         """The seconds gained on plain decoding, if a request got this many tokens on average."""
-        return tokens * self.plain - self.whole
+        return tokens * self.plain - self.seconds
 
-    def own(self, proposer: str, nodes: int) -> float:
+    def proposer_seconds(self, proposer: str, nodes: int) -> float:
         """Returns a proposer's cost: a plain round, its drafting, and its nodes' share of the extra time."""
-        beyond = self.whole - self.drafting - self.plain
-        if beyond > 0 and self.mean_nodes:
-            beyond *= nodes / self.mean_nodes
-        return max(0.0, self.plain + self.waited_for.get(proposer, 0.0) + beyond)
+        verify_seconds = self.seconds - self.drafting - self.plain
+        if verify_seconds > 0 and self.mean_nodes:
+            verify_seconds *= nodes / self.mean_nodes
+        return max(0.0, self.plain + self.waited_for.get(proposer, 0.0) + verify_seconds)
 
 
 def contributions(
@@ -36,6 +36,8 @@ def contributions(
     accepted, result = [node for node, _ in candidates.along(tokens)][1:], {}
     for name, offer in candidates.offers.items():
         offered = offer.confidences
-        if own := [level for level, node in zip(levels, candidates.chosen, strict=False) if node in offered]:
-            result[name] = len(own), max(own), sum([node in offered for node in accepted])
+        if own_levels := [
+            level for level, node in zip(levels, candidates.chosen, strict=False) if node in offered
+        ]:
+            result[name] = len(own_levels), max(own_levels), sum([node in offered for node in accepted])
     return result

@@ -2,56 +2,57 @@
 
 from collections.abc import Iterator, Sequence
 
-from engine.controller.acceptance import Calibration, Opinions, corrected
+from engine.controller.calibration import Calibration, Opinions, corrected
 from engine.grammar.matcher import GrammarMatcher
 from engine.tree import EMPTY, ROOT, Tree
 
 GRAMMAR = "grammar"  # The grammar acts as a proposer of this name, for the tokens that it forces.
-FIXED = 2.0  # added to the chance of a node that must be verified whatever it costs
+# A node's score is its chance of acceptance, plus this if it must be verified whatever it costs.
+MUST_VERIFY = 2.0
 _CERTAIN = 0.999
 
 
 class Offer:
     """One proposer's confidence in each candidate node that it drafted."""
 
-    __slots__ = ("confidences", "firsts", "trust")
+    __slots__ = ("confidences", "top_guesses", "trust")
 
     def __init__(self, trust: float) -> None:
         self.trust = trust
         self.confidences: dict[int, float] = {}
-        self.firsts: dict[int, int] = {}  # the proposer's top guess below each parent
+        self.top_guesses: dict[int, int] = {}  # by parent
 
     def opinion(self, node: int, parent: int) -> float:
         if node in self.confidences:
             return min(1.0, self.confidences[node] * self.trust)
-        return -min(1.0, self.confidences[self.firsts[parent]] * self.trust)
+        return -min(1.0, self.confidences[self.top_guesses[parent]] * self.trust)
 
 
 class Candidates:
     """The union of a request's draft trees. Nodes are numbered as they are added, so parents come first."""
 
-    __slots__ = ("_dropped", "_fixed", "_forced", "_nodes", "chosen", "offers")
+    __slots__ = ("_dropped", "_forced", "_nodes", "_required", "chosen", "offers")
 
     def __init__(self) -> None:
         self.offers: dict[str, Offer] = {}
         self.chosen: list[int] = []  # in the order of the tree that is verified
         self._nodes: dict[tuple[int, int], int] = {}  # by parent and token
-        self._fixed: set[int] = set()
-        self._forced: set[int] = set()
-        self._dropped: set[int] = set()
+        self._required: set[int] = set()  # the nodes that must be verified
+        self._forced: set[int] = set()  # by a grammar
+        self._dropped: set[int] = set()  # the nodes that a grammar forbids
 
-    def add(self, proposer: str, tree: Tree, trust: float, fixed: bool) -> list[int]:
+    def add(self, proposer: str, tree: Tree, trust: float, must_verify: bool) -> list[int]:
         """Merges a proposer's tree, and returns its nodes. Among siblings, the top guess must come first."""
         offer = self.offers[proposer] = Offer(trust)
-        known, firsts, nodes = self._nodes, offer.firsts, list[int]()
+        known, top_guesses, nodes = self._nodes, offer.top_guesses, list[int]()
         for token, above in zip(tree.tokens, tree.parents, strict=True):
             parent = ROOT if above == ROOT else nodes[above]
             nodes.append(node := known.setdefault((parent, token), len(known)))
-            if parent not in firsts:
-                firsts[parent] = node
+            if parent not in top_guesses:
+                top_guesses[parent] = node
         offer.confidences.update(zip(nodes, tree.confidences, strict=True))
-        if fixed:
-            self._fixed.update(nodes)
+        if must_verify:
+            self._required.update(nodes)
         return nodes
 
     def constrain(self, matcher: GrammarMatcher, depth: int) -> None:
@@ -70,34 +71,36 @@ class Candidates:
                 kept += [(node, [*path, token]) for token, node in children if matcher.allows([*path, token])]
         self._dropped = set(self._nodes.values()) - {node for node, _ in kept}
 
-    def weigh(self, calibration: Calibration, chain: bool) -> list[float]:
-        """Returns each node's chance of acceptance. With `chain`, the nodes off the best path get 0."""
+    def scores(self, calibration: Calibration, only_chain: bool) -> list[float]:
+        """Returns each node's score. With `only_chain`, the nodes off the best path get 0."""
         chances: list[float] = []
         if len(self.offers) == 1 and not self._forced:
             ((name, offer),) = self.offers.items()
-            alone = corrected(
+            calibrated = corrected(
                 calibration.corrections(name), [offer.trust * c for c in offer.confidences.values()]
             )
-            for (parent, _), own in zip(self._nodes, alone, strict=True):
-                chances.append(own if parent == ROOT else own * chances[parent])
+            for (parent, _), if_reached in zip(self._nodes, calibrated, strict=True):
+                chances.append(if_reached if parent == ROOT else if_reached * chances[parent])
         else:
             for (parent, _), node in self._nodes.items():
-                own = _CERTAIN if node in self._forced else calibration.chance(self.opinions(node, parent))
-                chances.append(own if parent == ROOT else own * chances[parent])
-        for node in self._fixed:
-            chances[node] += FIXED
+                if_reached = (
+                    _CERTAIN if node in self._forced else calibration.chance(self.opinions(node, parent))
+                )
+                chances.append(if_reached if parent == ROOT else if_reached * chances[parent])
+        for node in self._required:
+            chances[node] += MUST_VERIFY
         for node in self._dropped:
             chances[node] = 0.0
-        if not chain:
+        if not only_chain:
             return chances
-        straight, parent = [0.0] * len(chances), ROOT
+        on_best_path, parent = [0.0] * len(chances), ROOT
         while children := [node for _, node in self._children(parent)]:
             parent = max(children, key=chances.__getitem__)
-            straight[parent] = chances[parent]
-        return straight
+            on_best_path[parent] = chances[parent]
+        return on_best_path
 
     def opinions(self, node: int, parent: int) -> Opinions:
-        return [(name, o.opinion(node, parent)) for name, o in self.offers.items() if parent in o.firsts]
+        return [(name, o.opinion(node, parent)) for name, o in self.offers.items() if parent in o.top_guesses]
 
     def tree(self, nodes: list[int], chances: Sequence[float]) -> Tree:
         """Builds a tree of `nodes` with the likeliest branch first, so that accepting it moves no KV."""

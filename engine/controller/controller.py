@@ -5,191 +5,190 @@ size. A tree node is verified if its chance of acceptance exceeds the price of i
 `allotter.py` decides beforehand which proposers are worth calling.
 """
 
+import math
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from itertools import accumulate, compress
 
-from engine.controller.acceptance import Calibration
 from engine.controller.allotter import LEAST_PRICE, Allotter
-from engine.controller.candidates import FIXED, Candidates
+from engine.controller.audit import Audit
+from engine.controller.calibration import Calibration
+from engine.controller.candidates import MUST_VERIFY, Candidates
+from engine.controller.decisions import RoundDecisions
+from engine.controller.lookup_wait import LookupWaitPolicy
 from engine.controller.proposer_handle import ProposerHandle
-from engine.controller.pruning import explored
-from engine.controller.round_plan import RoundPlan
-from engine.controller.timing import RoundTime, RoundTimings
+from engine.controller.pruning import with_exploration
+from engine.controller.timing import MeasuredRound, TimingEstimator
 from engine.messages import Proposal, TargetInfo
 from engine.plans import DraftOrder
 from engine.requests.request import Request
 from engine.tree import EMPTY
-
-_LOOKUP_SAVINGS_ROUNDS = 2  # how much of the time saved by lookups may be kept, to pay for waiting for them
-# Beside a draft model, a wait for lookups that takes at most this share of a round always pays.
-_FREE_WAIT_SHARE = 0.02
-_USUAL_ACCEPTED = 3.0  # the most tokens that a draft model is expected to gain for a request in a round
 
 
 class Controller:
     """Picks the proposed nodes to verify, and learns from the results."""
 
     def __init__(self, target: TargetInfo) -> None:
-        self.timing = RoundTimings(target)
         self._target, self._max_rows = target, target.max_tree_rows or target.max_rows
-        self._calibration = Calibration()
-        self.allotter = Allotter(target, self.timing)
-        self._lookup_credit_seconds = self.timing.plain_seconds(1)
-        self._lookups_pay, self._rounds = True, 0
+        self.timing = TimingEstimator(target)
+        self.audit = Audit(self.timing)
+        self.allotter = Allotter(target, self.timing, self.audit)
+        self._calibration, self._lookup_wait = Calibration(), LookupWaitPolicy(self.timing)
+        self._num_timed_rounds = 0
 
-    def waits_for_router(self, plan: RoundPlan) -> bool:
+    def waits_for_router(self, decisions: RoundDecisions) -> bool:
         """Whether the first rank should wait for the router's trees in rounds like this one."""
-        return plan.needs_router or (self._lookups_pay and _has_lookups(plan))
+        return decisions.needs_router or self._lookup_wait.should_wait(decisions)
 
     def orders(
-        self, plan: RoundPlan, handles: Sequence[ProposerHandle], prefilling: Sequence[Request]
+        self, decisions: RoundDecisions, handles: Sequence[ProposerHandle], prefilling: Sequence[Request]
     ) -> dict[str, DraftOrder]:
         """Tells the first rank what to ask of each proposer that runs in a worker."""
         return {
-            handle.name: handle.order(
-                plan.budgets.get(handle, {}),
-                plan.once.get(handle, ()),
+            handle.name: handle.issue_order(
+                decisions.budgets.get(handle, {}),
+                decisions.first_round_only.get(handle, ()),
                 self._calibration.corrections(handle.name),
                 prefilling,
                 self.timing.costs,
-                favours_some=bool(plan.urgent),
+                favours_some=bool(decisions.urgent_prices),
             )
             for handle in handles
-            if not handle.local and (plan.budgets.get(handle) or (handle.options.ahead and prefilling))
+            if not handle.runs_in_router
+            if decisions.budgets.get(handle) or (handle.options.ahead and prefilling)
         }
 
     def choose(
-        self, plan: RoundPlan, proposals: Mapping[ProposerHandle, Proposal], late: bool = False
+        self, decisions: RoundDecisions, proposals: Mapping[ProposerHandle, Proposal], late: bool = False
     ) -> None:
-        """Fills in `plan.trees`. Fixed-depth trees are verified whole, and other nodes compete for rows.
+        """Fills in `decisions.trees`. Fixed-depth trees are verified whole, and other nodes compete for rows.
 
-        Proposals that are `late` for their round are only weighed, to learn whether to wait for the next.
+        Proposals that are `late` for their round are only scored, to learn whether to wait for the next.
         """
-        waiting = self._gather(plan, proposals)
-        plan.trees = {request.id: EMPTY for request in plan.requests if request.id not in waiting}
-        weighed = [each.weigh(self._calibration, not self._target.trees) for each in plan.candidates.values()]
-        if plan.urgent:  # An urgent request's nodes that repay its own price do not compete with the others.
-            prices = {request.id: price for request, price in plan.urgent.items()}
-            for request_id, own in zip(plan.candidates, weighed, strict=True):
-                least = prices.get(request_id, FIXED)
-                own[:] = [chance + FIXED if least < chance < FIXED else chance for chance in own]
-        taken, gain = self._best_nodes(plan, [chance for own in weighed for chance in own])
-        first = 0  # `taken` has the nodes of one request after another.
-        for (request_id, each), own in zip(plan.candidates.items(), weighed, strict=True):
-            nodes = [] if late else list(compress(range(len(own)), taken[first : first + len(own)]))
-            plan.trees[request_id], first = each.tree(nodes, own), first + len(own)
-        if plan.requests and not plan.needs_router and _has_lookups(plan):
-            self._weigh_lookups(plan, weighed, gain)
+        stalled = self._merge_proposals(decisions, proposals)
+        decisions.trees = {request.id: EMPTY for request in decisions.requests if request.id not in stalled}
+        by_request, only_chains = decisions.candidates, not self._target.trees
+        scores = [candidates.scores(self._calibration, only_chains) for candidates in by_request.values()]
+        if decisions.urgent_prices:
+            _require_urgent_nodes(decisions, scores)
+        is_taken, net_tokens = self._best_nodes(decisions, [score for row in scores for score in row])
+        start = 0  # `is_taken` has the nodes of one request after another.
+        for (request_id, candidates), node_scores in zip(by_request.items(), scores, strict=True):
+            end = start + len(node_scores)
+            nodes = [] if late else list(compress(range(len(node_scores)), is_taken[start:end]))
+            decisions.trees[request_id], start = candidates.tree(nodes, node_scores), end
+        self._lookup_wait.observe(decisions, scores, net_tokens)
 
     def note_verified_draft(
-        self, plan: RoundPlan, handle: ProposerHandle, proposal: Proposal, is_resident: bool
+        self, decisions: RoundDecisions, handle: ProposerHandle, proposal: Proposal, is_resident: bool
     ) -> None:
-        """Notes a draft whose first nodes the first rank has verified, so that it can be scored."""
-        plan.fallbacks += proposal.fallbacks.values()
-        for request, budget in plan.budgets[handle].items():
+        """Notes a draft whose first nodes the first rank has verified, so that its guesses can be checked."""
+        decisions.fallbacks += proposal.fallbacks.values()
+        for request, budget in decisions.budgets[handle].items():
             if not (tree := proposal.trees.get(request.id, EMPTY)).tokens:
                 continue
-            plan.trees[request.id] = tree
-            if is_resident and request.id not in plan.candidates:
-                plan.sole_drafts[request.id] = handle
+            decisions.trees[request.id] = tree
+            if is_resident and request.id not in decisions.candidates:
+                decisions.sole_drafts[request.id] = handle
             else:
-                each = plan.candidates.get(request.id) or plan.candidates.setdefault(request.id, Candidates())
-                each.chosen = each.add(handle.name, tree, budget.trust, False)
+                candidates = _candidates_of(decisions, request)
+                candidates.chosen = candidates.add(handle.name, tree, budget.trust, must_verify=False)
 
-    def _weigh_lookups(self, plan: RoundPlan, weighed: Sequence[Sequence[float]], gain: float) -> None:
-        """The first rank waits for the router's lookups while the time that they save covers the wait."""
-        plain, trip = self.timing.plain_seconds(len(plan.requests)), self.timing.trip(len(plan.candidates))
-        # A budget of depth 1 is a probe or an answer's end, and gains next to nothing.
-        drafted = {r.id: b for own in plan.worker_budgets.values() for r, b in own.items() if b.depth > 1}
-        if drafted:  # Only what the lookups expect beyond a draft model's usual gain counts.
-            lookups, gain = [handle.name for handle in plan.budgets if handle.local], 0.0
-            for (request_id, each), chances in zip(plan.candidates.items(), weighed, strict=True):
-                nodes = {n for name in lookups if name in each.offers for n in each.offers[name].confidences}
-                rate = drafted[request_id].rate if request_id in drafted else 0.0
-                # A chain without end would have rate / (1 - rate) tokens accepted.
-                usual = min(_USUAL_ACCEPTED, rate / max(0.01, 1 - rate))
-                # A node that must be verified has `FIXED` added to its chance, which the remainder removes.
-                gain += max(0.0, sum([chances[node] % FIXED for node in nodes]) - usual)
-            trip -= _FREE_WAIT_SHARE * plain
-        saved = self._lookup_credit_seconds + gain / plan.token_rate - trip
-        self._lookup_credit_seconds = min(max(0.0, saved), _LOOKUP_SAVINGS_ROUNDS * plain)
-        self._lookups_pay = saved > 0
-
-    def _gather(self, plan: RoundPlan, proposals: Mapping[ProposerHandle, Proposal]) -> set[str]:
-        """Merges the proposals by request. Returns the requests that must wait for their draft's prefill."""
-        waiting, candidates = set(), plan.candidates
+    def _merge_proposals(
+        self, decisions: RoundDecisions, proposals: Mapping[ProposerHandle, Proposal]
+    ) -> set[str]:
+        """Fills in `decisions.candidates`. Returns the requests that must wait for their draft's prefill."""
+        stalled = set()
         for handle, proposal in proposals.items():
-            plan.fallbacks += proposal.fallbacks.values()
-            for request, budget in plan.budgets[handle].items():
+            decisions.fallbacks += proposal.fallbacks.values()
+            for request, budget in decisions.budgets[handle].items():
                 if (tree := proposal.trees.get(request.id, EMPTY)).tokens:
-                    each = candidates.get(request.id) or candidates.setdefault(request.id, Candidates())
-                    each.add(handle.name, tree, budget.trust, fixed=budget.is_fixed_depth)
-                elif request.id in proposal.behind and budget.is_fixed_depth:
-                    waiting.add(request.id)  # A request with a fixed depth never decodes without its draft.
-        for request_id in waiting:
-            candidates.pop(request_id, None)
-        for request in plan.requests:
+                    candidates = _candidates_of(decisions, request)
+                    candidates.add(handle.name, tree, budget.trust, must_verify=budget.is_fixed_depth)
+                elif request.id in proposal.behind and budget.depth and budget.is_fixed_depth:
+                    stalled.add(request.id)  # A request with a fixed depth never decodes without its draft.
+        for request_id in stalled:
+            decisions.candidates.pop(request_id, None)
+        for request in decisions.requests:
             matcher = request.matcher and request.current_matcher()
-            if matcher and request.id in plan.speculating and request.id not in waiting:
-                candidates.setdefault(request.id, Candidates()).constrain(
-                    matcher, self.allotter.deepest(request)
-                )
-        return waiting
+            if matcher and request.id in decisions.speculating and request.id not in stalled:
+                _candidates_of(decisions, request).constrain(matcher, self.allotter.max_depth(request))
+        return stalled
 
-    def _best_nodes(self, plan: RoundPlan, chances: list[float]) -> tuple[list[bool], float]:
-        """Returns whether to verify each node, and the optional nodes' expected gain in tokens, less cost."""
-        # A chance of `FIXED` or more marks a node that must be verified.
-        if not chances or min(chances) >= FIXED:
-            return [True] * len(chances), 0.0
+    def _best_nodes(self, decisions: RoundDecisions, scores: list[float]) -> tuple[list[bool], float]:
+        """Returns whether to verify each node, and the optional nodes' expected tokens less their price."""
+        if not scores or min(scores) >= MUST_VERIFY:
+            return [True] * len(scores), 0.0
         # The sort is stable and no child is likelier than its parent, so parents stay ahead.
-        order = sorted(range(len(chances)), key=chances.__getitem__, reverse=True)
-        negated = [-chances[node] for node in order]  # in ascending order, as `bisect` needs
-        fixed, hopeful = bisect_right(negated, -FIXED), bisect_right(negated, -LEAST_PRICE)
-        rows, rate = len(plan.requests) + fixed, plan.token_rate
-        most = max(0, min(hopeful - fixed, self._max_rows - rows))
-        minus_tokens = accumulate(negated[fixed : fixed + most], initial=0.0)
-        costs = self.timing.costs.from_rows(rows, most)
-        # For each number of optional nodes, this is the price of the pass less their expected tokens.
-        net_costs = [tokens + rate * seconds for tokens, seconds in zip(minus_tokens, costs, strict=True)]
-        best = net_costs.index(min(net_costs))
-        count = explored(best, most, self._rounds + 1)
-        taken = [False] * len(chances)
-        for node in order[: fixed + count]:
-            taken[node] = True
-        return taken, net_costs[0] - net_costs[best]
+        best_first = sorted(range(len(scores)), key=scores.__getitem__, reverse=True)
+        negated = [-scores[node] for node in best_first]  # in ascending order, as `bisect` needs
+        num_required = bisect_right(negated, -MUST_VERIFY)
+        num_worth_a_row = bisect_right(negated, -LEAST_PRICE) - num_required
+        required_rows = len(decisions.requests) + num_required
+        max_optional = max(0, min(num_worth_a_row, self._max_rows - required_rows))
+        # Entry n of each of these three is for a pass with the n best optional nodes.
+        negated_tokens = accumulate(negated[num_required : num_required + max_optional], initial=0.0)
+        pass_seconds = self.timing.costs.from_rows(required_rows, max_optional)
+        net_prices = [
+            decisions.token_rate * seconds + negated_gain
+            for seconds, negated_gain in zip(pass_seconds, negated_tokens, strict=True)
+        ]
+        best_count = net_prices.index(min(net_prices))
+        num_optional = with_exploration(best_count, max_optional, self._num_timed_rounds + 1)
+        is_taken = [False] * len(scores)
+        for node in best_first[: num_required + num_optional]:
+            is_taken[node] = True
+        return is_taken, net_prices[0] - net_prices[best_count]
 
-    def score(
-        self, plan: RoundPlan, request: Request, emitted: Sequence[int], handles: Sequence[ProposerHandle]
+    def check_guesses(
+        self,
+        decisions: RoundDecisions,
+        request: Request,
+        emitted: Sequence[int],
+        handles: Sequence[ProposerHandle],
     ) -> dict[str, list[bool]]:
-        """Scores the drafts against the output. Returns whether each proposer's top guesses were right."""
+        """Compares the drafts with the output. Returns whether each proposer's top guesses were right."""
         if request.ending and request.ending.reason == "stop":
-            self.allotter.note_answer(len(request.tokens) - request.prompt_length)
-        if sole := plan.sole_drafts.get(request.id):  # Such a draft has no confidences to calibrate.
-            rights = plan.trees[request.id].top_guesses(emitted)
-            neutral_claim = sum(rights) / plan.budgets[sole][request].trust  # It leaves the trust as it is.
-            sole.record(request, len(rights), sum(rights), neutral_claim)
-            return {sole.name: rights}
-        if (candidates := plan.candidates.get(request.id)) is None:
+            self.allotter.note_answer_length(len(request.tokens) - request.prompt_length)
+        if sole := decisions.sole_drafts.get(request.id):  # Such a draft has no confidences to calibrate.
+            hits = decisions.trees[request.id].top_guesses(emitted)
+            # This is the confidence that would leave the proposer's trust as it is.
+            confidence = sum(hits) / decisions.budgets[sole][request].trust
+            sole.record_guesses(request, len(hits), sum(hits), confidence)
+            return {sole.name: hits}
+        if (candidates := decisions.candidates.get(request.id)) is None:
             return {}
-        path, results = list(candidates.along(emitted)), {}
-        for parent, following in path:
+        # Each step is a node of the emitted path, and the child that the target then picked, if any.
+        steps, hits_by_proposer = list(candidates.along(emitted)), {}
+        for parent, picked in steps:
             for node in candidates.guessed_below(parent):
-                self._calibration.record(candidates.opinions(node, parent), node == following)
+                self._calibration.record(candidates.opinions(node, parent), node == picked)
         for handle in handles:
             if offer := candidates.offers.get(handle.name):
-                firsts = [(offer.firsts[parent], node) for parent, node in path if parent in offer.firsts]
-                results[handle.name] = rights = [first == following for first, following in firsts]
-                claimed = sum([offer.confidences[first] for first, _ in firsts])
-                if firsts:
-                    handle.record(request, len(rights), sum(rights), claimed)
-        return results
+                top = offer.top_guesses
+                guesses = [(top[parent], picked) for parent, picked in steps if parent in top]
+                hits_by_proposer[handle.name] = hits = [guess == picked for guess, picked in guesses]
+                if guesses:
+                    confidence = sum([offer.confidences[guess] for guess, _ in guesses])
+                    handle.record_guesses(request, len(hits), sum(hits), confidence)
+        return hits_by_proposer
 
-    def time_round(self, plan: RoundPlan, time: RoundTime) -> None:
-        self._rounds += 1
-        self.timing.observe(time, may_speculate=bool(plan.speculating))
-        self.allotter.save_for_probes(time)
+    def time_round(self, decisions: RoundDecisions, measured: MeasuredRound) -> None:
+        """Learns from the time of a round in which the target did no prefill."""
+        self._num_timed_rounds += 1
+        self.timing.observe(measured, may_speculate=bool(decisions.speculating))
+        self.allotter.probes.save_up(measured)
 
 
-def _has_lookups(plan: RoundPlan) -> bool:
-    return any(handle.local and not handle.runs_model for handle in plan.budgets)
+def _candidates_of(decisions: RoundDecisions, request: Request) -> Candidates:
+    return decisions.candidates.get(request.id) or decisions.candidates.setdefault(request.id, Candidates())
+
+
+def _require_urgent_nodes(decisions: RoundDecisions, scores: Sequence[list[float]]) -> None:
+    """An urgent request's nodes that repay its own price do not compete with the other requests' nodes."""
+    prices = {request.id: price for request, price in decisions.urgent_prices.items()}
+    for request_id, node_scores in zip(decisions.candidates, scores, strict=True):
+        price = prices.get(request_id, math.inf)
+        node_scores[:] = [
+            score + MUST_VERIFY if price < score < MUST_VERIFY else score for score in node_scores
+        ]

@@ -15,7 +15,7 @@ def geometric(rate: float, depth: int = DEEPEST) -> list[float]:
 
 
 @dataclass(frozen=True, slots=True)
-class RoundCosts:
+class RoundCostModel:
     """The seconds of a round with one proposer, from measured passes. Those include the context's cost."""
 
     target: PassSeconds
@@ -27,24 +27,25 @@ class RoundCosts:
     def plain(self, batch: float) -> float:
         return self.target(batch) + self.overhead
 
-    def extra(self, batch: float, drafted: float, levels: float, nodes: float) -> float:
-        """The seconds added to a round if `drafted` of its requests each get a tree of this size."""
+    def extra(self, batch: float, num_drafted: float, levels: float, nodes: float) -> float:
+        """The seconds added to a round if `num_drafted` of its requests each get a tree of this size."""
         if not levels:
             return 0.0
         passes = min(1.0, levels) if self.one_pass else levels
-        drafting = passes * self.draft(drafted) if self.draft else 0.0
-        return self.call + drafting + self.target(batch + drafted * nodes) - self.target(batch)
+        drafting = passes * self.draft(num_drafted) if self.draft else 0.0
+        return self.call + drafting + self.target(batch + num_drafted * nodes) - self.target(batch)
 
     def chain_costs(
-        self, batch: float, drafted: float, deepest: int = DEEPEST, sharing: float = 0
+        self, batch: float, num_drafted: float, deepest: int = DEEPEST, num_beneficiaries: float = 0
     ) -> list[float]:
         """A drafted request's share of a round for each depth from 0, in shares of a plain round.
 
-        The whole batch shares a plain round, unless only the speed of `sharing` requests counts.
+        The whole batch shares a plain round, unless only the speed of `num_beneficiaries` requests counts.
         """
-        share = self.plain(batch) / (sharing or batch)
+        share = self.plain(batch) / (num_beneficiaries or batch)
         return [
-            1 + self.extra(batch, drafted, depth, depth) / drafted / share for depth in range(deepest + 1)
+            1 + self.extra(batch, num_drafted, depth, depth) / num_drafted / share
+            for depth in range(deepest + 1)
         ]
 
     def prefill(self, tokens: float, most_rows: int) -> float:

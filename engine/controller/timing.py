@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 
-from engine.controller.costs import Overheads, PassCosts, running_mean
+from engine.controller.costs import Overheads, PassTimeCurve, running_mean
 from engine.messages import TargetInfo
 
-_FADING = 0.97
-_MOST_SLOWDOWN = 3.0
+_DECAY = 0.97  # the share of a running sum that is kept at each round
+_PRIOR_ROUNDS = 2  # A batch size starts as if this many plain rounds had been timed.
+_MOST_STALL = 4  # A round counts as at most this many usual ones, so that one stall does not count for much.
+_MOST_SLOWDOWN, _SLOWDOWN_LEARNING_RATE = 3.0, 0.2
 
 
 @dataclass(slots=True)
@@ -21,13 +23,13 @@ class Phases:
 
 
 @dataclass(frozen=True, slots=True)
-class RoundTime:
+class MeasuredRound:
     """The measured size and time of one round. Its batch, rows and tokens leave out any prefill."""
 
     batch: int
     rows: int
     tokens: int
-    whole: float  # seconds, as are the rest
+    seconds: float  # of the whole round. The next four fields are parts of it.
     model: float  # the target's pass
     scheduling: float  # on the target
     drafting: float = 0.0  # the calls to drafts
@@ -42,17 +44,20 @@ class RoundTime:
         return self.rows == self.batch and not (self.drafting or self.prefill_rows)
 
 
-class RoundTimings:
+class TimingEstimator:
     """Learns the cost of the target's passes, the overhead between passes, and the recent token rate."""
 
     def __init__(self, target: TargetInfo) -> None:
-        self.costs = PassCosts(target.pass_seconds, target.max_rows)
+        self.costs = PassTimeCurve(target.pass_seconds, target.max_rows)
         self.overhead = 0.0  # seconds between two passes of a plan
         # A round trip to the router adds these seconds between passes, when the target has to wait for it.
-        self.trip = Overheads()
-        self._gains: dict[int, tuple[float, float]] = {}  # by batch size: plain and real seconds
-        self._was_drafted = False
-        self._slowdown = 0.0  # a running mean, which noise can take below zero
+        self.round_trip = Overheads()
+        # By the bit length of the batch size, two decayed sums: the seconds that plain decoding would have
+        # taken for the recent tokens, and the seconds that they did take.
+        self._recent_seconds: dict[int, tuple[float, float]] = {}
+        self._last_round_drafted = False
+        # The share by which a draft slows the next pass. It is a running mean, which noise can make negative.
+        self._slowdown = 0.0
 
     def plain_seconds(self, batch: int) -> float:
         return self.costs(batch) + self.overhead
@@ -63,34 +68,41 @@ class RoundTimings:
 
     def speedup(self, batch: int) -> float:
         """Returns the recent speed at about this batch size, over that of plain decoding."""
-        plain, real = self._gains.get(batch.bit_length(), (1.0, 1.0))
-        return plain / real
+        plain_equivalent, actual = self._recent_seconds.get(batch.bit_length(), (1.0, 1.0))
+        return plain_equivalent / actual
 
     def token_rate(self, batch: int) -> float:
         """Returns the recent tokens per second at about this batch size."""
         return max(1.0, self.speedup(batch)) * batch / self.plain_seconds(batch)
 
-    def observe(self, time: RoundTime, may_speculate: bool) -> None:
+    def observe(self, measured: MeasuredRound, may_speculate: bool) -> None:
         """Takes a round in which the target did no prefill, and whether any request allowed speculation."""
-        rows, was_drafted = time.padded_rows or time.rows, self._was_drafted
-        self._was_drafted = not time.is_plain
-        if time.drafting and time.rows == time.batch and not was_drafted:
+        self._observe_pass(measured)
+        self.overhead = running_mean(self.overhead, measured.scheduling)
+        if not measured.already_started:
+            waited = measured.seconds - measured.model - measured.scheduling - measured.drafting
+            self.round_trip.observe(measured.drafted, waited)
+        if may_speculate:  # Other rounds would make time look cheap, and the next trees too large.
+            self._observe_speedup(measured)
+
+    def _observe_pass(self, measured: MeasuredRound) -> None:
+        rows, follows_drafts = measured.padded_rows or measured.rows, self._last_round_drafted
+        self._last_round_drafted = not measured.is_plain
+        if measured.drafting and measured.rows == measured.batch and not follows_drafts:
             # This pass differs from the plain one before it only in that a draft ran in between.
-            slowdown = min(_MOST_SLOWDOWN, time.model / self.costs(rows) - 1)
-            self._slowdown += 0.2 * (slowdown - self._slowdown)
-        else:
-            # The first plain round after drafted ones shows whether they have misled the curve.
-            self.costs.observe(rows, time.model, is_telling=time.is_plain and was_drafted)
-            if time.rows > time.batch:  # The curve counts the interference in such passes.
-                self._slowdown *= _FADING
-        self.overhead = running_mean(self.overhead, time.scheduling)
-        if not time.already_started:
-            self.trip.observe(time.drafted, time.whole - time.model - time.scheduling - time.drafting)
-        if not may_speculate:  # Such rounds would make time look cheap, and the next trees too large.
+            slowdown = min(_MOST_SLOWDOWN, measured.model / self.costs(rows) - 1)
+            self._slowdown += _SLOWDOWN_LEARNING_RATE * (slowdown - self._slowdown)
             return
-        plain = self.plain_seconds(time.batch)
-        earned, spent = self._gains.get(time.batch.bit_length(), (2 * plain, 2 * plain))
-        # One hiccup must not count for much, so a round is held to a few times the usual one.
-        seconds = min(time.whole - time.draft_prefill, 4 * max(plain, (1 - _FADING) * spent, time.model))
-        earned = _FADING * earned + time.tokens / time.batch * plain
-        self._gains[time.batch.bit_length()] = (earned, _FADING * spent + seconds)
+        self.costs.observe(rows, measured.model, is_first_plain_pass=measured.is_plain and follows_drafts)
+        if measured.rows > measured.batch:  # The curve takes in the slowdown of such passes by itself.
+            self._slowdown *= _DECAY
+
+    def _observe_speedup(self, measured: MeasuredRound) -> None:
+        bucket, plain_seconds = measured.batch.bit_length(), self.plain_seconds(measured.batch)
+        plain_equivalent, actual = self._recent_seconds.get(bucket, (_PRIOR_ROUNDS * plain_seconds,) * 2)
+        mean_round_seconds = (1 - _DECAY) * actual
+        longest = _MOST_STALL * max(plain_seconds, mean_round_seconds, measured.model)
+        self._recent_seconds[bucket] = (
+            _DECAY * plain_equivalent + measured.tokens / measured.batch * plain_seconds,
+            _DECAY * actual + min(measured.seconds - measured.draft_prefill, longest),
+        )

@@ -121,7 +121,7 @@ class Request:
         self.id, self.sampling, self.speculation = generation.id, generation.sampling, generation.speculation
         self.group = generation.group or generation.id
         self.priority, self.adapter_name = generation.priority, generation.adapter_name
-        self.unsent_weights: WeightsVersion | None = None  # for the next output
+        self.weights_to_report: WeightsVersion | None = None  # to the client, with the next output
         self.tokens = list(generation.prompt)
         self.prompt_length = len(self.tokens)
         self.matcher, self.token_filter = matcher, token_filter
@@ -198,7 +198,7 @@ class Request:
         tokens, text = tuple(self.tokens[self._sent :]), "".join(self._text)
         logprobs = tuple([entry for verdict in verdicts for entry in verdict.logprobs][: len(tokens)])
         self._unsent, self._text, self._sent = [], [], len(self.tokens)
-        weights, self.unsent_weights = self.unsent_weights, None
+        weights, self.weights_to_report = self.weights_to_report, None
         scored = verdicts[0].prompt_logprobs if verdicts else None
         return Output(tokens, text, logprobs, self.ending, scored, self.cached_tokens or 0, weights)
 

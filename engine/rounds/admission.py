@@ -112,6 +112,11 @@ class FairAdmission:
             self.sent[request.id] = self.unsent.pop(request.id)
         return taken
 
+    def take_dropped(self) -> tuple[str, ...]:
+        """Returns the ids for the next step to drop."""
+        dropped, self.dropped = tuple(self.dropped), []
+        return dropped
+
     def reset(self) -> None:
         """Queues every admitted request to be sent again, after the target was lost."""
         self.sent, self.unsent, self.dropped = {}, self.sent | self.unsent, []
@@ -123,7 +128,7 @@ class FairAdmission:
         self.dropped += [request.id for request in requests]
         self.unsent = {request.id: self.sent.pop(request.id) for request in requests} | self.unsent
 
-    def share(self, last: StepResult, target: TargetInfo) -> list[Request]:
+    def rebalance(self, last: StepResult, target: TargetInfo) -> list[Request]:
         """Rebalances the slots before a round, given the last result. Returns the preempted requests."""
         self._round += 1
         running, waiting = last.occupancy.running, last.occupancy.waiting

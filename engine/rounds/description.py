@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 from typing import Any
 
-from engine.controller.controller import Controller
 from engine.controller.proposer_handle import ProposerHandle
+from engine.controller.timing import TimingEstimator
 from engine.messages import TargetInfo
 
 _DESCRIBED_ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 64, 128, 256, 512)
 
 
 def describe_replica(
-    target: TargetInfo, controller: Controller, handles: Sequence[ProposerHandle]
+    target: TargetInfo, timing: TimingEstimator, handles: Sequence[ProposerHandle]
 ) -> dict[str, Any]:
-    rows, timing = [n for n in _DESCRIBED_ROWS if n <= target.max_rows], controller.timing
+    rows = [n for n in _DESCRIBED_ROWS if n <= target.max_rows]
     return {
         "max_model_len": target.max_model_len,
         "max_num_seqs": target.max_running,
@@ -32,7 +32,7 @@ def describe_replica(
                 "available": handle.available,
                 "kernel_faults": list(handle.info.kernel_faults),
                 "pass_seconds": {str(n): handle.costs(n) for n in rows} if handle.runs_model else None,
-                "call_seconds": {str(n): controller.allotter.call_seconds(handle, n) for n in rows},
+                "call_seconds": {str(n): handle.call_seconds(n, timing) for n in rows},
             }
             for handle in handles
         ],

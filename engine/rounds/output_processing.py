@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from engine.controller.attribution import RoundCost
+from engine.controller.attribution import RoundAttribution
 from engine.controller.controller import Controller
+from engine.controller.decisions import RoundDecisions
 from engine.controller.proposer_handle import ProposerHandle
-from engine.controller.round_plan import RoundPlan
-from engine.controller.timing import Phases, RoundTime, RoundTimings
+from engine.controller.timing import MeasuredRound, Phases, TimingEstimator
 from engine.messages import Proposal, StepResult, Verdict
 from engine.requests.request import Output, Request
 from engine.rounds.output_pacing import OutputPacer
@@ -16,15 +16,15 @@ from engine.rounds.stats_recorder import StatsRecorder
 
 @dataclass(slots=True)
 class Round:
-    """The plan, proposals, result and timings of one round, which the router fills in as the round goes."""
+    """The decisions, proposals, result and timings of one round, which are filled in as the round goes."""
 
     began: float
-    plan: RoundPlan
+    decisions: RoundDecisions
     proposals: dict[ProposerHandle, Proposal] = field(default_factory=dict)
     looking_up: float = 0.0  # seconds in the router's own proposers, if the target had to wait for them
     drafting: float = 0.0  # the first rank's seconds from its first call to a proposer to the last answer
     travel: float = 0.0  # the seconds that the router waited, beyond those that the first rank worked
-    whole: float = 0.0
+    seconds: float = 0.0  # of the whole round
     rank_continues: bool = False  # whether the first rank has gone on to another round by itself
     result: StepResult = StepResult({})
     advanced: list[tuple[Request, Verdict, int]] = field(default_factory=list)  # with the tokens kept
@@ -40,46 +40,51 @@ def process_outputs(
     clock: Callable[[], float],
 ) -> list[tuple[str, Output]]:
     """Returns the outputs that are due. A request's statistics are recorded before its last output leaves."""
-    plan, result, phases, began = done.plan, done.result, _phases(done), clock()
+    decisions, result, phases, began = done.decisions, done.result, _phases(done), clock()
     advanced = [request for request, _, _ in done.advanced if request.id not in done.cancelled]
     outputs = pacer.take(advanced, began, may_hold=done.rank_continues and not result.prefill_rows)
     phases.detokenising = clock() - began
 
     passes = max([len(proposal.passes) for proposal in done.proposals.values()], default=0)
     inside = next((handle for handle in handles if handle.info.inside_target), None)
-    if inside and plan.draft_depth and result.verdicts and not result.prefill_rows:
-        own_passes = inside.info.passes(plan.draft_depth)
+    if inside and decisions.draft_depth and result.verdicts and not result.prefill_rows:
+        own_passes = inside.info.passes(decisions.draft_depth)
         inside.costs.observe(len(result.verdicts), result.draft_seconds / own_passes)
         passes += own_passes
-    time = _time(done)
-    if time.batch and not time.prefill_rows:
-        controller.time_round(plan, time)
-    cost = _cost(done, time, controller.timing, inside)
-    controller.allotter.audit_round(plan, time, cost)
+    measured = _measure(done)
+    if measured.batch and not measured.prefill_rows:
+        controller.time_round(decisions, measured)
+    cost = _attribute(done, measured, controller.timing, inside)
+    controller.audit.record(decisions, measured, cost)
     asked = list(done.proposals)
     guesses = [
-        controller.score(plan, r, verdict.tokens[:count], asked) for r, verdict, count in done.advanced
+        controller.check_guesses(decisions, r, verdict.tokens[:count], asked)
+        for r, verdict, count in done.advanced
     ]
     with recorder.own_cost():
         recorder.use(handles)
         for (request, verdict, count), own in zip(done.advanced, guesses, strict=True):
             recorder.tokens(request, count)
-            if request.id in plan.trees:
-                recorder.decode(plan, request, verdict, count, cost, own)
-        recorder.round(plan, list(done.proposals.values()), result, phases, passes, cost)
+            if request.id in decisions.trees:
+                recorder.decode(decisions, request, verdict, count, cost, own)
+        recorder.round(decisions, list(done.proposals.values()), result, phases, passes, cost)
     return outputs
 
 
 def _phases(done: Round) -> Phases:
     result = done.result
-    models = max([p.seconds for handle, p in done.proposals.items() if not handle.local], default=0.0)
+    models = max(
+        [p.seconds for handle, p in done.proposals.items() if not handle.runs_in_router], default=0.0
+    )
     draft = (models or done.looking_up) + result.draft_seconds
     transport = done.travel + (max(0.0, done.drafting - models) if models else 0.0)
-    scheduling = max(0.0, done.whole - draft - result.model_seconds - transport)
+    scheduling = max(0.0, done.seconds - draft - result.model_seconds - transport)
     return Phases(draft, result.model_seconds, transport, scheduling)
 
 
-def _cost(done: Round, time: RoundTime, timing: RoundTimings, inside: ProposerHandle | None) -> RoundCost:
+def _attribute(
+    done: Round, measured: MeasuredRound, timing: TimingEstimator, inside: ProposerHandle | None
+) -> RoundAttribution:
     waited_for = {inside.name: done.result.draft_seconds} if inside else {}
     drafts = {
         handle.name: p.seconds
@@ -88,21 +93,23 @@ def _cost(done: Round, time: RoundTime, timing: RoundTimings, inside: ProposerHa
     }
     for name, seconds in drafts.items():  # The whole wait is charged to the slowest, and less to the others.
         waited_for[name] = max(0.0, done.drafting - max(drafts.values()) + seconds)
-    mean_nodes = (time.rows - time.batch) / max(1, len(done.plan.speculating))
-    whole, plain = time.whole, timing.plain_seconds(max(1, time.batch))
-    interference = timing.interference(max(1, time.batch)) if time.drafting else 0.0
-    if time.prefill_rows:  # The nodes shared their pass with a prompt, where every row has its full cost.
-        without, rows = time.prefill_rows + time.batch, time.prefill_rows + time.rows
-        verifying = time.model * (1 - timing.costs(without) / timing.costs(rows))
-        whole = plain + time.drafting + interference + verifying
-    elif time.rows == time.batch:  # A round that verifies nothing is a plain round, however busy the host.
-        measured = max(time.model, whole - time.drafting)
-        plain = max(measured - interference, min(measured, plain))
-    return RoundCost(whole, plain, time.drafting, waited_for, mean_nodes, time.draft_prefill)
+    mean_nodes = (measured.rows - measured.batch) / max(1, len(done.decisions.speculating))
+    whole, plain = measured.seconds, timing.plain_seconds(max(1, measured.batch))
+    interference = timing.interference(max(1, measured.batch)) if measured.drafting else 0.0
+    if measured.prefill_rows:  # The nodes shared their pass with a prompt, where every row has its full cost.
+        without, rows = measured.prefill_rows + measured.batch, measured.prefill_rows + measured.rows
+        verifying = measured.model * (1 - timing.costs(without) / timing.costs(rows))
+        whole = plain + measured.drafting + interference + verifying
+    elif (
+        measured.rows == measured.batch
+    ):  # A round that verifies nothing is a plain round, however busy the host.
+        verify_seconds = max(measured.model, whole - measured.drafting)
+        plain = max(verify_seconds - interference, min(verify_seconds, plain))
+    return RoundAttribution(whole, plain, measured.drafting, waited_for, mean_nodes, measured.draft_prefill)
 
 
-def _time(done: Round) -> RoundTime:
-    result, trees = done.result, done.plan.trees
+def _measure(done: Round) -> MeasuredRound:
+    result, trees = done.result, done.decisions.trees
     verdicts = [own for i, own in result.verdicts.items() if not result.prefill_rows or i in trees]
     rows = len(verdicts) + sum([verdict.verified for verdict in verdicts])
     tokens = sum([len(verdict.tokens) for verdict in verdicts])
@@ -111,7 +118,10 @@ def _time(done: Round) -> RoundTime:
         handle.prefill_seconds(proposal) for handle, proposal in done.proposals.items() if handle.runs_model
     ]
     drafting = result.draft_seconds + (done.drafting if prefills else 0.0)
-    drafted, prefill = len(done.plan.candidates) + len(done.plan.sole_drafts), max(prefills, default=0)
-    seconds = done.whole, model, scheduling, drafting, prefill
-    started, sizes = done.plan.already_started, (result.padded_rows, result.prefill_rows)
-    return RoundTime(len(verdicts), rows, tokens, *seconds, drafted, started, *sizes)
+    drafted, prefill = (
+        len(done.decisions.candidates) + len(done.decisions.sole_drafts),
+        max(prefills, default=0),
+    )
+    seconds = done.seconds, model, scheduling, drafting, prefill
+    started, sizes = done.decisions.already_started, (result.padded_rows, result.prefill_rows)
+    return MeasuredRound(len(verdicts), rows, tokens, *seconds, drafted, started, *sizes)

@@ -161,9 +161,8 @@ class RoundRunner:
                 if trees is not None:
                     self._reports, self._is_fresh = reports, False
                     return self._take_step(began, Step(trees=trees), reports)
-        self._reports = reports = reports or self._draft(
-            began
-        )  # A drafter that has just failed is not asked.
+        # A drafter that has just failed has reported so, and is not asked again.
+        self._reports = reports = reports or self._draft(began)
         return self._take_step(began, Step(trees=self._choose(reports)), reports)
 
     def _take_step(self, began: float, chosen: Step, reports: Reports) -> RoundResult:
@@ -184,7 +183,11 @@ class RoundRunner:
 
     def _prompts(self) -> list[PlannedRequest]:
         """The requests in prefill whose prompts this round would give a proposer."""
-        once = [i for order in self._plan.orders.values() for i in order.once] if self._is_fresh else []
+        once = (
+            [i for order in self._plan.orders.values() for i in order.first_round_only]
+            if self._is_fresh
+            else []
+        )
         return [self._requests[i] for i in once if i in self._requests and i not in self._decoding]
 
     def _stay_on_device(self) -> bool:
@@ -218,7 +221,7 @@ class RoundRunner:
         for request_id, index in order.requests.items():
             budget = order.budgets[index]
             request = (self._decoding if budget.depth else self._requests).get(request_id)
-            if not request or (request_id in order.once and not self._is_fresh):
+            if not request or (request_id in order.first_round_only and not self._is_fresh):
                 continue
             if (room := request.max_length - len(request.tokens) - 1) >= budget.depth:
                 budgets.append((request, budget))
@@ -235,7 +238,7 @@ class RoundRunner:
                 budget, tree = order.budgets[order.requests[request_id]], proposal.trees.get(request_id)
                 if tree and request_id in trees:
                     trees[request_id] = paying_nodes(tree, budget, order.corrections, self._round_number)
-                elif request_id in proposal.behind and budget.depth and not budget.prices:
+                elif request_id in proposal.behind and budget.depth and budget.is_fixed_depth:
                     del trees[request_id]  # A request with a fixed depth never decodes without its draft.
         return trees
 
@@ -264,7 +267,10 @@ class RoundRunner:
             return False
         orders = self._plan.orders.values()
         return (
-            all(len(order.requests) == (0 if self._is_fresh else len(order.once)) for order in orders)
+            all(
+                len(order.requests) == (0 if self._is_fresh else len(order.first_round_only))
+                for order in orders
+            )
             and len(trees) == len(self._decoding)
             and all(len(each.tokens) + 1 < each.max_length for each in self._decoding.values())
         )

@@ -93,7 +93,7 @@ class SampleRecorder:
                 self._send(*asked[request_id], states)
             self._credit -= 0 if result.states.data is None else _SECONDS_PER_BYTE * result.states.data.nbytes
         spent = result.recording_seconds + self._clock() - began
-        self._credit = min(_SAVED_SECONDS, self._credit + TIME_SHARE * done.whole - spent)
+        self._credit = min(_SAVED_SECONDS, self._credit + TIME_SHARE * done.seconds - spent)
 
     def _ready(self, with_states: bool) -> list[TrainerChannel]:
         return [each for each in self.trainers.values() if each.with_states == with_states and each.ready]

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from engine.contracts import DRAFT_TOO_SLOW, FALLBACKS, LOAD, NOT_PAYING
-from engine.controller.attribution import RoundCost, contributions
+from engine.controller.attribution import RoundAttribution, contributions
 from engine.controller.candidates import GRAMMAR
+from engine.controller.decisions import RoundDecisions
 from engine.controller.proposer_handle import HandleOptions, ProposerHandle
-from engine.controller.round_plan import RoundPlan
 from engine.controller.timing import Phases
 from engine.messages import Proposal, StepResult, Verdict
 from engine.requests.request import Request
@@ -121,26 +121,26 @@ class StatsRecorder:
 
     def decode(
         self,
-        plan: RoundPlan,
+        decisions: RoundDecisions,
         request: Request,
         verdict: Verdict,
         emitted: int,
-        cost: RoundCost,
+        cost: RoundAttribution,
         guesses: Mapping[str, list[bool]],
     ) -> None:
         """Records one request's decode round. `guesses` says which of each proposer's guesses were right."""
         service = self._services.get(request) or self._services.setdefault(request, self._service(request))
-        levels = depths(plan.trees.get(request.id, EMPTY).parents)[: verdict.verified]
+        levels = depths(decisions.trees.get(request.id, EMPTY).parents)[: verdict.verified]
         sizes = len(levels), max(levels) if levels else 0, len(verdict.tokens) - 1, emitted
-        if sole := levels and plan.sole_drafts.get(request.id):
+        if sole := levels and decisions.sole_drafts.get(request.id):
             given = {sole.name: sizes[:3]}
         else:
-            given = contributions(plan.candidates[request.id], verdict.tokens, levels) if levels else {}
+            given = contributions(decisions.candidates[request.id], verdict.tokens, levels) if levels else {}
         scores = tuple([(name, len(own), sum(own)) for name, own in guesses.items()])
         context = band(len(request.tokens) - emitted, CONTEXT_BOUNDS)
         outcome = service, context, sizes, tuple(given.items()), scores
         self._outcomes[outcome] = self._outcomes.get(outcome, 0) + 1
-        _add_outcome(request.acceptance, outcome, 1, len(plan.requests), cost)
+        _add_outcome(request.acceptance, outcome, 1, len(decisions.requests), cost)
         if PREDICTION in given:
             request.predicted.record(*given[PREDICTION], emitted)
         if self._early_prefill and (seconds := self._early_prefill.pop(request, 0.0)):
@@ -149,8 +149,10 @@ class StatsRecorder:
             for part in (request.acceptance, shared, *own):
                 part.record_draft_prefill(seconds)
 
-    def _record_outcome(self, outcome: _Outcome, times: int, plan: RoundPlan, cost: RoundCost) -> None:
-        (service, context, (*_, emitted), by_proposer, scores), batch = outcome, len(plan.requests)
+    def _record_outcome(
+        self, outcome: _Outcome, times: int, decisions: RoundDecisions, cost: RoundAttribution
+    ) -> None:
+        (service, context, (*_, emitted), by_proposer, scores), batch = outcome, len(decisions.requests)
         key, given = (service.kind, context), dict(by_proposer)
         shared = self._pending.get(key) or self._pending.setdefault(key, Acceptance())
         _add_outcome(shared, outcome, times, batch, cost)
@@ -165,11 +167,15 @@ class StatsRecorder:
                     part.right_guesses += times * hits
                     self.count("guesses", times * tries, name)
                     self.count("right_guesses", times * hits, name)
-            part.seconds += times * cost.own(name, nodes)
+            part.seconds += times * cost.proposer_seconds(name, nodes)
             part.plain_seconds += times * cost.plain * own_tokens
             part.draft_prefill_seconds += times * min(cost.draft_prefill, cost.waited_for.get(name, 0.0))
         for handle in service.optional:
-            if handle.name not in given and handle.available and not _DECLINING.isdisjoint(plan.fallbacks):
+            if (
+                handle.name not in given
+                and handle.available
+                and not _DECLINING.isdisjoint(decisions.fallbacks)
+            ):
                 self.count("declined", times, handle.name)
 
     def _service(self, request: Request) -> _Service:
@@ -198,21 +204,23 @@ class StatsRecorder:
 
     def round(
         self,
-        plan: RoundPlan,
+        decisions: RoundDecisions,
         proposals: list[Proposal],
         result: StepResult,
         phases: Phases,
         draft_passes: int,
-        cost: RoundCost,
+        cost: RoundAttribution,
     ) -> None:
         """Ends the record of a round, after `decode` has been called for its requests."""
         while self._outcomes:
-            self._record_outcome(*self._outcomes.popitem(), plan, cost)
-        if cost.draft_prefill and not plan.speculating:  # Otherwise the decoding requests have been charged.
-            for request in {each for own in plan.once.values() for each in own}:
+            self._record_outcome(*self._outcomes.popitem(), decisions, cost)
+        if (
+            cost.draft_prefill and not decisions.speculating
+        ):  # Otherwise the decoding requests have been charged.
+            for request in {each for own in decisions.first_round_only.values() for each in own}:
                 self._early_prefill[request] = self._early_prefill.get(request, 0.0) + cost.draft_prefill
         self.count("preemptions", len(result.preempted))
-        for cause, count in Counter(plan.fallbacks).items() if plan.fallbacks else ():
+        for cause, count in Counter(decisions.fallbacks).items() if decisions.fallbacks else ():
             self.count("fallbacks", count, cause)
         for proposal in proposals:
             self.count("ahead_tries", proposal.ahead_tries)
@@ -227,7 +235,7 @@ class StatsRecorder:
                 self.count("phase_seconds", getattr(phases, phase), phase)
 
 
-def _add_outcome(part: Acceptance, outcome: _Outcome, times: int, batch: int, cost: RoundCost) -> None:
+def _add_outcome(part: Acceptance, outcome: _Outcome, times: int, batch: int, cost: RoundAttribution) -> None:
     service, _, sizes, _, scores = outcome
     part.record(*sizes, times)
     part.batch_sizes += times * batch
@@ -236,6 +244,6 @@ def _add_outcome(part: Acceptance, outcome: _Outcome, times: int, batch: int, co
             part.guesses += times * tries
             part.right_guesses += times * hits
     if service.proposers:
-        part.seconds += times * cost.whole
+        part.seconds += times * cost.seconds
         part.draft_prefill_seconds += times * cost.draft_prefill
         part.plain_seconds += times * cost.plain * sizes[3]

@@ -30,7 +30,7 @@ class DraftState(DraftRequest):
         self.table = BlockTable(f"{self.text[:skipped]}{ask.sampling.cache_salt}")
         self._head = head
         self.stager = Stager(self.text, ask.sampling.stop_token_ids)
-        self.verifying: Tree | None = None
+        self.verifying: Tree | None = None  # the tree that the target is verifying, for drafting ahead
         self.asked_at = time.monotonic()
         self._pool = pool
         self._slot_nodes: list[DraftNode] = []  # the node in each KV slot past the committed tokens
@@ -44,8 +44,9 @@ class DraftState(DraftRequest):
     def held_nodes(self) -> int:
         return len(self._slot_nodes)
 
-    def frontier(self) -> list[tuple[DraftNode, float]]:
-        return frontier(self.root, self.budget, self.sampling.stop_token_ids)
+    def frontier(self) -> list[DraftNode]:
+        """The nodes that are worth expanding in one more pass."""
+        return [node for node, _ in frontier(self.root, self.budget, self.sampling.stop_token_ids)]
 
     def extend(self, tokens: Sequence[int]) -> list[tuple[int, int]]:
         """Appends committed tokens and keeps the subtree below them. Returns (from, to) KV slots to copy."""

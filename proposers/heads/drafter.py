@@ -140,7 +140,7 @@ class BlockDrafter(_HeadDrafter):
     def _run(self, inputs: Sequence[DraftInput], async_draft: bool = False) -> list[int]:
         states = torch.cat([self._fetched.pop(draft.id) for draft, _, _ in inputs])
         self._head.write_kv([span for _, span, _ in inputs], states)
-        self._advance(inputs)
+        self._mark_computed(inputs)
         size = self._head.block_size
         if ready := [d for d, _, nodes in inputs if nodes and self._pool.grow(d.table, len(d.tokens) + size)]:
             features = self._head.forward([(d.tokens[-1], d.table.blocks, len(d.tokens)) for d in ready])
@@ -159,9 +159,7 @@ class BlockDrafter(_HeadDrafter):
         else:
             grow_from_logits(drafts, features[0].unflatten(0, (-1, head.depth)), sampler)
 
-    def _node_inputs(
-        self, frontiers: Mapping[DraftState, Sequence[tuple[DraftNode, float]]]
-    ) -> list[DraftInput]:
+    def _node_inputs(self, to_expand: Mapping[DraftState, Sequence[DraftNode]]) -> list[DraftInput]:
         return []
 
     @torch.inference_mode()

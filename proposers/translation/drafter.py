@@ -62,7 +62,7 @@ class TranslatingDrafter(Drafter):
     def _resident_model(self) -> None:
         """Tokens are translated on the host between two passes."""
 
-    def _start(self, ask: Ask) -> DraftState:
+    def _new_state(self, ask: Ask) -> DraftState:
         return TranslatedDraft(ask, self.grammars, self._pool, self._translator)
 
     def _run(self, inputs: Sequence[DraftInput], async_draft: bool = False) -> list[int]:

@@ -117,7 +117,7 @@ class Audit:
         if ask.sampling.grammar:
             matcher = self._engine.grammars.matcher(ask.sampling.grammar)
             matcher.follow(text[ask.prompt_length :])
-        sampling, parent = self.drafter._drafts[ask.id].sampling, max(tree.parents)
+        sampling, parent = self.drafter._store.drafts[ask.id].sampling, max(tree.parents)
         spelled = [self._spell(token) for token in text + tree.path(parent)]
         rows = stock_logits(self._model, [own for each in spelled for own in each])
         while True:  # from the last node that has a child up to the root

@@ -8,7 +8,7 @@ from itertools import count
 import torch
 
 from engine.controller.proposer_handle import HandleOptions, ProposerHandle
-from engine.controller.timing import RoundTime
+from engine.controller.timing import MeasuredRound
 from engine.device.parallel import Shard
 from engine.errors import RequestError
 from engine.grammar.matcher import GrammarCompiler
@@ -56,7 +56,7 @@ def link(target, options, proposer, in_worker=True):
 
 def proposer_of(router, index=0):
     handle = router.handles[index]
-    return handle.local or router.target.runner.sessions[handle.name].channel.proposer
+    return handle.router_proposer or router.target.runner.sessions[handle.name].channel.proposer
 
 
 class LocalTarget(InProcess):
@@ -201,8 +201,8 @@ def favour_speculation(router):
     """
     controller, time_round = router.controller, router.controller.time_round
     cost = controller.timing.costs = FixedCosts(1.0, 0.01)
-    controller.time_round = lambda plan, time: time_round(
-        plan, RoundTime(time.batch, time.rows, time.tokens, cost(time.rows), cost(time.rows), 0.0)
+    controller.time_round = lambda decisions, time: time_round(
+        decisions, MeasuredRound(time.batch, time.rows, time.tokens, cost(time.rows), cost(time.rows), 0.0)
     )
     for handle in router.handles:
         if handle.runs_model:
@@ -221,5 +221,5 @@ class FixedCosts:
     def from_rows(self, rows, count, step=1):
         return [self(rows + step * more) for more in range(count + 1)]
 
-    def observe(self, rows, seconds, is_telling=False):
+    def observe(self, rows, seconds, is_first_plain_pass=False):
         pass

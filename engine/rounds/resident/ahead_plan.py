@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from engine.controller.costs import PassCosts
+from engine.controller.costs import PassTimeCurve
 from engine.lookahead import hit_rates, pass_rows
 from engine.messages import ProposerInfo
 from engine.tree_shape import TreeShape, paying_shape
@@ -98,4 +98,4 @@ def _likely_shape(rate: float, least_chance: float, most_nodes: int, deepest: in
 
 @functools.lru_cache(16)
 def _pass_costs(seconds: tuple[tuple[int, float], ...]) -> Callable[[int], float]:
-    return functools.cache(PassCosts(dict(seconds), _MOST_ROWS))
+    return functools.cache(PassTimeCurve(dict(seconds), _MOST_ROWS))

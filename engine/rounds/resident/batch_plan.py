@@ -56,7 +56,7 @@ class BatchPlanner:
         budgets = {
             request_id: order.budgets[order.requests[request_id]]
             for request_id in decoding
-            if request_id in order.requests and request_id not in order.once
+            if request_id in order.requests and request_id not in order.first_round_only
         }
         info, automatic = session.channel.info, sum([bool(budget.prices) for budget in budgets.values()])
         if not (budgets and 2 * len(budgets) >= len(decoding) and automatic in (0, len(budgets))):

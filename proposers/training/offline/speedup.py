@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from engine.controller import cost_model
-from engine.controller.costs import PassCosts
+from engine.controller.costs import PassTimeCurve
 from proposers.training.replay import ReplayResult
 
 _MIN_SPEEDUP = 1.1  # Serving adds costs that are not timed here, so a smaller gain may vanish.
@@ -28,7 +28,7 @@ class SpeedupEstimate:
 def estimate_speedup(
     head: ReplayResult, lookup: ReplayResult, pass_seconds: Mapping[int, float]
 ) -> SpeedupEstimate:
-    costs = PassCosts(pass_seconds, max(head.depth, lookup.depth) + 1)
+    costs = PassTimeCurve(pass_seconds, max(head.depth, lookup.depth) + 1)
     (speedup, depth), (ngram, _) = (_best(each, _rates(each), costs) for each in (head, lookup))
     rounds = head.acceptance.rounds
     figures = f"about {speedup:.2f}x the speed of plain decoding, where the ngram lookup gives {ngram:.2f}x"
@@ -46,7 +46,7 @@ def estimate_speedup(
     return SpeedupEstimate(worth, speedup, depth, ngram, verdict, advice)
 
 
-def _advice(head: ReplayResult, ngram: float, costs: PassCosts) -> str:
+def _advice(head: ReplayResult, ngram: float, costs: PassTimeCurve) -> str:
     lookup = """Serve with --speculative-config '{"method": "ngram"}' instead."""
     now = lookup if ngram >= _MIN_SPEEDUP else "Serve without it."
     good, _ = _best(head, cost_model.geometric(_GOOD_RATE, head.depth), costs)
@@ -65,10 +65,12 @@ def _rates(scored: ReplayResult) -> list[float]:
     return [count / scored.acceptance.rounds for count in scored.acceptance.accepted_per_position]
 
 
-def _best(scored: ReplayResult, rates: Sequence[float], costs: PassCosts) -> tuple[float, int]:
+def _best(scored: ReplayResult, rates: Sequence[float], costs: PassTimeCurve) -> tuple[float, int]:
     """Returns the highest speedup of any depth, and that depth. A round with no draft costs a plain pass."""
     drafting = scored.acceptance.drafts / max(1, scored.acceptance.rounds)
-    model = cost_model.RoundCosts(costs, draft=lambda _: scored.seconds / scored.depth / max(drafting, 1e-9))
+    model = cost_model.RoundCostModel(
+        costs, draft=lambda _: scored.seconds / scored.depth / max(drafting, 1e-9)
+    )
     chains = [1 + drafting * (cost - 1) for cost in model.chain_costs(1, 1, scored.depth)]
     depth = max(range(1, scored.depth + 1), key=lambda depth: cost_model.speedup(rates, chains, depth))
     return cost_model.speedup(rates, chains, depth), depth

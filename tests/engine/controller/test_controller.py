@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from engine.controller.costs import PassCosts, rising_steps
+from engine.controller.costs import PassTimeCurve, rising_steps
 from engine.controller.proposer_handle import HandleOptions, ProposerHandle
 from engine.stats.summary import counts_json
 from proposers.ngram import NgramProposer
@@ -51,7 +51,7 @@ def test_a_short_pass_is_learned_apart_from_the_trip_to_it():
     router.handles.append(ProposerHandle(HandleOptions("ngram", "ngram"), NgramProposer(range(9, 10))))
     throughput(router, clock, 1, 3, tokens=500)  # With a lookup at a fixed depth, every round has a trip.
     timing = router.controller.timing
-    assert (timing.costs(4), timing.trip(1)) == pytest.approx((gpu_pass(4), 0.003), rel=0.02)
+    assert (timing.costs(4), timing.round_trip(1)) == pytest.approx((gpu_pass(4), 0.003), rel=0.02)
     assert router.handles[0].overhead(1) == pytest.approx(0.003, rel=0.02)
 
 
@@ -122,7 +122,7 @@ def test_a_draft_whose_calls_grow_with_the_batch_serves_one_request_and_not_many
 
 
 def test_costs_come_as_a_list_too():
-    costs = PassCosts({1: 0.1, 4: 0.12, 8: 0.2}, 64)
+    costs = PassTimeCurve({1: 0.1, 4: 0.12, 8: 0.2}, 64)
     assert costs.from_rows(2, 20, 3) == pytest.approx([costs(rows) for rows in range(2, 63, 3)])
 
 
@@ -134,7 +134,7 @@ def test_probing_finds_a_draft_that_has_become_good():
 
 def test_a_draft_that_was_timed_on_a_busy_machine_comes_into_use():
     router, clock = scripted_router()
-    router.handles[0].costs = PassCosts({1: 0.15, 8: 0.2}, 512)
+    router.handles[0].costs = PassTimeCurve({1: 0.15, 8: 0.2}, 512)
     throughput(router, clock, 1, tokens=100)
     assert throughput(router, clock, 1) > 2 * throughput(router, clock, 1, depth=0)
 
@@ -162,7 +162,7 @@ def test_the_reported_speedup_is_the_real_one():
 
 
 def test_costs_recover_from_a_bad_start():
-    costs = PassCosts({1: 0.3, 2: 0.1, 4: 0.25, 8: 0.3}, 64)
+    costs = PassTimeCurve({1: 0.3, 2: 0.1, 4: 0.25, 8: 0.3}, 64)
     for _ in range(40):
         for rows in (1, 4, 8, 64):
             costs.observe(rows, memory_bound(rows))

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from engine.controller.costs import PassCosts
+from engine.controller.costs import PassTimeCurve
 from tests.support.engine import generation, run_all
 from tests.support.scripted import gpu_pass, scripted_router
 from tests.support.world import CPU, GPU, Traffic, World
@@ -73,11 +73,11 @@ def test_a_draft_reads_no_prompts_for_a_small_batch_that_queued_requests_will_so
 
 
 def test_passes_that_drafts_have_slowed_do_not_build_up_in_the_cost_of_a_plain_pass():
-    costs = PassCosts({1: 0.006, 64: 0.007}, 64)
+    costs = PassTimeCurve({1: 0.006, 64: 0.007}, 64)
     for _ in range(5000):
         for _ in range(10):
             costs.observe(4, 0.02)
-        costs.observe(1, 0.006, is_telling=True)
+        costs.observe(1, 0.006, is_first_plain_pass=True)
     assert costs(1) == pytest.approx(0.006)
 
 
@@ -86,9 +86,11 @@ def test_timings_from_a_busy_start_do_not_keep_speculation_off(draft, target):
     """The draft was timed `draft` times too slow, and the target `target` times more with each row."""
     world, traffic = World(CPU).draft(), Traffic()
     (handle,), timed = world.router.handles, world.router.target.info.pass_seconds
-    handle.costs = PassCosts({n: draft * each for n, each in handle.info.pass_seconds.items()}, CPU.max_rows)
+    handle.costs = PassTimeCurve(
+        {n: draft * each for n, each in handle.info.pass_seconds.items()}, CPU.max_rows
+    )
     slowed = {n: target ** min(n, 5) * each for n, each in timed.items() if n <= 8}
-    world.router.controller.timing.costs = PassCosts(slowed, CPU.max_rows)
+    world.router.controller.timing.costs = PassTimeCurve(slowed, CPU.max_rows)
     world.serve(traffic, 6)
     assert world.serve(traffic, 8).overall > 0.85 * World(CPU).draft().serve(traffic, 8).overall
 

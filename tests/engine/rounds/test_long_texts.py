@@ -55,7 +55,7 @@ def test_long_prompts_are_read_in_slices_while_a_short_one_has_its_guesses(metho
 def test_a_request_decodes_while_its_prompt_is_indexed(monkeypatch):
     monkeypatch.setattr("engine.controller.proposer_handle.LOOKUP_TOKENS", 300)
     router, _ = scripted_router()
-    router.handles = [ProposerHandle(HandleOptions("ngram", "ngram", 4), NgramOptions().build())]
+    router.set_handles([ProposerHandle(HandleOptions("ngram", "ngram", 4), NgramOptions().build())])
     answer = [truth(1, 3000 + place) for place in range(60)]
     (output,) = run_all(router, [generation([1, *answer[:38], *[95] * 2961], 60)])
     counts = output.ending.acceptance

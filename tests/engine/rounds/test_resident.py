@@ -183,7 +183,7 @@ def drafted_ahead(tiny, asked, shape, plan):
 
     choices = {"fastest_shape": lambda *_: shape, "fastest_way": lambda *_: (1.0, plan)}
     # How many rounds a plain check takes depends on timing, and they would differ from run to run.
-    no_checks = patch("engine.controller.audit.LoadAccounts.wants_plain_round", return_value=False)
+    no_checks = patch("engine.controller.audit.LoadAccount.wants_plain_round", return_value=False)
     with patch.multiple("engine.rounds.resident.batch_plan", **choices), no_checks:
         return asyncio.run(main())
 

@@ -57,7 +57,7 @@ MOMENTS = {
     "before it is drafted for": lambda r: (
         r.router.target,
         "send",
-        lambda plan: plan.orders and r.router._decoding,
+        lambda plan: plan.orders and r.router._tracker.decoding,
     ),
     "while its plan is revised": lambda r: (r.router.target, "send", lambda plan: plan.revises),
     "while the target runs on": lambda r: (r.router.target, "send", lambda plan: plan.step.trees),

@@ -37,7 +37,7 @@ def serve(head, waves, build=Faulty):
     """As a colocated head is served: its rank outlives its errors. Returns each request's counts."""
     (router, _), first = scripted_router(), [head]
     router.target.runner.connect({"head": ColocatedProposer(lambda: first.pop() if first else build())})
-    router.handles = [ProposerHandle(HandleOptions("head", "mtp", 3), head.info)]
+    router.set_handles([ProposerHandle(HandleOptions("head", "mtp", 3), head.info)])
     inbox, requests = Inbox(router), []
     for wave in waves:
         requests += map(router.submit, wave)
@@ -107,7 +107,7 @@ def test_an_error_in_a_lookup_ends_neither_the_rounds_nor_its_guesses():
             return super()._update_index(ask)
 
     router, _ = scripted_router()
-    router.handles = [ProposerHandle(HandleOptions("ngram", "ngram", 3), Lookup(range(2, 4)))]
+    router.set_handles([ProposerHandle(HandleOptions("ngram", "ngram", 3), Lookup(range(2, 4)))])
     answer = [truth(1, 91 + place) for place in range(100)]
     poison, other = run_all(router, [generation([13], 100), generation([1, *answer[:90]], 100)])
     assert (len(poison.tokens), list(other.tokens)) == (100, answer)

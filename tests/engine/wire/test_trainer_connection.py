@@ -106,7 +106,7 @@ def test_a_dead_trainer_harms_no_request_and_nothing_is_recorded_for_it(engine, 
             for recorded in (True, False):
                 answer = Answer(client, generation([1], 60, **SAMPLING))
                 await until(lambda answer=answer: answer.tokens)
-                assert bool(replica.router._training_recorder._recordings) == recorded
+                assert bool(replica.router._samples._recordings) == recorded
                 trainer.classroom.close()
                 await until(lambda: not trainer.teacher.ready)
                 output = await answer.whole()
