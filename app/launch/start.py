@@ -49,6 +49,8 @@ _OWN_CLUSTER = {
     "RAY_raylet_check_gc_period_milliseconds": "1000",
     "RAY_raylet_report_resources_period_milliseconds": "500",
     "RAY_task_events_report_interval_ms": "0",
+    "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "1",  # Ray then looks for new log files only twice a second.
+    "EVENT_AGENT_REPORT_INTERVAL_SECONDS": "2",
 }
 
 
