@@ -147,7 +147,7 @@ static void project_down(Member *me, const Model *m, const Sublayer *s, const Pa
   const Linear *next = s + 1 < m->sublayers + m->count ? &s[1].up : &m->head;
   multiply(me, &s->down, next, adapted, p->staged, rows, p->delta);
   if (!m->all_reduce) return;
-  if (me->index == 0) m->all_reduce(rows);
+  if (is_callers_turn(me)) m->all_reduce(rows);
   barrier(me);
 }
 
@@ -174,7 +174,7 @@ static void run(Member *me, const Model *m, const Pass *p, int first, int end) {
     const Sublayer *s = m->sublayers + index;
     stage_residual(me, m, p, last, s->norm, &s->up, adapted, rows, picked);
     multiply(me, &s->up, &s->down, adapted, p->staged, rows, p->wide);
-    if (s->aux_index >= 0 && me->index == 0)
+    if (s->aux_index >= 0 && is_callers_turn(me))
       memcpy(p->aux_states + s->aux_index * rows * m->width, p->residual, rows * m->width * sizeof(float));
     if (s->kind == ATTENTION) {
       if (s->frequencies && s->frequencies != rotated) find_rotations(me, s, p), rotated = s->frequencies;

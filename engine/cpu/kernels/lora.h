@@ -47,10 +47,10 @@ INLINE void shrink_tile(const Lora *lora, const LoraRows *batch, int row, int fi
     batch->hidden[(row + r) * width + first + k] = sum_lanes(sums[r][k]);
 }
 
-// Multiplies the inputs by `a`. The threads' shares are fixed, so that `SHARE` can follow with no barrier.
+// Multiplies the inputs by `a`.
 static void shrink(Member *me, const Lora *lora, const LoraRows *batch, int rows) {
   int tiles = lora->matrices * lora->max_rank / LORA_RANKS;
-  for (int piece = me->index; piece < tiles * CEIL_DIV(rows, LORA_ROWS); piece += me->size) {
+  SHARE(me, piece, tiles * CEIL_DIV(rows, LORA_ROWS)) {
     int first = piece % tiles * LORA_RANKS, top = piece / tiles * LORA_ROWS, end = MIN(rows, top + LORA_ROWS);
     for (int row = top, height; row < end; row += height) {
       height = fills_tile(batch, row, end) ? LORA_TILE : 1;

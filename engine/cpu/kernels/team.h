@@ -1,4 +1,8 @@
-// The threads of one pass: a barrier, and a way to share out numbered pieces of work.
+// The threads of one pass. They share out numbered pieces of work, and wait at barriers for all to be done.
+//
+// A barrier waits for the work and not for the threads. A thread often wakes late, or on its teammate's core,
+// because another process is using its own. The others then go on without it. When it comes, it runs through
+// the steps that it has missed, and finds nothing left to do in them.
 #pragma once
 #include <omp.h>
 #include <sched.h>
@@ -13,15 +17,20 @@ typedef struct {
   _Alignas(64) atomic_int value;
 } Counter;
 
+// These count pieces from the start of the pass, and are never reset.
 typedef struct {
-  Counter arrived, generation, taken[MAX_THREADS];
+  Counter done;
+  Counter taken[MAX_THREADS];  // the pieces of each thread's shares that any thread has taken
 } Team;
 
 // One thread's private state.
 typedef struct {
   Team *team;
   int index, size;
-  int helping;  // how many threads' shares of the current work this thread has seen finished
+  int shared;      // the pieces of the pass so far, which every thread counts alike
+  int unreported;  // the pieces that this thread has taken since its last barrier
+  int helping;     // how many threads' shares of the current work this thread has seen taken
+  int share_ends[MAX_THREADS];      // what each `taken` will be once all the current work has been taken
   const char *fetched, *fetch_end;  // the next layer's weights, which this thread prefetches while it waits
 } Member;
 
@@ -31,16 +40,9 @@ INLINE Member join(Team *team) {
 
 // A pass has hundreds of barriers, and OpenMP's own makes a system call at each.
 static void barrier(Member *me) {
-  Team *team = me->team;
-  int generation = team->generation.value;
-  me->helping = 0;
-  if (++team->arrived.value == me->size) {
-    for (int i = 0; i < me->size; i++) team->taken[i].value = 0;
-    team->arrived.value = 0;
-    team->generation.value++;
-    return;
-  }
-  for (int spins = 0; team->generation.value == generation; spins++) {
+  if (me->unreported) me->team->done.value += me->unreported;
+  me->unreported = 0;
+  for (int spins = 0; me->team->done.value < me->shared; spins++) {
     for (int line = 0; line < FETCH_LINES && me->fetched < me->fetch_end; line++, me->fetched += 64)
       __builtin_prefetch(me->fetched, 0, 2);
     if (spins > 2000) sched_yield();
@@ -50,16 +52,36 @@ static void barrier(Member *me) {
   }
 }
 
+INLINE int share_start(const Member *me, int64_t owner, int count) { return owner * count / me->size; }
+
+static int begin_sharing(Member *me, int count) {
+  me->shared += count, me->helping = 0;
+  for (int owner = 0; owner < me->size; owner++)
+    me->share_ends[owner] += share_start(me, owner + 1, count) - share_start(me, owner, count);
+  return 0;
+}
+
 // Returns the next of `count` pieces, or -1. A thread walks its own share in order, which keeps its
 // prefetches useful, and then steals work from any thread that has fallen behind.
-// A barrier must separate one set of pieces from the next.
 static int take(Member *me, int count) {
   for (; me->helping < me->size; me->helping++) {
-    int64_t owner = (me->index + me->helping) % me->size;
-    int piece = owner * count / me->size + me->team->taken[owner].value++;
-    if (piece < (owner + 1) * count / me->size) return piece;
+    int owner = (me->index + me->helping) % me->size, end = me->share_ends[owner];
+    atomic_int *taken = &me->team->taken[owner].value;
+    for (int next = *taken; next < end;)
+      if (atomic_compare_exchange_weak(taken, &next, next + 1)) {
+        me->unreported++;
+        return share_start(me, owner + 1, count) - (end - next);
+      }
   }
   return -1;
 }
 
-#define SHARE(me, piece, count) for (int piece; (piece = take(me, count)) >= 0;)
+// Every thread must reach every such loop, and run it to its end. Outside its pieces a thread must touch
+// nothing that the pass writes, since the other threads may be far ahead.
+#define SHARE(me, piece, count) for (int piece = begin_sharing(me, count); (piece = take(me, count)) >= 0;)
+
+// Counts one piece that only the thread which called the pass may do. Returns whether this is that thread.
+INLINE int is_callers_turn(Member *me) {
+  me->shared++, me->unreported += me->index == 0;
+  return me->index == 0;
+}
