@@ -20,7 +20,8 @@ INLINE const char *panel_at(const Part *part, int64_t output, int groups) {
 
 #define MAX_HEIGHT 6   // the most rows that are accumulated in registers together
 #define BAND_ROWS 48   // rows whose inputs stay in the L2 cache while panels reuse them
-#define AHEAD 16384    // how many bytes of weights ahead to prefetch
+#define AHEAD 16384    // how many bytes of weights ahead to prefetch into the L2 cache
+#define NEAR_AHEAD 4096  // and into the L1 cache
 
 #define EACH_VECTOR UNROLL for (int v = 0; v < 2; v++)
 
@@ -84,8 +85,8 @@ INLINE void add_panel(const int type, const char *block, int groups, const Round
       UNROLL for (int line = 0; line < share; line += 64) {
         // Prefetch into the L2 cache, which can have far more lines in flight than the L1 cache.
         __builtin_prefetch(block + AHEAD + group * share + line, 0, 2);
-        // A large block is not read in order, so the hardware cannot prefetch it into the L1 cache.
-        if (in_block > 1) __builtin_prefetch(block + bytes + group * share + line);
+        // Then prefetch from there into the L1 cache. A large block is not read in order, so all of it is due.
+        __builtin_prefetch(block + MAX(bytes, NEAR_AHEAD) + group * share + line);
       }
       Group g = group_of(type, block, group);
       words decoded[GROUP / 4][2];
