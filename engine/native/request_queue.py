@@ -78,10 +78,10 @@ class _Refusal(NamedTuple):
 
 
 class _Deadline(NamedTuple):
-    """Only later requests keep the first waiting request out, and they are preempted in this pass."""
+    """Only later requests keep the first waiting request out, and they get until a certain pass to finish."""
 
     request: RequestState
-    pass_number: int
+    preempt_at_pass: int
 
 
 class RequestQueue:
@@ -95,7 +95,7 @@ class RequestQueue:
         # Trying to admit a request walks its cached prefix, which is too slow for every pass. So a refusal
         # stands until a request ends, or until a prefill has cached blocks that others might share.
         self._head_refusal: _Refusal | None = None
-        self._overtake_cursor = _BEFORE_ALL  # the order of the last request that has tried to overtake
+        self._overtake_cursor = _BEFORE_ALL  # Requests up to this `order` have failed to overtake the head.
         self._head_deadline: _Deadline | None = None
         self.has_priorities = False  # Until a request has a priority, no pass spends time on them.
         self._passes_without_progress = 0  # of the oldest request, in a row
@@ -126,6 +126,8 @@ class RequestQueue:
             new.priority,
         )
         self._enqueue(request)
+        if request.order < self._overtake_cursor:  # It is more urgent than some that have tried.
+            self._overtake_cursor = _BEFORE_ALL
 
     def drop(self, request_id: str) -> None:
         if request := self.running.pop(request_id, None):
@@ -222,7 +224,7 @@ class RequestQueue:
             return []
         if deadline.request is not self._head():
             self._head_deadline, self._overtake_cursor = None, _BEFORE_ALL
-        elif self._pass_number >= deadline.pass_number:
+        elif self._pass_number >= deadline.preempt_at_pass:
             self._head_deadline = None
             # Earlier requests may have grown since the last check.
             if self._fits_without_later_requests(deadline.request):

@@ -374,3 +374,18 @@ def test_a_gpus_cache_leaves_room_for_the_largest_pass(monkeypatch, caplog):
     assert cache_bytes(22e9, 2048) > 0.5e9 and "Lower max_num_batched_tokens" in caplog.text
     with pytest.raises(ConfigError, match="no GPU memory"):
         cache_bytes(17e9, 2048)
+
+
+def test_a_new_request_may_overtake_although_less_urgent_ones_have_tried_before_it():
+    scheduler = Scheduler(BlockPool(8, True), 2048, 8, 8 * BLOCK_TOKENS)
+
+    def add_and_run(name, blocks, priority):
+        prompt = (ord(name[0]),) * (blocks * BLOCK_TOKENS - 8)
+        scheduler.add(NewRequest(name, prompt, len(prompt), Sampling(), priority=priority))
+        for work in scheduler.schedule(dict.fromkeys(scheduler.running, EMPTY))[0]:
+            work.request.tokens.append(0)
+            scheduler.commit(work, [])
+
+    for request in (("running", 4, 0), ("blocked", 6, 0), ("large batch work", 6, 5), ("small", 1, 1)):
+        add_and_run(*request)
+    assert list(scheduler.running) == ["running", "small"]
