@@ -231,7 +231,7 @@ class Budget:
     depth: int
     # The cost of verifying the first, second, ... node, in ascending order. Empty asks for a full chain.
     prices: tuple[float, ...] = ()
-    step_price: float = 0.0  # what one more pass of the proposer costs
+    pass_price: float = 0.0  # what one more forward pass of the proposer's model costs
     trust: float = 1.0  # the proposer's correct guesses per unit of confidence, on this request
     branches: bool = True  # whether the target can verify siblings
     rate: float = 0.7  # the acceptance rate of the proposer's top guess, on this request

@@ -22,23 +22,23 @@ class DraftOrder(Struct, frozen=True, array_like=True):
     # These two tell it how long it has for that: the target's plain pass, and one more node for each request.
     plain_seconds: float = 0.0
     node_seconds: float = 0.0
-    favours_some: bool = False  # set if urgent requests have larger budgets than the others
+    has_urgent_requests: bool = False  # set if urgent requests have larger budgets than the others
 
 
 class Plan(WireMessage, frozen=True):
     """Tells the first rank which rounds to run. It runs them until it is halted, or something changes.
 
     The rank drafts a round's trees and verifies them by itself. But only the router can merge the trees of
-    several proposers, or apply a grammar. So with `consults`, the rank sends the drafts and waits, and the
-    next plan's `step` has the trees that the router chose.
+    several proposers, or apply a grammar. So with `router_chooses`, the rank sends the drafts and waits, and
+    the next plan's `step` has the trees that the router chose.
     """
 
     number: int
-    step: Step = Step()  # the requests to add and drop, and with `chosen` the first round's trees
+    step: Step = Step()  # the requests to add and drop, and perhaps the first round's trees
     orders: Mapping[str, DraftOrder] = {}  # by proposer
     rounds: int = 1
-    chosen: bool = False  # If True, `orders` and `consults` apply from the second round on.
-    consults: bool = False
+    has_first_trees: bool = False  # If True, `orders` and `router_chooses` apply only to later rounds.
+    router_chooses: bool = False
     revises: bool = False  # If True, it replaces a plan that is running, and may only drop requests.
 
 

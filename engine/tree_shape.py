@@ -53,10 +53,10 @@ class TreeShape:
         """The number of nodes that a round is expected to accept."""
         return sum(self._chances(rate).values()) - 1
 
-    def gain(self, rate: float, prices: Sequence[float], step_price: float) -> float:
+    def gain(self, rate: float, prices: Sequence[float], pass_price: float) -> float:
         """The expected tokens of a round, less the price of its rows and draft passes."""
         unpriced = max(0, len(self) - len(prices))
-        return 1 + self.accepted_tokens(rate) - sum(prices[: len(self)]) - unpriced - step_price * self.depth
+        return 1 + self.accepted_tokens(rate) - sum(prices[: len(self)]) - unpriced - pass_price * self.depth
 
     def bonus_chances(self, rate: float) -> dict[tuple[int, int], float]:
         """The chance that the bonus token is each choice just outside the tree, by its parent and rank."""
@@ -85,12 +85,12 @@ def rank_odds(rate: float) -> list[float]:
     return [rate, *[(1 - rate) * share for share in _RUNNERS_UP]]
 
 
-def best_shape(rate: float, prices: Sequence[float], step_price: float, deepest: int) -> TreeShape:
+def best_shape(rate: float, prices: Sequence[float], pass_price: float, deepest: int) -> TreeShape:
     """Returns the shape with the highest gain, of at least one node."""
     best = TreeShape.chain(1)
     for depth in range(1, deepest + 1):
         shape = paying_shape(rate, prices, depth)
-        if shape.depth < depth or shape.gain(rate, prices, step_price) < best.gain(rate, prices, step_price):
+        if shape.depth < depth or shape.gain(rate, prices, pass_price) < best.gain(rate, prices, pass_price):
             break
         best = shape
     return best

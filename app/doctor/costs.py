@@ -38,12 +38,12 @@ class MeasuredCosts:
         )
 
     def plain(self, batch: float) -> float:
-        return self.at(batch).plain(batch)
+        return self.at(batch).plain_seconds(batch)
 
     def draft_share(self) -> float:
         """The time of one draft pass, as a fraction of one target pass."""
         model = self.at(1)
-        return model.draft(1) / model.target(1) if model.draft else 0.0
+        return model.draft_pass_seconds(1) / model.target_pass_seconds(1) if model.draft_pass_seconds else 0.0
 
     def prefill(self, batch: float) -> float:
         """The draft's prefill for each generated token, as a fraction of that token's plain time."""

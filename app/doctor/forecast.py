@@ -35,7 +35,10 @@ class Forecast:
         reach = ([n / total.rounds for n in total.proposed_per_position] + unreached)[:fixed]
         levels = [0.0, *accumulate(reach + reach[-1:] * (len(rates) - fixed))]
         model, width = costs.at(own.batch), total.draft_tokens / sum(total.proposed_per_position)
-        extra = [model.extra(own.batch, own.batch, n, n * width) / model.plain(own.batch) for n in levels]
+        extra = [
+            model.extra_seconds(own.batch, own.batch, n, n * width) / model.plain_seconds(own.batch)
+            for n in levels
+        ]
         if not own.speedup:
             return cls(rates, [1 + each for each in extra], costs.prefill(own.batch))
         # The cost model gives the whole batch this depth. A lower measured cost scales the model down.

@@ -9,7 +9,7 @@ _OVERALL_MEMORY, _KIND_MEMORY, _REQUEST_MEMORY = 500, 200, 40  # in guesses
 _MIN_GUESSES_TO_JUDGE = 8
 _MOST_KINDS = 1024
 _PERSISTENCE_MEMORY = 4000  # in guesses
-_PRIOR_PERSISTENCE, _PRIOR_SUM_XX = 0.7, 0.5
+_PRIOR_PERSISTENCE, _PRIOR_WEIGHT = 0.7, 0.5  # The second is the weight of the first, in squared offsets.
 
 
 class RateAndTrust(NamedTuple):
@@ -35,11 +35,11 @@ class AcceptanceEstimate:
         prior_rate, prior_trust = _PRIOR_RATE, 1.0
         if parent:
             parent.record(tries, hits, confidence)
-            # The parent includes these guesses, and they must not count twice. So it has little weight while
-            # they are most of what it has seen, unless it has seen so many that they hardly move it.
+            # The parent includes these guesses, and they must not count twice. The parent is therefore
+            # discounted, but only as far as it both has few guesses and has mostly these.
             share_of_parent = self._tries / parent._tries
-            parents_doubt = _MIN_GUESSES_TO_JUDGE / (_MIN_GUESSES_TO_JUDGE + parent._tries)
-            weight = 1 - min(share_of_parent, parents_doubt)
+            parent_uncertainty = _MIN_GUESSES_TO_JUDGE / (_MIN_GUESSES_TO_JUDGE + parent._tries)
+            weight = 1 - min(share_of_parent, parent_uncertainty)
             prior_rate += weight * (parent.rate - prior_rate)
             prior_trust += weight * (parent.trust - prior_trust)
         self.rate = (self._hits + _RATE_PRIOR_TRIES * prior_rate) / (self._tries + _RATE_PRIOR_TRIES)
@@ -62,7 +62,7 @@ class Persistence:
         decay = (1 - 1 / _PERSISTENCE_MEMORY) ** tries
         self._sum_xy = self._sum_xy * decay + rate_offset * hits_above_usual
         self._sum_xx = self._sum_xx * decay + rate_offset**2 * tries
-        slope = (self._sum_xy + _PRIOR_SUM_XX * _PRIOR_PERSISTENCE) / (self._sum_xx + _PRIOR_SUM_XX)
+        slope = (self._sum_xy + _PRIOR_WEIGHT * _PRIOR_PERSISTENCE) / (self._sum_xx + _PRIOR_WEIGHT)
         self.share = min(1.0, max(0.0, slope))
 
 

@@ -117,9 +117,9 @@ class Allotter:
         if not chosen:
             return
         token_rate = _USUAL_URGENT_SPEEDUP * num_urgent / self._timing.plain_seconds(batch_size)
-        step_price = token_rate * handle.costs(len(chosen)) / len(chosen)
+        pass_price = token_rate * handle.pass_seconds(len(chosen)) / len(chosen)
         if prices := self._node_prices(batch_size, len(chosen), token_rate):
-            self._give_budgets(decisions, handle, chosen, prices, step_price)
+            self._give_budgets(decisions, handle, chosen, prices, pass_price)
             decisions.urgent_prices |= dict.fromkeys(chosen, prices[0])
             decisions.is_exempt_from_audit |= handle.runs_model
 
@@ -142,17 +142,18 @@ class Allotter:
         while 0 < 2 * len(chosen) <= num_drafted:
             num_drafted = len(chosen)
             chosen = self._worth_drafting(handle, chosen, batch_size=batch_size, num_drafted=num_drafted)
+        # If none was chosen, the price is still needed for a probe, and to name the cause of the fallback.
         num_drafted = len(chosen) or len(requests)
-        step_price = decisions.token_rate * handle.costs(num_drafted) / num_drafted
-        self._give_budgets(decisions, handle, chosen, prices, step_price)
+        pass_price = decisions.token_rate * handle.pass_seconds(num_drafted) / num_drafted
+        self._give_budgets(decisions, handle, chosen, prices, pass_price)
         if len(chosen) == len(requests):
             return
         declined = [request for request in requests if request not in chosen]
-        cause = DRAFT_TOO_SLOW if prices[0] + step_price >= _HIGHEST_PRICE else NOT_PAYING
+        cause = DRAFT_TOO_SLOW if prices[0] + pass_price >= _HIGHEST_PRICE else NOT_PAYING
         decisions.fallbacks += [cause] * len(declined)
         if may_probe and (probed := self.probes.spend(decisions, handle, declined)):
             decisions.budgets[handle][probed] = Budget(
-                1, prices[:1], step_price, handle.estimate(probed).trust
+                1, prices[:1], pass_price, handle.estimate(probed).trust
             )
             decisions.first_round_only[handle].add(probed)
 
@@ -217,14 +218,14 @@ class Allotter:
         handle: ProposerHandle,
         chosen: dict[Request, RateAndTrust],
         prices: tuple[float, ...],
-        step_price: float,
+        pass_price: float,
     ) -> None:
         """Requests with equal budgets share one object, which a plan then sends only once."""
         shared: dict[tuple[int, float, float], Budget] = {}
         for request, (rate, trust) in chosen.items():
             depth = min(DEEPEST, self.max_depth(request))
             if (key := (depth, rate, trust)) not in shared:
-                shared[key] = Budget(depth, prices, step_price, trust, self._target.trees, rate)
+                shared[key] = Budget(depth, prices, pass_price, trust, self._target.trees, rate)
             decisions.budgets[handle][request] = shared[key]
         decisions.is_tentative |= bool(chosen) and not handle.acceptance.is_known
         decisions.needs_router |= bool(chosen) and handle.runs_model and handle.runs_in_router
@@ -249,17 +250,21 @@ class Allotter:
         model = self._cost_model(handle, num_drafted)
         deepest = min(DEEPEST, handle.info.max_depth, max(0, self._max_rows - batch_size) // num_drafted)
         cost_by_depth = model.chain_costs(batch_size, num_drafted, deepest, num_beneficiaries)
-        plain_token_seconds = model.plain(batch_size) / (num_beneficiaries or batch_size)
+        plain_token_seconds = model.plain_seconds(batch_size) / (num_beneficiaries or batch_size)
 
         @functools.cache
         def seconds_saved_per_token(rate: float) -> float:
             return plain_token_seconds * (1 - 1 / best_speedup(geometric(rate, deepest), cost_by_depth))
 
         def pays(request: Request, rate: float) -> bool:
-            if (num_uncomputed := handle.num_uncomputed(request)) <= FRESH_ROWS:
+            if (
+                num_uncomputed := handle.num_uncomputed(request)
+            ) <= FRESH_ROWS:  # Any pass has room for these.
                 return seconds_saved_per_token(min(1.0, rate * _BENEFIT_OF_DOUBT)) > 0
             saved_seconds = seconds_saved_per_token(rate) * min(request.remaining, self._answer_tokens)
-            return saved_seconds > _PREFILL_MARGIN * model.prefill(num_uncomputed, handle.info.max_rows)
+            return saved_seconds > _PREFILL_MARGIN * model.prefill_seconds(
+                num_uncomputed, handle.info.max_rows
+            )
 
         return {request: estimate for request, estimate in estimates.items() if pays(request, estimate.rate)}
 
@@ -275,24 +280,30 @@ class Allotter:
         # A draft whose acceptance is unknown is tried on a few prompts, and not on a whole batch of them.
         model, allowed, prefill_seconds_left = self._cost_model(handle, 1), [], 0.0
         if account.may_prefill:
-            trial_seconds = _TRIAL_ROUNDS * model.plain(decisions.expected_batch_size)
+            trial_seconds = _TRIAL_ROUNDS * model.plain_seconds(decisions.expected_batch_size)
             prefill_seconds_left = trial_seconds - account.unamortised_prefill_seconds
         for request in requests:
             if not handle.would_prefill(request):
                 allowed.append(request)
             elif prefill_seconds_left > 0:
                 allowed.append(request)
-                prefill_seconds_left -= model.prefill(handle.num_uncomputed(request), handle.info.max_rows)
+                prefill_seconds_left -= model.prefill_seconds(
+                    handle.num_uncomputed(request), handle.info.max_rows
+                )
         return allowed
 
     def _cost_model(self, handle: ProposerHandle, num_drafted: int) -> RoundCostModel:
         timing, call_seconds = self._timing, handle.call_seconds(num_drafted, self._timing)
-        return RoundCostModel(timing.costs, timing.overhead, handle.costs, call_seconds, handle.info.one_pass)
+        return RoundCostModel(
+            timing.pass_seconds, timing.overhead, handle.pass_seconds, call_seconds, handle.info.one_pass
+        )
 
     def _node_prices(self, batch_size: int, num_drafted: int, token_rate: float) -> tuple[float, ...]:
         """Returns the price of each further node of a request, if `num_drafted` requests each add one."""
         max_nodes = min(_MAX_NODES, max(0, self._max_rows - batch_size) // num_drafted)
-        added_seconds = rising_steps(self._timing.costs.from_rows(batch_size, max_nodes, num_drafted))
+        added_seconds = rising_steps(
+            self._timing.pass_seconds.seconds_for_range(batch_size, max_nodes, num_drafted)
+        )
         prices = [seconds * token_rate / num_drafted for seconds in added_seconds]
         return tuple(
             [price if price > LEAST_PRICE else LEAST_PRICE for price in prices if price < _HIGHEST_PRICE]
@@ -315,5 +326,5 @@ def _paying_depth(budget: Budget) -> int:
     The result is at least 1, since drafting has already been judged worthwhile.
     """
     levels = enumerate(budget.prices, 1)
-    num_paying = sum(budget.rate**level > price + budget.step_price for level, price in levels)
+    num_paying = sum(budget.rate**level > price + budget.pass_price for level, price in levels)
     return min(budget.depth, max(1, num_paying))

@@ -4,13 +4,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from engine.controller.candidates import Candidates
+from engine.tree import ROOT
 
 
 @dataclass(frozen=True, slots=True)
 class RoundAttribution:
-    """The seconds of a round, less what the target's prefill added to it."""
+    """Splits the time of a round into plain decoding, drafting and verifying."""
 
-    seconds: float
+    seconds: float  # of the round, less what the target's prefill added to it
     plain: float  # of a round without speculation at this batch size
     drafting: float  # the part of `seconds` that was spent waiting for drafts
     waited_for: Mapping[str, float]  # by proposer; draft models run in parallel
@@ -32,8 +33,12 @@ class RoundAttribution:
 def contributions(
     candidates: Candidates, tokens: Sequence[int], levels: Sequence[int]
 ) -> dict[str, tuple[int, int, int]]:
-    """Returns each proposer's (verified nodes, depth, accepted nodes). A shared node counts for each."""
-    accepted, result = [node for node, _ in candidates.along(tokens)][1:], {}
+    """Returns each proposer's (verified nodes, depth, accepted nodes). A shared node counts for each.
+
+    `levels` has the depth of each verified node. The target may have cut the tree, and so verified fewer
+    nodes than were chosen.
+    """
+    accepted, result = [node for node, _ in candidates.along(tokens) if node != ROOT], {}
     for name, offer in candidates.offers.items():
         offered = offer.confidences
         if own_levels := [

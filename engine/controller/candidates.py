@@ -60,6 +60,7 @@ class Candidates:
         offer = self.offers[GRAMMAR] = Offer(1.0)
         kept: list[tuple[int, list[int]]] = [(ROOT, [])]
         for parent, path in kept:
+            # An empty list means that the grammar leaves a choice. None means a dead end, or the depth limit.
             forced = matcher.forced(path) if len(path) < depth else None
             if forced:
                 node = self._nodes.setdefault((parent, forced[0]), len(self._nodes))

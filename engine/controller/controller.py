@@ -50,8 +50,8 @@ class Controller:
                 decisions.first_round_only.get(handle, ()),
                 self._calibration.corrections(handle.name),
                 prefilling,
-                self.timing.costs,
-                favours_some=bool(decisions.urgent_prices),
+                self.timing.pass_seconds,
+                has_urgent_requests=bool(decisions.urgent_prices),
             )
             for handle in handles
             if not handle.runs_in_router
@@ -106,7 +106,7 @@ class Controller:
                     candidates = _candidates_of(decisions, request)
                     candidates.add(handle.name, tree, budget.trust, must_verify=budget.is_fixed_depth)
                 elif request.id in proposal.behind and budget.depth and budget.is_fixed_depth:
-                    stalled.add(request.id)  # A request with a fixed depth never decodes without its draft.
+                    stalled.add(request.id)  # A request with a fixed depth waits for its draft's prefill.
         for request_id in stalled:
             decisions.candidates.pop(request_id, None)
         for request in decisions.requests:
@@ -128,7 +128,7 @@ class Controller:
         max_optional = max(0, min(num_worth_a_row, self._max_rows - required_rows))
         # Entry n of each of these three is for a pass with the n best optional nodes.
         negated_tokens = accumulate(negated[num_required : num_required + max_optional], initial=0.0)
-        pass_seconds = self.timing.costs.from_rows(required_rows, max_optional)
+        pass_seconds = self.timing.pass_seconds.seconds_for_range(required_rows, max_optional)
         net_prices = [
             decisions.token_rate * seconds + negated_gain
             for seconds, negated_gain in zip(pass_seconds, negated_tokens, strict=True)

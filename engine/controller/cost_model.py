@@ -18,22 +18,27 @@ def geometric(rate: float, depth: int = DEEPEST) -> list[float]:
 class RoundCostModel:
     """The seconds of a round with one proposer, from measured passes. Those include the context's cost."""
 
-    target: PassSeconds
-    overhead: float = 0.0  # the host's seconds between two plain passes
-    draft: PassSeconds | None = None  # None for a lookup
-    call: float = 0.0  # the host's further seconds in a round that drafts
+    target_pass_seconds: PassSeconds
+    overhead_seconds: float = 0.0  # the host's time between two plain passes
+    draft_pass_seconds: PassSeconds | None = None  # None for a lookup
+    call_seconds: float = 0.0  # the host's further time in a round that drafts
     one_pass: bool = False  # whether one pass of the draft gives every level
 
-    def plain(self, batch: float) -> float:
-        return self.target(batch) + self.overhead
+    def plain_seconds(self, batch: float) -> float:
+        return self.target_pass_seconds(batch) + self.overhead_seconds
 
-    def extra(self, batch: float, num_drafted: float, levels: float, nodes: float) -> float:
+    def extra_seconds(self, batch: float, num_drafted: float, levels: float, nodes: float) -> float:
         """The seconds added to a round if `num_drafted` of its requests each get a tree of this size."""
         if not levels:
             return 0.0
         passes = min(1.0, levels) if self.one_pass else levels
-        drafting = passes * self.draft(num_drafted) if self.draft else 0.0
-        return self.call + drafting + self.target(batch + num_drafted * nodes) - self.target(batch)
+        drafting = passes * self.draft_pass_seconds(num_drafted) if self.draft_pass_seconds else 0.0
+        return (
+            self.call_seconds
+            + drafting
+            + self.target_pass_seconds(batch + num_drafted * nodes)
+            - self.target_pass_seconds(batch)
+        )
 
     def chain_costs(
         self, batch: float, num_drafted: float, deepest: int = DEEPEST, num_beneficiaries: float = 0
@@ -42,32 +47,50 @@ class RoundCostModel:
 
         The whole batch shares a plain round, unless only the speed of `num_beneficiaries` requests counts.
         """
-        share = self.plain(batch) / (num_beneficiaries or batch)
+        share = self.plain_seconds(batch) / (num_beneficiaries or batch)
         return [
-            1 + self.extra(batch, num_drafted, depth, depth) / num_drafted / share
+            1 + self.extra_seconds(batch, num_drafted, depth, depth) / num_drafted / share
             for depth in range(deepest + 1)
         ]
 
-    def prefill(self, tokens: float, most_rows: int) -> float:
+    def prefill_seconds(self, tokens: float, most_rows: int) -> float:
         """The seconds that the draft takes to read a text, in passes that also draft."""
-        if not self.draft:
+        if not self.draft_pass_seconds:
             return 0.0
         whole, rest = divmod(tokens, most_rows)
         # The rest joins a pass that runs anyway, so only what it adds to that pass counts.
-        return whole * self.draft(most_rows) + self.draft(1 + rest) - self.draft(1)
+        return (
+            whole * self.draft_pass_seconds(most_rows)
+            + self.draft_pass_seconds(1 + rest)
+            - self.draft_pass_seconds(1)
+        )
 
 
-def speedup(rates: Sequence[float], costs: Sequence[float], depth: int, prefill: float = 0.0) -> float:
-    """Over plain decoding. `prefill` is the draft's for each token of the answer, in the unit of `costs`."""
-    return 1 / (costs[depth] / (1 + sum(rates[:depth])) + prefill) if depth else 1.0
+def speedup(
+    acceptance_by_position: Sequence[float],
+    cost_by_depth: Sequence[float],
+    depth: int,
+    prefill_cost: float = 0.0,
+) -> float:
+    """Returns the speed of chains of this depth, over that of plain decoding.
+
+    Both costs are in plain rounds. `prefill_cost` is the draft's prefill for each token of the answer.
+    """
+    if not depth:
+        return 1.0
+    tokens_per_round = 1 + sum(acceptance_by_position[:depth])
+    return 1 / (cost_by_depth[depth] / tokens_per_round + prefill_cost)
 
 
-def best_depth(rates: Sequence[float], costs: Sequence[float], prefill: float = 0.0) -> int:
+def best_depth(
+    acceptance_by_position: Sequence[float], cost_by_depth: Sequence[float], prefill_cost: float = 0.0
+) -> int:
     """Returns 0 if no depth beats plain decoding."""
-    speeds = [speedup(rates, costs, depth, prefill) for depth in range(min(len(rates) + 1, len(costs)))]
-    enough = (1 - _ALIKE) * max(speeds)
-    return next(depth for depth, speed in enumerate(speeds) if speed >= enough)
+    depths = range(min(len(acceptance_by_position) + 1, len(cost_by_depth)))
+    speedups = [speedup(acceptance_by_position, cost_by_depth, depth, prefill_cost) for depth in depths]
+    good_enough = (1 - _ALIKE) * max(speedups)
+    return next(depth for depth in depths if speedups[depth] >= good_enough)
 
 
-def best_speedup(rates: Sequence[float], costs: Sequence[float], prefill: float = 0.0) -> float:
-    return speedup(rates, costs, best_depth(rates, costs, prefill), prefill)
+def best_speedup(acceptance_by_position: Sequence[float], cost_by_depth: Sequence[float]) -> float:
+    return speedup(acceptance_by_position, cost_by_depth, best_depth(acceptance_by_position, cost_by_depth))

@@ -44,7 +44,7 @@ class PassTimeCurve:
         """Whether any pass has been timed while serving."""
         return any(self._visits)
 
-    def from_rows(self, rows: int, count: int, step: int = 1) -> list[float]:
+    def seconds_for_range(self, rows: int, count: int, step: int = 1) -> list[float]:
         """Returns the seconds for `rows`, `rows + step` and so on, up to `rows + count * step`."""
         costs, end = list[float](), rows + count * step
         while rows <= end:  # Each turn takes all the sizes on one straight piece of the curve.
@@ -65,16 +65,19 @@ class PassTimeCurve:
         index, weight = self._locate(min(rows, self._rows[-1]))
         nearest = index + round(weight)
         # Points above the largest profiled size are guesses, and cannot prove the profile run wrong.
-        ratio_to_profiled = seconds / self(min(rows, self._max_profiled_rows))
+        ratio_in_profiled_range = seconds / self(min(rows, self._max_profiled_rows))
         ratio = seconds / self(rows)
-        if ratio_to_profiled < _BEYOND_NOISE and self._visits[nearest] < 1:
-            self._lower_unvisited_points(ratio_to_profiled)
+        if ratio_in_profiled_range < _BEYOND_NOISE and self._visits[nearest] < 1:
+            # The first pass of this size is far quicker than profiled, so the profile run was disturbed.
+            self._lower_unvisited_points(ratio_in_profiled_range)
         elif not self.is_observed:  # The first pass may lower the drift at once, but not raise it.
-            self._drift = min(1.0, ratio_to_profiled)
+            self._drift = min(1.0, ratio_in_profiled_range)
         elif is_first_plain_pass and ratio < _BEYOND_NOISE:
+            # Only the passes with drafts have been slow, and not the host.
             return self._lower_up_to(nearest, ratio)
-        elif ratio_to_profiled < _LOWEST_RATIO and not is_first_plain_pass:
-            self._drift *= ratio_to_profiled / _LOWEST_RATIO  # This is the part that clipping would lose.
+        elif ratio_in_profiled_range < _LOWEST_RATIO and not is_first_plain_pass:
+            # The host has become much quicker. The drift takes the part that the clipping below would lose.
+            self._drift *= ratio_in_profiled_range / _LOWEST_RATIO
         clipped = min(_HIGHEST_RATIO, max(_LOWEST_RATIO, seconds / self(rows)))
         self._drift *= clipped**_DRIFT_RATE
         least_rate = _FIRST_PLAIN_POINT_RATE if is_first_plain_pass else _POINT_RATE

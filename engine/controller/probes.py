@@ -33,10 +33,12 @@ class ProbeAllowance:
             return None
         account = self._audit.account(decisions)
         plain_seconds = self._timing.plain_seconds(len(decisions.requests))
-        # A profile run on a busy host can make any probe seem too dear, so a draft's first is always allowed.
-        is_untimed = handle.runs_model and not handle.costs.is_observed
+        # A profile run on a busy host can make any probe seem too dear, so a draft's first is not judged.
+        is_untimed = handle.runs_model and not handle.pass_seconds.is_observed
         for request in sorted(declined, key=handle.tokens_since_guess, reverse=True):
-            seconds = handle.costs(handle.num_uncomputed(request)) + handle.call_seconds(1, self._timing)
+            seconds = handle.pass_seconds(handle.num_uncomputed(request)) + handle.call_seconds(
+                1, self._timing
+            )
             is_affordable = (
                 account.may_probe(seconds / plain_seconds) and seconds < request.remaining * plain_seconds
             )

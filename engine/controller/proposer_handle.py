@@ -74,7 +74,9 @@ class ProposerHandle:
         """Starts afresh with a new worker, but keeps the acceptance estimates."""
         self.info, self.runs_model = info, info.runs_model
         self.is_lookup = self.runs_in_router and not self.runs_model
-        self.costs = PassTimeCurve(info.pass_seconds if self.runs_model else _NO_PASS_SECONDS, info.max_rows)
+        self.pass_seconds = PassTimeCurve(
+            info.pass_seconds if self.runs_model else _NO_PASS_SECONDS, info.max_rows
+        )
         self.overhead = Overheads()  # seconds of a call outside the model's passes
         self.resend()
 
@@ -126,7 +128,9 @@ class ProposerHandle:
         if not (num_drafted := sum([bool(tree.tokens) for tree in proposal.trees.values()])):
             return proposal.seconds  # The call did nothing else.
         rows, seconds = proposal.passes[0]  # Only a call's first pass has committed tokens.
-        return max(0.0, seconds - self.costs(num_drafted)) if rows > _PREFILL_ROWS * num_drafted else 0.0
+        return (
+            max(0.0, seconds - self.pass_seconds(num_drafted)) if rows > _PREFILL_ROWS * num_drafted else 0.0
+        )
 
     def check_fallback(self, request: Request) -> str | None:
         """Returns why the proposer cannot draft for this request now, or None if it can.
@@ -164,7 +168,7 @@ class ProposerHandle:
         corrections: Sequence[float],
         prefilling: Sequence[Request],
         target_pass_seconds: Callable[[float], float],
-        favours_some: bool = False,
+        has_urgent_requests: bool = False,
     ) -> DraftOrder:
         """Builds a plan's order for a proposer in a worker.
 
@@ -195,7 +199,7 @@ class ProposerHandle:
             prompts=[request.id for request in prompts],
             plain_seconds=plain_seconds,
             node_seconds=(tree_seconds - plain_seconds) / _USUAL_TREE_NODES,
-            favours_some=favours_some,
+            has_urgent_requests=has_urgent_requests,
         )
 
     def receive(self, asked: Mapping[Request, Budget], report: DraftReport) -> Proposal:
@@ -206,7 +210,7 @@ class ProposerHandle:
             return self._record_failure(asked)
         self._record_progress(asked, proposal)
         for rows, seconds in proposal.passes if self.runs_model else ():
-            self.costs.observe(rows, seconds)
+            self.pass_seconds.observe(rows, seconds)
         if proposal.passes:
             overhead_seconds = report.seconds - sum([seconds for _, seconds in proposal.passes])
             self.overhead.observe(len(proposal.trees) + len(proposal.behind), overhead_seconds)
@@ -286,7 +290,7 @@ class ProposerHandle:
             return 0.0
         rows = min(sum(map(self.num_uncomputed, budgets)), self.info.max_rows + FRESH_ROWS * len(budgets))
         depths = [b.depth if b.is_fixed_depth else min(_USUAL_AUTO_DEPTH, b.depth) for b in budgets.values()]
-        return self.costs(rows) + max(depths) * self.costs(len(budgets))
+        return self.pass_seconds(rows) + max(depths) * self.pass_seconds(len(budgets))
 
 
 def _kind_of(request: Request) -> tuple[str, str]:

@@ -48,7 +48,7 @@ class TimingEstimator:
     """Learns the cost of the target's passes, the overhead between passes, and the recent token rate."""
 
     def __init__(self, target: TargetInfo) -> None:
-        self.costs = PassTimeCurve(target.pass_seconds, target.max_rows)
+        self.pass_seconds = PassTimeCurve(target.pass_seconds, target.max_rows)
         self.overhead = 0.0  # seconds between two passes of a plan
         # A round trip to the router adds these seconds between passes, when the target has to wait for it.
         self.round_trip = Overheads()
@@ -60,11 +60,11 @@ class TimingEstimator:
         self._slowdown = 0.0
 
     def plain_seconds(self, batch: int) -> float:
-        return self.costs(batch) + self.overhead
+        return self.pass_seconds(batch) + self.overhead
 
     def interference(self, batch: int) -> float:
         """The seconds by which a draft slows the target's next pass, as by evicting it from the caches."""
-        return max(0.0, self._slowdown) * self.costs(batch)
+        return max(0.0, self._slowdown) * self.pass_seconds(batch)
 
     def speedup(self, batch: int) -> float:
         """Returns the recent speed at about this batch size, over that of plain decoding."""
@@ -90,10 +90,12 @@ class TimingEstimator:
         self._last_round_drafted = not measured.is_plain
         if measured.drafting and measured.rows == measured.batch and not follows_drafts:
             # This pass differs from the plain one before it only in that a draft ran in between.
-            slowdown = min(_MOST_SLOWDOWN, measured.model / self.costs(rows) - 1)
+            slowdown = min(_MOST_SLOWDOWN, measured.model / self.pass_seconds(rows) - 1)
             self._slowdown += _SLOWDOWN_LEARNING_RATE * (slowdown - self._slowdown)
             return
-        self.costs.observe(rows, measured.model, is_first_plain_pass=measured.is_plain and follows_drafts)
+        self.pass_seconds.observe(
+            rows, measured.model, is_first_plain_pass=measured.is_plain and follows_drafts
+        )
         if measured.rows > measured.batch:  # The curve takes in the slowdown of such passes by itself.
             self._slowdown *= _DECAY
 

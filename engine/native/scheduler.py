@@ -15,7 +15,7 @@ from engine.cache.batch import Span, moves_into_place
 from engine.cache.block_pool import BlockPool
 from engine.messages import NewRequest, Occupancy
 from engine.native.request_queue import RequestQueue, RequestState, is_far_shorter
-from engine.sampling.lease import MAX_AHEAD
+from engine.sampling.lease import MAX_NOISE_POSITIONS
 from engine.tree import EMPTY, Tree
 
 # A row's logits take far more memory than the rest of its pass, so fewer rows may have them.
@@ -130,9 +130,9 @@ class Scheduler:
         is_in_place = not path or path[-1] < len(path)
         moves = [] if is_in_place else moves_into_place(span.blocks, span.committed_len, path)
         num_computed = num_kept if request.decoding else span.end
-        # This is the KV slot of the pass's last committed token. A recurrent state may hold all before it.
-        settled = min(span.end, span.committed_len) - 1
-        self.pool.advance(request.table, request.tokens, num_computed, settled)
+        # A recurrent layer's state never holds a draft token, so it may be cached only up to this KV slot.
+        last_committed_slot = min(span.end, span.committed_len) - 1
+        self.pool.advance(request.table, request.tokens, num_computed, last_committed_slot)
         # A decoding request keeps one more KV slot, since a pass that is already queued may be writing to it.
         self.pool.shrink(request.table, num_kept + request.decoding)
         return moves
@@ -162,7 +162,7 @@ class Scheduler:
     def _prefill_chunks(
         self, requests: Iterator[RequestState], token_budget: int, prompt_logprob_budget: int
     ) -> list[ScheduledRequest]:
-        """Taking the next of `requests` may admit it, so that is done only while there is a row for it."""
+        """Taking the next of `requests` may admit it, so that stops once the token budget is spent."""
         chunks = []
         while token_budget > 0 and (request := next(requests, None)):
             start, length, wants_logprobs = (
@@ -191,8 +191,8 @@ class Scheduler:
         tree = tree.first(max_nodes)
         # A user's proposer may ignore its budget, and go deeper than the sampler's noise or the context.
         # The size is tested first, since `depth` walks the tree.
-        if max_nodes > MAX_AHEAD and tree.depth > MAX_AHEAD:
-            tree = tree.first(MAX_AHEAD)
+        if max_nodes > MAX_NOISE_POSITIONS and tree.depth > MAX_NOISE_POSITIONS:
+            tree = tree.first(MAX_NOISE_POSITIONS)
         if length + max_nodes > self._max_model_len and length + tree.depth > self._max_model_len:
             tree = tree.first(max(0, self._max_model_len - length))
         tokens = (request.tokens[-1], *tree.tokens)

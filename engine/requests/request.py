@@ -133,7 +133,7 @@ class Request:
         self.prompt_kind = prompt_kind(generation.prompt, tokenizer.get_vocab_size(with_added_tokens=False))
         self.prediction = generation.prediction
         self.acceptance, self.predicted = Acceptance(), Acceptance()
-        self.fixed_depth = 0  # 0 where the controller chooses
+        self.reported_fixed_depth = 0  # 0 where the controller chooses
         self.ending: Ending | None = None
         self.decoding = False  # True while the target holds the request and has prefilled it
         self.target_draft: tuple[int, ...] = ()  # the `draft` of the last verdict
@@ -209,7 +209,7 @@ class Request:
 
     def _end(self, reason: FinishReason, stop: str | int | None) -> None:
         timing = RequestTiming(self._scheduled_after, self._first_token_after or self._age(), self._age())
-        self.ending = Ending(reason, stop, self.acceptance, self.fixed_depth, self.predicted, timing)
+        self.ending = Ending(reason, stop, self.acceptance, self.reported_fixed_depth, self.predicted, timing)
         self._text.append(self._stops.held)
 
     def _may_end(self, new: Sequence[int]) -> bool:

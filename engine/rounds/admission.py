@@ -51,7 +51,8 @@ class FairAdmission:
         self._freed = 0  # running slots that the next step will free
         self._stuck: tuple[str, int] = ("", 0)  # the last request that caused preemptions, and how many
 
-    def __iter__(self) -> Iterator[Request]:
+    def admitted(self) -> Iterator[Request]:
+        """The requests that have been sent, and then those that are about to be."""
         return chain(self.sent.values(), self.unsent.values())
 
     def has_room(self, group: str, capacity: int, priority: int = 0) -> bool:
@@ -169,7 +170,7 @@ class FairAdmission:
             for name, group in self._multi_choice.items()
             if group.priority == priority
         }
-        order = {request: place for place, request in enumerate(self)}
+        order = {request: place for place, request in enumerate(self.admitted())}
 
         def may_evict(claimant: Request, position: int, own: list[Request]) -> bool:
             # The target itself preempts choices that overtook the claimant, if their memory would help.

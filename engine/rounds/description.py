@@ -17,7 +17,7 @@ def describe_replica(
     return {
         "max_model_len": target.max_model_len,
         "max_num_seqs": target.max_running,
-        "pass_seconds": {str(n): timing.costs(n) for n in rows},
+        "pass_seconds": {str(n): timing.pass_seconds(n) for n in rows},
         "overhead_seconds": timing.overhead,
         "kernel_faults": list(target.kernel_faults),
         "proposers": [
@@ -31,7 +31,7 @@ def describe_replica(
                 "inside_target": handle.info.inside_target,
                 "available": handle.available,
                 "kernel_faults": list(handle.info.kernel_faults),
-                "pass_seconds": {str(n): handle.costs(n) for n in rows} if handle.runs_model else None,
+                "pass_seconds": {str(n): handle.pass_seconds(n) for n in rows} if handle.runs_model else None,
                 "call_seconds": {str(n): handle.call_seconds(n, timing) for n in rows},
             }
             for handle in handles

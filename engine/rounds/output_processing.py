@@ -21,9 +21,9 @@ class Round:
     began: float
     decisions: RoundDecisions
     proposals: dict[ProposerHandle, Proposal] = field(default_factory=dict)
-    looking_up: float = 0.0  # seconds in the router's own proposers, if the target had to wait for them
-    drafting: float = 0.0  # the first rank's seconds from its first call to a proposer to the last answer
-    travel: float = 0.0  # the seconds that the router waited, beyond those that the first rank worked
+    lookup_seconds: float = 0.0  # in the router's own proposers, if the target had to wait for them
+    draft_seconds: float = 0.0  # from the first rank's first call to a proposer to the last answer
+    transport_seconds: float = 0.0  # how much longer the router waited than the first rank worked
     seconds: float = 0.0  # of the whole round
     rank_continues: bool = False  # whether the first rank has gone on to another round by itself
     result: StepResult = StepResult({})
@@ -49,7 +49,7 @@ def process_outputs(
     inside = next((handle for handle in handles if handle.info.inside_target), None)
     if inside and decisions.draft_depth and result.verdicts and not result.prefill_rows:
         own_passes = inside.info.passes(decisions.draft_depth)
-        inside.costs.observe(len(result.verdicts), result.draft_seconds / own_passes)
+        inside.pass_seconds.observe(len(result.verdicts), result.draft_seconds / own_passes)
         passes += own_passes
     measured = _measure(done)
     if measured.batch and not measured.prefill_rows:
@@ -76,8 +76,8 @@ def _phases(done: Round) -> Phases:
     models = max(
         [p.seconds for handle, p in done.proposals.items() if not handle.runs_in_router], default=0.0
     )
-    draft = (models or done.looking_up) + result.draft_seconds
-    transport = done.travel + (max(0.0, done.drafting - models) if models else 0.0)
+    draft = (models or done.lookup_seconds) + result.draft_seconds
+    transport = done.transport_seconds + (max(0.0, done.draft_seconds - models) if models else 0.0)
     scheduling = max(0.0, done.seconds - draft - result.model_seconds - transport)
     return Phases(draft, result.model_seconds, transport, scheduling)
 
@@ -92,13 +92,13 @@ def _attribute(
         if handle.runs_model and handle is not inside
     }
     for name, seconds in drafts.items():  # The whole wait is charged to the slowest, and less to the others.
-        waited_for[name] = max(0.0, done.drafting - max(drafts.values()) + seconds)
+        waited_for[name] = max(0.0, done.draft_seconds - max(drafts.values()) + seconds)
     mean_nodes = (measured.rows - measured.batch) / max(1, len(done.decisions.speculating))
     whole, plain = measured.seconds, timing.plain_seconds(max(1, measured.batch))
     interference = timing.interference(max(1, measured.batch)) if measured.drafting else 0.0
     if measured.prefill_rows:  # The nodes shared their pass with a prompt, where every row has its full cost.
         without, rows = measured.prefill_rows + measured.batch, measured.prefill_rows + measured.rows
-        verifying = measured.model * (1 - timing.costs(without) / timing.costs(rows))
+        verifying = measured.model * (1 - timing.pass_seconds(without) / timing.pass_seconds(rows))
         whole = plain + measured.drafting + interference + verifying
     elif (
         measured.rows == measured.batch
@@ -117,7 +117,7 @@ def _measure(done: Round) -> MeasuredRound:
     prefills = [
         handle.prefill_seconds(proposal) for handle, proposal in done.proposals.items() if handle.runs_model
     ]
-    drafting = result.draft_seconds + (done.drafting if prefills else 0.0)
+    drafting = result.draft_seconds + (done.draft_seconds if prefills else 0.0)
     drafted, prefill = (
         len(done.decisions.candidates) + len(done.decisions.sole_drafts),
         max(prefills, default=0),

@@ -51,8 +51,8 @@ class PlanTracker:
         orders: Mapping[str, DraftOrder],
         *,
         max_rounds: int | None = None,
-        chosen: bool = False,
-        consults: bool = False,
+        has_first_trees: bool = False,
+        router_chooses: bool = False,
     ) -> None:
         """Starts a run, or revises the one that is under way. A run with `max_rounds` is never revised."""
         keeps_drafting = any(len(order.requests) > len(order.first_round_only) for order in orders.values())
@@ -61,10 +61,19 @@ class PlanTracker:
         self._plan_number += 1
         self._seconds_to_refresh = _REFRESH_SECONDS if keeps_drafting else math.inf
         self._unacknowledged = decisions.without_trees()
-        self._is_running, self.allows_revisions = not consults, max_rounds is None
+        # A rank that waits for the router's trees stops in every round, so there is no run to halt.
+        self._is_running, self.allows_revisions = not router_chooses, max_rounds is None
         revises = self.next is NextRound.RUNS
         self._target.send(
-            Plan(self._plan_number, step, orders, self._planned_rounds, chosen, consults, revises)
+            Plan(
+                self._plan_number,
+                step,
+                orders,
+                self._planned_rounds,
+                has_first_trees,
+                router_chooses,
+                revises,
+            )
         )
 
     def halt(self) -> None:

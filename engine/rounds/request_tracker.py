@@ -58,7 +58,8 @@ class RequestTracker:
         """Returns the requests that the target is prefilling, or will prefill next."""
         if len(self.decoding) == len(self.by_id):
             return []
-        return [request for request in islice(self.admission, self.max_running()) if not request.decoding]
+        next_to_run = islice(self.admission.admitted(), self.max_running())
+        return [request for request in next_to_run if not request.decoding]
 
     def max_running(self) -> int:
         """Estimates how many requests can run at once. It is `max_num_seqs` unless the target has a queue."""

@@ -31,7 +31,9 @@ from engine.rounds.sample_recorder import SampleRecorder
 from engine.serving_state import ServingState
 from engine.tree import EMPTY, Tree
 
-_UNPLANNED = Budget(depth=1)  # This stands in for the budget of a request that was drafted for without one.
+# This stands in for the budget of a request that was drafted for without one. Its tree has been verified
+# already, so only the neutral `trust` is read.
+_UNPLANNED = Budget(depth=1)
 
 
 class RoundDriver:
@@ -78,7 +80,7 @@ class RoundDriver:
             if (report := outcome.reports.get(handle.name)) and not handle.runs_in_router:
                 self._controller.note_verified_draft(decisions, handle, proposal, report.is_resident)
         current.result, current.rank_continues = outcome.step, outcome.next is not NextRound.WAITS
-        current.drafting += outcome.drafting
+        current.draft_seconds += outcome.drafting
         # The router did not see a round begin that the first rank started, so it takes the rank's seconds.
         current.seconds = outcome.seconds if decisions.already_started else self._clock() - began
         return current
@@ -106,7 +108,8 @@ class RoundDriver:
             expected_batch_size=requests.expected_batch_size(),
         )
         # A run ends before any mask is due, so only a new plan can need masks at once.
-        decisions.needs_router |= not is_in_run and _rounds_without_masks(decisions, self._admission) == 0
+        if not is_in_run:
+            decisions.needs_router |= _rounds_without_masks(decisions, self._admission.admitted(), {}) == 0
         return Round(began, decisions), prefilling
 
     def _needs_revision(self) -> bool:
@@ -134,27 +137,32 @@ class RoundDriver:
             self._send_plan(decisions, Step(dropped=self._admission.take_dropped()), prefilling=())
 
     def _must_halt(self, decisions: RoundDecisions) -> bool:
-        """Whether the first rank has to wait for a new plan, since a revision cannot add requests."""
+        """Whether the first rank has to wait for a new plan, because no revision can do what is needed."""
         # A request that waits in the target takes a dropped request's place, and its prefill ends the run.
         revision_can_drop = self.plans.allows_revisions and not self._requests.last_result.occupancy.waiting
         return bool(
             self._admission.unsent
             or self.state.is_frozen
             or (self._admission.dropped and not revision_can_drop)
+            or (not self.plans.allows_revisions and decisions.differs_from(self.plans.acknowledged))
             or self._samples.wants_states  # A trainer needs a finished request's hidden states.
             or self._controller.waits_for_router(decisions)
         )
 
     async def _choose_trees(self, current: Round, prefilling: Sequence[Request]) -> None:
-        """Collects every proposer's trees, and sends a plan that begins with the nodes that are chosen."""
+        """Collects every proposer's trees, and sends a plan that begins with the nodes that are chosen.
+
+        The rank is drafting already, or must be asked to draft, or has nothing to draft.
+        """
         decisions, plans, changes = current.decisions, self.plans, self._request_changes()
         added = [self._requests.by_id[new.id] for new in changes.added]
         constrained = [request for request in (*added, *decisions.requests) if request.constrained]
         must_ask_for_drafts = bool(decisions.worker_budgets) and plans.next is NextRound.WAITS
+        # The decisions for later rounds are copied now, because `_receive_drafts` overwrites the budgets.
         if must_ask_for_drafts:
             # This first plan carries the probes and the changes, so the second plan must not repeat them.
             plans.send(
-                decisions, changes, self._controller.orders(decisions, self.handles, ()), consults=True
+                decisions, changes, self._controller.orders(decisions, self.handles, ()), router_chooses=True
             )
             later_decisions, changes = decisions.for_later_rounds(), Step()
         else:
@@ -165,14 +173,16 @@ class RoundDriver:
             assert isinstance(drafts, Drafts)
             plans.note_drafts()
             self._receive_drafts(current, drafts.reports)
-            current.drafting = drafts.seconds
+            current.draft_seconds = drafts.seconds
         self._controller.choose(decisions, current.proposals)
         step = self._step_with_trees(decisions, changes, constrained)
         # Masks last one round, so the next round needs the router too.
         later_decisions.needs_router |= bool(step.masks.indices)
         later_decisions.drop_departed(self._admission.sent)
-        consults = self._controller.waits_for_router(later_decisions)
-        self._send_plan(later_decisions, step, prefilling, chosen=True, consults=consults)
+        router_chooses = self._controller.waits_for_router(later_decisions)
+        self._send_plan(
+            later_decisions, step, prefilling, has_first_trees=True, router_chooses=router_chooses
+        )
 
     def _step_with_trees(self, decisions: RoundDecisions, changes: Step, constrained: list[Request]) -> Step:
         """Requests may have left during the wait for drafts, and may fail here for their grammar."""
@@ -203,25 +213,34 @@ class RoundDriver:
         decisions: RoundDecisions,
         step: Step,
         prefilling: Sequence[Request],
-        chosen: bool = False,
-        consults: bool = False,
+        has_first_trees: bool = False,
+        router_chooses: bool = False,
     ) -> None:
-        """`chosen` means that `step` has the first trees, and `consults` that the rank waits for the next."""
+        """With `router_chooses`, the rank sends its next drafts to the router, and waits for their trees."""
         sent_prompts = [request for request in prefilling if self._requests.sent(request.id)]
         orders = self._controller.orders(decisions, self.handles, sent_prompts)
         # The run stops before a request needs a mask, or after one round if requests are still to be sent.
-        max_rounds = None if consults else _rounds_without_masks(decisions, self._admission.sent.values())
+        max_rounds = None
+        if not router_chooses:
+            max_rounds = _rounds_without_masks(decisions, self._admission.sent.values(), step.trees)
         # Zero means that masks are due now. This step carries them, so one round may run.
         if self._admission.unsent or self.state.is_frozen or max_rounds == 0:
             max_rounds = 1
-        self.plans.send(decisions, step, orders, max_rounds=max_rounds, chosen=chosen, consults=consults)
+        self.plans.send(
+            decisions,
+            step,
+            orders,
+            max_rounds=max_rounds,
+            has_first_trees=has_first_trees,
+            router_chooses=router_chooses,
+        )
 
     async def _next_report(self, current: Round) -> Drafts | RoundResult:
         began = self._clock()
         self._while_waiting()
         report = await self._target.result()
         if not current.decisions.already_started:
-            current.travel += max(0.0, self._clock() - began - report.seconds)
+            current.transport_seconds += max(0.0, self._clock() - began - report.seconds)
         return report
 
     def _request_changes(self) -> Step:
@@ -242,7 +261,7 @@ class RoundDriver:
         if late:
             self._controller.choose(decisions, current.proposals, late=True)
         else:
-            current.looking_up = self._clock() - began
+            current.lookup_seconds = self._clock() - began
 
     def _receive_drafts(self, current: Round, reports: Mapping[str, DraftReport]) -> None:
         """Stores the workers' proposals, and replaces this round's budgets with the ones behind them.
@@ -252,7 +271,7 @@ class RoundDriver:
         for handle in self.handles if reports else ():
             if not handle.runs_in_router and (report := reports.get(handle.name)):
                 planned = self.plans.acknowledged.budgets.get(handle, {})
-                # A resident batch goes on drafting for a request that the plan has given up.
+                # A resident batch keeps drafting for a request whose budget a revision has removed.
                 asked = {
                     request: planned.get(request, _UNPLANNED)
                     for request in map(self._requests.sent, report.asked)
@@ -262,13 +281,16 @@ class RoundDriver:
                 current.proposals[handle] = handle.receive(asked, report)
 
 
-def _rounds_without_masks(decisions: RoundDecisions, requests: Iterable[Request]) -> int | None:
+def _rounds_without_masks(
+    decisions: RoundDecisions, requests: Iterable[Request], first_trees: Mapping[str, Tree]
+) -> int | None:
     """Returns how many rounds can run before a request needs masks, or None if none ever does."""
+    constrained = [request for request in requests if request.constrained]
     # A masked request needs the router at once, since the target keeps its masks until they are lifted.
-    counts = [
-        0 if request.masked else unmasked_tokens(request) for request in requests if request.constrained
-    ]
+    counts = [0 if request.masked else unmasked_tokens(request) for request in constrained]
     if not counts or min(counts) >= UNLIMITED:
         return None
     depths = [budget.depth for budgets in decisions.budgets.values() for budget in budgets.values()]
+    # The first trees may have been drafted under an earlier plan, with larger budgets than these.
+    depths += [first_trees[request.id].depth for request in constrained if request.id in first_trees]
     return min(counts) // (max(depths, default=0) + 1)  # A round emits at most its depth and a bonus token.

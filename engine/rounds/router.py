@@ -105,7 +105,7 @@ class Router:
     @trainers.setter
     def trainers(self, trainers: Mapping[str, TrainerChannel]) -> None:
         self._samples.trainers = dict(trainers)
-        self._tell_trainers()
+        self._update_trainers_busy()
 
     async def prepare(self, generation: Generation) -> None:
         """Compiles a request's grammar in the background, so that `submit` does not block on it."""
@@ -124,9 +124,9 @@ class Router:
         request = intake.new_request(generation, max_tokens, self._tokenizer, self._grammars, info.vocab_size)
         request.weights_to_report = self.state.weights.with_adapter(request.sampling.adapter)
         depths = [handle.depth_for(request) for handle in handles]
-        request.fixed_depth = max([depth for depth in depths if depth != "auto"], default=0)
+        request.reported_fixed_depth = max([depth for depth in depths if depth != "auto"], default=0)
         self._tracker.add(request)
-        self._tell_trainers()
+        self._update_trainers_busy()
         self._plans.halt()  # Only a new plan can add the request to the target.
         self._has_work.set()
         return request
@@ -164,7 +164,7 @@ class Router:
             self._preempt(request)
         if stale or state.is_frozen:
             self._plans.halt()
-        self._tell_trainers()
+        self._update_trainers_busy()
         if self.busy:
             self._has_work.set()
 
@@ -290,10 +290,10 @@ class Router:
 
     def _remove(self, request_id: str) -> None:
         self._samples.leave(self._tracker.remove(request_id))
-        self._tell_trainers()
+        self._update_trainers_busy()
         self._release_from_proposers(request_id)
 
-    def _tell_trainers(self) -> None:
+    def _update_trainers_busy(self) -> None:
         """A trainer that shares the hardware works while no round runs, as in a pause."""
         self._samples.set_busy(bool(self.requests) and not self.state.is_frozen)
 

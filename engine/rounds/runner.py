@@ -80,7 +80,9 @@ class RoundRunner:
     def receive(self, plan: Plan) -> None:
         if not plan.revises:
             self._adopt(plan)
-            self._due = NextRound.DRAFTS if plan.consults and not plan.chosen else NextRound.RUNS
+            self._due = (
+                NextRound.DRAFTS if plan.router_chooses and not plan.has_first_trees else NextRound.RUNS
+            )
         elif self.busy:
             self._revision = plan
         else:  # The run has ended meanwhile, and the router will send a new plan.
@@ -107,7 +109,10 @@ class RoundRunner:
     def _adopt(self, plan: Plan) -> None:
         self._update_requests(plan.step)
         self._plan, self._rounds_left, self._is_fresh = plan, plan.rounds, True
-        self._chosen, self._halted = plan.step if plan.chosen else None, self._halted and plan.revises
+        self._chosen, self._halted = (
+            plan.step if plan.has_first_trees else None,
+            self._halted and plan.revises,
+        )
         for session in self.sessions.values():
             session.release_too_long(self._requests)
 
@@ -239,7 +244,7 @@ class RoundRunner:
                 if tree and request_id in trees:
                     trees[request_id] = paying_nodes(tree, budget, order.corrections, self._round_number)
                 elif request_id in proposal.behind and budget.depth and budget.is_fixed_depth:
-                    del trees[request_id]  # A request with a fixed depth never decodes without its draft.
+                    del trees[request_id]  # A request with a fixed depth waits for its draft's prefill.
         return trees
 
     def _draft_ahead(self, trees: Mapping[str, Tree]) -> None:
@@ -263,7 +268,7 @@ class RoundRunner:
 
     def _next_is_plain(self, trees: Mapping[str, Tree]) -> bool:
         """Whether the next round should be a plain one for the same requests, as far as can be known now."""
-        if self._halted or self._revision or self._plan.consults or self._rounds_left <= 0:
+        if self._halted or self._revision or self._plan.router_chooses or self._rounds_left <= 0:
             return False
         orders = self._plan.orders.values()
         return (
@@ -302,7 +307,7 @@ class RoundRunner:
             self._due, self._halted = NextRound.RUNS, not self._may_go_on(done)
         elif not self._may_go_on(done):
             self._adopt_revision()
-        elif not self._plan.consults:
+        elif not self._plan.router_chooses:
             self._due = NextRound.RUNS
         elif any(order.requests for order in self._plan.orders.values()):
             self._due = NextRound.DRAFTS

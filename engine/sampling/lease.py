@@ -2,7 +2,7 @@
 
 from typing import Any
 
-MAX_AHEAD = 480  # A slot holds noise keys for at most this many positions past the end of its text.
+MAX_NOISE_POSITIONS = 480  # A slot holds noise keys for at most this many positions past the end of its text.
 
 
 class SlotLease:

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from engine.device.memory import to_device
 from engine.messages import Sampling
 from engine.sampling.gumbel_noise import noise_keys
-from engine.sampling.lease import MAX_AHEAD, SlotLease
+from engine.sampling.lease import MAX_NOISE_POSITIONS, SlotLease
 
 GREEDY_BELOW = 1e-5
 
@@ -25,7 +25,7 @@ RING = 512  # The two words of a position's key are at BLOCK_WORDS + 2 * (positi
 SLOT_WORDS = BLOCK_WORDS + 2 * RING
 _BLOCK_KEYS = BLOCK_WORDS // 2
 _SLOT_BLOCKS = SLOT_WORDS // BLOCK_WORDS
-assert MAX_AHEAD + 2 * _BLOCK_KEYS <= RING  # The keys at either end are written in whole blocks.
+assert MAX_NOISE_POSITIONS + 2 * _BLOCK_KEYS <= RING  # The keys at either end are written in whole blocks.
 
 # These parameters are floats. Temperature 0 is greedy, and FLOOR is the lowest scaled logit that min_p keeps.
 TEMPERATURE, FLOOR, TOP_K, TOP_P, REPETITION, PRESENCE, FREQUENCY = range(7)
@@ -82,8 +82,10 @@ class SamplingTables:
             staged[slot] = [*staged[slot], *new] if slot in staged else new
             lease.counted = length
         if needs & NOISE and lease.keyed <= length + ahead:
-            if ahead > MAX_AHEAD:
-                raise ValueError(f"Noise keys reach at most {MAX_AHEAD} positions ahead, not {ahead}.")
+            if ahead > MAX_NOISE_POSITIONS:
+                raise ValueError(
+                    f"Noise keys reach at most {MAX_NOISE_POSITIONS} positions ahead, not {ahead}."
+                )
             for first in range(
                 max(lease.keyed, length - length % _BLOCK_KEYS), length + ahead + 1, _BLOCK_KEYS
             ):

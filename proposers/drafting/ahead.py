@@ -32,10 +32,11 @@ def _gains(draft: DraftState, num_verdicts: int) -> list[tuple[DraftNode, float]
     """The nodes that could be expanded, each with its expected gain in accepted tokens."""
     assert draft.verifying is not None
     grafted = growth.graft(draft.root, draft.verifying)
-    # No bonus token can be guessed below a node of the verified tree until that node has been expanded.
-    gains = [(node, 1.0) for node in grafted if node.candidates is None]
-    # Passes are cheaper now, so the next proposal should find nothing left that is worth a pass.
-    budget = replace(draft.budget, step_price=draft.budget.step_price / 2)
+    # No bonus token can be guessed below a node of the target's tree until that node has been expanded. Such
+    # nodes therefore get a whole token as their gain, which puts them first.
+    gains = [(node, 1.0) for node in grafted if not node.is_expanded]
+    # The price is halved, so that every node which `propose` might expand later is expanded now.
+    budget = replace(draft.budget, pass_price=draft.budget.pass_price / 2)
     for bonus_node, chance in growth.likely_bonus_tokens(draft.root, grafted, budget.trust, num_verdicts):
         below = growth.frontier(bonus_node, budget)
         gains += [(node, chance * (_READY_ROOT_TOKENS + gain)) for node, gain in below]

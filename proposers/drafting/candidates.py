@@ -120,7 +120,7 @@ def grow_by_path(
 
 def _limit_budgets(requests: Sequence[DraftRequest], depth: int) -> None:
     for request in requests:
-        request.budget = replace(request.budget, depth=min(request.budget.depth, depth), step_price=0.0)
+        request.budget = replace(request.budget, depth=min(request.budget.depth, depth), pass_price=0.0)
 
 
 def grow_from_logits(requests: Sequence[DraftRequest], logits: torch.Tensor, sampler: Sampler) -> None:

@@ -3,7 +3,7 @@
 The passes follow each other in one of three ways:
 
 - *One by one.* The host reads each pass's confidences, and they choose the next nodes. A CPU does this, and
-  uses spare rows for nodes that `staging.py` guesses. So does a GPU while a request has a grammar.
+  so does a GPU while a request has a grammar. A CPU also fills spare rows with the guesses of `staging.py`.
 - *Asynchronously.* The passes are queued back to back, each taking tokens that the host has not seen, and the
   host synchronises once at the end. A GPU does this, and so does a CPU for chains of a fixed depth.
 - *Resident.* The batch stays on the device between rounds, as vLLM's persistent batch does, and every tree
@@ -63,7 +63,8 @@ class Drafter(Proposer):
             self._is_head,
             kernel_faults=decoder.kernel_faults,
         )
-        # A resident draft runs its last tokens again, which a recurrent state may already hold.
+        # A resident draft computes its accepted tokens again, instead of moving their KV. A recurrent state
+        # may already hold those tokens, and cannot take them twice.
         may_be_resident = decoder.has_uniform_passes and not decoder.cache.recurrent
         self._model_for_programs = self._resident_model() if may_be_resident else None
         if self._model_for_programs:
@@ -87,7 +88,7 @@ class Drafter(Proposer):
         drafted_ahead = {draft for draft in known if draft and draft.verifying is not None}
         drafts, fallbacks = self._store.update(asks)
         # Each root has now moved to where the verdict led. If that node is expanded, the guess was right.
-        ahead_hits = sum(draft in drafted_ahead and draft.root.candidates is not None for draft in drafts)
+        ahead_hits = sum(draft in drafted_ahead and draft.root.is_expanded for draft in drafts)
 
         inputs = self._new_token_inputs(drafts)
         for draft in self._fetch_states(inputs):
@@ -116,7 +117,7 @@ class Drafter(Proposer):
     @torch.inference_mode()
     def expect(self, asks: Sequence[Ask], trees: Mapping[str, Tree]) -> None:
         """Notes the prompts and the trees that the target is working on, for `work_ahead`."""
-        self._store.update(asks)
+        self._store.update(asks, reports_fallbacks=False)
         for request_id, tree in trees.items():
             is_valid = valid_tokens(tree.tokens, self._vocab_size)  # A lookup may propose unknown ids.
             if is_valid and (draft := self._store.drafts.get(request_id)) and not draft.uncomputed:
@@ -135,9 +136,10 @@ class Drafter(Proposer):
     def open_resident(self, asks: Sequence[Ask], shape: TreeShape, guesses: int = 0) -> OpenDraft | None:
         """Moves the requests into a resident batch, which can draft ahead for `guesses` verdicts.
 
-        If it returns None, the caller goes on with `propose`.
+        If it returns None, the caller goes on with `propose`. The asks' tokens have been appended even then.
         """
-        (drafts, fallbacks), model = self._store.update(asks), self._model_for_programs
+        drafts, fallbacks = self._store.update(asks, reports_fallbacks=False)
+        model = self._model_for_programs
         if fallbacks or not model or len(drafts) > MOST_REQUESTS or shape.depth > self.info.max_depth:
             return None
         program = self._idle_program(model, padded_size(self._decoder, len(drafts)), shape, guesses)
@@ -185,7 +187,7 @@ class Drafter(Proposer):
         return inputs
 
     def _prompt_inputs(self) -> list[DraftInput]:
-        """The next chunks of the prompts that `expect` has brought."""
+        """The next chunks of the requests that are still in prefill."""
         chunk = _GPU_AHEAD_CHUNK if self._decoder.sampler.asynchronous else _CPU_AHEAD_CHUNK
         token_budget, inputs = min(self._max_rows, chunk), []
         for draft in self._store.drafts.values():
@@ -226,25 +228,25 @@ class Drafter(Proposer):
 
     def _run(self, inputs: Sequence[DraftInput], async_draft: bool = False) -> list[int]:
         """Runs one pass, or with `async_draft` all passes that should pay. Returns each pass's row count."""
-        candidates, rows_by_pass = CandidateBatch(self._decoder.sampler), list[int]()
-        pass_price = sum(draft.budget.step_price for draft, _, _ in inputs)
+        topk_batch, rows_by_pass = CandidateBatch(self._decoder.sampler), list[int]()
+        pass_price = sum(draft.budget.pass_price for draft, _, _ in inputs)
         while inputs:
             self._decoder.cache.flush()  # This gives the device the block pool's latest decisions.
-            logits = self._forward(inputs, candidates.tokens)
+            logits = self._forward(inputs, topk_batch.tokens)
             expanded = [(draft, node) for draft, _, nodes in inputs for node in nodes]
-            unforced = [row for row, (_, node) in enumerate(expanded) if node.candidates is None]
+            unforced = [row for row, (_, node) in enumerate(expanded) if not node.is_expanded]
             if len(unforced) < len(expanded):  # A grammar has already forced the other nodes' children.
                 expanded, logits = [expanded[row] for row in unforced], logits[unforced]
-            candidates.add(expanded, logits)
+            topk_batch.add(expanded, logits)
             if not rows_by_pass:  # Only the first pass has committed tokens.
                 self._mark_computed(inputs)
             rows_by_pass.append(sum(len(span.tokens) for _, span, _ in inputs))
-            inputs = self._async_inputs(inputs, candidates, pass_price) if async_draft else []
-        candidates.synchronize()
+            inputs = self._async_inputs(inputs, topk_batch, pass_price) if async_draft else []
+        topk_batch.synchronize()
         return rows_by_pass
 
     def _async_inputs(
-        self, last_inputs: Sequence[DraftInput], candidates: CandidateBatch, pass_price: float
+        self, last_inputs: Sequence[DraftInput], topk_batch: CandidateBatch, pass_price: float
     ) -> list[DraftInput]:
         """The inputs of the next queued pass, if a fixed depth needs it or the batch's gain repays it."""
         expansions = {}
@@ -259,7 +261,7 @@ class Drafter(Proposer):
         ):
             return []
         placeholders = (
-            (draft, [candidates.placeholder(parent, rank, chance) for _, chance, parent, rank in frontier])
+            (draft, [topk_batch.placeholder(parent, rank, chance) for _, chance, parent, rank in frontier])
             for draft, frontier in expansions.items()
         )
         return [(draft, span, nodes) for draft, nodes in placeholders if (span := draft.node_span(nodes))]

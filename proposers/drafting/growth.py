@@ -34,6 +34,11 @@ class DraftNode(Struct, eq=False):
     slot: int = ROOT  # its last KV slot, counted from the end of the committed tokens
     state: Any = None  # a head's hidden state at this node, which is its children's input
 
+    @property
+    def is_expanded(self) -> bool:
+        """Whether its next tokens are known, from a pass of the draft or because a grammar forces them."""
+        return self.candidates is not None
+
     def at(self, rank: int) -> "DraftNode":
         child = self.children.get(rank)
         if child is None:
@@ -119,8 +124,8 @@ def frontier(root: DraftNode, budget: Budget, stops: Container[int] = ()) -> lis
     gains = [
         (n, _expected_gain(chance * trust, threshold)) for n, chance in unexpanded if n.token not in stops
     ]
-    gains = [(node, gain) for node, gain in gains if gain > _ROW_SHARE_OF_PASS * budget.step_price]
-    return gains if sum(gain for _, gain in gains) > budget.step_price else []
+    gains = [(node, gain) for node, gain in gains if gain > _ROW_SHARE_OF_PASS * budget.pass_price]
+    return gains if sum(gain for _, gain in gains) > budget.pass_price else []
 
 
 def _expected_gain(chance: float, threshold: float) -> float:
@@ -165,7 +170,7 @@ def async_frontier(
         return [(1.0, 1.0, node, 0) for node in expanded if node.depth + 1 < budget.depth]
     if held + 1 >= len(budget.prices):
         return []
-    picks, threshold, least = [], budget.prices[held + 1], _GPU_ROW_SHARE_OF_PASS * budget.step_price
+    picks, threshold, least = [], budget.prices[held + 1], _GPU_ROW_SHARE_OF_PASS * budget.pass_price
     for node in expanded:
         for rank, own in enumerate(odds if node.depth + 1 < budget.depth else ()):
             chance, gain = node.chance * own, 0.0

@@ -27,11 +27,15 @@ class DraftStore:
         # While a request is in a resident batch, that batch advances it, and its state here must not change.
         self.resident_batch_of: dict[str, OpenDraft] = {}
         self.acceptance_by_rank = AcceptanceByRank()
+        self._unreported_fallbacks: dict[str, str] = {}  # the cause, by request id
 
-    def update(self, asks: Sequence[Ask]) -> tuple[list[DraftState], dict[str, str]]:
+    def update(
+        self, asks: Sequence[Ask], reports_fallbacks: bool = True
+    ) -> tuple[list[DraftState], dict[str, str]]:
         """Appends each request's new tokens and allocates KV blocks.
 
         Returns the requests that can be drafted for, and the cause of each other one's fallback by its id.
+        If the caller cannot report those causes, each request's next update returns its cause again.
         """
         now, kv_moves, drafts, fallbacks = time.monotonic(), [], [], {}
         self._close_resident_batches(ask.id for ask in asks)
@@ -43,9 +47,10 @@ class DraftStore:
                 kv_moves += draft.extend(ask.tokens)
                 del self.drafts[ask.id]  # It is inserted again below, as the most recently used.
             else:
+                cause = self._unreported_fallbacks.get(ask.id, DRAFT_LOST)
                 self.release([ask.id])
                 if ask.start:  # The text that this ask continues is gone.
-                    fallbacks[ask.id] = DRAFT_LOST
+                    fallbacks[ask.id] = cause
                     continue
                 draft = self._new_state(ask)
             draft.asked_at, draft.verifying = now, None
@@ -65,6 +70,8 @@ class DraftStore:
             if is_too_long or not self._allocate(draft, now):
                 fallbacks[draft.id] = DRAFT_CONTEXT if is_too_long else DRAFT_MEMORY
                 self.release([draft.id])
+        if not reports_fallbacks:
+            self._unreported_fallbacks |= fallbacks
         return [draft for draft in drafts if draft.id not in fallbacks], fallbacks
 
     def release(self, ids: Sequence[str]) -> None:
@@ -74,6 +81,7 @@ class DraftStore:
                 [request_id for request_id in dict.fromkeys(ids) if batch_of.get(request_id) is batch]
             )
         for request_id in ids:
+            self._unreported_fallbacks.pop(request_id, None)
             if draft := self.drafts.pop(request_id, None):
                 self.pool.release(draft.table)
 

@@ -61,3 +61,11 @@ def test_it_holds_no_more_requests_than_its_states_have_room_for(tiny):
     assert (list(proposal.trees), proposal.fallbacks) == (["0", "1"], {"2": "draft_memory"})
     audit.drafter.release(["0"])
     assert list(audit.propose(asks[2:]).trees) == ["2"]
+
+
+def test_a_prompt_that_found_no_room_ahead_is_later_reported_as_such(tiny):
+    _, audit = audited(tiny, {"max_num_seqs": 2})
+    asks = [Ask(str(i), 0, p, len(p), Sampling(), Budget(0)) for i, p in enumerate(random_prompts(3))]
+    audit.drafter.expect(asks, {})
+    later = Ask("2", len(asks[2].tokens), (7,), len(asks[2].tokens), Sampling(), Budget(1))
+    assert audit.drafter.propose([later]).fallbacks == {"2": "draft_memory"}

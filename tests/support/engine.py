@@ -200,13 +200,13 @@ def favour_speculation(router):
     A tiny target is no slower than its draft, and the controller would rightly do nothing.
     """
     controller, time_round = router.controller, router.controller.time_round
-    cost = controller.timing.costs = FixedCosts(1.0, 0.01)
+    cost = controller.timing.pass_seconds = FixedCosts(1.0, 0.01)
     controller.time_round = lambda decisions, time: time_round(
         decisions, MeasuredRound(time.batch, time.rows, time.tokens, cost(time.rows), cost(time.rows), 0.0)
     )
     for handle in router.handles:
         if handle.runs_model:
-            handle.costs = FixedCosts(0.01, 0.0001)
+            handle.pass_seconds = FixedCosts(0.01, 0.0001)
 
 
 class FixedCosts:
@@ -218,7 +218,7 @@ class FixedCosts:
     def __call__(self, rows):
         return self._base + self._per_row * rows
 
-    def from_rows(self, rows, count, step=1):
+    def seconds_for_range(self, rows, count, step=1):
         return [self(rows + step * more) for more in range(count + 1)]
 
     def observe(self, rows, seconds, is_first_plain_pass=False):

@@ -114,7 +114,7 @@ class ScriptedProposer(Proposer):
             if budget.prices:
                 chance = min(0.99, 0.75 * budget.trust)
                 paying = sum(
-                    chance**n > price + budget.step_price for n, price in enumerate(budget.prices, 1)
+                    chance**n > price + budget.pass_price for n, price in enumerate(budget.prices, 1)
                 )
                 depth = min(depth, max(1, paying))
             wrong = (

@@ -159,7 +159,7 @@ class Draft(Proposer):
         depth = budget.depth if self._random.random() < matches else 0
         if budget.prices and self._model:
             chance = min(0.99, 0.75 * budget.trust)
-            paying = sum(chance**n > price + budget.step_price for n, price in enumerate(budget.prices, 1))
+            paying = sum(chance**n > price + budget.pass_price for n, price in enumerate(budget.prices, 1))
             depth = min(depth, max(1, paying))
         tokens = [truth(first, length + n) + (self._random.random() >= rate) for n in range(depth)]
         return Tree.chain(tokens, [0.75] * depth)

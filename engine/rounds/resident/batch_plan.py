@@ -51,7 +51,9 @@ class BatchPlanner:
         name, order = orders[0] if len(orders) == 1 else ("", DraftOrder())
         if not ((session := sessions.get(name)) and session.channel.info.resident) or order.greedy:
             return None
-        if order.favours_some:  # One shape would give every request the urgent requests' tree, or none.
+        if (
+            order.has_urgent_requests
+        ):  # One shape would give every request the urgent requests' tree, or none.
             return None
         budgets = {
             request_id: order.budgets[order.requests[request_id]]
@@ -96,13 +98,13 @@ class BatchPlanner:
     def _best(self, rate: float, budget: Budget, ahead: AheadCosts | None) -> TreeShape:
         def worth(shape: TreeShape) -> float:
             return (
-                fastest_way(ahead, shape)[0] if ahead else shape.gain(rate, budget.prices, budget.step_price)
+                fastest_way(ahead, shape)[0] if ahead else shape.gain(rate, budget.prices, budget.pass_price)
             )
 
         if ahead:
             best = fastest_shape(ahead, len(budget.prices), budget.depth)
         else:
-            best = best_shape(rate, budget.prices, budget.step_price, budget.depth)
+            best = best_shape(rate, budget.prices, budget.pass_price, budget.depth)
         enough, fitting = (
             worth(best) / _BETTER_SHAPE,
             [s for s in self._shapes if len(s) <= len(budget.prices)],

@@ -69,7 +69,7 @@ def _best(scored: ReplayResult, rates: Sequence[float], costs: PassTimeCurve) ->
     """Returns the highest speedup of any depth, and that depth. A round with no draft costs a plain pass."""
     drafting = scored.acceptance.drafts / max(1, scored.acceptance.rounds)
     model = cost_model.RoundCostModel(
-        costs, draft=lambda _: scored.seconds / scored.depth / max(drafting, 1e-9)
+        costs, draft_pass_seconds=lambda _: scored.seconds / scored.depth / max(drafting, 1e-9)
     )
     chains = [1 + drafting * (cost - 1) for cost in model.chain_costs(1, 1, scored.depth)]
     depth = max(range(1, scored.depth + 1), key=lambda depth: cost_model.speedup(rates, chains, depth))

@@ -158,7 +158,7 @@ def test_every_proposer_is_judged_and_none_is_blamed_on_its_requests():
 
 def test_a_draft_that_has_not_guessed_lately_is_still_the_one_that_is_judged():
     deployment = Deployment().lookup(every=1000).draft(slowness=8)
-    costs = deployment.router.handles[-1].costs
+    costs = deployment.router.handles[-1].pass_seconds
     costs.observe(1, costs(1))  # A draft that had never been timed would get one probe.
     diagnosis = diagnose(deployment, Wave(tokens=150))
     assert deployment.stats()["speculation"]["guesses"] == 0

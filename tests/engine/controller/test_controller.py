@@ -51,7 +51,7 @@ def test_a_short_pass_is_learned_apart_from_the_trip_to_it():
     router.handles.append(ProposerHandle(HandleOptions("ngram", "ngram"), NgramProposer(range(9, 10))))
     throughput(router, clock, 1, 3, tokens=500)  # With a lookup at a fixed depth, every round has a trip.
     timing = router.controller.timing
-    assert (timing.costs(4), timing.round_trip(1)) == pytest.approx((gpu_pass(4), 0.003), rel=0.02)
+    assert (timing.pass_seconds(4), timing.round_trip(1)) == pytest.approx((gpu_pass(4), 0.003), rel=0.02)
     assert router.handles[0].overhead(1) == pytest.approx(0.003, rel=0.02)
 
 
@@ -123,7 +123,7 @@ def test_a_draft_whose_calls_grow_with_the_batch_serves_one_request_and_not_many
 
 def test_costs_come_as_a_list_too():
     costs = PassTimeCurve({1: 0.1, 4: 0.12, 8: 0.2}, 64)
-    assert costs.from_rows(2, 20, 3) == pytest.approx([costs(rows) for rows in range(2, 63, 3)])
+    assert costs.seconds_for_range(2, 20, 3) == pytest.approx([costs(rows) for rows in range(2, 63, 3)])
 
 
 def test_probing_finds_a_draft_that_has_become_good():
@@ -134,7 +134,7 @@ def test_probing_finds_a_draft_that_has_become_good():
 
 def test_a_draft_that_was_timed_on_a_busy_machine_comes_into_use():
     router, clock = scripted_router()
-    router.handles[0].costs = PassTimeCurve({1: 0.15, 8: 0.2}, 512)
+    router.handles[0].pass_seconds = PassTimeCurve({1: 0.15, 8: 0.2}, 512)
     throughput(router, clock, 1, tokens=100)
     assert throughput(router, clock, 1) > 2 * throughput(router, clock, 1, depth=0)
 

@@ -86,11 +86,11 @@ def test_timings_from_a_busy_start_do_not_keep_speculation_off(draft, target):
     """The draft was timed `draft` times too slow, and the target `target` times more with each row."""
     world, traffic = World(CPU).draft(), Traffic()
     (handle,), timed = world.router.handles, world.router.target.info.pass_seconds
-    handle.costs = PassTimeCurve(
+    handle.pass_seconds = PassTimeCurve(
         {n: draft * each for n, each in handle.info.pass_seconds.items()}, CPU.max_rows
     )
     slowed = {n: target ** min(n, 5) * each for n, each in timed.items() if n <= 8}
-    world.router.controller.timing.costs = PassTimeCurve(slowed, CPU.max_rows)
+    world.router.controller.timing.pass_seconds = PassTimeCurve(slowed, CPU.max_rows)
     world.serve(traffic, 6)
     assert world.serve(traffic, 8).overall > 0.85 * World(CPU).draft().serve(traffic, 8).overall
 

@@ -89,7 +89,7 @@ def test_text_leaves_once_a_round_and_after_the_next_plan():
     router, _ = scripted_router()
     events = steps_sent(router)
     router.deliver = lambda news: events.append(len(news))
-    router.handles[0].costs = FixedCosts(0.001, 0)
+    router.handles[0].pass_seconds = FixedCosts(0.001, 0)
     requests = [router.submit(generation([first], 200, 2)) for first in range(4)]
     for _ in range(4):
         asyncio.run(router.run_round())

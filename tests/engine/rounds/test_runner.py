@@ -79,7 +79,7 @@ def test_a_lookup_that_finds_nothing_is_not_waited_for_and_one_that_finds_the_an
         (output,) = run_all(router, [generation(prompt, 600)])
         assert output.tokens == expected(1, len(prompt), 600)
         counts = output.ending.acceptance
-        return sum(plan.chosen for plan in plans) / counts.rounds, counts.tokens / counts.rounds
+        return sum(plan.has_first_trees for plan in plans) / counts.rounds, counts.tokens / counts.rounds
 
     waits, gain = serve([1] * 601)
     assert waits < 0.3 and 1.3 < gain < 2.5
@@ -93,7 +93,9 @@ def test_while_the_router_chooses_the_rank_drafts_without_being_asked():
     plans = record(router.target, "send")
     (output,) = run_all(router, [generation([1], 300)])
     assert output.tokens == expected(1, 1, 300) and speculated([output])
-    assert sum(not plan.chosen for plan in plans) <= 3  # One of them follows the timing of a plain round.
+    assert (
+        sum(not plan.has_first_trees for plan in plans) <= 3
+    )  # One of them follows the timing of a plain round.
 
 
 def test_two_drafts_for_one_request_are_merged_by_the_router():

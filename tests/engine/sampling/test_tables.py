@@ -16,7 +16,7 @@ from engine.native.scheduler import Scheduler
 from engine.native.verification import verify
 from engine.sampling.batch import SamplingBatch
 from engine.sampling.gumbel_noise import noise
-from engine.sampling.lease import MAX_AHEAD, SlotLease
+from engine.sampling.lease import MAX_NOISE_POSITIONS, SlotLease
 from engine.sampling.logits_processors import SamplingRow
 from engine.sampling.sampler import Sampler
 from engine.sampling.tables import RING
@@ -88,7 +88,7 @@ def test_the_noise_follows_a_text_around_the_ring_and_across_jumps(sampler):
     sampling, text, lease = Sampling(1.0, seed=3, cut_tokens=5), [0], SlotLease()
     for new in [1, 14, 1, 3, RING - 25, 4, 9, 3 * RING, 2]:
         text += [0] * new
-        places = [SamplingRow(sampling, text, 1, skipped=n, lease=lease) for n in (0, 1, MAX_AHEAD)]
+        places = [SamplingRow(sampling, text, 1, skipped=n, lease=lease) for n in (0, 1, MAX_NOISE_POSITIONS)]
         expected = [noise(3, place.position + 5, VOCAB, CPU).topk(4).indices.tolist() for place in places]
         assert sampler.best(torch.zeros(3, VOCAB), places, 4)[0].tolist() == expected
 
@@ -174,7 +174,7 @@ def test_a_chain_that_is_deeper_than_the_ring_is_cut():
     works, _ = scheduler.schedule({"a": Tree.chain([3] * RING)})
     logits = torch.zeros(works[0].span.num_logits, VOCAB).index_fill_(1, torch.tensor([3]), 100)
     (output,) = verify(works, logits, Sampler(CPU), lambda picks: None)
-    assert output.tokens == [3] * (MAX_AHEAD + 1)
+    assert output.tokens == [3] * (MAX_NOISE_POSITIONS + 1)
 
 
 def test_a_forgotten_draft_gives_back_its_state_with_no_garbage_collection():

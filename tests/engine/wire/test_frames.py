@@ -35,7 +35,7 @@ SAMPLING, TREE = Sampling(**SETTINGS, repetition_penalty=1.1), Tree((7, 8), (-1,
 ASKS = p.PackedAsks.of([Ask("a", 0, (1, 2), 1, SAMPLING, Budget(2, (0.1, 0.2)))])
 SUBMIT = p.Submit(replace(generation([1, 2], 4, 2, **SETTINGS), resumed=(3,), prediction=(3, 4), stop=("x",)))
 STEP = Step((NewRequest("b", (1, 2), 2, SAMPLING),), ("c",), {"a": TREE})
-PLAN = Plan(2, STEP, {"draft": DraftOrder([Budget(2)], {"a": 0})}, rounds=2, chosen=True)
+PLAN = Plan(2, STEP, {"draft": DraftOrder([Budget(2)], {"a": 0})}, rounds=2, has_first_trees=True)
 # No message here holds an address, so no mutation can make a worker connect anywhere.
 MESSAGES = {
     "front": [SUBMIT, p.Cancel("a"), p.WatchStatus()],
