@@ -37,8 +37,8 @@ def time_plain_rounds_every(monkeypatch, rounds):
 
 
 def test_the_first_forced_token_is_masked_even_if_a_plain_round_is_timed_just_before(monkeypatch):
-    time_plain_rounds_every(monkeypatch, 5)
-    for budget in range(20, 80):
+    time_plain_rounds_every(monkeypatch, 2)
+    for budget in range(10, 60):
         router, verdicts = watched_router()
         assert speculated(run_all(router, [thinking(budget, budget + 20)]))
         assert next(is_masked for length, _, is_masked in verdicts if length > budget), budget
