@@ -31,7 +31,7 @@ def resident_logits(pair, monkeypatch, **runtime):
         [],
         NodeSampler.__call__,
     )
-    head._resident_form = head._resident_model()
+    head._model_for_programs = head._resident_model()
     with monkeypatch.context() as patch:
         patch.setattr(NodeSampler, "__call__", lambda *args: logits.append(args[1].cpu()) or sample(*args))
         nodes, _ = head.open_resident([Ask("r", 0, TEXT, 1, Sampling(), Budget(2))], SHAPE).draft()

@@ -46,7 +46,7 @@ def test_resident_rounds_guess_as_the_host_does(pair, monkeypatch):
     """In the last run each round is one graph."""
     engine, fused = Engine(*pair, enable_prefix_caching=False), []
     (head,), rank, (session,) = engine.proposers, engine.target.rank, engine.target.runner.sessions.values()
-    head._resident_form = head._resident_model()  # A CPU would not keep all of these heads resident.
+    head._model_for_programs = head._resident_model()  # A CPU would not keep all of these heads resident.
 
     def run(**info):
         session.channel.info = replace(head.info, **info)
