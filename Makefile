@@ -26,7 +26,7 @@ lint: setup
 	$(BIN)/lint-imports
 
 soak: setup setup-agents
-	$(BIN)/pytest -s -m soak tests/soak tests/engine/cuda
+	$(BIN)/pytest -s -m soak tests/soak tests/deployments tests/k8s tests/engine/cuda
 
 setup: $(VENV)/.installed-dev
 setup-clients: .venv-clients/.installed

@@ -95,7 +95,9 @@ def ended(server, pids):
     return not set(pids) & {process.pid for process in server.family()}
 
 
-@pytest.mark.parametrize("roles", [["target", "metrics"], ["router", "draft"]], ids="+".join)
+@pytest.mark.parametrize(
+    "roles", [pytest.param(["target", "metrics"], marks=pytest.mark.soak), ["router", "draft"]], ids="+".join
+)
 def test_stalled_actors_are_ended_and_replaced(server, expected, roles):
     victims = [wait_for(lambda role=role: server.pids(role))[0] for role in roles]
     tokens, _ = disturbed(server, lambda: [os.kill(victim, signal.SIGSTOP) for victim in victims])

@@ -51,7 +51,13 @@ def test_a_head_drafts_and_the_text_is_unchanged(server, folder, method, where):
     assert len(server.pids("draft")) == 4
 
 
-@pytest.mark.parametrize("mode", list(schemathesis.GenerationMode))
+@pytest.mark.parametrize(
+    "mode",
+    [
+        schemathesis.GenerationMode.POSITIVE,
+        pytest.param(schemathesis.GenerationMode.NEGATIVE, marks=pytest.mark.soak),
+    ],
+)
 def test_schemathesis_finds_no_server_error_and_no_hang(server, mode):
     schema, statuses = schemathesis.openapi.from_dict(server.http.get("/openapi.json").json()), []
     for operation in (each.ok() for each in schema.get_all_operations()):

@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import count
 
 import pytest
@@ -55,13 +56,26 @@ def depth(server):
     return server.stats()["replicas"][0]["proposers"][0]["num_speculative_tokens"]
 
 
-def test_it_learns_takes_over_and_outlives_its_trainer_and_its_supervisor(server, folder):
-    texts, at_first, drafted = probe(server)
-    assert 0 < at_first < drafted
+@pytest.fixture(scope="module")
+def untrained(server):
+    texts, accepted, drafted = probe(server)
+    assert 0 < accepted < drafted
+    return texts, accepted
+
+
+def has_learned(server, untrained):
+    (texts, accepted, _), (expected, at_first) = probe(server), untrained
+    assert texts == expected
+    return accepted > 1.5 * at_first
+
+
+def test_private_requests_are_not_learned_from(server, untrained):
     ask(server, narrow_prompts(8), cache_salt="private")
     ask(server, narrow_prompts(1, seed=1))
     assert wait_for(lambda: learning(server)["buffered"]) == 1
 
+
+def teach(server):
     batches = count(2)
     wait_for(
         lambda: ask(server, narrow_prompts(48, next(batches))) and learning(server)["buffered"] >= 100, 120
@@ -69,14 +83,19 @@ def test_it_learns_takes_over_and_outlives_its_trainer_and_its_supervisor(server
     wait_for(lambda: server.stats()["learning"]["promotions"] or learning(server)["state"] == "down", 120)
     assert learning(server)["error"] is None
 
-    def learned():
-        now, accepted, _ = probe(server)
-        assert now == texts
-        return accepted > 1.5 * at_first
 
-    wait_for(learned)
+def test_it_learns_and_takes_over(server, untrained, folder):
+    teach(server)
+    wait_for(lambda: has_learned(server, untrained))
     assert "outrider_learning_promotions_total" in server.http.get("/metrics").text
+    assert not open_to_others(folder)
 
+
+@pytest.mark.soak
+def test_what_it_has_learned_outlives_its_trainer_and_its_supervisor(server, untrained, folder):
+    (texts, at_first), learned = untrained, partial(has_learned, server, untrained)
+    teach(server)
+    wait_for(learned)
     (trainer,), promotions = server.pids("trainer"), server.stats()["learning"]["promotions"]
     os.kill(trainer, signal.SIGKILL)
     assert learned()

@@ -7,6 +7,7 @@ import pytest
 from tests.support.server import Process, program
 
 
+@pytest.mark.soak
 def test_answers_go_on_when_the_link_to_the_drafts_node_is_cut(tiny):
     program("ip")
     # Its own process ids too, so that everything in it ends with it.

@@ -199,6 +199,7 @@ time.sleep(600)
 """
 
 
+@pytest.mark.soak
 def test_the_cpu_variant_deploys():
     """As it is, with its real models, but on loopback, and on one node that has both groups' resources."""
     config, port = serve_config("cpu"), free_port()
