@@ -35,6 +35,7 @@ class MeasuredCosts:
             partial(_seconds, self.proposer["pass_seconds"]) if self.runs_model else None,
             _seconds(calls, batch) if calls else 0.0,
             bool(self.proposer.get("one_pass")),
+            self.replica.get("request_seconds", 0.0),
         )
 
     def plain(self, batch: float) -> float:

@@ -295,7 +295,12 @@ class Allotter:
     def _cost_model(self, handle: ProposerHandle, num_drafted: int) -> RoundCostModel:
         timing, call_seconds = self._timing, handle.call_seconds(num_drafted, self._timing)
         return RoundCostModel(
-            timing.pass_seconds, timing.overhead, handle.pass_seconds, call_seconds, handle.info.one_pass
+            timing.pass_seconds,
+            timing.overhead,
+            handle.pass_seconds,
+            call_seconds,
+            handle.info.one_pass,
+            timing.request_seconds,
         )
 
     def _node_prices(self, batch_size: int, num_drafted: int, token_rate: float) -> tuple[float, ...]:

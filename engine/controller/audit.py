@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from engine.controller.attribution import RoundAttribution
 from engine.controller.decisions import RoundDecisions
-from engine.controller.timing import MeasuredRound, TimingEstimator
+from engine.controller.timing import LARGE_BATCH, MeasuredRound, TimingEstimator
 
 _TRIAL_SHARE = 0.01  # of the time, which may be lost on finding out whether speculation pays
 
@@ -26,7 +26,8 @@ _MOST_LOSS_IN_A_ROUND = 3  # One stall of the host must not stop speculation for
 
 _AMORTISED_SHARE = 0.04  # Each round is charged this share of the drafts' prefill that is still uncharged.
 _MARGINAL_SPEEDUP = 1.2  # Below this speedup, checks stay frequent.
-_SOONEST_CHECK, _LATEST_CHECK = 40, 320  # rounds with drafts, after which a plain round is timed
+_USUAL_CHECK, _LATEST_CHECK = 40, 320  # rounds with drafts, after which a plain round is timed
+_EARLY_CHECK = 3  # A large batch is first checked this soon, to learn what each of its requests costs.
 # Drafts at hand, a request's own depth, an urgent request or a grammar can keep a check from being plain.
 _CHECK_TRIES = 2
 
@@ -36,11 +37,11 @@ class LoadAccount:
     """How far speculation is ahead of plain decoding at about one batch size, in plain rounds."""
 
     loss_limit: float
+    check_interval: int  # It doubles with each check.
     saved_rounds: float = 0.0  # It is negative after a loss.
     saved_rounds_without_prefill: float = 0.0  # the same, if the drafts' prefill had been free
     unamortised_prefill_seconds: float = 0.0
     rounds_since_plain: int = 0
-    check_interval: int = _SOONEST_CHECK  # It doubles with each check.
     check_tries: int = 0
 
     @property
@@ -59,8 +60,8 @@ class LoadAccount:
 
     def wants_plain_round(self, speedup: float) -> bool:
         """Plain rounds are timed now and then, and often near break-even, so that the comparison is real."""
-        interval = _SOONEST_CHECK if speedup < _MARGINAL_SPEEDUP else self.check_interval
-        return self.rounds_since_plain >= interval
+        longest_interval = _USUAL_CHECK if speedup < _MARGINAL_SPEEDUP else _LATEST_CHECK
+        return self.rounds_since_plain >= min(self.check_interval, longest_interval)
 
     def count_round(self, is_plain: bool, was_check: bool) -> None:
         self.rounds_since_plain += 1
@@ -90,10 +91,13 @@ class Audit:
 
     def __init__(self, timing: TimingEstimator) -> None:
         self._timing = timing
-        # Bad luck evens out with the square root of the number of requests.
         self._accounts = [
-            LoadAccount(_LEAST_LOSS_LIMIT + _NOISE_OF_ONE_REQUEST / math.sqrt(2**power))
-            for power in range(32)
+            LoadAccount(
+                # Bad luck evens out with the square root of the number of requests.
+                loss_limit=_LEAST_LOSS_LIMIT + _NOISE_OF_ONE_REQUEST / math.sqrt(batch_size),
+                check_interval=_EARLY_CHECK if batch_size >= LARGE_BATCH else _USUAL_CHECK,
+            )
+            for batch_size in [2**power for power in range(32)]
         ]
 
     def account(self, decisions: RoundDecisions) -> LoadAccount:

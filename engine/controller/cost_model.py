@@ -23,9 +23,10 @@ class RoundCostModel:
     draft_pass_seconds: PassSeconds | None = None  # None for a lookup
     call_seconds: float = 0.0  # the host's further time in a round that drafts
     one_pass: bool = False  # whether one pass of the draft gives every level
+    request_seconds: float = 0.0  # what each further request adds to a round, whatever its rows
 
     def plain_seconds(self, batch: float) -> float:
-        return self.target_pass_seconds(batch) + self.overhead_seconds
+        return self.target_pass_seconds(batch) + self.overhead_seconds + self.request_seconds * (batch - 1)
 
     def extra_seconds(self, batch: float, num_drafted: float, levels: float, nodes: float) -> float:
         """The seconds added to a round if `num_drafted` of its requests each get a tree of this size."""

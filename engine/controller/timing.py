@@ -8,6 +8,8 @@ from engine.messages import TargetInfo
 _DECAY = 0.97  # the share of a running sum that is kept at each round
 _PRIOR_ROUNDS = 2  # A batch size starts as if this many plain rounds had been timed.
 _MOST_STALL = 4  # A round counts as at most this many usual ones, so that one stall does not count for much.
+LARGE_BATCH = 8  # In a smaller batch, the cost of each request cannot be told from noise.
+_REQUEST_LEARNING_RATE, _MOST_PLAIN_SURPRISE = 0.7, 1.5
 _MOST_SLOWDOWN, _SLOWDOWN_LEARNING_RATE = 3.0, 0.2
 
 
@@ -50,17 +52,20 @@ class TimingEstimator:
     def __init__(self, target: TargetInfo) -> None:
         self.pass_seconds = PassTimeCurve(target.pass_seconds, target.max_rows)
         self.overhead = 0.0  # seconds between two passes of a plan
+        # What each further request adds to a pass, whatever its rows: reading its context, and on shared
+        # cores streaming its tokens. The profile run has one request, and so cannot show this.
+        self.request_seconds = 0.0
         # A round trip to the router adds these seconds between passes, when the target has to wait for it.
         self.round_trip = Overheads()
         # By the bit length of the batch size, two decayed sums: the seconds that plain decoding would have
         # taken for the recent tokens, and the seconds that they did take.
         self._recent_seconds: dict[int, tuple[float, float]] = {}
-        self._last_round_drafted = False
+        self._last_round_drafted = self._last_round_had_large_trees = False
         # The share by which a draft slows the next pass. It is a running mean, which noise can make negative.
         self._slowdown = 0.0
 
     def plain_seconds(self, batch: int) -> float:
-        return self.pass_seconds(batch) + self.overhead
+        return self.pass_seconds(batch) + self.overhead + self.request_seconds * (batch - 1)
 
     def interference(self, batch: int) -> float:
         """The seconds by which a draft slows the target's next pass, as by evicting it from the caches."""
@@ -87,17 +92,29 @@ class TimingEstimator:
 
     def _observe_pass(self, measured: MeasuredRound) -> None:
         rows, follows_drafts = measured.padded_rows or measured.rows, self._last_round_drafted
+        if measured.is_plain and self._last_round_had_large_trees and measured.batch >= LARGE_BATCH:
+            self._observe_requests(measured)
         self._last_round_drafted = not measured.is_plain
+        self._last_round_had_large_trees = measured.rows >= 2 * measured.batch
+        # The curve is given the pass's time without the requests' own, but never less than half of it.
+        seconds = max(measured.model - self.request_seconds * (measured.batch - 1), measured.model / 2)
         if measured.drafting and measured.rows == measured.batch and not follows_drafts:
             # This pass differs from the plain one before it only in that a draft ran in between.
-            slowdown = min(_MOST_SLOWDOWN, measured.model / self.pass_seconds(rows) - 1)
+            slowdown = min(_MOST_SLOWDOWN, seconds / self.pass_seconds(rows) - 1)
             self._slowdown += _SLOWDOWN_LEARNING_RATE * (slowdown - self._slowdown)
             return
-        self.pass_seconds.observe(
-            rows, measured.model, is_first_plain_pass=measured.is_plain and follows_drafts
-        )
+        self.pass_seconds.observe(rows, seconds, is_first_plain_pass=measured.is_plain and follows_drafts)
         if measured.rows > measured.batch:  # The curve takes in the slowdown of such passes by itself.
             self._slowdown *= _DECAY
+
+    def _observe_requests(self, plain: MeasuredRound) -> None:
+        """The curve has just been fitted to far more rows, so what it misses now is the requests' cost."""
+        expected = self.pass_seconds(plain.padded_rows or plain.rows) + self.request_seconds * (
+            plain.batch - 1
+        )
+        missed_seconds = min(plain.model, _MOST_PLAIN_SURPRISE * expected) - expected
+        change = _REQUEST_LEARNING_RATE * missed_seconds / (plain.batch - 1)
+        self.request_seconds = max(0.0, self.request_seconds + change)
 
     def _observe_speedup(self, measured: MeasuredRound) -> None:
         bucket, plain_seconds = measured.batch.bit_length(), self.plain_seconds(measured.batch)

@@ -19,6 +19,7 @@ def describe_replica(
         "max_num_seqs": target.max_running,
         "pass_seconds": {str(n): timing.pass_seconds(n) for n in rows},
         "overhead_seconds": timing.overhead,
+        "request_seconds": timing.request_seconds,
         "kernel_faults": list(target.kernel_faults),
         "proposers": [
             {

@@ -100,9 +100,8 @@ def _attribute(
         without, rows = measured.prefill_rows + measured.batch, measured.prefill_rows + measured.rows
         verifying = measured.model * (1 - timing.pass_seconds(without) / timing.pass_seconds(rows))
         whole = plain + measured.drafting + interference + verifying
-    elif (
-        measured.rows == measured.batch
-    ):  # A round that verifies nothing is a plain round, however busy the host.
+    elif measured.rows == measured.batch:
+        # A round that verifies nothing is a plain round, however busy the host.
         verify_seconds = max(measured.model, whole - measured.drafting)
         plain = max(verify_seconds - interference, min(verify_seconds, plain))
     return RoundAttribution(whole, plain, measured.drafting, waited_for, mean_nodes, measured.draft_prefill)

@@ -53,7 +53,15 @@ def test_a_server_with_a_fixed_depth_learns_what_a_plain_round_costs():
     real = machine.target.seconds([(1, 200)] * 8) + 8 * machine.request
     assert world.router.controller.timing.plain_seconds(8) == pytest.approx(real, rel=0.1)
     total = world.router.recorder.counts.total
-    assert 0.95 * total.rounds < total.drafts < total.rounds
+    assert 0.94 * total.rounds < total.drafts < total.rounds
+
+
+def test_the_reported_speedup_of_a_short_run_counts_what_each_request_costs():
+    machine, traffic = replace(CPU, request=0.008), Traffic(8, prompt=20, answer=96)
+    world = World(machine).draft(depth=8)
+    real = world.serve(traffic, 24).decoding / World(machine).serve(traffic, 24).decoding
+    counts = world.stats()["speculation"]
+    assert counts["plain_equivalent_seconds"] / counts["speculative_seconds"] == pytest.approx(real, rel=0.1)
 
 
 def test_the_reported_speedup_counts_the_drafts_prefill():
