@@ -1,5 +1,6 @@
 """Learns how long a replica's rounds take, and how many tokens a second is worth."""
 
+import math
 from dataclasses import dataclass
 
 from engine.controller.costs import Overheads, PassTimeCurve, running_mean
@@ -9,7 +10,10 @@ _DECAY = 0.97  # the share of a running sum that is kept at each round
 _PRIOR_ROUNDS = 2  # A batch size starts as if this many plain rounds had been timed.
 _MOST_STALL = 4  # A round counts as at most this many usual ones, so that one stall does not count for much.
 LARGE_BATCH = 8  # In a smaller batch, the cost of each request cannot be told from noise.
-_REQUEST_LEARNING_RATE, _MOST_PLAIN_SURPRISE = 0.7, 1.5
+_REQUEST_LEARNING_RATE, _MOST_PLAIN_SURPRISE = 0.5, 1.5
+# Counted from a round with large trees, these plain rounds show what each request costs. The first may be
+# slowed by that round's outputs, and by the fourth the curve has taken in the difference.
+_REQUEST_TIMING_ROUNDS = 2, 3
 _MOST_SLOWDOWN, _SLOWDOWN_LEARNING_RATE = 3.0, 0.2
 
 
@@ -60,7 +64,7 @@ class TimingEstimator:
         # By the bit length of the batch size, two decayed sums: the seconds that plain decoding would have
         # taken for the recent tokens, and the seconds that they did take.
         self._recent_seconds: dict[int, tuple[float, float]] = {}
-        self._last_round_drafted = self._last_round_had_large_trees = False
+        self._last_round_drafted, self._rounds_since_large_trees = False, math.inf
         # The share by which a draft slows the next pass. It is a running mean, which noise can make negative.
         self._slowdown = 0.0
 
@@ -92,10 +96,14 @@ class TimingEstimator:
 
     def _observe_pass(self, measured: MeasuredRound) -> None:
         rows, follows_drafts = measured.padded_rows or measured.rows, self._last_round_drafted
-        if measured.is_plain and self._last_round_had_large_trees and measured.batch >= LARGE_BATCH:
-            self._observe_requests(measured)
+        has_large_trees = measured.rows >= 2 * measured.batch
+        self._rounds_since_large_trees = 0 if has_large_trees else self._rounds_since_large_trees + 1
         self._last_round_drafted = not measured.is_plain
-        self._last_round_had_large_trees = measured.rows >= 2 * measured.batch
+        if measured.is_plain and measured.batch >= LARGE_BATCH:
+            if self._rounds_since_large_trees == 1 and measured.seconds > self.plain_seconds(measured.batch):
+                return  # It shared the cores with the streaming of the last round's many tokens.
+            if self._rounds_since_large_trees in _REQUEST_TIMING_ROUNDS:
+                self._observe_requests(measured)
         # The curve is given the pass's time without the requests' own, but never less than half of it.
         seconds = max(measured.model - self.request_seconds * (measured.batch - 1), measured.model / 2)
         if measured.drafting and measured.rows == measured.batch and not follows_drafts:
