@@ -11,9 +11,8 @@ _PRIOR_ROUNDS = 2  # A batch size starts as if this many plain rounds had been t
 _MOST_STALL = 4  # A round counts as at most this many usual ones, so that one stall does not count for much.
 LARGE_BATCH = 8  # In a smaller batch, the cost of each request cannot be told from noise.
 _REQUEST_LEARNING_RATE, _MOST_PLAIN_SURPRISE = 0.5, 1.5
-# Counted from a round with large trees, these plain rounds show what each request costs. The first may be
-# slowed by that round's outputs, and by the fourth the curve has taken in the difference.
-_REQUEST_TIMING_ROUNDS = 2, 3
+# So many plain rounds after large trees show what each request costs. By then the curve has moved too.
+_REQUEST_TIMING_ROUNDS = 3
 _MOST_SLOWDOWN, _SLOWDOWN_LEARNING_RATE = 3.0, 0.2
 
 
@@ -102,7 +101,7 @@ class TimingEstimator:
         if measured.is_plain and measured.batch >= LARGE_BATCH:
             if self._rounds_since_large_trees == 1 and measured.seconds > self.plain_seconds(measured.batch):
                 return  # It shared the cores with the streaming of the last round's many tokens.
-            if self._rounds_since_large_trees in _REQUEST_TIMING_ROUNDS:
+            if self._rounds_since_large_trees <= _REQUEST_TIMING_ROUNDS:
                 self._observe_requests(measured)
         # The curve is given the pass's time without the requests' own, but never less than half of it.
         seconds = max(measured.model - self.request_seconds * (measured.batch - 1), measured.model / 2)

@@ -59,7 +59,7 @@ def test_a_server_with_a_fixed_depth_learns_what_a_plain_round_costs():
 def test_the_reported_speedup_of_a_short_run_counts_what_each_request_costs():
     machine, traffic = replace(CPU, request=0.008), Traffic(8, prompt=20, answer=96)
     world = World(machine).draft(depth=8)
-    real = world.serve(traffic, 24).decoding / World(machine).serve(traffic, 24).decoding
+    real = world.serve(traffic, 48).decoding / World(machine).serve(traffic, 48).decoding
     counts = world.stats()["speculation"]
     assert counts["plain_equivalent_seconds"] / counts["speculative_seconds"] == pytest.approx(real, rel=0.1)
 
