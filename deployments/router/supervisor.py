@@ -110,9 +110,8 @@ class RouterSupervisor:
             await self._target.publish.remote(myself, address, self._worker)
             self._serving.set()
             self._served = True
-            await stalls.await_long_call(
-                [self._worker], self._worker.serve.remote()
-            )  # It returns on rank loss.
+            # This call returns when the ranks are lost.
+            await stalls.await_long_call([self._worker], self._worker.serve.remote())
         except TargetLostError as error:
             failure = FailedStart.of(error)
         except Exception as error:

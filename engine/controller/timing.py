@@ -11,7 +11,7 @@ _PRIOR_ROUNDS = 2  # A batch size starts as if this many plain rounds had been t
 _MOST_STALL = 4  # A round counts as at most this many usual ones, so that one stall does not count for much.
 LARGE_BATCH = 8  # In a smaller batch, the cost of each request cannot be told from noise.
 _REQUEST_LEARNING_RATE, _MOST_PLAIN_SURPRISE = 0.5, 1.5
-# So many plain rounds after large trees show what each request costs. By then the curve has moved too.
+# This many plain rounds after large trees show what each request costs. Later, the curve has absorbed it.
 _REQUEST_TIMING_ROUNDS = 3
 _MOST_SLOWDOWN, _SLOWDOWN_LEARNING_RATE = 3.0, 0.2
 
@@ -116,11 +116,10 @@ class TimingEstimator:
 
     def _observe_requests(self, plain: MeasuredRound) -> None:
         """The curve has just been fitted to far more rows, so what it misses now is the requests' cost."""
-        expected = self.pass_seconds(plain.padded_rows or plain.rows) + self.request_seconds * (
-            plain.batch - 1
-        )
+        rows, further_requests = plain.padded_rows or plain.rows, plain.batch - 1
+        expected = self.pass_seconds(rows) + self.request_seconds * further_requests
         missed_seconds = min(plain.model, _MOST_PLAIN_SURPRISE * expected) - expected
-        change = _REQUEST_LEARNING_RATE * missed_seconds / (plain.batch - 1)
+        change = _REQUEST_LEARNING_RATE * missed_seconds / further_requests
         self.request_seconds = max(0.0, self.request_seconds + change)
 
     def _observe_speedup(self, measured: MeasuredRound) -> None:

@@ -117,10 +117,7 @@ def _measure(done: Round) -> MeasuredRound:
         handle.prefill_seconds(proposal) for handle, proposal in done.proposals.items() if handle.runs_model
     ]
     drafting = result.draft_seconds + (done.draft_seconds if prefills else 0.0)
-    drafted, prefill = (
-        len(done.decisions.candidates) + len(done.decisions.sole_drafts),
-        max(prefills, default=0),
-    )
-    seconds = done.seconds, model, scheduling, drafting, prefill
+    drafted = len(done.decisions.candidates) + len(done.decisions.sole_drafts)
+    seconds = done.seconds, model, scheduling, drafting, max(prefills, default=0)
     started, sizes = done.decisions.already_started, (result.padded_rows, result.prefill_rows)
     return MeasuredRound(len(verdicts), rows, tokens, *seconds, drafted, started, *sizes)

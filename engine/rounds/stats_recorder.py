@@ -214,9 +214,8 @@ class StatsRecorder:
         """Ends the record of a round, after `decode` has been called for its requests."""
         while self._outcomes:
             self._record_outcome(*self._outcomes.popitem(), decisions, cost)
-        if (
-            cost.draft_prefill and not decisions.speculating
-        ):  # Otherwise the decoding requests have been charged.
+        # If any request decoded in this round, it has been charged for the draft's prefill already.
+        if cost.draft_prefill and not decisions.speculating:
             for request in {each for own in decisions.first_round_only.values() for each in own}:
                 self._early_prefill[request] = self._early_prefill.get(request, 0.0) + cost.draft_prefill
         self.count("preemptions", len(result.preempted))

@@ -51,9 +51,8 @@ class BatchPlanner:
         name, order = orders[0] if len(orders) == 1 else ("", DraftOrder())
         if not ((session := sessions.get(name)) and session.channel.info.resident) or order.greedy:
             return None
-        if (
-            order.has_urgent_requests
-        ):  # One shape would give every request the urgent requests' tree, or none.
+        # One shape would give every request the urgent requests' tree, or none.
+        if order.has_urgent_requests:
             return None
         budgets = {
             request_id: order.budgets[order.requests[request_id]]
