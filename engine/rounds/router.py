@@ -1,6 +1,7 @@
 """The router of one replica. It takes requests in, commits the tokens of each round, and delivers outputs."""
 
 import asyncio
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter
 from typing import Any
@@ -52,14 +53,15 @@ class Router:
         self._samples = SampleRecorder(target.info.shared_noise, clock)  # for the trainers of drafts
         self._tracker = RequestTracker(target)
         self.requests, self._admission = self._tracker.by_id, self._tracker.admission
+        router = weakref.proxy(self)  # A reference cycle would keep the target and its models in memory.
         self._driver = RoundDriver(
             target,
             self.controller,
             self._tracker,
             self._samples,
             clock,
-            while_waiting=self._flush_outputs,
-            fail_request=self._fail,
+            while_waiting=lambda: router._flush_outputs(),
+            fail_request=lambda request_id, error: router._fail(request_id, error),
         )
         self._driver.handles, self._plans = handles, self._driver.plans
         self.deliver: Callable[[RoundOutputs], None] = lambda outputs: None  # also called for errors

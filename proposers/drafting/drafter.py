@@ -52,7 +52,7 @@ class Drafter(Proposer):
     def __init__(self, decoder: Decoder, runtime: Runtime, vocab_size: int | None = None) -> None:
         """`vocab_size` is the width of the logits that are sampled, if it differs from the decoder's."""
         self._decoder, self._vocab_size = decoder, vocab_size or decoder.spec.vocab_size
-        self._store = DraftStore(decoder, self._vocab_size, self._new_state)
+        self._store = DraftStore(decoder, self._vocab_size)
         self._pool, self._max_rows = self._store.pool, runtime.max_num_batched_tokens
         profiled = time_passes(decoder, self._max_rows, self._dummy_run)
         self._pass_seconds = PassTimeCurve(profiled, self._max_rows)
@@ -86,7 +86,7 @@ class Drafter(Proposer):
         began, timed_passes = time.perf_counter(), []
         known = [self._store.drafts.get(ask.id) for ask in asks]
         drafted_ahead = {draft for draft in known if draft and draft.verifying is not None}
-        drafts, fallbacks = self._store.update(asks)
+        drafts, fallbacks = self._store.update(asks, self._new_state)
         # Each root has now moved to where the verdict led. If that node is expanded, the guess was right.
         ahead_hits = sum(draft in drafted_ahead and draft.root.is_expanded for draft in drafts)
 
@@ -117,7 +117,7 @@ class Drafter(Proposer):
     @torch.inference_mode()
     def expect(self, asks: Sequence[Ask], trees: Mapping[str, Tree]) -> None:
         """Notes the prompts and the trees that the target is working on, for `work_ahead`."""
-        self._store.update(asks, reports_fallbacks=False)
+        self._store.update(asks, self._new_state, reports_fallbacks=False)
         for request_id, tree in trees.items():
             is_valid = valid_tokens(tree.tokens, self._vocab_size)  # A lookup may propose unknown ids.
             if is_valid and (draft := self._store.drafts.get(request_id)) and not draft.uncomputed:
@@ -138,7 +138,7 @@ class Drafter(Proposer):
 
         If it returns None, the caller goes on with `propose`. The asks' tokens have been appended even then.
         """
-        drafts, fallbacks = self._store.update(asks, reports_fallbacks=False)
+        drafts, fallbacks = self._store.update(asks, self._new_state, reports_fallbacks=False)
         model = self._model_for_programs
         if fallbacks or not model or len(drafts) > MOST_REQUESTS or shape.depth > self.info.max_depth:
             return None

@@ -19,8 +19,8 @@ _ABANDONED_SECONDS = 600.0  # A request that is idle this long is dropped, since
 class DraftStore:
     """Keeps each request's `DraftState` up to date with the asks, and evicts idle requests for memory."""
 
-    def __init__(self, decoder: Decoder, vocab_size: int, new_state: Callable[[Ask], DraftState]) -> None:
-        self._cache, self._vocab_size, self._new_state = decoder.cache, vocab_size, new_state
+    def __init__(self, decoder: Decoder, vocab_size: int) -> None:
+        self._cache, self._vocab_size = decoder.cache, vocab_size
         self.pool = decoder.cache.empty_pool()
         self.max_length = min(decoder.spec.max_model_len, decoder.cache.blocks * BLOCK_TOKENS)
         self.drafts: dict[str, DraftState] = {}  # by request id, least recently used first
@@ -30,7 +30,7 @@ class DraftStore:
         self._unreported_fallbacks: dict[str, str] = {}  # the cause, by request id
 
     def update(
-        self, asks: Sequence[Ask], reports_fallbacks: bool = True
+        self, asks: Sequence[Ask], new_state: Callable[[Ask], DraftState], reports_fallbacks: bool = True
     ) -> tuple[list[DraftState], dict[str, str]]:
         """Appends each request's new tokens and allocates KV blocks.
 
@@ -52,7 +52,7 @@ class DraftStore:
                 if ask.start:  # The text that this ask continues is gone.
                     fallbacks[ask.id] = cause
                     continue
-                draft = self._new_state(ask)
+                draft = new_state(ask)
             draft.asked_at, draft.verifying = now, None
             max_depth = self.max_length - len(draft.tokens)
             draft.budget = (
