@@ -1,3 +1,4 @@
+import gc
 import os
 import uuid
 
@@ -36,6 +37,13 @@ def weight_cache(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.getbasetemp() / f"weights-{uuid.uuid4().hex}"
     monkeypatch.setattr(quantised_cache, "user_cache", lambda: folder)
     return folder
+
+
+@pytest.fixture
+def room_to_fork():
+    """Earlier tests leave gigabytes of untouched caches as garbage, and Linux may refuse to copy so much."""
+    gc.unfreeze()
+    gc.collect()
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -13,6 +13,7 @@ STAND_IN = "import sys; input(); print('Outrider is ready at', flush=True); sys.
 
 
 @pytest.mark.timeout(60)
+@pytest.mark.usefixtures("room_to_fork")
 def test_closing_does_not_wait_for_forked_workers(monkeypatch):
     popen, started = subprocess.Popen, []
 

@@ -111,6 +111,7 @@ def at_step(step, action, patch):
 
 @pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
 @pytest.mark.parametrize("before", [0, 3])
+@pytest.mark.usefixtures("room_to_fork")
 def test_a_kill_at_any_point_of_a_write_leaves_the_old_version_or_the_new(tmp_path, monkeypatch, before):
     found = []
     for step in count():
