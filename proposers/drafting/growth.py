@@ -106,16 +106,14 @@ def frontier(root: DraftNode, budget: Budget, stops: Container[int] = ()) -> lis
 
     Nothing is gained after one of the `stops`, the tokens that end an answer.
     """
-    if root.candidates is None:
+    if not root.is_expanded:
         root.chance, root.depth = 1.0, 0
         return [(root, 1.0)] if budget.depth else []
     nodes = []
     for chance, parent, rank, _ in _profitable(root, budget):
         nodes.append(node := parent.at(rank))
         node.chance, node.depth = chance, parent.depth + 1
-    unexpanded = [
-        (node, node.chance) for node in nodes if node.candidates is None and node.depth < budget.depth
-    ]
+    unexpanded = [(node, node.chance) for node in nodes if not node.is_expanded and node.depth < budget.depth]
     if not budget.prices or not unexpanded:
         return unexpanded
     # A new node either adds a row to the verify pass or displaces the weakest node.

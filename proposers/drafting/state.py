@@ -54,7 +54,7 @@ class DraftState(DraftRequest):
             return []
         committed_len, node, known = len(self.tokens), self.root, 0
         for token in () if self._head else tokens:  # A head's draft KV came from predicted hidden states.
-            if (child := node.child(token)) is None or child.candidates is None:
+            if (child := node.child(token)) is None or not child.is_expanded:
                 break
             node, known = child, known + 1
         slots = self._slots_down_to(node)
