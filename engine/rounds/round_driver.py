@@ -31,8 +31,8 @@ from engine.rounds.sample_recorder import SampleRecorder
 from engine.serving_state import ServingState
 from engine.tree import EMPTY, Tree
 
-# This stands in for the budget of a request that was drafted for without one. Its tree has been verified
-# already, so only the neutral `trust` is read.
+# This stands in for the budget of a request that was drafted for without one. It has no prices, so the
+# tree is verified whole, as at a fixed depth.
 _UNPLANNED = Budget(depth=1)
 
 
