@@ -28,8 +28,11 @@ _AMORTISED_SHARE = 0.04  # Each round is charged this share of the drafts' prefi
 _MARGINAL_SPEEDUP = 1.2  # Below this speedup, checks stay frequent.
 _USUAL_CHECK, _LATEST_CHECK = 40, 320  # rounds with drafts, after which a plain round is timed
 _EARLY_CHECK = 3  # A large batch is first checked this soon, to learn what each of its requests costs.
-# Drafts at hand, a request's own depth, an urgent request or a grammar can keep a check from being plain.
-_CHECK_TRIES = 2
+# A check gives up after this many rounds that are not plain. The first rank may have begun two drafted
+# rounds before a revised plan reaches it, and a grammar can go on forcing tokens.
+_CHECK_TRIES = 6
+# It gives up sooner beside a request with its own depth, or an urgent one, since that keeps drafting anyway.
+_EXEMPT_CHECK_TRIES = 2
 
 
 @dataclass(slots=True)
@@ -63,10 +66,11 @@ class LoadAccount:
         longest_interval = _USUAL_CHECK if speedup < _MARGINAL_SPEEDUP else _LATEST_CHECK
         return self.rounds_since_plain >= min(self.check_interval, longest_interval)
 
-    def count_round(self, is_plain: bool, was_check: bool) -> None:
+    def count_round(self, is_plain: bool, was_check: bool, is_exempt: bool) -> None:
         self.rounds_since_plain += 1
         self.check_tries += was_check
-        if is_plain or self.check_tries >= _CHECK_TRIES:
+        most_tries = _EXEMPT_CHECK_TRIES if was_check and is_exempt else _CHECK_TRIES
+        if is_plain or self.check_tries >= most_tries:
             if was_check:
                 self.check_interval = min(_LATEST_CHECK, 2 * self.check_interval)
             self.rounds_since_plain = self.check_tries = 0
@@ -106,7 +110,7 @@ class Audit:
     def record(self, decisions: RoundDecisions, measured: MeasuredRound, cost: RoundAttribution) -> None:
         """Records what a round, with or without prefill, has saved against plain decoding."""
         account, plain_seconds = self.account(decisions), self._timing.plain_seconds(max(1, measured.batch))
-        account.count_round(measured.is_plain, decisions.is_plain_check)
+        account.count_round(measured.is_plain, decisions.is_plain_check, decisions.is_exempt_from_audit)
         saved_seconds = prefill_seconds = 0.0
         if not decisions.is_exempt_from_audit:  # A fixed depth or a priority is the user's own choice.
             prefill_seconds = measured.draft_prefill

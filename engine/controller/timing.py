@@ -46,7 +46,8 @@ class MeasuredRound:
 
     @property
     def is_plain(self) -> bool:
-        return self.rows == self.batch and not (self.drafting or self.prefill_rows)
+        """Whether it shows the cost of plain decoding. A round that only drops requests has no rows."""
+        return 0 < self.rows == self.batch and not (self.drafting or self.prefill_rows)
 
 
 class TimingEstimator:

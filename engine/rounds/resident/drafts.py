@@ -39,6 +39,7 @@ class ResidentDrafts:
         self._ahead_since: float | None = None  # when the drafter was asked for the lookahead that it owes
         self._live = np.ones(len(members), bool)
         self.ready: NDArray[np.int32] | None = None  # the next trees, if they were found in the lookahead
+        self.is_drafting = False  # True if `advance` has started the next draft
         self._is_lost = False
         self._passes: Sequence[tuple[int, float]] = ()  # These four are for the next report.
         self._waited, self._tries, self._hits = 0.0, 0, 0
@@ -65,7 +66,7 @@ class ResidentDrafts:
 
     def receive(self, looks_ahead: bool = True) -> NDArray[np.int32] | None:
         """Returns the next trees, or None if the drafter has closed the batch. Raises DraftLostError."""
-        nodes, self.ready = self.ready, None
+        nodes, self.ready, self.is_drafting = self.ready, None, False
         if self._is_lost:
             raise DraftLostError
         if nodes is None and (nodes := self._wait()) is not None and looks_ahead and self.ahead.guesses:
@@ -100,6 +101,7 @@ class ResidentDrafts:
             if hits == self._tries or not self.ahead.waits:
                 self.ready, self._hits, self._ahead_since = trees, hits, self._clock()
                 return self._channel.draft_ahead(verdicts, trees)
+        self.is_drafting = goes_on
         self._channel.advance(verdicts, goes_on)
 
     def report(self, nodes: NDArray[np.int32], fused: Sequence[tuple[int, float]] = ()) -> DraftReport:

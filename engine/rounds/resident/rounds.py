@@ -77,6 +77,10 @@ class ResidentRounds:
         )
         if self._is_outdated and self.is_prelaunched:  # The round that has been queued runs as it is.
             return True
+        # So does a round whose draft has begun. On shared cores, that draft would slow the plain passes that
+        # the plan asks for, and the controller would take their time for that of plain decoding.
+        if self._run and drafts and drafts.is_drafting and not plan.orders:
+            return True
         if self._is_outdated:
             self.close()
             if wanted:

@@ -14,6 +14,7 @@ from engine.messages import ProposerInfo
 from engine.native.resident.run import OpenRun
 from engine.native.resident.tree_lookup import TreeLookup
 from engine.rounds.resident.ahead_plan import AheadCosts, AheadPlan, fastest_shape, fastest_way
+from engine.rounds.resident.drafts import ResidentDrafts
 from engine.tree_shape import TreeShape, best_shape
 from engine.wire.worker_loop import WorkerLoop
 from tests.support.engine import (
@@ -168,6 +169,28 @@ def test_over_the_wire(tiny, plain, commits, gpu, colocated):
     outputs = asyncio.run(main())
     assert [output.tokens for output in outputs] == plain(asked)
     assert speculated(outputs) and len(commits) > 20
+
+
+def test_no_draft_runs_beside_the_plain_rounds_that_are_timed(tiny, plain, commits):
+    engine, asked = engine_of(tiny, gpu=False), generation(range(1, 9), 300)
+    is_plain, was_drafting, close = [], [], ResidentDrafts.close
+
+    async def main():
+        async with Replica(engine) as replica:
+            replica.router.controller.time_round = lambda _, measured: is_plain.append(measured.is_plain)
+            output = await Answer(await replica.ingress(), asked).whole()
+            await replica.idle()
+            return output
+
+    def closing(drafts):
+        if len(drafts.requests) == 1:
+            was_drafting.append(drafts.plan.session.channel._is_drafting)
+        close(drafts)
+
+    with patch.object(ResidentDrafts, "close", closing):
+        output = asyncio.run(main())
+    assert [output.tokens] == plain([asked]) and speculated([output]) and len(commits) > 40
+    assert 0 < sum(is_plain) < len(is_plain) / 4 and was_drafting and not any(was_drafting)
 
 
 def drafted_ahead(tiny, asked, shape, plan):
