@@ -235,6 +235,9 @@ class Budget:
     trust: float = 1.0  # the proposer's correct guesses per unit of confidence, on this request
     branches: bool = True  # whether the target can verify siblings
     rate: float = 0.7  # the acceptance rate of the proposer's top guess, on this request
+    # Kernels work in tiles, so a pass's cost rises in steps, which `prices` averages out. A batch's only
+    # request gets the steps too, so that its tree does not end just past one.
+    stepped_prices: tuple[float, ...] = ()
 
     @property
     def is_fixed_depth(self) -> bool:

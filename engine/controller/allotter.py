@@ -9,6 +9,7 @@ Those others still get at least a token in every round.
 
 import functools
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 
 from engine.contracts import DRAFT_TOO_SLOW, LOAD, NOT_PAYING
 from engine.controller.acceptance import RateAndTrust
@@ -222,10 +223,13 @@ class Allotter:
     ) -> None:
         """Requests with equal budgets share one object, which a plan then sends only once."""
         shared: dict[tuple[int, float, float], Budget] = {}
+        stepped_prices = self._stepped_prices(decisions, len(prices)) if len(decisions.requests) == 1 else ()
         for request, (rate, trust) in chosen.items():
             depth = min(DEEPEST, self.max_depth(request))
             if (key := (depth, rate, trust)) not in shared:
-                shared[key] = Budget(depth, prices, pass_price, trust, self._target.trees, rate)
+                shared[key] = Budget(
+                    depth, prices, pass_price, trust, self._target.trees, rate, stepped_prices
+                )
             decisions.budgets[handle][request] = shared[key]
         decisions.is_tentative |= bool(chosen) and not handle.acceptance.is_known
         decisions.needs_router |= bool(chosen) and handle.runs_model and handle.runs_in_router
@@ -313,6 +317,12 @@ class Allotter:
         return tuple(
             [price if price > LEAST_PRICE else LEAST_PRICE for price in prices if price < _HIGHEST_PRICE]
         )
+
+    def _stepped_prices(self, decisions: RoundDecisions, num_nodes: int) -> tuple[float, ...]:
+        """Returns the price of each further node of a batch's only request, without any averaging."""
+        seconds = self._timing.pass_seconds.seconds_for_range(1, num_nodes)
+        added = [more - fewer for fewer, more in pairwise(seconds)]
+        return tuple([max(LEAST_PRICE, decisions.token_rate * each) for each in added])
 
 
 def _most_urgent(requests: Sequence[Request]) -> set[Request]:

@@ -17,14 +17,14 @@ def with_exploration(best_count: int, max_count: int, round_number: int) -> int:
 
 
 def paying_nodes(tree: Tree, budget: Budget, corrections: Sequence[float], round_number: int) -> Tree:
-    """Returns the tree's first nodes, as far as each one's chance of acceptance exceeds its price."""
+    """Returns as many of the tree's first nodes as give the most expected tokens, less their prices."""
     if budget.is_fixed_depth:
         return tree
     chances: list[float] = []
+    net_tokens = [0.0]  # by the number of nodes
     calibrated = corrected(corrections, [budget.trust * confidence for confidence in tree.confidences])
-    for if_reached, parent, price in zip(calibrated, tree.parents, budget.prices, strict=False):
-        chance = if_reached if parent == ROOT else if_reached * chances[parent]
-        if chance <= price:
-            break
-        chances.append(chance)
-    return tree.first(with_exploration(len(chances), len(tree.tokens), round_number))
+    prices = budget.stepped_prices or budget.prices
+    for if_reached, parent, price in zip(calibrated, tree.parents, prices, strict=False):
+        chances.append(if_reached if parent == ROOT else if_reached * chances[parent])
+        net_tokens.append(net_tokens[-1] + chances[-1] - price)
+    return tree.first(with_exploration(net_tokens.index(max(net_tokens)), len(tree.tokens), round_number))

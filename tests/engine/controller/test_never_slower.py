@@ -4,7 +4,11 @@ from dataclasses import replace
 
 import pytest
 
+from engine.controller.calibration import CONFIDENCE_LEVELS
 from engine.controller.costs import PassTimeCurve
+from engine.controller.pruning import paying_nodes
+from engine.messages import Budget
+from engine.tree import Tree
 from tests.support.engine import generation, run_all
 from tests.support.scripted import gpu_pass, scripted_router
 from tests.support.world import CPU, GPU, Traffic, World
@@ -100,7 +104,7 @@ def test_timings_from_a_busy_start_do_not_keep_speculation_off(draft, target):
     slowed = {n: target ** min(n, 5) * each for n, each in timed.items() if n <= 8}
     world.router.controller.timing.pass_seconds = PassTimeCurve(slowed, CPU.max_rows)
     world.serve(traffic, 6)
-    assert world.serve(traffic, 8).overall > 0.85 * World(CPU).draft().serve(traffic, 8).overall
+    assert world.serve(traffic, 8).overall > 0.95 * World(CPU).draft().serve(traffic, 8).overall
 
 
 def test_requests_without_speculation_do_not_lower_the_price_of_time():
@@ -108,3 +112,20 @@ def test_requests_without_speculation_do_not_lower_the_price_of_time():
     world.serve(Traffic(), 4)
     world.serve(Traffic(depth=0), 2)
     assert world.router.controller.timing.speedup(1) > 1.5
+
+
+def test_a_plain_round_is_timed_when_short_answers_come_one_at_a_time():
+    """The round that drops an ended request computes nothing, and must not pass for a plain one."""
+    world, kinds = World(CPU).draft(depth=12), []
+    world.router.controller.time_round = lambda _, measured: kinds.append("P" if measured.is_plain else "d")
+    for _ in range(40):
+        world.serve(Traffic(answer=30, rate=0.9), 1)
+    assert len(kinds) > 150 and max(map(len, "".join(kinds).split("P"))) < 45
+
+
+@pytest.mark.parametrize(("confidence", "drafted", "verified"), [(0.75, 4, 3), (0.95, 7, 7)])
+def test_a_tree_does_not_end_just_past_a_step_in_the_cost_of_a_pass(confidence, drafted, verified):
+    """The fourth node begins a new tile, and the next three are then almost free."""
+    budget = Budget(8, (0.05,) * 3 + (0.25,) * 4, stepped_prices=(0.05, 0.05, 0.05, 0.85, 0.05, 0.05, 0.05))
+    tree = Tree.chain(range(drafted), [confidence] * drafted)
+    assert len(paying_nodes(tree, budget, [0.0] * CONFIDENCE_LEVELS, round_number=1)) == verified
