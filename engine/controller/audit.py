@@ -27,7 +27,8 @@ _MOST_LOSS_IN_A_ROUND = 3  # One stall of the host must not stop speculation for
 _AMORTISED_SHARE = 0.04  # Each round is charged this share of the drafts' prefill that is still uncharged.
 _MARGINAL_SPEEDUP = 1.2  # Below this speedup, checks stay frequent.
 _USUAL_CHECK, _LATEST_CHECK = 40, 320  # rounds with drafts, after which a plain round is timed
-_EARLY_CHECK = 3  # A large batch is first checked this soon, to learn what each of its requests costs.
+# Each load is first checked this soon, since the profile run at start had one request and a busy host.
+_FIRST_CHECK, _FIRST_CHECK_OF_LARGE_BATCH = 10, 3
 # A check gives up after this many rounds that are not plain. The first rank may have begun two drafted
 # rounds before a revised plan reaches it, and a grammar can go on forcing tokens.
 _CHECK_TRIES = 6
@@ -99,7 +100,7 @@ class Audit:
             LoadAccount(
                 # Bad luck evens out with the square root of the number of requests.
                 loss_limit=_LEAST_LOSS_LIMIT + _NOISE_OF_ONE_REQUEST / math.sqrt(batch_size),
-                check_interval=_EARLY_CHECK if batch_size >= LARGE_BATCH else _USUAL_CHECK,
+                check_interval=_FIRST_CHECK_OF_LARGE_BATCH if batch_size >= LARGE_BATCH else _FIRST_CHECK,
             )
             for batch_size in [2**power for power in range(32)]
         ]
