@@ -22,6 +22,7 @@ class Finding:
     time_share: float | None = None  # The affected requests' fraction of all speculative decoding time.
     overall_gain: float | None = None  # Like `predicted_gain`, but for all requests that speculate.
     predicted_speedup: float | None = None  # The affected requests' speed after it, over plain decoding.
+    throughput_gain: float | None = None  # Like `overall_gain`, but of all the server's work, with prefill.
     rough_gain: float | None = None  # An overall gain that is too uncertain to report. It only ranks.
 
     @property

@@ -20,12 +20,13 @@ from app.doctor.outages import absences, faults
 from app.doctor.proposer_traffic import FEWEST_GUESSES, USUAL_RATE, ProposerTraffic
 from app.doctor.request_findings import traffic_findings
 from app.doctor.search import better_settings
+from app.doctor.throughput import speculative_share, with_throughput
 from app.doctor.traffic_slice import Json, TrafficSlice
 from engine.rounds.prediction import PREDICTION
 from engine.stats.counts import ratio
 
 _ENOUGH_GUESSES, _ENOUGH_ROUNDS = 40, 100
-_COUNTED = ("fallbacks", "tokens")
+_COUNTED = ("fallbacks", "tokens", "time")
 _WHEN = {
     "1m": "in the last minute",
     "10m": "in the last ten minutes",
@@ -137,7 +138,8 @@ def _judge(
         lagging = [each for each in judged if each.speedup(each.sample) < least]
         lagging.sort(key=lambda each: each.sample.seconds, reverse=True)
         found += [proposer_findings.unexplained(each, replicas[0]["proposers"]) for each in lagging]
-    result.findings += sorted(found, key=lambda finding: finding.rank)
+    share = speculative_share(view, sample)
+    result.findings += [with_throughput(each, share) for each in sorted(found, key=lambda each: each.rank)]
 
     if changes:
         setting, first = min(changes, key=lambda pair: pair[1].rank)

@@ -20,6 +20,7 @@ class Followed:
     promised: float | None
     gained: float
     advised_next: list
+    throughput_over_promise: float | None
 
 
 def workload(seed):
@@ -57,7 +58,7 @@ def advice(stats, earlier=None):
 
 def follow(seed):
     world, traffic = workload(seed)
-    before = world.serve(traffic, requests(traffic)).decoding
+    before = world.serve(traffic, requests(traffic))
     stats = world.stats()
     for finding in advice(stats):
         if (
@@ -69,12 +70,15 @@ def follow(seed):
         changed = replace(
             traffic, depth=setting["num_speculative_tokens"], method=setting.get("method", traffic.method)
         )
-        gained = (
-            statistics.harmonic_mean([world.serve(changed, requests(traffic)).decoding for _ in range(2)])
-            / before
-        )
+        after = [world.serve(changed, requests(traffic)) for _ in range(2)]
+        gained = statistics.harmonic_mean([each.decoding for each in after]) / before.decoding
+        throughput = statistics.harmonic_mean([each.overall for each in after]) / before.overall
+        # With a rival, the period also has requests that the change leaves as they are.
+        promise = not traffic.method and finding.throughput_gain
         again = [each.setting for each in advice(world.stats(), stats)]
-        yield Followed(seed, setting, finding.predicted_gain, gained, again)
+        yield Followed(
+            seed, setting, finding.predicted_gain, gained, again, throughput / promise if promise else None
+        )
 
 
 @pytest.fixture(scope="module")
@@ -86,6 +90,12 @@ def test_the_gain_is_within_a_tenth_of_the_promise(followed):
     ratios = [each.gained / each.promised for each in followed if each.promised]
     assert len(ratios) > WORKLOADS / 2
     assert sum(abs(ratio - 1) <= 0.1 for ratio in ratios) >= 0.95 * len(ratios)
+
+
+def test_the_throughput_with_prefill_is_within_a_tenth_of_its_promise(followed):
+    ratios = [each.throughput_over_promise for each in followed if each.throughput_over_promise]
+    assert len(ratios) > WORKLOADS / 5
+    assert sum(abs(ratio - 1) <= 0.1 for ratio in ratios) >= 0.9 * len(ratios)
 
 
 def test_every_kind_of_advice_is_given_and_none_loses(followed):

@@ -42,7 +42,7 @@ def test_healthy_traffic_gets_no_finding():
 
 def test_a_few_deep_requests_that_take_most_of_the_time_come_first_and_the_gains_come_true():
     usual, hot = Wave(0.8, times=36), Wave(0.3, temperature=1.5, times=6)
-    deep = Wave(0.65, depth=16, times=15)
+    deep = Wave(0.62, depth=16, times=15)
     deployment = default()
     seconds = deployment.serve(usual, hot, deep)
     by_depth = deployment.stats()["breakdowns"]["depth"]
