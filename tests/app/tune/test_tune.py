@@ -271,7 +271,8 @@ def test_a_replay_accepts_what_the_real_target_accepts(tiny, family, method):
         target, chosen = tiny(), [{"model": tiny(noise=0.2), "draft_ahead": method == "ahead"}]
     config = chosen[0] | {"num_speculative_tokens": 3}
     engine = Engine(target, config)
-    asked = [generation(p, 20, temperature=0.8, seed=5, logit_bias=bias) for p in random_prompts(2)]
+    # A depth that the request sets is kept in every round, also when a plain round is due to be timed.
+    asked = [generation(p, 20, 3, temperature=0.8, seed=5, logit_bias=bias) for p in random_prompts(2)]
     real = run_all(engine.router, asked)
     assert speculated(real)
 

@@ -1,5 +1,6 @@
 """`auto` against plain decoding on simulated hardware, with prefill and from a cold start."""
 
+import statistics
 from dataclasses import replace
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from engine.controller.calibration import CONFIDENCE_LEVELS
 from engine.controller.costs import PassTimeCurve
 from engine.controller.pruning import paying_nodes
+from engine.controller.timing import TimingEstimator
 from engine.messages import Budget
 from engine.tree import Tree
 from tests.support.engine import generation, run_all
@@ -52,10 +54,17 @@ def test_requests_with_a_fixed_depth_leave_no_debt_to_those_with_auto():
 def test_a_server_with_a_fixed_depth_learns_what_a_plain_round_costs():
     """Every pass has a cost that the start did not time, and it hardly shows in the large ones."""
     machine, traffic = replace(CPU, request=0.006), Traffic(8, answer=300)
-    world = World(machine).draft(depth=8)
+    world, estimates = World(machine).draft(depth=8), []
+    timing = world.router.controller.timing
+
+    def observe(measured, may_speculate):
+        TimingEstimator.observe(timing, measured, may_speculate)
+        estimates.extend([timing.plain_seconds(8)] * (measured.batch == 8))
+
+    timing.observe = observe
     world.serve(traffic, 36)
     real = machine.target.seconds([(1, 200)] * 8) + 8 * machine.request
-    assert world.router.controller.timing.plain_seconds(8) == pytest.approx(real, rel=0.1)
+    assert statistics.mean(estimates) == pytest.approx(real, rel=0.05)
     total = world.router.recorder.counts.total
     assert 0.94 * total.rounds < total.drafts < total.rounds
 

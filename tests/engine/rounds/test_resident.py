@@ -83,7 +83,8 @@ def batch(depths, tokens=70):
     ],
 )
 def test_the_text_is_the_plain_one_and_each_depth_is_kept(tiny, plain, commits, gpu, depths):
-    engine, asked = engine_of(tiny, gpu), batch(depths)
+    # One request with `auto` needs a long answer, since many of its first rounds time plain decoding.
+    engine, asked = engine_of(tiny, gpu), batch(depths, 180 if depths == ["auto"] else 70)
     outputs = run_all(engine.router, asked)
     assert [output.tokens for output in outputs] == plain(asked)
     counts = [output.ending.acceptance for output in outputs]

@@ -93,8 +93,9 @@ def test_while_the_router_chooses_the_rank_drafts_without_being_asked():
     plans = record(router.target, "send")
     (output,) = run_all(router, [generation([1], 300)])
     assert output.tokens == expected(1, 1, 300) and speculated([output])
-    # One of these plans follows the timing of a plain round.
-    assert sum(not plan.has_first_trees for plan in plans) <= 3
+    # The rank also has no trees after a plan without orders, with which the router times a plain round.
+    checks = sum(not plan.orders for plan in plans[:-1])
+    assert sum(not plan.has_first_trees for plan in plans) <= 2 + checks < 0.05 * len(plans)
 
 
 def test_two_drafts_for_one_request_are_merged_by_the_router():

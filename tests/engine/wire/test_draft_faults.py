@@ -109,6 +109,6 @@ def test_an_error_in_a_lookup_ends_neither_the_rounds_nor_its_guesses():
     router, _ = scripted_router()
     router.set_handles([ProposerHandle(HandleOptions("ngram", "ngram", 3), Lookup(range(2, 4)))])
     answer = [truth(1, 91 + place) for place in range(100)]
-    poison, other = run_all(router, [generation([13], 100), generation([1, *answer[:90]], 100)])
+    poison, other = run_all(router, [generation([13], 100), generation([1, *answer[:90]], 100, 3)])
     assert (len(poison.tokens), list(other.tokens)) == (100, answer)
     assert drafted_throughout(other.ending.acceptance)

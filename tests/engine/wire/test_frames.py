@@ -123,7 +123,7 @@ def test_any_frame_is_served_or_its_peer_is_disconnected(engine, role):
     outcomes, peer = set(), Peer(role)
 
     async def stream():
-        output = await Answer(client, generation([1], 40, temperature=0.9)).whole()
+        output = await Answer(client, generation([1], 40, 3, temperature=0.9)).whole()
         assert output.tokens == expected
         assert 0 < output.ending.acceptance.accepted_tokens < output.ending.acceptance.draft_tokens
 
