@@ -74,9 +74,9 @@ def read_flags(words: Sequence[str]) -> dict[str, Any]:
             flags[name] = not values or values[0]
             positional += values[1:]
         elif name in _LIST_FLAGS:
-            flags[name] = [_value(name, each) for each in _required(path, values)]
+            flags[name] = [flag_value(name, each) for each in _required(path, values)]
         else:
-            _put(flags, path, _value(name, _required(path, values)[0]))
+            _put(flags, path, flag_value(name, _required(path, values)[0]))
             positional += values[1:]
     if not (positional or flags.keys() & {"model", "config"}) and len(flags.get("served_model_name", ())) > 1:
         positional = [flags["served_model_name"].pop()]  # as in `--served-model-name NAME MODEL`
@@ -132,7 +132,8 @@ def _required(path: list[str], values: list[str]) -> list[str]:
     return values
 
 
-def _value(name: str, text: str) -> Any:
+def flag_value(name: str, text: str) -> Any:
+    """Reads the text after a flag as JSON or YAML, unless the flag always takes a string."""
     if name in _STRING_FLAGS:
         return text
     with suppress(ValueError, RecursionError):
@@ -176,5 +177,5 @@ def _from_file(path: str) -> dict[str, Any]:
         name, *keys = str(key).split(".")
         name = name.replace("-", "_")
         is_json = isinstance(value, str) and value.startswith(("{", "["))
-        _put(flags, [name, *keys], _value(name, value) if is_json else value)
+        _put(flags, [name, *keys], flag_value(name, value) if is_json else value)
     return flags

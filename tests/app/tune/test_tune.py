@@ -214,6 +214,11 @@ def test_a_full_disk_under_the_work_folder_still_gives_a_ranking(tiny, tune, slo
     assert len(re.findall(r"work/tune-\w+/answer-\S+ cannot be written: No space", result.stderr)) == 1
 
 
+def test_a_candidate_may_be_written_like_a_speculative_config_flag(tiny, tune):
+    (candidate,) = report_of(tune(tiny(), "--candidate", "{method: ngram}", "--json"))["candidates"]
+    assert candidate["speculative_config"] == {"method": "ngram"}
+
+
 def test_prompts_that_do_not_fit_are_left_out_and_the_rest_fill_the_context(tiny, tune, tmp_path):
     (tmp_path / "prompts.txt").write_text(f"Hello.\n{'long ' * 20}\n")
     result = tune(tiny(), "--max-model-len", 32, "--ignore-eos", "--json", candidates=[NGRAM])
