@@ -112,6 +112,8 @@ class Audit:
         """Records what a round, with or without prefill, has saved against plain decoding."""
         account, plain_seconds = self.account(decisions), self._timing.plain_seconds(max(1, measured.batch))
         account.count_round(measured.is_plain, decisions.is_plain_check, decisions.is_exempt_from_audit)
+        if measured.batch and not (decisions.speculating or measured.draft_prefill):
+            return  # Requests that turn speculation off must not earn trials, for which the others would pay.
         saved_seconds = prefill_seconds = 0.0
         if not decisions.is_exempt_from_audit:  # A fixed depth or a priority is the user's own choice.
             prefill_seconds = measured.draft_prefill

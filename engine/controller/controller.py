@@ -177,7 +177,8 @@ class Controller:
         """Learns from the time of a round in which the target did no prefill."""
         self._num_timed_rounds += 1
         self.timing.observe(measured, may_speculate=bool(decisions.speculating))
-        self.allotter.probes.save_up(measured)
+        if decisions.speculating:
+            self.allotter.probes.save_up(measured)
 
 
 def _candidates_of(decisions: RoundDecisions, request: Request) -> Candidates:

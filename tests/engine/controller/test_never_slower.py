@@ -30,6 +30,16 @@ def test_auto_keeps_the_throughput_of_plain_decoding(machine, clients, prompt, r
         assert speedup > 1.4 and 0 < total.accepted_tokens < total.draft_tokens
 
 
+def test_requests_without_speculation_do_not_make_the_others_pay_for_more_probes():
+    traffic, slowness = Traffic(rate=0.02, answer=60), []
+    world, plain = World(CPU).draft(), World(CPU).serve(traffic, 1).overall
+    for _ in range(30):
+        world.serve(replace(traffic, depth=0), 4)
+        slowness.append(plain / world.serve(traffic, 1).overall)
+    assert 1 / statistics.mean(slowness) > 0.98
+    assert world.router.recorder.counts.total.draft_tokens
+
+
 @pytest.mark.parametrize("clients", [1, 8])
 def test_where_the_cost_model_is_wrong_the_measurement_wins(clients):
     """Each call to this draft slows the next pass by far more than its rows explain."""
