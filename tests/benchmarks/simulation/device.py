@@ -20,6 +20,7 @@ from engine.cpu.tree_walk import CpuTreeWalk
 from engine.cuda.batch_layout import BatchLayout, bucket
 from engine.device.memory import tokens_on_device
 from engine.device.parallel import Shard
+from engine.nn.weights import Weights
 from engine.sampling.sampler import Sampler
 from engine.sampling.tables import SamplingTables
 
@@ -65,12 +66,13 @@ class SimulatedDecoder(Sampler):
 
     tables_type, has_uniform_passes, kernel_faults = _SimulatedTables, True, ()
 
-    def __init__(self, spec, runtime, shard=None):
+    def __init__(self, spec, runtime, shard=None, source=None):
         super().__init__(CPU)
         settings = json.loads(Path(spec.name, "simulation.json").read_text())
         self._seconds, self._row_seconds, accuracy = settings
         self._rank_bounds = 10_000 * np.cumsum([accuracy, *(1 - accuracy) * _RUNNERS_UP])
         self.spec, self.device, self.shard, self.sampler, self.asynchronous = spec, CPU, Shard(), self, True
+        self.weights = Weights(embedding=None, layers=[], norm=None, head=None)
         load_kernels("float32")  # for the walk down the trees
         blocks = blocks_for(runtime.kv_cache_tokens)
         self.cache = SimpleNamespace(blocks=blocks, window_pages=blocks, recurrent=None, states=None)
@@ -96,6 +98,9 @@ class SimulatedDecoder(Sampler):
         return CpuTreeWalk(shape, load_kernels("float32"))
 
     def move_branches(self, moves):
+        pass
+
+    def restore_graphs(self):
         pass
 
     def replayable(self, work):
