@@ -357,7 +357,8 @@ def test_with_an_api_key_the_page_keeps_itself_live_until_the_key_changes(browse
         with ScriptedServer(tiny(), api_key="another") as gateway.upstream:
             page.show("1m")
             wait_for(lambda: "/stats refused the API key. Reload" in page.text("#trouble"))
-            assert page.text("#status") == "Stale"
+            # The page asks /doctor separately, and is only partly stale until that request is refused too.
+            wait_for(lambda: page.text("#status") == "Stale")
 
 
 def test_users_text_stays_text_and_nothing_comes_from_outside(browser, server):
