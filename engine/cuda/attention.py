@@ -15,7 +15,17 @@ import triton.language as tl
 from engine.cache.block_table import BLOCK_TOKENS
 from engine.cache.kv_cache import KVCache
 from engine.cuda.batch_layout import TILE_FIELDS, AttentionMetadata, BatchLayout
-from engine.cuda.key_chunks import CHUNKS, LOG2_E, NO_SCORE, begin, chunk_of, chunk_start, finish, merge
+from engine.cuda.key_chunks import (
+    CHUNKS,
+    LOG2_E,
+    NO_SCORE,
+    begin,
+    begins_chunk,
+    chunk_of,
+    chunk_start,
+    finish,
+    merge,
+)
 from engine.cuda.launch import await_inputs, launch
 from engine.model.kinds import Attention, LatentAttention
 from engine.model.spec import ModelSpec
@@ -29,6 +39,8 @@ _LATENT_HEADS = 16
 _STEP_BYTES = 16 << 10  # of keys
 # Triton shares the stages between the loads of block ids and of keys, so five fetch keys two steps ahead.
 _STAGES = 5
+_JOINED_AT_ONCE = tl.constexpr(8)  # The loads of this many chunks are in flight together.
+_UNSEEN = tl.constexpr(float("-inf"))
 _BLOCK, _FIELDS = tl.constexpr(BLOCK_TOKENS), tl.constexpr(TILE_FIELDS)
 _METADATA = ["positions", "limits", "paths", "tiles", "tables"]
 
@@ -44,33 +56,44 @@ def _row_sums(weights: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _step(
+def _page_of(table: tl.tensor, pages: tl.tensor, position: tl.tensor, filled: tl.tensor) -> tl.tensor:
+    block = tl.load(table + position // _BLOCK, filled, other=0)
+    if pages is not None:
+        block = tl.load(pages + block)
+    return block.to(tl.int64)
+
+
+@triton.jit
+def _pages_of_step(
+    table: tl.tensor, pages: tl.tensor, first: tl.tensor, end: tl.tensor, KEYS: tl.constexpr
+) -> tl.tensor:
+    """The page of each key of a step. Scalar loads let all keys of a page share the work on its address."""
+    page = tl.full([KEYS], 0, tl.int64)
+    for index in tl.static_range(0, KEYS, _BLOCK):
+        own = _page_of(table, pages, first + index, first + index < end)
+        page = tl.where(tl.arange(0, KEYS) >= index, own, page)
+    return page
+
+
+@triton.jit
+def _scores(
     q: tl.tensor,
     rotated_q: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
-    table: tl.tensor,
-    pages: tl.tensor,
+    page: tl.tensor,
     slot: tl.tensor,
     filled: tl.tensor,
-    seen: tl.tensor,
-    scale: float,
-    top: tl.tensor,
-    mass: tl.tensor,
-    total: tl.tensor,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     ROTATED: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Adds the keys in some slots of a request to the softmax. `seen` is [queries, slots]."""
-    col, block = tl.arange(0, q.shape[1]), tl.load(table + slot // _BLOCK, filled, other=0)
-    if pages is not None:
-        block = tl.load(pages + block)
-    block = block.to(tl.int64)
+) -> tuple[tl.tensor, tl.tensor]:
+    """Returns the [queries, slots] scores for some slots within their pages, and those slots' values."""
+    col = tl.arange(0, q.shape[1])
     wanted = filled[:, None] & (col < DIM)[None, :]
     if ROTATED > 0:
         vector, last = (
-            keys + ((block * _BLOCK + slot % _BLOCK) * (DIM + ROTATED))[:, None],
+            keys + ((page * _BLOCK + slot) * (DIM + ROTATED))[:, None],
             tl.arange(0, rotated_q.shape[1]),
         )
         v = tl.load(vector + col[None, :], wanted, other=0.0)
@@ -78,10 +101,17 @@ def _step(
         scores = tl.dot(rotated_q, tl.trans(k), input_precision="ieee")
         scores = tl.dot(q, tl.trans(v), scores, input_precision="ieee")
     else:
-        where = ((block * (KV_HEADS * _BLOCK) + slot % _BLOCK) * DIM)[:, None] + col[None, :]
+        where = ((page * (KV_HEADS * _BLOCK) + slot) * DIM)[:, None] + col[None, :]
         k, v = tl.load(keys + where, wanted, other=0.0), tl.load(values + where, wanted, other=0.0)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
-    scores = tl.where(seen, scores, float("-inf"))
+    return scores, v
+
+
+@triton.jit
+def _step(
+    scores: tl.tensor, v: tl.tensor, scale: float, top: tl.tensor, mass: tl.tensor, total: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Adds some keys to the softmax. A key that a query does not see has the score minus infinity."""
     higher = tl.maximum(top, tl.max(scores, 1) * scale)
     weights, fade = tl.exp2(tl.fma(scores, scale, -higher[:, None])), tl.exp2(top - higher)
     total = tl.dot(weights.to(v.dtype), v, total * fade[:, None], input_precision="ieee")
@@ -172,31 +202,45 @@ def _attend(
             earliest = tl.min(oldest, 0)  # Earlier slots may be in pages that other requests now have.
             start = earliest // KEYS * KEYS
         shared_end = tl.where(branched, committed_len // KEYS * KEYS, end)
-        low, high, stride = chunk_of(start), chunk_of(end - 1) + 1, 1
+        seen_by_all = tl.min(tl.where(live, limit, end), 0)
         if masses is None:
+            # All keys are one run, because a loop that began anew for each chunk could not fetch ahead.
+            low, high, stride = 0, 1, 1
             all_top, all_mass, all_total = begin(sinks, head, PADDED_DIM)
         else:
+            low, high = chunk_of(start), chunk_of(end - 1) + 1
             fork = tl.where(branched, tl.minimum(tl.maximum(chunk_of(committed_len), low), high), high)
             low, high = tl.where(alone, fork, low + place), tl.where(alone, high, fork)
             stride = tl.where(alone, 1, peers)
 
         for chunk in range(low, high, stride):
             top, mass, total = begin(None, head, PADDED_DIM)
-            lower, upper = tl.maximum(start, chunk_start(chunk)), tl.minimum(end, chunk_start(chunk + 1))
+            lower, upper = start, end
+            if masses is not None:
+                lower, upper = tl.maximum(start, chunk_start(chunk)), tl.minimum(end, chunk_start(chunk + 1))
             for step in range(lower // KEYS, (tl.minimum(upper, shared_end) + KEYS - 1) // KEYS):
-                at = step * KEYS + offset
-                filled, seen = at < end, at[None, :] < limit[:, None]
+                at, after = step * KEYS + offset, (step + 1) * KEYS
+                filled = at < end
                 if WINDOW > 0:
                     filled &= at >= earliest
-                    seen &= at[None, :] >= oldest[:, None]
-                top, mass, total = _step(
-                    q, rotated_q, own_keys, own_values, table, pages, at, filled, seen, scale,
-                    top, mass, total, KV_HEADS, DIM, ROTATED,
-                )  # fmt: skip
+                page = _pages_of_step(table, pages, step * KEYS, end, KEYS)
+                within = (offset if KEYS >= _BLOCK else at) % _BLOCK
+                scores, v = _scores(
+                    q, rotated_q, own_keys, own_values, page, within, filled, KV_HEADS, DIM, ROTATED
+                )
+                if WINDOW > 0:
+                    scores = tl.where(at[None, :] >= oldest[:, None], scores, _UNSEEN)
+                if after > seen_by_all:
+                    scores = tl.where(at[None, :] < limit[:, None], scores, _UNSEEN)
+                top, mass, total = _step(scores, v, scale, top, mass, total)
+                if masses is None and begins_chunk(after):
+                    all_top, all_mass, all_total = merge(all_top, all_mass, all_total, top, mass, total)
+                    top, mass, total = begin(None, head, PADDED_DIM)
             # A step that reaches into a branched tree is taken once for each row, along that row's path.
             lower = tl.maximum(lower, shared_end)
             for turn in tl.range(0, (tl.maximum(upper - lower, 0) + KEYS - 1) // KEYS * height, num_stages=1):
-                at, owner = lower + turn // height * KEYS + offset, first + turn % height
+                base, owner = lower + turn // height * KEYS, first + turn % height
+                at = base + offset
                 filled, depth = at < tl.load(limits + owner), at - committed_len
                 node = tl.load(tables + tl.load(paths + owner) + depth, filled & (depth >= 0), other=0)
                 seen = (row == owner)[:, None] & filled[None, :]
@@ -204,10 +248,14 @@ def _attend(
                     filled &= at >= earliest
                     seen &= at[None, :] >= oldest[:, None]
                 slot = tl.where(depth < 0, at, committed_len + node)
-                top, mass, total = _step(
-                    q, rotated_q, own_keys, own_values, table, pages, slot, filled, seen, scale,
-                    top, mass, total, KV_HEADS, DIM, ROTATED,
-                )  # fmt: skip
+                page = _page_of(table, pages, slot, filled)
+                scores, v = _scores(
+                    q, rotated_q, own_keys, own_values, page, slot % _BLOCK, filled, KV_HEADS, DIM, ROTATED
+                )
+                top, mass, total = _step(tl.where(seen, scores, _UNSEEN), v, scale, top, mass, total)
+                if masses is None and (owner == first + height - 1) & begins_chunk(base + KEYS):
+                    all_top, all_mass, all_total = merge(all_top, all_mass, all_total, top, mass, total)
+                    top, mass, total = begin(None, head, PADDED_DIM)
             if masses is None:
                 all_top, all_mass, all_total = merge(all_top, all_mass, all_total, top, mass, total)
             else:
@@ -245,8 +293,8 @@ def _join(
     if WINDOW > 0:
         low = chunk_of(tl.maximum(0, tl.load(positions + query // HEADS, live, other=1 << 30) - WINDOW + 1))
     top, mass, total = begin(sinks, query % HEADS, PADDED_DIM)
-    for first in range(tl.min(low, 0), tl.max(high, 0), 4):
-        for more in tl.static_range(4):  # Four chunks' loads are in flight together.
+    for first in range(tl.min(low, 0), tl.max(high, 0), _JOINED_AT_ONCE):
+        for more in tl.static_range(_JOINED_AT_ONCE):
             part, written = query * CHUNKS + first + more, (first + more >= low) & (first + more < high)
             top, mass, total = merge(
                 top, mass, total,
@@ -326,11 +374,11 @@ def _launch(
         num_warps=8 if layout.tile_queries >= 128 else 4, num_stages=_STAGES if head_bytes <= 1024 else 1,
     )  # fmt: skip
     if split:
-        together = max(1, 512 // padded)
+        together = max(1, 128 // padded)
         launch(
             _join, (triton.cdiv(rows * heads, together),),
             parts, masses, out, sinks, metadata.positions, metadata.limits, rows * heads,
-            heads, dim, padded, together, window,
+            heads, dim, padded, together, window, num_warps=1,
         )  # fmt: skip
     return out
 

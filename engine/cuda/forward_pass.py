@@ -21,6 +21,7 @@ from engine.nn.layers.experts import ExpertRouter, ExpertsLayer
 from engine.nn.layers.latent_attention import LatentLayer
 from engine.nn.layers.linear_attention import LinearAttentionLayer
 from engine.nn.layers.mlp import MlpLayer
+from engine.nn.linear import LinearLayer
 from engine.nn.lora import LoraTable
 from engine.nn.norm import Norm
 
@@ -57,6 +58,11 @@ class TritonPass(ForwardPass):
         if norm is None or not self.choices.allows(Kernel.NORM):
             return super().add_and_norm(residual, delta, norm)
         return pointwise.add_and_norm(residual, delta, norm)
+
+    def project_in_float32(self, linear: LinearLayer, x: torch.Tensor) -> torch.Tensor:
+        if not (isinstance(linear, TritonLinear) and self.choices.allows(linear.kernel)):
+            return super().project_in_float32(linear, x)
+        return linear.multiply(x, torch.float32)  # The kernel widens the inputs, which saves a launch.
 
     def add_lora(self, table: LoraTable, x: torch.Tensor, y: torch.Tensor) -> None:
         if not self.choices.allows(Kernel.LORA):

@@ -28,6 +28,11 @@ def chunk_start(chunk: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def begins_chunk(position: tl.tensor) -> tl.tensor:
+    return chunk_start(chunk_of(position)) == position
+
+
+@triton.jit
 def begin(sinks: tl.tensor, head: tl.tensor, DIM: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The softmax of some heads' queries before any key. A sink is a key whose value is 0."""
     if sinks is None:

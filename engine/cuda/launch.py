@@ -22,6 +22,15 @@ def has_dependent_launch() -> bool:
     return bool(target.backend == "cuda" and target.arch >= _HOPPER)
 
 
+@functools.cache
+def shared_memory_bytes() -> int:
+    """The most shared memory that one program may take. The interpreter has no limit."""
+    if triton.knobs.runtime.interpret:
+        return 1 << 30
+    driver = triton.runtime.driver.active
+    return int(driver.utils.get_device_properties(driver.get_current_device())["max_shared_mem"])
+
+
 @triton.jit
 def await_inputs(PDL: tl.constexpr) -> None:
     """Waits until the previous kernel has ended, and then lets the next kernel start."""

@@ -19,6 +19,7 @@ from engine.cuda.recurrent_inputs import NO_ROW, SPAN_FIELDS, RecurrentInputs
 from engine.nn.layers.linear_attention import LinearAttentionLayer
 
 _BLOCK, _RING = tl.constexpr(BLOCK_TOKENS), tl.constexpr(RING_TOKENS)
+_MOST_HALVINGS = tl.constexpr(10)
 _ROWS = 4  # of one program, in the kernels before and after the recurrence
 _COLUMNS = 16  # of a state, for one program of one warp, whose sums then need no shared memory
 _SPANS_AT_ONCE = 32  # A graph has room for many more requests than a pass of prompts has.
@@ -76,29 +77,50 @@ def _row_at(
 
 
 @triton.jit
+def _slot_of(
+    position: tl.tensor, nodes: tl.tensor, is_moved: tl.tensor, committed_len: tl.tensor
+) -> tl.tensor:
+    """The slot of the token at a position on a row's path. If the row `is_moved`, `nodes` has that path."""
+    is_node = is_moved & (committed_len <= position)
+    return tl.where(is_node, committed_len + tl.load(nodes + position, is_node, other=0), position)
+
+
+@triton.jit
+def _value_and_gates(
+    row: tl.tensor, value: tl.tensor, is_value: tl.tensor, gate: tl.tensor, HEADS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    return tl.load(row + value, is_value, other=0.0), tl.load(row + gate), tl.load(row + gate + HEADS)
+
+
+@triton.jit
+def _sum_over_keys(terms: tl.tensor) -> tl.tensor:
+    """Adds [key_dim, columns] by halves, since the order of a longer `tl.sum` depends on the tensor's layout.
+
+    The last eight keys lie in different threads, which exchange their sums. A gather also keeps the compiler
+    from running the whole recurrence a second time, in the layout that suits the store of its results.
+    """
+    for _ in tl.static_range(_MOST_HALVINGS):
+        if terms.shape[0] > 8:
+            terms = tl.sum(tl.reshape(terms, [2, terms.shape[0] // 2, terms.shape[1]]), 0)
+    key = tl.broadcast_to(tl.arange(0, terms.shape[0])[:, None], terms.shape)
+    for level in tl.static_range(3):
+        if 1 << level < terms.shape[0]:
+            terms += tl.gather(terms, key ^ (1 << level), 0)
+    return tl.gather(terms, tl.zeros([1, terms.shape[1]], tl.int32), 0)
+
+
+@triton.jit
 def _delta_step(
-    state: tl.tensor,
-    row: tl.tensor,
-    query: tl.tensor,
-    value: tl.tensor,
-    gate: tl.tensor,
-    is_key: tl.tensor,
-    is_value: tl.tensor,
-    rate: tl.tensor,
-    bias: tl.tensor,
-    KEYS: tl.constexpr,
-    HEADS: tl.constexpr,
+    state: tl.tensor, q: tl.tensor, k: tl.tensor, value_and_gates: tl.tensor, rate: tl.tensor, bias: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """Adds one token to a [key_dim, columns] state. Returns that state, and the token's [1, columns]."""
-    q = tl.load(row + query, is_key, other=0.0).to(tl.float32)
-    k = tl.load(row + query + KEYS, is_key, other=0.0).to(tl.float32)
-    v = tl.load(row + value, is_value, other=0.0).to(tl.float32)
-    strength, x = tl.load(row + gate).to(tl.float32), tl.load(row + gate + HEADS).to(tl.float32) + bias
+    v, strength, x = [each.to(tl.float32) for each in value_and_gates]
+    x += bias
     # The logarithm of a number so close to 1 would lose the small one's digits.
     softplus = tl.where(x > 20, x, tl.where(x < -7, tl.exp(x), tl.log(1 + tl.exp(x))))
     state *= tl.exp(rate * softplus)
-    state += k * ((v - tl.sum(state * k, 0)[None, :]) / (1 + tl.exp(-strength)))
-    return state, tl.sum(state * q, 0)[None, :]
+    state = tl.fma(k, (v - _sum_over_keys(state * k)) * (1 / (1 + tl.exp(-strength))), state)
+    return state, _sum_over_keys(state * q)
 
 
 @triton.jit(
@@ -151,47 +173,50 @@ def _delta_rule(
         results = out + ((first_row - start).to(tl.int64) * HEADS + head) * VALUE_DIM + col
         last = tl.minimum(end, committed_len) - 1
         is_stored = is_key & (col < tl.where(folded > 0, VALUE_DIM, 0))
-        state = tl.load(own + sequence * (HEADS * KEY_DIM * VALUE_DIM), is_stored, other=0.0)
-        for block in range(folded // _BLOCK, (last + _BLOCK - 1) // _BLOCK):
-            border = (block + 1) * _BLOCK
-            for slot in tl.range(tl.maximum(folded, block * _BLOCK), tl.minimum(last, border), num_stages=4):
-                state, result = _delta_step(
-                    state, _row_at(new, ring, slot, start, ROW), query, value, gate, is_key, is_value,
-                    rate, bias, keys, HEADS,
-                )  # fmt: skip
-                result = (result * KEY_DIM**-0.5).to(out.dtype.element_ty)
-                tl.store(
-                    results + slot * (HEADS * VALUE_DIM), result, col < tl.where(slot >= start, VALUE_DIM, 0)
-                )
-            if border <= last:
-                snapshot = tl.load(snapshot_of + tl.load(table + block + 1)).to(tl.int64)
+        committed = own + sequence * (HEADS * KEY_DIM * VALUE_DIM)
+        state = tl.load(committed, is_stored, other=0.0)
+        # The first runs of steps each fold one block, and each later run ends in one row of the span.
+        blocks, first_slot = (last + _BLOCK - 1) // _BLOCK, tl.maximum(start, last)
+        previous = last - 1  # Once the blocks are folded, `state` is the state after this slot.
+        for run in range(tl.minimum(folded // _BLOCK, blocks), blocks + end - first_slot):
+            folds, border, slot = run < blocks, (run + 1) * _BLOCK, first_slot + tl.maximum(run - blocks, 0)
+            position = tl.load(positions + first_row + slot - start)
+            # If a row's slot is its position, then so are those of all its ancestors.
+            is_moved = (position != slot) & (run >= blocks)
+            nodes = tables + tl.load(paths + first_row + slot - start, is_moved, other=0) - committed_len
+            lower, upper = tl.maximum(folded, run * _BLOCK), tl.minimum(last, border)
+            if run == blocks:
+                tl.store(committed, state, real)
+                tl.debug_barrier()
+            if run >= blocks:
+                parent = position - 1
+                if is_moved & (parent >= committed_len):
+                    parent = committed_len + tl.load(nodes + parent)
+                lower, upper = position, position + 1
+                if parent != previous:
+                    state, lower = tl.load(committed, real, other=0.0), last
+                previous = slot
+            # Triton fetches queries and keys ahead. The loop fetches the smaller inputs one step ahead.
+            row = _row_at(new, ring, _slot_of(lower, nodes, is_moved, committed_len), start, ROW)
+            inputs = _value_and_gates(row, value, is_value, gate, HEADS)
+            for at in tl.range(lower, upper, num_stages=5):
+                source = _slot_of(tl.minimum(at + 1, upper - 1), nodes, is_moved, committed_len)
+                ahead = _value_and_gates(_row_at(new, ring, source, start, ROW), value, is_value, gate, HEADS)
+                source = _slot_of(at, nodes, is_moved, committed_len)
+                q = _row_at(new, ring, source, start, ROW) + query
+                q, k = tl.load(q, is_key, other=0.0), tl.load(q + keys, is_key, other=0.0)
+                state, result = _delta_step(state, q.to(tl.float32), k.to(tl.float32), inputs, rate, bias)
+                inputs, result = ahead, (result * KEY_DIM**-0.5).to(out.dtype.element_ty)
+                wanted = tl.where(tl.where(folds, at >= start, at == position), VALUE_DIM, 0)
+                tl.store(results + source * (HEADS * VALUE_DIM), result, col < wanted)
+            if folds & (border <= last):
+                snapshot = tl.load(snapshot_of + tl.load(table + run + 1)).to(tl.int64)
                 if snapshot >= 0:
                     tl.store(own + snapshot * (HEADS * KEY_DIM * VALUE_DIM), state, real)
                     for tap in tl.static_range(HISTORY):
-                        source = _row_at(new, ring, border - HISTORY + tap, start, ROW) + copied
+                        older = _row_at(new, ring, border - HISTORY + tap, start, ROW) + copied
                         kept = histories + ((snapshot - sequences) * HISTORY + tap) * channels + copied
-                        tl.store(kept, tl.load(source, copied < channels), copied < channels)
-        tl.store(own + sequence * (HEADS * KEY_DIM * VALUE_DIM), state, real)
-
-        current, previous = state, last - 1  # `current` is the state after the slot `previous`.
-        for slot in range(tl.maximum(start, last), end):
-            position, path = tl.load(positions + first_row + slot - start), paths + first_row + slot - start
-            # If a row's slot is its position, then so are those of all its ancestors.
-            nodes = tables + tl.load(path, position != slot, other=0) - committed_len
-            parent = position - 1
-            if (position != slot) & (parent >= committed_len):
-                parent = committed_len + tl.load(nodes + parent)
-            resumes = parent == previous
-            current, result = tl.where(resumes, current, state), tl.zeros([1, COLUMNS], tl.float32)
-            for at in range(tl.where(resumes, position, last), position + 1):
-                is_node = (position != slot) & (committed_len <= at)
-                source = tl.where(is_node, committed_len + tl.load(nodes + at, is_node, other=0), at)
-                current, result = _delta_step(
-                    current, _row_at(new, ring, source, start, ROW), query, value, gate, is_key, is_value,
-                    rate, bias, keys, HEADS,
-                )  # fmt: skip
-            result, previous = (result * KEY_DIM**-0.5).to(out.dtype.element_ty), slot
-            tl.store(results + slot * (HEADS * VALUE_DIM), result, is_value)
+                        tl.store(kept, tl.load(older, copied < channels), copied < channels)
 
 
 @triton.jit(do_not_specialize=["count"])

@@ -108,6 +108,10 @@ class ForwardPass:
             self.add_lora(layer.lora, x, y)
         return y
 
+    def project_in_float32(self, linear: LinearLayer, x: torch.Tensor) -> torch.Tensor:
+        """Applies a small float32 layer, such as a router, to inputs of any dtype."""
+        return linear(x.float())
+
     def add_lora(self, table: LoraTable, x: torch.Tensor, y: torch.Tensor) -> None:
         table.add(x, y, self._lora_slots)
 

@@ -44,8 +44,10 @@ def test_a_failing_test_hides_no_timing_and_nothing_imports_ray_or_vllm(tmp_path
     )
     assert len(re.findall(r"^  whole pass +[\d.]+ +[\d.]+ +[\d.]+$", output, re.M)) == 2
     assert re.search(r"^  top_p and penalties( +[\d.]+){3}$", output, re.M)
+    published = re.findall(r"^(\w+) +a prompt of 48 +[\d.]+$", output, re.M)
+    assert published == ["dense", "hybrid", "mixture", "W8A8", "W4A16"]
     timed = re.findall(r"^(\w+) +1 +1 +\d+ +[\d.]+ +[\d.]+ +\d+%$", output, re.M)
-    assert set(timed) == {"target", "draft", "hybrid", "mixture", "W8A8", *QUANTISED_BATCHES}
+    assert set(timed) == {"target", "draft", *published, *QUANTISED_BATCHES}
     assert {"FP8", "MXFP4", "Q4_K"} <= set(timed)
     rows = re.findall(r"^ +(\d+) +(plain|depth 3|auto) +(.*)$", output, re.M)
     cells = {(int(requests), mode): rest.split() for requests, mode, rest in rows}

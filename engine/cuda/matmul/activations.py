@@ -49,8 +49,8 @@ def _quantise_rows(
     top = tl.max(tl.abs(values), 1)[:, None]
     if BY_ROW:
         top = tl.maximum(top, tl.max(top))
-    scale, own = tl.maximum(top, _LEAST) / _LARGEST, out + row * row_stride(out, inputs, LEAD)
-    numbers = tl.clamp(values / scale, -_LARGEST, _LARGEST, tl.PropagateNan.ALL).to(tl.float8e4nv)
+    scale, own = tl.maximum(top, _LEAST) * (1 / _LARGEST), out + row * row_stride(out, inputs, LEAD)
+    numbers = tl.clamp(tl.div_rn(values, scale), -_LARGEST, _LARGEST, tl.PropagateNan.ALL).to(tl.float8e4nv)
     tl.store(own + step * _STEP + byte, numbers.to(tl.uint8, bitcast=True), step < steps)
     tl.store((own + steps * _STEP).to(tl.pointer_type(tl.float32)) + step, scale, step < steps)
 
@@ -71,7 +71,7 @@ def rounded_rows(x: torch.Tensor, lead: int, scaling: str) -> torch.Tensor:
     """The definition: the numbers that `quantise_rows` stands for, in the dtype and shape of `x`."""
     padded = F.pad(x.float(), (lead, -(lead + x.shape[1]) % repacking.STEP))
     groups = padded[:, None] if scaling == "token" else padded.unflatten(1, (-1, repacking.STEP))
-    scales = groups.abs().amax(2, keepdim=True).clamp_min(_LEAST.value) / _LARGEST.value
+    scales = groups.abs().amax(2, keepdim=True).clamp_min(_LEAST.value) * (1 / _LARGEST.value)
     numbers = (groups / scales).clamp(-_LARGEST.value, _LARGEST.value).to(torch.float8_e4m3fn)
     rounded: torch.Tensor = (numbers.float() * scales).flatten(1)
     return rounded[:, lead : lead + x.shape[1]].to(x.dtype)

@@ -25,13 +25,24 @@ def _addresses(
 
 
 @triton.jit
-def _fields(words: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    """Unpacks words into [columns, STEP / 2] pairs of integers, the lowest field of every word first."""
+def _fields(words: tl.tensor, BITS: tl.constexpr, ONES: tl.constexpr = 0) -> tl.tensor:
+    """Unpacks words into [columns, STEP / 2] pairs of integers, the lowest field of every word first.
+
+    The bits of `ONES` are set in each pair.
+    """
     for level in tl.static_range(4):
         if 1 << level >= BITS and words.shape[1] < STEP // 2:
             both = tl.permute(tl.join(words, words >> (1 << level)), 0, 2, 1)
             words = tl.reshape(both, [words.shape[0], 2 * words.shape[1]])
-    return words & ((1 << BITS) - 1) * 0x10001
+    MASK: tl.constexpr = ((1 << BITS) - 1) * 0x10001
+    if _INTERPRETED or ONES == 0:
+        pairs = words & MASK | ONES
+    else:  # The assembler would make two instructions of this, since one can hold only one constant.
+        operands = [words, tl.full([1, 1], MASK, tl.int32), tl.full([1, 1], ONES, tl.int32)]
+        pairs = tl.inline_asm_elementwise(
+            "lop3.b32 $0, $1, $2, $3, 0xEA;", "=r,r,r,r", operands, tl.int32, True, 1
+        )
+    return pairs
 
 
 @triton.jit
@@ -45,18 +56,30 @@ def _float16(bits: tl.tensor) -> tl.tensor:
     return bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
 
 
+@triton.constexpr_function
+def _base(bits: int, dtype: tl.dtype) -> int:
+    """Conversion is slow, so an integer of this many bits is set into the mantissa of this power of two.
+
+    The result is 0 if the mantissa has no room, or if the type is float32.
+    """
+    return 1024 if dtype == tl.float16 else 128 if dtype == tl.bfloat16 and bits < 8 else 0
+
+
 @triton.jit
-def _centred(pairs: tl.tensor, ZERO: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
-    """Returns `number - ZERO` exactly. Conversion is slow, so each integer is set into a float's mantissa."""
-    if tl.float16 == DTYPE:
-        centred = _halves(pairs | 0x64006400).to(DTYPE, bitcast=True) - (1024 + ZERO)
-    elif tl.float32 == DTYPE:
-        centred = (_halves(pairs) - ZERO).to(DTYPE)
-    elif ZERO < 128:
-        centred = _halves(pairs | 0x43004300).to(DTYPE, bitcast=True) - (128 + ZERO)
-    else:  # bfloat16 has room for seven bits, and the eighth says whether to subtract 128 or 256
+def _plus_base(pairs: tl.tensor, BASE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """Returns `number + BASE` exactly, from pairs that have the bits of `BASE` set."""
+    return _halves(pairs).to(DTYPE, bitcast=BASE > 0)
+
+
+@triton.jit
+def _centred(pairs: tl.tensor, ZERO: tl.constexpr, BASE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """Returns `number - ZERO` exactly."""
+    if tl.bfloat16 == DTYPE and BASE == 0:
+        # bfloat16 has room for seven bits, and the eighth says whether to subtract 128 or 256.
         rest = _halves(pairs & 0x007F007F | 0x43004300).to(DTYPE, bitcast=True)
         centred = rest - _halves(pairs & 0x00800080 ^ 0x43804380).to(DTYPE, bitcast=True)
+    else:
+        centred = _plus_base(pairs, BASE, DTYPE) - (BASE + ZERO)
     return centred
 
 
@@ -91,13 +114,15 @@ def _small_floats(
 
 
 @triton.jit
-def _published(pairs: tl.tensor, words: tl.tensor, CODING: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+def _published(
+    pairs: tl.tensor, words: tl.tensor, CODING: tl.constexpr, BASE: tl.constexpr, DTYPE: tl.constexpr
+) -> tl.tensor:
     """Returns the [columns, groups, inputs] weights of the types in `encodings.py`."""
     COLUMNS: tl.constexpr = pairs.shape[0]
     GROUPS: tl.constexpr = STEP // CODING.group
     if CODING.numbers == "int4":
-        levels = tl.reshape(_centred(pairs, 0, DTYPE), [COLUMNS, GROUPS, CODING.group])
-        numbers, scale_bits = levels - (words & 255).to(DTYPE)[:, :, None], words & -256
+        levels = tl.reshape(_plus_base(pairs, BASE, DTYPE), [COLUMNS, GROUPS, CODING.group])
+        numbers, scale_bits = levels - ((words & 255) + BASE).to(DTYPE)[:, :, None], words & -256
     elif CODING.numbers == "e4m3":
         numbers, scale_bits = tl.reshape(_small_floats(pairs, 8, 3, DTYPE), [COLUMNS, 1, STEP]), words
     else:
@@ -120,7 +145,11 @@ def dequantize(
     low, high, scales, factors = matrix
     COLUMNS: tl.constexpr = column.shape[0]
     GROUPS: tl.constexpr = STEP // CODING.group
-    pairs = _fields(tl.load(_addresses(low, step, column, outputs, 4 * CODING.low_bits)), CODING.low_bits)
+    IS_INTEGER: tl.constexpr = CODING.numbers == "" or CODING.numbers == "int4"
+    BASE: tl.constexpr = _base(CODING.low_bits + CODING.high_bits, DTYPE) if IS_INTEGER else 0
+    BASE_BITS: tl.constexpr = 0x64006400 if BASE == 1024 else 0x43004300 if BASE == 128 else 0
+    low_words = tl.load(_addresses(low, step, column, outputs, 4 * CODING.low_bits))
+    pairs = _fields(low_words, CODING.low_bits, BASE_BITS)
     if CODING.high_bits == 1:
         shared = _addresses(high, step // 2, column, outputs, 8)
         parity = tl.full(shared.shape, step % 2, tl.int32)
@@ -130,7 +159,7 @@ def dequantize(
         pairs |= _fields(tl.load(_addresses(high, step, column, outputs, 8)), 2) << 4
     words = tl.load(_addresses(scales, step, column, outputs, CODING.scale_words))
     if CODING.numbers == "":
-        numbers = tl.reshape(_centred(pairs, CODING.zero, DTYPE), [COLUMNS, GROUPS, CODING.group])
+        numbers = tl.reshape(_centred(pairs, CODING.zero, BASE, DTYPE), [COLUMNS, GROUPS, CODING.group])
         own = tl.join(words, words >> 16)
         if GROUPS == 8:
             own = tl.join(own, own >> 8)
@@ -146,5 +175,5 @@ def dequantize(
         else:
             weights = numbers * scale.to(DTYPE)[:, :, None]
     else:
-        weights = _published(pairs, words, CODING, DTYPE)
+        weights = _published(pairs, words, CODING, BASE, DTYPE)
     return tl.reshape(weights, [COLUMNS, STEP])

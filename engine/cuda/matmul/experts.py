@@ -12,9 +12,9 @@ from engine.cuda.matmul.activations import row_stride
 from engine.cuda.matmul.linear import TritonLinear
 from engine.cuda.matmul.product import product, store_tile, tile_columns
 from engine.cuda.matmul.repacking import Planes
-from engine.cuda.matmul.section import Section
+from engine.cuda.matmul.section import Section, tiles_of
 from engine.cuda.routing import FEW_PAIRS, ExpertPairs
-from engine.cuda.tiles import Tile, tiles_for
+from engine.cuda.tiles import Tile
 from engine.errors import ConfigError
 from engine.model.kinds import Mlp
 
@@ -89,7 +89,7 @@ class LinearStack:
         biases = [layer.bias for layer in layers if layer.bias is not None]
         self.biases = torch.stack(biases) if biases else None
         self.sections = [_joined(alike) for alike in zip(*(layer.sections for layer in layers), strict=True)]
-        self.can_gate = not layers[0].quantised
+        self.can_gate = len(self.sections) == 1
 
     def multiply(self, x: torch.Tensor, pairs: ExpertPairs, gate: Mlp | None = None) -> torch.Tensor:
         """Returns [pairs, outputs], or its gated activation. `x` has a row per token or per pair."""
@@ -109,10 +109,8 @@ class LinearStack:
         return out
 
     def _tile(self, pairs: int, dtype: torch.dtype) -> Tile:
-        rows = 16 if pairs <= 16 * self.count else 64 if pairs <= 128 * self.count else 512
-        tile = tiles_for(rows, dtype, self.sections[0].coding is not None)[0]
-        # An expert's inputs are not split, so a few rows need narrow tiles to make enough programs.
-        return tile._replace(columns=min(tile.columns, 64)) if rows == 16 else tile
+        rows = 16 if pairs <= 16 * self.count else 64 if pairs <= 32 * self.count else 512
+        return tiles_of(self.sections, rows, dtype)[0]
 
 
 def _joined(sections: Sequence[Section]) -> Section:

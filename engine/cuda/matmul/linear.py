@@ -16,24 +16,37 @@ from engine.cuda.choices import Kernel, KernelChoices
 from engine.cuda.launch import await_inputs, launch
 from engine.cuda.matmul.activations import row_stride
 from engine.cuda.matmul.product import product, store_tile, tile_columns
-from engine.cuda.matmul.section import Section
+from engine.cuda.matmul.section import Section, tiles_of
 from engine.cuda.matmul.table import TritonTable
 from engine.cuda.pointwise import sum_parts
-from engine.cuda.tiles import Tile, row_class, tiles_for
+from engine.cuda.tiles import Tile, row_class
 from engine.model.kinds import Mlp
 from engine.nn.linear import EmbeddingTable, LinearLayer
 
-_FEW_ROWS = 64
+_FEW_ROWS = 256
 _SPLIT_UNIT = 256  # inputs, which every tile's depth divides
 _BAND = 8  # Programs that run together share this many tiles of rows, which then stay in the L2 cache.
 _EXPANDED_AT_ONCE = 1 << 24  # weights, in the torch definition
 
 
 @triton.jit
-def _prefetch(matrix: tl.tensor, column: tl.tensor, first: tl.tensor, inputs: int) -> None:
-    """Asks the L2 cache for the first eight lines of each row of weights. Weights wait for no kernel."""
-    line = first + tl.arange(0, 8) * (1024 // matrix.dtype.element_ty.primitive_bitwidth)
-    address = matrix + column.to(tl.int64)[:, None] * inputs + tl.minimum(line, inputs - 1)[None, :]
+def _prefetch(
+    matrix: tl.tensor,
+    column: tl.tensor,
+    first: tl.tensor,
+    all_steps: tl.tensor,
+    outputs: int,
+    inputs: int,
+    CODING: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """Asks the L2 cache for a tile's first weights, which wait for no kernel. Asking for more is slower."""
+    if CODING is None:
+        line = first * DEPTH + tl.arange(0, 4) * (1024 // matrix.dtype.element_ty.primitive_bitwidth)
+        address = matrix + column.to(tl.int64)[:, None] * inputs + tl.minimum(line, inputs - 1)[None, :]
+    else:
+        step = tl.minimum(first + tl.arange(0, 2), all_steps - 1).to(tl.int64)
+        address = matrix[0] + (step[None, :] * outputs + column[:, None]) * (4 * CODING.low_bits)
     tl.inline_asm_elementwise(
         "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [address.to(tl.int64)], tl.int32, False, 1
     )
@@ -70,12 +83,12 @@ def _multiply(
         (LEAD + inputs + DEPTH - 1) // DEPTH,
     )
     column = tile_columns(tl.program_id(1), outputs, COLUMNS, ACTIVATION)
-    if PDL and CODING is None and ROWS <= 64:
-        _prefetch(matrix, column, split * steps * DEPTH, inputs)
+    if PDL and ROWS <= 64:
+        _prefetch(matrix, column, split * steps, all_steps, outputs, inputs, CODING, DEPTH)
     await_inputs(PDL)
     if top < count:
         row = top + tl.arange(0, ROWS)
-        live, rows = row < count, x + row.to(tl.int64) * row_stride(x, inputs, LEAD)
+        live, rows = row < count, x + tl.minimum(row, count - 1).to(tl.int64) * row_stride(x, inputs, LEAD)
         if ADDS_SPLITS:
             total = tl.full([COLUMNS, ROWS], 0, tl.float32)
             for first in range(0, all_steps, steps):
@@ -117,7 +130,7 @@ class TritonLinear(LinearLayer):
         self.signature = f"{dtype} {shapes} {bias is not None}"  # Layers that share this share their tiles.
         self._split_inputs, self._splits = _split(sections)
         # Whether the kernel can apply a gated activation, which needs whole sums of both halves in one tile.
-        self.can_gate = len(sections) == 1 and self._splits == 1 and not self.quantised
+        self.can_gate = len(sections) == 1 and self._splits == 1
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         return self.multiply(x.reshape(-1, self.inputs)).view(*x.shape[:-1], self.outputs)
@@ -157,7 +170,7 @@ class TritonLinear(LinearLayer):
 
     def tiles(self, rows: int) -> list[Tile]:
         """The tiles that may multiply this many rows, the default first."""
-        return tiles_for(rows, self.dtype, self.quantised)
+        return tiles_of(self.sections, rows, self.dtype)
 
     def in_torch(self, x: torch.Tensor) -> torch.Tensor:
         """The definition, in the dtype of `x`. It expands a few outputs' weights at a time."""
@@ -181,9 +194,11 @@ def _split(sections: Sequence[Section]) -> tuple[int, int]:
     """Returns the inputs in one split, and the number of splits."""
     units = max(triton.cdiv(each.lead + each.inputs, _SPLIT_UNIT) for each in sections)
     outputs = max(each.outputs for each in sections)
-    if sections[0].coding:
-        # Dequantising takes time, so each of an H100's multiprocessors gets four programs.
-        each = max(2, triton.cdiv(units, max(1, 528 // triton.cdiv(outputs, 128))))
+    tiles = triton.cdiv(outputs, 64)
+    if coding := sections[0].coding:
+        # Dequantising takes time, so each multiprocessor needs several programs, and more for fewer bits.
+        wanted = max(1, (768 if coding.low_bits == 4 else 384) // tiles)
+        each = max(2, triton.cdiv(units, 1 << wanted.bit_length() - 1))
     else:  # From 2,048 outputs on, narrow tiles make enough programs.
-        each = triton.cdiv(units, 1 if outputs >= 2048 else 128 // triton.cdiv(outputs, 64))
+        each = triton.cdiv(units, 1 if outputs >= 2048 else 128 // tiles)
     return each * _SPLIT_UNIT, triton.cdiv(units, each)

@@ -24,8 +24,8 @@ def tile_columns(tile: tl.tensor, outputs: int, COLUMNS: tl.constexpr, ACTIVATIO
 
 @triton.jit
 def _fp8_step(
+    total: tl.tensor,
     rows: tl.tensor,
-    live: tl.tensor,
     matrix: tl.tensor,
     origin: tl.tensor,
     step: tl.tensor,
@@ -35,14 +35,15 @@ def _fp8_step(
     LEAD: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> tl.tensor:
-    """One step's scaled sum, for rows from `quantise_rows`. Steps are added in float32."""
+    """Adds one step's scaled sum to `total`, in float32. The rows come from `quantise_rows`."""
     numbers, _, scales, _ = matrix
     byte, own = tl.arange(0, DEPTH)[None, :], tl.cast(origin + step, tl.int64) * outputs + column
     weights = tl.load(numbers.to(tl.pointer_type(tl.float8e4nv)) + own[:, None] * DEPTH + byte)
-    x = tl.load(rows[:, None] + step * DEPTH + byte, live[:, None], other=0).to(tl.float8e4nv, bitcast=True)
+    # Bytes that became FP8 only after their load would pass through registers to reach the tensor cores.
+    x = tl.load(rows.to(tl.pointer_type(tl.float8e4nv))[:, None] + step * DEPTH + byte)
     row_scales = (rows + (LEAD + inputs + DEPTH - 1) // DEPTH * DEPTH).to(tl.pointer_type(tl.float32))
     scale = tl.load(scales + own).to(tl.float32, bitcast=True)[:, None]
-    return tl.dot(weights, tl.trans(x)) * (scale * tl.load(row_scales + step, live, other=0.0)[None, :])
+    return tl.fma(tl.dot(weights, tl.trans(x)) * scale, tl.load(row_scales + step)[None, :], total)
 
 
 @triton.jit
@@ -63,7 +64,8 @@ def product(
 ) -> tl.tensor:
     """Returns [columns, rows], summed in order over the steps [first, end).
 
-    `rows` holds pointers to the input rows. The matrix begins at row `origin`, or at step `origin` if it is
+    `rows` holds pointers to the input rows, which must be valid even where they are not `live`.
+    The matrix begins at row `origin`, or at step `origin` if it is
     quantised. The weights are the left operand, because tensor cores take that operand from registers and in
     the taller tile. `EVEN` says that the inputs fill all steps.
     """
@@ -72,7 +74,7 @@ def product(
         own = matrix + (origin + column).to(tl.int64)[:, None] * inputs
     for step in range(first, end):
         if rows.dtype.element_ty == tl.uint8:
-            total += _fp8_step(rows, live, matrix, origin, step, column, outputs, inputs, LEAD, DEPTH)
+            total = _fp8_step(total, rows, matrix, origin, step, column, outputs, inputs, LEAD, DEPTH)
         else:
             k = (step * DEPTH - LEAD + tl.arange(0, DEPTH))[None, :]
             within = (k >= 0) & (k < inputs)
@@ -83,7 +85,9 @@ def product(
                 weights = tl.load(own + k)
             else:
                 weights = tl.load(own + k, within, other=0.0)
-            total = tl.dot(weights, tl.trans(x), total, input_precision="ieee")
+            # Three TF32 products on the tensor cores are about as precise as one in float32.
+            PRECISION: tl.constexpr = "tf32x3" if CODING is None and weights.dtype == tl.float32 else "ieee"
+            total = tl.dot(weights, tl.trans(x.to(weights.dtype)), total, input_precision=PRECISION)
     return total
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from engine.cuda.matmul.activations import quantise_rows, rounded_rows
-from engine.cuda.matmul.repacking import QUANT_SCHEMES, Planes, QuantScheme
-from engine.cuda.tiles import Tile
+from engine.cuda.matmul.repacking import QUANT_SCHEMES, STEP, Planes, QuantScheme
+from engine.cuda.tiles import Tile, tiles_for
 from engine.quant.matrix import FP8, QuantMatrix
 
 
@@ -50,6 +50,14 @@ class Section:
         """The matrix as a kernel takes it."""
         return self.tensors if self.coding else self.matrix
 
+    @property
+    def weight_bytes(self) -> float:
+        """The size of one weight, with its share of the scales."""
+        coding = self.coding
+        if coding is None:
+            return self.tensors[0].element_size()
+        return (coding.low_bits + coding.high_bits) / 8 + 4 * (coding.scale_words + coding.factored) / STEP
+
     def input_of(self, x: torch.Tensor) -> torch.Tensor:
         """Contiguous rows as a kernel takes them."""
         return quantise_rows(x, self.lead, self.activations) if self.activations else x
@@ -71,3 +79,9 @@ class Section:
             return self.matrix[outputs].to(dtype)
         assert self.coding
         return self.matrix.expand(self.coding, outputs)[:, self.lead : self.lead + self.inputs].to(dtype)
+
+
+def tiles_of(sections: Sequence[Section], rows: int, dtype: torch.dtype) -> list[Tile]:
+    """The tiles that may multiply this many rows by all of these sections, the default first."""
+    weight_bytes = max(each.weight_bytes for each in sections)
+    return tiles_for(rows, dtype, weight_bytes, all(each.activations for each in sections))

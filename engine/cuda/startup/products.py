@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 
 import torch
-import triton
 
 from engine.cuda.graphs import replay_seconds
 from engine.cuda.matmul.linear import TritonLinear
@@ -17,6 +16,8 @@ from engine.logs import logger
 from engine.nn.layers.mlp import MlpLayer
 
 _CHECKED_ROWS = 272  # more than the tallest tile
+# Another order of a sum changes only about one result in 50,000, once the results are rounded to 16 bits.
+_COMPARED_RESULTS, _MOST_PROBE_ROWS = 1 << 20, 1024
 _COLD_BYTES = 256 << 20  # Timing reads this many bytes of weights in turn, which no L2 cache holds.
 _MOST_TIMED_RESULTS = 1 << 27  # elements, which bounds the memory that timing takes
 
@@ -40,13 +41,13 @@ class Product:
         for rows in ROW_CLASSES:
             self._check_tile(rows, layer.tiles(rows)[0])
 
-    def fastest(self, rows: int, shared_bytes: int, deadline: float) -> Tile:
+    def fastest(self, rows: int, deadline: float) -> Tile:
         """Returns the fastest tile that keeps the bits, of those that there is time to try."""
         layer = self.layers[0]
         default, *others = layer.tiles(rows)
         tiles = [default]
         for tile in others if rows * layer.outputs <= _MOST_TIMED_RESULTS else ():
-            if tile.shared_bytes(layer.dtype) <= shared_bytes and time.monotonic() < deadline:
+            if time.monotonic() < deadline:
                 try:
                     self._check_tile(rows, tile)
                     tiles.append(tile)
@@ -59,17 +60,22 @@ class Product:
 
     @cached_property
     def _probe(self) -> torch.Tensor:
-        layer = self.layers[0]
-        return normal(PROBE_ROWS, layer.inputs, dtype=layer.dtype, device=layer.device)
+        layer, rows = self.layers[0], PROBE_ROWS
+        if layer.device.type == "cuda":  # Triton's interpreter would take minutes.
+            rows = min(max(rows, _COMPARED_RESULTS // layer.outputs), _MOST_PROBE_ROWS) | 1
+        return normal(rows, layer.inputs, dtype=layer.dtype, device=layer.device)
 
     @cached_property
     def _result(self) -> torch.Tensor:
-        return self.multiply(self.layers[0], self._probe, self.layers[0].tiles(1)[0])
+        return self._in_batches(self._probe, PROBE_ROWS, self.layers[0].tiles(1)[0])
 
     def _check_tile(self, rows: int, tile: Tile) -> None:
         rows = min(rows, _CHECKED_ROWS)
-        result = self.multiply(self.layers[0], repeated(self._probe, rows), tile)
-        expect_same(result, repeated(self._result, rows))
+        count = -(-len(self._probe) // rows) * rows
+        expect_same(self._in_batches(repeated(self._probe, count), rows, tile), repeated(self._result, count))
+
+    def _in_batches(self, x: torch.Tensor, rows: int, tile: Tile) -> torch.Tensor:
+        return torch.cat([self.multiply(self.layers[0], batch.clone(), tile) for batch in x.split(rows)])
 
     def _run(self, layers: Sequence[TritonLinear], x: torch.Tensor, tile: Tile) -> None:
         for layer in layers:
@@ -84,14 +90,8 @@ def choose_tiles(products: Iterable[Product], max_rows: int, deadline: float) ->
         for product in products:
             pause_point()
             layer = product.layers[0]
-            chosen[layer.signature, rows] = product.fastest(rows, _shared_bytes(layer.device), deadline)
+            chosen[layer.signature, rows] = product.fastest(rows, deadline)
     return chosen
-
-
-def _shared_bytes(device: torch.device) -> int:
-    if device.type != "cuda":  # Triton's interpreter has no limit.
-        return 1 << 30
-    return int(triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"])
 
 
 def _seconds(work: Callable[[], object], device: torch.device) -> float:

@@ -37,7 +37,7 @@ class ExpertsLayer(SublayerOp):
         if self.shared:
             shared = self.shared.partial(x, batch)
             if self._shared_gate is not None:
-                shared = batch.times_sigmoid(shared, self._shared_gate(x.float()))
+                shared = batch.times_sigmoid(shared, batch.project_in_float32(self._shared_gate, x))
             total += shared
         return batch.sum_ranks(total)
 
@@ -76,7 +76,8 @@ class ExpertRouter:
             self.scales = reader.exact(f"{prefix}.per_expert_scale", each)
 
     def __call__(self, x: torch.Tensor, batch: ForwardPass) -> tuple[torch.Tensor, torch.Tensor]:
-        return batch.route(self, self.linear(batch.norm(x.float(), self._norm)))
+        x = batch.norm(x.float(), self._norm) if self._norm else x
+        return batch.route(self, batch.project_in_float32(self.linear, x))
 
     def route(self, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Returns each row's routing weights and expert ids, both [rows, per_token]."""

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch.profiler import DeviceType, ProfilerActivity, profile
 
-from engine.cache.batch import Span
 from engine.cache.block_table import blocks_for
 from engine.native.benchmark import Load, repeat
+from tests.benchmarks.gpu.passes import prompt_spans
 from tests.benchmarks.gpu.scales import DEVICE
 
 PARTS = {"matmuls": ("_multiply", "_sum_parts"), "attention": ("_attend", "_join")}
@@ -55,13 +55,8 @@ def report_against_torch(decoder, scale):
     if not ON_A_GPU:
         print("Without a GPU none of our kernels is listed, so the ratios mean nothing.")
     length, many = scale.long_prompt, Load(scale.many_requests, 1, scale.context)
-    prompt = [
-        Span(
-            [n % decoder.spec.vocab_size for n in range(length)], range(blocks_for(length)), 0, length, (), 1
-        )
-    ]
     cases = {
-        f"a prompt of {length}": (prompt, 1, length, length),
+        f"a prompt of {length}": (prompt_spans(decoder.spec, length), 1, length, length),
         f"{many.batch} requests": (many.spans(), many.batch, 1, many.context + 1),
     }
     for name, (spans, requests, rows, keys) in cases.items():

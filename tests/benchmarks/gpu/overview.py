@@ -9,6 +9,7 @@ import torch
 from engine.messages import Sampling
 from engine.model.spec import Runtime
 from engine.native.benchmark import Load, measure_bandwidth, random_decoder, repeat, time_load
+from engine.sampling.lease import SlotLease
 from engine.sampling.logits_processors import SamplingRow
 from tests.benchmarks.gpu import bits, kernel_times
 from tests.benchmarks.gpu.passes import HEADING, print_pass
@@ -76,7 +77,10 @@ def _sampling_seconds(decoder, scale, settings, rows):
         4 * torch.randn(rows, vocab, device=DEVICE),
         torch.randint(vocab, (scale.long_context,)).tolist(),
     )
-    places = [SamplingRow(Sampling(seed=row, **settings), text, len(text) // 2) for row in range(rows)]
+    places = [  # As in a server, each request keeps its state on the device.
+        SamplingRow(Sampling(seed=row, **settings), text, len(text) // 2, lease=SlotLease())
+        for row in range(rows)
+    ]
     return statistics.median(
         repeat(lambda: sampler.fetch(sampler.best(logits, places, 1)), scale.seconds_each / 5)
     )

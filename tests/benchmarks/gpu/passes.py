@@ -1,13 +1,16 @@
 """Each model's passes, against the time that reading its weights and cache must take."""
 
 import gc
+import statistics
 from dataclasses import replace
 
 import torch
 import triton
 
+from engine.cache.batch import Span
+from engine.cache.block_table import BLOCK_TOKENS, blocks_for
 from engine.model.spec import Runtime
-from engine.native.benchmark import Load, measure_bandwidth, time_loads
+from engine.native.benchmark import Load, measure_bandwidth, random_decoder, repeat, time_load, time_loads
 from engine.quant.matrix import BLOCK_TYPES
 from tests.benchmarks.gpu.scales import DEVICE
 
@@ -51,12 +54,39 @@ def report_published(scale):
     print("A plain pass should reach 74% of the bandwidth, or 56% in a mixture.")
     print("A mixture's floor counts the experts that plain decoding would wake.")
     print(HEADING.format("model"))
-    loads = [Load(batch, rows, scale.context) for batch, rows in ((1, 1), (1, 8), (32, 1))]
-    fp8 = replace(scale.target, fp8_activations="group")
-    for name, spec in {"hybrid": scale.hybrid, "mixture": scale.mixture, "W8A8": fp8}.items():
-        runtime = Runtime(device=DEVICE, quantization="FP8" if spec is fp8 else None)
-        print_passes(name, spec, runtime, loads, bandwidth, scale)
+    loads = [Load(batch, rows, scale.context) for batch, rows in ((1, 1), (1, 8), (32, 1), (32, 4))]
+    models = {
+        "dense": (scale.target, None),
+        "hybrid": (scale.hybrid, None),
+        "mixture": (scale.mixture, None),
+        "W8A8": (replace(scale.target, fp8_activations="group"), "FP8"),
+        "W4A16": (scale.target, "INT4_G128"),
+    }
+    limits = {"max_num_seqs": 32, "max_num_batched_tokens": max(scale.prompt, 128)}
+    limits["kv_cache_tokens"] = max(scale.prompt, 32 * loads[-1].blocks * BLOCK_TOKENS)
+    for name, (spec, quantization) in models.items():
+        _print_model(
+            name, spec, Runtime(DEVICE, quantization=quantization, **limits), loads, bandwidth, scale
+        )
         gc.collect()  # A decoder's graphs refer to it, and the next model needs its memory.
+
+
+def _print_model(name, spec, runtime, loads, bandwidth, scale):
+    decoder = random_decoder(spec, runtime)
+    assert not decoder.kernel_faults, decoder.kernel_faults
+    for stored in decoder.cache.paged:
+        stored.normal_()
+    for load in loads:
+        print_pass(name, load, time_load(decoder, load, bandwidth, scale.seconds_each))
+    spans = prompt_spans(spec, scale.prompt)
+    if decoder.cache.recurrent:
+        decoder.cache.recurrent.assign(spans)
+    times = repeat(lambda: decoder.forward(spans)[0, 0].item(), scale.seconds_each)
+    print(f"{name:9}{f'a prompt of {scale.prompt}':>27}{1e3 * statistics.median(times):9.2f}")
+
+
+def prompt_spans(spec, length):
+    return [Span([n % spec.vocab_size for n in range(length)], range(blocks_for(length)), 0, length, (), 1)]
 
 
 def print_passes(name, spec, runtime, loads, bandwidth, scale):

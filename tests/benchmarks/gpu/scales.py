@@ -18,9 +18,10 @@ class Scale:
     draft: ModelSpec
     hybrid: ModelSpec
     mixture: ModelSpec
-    context: int  # and a prompt's length
+    context: int  # and the length of a prompt in the rounds
     long_context: int
     longest_contexts: tuple[int, ...]
+    prompt: int
     long_prompt: int
     many_requests: int
     seconds_each: float  # for which a pass is repeated
@@ -50,6 +51,7 @@ SCALES = {
         context=512,
         long_context=4096,
         longest_contexts=(32_000, 128_000),
+        prompt=2048,
         long_prompt=8192,
         many_requests=256,
         seconds_each=0.5,
@@ -64,6 +66,7 @@ SCALES = {
         context=16,
         long_context=128,
         longest_contexts=(1000,),
+        prompt=48,
         long_prompt=96,
         many_requests=8,
         seconds_each=0.0,

@@ -37,6 +37,7 @@ def compile_for(gpu):
             get_current_device=lambda: 0,
             get_current_stream=lambda device: 0,
             get_current_target=lambda: target,
+            utils=SimpleNamespace(get_device_properties=lambda device: {"max_shared_mem": shared_memory}),
         )
     )
 
@@ -94,15 +95,14 @@ def round_steps(decoder, requests=4):
     decoder.move_branches(walked.moves)
 
 
-def other_tiles(decoder, shared_memory):
+def other_tiles(decoder):
     """The tiles that tuning may try, on the layer with the most work after its sums."""
     products = ModelChecks(decoder.spec, decoder.weights, decoder.shard).products.values()
     product = max(products, key=lambda each: bool(each.gated))
     layer = product.layers[0]
     for rows in ROW_CLASSES:
         for tile in layer.tiles(rows):
-            if tile.shared_bytes(layer.dtype) <= shared_memory:
-                product.multiply(layer, torch.empty(rows, layer.inputs, dtype=layer.dtype, device=META), tile)
+            product.multiply(layer, torch.empty(rows, layer.inputs, dtype=layer.dtype, device=META), tile)
 
 
 def main(gpu, everything=False):
@@ -131,7 +131,7 @@ def main(gpu, everything=False):
         for rows in (1, 8192):
             head(torch.empty(rows, head.inputs, dtype=head.dtype, device=META))
     for decoder in (llama, mixture):
-        other_tiles(decoder, GPUS[gpu][1])
+        other_tiles(decoder)
 
 
 if __name__ == "__main__":

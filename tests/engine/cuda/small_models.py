@@ -8,7 +8,7 @@ from engine.cache.kv_cache import KVCache
 from engine.cuda.weight_format import TritonFormat
 from engine.device.parallel import Shard
 from engine.model import parts
-from engine.model.kinds import Experts, LatentAttention, Rotary
+from engine.model.kinds import Experts, LatentAttention, LinearAttention, Rotary
 from engine.native.benchmark import RandomTensors, dense_shape
 from engine.nn.weights import WeightLoader
 
@@ -42,6 +42,8 @@ _LATENT = LatentAttention(
     0.1,
 )
 LATENT = replace(DENSE, layers=(parts.layer(_LATENT, _MLP),) * DENSE.layer_count)
+_LINEAR = parts.layer(LinearAttention(16, 32, 128, 128, 4), _MLP, "linear_attn")  # of Qwen3.5-9B
+HYBRID = replace(DENSE, layers=(_LINEAR, DENSE.layers[0]), layer_count=2)
 
 
 def model_parts(spec, blocks, quantization=None, dtype=DTYPE):

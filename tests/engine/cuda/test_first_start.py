@@ -6,7 +6,7 @@ import torch
 pytest.importorskip("triton")
 
 from engine.cache.batch import Span
-from engine.cuda import forward_pass, pointwise, routing, tiles
+from engine.cuda import forward_pass, pointwise, routing
 from engine.cuda.choices import Kernel
 from engine.cuda.decoder import GraphDecoder, TritonDecoder, cuda_decoder
 from engine.cuda.matmul import linear
@@ -18,7 +18,7 @@ from engine.device.parallel import Shard
 from engine.logs import logger
 from engine.model.spec import Runtime
 from engine.native.benchmark import dense_shape
-from tests.engine.cuda.small_models import DENSE, DEVICE, MIXTURE, ON_A_GPU, model_parts
+from tests.engine.cuda.small_models import DENSE, DEVICE, HYBRID, LATENT, MIXTURE, ON_A_GPU, model_parts
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # from what padding rows hold
 
@@ -64,7 +64,9 @@ def crash(*args, **options):
 
 
 @pytest.mark.parametrize(
-    "spec", [MIXTURE, *[DENSE] * ON_A_GPU], ids=lambda spec: type(spec.kinds[1]).__name__
+    "spec",
+    [MIXTURE, *[DENSE, HYBRID, LATENT] * ON_A_GPU],
+    ids=lambda spec: "+".join(type(kind).__name__ for kind in spec.kinds[:2]),
 )
 def test_sound_kernels_pass_and_a_later_start_checks_nothing(spec, monkeypatch, cache):
     dtype = torch.bfloat16 if ON_A_GPU else torch.float32
@@ -121,19 +123,19 @@ def test_another_ranks_fault_counts_here_too(only):
 def test_the_fastest_tile_wins_unless_it_changes_the_bits_or_time_is_up(monkeypatch):
     spec, weights, _, shard = model_parts(SMALL, 1, dtype=torch.float16)
     product = ModelChecks(spec, weights, shard).products.popitem()[1]
-    default, second, third, _ = tiles.tiles_for(16, torch.float16, False)
+    default, second, third, *_ = product.layers[0].tiles(16)
     seconds = {default: 3, second: 2, third: 1}
     monkeypatch.setattr(products, "_seconds", lambda work, device: seconds.get(work.args[-1], 4))
-    assert product.fastest(16, 99 << 10, float("inf")) == third
-    assert product.fastest(16, 99 << 10, 0) == default == product.fastest(16, 1 << 10, float("inf"))
+    assert product.fastest(16, float("inf")) == third
+    assert product.fastest(16, 0) == default
 
     def nudge(y, layer, x, dtype, gate, tile):
         return y.nextafter(2 * y) if tile in spoiled else y
 
     spoiled = [third]
     spoil(monkeypatch, linear.TritonLinear, "multiply", nudge)
-    assert product.fastest(16, 99 << 10, float("inf")) == second
-    spoiled += tiles.tiles_for(512, torch.float16, False)
+    assert product.fastest(16, float("inf")) == second
+    spoiled += product.layers[0].tiles(512)
     with pytest.raises(CheckFailed, match="numbers differ"):
         product.check()
 
@@ -141,7 +143,7 @@ def test_the_fastest_tile_wins_unless_it_changes_the_bits_or_time_is_up(monkeypa
 def test_a_chosen_tile_is_launched(monkeypatch):
     head, launched = model_parts(SMALL, 1, dtype=torch.float16)[1].head, []
     monkeypatch.setattr(linear, "launch", lambda *_, **options: launched.append(options["COLUMNS"]))
-    head.choices.tiles[head.signature, 16] = head.tiles(16)[1]
+    head.choices.tiles[head.signature, 16] = head.tiles(16)[0]._replace(columns=32)
     for rows in (1, 16, 17):
         head(torch.zeros(rows, head.inputs, dtype=head.dtype, device=DEVICE))
     assert launched == [32, 32, 64]

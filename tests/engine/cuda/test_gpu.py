@@ -8,6 +8,8 @@ import pytest
 import torch
 from click.testing import CliRunner
 
+pytest.importorskip("triton")
+
 from app.cli.bench_engine import bench_engine
 from engine.cache.batch import Span
 from engine.cache.kv_cache import KVCache
@@ -21,6 +23,7 @@ from engine.sampling.logits_processors import SamplingRow
 from engine.sampling.sampler import Sampler
 from engine.tree import Tree
 from proposers.drafting.drafter import Drafter
+from tests.engine.cuda.small_models import HYBRID
 from tests.support import heads
 from tests.support.engine import Engine
 from tests.support.models import random_prompts, spec_of, stock_greedy
@@ -122,6 +125,17 @@ def test_graphs_at_a_real_width_in_bfloat16_outlive_another_decoders():
         logits, expected = ours.forward(spans), portable.forward(spans)
         assert (logits - expected).norm(dim=1).max() < 0.05 * expected.norm(dim=1).min()
         start += rows
+
+
+def test_a_hybrid_at_a_real_width_has_the_same_bits_in_a_prompt_and_token_by_token():
+    """One order of sums in a prompt and another in decoding changes only a few results in 100,000."""
+    decoder = random_decoder(HYBRID, Runtime("cuda", kv_cache_tokens=1024, max_num_seqs=2))
+    tokens, (whole, stepped) = range(300), (range(10), range(10, 20))
+    spans = [Span(tokens, whole, 0, 300, (), 300), Span(tokens[:1], stepped, 0, 1)]
+    decoder.cache.recurrent.assign(spans)
+    logits = decoder.forward(spans[:1])
+    alone = [decoder.forward([Span([token], stepped, token, token + 1, (), 1)]) for token in tokens]
+    assert decoder.kernel_faults == () and torch.equal(torch.cat(alone), logits)
 
 
 def test_the_largest_pass_fits_the_memory_that_is_kept_for_it():

@@ -26,8 +26,9 @@ SHAPE = TreeShape((-1, -1, 0, 1), (0, 1, 0, 0))
 
 
 def resident_logits(pair, monkeypatch, **runtime):
+    """The head runs without graphs, since a capture could not copy the logits to the host."""
     head, logits, sample = (
-        heads.beside_stock(*pair, TEXT, cpu_kernels=False, **runtime),
+        heads.beside_stock(*pair, TEXT, cpu_kernels=False, cuda_graphs=False, **runtime),
         [],
         NodeSampler.__call__,
     )

@@ -163,7 +163,7 @@ def test_where_the_chunks_of_keys_grow(start):
 def test_every_tile_of_sixteen_bits_gives_the_same_sums(outputs, gate):
     dtype, inputs = (DTYPE, 4000) if ON_A_GPU else (torch.float16, 40 if gate else 300)
     weight, bias, x = (
-        torch.randn(shape).to(DEVICE, dtype) for shape in ((outputs, inputs), outputs, (70, inputs))
+        torch.randn(shape).to(DEVICE, dtype) for shape in ((outputs, inputs), outputs, (260, inputs))
     )
     layer = TritonFormat(DEVICE, dtype).convert(weight / inputs**0.5, bias)
     first, expected = layer.multiply(x[-3:].clone(), torch.float32, gate), layer.in_torch(x[-3:].float())
