@@ -33,7 +33,7 @@ from engine.logs import logger
 from engine.messages import Sampling
 from engine.model.kinds import Experts
 from engine.model.spec import CPU_CACHE_TOKENS, ModelSpec, Runtime
-from engine.native.scheduler import max_logit_rows
+from engine.native.scheduler import TREE_ROWS, max_logit_rows
 from engine.nn.adapters import add_lora_tables
 from engine.nn.decoder import Decoder
 from engine.nn.linear import OneDnnLinear
@@ -47,6 +47,9 @@ _TIMED_ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 64, 256)
 _TIMING_SECONDS = 2.5
 _STEADY_SECONDS = 0.02  # A pass of many rows that takes this long is timed only once.
 _LOGIT_COPIES = 4  # as the pass returns them, as selected for verifying, after penalties, and with noise
+# On a GPU, int8 takes a quarter off the pass of a draft this wide. A narrower one waits for its kernels to
+# start and not for its weights, and int8 needs more kernels.
+_INT8_DRAFT_WIDTH = 2048
 _LEAST_CACHE_SHARE = 0.25  # of the memory that the weights leave
 
 
@@ -70,8 +73,9 @@ class ModelLoader:
             # Without hardware for 16-bit arithmetic torch emulates it, several times slower.
             name = name if name == "bfloat16" and OneDnnLinear.available() else "float32"
         self.dtype: torch.dtype = getattr(torch, name)
-        if runtime.quantization == "auto":  # On a GPU, kernel launches bound a small draft, not bandwidth.
-            self.runtime = replace(runtime, quantization="int8" if self._kernels else None)
+        if runtime.quantization == "auto":
+            pays = self._kernels or (self.device.type == "cuda" and spec.width >= _INT8_DRAFT_WIDTH)
+            self.runtime = replace(runtime, quantization="int8" if pays else None)
         self.format = self._format()
 
     def _format(self) -> WeightFormat:
@@ -148,7 +152,7 @@ class ModelLoader:
         if self.device.type == "cuda" and costs.sequence_bytes:
             sequences = self._agreed(costs.sequences(self._room()))
         costs = replace(costs, window=costs.window * target).for_sequences(sequences)
-        blocks, pages = self._blocks(costs)
+        blocks, pages = self._blocks(costs, target)
         cache = KVCache(
             spec, shard, blocks, self.dtype, self.device, runtime.aux_layers, fused,
             sequences, pages, runtime.enable_prefix_caching, has_adapters,
@@ -201,7 +205,7 @@ class ModelLoader:
         """The minimum of `count` over the ranks, whose schedulers must all have the same limits."""
         return -self.shard.maximum([-count], self.device)[0]
 
-    def _blocks(self, costs: CacheCosts) -> tuple[int, int]:
+    def _blocks(self, costs: CacheCosts, target: bool) -> tuple[int, int]:
         """Returns the number of blocks, and of the sliding layers' pages."""
         spec, runtime = self.spec, self.runtime
         if runtime.kv_cache_tokens or runtime.device == "cpu":
@@ -211,7 +215,7 @@ class ModelLoader:
                 blocks = self._agreed(blocks_for(tokens))
             return blocks, costs.window_pages(blocks)
         room = self._room() - costs.recurrent_bytes
-        largest, most = self._largest_pass_bytes(), (1 - _LEAST_CACHE_SHARE) * room
+        largest, most = self._largest_pass_bytes(target), (1 - _LEAST_CACHE_SHARE) * room
         if 0 < most < largest:  # Only a full batch needs `largest`, so a small GPU may still start.
             logger.warning(
                 "The largest pass of %r may take %.1f GB of GPU memory, and only %.1f GB can be kept for it. "
@@ -223,7 +227,7 @@ class ModelLoader:
             raise ConfigError(f"The weights of {spec.name!r} leave no GPU memory for the KV cache.")
         return blocks, pages
 
-    def _largest_pass_bytes(self) -> int:
+    def _largest_pass_bytes(self, target: bool) -> int:
         """Activations and logits are added, since the allocator keeps the memory that either has used."""
         spec, runtime = self.spec, self.runtime
         inner = max(sum(sublayer.kind.inner_width for sublayer in layer) for layer in spec.layers)
@@ -231,6 +235,10 @@ class ModelLoader:
         choices = max((kind.per_token for kind in spec.kinds if isinstance(kind, Experts)), default=0)
         row_bytes = (split + (8 + choices + 2 * len(runtime.aux_layers)) * spec.width) * self.dtype.itemsize
         logit_rows = max_logit_rows(runtime.max_num_batched_tokens, runtime.max_num_seqs)
+        if (
+            not target
+        ):  # A draft scores no prompt, and each node that it expands has a child in the same tree.
+            logit_rows = min(logit_rows, max(runtime.max_num_seqs, TREE_ROWS // 2))
         logit_bytes = _LOGIT_COPIES * spec.vocab_size * torch.float32.itemsize
         # The graphs keep their logits twice: in their own memory, and in the buffer that they share.
         graph_bytes = 2 * min(runtime.max_num_batched_tokens, BUCKETS[-1]) * logit_bytes // _LOGIT_COPIES

@@ -15,6 +15,8 @@ _LEAST_LAYERS = 4  # Together they must not fit in the device's own cache.
 _LOAD = Load(batch=1, rows=1, context=256)
 _SECONDS = 0.5
 _DENSE_LIMIT, _MIXTURE_LIMIT = 2, 3  # times a pass's floor
+# Any engine's layer takes about this long to start its kernels, which outweighs small or 4-bit weights.
+_LAYER_SECONDS = 40e-6
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,16 +25,18 @@ class ProbeResult:
     seconds: float  # of a plain pass
     floor_seconds: float  # that it takes to read what the pass needs
     is_mixture: bool
+    layers: int
 
     @property
     def fault(self) -> str | None:
         """Says why the native backend would be slow, if it would."""
-        limit = _MIXTURE_LIMIT if self.is_mixture else _DENSE_LIMIT
-        if self.kernel_faults or self.seconds <= limit * self.floor_seconds:
+        factor = _MIXTURE_LIMIT if self.is_mixture else _DENSE_LIMIT
+        limit = factor * self.floor_seconds + self.layers * _LAYER_SECONDS
+        if self.kernel_faults or self.seconds <= limit:
             return " ".join(self.kernel_faults) or None
         return (
-            f"A pass of the native backend takes {1e3 * self.seconds:.1f} ms on this GPU, which is more than "
-            f"{limit} times the {1e3 * self.floor_seconds:.1f} ms that reading its weights takes."
+            f"A pass of the native backend takes {1e3 * self.seconds:.1f} ms on this GPU. Reading its "
+            f"weights takes {1e3 * self.floor_seconds:.1f} ms, so it should take at most {1e3 * limit:.1f} ms."
         )
 
 
@@ -51,4 +55,6 @@ def probe(spec: ModelSpec, runtime: Runtime) -> ProbeResult:
     decoder = loader.decoder(replace(weights, layers=[next(alike[kind]) for kind in spec.layers]))
     timing = time_load(decoder, _LOAD, bandwidth, _SECONDS)
     is_mixture = any(isinstance(op, ExpertsLayer) for op in operations(weights.sublayers))
-    return ProbeResult(decoder.kernel_faults, timing.seconds, timing.floor_seconds, is_mixture)
+    return ProbeResult(
+        decoder.kernel_faults, timing.seconds, timing.floor_seconds, is_mixture, len(spec.layers)
+    )

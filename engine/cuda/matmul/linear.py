@@ -88,7 +88,7 @@ def _multiply(
     await_inputs(PDL)
     if top < count:
         row = top + tl.arange(0, ROWS)
-        live, rows = row < count, x + tl.minimum(row, count - 1).to(tl.int64) * row_stride(x, inputs, LEAD)
+        live, rows = row < count, x + row.to(tl.int64) * row_stride(x, inputs, LEAD)
         if ADDS_SPLITS:
             total = tl.full([COLUMNS, ROWS], 0, tl.float32)
             for first in range(0, all_steps, steps):

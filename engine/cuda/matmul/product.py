@@ -26,6 +26,7 @@ def tile_columns(tile: tl.tensor, outputs: int, COLUMNS: tl.constexpr, ACTIVATIO
 def _fp8_step(
     total: tl.tensor,
     rows: tl.tensor,
+    live: tl.tensor,
     matrix: tl.tensor,
     origin: tl.tensor,
     step: tl.tensor,
@@ -40,10 +41,14 @@ def _fp8_step(
     byte, own = tl.arange(0, DEPTH)[None, :], tl.cast(origin + step, tl.int64) * outputs + column
     weights = tl.load(numbers.to(tl.pointer_type(tl.float8e4nv)) + own[:, None] * DEPTH + byte)
     # Bytes that became FP8 only after their load would pass through registers to reach the tensor cores.
-    x = tl.load(rows.to(tl.pointer_type(tl.float8e4nv))[:, None] + step * DEPTH + byte)
+    x = tl.load(
+        rows.to(tl.pointer_type(tl.float8e4nv))[:, None] + step * DEPTH + byte, live[:, None], other=0.0
+    )
     row_scales = (rows + (LEAD + inputs + DEPTH - 1) // DEPTH * DEPTH).to(tl.pointer_type(tl.float32))
     scale = tl.load(scales + own).to(tl.float32, bitcast=True)[:, None]
-    return tl.fma(tl.dot(weights, tl.trans(x)) * scale, tl.load(row_scales + step)[None, :], total)
+    return tl.fma(
+        tl.dot(weights, tl.trans(x)) * scale, tl.load(row_scales + step, live, other=0.0)[None, :], total
+    )
 
 
 @triton.jit
@@ -64,8 +69,7 @@ def product(
 ) -> tl.tensor:
     """Returns [columns, rows], summed in order over the steps [first, end).
 
-    `rows` holds pointers to the input rows, which must be valid even where they are not `live`.
-    The matrix begins at row `origin`, or at step `origin` if it is
+    `rows` holds pointers to the input rows. The matrix begins at row `origin`, or at step `origin` if it is
     quantised. The weights are the left operand, because tensor cores take that operand from registers and in
     the taller tile. `EVEN` says that the inputs fill all steps.
     """
@@ -74,7 +78,7 @@ def product(
         own = matrix + (origin + column).to(tl.int64)[:, None] * inputs
     for step in range(first, end):
         if rows.dtype.element_ty == tl.uint8:
-            total = _fp8_step(total, rows, matrix, origin, step, column, outputs, inputs, LEAD, DEPTH)
+            total = _fp8_step(total, rows, live, matrix, origin, step, column, outputs, inputs, LEAD, DEPTH)
         else:
             k = (step * DEPTH - LEAD + tl.arange(0, DEPTH))[None, :]
             within = (k >= 0) & (k < inputs)

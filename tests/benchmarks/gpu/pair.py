@@ -8,7 +8,7 @@ from engine.native.loading import ModelLoader
 _DEVIATION, _NOISE, _QUIET = 4.0, 0.17, 0.02
 
 
-class _AgreeingTensors(RandomTensors):
+class AgreeingTensors(RandomTensors):
     """Both models share one embedding and one head, which the wider one repeats. The layers add little."""
 
     def __init__(self, spec, loader, shared_width, noisy):
@@ -35,6 +35,5 @@ class _AgreeingTensors(RandomTensors):
 def decoder_of(scale, runtime, is_draft):
     spec = scale.draft if is_draft else scale.target
     loader = ModelLoader(spec, runtime)
-    return loader.decoder(
-        loader.reading(spec, _AgreeingTensors(spec, loader, scale.draft.width, is_draft)).load()
-    )
+    tensors = AgreeingTensors(spec, loader, scale.draft.width, is_draft)
+    return loader.decoder(loader.reading(spec, tensors).load(), target=not is_draft)

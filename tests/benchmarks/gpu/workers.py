@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import os
+from dataclasses import replace
 
 import torch
 
@@ -59,6 +60,7 @@ def _decoder(role, scale, fraction):
     torch.manual_seed(int(role == DRAFT))
     seqs, rows = device_limits(DEVICE)
     runtime = Runtime(DEVICE, gpu_memory_share=0.9 * fraction, max_num_seqs=seqs, max_num_batched_tokens=rows)
+    runtime = replace(runtime, quantization="auto" if role == DRAFT else None)  # as in a server
     decoder = decoder_of(scale, runtime, role == DRAFT)
     weights, cache = decoder.weights.layer_bytes + decoder.weights.head.nbytes, decoder.cache.nbytes
     print(f"The {role} reads {weights / 1e9:.3g} GB of weights, and has {cache / 1e9:.3g} GB of cache.")

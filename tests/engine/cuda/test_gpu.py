@@ -148,7 +148,9 @@ def test_the_largest_pass_fits_the_memory_that_is_kept_for_it():
     before = torch.cuda.memory_allocated()
     result = target.step(Step(added=added, trees=dict.fromkeys(ids, Tree.chain([6] * 30))))
     assert result.prefill_rows > 6000 and sum(verdict.verified for verdict in result.verdicts.values()) > 1900
-    assert torch.cuda.max_memory_allocated() - before < ModelLoader(WIDE, runtime)._largest_pass_bytes()
+    assert torch.cuda.max_memory_allocated() - before < ModelLoader(WIDE, runtime)._largest_pass_bytes(
+        target=True
+    )
 
 
 def test_the_cache_is_sized_from_free_memory(tiny):

@@ -1,5 +1,6 @@
 """The probe by which `auto` decides between the native backend and vLLM."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -23,7 +24,14 @@ def test_a_few_layers_stand_for_the_whole_depth(tiny, monkeypatch, architecture,
 
 
 def test_a_pass_may_take_twice_its_floor_and_a_mixtures_three_times():
-    dense = probe.ProbeResult((), 0.0025, 0.001, is_mixture=False)
-    assert "2.5 ms on this GPU, which is more than 2 times the 1.0 ms" in dense.fault
+    dense = probe.ProbeResult((), 0.0025, 0.001, is_mixture=False, layers=5)
+    assert re.search(r"takes 2.5 ms .* takes 1.0 ms, .* at most 2.2 ms", dense.fault)
     assert replace(dense, is_mixture=True).fault is replace(dense, seconds=0.0019).fault is None
     assert replace(dense, seconds=0.001, kernel_faults=("It differs.",)).fault == "It differs."
+
+
+@pytest.mark.parametrize(
+    ("ms", "floor_ms", "layers"), [(3.12, 1.32, 32), (1.2, 0.2, 28)], ids=["8B in 4 bits", "0.6B in FP8"]
+)
+def test_what_an_h100_does_with_small_weights_passes(ms, floor_ms, layers):
+    assert probe.ProbeResult((), ms / 1e3, floor_ms / 1e3, False, layers).fault is None
