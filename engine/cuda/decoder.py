@@ -10,10 +10,10 @@ import torch
 from engine.cache.batch import Span, UniformRows, wanted_rows
 from engine.cache.kv_cache import KVCache
 from engine.cuda.attention import layout_of
-from engine.cuda.batch_layout import BUCKETS, AttentionMetadata, BatchLayout, bucket
+from engine.cuda.batch_layout import BUCKETS, TILE_FIELDS, AttentionMetadata, BatchLayout, bucket
 from engine.cuda.choices import Kernel
 from engine.cuda.forward_pass import TritonPass
-from engine.cuda.graphs import GraphPool
+from engine.cuda.graphs import GraphPool, is_recording
 from engine.cuda.matmul.linear import TritonLinear
 from engine.cuda.pointwise import add_and_norm
 from engine.cuda.rounds.branch_moves import move_branches
@@ -30,7 +30,9 @@ from engine.nn.weights import Weights
 from engine.sampling.tree_walk import TreeWalk
 from engine.tree_shape import TreeShape
 
-_GRAPH_TABLES = 1 << 17  # the most entries in a graph's block tables and paths, over all requests
+# The most entries in a graph's block tables and paths, over all requests. A resident batch has a table for
+# the whole context of each.
+_GRAPH_TABLES = 1 << 22
 # A bucket of more than twice this many rows has a second graph with this many rows of logits, for prompts.
 _FEW_LOGITS = 64
 
@@ -110,14 +112,13 @@ class TritonDecoder(Decoder):
         metadata: AttentionMetadata,
         tokens: torch.Tensor,
         logit_rows: torch.Tensor,
-        gathers: bool = True,
     ) -> torch.Tensor:
         batch = self._pass_with(spans, layout, metadata, self._embed(tokens, metadata.positions), tokens)
         *states, residual, normed = self._states(batch)
         if self.cache.states:
             states += [residual] * (self.spec.layer_count in self._aux_layers)
             batch.store_states(states + [normed] * (FINAL in self._aux_layers))
-        return self._whole_logits(self._logits(normed, logit_rows), gathers)
+        return self._whole_logits(self._logits(normed, logit_rows))
 
     def _states(self, batch: TritonPass, first: torch.Tensor | None = None) -> list[torch.Tensor]:
         """Returns the residual stream at each aux layer and at the end, and then the final norm's output."""
@@ -143,6 +144,10 @@ class GraphDecoder(TritonDecoder):
         # The graphs read token ids, logit rows and metadata from one buffer, which one upload fills.
         room = 2 * most + self.layout(most).fixed_size + _GRAPH_TABLES
         self._packed = torch.zeros(room, dtype=torch.int32, device=self.device)
+        self._padding = [
+            torch.full([most * TILE_FIELDS], value, dtype=torch.int32, device=self.device)
+            for value in (0, -1)
+        ]
         # A whole model's graphs write their logits here, and a head's graphs read their input here.
         vocab = spec.vocab_size if shard.size > 1 else weights.head.outputs
         width, dtype = (vocab, torch.float32) if weights.standalone else (spec.width, self.dtype)
@@ -166,11 +171,20 @@ class GraphDecoder(TritonDecoder):
         return self._from_tokens((), layout, metadata, tokens, logit_rows)
 
     def uniform_pass(self, rows: UniformRows, requests: int, table_width: int) -> UniformPass:
+        """Until its round has a graph of its own, the pass replays the graph of its bucket."""
         layout, inputs = self._uniform_inputs(rows, requests, table_width)
+        padded = bucket(layout.rows, self._buckets)
 
         def forward(tokens: torch.Tensor, lengths: torch.Tensor, tables: torch.Tensor) -> torch.Tensor:
-            metadata = inputs(lengths, tables)
-            return self._from_tokens((), layout, metadata, tokens.flatten(), inputs.logit_rows, gathers=False)
+            metadata, wanted = inputs(lengths, tables), len(inputs.logit_rows)
+            if (
+                padded
+                and not is_recording()
+                and self._fill_on_device(padded, tokens, inputs.logit_rows, metadata)
+            ):
+                self._replay(padded, wanted)
+                return self._rows[:wanted]
+            return self._from_tokens((), layout, metadata, tokens.flatten(), inputs.logit_rows)
 
         return forward
 
@@ -211,18 +225,8 @@ class GraphDecoder(TritonDecoder):
             super().move_branches(moves)
 
     def replayable(self, work: Callable[[], object]) -> Callable[[], object]:
-        """The first call does the work and captures it, and later calls replay that graph."""
-        pool, graph = self._pool, None
-
-        def replay() -> None:
-            nonlocal graph
-            assert pool
-            if graph:
-                graph.replay()
-            else:
-                graph, _ = pool.capture(work)
-
-        return replay if pool else work
+        """Ranks capture no rounds, since they must all pad their passes alike for the exchanges to match."""
+        return self._pool.replayable(work) if self._pool and self.shard.size == 1 else work
 
     def forget_graphs(self) -> None:
         self._has_forgotten_graphs |= self._pool is not None
@@ -291,6 +295,26 @@ class GraphDecoder(TritonDecoder):
         packed = np.concatenate([lists, self.layout(rows).pack(spans)])
         if fits := len(packed) <= len(self._packed):
             self._packed[: len(packed)] = to_device(packed, self.device, torch.int32)
+        return fits
+
+    def _fill_on_device(
+        self, rows: int, tokens: torch.Tensor, logit_rows: torch.Tensor, metadata: AttentionMetadata
+    ) -> bool:
+        """As `_fill`, from inputs that are on the device already."""
+        zeros, no_slots = self._padding
+        fields = (
+            (tokens.flatten().int(), rows, zeros),
+            (logit_rows, rows, zeros),
+            (metadata.positions, rows, zeros),
+            (metadata.slots, rows, no_slots),
+            (metadata.limits, rows, zeros),
+            (metadata.paths, rows, zeros),
+            (metadata.tiles, self.layout(rows).tiles * TILE_FIELDS, zeros),
+        )
+        parts = [part for field, size, padding in fields for part in (field, padding[: size - len(field)])]
+        size = sum(map(len, parts)) + len(metadata.tables)
+        if fits := size <= len(self._packed):
+            torch.cat([*parts, metadata.tables], out=self._packed[:size])
         return fits
 
     def _replay(self, rows: int, wanted: int) -> list[torch.Tensor]:

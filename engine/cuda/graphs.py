@@ -3,12 +3,31 @@
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from itertools import pairwise
 from typing import TypeVar
 
 import torch
 
 Result = TypeVar("Result")
+
+# A capture stalls every request for about 100 ms, and saves a millisecond or so in each later call.
+_LATE_CALLS_BEFORE_CAPTURE = 100
+_is_recording = ContextVar("is_recording", default=False)
+
+
+def is_recording() -> bool:
+    """Whether the caller's work is for a new graph, in which it cannot replay other graphs."""
+    return _is_recording.get()
+
+
+@contextmanager
+def recording() -> Iterator[None]:
+    token = _is_recording.set(True)
+    try:
+        yield
+    finally:
+        _is_recording.reset(token)
 
 
 class GraphPool:
@@ -19,6 +38,7 @@ class GraphPool:
         # other pool shares this stream, in case torch stands in for a kernel.
         self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
+    @recording()
     def capture(self, work: Callable[[], Result]) -> tuple["torch.cuda.CUDAGraph", Result]:
         """Runs `work` once, and captures it. Returns the graph, and the result that each replay rewrites."""
         torch.cuda.synchronize()
@@ -32,6 +52,23 @@ class GraphPool:
         ):
             result = work()
         return graph, result
+
+    def replayable(self, work: Callable[[], object]) -> Callable[[], None]:
+        """Returns a function that does `work`, and as a graph once the GPU has often had to wait for it."""
+        late_calls, graph, last_ended = 0, None, torch.cuda.Event()
+
+        def run() -> None:
+            nonlocal late_calls, graph
+            if graph:
+                graph.replay()
+            elif late_calls >= _LATE_CALLS_BEFORE_CAPTURE:
+                graph, _ = self.capture(work)
+            else:
+                work()
+                late_calls += last_ended.query()  # The GPU finished the last call before this one was queued.
+                last_ended.record()
+
+        return run
 
 
 def replay_seconds(work: Callable[[], object], replays: int = 5) -> float:

@@ -36,7 +36,7 @@ class ProbeResult:
             return " ".join(self.kernel_faults) or None
         return (
             f"A pass of the native backend takes {1e3 * self.seconds:.1f} ms on this GPU. Reading its "
-            f"weights takes {1e3 * self.floor_seconds:.1f} ms, so it should take at most {1e3 * limit:.1f} ms."
+            f"weights takes {1e3 * self.floor_seconds:.1f} ms, so the limit is {1e3 * limit:.1f} ms."
         )
 
 

@@ -66,7 +66,7 @@ class Decoder:
     def uniform_pass(self, rows: UniformRows, requests: int, table_width: int) -> UniformPass:
         """Prepares `forward` for batches of this layout whose inputs are on the device.
 
-        If the decoder `has_uniform_passes`, the logits are only this rank's part of the vocabulary.
+        The logits may be only this rank's part of the vocabulary, and the next pass may overwrite them.
         """
 
         def forward(tokens: torch.Tensor, lengths: torch.Tensor, tables: torch.Tensor) -> torch.Tensor:

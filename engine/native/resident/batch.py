@@ -216,9 +216,10 @@ class NodeSampler:
         """Runs on the device. `tokens` are the trees'. Returns [requests, nodes * count] picks and scores."""
         batch = self._batch
         shard, vocab = batch.decoder.shard, batch.decoder.spec.vocab_size
-        if shard.size > 1 and count == 1 and not batch.needs:  # Greedy ranks exchange only their best tokens.
-            return tuple([each.view(batch.size, -1) for each in shard.best_column(logits, vocab)])
-        logits = shard.gather_columns(logits, vocab)
+        if shard.size > 1 and logits.shape[1] < vocab:
+            if count == 1 and not batch.needs:  # Greedy ranks exchange only their best tokens.
+                return tuple([each.view(batch.size, -1) for each in shard.best_column(logits, vocab)])
+            logits = shard.gather_columns(logits, vocab)
         torch.add(self._lengths, self._offsets_from_end, out=self._positions)
         if batch.needs & COUNTS and self._paths.numel():
             self._records[:, :, PATH:] = tokens[:, self._paths]

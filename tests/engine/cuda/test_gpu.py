@@ -40,6 +40,12 @@ def _free_memory():
     gc.collect()
 
 
+@pytest.fixture(autouse=True)
+def _capture_soon(monkeypatch):
+    """A short answer then has rounds that are launched, captured and replayed."""
+    monkeypatch.setattr("engine.cuda.graphs._LATE_CALLS_BEFORE_CAPTURE", 2)
+
+
 def counting_waits(function, *args):
     """The result, and how often the host waited for the device."""
     torch.cuda.set_sync_debug_mode("warn")  # which tells of every wait but that for an event

@@ -1,6 +1,7 @@
 """A whole resident round on the Triton kernels: its text, and that one CUDA graph can hold it."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ pytest.importorskip("triton")
 from engine.cache.batch import UniformRows
 from engine.cpu.library import load_kernels
 from engine.cpu.tree_walk import CpuTreeWalk
+from engine.cuda import graphs
 from engine.cuda.decoder import GraphDecoder
 from engine.cuda.rounds.tree_walk import TritonTreeWalk
 from engine.cuda.sampler.sampling import TritonSampler
@@ -67,8 +69,11 @@ def test_a_pass_from_inputs_on_the_device_has_the_bits_of_one_from_spans(rows):
         torch.tensor([[3, 1, 0], [2, 0, 0]], device=DEVICE),
     )
     tokens = torch.arange(2 * len(rows), device=DEVICE).view(2, -1)
-    ours = decoder.uniform_pass(rows, 2, 3)(tokens, lengths, tables.int())
-    assert torch.equal(ours, Decoder.uniform_pass(decoder, rows, 2, 3)(tokens, lengths, tables))
+    in_a_bucket = decoder.uniform_pass(rows, 2, 3)(tokens, lengths, tables.int()).clone()
+    with graphs.recording():
+        unpadded = decoder.uniform_pass(rows, 2, 3)(tokens, lengths, tables.int())
+    expected = Decoder.uniform_pass(decoder, rows, 2, 3)(tokens, lengths, tables)
+    assert torch.equal(in_a_bucket, expected) and torch.equal(unpadded, expected)
 
 
 @pytest.mark.parametrize("shape", [SHAPE, TreeShape.chain(2), paying_shape(0.6, [0.01] * 31, 5)], ids=len)
@@ -132,6 +137,18 @@ def test_a_fused_round_gives_the_plain_text_and_accepts_a_second_branch(monkeypa
     assert text[:38] == plain[:38] and len(text) == 38
 
 
+def test_work_is_captured_only_once_the_gpu_has_often_waited_for_it(monkeypatch):
+    pool, calls, was_idle = object.__new__(graphs.GraphPool), [], iter([True, False, False, False, True])
+    graph = SimpleNamespace(replay=lambda: calls.append("replayed"))
+    pool.capture = lambda work: (graph, calls.append("captured"))
+    monkeypatch.setattr(torch.cuda, "Event", lambda: SimpleNamespace(query=was_idle.__next__, record=bool))
+    monkeypatch.setattr(graphs, "_LATE_CALLS_BEFORE_CAPTURE", 2)
+    run = pool.replayable(lambda: calls.append("launched"))
+    for _ in range(8):
+        run()
+    assert calls == [*["launched"] * 5, "captured", "replayed", "replayed"]
+
+
 def head_of(decoder):
     """An MTP head on this decoder, which has a reduced vocabulary and the target's final states."""
     head, norm = object.__new__(MtpHead), decoder.weights.norm
@@ -169,9 +186,10 @@ def test_a_whole_round_stays_on_the_device(fake_gpu, monkeypatch, shape, model_o
     verifying.batch.needs = drafting.batch.needs = EVERY_STEP
     run_round = fused_round(verifying, drafting, np.arange(3))
     lookup = TreeLookup(lookahead_of(shape, 4), 4, device)
-    run_round()  # as before a capture
+    with graphs.recording():
+        run_round()  # as before a capture
     fake_gpu.clear()
-    with CapturedRegion():
+    with CapturedRegion(), graphs.recording():
         run_round()
         lookup(verifying.outcome[:, : shape.depth + 3], verifying.trees)
     assert fake_gpu.count("_write_inputs") == 4 and fake_gpu.count("_walk") == 1

@@ -25,7 +25,7 @@ def test_a_few_layers_stand_for_the_whole_depth(tiny, monkeypatch, architecture,
 
 def test_a_pass_may_take_twice_its_floor_and_a_mixtures_three_times():
     dense = probe.ProbeResult((), 0.0025, 0.001, is_mixture=False, layers=5)
-    assert re.search(r"takes 2.5 ms .* takes 1.0 ms, .* at most 2.2 ms", dense.fault)
+    assert re.search(r"takes 2.5 ms .* takes 1.0 ms, .* limit is 2.2 ms", dense.fault)
     assert replace(dense, is_mixture=True).fault is replace(dense, seconds=0.0019).fault is None
     assert replace(dense, seconds=0.001, kernel_faults=("It differs.",)).fault == "It differs."
 
