@@ -59,6 +59,7 @@ class TimingEstimator:
         # What each further request adds to a pass, whatever its rows: reading its context, and on shared
         # cores streaming its tokens. The profile run has one request, and so cannot show this.
         self.request_seconds = 0.0
+        self._largest_timed_batch = 0.0  # of those that have lately shown that cost
         # A round trip to the router adds these seconds between passes, when the target has to wait for it.
         self.round_trip = Overheads()
         # By the bit length of the batch size, two decayed sums: the seconds that plain decoding would have
@@ -120,7 +121,10 @@ class TimingEstimator:
         rows, further_requests = plain.padded_rows or plain.rows, plain.batch - 1
         expected = self.pass_seconds(rows) + self.request_seconds * further_requests
         missed_seconds = min(plain.model, _MOST_PLAIN_SURPRISE * expected) - expected
-        change = _REQUEST_LEARNING_RATE * missed_seconds / further_requests
+        # A small batch's error is shared among few requests, and would be multiplied in a large batch's cost.
+        self._largest_timed_batch = max(plain.batch, _DECAY * self._largest_timed_batch)
+        weight = plain.batch / self._largest_timed_batch
+        change = _REQUEST_LEARNING_RATE * weight**2 * missed_seconds / further_requests
         self.request_seconds = max(0.0, self.request_seconds + change)
 
     def _observe_speedup(self, measured: MeasuredRound) -> None:

@@ -304,7 +304,7 @@ def time_passes(
 
     def time_pass(rows: int, sampling: Sampling, count: int) -> float:
         pause_point()
-        decoder.sampler.fetch([torch.zeros(1, device=decoder.device)])  # A round may still be running.
+        decoder.sampler.wait_for_device()  # A round may still be running.
         tokens = [row % decoder.spec.vocab_size for row in range(rows)]
         span, began = Span(tokens, range(blocks_for(rows)), 0, rows, num_logits=rows), time.perf_counter()
         logits, sampler = run(span) if run else decoder.forward([span]), decoder.sampler

@@ -148,6 +148,9 @@ class Sampler:
     def fetch(self, tensors: Sequence[torch.Tensor]) -> list[NDArray[Any]]:
         return self.start_fetch(tensors)()
 
+    def wait_for_device(self) -> None:
+        self.fetch([torch.zeros(1, device=self.device)])
+
     def start_fetch(self, tensors: Sequence[torch.Tensor]) -> Callable[[], list[NDArray[Any]]]:
         """Starts copying to the host. The returned function waits for the copies, not for later work."""
         if tensors[0].is_cpu:

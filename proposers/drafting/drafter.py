@@ -102,6 +102,8 @@ class Drafter(Proposer):
             growing = [draft for draft, _, nodes in inputs if nodes]  # The others are still in prefill.
             async_draft = self._can_draft_async(growing)
             rows = self._run(inputs, async_draft) if async_draft else self._run_staged(inputs)
+            if not growing:  # No candidate was awaited, and the pass's time must not go to the target's.
+                self._decoder.sampler.wait_for_device()
             timed_passes += self._split_time(rows, time.perf_counter() - started)
             inputs = [] if async_draft else self._node_inputs({draft: draft.frontier() for draft in growing})
         return Proposal(

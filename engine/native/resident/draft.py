@@ -111,8 +111,8 @@ class OpenDraft:
 
     @property
     def usual_seconds(self) -> float:
-        """Of the next draft."""
-        return sum([cost for _, cost in (*self._prefills, *self._pass_costs)])
+        """Of a draft's own passes, without any prefill before them."""
+        return sum([cost for _, cost in self._pass_costs])
 
     def note_prefill(self, rows: int, seconds: float) -> None:
         """Counts a pass that was launched just before the batch opened as part of the first draft."""
@@ -165,9 +165,15 @@ class OpenDraft:
 
     def split(self, seconds: float) -> list[tuple[int, float]]:
         """Splits the time of a draft among its passes, in proportion to their usual costs."""
-        whole, passes = self.usual_seconds, [*self._prefills, *self._pass_costs]
+        passes = [*self._prefills, *self._pass_costs]
+        whole = sum([cost for _, cost in passes])
         self._prefills, self._prefill_seconds = [], 0.0
         return [(rows, seconds * cost / whole) for rows, cost in passes]
+
+    def split_fused(self, seconds: float) -> list[tuple[int, float]]:
+        """As `split`, for a time that leaves out the prefill. That is taken to be as much slower as usual."""
+        prefill = sum([cost for _, cost in self._prefills])
+        return self.split(seconds * (1 + prefill / self.usual_seconds))
 
     @torch.inference_mode()
     def remove(self, ids: Sequence[str]) -> None:

@@ -98,7 +98,7 @@ class OpenRun:
             draft = self._fused[0]
             self.has_room &= draft.book([new[row] for row in self._drafted.tolist()])
             drafting = seconds * draft.usual_seconds / (draft.usual_seconds + self._usual_seconds)
-            passes, seconds = draft.split(drafting), seconds - drafting
+            passes, seconds = draft.split_fused(drafting), seconds - drafting
             booking = 0.0 if self._launched else perf_counter() - self._ended
         return StepResult(
             verdicts, (), failed, self._scheduler.occupancy, 0, seconds, booking, padded_rows=rows_run

@@ -24,7 +24,7 @@ from tests.benchmarks.gpu.pair import AgreeingTensors
 from tests.benchmarks.gpu.scales import DEVICE, SCALES
 from tests.support.server import BIN, Server
 
-PROMPTS_BY_CLIENTS = {1: 4, 8: 16, 32: 64, 128: 128}
+PROMPTS_BY_CLIENTS = {1: 8, 8: 32, 32: 96, 128: 256}
 
 
 def write_model(folder, scale, is_draft):
