@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AsyncExitStack
 from dataclasses import replace
 
 import httpx
@@ -56,15 +57,22 @@ async def run(
                 report.failures.append(f"{prompt.origin}: {error}" if prompt.origin else str(error))
             advance()
 
-    async with httpx.AsyncClient(timeout=1800, limits=httpx.Limits(max_connections=None)) as http:
+    async with AsyncExitStack() as stack:
+        # Each client has its own pool. A shared pool takes so long to search its connections that it holds
+        # back every arm but the first, which finds it empty.
+        tls = httpx.create_ssl_context()
+        pools = [
+            await stack.enter_async_context(httpx.AsyncClient(timeout=1800, verify=tls))
+            for _ in range(min(settings.concurrency, len(prompts)))
+        ]
         warm_up = replace(_WARM_UP, completion=prompts[0].completion)
         for arm in arms:
-            await measure(http, arm, warm_up, settings.model_copy(update={"max_tokens": 16}))
+            await measure(pools[0], arm, warm_up, settings.model_copy(update={"max_tokens": 16}))
         size = 1 if settings.concurrency == 1 else settings.concurrency * _WAVES
         for number, start in enumerate(range(0, len(prompts), size)):
             for arm in arms[number % len(arms) :] + arms[: number % len(arms)]:
                 queue, turn = iter(prompts[start : start + size]), TimedBatch(arm=arm.name)
                 began = time.perf_counter()
-                await asyncio.gather(*(client(http, arm, queue, turn) for _ in range(settings.concurrency)))
+                await asyncio.gather(*(client(http, arm, queue, turn) for http in pools))
                 turn.seconds = time.perf_counter() - began
                 report.turns.append(turn)

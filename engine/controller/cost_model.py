@@ -59,12 +59,11 @@ class RoundCostModel:
         if not self.draft_pass_seconds:
             return 0.0
         whole, rest = divmod(tokens, most_rows)
-        # The rest joins a pass that runs anyway, so only what it adds to that pass counts.
-        return (
-            whole * self.draft_pass_seconds(most_rows)
-            + self.draft_pass_seconds(1 + rest)
-            - self.draft_pass_seconds(1)
-        )
+        full_pass = self.draft_pass_seconds(most_rows)
+        # The rest joins a pass that runs anyway, so only what it adds to that pass counts. Many prompts may
+        # share that pass, so a token never costs less than it does in a full one.
+        added = self.draft_pass_seconds(1 + rest) - self.draft_pass_seconds(1)
+        return whole * full_pass + max(added, rest / most_rows * full_pass)
 
 
 def speedup(
