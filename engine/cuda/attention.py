@@ -26,7 +26,7 @@ from engine.cuda.key_chunks import (
     finish,
     merge,
 )
-from engine.cuda.launch import await_inputs, launch
+from engine.cuda.launch import await_inputs, launch, shared_memory_bytes
 from engine.model.kinds import Attention, LatentAttention
 from engine.model.spec import ModelSpec
 from engine.nn.layers.attention import AttentionLayer
@@ -38,7 +38,7 @@ _PROGRAMS = 256  # about two for each multiprocessor
 _LATENT_HEADS = 16
 _STEP_BYTES = 16 << 10  # of keys
 # Triton shares the stages between the loads of block ids and of keys, so five fetch keys two steps ahead.
-_STAGES = 5
+_STAGES, _FEWER_STAGES, _ROOM_FOR_ALL_STAGES = 5, 3, 160 << 10
 _JOINED_AT_ONCE = tl.constexpr(8)  # The loads of this many chunks are in flight together.
 _UNSEEN = tl.constexpr(float("-inf"))
 _BLOCK, _FIELDS = tl.constexpr(BLOCK_TOKENS), tl.constexpr(TILE_FIELDS)
@@ -358,6 +358,7 @@ def _launch(
     padded, split = max(16, triton.next_power_of_2(dim)), layout.rows <= SPLIT_ROWS.value
     head_bytes = padded * queries.element_size()
     step = max(16, min(32 if queries.dtype == torch.float32 else 64, _STEP_BYTES // head_bytes))
+    stages = _STAGES if shared_memory_bytes() >= _ROOM_FOR_ALL_STAGES else _FEWER_STAGES
     parts = out = torch.empty_like(queries)
     masses, sharing = None, layout.tiles
     if split:
@@ -371,7 +372,7 @@ def _launch(
         layout.tiles, sharing, scale * LOG2_E.value,
         kv_heads, heads // kv_heads, dim, padded, layout.tile_queries,
         step, window, rotated_dim, max(16, triton.next_power_of_2(rotated_dim)),
-        num_warps=8 if layout.tile_queries >= 128 else 4, num_stages=_STAGES if head_bytes <= 1024 else 1,
+        num_warps=8 if layout.tile_queries >= 128 else 4, num_stages=stages if head_bytes <= 1024 else 1,
     )  # fmt: skip
     if split:
         together = max(1, 128 // padded)

@@ -176,15 +176,11 @@ class GraphDecoder(TritonDecoder):
         padded = bucket(layout.rows, self._buckets)
 
         def forward(tokens: torch.Tensor, lengths: torch.Tensor, tables: torch.Tensor) -> torch.Tensor:
-            metadata, wanted = inputs(lengths, tables), len(inputs.logit_rows)
-            if (
-                padded
-                and not is_recording()
-                and self._fill_on_device(padded, tokens, inputs.logit_rows, metadata)
-            ):
-                self._replay(padded, wanted)
-                return self._rows[:wanted]
-            return self._from_tokens((), layout, metadata, tokens.flatten(), inputs.logit_rows)
+            metadata, logit_rows = inputs(lengths, tables), inputs.logit_rows
+            if padded and not is_recording() and self._fill_on_device(padded, tokens, logit_rows, metadata):
+                self._replay(padded, len(logit_rows))
+                return self._rows[: len(logit_rows)]
+            return self._from_tokens((), layout, metadata, tokens.flatten(), logit_rows)
 
         return forward
 

@@ -44,10 +44,8 @@ class TritonHeadwise(HeadwiseLinear):
         if not self._choices.allows(Kernel.MATMUL):
             return super().__call__(x)
         (heads, outputs, inputs), count = self.weights.shape, len(x)
-        out, tile = (
-            x.new_empty(count, heads, outputs),
-            tiles_for(min(count, 64), x.dtype, x.element_size())[0],
-        )
+        out = x.new_empty(count, heads, outputs)
+        tile = tiles_for(min(count, 64), x.dtype, x.element_size())[0]
         launch(
             _multiply_heads, (triton.cdiv(count, tile.rows), triton.cdiv(outputs, tile.columns), heads),
             x.contiguous(), self.weights, out, count, outputs, inputs, inputs % tile.depth == 0,

@@ -41,14 +41,12 @@ def _fp8_step(
     byte, own = tl.arange(0, DEPTH)[None, :], tl.cast(origin + step, tl.int64) * outputs + column
     weights = tl.load(numbers.to(tl.pointer_type(tl.float8e4nv)) + own[:, None] * DEPTH + byte)
     # Bytes that became FP8 only after their load would pass through registers to reach the tensor cores.
-    x = tl.load(
-        rows.to(tl.pointer_type(tl.float8e4nv))[:, None] + step * DEPTH + byte, live[:, None], other=0.0
-    )
+    numbers_of_rows = rows.to(tl.pointer_type(tl.float8e4nv))
+    x = tl.load(numbers_of_rows[:, None] + step * DEPTH + byte, live[:, None], other=0.0)
     row_scales = (rows + (LEAD + inputs + DEPTH - 1) // DEPTH * DEPTH).to(tl.pointer_type(tl.float32))
     scale = tl.load(scales + own).to(tl.float32, bitcast=True)[:, None]
-    return tl.fma(
-        tl.dot(weights, tl.trans(x)) * scale, tl.load(row_scales + step, live, other=0.0)[None, :], total
-    )
+    row_scale = tl.load(row_scales + step, live, other=0.0)[None, :]
+    return tl.fma(tl.dot(weights, tl.trans(x)) * scale, row_scale, total)
 
 
 @triton.jit

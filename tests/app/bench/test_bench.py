@@ -117,6 +117,23 @@ def test_auto_is_a_depth_and_not_a_proposers_name(server):
     assert {sample["arm"] for sample in json.loads(result.stdout)["samples"]} == {"depth 2", "auto"}
 
 
+def test_concurrent_clients_share_no_pool_of_connections(server, monkeypatch):
+    """A shared pool is slow to search, which would hold back every arm but the first."""
+    measure, busy, most = run.measure, [], []
+
+    async def watched(http, *args):
+        assert http not in busy
+        busy.append(http)
+        most.append(len(busy))
+        try:
+            return await measure(http, *args)
+        finally:
+            busy.remove(http)
+
+    monkeypatch.setattr(run, "measure", watched)
+    assert bench(server.url, "--concurrency", 3).exit_code == 0 and max(most) == 3
+
+
 def test_an_interrupted_run_reports_what_it_has_measured(server, monkeypatch):
     measure, calls = run.measure, []
 
