@@ -1,4 +1,4 @@
-"""The shape of a draft tree without its tokens. With one shape for a whole batch, a round is a CUDA graph."""
+"""The shape of a draft tree without its tokens. With one shape for a whole batch, a round needs no host."""
 
 import functools
 from collections.abc import Sequence

@@ -16,7 +16,7 @@ from engine.sampling.lease import SlotLease
 from engine.sampling.tables import COUNTS, PLAIN_SLOT
 from engine.tree_shape import path_to
 
-# On a GPU a batch is padded to one of these sizes, so that few graphs are captured.
+# On a GPU a batch is padded to one of these sizes, so that few sets of buffers are needed.
 _PADDED_SIZES = (
     1, 2, 3, 4, 6, 8, 12, 16, 20, 24, 28, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256,
 )  # fmt: skip

@@ -1,4 +1,4 @@
-"""Joins a colocated drafter's passes and the target's into one round, which a GPU replays as one graph."""
+"""Joins a colocated drafter's passes and the target's into one round, which a GPU runs without the host."""
 
 from collections.abc import Callable
 

@@ -94,7 +94,7 @@ class OpenRun:
         self.has_room = self.has_room and self._program.batch.reserve()
         rows_run = len(rows) * (1 + len(self._shape))
         seconds, passes, booking = self._seconds, [], 0.0
-        if self._fused:  # One graph has one time, which is split in proportion to the usual costs.
+        if self._fused:  # A fused round has one time, which is split in proportion to the usual costs.
             draft = self._fused[0]
             self.has_room &= draft.book([new[row] for row in self._drafted.tolist()])
             drafting = seconds * draft.usual_seconds / (draft.usual_seconds + self._usual_seconds)

@@ -11,7 +11,7 @@ from engine.rounds.draft_session import DraftSession, PlannedRequest
 from engine.rounds.resident.ahead_plan import AheadCosts, AheadPlan, fastest_shape, fastest_way
 from engine.tree_shape import MOST_NODES, TreeShape, best_shape
 
-_BETTER_SHAPE = 1.03  # A new shape needs a new graph, so it must promise this many times the gain.
+_BETTER_SHAPE = 1.03  # A new shape needs new buffers, so it must promise this many times the gain.
 _KNOWN_SHAPES = 8
 _LEAST_TRIP_SECONDS, _TRIP_FADING = 0.0003, 0.03
 _FADING = 0.3  # The router's rates follow a few rounds' luck, which must not change the shape.
@@ -31,7 +31,7 @@ class BatchPlan(NamedTuple):
 
 
 class BatchPlanner:
-    """Chooses the batch for each plan. It prefers shapes that it has used, whose graphs are still kept."""
+    """Chooses the batch for each plan. It prefers shapes that it has used, whose buffers are still kept."""
 
     def __init__(self) -> None:
         self._shapes: list[TreeShape] = []  # the latest first

@@ -1,4 +1,4 @@
-"""Random weights for a target and a draft that agree about three times in four, at a real cost."""
+"""Random weights for a target and a draft that agree about two times in three, at a real cost."""
 
 import torch
 
