@@ -237,9 +237,10 @@ class RoundRunner:
     def _choose(self, reports: Reports) -> dict[str, Tree]:
         trees = dict.fromkeys(self._decoding, EMPTY)
         for name, report in reports.items():
-            order, proposal = self._plan.orders[name], report.proposal
-            for request_id in report.asked if proposal else ():
-                assert proposal
+            if not (proposal := report.proposal):  # The failed draft may have begun under an earlier plan.
+                continue
+            order = self._plan.orders[name]
+            for request_id in report.asked:
                 budget, tree = order.budgets[order.requests[request_id]], proposal.trees.get(request_id)
                 if tree and request_id in trees:
                     trees[request_id] = paying_nodes(tree, budget, order.corrections, self._round_number)

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from engine.errors import DraftLostError
 from engine.host.pauses import pause_point
 from engine.messages import ProposerInfo
 from engine.native.resident.run import OpenRun
@@ -192,6 +193,23 @@ def test_no_draft_runs_beside_the_plain_rounds_that_are_timed(tiny, plain, commi
         output = asyncio.run(main())
     assert [output.tokens] == plain([asked]) and speculated([output]) and len(commits) > 40
     assert 0 < sum(is_plain) < len(is_plain) / 4 and was_drafting and not any(was_drafting)
+
+
+def test_a_draft_may_be_lost_just_as_a_plain_round_is_to_be_timed(tiny, plain, monkeypatch):
+    """That draft began under the last plan, and the new plan has no order for it."""
+    engine = Engine(tiny(), {"model": tiny(noise=0.1), "num_speculative_tokens": 2})
+    receive, losses = ResidentDrafts.receive, []
+
+    def lost_without_an_order(drafts, *args):
+        if not engine.target.runner._plan.orders:
+            losses.append(drafts)
+            raise DraftLostError
+        return receive(drafts, *args)
+
+    monkeypatch.setattr(ResidentDrafts, "receive", lost_without_an_order)
+    asked = batch([None, None])
+    outputs = run_all(engine.router, asked)
+    assert losses and [output.tokens for output in outputs] == plain(asked) and speculated(outputs)
 
 
 def drafted_ahead(tiny, asked, shape, plan):
