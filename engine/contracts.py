@@ -82,7 +82,7 @@ class ResidentRun(Protocol):
         """Whether another round may be launched."""
 
     def fuse(self, draft: ResidentDraft) -> bool:
-        """Makes a colocated drafter's passes part of each round, so that nothing waits between them, if it can."""
+        """Queues a colocated drafter's passes with each round, with no wait between them, if it can."""
 
     def launch(self, nodes: NDArray[np.int32] | None, guesses: int = 0) -> None:
         """Queues a round with these trees for the drafted requests, or with those of the fused drafter.
