@@ -116,7 +116,9 @@ def test_a_depth_that_is_too_large(server):
 def test_a_kind_of_request_that_is_guessed_badly(server, cause, request_):
     diagnosis = diagnose(server, {"depth": 3, "tag": "usual"}, request_ | {"depth": 3})
     assert [each for each in causes(diagnosis) if not each.startswith("depth")] == [cause]
-    assert cause == "random_prompts" or diagnosis.findings[0].predicted_gain > 1.2
+    # The gain for long contexts is a loss that this machine has timed. test_doctor.py checks its size.
+    least_gain = 1 if cause == "long_context" else 1.2
+    assert cause == "random_prompts" or diagnosis.findings[0].predicted_gain > least_gain
 
 
 def test_a_draft_that_does_not_match(server):

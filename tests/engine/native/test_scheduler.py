@@ -358,12 +358,12 @@ def test_a_gpus_cache_leaves_room_for_the_largest_pass(monkeypatch, caplog):
     spec, weights = dense_shape(32, 4096, 14336, 32, 8, 128256), 16e9
     monkeypatch.setattr(logger, "propagate", True)
 
-    def cache_bytes(total, rows):
+    def cache_bytes(total, rows, target=True):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (total - weights, total))
         monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: weights)
         runtime = Runtime(device="cuda", max_num_batched_tokens=rows, max_num_seqs=1024)
-        blocks, _ = ModelLoader(spec, runtime)._blocks(CacheCosts.of(spec, runtime, 1, 2))
+        blocks, _ = ModelLoader(spec, runtime)._blocks(CacheCosts.of(spec, runtime, 1, 2), target)
         return blocks * BLOCK_TOKENS * (32 * 2 * 8 * 128 * 2)
 
     logits, activations = max_logit_rows(16384, 1024) * 128256 * 4, 16384 * 3 * 14336 * 2
@@ -371,6 +371,7 @@ def test_a_gpus_cache_leaves_room_for_the_largest_pass(monkeypatch, caplog):
     penalties = 1024 * 128256 * 4
     assert 4 * logits + activations < spare - penalties < 10e9
     assert cache_bytes(80e9, 512) > cache_bytes(80e9, 16384) and not caplog.text
+    assert cache_bytes(80e9, 8192, target=False) > cache_bytes(80e9, 8192) + 3e9  # A draft has fewer logits.
     assert cache_bytes(22e9, 2048) > 0.5e9 and "Lower max_num_batched_tokens" in caplog.text
     with pytest.raises(ConfigError, match="no GPU memory"):
         cache_bytes(17e9, 2048)
