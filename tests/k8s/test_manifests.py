@@ -75,7 +75,8 @@ def kubectl():
 
         wait_for(lambda: kubectl("create", "namespace", "outrider").returncode == 0)
         assert kubectl("apply", "--server-side", "-f", crds).returncode == 0
-        assert kubectl("wait", "--for=condition=established", "crd", "--all").returncode == 0
+        # kubectl's own wait fails on a definition that has no conditions yet.
+        wait_for(lambda: kubectl("wait", "--for=condition=established", "crd", "--all").returncode == 0)
         yield kubectl
 
 

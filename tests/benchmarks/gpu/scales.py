@@ -70,7 +70,7 @@ SCALES = {
         long_prompt=96,
         many_requests=8,
         seconds_each=0.0,
-        new_tokens=64,
+        new_tokens=192,
         turns=1,
     ),
 }

@@ -10,13 +10,15 @@ from engine.messages import Sampling
 from engine.requests.request import Generation, Speculation
 from engine.stats.counts import Counts
 
-_OUTPUTS_BEFORE = 2  # of each request; by then the draft has read its prompt too
+# With this many tokens of each request, the draft has read its prompt too. Outputs cannot be counted, since
+# the router joins those of quick rounds.
+_TOKENS_BEFORE = 2
 
 
 async def wave(router, scale, requests, depth, seed):
     """Returns the seconds and the counts from when all have begun until the first has ended."""
     generations = [_generation(scale, depth, f"{seed}-{index}") for index in range(requests)]
-    outputs, marks = Counter(), []
+    tokens, marks = Counter(), []
     ended = asyncio.get_running_loop().create_future()
 
     def mark():
@@ -25,13 +27,13 @@ async def wave(router, scale, requests, depth, seed):
     def deliver(news):
         if ended.done():
             return
-        outputs.update(request_id for request_id, _ in news)
         if errors := [item for _, item in news if isinstance(item, RequestError)]:
-            ended.set_exception(errors[0])
-        elif any(item.ending for _, item in news):
+            return ended.set_exception(errors[0])
+        tokens.update({request_id: len(item.tokens) for request_id, item in news})
+        if any(item.ending for _, item in news):
             mark()
             ended.set_result(None)
-        elif not marks and all(outputs[each.id] >= _OUTPUTS_BEFORE for each in generations):
+        elif not marks and all(tokens[each.id] >= _TOKENS_BEFORE for each in generations):
             mark()
 
     router.deliver = deliver
