@@ -11,7 +11,7 @@ import torch
 
 Result = TypeVar("Result")
 
-# A capture stalls every request for about 100 ms, and saves a millisecond or so in each later call.
+# A capture stalls every request for about 100 ms, and saves only the host's time in later calls.
 _LATE_CALLS_BEFORE_CAPTURE = 100
 _is_recording = ContextVar("is_recording", default=False)
 

@@ -235,9 +235,8 @@ class ModelLoader:
         choices = max((kind.per_token for kind in spec.kinds if isinstance(kind, Experts)), default=0)
         row_bytes = (split + (8 + choices + 2 * len(runtime.aux_layers)) * spec.width) * self.dtype.itemsize
         logit_rows = max_logit_rows(runtime.max_num_batched_tokens, runtime.max_num_seqs)
-        if (
-            not target
-        ):  # A draft scores no prompt, and each node that it expands has a child in the same tree.
+        # A draft scores no prompt, and each node that it expands has a child in the same tree.
+        if not target:
             logit_rows = min(logit_rows, max(runtime.max_num_seqs, TREE_ROWS // 2))
         logit_bytes = _LOGIT_COPIES * spec.vocab_size * torch.float32.itemsize
         # The graphs keep their logits twice: in their own memory, and in the buffer that they share.

@@ -15,7 +15,7 @@ _LEAST_LAYERS = 4  # Together they must not fit in the device's own cache.
 _LOAD = Load(batch=1, rows=1, context=256)
 _SECONDS = 0.5
 _DENSE_LIMIT, _MIXTURE_LIMIT = 2, 3  # times a pass's floor
-# Any engine's layer takes about this long to start its kernels, which outweighs small or 4-bit weights.
+# Each layer is allowed this long to start its kernels, which can outweigh small or 4-bit weights.
 _LAYER_SECONDS = 40e-6
 
 

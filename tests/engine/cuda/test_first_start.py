@@ -6,7 +6,7 @@ import torch
 pytest.importorskip("triton")
 
 from engine.cache.batch import Span
-from engine.cuda import forward_pass, pointwise, routing
+from engine.cuda import forward_pass, pointwise, routing, tiles
 from engine.cuda.choices import Kernel
 from engine.cuda.decoder import GraphDecoder, TritonDecoder, cuda_decoder
 from engine.cuda.matmul import linear
@@ -138,6 +138,15 @@ def test_the_fastest_tile_wins_unless_it_changes_the_bits_or_time_is_up(monkeypa
     spoiled += product.layers[0].tiles(512)
     with pytest.raises(CheckFailed, match="numbers differ"):
         product.check()
+
+
+def test_a_tile_is_offered_only_if_it_fits_the_shared_memory(monkeypatch):
+    monkeypatch.setattr(tiles, "_fitting", tiles._fitting.__wrapped__)  # without its cache
+    for size, default_stages in ((227 << 10, 5), (99 << 10, 3)):
+        monkeypatch.setattr(tiles, "shared_memory_bytes", lambda size=size: size)
+        offered = tiles.tiles_for(512, torch.float16, 2)
+        assert offered[0].stages == default_stages
+        assert all(2 * tile.stages * tile.depth * (tile.rows + tile.columns) <= size for tile in offered)
 
 
 def test_a_chosen_tile_is_launched(monkeypatch):

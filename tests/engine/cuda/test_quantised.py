@@ -72,7 +72,7 @@ def test_a_layer_is_about_as_large_as_its_blocks_and_its_table_has_their_numbers
     torch.testing.assert_close(in_torch.cpu(), matrix.expand(torch.float32)[tokens])
 
 
-@pytest.mark.parametrize("rows", [1, 20, 260])
+@pytest.mark.parametrize("rows", [1, 20, 130, 260])
 def test_stacked_parts_of_several_types_with_a_bias(rows):
     sizes = (Q4_K, 130), (Q4_K, 7), (Q6_K, 24), (Q8_0, 1)
     matrices = [random_blocks(type, outputs, 768, outputs, 0.02) for type, outputs in sizes]
@@ -92,7 +92,7 @@ def test_a_ranks_inputs_begin_and_end_inside_blocks(type, inputs):
 
 def test_a_rows_result_does_not_depend_on_the_rows_beside_it():
     layer, x = linear([random_blocks(Q5_K, 32, 1280)], normal(32)), normal(257, 1280)
-    for rows in (16, 64, 130, 256, 257):
+    for rows in (16, 64, 65, 130, 256, 257):
         assert torch.equal(
             layer.multiply(x[:rows], torch.float32)[11:12], layer.multiply(x[11:12], torch.float32)
         )

@@ -33,5 +33,5 @@ def test_a_pass_may_take_twice_its_floor_and_a_mixtures_three_times():
 @pytest.mark.parametrize(
     ("ms", "floor_ms", "layers"), [(3.12, 1.32, 32), (1.2, 0.2, 28)], ids=["8B in 4 bits", "0.6B in FP8"]
 )
-def test_what_an_h100_does_with_small_weights_passes(ms, floor_ms, layers):
+def test_a_pass_of_small_weights_may_take_more_than_twice_its_floor(ms, floor_ms, layers):
     assert probe.ProbeResult((), ms / 1e3, floor_ms / 1e3, False, layers).fault is None
